@@ -1,0 +1,39 @@
+"""What can go wrong, sorted by who has to act."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class ShellcampError(Exception):
+    """The work could not be done. The message is meant for the user."""
+
+
+class InputError(ShellcampError):
+    """Bad input. The message names the file, the value and the fix."""
+
+
+class SandboxError(ShellcampError):
+    """The host failed to start or keep a sandbox. Never the agent's doing."""
+
+
+class ModelError(ShellcampError):
+    """The model gave no reply."""
+
+
+class VerifierError(ShellcampError):
+    """The verifier gave no verdict, and the agent is not to blame."""
+
+
+class LimitReached(Exception):
+    """The agent has used up a budget. It is stopped, then graded."""
+
+    def __init__(self, stop: str) -> None:
+        super().__init__(stop)
+        self.stop = stop
+
+
+def suggest(word: str, valid: Iterable[str]) -> str:
+    """The end of a message about a misspelt name."""
+    names = sorted(valid)
+    close = difflib.get_close_matches(word.lower(), names, n=1)
+    return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(names)}"

@@ -1,0 +1,79 @@
+"""Reading what people saved, and writing so that a crash leaves the old or the new."""
+
+import codecs
+import hashlib
+import os
+import shutil
+import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from shellcamp.core.errors import InputError
+
+MAX_TEXT_BYTES = 8 << 20
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, or UTF-16 with a BOM, with any line ends."""
+    try:
+        if path.stat().st_size > MAX_TEXT_BYTES:
+            raise InputError(f"{path}: larger than the limit of {MAX_TEXT_BYTES >> 20} MiB")
+        data = path.read_bytes()
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read ({error.strerror})") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path}: byte {error.start} is not UTF-8; save the file as UTF-8") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path}: not valid TOML: {error}") from error
+
+
+def digest_folder(folder: Path) -> str:
+    """SHA-256 over sorted lines of relative path, NUL and file hash. Links are not followed."""
+    lines = []
+    for parent, folders, files in os.walk(folder):
+        for name in folders + files:
+            path = os.path.join(parent, name)
+            if os.path.islink(path):
+                digest = hashlib.sha256(os.fsencode(os.readlink(path)))
+            elif os.path.isfile(path):
+                with open(path, "rb") as file:
+                    digest = hashlib.file_digest(file, "sha256")
+            else:
+                continue
+            lines.append(os.fsencode(f"{os.path.relpath(path, folder)}\0{digest.hexdigest()}\n"))
+    return hashlib.sha256(b"".join(sorted(lines))).hexdigest()
+
+
+def write_atomic(path: Path, text: str, *, durable: bool = True) -> None:
+    """Without `durable` the file still survives a killed process, but maybe not a power cut."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.partial")
+    with draft.open("w", encoding="utf-8") as file:
+        file.write(text)
+        if durable:
+            file.flush()
+            os.fsync(file.fileno())
+    draft.replace(path)
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """Yield a folder to fill, which becomes `path` only if the block ends well."""
+    draft = path.with_name(f".{path.name}.partial")
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        draft.rename(path)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)

@@ -1,0 +1,155 @@
+"""The frozen records that every layer exchanges."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Limits(Record):
+    agent_seconds: float | None = None
+    verifier_seconds: float = 600
+    network: bool = False
+    cpus: float | None = None
+    memory_mb: int | None = None
+    storage_mb: int | None = None
+
+
+class Task(Record):
+    name: str
+    family: str
+    digest: str
+    instruction: str
+    path: Path
+    kind: str = "terminal"
+    limits: Limits = Limits()
+    image: str = ""
+    workdir: str = "/"
+    env: dict[str, str] = {}
+    solution_env: dict[str, str] = {}
+    verifier_env: dict[str, str] = {}
+    metadata: dict[str, Any] = {}
+    refusal: str | None = None
+    """Why the task cannot run. It stays in its set, so that reports count it."""
+
+
+class Tool(Record):
+    name: str
+    description: str
+    parameters: dict[str, Any]
+
+
+class ToolCall(Record):
+    id: str
+    name: str
+    arguments: dict[str, Any] | str
+    """The raw text, when the model wrote something other than a JSON object."""
+
+
+class Message(Record):
+    role: Literal["system", "user", "assistant", "tool"]
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str | None = None
+
+
+class Result(Record):
+    """What a command or a tool gave back. A failed command is a result, not an exception."""
+
+    output: str
+    exit_code: int = 0
+    timed_out: bool = False
+    restarted: bool = False
+    """The shell ended, and the next command gets a new one."""
+
+
+class Sample(Record):
+    """What a sampler drew. The ids include the stop token, when one was drawn."""
+
+    ids: tuple[int, ...]
+    logprobs: tuple[float, ...]
+    versions: tuple[int, int]
+    """The oldest and the newest policy version that took part."""
+
+
+class Turn(Record):
+    """One call of the model. It holds only what it adds to its parent, so turns form a tree."""
+
+    parent: int | None = None
+    messages: tuple[Message, ...] = ()
+    tools: tuple[Tool, ...] = ()
+    """Set on root turns only: a turn with other tools than its parent's is a new root."""
+    reply: Message
+    prompt_ids: tuple[int, ...] = ()
+    sampled_ids: tuple[int, ...] = ()
+    logprobs: tuple[float, ...] = ()
+    versions: tuple[int, int] | None = None
+    tokens: int = 0
+    """The reply's length. A chat server reports it without giving ids."""
+    truncated: bool = False
+
+
+class Score(Record):
+    name: str
+    value: float | None
+    explanation: str = ""
+
+
+class Key(Record):
+    task: str
+    attempt: int = 0
+    group: int | None = None
+    """The group's place in an RL run's task order."""
+
+
+class Rollout(Record):
+    key: Key
+    turns: tuple[Turn, ...] = ()
+    stop: str
+    scores: tuple[Score, ...] = ()
+    reward: float | None = None
+    error: str | None = None
+    error_kind: Literal["task", "sandbox", "model", "verifier", "code"] | None = None
+    earlier_errors: tuple[str, ...] = ()
+    """Errors of the tries that this one replaced."""
+    warnings: tuple[str, ...] = ()
+    timings: dict[str, float] = {}
+
+
+@dataclass(frozen=True)
+class Example:
+    """One token sequence to train on. A token of weight 0 is only context."""
+
+    ids: tuple[int, ...]
+    weights: tuple[float, ...]
+    logprobs: tuple[float, ...]
+
+    def __post_init__(self) -> None:
+        if not len(self.ids) == len(self.weights) == len(self.logprobs):
+            raise ValueError("an example needs one weight and one log-prob for each token")
+        if self.weights and self.weights[0]:
+            raise ValueError("the first token has no context, so it cannot be trained")
+
+
+class Verdict(Record):
+    verdict: Literal["pass", "fail", "inconclusive"]
+    before: float | None
+    after: float | None
+    delta: float | None
+    ci95: tuple[float, float] | None
+    tasks: int
+    """Tasks scored on both sides."""
+    unpaired: int
+    better: int
+    worse: int
+    errors_before: int
+    errors_after: int
+    label: str
+    label_reasons: tuple[str, ...]
+    explanation: str

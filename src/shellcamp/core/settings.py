@@ -1,0 +1,113 @@
+"""Everything that a recipe can set. docs/recipes.md explains each key."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
+
+Count = Annotated[int, Field(ge=0)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class ModelSettings(Section):
+    name: str = ""
+    context: PositiveInt | None = None
+    thinking: bool | None = None
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    cache_tokens: PositiveInt = 32768
+    base_url: str = ""
+    api_key_env: str = "OPENAI_API_KEY"
+    retries: Count = 5
+    timeout: PositiveFloat = 600
+
+
+class SamplingSettings(Section):
+    temperature: Annotated[float, Field(ge=0)] = 1.0
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    max_tokens: PositiveInt = 2048
+
+
+class AgentSettings(Section):
+    name: str = "bash"
+    format: Literal["auto", "tools", "fenced"] = "auto"
+    system: str | None = None
+    submit: Annotated[str, Field(pattern=r"^\S(.*\S)?$")] = "submit"
+    max_turns: PositiveInt = 64
+    max_tokens: PositiveInt | None = None
+    max_format_errors: PositiveInt = 3
+    max_output: Annotated[int, Field(ge=20)] = 10_000
+    timeout: PositiveFloat | None = None
+    command_timeout: PositiveFloat = 120
+
+
+class SandboxSettings(Section):
+    backend: Literal["native", "docker"] = "native"
+    images: dict[str, str] = {}
+
+
+class RolloutSettings(Section):
+    concurrency: PositiveInt = 16
+    retries: Count = 2
+    environment: str = ""
+
+
+class CurriculumSettings(Section):
+    train: PositiveInt = 40
+    held_out: PositiveInt = 8
+    split: Literal["dev", "test"] = "test"
+    families: tuple[str, ...] = ()
+    unseen: tuple[str, ...] = ()
+
+
+class TaskSettings(Section):
+    train: str = ""
+    held_out: str = ""
+    generate: CurriculumSettings | None = None
+
+
+class LearnerSettings(Section):
+    lora_rank: Count = 16
+    lora_alpha: PositiveFloat = 32
+    micro_batch_tokens: PositiveInt = 1024
+    max_grad_norm: PositiveFloat = 1.0
+
+
+class SftSettings(Section):
+    demonstrations: PositiveInt = 48
+    epochs: PositiveInt = 2
+    batch: PositiveInt = 8
+    learning_rate: PositiveFloat = 5e-4
+
+
+class RlSettings(Section):
+    steps: PositiveInt = 30
+    groups: PositiveInt = 6
+    group_size: Annotated[int, Field(ge=2)] = 8
+    max_groups: PositiveInt = 96
+    learning_rate: PositiveFloat = 2e-4
+    loss: Literal["dppo", "grpo"] = "dppo"
+    divergence: PositiveFloat = 0.1
+    clip: PositiveFloat = 0.2
+    reward: str = ""
+    checkpoint_every: PositiveInt = 1
+
+
+class EvalSettings(Section):
+    attempts: PositiveInt = 1
+
+
+class Recipe(Section):
+    seed: Count = 0
+    model: ModelSettings = ModelSettings()
+    sampling: SamplingSettings = SamplingSettings()
+    agent: AgentSettings = AgentSettings()
+    sandbox: SandboxSettings = SandboxSettings()
+    rollout: RolloutSettings = RolloutSettings()
+    tasks: TaskSettings = TaskSettings()
+    learner: LearnerSettings = LearnerSettings()
+    sft: SftSettings | None = None
+    rl: RlSettings | None = None
+    eval: EvalSettings = EvalSettings()

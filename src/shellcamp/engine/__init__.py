@@ -1,0 +1,1 @@
+"""Local PyTorch models: loading, sampling and checkpoints."""

@@ -1,0 +1,1 @@
+"""Messages in, a message out, with every turn recorded."""

@@ -1,0 +1,53 @@
+"""Find the tasks that a TASKS argument names."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from shellcamp.core.errors import InputError
+from shellcamp.core.records import Task
+from shellcamp.tasks.harbor import read_task
+
+
+def load_tasks(source: str | Path) -> list[Task]:
+    """One task, or all below a folder. A broken task is kept, with the reason as its `refusal`."""
+    root = Path(source).expanduser()
+    if root.name == "task.toml" and root.is_file():
+        root = root.parent
+    if root.is_file():
+        raise InputError(f"{root}: question files are not supported yet; give a folder of Harbor tasks")
+    if not root.is_dir():
+        named = "benchmarks by name are not supported yet" if "@" in root.name else "no such folder"
+        raise InputError(f"{root}: {named}; give a folder of Harbor tasks")
+    found = {folder: _read_or_refuse(folder) for folder in _task_folders(root)}
+    if not found:
+        raise InputError(f"{root}: no task.toml here or below; make tasks with `shellcamp tasks generate`")
+    # Results are stored by name, so tasks that share one are told apart by their paths.
+    uses = Counter(task.name for task in found.values())
+    return [
+        task if uses[task.name] == 1 else task.model_copy(update={"name": str(folder.relative_to(root))})
+        for folder, task in found.items()
+    ]
+
+
+def _task_folders(root: Path) -> Iterator[Path]:
+    seen = set()
+    for parent, folders, files in os.walk(root, followlinks=True):
+        real = os.path.realpath(parent)
+        if real in seen:
+            folders.clear()
+        elif "task.toml" in files:
+            folders.clear()
+            yield Path(parent)
+        else:
+            folders[:] = sorted(name for name in folders if not name.startswith("."))
+        seen.add(real)
+
+
+def _read_or_refuse(folder: Path) -> Task:
+    try:
+        return read_task(folder)
+    except (InputError, OSError) as error:
+        name = folder.resolve().name
+        return Task(name=name, family=name, digest="", instruction="", path=folder, refusal=str(error))
