@@ -107,8 +107,8 @@ class Renderer(Protocol):
 
     def parse(self, prompt: Sequence[int], reply_ids: Sequence[int], tools: Sequence[Tool]) -> Message: ...
 
-    def write(self, reply: Message) -> list[int]:
-        """The ids that a model would sample to give this reply."""
+    def write(self, prompt: Sequence[int], reply: Message) -> list[int]:
+        """The ids that a model would sample after `prompt` to give this reply."""
 
 
 class Model(Protocol):

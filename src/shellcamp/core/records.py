@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, FiniteFloat
 
 
 class Record(BaseModel):
@@ -97,7 +97,7 @@ class Turn(Record):
 
 class Score(Record):
     name: str
-    value: float | None
+    value: FiniteFloat | None
     explanation: str = ""
 
 
@@ -120,6 +120,10 @@ class Rollout(Record):
     """Errors of the tries that this one replaced."""
     warnings: tuple[str, ...] = ()
     timings: dict[str, float] = {}
+
+    @property
+    def passed(self) -> bool:
+        return self.reward is not None and self.reward >= 1
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,98 @@
+"""The bash agent: a command, its output, and again until the model submits."""
+
+import re
+from collections.abc import Sequence
+
+from shellcamp.core.errors import InputError
+from shellcamp.core.protocols import Environment, Model
+from shellcamp.core.records import Message, Result, ToolCall
+from shellcamp.core.settings import AgentSettings
+from shellcamp.core.text import head_and_tail
+
+_SYSTEM = (
+    "You are working in a Linux shell. {how} You then see the output and the exit code. "
+    "The shell keeps its state, and commands get no input. "
+    "When the task is done, give `{submit}` as a command, alone on the last line."
+)
+_HOW_TOOLS = "In each reply, call the bash tool with a command."
+_HOW_FENCED = "In each reply, write exactly one ```bash code block, which is run."
+_FENCE = re.compile(r"^[ \t]*(`{3,})[ \t]*(\w*)[ \t]*\n(.*?)^[ \t]*\1[ \t]*$", re.M | re.S)
+
+
+class BashAgent:
+    def __init__(self, settings: AgentSettings) -> None:
+        self._settings = settings
+
+    def _uses_tools(self, native_tools: bool) -> bool:
+        if self._settings.format == "tools" and not native_tools:
+            raise InputError("agent.format = 'tools', but the model's template has no tool calls; use 'fenced'")
+        return native_tools and self._settings.format != "fenced"
+
+    async def run(self, environment: Environment, model: Model) -> str:
+        settings, native = self._settings, self._uses_tools(model.native_tools)
+        how = _HOW_TOOLS if native else _HOW_FENCED
+        system = _SYSTEM.format(how=how, submit=settings.submit) if settings.system is None else settings.system
+        messages = [Message(role="system", content=system)] if system else []
+        messages.append(Message(role="user", content=environment.instruction))
+        slips = 0
+        while slips < settings.max_format_errors:
+            reply = await model.reply(messages, environment.tools if native else ())
+            messages.append(reply)
+            actions = _called(reply) if native else _fenced(reply)
+            for call_id, command in actions:
+                if command is None:
+                    text = f"Format error. {how} To finish, give `{settings.submit}` as the command."
+                else:
+                    script, submitted = self._split_submit(command)
+                    result = await self._run(environment, script)
+                    if submitted:
+                        return "submitted"
+                    text = self._observe(result)
+                messages.append(Message(role="tool" if call_id else "user", content=text, tool_call_id=call_id))
+            slips = slips + 1 if all(command is None for _, command in actions) else 0
+        return "format_errors"
+
+    def _split_submit(self, command: str) -> tuple[str, bool]:
+        """Only the command can submit. Output cannot, or printing a file could end the episode."""
+        script, _, last = command.rstrip().rpartition("\n")
+        return (script, True) if last.strip() == self._settings.submit else (command, False)
+
+    async def _run(self, environment: Environment, script: str) -> Result:
+        if not script.strip():
+            return Result(output="")
+        return await environment.call("bash", {"command": script}, timeout=self._settings.command_timeout)
+
+    def _observe(self, result: Result) -> str:
+        lines = [head_and_tail(result.output.rstrip("\n"), self._settings.max_output)]
+        if result.timed_out:
+            lines.append(f"[killed after {self._settings.command_timeout:g} s]")
+        else:
+            lines.append(f"[exit {result.exit_code}]")
+        if result.restarted:
+            lines.append("[new shell, with the earlier directory and exports]")
+        return "\n".join(filter(None, lines))
+
+    def demonstrate(self, commands: Sequence[str], native_tools: bool) -> list[Message]:
+        """The replies that make this agent run the commands, a turn for each, and submit."""
+        commands = [*commands[:-1], f"{commands[-1]}\n{self._settings.submit}"]
+        if self._uses_tools(native_tools):
+            calls = [ToolCall(id="call_0", name="bash", arguments={"command": text}) for text in commands]
+            return [Message(role="assistant", tool_calls=(call,)) for call in calls]
+        fence = "`" * max([3, *(len(run) + 1 for text in commands for run in re.findall("`+", text))])
+        return [Message(role="assistant", content=f"{fence}bash\n{text}\n{fence}") for text in commands]
+
+
+def _called(reply: Message) -> list[tuple[str | None, str | None]]:
+    """Each call's id and its command, which is None if the call is malformed."""
+    actions: list[tuple[str | None, str | None]] = []
+    for call in reply.tool_calls:
+        command = call.arguments.get("command") if isinstance(call.arguments, dict) else None
+        actions.append((call.id, command if call.name == "bash" and isinstance(command, str) else None))
+    return actions or [(None, None)]
+
+
+def _fenced(reply: Message) -> list[tuple[str | None, str | None]]:
+    found = _FENCE.findall(reply.content.replace("\r\n", "\n"))
+    blocks = [body for _, language, body in found if language.lower() in ("bash", "sh", "shell")]
+    blocks = blocks or [body for _, language, body in found if not language]
+    return [(None, blocks[0] if len(blocks) == 1 else None)]

@@ -1,0 +1,21 @@
+"""Load the user's own code, named as `module:attribute`."""
+
+import importlib
+import os
+import sys
+from typing import Any
+
+from shellcamp.core.errors import InputError
+
+
+def load_object(key: str, reference: str) -> Any:
+    module, _, attribute = reference.partition(":")
+    if not module or not attribute:
+        raise InputError(f"{key} = {reference!r}: write it as module:attribute")
+    # Last, so that a file in the current folder can be named but shadows nothing.
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        return getattr(importlib.import_module(module), attribute)
+    except Exception as error:
+        raise InputError(f"{key} = {reference!r}: cannot be loaded ({type(error).__name__}: {error})") from error

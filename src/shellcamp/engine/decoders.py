@@ -1,0 +1,121 @@
+"""Two ways to get next-token logits for the running requests: over a prefix tree, or flat."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from shellcamp.engine.attention import Memory, Tiles
+from shellcamp.engine.loading import hidden_states, logits_of
+from shellcamp.engine.prefix_tree import Branch, Node, PrefixTree
+
+S = TypeVar("S")
+STEP_TOKENS = 1024  # Long prompts are fed in parts, which bounds memory and the others' wait.
+_TILE = 16
+
+
+class Decoder(Protocol[S]):
+    computed: int
+    """Tokens that the model has been run on."""
+
+    def open(self, prompt: Sequence[int], longest: int) -> S | None:
+        """None if there is no room yet."""
+
+    def step(self, sequences: Sequence[S]) -> tuple[Tensor, list[int | None]]:
+        """Rows of logits, and each sequence's row. One that is still being fed has none."""
+
+    def grow(self, sequence: S, token: int, /) -> None: ...
+
+    def close(self, sequence: S, /) -> None: ...
+
+    def invalidate(self) -> None:
+        """The weights have changed."""
+
+
+class TreeDecoder(PrefixTree):
+    """Each distinct prefix is computed once, whichever turn or rollout it belongs to."""
+
+    def __init__(self, network: Any, capacity: int) -> None:
+        super().__init__(capacity)
+        config = network.config
+        depth = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        like = {"dtype": network.dtype, "device": network.device}
+        self._network = network
+        self._pool = torch.empty(config.num_hidden_layers, capacity, 2 * config.num_key_value_heads, depth, **like)
+        # A request that comes late to a computed prefix then needs only the head.
+        self._hidden = torch.empty(capacity, config.hidden_size, **like)
+        self.computed = 0
+
+    def step(self, sequences: Sequence[Branch]) -> tuple[Tensor, list[int | None]]:
+        work: dict[Node, tuple[int, Branch]] = {}
+        for branch in sorted(sequences, key=lambda branch: branch.tokens):  # Depth-first order.
+            for position, node in branch.uncomputed():
+                if len(work) < STEP_TOKENS:
+                    work.setdefault(node, (position, branch))
+        if work:
+            self._compute(work)
+        rows: dict[int, int] = {}
+        row_of = [rows.setdefault(each.tip.slot, len(rows)) if each.tip.computed else None for each in sequences]
+        if not rows:
+            return torch.empty(0, 0), row_of
+        return logits_of(self._network, self._hidden[list(rows)]), row_of
+
+    def _compute(self, work: dict[Node, tuple[int, Branch]]) -> None:
+        table = [(node.token, node.slot, position) for node, (position, _) in work.items()]
+        ids, slots, positions = torch.tensor(table, device=self._pool.device).T.contiguous()
+        paths = [branch.slots[: position + 1] for position, branch in work.values()]
+        # Along one long prompt every tile would gather the same keys again.
+        size = max(_TILE, min(256, max(map(len, paths)) // 16, len(work) // len({b for _, b in work.values()})))
+        self._hidden[slots] = hidden_states(
+            self._network,
+            ids,
+            position_ids=positions[None],
+            tiles=Tiles.plan(paths, size, self._network),
+            memory=Memory(self._pool, slots),
+        )
+        for node in work:
+            node.computed = True
+        self.computed += len(work)
+
+
+@dataclass
+class _Sequence:
+    unfed: list[int]
+    cache: Any = None
+
+
+class FlatDecoder:
+    """For any architecture: each request has the model's own cache, and a forward pass of its own."""
+
+    def __init__(self, network: Any, capacity: int) -> None:
+        self._network, self._room = network, capacity
+        self._reserved: dict[int, int] = {}
+        self.computed = 0
+
+    def open(self, prompt: Sequence[int], longest: int) -> _Sequence | None:
+        if sum(self._reserved.values()) + longest > self._room:
+            return None
+        sequence = _Sequence(list(prompt))
+        self._reserved[id(sequence)] = longest
+        return sequence
+
+    def step(self, sequences: Sequence[_Sequence]) -> tuple[Tensor, list[int | None]]:
+        rows = []
+        for sequence in sequences:
+            ids = torch.tensor([sequence.unfed], device=self._network.device)
+            output = self._network(input_ids=ids, past_key_values=sequence.cache, use_cache=True, logits_to_keep=1)
+            self.computed += len(sequence.unfed)
+            sequence.unfed, sequence.cache = [], output.past_key_values
+            rows.append(output.logits[0, -1].float())
+        return torch.stack(rows), list(range(len(rows)))
+
+    def grow(self, sequence: _Sequence, token: int) -> None:
+        sequence.unfed.append(token)
+
+    def close(self, sequence: _Sequence) -> None:
+        del self._reserved[id(sequence)]
+
+    def invalidate(self) -> None:
+        """Nothing is shared between requests."""

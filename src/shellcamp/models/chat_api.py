@@ -1,0 +1,95 @@
+"""Replies from an OpenAI-compatible chat server."""
+
+import asyncio
+import os
+import random
+import re
+from typing import Any
+
+import httpx
+
+from shellcamp.core.errors import InputError, LimitReached, ModelError
+from shellcamp.core.records import Turn
+from shellcamp.core.settings import ModelSettings
+from shellcamp.models.recorder import Request
+from shellcamp.models.wire import message_to_wire, reply_from_wire, tool_to_wire
+
+_PASSING = {408, 409, 425, 429}
+_CONTEXT_FULL = re.compile(r"context[ _](length|window|size)|maximum model length|prompt is too long", re.I)
+FIRST_WAIT_SECONDS = 0.5
+MAX_WAIT_SECONDS = 60
+
+
+class ChatResponder:
+    native_tools = True
+
+    def __init__(self, settings: ModelSettings) -> None:
+        if not re.fullmatch(r"https?://[^/\s]+\S*", settings.base_url, re.I):
+            raise InputError(f"base URL {settings.base_url!r}: write it as http://HOST:PORT/v1")
+        self._settings = settings
+        self._url = settings.base_url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
+        key = os.environ.get(settings.api_key_env, "").strip()
+        self._client = httpx.AsyncClient(
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+            timeout=settings.timeout,
+            limits=httpx.Limits(max_connections=None),
+        )
+
+    async def close(self) -> None:
+        await self._client.aclose()
+
+    async def respond(self, request: Request) -> Turn:
+        body: dict[str, Any] = {
+            "model": self._settings.name,
+            "messages": [message_to_wire(message) for message in request.messages],
+            "seed": request.seed,
+            **request.sampling.model_dump(),
+        }
+        if request.tools:
+            body["tools"] = [tool_to_wire(tool) for tool in request.tools]
+        if self._settings.thinking is not None:
+            body["chat_template_kwargs"] = {"enable_thinking": self._settings.thinking}
+        for tried in range(self._settings.retries + 1):
+            wait = FIRST_WAIT_SECONDS * 2**tried * random.uniform(0.5, 1)
+            try:
+                response = await self._client.post(self._url, json=body)
+                if response.is_success:
+                    return self._read(response.json())
+                problem = self._check_passing(response)
+                if (asked := response.headers.get("retry-after", "")).isdecimal():
+                    wait = float(asked)
+            except httpx.HTTPError as error:
+                problem = f"{type(error).__name__} {error}"
+            except (ValueError, LookupError, TypeError, AttributeError) as error:
+                problem = f"a reply that is not a chat completion ({error!r})"
+            if tried < self._settings.retries:
+                await asyncio.sleep(min(wait, MAX_WAIT_SECONDS))
+        raise ModelError(f"{public_url(self._url)}: {problem.strip()}, after {tried + 1} tries")
+
+    def _check_passing(self, response: httpx.Response) -> str:
+        """Describe a failure that is worth another try, and raise for the others."""
+        problem = f"HTTP {response.status_code} {response.text[:300]}"
+        if response.is_server_error or response.status_code in _PASSING:
+            return problem
+        if _CONTEXT_FULL.search(response.text):
+            raise LimitReached("context")
+        hint = f"; check ${self._settings.api_key_env}" if response.status_code in (401, 403) else ""
+        raise ModelError(f"{public_url(self._url)}: {problem}{hint}")
+
+    def _read(self, completion: dict[str, Any]) -> Turn:
+        choice, usage = completion["choices"][0], completion.get("usage") or {}
+        if self._settings.context and (usage.get("prompt_tokens") or 0) >= self._settings.context:
+            raise LimitReached("context")
+        reply = reply_from_wire(choice["message"])
+        # Without a count from the server, about four characters make a token.
+        written = reply.content + reply.reasoning + "".join(str(call.arguments) for call in reply.tool_calls)
+        return Turn(
+            reply=reply,
+            tokens=usage.get("completion_tokens") or len(written) // 4 + 1,
+            truncated=choice.get("finish_reason") == "length",
+        )
+
+
+def public_url(url: str) -> str:
+    """Without a user name or password, for messages and stored settings."""
+    return re.sub(r"//[^/]*@", "//", url)

@@ -1,0 +1,88 @@
+"""The Model that agents talk to. It records each turn and keeps the budgets."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from shellcamp.core.errors import LimitReached
+from shellcamp.core.records import Message, Tool, Turn
+from shellcamp.core.seeds import derive_seed
+from shellcamp.core.settings import AgentSettings, SamplingSettings
+
+
+@dataclass(frozen=True)
+class Request:
+    messages: tuple[Message, ...]
+    tools: tuple[Tool, ...]
+    path: tuple[Turn, ...]
+    """The recorded turns that the messages continue, oldest first."""
+    added: tuple[Message, ...]
+    """The messages after those turns."""
+    sampling: SamplingSettings
+    seed: int
+
+
+class Responder(Protocol):
+    """A source of replies, shared by all rollouts."""
+
+    @property
+    def native_tools(self) -> bool: ...
+
+    async def respond(self, request: Request) -> Turn:
+        """The turn's reply and tokens. A turn with `messages` set starts a new root."""
+
+
+class RecordingModel:
+    def __init__(
+        self, responder: Responder | None, sampling: SamplingSettings, limits: AgentSettings, seed: int
+    ) -> None:
+        self._responder, self._sampling, self._limits, self._seed = responder, sampling, limits, seed
+        self.native_tools = responder is not None and responder.native_tools
+        self.turns: list[Turn] = []
+        self._histories: list[tuple[tuple[Tool, ...], tuple[Message, ...]]] = []
+        self._calls = 0
+
+    async def reply(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> Message:
+        if self._responder is None:
+            raise ValueError("the agent asked for a reply, but there is no model; pass --model")
+        sampling = self._spend()
+        messages, tools = tuple(messages), tuple(tools)
+        parent = self._parent(messages, tools)
+        added = messages if parent is None else messages[len(self._histories[parent][1]) :]
+        seed = derive_seed(self._seed, self._calls)
+        turn = await self._responder.respond(Request(messages, tools, self._path(parent), added, sampling, seed))
+        place: dict[str, object]
+        if parent is None or turn.messages:
+            place = {"parent": None, "messages": messages, "tools": tools}
+        else:
+            place = {"parent": parent, "messages": added}
+        self.turns.append(turn.model_copy(update=place))
+        self._histories.append((tools, (*messages, turn.reply)))
+        return turn.reply
+
+    def _spend(self) -> SamplingSettings:
+        if self._calls >= self._limits.max_turns:
+            raise LimitReached("max_turns")
+        self._calls += 1
+        if self._limits.max_tokens is None:
+            return self._sampling
+        left = self._limits.max_tokens - sum(turn.tokens for turn in self.turns)
+        if left <= 0:
+            raise LimitReached("max_tokens")
+        return self._sampling.model_copy(update={"max_tokens": min(left, self._sampling.max_tokens)})
+
+    def _parent(self, messages: tuple[Message, ...], tools: tuple[Tool, ...]) -> int | None:
+        """The deepest turn that the messages continue unchanged."""
+        matches = [
+            (len(history), index)
+            for index, (offered, history) in enumerate(self._histories)
+            if offered == tools and messages[: len(history)] == history
+        ]
+        return max(matches)[1] if matches else None
+
+    def _path(self, index: int | None) -> tuple[Turn, ...]:
+        path = []
+        while index is not None:
+            path.append(self.turns[index])
+            index = self.turns[index].parent
+        return tuple(reversed(path))

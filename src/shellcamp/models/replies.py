@@ -1,0 +1,55 @@
+"""Split a local model's text into reasoning, content and tool calls."""
+
+import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from shellcamp.core.records import Message, Tool, ToolCall
+from shellcamp.models.wire import read_arguments
+
+_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.S)
+_FUNCTION = re.compile(r"<function=([^>\n]+)>(.*)</function>", re.S)
+_PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.S)
+
+
+def parse_reply(text: str, tools: Sequence[Tool], *, thinking: bool = False) -> Message:
+    """Reads tagged JSON, tagged XML and bare JSON calls. `thinking`: the prompt opened a think block."""
+    reasoning = ""
+    if thinking or text.lstrip().startswith("<think>"):
+        reasoning, _, text = text.lstrip().removeprefix("<think>").partition("</think>")
+    calls = []
+    if tools:
+        calls = [_read_call(body.strip(), tools) for body in _CALL.findall(text)]
+        text = _CALL.sub("", text)
+        if not calls and text.lstrip().startswith("{") and (bare := _read_call(text, tools))[0]:
+            calls, text = [bare], ""
+    return Message(
+        role="assistant",
+        content=text.strip(),
+        reasoning=reasoning.strip(),
+        tool_calls=tuple(
+            ToolCall(id=f"call_{index}", name=name, arguments=arguments)
+            for index, (name, arguments) in enumerate(calls)
+        ),
+    )
+
+
+def _read_call(body: str, tools: Sequence[Tool]) -> tuple[str, dict[str, Any] | str]:
+    if function := _FUNCTION.fullmatch(body):
+        schema = next((tool.parameters.get("properties", {}) for tool in tools if tool.name == function[1]), {})
+        pairs = _PARAMETER.findall(function[2])
+        return function[1], {name: _typed(value, schema.get(name, {})) for name, value in pairs}
+    call = read_arguments(body)
+    if isinstance(call, dict) and isinstance(call.get("name"), str):
+        return call["name"], read_arguments(call.get("arguments", call.get("parameters", {})))
+    return "", body
+
+
+def _typed(value: str, schema: dict[str, Any]) -> object:
+    """XML parameters are all text, so the schema says which to read as JSON."""
+    if schema.get("type", "string") != "string":
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value

@@ -1,0 +1,65 @@
+"""Replies from a renderer and a sampler. Old turns keep the very ids that were sampled."""
+
+from collections.abc import Sequence
+
+from shellcamp.core.errors import LimitReached
+from shellcamp.core.protocols import Renderer, Sampler
+from shellcamp.core.records import Message, Turn
+from shellcamp.models.recorder import Request
+
+
+class TokenResponder:
+    def __init__(self, renderer: Renderer, sampler: Sampler, context: int) -> None:
+        self._renderer, self._sampler, self._context = renderer, sampler, context
+        self.native_tools = renderer.native_tools
+
+    async def respond(self, request: Request) -> Turn:
+        earlier, added = _prompt(self._renderer, request)
+        prompt = earlier + added
+        room = self._context - len(prompt)
+        if room <= 0:
+            raise LimitReached("context")
+        settings = request.sampling
+        if room < settings.max_tokens:
+            settings = settings.model_copy(update={"max_tokens": room})
+        stop = self._renderer.stop_ids
+        sample = await self._sampler.sample(prompt, settings, stop=stop, seed=request.seed)
+        return Turn(
+            messages=() if earlier else request.messages,
+            reply=self._renderer.parse(prompt, sample.ids, request.tools),
+            prompt_ids=tuple(added),
+            sampled_ids=sample.ids,
+            logprobs=sample.logprobs,
+            versions=sample.versions,
+            tokens=len(sample.ids),
+            truncated=sample.ids[-1] not in stop,
+        )
+
+
+class Replay:
+    """Gives set replies through the same rendering, so demonstrations have a rollout's prompts."""
+
+    def __init__(self, renderer: Renderer, replies: Sequence[Message]) -> None:
+        self._renderer, self._replies = renderer, iter(replies)
+        self.native_tools = renderer.native_tools
+
+    async def respond(self, request: Request) -> Turn:
+        reply = next(self._replies, None)
+        if reply is None:
+            raise LimitReached("max_turns")
+        earlier, added = _prompt(self._renderer, request)
+        ids = self._renderer.write(earlier + added, reply)
+        return Turn(
+            messages=() if earlier else request.messages,
+            reply=self._renderer.parse(earlier + added, ids, request.tools),
+            prompt_ids=tuple(added),
+            sampled_ids=tuple(ids),
+            tokens=len(ids),
+        )
+
+
+def _prompt(renderer: Renderer, request: Request) -> tuple[list[int], list[int]]:
+    """The ids of the earlier turns, and those to add."""
+    if request.path and (added := renderer.extend(request.path[-1].sampled_ids, request.added)) is not None:
+        return [token for turn in request.path for token in turn.prompt_ids + turn.sampled_ids], added
+    return [], renderer.render(request.messages, request.tools)

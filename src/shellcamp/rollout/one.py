@@ -1,0 +1,72 @@
+"""One try of one agent at one task."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from shellcamp.core.errors import InputError, LimitReached, ModelError, SandboxError, VerifierError
+from shellcamp.core.protocols import Agent, Environment, EnvironmentFactory
+from shellcamp.core.records import Key, Rollout, Score, Task
+from shellcamp.models.recorder import RecordingModel
+
+_KINDS = {InputError: "task", SandboxError: "sandbox", ModelError: "model", VerifierError: "verifier"}
+
+
+async def run_one(
+    task: Task, key: Key, agent: Agent, model: RecordingModel, make: EnvironmentFactory, seconds: float | None
+) -> Rollout:
+    """Never raises for a fault of this rollout: that is an error, with no reward."""
+    outcome: dict[str, Any] = {"stop": "error"}
+    timings: dict[str, float] = {}
+    clock = time.monotonic()
+
+    def lap(phase: str) -> None:
+        nonlocal clock
+        timings[phase], clock = round(time.monotonic() - clock, 4), time.monotonic()
+
+    try:
+        if task.refusal:
+            raise InputError(task.refusal)
+        environment = make(task)
+        try:
+            await environment.start()
+            outcome["warnings"] = tuple(environment.warnings)
+            lap("start")
+            outcome["stop"] = await _act(agent, environment, model, seconds)
+            lap("agent")
+            outcome["scores"] = scores = tuple(await environment.grade())
+            lap("grade")
+        finally:
+            await environment.close()
+        outcome["reward"] = _reward(scores)
+        return Rollout(key=key, turns=tuple(model.turns), timings=timings, **outcome)
+    except Exception as error:
+        kind = next((name for cls, name in _KINDS.items() if isinstance(error, cls)), "code")
+        reason = f"{type(error).__name__}: {error}" if kind == "code" else str(error)
+        outcome |= {"reward": None, "error": reason, "error_kind": kind}
+        if kind == "code":  # What the user's code handed back may be the fault.
+            outcome |= {"stop": "error", "scores": ()}
+        return Rollout(key=key, turns=tuple(model.turns), timings=timings, **outcome)
+
+
+async def _act(agent: Agent, environment: Environment, model: RecordingModel, seconds: float | None) -> str:
+    try:
+        async with asyncio.timeout(seconds) as deadline:
+            return await agent.run(environment, model)
+    except LimitReached as limit:
+        return limit.stop
+    except TimeoutError:
+        if deadline.expired():
+            return "timeout"
+        raise
+
+
+def _reward(scores: Sequence[Score]) -> float:
+    chosen = [score for score in scores if score.name == "reward"] or scores
+    if len(chosen) != 1:
+        names = ", ".join(score.name for score in scores) or "none"
+        raise InputError(f"the verifier gave several scores ({names}); name the one to use `reward`")
+    if chosen[0].value is None:
+        raise VerifierError(chosen[0].explanation or "the verifier gave no verdict")
+    return chosen[0].value

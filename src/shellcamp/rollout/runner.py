@@ -1,0 +1,118 @@
+"""Many rollouts at once: bounded, retried, and stored as each one ends."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Iterable, Sequence
+from typing import TypeVar
+
+from shellcamp.agents.baselines import NopAgent, OracleAgent
+from shellcamp.agents.bash import BashAgent
+from shellcamp.core.errors import InputError, ShellcampError, suggest
+from shellcamp.core.plugins import load_object
+from shellcamp.core.protocols import Agent, EnvironmentFactory
+from shellcamp.core.records import Key, Rollout, Task
+from shellcamp.core.seeds import derive_seed
+from shellcamp.core.settings import AgentSettings, Recipe
+from shellcamp.environments.terminal import Terminals
+from shellcamp.models.recorder import RecordingModel, Responder
+from shellcamp.rollout.one import run_one
+from shellcamp.store.rollouts import RolloutStore
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+def make_agent(settings: AgentSettings) -> Agent:
+    if ":" in settings.name:
+        factory = load_object("agent.name", settings.name)
+        try:
+            agent: Agent = factory(settings)
+        except TypeError as error:
+            raise InputError(f"agent.name = {settings.name!r}: must take the settings ({error})") from error
+        return agent
+    agents: dict[str, Agent] = {"bash": BashAgent(settings), "oracle": OracleAgent(), "nop": NopAgent()}
+    if settings.name not in agents:
+        raise InputError(f"unknown agent {settings.name!r}; {suggest(settings.name, agents)}")
+    return agents[settings.name]
+
+
+class Runner:
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self.agent = make_agent(recipe.agent)
+        own = recipe.rollout.environment
+        self._make: EnvironmentFactory = (
+            load_object("rollout.environment", own)(recipe) if own else Terminals(recipe.sandbox)
+        )
+        self._slots = asyncio.Semaphore(recipe.rollout.concurrency)
+        self._warned: set[str] = set()
+
+    def admit(self, tasks: Sequence[Task]) -> list[Task]:
+        """Ready the images before any clock starts, and name the tasks that cannot run."""
+        admitted = []
+        for task in tasks:
+            try:
+                if not task.refusal and isinstance(self._make, Terminals):
+                    self._make.image(task)
+            except InputError as error:
+                task = task.model_copy(update={"refusal": f"{task.path}: {error}"})
+            admitted.append(task)
+        refusals = [task.refusal for task in admitted if task.refusal]
+        if len(refusals) == len(tasks):
+            more = f" (none of the {len(tasks)} tasks can run)" if len(tasks) > 1 else ""
+            raise InputError(refusals[0] + more)
+        for refusal in refusals:
+            self._warn(refusal)
+        return admitted
+
+    def _warn(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            logger.warning("%s", text)
+
+    async def run(self, task: Task, key: Key, responder: Responder | None, store: RolloutStore) -> Rollout:
+        """A scored rollout in the store is reused. Anything else is run."""
+        stored = store.get(key)
+        if stored and stored.reward is not None:
+            return stored
+        recipe = self.recipe
+        seconds = min(filter(None, (recipe.agent.timeout, task.limits.agent_seconds)), default=None)
+        # The same seed at every try, so that retrying does not search for a reply that scores.
+        seed = derive_seed(recipe.seed, key.task, key.attempt, key.group)
+        errors = [*stored.earlier_errors, stored.error or ""] if stored else []
+        async with self._slots:
+            for left in range(recipe.rollout.retries, -1, -1):
+                model = RecordingModel(responder, recipe.sampling, recipe.agent, seed)
+                rollout = await run_one(task, key, self.agent, model, self._make, seconds)
+                if rollout.error is None or rollout.error_kind == "task" or not left:
+                    break
+                errors.append(rollout.error)
+        rollout = rollout.model_copy(update={"earlier_errors": tuple(errors)})
+        store.put(rollout)
+        for warning in rollout.warnings:
+            self._warn(warning)
+        return rollout
+
+
+async def gather(work: Iterable[Awaitable[T]]) -> list[T]:
+    """Like asyncio.gather, but a failure waits for the rest to clean up before it is raised."""
+    tasks = [asyncio.ensure_future(each) for each in work]
+    try:
+        return await asyncio.gather(*tasks)
+    except Exception:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        raise
+
+
+def check_not_all_failed(rollouts: Iterable[Rollout]) -> None:
+    """Raise if nothing was scored and the tasks are not to blame."""
+    fault = None
+    for rollout in rollouts:
+        if rollout.reward is not None:
+            return
+        if rollout.error_kind in ("sandbox", "model", "code"):
+            fault = rollout.error
+    if fault:
+        raise ShellcampError(f"no rollout could be scored: {fault}")

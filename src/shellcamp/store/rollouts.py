@@ -1,0 +1,45 @@
+"""A folder of rollouts, one file each, written as each one ends."""
+
+import hashlib
+import logging
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from shellcamp.core.records import Key, Rollout
+from shellcamp.store.documents import Corrupt, read_document, write_document
+
+logger = logging.getLogger(__name__)
+
+
+class RolloutStore:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def _path(self, key: Key) -> Path:
+        # The hash keeps apart names that differ only in case or in odd characters.
+        name = re.sub(r"[^A-Za-z0-9_-]+", "-", key.task)[-60:]
+        digest = hashlib.sha256(key.task.encode(errors="replace")).hexdigest()[:10]
+        group = "" if key.group is None else f"{key.group:07d}"
+        return self._folder / group / f"{name}.{digest}.{key.attempt}.json"
+
+    def put(self, rollout: Rollout) -> None:
+        write_document(self._path(rollout.key), rollout.model_dump(mode="json"), durable=False)
+
+    def get(self, key: Key) -> Rollout | None:
+        return _read(self._path(key))
+
+    def __iter__(self) -> Iterator[Rollout]:
+        return filter(None, map(_read, sorted(self._folder.rglob("*.json"))))
+
+
+def _read(path: Path) -> Rollout | None:
+    if not path.exists():
+        return None
+    try:
+        return Rollout.model_validate(read_document(path))
+    except (Corrupt, ValidationError):
+        logger.warning("%s is damaged, and counts as not run", path)
+        return None

@@ -1,0 +1,126 @@
+"""A run directory: who may write to it, and with which settings."""
+
+import fcntl
+import os
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import ValidationError
+
+from shellcamp.core.errors import InputError
+from shellcamp.core.records import Record
+from shellcamp.store.documents import Corrupt, read_document, write_document
+
+MANIFEST = "run.json"
+FREE_SETTINGS = (
+    "eval.attempts",
+    "learner.micro_batch_tokens",
+    "model.api_key_env",
+    "model.base_url",
+    "model.cache_tokens",
+    "model.device",
+    "model.retries",
+    "model.timeout",
+    "rl.checkpoint_every",
+    "rl.max_groups",
+    "rl.steps",
+    "rollout.concurrency",
+    "rollout.retries",
+    "tasks.held_out",
+    "tasks.train",
+)
+"""These may change between starts. Tasks are compared by content, so their folders may move."""
+
+
+class TaskEntry(Record):
+    family: str
+    digest: str
+    metadata: dict[str, Any] = {}
+
+
+class Change(Record):
+    at: str
+    key: str
+    before: Any
+    after: Any
+
+
+class Manifest(Record):
+    kind: Literal["eval", "run"]
+    settings: dict[str, Any]
+    tasks: dict[str, TaskEntry] = {}
+    label_reasons: tuple[str, ...] = ()
+    changes: tuple[Change, ...] = ()
+    version: str = version("shellcamp")
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in settings.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat
+
+
+def read_manifest(folder: Path) -> Manifest:
+    if not (folder / MANIFEST).is_file():
+        raise InputError(f"{folder}: holds no {MANIFEST}; give a folder that `eval` or `run` wrote")
+    try:
+        return Manifest.model_validate(read_document(folder / MANIFEST))
+    except ValidationError as error:
+        raise Corrupt(f"{folder / MANIFEST}: damaged; restore it, or use another folder") from error
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """One writer at a time. The lock goes with its process, however that ends."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        fd = os.open(folder, os.O_RDONLY)
+    except OSError as error:
+        raise InputError(f"{folder}: cannot be used as a folder ({error.strerror}); pick another --out") from error
+    try:
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"{folder}: another shellcamp is writing here; wait, or pick another --out") from None
+        yield
+    finally:
+        os.close(fd)
+
+
+def begin(folder: Path, manifest: Manifest, *, has_results: bool, settled: Collection[str] = ()) -> None:
+    """Start a run or resume it. `settled` names the tasks whose results are already in the folder."""
+    changes: list[Change] = []
+    if (folder / MANIFEST).exists():
+        old = read_manifest(folder)
+        if old.kind != manifest.kind:
+            raise InputError(f"{folder}: was written by `{old.kind}`; pick another --out")
+        now = datetime.now(UTC).isoformat(timespec="seconds")
+        changes += old.changes
+        for key in sorted(old.settings.keys() | manifest.settings.keys()):
+            before, after = old.settings.get(key), manifest.settings.get(key)
+            if before == after:
+                continue
+            if has_results and key not in FREE_SETTINGS:
+                raise InputError(
+                    f"{folder}: {key} was {before!r} and is now {after!r}, which would mix results; "
+                    "set it back, or pick another --out"
+                )
+            changes.append(Change(at=now, key=key, before=before, after=after))
+        for name in sorted(old.tasks.keys() | manifest.tasks.keys()):
+            before, after = (run.tasks[name].digest if name in run.tasks else None for run in (old, manifest))
+            if before == after:
+                continue
+            if name in settled:
+                raise InputError(
+                    f"{folder}: task {name!r} has {'changed' if after else 'gone'} since its results were "
+                    "stored; restore it, or pick another --out"
+                )
+            changes.append(Change(at=now, key=f"task {name}", before=before, after=after))
+    elif any(not path.name.startswith(".") for path in folder.iterdir()):
+        raise InputError(f"{folder}: holds other files; give --out a new or empty folder")
+    write_document(folder / MANIFEST, manifest.model_copy(update={"changes": tuple(changes)}).model_dump())
