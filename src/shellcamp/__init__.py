@@ -1,1 +1,43 @@
+"""Turn a small open model into a better terminal agent, and show by how much."""
 
+from shellcamp.core.errors import InputError, LimitReached, ShellcampError
+from shellcamp.core.protocols import Agent, Environment, Model
+from shellcamp.core.records import Message, Result, Rollout, Score, Task, Tool, ToolCall, Turn, Verdict
+from shellcamp.core.settings import AgentSettings, Recipe
+from shellcamp.evals.gate import compare
+from shellcamp.evals.report import Report, report
+from shellcamp.factory.curriculum.generate import generate_tasks
+from shellcamp.pipeline.evaluation import evaluate
+from shellcamp.pipeline.outcome import Outcome
+from shellcamp.pipeline.recipe import load_recipe
+from shellcamp.pipeline.run import run
+from shellcamp.tasks.discover import load_tasks
+
+__all__ = [
+    "Agent",
+    "AgentSettings",
+    "Environment",
+    "InputError",
+    "LimitReached",
+    "Message",
+    "Model",
+    "Outcome",
+    "Recipe",
+    "Report",
+    "Result",
+    "Rollout",
+    "Score",
+    "ShellcampError",
+    "Task",
+    "Tool",
+    "ToolCall",
+    "Turn",
+    "Verdict",
+    "compare",
+    "evaluate",
+    "generate_tasks",
+    "load_recipe",
+    "load_tasks",
+    "report",
+    "run",
+]

@@ -25,13 +25,17 @@ class BashAgent:
 
     def _uses_tools(self, native_tools: bool) -> bool:
         if self._settings.format == "tools" and not native_tools:
-            raise InputError("agent.format = 'tools', but the model's template has no tool calls; use 'fenced'")
+            raise InputError(
+                "agent.format = 'tools', but the model's template has no tool calls; use 'fenced'"
+            )
         return native_tools and self._settings.format != "fenced"
 
     async def run(self, environment: Environment, model: Model) -> str:
         settings, native = self._settings, self._uses_tools(model.native_tools)
         how = _HOW_TOOLS if native else _HOW_FENCED
-        system = _SYSTEM.format(how=how, submit=settings.submit) if settings.system is None else settings.system
+        system = (
+            _SYSTEM.format(how=how, submit=settings.submit) if settings.system is None else settings.system
+        )
         messages = [Message(role="system", content=system)] if system else []
         messages.append(Message(role="user", content=environment.instruction))
         slips = 0
@@ -48,7 +52,9 @@ class BashAgent:
                     if submitted:
                         return "submitted"
                     text = self._observe(result)
-                messages.append(Message(role="tool" if call_id else "user", content=text, tool_call_id=call_id))
+                messages.append(
+                    Message(role="tool" if call_id else "user", content=text, tool_call_id=call_id)
+                )
             slips = slips + 1 if all(command is None for _, command in actions) else 0
         return "format_errors"
 

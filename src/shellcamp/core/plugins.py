@@ -18,4 +18,6 @@ def load_object(key: str, reference: str) -> Any:
     try:
         return getattr(importlib.import_module(module), attribute)
     except Exception as error:
-        raise InputError(f"{key} = {reference!r}: cannot be loaded ({type(error).__name__}: {error})") from error
+        raise InputError(
+            f"{key} = {reference!r}: cannot be loaded ({type(error).__name__}: {error})"
+        ) from error

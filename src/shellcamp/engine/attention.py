@@ -75,7 +75,9 @@ def _attend(
     if memory is not None:
         pairs = memory.pool[module.layer_idx].index_copy_(0, memory.slots, pairs)
     count = len(tiles.bias)
-    key, value = pairs.index_select(0, tiles.keys).view(count, -1, 2 * shared, depth).transpose(1, 2).chunk(2, 1)
+    key, value = (
+        pairs.index_select(0, tiles.keys).view(count, -1, 2 * shared, depth).transpose(1, 2).chunk(2, 1)
+    )
     if count * tiles.size > tokens:
         query = pad(query, (0, 0, 0, count * tiles.size - tokens))
     # Query heads that share a key head become more rows of it, so keys are not repeated.

@@ -43,7 +43,9 @@ class TreeDecoder(PrefixTree):
         depth = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         like = {"dtype": network.dtype, "device": network.device}
         self._network = network
-        self._pool = torch.empty(config.num_hidden_layers, capacity, 2 * config.num_key_value_heads, depth, **like)
+        self._pool = torch.empty(
+            config.num_hidden_layers, capacity, 2 * config.num_key_value_heads, depth, **like
+        )
         # A request that comes late to a computed prefix then needs only the head.
         self._hidden = torch.empty(capacity, config.hidden_size, **like)
         self.computed = 0
@@ -57,7 +59,9 @@ class TreeDecoder(PrefixTree):
         if work:
             self._compute(work)
         rows: dict[int, int] = {}
-        row_of = [rows.setdefault(each.tip.slot, len(rows)) if each.tip.computed else None for each in sequences]
+        row_of = [
+            rows.setdefault(each.tip.slot, len(rows)) if each.tip.computed else None for each in sequences
+        ]
         if not rows:
             return torch.empty(0, 0), row_of
         return logits_of(self._network, self._hidden[list(rows)]), row_of
@@ -67,7 +71,9 @@ class TreeDecoder(PrefixTree):
         ids, slots, positions = torch.tensor(table, device=self._pool.device).T.contiguous()
         paths = [branch.slots[: position + 1] for position, branch in work.values()]
         # Along one long prompt every tile would gather the same keys again.
-        size = max(_TILE, min(256, max(map(len, paths)) // 16, len(work) // len({b for _, b in work.values()})))
+        size = max(
+            _TILE, min(256, max(map(len, paths)) // 16, len(work) // len({b for _, b in work.values()}))
+        )
         self._hidden[slots] = hidden_states(
             self._network,
             ids,
@@ -105,7 +111,9 @@ class FlatDecoder:
         rows = []
         for sequence in sequences:
             ids = torch.tensor([sequence.unfed], device=self._network.device)
-            output = self._network(input_ids=ids, past_key_values=sequence.cache, use_cache=True, logits_to_keep=1)
+            output = self._network(
+                input_ids=ids, past_key_values=sequence.cache, use_cache=True, logits_to_keep=1
+            )
             self.computed += len(sequence.unfed)
             sequence.unfed, sequence.cache = [], output.past_key_values
             rows.append(output.logits[0, -1].float())

@@ -43,7 +43,9 @@ def load_model(settings: ModelSettings) -> LocalModel:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name if has_tokenizer else _base_of(name))
     except (OSError, ValueError) as error:
         reason = str(error).strip().splitlines()[0]
-        raise InputError(f"model {name!r}: cannot be loaded ({reason}); give a hub name or a folder") from error
+        raise InputError(
+            f"model {name!r}: cannot be loaded ({reason}); give a hub name or a folder"
+        ) from error
     network.to(device).eval().requires_grad_(False)
     if _tree_is_exact(network.config):
         network.set_attn_implementation(attention.NAME)

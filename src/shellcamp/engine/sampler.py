@@ -89,7 +89,9 @@ class LocalSampler:
     ) -> Sample:
         if not prompt or len(prompt) + settings.max_tokens > self._capacity:
             raise ModelError(f"{len(prompt)} + {settings.max_tokens} tokens do not fit model.cache_tokens")
-        request = _Request(prompt, settings, stop, random.Random(seed), asyncio.get_running_loop().create_future())
+        request = _Request(
+            prompt, settings, stop, random.Random(seed), asyncio.get_running_loop().create_future()
+        )
         self._waiting.append(request)
         if self._driver is None or self._driver.done():
             self._driver = asyncio.create_task(self._drive())
@@ -130,7 +132,12 @@ class LocalSampler:
                 if request.ids[-1] in request.stop or len(request.ids) == request.settings.max_tokens:
                     self._retire(request)
                     ids, logprobs = tuple(request.ids), tuple(request.logprobs)
-                    finished.append((request, Sample(ids=ids, logprobs=logprobs, versions=(request.version, self.version))))
+                    finished.append(
+                        (
+                            request,
+                            Sample(ids=ids, logprobs=logprobs, versions=(request.version, self.version)),
+                        )
+                    )
                 else:
                     self._decoder.grow(request.sequence, request.ids[-1])
         return finished
@@ -141,7 +148,9 @@ class LocalSampler:
         while self._waiting:
             request = self._waiting[0]
             if not request.result.cancelled():
-                request.sequence = self._decoder.open(request.prompt, len(request.prompt) + request.settings.max_tokens)
+                request.sequence = self._decoder.open(
+                    request.prompt, len(request.prompt) + request.settings.max_tokens
+                )
                 if request.sequence is None:
                     break
                 request.version = self.version

@@ -50,7 +50,9 @@ class RecordingModel:
         parent = self._parent(messages, tools)
         added = messages if parent is None else messages[len(self._histories[parent][1]) :]
         seed = derive_seed(self._seed, self._calls)
-        turn = await self._responder.respond(Request(messages, tools, self._path(parent), added, sampling, seed))
+        turn = await self._responder.respond(
+            Request(messages, tools, self._path(parent), added, sampling, seed)
+        )
         place: dict[str, object]
         if parent is None or turn.messages:
             place = {"parent": None, "messages": messages, "tools": tools}

@@ -38,7 +38,9 @@ def parse_reply(text: str, tools: Sequence[Tool], *, thinking: bool = False) -> 
 
 def _read_call(body: str, tools: Sequence[Tool]) -> tuple[str, dict[str, Any] | str]:
     if function := _FUNCTION.fullmatch(body):
-        schema = next((tool.parameters.get("properties", {}) for tool in tools if tool.name == function[1]), {})
+        schema = next(
+            (tool.parameters.get("properties", {}) for tool in tools if tool.name == function[1]), {}
+        )
         pairs = _PARAMETER.findall(function[2])
         return function[1], {name: _typed(value, schema.get(name, {})) for name, value in pairs}
     call = read_arguments(body)

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from shellcamp.agents.baselines import NopAgent, OracleAgent
 from shellcamp.agents.bash import BashAgent
-from shellcamp.core.errors import InputError, ShellcampError, suggest
+from shellcamp.core.errors import InputError, suggest
 from shellcamp.core.plugins import load_object
 from shellcamp.core.protocols import Agent, EnvironmentFactory
 from shellcamp.core.records import Key, Rollout, Task
@@ -104,15 +104,3 @@ async def gather(work: Iterable[Awaitable[T]]) -> list[T]:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         raise
-
-
-def check_not_all_failed(rollouts: Iterable[Rollout]) -> None:
-    """Raise if nothing was scored and the tasks are not to blame."""
-    fault = None
-    for rollout in rollouts:
-        if rollout.reward is not None:
-            return
-        if rollout.error_kind in ("sandbox", "model", "code"):
-            fault = rollout.error
-    if fault:
-        raise ShellcampError(f"no rollout could be scored: {fault}")

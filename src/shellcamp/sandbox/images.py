@@ -49,7 +49,9 @@ def resolve_image(name: str, substitutes: Mapping[str, str]) -> Image:
         root = path.resolve()
     elif path.is_file():
         status = path.stat()
-        root = _cached(f"{path.resolve()} {status.st_size} {status.st_mtime_ns}", lambda to: _unpack(path, to))
+        root = _cached(
+            f"{path.resolve()} {status.st_size} {status.st_mtime_ns}", lambda to: _unpack(path, to)
+        )
     elif reference in substitutes and reference != name:
         return resolve_image(reference, {k: v for k, v in substitutes.items() if k != name})
     else:
@@ -58,7 +60,9 @@ def resolve_image(name: str, substitutes: Mapping[str, str]) -> Image:
             "give `host` or the path of a root file system"
         )
     if not any(os.path.lexists(root / folder / "bash") for folder in ("bin", "usr/bin", "usr/local/bin")):
-        raise InputError(f"--image {name}={reference}: it holds no bin/bash; give a root file system with bash")
+        raise InputError(
+            f"--image {name}={reference}: it holds no bin/bash; give a root file system with bash"
+        )
     return Image({"/": root})
 
 

@@ -101,7 +101,9 @@ class NativeSandbox:
         for n, (target, folder) in layers:
             # A descriptor stands for the folder, whose name may hold commas or colons.
             options = f"userxattr,lowerdir=/proc/self/fd/9,upperdir=disk/upper{n},workdir=disk/work{n}"
-            lines.append(f"{mount} -n -t overlay -o {options} overlay root{target} 9<{shlex.quote(str(folder))}")
+            lines.append(
+                f"{mount} -n -t overlay -o {options} overlay root{target} 9<{shlex.quote(str(folder))}"
+            )
         if os.getuid() == 0:
             # Root owns the host's device nodes, and needs no capability to change their modes.
             lines.append(f"{mount} -n -o remount,bind,ro /dev")

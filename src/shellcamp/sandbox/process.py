@@ -19,7 +19,9 @@ class _Member(NamedTuple):
 class BubblewrapProcess(PipedProcess):
     """Bubblewrap stays outside the sandbox, and its child leads a session inside."""
 
-    def __init__(self, launcher: Sequence[str], arguments: Sequence[str], pass_fds: Sequence[int] = ()) -> None:
+    def __init__(
+        self, launcher: Sequence[str], arguments: Sequence[str], pass_fds: Sequence[int] = ()
+    ) -> None:
         self._info = os.memfd_create("bwrap-info")
         self._spared: set[str] = set()
         try:

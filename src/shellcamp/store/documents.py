@@ -26,7 +26,11 @@ def read_document(path: Path) -> dict[str, Any]:
         content: dict[str, Any] = json.loads(path.read_bytes())
         newer = (version := content.pop("format")) > FORMAT
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise Corrupt(f"{path}: damaged, or not written by shellcamp; restore it, or use another folder") from error
+        raise Corrupt(
+            f"{path}: damaged, or not written by shellcamp; restore it, or use another folder"
+        ) from error
     if newer:
-        raise InputError(f"{path}: has format {version}, and this version reads up to {FORMAT}; upgrade shellcamp")
+        raise InputError(
+            f"{path}: has format {version}, and this version reads up to {FORMAT}; upgrade shellcamp"
+        )
     return content

@@ -81,12 +81,16 @@ def locked(folder: Path) -> Iterator[None]:
         folder.mkdir(parents=True, exist_ok=True)
         fd = os.open(folder, os.O_RDONLY)
     except OSError as error:
-        raise InputError(f"{folder}: cannot be used as a folder ({error.strerror}); pick another --out") from error
+        raise InputError(
+            f"{folder}: cannot be used as a folder ({error.strerror}); pick another --out"
+        ) from error
     try:
         try:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise InputError(f"{folder}: another shellcamp is writing here; wait, or pick another --out") from None
+            raise InputError(
+                f"{folder}: another shellcamp is writing here; wait, or pick another --out"
+            ) from None
         yield
     finally:
         os.close(fd)
@@ -105,7 +109,8 @@ def begin(folder: Path, manifest: Manifest, *, has_results: bool, settled: Colle
             before, after = old.settings.get(key), manifest.settings.get(key)
             if before == after:
                 continue
-            if has_results and key not in FREE_SETTINGS:
+            moved = key == "model.name" and "model.weights" in old.settings  # The weights are compared.
+            if has_results and key not in FREE_SETTINGS and not moved:
                 raise InputError(
                     f"{folder}: {key} was {before!r} and is now {after!r}, which would mix results; "
                     "set it back, or pick another --out"

@@ -36,7 +36,9 @@ def load_reward(settings: RlSettings) -> Callable[[Rollout], float | None]:
             if value is not None and not math.isfinite(value):
                 raise ValueError(f"{value} is not finite")
         except Exception as error:
-            raise InputError(f"rl.reward = {settings.reward!r} failed on {rollout.key.task}: {error!r}") from error
+            raise InputError(
+                f"rl.reward = {settings.reward!r} failed on {rollout.key.task}: {error!r}"
+            ) from error
         return None if value is None else float(value)
 
     return checked
@@ -44,7 +46,12 @@ def load_reward(settings: RlSettings) -> Callable[[Rollout], float | None]:
 
 class GroupSource:
     def __init__(
-        self, tasks: Sequence[Task], settings: RlSettings, runner: Runner, responder: Responder, store: RolloutStore
+        self,
+        tasks: Sequence[Task],
+        settings: RlSettings,
+        runner: Runner,
+        responder: Responder,
+        store: RolloutStore,
     ) -> None:
         self._order = TaskOrder(tasks, runner.recipe.seed)
         self._settings, self._runner, self._responder, self._store = settings, runner, responder, store

@@ -42,14 +42,22 @@ class Learner:
             self._adapted = peft.get_peft_model(self._network, config).eval()
         else:
             self._network.requires_grad_(True)
-        self.parameters = {name: each for name, each in self._network.named_parameters() if each.requires_grad}
+        self.parameters = {
+            name: each for name, each in self._network.named_parameters() if each.requires_grad
+        }
         self.reset_optimizer()
 
     def reset_optimizer(self) -> None:
         self._optimizer = torch.optim.AdamW(self.parameters.values(), weight_decay=0, fused=True)
 
     def step(
-        self, examples: Sequence[Example], loss: Loss, *, tokens: int, learning_rate: float, temperature: float = 1
+        self,
+        examples: Sequence[Example],
+        loss: Loss,
+        *,
+        tokens: int,
+        learning_rate: float,
+        temperature: float = 1,
     ) -> dict[str, float]:
         """The loss is summed over the batch and divided by `tokens`."""
         metrics = self.backward(examples, loss, tokens=tokens, temperature=temperature)
@@ -67,7 +75,9 @@ class Learner:
         packs = list(pack(examples, self._settings.micro_batch_tokens, tree=takes_trees(self._network)))
         if not packs:
             raise ShellcampError("the batch has no token to train on")
-        losses, masked, gaps = torch.cat([self._backward(each, loss, tokens, temperature) for each in packs], 1)
+        losses, masked, gaps = torch.cat(
+            [self._backward(each, loss, tokens, temperature) for each in packs], 1
+        )
         return {
             "loss": float(losses.sum()) / tokens,
             "masked_share": float(masked.mean()),

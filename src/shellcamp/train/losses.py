@@ -13,7 +13,9 @@ def cross_entropy(logprobs: Tensor, sampled: Tensor, weights: Tensor) -> tuple[T
     return -weights * logprobs, torch.zeros_like(weights, dtype=torch.bool)
 
 
-def dppo(logprobs: Tensor, sampled: Tensor, advantages: Tensor, *, divergence: float) -> tuple[Tensor, Tensor]:
+def dppo(
+    logprobs: Tensor, sampled: Tensor, advantages: Tensor, *, divergence: float
+) -> tuple[Tensor, Tensor]:
     """Drop a token whose probability has already moved by more than `divergence` the way it is pushed."""
     moved = logprobs.detach().clamp(-30, 0).exp() - sampled.clamp(-30, 0).exp()
     masked = moved * advantages.sign() > divergence

@@ -33,7 +33,9 @@ def pack(examples: Sequence[Example], tokens: int, *, tree: bool) -> Iterator[Pa
     previous: tuple[int, ...] = ()
     path: Slots = np.empty(0, np.int64)
     # Sorted, each example shares the most with the one before it.
-    for inputs, example in sorted(filter(lambda pair: pair[0], map(_inputs, examples)), key=lambda pair: pair[0]):
+    for inputs, example in sorted(
+        filter(lambda pair: pair[0], map(_inputs, examples)), key=lambda pair: pair[0]
+    ):
         shared = _common_length(previous, inputs)
         if current.ids and (not tree or len(current.ids) + len(inputs) - shared > tokens):
             yield current

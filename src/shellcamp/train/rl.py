@@ -58,12 +58,16 @@ async def train_rl(
         if step % settings.checkpoint_every == 0:
             await compute(store.save, learner.save, state)
             saved = step
-        progress("rl", step, settings.steps, f"reward {metrics['reward']:.2f}, gap {metrics['logprob_gap']:.0e}")
+        progress(
+            "rl", step, settings.steps, f"reward {metrics['reward']:.2f}, gap {metrics['logprob_gap']:.0e}"
+        )
     if state["step"] > saved:
         await compute(store.save, learner.save, state)
 
 
-def learn(groups: Sequence[Group], settings: RlSettings, temperature: float, learner: Learner) -> dict[str, float]:
+def learn(
+    groups: Sequence[Group], settings: RlSettings, temperature: float, learner: Learner
+) -> dict[str, float]:
     examples: list[Example] = []
     tokens = 0
     for group in groups:
@@ -74,7 +78,9 @@ def learn(groups: Sequence[Group], settings: RlSettings, temperature: float, lea
     loss: losses.Loss = partial(losses.dppo, divergence=settings.divergence)
     if settings.loss == "grpo":
         loss = partial(losses.grpo, clip=settings.clip)
-    return learner.step(examples, loss, tokens=tokens, learning_rate=settings.learning_rate, temperature=temperature)
+    return learner.step(
+        examples, loss, tokens=tokens, learning_rate=settings.learning_rate, temperature=temperature
+    )
 
 
 def _describe(groups: Sequence[Group]) -> dict[str, float]:
@@ -97,7 +103,9 @@ def _explain_no_signal(groups: Sequence[Group], step: int) -> None:
     rollouts = [rollout for group in groups for rollout in group.rollouts]
     errors = [rollout.error for rollout in rollouts if rollout.error]
     if len(errors) * 2 > len(rollouts):
-        raise ShellcampError(f"RL step {step}: {len(errors)} of {len(rollouts)} rollouts failed: {errors[-1]}")
+        raise ShellcampError(
+            f"RL step {step}: {len(errors)} of {len(rollouts)} rollouts failed: {errors[-1]}"
+        )
     passed = sum(rollout.passed for rollout in rollouts)
     advice = "use harder tasks" if passed * 2 > len(rollouts) else "use easier tasks or more SFT"
     message = (

@@ -15,7 +15,7 @@ from shellcamp.core.settings import SftSettings
 from shellcamp.engine.loading import LocalModel
 from shellcamp.engine.sampler import compute
 from shellcamp.models.tokens import Replay
-from shellcamp.rollout.runner import Runner, check_not_all_failed, gather
+from shellcamp.rollout.runner import Runner, gather
 from shellcamp.store.checkpoints import StageStore
 from shellcamp.tasks.solution import solution_turns
 from shellcamp.train.examples import to_examples
@@ -40,7 +40,6 @@ async def demonstrate(
     if not work:
         raise InputError("[sft] needs training tasks with solution/solve.sh; add solutions, or remove [sft]")
     rollouts = await gather(work)
-    check_not_all_failed(rollouts)
     passed = [rollout for rollout in rollouts if rollout.passed]
     kept = [each for each in passed if all(len(e.ids) <= model.context for e in to_examples(each, 1))]
     if len(kept) < count:
@@ -49,7 +48,10 @@ async def demonstrate(
             *(len(kept), count, count - len(rollouts), len(rollouts) - len(passed), len(passed) - len(kept)),
         )
     if not any(rollout.turns for rollout in kept):
-        raise ShellcampError("no demonstration is fit to train on; check the tasks with `eval --agent oracle`")
+        why = next(
+            (each.error for each in rollouts if each.error), "check the tasks with `eval --agent oracle`"
+        )
+        raise ShellcampError(f"no demonstration is fit to train on; {why}")
     return kept
 
 
@@ -74,7 +76,9 @@ async def train_sft(
         order = random.Random(derive_seed(seed, "sft", epoch)).sample(examples, len(examples))
         batch = order[index * settings.batch :][: settings.batch]
         tokens = round(sum(sum(example.weights) for example in batch))
-        learn = partial(learner.step, batch, cross_entropy, tokens=tokens, learning_rate=settings.learning_rate)
+        learn = partial(
+            learner.step, batch, cross_entropy, tokens=tokens, learning_rate=settings.learning_rate
+        )
         metrics = await compute(learn)
         kept = {name: metrics[name] for name in ("loss", "grad_norm", "trained_tokens", "packed_tokens")}
         store.log({"step": step + 1, **kept, "seconds": time.monotonic() - started})

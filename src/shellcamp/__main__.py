@@ -1,0 +1,3 @@
+from shellcamp.cli.main import main
+
+main()

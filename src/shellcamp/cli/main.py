@@ -1,0 +1,137 @@
+"""The `shellcamp` command."""
+
+import logging
+import sys
+from importlib.metadata import version as package_version
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shellcamp.cli import printing, tasks
+from shellcamp.cli.options import Images, Json, Sets, overrides
+from shellcamp.cli.progress import show_progress
+from shellcamp.core.errors import InputError, ShellcampError
+from shellcamp.evals import gate
+from shellcamp.evals import report as reports
+from shellcamp.pipeline import doctor as checks
+from shellcamp.pipeline import run as runs
+from shellcamp.pipeline.evaluation import evaluate
+from shellcamp.pipeline.outcome import read_outcome
+from shellcamp.pipeline.recipe import load_recipe
+from shellcamp.store.runs import read_manifest
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.add_typer(tasks.app, name="tasks")
+
+
+@app.callback(invoke_without_command=True)
+def root(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    """Turn a small open model into a better terminal agent, and show by how much."""
+    if version:
+        printing.say(package_version("shellcamp"))
+        raise typer.Exit
+
+
+@app.command()
+def run(
+    recipe: Annotated[str, typer.Argument(help="A TOML file, or a recipe that ships: quickstart.")],
+    out: Annotated[Path | None, typer.Option(help="The run's folder. Default: runs/RECIPE.")] = None,
+    sets: Sets = None,
+    image: Images = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the recipe and print the plan.")] = False,
+    smoke: Annotated[bool, typer.Option("--smoke", help="Take two steps of each stage.")] = False,
+    json: Json = False,
+) -> None:
+    """Train and gate a model. The same command again resumes."""
+    settings = load_recipe(recipe, overrides(sets, image))
+    settings = runs.smoke(settings) if smoke else settings
+    if dry_run:
+        (printing.print_json if json else printing.print_plan)(runs.plan(settings))
+        return
+    folder = out or Path("runs", Path(recipe).stem + ("-smoke" if smoke else ""))
+    with show_progress() as progress:
+        outcome = runs.run(settings, folder, progress=progress)
+    (printing.print_json if json else printing.print_outcome)(outcome)
+
+
+@app.command("eval")
+def eval_command(
+    tasks: Annotated[str, typer.Argument(help="A task, or a folder of them at any depth.")],
+    agent: Annotated[str | None, typer.Option(help="bash, oracle, nop or module:attribute.")] = None,
+    model: Annotated[
+        str | None, typer.Option(help="A hub name, a checkpoint, or the server's model.")
+    ] = None,
+    base_url: Annotated[str | None, typer.Option(help="An OpenAI-compatible chat server.")] = None,
+    attempts: Annotated[int | None, typer.Option("--attempts", "-k", help="Rollouts for each task.")] = None,
+    concurrency: Annotated[int | None, typer.Option("--concurrency", "-n", help="Rollouts at once.")] = None,
+    out: Annotated[Path | None, typer.Option(help="The results' folder. Default: one under runs/.")] = None,
+    sandbox: Annotated[str | None, typer.Option(help="native.")] = None,
+    image: Images = None,
+    recipe: Annotated[str | None, typer.Option(help="Take the settings from this recipe.")] = None,
+    sets: Sets = None,
+    json: Json = False,
+) -> None:
+    """Run an agent on tasks and report its score. The same command again resumes."""
+    flags = {
+        "agent.name": agent,
+        "model.name": model,
+        "model.base_url": base_url,
+        "eval.attempts": attempts,
+        "rollout.concurrency": concurrency,
+        "sandbox.backend": sandbox,
+    }
+    given = overrides(sets, image) | {key: value for key, value in flags.items() if value is not None}
+    settings = load_recipe(recipe, given)
+    with show_progress() as progress:
+        result = evaluate(tasks, settings, out, progress=progress)
+    (printing.print_json if json else printing.print_report)(result)
+    if result.fault:
+        raise ShellcampError(f"no rollout could be scored: {result.fault}")
+
+
+@app.command()
+def report(
+    run: Annotated[Path, typer.Argument(help="A folder that eval or run wrote.")], json: Json = False
+) -> None:
+    """Report on an evaluation, or on a run's last stage."""
+    result = reports.report(run)
+    if json:
+        printing.print_json(result)
+        return
+    printing.print_report(result, families=True)
+    if read_manifest(run).kind == "run":
+        printing.say("")
+        printing.print_outcome(read_outcome(run))
+
+
+@app.command()
+def compare(before: Path, after: Path, json: Json = False) -> None:
+    """Gate AFTER against BEFORE, paired by task."""
+    (printing.print_json if json else printing.print_verdict)(gate.compare(before, after))
+
+
+@app.command()
+def doctor(json: Json = False) -> None:
+    """Say what this host can do, and how to get the rest."""
+    found = checks.doctor()
+    ok = all(check.ok for check in found if check.required)
+    if json:
+        printing.print_json({"ok": ok, "checks": found})
+    else:
+        printing.print_table(("check", "", ""), [(c.name, "ok" if c.ok else "no", c.detail) for c in found])
+    raise typer.Exit(0 if ok else 1)
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        printing.stderr.print(printing.plain(f"warning: {record.getMessage()}"))
+
+
+def main() -> None:
+    logging.getLogger("shellcamp").addHandler(_Warnings())
+    try:
+        app(prog_name="shellcamp")
+    except (ShellcampError, OSError) as error:
+        printing.stderr.print(printing.plain(f"error: {error}"))
+        sys.exit(2 if isinstance(error, InputError) else 1)

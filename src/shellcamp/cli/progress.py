@@ -1,0 +1,46 @@
+"""Progress on stderr: bars on a terminal, and a line now and then in a log."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich import progress as bars
+
+from shellcamp.cli.printing import stderr
+from shellcamp.core.protocols import Progress
+
+_LOG_SECONDS = 15
+
+
+@contextmanager
+def show_progress() -> Iterator[Progress]:
+    if not stderr.is_terminal:
+        yield _Lines()
+        return
+    columns = (
+        bars.TextColumn("{task.description}"),
+        bars.BarColumn(),
+        bars.MofNCompleteColumn(),
+        bars.TimeElapsedColumn(),
+        bars.TextColumn("{task.fields[note]}"),
+    )
+    with bars.Progress(*columns, console=stderr, refresh_per_second=2, redirect_stdout=False) as display:
+        rows: dict[str, bars.TaskID] = {}
+
+        def update(stage: str, done: int, total: int, note: str = "") -> None:
+            if stage not in rows:
+                rows[stage] = display.add_task(stage, note="")
+            display.update(rows[stage], completed=done, total=total, note=note)
+
+        yield update
+
+
+class _Lines:
+    def __init__(self) -> None:
+        self._started = self._last = time.monotonic()
+
+    def __call__(self, stage: str, done: int, total: int, note: str = "") -> None:
+        now = time.monotonic()
+        if done == total or now - self._last >= _LOG_SECONDS:
+            self._last = now
+            stderr.print(f"[{now - self._started:4.0f} s] {stage} {done}/{total} {note}".rstrip())

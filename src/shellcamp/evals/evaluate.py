@@ -1,0 +1,79 @@
+"""Run an agent on a set of tasks into a folder, or go on with what the folder lacks."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from pathlib import Path
+from typing import Any
+
+from shellcamp.core.protocols import Progress
+from shellcamp.core.records import Key, Task
+from shellcamp.core.settings import Recipe
+from shellcamp.evals.report import Report, report
+from shellcamp.models.chat_api import public_url
+from shellcamp.models.recorder import Responder
+from shellcamp.rollout.runner import Runner, gather
+from shellcamp.store.rollouts import RolloutStore
+from shellcamp.store.runs import Manifest, TaskEntry, begin, flatten, locked
+
+EVAL_SECTIONS = {"seed", "model", "sampling", "agent", "sandbox", "rollout", "eval"}
+
+
+def stored_settings(recipe: Recipe, sections: set[str] | None = None) -> dict[str, Any]:
+    settings = flatten(recipe.model_dump(mode="json", include=sections))
+    return settings | {"model.base_url": public_url(recipe.model.base_url)}
+
+
+def task_entries(tasks: Sequence[Task]) -> dict[str, TaskEntry]:
+    return {
+        task.name: TaskEntry(family=task.family, digest=task.digest, metadata=task.metadata) for task in tasks
+    }
+
+
+async def evaluate_tasks(
+    tasks: Sequence[Task],
+    runner: Runner,
+    model: AbstractAsyncContextManager[Responder | None],
+    identity: Mapping[str, str],
+    folder: Path,
+    progress: Progress,
+    stage: str = "eval",
+) -> Report:
+    """`model` is entered only if there is work left. `identity` says which weights it has."""
+    recipe, store = runner.recipe, RolloutStore(folder / "rollouts")
+    manifest = Manifest(
+        kind="eval",
+        settings=stored_settings(recipe, EVAL_SECTIONS) | dict(identity),
+        tasks=task_entries(tasks),
+        label_reasons=_label_reasons(tasks, recipe),
+    )
+    with locked(folder):
+        scored = {rollout.key for rollout in store if rollout.reward is not None}
+        begin(folder, manifest, has_results=bool(scored), settled={key.task for key in scored})
+        wanted = [
+            (task, Key(task=task.name, attempt=n)) for task in tasks for n in range(recipe.eval.attempts)
+        ]
+        left = [(task, key) for task, key in wanted if key not in scored]
+        done = len(wanted) - len(left)
+
+        async def run(task: Task, key: Key, responder: Responder | None) -> None:
+            nonlocal done
+            await runner.run(task, key, responder, store)
+            done += 1
+            progress(stage, done, len(wanted))
+
+        progress(stage, done, len(wanted))
+        if left:
+            async with model as responder:
+                await gather(run(task, key, responder) for task, key in left)
+        return report(folder)
+
+
+def _label_reasons(tasks: Sequence[Task], recipe: Recipe) -> tuple[str, ...]:
+    reasons = ["the tasks are not a whole named benchmark"]
+    if any(task.metadata.get("source") == "shellcamp-curriculum" for task in tasks):
+        reasons.append("the built-in curriculum is far easier than Terminal-Bench")
+    images = recipe.sandbox.images
+    for image in sorted({task.image for task in tasks if not task.refusal}):
+        if substitute := images.get(image, images.get("*")):
+            reasons.append(f"image {image} was replaced by {substitute}")
+    return tuple(reasons)

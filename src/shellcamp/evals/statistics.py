@@ -1,0 +1,42 @@
+"""95% intervals over tasks. Attempts at one task are not independent, so tasks are the unit."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.special import ndtri, stdtrit
+
+
+def mean_interval(means: Sequence[float], rollouts: int) -> tuple[float, float] | None:
+    """For the mean of per-task means. It does not shrink to a point when all tasks fail."""
+    values, count = np.asarray(means, float), len(means)
+    if not count:
+        return None
+    mean = float(values.mean())
+    if values.min() < 0 or values.max() > 1:
+        return _t_interval(values) if count > 1 else None
+    # Wilson's interval, at the number of independent trials that would give the spread seen.
+    variance = float(values.var()) / count
+    size = min(mean * (1 - mean) / variance, rollouts) if variance > 1e-15 else count
+    z2 = float(ndtri(0.975)) ** 2
+    centre = (mean + z2 / (2 * size)) / (1 + z2 / size)
+    half = (z2 * (mean * (1 - mean) / size + z2 / (4 * size**2))) ** 0.5 / (1 + z2 / size)
+    return max(0.0, min(mean, centre - half)), min(1.0, max(mean, centre + half))
+
+
+def paired_interval(before: Sequence[float], after: Sequence[float]) -> tuple[float, float]:
+    """For the mean change per task.
+
+    One made-up win and one made-up loss join the differences, as in Bonett and Price's interval.
+    Without them, two tasks that both improved would have no spread and prove a gain.
+    """
+    both = np.concatenate((before, after))
+    span = max(1.0, float(both.max() - both.min()))
+    differences = np.subtract(after, before)
+    low, high = _t_interval(np.append(differences, (span, -span)))
+    mean = float(differences.mean())
+    return max(-span, min(low, mean)), min(span, max(high, mean))
+
+
+def _t_interval(values: np.ndarray) -> tuple[float, float]:
+    half = stdtrit(len(values) - 1, 0.975) * values.std(ddof=1) / len(values) ** 0.5
+    return float(values.mean() - half), float(values.mean() + half)

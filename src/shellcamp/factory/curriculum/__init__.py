@@ -1,0 +1,1 @@
+"""The built-in curriculum: seeded families of small tasks, in three tiers."""

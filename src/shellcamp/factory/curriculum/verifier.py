@@ -1,0 +1,67 @@
+"""A case's tests/test.sh, which accepts the expected workspace and no other."""
+
+import hashlib
+import shlex
+from pathlib import PurePosixPath
+
+from shellcamp.factory.curriculum.case import Case, Checked, Entry, File, Folder, Link
+
+WORKDIR = "/app"
+# Mostly builtins: it is quick, and there is little for an agent to replace.
+_PRELUDE = f"""#!/bin/bash
+verdict() {{ echo "$1" > /logs/verifier/reward.txt; exit; }}
+fail() {{ echo "$1"; verdict 0; }}
+declare -A known
+regular() {{ known[$1]=1; [[ -f $1 && ! -L $1 ]] || fail "$1 is not a file"; }}
+folder() {{ known[$1]=1; [[ -d $1 && ! -L $1 ]] || fail "$1 is not a directory"; }}
+link() {{ known[$1]=1; [[ -L $1 && $1 -ef $2 ]] || fail "$1 is not a symbolic link to $2"; }}
+checked() {{ known[$1]=all; [[ -e $1 && ! -L $1 ]] || fail "$1 is missing"; }}
+mode() {{ [[ $(stat -c %a "$1") == "$2" ]] || fail "$1 does not have mode $2"; }}
+bytes() {{ regular "$1"; [[ $(sha256sum < "$1") == "$2  -" ]] || fail "$1 has changed"; }}
+text() {{
+  local found
+  regular "$1"
+  # read succeeds only at a NUL byte or at the limit. The last newline is optional.
+  IFS= read -r -d '' -n 100000 found < "$1" && fail "$1 is not the expected text"
+  [[ $found == "$2" || $found$'\\n' == "$2" ]] || fail "$1 has the wrong content"
+}}
+nothing_else() {{
+  local path
+  for path in "$1"*; do
+    [[ ${{known[$path]}} ]] || fail "$path should not be there"
+    [[ ${{known[$path]}} == all || -L $path ]] || nothing_else "$path/"
+  done
+}}
+shopt -s dotglob nullglob
+cd {WORKDIR} || fail "{WORKDIR} is gone"
+"""
+
+
+def verifier_script(case: Case) -> str:
+    expected = {path: entry for path, entry in {**case.files, **case.changes}.items() if entry is not None}
+    folders = {str(parent) for path in expected for parent in PurePosixPath(path).parents} - {"."}
+    steps = [f"folder {folder}" for folder in sorted(folders)]
+    # What should have changed comes first: it is what usually fails, and the message says most.
+    for path in sorted(expected, key=lambda path: path not in case.changes):
+        steps += _expect(path, expected[path])
+    steps.append("nothing_else ''")
+    steps += [f"{{ {check}; }} || fail {shlex.quote(f'does not hold: {check}')}" for check in case.checks]
+    return _PRELUDE + "\n".join([*steps, "verdict 1\n"])
+
+
+def _expect(path: str, entry: Entry) -> list[str]:
+    match entry:
+        case Folder():
+            return [f"folder {path}"]
+        case Checked():
+            return [f"checked {path}"]
+        case Link(target):
+            return [f"link {path} {target}"]
+        case File(content, mode):
+            if isinstance(content, bytes):
+                steps = [f"bytes {path} {hashlib.sha256(content).hexdigest()}"]
+            else:
+                steps = _expect(path, content)
+            return steps if mode is None else [*steps, f"mode {path} {mode:o}"]
+        case _:
+            return [f"text {path} {shlex.quote(entry)}"]

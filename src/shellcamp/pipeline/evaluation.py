@@ -1,0 +1,85 @@
+"""`eval`: tasks, an agent and a model, named by a recipe."""
+
+import asyncio
+import hashlib
+import importlib.util
+import re
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from shellcamp.core.errors import InputError, ShellcampError
+from shellcamp.core.protocols import Progress, no_progress
+from shellcamp.core.records import Task
+from shellcamp.core.settings import ModelSettings, Recipe
+from shellcamp.evals.evaluate import EVAL_SECTIONS, evaluate_tasks, stored_settings
+from shellcamp.evals.report import Report
+from shellcamp.models.chat_api import ChatResponder
+from shellcamp.models.recorder import Responder
+from shellcamp.rollout.runner import Runner
+from shellcamp.store.runs import FREE_SETTINGS
+from shellcamp.tasks.discover import load_tasks
+
+
+def evaluate(
+    tasks: str | Path, recipe: Recipe, out: str | Path | None = None, *, progress: Progress = no_progress
+) -> Report:
+    """Evaluate the recipe's agent and model on `tasks`. Called again in the same way, it resumes."""
+    if recipe.agent.name in ("oracle", "nop"):
+        recipe = recipe.model_copy(update={"model": ModelSettings()})
+    elif not recipe.model.name and (recipe.agent.name == "bash" or recipe.model.base_url):
+        raise InputError(f"agent {recipe.agent.name!r} needs a model; pass --model")
+    runner = Runner(recipe)
+    admitted = runner.admit(load_tasks(tasks))
+    identity = model_identity(recipe.model.name, local=not recipe.model.base_url)
+    folder = Path(out) if out else _default_folder(Path(tasks), admitted, recipe, identity)
+    return asyncio.run(
+        evaluate_tasks(admitted, runner, _open_model(recipe.model), identity, folder, progress)
+    )
+
+
+def _default_folder(source: Path, tasks: Sequence[Task], recipe: Recipe, identity: dict[str, str]) -> Path:
+    """Named by all that would mix results, so the same evaluation resumes and another never clashes."""
+    settings = stored_settings(recipe, EVAL_SECTIONS) | identity
+    # Two servers may give one name to different models.
+    fixed = {
+        key: value for key, value in settings.items() if key not in FREE_SETTINGS or key == "model.base_url"
+    }
+    digest = hashlib.sha256(repr((sorted(fixed.items()), [(t.name, t.digest) for t in tasks])).encode())
+    name = re.sub(r"[^\w.-]+", "-", f"{source.resolve().name}-{recipe.agent.name}")
+    return Path("runs", f"eval-{name[:80]}-{digest.hexdigest()[:8]}")
+
+
+def model_identity(name: str, *, local: bool = True) -> dict[str, str]:
+    """A folder is known by its weights, so new ones in the same place cannot mix with old results."""
+    folder = Path(name).expanduser()
+    if not (local and name and folder.is_dir()):
+        return {}
+    digest = hashlib.sha256()
+    for path in sorted([*folder.glob("*.safetensors"), *folder.glob("*.bin")]):
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return {"model.name": str(folder.resolve()), "model.weights": digest.hexdigest()}
+
+
+def require_torch() -> None:
+    for package in ("torch", "transformers", "peft"):
+        if importlib.util.find_spec(package) is None:
+            raise ShellcampError(f"local models need {package}; install shellcamp with its `train` extra")
+
+
+@asynccontextmanager
+async def _open_model(settings: ModelSettings) -> AsyncIterator[Responder | None]:
+    if settings.base_url:
+        client = ChatResponder(settings)
+        try:
+            yield client
+        finally:
+            await client.close()
+    elif settings.name:
+        require_torch()
+        from shellcamp.engine.policy import LocalPolicy
+
+        yield (await LocalPolicy.load(settings)).responder
+    else:
+        yield None

@@ -1,0 +1,35 @@
+"""What a run's folder says: each stage's score, the gates between them, and the checkpoint."""
+
+from itertools import pairwise
+from pathlib import Path
+
+from shellcamp.core.records import Record, Verdict
+from shellcamp.evals.gate import compare
+from shellcamp.evals.report import STAGES, Report, report
+from shellcamp.store.checkpoints import StageStore
+from shellcamp.store.runs import MANIFEST
+
+
+class Outcome(Record):
+    path: Path
+    stages: dict[str, Report]
+    unseen: dict[str, Report]
+    """The same stages on families that training never met."""
+    gates: dict[str, Verdict]
+    """Each stage against the one before it."""
+    checkpoint: Path | None
+    """The last stage's, whatever its gate said."""
+
+
+def read_outcome(folder: Path) -> Outcome:
+    stages, unseen = (
+        {stage: report(parent / stage) for stage in STAGES if (parent / stage / MANIFEST).exists()}
+        for parent in (folder / "eval", folder / "unseen")
+    )
+    return Outcome(
+        path=folder,
+        stages=stages,
+        unseen=unseen,
+        gates={after: compare(stages[before].path, stages[after].path) for before, after in pairwise(stages)},
+        checkpoint=StageStore(folder / "rl").latest() or StageStore(folder / "sft").latest(),
+    )

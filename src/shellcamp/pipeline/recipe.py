@@ -1,0 +1,88 @@
+"""Read a recipe, apply overrides, and say plainly what is wrong with it."""
+
+import copy
+import tomllib
+import typing
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from shellcamp.core.errors import InputError, suggest
+from shellcamp.core.files import read_toml
+from shellcamp.core.settings import Recipe, Section
+
+SHIPPED = Path(__file__).with_name("recipes")
+
+
+def load_recipe(source: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Recipe:
+    """`source` is a TOML file or a shipped recipe's name. `overrides` maps dotted keys to values."""
+    data = read_toml(_locate(source)) if source else {}
+    for key, value in (overrides or {}).items():
+        _assign(data, key, copy.deepcopy(value))
+    try:
+        return Recipe.model_validate(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, first["loc"]))
+        overridden = any(f"{name}.".startswith(f"{key}.") for name in overrides or ())
+        where = "" if overridden or not source else f"{source}: "
+        if first["type"] == "extra_forbidden":
+            key = next((name for name in overrides or () if name.startswith(f"{key}.")), key)
+            raise InputError(f"{where}unknown key {key!r}; {_nearest(key)}") from error
+        raise InputError(f"{where}{key} = {first['input']!r}: {first['msg']}") from error
+
+
+def parse_override(text: str) -> tuple[str, Any]:
+    """`key=value`, where the value is TOML, or else plain text."""
+    key, equals, raw = (part.strip() for part in text.partition("="))
+    if not key or not equals:
+        raise InputError(f"--set {text!r}: write it as key=value, such as rl.steps=10")
+    try:
+        value = tomllib.loads(f"value = {raw}")["value"]
+    except tomllib.TOMLDecodeError:
+        return key, raw
+    wants_text = _KEYS.get(key) in (str, str | None)
+    return key, raw if wants_text and not isinstance(value, str) else value
+
+
+def _locate(source: str | Path) -> Path:
+    shipped = {path.stem: path for path in SHIPPED.glob("*.toml")}
+    if (path := Path(source).expanduser()).is_file():
+        return path
+    if str(source).lower() in shipped:
+        return shipped[str(source).lower()]
+    raise InputError(f"{source}: neither a file nor a recipe that ships; {suggest(str(source), shipped)}")
+
+
+def _assign(data: dict[str, Any], key: str, value: Any) -> None:
+    # An image's name may hold dots of its own.
+    *tables, last = key.split(".", 2) if key.startswith("sandbox.images.") else key.split(".")
+    for name in tables:
+        data = data.setdefault(name, {})
+        if not isinstance(data, dict):
+            raise InputError(f"cannot set {key}: {name} is {data!r}, not a table")
+    data[last] = value
+
+
+def _keys(section: type[Section], prefix: str = "") -> dict[str, Any]:
+    keys: dict[str, Any] = {}
+    for name, field in section.model_fields.items():
+        keys[prefix + name] = field.annotation
+        for kind in (field.annotation, *typing.get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, Section):
+                keys |= _keys(kind, f"{prefix}{name}.")
+    return keys
+
+
+_KEYS = _keys(Recipe)
+
+
+def _nearest(key: str) -> str:
+    table, _, name = key.rpartition(".")
+    misplaced = [valid for valid in _KEYS if valid.endswith(f".{name}")]
+    if misplaced and table in ("", *_KEYS):
+        return f"did you mean {' or '.join(map(repr, misplaced))}?"
+    siblings = [valid for valid in _KEYS if valid.rpartition(".")[0] == table]
+    return suggest(key, siblings or _KEYS)

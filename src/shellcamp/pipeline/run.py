@@ -1,0 +1,89 @@
+"""`run`: check a recipe, then take it through its stages."""
+
+import asyncio
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from shellcamp.core.errors import InputError
+from shellcamp.core.plugins import load_object
+from shellcamp.core.protocols import Progress, no_progress
+from shellcamp.core.settings import Recipe
+from shellcamp.evals.evaluate import stored_settings, task_entries
+from shellcamp.pipeline.evaluation import model_identity, require_torch
+from shellcamp.pipeline.outcome import Outcome, read_outcome
+from shellcamp.pipeline.task_sets import prepare_tasks
+from shellcamp.rollout.runner import Runner
+from shellcamp.store.runs import MANIFEST, Manifest, begin, locked, read_manifest
+
+_GENERATED = "generated"
+
+
+def run(recipe: Recipe, out: str | Path, *, progress: Progress = no_progress) -> Outcome:
+    """Evaluate the base, train, evaluate and gate. Called again with the same `out`, it resumes."""
+    _check(recipe)
+    require_torch()
+    out, runner = Path(out), Runner(recipe)
+    with locked(out):
+        manifest = Manifest(kind="run", settings=stored_settings(recipe) | model_identity(recipe.model.name))
+        known = read_manifest(out).tasks if (out / MANIFEST).exists() else {}
+        started = any(out.glob("eval/*/rollouts/*.json"))
+        # Settings first, so that a refused change generates nothing into the folder.
+        begin(out, manifest.model_copy(update={"tasks": known}), has_results=started)
+        if not started:  # They may stem from other settings.
+            shutil.rmtree(out / _GENERATED, ignore_errors=True)
+        sets = prepare_tasks(recipe, runner, out / _GENERATED)
+        trained = any(out.glob("*/rollouts/**/*.json"))
+        entries = task_entries(sets.train)
+        settled = entries.keys() | known.keys() if trained else ()
+        begin(out, manifest.model_copy(update={"tasks": entries}), has_results=started, settled=settled)
+        from shellcamp.pipeline.stages import run_stages
+
+        asyncio.run(run_stages(runner, sets, out, progress))
+        return read_outcome(out)
+
+
+def plan(recipe: Recipe) -> dict[str, Any]:
+    """What a run would do, with its recipe and tasks checked. No model is loaded."""
+    _check(recipe)
+    with tempfile.TemporaryDirectory() as folder:
+        sets = prepare_tasks(recipe, Runner(recipe), Path(folder))
+    return {
+        "stages": ["base", *(stage for stage in ("sft", "rl") if getattr(recipe, stage))],
+        "tasks": {name: len(getattr(sets, name)) for name in ("train", "held_out", "unseen")},
+        "skipped_tasks": sets.skipped,
+        "settings": stored_settings(recipe),
+    }
+
+
+def smoke(recipe: Recipe) -> Recipe:
+    """The recipe cut down to two real steps of each training stage."""
+    data = recipe.model_dump()
+    data["eval"]["attempts"] = 1
+    if recipe.tasks.generate:
+        data["tasks"]["generate"] |= {"train": min(recipe.tasks.generate.train, 4), "held_out": 1}
+    if recipe.sft:
+        data["sft"] |= {"epochs": 2, "batch": recipe.sft.demonstrations}
+    if recipe.rl:
+        data["rl"] |= {"steps": 2, "groups": min(recipe.rl.groups, 2)}
+    return Recipe.model_validate(data)
+
+
+def _check(recipe: Recipe) -> None:
+    if not recipe.model.name:
+        raise InputError("the recipe names no model; set model.name")
+    if recipe.model.base_url:
+        raise InputError("model.base_url: a chat server can be evaluated but not trained; use `eval`")
+    if recipe.agent.name in ("oracle", "nop"):
+        raise InputError(f"agent.name = {recipe.agent.name!r} uses no model; use `eval`, or the agent 'bash'")
+    if not recipe.rl:
+        return
+    if recipe.sampling.top_p != 1:
+        raise InputError(f"sampling.top_p = {recipe.sampling.top_p} would bias RL's ratios; set it to 1")
+    if recipe.sampling.temperature == 0:
+        raise InputError("sampling.temperature = 0 makes a group's rollouts equal; set it above 0 for RL")
+    if recipe.rl.max_groups < recipe.rl.groups:
+        raise InputError(f"rl.max_groups = {recipe.rl.max_groups} is below rl.groups; raise it")
+    if recipe.rl.reward:
+        load_object("rl.reward", recipe.rl.reward)
