@@ -7,13 +7,13 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from shellcamp.engine.attention import Memory, Tiles
-from shellcamp.engine.loading import hidden_states, logits_of
+from shellcamp.engine.attention import Tiles
+from shellcamp.engine.fused import FusedNetwork
 from shellcamp.engine.prefix_tree import Branch, Node, PrefixTree
 
 S = TypeVar("S")
 STEP_TOKENS = 1024  # Long prompts are fed in parts, which bounds memory and the others' wait.
-_TILE = 16
+_TILE = 8
 
 
 class Decoder(Protocol[S]):
@@ -30,7 +30,7 @@ class Decoder(Protocol[S]):
 
     def close(self, sequence: S, /) -> None: ...
 
-    def invalidate(self) -> None:
+    def refresh(self) -> None:
         """The weights have changed."""
 
 
@@ -39,16 +39,16 @@ class TreeDecoder(PrefixTree):
 
     def __init__(self, network: Any, capacity: int) -> None:
         super().__init__(capacity)
-        config = network.config
-        depth = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        like = {"dtype": network.dtype, "device": network.device}
-        self._network = network
-        self._pool = torch.empty(
-            config.num_hidden_layers, capacity, 2 * config.num_key_value_heads, depth, **like
-        )
+        self._network, self._fused = network, FusedNetwork(network, capacity)
         # A request that comes late to a computed prefix then needs only the head.
-        self._hidden = torch.empty(capacity, config.hidden_size, **like)
+        self._hidden = torch.empty(
+            capacity, network.config.hidden_size, dtype=network.dtype, device=network.device
+        )
         self.computed = 0
+
+    def refresh(self) -> None:
+        self._fused.refresh()
+        self.invalidate()
 
     def step(self, sequences: Sequence[Branch]) -> tuple[Tensor, list[int | None]]:
         work: dict[Node, tuple[int, Branch]] = {}
@@ -64,23 +64,17 @@ class TreeDecoder(PrefixTree):
         ]
         if not rows:
             return torch.empty(0, 0), row_of
-        return logits_of(self._network, self._hidden[list(rows)]), row_of
+        return self._fused.head(self._hidden[list(rows)]).float(), row_of
 
     def _compute(self, work: dict[Node, tuple[int, Branch]]) -> None:
         table = [(node.token, node.slot, position) for node, (position, _) in work.items()]
-        ids, slots, positions = torch.tensor(table, device=self._pool.device).T.contiguous()
+        ids, slots, positions = torch.tensor(table, device=self._hidden.device).T.contiguous()
         paths = [branch.slots[: position + 1] for position, branch in work.values()]
         # Along one long prompt every tile would gather the same keys again.
         size = max(
             _TILE, min(256, max(map(len, paths)) // 16, len(work) // len({b for _, b in work.values()}))
         )
-        self._hidden[slots] = hidden_states(
-            self._network,
-            ids,
-            position_ids=positions[None],
-            tiles=Tiles.plan(paths, size, self._network),
-            memory=Memory(self._pool, slots),
-        )
+        self._hidden[slots] = self._fused(ids, positions, slots, Tiles.plan(paths, size, self._network))
         for node in work:
             node.computed = True
         self.computed += len(work)
@@ -125,5 +119,5 @@ class FlatDecoder:
     def close(self, sequence: _Sequence) -> None:
         del self._reserved[id(sequence)]
 
-    def invalidate(self) -> None:
-        """Nothing is shared between requests."""
+    def refresh(self) -> None:
+        """The network is used as it is, and nothing is shared between requests."""

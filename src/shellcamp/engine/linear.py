@@ -4,6 +4,7 @@ PyTorch sends fp32 products to MKL, which takes about twice as long on AMD proce
 lays out the weights anew at each call. The precision is the same.
 """
 
+from types import MethodType
 from typing import Any
 
 import torch
@@ -42,31 +43,80 @@ class _Linear(torch.autograd.Function):
         )
 
 
-class TrainingLinear(nn.Linear):
-    def forward(self, input: Tensor) -> Tensor:
-        output: Tensor = _Linear.apply(input, self.weight)
-        return output if self.bias is None else output + self.bias
+class _Lora(torch.autograd.Function):
+    """A frozen weight and its adapter, with no pass over the output but the products themselves."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
+        low = (inputs.flatten(0, -2) @ down.T).mul_(scale)
+        ctx.save_for_backward(inputs, weight, down, up, low)
+        ctx.scale = scale
+        output = _product(inputs, weight)
+        output.view(len(low), -1).addmm_(low, up.T)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, Tensor, Tensor, None]:
+        inputs, weight, down, up, low = ctx.saved_tensors
+        grad = grad.flatten(0, -2).contiguous()
+        back = (grad @ up).mul_(ctx.scale)
+        to_inputs = (
+            _product(grad, weight.T).addmm_(back, down).view_as(inputs) if ctx.needs_input_grad[0] else None
+        )
+        return to_inputs, None, back.T @ inputs.flatten(0, -2), grad.T @ low, None
 
 
-def speed_up_training(model: nn.Module) -> None:
-    for module in model.modules():
-        if type(module) is nn.Linear and _suits(module.weight):
-            module.__class__ = TrainingLinear
+def _adapter(layer: Any) -> tuple[Tensor, Tensor, float] | None:
+    """A peft layer's two factors and their scale."""
+    if not hasattr(layer, "lora_A"):
+        return None
+    return layer.lora_A["default"].weight, layer.lora_B["default"].weight, layer.scaling["default"]
 
 
-class SamplingLinear(nn.Module):
-    """A layer whose weight is laid out once for each policy version."""
+def _forward(layer: Any, inputs: Tensor) -> Tensor:
+    adapter = _adapter(layer)
+    output: Tensor = (
+        _Lora.apply(inputs, layer.weight, *adapter) if adapter else _Linear.apply(inputs, layer.weight)
+    )
+    return output if layer.bias is None else output + layer.bias
 
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        super().__init__()
+
+def speed_up_training(network: nn.Module) -> None:
+    """Call it after any adapter is in place."""
+    for name, layer in network.named_modules():
+        linear = getattr(layer, "base_layer", layer)
+        if type(linear) is nn.Linear and ".lora_" not in name and _suits(linear.weight):
+            layer.forward = MethodType(_forward, layer)
+
+
+class MergedLinear:
+    """For sampling: a module's layers side by side, with their adapters merged, laid out once."""
+
+    def __init__(self, parent: nn.Module, *names: str) -> None:
+        self._parent, self._names = parent, names
+        self._merge()
+
+    def _layers(self) -> list[Any]:
+        # Looked up each time, because adding an adapter replaces them.
+        return [getattr(self._parent, name) for name in self._names]
+
+    def refresh(self) -> None:
+        if any(_adapter(layer) or layer.weight.requires_grad for layer in self._layers()):
+            self._merge()
+
+    @torch.no_grad()
+    def _merge(self) -> None:
+        layers, weights = self._layers(), []
+        for layer in layers:
+            weight = layer.weight.detach()
+            if adapter := _adapter(layer):
+                down, up, scale = adapter
+                weight = torch.addmm(weight.to(up.dtype), up, down, alpha=scale).to(weight.dtype)
+            weights.append(weight)
+        weight = torch.cat(weights) if len(weights) > 1 else weights[0]
+        self._bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
         self._packed = _suits(weight)
-        self.bias = bias
-        self.assign(weight)
-
-    def assign(self, weight: Tensor) -> None:
         self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, 32) if self._packed else weight
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        if self._packed:
-            return _product(inputs, self._weight, self.bias)
-        return nn.functional.linear(inputs, self._weight, self.bias)
+    def __call__(self, inputs: Tensor) -> Tensor:
+        return (_product if self._packed else nn.functional.linear)(inputs, self._weight, self._bias)

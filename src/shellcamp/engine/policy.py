@@ -2,7 +2,8 @@
 
 from shellcamp.core.settings import ModelSettings
 from shellcamp.engine.loading import load_model
-from shellcamp.engine.sampler import LocalSampler, compute
+from shellcamp.engine.sampler import LocalSampler
+from shellcamp.engine.threads import compute
 from shellcamp.models.tokens import TokenResponder
 
 

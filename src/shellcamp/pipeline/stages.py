@@ -6,7 +6,7 @@ from pathlib import Path
 from shellcamp.core.errors import ShellcampError
 from shellcamp.core.protocols import Progress
 from shellcamp.engine.policy import LocalPolicy
-from shellcamp.engine.sampler import compute
+from shellcamp.engine.threads import compute
 from shellcamp.evals.evaluate import evaluate_tasks
 from shellcamp.pipeline.evaluation import model_identity
 from shellcamp.pipeline.task_sets import TaskSets

@@ -19,17 +19,16 @@ from shellcamp.engine.loading import LocalModel, check_head, hidden_states, logi
 from shellcamp.train.losses import Loss
 from shellcamp.train.packing import Pack, pack
 
-CHUNK_LOGITS = 1 << 23  # Logits held at one time.
-_TILE = 64
+CHUNK_LOGITS = 1 << 22  # Logits held at one time.
+_TILE = 32
 
 
 class Learner:
-    """Trains `model.network` in place. It stays in eval mode, since dropout would part it from the sampler."""
+    """Trains `model.network` in place. It stays in eval mode: dropout would part it from the sampler."""
 
     def __init__(self, model: LocalModel, settings: LearnerSettings, seed: int) -> None:
         self._network, self._tokenizer, self._settings = model.network, model.tokenizer, settings
         check_head(self._network)
-        speed_up_training(self._network)
         self._adapted: Any = None
         if settings.lora_rank:
             torch.manual_seed(seed)
@@ -42,6 +41,7 @@ class Learner:
             self._adapted = peft.get_peft_model(self._network, config).eval()
         else:
             self._network.requires_grad_(True)
+        speed_up_training(self._network)
         self.parameters = {
             name: each for name, each in self._network.named_parameters() if each.requires_grad
         }

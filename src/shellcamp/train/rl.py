@@ -10,7 +10,8 @@ from shellcamp.core.errors import ShellcampError
 from shellcamp.core.protocols import Progress
 from shellcamp.core.records import Example
 from shellcamp.core.settings import RlSettings
-from shellcamp.engine.sampler import LocalSampler, compute
+from shellcamp.engine.sampler import LocalSampler
+from shellcamp.engine.threads import compute
 from shellcamp.store.checkpoints import StageStore
 from shellcamp.train import losses
 from shellcamp.train.examples import advantages, to_examples

@@ -13,7 +13,7 @@ from shellcamp.core.records import Key, Rollout, Task
 from shellcamp.core.seeds import derive_seed
 from shellcamp.core.settings import SftSettings
 from shellcamp.engine.loading import LocalModel
-from shellcamp.engine.sampler import compute
+from shellcamp.engine.threads import compute
 from shellcamp.models.tokens import Replay
 from shellcamp.rollout.runner import Runner, gather
 from shellcamp.store.checkpoints import StageStore

@@ -1,0 +1,38 @@
+PYTHON ?= $(shell scripts/find-python)
+BIN := .venv/bin
+SEEDS ?= 0 1 2
+
+.PHONY: install system quickstart test lint bench seeds
+
+install: system .venv/installed
+
+system:
+	@PYTHON="$(PYTHON)" scripts/system-packages
+
+.venv/installed: pyproject.toml constraints.txt | system
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[train,dev]'
+	@touch $@
+
+.venv/installed-bench: .venv/installed
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[train,bench]'
+	@touch $@
+
+quickstart: install
+	@$(BIN)/shellcamp doctor >&2
+	$(BIN)/shellcamp run quickstart --out runs/quickstart
+
+test: install
+	$(BIN)/pytest -q
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: install .venv/installed-bench
+	$(BIN)/python benchmarks/rl_step.py
+
+seeds: install
+	$(BIN)/python benchmarks/quickstart_seeds.py $(SEEDS)
