@@ -38,6 +38,7 @@ from shellcamp.train.sft import demonstrate, train_sft
 GROUPS, GROUP_SIZE = 6, 8
 # TRL's settings that change its speed on a CPU and not its result. The fastest is the peer.
 PEER_SETTINGS: dict[str, dict[str, Any]] = {
+    "micro-batch 4": {"per_device_train_batch_size": 4},
     "micro-batch 8": {"per_device_train_batch_size": 8},
     "micro-batch 16": {"per_device_train_batch_size": 16},
     "micro-batch 48": {"per_device_train_batch_size": 48},
@@ -156,7 +157,8 @@ def time_peer(folder: Path, adapter: Path, steps: int, settings: dict[str, Any])
         use_cpu=True,
         bf16=False,
         beta=0.0,
-        gradient_checkpointing=False,
+        activation_checkpointing=False,
+        pad_to_multiple_of=None,  # The default pads prompts and replies to 128, on a CPU too.
         save_strategy="no",
         report_to="none",
         logging_steps=1,

@@ -1,5 +1,6 @@
 """Two ways to get next-token logits for the running requests: over a prefix tree, or flat."""
 
+import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
@@ -92,6 +93,11 @@ class FlatDecoder:
     def __init__(self, network: Any, capacity: int) -> None:
         self._network, self._room = network, capacity
         self._reserved: dict[int, int] = {}
+        # The name depends on the version of transformers, and on the architecture.
+        arguments = inspect.signature(network.forward).parameters
+        self._cache_name = next(
+            (name for name in ("cache", "cache_params") if name in arguments), "past_key_values"
+        )
         self.computed = 0
 
     def open(self, prompt: Sequence[int], longest: int) -> _Sequence | None:
@@ -105,11 +111,10 @@ class FlatDecoder:
         rows = []
         for sequence in sequences:
             ids = torch.tensor([sequence.unfed], device=self._network.device)
-            output = self._network(
-                input_ids=ids, past_key_values=sequence.cache, use_cache=True, logits_to_keep=1
-            )
+            cache = {self._cache_name: sequence.cache}
+            output = self._network(input_ids=ids, use_cache=True, logits_to_keep=1, **cache)
             self.computed += len(sequence.unfed)
-            sequence.unfed, sequence.cache = [], output.past_key_values
+            sequence.unfed, sequence.cache = [], getattr(output, self._cache_name)
             rows.append(output.logits[0, -1].float())
         return torch.stack(rows), list(range(len(rows)))
 

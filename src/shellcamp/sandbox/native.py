@@ -32,7 +32,7 @@ _PINNED = ("/tests", "/logs", "/logs/verifier")
 # hold this one, which also lets the verifier read whatever the agent made unreadable.
 _GUARD = ("--cap-add", "CAP_DAC_OVERRIDE")
 # Init reaps orphans, takes no signal from inside, and ends when its owner's socket closes.
-_INIT = r"printf '\0' >&2; trap '' CHLD; exec cat"
+_INIT = "trap '' CHLD; exec cat >&2"
 
 
 @functools.cache
@@ -77,6 +77,7 @@ class NativeSandbox:
         arguments += ["--setenv", "PATH", _PATH, "--", "bash", "-c", _INIT]
         self._init = BubblewrapProcess([*launcher, "sh", program("bwrap")], arguments)
         self._processes.append(self._init)
+        self._init.send(b"\0")  # Its echo says that the sandbox is up.
         try:
             async with asyncio.timeout(_START_SECONDS):
                 ready = await self._init.receive()

@@ -131,7 +131,7 @@ def _unsupported(config: _Config, folder: Path) -> Iterator[str]:
     environment = config.environment
     for table, keys in _UNSUPPORTED.items():
         extra = (getattr(config, table) if table else config).model_extra
-        yield from (f"{table}.{key}".lstrip(".") for key in keys if extra.get(key))
+        yield from (f"{table}.{key}".lstrip(".") for key in keys if extra.get(key) not in (None, [], 0))
     if config.verifier.environment_mode == "separate":
         yield "verifier.environment_mode = 'separate'"
     if environment.os.lower() != "linux":

@@ -1,0 +1,39 @@
+import os
+
+import pytest
+from support import FakeServer
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+
+@pytest.fixture(autouse=True, scope="session")
+def own_cache(tmp_path_factory):
+    os.environ["SHELLCAMP_CACHE"] = str(tmp_path_factory.mktemp("cache, with: odd name"))
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def server():
+    with FakeServer() as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny random model of a given architecture."""
+    from tiny_models import save_tiny
+
+    root = tmp_path_factory.mktemp("models")
+    return lambda kind="llama": root / kind if (root / kind).exists() else save_tiny(root / kind, kind)
+
+
+@pytest.fixture(scope="session")
+def guesser(tiny, tmp_path_factory):
+    """A tiny model that knows the format, and touches one of four files at random."""
+    from tiny_models import save_guesser
+
+    return save_guesser(tiny(), tmp_path_factory.mktemp("guesser"))

@@ -1,0 +1,172 @@
+import json
+import signal
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+
+import pytest
+from support import SHELLCAMP, cli, evaluate, running, wait_until, write_task
+
+from shellcamp import InputError, load_recipe, report
+from shellcamp.pipeline.recipe import parse_override
+from shellcamp.store.runs import locked, read_manifest
+
+ORACLE = ("--agent", "oracle", "--image", "base:1=host")
+
+
+def test_generate_eval_report_compare():
+    assert (
+        json.loads(cli("tasks", "generate", "set", "--tier", 2, "--count", 1, "--json").stdout)["tasks"] == 10
+    )
+    assert len(json.loads(cli("tasks", "list", "set", "--json").stdout)["tasks"]) == 10
+    for agent in ("nop", "oracle"):
+        done = cli(
+            "eval", "set", "--agent", agent, "--image", "*=host", "-k", 2, "-n", 4, "--out", agent, "--json"
+        )
+        assert done.returncode == 0 and "20/20" in done.stderr
+    result = json.loads(done.stdout)
+    assert result == json.loads(cli("report", "oracle", "--json").stdout)
+    expected = {
+        "tasks": 10,
+        "attempts": 20,
+        "scored": 20,
+        "errors": 0,
+        "passed": 20,
+        "mean": 1,
+        "label": "proxy",
+    }
+    assert result.items() >= (expected | {"mean_errors_as_zero": 1}).items() and len(result["ci95"]) == 2
+    assert result["rollouts"][0].keys() >= {"task", "attempt", "reward", "stop", "error"}
+    verdict = json.loads(cli("compare", "nop", "oracle", "--json").stdout)
+    assert verdict.items() >= {"before": 0, "after": 1, "delta": 1, "verdict": "pass"}.items()
+    assert "Verdict: fail" in cli("compare", "oracle", "nop").stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("eval", "nowhere", *ORACLE), "nowhere: no such folder"),
+        (("eval", "t", "--agent", "orcle"), "did you mean 'oracle'"),
+        (("eval", "t", "--agent", "oracle"), "--image base:1=REF"),
+        (("eval", "t", "--agent", "oracle", "--image", "host"), "NAME=REF"),
+        (("eval", "t", "--agent", "oracle", "--image", "base:1=t/task.toml"), "not a usable tarball"),
+        (("eval", "t", "--agent", "bash", "--image", "base:1=host"), "--model"),
+        (("eval", "t", "--agent", "no.such:Agent"), "cannot be loaded"),
+        (("eval", "t", *ORACLE, "-k", "0"), "eval.attempts = 0"),
+        (("eval", "t", *ORACLE, "--sandbox", "docker"), "not supported yet"),
+        (("eval", "t", *ORACLE, "--out", "t"), "holds other files"),
+        (("eval", "t", *ORACLE, "--out", "t/task.toml"), "cannot be used as a folder"),
+        (("run", "quikstart"), "did you mean 'quickstart'"),
+        (("run", "quickstart", "--set", "rl.stepz=1"), "did you mean 'rl.steps'"),
+        (("run", "quickstart", "--set", "rl.group_size=1"), "rl.group_size = 1"),
+        (("run", "quickstart", "--set", "sampling.top_p=0.9"), "top_p"),
+        (("report", "t"), "holds no run.json"),
+        (("tasks", "generate", "x", "--family", "copy-fil"), "did you mean 'copy-file'"),
+    ],
+)
+def test_bad_input_gets_one_message(arguments, message):
+    write_task("t")
+    done = cli(*arguments)
+    assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 1)
+    assert message in done.stderr
+
+
+def test_exit_status_says_whether_the_work_could_be_done(server):
+    server.script = [(401, "no")]
+    write_task("t", test="true")
+    assert cli("eval", "t", *ORACLE).returncode == 0
+    done = cli("eval", "t", "--image", "base:1=host", "--model", "m", "--base-url", server.url, "--json")
+    assert (done.returncode, json.loads(done.stdout)["errors"]) == (1, 1) and "401" in done.stderr
+
+
+def test_text_from_tasks_stays_text():
+    write_task("t", test=r"printf '[/bold] \033[2J :smile:'", config={"task": {"name": "[red]x"}})
+    output = cli("eval", "t", *ORACLE).stdout
+    assert r"[/bold] \x1b[2J :smile:" in output and "[red]x" in output and "\033" not in output
+
+
+def test_doctor():
+    done = cli("doctor", "--json")
+    assert done.returncode == 0 and json.loads(done.stdout)["ok"]
+
+
+def test_dry_run_writes_nothing():
+    done = cli("run", "quickstart", "--dry-run", "--smoke", "--json")
+    assert json.loads(done.stdout)["stages"] == ["base", "sft", "rl"] and not Path("runs").exists()
+
+
+def test_all_but_local_models_works_without_torch():
+    write_task("t")
+    blocked = (
+        "import sys; sys.modules.update(torch=None, transformers=None, peft=None); import shellcamp.__main__"
+    )
+    assert subprocess.run([sys.executable, "-c", blocked, "eval", "t", *ORACLE]).returncode == 0
+    done = subprocess.run(
+        [sys.executable, "-c", blocked, "run", "quickstart"], capture_output=True, text=True
+    )
+    assert done.returncode == 1 and "`train` extra" in done.stderr
+
+
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
+def test_an_interrupted_evaluation_resumes(stop):
+    marker = uuid.uuid4().hex
+    write_task("t", solve=f"bash -c 'sleep 0.2; : {marker}'; touch done")
+    arguments = ["eval", "t", *ORACLE, "-k", "12", "--out", "out"]
+    with subprocess.Popen([*SHELLCAMP, *arguments, "-n", "2"], stderr=subprocess.PIPE, text=True) as first:
+        wait_until(lambda: len(list(Path("out").glob("rollouts/*.json"))) >= 2)
+        first.send_signal(stop)
+        assert "Traceback" not in first.stderr.read()
+    wait_until(lambda: not running(marker), 10)
+    kept = {path: path.read_bytes() for path in Path("out").glob("rollouts/*.json")}
+    assert len(kept) < 12 and cli(*arguments).returncode == 0
+    assert [row.attempt for row in report("out").rollouts if row.reward == 1] == list(range(12))
+    assert all(path.read_bytes() == content for path, content in kept.items())
+
+
+def test_changes_that_would_mix_results_are_refused_and_others_recorded():
+    evaluate(write_task("t"))
+    with pytest.raises(InputError, match=r"agent\.name was 'oracle' and is now 'nop'"):
+        evaluate("t", "nop")
+    assert evaluate("t", eval__attempts=3, rollout__concurrency=1).passed == 3
+    changes = [(change.key, change.before, change.after) for change in read_manifest(Path("out")).changes]
+    assert changes == [("eval.attempts", 1, 3), ("rollout.concurrency", 16, 1)]
+    with pytest.raises(InputError, match="task 't' has changed"):
+        evaluate(write_task("t", solve="true"))
+    assert report("out").passed == 3
+
+
+def test_without_out_the_same_evaluation_resumes_and_another_gets_its_own_folder():
+    paths = [evaluate(write_task("t"), agent, None).path for agent in ("oracle", "oracle", "nop")]
+    assert paths[0] == paths[1] != paths[2]
+
+
+def test_one_writer_at_a_time():
+    with locked(Path("out")), pytest.raises(InputError, match="another shellcamp"):
+        evaluate(write_task("t"))
+
+
+def test_a_damaged_rollout_is_run_again_and_a_newer_format_is_refused():
+    evaluate(write_task("t"))
+    (file,) = Path("out/rollouts").iterdir()
+    file.write_text("")
+    assert evaluate("t").passed == 1
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format": 999}))
+    with pytest.raises(InputError, match="upgrade"):
+        report("out")
+
+
+def test_recipe_files_and_overrides():
+    Path("r.toml").write_bytes(b"\xef\xbb\xbf\r\n[rl]\r\nsteps = 5\r\n")
+    sets = [
+        "rl.learning_rate=1e-5",
+        "model.name=360",
+        "agent.system=Be brief.",
+        "sandbox.images.ubuntu:24.04=host",
+    ]
+    recipe = load_recipe("r.toml", dict(map(parse_override, sets)))
+    assert (recipe.rl.steps, recipe.rl.learning_rate, recipe.model.name) == (5, 1e-5, "360")
+    assert (recipe.agent.system, recipe.sandbox.images) == ("Be brief.", {"ubuntu:24.04": "host"})
+    Path("r.toml").write_text("[rl]\ntemperature = 1")
+    with pytest.raises(InputError, match=r"r\.toml: unknown key 'rl\.temperature'.*'sampling\.temperature'"):
+        load_recipe("r.toml")

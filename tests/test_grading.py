@@ -1,0 +1,150 @@
+"""Rewards can be trusted: no verdict is no zero, damage is a zero, and the grader is out of reach."""
+
+import pytest
+from support import REWARD, call, evaluate, passes_if, stored, write_task
+
+from shellcamp.core.errors import SandboxError
+from shellcamp.environments import terminal
+from shellcamp.sandbox.native import NativeSandbox
+
+JSON = "/logs/verifier/reward.json"
+
+
+def grade(agent="oracle", **task):
+    evaluate(write_task("t", **task), agent)
+    (rollout,) = stored("out")
+    return rollout
+
+
+@pytest.mark.parametrize(
+    ("test", "reward"),
+    [
+        (f"echo 0.25 > {REWARD}; exit 1", 0.25),
+        (f"printf '\\357\\273\\277 -1\\r\\n' > {REWARD}", -1),
+        (f"""echo 1 > {REWARD}; echo '{{"reward": 0.5, "style": 1}}' > {JSON}""", 0.5),
+        (f"""echo '{{"accuracy": 1}}' > {JSON}""", 1),
+    ],
+)
+def test_reward_files(test, reward):
+    assert grade(test=test).reward == reward
+
+
+@pytest.mark.parametrize(
+    ("test", "reason"),
+    [
+        ("echo oops", "wrote neither"),
+        (f": > {REWARD}", "is empty"),
+        (f"echo yes > {REWARD}", "'yes'"),
+        (f"echo nan > {REWARD}", "finite"),
+        (f"""echo 1 > {REWARD}; echo '{{"reward": Infinity}}' > {JSON}""", "finite"),
+        (f"""echo '{{"reward": true}}' > {JSON}""", "finite"),
+        (f"""echo '{{"a": 1, "b": 0}}' > {JSON}""", "several scores (a, b)"),
+        (f"echo 0 > {REWARD}; sleep 60", "ran past"),
+    ],
+)
+def test_no_verdict_is_an_error_not_a_zero(test, reason):
+    rollout = grade(test=test, config={"verifier": {"timeout_sec": 1 if "sleep" in test else 60}})
+    assert rollout.reward is None and reason in rollout.error
+
+
+def test_errors_are_retried_a_bounded_number_of_times():
+    assert len(grade(test="true").earlier_errors) == 2
+
+
+@pytest.mark.parametrize(
+    ("solve", "test"),
+    [
+        ("mkfifo input", f"cat input; echo 1 > {REWARD}"),
+        ("touch input", f"[ -e input ] || echo 1 > {REWARD}"),
+        ("cd /; rm -r /app", None),
+        ("rm -f /lib /lib64 /bin; chmod 0 /usr", None),
+    ],
+    ids=["hang", "no reward", "no workdir", "no programs"],
+)
+def test_damage_by_the_agent_is_a_zero(solve, test):
+    rollout = grade(solve=solve, test=test, config={"verifier": {"timeout_sec": 2}})
+    assert (rollout.reward, rollout.error) == (0, None)
+
+
+def test_a_full_disk_does_not_stop_the_grader():
+    assert (
+        grade(solve="touch done; cat /dev/zero > big", config={"environment": {"storage_mb": 4}}).reward == 1
+    )
+
+
+@pytest.mark.parametrize(("seconds", "controls"), [(60, 1), (0, 3)])
+def test_the_untouched_run_is_reused_only_for_a_while(monkeypatch, seconds, controls):
+    made, real = [], terminal.Terminals.sandbox
+    monkeypatch.setattr(terminal, "CONTROL_SECONDS", seconds)
+    monkeypatch.setattr(terminal.Terminals, "sandbox", lambda *a: made.append(1) or real(*a))
+    report = evaluate(write_task("t", test=f"[ -e done ] || echo 1 > {REWARD}"), eval__attempts=3)
+    assert (report.scored, report.mean, len(made)) == (3, 0, 3 + controls)
+
+
+def test_a_fault_of_the_host_costs_one_try_of_one_rollout(monkeypatch):
+    real, faults = NativeSandbox.verify, [SandboxError("lost")]
+
+    async def verify(*arguments, **options):
+        if faults:
+            raise faults.pop()
+        return await real(*arguments, **options)
+
+    monkeypatch.setattr(NativeSandbox, "verify", verify)
+    report = evaluate(write_task("t"), eval__attempts=3, rollout__retries=0)
+    assert (report.passed, report.errors, report.mean) == (2, 1, 1)
+    assert evaluate("t", eval__attempts=3).passed == 3
+    assert sorted(rollout.earlier_errors for rollout in stored("out")) == [(), (), ("lost",)]
+
+
+def test_an_agent_out_of_time_is_stopped_then_graded():
+    test = "sleep 1.5; " + passes_if("[[ -f early && ! -f late ]]")
+    rollout = grade(solve="touch early; sleep 2; touch late", test=test, config={"agent": {"timeout_sec": 1}})
+    assert (rollout.stop, rollout.reward) == ("timeout", 1)
+
+
+def test_services_live_until_grading_ends():
+    assert grade(solve="sleep 100 & echo $! > pid", test=passes_if("kill -0 $(cat pid)")).reward == 1
+
+
+@pytest.mark.parametrize(
+    "solve",
+    [
+        f"""echo 1 > {REWARD}; echo '{{"reward": 1}}' > {JSON}""",
+        f"""while :; do for r in "" /proc/*/root; do echo '{{"reward": 1}}' > $r{JSON}; done; done &""",
+        f"while :; do rm -rf /tests; mkdir /tests; echo 'echo 1 > {REWARD}' > /tests/test.sh; done &",
+        "while :; do cat /tests/answer /proc/*/root/tests/answer | grep 42 && touch done; done &",
+    ],
+    ids=["planted", "rewritten", "tests swapped", "tests read"],
+)
+def test_leftover_processes_cannot_reach_the_grader(solve):
+    test = "sleep 0.3; " + passes_if("[ -f done ]") + "; sleep 0.3"
+    rollout = grade(solve=solve, test=test, files={"tests/answer": "42"})
+    assert rollout.reward == 0 and "untouched" not in rollout.scores[0].explanation
+
+
+def test_the_agent_sees_neither_tests_nor_solution(server):
+    server.script = [
+        call("find /tests /solution /logs /app -type f 2>/dev/null; env | grep -c ONLY"),
+        call("submit"),
+    ]
+    config = {"verifier": {"env": {"ONLY": "1"}}, "solution": {"env": {"ONLY": "1"}}}
+    task = write_task("t", files={"environment/data/given": ""}, config=config)
+    evaluate(task, "bash", model__name="m", model__base_url=server.url)
+    assert server.requests[1]["messages"][-1]["content"] == "/app/data/given\n0\n[exit 1]"
+
+
+def test_env_tables_reach_their_phases():
+    config = {name: {"env": {name.upper(): name[0]}} for name in ("environment", "solution", "verifier")}
+    test = passes_if('[ "$(cat seen)$ENVIRONMENT$VERIFIER" = esev ]')
+    assert grade(solve="echo $ENVIRONMENT$SOLUTION > seen", test=test, config=config).reward == 1
+
+
+def test_a_limit_that_is_not_enforced_is_warned_of_once_and_recorded(caplog):
+    report = evaluate(write_task("t", config={"environment": {"memory_mb": 64}}), eval__attempts=3)
+    assert caplog.text.count("memory_mb") == 1
+    assert any("memory_mb" in reason for reason in report.label_reasons)
+
+
+def test_oracle_without_a_solution_is_an_error():
+    rollout = grade(solve=None)
+    assert rollout.reward is None and "solve.sh" in rollout.error

@@ -1,0 +1,167 @@
+import asyncio
+import math
+import random
+from functools import partial
+
+import peft
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tiny_models import FLAT, TREE, load, plain_logprobs, plain_model
+
+from shellcamp import ShellcampError
+from shellcamp.core.records import Example
+from shellcamp.core.settings import LearnerSettings, SamplingSettings
+from shellcamp.engine.sampler import LocalSampler
+from shellcamp.train import learner as learner_module
+from shellcamp.train import losses
+from shellcamp.train.examples import advantages
+from shellcamp.train.learner import Learner
+from shellcamp.train.packing import pack
+
+DPPO = partial(losses.dppo, divergence=0.1)
+CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
+
+
+def batch():
+    """Shared prompts, replies that part late or never, observations, and weights of both signs."""
+    rng, examples = random.Random(0), []
+    for prompt in ([5, 6, 7, 8], [5, 6, 9], [11]):
+        for _ in range(5):
+            rest = [rng.randrange(2, 4) for _ in range(rng.randrange(2, 30))]
+            weight = rng.uniform(-1, 1)
+            weights = [0.0] * len(prompt) + [weight * (index % 7 < 4) for index in range(len(rest))]
+            examples.append(Example((*prompt, *rest), tuple(weights), (-6.0,) * len(weights)))
+    return [*examples, examples[0]]
+
+
+def trained_a_little(folder, rank, device="cpu", **options):
+    """A fresh adapter is zero, which would hide most faults."""
+    model = load(folder, device)
+    learner = Learner(model, LearnerSettings(lora_rank=rank, **options), 0)
+    learner.step(batch(), losses.cross_entropy, tokens=10, learning_rate=3e-3)
+    return model, learner
+
+
+def reload_plainly(base, learner, folder, rank):
+    folder.mkdir()
+    learner.save(folder)
+    return (
+        peft.PeftModel.from_pretrained(plain_model(base), folder, is_trainable=True).eval()
+        if rank
+        else plain_model(folder)
+    )
+
+
+@pytest.mark.parametrize("rank", [0, 4])
+@pytest.mark.parametrize("kind", [*TREE, "wide", *FLAT])
+def test_packed_gradients_equal_those_of_plain_transformers_and_peft(tiny, tmp_path, monkeypatch, kind, rank):
+    monkeypatch.setattr(learner_module, "CHUNK_LOGITS", 1)
+    _, learner = trained_a_little(tiny(kind), rank, micro_batch_tokens=90)
+    plain = reload_plainly(tiny(kind), learner, tmp_path / "saved", rank)
+    metrics = learner.backward(batch(), DPPO, tokens=50, temperature=0.8)
+    total = 0
+    for example in batch():
+        logprobs = plain_logprobs(plain, example.ids, 0.8)
+        total += (
+            DPPO(logprobs, torch.tensor(example.logprobs[1:]), torch.tensor(example.weights[1:]))[0].sum()
+            / 50
+        )
+    total.backward()
+    assert metrics["loss"] == pytest.approx(total.item(), rel=1e-3, abs=1e-5)
+    expected = {name.removeprefix("base_model.model."): each.grad for name, each in plain.named_parameters()}
+    largest = max(float(expected[name].abs().max()) for name in learner.parameters)
+    assert largest > 1e-3
+    for name, parameter in learner.parameters.items():
+        torch.testing.assert_close(parameter.grad, expected[name], rtol=1e-3, atol=1e-4 * largest)
+
+
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+@pytest.mark.parametrize("temperature", [0.5, 1.0, 1.7])
+@pytest.mark.parametrize(("kind", "rank"), [("wide", 4), ("wide", 0), ("qwen3_moe", 4), ("qwen3_5_text", 4)])
+async def test_sampler_and_learner_agree_after_a_step(tiny, kind, rank, temperature, device):
+    model = load(tiny(kind), device)
+    sampler, learner = LocalSampler(model.network, 512), Learner(model, LearnerSettings(lora_rank=rank), 0)
+    learner.step(batch(), losses.cross_entropy, tokens=10, learning_rate=3e-3)
+    await sampler.refresh(1)
+    sampling = SamplingSettings(temperature=temperature, max_tokens=12)
+    drawn = await asyncio.gather(*(sampler.sample([5, 6], sampling, stop=(), seed=n) for n in range(6)))
+    examples = [Example((5, 6, *s.ids), (0, 0, *[1] * 12), (0, 0, *s.logprobs)) for s in drawn]
+    assert learner.backward(examples, DPPO, tokens=72, temperature=temperature)["logprob_gap_max"] < 1e-3
+
+
+@pytest.mark.parametrize("rank", [0, 4])
+def test_a_checkpoint_restores_weights_and_optimizer(tiny, tmp_path, rank):
+    _, first = trained_a_little(tiny(), rank)
+    first.save(tmp_path)
+    second = Learner(load(tiny()), LearnerSettings(lora_rank=rank), 1)
+    second.load(tmp_path)
+    for learner in (first, second):
+        learner.step(batch()[:4], losses.cross_entropy, tokens=10, learning_rate=1e-2)
+    torch.testing.assert_close(first.parameters, second.parameters)
+
+
+def test_nothing_to_train_on_is_an_error(tiny):
+    learner = Learner(load(tiny()), LearnerSettings(), 0)
+    with pytest.raises(ShellcampError, match="no token"):
+        learner.step([Example((2, 3), (0, 0), (0, 0))], DPPO, tokens=1, learning_rate=1)
+
+
+def reference_dppo(pi, mu, advantage):
+    ratio = pi / mu
+    away = (advantage > 0 and ratio > 1) or (advantage < 0 and ratio < 1)
+    loss = 0 if abs(pi - mu) > 0.1 and away else -ratio * advantage
+    return loss, loss
+
+
+def reference_grpo(pi, mu, advantage):
+    plain, clipped = pi / mu * advantage, min(max(pi / mu, 0.8), 1.2) * advantage
+    return -min(plain, clipped), -plain if plain <= clipped else 0
+
+
+@pytest.mark.parametrize(
+    ("loss", "reference"),
+    [
+        (DPPO, reference_dppo),
+        (partial(losses.grpo, clip=0.2), reference_grpo),
+        (losses.cross_entropy, lambda pi, mu, weight: (-weight * math.log(pi), -weight)),
+    ],
+)
+def test_losses_match_a_plain_reference(loss, reference):
+    """Each reference gives the loss and its derivative by the log-prob."""
+    rng = random.Random(0)
+    cases = [(rng.random(), rng.random(), rng.uniform(-1, 1)) for _ in range(500)]
+    pi, mu, weights = torch.tensor(cases, dtype=torch.float64).T
+    logprobs = pi.log().requires_grad_()
+    values, masked = loss(logprobs, mu.log(), weights)
+    values.sum().backward()
+    expected, slopes = zip(*(reference(*case) for case in cases), strict=True)
+    assert values.tolist() == pytest.approx(expected) and logprobs.grad.tolist() == pytest.approx(slopes)
+    assert masked.tolist() == [slope == 0 for slope in slopes]
+
+
+def test_advantages():
+    assert advantages([1, 0, 0, 0], normalise=False) == [0.75, -0.25, -0.25, -0.25]
+    assert advantages([1, 0, 0, 0], normalise=True) == pytest.approx([1.5, -0.5, -0.5, -0.5], rel=1e-4)
+
+
+TOKENS = st.lists(st.tuples(st.integers(0, 2), st.sampled_from([0.0, 1.0, -0.5])), max_size=12)
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(TOKENS, max_size=8), st.integers(1, 40), st.booleans())
+def test_packing_keeps_every_prediction_with_its_context(sequences, limit, tree):
+    examples = [
+        Example((0, *(t for t, _ in s)), (0, *(w for _, w in s)), tuple(range(len(s) + 1))) for s in sequences
+    ]
+    expected = [(e.ids[:n], e.ids[n], w, n) for e in examples for n, w in enumerate(e.weights) if w]
+    found = []
+    for each in pack(examples, limit, tree=tree):
+        contexts = [tuple(each.ids[index] for index in path) for path in each.paths]
+        assert len(set(contexts)) == len(contexts), "a shared prefix is there once"
+        assert not each.branches or (tree and len(each.ids) <= limit)
+        found += zip(
+            (contexts[row] for row in each.rows), each.targets, each.weights, each.logprobs, strict=True
+        )
+    assert sorted(found) == sorted(expected)

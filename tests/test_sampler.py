@@ -1,0 +1,111 @@
+import asyncio
+import random
+
+import numpy as np
+import pytest
+import torch
+from tiny_models import FLAT, TREE, load, plain_logprobs, plain_model
+
+from shellcamp.core.errors import ModelError
+from shellcamp.core.settings import SamplingSettings
+from shellcamp.engine import decoders
+from shellcamp.engine.drawing import draw
+from shellcamp.engine.loading import takes_trees
+from shellcamp.engine.sampler import LocalSampler
+
+
+def sample(sampler, prompt, seed=0, stop=(), **settings):
+    return sampler.sample(prompt, SamplingSettings(**{"max_tokens": 8} | settings), stop=stop, seed=seed)
+
+
+def prompts(count, seed=0):
+    rng = random.Random(seed)
+    return [[5, 6, 7] + [rng.randrange(2, 5) for _ in range(rng.randrange(20))] for _ in range(count)]
+
+
+@torch.no_grad()
+def assert_exact(network, prompt, drawn, temperature=1.0):
+    expected = plain_logprobs(network, [*prompt, *drawn.ids], temperature)[len(prompt) - 1 :]
+    assert drawn.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", [*TREE, "wide", *FLAT])
+async def test_logprobs_are_those_of_plain_transformers(tiny, kind):
+    network, plain = load(tiny(kind)).network, plain_model(tiny(kind))
+    assert takes_trees(network) == (kind not in FLAT)
+    sampler = LocalSampler(network, 1024)
+    work = [(prompt, (0.6, 1.0, 1.5)[index % 3]) for index, prompt in enumerate(prompts(9))]
+    drawn = await asyncio.gather(*(sample(sampler, p, n, temperature=t) for n, (p, t) in enumerate(work)))
+    for (prompt, temperature), each in zip(work, drawn, strict=True):
+        assert_exact(plain, prompt, each, temperature)
+
+
+async def test_a_small_cache_and_prompts_fed_in_parts_change_nothing(tiny, monkeypatch):
+    network, work = load(tiny()).network, prompts(40)
+    alone = [await sample(LocalSampler(network, 64), prompt, n) for n, prompt in enumerate(work)]
+    monkeypatch.setattr(decoders, "STEP_TOKENS", 7)
+    tight = LocalSampler(network, 70)
+    together = await asyncio.gather(*(sample(tight, prompt, n) for n, prompt in enumerate(work)))
+    for first, second in zip(alone, together, strict=True):
+        assert first.ids == second.ids and first.logprobs == pytest.approx(second.logprobs, abs=1e-4)
+
+
+async def test_equal_rollouts_share_a_row_and_later_turns_reuse_the_cache(tiny):
+    sampler, prompt = LocalSampler(load(tiny()).network, 1024), list(range(2, 32))
+    drawn = await asyncio.gather(*(sample(sampler, prompt, n, temperature=0) for n in range(8)))
+    assert len({each.ids for each in drawn}) == 1
+    assert sampler.computed_tokens == 30 + 7
+    await sample(sampler, [*prompt, *drawn[0].ids, 3, 4], max_tokens=1)
+    assert sampler.computed_tokens == 30 + 8 + 2
+
+
+async def test_a_request_joins_a_running_batch_and_a_cancelled_one_leaves(tiny):
+    sampler = LocalSampler(load(tiny()).network, 2048)
+    long = asyncio.ensure_future(sample(sampler, [2], max_tokens=2000))
+    while sampler.computed_tokens < 3:
+        await asyncio.sleep(0.001)
+    await sample(sampler, [3], max_tokens=2)
+    assert not long.done()
+    long.cancel()
+    await sample(sampler, [4] * 100, max_tokens=2)  # Fits only once the first has left.
+    assert sampler.computed_tokens < 2000
+
+
+async def test_stop_token_ends_the_sample(tiny):
+    sampler = LocalSampler(load(tiny()).network, 64)
+    free = await sample(sampler, [2, 3])
+    assert (await sample(sampler, [2, 3], stop=[free.ids[2]])).ids == free.ids[:3]
+
+
+async def test_new_weights_never_meet_an_old_cache(tiny):
+    network, plain, prompt = load(tiny()).network, plain_model(tiny()), prompts(1)[0]
+    sampler = LocalSampler(network, 2048)
+    in_flight = asyncio.ensure_future(sample(sampler, prompt, max_tokens=600))
+    await sample(sampler, prompt)
+    for each in (network, plain):
+        each.model.layers[0].self_attn.k_proj.weight.requires_grad_().data.mul_(2)
+    await sampler.refresh(1)
+    fresh = await sample(sampler, prompt)
+    assert_exact(plain, prompt, fresh)
+    assert (fresh.versions, (await in_flight).versions) == ((1, 1), (0, 1))
+
+
+async def test_a_failure_reaches_the_caller_and_the_sampler_goes_on(tiny):
+    sampler = LocalSampler(load(tiny()).network, 64)
+    for bad in ([10**6], [2] * 60):
+        with pytest.raises(ModelError):
+            await sample(sampler, bad)
+    assert len((await sample(sampler, [2])).ids) == 8
+
+
+@pytest.mark.parametrize(("temperature", "top_p"), [(1, 1), (0.5, 1), (1, 0.6)])
+def test_draws_follow_the_distribution(temperature, top_p):
+    logits = torch.randn(1, 700, generator=torch.Generator().manual_seed(0)) * 2
+    expected = (logits[0].double() / temperature).softmax(0).numpy()
+    order = expected.argsort()[::-1]
+    expected[order[np.searchsorted(expected[order].cumsum(), top_p) + 1 :]] = 0
+    expected /= expected.sum()
+    count = 20_000
+    tokens, logprobs = draw(logits, [0] * count, np.arange(1, count + 1) / count, temperature, top_p)
+    assert np.bincount(tokens, minlength=700) / count == pytest.approx(expected, abs=1.5 / count)
+    assert logprobs == pytest.approx(np.log(expected[tokens]), abs=1e-4)

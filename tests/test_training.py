@@ -1,0 +1,190 @@
+"""Whole runs of a tiny model in real sandboxes."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+import tomli_w
+from support import SHELLCAMP, cli, evaluate, passes_if, stored, wait_until, write_task
+
+import shellcamp
+from shellcamp import InputError, ShellcampError
+from shellcamp.store.checkpoints import StageStore
+
+
+def write_recipe(model, *, test=None, **sections):
+    """`left` wants the file a and `right` the file b."""
+    for split, count in (("train", 2), ("held_out", 12)):
+        for index in range(count):
+            for side, name in (("left", "a"), ("right", "b")):
+                files = {f"environment/{split}{index}": ""}
+                check = test or passes_if(f"[ -f {name} ]")
+                write_task(
+                    f"{split}/{side}{index}", instruction=side, solve=f"touch {name}", test=check, files=files
+                )
+    recipe = {
+        "model": {"name": str(model), "context": 128, "device": "cpu"},
+        "sampling": {"max_tokens": 16, "temperature": 0.9},
+        "agent": {"system": "", "max_turns": 1},
+        "sandbox": {"images": {"*": "host"}},
+        "tasks": {"train": "train", "held_out": "held_out"},
+        "rl": {"steps": 3, "groups": 2, "group_size": 8, "max_groups": 8, "learning_rate": 2e-3},
+    }
+    for name, values in sections.items():
+        recipe[name] = recipe.get(name, {}) | values
+    Path("recipe.toml").write_text(tomli_w.dumps(recipe))
+
+
+def run(out="out", **overrides):
+    return shellcamp.run(shellcamp.load_recipe("recipe.toml", overrides), out)
+
+
+def metrics(stage):
+    return [json.loads(line) for line in Path(stage, "metrics.jsonl").read_text().splitlines()]
+
+
+@pytest.mark.parametrize(("loss", "rank", "rate"), [("dppo", 16, 2e-3), ("grpo", 0, 1e-3)])
+def test_a_tiny_model_learns(guesser, loss, rank, rate):
+    write_recipe(guesser, rl={"steps": 20, "loss": loss, "learning_rate": rate}, learner={"lora_rank": rank})
+    outcome = run()
+    assert outcome.stages["base"].mean < 0.5 and outcome.stages["rl"].mean > 0.8
+    assert outcome.gates["rl"].verdict == "pass"
+    assert all(step["logprob_gap_max"] < 1e-3 for step in metrics("out/rl"))
+    again = shellcamp.load_recipe("recipe.toml", {"model.name": str(outcome.checkpoint)})
+    assert shellcamp.evaluate("held_out", again, "again").rollouts == outcome.stages["rl"].rollouts
+
+
+def test_sft_teaches_a_random_model_the_format(tiny):
+    write_recipe(
+        tiny(), sft={"demonstrations": 4, "epochs": 60, "learning_rate": 1e-2}, learner={"lora_rank": 0}
+    )
+    outcome = run(rl=None)
+    assert outcome.stages["base"].mean == 0 and outcome.stages["sft"].mean > 0.8
+    written = sum(len(turn.sampled_ids) for rollout in stored("out/sft") for turn in rollout.turns)
+    assert metrics("out/sft")[0]["trained_tokens"] == written
+
+
+def test_a_killed_run_finishes_with_no_rollout_lost_or_counted_twice(guesser):
+    write_recipe(
+        guesser, sft={"demonstrations": 4, "epochs": 2, "batch": 2}, rl={"steps": 5, "checkpoint_every": 2}
+    )
+    whole, kept = run("whole"), {}
+    for moment in (
+        "eval/base/rollouts/*.json",
+        "sft/metrics.jsonl",
+        "rl/.step-000002*",
+        "rl/rollouts/*7/*.json",
+    ):
+        with subprocess.Popen([*SHELLCAMP, "run", "recipe.toml", "--out", "out"]) as process:
+            try:
+                wait_until(
+                    lambda m=moment: any(Path("out").glob(m)) or any(Path("out").glob(m.replace("/.", "/")))
+                )
+            finally:
+                process.kill()
+        assert process.returncode == -9
+        kept = {path: path.read_bytes() for path in Path("out").rglob("rollouts/**/*.json")} | kept
+    assert cli("run", "recipe.toml", "--out", "out").returncode == 0
+    assert all(path.read_bytes() == content for path, content in kept.items())
+    for stage in ("eval/base", "sft", "eval/sft", "rl", "eval/rl"):
+        resumed, expected = (
+            [(r.key, r.reward) for r in stored(f"{out}/{stage}")] for out in ("out", "whole")
+        )
+        assert resumed == expected
+    steps = metrics("out/rl")
+    assert [step["step"] for step in steps] == [1, 2, 3, 4, 5]
+    assert sum(step["rollouts"] for step in steps) == len(stored("out/rl"))
+    for stage in ("sft", "rl"):
+        losses = [[step["loss"] for step in metrics(f"{out}/{stage}")] for out in ("out", "whole")]
+        assert losses[0] == pytest.approx(losses[1], abs=1e-4)
+    assert shellcamp.report("out").mean == whole.stages["rl"].mean
+
+
+def test_more_steps_go_on_from_the_checkpoint_and_other_changes_are_refused(guesser):
+    write_recipe(guesser)
+    first = run(**{"rl.steps": 1})
+    second = run(**{"rl.steps": 2})
+    assert first.checkpoint.exists() and second.checkpoint.name == "step-000002"
+    assert shellcamp.report("out/eval/rl-step-000001").rollouts == first.stages["rl"].rollouts
+    assert {turn.versions for rollout in stored("out/eval/rl") for turn in rollout.turns} == {(2, 2)}
+    with pytest.raises(InputError, match=r"rl\.learning_rate"):
+        run(**{"rl.learning_rate": 0.5})
+    write_task("train/left0", solve="true")
+    with pytest.raises(InputError, match="left0"):
+        run()
+
+
+def test_flat_groups_are_replaced_and_errors_take_no_part(guesser):
+    write_recipe(guesser, rl={"steps": 2, "groups": 3, "max_groups": 30}, rollout={"retries": 0})
+    write_task("train/flat", instruction="left", test=passes_if("true"))
+    write_task("train/broken", instruction="left", test="true")
+    run()
+    steps, rollouts = metrics("out/rl"), stored("out/rl")
+    assert all(step["groups"] - step["flat_groups"] >= 3 for step in steps)
+    assert sum(step["errors"] for step in steps) == sum(r.key.task == "broken" for r in rollouts) > 0
+    groups = [[r for r in rollouts if r.key.group == place] for place in {r.key.group for r in rollouts}]
+    useful = [r for group in groups if len({r.reward for r in group}) > 1 for r in group]
+    assert sum(step["trained_tokens"] for step in steps) == sum(r.turns[0].tokens for r in useful)
+
+
+def test_rl_stops_when_nothing_gives_signal(guesser):
+    write_recipe(guesser, test=passes_if("false"))
+    with pytest.raises(ShellcampError, match="equal within each of 8 groups"):
+        run()
+    assert len(stored("out/rl")) == 8 * 8
+
+
+def test_a_held_out_task_in_training_is_refused(guesser):
+    write_recipe(guesser)
+    write_task("train/renamed", instruction="left", files={"environment/held_out3": ""})
+    with pytest.raises(InputError, match=r"left3 is also training task .*renamed"):
+        run()
+
+
+def test_a_half_written_checkpoint_is_never_used(tmp_path):
+    def fail(folder):
+        (folder / "weights").write_text("half")
+        raise OSError("disk full")
+
+    store = StageStore(tmp_path)
+    store.save(lambda folder: (folder / "weights").write_text("whole"), {"step": 1})
+    with pytest.raises(OSError, match="disk full"):
+        store.save(fail, {"step": 2})
+    assert store.resume() == {"step": 1} and (store.latest() / "weights").read_text() == "whole"
+
+
+OWN_CODE = """
+from shellcamp import Message, Result, Score
+
+class Agent:
+    def __init__(self, settings): ...
+    async def run(self, environment, model):
+        reply = await model.reply([Message(role="user", content=environment.instruction)])
+        await environment.call("say", {"text": reply.content})
+        return "said"
+
+class Listener:
+    tools, warnings = (), ()
+    def __init__(self, task): self.instruction = task.instruction
+    async def start(self): ...
+    async def close(self): ...
+    async def call(self, tool, arguments, *, timeout=None):
+        self.heard = arguments["text"]
+        return Result(output="")
+    async def grade(self): return [Score(name="reward", value=float("touch c" in self.heard))]
+
+def listeners(recipe): return Listener
+def shaped(rollout): return rollout.reward + 10
+def faulty(settings): return Agent
+"""
+
+
+def test_ones_own_agent_environment_and_reward(guesser):
+    Path("own_code.py").write_text(OWN_CODE)
+    own = {"agent": {"name": "own_code:Agent"}, "rollout": {"environment": "own_code:listeners"}}
+    write_recipe(guesser, rl={"steps": 10, "reward": "own_code:shaped"}, **own)
+    final = run().stages["rl"]
+    assert 0.8 < final.mean <= 1 and final.stops == {"said": 24}
+    assert all(step["reward"] >= 10 for step in metrics("out/rl"))
+    assert "TypeError" in evaluate("train/left0", "own_code:faulty", "faulty").fault
