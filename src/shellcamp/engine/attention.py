@@ -55,7 +55,8 @@ class Tiles:
         # Query heads that share a key head become more rows of it, so keys are not repeated.
         query = query.unflatten(0, (count, self.size)).transpose(1, 2).reshape(count, shared, -1, depth)
         output = scaled_dot_product_attention(query, key, value, attn_mask=self.bias, scale=scale)
-        return output.unflatten(2, (-1, self.size)).permute(0, 3, 1, 2, 4).reshape(-1, heads, depth)[:tokens]
+        output = output.unflatten(2, (-1, self.size)).permute(0, 3, 1, 2, 4)
+        return output.reshape(-1, heads, depth)[:tokens]
 
 
 def _attend(

@@ -75,9 +75,8 @@ def _adapter(layer: Any) -> tuple[Tensor, Tensor, float] | None:
 
 def _forward(layer: Any, inputs: Tensor) -> Tensor:
     adapter = _adapter(layer)
-    output: Tensor = (
-        _Lora.apply(inputs, layer.weight, *adapter) if adapter else _Linear.apply(inputs, layer.weight)
-    )
+    function: Any = _Lora if adapter else _Linear
+    output: Tensor = function.apply(inputs, layer.weight, *adapter or ())
     return output if layer.bias is None else output + layer.bias
 
 

@@ -36,7 +36,9 @@ def load_model(settings: ModelSettings) -> LocalModel:
     elif device != "cpu" and not torch.cuda.is_available():
         raise InputError(f"model.device = {device!r}, but PyTorch sees no GPU; use 'cpu' or 'auto'")
     transformers.logging.disable_progress_bar()
-    name = str(Path(settings.name).expanduser()) if settings.name.startswith("~") else settings.name
+    # An adapter stores its base's name, which must hold from any working directory.
+    folder = Path(settings.name).expanduser()
+    name = str(folder.resolve()) if folder.is_dir() else settings.name
     try:
         network = _load_network(name, getattr(torch, settings.dtype))
         has_tokenizer = not _base_of(name) or Path(name, "tokenizer_config.json").exists()

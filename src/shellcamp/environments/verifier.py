@@ -39,8 +39,11 @@ def parse_rewards(files: dict[str, bytes]) -> dict[str, float]:
         values = json.loads(text, parse_int=float) if name == "reward.json" else {"reward": float(text)}
     except (ValueError, RecursionError):
         values = None
-    numbers = values.values() if isinstance(values, dict) else ()
-    if not numbers or not all(isinstance(value, float) and math.isfinite(value) for value in numbers):
+    if not (isinstance(values, dict) and values and all(map(_finite, values.values()))):
         wanted = "a flat object of finite numbers" if name == "reward.json" else "one finite number"
         raise ValueError(f"{name} holds {text[:80]!r}, not {wanted}")
-    return dict(values)
+    return values
+
+
+def _finite(value: object) -> bool:
+    return isinstance(value, float) and math.isfinite(value)

@@ -73,12 +73,13 @@ def read_results(folder: str | Path) -> Results:
             raise InputError(f"{folder}: nothing has been evaluated yet; start the run again to go on")
         return read_results(folder / "eval" / stages[-1])
     attempts = manifest.settings["eval.attempts"]
-    rows, warnings = [], set()
+    rows: list[Row] = []
+    warnings: set[str] = set()
     for each in RolloutStore(folder / "rollouts"):
         if each.key.task in manifest.tasks and each.key.attempt < attempts:
             outcome = each.model_dump(include={"reward", "stop", "error", "error_kind"})
-            counts = {"turns": len(each.turns), "retries": len(each.earlier_errors)}
-            rows.append(Row(task=each.key.task, attempt=each.key.attempt, **outcome, **counts))
+            outcome |= {"turns": len(each.turns), "retries": len(each.earlier_errors)}
+            rows.append(Row(task=each.key.task, attempt=each.key.attempt, **outcome))
             warnings.update(each.warnings)
     rows.sort(key=lambda row: (row.task, row.attempt))
     unfinished = len(manifest.tasks) * attempts - len(rows)

@@ -38,7 +38,7 @@ def parse_reply(text: str, tools: Sequence[Tool], *, thinking: bool = False) -> 
 
 def _read_call(body: str, tools: Sequence[Tool]) -> tuple[str, dict[str, Any] | str]:
     if function := _FUNCTION.fullmatch(body):
-        schema = next(
+        schema: dict[str, Any] = next(
             (tool.parameters.get("properties", {}) for tool in tools if tool.name == function[1]), {}
         )
         pairs = _PARAMETER.findall(function[2])

@@ -29,7 +29,7 @@ class PipedProcess:
             with theirs:
                 self._child = subprocess.Popen(
                     argv,
-                    stdin=theirs,
+                    stdin=theirs.fileno(),
                     stdout=subprocess.PIPE,
                     stderr=subprocess.PIPE,
                     pass_fds=pass_fds,

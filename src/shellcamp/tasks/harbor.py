@@ -130,7 +130,7 @@ def _megabytes(file: Path, key: str, legacy: str | None, modern: int | None) -> 
 def _unsupported(config: _Config, folder: Path) -> Iterator[str]:
     environment = config.environment
     for table, keys in _UNSUPPORTED.items():
-        extra = (getattr(config, table) if table else config).model_extra
+        extra = (getattr(config, table) if table else config).model_extra or {}
         yield from (f"{table}.{key}".lstrip(".") for key in keys if extra.get(key) not in (None, [], 0))
     if config.verifier.environment_mode == "separate":
         yield "verifier.environment_mode = 'separate'"

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from functools import partial
 from statistics import fmean
+from typing import Any
 
 from shellcamp.core.errors import ShellcampError
 from shellcamp.core.protocols import Progress
@@ -31,9 +32,8 @@ async def train_rl(
     progress: Progress,
 ) -> None:
     """Takes up where the store's latest checkpoint left off. Policy version N has had N steps."""
-    state = {"next_group": 0, "signal_rate": 1.0} | store.resume()
+    state: dict[str, Any] = {"next_group": 0, "signal_rate": 1.0} | store.resume()
     saved = state["step"]
-    state.pop("final", None)
     if latest := store.latest():
         await compute(learner.load, latest)
     else:

@@ -3,7 +3,7 @@
 import logging
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from functools import partial
 
 from shellcamp.agents.bash import BashAgent
@@ -32,7 +32,7 @@ async def demonstrate(
     """Of `count` solutions, spread over the families, those that pass and fit the context."""
     # A user's own agent gets the bash agent's replies, so it must read the same format.
     writer = BashAgent(runner.recipe.agent)
-    work = []
+    work: list[Awaitable[Rollout]] = []
     for task in interleave(tasks, derive_seed(runner.recipe.seed, "sft")):
         if len(work) < count and (turns := solution_turns(task)):
             replay = Replay(model.renderer, writer.demonstrate(turns, model.renderer.native_tools))
