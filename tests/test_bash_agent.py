@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from support import call, evaluate, stored, write_task
 
+from shellcamp import InputError
 from shellcamp.models import chat_api
 
 
@@ -113,3 +114,20 @@ def test_secrets_are_sent_but_never_stored(play, server, monkeypatch):
     assert server.headers[0]["Authorization"] == "Bearer sk-hunter2"
     play((401, "no"), model__base_url=server.url.replace("//", "//me:hunter2@"))
     assert not any("hunter2" in path.read_text() for path in Path("out").rglob("*.json"))
+
+
+@pytest.mark.parametrize("before", [(), (call("true"),)])
+def test_time_lost_to_an_outage_is_an_error(play, before):
+    rollout = play(*before, (503, "down"), agent__timeout=1, model__retries=50, rollout__retries=0)
+    assert rollout.reward is None and "503" in rollout.error
+
+
+def test_a_first_prompt_that_does_not_fit_is_an_error(play):
+    rollout = play((400, "This exceeds the maximum context length."))
+    assert rollout.reward is None and "sampling.max_tokens" in rollout.error
+
+
+@pytest.mark.parametrize("url", ["localhost:1", "http://localhost:abc/v1", "http://localhost:99999"])
+def test_a_malformed_url_is_bad_input(play, url):
+    with pytest.raises(InputError, match="http://HOST:PORT"):
+        play(model__base_url=url)

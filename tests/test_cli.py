@@ -170,3 +170,10 @@ def test_recipe_files_and_overrides():
     Path("r.toml").write_text("[rl]\ntemperature = 1")
     with pytest.raises(InputError, match=r"r\.toml: unknown key 'rl\.temperature'.*'sampling\.temperature'"):
         load_recipe("r.toml")
+
+
+def test_a_missing_image_can_be_supplied_later():
+    write_task("set/a")
+    write_task("set/b", config={"environment": {"docker_image": "other"}})
+    assert evaluate("set", sandbox__images={"base:1": "host"}).errors == 1
+    assert evaluate("set", sandbox__images={"base:1": "host", "other": "host"}).passed == 2

@@ -148,3 +148,18 @@ def test_a_limit_that_is_not_enforced_is_warned_of_once_and_recorded(caplog):
 def test_oracle_without_a_solution_is_an_error():
     rollout = grade(solve=None)
     assert rollout.reward is None and "solve.sh" in rollout.error
+
+
+def test_a_failed_solution_keeps_its_output():
+    rollout = grade(solve="echo broken; exit 7")
+    assert rollout.stop == "solution_failed" and "exited with 7: broken" in rollout.scores[0].explanation
+
+
+def test_a_bash_planted_on_the_path_does_not_start_the_verifier():
+    plant = f"mkdir /app/bin; printf '#!/bin/sh\\necho 1 > {REWARD}' > /app/bin/bash; chmod +x /app/bin/bash"
+    rollout = grade(solve=plant, config={"environment": {"env": {"PATH": "/app/bin:/usr/bin:/bin"}}})
+    assert (rollout.stop, rollout.reward) == ("submitted", 0)
+
+
+def test_a_dockerfile_that_the_host_image_skips_is_recorded():
+    assert "Dockerfile" in grade(files={"environment/Dockerfile": "FROM base:1"}).warnings[0]

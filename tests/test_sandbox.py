@@ -1,5 +1,6 @@
 import asyncio
 import io
+import json
 import os
 import re
 import shutil
@@ -235,3 +236,24 @@ def test_a_tarball_cannot_write_outside_its_root(tmp_path):
 def test_a_task_cannot_choose_the_hosts_files_itself(name):
     with pytest.raises(InputError, match="--image"):
         resolve_image(name, {})
+
+
+def test_an_image_whose_mount_point_is_a_link_is_refused(tmp_path):
+    (tmp_path / "logs").symlink_to(tmp_path)
+    with pytest.raises(InputError, match="/logs is a link"):
+        resolve_image("x", {"x": str(tmp_path)})
+
+
+async def test_the_last_status_and_a_lost_directory(shell):
+    await shell.run("(exit 5)")
+    assert (await shell.run("echo $?")).output == "5\n"
+    await shell.run("rmdir /app; exit")
+    assert (await shell.run("pwd")).output == "/\n"
+
+
+def test_the_host_image_with_mounts_and_data_below_usr():
+    write_task("t", solve='[ -z "$(ls /usr/src)" ] && ! touch /usr/bin/new && touch done')
+    script = 'mount -t tmpfs none /usr/src && touch /usr/src/secret && exec "$@"'
+    arguments = ["eval", "t", "--agent", "oracle", "--image", "base:1=host", "--json"]
+    output = subprocess.check_output(["unshare", "-rm", "sh", "-c", script, "sh", *SHELLCAMP, *arguments])
+    assert json.loads(output)["passed"] == 1

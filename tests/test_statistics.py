@@ -19,7 +19,7 @@ def results(name, rewards, digest="d", first=0):
     begin(
         Path(name),
         Manifest(kind="eval", settings=settings, tasks=tasks, label_reasons=["made up"]),
-        has_results=False,
+        unused=(),
     )
     for task, attempts in zip(tasks, rewards, strict=True):
         for attempt, reward in enumerate(attempts):
@@ -77,6 +77,8 @@ def test_an_interrupted_evaluation_says_so():
         ([0, 0], [1, 1], "inconclusive"),
         ([0] * 40, [1] * 20 + [None] * 20, "inconclusive"),
         ([0] * 4, [None] * 4, "inconclusive"),
+        ([0] * 30, [1] * 8, "inconclusive"),
+        ([0] * 8 + [None] * 2, [1] * 8 + [None] * 2, "pass"),
     ],
 )
 def test_gate(before, after, verdict):

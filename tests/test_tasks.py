@@ -129,3 +129,22 @@ def test_digest_follows_content_not_place():
 )
 def test_solution_turns(solve, turns):
     assert solution_turns(load_tasks(write_task("t", solve=solve))[0]) == turns
+
+
+def test_digest_follows_a_linked_tests_folder_and_ignores_results():
+    write_task("t")
+    Path("t/tests").rename("shared")
+    Path("t/tests").symlink_to("../shared")
+    before = load_tasks("t")[0].digest
+    evaluate("t", out="t/results")
+    assert load_tasks("t")[0].digest == before
+    Path("shared/test.sh").write_text("changed")
+    assert load_tasks("t")[0].digest != before
+
+
+def test_a_task_inside_its_image_is_refused():
+    write_task("root/srv/t")
+    Path("root/bin").mkdir()
+    Path("root/bin/bash").touch()
+    with pytest.raises(InputError, match="inside its image"):
+        evaluate("root/srv/t", sandbox__images={"*": "root"})

@@ -188,3 +188,15 @@ def test_ones_own_agent_environment_and_reward(guesser):
     assert 0.8 < final.mean <= 1 and final.stops == {"said": 24}
     assert all(step["reward"] >= 10 for step in metrics("out/rl"))
     assert "TypeError" in evaluate("train/left0", "own_code:faulty", "faulty").fault
+
+
+def test_a_stage_can_change_until_it_has_results_and_a_finished_one_stays(guesser):
+    write_recipe(guesser, sft={"demonstrations": 5, "epochs": 1, "batch": 4}, rl={"steps": 1})
+    write_task("train/broken", test="true")
+    assert run(rl=None).checkpoint.name == "step-000001"
+    tried = stored("out/sft")
+    assert run(**{"rl": None, "sft.epochs": 2}).checkpoint.name == "step-000002"
+    assert list(run(**{"sft.epochs": 2}).stages) == ["base", "sft", "rl"]
+    assert stored("out/sft") == tried
+    with pytest.raises(InputError, match=r"sft\.epochs"):
+        run(**{"sft.epochs": 3})

@@ -5,7 +5,7 @@ import hashlib
 import os
 import shutil
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -37,21 +37,26 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path}: not valid TOML: {error}") from error
 
 
-def digest_folder(folder: Path) -> str:
-    """SHA-256 over sorted lines of relative path, NUL and file hash. Links are not followed."""
+def digest_parts(folder: Path, parts: Iterable[str]) -> str:
+    """SHA-256 over sorted lines of relative path, NUL and file hash, for the named files and folders.
+
+    A part may be a link, and is then followed. Links further down count as their text.
+    """
     lines = []
-    for parent, folders, files in os.walk(folder):
-        for name in folders + files:
-            path = os.path.join(parent, name)
-            if os.path.islink(path):
-                digest = hashlib.sha256(os.fsencode(os.readlink(path)))
-            elif os.path.isfile(path):
-                with open(path, "rb") as file:
-                    digest = hashlib.file_digest(file, "sha256")
-            else:
-                continue
-            lines.append(os.fsencode(f"{os.path.relpath(path, folder)}\0{digest.hexdigest()}\n"))
-    return hashlib.sha256(b"".join(sorted(lines))).hexdigest()
+
+    def add(path: str, name: str, follow: bool) -> None:
+        if os.path.islink(path) and not follow:
+            lines.append(f"{name}\0{hashlib.sha256(os.fsencode(os.readlink(path))).hexdigest()}\n")
+        elif os.path.isdir(path):
+            for entry in os.scandir(path):
+                add(entry.path, f"{name}/{entry.name}", False)
+        elif os.path.isfile(path):
+            with open(path, "rb") as file:
+                lines.append(f"{name}\0{hashlib.file_digest(file, 'sha256').hexdigest()}\n")
+
+    for part in parts:
+        add(str(folder / part), part, True)
+    return hashlib.sha256(os.fsencode("".join(sorted(lines)))).hexdigest()
 
 
 def write_atomic(path: Path, text: str, *, durable: bool = True) -> None:

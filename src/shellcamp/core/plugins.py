@@ -8,6 +8,15 @@ from typing import Any
 from shellcamp.core.errors import InputError
 
 
+def build_object(key: str, reference: str, settings: object) -> Any:
+    factory = load_object(key, reference)
+    try:
+        return factory(settings)
+    except Exception as error:
+        given = type(settings).__name__
+        raise InputError(f"{key} = {reference!r}: calling it with the {given} failed ({error!r})") from error
+
+
 def load_object(key: str, reference: str) -> Any:
     module, _, attribute = reference.partition(":")
     if not module or not attribute:

@@ -54,7 +54,7 @@ class Tiles:
             query = pad(query, (0, 0, 0, 0, 0, count * self.size - tokens))
         # Query heads that share a key head become more rows of it, so keys are not repeated.
         query = query.unflatten(0, (count, self.size)).transpose(1, 2).reshape(count, shared, -1, depth)
-        output = scaled_dot_product_attention(query, key, value, attn_mask=self.bias, scale=scale)
+        output: Tensor = scaled_dot_product_attention(query, key, value, attn_mask=self.bias, scale=scale)
         output = output.unflatten(2, (-1, self.size)).permute(0, 3, 1, 2, 4)
         return output.reshape(-1, heads, depth)[:tokens]
 

@@ -10,6 +10,7 @@ from shellcamp.core.errors import InputError, VerifierError
 from shellcamp.core.protocols import Sandbox
 from shellcamp.core.records import Result, Score, Task, Tool
 from shellcamp.core.settings import SandboxSettings
+from shellcamp.core.text import head_and_tail
 from shellcamp.environments.verifier import run_verifier
 from shellcamp.sandbox.images import Image, resolve_image
 from shellcamp.sandbox.native import NativeSandbox
@@ -50,7 +51,14 @@ class Terminals:
     def image(self, task: Task) -> Image:
         if task.image not in self._images:
             self._images[task.image] = resolve_image(task.image, self._substitutes)
+        if self._images[task.image].shows(task.path):
+            raise InputError("the task lies inside its image, where the agent could read its tests; move it")
         return self._images[task.image]
+
+    def warnings(self, task: Task) -> list[str]:
+        host = self._substitutes.get(task.image, self._substitutes.get("*")) == "host"
+        unbuilt = host and (task.path / "environment" / "Dockerfile").exists()
+        return ["on the host image, nothing in environment/Dockerfile is done or copied"] * unbuilt
 
     def sandbox(self, task: Task) -> Sandbox:
         return NativeSandbox(self.image(task), task.limits, workdir=task.workdir, env=task.env)
@@ -90,7 +98,8 @@ class TerminalEnvironment:
         self._sandbox = terminals.sandbox(task)
         self._shell = Shell(self._sandbox)
         self._touched = False
-        self.warnings = self._sandbox.warnings
+        self._solution_log = ""
+        self.warnings = [*self._sandbox.warnings, *terminals.warnings(task)]
 
     async def start(self) -> None:
         await _prepare(self._sandbox, self._task)
@@ -109,16 +118,24 @@ class TerminalEnvironment:
         self._touched = True
         await self._sandbox.upload(solution, "/solution", scripts=True)
         env = {"DEBIAN_FRONTEND": "noninteractive", **self._task.solution_env}
-        return await self._sandbox.exec("/solution/solve.sh", env=env)
+        result = await self._sandbox.exec("/solution/solve.sh", env=env)
+        if result.exit_code:
+            self._solution_log = (
+                f"solve.sh exited with {result.exit_code}: {head_and_tail(result.output, 2000)}\n"
+            )
+        return result
 
     async def grade(self) -> Sequence[Score]:
         try:
-            return await run_verifier(self._sandbox, self._task)
+            scores = await run_verifier(self._sandbox, self._task)
         except VerifierError as error:
             if not self._touched or not await self._terminals.verifier_works(self._task):
                 raise
             blame = f"the verifier works on the untouched task, but not after the agent: {error}"
-            return [Score(name="reward", value=0.0, explanation=blame)]
+            scores = [Score(name="reward", value=0.0, explanation=blame)]
+        return [
+            each.model_copy(update={"explanation": self._solution_log + each.explanation}) for each in scores
+        ]
 
     async def close(self) -> None:
         await self._sandbox.close()

@@ -48,7 +48,7 @@ async def evaluate_tasks(
     )
     with locked(folder):
         scored = {rollout.key for rollout in store if rollout.reward is not None}
-        begin(folder, manifest, has_results=bool(scored), settled={key.task for key in scored})
+        begin(folder, manifest, unused=() if scored else ("",), settled={key.task for key in scored})
         wanted = [
             (task, Key(task=task.name, attempt=n)) for task in tasks for n in range(recipe.eval.attempts)
         ]

@@ -10,20 +10,20 @@ from shellcamp.evals.report import Results, label_for, read_results, task_means
 from shellcamp.evals.statistics import paired_interval
 
 MAX_UNPAIRED_SHARE = 0.1
-"""Errors may pick out the hard tasks, so too many tasks without a pair allow no claim."""
+"""Errors may pick out the hard tasks, so too many tasks scored on one side alone allow no claim."""
 
 
 def compare(before: str | Path, after: str | Path) -> Verdict:
     sides = read_results(before), read_results(after)
-    shared = _shared_tasks(*sides)
+    _check_comparable(*sides)
     old, new = (task_means(side.rows) for side in sides)
-    paired = sorted(shared & old.keys() & new.keys())
+    paired, scored = sorted(old.keys() & new.keys()), old.keys() | new.keys()
     first, second = [old[task] for task in paired], [new[task] for task in paired]
     total = len(sides[0].manifest.tasks.keys() | sides[1].manifest.tasks.keys())
     interval = paired_interval(first, second) if paired else None
     verdict: Literal["pass", "fail", "inconclusive"] = "inconclusive"
-    if interval is None or len(shared) - len(paired) > MAX_UNPAIRED_SHARE * len(shared):
-        explanation = f"only {len(paired)} of {len(shared)} shared tasks were scored on both sides"
+    if interval is None or len(scored) - len(paired) > MAX_UNPAIRED_SHARE * len(scored):
+        explanation = f"only {len(paired)} of {len(scored)} scored tasks were scored on both sides"
     elif interval[0] > 0:
         verdict, explanation = "pass", "the interval lies above zero"
     elif interval[1] < 0:
@@ -50,7 +50,7 @@ def compare(before: str | Path, after: str | Path) -> Verdict:
     )
 
 
-def _shared_tasks(before: Results, after: Results) -> set[str]:
+def _check_comparable(before: Results, after: Results) -> None:
     old, new = before.manifest.tasks, after.manifest.tasks
     shared = old.keys() & new.keys()
     where = f"{before.folder} and {after.folder}"
@@ -61,4 +61,3 @@ def _shared_tasks(before: Results, after: Results) -> set[str]:
             raise InputError(
                 f"{where} ran different versions of task {name!r}; evaluate both on the same one"
             )
-    return shared

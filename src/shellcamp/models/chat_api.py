@@ -24,11 +24,18 @@ class ChatResponder:
     native_tools = True
 
     def __init__(self, settings: ModelSettings) -> None:
-        if not re.fullmatch(r"https?://[^/\s]+\S*", settings.base_url, re.I):
-            raise InputError(f"base URL {settings.base_url!r}: write it as http://HOST:PORT/v1")
+        try:
+            url = httpx.URL(settings.base_url)
+            valid = url.scheme in ("http", "https") and url.host and (url.port or 0) < 65536
+        except httpx.InvalidURL:
+            valid = False
+        if not valid:
+            raise InputError(f"base URL {public_url(settings.base_url)!r}: write it as http://HOST:PORT/v1")
         self._settings = settings
         self._url = settings.base_url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
         key = os.environ.get(settings.api_key_env, "").strip()
+        if not (key.isascii() and key.isprintable()):
+            raise InputError(f"${settings.api_key_env} holds characters that no key has; set it again")
         self._client = httpx.AsyncClient(
             headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=settings.timeout,
@@ -62,6 +69,7 @@ class ChatResponder:
                 problem = f"{type(error).__name__} {error}"
             except (ValueError, LookupError, TypeError, AttributeError) as error:
                 problem = f"a reply that is not a chat completion ({error!r})"
+            request.faults.append(problem.strip())
             if tried < self._settings.retries:
                 await asyncio.sleep(min(wait, MAX_WAIT_SECONDS))
         raise ModelError(f"{public_url(self._url)}: {problem.strip()}, after {tried + 1} tries")

@@ -1,10 +1,10 @@
 """The Model that agents talk to. It records each turn and keeps the budgets."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
-from shellcamp.core.errors import LimitReached
+from shellcamp.core.errors import LimitReached, ModelError
 from shellcamp.core.records import Message, Tool, Turn
 from shellcamp.core.seeds import derive_seed
 from shellcamp.core.settings import AgentSettings, SamplingSettings
@@ -20,6 +20,8 @@ class Request:
     """The messages after those turns."""
     sampling: SamplingSettings
     seed: int
+    faults: list[str] = field(default_factory=list)
+    """A responder notes here each failure that it tries again after."""
 
 
 class Responder(Protocol):
@@ -41,6 +43,7 @@ class RecordingModel:
         self.turns: list[Turn] = []
         self._histories: list[tuple[tuple[Tool, ...], tuple[Message, ...]]] = []
         self._calls = 0
+        self._unanswered: Request | None = None
 
     async def reply(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> Message:
         if self._responder is None:
@@ -50,8 +53,8 @@ class RecordingModel:
         parent = self._parent(messages, tools)
         added = messages if parent is None else messages[len(self._histories[parent][1]) :]
         seed = derive_seed(self._seed, self._calls)
-        turn = await self._responder.respond(
-            Request(messages, tools, self._path(parent), added, sampling, seed)
+        turn = await self._ask(
+            self._responder, Request(messages, tools, self._path(parent), added, sampling, seed)
         )
         place: dict[str, object]
         if parent is None or turn.messages:
@@ -61,6 +64,25 @@ class RecordingModel:
         self.turns.append(turn.model_copy(update=place))
         self._histories.append((tools, (*messages, turn.reply)))
         return turn.reply
+
+    async def _ask(self, responder: Responder, request: Request) -> Turn:
+        self._unanswered = request
+        try:
+            turn = await responder.respond(request)
+        except LimitReached as limit:
+            if limit.stop == "context" and not self.turns:
+                raise ModelError(
+                    "the first prompt does not fit; raise model.context or lower sampling.max_tokens"
+                ) from limit
+            raise
+        self._unanswered = None
+        return turn
+
+    def check_not_stalled(self) -> None:
+        """For when time is up: time lost to a failing model is not the agent's."""
+        if self._unanswered and (self._unanswered.faults or not self.turns):
+            why = f" ({self._unanswered.faults[-1]})" if self._unanswered.faults else ""
+            raise ModelError(f"the agent's time ran out with no answer from the model{why}")
 
     def _spend(self) -> SamplingSettings:
         if self._calls >= self._limits.max_turns:

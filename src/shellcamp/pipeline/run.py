@@ -15,6 +15,8 @@ from shellcamp.pipeline.evaluation import model_identity, require_torch
 from shellcamp.pipeline.outcome import Outcome, read_outcome
 from shellcamp.pipeline.task_sets import prepare_tasks
 from shellcamp.rollout.runner import Runner
+from shellcamp.store.checkpoints import StageStore
+from shellcamp.store.rollouts import RolloutStore
 from shellcamp.store.runs import MANIFEST, Manifest, begin, locked, read_manifest
 
 _GENERATED = "generated"
@@ -28,20 +30,34 @@ def run(recipe: Recipe, out: str | Path, *, progress: Progress = no_progress) ->
     with locked(out):
         manifest = Manifest(kind="run", settings=stored_settings(recipe) | model_identity(recipe.model.name))
         known = read_manifest(out).tasks if (out / MANIFEST).exists() else {}
-        started = any(out.glob("eval/*/rollouts/*.json"))
+        unused = _unused_settings(out)
         # Settings first, so that a refused change generates nothing into the folder.
-        begin(out, manifest.model_copy(update={"tasks": known}), has_results=started)
-        if not started:  # They may stem from other settings.
+        begin(out, manifest.model_copy(update={"tasks": known}), unused=unused)
+        if "" in unused:  # They may stem from other settings.
             shutil.rmtree(out / _GENERATED, ignore_errors=True)
         sets = prepare_tasks(recipe, runner, out / _GENERATED)
-        trained = any(out.glob("*/rollouts/**/*.json"))
         entries = task_entries(sets.train)
-        settled = entries.keys() | known.keys() if trained else ()
-        begin(out, manifest.model_copy(update={"tasks": entries}), has_results=started, settled=settled)
+        settled = () if "tasks.train" in unused or "" in unused else entries.keys() | known.keys()
+        begin(out, manifest.model_copy(update={"tasks": entries}), unused=unused, settled=settled)
         from shellcamp.pipeline.stages import run_stages
 
         asyncio.run(run_stages(runner, sets, out, progress))
         return read_outcome(out)
+
+
+def _unused_settings(out: Path) -> tuple[str, ...]:
+    """A stage's settings are free until it has a result."""
+
+    def has_scores(stage: str) -> bool:
+        return any(each.reward is not None for each in RolloutStore(out / stage / "rollouts"))
+
+    if has_scores("rl"):
+        return ()
+    if StageStore(out / "sft").latest():
+        return ("rl.", "sft.epochs")
+    if has_scores("sft"):
+        return ("rl.", "sft.", "learner.")
+    return ("rl.", "sft.", "learner.", "tasks.train") if has_scores("eval/base") else ("",)
 
 
 def plan(recipe: Recipe) -> dict[str, Any]:
@@ -73,6 +89,8 @@ def smoke(recipe: Recipe) -> Recipe:
 def _check(recipe: Recipe) -> None:
     if not recipe.model.name:
         raise InputError("the recipe names no model; set model.name")
+    if recipe.model.name.startswith(("/", ".", "~")) and not Path(recipe.model.name).expanduser().is_dir():
+        raise InputError(f"model.name = {recipe.model.name!r}: no such folder; give a hub name or a folder")
     if recipe.model.base_url:
         raise InputError("model.base_url: a chat server can be evaluated but not trained; use `eval`")
     if recipe.agent.name in ("oracle", "nop"):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shellcamp.core.errors import InputError
-from shellcamp.core.files import digest_folder
+from shellcamp.core.files import digest_parts
 from shellcamp.core.records import Task
 from shellcamp.core.settings import Recipe
 from shellcamp.factory.curriculum.generate import FAMILIES, choose_families, generate_tasks
@@ -56,6 +56,6 @@ def _refuse_overlap(train: Sequence[Task], held_out: Sequence[Task]) -> None:
         by_instruction[task.instruction].append(task)
     for task in held_out:
         for twin in by_instruction.get(task.instruction, ()):
-            files = {digest_folder(each.path / "environment") for each in (task, twin)}
+            files = {digest_parts(each.path, ["environment"]) for each in (task, twin)}
             if twin.image == task.image and len(files) == 1:
                 raise InputError(f"held-out task {task.path} is also training task {twin.path}; remove one")

@@ -53,13 +53,14 @@ async def run_one(
 async def _act(agent: Agent, environment: Environment, model: RecordingModel, seconds: float | None) -> str:
     try:
         async with asyncio.timeout(seconds) as deadline:
-            return await agent.run(environment, model)
+            return await agent.run(environment, model) or "submitted"
     except LimitReached as limit:
         return limit.stop
     except TimeoutError:
-        if deadline.expired():
-            return "timeout"
-        raise
+        if not deadline.expired():
+            raise
+        model.check_not_stalled()
+        return "timeout"
 
 
 def _reward(scores: Sequence[Score]) -> float:

@@ -8,7 +8,7 @@ from typing import TypeVar
 from shellcamp.agents.baselines import NopAgent, OracleAgent
 from shellcamp.agents.bash import BashAgent
 from shellcamp.core.errors import InputError, suggest
-from shellcamp.core.plugins import load_object
+from shellcamp.core.plugins import build_object
 from shellcamp.core.protocols import Agent, EnvironmentFactory
 from shellcamp.core.records import Key, Rollout, Task
 from shellcamp.core.seeds import derive_seed
@@ -24,11 +24,7 @@ T = TypeVar("T")
 
 def make_agent(settings: AgentSettings) -> Agent:
     if ":" in settings.name:
-        factory = load_object("agent.name", settings.name)
-        try:
-            agent: Agent = factory(settings)
-        except TypeError as error:
-            raise InputError(f"agent.name = {settings.name!r}: must take the settings ({error})") from error
+        agent: Agent = build_object("agent.name", settings.name, settings)
         return agent
     agents: dict[str, Agent] = {"bash": BashAgent(settings), "oracle": OracleAgent(), "nop": NopAgent()}
     if settings.name not in agents:
@@ -42,7 +38,7 @@ class Runner:
         self.agent = make_agent(recipe.agent)
         own = recipe.rollout.environment
         self._make: EnvironmentFactory = (
-            load_object("rollout.environment", own)(recipe) if own else Terminals(recipe.sandbox)
+            build_object("rollout.environment", own, recipe) if own else Terminals(recipe.sandbox)
         )
         self._slots = asyncio.Semaphore(recipe.rollout.concurrency)
         self._warned: set[str] = set()

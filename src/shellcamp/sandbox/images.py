@@ -4,15 +4,18 @@ import fcntl
 import hashlib
 import os
 import shutil
+import sys
 import tarfile
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from shellcamp.core.errors import InputError
+from shellcamp.core.errors import InputError, SandboxError
 from shellcamp.core.files import atomic_folder
 
+MOUNT_POINTS = ("/tests", "/logs", "/logs/verifier")
 _HOST_PROGRAMS = ("usr", "bin", "sbin", "lib", "lib32", "lib64", "libx32")
+_HOST_DATA = ("/usr/src", "/usr/local/src")
 # What programs need in order to start. The rest of /etc is the host's data.
 _HOST_CONFIG = ("alternatives", "ld.so.cache", "os-release", "protocols", "services", "ssl/certs")
 _OWN_CONFIG = {
@@ -26,7 +29,14 @@ _OWN_CONFIG = {
 @dataclass(frozen=True)
 class Image:
     layers: Mapping[str, Path]
-    """Mount point -> folder, starting with `/`."""
+    """Mount point -> folder, starting with `/`. Each gets a writable overlay."""
+    bash: str
+    read_only: Mapping[str, Path] = field(default_factory=dict)
+
+    def shows(self, path: Path) -> bool:
+        """Would a sandbox see this path of the host?"""
+        masked = any(path.is_relative_to(target) for target in _HOST_DATA if target in self.read_only)
+        return not masked and any(map(path.is_relative_to, (*self.layers.values(), *self.read_only.values())))
 
 
 def cache_folder() -> Path:
@@ -59,15 +69,17 @@ def resolve_image(name: str, substitutes: Mapping[str, str]) -> Image:
             f"--image {name}={reference}: no such folder or tarball, and pulling is not supported yet; "
             "give `host` or the path of a root file system"
         )
-    if not any(os.path.lexists(root / folder / "bash") for folder in ("bin", "usr/bin", "usr/local/bin")):
-        raise InputError(
-            f"--image {name}={reference}: it holds no bin/bash; give a root file system with bash"
-        )
-    return Image({"/": root})
+    for mount_point in MOUNT_POINTS:
+        # The launcher would follow it on the host.
+        if (root / mount_point[1:]).is_symlink():
+            raise InputError(f"--image {name}={reference}: its {mount_point} is a link; make it a folder")
+    return Image({"/": root}, _find_bash(root, f"--image {name}={reference}"))
 
 
 def host_image() -> Image:
     """The host's system programs on a fresh root."""
+    if sys.platform != "linux":
+        raise SandboxError("the native sandbox needs Linux")
     programs = [path for name in _HOST_PROGRAMS if (path := Path("/", name)).exists()]
     config = [path for name in _HOST_CONFIG if (path := Path("/etc", name)).exists()]
 
@@ -88,7 +100,25 @@ def host_image() -> Image:
             (root / "etc" / name).write_text(text)
 
     root = _cached(repr([(str(path), path.stat().st_mtime_ns) for path in config]), build)
-    return Image({"/": root} | {str(path): path for path in programs if not path.is_symlink()})
+    layers = {"/": root}
+    read_only: dict[str, Path] = {}
+    with open("/proc/self/mountinfo", errors="replace") as table:
+        mounts = [line.split()[4] for line in table]
+    for path in (path for path in programs if not path.is_symlink()):
+        # An overlay cannot lie on a folder with mounts below it, as GPU containers and WSL have.
+        crowded = any(mount.startswith(f"{path}/") for mount in mounts)
+        (read_only if crowded else layers)[str(path)] = path
+    for name in _HOST_DATA:
+        if os.path.isdir(name) and (not os.access(name, os.R_OK) or os.listdir(name)):
+            read_only[name] = root / "opt"  # Which is empty.
+    return Image(layers, _find_bash(Path("/"), "the host"), read_only)
+
+
+def _find_bash(root: Path, name: str) -> str:
+    for path in ("bin/bash", "usr/bin/bash", "usr/local/bin/bash"):
+        if os.path.lexists(root / path):
+            return f"/{path}"
+    raise InputError(f"{name}: holds no bin/bash; give a root file system with bash")
 
 
 def _cached(identity: str, build: Callable[[Path], None]) -> Path:

@@ -18,7 +18,7 @@ from pathlib import Path, PurePosixPath
 
 from shellcamp.core.errors import SandboxError
 from shellcamp.core.records import Limits, Result
-from shellcamp.sandbox.images import Image, cache_folder
+from shellcamp.sandbox.images import MOUNT_POINTS, Image, cache_folder
 from shellcamp.sandbox.process import BubblewrapProcess
 from shellcamp.sandbox.rootfs import Rootfs
 
@@ -26,8 +26,6 @@ DEFAULT_STORAGE_MB = 1024
 REWARD_FILES = ("reward.json", "reward.txt")
 _START_SECONDS = 120
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-# Mount points cannot be removed or renamed, so the agent cannot pull these from under the verifier.
-_PINNED = ("/tests", "/logs", "/logs/verifier")
 # The kernel lets no process inspect one that holds a capability it lacks. Init and the verifier
 # hold this one, which also lets the verifier read whatever the agent made unreadable.
 _GUARD = ("--cap-add", "CAP_DAC_OVERRIDE")
@@ -71,10 +69,10 @@ class NativeSandbox:
         _raise_descriptor_limit()
         self._scratch.mkdir(parents=True, exist_ok=True)
         launcher = [program("unshare"), "--map-root-user", "--mount", program("sh"), "-ec", self._mounts()]
-        arguments = ["--bind", f"{self._scratch}/root", "/", "--unshare-pid", "--as-pid-1", "--unshare-ipc"]
+        arguments = [*self._root_mounts(), "--unshare-pid", "--as-pid-1", "--unshare-ipc"]
         arguments += ["--unshare-uts", "--hostname", "sandbox", "--cap-drop", "ALL", *_GUARD]
         arguments += [] if self._limits.network else ["--unshare-net"]
-        arguments += ["--setenv", "PATH", _PATH, "--", "bash", "-c", _INIT]
+        arguments += ["--setenv", "PATH", _PATH, "--", self._image.bash, "-c", _INIT]
         self._init = BubblewrapProcess([*launcher, "sh", program("bwrap")], arguments)
         self._processes.append(self._init)
         self._init.send(b"\0")  # Its echo says that the sandbox is up.
@@ -112,6 +110,12 @@ class NativeSandbox:
         lines += ["{ echo 0 >/proc/sys/user/max_user_namespaces; } 2>/dev/null || :", 'exec "$@"']
         return "\n".join(lines)
 
+    def _root_mounts(self) -> list[str]:
+        mounts = ["--bind", f"{self._scratch}/root", "/"]
+        for target, folder in self._image.read_only.items():
+            mounts += ["--ro-bind", str(folder), target]
+        return mounts
+
     def _attach(self) -> None:
         outer, inner = f"/proc/{self._init.pid}", f"/proc/{self._init.leader}"
         self._private = Path(f"{outer}/root{self._scratch}")
@@ -122,7 +126,7 @@ class NativeSandbox:
         self._enter = [program("nsenter"), "--preserve-credentials", f"--user={outer}/ns/user"]
         self._enter += [f"--mount={outer}/ns/mnt", f"--ipc={inner}/ns/ipc", f"--uts={inner}/ns/uts"]
         self._enter += [] if self._limits.network else [f"--net={inner}/ns/net"]
-        for folder in (*_PINNED, "/logs/agent", "/logs/artifacts", "/tmp", self._workdir):
+        for folder in (*MOUNT_POINTS, "/logs/agent", "/logs/artifacts", "/tmp", self._workdir):
             self._root.make_folder(folder)
         if self._limits.network:
             with suppress(OSError):
@@ -139,13 +143,17 @@ class NativeSandbox:
         self._check_alive()
         root = f"{self._scratch}/root"
         arguments = ["--pidns", str(self._pid_namespace), "--new-session", "--cap-drop", "ALL"]
-        arguments += ["--bind", root, "/", "--proc", "/proc", "--remount-ro", "/proc", "--dev", "/dev"]
+        arguments += [*self._root_mounts(), "--proc", "/proc", "--remount-ro", "/proc", "--dev", "/dev"]
         arguments += ["--bind", f"{self._scratch}/disk/shm", "/dev/shm"]
-        arguments += mounts or [word for path in _PINNED for word in ("--bind", root + path, path)]
+        # Mount points cannot be removed or renamed, so the agent cannot pull these from under the verifier.
+        arguments += mounts or [word for path in MOUNT_POINTS for word in ("--bind", root + path, path)]
         # The task's variables are set inside, so that none (LD_PRELOAD) reaches the launchers.
         for name, value in {**self._env, **(env or {})}.items():
             arguments += ["--setenv", name, value]
-        arguments += ["--chdir", self._workdir, "--", *argv]
+        # An agent that removed its directory may go on. Tests that ran elsewhere could pass by mistake.
+        workdir = self._workdir if mounts or self._root.is_folder(self._workdir) else "/"
+        # Not through PATH, which the task may have set and the agent may have added a bash to.
+        arguments += ["--chdir", workdir, "--", self._image.bash if argv[0] == "bash" else argv[0], *argv[1:]]
         process = BubblewrapProcess([*self._enter, program("bwrap")], arguments, [self._pid_namespace])
         self._processes.append(process)
         return process

@@ -49,6 +49,12 @@ class Rootfs:
             file.write(data)
             os.fchmod(file.fileno(), mode)
 
+    def is_folder(self, path: str) -> bool:
+        with suppress(OSError):
+            os.close(self._open(path, os.O_DIRECTORY))
+            return True
+        return False
+
     def open_folder(self, path: str | PurePosixPath) -> int:
         """Makes the folder and its parents if need be."""
         with suppress(FileNotFoundError):

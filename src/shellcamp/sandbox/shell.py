@@ -22,6 +22,7 @@ class Shell:
         self._sandbox = sandbox
         self._process: Process | None = None
         self._state = b""
+        self._code = 0
 
     async def run(self, command: str, timeout: float | None = None) -> Result:
         if "\0" in command:
@@ -30,7 +31,8 @@ class Shell:
         self._process = None
         # Through eval, so that an unclosed quote is a syntax error and not a wait for more input.
         quoted = shlex.quote(command).encode(errors="replace")
-        process.send(b"builtin eval -- " + quoted + b" </dev/null 253>&-; " + _REPORT + b"\n")
+        status = b"(exit %d) && :; " % self._code if self._code else b""  # What `$?` should say.
+        process.send(status + b"builtin eval -- " + quoted + b" </dev/null 253>&-; " + _REPORT + b"\n")
         try:
             async with asyncio.timeout(timeout):
                 record = await process.receive()
@@ -46,9 +48,9 @@ class Shell:
         if not code.isdigit():  # The command wrote to the channel, so nothing on it can be trusted.
             await process.kill()
             return Result(output=process.take_output(), exit_code=1, restarted=True)
-        self._process, self._state = process, state
+        self._process, self._state, self._code = process, state, int(code)
         process.spare_running()
-        return Result(output=process.take_output(), exit_code=int(code))
+        return Result(output=process.take_output(), exit_code=self._code)
 
     async def _start(self) -> Process:
         process = await self._sandbox.spawn(["bash", "--noprofile", "--norc"])

@@ -96,8 +96,14 @@ def locked(folder: Path) -> Iterator[None]:
         os.close(fd)
 
 
-def begin(folder: Path, manifest: Manifest, *, has_results: bool, settled: Collection[str] = ()) -> None:
-    """Start a run or resume it. `settled` names the tasks whose results are already in the folder."""
+def begin(
+    folder: Path, manifest: Manifest, *, unused: tuple[str, ...], settled: Collection[str] = ()
+) -> None:
+    """Start a run or resume it.
+
+    `unused` has the prefixes of the settings that no stored result depends on; "" stands for all.
+    `settled` names the tasks that stored results depend on.
+    """
     changes: list[Change] = []
     if (folder / MANIFEST).exists():
         old = read_manifest(folder)
@@ -109,8 +115,7 @@ def begin(folder: Path, manifest: Manifest, *, has_results: bool, settled: Colle
             before, after = old.settings.get(key), manifest.settings.get(key)
             if before == after:
                 continue
-            moved = key == "model.name" and "model.weights" in old.settings  # The weights are compared.
-            if has_results and key not in FREE_SETTINGS and not moved:
+            if not key.startswith(unused) and _mixes_results(key, old):
                 raise InputError(
                     f"{folder}: {key} was {before!r} and is now {after!r}, which would mix results; "
                     "set it back, or pick another --out"
@@ -129,3 +134,11 @@ def begin(folder: Path, manifest: Manifest, *, has_results: bool, settled: Colle
     elif any(not path.name.startswith(".") for path in folder.iterdir()):
         raise InputError(f"{folder}: holds other files; give --out a new or empty folder")
     write_document(folder / MANIFEST, manifest.model_copy(update={"changes": tuple(changes)}).model_dump())
+
+
+def _mixes_results(key: str, old: Manifest) -> bool:
+    if key == "model.name":
+        return "model.weights" not in old.settings  # A folder is known by its weights, and may move.
+    if key.startswith("sandbox.images."):
+        return key in old.settings or "sandbox.images.*" in old.settings  # Else its tasks could not run.
+    return key not in FREE_SETTINGS

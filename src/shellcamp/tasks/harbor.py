@@ -10,10 +10,11 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError
 
 from shellcamp.core.errors import InputError
-from shellcamp.core.files import digest_folder, read_text, read_toml
+from shellcamp.core.files import digest_parts, read_text, read_toml
 from shellcamp.core.records import Limits, Task
 
 _CANARY = re.compile(r"\A(?:\s*(?:<!--[^\n]*canary[^\n]*-->|#[^\n]*canary[^\n]*)[ \t]*(?:\n|\Z))+", re.I)
+_PARTS = ("task.toml", "instruction.md", "README.md", "environment", "tests", "solution", "steps")
 _COMPOSE_FILES = ("docker-compose.yaml", "docker-compose.yml", "compose.yaml", "compose.yml")
 
 # Ignoring one of these would change what the task means.
@@ -84,7 +85,7 @@ def read_task(folder: Path) -> Task:
     return Task(
         name=name,
         family=str(config.metadata.get("family", name)),
-        digest=digest_folder(folder),
+        digest=digest_parts(folder, _PARTS),
         instruction="" if unsupported else _instruction(folder),
         path=folder.resolve(),
         limits=Limits(

@@ -108,10 +108,10 @@ def _explain_no_signal(groups: Sequence[Group], step: int) -> None:
             f"RL step {step}: {len(errors)} of {len(rollouts)} rollouts failed: {errors[-1]}"
         )
     passed = sum(rollout.passed for rollout in rollouts)
-    advice = "use harder tasks" if passed * 2 > len(rollouts) else "use easier tasks or more SFT"
+    advice = "harder tasks" if passed * 2 > len(rollouts) else "easier tasks or more SFT"
     message = (
         f"RL stopped at step {step}: the rewards were equal within each of {len(groups)} groups "
-        f"({passed} of {len(rollouts)} rollouts passed); {advice}, or raise rl.max_groups"
+        f"({passed} of {len(rollouts)} rollouts passed); raise rl.max_groups, or start anew with {advice}"
     )
     if step == 1:
         raise ShellcampError(message)

@@ -3,8 +3,9 @@
 import logging
 import random
 import time
-from collections.abc import Awaitable, Sequence
+from collections.abc import Sequence
 from functools import partial
+from itertools import islice
 
 from shellcamp.agents.bash import BashAgent
 from shellcamp.core.errors import InputError, ShellcampError
@@ -32,19 +33,28 @@ async def demonstrate(
     """Of `count` solutions, spread over the families, those that pass and fit the context."""
     # A user's own agent gets the bash agent's replies, so it must read the same format.
     writer = BashAgent(runner.recipe.agent)
-    work: list[Awaitable[Rollout]] = []
-    for task in interleave(tasks, derive_seed(runner.recipe.seed, "sft")):
-        if len(work) < count and (turns := solution_turns(task)):
-            replay = Replay(model.renderer, writer.demonstrate(turns, model.renderer.native_tools))
-            work.append(runner.run(task, Key(task=task.name), replay, store.rollouts))
-    if not work:
+    solved = (
+        (task, solution_turns(task)) for task in interleave(tasks, derive_seed(runner.recipe.seed, "sft"))
+    )
+    chosen = list(islice(((task, turns) for task, turns in solved if turns), count))
+    if not chosen:
         raise InputError("[sft] needs training tasks with solution/solve.sh; add solutions, or remove [sft]")
-    rollouts = await gather(work)
+    trained = store.latest() is not None
+
+    async def replay(task: Task, turns: Sequence[str]) -> Rollout:
+        key = Key(task=task.name)
+        # Once training has begun, a second try at an error would change the set under it.
+        if trained and (stored := store.rollouts.get(key)):
+            return stored
+        replies = writer.demonstrate(turns, model.renderer.native_tools)
+        return await runner.run(task, key, Replay(model.renderer, replies), store.rollouts)
+
+    rollouts = await gather(replay(task, turns) for task, turns in chosen)
     passed = [rollout for rollout in rollouts if rollout.passed]
     kept = [each for each in passed if all(len(e.ids) <= model.context for e in to_examples(each, 1))]
     if len(kept) < count:
         logger.warning(
-            "SFT has %d of %d demonstrations: %d had no solution, %d did not pass, %d overran model.context",
+            "SFT has %d of %d demonstrations: %d had no solution, %d failed or erred, %d overran the context",
             *(len(kept), count, count - len(rollouts), len(rollouts) - len(passed), len(passed) - len(kept)),
         )
     if not any(rollout.turns for rollout in kept):

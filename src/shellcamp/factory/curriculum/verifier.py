@@ -9,6 +9,7 @@ from shellcamp.factory.curriculum.case import Case, Checked, Entry, File, Folder
 WORKDIR = "/app"
 # Mostly builtins: it is quick, and there is little for an agent to replace.
 _PRELUDE = f"""#!/bin/bash
+PATH=/usr/bin:/bin
 verdict() {{ echo "$1" > /logs/verifier/reward.txt; exit; }}
 fail() {{ echo "$1"; verdict 0; }}
 declare -A known
