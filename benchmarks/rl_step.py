@@ -13,7 +13,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -39,9 +38,8 @@ GROUPS, GROUP_SIZE = 6, 8
 # TRL's settings that change its speed on a CPU and not its result. The fastest is the peer.
 PEER_SETTINGS: dict[str, dict[str, Any]] = {
     "micro-batch 4": {"per_device_train_batch_size": 4},
-    "micro-batch 8": {"per_device_train_batch_size": 8},
+    "micro-batch 2": {"per_device_train_batch_size": 2},
     "micro-batch 16": {"per_device_train_batch_size": 16},
-    "micro-batch 48": {"per_device_train_batch_size": 48},
     "continuous batching": {
         "per_device_train_batch_size": 8,
         "use_transformers_continuous_batching": True,
@@ -195,17 +193,31 @@ def summary(ends: list[float], steps: int) -> dict[str, float]:
     }
 
 
-def alone(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn, initializer=os.dup2, initargs=(2, 1)) as pool:  # Keeps stdout clean.
-        result = pool.submit(function, *arguments).result()
-    print(f"{name}: {result}", file=sys.stderr)
+def alone(name: str, function: Callable[..., Any], *arguments: Any, seconds: float | None = None) -> Any:
+    """None if it takes longer than `seconds`."""
+    with multiprocessing.get_context("spawn").Pool(1, os.dup2, (2, 1)) as pool:  # Keeps stdout clean.
+        try:
+            result = pool.apply_async(function, arguments).get(seconds)
+        except multiprocessing.TimeoutError:
+            result = None
+    print(f"{name}: {result or f'not done after {seconds:.0f} s'}", file=sys.stderr)
     return result
+
+
+def try_peer_settings(folder: Path, adapter: Path) -> dict[str, float | None]:
+    """Rollouts per second over one step. A trial that falls far behind the first is given up."""
+    rates, patience = {}, None
+    for name, settings in PEER_SETTINGS.items():
+        started = time.monotonic()
+        result = alone(f"trying TRL, {name}", time_peer, folder, adapter, 1, settings, seconds=patience)
+        rates[name] = result and result["rollouts_per_second"]
+        patience = patience or 1.5 * (time.monotonic() - started)
+    return rates
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=6, help="timed steps on each side")
+    parser.add_argument("--steps", type=int, default=5, help="timed steps on each side")
     parser.add_argument("--adapter", type=Path, help="a quickstart's SFT checkpoint, instead of training one")
     parser.add_argument("--peer-settings", choices=PEER_SETTINGS, help="skip the search for TRL's fastest")
     parser.add_argument("--json", action="store_true")
@@ -213,12 +225,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         adapter = options.adapter or alone("SFT", warm_start, folder)
-        trials = {
-            name: alone(f"trying TRL, {name}", time_peer, folder, adapter, 1, settings)["rollouts_per_second"]
-            for name, settings in PEER_SETTINGS.items()
-            if not options.peer_settings
-        }
-        fastest = options.peer_settings or max(trials, key=trials.get)
+        trials = {} if options.peer_settings else try_peer_settings(folder, adapter)
+        fastest = options.peer_settings or max(trials, key=lambda name: trials[name] or 0)
         peer = alone(f"TRL, {fastest}", time_peer, folder, adapter, options.steps, PEER_SETTINGS[fastest])
         ours = alone("shellcamp", time_ours, folder, adapter, options.steps)
     rates = {"ours": ours["rollouts_per_second"], "peer": peer["rollouts_per_second"]}
