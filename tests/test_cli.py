@@ -177,3 +177,9 @@ def test_a_missing_image_can_be_supplied_later():
     write_task("set/b", config={"environment": {"docker_image": "other"}})
     assert evaluate("set", sandbox__images={"base:1": "host"}).errors == 1
     assert evaluate("set", sandbox__images={"base:1": "host", "other": "host"}).passed == 2
+
+
+def test_choices_take_any_letter_case():
+    recipe = load_recipe(None, {"rl.loss": "GRPO", "agent.name": "Oracle", "model.device": "CPU"})
+    assert (recipe.rl.loss, recipe.agent.name, recipe.model.device) == ("grpo", "oracle", "cpu")
+    assert load_recipe(None, {"agent.name": "Mine:Agent"}).agent.name == "Mine:Agent"

@@ -74,3 +74,10 @@ def test_the_quickstart_holds_out_enough_tasks_that_need_a_look():
     turns = [len(next(draw_cases(name, "test", 0)).turns) for name in FAMILIES if name not in plan.unseen]
     assert plan.split == "test" and len(turns) * plan.held_out >= 150
     assert sum(count > 1 for count in turns) >= len(turns) / 5
+
+
+def test_verifiers_survive_an_editor(tasks):
+    for family in tasks.iterdir():
+        test = shutil.copytree(min(family.iterdir()), Path("edited", family.name)) / "tests/test.sh"
+        test.write_bytes(test.read_bytes().replace(b"\n", b"  \r\n\r\n"))
+    assert evaluate("edited").passed == len(FAMILIES)

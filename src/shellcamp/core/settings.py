@@ -2,9 +2,11 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt
 
 Count = Annotated[int, Field(ge=0)]
+# A choice may come in any letter case. The name of one's own code, with its colon, stays as it is.
+AnyCase = BeforeValidator(lambda v: v.strip().lower() if isinstance(v, str) and ":" not in v else v)
 
 
 class Section(BaseModel):
@@ -15,8 +17,8 @@ class ModelSettings(Section):
     name: str = ""
     context: PositiveInt | None = None
     thinking: bool | None = None
-    dtype: Literal["float32", "bfloat16"] = "float32"
-    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    dtype: Annotated[Literal["float32", "bfloat16"], AnyCase] = "float32"
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$"), AnyCase] = "auto"
     cache_tokens: PositiveInt = 32768
     base_url: str = ""
     api_key_env: str = "OPENAI_API_KEY"
@@ -31,8 +33,8 @@ class SamplingSettings(Section):
 
 
 class AgentSettings(Section):
-    name: str = "bash"
-    format: Literal["auto", "tools", "fenced"] = "auto"
+    name: Annotated[str, AnyCase] = "bash"
+    format: Annotated[Literal["auto", "tools", "fenced"], AnyCase] = "auto"
     system: str | None = None
     submit: Annotated[str, Field(pattern=r"^\S(.*\S)?$")] = "submit"
     max_turns: PositiveInt = 64
@@ -44,7 +46,7 @@ class AgentSettings(Section):
 
 
 class SandboxSettings(Section):
-    backend: Literal["native", "docker"] = "native"
+    backend: Annotated[Literal["native", "docker"], AnyCase] = "native"
     images: dict[str, str] = {}
 
 
@@ -57,7 +59,7 @@ class RolloutSettings(Section):
 class CurriculumSettings(Section):
     train: PositiveInt = 40
     held_out: PositiveInt = 8
-    split: Literal["dev", "test"] = "test"
+    split: Annotated[Literal["dev", "test"], AnyCase] = "test"
     families: tuple[str, ...] = ()
     unseen: tuple[str, ...] = ()
 
@@ -88,7 +90,7 @@ class RlSettings(Section):
     group_size: Annotated[int, Field(ge=2)] = 8
     max_groups: PositiveInt = 96
     learning_rate: PositiveFloat = 2e-4
-    loss: Literal["dppo", "grpo"] = "dppo"
+    loss: Annotated[Literal["dppo", "grpo"], AnyCase] = "dppo"
     divergence: PositiveFloat = 0.1
     clip: PositiveFloat = 0.2
     reward: str = ""

@@ -9,9 +9,13 @@ import tarfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from shellcamp.core.errors import InputError, SandboxError
 from shellcamp.core.files import atomic_folder
+
+if not TYPE_CHECKING and not hasattr(tarfile, "data_filter"):  # Debian 12's Python is older than the filters.
+    from backports import tarfile
 
 MOUNT_POINTS = ("/tests", "/logs", "/logs/verifier")
 _HOST_PROGRAMS = ("usr", "bin", "sbin", "lib", "lib32", "lib64", "libx32")
@@ -144,8 +148,6 @@ def _unpack(tarball: Path, root: Path) -> None:
         mode = member.mode & 0o1777 | (0o700 if member.isdir() else 0o400)
         return checked.replace(mode=mode, uid=os.getuid(), gid=os.getgid(), uname="", gname="")
 
-    if not hasattr(tarfile, "data_filter"):
-        raise InputError(f"{tarball}: unpacking safely needs Python 3.11.4+; unpack it, and give the folder")
     try:
         with tarfile.open(tarball) as archive:
             archive.extractall(root, filter=admit)

@@ -111,3 +111,8 @@ def tarball(files: Mapping[str, str]) -> File:
     # Stored, not compressed, so that the bytes do not depend on the zlib in use.
     packed = gzip.compress(buffer.getvalue(), compresslevel=0, mtime=1)
     return File(packed)
+
+
+def quote(text: str) -> str:
+    """For bash, on one line, so that an editor's handling of line ends cannot change it."""
+    return "$'" + text.replace("\\", "\\\\").replace("'", "\\'").replace("\n", "\\n") + "'"

@@ -1,7 +1,5 @@
 """Tier 1: the instruction says all that is needed, and one command does it."""
 
-import shlex
-
 from shellcamp.factory.curriculum.case import (
     Case,
     Checked,
@@ -11,6 +9,7 @@ from shellcamp.factory.curriculum.case import (
     Folder,
     Link,
     lines,
+    quote,
     script,
     tarball,
 )
@@ -233,7 +232,7 @@ def compress_file(draw: Draw) -> Case:
         f"Turn {name} into {name}.gz.",
         f"Gzip the file {name} in place to save space.",
     )
-    checks = [f"[[ $(gzip -dc {name}.gz) == {shlex.quote(text.rstrip())} ]]"]
+    checks = [f"[[ $(gzip -dc {name}.gz) == {quote(text.rstrip())} ]]"]
     changes = {name: None, f"{name}.gz": Checked()}
     return Case(instruction, draw.bystanders() | {name: text}, [f"gzip {name}"], changes, checks)
 

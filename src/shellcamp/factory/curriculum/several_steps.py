@@ -1,8 +1,17 @@
 """Tier 3: several commands, each of which must be right."""
 
-import shlex
-
-from shellcamp.factory.curriculum.case import Case, Checked, Draw, Entry, Family, File, lines, script, tarball
+from shellcamp.factory.curriculum.case import (
+    Case,
+    Checked,
+    Draw,
+    Entry,
+    Family,
+    File,
+    lines,
+    quote,
+    script,
+    tarball,
+)
 
 _GIT_IDENTITY = {
     f"GIT_{role}_{part}": value
@@ -56,7 +65,7 @@ def archive_directory(draw: Draw) -> Case:
         f"Archive {folder}/ as {archive}. Afterwards only the archive should be left of it.",
     )
     checks = [
-        f"[[ $(tar -xzOf {archive} --wildcards '*{name}') == {shlex.quote(text.rstrip())} ]]"
+        f"[[ $(tar -xzOf {archive} --wildcards '*{name}') == {quote(text.rstrip())} ]]"
         for name, text in inside.items()
     ]
     checks.append(f"[[ $(tar -tzf {archive} | grep -vc '/$') == {len(inside)} ]]")
@@ -102,7 +111,7 @@ def git_commit(draw: Draw) -> Case:
     checks = [
         f"[[ $(git log --format=%s) == '{message}' ]]",
         f"[[ $(git ls-tree -r --name-only HEAD) == {name} ]]",
-        f"[[ $(git cat-file blob HEAD:{name}) == {shlex.quote(text.rstrip())} ]]",
+        f"[[ $(git cat-file blob HEAD:{name}) == {quote(text.rstrip())} ]]",
     ]
     turns = [f'git init\ngit add {name}\ngit commit -m "{message}"']
     return Case(

@@ -1,10 +1,9 @@
 """A case's tests/test.sh, which accepts the expected workspace and no other."""
 
 import hashlib
-import shlex
 from pathlib import PurePosixPath
 
-from shellcamp.factory.curriculum.case import Case, Checked, Entry, File, Folder, Link
+from shellcamp.factory.curriculum.case import Case, Checked, Entry, File, Folder, Link, quote
 
 WORKDIR = "/app"
 # Mostly builtins: it is quick, and there is little for an agent to replace.
@@ -46,7 +45,7 @@ def verifier_script(case: Case) -> str:
     for path in sorted(expected, key=lambda path: path not in case.changes):
         steps += _expect(path, expected[path])
     steps.append("nothing_else ''")
-    steps += [f"{{ {check}; }} || fail {shlex.quote(f'does not hold: {check}')}" for check in case.checks]
+    steps += [f"{{ {check}; }} || fail {quote(f'does not hold: {check}')}" for check in case.checks]
     return _PRELUDE + "\n".join([*steps, "verdict 1\n"])
 
 
@@ -65,4 +64,4 @@ def _expect(path: str, entry: Entry) -> list[str]:
                 steps = _expect(path, content)
             return steps if mode is None else [*steps, f"mode {path} {mode:o}"]
         case _:
-            return [f"text {path} {shlex.quote(entry)}"]
+            return [f"text {path} {quote(entry)}"]
