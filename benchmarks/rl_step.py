@@ -88,7 +88,7 @@ def time_ours(folder: Path, adapter: Path, steps: int) -> dict[str, float]:
         tasks = one_turn_tasks(runner, folder / "tasks")
         source = GroupSource(tasks, recipe.rl, runner, policy.responder, store.rollouts)
         arguments = (recipe.rl, recipe.sampling.temperature, learner, policy.sampler, store)
-        await train_rl(source, *arguments, lambda *_: ends.append(time.perf_counter()))
+        await train_rl(source, *arguments, lambda _, step, *__: step and ends.append(time.perf_counter()))
 
     asyncio.run(train())
     logs = [json.loads(line) for line in (stage / "metrics.jsonl").read_text().splitlines()][1:]

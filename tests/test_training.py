@@ -200,3 +200,10 @@ def test_a_stage_can_change_until_it_has_results_and_a_finished_one_stays(guesse
     assert stored("out/sft") == tried
     with pytest.raises(InputError, match=r"sft\.epochs"):
         run(**{"sft.epochs": 3})
+
+
+def test_smoke_runs_every_stage_briefly(guesser):
+    write_recipe(guesser, sft={"epochs": 50}, rl={"steps": 500})
+    done = cli("run", "recipe.toml", "--smoke", "--json")
+    assert list(json.loads(done.stdout)["stages"]) == ["base", "sft", "rl"]
+    assert [len(metrics(f"runs/recipe-smoke/{stage}")) for stage in ("sft", "rl")] == [3, 2]

@@ -40,7 +40,7 @@ def run(
     sets: Sets = None,
     image: Images = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the recipe and print the plan.")] = False,
-    smoke: Annotated[bool, typer.Option("--smoke", help="Take two steps of each stage.")] = False,
+    smoke: Annotated[bool, typer.Option("--smoke", help="A short SFT and two RL steps.")] = False,
     json: Json = False,
 ) -> None:
     """Train and gate a model. The same command again resumes."""

@@ -74,13 +74,17 @@ def plan(recipe: Recipe) -> dict[str, Any]:
 
 
 def smoke(recipe: Recipe) -> Recipe:
-    """The recipe cut down to two real steps of each training stage."""
+    """The recipe cut down to a short SFT and two RL steps."""
     data = recipe.model_dump()
     data["eval"]["attempts"] = 1
     if recipe.tasks.generate:
         data["tasks"]["generate"] |= {"train": min(recipe.tasks.generate.train, 4), "held_out": 1}
     if recipe.sft:
-        data["sft"] |= {"epochs": 2, "batch": recipe.sft.demonstrations}
+        # Enough to teach the format, without which RL would have no signal to take a step on.
+        data["sft"] |= {
+            "epochs": min(recipe.sft.epochs, 3),
+            "demonstrations": min(recipe.sft.demonstrations, 40),
+        }
     if recipe.rl:
         data["rl"] |= {"steps": 2, "groups": min(recipe.rl.groups, 2)}
     return Recipe.model_validate(data)

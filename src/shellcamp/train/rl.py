@@ -39,6 +39,7 @@ async def train_rl(
     else:
         learner.reset_optimizer()
     await sampler.refresh(saved)
+    progress("rl", min(saved, settings.steps), settings.steps)
     for step in range(saved + 1, settings.steps + 1):
         started = time.monotonic()
         groups = await source.collect(state["next_group"], state["signal_rate"])
