@@ -1,5 +1,6 @@
 """The frozen records that every layer exchanges."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -93,6 +94,15 @@ class Turn(Record):
     tokens: int = 0
     """The reply's length. A chat server reports it without giving ids."""
     truncated: bool = False
+
+
+def path_to(turns: Sequence[Turn], index: int | None) -> list[int]:
+    """The indices of a turn's ancestors and its own, oldest first."""
+    path = []
+    while index is not None:
+        path.append(index)
+        index = turns[index].parent
+    return path[::-1]
 
 
 class Score(Record):

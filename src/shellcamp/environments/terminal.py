@@ -12,7 +12,7 @@ from shellcamp.core.records import Result, Score, Task, Tool
 from shellcamp.core.settings import SandboxSettings
 from shellcamp.core.text import head_and_tail
 from shellcamp.environments.verifier import run_verifier
-from shellcamp.sandbox.images import Image, resolve_image
+from shellcamp.sandbox.images import Image, resolve_image, substitute_for
 from shellcamp.sandbox.native import NativeSandbox
 from shellcamp.sandbox.shell import Shell
 
@@ -56,7 +56,7 @@ class Terminals:
         return self._images[task.image]
 
     def warnings(self, task: Task) -> list[str]:
-        host = self._substitutes.get(task.image, self._substitutes.get("*")) == "host"
+        host = substitute_for(task.image, self._substitutes) == "host"
         unbuilt = host and (task.path / "environment" / "Dockerfile").exists()
         return ["on the host image, nothing in environment/Dockerfile is done or copied"] * unbuilt
 

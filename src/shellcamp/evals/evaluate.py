@@ -12,6 +12,7 @@ from shellcamp.evals.report import Report, report
 from shellcamp.models.chat_api import public_url
 from shellcamp.models.recorder import Responder
 from shellcamp.rollout.runner import Runner, gather
+from shellcamp.sandbox.images import substitute_for
 from shellcamp.store.rollouts import RolloutStore
 from shellcamp.store.runs import Manifest, TaskEntry, begin, flatten, locked
 
@@ -72,8 +73,7 @@ def _label_reasons(tasks: Sequence[Task], recipe: Recipe) -> tuple[str, ...]:
     reasons = ["the tasks are not a whole named benchmark"]
     if any(task.metadata.get("source") == "shellcamp-curriculum" for task in tasks):
         reasons.append("the built-in curriculum is far easier than Terminal-Bench")
-    images = recipe.sandbox.images
     for image in sorted({task.image for task in tasks if not task.refusal}):
-        if substitute := images.get(image, images.get("*")):
+        if substitute := substitute_for(image, recipe.sandbox.images):
             reasons.append(f"image {image} was replaced by {substitute}")
     return tuple(reasons)

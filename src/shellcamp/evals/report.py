@@ -63,12 +63,16 @@ class Results:
     label_reasons: tuple[str, ...]
 
 
+def evaluated_stages(folder: Path) -> list[str]:
+    return [stage for stage in STAGES if (folder / stage / MANIFEST).exists()]
+
+
 def read_results(folder: str | Path) -> Results:
     """Of an evaluation, or of the last stage that a run evaluated."""
     folder = Path(folder)
     manifest = read_manifest(folder)
     if manifest.kind == "run":
-        stages = [stage for stage in STAGES if (folder / "eval" / stage / MANIFEST).exists()]
+        stages = evaluated_stages(folder / "eval")
         if not stages:
             raise InputError(f"{folder}: nothing has been evaluated yet; start the run again to go on")
         return read_results(folder / "eval" / stages[-1])

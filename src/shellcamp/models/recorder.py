@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from shellcamp.core.errors import LimitReached, ModelError
-from shellcamp.core.records import Message, Tool, Turn
+from shellcamp.core.records import Message, Tool, Turn, path_to
 from shellcamp.core.seeds import derive_seed
 from shellcamp.core.settings import AgentSettings, SamplingSettings
 
@@ -53,9 +53,8 @@ class RecordingModel:
         parent = self._parent(messages, tools)
         added = messages if parent is None else messages[len(self._histories[parent][1]) :]
         seed = derive_seed(self._seed, self._calls)
-        turn = await self._ask(
-            self._responder, Request(messages, tools, self._path(parent), added, sampling, seed)
-        )
+        path = tuple(self.turns[index] for index in path_to(self.turns, parent))
+        turn = await self._ask(self._responder, Request(messages, tools, path, added, sampling, seed))
         place: dict[str, object]
         if parent is None or turn.messages:
             place = {"parent": None, "messages": messages, "tools": tools}
@@ -103,10 +102,3 @@ class RecordingModel:
             if offered == tools and messages[: len(history)] == history
         ]
         return max(matches)[1] if matches else None
-
-    def _path(self, index: int | None) -> tuple[Turn, ...]:
-        path = []
-        while index is not None:
-            path.append(self.turns[index])
-            index = self.turns[index].parent
-        return tuple(reversed(path))

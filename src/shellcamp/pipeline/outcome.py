@@ -5,9 +5,8 @@ from pathlib import Path
 
 from shellcamp.core.records import Record, Verdict
 from shellcamp.evals.gate import compare
-from shellcamp.evals.report import STAGES, Report, report
+from shellcamp.evals.report import Report, evaluated_stages, report
 from shellcamp.store.checkpoints import StageStore
-from shellcamp.store.runs import MANIFEST
 
 
 class Outcome(Record):
@@ -23,7 +22,7 @@ class Outcome(Record):
 
 def read_outcome(folder: Path) -> Outcome:
     stages, unseen = (
-        {stage: report(parent / stage) for stage in STAGES if (parent / stage / MANIFEST).exists()}
+        {stage: report(parent / stage) for stage in evaluated_stages(parent)}
         for parent in (folder / "eval", folder / "unseen")
     )
     return Outcome(

@@ -48,10 +48,14 @@ def cache_folder() -> Path:
     return Path(os.environ.get("SHELLCAMP_CACHE") or base / "shellcamp").resolve()
 
 
+def substitute_for(name: str, substitutes: Mapping[str, str]) -> str | None:
+    return substitutes.get(name, substitutes.get("*"))
+
+
 def resolve_image(name: str, substitutes: Mapping[str, str]) -> Image:
-    reference = substitutes.get(name, substitutes.get("*", name))
+    reference = substitute_for(name, substitutes)
     # A name alone never reaches the host's files: only the user's mapping does.
-    if name not in substitutes and "*" not in substitutes:
+    if reference is None:
         raise InputError(
             f"image {name!r}: pulling is not supported yet; "
             f"pass --image {name}=REF, where REF is `host`, or a root file system as a folder or tarball"

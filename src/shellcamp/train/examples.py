@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from shellcamp.core.records import Example, Rollout
+from shellcamp.core.records import Example, Rollout, path_to
 
 
 def to_examples(rollout: Rollout, weight: float) -> list[Example]:
@@ -12,13 +12,11 @@ def to_examples(rollout: Rollout, weight: float) -> list[Example]:
     trained: set[int] = set()
     examples = []
     for leaf in (index for index in range(len(turns)) if index not in parents):
-        path = [leaf]
-        while (parent := turns[path[-1]].parent) is not None:
-            path.append(parent)
+        path = path_to(turns, leaf)
         ids: list[int] = []
         weights: list[float] = []
         logprobs: list[float] = []
-        for index in reversed(path):
+        for index in path:
             turn = turns[index]
             context, written = [0.0] * len(turn.prompt_ids), len(turn.sampled_ids)
             ids += turn.prompt_ids + turn.sampled_ids
