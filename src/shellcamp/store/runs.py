@@ -1,6 +1,7 @@
 """A run directory: who may write to it, and with which settings."""
 
 import fcntl
+import hashlib
 import os
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -12,7 +13,8 @@ from typing import Any, Literal
 from pydantic import ValidationError
 
 from shellcamp.core.errors import InputError
-from shellcamp.core.records import Record
+from shellcamp.core.records import Record, Task
+from shellcamp.core.settings import Recipe
 from shellcamp.store.documents import Corrupt, read_document, write_document
 
 MANIFEST = "run.json"
@@ -40,6 +42,20 @@ class TaskEntry(Record):
     family: str
     digest: str
     metadata: dict[str, Any] = {}
+    images: tuple[str, ...] = ()
+    instruction_digest: str = ""
+    """Finds a task again that was renamed or repackaged."""
+
+
+def task_entry(task: Task) -> TaskEntry:
+    words = " ".join(task.instruction.lower().split()).encode(errors="replace")
+    return TaskEntry(
+        family=task.family,
+        digest=task.digest,
+        metadata=task.metadata,
+        images=(task.image,),
+        instruction_digest=hashlib.sha256(words).hexdigest()[:16] if words else "",
+    )
 
 
 class Change(Record):
@@ -53,6 +69,7 @@ class Manifest(Record):
     kind: Literal["eval", "run"]
     settings: dict[str, Any]
     tasks: dict[str, TaskEntry] = {}
+    benchmark: str | None = None
     label_reasons: tuple[str, ...] = ()
     changes: tuple[Change, ...] = ()
     version: str = version("shellcamp")
@@ -111,11 +128,13 @@ def begin(
             raise InputError(f"{folder}: was written by `{old.kind}`; pick another --out")
         now = datetime.now(UTC).isoformat(timespec="seconds")
         changes += old.changes
+        # A setting that is newer than the folder had its default.
+        defaults = flatten(Recipe().model_dump(mode="json"))
         for key in sorted(old.settings.keys() | manifest.settings.keys()):
-            before, after = old.settings.get(key), manifest.settings.get(key)
+            before, after = old.settings.get(key, defaults.get(key)), manifest.settings.get(key)
             if before == after:
                 continue
-            if not key.startswith(unused) and _mixes_results(key, old):
+            if not key.startswith(unused) and _mixes_results(key, old, settled):
                 raise InputError(
                     f"{folder}: {key} was {before!r} and is now {after!r}, which would mix results; "
                     "set it back, or pick another --out"
@@ -136,9 +155,17 @@ def begin(
     write_document(folder / MANIFEST, manifest.model_copy(update={"changes": tuple(changes)}).model_dump())
 
 
-def _mixes_results(key: str, old: Manifest) -> bool:
+def _mixes_results(key: str, old: Manifest, settled: Collection[str]) -> bool:
     if key == "model.name":
         return "model.weights" not in old.settings  # A folder is known by its weights, and may move.
     if key.startswith("sandbox.images."):
-        return key in old.settings or "sandbox.images.*" in old.settings  # Else its tasks could not run.
+        # A new substitute is harmless unless a result was got on the image that it replaces.
+        used = {
+            f"sandbox.images.{image}"
+            for name in old.tasks.keys() & settled
+            for image in old.tasks[name].images
+        }
+        own = used - old.settings.keys()
+        replaces = key in own or (key == "sandbox.images.*" and bool(own))
+        return replaces or key in old.settings or "sandbox.images.*" in old.settings
     return key not in FREE_SETTINGS

@@ -7,22 +7,30 @@ from pathlib import Path
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.records import Task
+from shellcamp.tasks.benchmarks import NAME, find_benchmark
+from shellcamp.tasks.checkouts import load_benchmark
 from shellcamp.tasks.harbor import read_task
 
 
 def load_tasks(source: str | Path) -> list[Task]:
-    """One task, or all below a folder. A broken task is kept, with the reason as its `refusal`."""
+    """One task, all below a folder, or a benchmark. A broken task is kept, with its `refusal`."""
     root = Path(source).expanduser()
     if root.name == "task.toml" and root.is_file():
         root = root.parent
+    manifest = root.is_file() and root.suffix.lower() == ".toml" and NAME.fullmatch(root.stem)
+    if manifest or (NAME.fullmatch(str(root)) and not root.exists()):
+        return load_benchmark(find_benchmark(root), _read_below)
     if root.is_file():
         raise InputError(f"{root}: question files are not supported yet; give a folder of Harbor tasks")
     if not root.is_dir():
-        named = "benchmarks by name are not supported yet" if "@" in root.name else "no such folder"
-        raise InputError(f"{root}: {named}; give a folder of Harbor tasks")
-    found = {folder: _read_or_refuse(folder) for folder in _task_folders(root)}
-    if not found:
+        raise InputError(f"{root}: no such folder; give a folder of Harbor tasks, or a name@version")
+    if not (tasks := _read_below(root)):
         raise InputError(f"{root}: no task.toml here or below; make tasks with `shellcamp tasks generate`")
+    return tasks
+
+
+def _read_below(root: Path) -> list[Task]:
+    found = {folder: _read_or_refuse(folder) for folder in _task_folders(root)}
     # Results are stored by name, so tasks that share one are told apart by their paths.
     uses = Counter(task.name for task in found.values())
     return [

@@ -1,0 +1,86 @@
+"""Benchmarks by name: the manifests that say where their tasks are."""
+
+import os
+import re
+from pathlib import Path, PurePosixPath
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from shellcamp.core.errors import InputError, suggest
+from shellcamp.core.files import read_toml
+
+SHIPPED = Path(__file__).with_name("manifests")
+FOLDERS_VARIABLE = "SHELLCAMP_BENCHMARKS"
+NAME = re.compile(r"[a-z0-9][\w.-]*@[\w.-]+", re.I | re.A)
+_FIXES = {
+    "url": "give the git repository's URL or folder",
+    "revision": "give a full commit id, since a branch or a tag can move",
+    "path": "give a folder inside the repository, such as 'tasks'",
+    "tasks": "give the number of tasks",
+}
+
+
+class Benchmark(BaseModel):
+    model_config = ConfigDict(frozen=True, strict=True, str_strip_whitespace=True)
+    name: str
+    manifest: Path
+    url: Annotated[str, Field(pattern=r"^[^-\x00-\x1f][^\x00-\x1f]*$")]
+    revision: Annotated[str, Field(pattern=r"^([0-9a-fA-F]{40}|[0-9a-fA-F]{64})$")]
+    path: Annotated[str, Field(pattern=r"^[^\x00-\x1f]*$")] = "."
+    tasks: Annotated[int, Field(gt=0)]
+
+    @property
+    def content(self) -> tuple[str, str, int]:
+        """What makes it this benchmark. The URL is not part of that, so a mirror may serve it."""
+        return self.revision, self.path, self.tasks
+
+
+def find_benchmark(source: str | Path) -> Benchmark:
+    """By its `name@version`, or by the path of its manifest."""
+    shipped = _manifests(SHIPPED)
+    if (file := Path(source)).is_file():
+        benchmark = _read(file)
+    else:
+        known = dict(shipped)
+        for folder in filter(None, reversed(os.environ.get(FOLDERS_VARIABLE, "").split(os.pathsep))):
+            if not Path(folder).expanduser().is_dir():
+                raise InputError(f"{FOLDERS_VARIABLE}: no folder {folder}; name the folder of your manifests")
+            known |= _manifests(Path(folder).expanduser())
+        if (name := str(source).lower()) not in known:
+            raise InputError(
+                f"{source}: no such folder, and no manifest of that name ships or is in "
+                f"${FOLDERS_VARIABLE}; {suggest(name, known)}"
+            )
+        benchmark = _read(known[name])
+    if benchmark.name in shipped and benchmark.content != _read(shipped[benchmark.name]).content:
+        raise InputError(
+            f"{benchmark.manifest}: differs in more than its url from the {benchmark.name} that ships; "
+            "give the file another name or version"
+        )
+    return benchmark
+
+
+def _manifests(folder: Path) -> dict[str, Path]:
+    files = (path for path in sorted(folder.iterdir()) if path.suffix.lower() == ".toml")
+    return {path.stem.lower(): path for path in files if NAME.fullmatch(path.stem)}
+
+
+def _read(file: Path) -> Benchmark:
+    table = {key.lower(): value for key, value in read_toml(file).items()}
+    for key in sorted(table.keys() - _FIXES.keys()):
+        raise InputError(f"{file}: unknown key {key!r}; {suggest(key, _FIXES)}")
+    try:
+        benchmark = Benchmark(name=file.stem.lower(), manifest=file, **table)
+    except ValidationError as error:
+        key = str(error.errors()[0]["loc"][0])
+        what = f"{key} = {table[key]!r}" if key in table else f"{key} is missing"
+        raise InputError(f"{file}: {what}; {_FIXES[key]}") from error
+    path, url = PurePosixPath(benchmark.path), benchmark.url
+    if path.is_absolute() or ".." in path.parts:
+        raise InputError(f"{file}: path = {benchmark.path!r}; {_FIXES['path']}")
+    if not re.match(r"[^/]*:", url):  # As git tells a folder from a URL.
+        url = str(file.resolve().parent / os.path.expanduser(url))
+    return benchmark.model_copy(
+        update={"url": url, "path": str(path), "revision": benchmark.revision.lower()}
+    )
