@@ -62,6 +62,10 @@ def test_generate_eval_report_compare():
         (("run", "quickstart", "--set", "rl.group_size=1"), "rl.group_size = 1"),
         (("run", "quickstart", "--set", "sampling.top_p=0.9"), "top_p"),
         (("report", "t"), "holds no run.json"),
+        (("compare", "nowhere", "t"), "nowhere: no such folder"),
+        (("export", "t", "--format", "atf", "--out", "x"), "did you mean 'atif'"),
+        (("export", "t", "--format", "atif", "--out", "x"), "holds no run.json"),
+        (("eval", "terminal-bnch@2.0", *ORACLE), "did you mean 'terminal-bench@2.0'"),
         (("tasks", "generate", "x", "--family", "copy-fil"), "did you mean 'copy-file'"),
     ],
 )
@@ -177,6 +181,17 @@ def test_a_missing_image_can_be_supplied_later():
     write_task("set/b", config={"environment": {"docker_image": "other"}})
     assert evaluate("set", sandbox__images={"base:1": "host"}).errors == 1
     assert evaluate("set", sandbox__images={"base:1": "host", "other": "host"}).passed == 2
+
+
+def test_a_folder_from_before_a_setting_existed_resumes():
+    evaluate(write_task("t"))
+    manifest = json.loads(Path("out/run.json").read_text())
+    del manifest["settings"]["agent.max_turns"], manifest["benchmark"]
+    manifest["tasks"]["t"] = {key: manifest["tasks"]["t"][key] for key in ("family", "digest", "metadata")}
+    Path("out/run.json").write_text(json.dumps(manifest))
+    with pytest.raises(InputError, match=r"agent\.max_turns"):
+        evaluate("t", agent__max_turns=3)
+    assert evaluate("t").passed == 1 and not read_manifest(Path("out")).changes
 
 
 def test_choices_take_any_letter_case():

@@ -1,19 +1,23 @@
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
 import pytest
-from scipy.stats import binomtest
+from scipy.stats import binom, binomtest
 
 from shellcamp import InputError, Rollout, compare, report
 from shellcamp.core.records import Key
-from shellcamp.evals.statistics import mean_interval, paired_interval
+from shellcamp.evals.statistics import mean_interval, paired_interval, pass_at_k
 from shellcamp.store.rollouts import RolloutStore
 from shellcamp.store.runs import Manifest, TaskEntry, begin
 
 
-def results(name, rewards, digest="d", first=0):
+def results(name, rewards, digest="d", first=0, metadata=lambda n: {}):
     """`rewards` has a list of attempts for each task."""
-    tasks = {f"t{first + n}": TaskEntry(family="f", digest=digest) for n in range(len(rewards))}
+    tasks = {
+        f"t{first + n}": TaskEntry(family="f", digest=digest, metadata=metadata(n))
+        for n in range(len(rewards))
+    }
     settings = {"eval.attempts": max(map(len, rewards))}
     Path(name).mkdir()
     begin(
@@ -23,7 +27,7 @@ def results(name, rewards, digest="d", first=0):
     )
     for task, attempts in zip(tasks, rewards, strict=True):
         for attempt, reward in enumerate(attempts):
-            rollout = Rollout(key=Key(task=task, attempt=attempt), stop="x", reward=reward)
+            rollout = Rollout(key=Key(task=task, attempt=attempt), stop="x" if reward else "y", reward=reward)
             RolloutStore(Path(name, "rollouts")).put(rollout)
     return name
 
@@ -102,3 +106,49 @@ def test_only_shared_tasks_are_compared():
 def test_unlike_evaluations_are_not_compared(other, reason):
     with pytest.raises(InputError, match=reason):
         compare(results("a", [[1]]), results("b", [[1]], **other))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_pass_at_k_is_the_share_of_subsets_with_a_pass_and_has_no_bias(seed):
+    rng = np.random.default_rng(seed)
+    attempts, rate = int(rng.integers(1, 10)), rng.random()
+    k, outcomes = int(rng.integers(1, attempts + 1)), rng.random(attempts) < rate
+    share = np.mean([any(subset) for subset in combinations(outcomes, k)])
+    assert pass_at_k(attempts, int(outcomes.sum()), k) == pytest.approx(share)
+    expected = sum(binom.pmf(c, attempts, rate) * pass_at_k(attempts, c, k) for c in range(attempts + 1))
+    assert expected == pytest.approx(1 - (1 - rate) ** k)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_reports_figures_agree_with_each_other(seed):
+    rng = np.random.default_rng(seed)
+    rewards = rng.choice([0, 1, None], (rng.integers(1, 12), 4), p=[0.5, 0.4, 0.1]).tolist()
+    summary = report(results("a", rewards, metadata=lambda n: {"category": n % 3}))
+    assert summary.pass_at_k[1] == pytest.approx(summary.mean)
+    strict = summary.pass_at_k_errors_as_zero
+    assert strict[1] == pytest.approx(summary.mean_errors_as_zero)
+    assert strict[4] == pytest.approx(np.mean([1 in attempts for attempts in rewards]))
+    assert all(list(rates.values()) == sorted(rates.values()) for rates in (strict, summary.pass_at_k))
+    for groups in (summary.breakdown["category"], summary.breakdown["stop"]):
+        for count in ("attempts", "passed", "errors"):
+            assert sum(getattr(group, count) for group in groups.values()) == getattr(summary, count)
+
+
+def test_pass_at_k_with_errors_and_partial_credit():
+    summary = report(results("a", [[1, None, 0], [0.9, 0.9, 0.9], [None] * 3]))
+    assert summary.pass_at_k == {1: 0.25, 2: 0.5}
+    assert summary.pass_at_k_errors_as_zero == pytest.approx({1: 1 / 9, 2: 2 / 9, 3: 1 / 3})
+
+
+def test_the_breakdown_has_the_metadata_that_groups_tasks():
+    def metadata(n):
+        tags = ["all", "all", *["odd"] * (n % 2)]
+        return {"family": f"f{n}", "id": n, "tags": tags, "stop": True, "table": {"a": 1}, "essay": "x" * 999}
+
+    breakdown = report(results("a", [[n % 2] for n in range(20)], metadata=metadata)).breakdown
+    assert list(breakdown) == ["family", "metadata.stop", "tags", "stop"]
+    assert {tag: (each.attempts, each.mean) for tag, each in breakdown["tags"].items()} == {
+        "all": (20, 0.5),
+        "odd": (10, 1),
+    }
+    assert {stop: each.mean for stop, each in breakdown["stop"].items()} == {"x": 1, "y": 0}

@@ -8,18 +8,14 @@ from typing import Annotated
 
 import typer
 
-from shellcamp.cli import printing, tasks
+from shellcamp.cli import printing, results, tasks
 from shellcamp.cli.options import Images, Json, Sets, overrides
 from shellcamp.cli.progress import show_progress
 from shellcamp.core.errors import InputError, ShellcampError
-from shellcamp.evals import gate
-from shellcamp.evals import report as reports
 from shellcamp.pipeline import doctor as checks
 from shellcamp.pipeline import run as runs
 from shellcamp.pipeline.evaluation import evaluate
-from shellcamp.pipeline.outcome import read_outcome
 from shellcamp.pipeline.recipe import load_recipe
-from shellcamp.store.runs import read_manifest
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(tasks.app, name="tasks")
@@ -57,7 +53,7 @@ def run(
 
 @app.command("eval")
 def eval_command(
-    tasks: Annotated[str, typer.Argument(help="A task, or a folder of them at any depth.")],
+    tasks: Annotated[str, typer.Argument(help="A task, a folder of them, or a benchmark as name@version.")],
     agent: Annotated[str | None, typer.Option(help="bash, oracle, nop or module:attribute.")] = None,
     model: Annotated[
         str | None, typer.Option(help="A hub name, a checkpoint, or the server's model.")
@@ -90,25 +86,8 @@ def eval_command(
         raise ShellcampError(f"no rollout could be scored: {result.fault}")
 
 
-@app.command()
-def report(
-    run: Annotated[Path, typer.Argument(help="A folder that eval or run wrote.")], json: Json = False
-) -> None:
-    """Report on an evaluation, or on a run's last stage."""
-    result = reports.report(run)
-    if json:
-        printing.print_json(result)
-        return
-    printing.print_report(result, families=True)
-    if read_manifest(run).kind == "run":
-        printing.say("")
-        printing.print_outcome(read_outcome(run))
-
-
-@app.command()
-def compare(before: Path, after: Path, json: Json = False) -> None:
-    """Gate AFTER against BEFORE, paired by task."""
-    (printing.print_json if json else printing.print_verdict)(gate.compare(before, after))
+for command in (results.report, results.compare, results.export):
+    app.command()(command)
 
 
 @app.command()

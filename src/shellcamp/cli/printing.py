@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from pydantic_core import to_jsonable_python
@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 from shellcamp.core.records import Verdict
+from shellcamp.evals.facets import CURRICULUM_KEYS
 from shellcamp.evals.report import Report, Summary
 from shellcamp.pipeline.outcome import Outcome
 
@@ -50,6 +51,7 @@ def _interval(bounds: tuple[float, float] | None, sign: str = "") -> str:
     return "-" if bounds is None else f"[{_number(bounds[0], sign)}, {_number(bounds[1], sign)}]"
 
 
+_MAX_LINES = 8
 _SCORE_HEADERS = ("mean", "95% interval", "passed", "errors")
 
 
@@ -63,24 +65,77 @@ def _score(summary: Summary) -> tuple[object, ...]:
 
 
 def _print_label(result: Report | Verdict) -> None:
-    say(f"Label: {result.label} ({'; '.join(result.label_reasons)})")
+    say(f"Label: {result.label}" + (f" ({'; '.join(result.label_reasons)})" if result.label_reasons else ""))
 
 
-def print_report(report: Report, *, families: bool = False) -> None:
-    rows = [("all", report.tasks, *_score(report))]
-    for facet, groups in report.breakdown.items():
-        if len(groups) > 1 and (families or facet != "family"):
-            rows += [(f"{facet} {value}", each.tasks, *_score(each)) for value, each in groups.items()]
-    print_table(("", "tasks", *_SCORE_HEADERS), rows)
+def print_report(report: Report, *, full: bool = False) -> None:
+    if report.jobs:
+        _print_jobs(report)
+        return
+    if report.benchmark:
+        say(
+            f"{report.benchmark}: {_number(report.headline)} {_interval(report.ci95_errors_as_zero)} with "
+            f"errors as zero, {report.passed} of {report.attempts} passed; "
+            f"{_number(report.mean)} without errors"
+        )
+    print_table(
+        ("", "tasks", *_SCORE_HEADERS), [("all", report.tasks, *_score(report)), *_groups(report, full)]
+    )
     say("Stops: " + ", ".join(f"{stop} {count}" for stop, count in report.stops.items()))
+    rates = {"errors as failures": report.pass_at_k_errors_as_zero, "errors left out": report.pass_at_k}
+    for how, by_k in rates.items() if report.errors else [("", report.pass_at_k)]:
+        if len(by_k) > 1:
+            say(", ".join(f"pass@{k} {_number(rate)}" for k, rate in by_k.items()) + (how and f" ({how})"))
     if report.errors:
         say(f"Errors are left out of the mean. Counted as zero, it is {_number(report.mean_errors_as_zero)}.")
-        errors = Counter(row.error for row in report.rollouts if row.error)
-        example = {row.error: row.task for row in report.rollouts}
-        for error, count in errors.most_common(5):
-            say(f"  {count} x, as in {example[error]}: {error[:300]}")
+        _print_errors(report)
     _print_label(report)
     say(f"Results: {report.path}")
+
+
+def _groups(report: Report, full: bool) -> Iterator[tuple[object, ...]]:
+    for key, groups in report.breakdown.items():
+        brief = key in ("tier", "turns", "stop") or (key != "family" and len(groups) <= _MAX_LINES)
+        if len(groups) > 1 and (full or brief):
+            room = len(groups) if key in CURRICULUM_KEYS else 2 * _MAX_LINES
+            largest = sorted(groups, key=lambda value: -groups[value].tasks)[:room]
+            for value in sorted(largest):
+                yield f"{key} {value[:60]}", groups[value].tasks, *_score(groups[value])
+            if len(groups) > room:
+                yield (f"{key}: {len(groups) - room} smaller groups are in --json",)
+
+
+def _print_errors(report: Report) -> None:
+    for kind, count in report.error_kinds.items():
+        say(f"No verdict, {kind}: {count}")
+        places = defaultdict(list)
+        for row in report.rollouts:
+            if row.reward is None and (row.error_kind or "unknown") == kind:
+                places[row.error or ""].append(row.trial.name if row.trial else row.task)
+        for error in sorted(places, key=lambda error: -len(places[error]))[:_MAX_LINES]:
+            text = error.removeprefix(f"{kind}: ")[:300]
+            say(f"  {len(places[error])} x, as in {places[error][0]}: {text}")
+        if len(places) > _MAX_LINES:
+            say(f"  {len(places) - _MAX_LINES} more are in --json")
+
+
+def _print_jobs(report: Report) -> None:
+    rows = [
+        (
+            name,
+            f"{job.passed}/{job.attempts}",
+            _number(job.mean_errors_as_zero),
+            _interval(job.ci95_errors_as_zero),
+            _number(job.mean),
+            ", ".join(f"{count} {kind}" for kind, count in job.error_kinds.items()) or "none",
+        )
+        for name, job in report.jobs.items()
+    ]
+    print_table(("job", "passed", "errors as zero", "95% interval", "without errors", "no verdict"), rows)
+    if report.unfinished:
+        say(f"{report.unfinished} trials have not run yet")
+    _print_label(report)
+    say(f"Results: {report.path}; give one job's folder for its full report")
 
 
 def print_verdict(verdict: Verdict) -> None:

@@ -8,13 +8,14 @@ from typing import Any
 from shellcamp.core.protocols import Progress
 from shellcamp.core.records import Key, Task
 from shellcamp.core.settings import Recipe
+from shellcamp.evals.label import label_reasons, training_tasks
 from shellcamp.evals.report import Report, report
 from shellcamp.models.chat_api import public_url
 from shellcamp.models.recorder import Responder
 from shellcamp.rollout.runner import Runner, gather
-from shellcamp.sandbox.images import substitute_for
 from shellcamp.store.rollouts import RolloutStore
-from shellcamp.store.runs import Manifest, TaskEntry, begin, flatten, locked
+from shellcamp.store.runs import Manifest, TaskEntry, begin, flatten, locked, task_entry
+from shellcamp.tasks.checkouts import checkout_of
 
 EVAL_SECTIONS = {"seed", "model", "sampling", "agent", "sandbox", "rollout", "eval"}
 
@@ -25,9 +26,7 @@ def stored_settings(recipe: Recipe, sections: set[str] | None = None) -> dict[st
 
 
 def task_entries(tasks: Sequence[Task]) -> dict[str, TaskEntry]:
-    return {
-        task.name: TaskEntry(family=task.family, digest=task.digest, metadata=task.metadata) for task in tasks
-    }
+    return {task.name: task_entry(task) for task in tasks}
 
 
 async def evaluate_tasks(
@@ -41,11 +40,14 @@ async def evaluate_tasks(
 ) -> Report:
     """`model` is entered only if there is work left. `identity` says which weights it has."""
     recipe, store = runner.recipe, RolloutStore(folder / "rollouts")
+    checkout = checkout_of(tasks)
+    trained = training_tasks(identity.get("model.name", ""), recipe) if checkout else []
     manifest = Manifest(
         kind="eval",
         settings=stored_settings(recipe, EVAL_SECTIONS) | dict(identity),
         tasks=task_entries(tasks),
-        label_reasons=_label_reasons(tasks, recipe),
+        benchmark=checkout.name if checkout else None,
+        label_reasons=label_reasons(tasks, recipe, checkout, trained),
     )
     with locked(folder):
         scored = {rollout.key for rollout in store if rollout.reward is not None}
@@ -67,13 +69,3 @@ async def evaluate_tasks(
             async with model as responder:
                 await gather(run(task, key, responder) for task, key in left)
         return report(folder)
-
-
-def _label_reasons(tasks: Sequence[Task], recipe: Recipe) -> tuple[str, ...]:
-    reasons = ["the tasks are not a whole named benchmark"]
-    if any(task.metadata.get("source") == "shellcamp-curriculum" for task in tasks):
-        reasons.append("the built-in curriculum is far easier than Terminal-Bench")
-    for image in sorted({task.image for task in tasks if not task.refusal}):
-        if substitute := substitute_for(image, recipe.sandbox.images):
-            reasons.append(f"image {image} was replaced by {substitute}")
-    return tuple(reasons)

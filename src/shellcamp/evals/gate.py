@@ -1,12 +1,15 @@
 """Is one evaluation better than another? Paired by task."""
 
+from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
 from statistics import fmean
 from typing import Literal
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.records import Verdict
-from shellcamp.evals.report import Results, label_for, read_results, task_means
+from shellcamp.evals.report import label_for, task_means
+from shellcamp.evals.results import Results, read_results
 from shellcamp.evals.statistics import paired_interval
 
 MAX_UNPAIRED_SHARE = 0.1
@@ -15,11 +18,12 @@ MAX_UNPAIRED_SHARE = 0.1
 
 def compare(before: str | Path, after: str | Path) -> Verdict:
     sides = read_results(before), read_results(after)
-    _check_comparable(*sides)
-    old, new = (task_means(side.rows) for side in sides)
+    pairs = _pair_tasks(*sides)
+    old = task_means(sides[0].rows)
+    new = {pairs.get(task, task): mean for task, mean in task_means(sides[1].rows).items()}
     paired, scored = sorted(old.keys() & new.keys()), old.keys() | new.keys()
     first, second = [old[task] for task in paired], [new[task] for task in paired]
-    total = len(sides[0].manifest.tasks.keys() | sides[1].manifest.tasks.keys())
+    total = len(sides[0].tasks) + len(sides[1].tasks) - len(pairs)
     interval = paired_interval(first, second) if paired else None
     verdict: Literal["pass", "fail", "inconclusive"] = "inconclusive"
     if interval is None or len(scored) - len(paired) > MAX_UNPAIRED_SHARE * len(scored):
@@ -31,6 +35,8 @@ def compare(before: str | Path, after: str | Path) -> Verdict:
     else:
         explanation = "the interval includes zero"
     reasons = tuple(dict.fromkeys(sides[0].label_reasons + sides[1].label_reasons))
+    if sides[0].harbor != sides[1].harbor:
+        reasons += ("tasks were paired by name, and may differ in version",)
     errors = [sum(row.reward is None for row in side.rows) for side in sides]
     return Verdict(
         verdict=verdict,
@@ -50,14 +56,36 @@ def compare(before: str | Path, after: str | Path) -> Verdict:
     )
 
 
-def _check_comparable(before: Results, after: Results) -> None:
-    old, new = before.manifest.tasks, after.manifest.tasks
-    shared = old.keys() & new.keys()
+def _pair_tasks(before: Results, after: Results) -> dict[str, str]:
+    """A task's name in `after` -> its name in `before`."""
+    for side in (before, after):
+        if side.jobs:
+            raise InputError(
+                f"{side.folder}: holds the results of several jobs or agents ({', '.join(side.jobs)}); "
+                "give the folder of one job with one agent"
+            )
+    old, new = before.tasks, after.tasks
+    pairs = {name: name for name in old.keys() & new.keys()}
+    if before.harbor or after.harbor:
+        first, second = _by_bare_name(old), _by_bare_name(new)
+        # One side may leave out the organisation. Two organisations mean two tasks.
+        pairs |= {
+            second[bare]: first[bare]
+            for bare in first.keys() & second.keys()
+            if bare in (first[bare], second[bare])
+        }
     where = f"{before.folder} and {after.folder}"
-    if not shared:
+    if not pairs:
         raise InputError(f"{where} have no task in common; evaluate both on the same tasks")
-    for name in sorted(shared):
-        if old[name].digest != new[name].digest and old[name].digest and new[name].digest:
+    for name, twin in sorted(pairs.items()):
+        digests = {new[name].digest, old[twin].digest} - {""}
+        if len(digests) > 1 and before.harbor == after.harbor:  # Harbor's checksums are not our digests.
             raise InputError(
                 f"{where} ran different versions of task {name!r}; evaluate both on the same one"
             )
+    return pairs
+
+
+def _by_bare_name(names: Collection[str]) -> dict[str, str]:
+    uses = Counter(name.rpartition("/")[2] for name in names)
+    return {bare: name for name in names if uses[bare := name.rpartition("/")[2]] == 1}

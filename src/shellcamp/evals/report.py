@@ -1,29 +1,14 @@
-"""What an evaluation's folder says."""
+"""The figures of an evaluation."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-from shellcamp.core.errors import InputError
 from shellcamp.core.records import Record
-from shellcamp.evals.statistics import mean_interval
-from shellcamp.store.rollouts import RolloutStore
-from shellcamp.store.runs import MANIFEST, Manifest, read_manifest
-
-STAGES = ("base", "sft", "rl")
-
-
-class Row(Record):
-    task: str
-    attempt: int
-    reward: float | None
-    stop: str
-    error: str | None
-    error_kind: str | None
-    turns: int
-    retries: int
+from shellcamp.evals.facets import facets
+from shellcamp.evals.results import Results, Row, read_results
+from shellcamp.evals.statistics import mean_interval, pass_at_k
 
 
 class Summary(Record):
@@ -35,16 +20,25 @@ class Summary(Record):
     mean: float | None
     mean_errors_as_zero: float | None
     ci95: tuple[float, float] | None
+    ci95_errors_as_zero: tuple[float, float] | None
 
 
 class Report(Summary):
     path: Path
+    benchmark: str | None
+    headline: float | None
+    """For a named benchmark it counts errors as zero, as leaderboards do. Otherwise it is `mean`."""
     label: str
     label_reasons: tuple[str, ...]
     unfinished: int
     """Rollouts that an interrupted evaluation has yet to run."""
+    pass_at_k: dict[int, float]
+    pass_at_k_errors_as_zero: dict[int, float]
     stops: dict[str, int]
+    error_kinds: dict[str, int]
     breakdown: dict[str, dict[str, Summary]]
+    jobs: dict[str, "Report"]
+    """The parts, where the figures pool several Harbor jobs or agents."""
     rollouts: tuple[Row, ...]
 
     @property
@@ -54,51 +48,16 @@ class Report(Summary):
         return None if self.scored else next(faults, None)
 
 
-@dataclass(frozen=True)
-class Results:
-    folder: Path
-    manifest: Manifest
-    rows: Sequence[Row]
-    unfinished: int
-    label_reasons: tuple[str, ...]
-
-
-def evaluated_stages(folder: Path) -> list[str]:
-    return [stage for stage in STAGES if (folder / stage / MANIFEST).exists()]
-
-
-def read_results(folder: str | Path) -> Results:
-    """Of an evaluation, or of the last stage that a run evaluated."""
-    folder = Path(folder)
-    manifest = read_manifest(folder)
-    if manifest.kind == "run":
-        stages = evaluated_stages(folder / "eval")
-        if not stages:
-            raise InputError(f"{folder}: nothing has been evaluated yet; start the run again to go on")
-        return read_results(folder / "eval" / stages[-1])
-    attempts = manifest.settings["eval.attempts"]
-    rows: list[Row] = []
-    warnings: set[str] = set()
-    for each in RolloutStore(folder / "rollouts"):
-        if each.key.task in manifest.tasks and each.key.attempt < attempts:
-            outcome = each.model_dump(include={"reward", "stop", "error", "error_kind"})
-            outcome |= {"turns": len(each.turns), "retries": len(each.earlier_errors)}
-            rows.append(Row(task=each.key.task, attempt=each.key.attempt, **outcome))
-            warnings.update(each.warnings)
-    rows.sort(key=lambda row: (row.task, row.attempt))
-    unfinished = len(manifest.tasks) * attempts - len(rows)
-    reasons = [*manifest.label_reasons, *sorted(warnings)]
-    if unfinished:
-        reasons.append(f"{unfinished} rollouts have not run yet")
-    return Results(folder, manifest, rows, unfinished, tuple(reasons))
-
-
-def task_means(rows: Sequence[Row], *, errors_as_zero: bool = False) -> dict[str, float]:
+def _rewards(rows: Sequence[Row], errors_as_zero: bool) -> dict[str, list[float]]:
     rewards = defaultdict(list)
     for row in rows:
         if row.reward is not None or errors_as_zero:
             rewards[row.task].append(row.reward or 0.0)
-    return {task: fmean(values) for task, values in rewards.items()}
+    return rewards
+
+
+def task_means(rows: Sequence[Row], *, errors_as_zero: bool = False) -> dict[str, float]:
+    return {task: fmean(values) for task, values in _rewards(rows, errors_as_zero).items()}
 
 
 def summarise(rows: Sequence[Row]) -> Summary:
@@ -113,7 +72,31 @@ def summarise(rows: Sequence[Row]) -> Summary:
         mean=fmean(means.values()) if means else None,
         mean_errors_as_zero=fmean(strict.values()) if strict else None,
         ci95=mean_interval(list(means.values()), len(rewards)),
+        ci95_errors_as_zero=mean_interval(list(strict.values()), len(rows)),
     )
+
+
+def _pass_rates(rows: Sequence[Row], *, errors_as_zero: bool) -> dict[int, float]:
+    """Up to the fewest attempts of any task, so that every k is a mean over the same tasks."""
+    counts = [(len(each), sum(r >= 1 for r in each)) for each in _rewards(rows, errors_as_zero).values()]
+    most = min((attempts for attempts, _ in counts), default=0)
+    shown = [k for k in range(1, most + 1) if k <= 5 or k in (10, most) or k.bit_count() == 1]
+    return {k: fmean(pass_at_k(attempts, passed, k) for attempts, passed in counts) for k in shown}
+
+
+def _breakdown(results: Results) -> dict[str, dict[str, Summary]]:
+    by_task, by_stop = defaultdict(list), defaultdict(list)
+    for row in results.rows:
+        by_task[row.task].append(row)
+        by_stop[row.stop].append(row)
+    breakdown = {
+        "metadata.stop" if key == "stop" else key: {
+            value: summarise([row for name in sorted(names) for row in by_task[name]])
+            for value, names in groups.items()
+        }
+        for key, groups in facets({name: results.tasks[name] for name in by_task}).items()
+    }
+    return breakdown | {"stop": {stop: summarise(by_stop[stop]) for stop in sorted(by_stop)}}
 
 
 def label_for(reasons: Sequence[str]) -> str:
@@ -121,22 +104,26 @@ def label_for(reasons: Sequence[str]) -> str:
 
 
 def report(folder: str | Path) -> Report:
-    results = read_results(folder)
-    breakdown = {}
-    for facet in ("tier", "turns", "family"):
-        groups = defaultdict(list)
-        for row in results.rows:
-            if (value := results.manifest.tasks[row.task].metadata.get(facet)) is not None:
-                groups[str(value)].append(row)
-        if groups:
-            breakdown[facet] = {value: summarise(groups[value]) for value in sorted(groups)}
+    """Of an evaluation, a run's last evaluated stage, or Harbor's jobs at or below the folder."""
+    return _report(read_results(folder))
+
+
+def _report(results: Results) -> Report:
+    rows, summary = results.rows, summarise(results.rows)
+    tries = () if results.jobs else rows  # Attempts of different models are not tries of one.
     return Report(
-        **dict(summarise(results.rows)),
+        **dict(summary),
         path=results.folder,
+        benchmark=results.benchmark,
+        headline=None if results.jobs else summary.mean_errors_as_zero if results.benchmark else summary.mean,
         label=label_for(results.label_reasons),
         label_reasons=results.label_reasons,
         unfinished=results.unfinished,
-        stops=dict(Counter(row.stop for row in results.rows).most_common()),
-        breakdown=breakdown,
-        rollouts=tuple(results.rows),
+        pass_at_k=_pass_rates(tries, errors_as_zero=False),
+        pass_at_k_errors_as_zero=_pass_rates(tries, errors_as_zero=True),
+        stops=dict(Counter(row.stop for row in rows).most_common()),
+        error_kinds=dict(Counter(r.error_kind or "unknown" for r in rows if r.reward is None).most_common()),
+        breakdown=_breakdown(results),
+        jobs={name: _report(job) for name, job in results.jobs.items()},
+        rollouts=tuple(rows),
     )

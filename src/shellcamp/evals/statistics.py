@@ -1,9 +1,15 @@
-"""95% intervals over tasks. Attempts at one task are not independent, so tasks are the unit."""
+"""pass@k and 95% intervals. Attempts at one task are not independent, so tasks are the unit."""
 
 from collections.abc import Sequence
+from math import comb
 
 import numpy as np
 from scipy.special import ndtri, stdtrit
+
+
+def pass_at_k(attempts: int, passed: int, k: int) -> float:
+    """The chance that k of a task's attempts hold a pass, which estimates that of k new ones without bias."""
+    return 1 - comb(attempts - passed, k) / comb(attempts, k)
 
 
 def mean_interval(means: Sequence[float], rollouts: int) -> tuple[float, float] | None:

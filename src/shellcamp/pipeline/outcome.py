@@ -5,7 +5,8 @@ from pathlib import Path
 
 from shellcamp.core.records import Record, Verdict
 from shellcamp.evals.gate import compare
-from shellcamp.evals.report import Report, evaluated_stages, report
+from shellcamp.evals.report import Report, report
+from shellcamp.evals.results import evaluated_stages
 from shellcamp.store.checkpoints import StageStore
 
 

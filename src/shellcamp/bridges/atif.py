@@ -1,0 +1,99 @@
+"""A rollout as a trajectory in Harbor's Agent Trajectory Interchange Format."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from shellcamp.core.records import Message, Rollout, ToolCall, Turn, path_to
+from shellcamp.models.wire import tool_to_wire
+from shellcamp.store.runs import Manifest
+
+Json = dict[str, Any]
+
+
+def trajectory(rollout: Rollout, manifest: Manifest, identity: str) -> Json:
+    """ATIF is a line and turns form a tree: the last turn's line is the main one, and the rest nest in it."""
+    turns = rollout.turns
+    parents = {turn.parent for turn in turns}
+    leaves = [index for index in reversed(range(len(turns))) if index not in parents]
+    told: set[int] = set()
+    main, *branches = [
+        _line(turns, path_to(turns, leaf), told, manifest) | {"trajectory_id": f"{identity}-turn-{leaf}"}
+        for leaf in leaves
+    ] or [_line((), (), told, manifest)]
+    if not turns:  # A trajectory needs a step.
+        main["steps"] = [{"step_id": 1, "source": "agent", "message": "", "llm_call_count": 0}]
+        main["notes"] = "No model replied in this rollout."
+    task = manifest.tasks.get(rollout.key.task)
+    outcome = rollout.key.model_dump() | rollout.model_dump(mode="json", exclude={"key", "turns"})
+    return main | {
+        "session_id": identity,
+        "trajectory_id": identity,
+        "extra": outcome | {"task_digest": task.digest if task else None},
+        "final_metrics": {
+            "total_completion_tokens": sum(turn.tokens for turn in turns),
+            "total_steps": len(main["steps"]),
+        },
+        **({"subagent_trajectories": branches[::-1]} if branches else {}),
+    }
+
+
+def _line(turns: Sequence[Turn], path: Sequence[int], told: set[int], manifest: Manifest) -> Json:
+    """Turns in `told` are already in another line. Marked as copies, they are not trained on twice."""
+    agent = {"name": manifest.settings.get("agent.name", "unknown"), "version": manifest.version}
+    if model := manifest.settings.get("model.name"):
+        agent["model_name"] = model
+    if path and (tools := turns[path[0]].tools):
+        agent["tool_definitions"] = [tool_to_wire(tool) for tool in tools]
+    steps: list[Json] = []
+    ids: list[int] = []
+    for index in path:
+        turn, copied = turns[index], index in told
+        for message in turn.messages:
+            # The bash agent has no user to talk to: after a reply, what it sends is a command's output.
+            output = message.role == "tool" or (message.role == "user" and agent["name"] == "bash")
+            if output and steps and steps[-1]["source"] == "agent":
+                _observe(steps[-1], message)
+            else:
+                steps.append(_step(message, copied=copied or message.role == "assistant"))
+        ids += turn.prompt_ids
+        steps.append(_step(turn.reply, copied=copied) | ({} if copied else _sampling(turn, index, ids)))
+        ids += turn.sampled_ids
+        told.add(index)
+    numbered = [{"step_id": number} | step for number, step in enumerate(steps, 1)]
+    return {"schema_version": "ATIF-v1.7", "agent": agent, "steps": numbered}
+
+
+def _step(message: Message, *, copied: bool) -> Json:
+    source = {"assistant": "agent", "system": "system"}.get(message.role, "user")
+    step: Json = {"source": source, "message": message.content}
+    if source == "agent" and message.reasoning:
+        step["reasoning_content"] = message.reasoning
+    if source == "agent" and message.tool_calls:
+        step["tool_calls"] = [_call(call) for call in message.tool_calls]
+    return step | ({"is_copied_context": True} if copied else {})
+
+
+def _call(call: ToolCall) -> Json:
+    fields = {"tool_call_id": call.id, "function_name": call.name}
+    if isinstance(call.arguments, str):
+        return fields | {"arguments": {}, "extra": {"malformed_arguments": call.arguments}}
+    return fields | {"arguments": call.arguments}
+
+
+def _observe(step: Json, message: Message) -> None:
+    result = {"content": message.content}
+    if message.tool_call_id in (call["tool_call_id"] for call in step.get("tool_calls", ())):
+        result["source_call_id"] = str(message.tool_call_id)
+    step.setdefault("observation", {"results": []})["results"].append(result)
+
+
+def _sampling(turn: Turn, index: int, prompt: Sequence[int]) -> Json:
+    metrics: Json = {"completion_tokens": turn.tokens}
+    if turn.sampled_ids:
+        metrics["prompt_tokens"] = len(prompt)
+        metrics["prompt_token_ids"] = list(prompt)
+        metrics["completion_token_ids"] = list(turn.sampled_ids)
+    if turn.logprobs:
+        metrics["logprobs"] = list(turn.logprobs)
+    extra = {"turn": index, "truncated": turn.truncated, "policy_versions": turn.versions}
+    return {"llm_call_count": 1, "metrics": metrics, "extra": extra}

@@ -1,0 +1,64 @@
+"""Write a folder's rollouts for other tools to read."""
+
+import hashlib
+import json
+import os
+import re
+from pathlib import Path
+
+from shellcamp.bridges.atif import trajectory
+from shellcamp.bridges.harbor_trials import read_object
+from shellcamp.core.errors import InputError, suggest
+from shellcamp.core.files import write_atomic
+from shellcamp.core.records import Key, Record
+from shellcamp.evals.results import evaluation_folder
+from shellcamp.store.rollouts import RolloutStore
+from shellcamp.store.runs import MANIFEST, locked, read_manifest
+
+FORMATS = ("atif",)
+
+
+class Export(Record):
+    format: str
+    source: Path
+    path: Path
+    trajectories: int
+    files: tuple[str, ...]
+
+
+def export(run: Path, format: str, out: Path) -> Export:
+    """Of an evaluation, of a run's last evaluated stage, or of its `sft` or `rl` folder."""
+    if format.strip().lower() not in FORMATS:
+        raise InputError(f"--format {format!r} is unknown; {suggest(format, FORMATS)}")
+    training = run.resolve().name in ("sft", "rl") and not (run / MANIFEST).exists()
+    source = run if training and (run.resolve().parent / MANIFEST).exists() else evaluation_folder(run)
+    manifest = read_manifest(source.resolve().parent if training else source)
+    if out.resolve().is_relative_to((source / "rollouts").resolve()):
+        raise InputError(f"--out {out}: the rollouts themselves are kept there; pick another folder")
+    store = RolloutStore(source / "rollouts")
+    places = {rollout.key: _place(source, rollout.key) for rollout in store}
+    if not places:
+        raise InputError(f"{source}: holds no rollouts yet; start the same command again to go on")
+    with locked(out):
+        for name, identity in places.values():
+            if os.path.lexists(out / name) and read_object(out / name).get("trajectory_id") != identity:
+                raise InputError(
+                    f"{out / name}: is not an export of {source}; move it, or pick another --out"
+                )
+        written = []
+        for key, (name, identity) in places.items():
+            if rollout := store.get(key):  # Read again, since all of a run's rollouts may not fit in memory.
+                text = json.dumps(trajectory(rollout, manifest, identity))
+                write_atomic(out / name, text + "\n", durable=False)
+                written.append(name)
+    return Export(format="atif", source=source, path=out, trajectories=len(written), files=tuple(written))
+
+
+def _place(source: Path, key: Key) -> tuple[str, str]:
+    """A file name, and an id by which a later export knows the file as its own."""
+    words = re.sub(r"[^A-Za-z0-9_-]+", "-", key.task)[-60:].lstrip("-")
+    task, run = (
+        hashlib.sha256(ascii(text).encode()).hexdigest()[:10] for text in (key.task, str(source.resolve()))
+    )
+    stem = "-".join(str(part) for part in (words or None, task, key.group, key.attempt) if part is not None)
+    return f"{stem}.json", f"{run}-{stem}"

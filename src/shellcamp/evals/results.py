@@ -1,0 +1,142 @@
+"""Read the outcomes in a folder, whether shellcamp or Harbor wrote it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from shellcamp.bridges.harbor_jobs import Job, find_jobs
+from shellcamp.core.errors import InputError
+from shellcamp.core.records import Record
+from shellcamp.store.rollouts import RolloutStore
+from shellcamp.store.runs import MANIFEST, TaskEntry, read_manifest
+
+STAGES = ("base", "sft", "rl")
+
+
+class Row(Record):
+    task: str
+    attempt: int
+    reward: float | None
+    stop: str
+    error: str | None
+    error_kind: str | None
+    turns: int | None = None
+    retries: int | None = None
+    trial: Path | None = None
+    """The folder of a Harbor trial, whose result counts neither turns nor retries."""
+
+
+@dataclass(frozen=True)
+class Results:
+    folder: Path
+    tasks: Mapping[str, TaskEntry]
+    rows: Sequence[Row]
+    unfinished: int
+    label_reasons: tuple[str, ...]
+    benchmark: str | None = None
+    harbor: bool = False
+    jobs: Mapping[str, "Results"] = field(default_factory=dict)
+    """The parts, where the rows pool several jobs or several agents."""
+
+
+def evaluated_stages(folder: Path) -> list[str]:
+    return [stage for stage in STAGES if (folder / stage / MANIFEST).exists()]
+
+
+def evaluation_folder(folder: Path) -> Path:
+    """An evaluation's own folder, or that of the last stage that a run evaluated."""
+    if read_manifest(folder).kind == "eval":
+        return folder
+    if not (stages := evaluated_stages(folder / "eval")):
+        raise InputError(f"{folder}: nothing has been evaluated yet; start the run again to go on")
+    return folder / "eval" / stages[-1]
+
+
+def read_results(source: str | Path) -> Results:
+    folder = Path(source).expanduser()
+    if folder.name in (MANIFEST, "result.json") and folder.is_file():
+        folder = folder.parent
+    if (folder / MANIFEST).exists():
+        return _read_own(evaluation_folder(folder))
+    if not (jobs := find_jobs(folder) if folder.is_dir() else []):
+        what = f"holds no {MANIFEST} and no Harbor job" if folder.is_dir() else "no such folder"
+        raise InputError(f"{folder}: {what}; give a folder that `eval`, `run` or Harbor wrote")
+    parts = {}
+    for job in jobs:
+        for agent, part in _by_agent(job).items():
+            place = str(job.folder.relative_to(folder)) if len(jobs) > 1 else ""
+            parts[f"{place} {agent}".strip()] = _read_job(part)
+    return _pool(folder, parts) if len(parts) > 1 else parts.popitem()[1]
+
+
+def _read_own(folder: Path) -> Results:
+    manifest = read_manifest(folder)
+    attempts = manifest.settings["eval.attempts"]
+    rows: list[Row] = []
+    warnings: set[str] = set()
+    for each in RolloutStore(folder / "rollouts"):
+        if each.key.task in manifest.tasks and each.key.attempt < attempts:
+            outcome = each.model_dump(include={"reward", "stop", "error", "error_kind"})
+            outcome |= {"turns": len(each.turns), "retries": len(each.earlier_errors)}
+            rows.append(Row(task=each.key.task, attempt=each.key.attempt, **outcome))
+            warnings.update(each.warnings)
+    rows.sort(key=lambda row: (row.task, row.attempt))
+    unfinished = len(manifest.tasks) * attempts - len(rows)
+    reasons = [*manifest.label_reasons, *sorted(warnings)]
+    if unfinished:
+        reasons.append(f"{unfinished} rollouts have not run yet")
+    elif not reasons and all(row.reward is None for row in rows):
+        reasons.append("no rollout was scored")
+    return Results(folder, manifest.tasks, rows, unfinished, tuple(reasons), manifest.benchmark)
+
+
+def _by_agent(job: Job) -> dict[str, Job]:
+    """One job may run several agents and models, whose scores must not be mixed."""
+    if len({trial.agent for trial in job.trials} - {""}) < 2:
+        return {"": job}
+    groups = defaultdict(list)
+    for trial in sorted(job.trials, key=lambda trial: trial.agent):
+        groups[trial.agent or "unknown agent"].append(trial)
+    # The job does not say whose trials are still to run, so they go to the first.
+    return {
+        agent: replace(job, trials=trials, unfinished=0 if index else job.unfinished)
+        for index, (agent, trials) in enumerate(groups.items())
+    }
+
+
+def _read_job(job: Job) -> Results:
+    datasets = Counter(task for task, _ in {(each.task, each.dataset) for each in job.trials if each.dataset})
+    tasks: dict[str, TaskEntry] = {}
+    rows = []
+    for trial in sorted(job.trials, key=lambda trial: (not trial.started, trial.started, trial.folder)):
+        name = f"{trial.dataset}/{trial.task}" if trial.dataset and datasets[trial.task] > 1 else trial.task
+        metadata = {"dataset": trial.dataset} if trial.dataset else {}
+        tasks.setdefault(name, TaskEntry(family=name, digest=trial.checksum, metadata=metadata))
+        outcome = trial.model_dump(include={"reward", "stop", "error", "error_kind"})
+        rows.append(Row(task=name, attempt=0, trial=trial.folder, **outcome))
+    reasons = ["Harbor ran the trials, so their tasks, images and limits were not checked"]
+    if job.unfinished:
+        reasons.append(f"{job.unfinished} trials have not run yet")
+    return Results(job.folder, tasks, _numbered(rows), job.unfinished, tuple(reasons), job.benchmark, True)
+
+
+def _pool(folder: Path, jobs: Mapping[str, Results]) -> Results:
+    return Results(
+        folder,
+        tasks={name: entry for job in jobs.values() for name, entry in job.tasks.items()},
+        rows=_numbered([row for job in jobs.values() for row in job.rows]),
+        unfinished=sum(job.unfinished for job in jobs.values()),
+        label_reasons=(f"the totals pool {len(jobs)} Harbor jobs or agents",),
+        harbor=True,
+        jobs=jobs,
+    )
+
+
+def _numbered(rows: Sequence[Row]) -> list[Row]:
+    attempts: Counter[str] = Counter()
+    numbered = []
+    for row in sorted(rows, key=lambda row: row.task):
+        numbered.append(row.model_copy(update={"attempt": attempts[row.task]}))
+        attempts[row.task] += 1
+    return numbered

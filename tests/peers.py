@@ -1,0 +1,29 @@
+"""Other tools, installed apart from shellcamp, that tests check against."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def harbor_python():
+    """A Python that has Harbor."""
+    root = Path(__file__).parent.parent
+    given = os.environ.get("SHELLCAMP_HARBOR_PYTHON")
+    python = root / (given or ".venv-harbor/bin/python")
+    if not given and not python.exists():
+        pytest.skip("Harbor is not in .venv-harbor, and SHELLCAMP_HARBOR_PYTHON is not set")
+    return python
+
+
+def run_harbor(python, *arguments, **env):
+    """The stdout of that Python, which must succeed. Its home is the test's folder."""
+    env = os.environ | {"HOME": os.getcwd(), "PYTHONPATH": os.getcwd(), "HARBOR_TELEMETRY": "0"} | env
+    env["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"  # Or importing Harbor's agents goes online.
+    done = subprocess.run(
+        [python, *map(str, arguments)], env=env, capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
