@@ -17,7 +17,7 @@ _FIXES = {
     "url": "give the git repository's URL or folder",
     "revision": "give a full commit id, since a branch or a tag can move",
     "path": "give a folder inside the repository, such as 'tasks'",
-    "tasks": "give the number of tasks",
+    "tasks": "give the number of tasks, without quotes",
 }
 
 
