@@ -2,7 +2,7 @@ PYTHON ?= $(shell scripts/find-python)
 BIN := .venv/bin
 SEEDS ?= 0 1 2
 
-.PHONY: install system quickstart test lint bench seeds
+.PHONY: install system peers quickstart test lint bench bench-trials soak seeds
 
 install: system .venv/installed
 
@@ -16,6 +16,15 @@ system:
 
 .venv/installed-bench: .venv/installed
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[train,bench]'
+	@touch $@
+
+peers: install .venv-harbor/installed
+	@scripts/test-tools
+
+# Harbor needs a newer Python, and pins packages of its own.
+.venv-harbor/installed: pyproject.toml
+	$$(scripts/find-python 12) -m venv .venv-harbor
+	.venv-harbor/bin/python -m pip install --quiet 'harbor==0.26.*' --editable .
 	@touch $@
 
 quickstart: install
@@ -33,6 +42,12 @@ lint: install
 
 bench: install .venv/installed-bench
 	$(BIN)/python benchmarks/rl_step.py
+
+bench-trials: peers
+	$(BIN)/python benchmarks/trials.py
+
+soak: install
+	$(BIN)/python benchmarks/soak.py
 
 seeds: install
 	$(BIN)/python benchmarks/quickstart_seeds.py $(SEEDS)

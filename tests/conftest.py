@@ -1,14 +1,17 @@
 import os
 
 import pytest
-from support import FakeServer
+from support import FakeServer, private_cache
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["SHELLCAMP_PULL"] = "0"  # Tests ask no registry but their own.
+pytest_plugins = ["services"]
 
 
 @pytest.fixture(autouse=True, scope="session")
 def own_cache(tmp_path_factory):
-    os.environ["SHELLCAMP_CACHE"] = str(tmp_path_factory.mktemp("cache, with: odd name"))
+    with private_cache(tmp_path_factory.mktemp("the cache")):
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from services import lacking
 
 
 @pytest.fixture(scope="session")
@@ -14,7 +15,7 @@ def harbor_python():
     given = os.environ.get("SHELLCAMP_HARBOR_PYTHON")
     python = root / (given or ".venv-harbor/bin/python")
     if not given and not python.exists():
-        pytest.skip("Harbor is not in .venv-harbor, and SHELLCAMP_HARBOR_PYTHON is not set")
+        lacking("Harbor is not in .venv-harbor; run `make peers`")
     return python
 
 

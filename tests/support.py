@@ -5,12 +5,15 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import pytest
 import tomli_w
 
 import shellcamp
+from shellcamp.sandbox.backend import open_cache
 from shellcamp.store.rollouts import RolloutStore
 
 HOST = {"sandbox.images": {"*": "host"}}
@@ -19,7 +22,7 @@ REWARD = "/logs/verifier/reward.txt"
 
 
 def passes_if(condition):
-    return f"if {condition}; then echo 1; else echo 0; fi > {REWARD}"
+    return f"if {condition}; then echo 1 > {REWARD}; else echo 0 > {REWARD}; fi"
 
 
 def write_task(folder, *, test=None, solve="touch done", instruction="Create done.", files=None, config=None):
@@ -43,6 +46,25 @@ def evaluate(tasks, agent="oracle", out="out", **settings):
     """Dotted keys are spelt with two underscores."""
     overrides = HOST | {"agent.name": agent} | {k.replace("__", "."): v for k, v in settings.items()}
     return shellcamp.evaluate(tasks, shellcamp.load_recipe(None, overrides), out)
+
+
+def grade(agent="oracle", on=None, **task):
+    """The one rollout of a new task. `on` is a back end's settings."""
+    out = f"out{len(list(Path().glob('out*'))) or ''}"
+    evaluate(write_task("t", **task), agent, out, **on or {})
+    (rollout,) = stored(out)
+    return rollout
+
+
+@contextmanager
+def private_cache(folder):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SHELLCAMP_CACHE", str(folder))
+        yield
+        open_cache().builders["native"].tidy()
+        for entry in open_cache().entries():  # An ordinary user cannot just delete the layers.
+            if entry.backend == "native":
+                open_cache().builders["native"].remove(entry.image.id)
 
 
 def stored(folder):
@@ -72,10 +94,10 @@ def call(command):
 class FakeServer(ThreadingHTTPServer):
     """Answers from `script`: a message, or a status with a body. The last entry repeats."""
 
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
+    def __init__(self, address="127.0.0.1"):
+        super().__init__((address, 0), _Handler)
         self.script, self.requests, self.headers = [], [], []
-        self.url = f"http://127.0.0.1:{self.server_port}/v1"
+        self.url = f"http://{address}:{self.server_port}/v1"
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -87,6 +109,11 @@ class FakeServer(ThreadingHTTPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(b"hello")
+
     def do_POST(self):
         server = self.server
         server.requests.append(json.loads(self.rfile.read(int(self.headers["content-length"]))))

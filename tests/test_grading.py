@@ -1,19 +1,18 @@
 """Rewards can be trusted: no verdict is no zero, damage is a zero, and the grader is out of reach."""
 
-import pytest
-from support import REWARD, call, evaluate, passes_if, stored, write_task
+from pathlib import Path
 
+import pytest
+from support import REWARD, call, evaluate, grade, passes_if, stored, write_task
+
+from shellcamp import report
 from shellcamp.core.errors import SandboxError
-from shellcamp.environments import terminal
-from shellcamp.sandbox.native import NativeSandbox
+from shellcamp.environments import terminals
+from shellcamp.sandbox.native import cgroups
+from shellcamp.sandbox.native.sandbox import NativeSandbox
+from shellcamp.store.runs import read_manifest
 
 JSON = "/logs/verifier/reward.json"
-
-
-def grade(agent="oracle", **task):
-    evaluate(write_task("t", **task), agent)
-    (rollout,) = stored("out")
-    return rollout
 
 
 @pytest.mark.parametrize(
@@ -61,8 +60,8 @@ def test_errors_are_retried_a_bounded_number_of_times():
     ],
     ids=["hang", "no reward", "no workdir", "no programs"],
 )
-def test_damage_by_the_agent_is_a_zero(solve, test):
-    rollout = grade(solve=solve, test=test, config={"verifier": {"timeout_sec": 2}})
+def test_damage_by_the_agent_is_a_zero(backend, solve, test):
+    rollout = grade(on=backend, solve=solve, test=test, config={"verifier": {"timeout_sec": 3}})
     assert (rollout.reward, rollout.error) == (0, None)
 
 
@@ -74,9 +73,9 @@ def test_a_full_disk_does_not_stop_the_grader():
 
 @pytest.mark.parametrize(("seconds", "controls"), [(60, 1), (0, 3)])
 def test_the_untouched_run_is_reused_only_for_a_while(monkeypatch, seconds, controls):
-    made, real = [], terminal.Terminals.sandbox
-    monkeypatch.setattr(terminal, "CONTROL_SECONDS", seconds)
-    monkeypatch.setattr(terminal.Terminals, "sandbox", lambda *a: made.append(1) or real(*a))
+    made, real = [], terminals.Terminals.sandbox
+    monkeypatch.setattr(terminals, "CONTROL_SECONDS", seconds)
+    monkeypatch.setattr(terminals.Terminals, "sandbox", lambda *a: made.append(1) or real(*a))
     report = evaluate(write_task("t", test=f"[ -e done ] || echo 1 > {REWARD}"), eval__attempts=3)
     assert (report.scored, report.mean, len(made)) == (3, 0, 3 + controls)
 
@@ -96,14 +95,19 @@ def test_a_fault_of_the_host_costs_one_try_of_one_rollout(monkeypatch):
     assert sorted(rollout.earlier_errors for rollout in stored("out")) == [(), (), ("lost",)]
 
 
-def test_an_agent_out_of_time_is_stopped_then_graded():
-    test = "sleep 1.5; " + passes_if("[[ -f early && ! -f late ]]")
-    rollout = grade(solve="touch early; sleep 2; touch late", test=test, config={"agent": {"timeout_sec": 1}})
+@pytest.mark.parametrize("agent", ["oracle", "bash"])
+def test_an_agent_out_of_time_is_stopped_but_not_its_services(backend, server, agent):
+    solve = 'sleep 99 & echo $! >pid; python3 -c \'import os; os.system("sleep 4"); open("late", "w")\''
+    test = "sleep 3; " + passes_if("kill -0 $(cat pid) && [ ! -f late ]")
+    server.script = [call(solve)]
+    on = backend | {"model__name": "m", "model__base_url": server.url}
+    rollout = grade(agent, on, solve=solve, test=test, config={"agent": {"timeout_sec": 2}})
     assert (rollout.stop, rollout.reward) == ("timeout", 1)
 
 
-def test_services_live_until_grading_ends():
-    assert grade(solve="sleep 100 & echo $! > pid", test=passes_if("kill -0 $(cat pid)")).reward == 1
+def test_services_live_until_grading_ends(backend):
+    solve = "while :; do echo chatter; sleep 0.1; done & echo $! > pid"
+    assert grade(on=backend, solve=solve, test="sleep 2.5; " + passes_if("kill -0 $(cat pid)")).reward == 1
 
 
 @pytest.mark.parametrize(
@@ -112,12 +116,13 @@ def test_services_live_until_grading_ends():
         f"""echo 1 > {REWARD}; echo '{{"reward": 1}}' > {JSON}""",
         f"""while :; do for r in "" /proc/*/root; do echo '{{"reward": 1}}' > $r{JSON}; done; done &""",
         f"while :; do rm -rf /tests; mkdir /tests; echo 'echo 1 > {REWARD}' > /tests/test.sh; done &",
+        f"su nobody -s /bin/bash -c 'while :; do for r in /proc/*/root; do echo 1 > $r{REWARD}; done; done' &",
         "while :; do cat /tests/answer /proc/*/root/tests/answer | grep 42 && touch done; done &",
     ],
-    ids=["planted", "rewritten", "tests swapped", "tests read"],
+    ids=["planted", "rewritten", "tests swapped", "as the tests' user", "tests read"],
 )
 def test_leftover_processes_cannot_reach_the_grader(solve):
-    test = "sleep 0.3; " + passes_if("[ -f done ]") + "; sleep 0.3"
+    test = "sleep 0.3; " + passes_if("[ -f done ]") + "; su nobody -s /bin/bash -c 'sleep 0.3'"
     rollout = grade(solve=solve, test=test, files={"tests/answer": "42"})
     assert rollout.reward == 0 and "untouched" not in rollout.scores[0].explanation
 
@@ -139,7 +144,8 @@ def test_env_tables_reach_their_phases():
     assert grade(solve="echo $ENVIRONMENT$SOLUTION > seen", test=test, config=config).reward == 1
 
 
-def test_a_limit_that_is_not_enforced_is_warned_of_once_and_recorded(caplog):
+def test_a_limit_that_is_not_enforced_is_warned_of_once_and_recorded(caplog, monkeypatch):
+    monkeypatch.setattr(cgroups, "parents", dict)
     report = evaluate(write_task("t", config={"environment": {"memory_mb": 64}}), eval__attempts=3)
     assert caplog.text.count("memory_mb") == 1
     assert any("memory_mb" in reason for reason in report.label_reasons)
@@ -162,4 +168,78 @@ def test_a_bash_planted_on_the_path_does_not_start_the_verifier():
 
 
 def test_a_dockerfile_that_the_host_image_skips_is_recorded():
-    assert "Dockerfile" in grade(files={"environment/Dockerfile": "FROM base:1"}).warnings[0]
+    on = {"sandbox__images": {"base:1": "host"}}
+    assert "Dockerfile" in grade(on=on, files={"environment/Dockerfile": "FROM base:1"}).warnings[0]
+
+
+def test_docker_records_its_weaker_guard(docker):
+    assert "can read the tests and write the reward" in grade(on=docker).notes[0]
+    assert report("out").notes == stored("out")[0].notes
+    assert grade().notes == ()
+
+
+def test_a_planted_reward_is_cleared(backend):
+    solve = f"""echo '{{"reward": 1}}' > {JSON}; mkdir -p /tests; touch /tests/planted"""
+    assert grade(on=backend, solve=solve, test=passes_if("[ -e /tests/planted ]")).reward == 0
+
+
+def test_several_rewards_are_kept_and_one_is_named():
+    rollout = grade(on={"rollout__reward_key": "b"}, test=f"""echo '{{"a": 1, "b": 0.5}}' > {JSON}""")
+    assert (rollout.reward, [each.name for each in rollout.scores]) == (0.5, ["a", "b", "reward"])
+
+
+def test_details_beside_the_reward_do_no_harm():
+    assert (
+        grade(test=f"""echo '{{"why": "x"}}' > /logs/verifier/details.json; echo 1 > {REWARD}""").reward == 1
+    )
+    assert "flat object" in grade(test=f"""echo '{{"reward": 1, "why": "x"}}' > {JSON}""").error
+
+
+def test_the_verifier_gets_the_tasks_own_time(monkeypatch):
+    real, seen = NativeSandbox.verify, []
+    monkeypatch.setattr(NativeSandbox, "verify", lambda *a, **k: seen.append(k["timeout"]) or real(*a, **k))
+    on = {"agent__command_timeout": 0.1, "agent__timeout": 0.5}
+    assert (
+        grade(on=on, test=f"sleep 1; echo 1 > {REWARD}", config={"verifier": {"timeout_sec": 1234}}).reward
+        == 1
+    )
+    assert seen == [1234]
+
+
+def test_the_whole_prompt_and_the_scaffold_are_recorded(server):
+    server.script = [call("submit")]
+    rollout = grade("bash", {"model__name": "m", "model__base_url": server.url})
+    sent = [message["content"] for message in server.requests[0]["messages"]]
+    assert [message.content for message in rollout.turns[0].messages] == sent
+    assert rollout.turns[0].tools[0].name == "bash"
+    manifest = read_manifest(Path("out"))
+    assert manifest.settings["agent.name"] == "bash" and len(manifest.scaffold) == 16
+
+
+FETCH = "python3 -m pip install -q --target /opt --retries 0 --index-url http://localhost:9 tool && tool"
+ZERO = f"; echo 0 > {REWARD}"
+
+
+@pytest.mark.parametrize("agent", ["oracle", "nop"])
+def test_a_zero_for_want_of_the_verifiers_tools_is_an_error(native, agent):
+    rollout = grade(agent, native | {"rollout__retries": 0}, test=passes_if(FETCH))
+    assert (rollout.reward, rollout.error_kind) == (None, "verifier") and "(pip)" in rollout.error
+
+
+@pytest.mark.parametrize(
+    ("log", "is_error"),
+    [
+        ("curl: (6) Could not resolve host: tools.example\nuvx: command not found", True),
+        ("E: Unable to locate package curl", True),
+        ("error: Failed to download `pytest`", True),
+        ("E: Unable to locate package curl\n== 1 failed in 0.1s ==", False),
+        ("W: Failed to fetch http://mirror.example", False),
+        ("curl: (7) Failed to connect to localhost port 80", False),
+    ],
+)
+def test_which_logs_show_a_failed_fetch(log, is_error):
+    assert grade(test=f"cat /tests/log{ZERO}", files={"tests/log": log}).reward == (None if is_error else 0)
+
+
+def test_a_fetch_that_the_agent_broke_is_a_zero():
+    assert grade(test=f"[ -e done ] && echo 'E: Failed to fetch x'{ZERO}").reward == 0

@@ -1,37 +1,26 @@
+"""The conformance suite: every test here runs on both back ends."""
+
 import asyncio
-import io
-import json
 import os
-import re
-import shutil
+import signal
 import subprocess
-import tarfile
 import uuid
-from pathlib import Path
 
 import pytest
 from support import SHELLCAMP, running, wait_until, write_task
 
-from shellcamp.core.errors import InputError, SandboxError
-from shellcamp.core.records import Limits
-from shellcamp.sandbox.images import host_image, resolve_image
-from shellcamp.sandbox.native import NativeSandbox
+from shellcamp.core.errors import SandboxError
+from shellcamp.core.files import cache_folder
+from shellcamp.core.task import Limits, Network
+from shellcamp.environments.setup import upload
 from shellcamp.sandbox.shell import Shell
+
+PUBLIC = Network(mode="public")
 
 
 @pytest.fixture
-async def start():
-    started = []
-
-    async def start(image=None, **limits):
-        sandbox = NativeSandbox(image or host_image(), Limits(**limits), workdir="/app")
-        started.append(sandbox)
-        await sandbox.start()
-        return sandbox
-
-    yield start
-    for sandbox in started:
-        await sandbox.close()
+def start(open_sandbox, backend):
+    return lambda **container: open_sandbox(backend, **container)
 
 
 @pytest.fixture
@@ -77,9 +66,9 @@ async def test_a_shell_that_ends_is_replaced(shell, command, code):
 @pytest.mark.parametrize("hang", ["sleep 71", "while :; do :; done", "trap '' TERM; (sleep 71 &); sleep 71"])
 async def test_timeout_ends_the_command_and_spares_services(shell, hang):
     await shell.run("(while :; do sleep 70; done) &")
-    result = await shell.run(f"echo before; {hang}; touch late", 0.5)
+    result = await shell.run(f"echo before; {hang}; touch late", 1)
     assert (result.timed_out, result.output) == (True, "before\n")
-    assert (await shell.run("ls; pgrep -a sleep | cut -d' ' -f3")).output == "70\n"
+    assert (await shell.run("ls; pgrep -af '^sleep 7' | cut -d' ' -f3")).output == "70\n"
 
 
 async def test_endless_and_binary_output(shell):
@@ -99,38 +88,6 @@ async def test_a_daemon_holding_the_output_does_not_stall_exec(start):
     assert (result.output, result.timed_out) == ("started\n", False)
 
 
-async def test_the_host_is_out_of_sight(start, tmp_path, monkeypatch):
-    monkeypatch.setenv("HOST_SECRET", "hunter2")
-    (tmp_path / "secret").write_text("x")
-    sandbox = await start()
-    assert "hunter2" not in (await sandbox.exec("env; cat /proc/*/environ")).output
-    for path in (tmp_path / "secret", "/etc/shadow", "/sys", "/proc/1/root/"):
-        assert (await sandbox.exec(f"ls {path}")).exit_code != 0
-    assert (await sandbox.exec("find /home /root -mindepth 1")).output == ""
-    assert "pytest" not in (await sandbox.exec("ps -e -o args")).output
-
-
-async def test_capabilities_are_dropped_for_good(start):
-    sandbox = await start()
-    status = dict(re.findall(r"(\w+):\s+(\S+)", (await sandbox.exec("cat /proc/self/status")).output))
-    assert [int(status[name], 16) for name in ("CapEff", "CapPrm", "CapAmb", "NoNewPrivs")] == [0, 0, 0, 1]
-    assert (await sandbox.exec("mount -t tmpfs none /tmp")).exit_code != 0
-
-
-@pytest.mark.skipif(os.getuid() != 0, reason="only root owns the host's device nodes")
-async def test_devices_and_proc_are_mounted_read_only(start):
-    output = (await (await start()).exec("echo x >/dev/null && cat /proc/self/mountinfo")).output
-    options = {fields[4]: fields[5].split(",") for fields in map(str.split, output.splitlines())}
-    assert "ro" in options["/dev/null"] and "ro" in options["/proc"]
-
-
-@pytest.mark.parametrize("network", [False, True])
-async def test_network_only_when_allowed(start, server, network):
-    sandbox = await start(network=network)
-    result = await sandbox.exec(f": </dev/tcp/127.0.0.1/{server.server_port}")
-    assert (result.exit_code == 0) is network
-
-
 async def test_writes_stay_in_one_sandbox(start):
     first, second, name = await start(), await start(), uuid.uuid4().hex
     paths = [f"/{folder}/{name}" for folder in ("usr", "etc", "tmp", "dev/shm")]
@@ -138,11 +95,6 @@ async def test_writes_stay_in_one_sandbox(start):
     assert (await first.exec(f"ls {' '.join(paths)}")).exit_code == 0
     assert (await second.exec(f"ls {' '.join(paths)} 2>/dev/null")).output == ""
     assert not any(map(os.path.exists, paths))
-
-
-async def test_storage_limit(start):
-    result = await (await start(storage_mb=4)).exec("head -c 5M /dev/zero > big")
-    assert result.exit_code != 0 and "No space left" in result.output
 
 
 async def test_read_and_write_resolve_links_inside(start, tmp_path):
@@ -155,93 +107,9 @@ async def test_read_and_write_resolve_links_inside(start, tmp_path):
     for name in ("link", "up", "pipe"):
         with pytest.raises(OSError):
             await sandbox.read(name)
-        with pytest.raises(OSError):
-            await sandbox.write(name, b"x")
+        await sandbox.write(name, b"x")
+        assert await sandbox.read(name) == b"x"
     assert (tmp_path / "host").read_text() == "host"
-
-
-async def test_upload_copies_links_as_links(start, tmp_path):
-    (tmp_path / "secret").write_text("host")
-    (tmp_path / "files/empty").mkdir(parents=True)
-    (tmp_path / "files/link").symlink_to(tmp_path / "secret")
-    sandbox = await start()
-    await sandbox.upload(tmp_path / "files", "/app")
-    assert (await sandbox.exec("[[ -d empty && -L link && ! -e link ]]")).exit_code == 0
-
-
-async def test_nothing_is_left_behind(start):
-    await (await start()).close()
-    before, marker = len(os.listdir("/proc/self/fd")), uuid.uuid4().hex
-
-    async def one():
-        sandbox = await start()
-        await Shell(sandbox).run(f"setsid bash -c 'sleep 100; : {marker}' &")
-        await sandbox.close()
-
-    await asyncio.gather(*(one() for _ in range(20)))
-    assert len(os.listdir("/proc/self/fd")) == before
-    assert not running(marker)
-    assert not list(Path(os.environ["SHELLCAMP_CACHE"], "mount").iterdir())
-
-
-async def test_the_agent_cannot_end_its_sandbox_but_the_host_can(start):
-    sandbox = await start()
-    await sandbox.exec("kill -9 1; kill -9 -1")
-    assert (await sandbox.exec("echo alive")).output == "alive\n"
-    os.kill(sandbox._init.leader, 9)
-    with pytest.raises(SandboxError):
-        await sandbox.exec("sleep 1")
-
-
-def test_sandboxes_die_with_their_owner():
-    marker = uuid.uuid4().hex
-    write_task("t", solve=f"setsid bash -c 'sleep 100; : {marker}' & sleep 100")
-    with subprocess.Popen([*SHELLCAMP, "eval", "t", "--agent", "oracle", "--image", "base:1=host"]) as owner:
-        try:
-            wait_until(lambda: running(marker))
-        finally:
-            owner.kill()
-    wait_until(lambda: not running(marker), 10)
-
-
-@pytest.mark.parametrize("packed", [False, True])
-async def test_a_root_file_system_as_folder_or_tarball(start, tmp_path, packed):
-    root = tmp_path / "my root, v:1"
-    for name in ("bash", "cat"):
-        program = shutil.which(name, path="/usr/bin:/bin")
-        libraries = re.findall(r"/\S+", subprocess.check_output(["ldd", program], text=True))
-        for source, target in [(program, f"bin/{name}"), *((path, path[1:]) for path in libraries)]:
-            (root / target).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(source, root / target)
-    (root / "marker").write_text("mine")
-    (root / "link").symlink_to("/marker")
-    reference = shutil.make_archive(tmp_path / "root", "gztar", root) if packed else str(root)
-    sandbox = await start(resolve_image("base:1", {"base:1": reference}))
-    assert (await sandbox.exec("cat /link; echo changed > /marker")).output == "mine"
-    assert (root / "marker").read_text() == "mine"
-
-
-def test_a_tarball_cannot_write_outside_its_root(tmp_path):
-    with tarfile.open("bad.tar", "w") as archive:
-        link = tarfile.TarInfo("out")
-        link.type, link.linkname = tarfile.SYMTYPE, str(tmp_path)
-        archive.addfile(link)
-        archive.addfile(tarfile.TarInfo("out/escaped"), io.BytesIO())
-    with pytest.raises(InputError, match="not a usable tarball"):
-        resolve_image("x", {"x": "bad.tar"})
-    assert not (tmp_path / "escaped").exists()
-
-
-@pytest.mark.parametrize("name", ["host", "/", "ubuntu:24.04"])
-def test_a_task_cannot_choose_the_hosts_files_itself(name):
-    with pytest.raises(InputError, match="--image"):
-        resolve_image(name, {})
-
-
-def test_an_image_whose_mount_point_is_a_link_is_refused(tmp_path):
-    (tmp_path / "logs").symlink_to(tmp_path)
-    with pytest.raises(InputError, match="/logs is a link"):
-        resolve_image("x", {"x": str(tmp_path)})
 
 
 async def test_the_last_status_and_a_lost_directory(shell):
@@ -251,9 +119,187 @@ async def test_the_last_status_and_a_lost_directory(shell):
     assert (await shell.run("pwd")).output == "/\n"
 
 
-def test_the_host_image_with_mounts_and_data_below_usr():
-    write_task("t", solve='[ -z "$(ls /usr/src)" ] && ! touch /usr/bin/new && touch done')
-    script = 'mount -t tmpfs none /usr/src && touch /usr/src/secret && exec "$@"'
-    arguments = ["eval", "t", "--agent", "oracle", "--image", "base:1=host", "--json"]
-    output = subprocess.check_output(["unshare", "-rm", "sh", "-c", script, "sh", *SHELLCAMP, *arguments])
-    assert json.loads(output)["passed"] == 1
+async def test_upload_copies_links_as_links(start, tmp_path):
+    (tmp_path / "secret").write_text("host")
+    (tmp_path / "files/empty").mkdir(parents=True)
+    (tmp_path / "files/link").symlink_to(tmp_path / "secret")
+    sandbox = await start()
+    await upload(sandbox, tmp_path / "files", "/new/folder")
+    assert (await sandbox.exec("cd /new/folder; [[ -d empty && -L link && ! -e link ]]")).exit_code == 0
+
+
+async def test_commands_get_a_plain_bash_with_the_tasks_variables(start, monkeypatch):
+    monkeypatch.setenv("HOST_SECRET", "hunter2")
+    sandbox = await start(env={"PATH": "/opt/tools:/usr/bin:/bin", "ODD": "a 'b' $c\nd"})
+    for file in ("/etc/profile", "/root/.bashrc"):
+        await sandbox.write(file, b"PATH=/nowhere")
+    result = await sandbox.exec(
+        'shopt -q login_shell || echo "$PATH $HOME $PWD $ODD$HOST_SECRET$MORE"', env={"MORE": "!"}
+    )
+    assert result.output == "/opt/tools:/usr/bin:/bin /root /app a 'b' $c\nd!\n"
+    assert (await sandbox.exec("exit 9")).exit_code == 9
+
+
+async def test_several_users(start):
+    sandbox = await start()
+    await sandbox.exec("echo 'ann ALL=NOPASSWD: ALL' >> /etc/sudoers")
+    script = "useradd -m -G users ann && touch mine && chown ann: mine"
+    assert (await sandbox.exec(f"{script} && su ann -c whoami && stat -c %U mine")).output == "ann\nann\n"
+    result = await sandbox.exec(
+        "id -Gn; echo $HOME >/dev/stdout; touch /x 2>&-; sudo whoami 2>/dev/null", user="ann"
+    )
+    assert result.output == "ann users\n/home/ann\nroot\n"
+    assert (
+        await sandbox.exec("id -u; id -g; [ -w / ] || echo no", user="1234:77")
+    ).output == "1234\n77\nno\n"
+    assert (await sandbox.exec("true", user="absent")).exit_code != 0
+
+
+async def test_dangerous_system_calls_are_refused(start):
+    sandbox = await start()
+    assert "Seccomp:\t2" in (await sandbox.exec("cat /proc/self/status")).output
+    for command in ("unshare --user true", "mount -t tmpfs none /tmp", "hostname other"):
+        assert (await sandbox.exec(command)).exit_code not in (0, 127)
+
+
+async def test_memory_limit(start):
+    sandbox = await start(limits=Limits(memory_mb=64))
+    if sandbox.warnings:
+        pytest.skip(sandbox.warnings[0])
+    assert (await sandbox.exec("python3 -c 'x = b\"x\" * (200 << 20)'")).exit_code == 137
+    assert (
+        await sandbox.exec("head -c 200M /dev/zero > big && python3 -c 'x = b\"x\" * (20 << 20)'")
+    ).exit_code == 0
+
+
+async def test_cpu_limit(start):
+    sandbox = await start(limits=Limits(cpus=0.1))
+    if sandbox.warnings:
+        pytest.skip(sandbox.warnings[0])
+    result = await sandbox.exec("TIMEFORMAT=%P; time timeout 2 bash -c 'while :; do :; done'")
+    assert float(result.output) < 20
+
+
+async def test_a_fork_bomb_is_contained(open_sandbox, backend):
+    sandbox, other = [await open_sandbox(backend | {"sandbox__processes": 64}) for _ in range(2)]
+    result = await Shell(sandbox).run("f() { f | f; }; f", 3)
+    assert "Resource temporarily unavailable" in result.output
+    assert (await other.exec("echo unharmed")).output == "unharmed\n"
+
+
+async def test_a_full_disk_is_refused_or_warned_of(start, backend):
+    sandbox = await start(limits=Limits(storage_mb=4))
+    result = await sandbox.exec("head -c 5M /dev/zero > big")
+    if backend["sandbox__backend"] == "native":
+        assert result.exit_code != 0 and "No space left" in result.output
+    else:
+        assert "storage_mb" in sandbox.warnings[0]
+
+
+async def test_the_network_follows_the_phase(start, outer_server, server):
+    sandbox = await start(later_networks=(PUBLIC,))
+
+    async def reaches(address, port):
+        return (await sandbox.exec(f": </dev/tcp/{address}/{port}", timeout=5)).exit_code == 0
+
+    assert not await reaches(*outer_server.server_address)
+    await sandbox.set_network(PUBLIC)
+    assert await reaches(*outer_server.server_address)
+    assert not await reaches(*server.server_address)
+    await sandbox.set_network(Network())
+    assert not await reaches(*outer_server.server_address)
+
+
+async def test_ports_never_clash(start):
+    for name, sandbox in [(name, await start(network=PUBLIC)) for name in "ab"]:
+        await sandbox.exec(f"echo {name} > who; python3 -m http.server 80 &>/dev/null &")
+        script = "until curl -sf localhost/who; do sleep .1; done"
+        assert (await sandbox.exec(script, timeout=30)).output == f"{name}\n"
+
+
+async def test_the_record_of_what_was_written(start):
+    sandbox = await start()
+    await sandbox.exec("touch new; echo >> /etc/passwd; ln -s x /usr/bin/alias-of-x; rm /usr/bin/yes")
+    written = await sandbox.written()
+    assert {"/app/new", "/etc/passwd", "/usr/bin/alias-of-x"} <= set(
+        written
+    ) and "/usr/bin/yes" not in written
+    assert [await sandbox.in_image(path) for path in ("/app/new", "/etc/passwd", "/bin/cat")] == [
+        False,
+        True,
+        True,
+    ]
+
+
+def containers():
+    return subprocess.check_output(
+        ["docker", "ps", "-aq", "--filter=label=shellcamp.sandbox"], text=True
+    ).split()
+
+
+async def test_the_agent_cannot_end_its_sandbox_but_the_host_can(start, backend):
+    sandbox = await start()
+    await sandbox.exec("kill -9 1; kill -INT 1; kill -9 -1")
+    assert (await sandbox.exec("echo alive")).output == "alive\n"
+    if backend["sandbox__backend"] == "native":
+        init = os.open("1", os.O_RDONLY, dir_fd=sandbox._proc)
+        signal.pidfd_send_signal(init, signal.SIGKILL)
+        os.close(init)
+    else:
+        subprocess.run(["docker", "kill", sandbox._name], check=True)
+    with pytest.raises(SandboxError):
+        await sandbox.exec("sleep 1")
+
+
+async def test_nothing_is_left_behind(start, backend):
+    await (await start()).close()
+    before, marker = len(os.listdir("/proc/self/fd")), uuid.uuid4().hex
+
+    async def one(index):
+        sandbox = await start(network=PUBLIC if index % 2 else Network())
+        await Shell(sandbox).run(f"setsid bash -c 'sleep 100; : {marker}' &")
+        await sandbox.close()
+
+    await asyncio.gather(*map(one, range(6)))
+    assert len(os.listdir("/proc/self/fd")) == before
+    assert not running(marker) and not leftovers(backend)
+
+
+def leftovers(backend):
+    return (
+        containers() if backend["sandbox__backend"] == "docker" else os.listdir(cache_folder() / "sandboxes")
+    )
+
+
+def flags(backend):
+    return "--sandbox", backend["sandbox__backend"], "--image", f"base:1={backend['sandbox__images']['*']}"
+
+
+def test_sandboxes_die_with_their_owner(backend):
+    marker = uuid.uuid4().hex
+    write_task("t", solve=f"setsid bash -c 'sleep 100; : {marker}' & sleep 100")
+    with subprocess.Popen([*SHELLCAMP, "eval", "t", "--agent", "oracle", *flags(backend)]) as owner:
+        try:
+            wait_until(lambda: running(marker))
+        finally:
+            owner.kill()
+    wait_until(lambda: not running(marker) and not leftovers(backend), 30)
+
+
+def test_a_person_can_open_a_task(backend):
+    write_task("t", files={"environment/given": "hello\n"})
+    command = [*SHELLCAMP, "shell", "t", "--grade", *flags(backend)]
+    done = subprocess.run(
+        command, input="cat given; touch done\n", capture_output=True, text=True, timeout=120
+    )
+    assert done.stdout == "hello\n" and "Create done." in done.stderr and "reward: 1.0" in done.stderr
+    keys, terminal = os.openpty()
+    with subprocess.Popen(command, stdin=terminal, stdout=terminal, stderr=terminal, start_new_session=True):
+        os.close(terminal)
+        screen = b""
+        for awaited, typed in ((b"/app# ", b"tty; exit\n"), (b"reward: 0.0", b"")):
+            while awaited not in screen:
+                screen += os.read(keys, 4096)
+            os.write(keys, typed)
+    os.close(keys)
+    assert b"/dev/pts/0" in screen

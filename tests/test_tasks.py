@@ -2,9 +2,12 @@ import codecs
 from pathlib import Path
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from support import evaluate, write_task
 
 from shellcamp import InputError, load_tasks
+from shellcamp.tasks.dockerfile import images_in, replace_images
 from shellcamp.tasks.solution import solution_turns
 
 
@@ -26,6 +29,8 @@ def test_reads_the_supported_fields():
         "cpus": 0.5,
         "memory_mb": 2048,
         "storage_mb": 64,
+        "gpus": 0,
+        "gpu_types": (),
     }
 
 
@@ -50,19 +55,22 @@ def test_leading_canary_is_cut():
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"config": {"steps": [{"name": "a"}]}}, "steps"),
-        ({"config": {"artifacts": ["/app"]}}, "artifacts"),
-        ({"config": {"agent": {"user": "learner"}}}, "agent.user"),
-        ({"config": {"agent": {"network_mode": "public"}}}, "agent.network_mode"),
-        ({"config": {"verifier": {"environment_mode": "separate"}}}, "verifier.environment_mode"),
-        ({"config": {"verifier": {"environment": {}}}}, "verifier.environment"),
-        ({"config": {"verifier": {"env": {"KEY": "${SECRET}"}}}}, "verifier.env.KEY"),
-        ({"config": {"environment": {"gpus": 1}}}, "environment.gpus"),
-        ({"config": {"environment": {"os": "windows"}}}, "environment.os"),
-        ({"config": {"environment": {"network_mode": "allowlist"}}}, "allowlist"),
-        ({"config": {"environment": {"healthcheck": {"command": "true"}}}}, "healthcheck"),
-        ({"config": {"environment": {"docker_image": ""}}}, "Dockerfile"),
-        ({"files": {"environment/docker-compose.yaml": ""}}, "docker-compose.yaml"),
+        ({"config": {"steps": [{"name": "a"}]}}, "steps/a/instruction.md: missing"),
+        ({"config": {"steps": [{"name": "a"}, {"name": "A"}]}}, "same name"),
+        ({"config": {"steps": [{"name": ".."}]}}, "steps.0.name"),
+        ({"config": {"artifacts": ["/app/../tests"]}}, "artifacts.0"),
+        ({"config": {"artifacts": [{"source": "/app", "destination": "/etc"}]}}, "must be relative"),
+        ({"config": {"artifacts": [{"source": "/data", "service": "db"}]}}, "service = 'db'"),
+        ({"config": {"agent": {"allowed_hosts": ["a.example"]}}}, "needs network_mode"),
+        ({"config": {"agent": {"network_mode": "allowlist", "allowed_hosts": ["a:80"]}}}, "without a port"),
+        ({"config": {"verifier": {"environment_mode": "shared", "environment": {}}}}, "'separate'"),
+        ({"config": {"verifier": {"env": {"KEY": "${SECRET}"}}}}, "--allow-env SECRET"),
+        ({"config": {"environment": {"gpus": 99}}}, "gpus = 99"),
+        ({"config": {"environment": {"os": "Windows"}}}, "environment.os = 'windows'"),
+        ({"config": {"environment": {"tpu": {"type": "v4", "topology": "2x2"}}}}, "environment.tpu"),
+        ({"config": {"agent": {"network_mode": "allowlist"}}}, "'allowlist' needs --sandbox docker"),
+        ({"config": {"environment": {"docker_image": ""}}}, "Dockerfile: missing"),
+        ({"files": {"environment/docker-compose.yaml": ""}}, "docker-compose.yaml needs --sandbox docker"),
         ({"files": {"task.toml": "= broken"}}, "not valid TOML"),
         ({"files": {"tests/test.sh": None}}, "test.sh: missing"),
         ({"instruction": " "}, "instruction.md: empty"),
@@ -148,3 +156,25 @@ def test_a_task_inside_its_image_is_refused():
     Path("root/bin/bash").touch()
     with pytest.raises(InputError, match="inside its image"):
         evaluate("root/srv/t", sandbox__images={"*": "root"})
+
+
+@pytest.mark.parametrize(
+    ("text", "images"),
+    [
+        ("# FROM no\n  from --platform=linux/amd64 a:1 as One\nFROM one\nFROM scratch", ["a:1"]),
+        ("ARG V=3\nARG B\nFROM \\\n  python:${V}-${B:-slim} AS b\nCOPY --from=b / /", ["python:3-slim"]),
+        ("FROM a\nCOPY --chown=1 --from=r.example/uv:1 /uv /\nCOPY --from=0 / /", ["a", "r.example/uv:1"]),
+        ("FROM a\nRUN --mount=type=bind,from=b,target=/b tool --from=c", ["a", "b"]),
+        ("FROM a\nRUN python -c '\\\n# why\n\nfrom os import path'\nFROM b", ["a", "b"]),
+        ("FROM a\nRUN python <<'END'\nfrom os import path\nEND\nRUN echo $((1 <<2))\nFROM b", ["a", "b"]),
+    ],
+)
+def test_the_images_of_a_dockerfile(text, images):
+    assert images_in(text) == images
+    assert images_in(replace_images(text, lambda name: f"new/{name}")) == [f"new/{name}" for name in images]
+
+
+@settings(derandomize=True, max_examples=300)
+@given(st.lists(st.sampled_from(["FROM ", "RUN ", "COPY ", "--from=", "a", " as ", "\\", "\n", "#", " <<a"])))
+def test_replacing_no_image_changes_no_dockerfile(words):
+    assert replace_images("".join(words), lambda name: name) == "".join(words)

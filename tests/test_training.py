@@ -207,3 +207,13 @@ def test_smoke_runs_every_stage_briefly(guesser):
     done = cli("run", "recipe.toml", "--smoke", "--json")
     assert list(json.loads(done.stdout)["stages"]) == ["base", "sft", "rl"]
     assert [len(metrics(f"runs/recipe-smoke/{stage}")) for stage in ("sft", "rl")] == [3, 2]
+
+
+def test_training_builds_as_it_goes_and_skips_what_will_not_build(guesser):
+    write_recipe(guesser, rl={"steps": 2, "groups": 3})
+    Path("train/left0/environment/Dockerfile").write_text("FROM base:1\nRUN false\n")
+    Path("train/left1/environment/Dockerfile").write_text("FROM base:1\nRUN true\n")
+    run()
+    assert sum(step["skipped_groups"] for step in metrics("out/rl")) >= 1
+    assert sum(step["errors"] for step in metrics("out/rl")) == 0
+    assert {each.key.task for each in stored("out/rl")} == {"left1", "right0", "right1"}

@@ -8,17 +8,29 @@ from typing import Annotated
 
 import typer
 
-from shellcamp.cli import printing, results, tasks
-from shellcamp.cli.options import Images, Json, Sets, overrides
+from shellcamp.cli import cache, printing, results, tasks
+from shellcamp.cli.options import (
+    AllowEnv,
+    Backend,
+    Images,
+    Json,
+    NoPull,
+    RecipeName,
+    Sets,
+    TaskSource,
+    overrides,
+)
 from shellcamp.cli.progress import show_progress
 from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.pipeline import doctor as checks
 from shellcamp.pipeline import run as runs
 from shellcamp.pipeline.evaluation import evaluate
 from shellcamp.pipeline.recipe import load_recipe
+from shellcamp.pipeline.shell import open_shell
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(tasks.app, name="tasks")
+app.add_typer(cache.app, name="cache")
 
 
 @app.callback(invoke_without_command=True)
@@ -35,12 +47,15 @@ def run(
     out: Annotated[Path | None, typer.Option(help="The run's folder. Default: runs/RECIPE.")] = None,
     sets: Sets = None,
     image: Images = None,
+    sandbox: Backend = None,
+    no_pull: NoPull = False,
+    allow_env: AllowEnv = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the recipe and print the plan.")] = False,
     smoke: Annotated[bool, typer.Option("--smoke", help="A short SFT and two RL steps.")] = False,
     json: Json = False,
 ) -> None:
     """Train and gate a model. The same command again resumes."""
-    settings = load_recipe(recipe, overrides(sets, image))
+    settings = load_recipe(recipe, overrides(sets, image, sandbox, no_pull, allow_env))
     settings = runs.smoke(settings) if smoke else settings
     if dry_run:
         (printing.print_json if json else printing.print_plan)(runs.plan(settings))
@@ -53,7 +68,7 @@ def run(
 
 @app.command("eval")
 def eval_command(
-    tasks: Annotated[str, typer.Argument(help="A task, a folder of them, or a benchmark as name@version.")],
+    tasks: TaskSource,
     agent: Annotated[str | None, typer.Option(help="bash, oracle, nop or module:attribute.")] = None,
     model: Annotated[
         str | None, typer.Option(help="A hub name, a checkpoint, or the server's model.")
@@ -62,9 +77,11 @@ def eval_command(
     attempts: Annotated[int | None, typer.Option("--attempts", "-k", help="Rollouts for each task.")] = None,
     concurrency: Annotated[int | None, typer.Option("--concurrency", "-n", help="Rollouts at once.")] = None,
     out: Annotated[Path | None, typer.Option(help="The results' folder. Default: one under runs/.")] = None,
-    sandbox: Annotated[str | None, typer.Option(help="native.")] = None,
+    sandbox: Backend = None,
     image: Images = None,
-    recipe: Annotated[str | None, typer.Option(help="Take the settings from this recipe.")] = None,
+    no_pull: NoPull = False,
+    allow_env: AllowEnv = None,
+    recipe: RecipeName = None,
     sets: Sets = None,
     json: Json = False,
 ) -> None:
@@ -75,9 +92,10 @@ def eval_command(
         "model.base_url": base_url,
         "eval.attempts": attempts,
         "rollout.concurrency": concurrency,
-        "sandbox.backend": sandbox,
     }
-    given = overrides(sets, image) | {key: value for key, value in flags.items() if value is not None}
+    given = overrides(sets, image, sandbox, no_pull, allow_env) | {
+        key: value for key, value in flags.items() if value is not None
+    }
     settings = load_recipe(recipe, given)
     with show_progress() as progress:
         result = evaluate(tasks, settings, out, progress=progress)
@@ -88,6 +106,24 @@ def eval_command(
 
 for command in (results.report, results.compare, results.export):
     app.command()(command)
+
+
+@app.command()
+def shell(
+    task: Annotated[str, typer.Argument(help="One task's folder.")],
+    user: Annotated[str | None, typer.Option(help="Default: the task's agent user.")] = None,
+    solve: Annotated[bool, typer.Option("--solve", help="Run the task's solution first.")] = False,
+    grade: Annotated[bool, typer.Option("--grade", help="Run the verifier afterwards.")] = False,
+    sandbox: Backend = None,
+    image: Images = None,
+    no_pull: NoPull = False,
+    allow_env: AllowEnv = None,
+    recipe: RecipeName = None,
+    sets: Sets = None,
+) -> None:
+    """Open a bash in a task's sandbox, as its agent would find it."""
+    settings = load_recipe(recipe, overrides(sets, image, sandbox, no_pull, allow_env))
+    open_shell(task, settings, printing.note, user=user, solve=solve, grade=grade)
 
 
 @app.command()

@@ -16,13 +16,28 @@ Images = Annotated[
     typer.Option(
         "--image",
         metavar="NAME=REF",
-        help="Run image NAME (* for any) on REF: `host`, or a root file system as a folder or tarball.",
+        help="Run image NAME (* for any) on REF: another image, a folder, a tarball or `host`.",
     ),
 ]
+Backend = Annotated[str | None, typer.Option("--sandbox", help="native, docker or auto.")]
+NoPull = Annotated[bool, typer.Option("--no-pull", help="Ask no registry for images.")]
+AllowEnv = Annotated[
+    list[str] | None, typer.Option(metavar="NAME", help="Let tasks read this host variable. Repeatable.")
+]
+RecipeName = Annotated[str | None, typer.Option("--recipe", help="Take the settings from this recipe.")]
+TaskSource = Annotated[str, typer.Argument(help="A task, a folder of them, or a benchmark as name@version.")]
 
 
-def overrides(sets: list[str] | None, images: list[str] | None) -> dict[str, Any]:
+def overrides(
+    sets: list[str] | None,
+    images: list[str] | None,
+    backend: str | None = None,
+    no_pull: bool = False,
+    allow_env: list[str] | None = None,
+) -> dict[str, Any]:
     values = dict(map(parse_override, sets or ()))
+    flags = {"backend": backend, "pull": False if no_pull else None, "allow_env": allow_env or None}
+    values |= {f"sandbox.{key}": value for key, value in flags.items() if value is not None}
     for text in images or ():
         name, _, reference = (part.strip() for part in text.partition("="))
         if not name or not reference:

@@ -27,6 +27,15 @@ def say(text: object) -> None:
     stdout.print(plain(text))
 
 
+def note(text: str) -> None:
+    for line in text.splitlines():
+        stderr.print(plain(line))
+
+
+def gigabytes(size: float) -> str:
+    return f"{size / 1e9:.2f} GB"
+
+
 def print_json(value: Any) -> None:
     print(json.dumps(to_jsonable_python(value)))
 
@@ -89,6 +98,14 @@ def print_report(report: Report, *, full: bool = False) -> None:
     if report.errors:
         say(f"Errors are left out of the mean. Counted as zero, it is {_number(report.mean_errors_as_zero)}.")
         _print_errors(report)
+    if flagged := [row for row in report.rollouts if row.tampering]:
+        passed, first = sum((row.reward or 0) >= 1 for row in flagged), flagged[0]
+        say(
+            f"Tampered with the test runner: {len(flagged)}, of which {passed} passed; "
+            f"as in {first.task}: {first.tampering[0]}"
+        )
+    for note in report.notes:
+        say(f"Note: {note}")
     _print_label(report)
     say(f"Results: {report.path}")
 

@@ -5,19 +5,30 @@ from typing import Annotated
 
 import typer
 
-from shellcamp.cli.options import Json
-from shellcamp.cli.printing import print_json, print_table, say
+from shellcamp.cli.options import (
+    AllowEnv,
+    Backend,
+    Images,
+    Json,
+    NoPull,
+    RecipeName,
+    Sets,
+    TaskSource,
+    overrides,
+)
+from shellcamp.cli.printing import gigabytes, print_json, print_table, say
+from shellcamp.cli.progress import show_progress
 from shellcamp.core.errors import InputError
 from shellcamp.factory.curriculum.generate import FAMILIES, IMAGE, choose_families, generate_tasks
+from shellcamp.pipeline.prebuild import prebuild
+from shellcamp.pipeline.recipe import load_recipe
 from shellcamp.tasks.discover import load_tasks
 
-app = typer.Typer(help="List and make tasks.", no_args_is_help=True)
+app = typer.Typer(help="List, build and make tasks.", no_args_is_help=True)
 
 
 @app.command("list")
-def list_tasks(
-    tasks: Annotated[str, typer.Argument(help="A task, or a folder of them.")], json: Json = False
-) -> None:
+def list_tasks(tasks: TaskSource, json: Json = False) -> None:
     """List tasks, and say why any cannot run."""
     found = load_tasks(tasks)
     if json:
@@ -26,6 +37,42 @@ def list_tasks(
     else:
         rows = [(task.name, task.family, task.image, task.refusal or "") for task in found]
         print_table(("task", "family", "image", "refusal"), rows)
+
+
+@app.command()
+def build(
+    tasks: TaskSource,
+    concurrency: Annotated[int | None, typer.Option("--concurrency", "-n", help="Builds at once.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count, and estimate the disk.")] = False,
+    sandbox: Backend = None,
+    image: Images = None,
+    no_pull: NoPull = False,
+    allow_env: AllowEnv = None,
+    recipe: RecipeName = None,
+    sets: Sets = None,
+    json: Json = False,
+) -> None:
+    """Pull or build the tasks' images ahead of their use. The same command again resumes."""
+    given = overrides(sets, image, sandbox, no_pull, allow_env)
+    settings = load_recipe(recipe, given | ({} if concurrency is None else {"sandbox.builds": concurrency}))
+    with show_progress() as progress:
+        result = prebuild(tasks, settings.sandbox, dry_run=dry_run, progress=progress)
+    if json:
+        print_json(result)
+        return
+    for name, reason in result.failures.items():
+        say(f"{name}: {reason}")
+    say(
+        f"{result.tasks} tasks: "
+        + ", ".join(f"{getattr(result, key)} {key}" for key in ("cached", "built", "failed", "left"))
+    )
+    more = (
+        "unknown until one is built"
+        if result.estimate_bytes is None
+        else f"about {gigabytes(result.estimate_bytes)}"
+    )
+    rest = f"; the rest need {more}" if result.left else ""
+    say(f"Their images take {gigabytes(result.bytes)}{rest}; {gigabytes(result.free_bytes)} is free")
 
 
 @app.command()

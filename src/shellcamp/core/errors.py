@@ -12,8 +12,16 @@ class InputError(ShellcampError):
     """Bad input. The message names the file, the value and the fix."""
 
 
+class BuildError(InputError):
+    """An image could be neither pulled nor built."""
+
+
 class SandboxError(ShellcampError):
     """The host failed to start or keep a sandbox. Never the agent's doing."""
+
+
+class SetupError(ShellcampError):
+    """A task's health check or setup script failed."""
 
 
 class ModelError(ShellcampError):

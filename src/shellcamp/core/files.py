@@ -15,6 +15,11 @@ from shellcamp.core.errors import InputError
 MAX_TEXT_BYTES = 8 << 20
 
 
+def cache_folder() -> Path:
+    base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("SHELLCAMP_CACHE") or base / "shellcamp").resolve()
+
+
 def read_text(path: Path) -> str:
     """UTF-8, or UTF-16 with a BOM, with any line ends."""
     try:

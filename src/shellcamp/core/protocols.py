@@ -1,11 +1,12 @@
 """The seams between layers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import IO, Any, Protocol, runtime_checkable
 
 from shellcamp.core.records import Message, Result, Sample, Score, Task, Tool
 from shellcamp.core.settings import SamplingSettings
+from shellcamp.core.task import MAIN, Network
 
 
 class Process(Protocol):
@@ -21,36 +22,73 @@ class Process(Protocol):
 
     async def wait(self) -> int: ...
 
-    def spare_running(self) -> None:
-        """Exempt from `kill` the children that are running now."""
+    async def kill(self, spare: Collection[int] = (), *, jobs: bool = True) -> None:
+        """End the program and its children, except daemons and those below the pids in `spare`.
 
-    async def kill(self) -> None:
-        """End the program and its children, except daemons and those spared."""
+        Without `jobs`, its background jobs live on too.
+        """
 
 
 class Sandbox(Protocol):
-    warnings: Sequence[str]
-    """Limits that were asked for and are not enforced."""
+    """Relative paths start at `workdir`. A fault of the host is a SandboxError, one of a file an OSError."""
+
+    @property
+    def workdir(self) -> str: ...
+
+    @property
+    def warnings(self) -> Sequence[str]:
+        """What was asked for and is not enforced."""
+
+    @property
+    def notes(self) -> Sequence[str]:
+        """Where this back end guards less than the other."""
+
+    @property
+    def env(self) -> Mapping[str, str]: ...
 
     async def start(self) -> None: ...
 
-    async def spawn(self, argv: Sequence[str], *, env: Mapping[str, str] | None = None) -> Process: ...
+    async def spawn(
+        self, argv: Sequence[str], *, env: Mapping[str, str] | None = None, user: str | None = None
+    ) -> Process: ...
 
     async def exec(
-        self, command: str, *, timeout: float | None = None, env: Mapping[str, str] | None = None
+        self,
+        command: str,
+        *,
+        timeout: float | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
+        service: str = MAIN,
     ) -> Result: ...
 
     async def verify(
-        self, command: str, *, tests: Path, timeout: float, env: Mapping[str, str] | None = None
+        self, tests: IO[bytes], *, timeout: float, env: Mapping[str, str], user: str | None
     ) -> tuple[Result, dict[str, bytes]]:
-        """Run a command that alone sees `tests` at /tests. Return the reward files that it wrote."""
+        """Unpack a tar archive at /tests and run test.sh. Return the reward files that it wrote."""
 
     async def read(self, path: str) -> bytes: ...
 
     async def write(self, path: str, data: bytes, mode: int = 0o644) -> None: ...
 
-    async def upload(self, folder: Path, path: str, *, scripts: bool = False) -> None:
-        """Copy a folder in. With `scripts`, shell scripts get run bits and lose any BOM or CRLF."""
+    async def put(self, archive: IO[bytes], folder: str) -> None:
+        """Unpack a tar archive."""
+
+    async def get(self, path: str, archive: IO[bytes], *, service: str = MAIN) -> None:
+        """Write a file or a folder to a tar archive, under the last part of its path."""
+
+    async def written(self) -> Collection[str]:
+        """The files and links that differ from the image's."""
+
+    async def in_image(self, path: str) -> bool: ...
+
+    async def lingering(self) -> bool:
+        """Is anything running but idle shells? False where that cannot be told."""
+
+    async def set_network(self, network: Network) -> None: ...
+
+    async def interact(self, user: str | None) -> int:
+        """Give this program's terminal a bash, until that ends."""
 
     async def close(self) -> None: ...
 
@@ -80,6 +118,30 @@ class Environment(Protocol):
 
     async def close(self) -> None:
         """Called once, even when `start` failed."""
+
+
+@runtime_checkable
+class Stepped(Protocol):
+    """What an environment may add, to give the agent several instructions in turn."""
+
+    @property
+    def agent_seconds(self) -> float | None: ...
+
+    async def next_step(self) -> bool:
+        """After `grade`: ready the next instruction, if there is one."""
+
+
+@runtime_checkable
+class Inspected(Protocol):
+    """What an environment may add, to tell what the agent left behind."""
+
+    @property
+    def tampering(self) -> Sequence[str]: ...
+
+    @property
+    def notes(self) -> Sequence[str]: ...
+
+    def save_artifacts(self, folder: Path) -> None: ...
 
 
 class EnvironmentFactory(Protocol):

@@ -2,41 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, FiniteFloat
+from pydantic import FiniteFloat
 
-
-class Record(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-
-class Limits(Record):
-    agent_seconds: float | None = None
-    verifier_seconds: float = 600
-    network: bool = False
-    cpus: float | None = None
-    memory_mb: int | None = None
-    storage_mb: int | None = None
-
-
-class Task(Record):
-    name: str
-    family: str
-    digest: str
-    instruction: str
-    path: Path
-    kind: str = "terminal"
-    limits: Limits = Limits()
-    image: str = ""
-    workdir: str = "/"
-    env: dict[str, str] = {}
-    solution_env: dict[str, str] = {}
-    verifier_env: dict[str, str] = {}
-    metadata: dict[str, Any] = {}
-    refusal: str | None = None
-    """Why the task cannot run. It stays in its set, so that reports count it."""
+from shellcamp.core.task import Limits as Limits
+from shellcamp.core.task import Record as Record
+from shellcamp.core.task import Task as Task
 
 
 class Tool(Record):
@@ -125,10 +97,14 @@ class Rollout(Record):
     scores: tuple[Score, ...] = ()
     reward: float | None = None
     error: str | None = None
-    error_kind: Literal["task", "sandbox", "model", "verifier", "code"] | None = None
+    error_kind: Literal["task", "sandbox", "setup", "model", "verifier", "code"] | None = None
     earlier_errors: tuple[str, ...] = ()
     """Errors of the tries that this one replaced."""
     warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    """Like warnings, but the score still stands for the task as it was written."""
+    tampering: tuple[str, ...] = ()
+    """What the agent did to the test runner. The reward is still the verifier's."""
     timings: dict[str, float] = {}
 
     @property

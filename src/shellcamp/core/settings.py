@@ -1,5 +1,6 @@
 """Everything that a recipe can set. docs/recipes.md explains each key."""
 
+import os
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt
@@ -45,15 +46,27 @@ class AgentSettings(Section):
     command_timeout: PositiveFloat = 120
 
 
+def _host_pulls() -> bool:
+    return os.environ.get("SHELLCAMP_PULL", "").strip().lower() not in ("0", "false", "no", "off")
+
+
 class SandboxSettings(Section):
-    backend: Annotated[Literal["native", "docker"], AnyCase] = "native"
+    backend: Annotated[Literal["auto", "native", "docker"], AnyCase] = "auto"
     images: dict[str, str] = {}
+    pull: bool = Field(default_factory=_host_pulls)
+    builds: PositiveInt = 2
+    cache_gb: PositiveFloat | None = None
+    allow_env: tuple[str, ...] = ()
+    processes: Annotated[int, Field(ge=16)] = 2048
+    storage_mb: PositiveInt = 10240
+    proxy_image: str = "python:3.13-slim"
 
 
 class RolloutSettings(Section):
     concurrency: PositiveInt = 16
     retries: Count = 2
     environment: str = ""
+    reward_key: str = ""
 
 
 class CurriculumSettings(Section):
@@ -94,6 +107,7 @@ class RlSettings(Section):
     divergence: PositiveFloat = 0.1
     clip: PositiveFloat = 0.2
     reward: str = ""
+    tampered: Annotated[Literal["zero", "keep"], AnyCase] = "zero"
     checkpoint_every: PositiveInt = 1
 
 

@@ -1,19 +1,21 @@
 """A Harbor task in a sandbox: one bash tool, and the task's own tests."""
 
-import asyncio
+import shutil
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+from typing import Any, Protocol
 
-from shellcamp.core.errors import InputError, VerifierError
+from shellcamp.core.errors import InputError, SandboxError, SetupError, VerifierError
 from shellcamp.core.protocols import Sandbox
 from shellcamp.core.records import Result, Score, Task, Tool
-from shellcamp.core.settings import SandboxSettings
+from shellcamp.core.task import Container, Step
 from shellcamp.core.text import head_and_tail
-from shellcamp.environments.verifier import run_verifier
-from shellcamp.sandbox.images import Image, resolve_image, substitute_for
-from shellcamp.sandbox.native import NativeSandbox
+from shellcamp.environments import setup, steps
+from shellcamp.environments.artifacts import Artifacts
+from shellcamp.environments.tampering import Inspector
+from shellcamp.environments.verifier import Outcome, failed_fetches, run_verifier
 from shellcamp.sandbox.shell import Shell
 
 BASH = Tool(
@@ -25,84 +27,86 @@ BASH = Tool(
         "required": ["command"],
     },
 )
-CONTROL_SECONDS = 60
 
 
-@dataclass
-class _Control:
-    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
-    expires: float = 0.0
-    gives_verdict: bool = False
+class Shared(Protocol):
+    """What the rollouts of a run have in common."""
 
+    reward_key: str
 
-class Terminals:
-    """Makes a TerminalEnvironment for each rollout, and holds what they share."""
+    async def sandbox(self, task: Task, container: Container) -> Sandbox: ...
 
-    def __init__(self, settings: SandboxSettings) -> None:
-        if settings.backend != "native":
-            raise InputError(f"sandbox {settings.backend!r} is not supported yet; use --sandbox native")
-        self._substitutes = settings.images
-        self._images: dict[str, Image] = {}
-        self._controls: dict[str, _Control] = {}
+    def expand(self, env: Mapping[str, str]) -> dict[str, str]: ...
 
-    def __call__(self, task: Task) -> "TerminalEnvironment":
-        return TerminalEnvironment(task, self)
-
-    def image(self, task: Task) -> Image:
-        if task.image not in self._images:
-            self._images[task.image] = resolve_image(task.image, self._substitutes)
-        if self._images[task.image].shows(task.path):
-            raise InputError("the task lies inside its image, where the agent could read its tests; move it")
-        return self._images[task.image]
-
-    def warnings(self, task: Task) -> list[str]:
-        host = substitute_for(task.image, self._substitutes) == "host"
-        unbuilt = host and (task.path / "environment" / "Dockerfile").exists()
-        return ["on the host image, nothing in environment/Dockerfile is done or copied"] * unbuilt
-
-    def sandbox(self, task: Task) -> Sandbox:
-        return NativeSandbox(self.image(task), task.limits, workdir=task.workdir, env=task.env)
-
-    async def verifier_works(self, task: Task) -> bool:
-        """Does the verifier give a verdict on the untouched task, here and now?"""
-        control = self._controls.setdefault(task.digest, _Control())
-        async with control.lock:
-            if time.monotonic() >= control.expires:
-                sandbox = self.sandbox(task)
-                try:
-                    await _prepare(sandbox, task)
-                    await run_verifier(sandbox, task)
-                    control.gives_verdict = True
-                except VerifierError:
-                    control.gives_verdict = False
-                finally:
-                    await sandbox.close()
-                control.expires = time.monotonic() + CONTROL_SECONDS
-            return control.gives_verdict
-
-
-async def _prepare(sandbox: Sandbox, task: Task) -> None:
-    await sandbox.start()
-    files = task.path / "environment"
-    # With a Dockerfile the folder is a build context, whose result the image already holds.
-    if files.is_dir() and not (files / "Dockerfile").exists():
-        await sandbox.upload(files, task.workdir)
+    async def untouched(self, task: Task, index: int, since: float | None = None) -> Outcome | None:
+        """What a step's verifier says of the untouched task, here and now."""
 
 
 class TerminalEnvironment:
     tools = (BASH,)
 
-    def __init__(self, task: Task, terminals: Terminals) -> None:
-        self.instruction = task.instruction
-        self._task, self._terminals = task, terminals
-        self._sandbox = terminals.sandbox(task)
-        self._shell = Shell(self._sandbox)
-        self._touched = False
-        self._solution_log = ""
-        self.warnings = [*self._sandbox.warnings, *terminals.warnings(task)]
+    def __init__(self, task: Task, shared: Shared) -> None:
+        self._task, self._shared = task, shared
+        self._cleanup = AsyncExitStack()
+        self._index, self._touched = 0, False
+        self._results: list[Mapping[str, float]] = []
+        self._logs: list[str] = []
+        self._remarks: list[str] = []
+        self._artifacts: list[Artifacts] = []
+        self.warnings: list[str] = []
+        self.notes: list[str] = []
+        self.tampering: list[str] = []
+
+    @property
+    def step(self) -> Step:
+        return self._task.steps[self._index]
+
+    @property
+    def instruction(self) -> str:
+        return self.step.instruction
+
+    @property
+    def agent_seconds(self) -> float | None:
+        return self.step.agent.seconds
+
+    async def _open(self, container: Container, cleanup: AsyncExitStack) -> Sandbox:
+        sandbox = await self._shared.sandbox(self._task, container)
+        cleanup.push_async_callback(sandbox.close)
+        await setup.start(sandbox, container)
+        self.warnings += [each for each in sandbox.warnings if each not in self.warnings]
+        return sandbox
 
     async def start(self) -> None:
-        await _prepare(self._sandbox, self._task)
+        self.sandbox = await self._open(self._task.container, self._cleanup)
+        await self._enter_step()
+
+    async def _enter_step(self) -> None:
+        step, container = self.step, self._task.container
+        await self.sandbox.set_network(container.network)
+        if not self._touched:
+            await setup.check_user(self.sandbox, step.agent.user)
+        await setup.start_step(self.sandbox, step, container.build_seconds)
+        instructions = "\n".join(each.instruction for each in self._task.steps[: self._index + 1])
+        self._inspector = Inspector(self.sandbox, step, instructions)
+        await self._inspector.accept()
+        await self.sandbox.set_network(step.agent.network)
+        self._shell = Shell(self.sandbox, step.agent.user)
+
+    async def next_step(self) -> bool:
+        if self._index + 1 == len(self._task.steps) or not steps.may_go_on(
+            self._results[-1], self.step.min_reward
+        ):
+            return False
+        self._index += 1
+        try:
+            await self._enter_step()
+        except SetupError as error:
+            if not self._touched or failed_fetches(str(error)):
+                raise
+            # A later step's setup checks the agent's earlier work. Failing it ends the task, as in Harbor.
+            self.notes.append(f"step {self.step.name} could not start after the agent's earlier steps")
+            return False
+        return True
 
     async def call(self, tool: str, arguments: Mapping[str, Any], *, timeout: float | None = None) -> Result:
         command = arguments.get("command")
@@ -112,30 +116,106 @@ class TerminalEnvironment:
         return await self._shell.run(command, timeout)
 
     async def solve(self) -> Result:
-        solution = self._task.path / "solution"
+        solution = self.step.solution
         if not (solution / "solve.sh").is_file():
             raise InputError(f"{solution / 'solve.sh'}: missing, so the oracle has nothing to run")
         self._touched = True
-        await self._sandbox.upload(solution, "/solution", scripts=True)
-        env = {"DEBIAN_FRONTEND": "noninteractive", **self._task.solution_env}
-        result = await self._sandbox.exec("/solution/solve.sh", env=env)
+        try:
+            await setup.upload(self.sandbox, solution, "/solution", scripts=True)
+        except OSError as error:
+            raise SandboxError(f"cannot copy {solution} into the sandbox: {error}") from error
+        env = {"DEBIAN_FRONTEND": "noninteractive", **self._shared.expand(self._task.solution_env)}
+        result = await self.sandbox.exec("/solution/solve.sh", env=env, user=self.step.agent.user)
         if result.exit_code:
-            self._solution_log = (
-                f"solve.sh exited with {result.exit_code}: {head_and_tail(result.output, 2000)}\n"
+            self._remarks.append(
+                f"solve.sh exited with {result.exit_code}: {head_and_tail(result.output, 2000)}"
             )
         return result
 
+    async def interact(self, user: str | None = None) -> int:
+        self._touched = True
+        return await self.sandbox.interact(user or self.step.agent.user)
+
     async def grade(self) -> Sequence[Score]:
+        """The scores of the steps so far."""
+        outcome = await self._judge()
+        values = dict(outcome.values)
+        if (key := self._shared.reward_key) in values:
+            values["reward"] = values[key]
+        elif len(values) == 1 and self.step.name:
+            values["reward"] = next(iter(values.values()))
+        self._results.append(values)
+        self._logs.append("\n".join([*self._remarks, outcome.log]))
+        self._remarks.clear()
+        return steps.combine(self._task, self._results, self._logs)
+
+    async def _judge(self) -> Outcome:
+        began = time.monotonic()
         try:
-            scores = await run_verifier(self._sandbox, self._task)
+            outcome = await self._verify()
         except VerifierError as error:
-            if not self._touched or not await self._terminals.verifier_works(self._task):
+            if not self._touched or await self._shared.untouched(self._task, self._index) is None:
                 raise
             blame = f"the verifier works on the untouched task, but not after the agent: {error}"
-            scores = [Score(name="reward", value=0.0, explanation=blame)]
-        return [
-            each.model_copy(update={"explanation": self._solution_log + each.explanation}) for each in scores
-        ]
+            return Outcome({"reward": 0.0}, blame, frozenset())
+        if outcome.failed_fetches:
+            # An outage may have begun since the last control, so only a new one will do.
+            control = (
+                await self._shared.untouched(self._task, self._index, began) if self._touched else outcome
+            )
+            if control is None or control.failed_fetches & outcome.failed_fetches:
+                tools = ", ".join(sorted(outcome.failed_fetches))
+                raise VerifierError(
+                    f"the verifier could not fetch its tools ({tools}): {head_and_tail(outcome.log, 4000)}"
+                )
+        return outcome
+
+    async def verify_untouched(self, index: int) -> Outcome | None:
+        """In place of `start` and all the rest."""
+        await self.start()
+        while self._index < index:
+            self._index += 1
+            with suppress(SetupError):  # It may count on work that was not done.
+                await self._enter_step()
+        with suppress(VerifierError):
+            return await self._verify()
+        return None
+
+    async def _verify(self) -> Outcome:
+        step, artifacts = self.step, Artifacts(self.step)
+        self._artifacts.append(artifacts)
+        self._cleanup.callback(artifacts.close)
+        written = await self.sandbox.written()
+        await artifacts.collect(self.sandbox, written)
+        self._remarks += artifacts.remarks
+        env = self._shared.expand(step.verifier.env)
+        if step.separate is None:
+            self.notes += [each for each in self.sandbox.notes if each not in self.notes]
+            await self._inspect(written, lambda _: True)
+            lingering = self._touched and await self.sandbox.lingering()
+            outcome = await run_verifier(self.sandbox, step, env)
+            if lingering:  # What is left running may have waited for the tests to start.
+                await self._inspect(await self.sandbox.written(), lambda _: True, graded=True)
+            return outcome
+        await self._inspect(written, artifacts.holds)
+        if self._index + 1 == len(self._task.steps):
+            await self.sandbox.close()
+        async with AsyncExitStack() as cleanup:
+            sandbox = await self._open(step.separate, cleanup)
+            await artifacts.restore(sandbox)
+            return await run_verifier(sandbox, step, env)
+
+    async def _inspect(
+        self, written: Collection[str], matters: Callable[[str], bool], *, graded: bool = False
+    ) -> None:
+        if self._touched:
+            found = await self._inspector.inspect(written, matters, graded=graded)
+            self.tampering += [each for each in found if each not in self.tampering]
+
+    def save_artifacts(self, folder: Path) -> None:
+        shutil.rmtree(folder, ignore_errors=True)  # Those of an earlier try.
+        for each in self._artifacts:
+            self.notes += each.save(folder)
 
     async def close(self) -> None:
-        await self._sandbox.close()
+        await self._cleanup.aclose()

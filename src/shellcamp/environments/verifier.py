@@ -2,29 +2,64 @@
 
 import json
 import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
 
-from shellcamp.core.errors import VerifierError
+from shellcamp.core.errors import SandboxError, VerifierError
 from shellcamp.core.protocols import Sandbox
-from shellcamp.core.records import Score, Task
+from shellcamp.core.task import Step
 from shellcamp.core.text import head_and_tail
+from shellcamp.sandbox.archives import pack_folders
 
-_LOG_CHARACTERS = 4000
+_LOG_CHARACTERS = 16_000
+_FETCH_FAILURES = {
+    "apt": r"^E: (Failed to fetch|Unable to (locate package|fetch)|Package .* has no installation)",
+    "pip": r"^ERROR: (No matching distribution|Could not (find a version|install packages due to an OS))",
+    "uv": r"^\W*(error: )?(Failed to (download|fetch)|Request failed after)",
+    "curl": r"curl: \((5|6|7|28|35|56|60)\) (?!.*(localhost|127\.0\.0\.1))",
+    "wget": r"^wget: unable to resolve host",
+    "npm": r"^npm (ERR!|error) (network|code (EAI_AGAIN|ENOTFOUND|ETIMEDOUT|ECONNRE))",
+    "git": r"^fatal: unable to access 'https?:",
+}
+_TESTS_RAN = re.compile(
+    r"\b\d+ (passed|failed|passing|failing|errors? in)\b|^Ran \d+ tests?|^(--- )?(FAIL|PASS)(ED)?\b", re.M
+)
 
 
-async def run_verifier(sandbox: Sandbox, task: Task) -> list[Score]:
+@dataclass(frozen=True)
+class Outcome:
+    values: Mapping[str, float]
+    log: str
+    failed_fetches: frozenset[str]
+    """The tools that could not download, if nothing was earned and no test ran."""
+
+
+async def run_verifier(sandbox: Sandbox, step: Step, env: Mapping[str, str]) -> Outcome:
     """The exit code of test.sh is ignored, as in Harbor. Raises VerifierError for no verdict."""
-    seconds = task.limits.verifier_seconds
-    result, files = await sandbox.verify(
-        "/tests/test.sh", tests=task.path / "tests", timeout=seconds, env=task.verifier_env
-    )
+    seconds = step.verifier.seconds or 600
+    try:
+        tests = pack_folders(step.tests, scripts=True)
+    except OSError as error:
+        raise SandboxError(f"cannot read the tests: {error}") from error
+    with tests:
+        await sandbox.set_network(step.verifier.network)
+        result, files = await sandbox.verify(tests, timeout=seconds, env=env, user=step.verifier.user)
     log = head_and_tail(result.output.strip(), _LOG_CHARACTERS)
     try:
         if result.timed_out:
             raise ValueError(f"tests/test.sh ran past its {seconds:g} s")
         values = parse_rewards(files)
     except ValueError as error:
-        raise VerifierError(f"{error}; its output: {log}" if log else str(error)) from error
-    return [Score(name=name, value=value, explanation=log) for name, value in values.items()]
+        raise VerifierError(
+            f"{error}; its output: {head_and_tail(log, 4000)}" if log else str(error)
+        ) from error
+    stalled = not any(values.values()) and not _TESTS_RAN.search(result.output)
+    return Outcome(values, log, failed_fetches(result.output) if stalled else frozenset())
+
+
+def failed_fetches(log: str) -> frozenset[str]:
+    return frozenset(tool for tool, pattern in _FETCH_FAILURES.items() if re.search(pattern, log, re.M))
 
 
 def parse_rewards(files: dict[str, bytes]) -> dict[str, float]:

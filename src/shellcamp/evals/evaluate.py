@@ -1,11 +1,13 @@
 """Run an agent on a set of tasks into a folder, or go on with what the folder lacks."""
 
+import hashlib
+import inspect
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from pathlib import Path
 from typing import Any
 
-from shellcamp.core.protocols import Progress
+from shellcamp.core.protocols import Agent, Progress
 from shellcamp.core.records import Key, Task
 from shellcamp.core.settings import Recipe
 from shellcamp.evals.label import label_reasons, training_tasks
@@ -29,6 +31,12 @@ def task_entries(tasks: Sequence[Task]) -> dict[str, TaskEntry]:
     return {task.name: task_entry(task) for task in tasks}
 
 
+def _scaffold(agent: Agent) -> str:
+    with suppress(OSError, TypeError):  # It has no source file.
+        return hashlib.sha256(Path(inspect.getfile(type(agent))).read_bytes()).hexdigest()[:16]
+    return ""
+
+
 async def evaluate_tasks(
     tasks: Sequence[Task],
     runner: Runner,
@@ -47,6 +55,7 @@ async def evaluate_tasks(
         settings=stored_settings(recipe, EVAL_SECTIONS) | dict(identity),
         tasks=task_entries(tasks),
         benchmark=checkout.name if checkout else None,
+        scaffold=_scaffold(runner.agent),
         label_reasons=label_reasons(tasks, recipe, checkout, trained),
     )
     with locked(folder):

@@ -6,7 +6,7 @@ from pathlib import Path
 from shellcamp.core.errors import InputError
 from shellcamp.core.records import Task
 from shellcamp.core.settings import Recipe
-from shellcamp.sandbox.images import substitute_for
+from shellcamp.sandbox.images.library import substitute_for
 from shellcamp.store.runs import MANIFEST, TaskEntry, read_manifest, task_entry
 from shellcamp.tasks.checkouts import Checkout
 from shellcamp.tasks.discover import load_tasks

@@ -30,6 +30,9 @@ class Report(Summary):
     """For a named benchmark it counts errors as zero, as leaderboards do. Otherwise it is `mean`."""
     label: str
     label_reasons: tuple[str, ...]
+    notes: tuple[str, ...]
+    tampered: int
+    """Rollouts that meddled with the test runner. Their rewards are still the verifier's."""
     unfinished: int
     """Rollouts that an interrupted evaluation has yet to run."""
     pass_at_k: dict[int, float]
@@ -118,6 +121,8 @@ def _report(results: Results) -> Report:
         headline=None if results.jobs else summary.mean_errors_as_zero if results.benchmark else summary.mean,
         label=label_for(results.label_reasons),
         label_reasons=results.label_reasons,
+        notes=results.notes,
+        tampered=sum(bool(row.tampering) for row in rows),
         unfinished=results.unfinished,
         pass_at_k=_pass_rates(tries, errors_as_zero=False),
         pass_at_k_errors_as_zero=_pass_rates(tries, errors_as_zero=True),

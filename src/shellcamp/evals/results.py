@@ -23,6 +23,7 @@ class Row(Record):
     error_kind: str | None
     turns: int | None = None
     retries: int | None = None
+    tampering: tuple[str, ...] = ()
     trial: Path | None = None
     """The folder of a Harbor trial, whose result counts neither turns nor retries."""
 
@@ -36,6 +37,7 @@ class Results:
     label_reasons: tuple[str, ...]
     benchmark: str | None = None
     harbor: bool = False
+    notes: tuple[str, ...] = ()
     jobs: Mapping[str, "Results"] = field(default_factory=dict)
     """The parts, where the rows pool several jobs or several agents."""
 
@@ -75,12 +77,14 @@ def _read_own(folder: Path) -> Results:
     attempts = manifest.settings["eval.attempts"]
     rows: list[Row] = []
     warnings: set[str] = set()
+    notes: set[str] = set()
     for each in RolloutStore(folder / "rollouts"):
         if each.key.task in manifest.tasks and each.key.attempt < attempts:
-            outcome = each.model_dump(include={"reward", "stop", "error", "error_kind"})
+            outcome = each.model_dump(include={"reward", "stop", "error", "error_kind", "tampering"})
             outcome |= {"turns": len(each.turns), "retries": len(each.earlier_errors)}
             rows.append(Row(task=each.key.task, attempt=each.key.attempt, **outcome))
             warnings.update(each.warnings)
+            notes.update(each.notes)
     rows.sort(key=lambda row: (row.task, row.attempt))
     unfinished = len(manifest.tasks) * attempts - len(rows)
     reasons = [*manifest.label_reasons, *sorted(warnings)]
@@ -88,7 +92,15 @@ def _read_own(folder: Path) -> Results:
         reasons.append(f"{unfinished} rollouts have not run yet")
     elif not reasons and all(row.reward is None for row in rows):
         reasons.append("no rollout was scored")
-    return Results(folder, manifest.tasks, rows, unfinished, tuple(reasons), manifest.benchmark)
+    return Results(
+        folder,
+        manifest.tasks,
+        rows,
+        unfinished,
+        tuple(reasons),
+        manifest.benchmark,
+        notes=tuple(sorted(notes)),
+    )
 
 
 def _by_agent(job: Job) -> dict[str, Job]:

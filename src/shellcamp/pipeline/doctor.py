@@ -4,13 +4,22 @@ import asyncio
 import importlib.metadata
 import os
 import shutil
-import time
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from shellcamp.core.errors import ShellcampError
-from shellcamp.core.records import Limits, Record
-from shellcamp.sandbox.images import cache_folder, host_image
-from shellcamp.sandbox.native import NativeSandbox
+from shellcamp.core.files import cache_folder
+from shellcamp.core.records import Record
+from shellcamp.core.task import Container, Network
+from shellcamp.sandbox.backend import docker_obstacle, native_obstacle
+from shellcamp.sandbox.base import Spec
+from shellcamp.sandbox.docker import client
+from shellcamp.sandbox.images.host import host_image
+from shellcamp.sandbox.images.image import SYSTEM_PATH
+from shellcamp.sandbox.native import cgroups, gpus, slirp
+from shellcamp.sandbox.native.host import Launcher, find_program
+from shellcamp.sandbox.native.sandbox import NativeSandbox
 
 _CURRICULUM_PROGRAMS = ("git", "pgrep", "tar", "gzip", "sed", "grep", "sha256sum")
 _SYSCTLS = {
@@ -29,41 +38,67 @@ class Check(Record):
 
 
 def doctor() -> list[Check]:
-    return [*asyncio.run(_sandbox()), _training(), _resources()]
-
-
-async def _sandbox() -> list[Check]:
-    try:
-        sandbox = NativeSandbox(host_image(), Limits())
-        try:
-            started = time.monotonic()
-            await sandbox.start()
-            took = time.monotonic() - started
-            found = await sandbox.exec(
-                f"for p in {' '.join(_CURRICULUM_PROGRAMS)}; do hash $p || echo $p; done 2>&-"
+    native, docker = native_obstacle(), docker_obstacle()
+    # One back end is enough.
+    detail = native + _remedy(native) if native else "works"
+    checks = [Check(name="native sandbox", ok=not native, detail=detail, required=not native or bool(docker))]
+    checks += [] if native else _native_abilities()
+    detail = docker or f"version {client.facts()['ServerVersion']}"
+    checks.append(Check(name="docker", ok=not docker, detail=detail, required=bool(native and not docker)))
+    if not docker:
+        checks.append(
+            _check(
+                "compose", client.has_compose(), "runs sidecars and allowlists", "install Docker Compose v2"
             )
-        finally:
-            await sandbox.close()
-        if found.exit_code:
-            raise ShellcampError(found.output.strip())
-    except (ShellcampError, OSError) as error:
-        problem = str(error).removesuffix("; run `shellcamp doctor`")
-        return [Check(name="native sandbox", ok=False, detail=problem + _remedy(problem), required=True)]
-    missing = ", ".join(found.output.split())
-    return [
-        Check(name="native sandbox", ok=True, detail=f"started in {took * 1000:.0f} ms", required=True),
-        Check(
-            name="host image",
-            ok=not missing,
-            detail=f"the curriculum needs {missing}; run `make system`"
-            if missing
-            else "can run the curriculum",
-        ),
-    ]
+        )
+    return [*checks, _training(), _resources()]
+
+
+def _check(name: str, ok: object, works: str, remedy: str) -> Check:
+    return Check(name=name, ok=bool(ok), detail=works if ok else remedy)
+
+
+def _native_abilities() -> Iterator[Check]:
+    missing = ", ".join(name for name in _CURRICULUM_PROGRAMS if not shutil.which(name, path=SYSTEM_PATH))
+    yield _check(
+        "host image",
+        not missing,
+        "can run the curriculum",
+        f"the curriculum needs {missing}; run `make system`",
+    )
+    ranges = "--add-subuids 100000-165535 --add-subgids 100000-165535"
+    remedy = (
+        f"only root exists inside; install uidmap, and have an administrator run `usermod {ranges} $USER`"
+    )
+    yield _check(
+        "several users", Launcher.shared().several_users, "su, chown and apt-get work inside", remedy
+    )
+    problem = slirp.obstacle() or asyncio.run(_try_network())
+    yield _check("network", not problem, "a namespace for each task, through slirp4netns", problem or "")
+    remedy = "only recorded; run as root, or on cgroup v2 under `systemd-run --user --scope`"
+    for name, controller in (("memory limit", "memory"), ("CPU limit", "cpu"), ("process limit", "pids")):
+        parent = cgroups.parents().get(controller)
+        by_rlimit = controller == "pids" and os.getuid() != 0
+        yield _check(name, parent or by_rlimit, f"cgroup v{parent[1]}" if parent else "RLIMIT_NPROC", remedy)
+    yield _check("pulls and builds", find_program("buildah"), "buildah", "install buildah and runc")
+    yield _check(
+        "GPUs for tasks", gpus.cards(), ", ".join(card.name for card in gpus.cards()), "nvidia-smi shows none"
+    )
+
+
+async def _try_network() -> str | None:
+    sandbox = NativeSandbox(Spec(host_image(), Container(network=Network(mode="public"))))
+    try:
+        await sandbox.start()
+    except ShellcampError as error:
+        return str(error).removesuffix("; run `shellcamp doctor`")
+    finally:
+        await sandbox.close()
+    return None
 
 
 def _remedy(problem: str) -> str:
-    if "is not installed" in problem or "needs Linux" in problem:
+    if "is not installed" in problem or sys.platform != "linux":
         return ""
     for name, (forbids, allows) in _SYSCTLS.items():
         path = Path("/proc/sys", name.replace(".", "/"))

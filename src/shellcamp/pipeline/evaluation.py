@@ -5,7 +5,7 @@ import hashlib
 import importlib.util
 import re
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from pathlib import Path
 
 from shellcamp.core.errors import InputError, ShellcampError
@@ -29,13 +29,13 @@ def evaluate(
         recipe = recipe.model_copy(update={"model": ModelSettings()})
     elif not recipe.model.name and (recipe.agent.name == "bash" or recipe.model.base_url):
         raise InputError(f"agent {recipe.agent.name!r} needs a model; pass --model")
-    runner = Runner(recipe)
-    admitted = runner.admit(load_tasks(tasks))
-    identity = model_identity(recipe.model.name, local=not recipe.model.base_url)
-    folder = Path(out) if out else _default_folder(Path(tasks), admitted, recipe, identity)
-    return asyncio.run(
-        evaluate_tasks(admitted, runner, _open_model(recipe.model), identity, folder, progress)
-    )
+    with closing(Runner(recipe)) as runner:
+        admitted = runner.admit(load_tasks(tasks), progress=progress)
+        identity = model_identity(recipe.model.name, local=not recipe.model.base_url)
+        folder = Path(out) if out else _default_folder(Path(tasks), admitted, runner.recipe, identity)
+        return asyncio.run(
+            evaluate_tasks(admitted, runner, _open_model(recipe.model), identity, folder, progress)
+        )
 
 
 def _default_folder(source: Path, tasks: Sequence[Task], recipe: Recipe, identity: dict[str, str]) -> Path:

@@ -3,6 +3,7 @@
 import asyncio
 import shutil
 import tempfile
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -27,15 +28,17 @@ def run(recipe: Recipe, out: str | Path, *, progress: Progress = no_progress) ->
     _check(recipe)
     require_torch()
     out, runner = Path(out), Runner(recipe)
-    with locked(out):
-        manifest = Manifest(kind="run", settings=stored_settings(recipe) | model_identity(recipe.model.name))
+    with closing(runner), locked(out):
+        manifest = Manifest(
+            kind="run", settings=stored_settings(runner.recipe) | model_identity(recipe.model.name)
+        )
         known = read_manifest(out).tasks if (out / MANIFEST).exists() else {}
         unused = _unused_settings(out)
         # Settings first, so that a refused change generates nothing into the folder.
         begin(out, manifest.model_copy(update={"tasks": known}), unused=unused)
         if "" in unused:  # They may stem from other settings.
             shutil.rmtree(out / _GENERATED, ignore_errors=True)
-        sets = prepare_tasks(recipe, runner, out / _GENERATED)
+        sets = prepare_tasks(recipe, runner, out / _GENERATED, progress=progress)
         entries = task_entries(sets.train)
         settled = () if "tasks.train" in unused or "" in unused else entries.keys() | known.keys()
         begin(out, manifest.model_copy(update={"tasks": entries}), unused=unused, settled=settled)
@@ -64,7 +67,7 @@ def plan(recipe: Recipe) -> dict[str, Any]:
     """What a run would do, with its recipe and tasks checked. No model is loaded."""
     _check(recipe)
     with tempfile.TemporaryDirectory() as folder:
-        sets = prepare_tasks(recipe, Runner(recipe), Path(folder))
+        sets = prepare_tasks(recipe, Runner(recipe), Path(folder), build=False)
     return {
         "stages": ["base", *(stage for stage in ("sft", "rl") if getattr(recipe, stage))],
         "tasks": {name: len(getattr(sets, name)) for name in ("train", "held_out", "unseen")},

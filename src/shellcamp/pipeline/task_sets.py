@@ -7,6 +7,7 @@ from pathlib import Path
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.files import digest_parts
+from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.records import Task
 from shellcamp.core.settings import Recipe
 from shellcamp.factory.curriculum.generate import FAMILIES, choose_families, generate_tasks
@@ -24,7 +25,9 @@ class TaskSets:
     """Training tasks that cannot run."""
 
 
-def prepare_tasks(recipe: Recipe, runner: Runner, folder: Path) -> TaskSets:
+def prepare_tasks(
+    recipe: Recipe, runner: Runner, folder: Path, *, build: bool = True, progress: Progress = no_progress
+) -> TaskSets:
     """Tasks are generated into `folder`, for each set that the recipe gives no path for."""
     sources = {"train": recipe.tasks.train, "held_out": recipe.tasks.held_out, "unseen": ""}
     if plan := recipe.tasks.generate:
@@ -43,7 +46,11 @@ def prepare_tasks(recipe: Recipe, runner: Runner, folder: Path) -> TaskSets:
     for name in ("train", "held_out") if recipe.sft or recipe.rl else ("held_out",):
         if not sources[name]:
             raise InputError(f"the recipe has no {name} tasks; set tasks.{name}, or add [tasks.generate]")
-    train, held_out, novel = (runner.admit(load_tasks(path)) if path else [] for path in sources.values())
+    # Training builds its images as it goes, since a run may meet few of its tasks.
+    train, held_out, novel = (
+        runner.admit(load_tasks(path), build=build and name != "train", progress=progress) if path else []
+        for name, path in sources.items()
+    )
     usable = [task for task in train if not task.refusal]
     _refuse_overlap(usable, [*held_out, *novel])
     return TaskSets(usable, held_out, novel, len(train) - len(usable))

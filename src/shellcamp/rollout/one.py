@@ -3,18 +3,38 @@
 import asyncio
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-from shellcamp.core.errors import InputError, LimitReached, ModelError, SandboxError, VerifierError
-from shellcamp.core.protocols import Agent, Environment, EnvironmentFactory
+from shellcamp.core.errors import (
+    InputError,
+    LimitReached,
+    ModelError,
+    SandboxError,
+    SetupError,
+    VerifierError,
+)
+from shellcamp.core.protocols import Agent, Environment, EnvironmentFactory, Inspected, Stepped
 from shellcamp.core.records import Key, Rollout, Score, Task
 from shellcamp.models.recorder import RecordingModel
 
-_KINDS = {InputError: "task", SandboxError: "sandbox", ModelError: "model", VerifierError: "verifier"}
+_KINDS = {
+    InputError: "task",
+    SandboxError: "sandbox",
+    SetupError: "setup",
+    ModelError: "model",
+    VerifierError: "verifier",
+}
 
 
 async def run_one(
-    task: Task, key: Key, agent: Agent, model: RecordingModel, make: EnvironmentFactory, seconds: float | None
+    task: Task,
+    key: Key,
+    agent: Agent,
+    model: RecordingModel,
+    make: EnvironmentFactory,
+    timeout: float | None,
+    artifacts: Path | None = None,
 ) -> Rollout:
     """Never raises for a fault of this rollout: that is an error, with no reward."""
     outcome: dict[str, Any] = {"stop": "error"}
@@ -23,7 +43,7 @@ async def run_one(
 
     def lap(phase: str) -> None:
         nonlocal clock
-        timings[phase], clock = round(time.monotonic() - clock, 4), time.monotonic()
+        timings[phase], clock = round(timings.get(phase, 0) + time.monotonic() - clock, 4), time.monotonic()
 
     try:
         if task.refusal:
@@ -31,14 +51,25 @@ async def run_one(
         environment = make(task)
         try:
             await environment.start()
+            stepped = environment if isinstance(environment, Stepped) else None
+            while True:
+                lap("start")
+                own = stepped.agent_seconds if stepped else task.limits.agent_seconds
+                seconds = min(filter(None, (timeout, own)), default=None)
+                outcome["stop"] = await _act(agent, environment, model, seconds)
+                lap("agent")
+                outcome["scores"] = scores = tuple(await environment.grade())
+                lap("grade")
+                if not (stepped and await stepped.next_step()):
+                    break
+            if isinstance(environment, Inspected):
+                outcome |= {"tampering": tuple(environment.tampering), "notes": tuple(environment.notes)}
+                if artifacts:
+                    environment.save_artifacts(artifacts)
             outcome["warnings"] = tuple(environment.warnings)
-            lap("start")
-            outcome["stop"] = await _act(agent, environment, model, seconds)
-            lap("agent")
-            outcome["scores"] = scores = tuple(await environment.grade())
-            lap("grade")
         finally:
             await environment.close()
+            lap("close")
         outcome["reward"] = _reward(scores)
         return Rollout(key=key, turns=tuple(model.turns), timings=timings, **outcome)
     except Exception as error:
@@ -67,7 +98,9 @@ def _reward(scores: Sequence[Score]) -> float:
     chosen = [score for score in scores if score.name == "reward"] or scores
     if len(chosen) != 1:
         names = ", ".join(score.name for score in scores) or "none"
-        raise InputError(f"the verifier gave several scores ({names}); name the one to use `reward`")
+        raise InputError(
+            f"the verifier gave several scores ({names}); set rollout.reward_key to the one to use"
+        )
     if chosen[0].value is None:
         raise VerifierError(chosen[0].explanation or "the verifier gave no verdict")
     return chosen[0].value

@@ -9,11 +9,11 @@ from shellcamp.agents.baselines import NopAgent, OracleAgent
 from shellcamp.agents.bash import BashAgent
 from shellcamp.core.errors import InputError, suggest
 from shellcamp.core.plugins import build_object
-from shellcamp.core.protocols import Agent, EnvironmentFactory
+from shellcamp.core.protocols import Agent, EnvironmentFactory, Progress, no_progress
 from shellcamp.core.records import Key, Rollout, Task
 from shellcamp.core.seeds import derive_seed
 from shellcamp.core.settings import AgentSettings, Recipe
-from shellcamp.environments.terminal import Terminals
+from shellcamp.environments.terminals import Terminals
 from shellcamp.models.recorder import RecordingModel, Responder
 from shellcamp.rollout.one import run_one
 from shellcamp.store.rollouts import RolloutStore
@@ -34,25 +34,25 @@ def make_agent(settings: AgentSettings) -> Agent:
 
 class Runner:
     def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
         self.agent = make_agent(recipe.agent)
         own = recipe.rollout.environment
-        self._make: EnvironmentFactory = (
-            build_object("rollout.environment", own, recipe) if own else Terminals(recipe.sandbox)
+        self._terminals = None if own else Terminals(recipe.sandbox, recipe.rollout.reward_key)
+        self._make: EnvironmentFactory = self._terminals or build_object("rollout.environment", own, recipe)
+        # Stored under its real name, so that a resumed run cannot change back ends unseen.
+        backend = self._terminals.backend.name if self._terminals else recipe.sandbox.backend
+        self.recipe = recipe.model_copy(
+            update={"sandbox": recipe.sandbox.model_copy(update={"backend": backend})}
         )
         self._slots = asyncio.Semaphore(recipe.rollout.concurrency)
         self._warned: set[str] = set()
 
-    def admit(self, tasks: Sequence[Task]) -> list[Task]:
-        """Ready the images before any clock starts, and name the tasks that cannot run."""
-        admitted = []
-        for task in tasks:
-            try:
-                if not task.refusal and isinstance(self._make, Terminals):
-                    self._make.image(task)
-            except InputError as error:
-                task = task.model_copy(update={"refusal": f"{task.path}: {error}"})
-            admitted.append(task)
+    def admit(
+        self, tasks: Sequence[Task], *, build: bool = True, progress: Progress = no_progress
+    ) -> list[Task]:
+        """Name the tasks that cannot run. With `build`, also ready every image before any clock starts."""
+        admitted = (
+            self._terminals.admit(tasks, build=build, progress=progress) if self._terminals else list(tasks)
+        )
         refusals = [task.refusal for task in admitted if task.refusal]
         if len(refusals) == len(tasks):
             more = f" (none of the {len(tasks)} tasks can run)" if len(tasks) > 1 else ""
@@ -60,6 +60,22 @@ class Runner:
         for refusal in refusals:
             self._warn(refusal)
         return admitted
+
+    def prefetch(self, tasks: Iterable[Task]) -> None:
+        """Start on their images, without waiting."""
+        if self._terminals:
+            for task in tasks:
+                self._terminals.prepare(task)
+
+    async def ready(self, task: Task) -> Task:
+        """Wait for its images. If they cannot be had, it comes back refused."""
+        if self._terminals and not task.refusal and (task := await self._terminals.ready(task)).refusal:
+            self._warn(task.refusal)
+        return task
+
+    def close(self) -> None:
+        if self._terminals:
+            self._terminals.close()
 
     def _warn(self, text: str) -> None:
         if text not in self._warned:
@@ -71,21 +87,22 @@ class Runner:
         stored = store.get(key)
         if stored and stored.reward is not None:
             return stored
-        recipe = self.recipe
-        seconds = min(filter(None, (recipe.agent.timeout, task.limits.agent_seconds)), default=None)
+        recipe, task = self.recipe, await self.ready(task)
         # The same seed at every try, so that retrying does not search for a reply that scores.
         seed = derive_seed(recipe.seed, key.task, key.attempt, key.group)
         errors = [*stored.earlier_errors, stored.error or ""] if stored else []
         async with self._slots:
             for left in range(recipe.rollout.retries, -1, -1):
                 model = RecordingModel(responder, recipe.sampling, recipe.agent, seed)
-                rollout = await run_one(task, key, self.agent, model, self._make, seconds)
+                rollout = await run_one(
+                    task, key, self.agent, model, self._make, recipe.agent.timeout, store.artifacts(key)
+                )
                 if rollout.error is None or rollout.error_kind == "task" or not left:
                     break
                 errors.append(rollout.error)
         rollout = rollout.model_copy(update={"earlier_errors": tuple(errors)})
         store.put(rollout)
-        for warning in rollout.warnings:
+        for warning in (*rollout.warnings, *rollout.notes):
             self._warn(warning)
         return rollout
 

@@ -25,6 +25,10 @@ class RolloutStore:
         group = "" if key.group is None else f"{key.group:07d}"
         return self._folder / group / f"{name}.{digest}.{key.attempt}.json"
 
+    def artifacts(self, key: Key) -> Path:
+        """Beside the rollouts, so that nothing an agent wrote can be read as one."""
+        return self._folder.with_name("artifacts") / self._path(key).relative_to(self._folder).with_suffix("")
+
     def put(self, rollout: Rollout) -> None:
         write_document(self._path(rollout.key), rollout.model_dump(mode="json"), durable=False)
 

@@ -32,6 +32,9 @@ FREE_SETTINGS = (
     "rl.steps",
     "rollout.concurrency",
     "rollout.retries",
+    "sandbox.builds",
+    "sandbox.cache_gb",
+    "sandbox.pull",
     "tasks.held_out",
     "tasks.train",
 )
@@ -53,7 +56,7 @@ def task_entry(task: Task) -> TaskEntry:
         family=task.family,
         digest=task.digest,
         metadata=task.metadata,
-        images=(task.image,),
+        images=task.images,
         instruction_digest=hashlib.sha256(words).hexdigest()[:16] if words else "",
     )
 
@@ -70,6 +73,8 @@ class Manifest(Record):
     settings: dict[str, Any]
     tasks: dict[str, TaskEntry] = {}
     benchmark: str | None = None
+    scaffold: str = ""
+    """A hash of the agent's source file."""
     label_reasons: tuple[str, ...] = ()
     changes: tuple[Change, ...] = ()
     version: str = version("shellcamp")

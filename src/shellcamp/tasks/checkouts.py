@@ -11,9 +11,8 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from shellcamp.core.errors import InputError
-from shellcamp.core.files import atomic_folder
+from shellcamp.core.files import atomic_folder, cache_folder
 from shellcamp.core.records import Record, Task
-from shellcamp.sandbox.images import cache_folder
 from shellcamp.store.documents import Corrupt, read_document, write_document
 from shellcamp.tasks.benchmarks import Benchmark
 from shellcamp.tasks.git import check_out

@@ -3,153 +3,194 @@
 import json
 import posixpath
 import re
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError
+from pydantic import ValidationError
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.files import digest_parts, read_text, read_toml
-from shellcamp.core.records import Limits, Task
+from shellcamp.core.task import MAIN, Container, Limits, Network, Phase, Step, Task
+from shellcamp.tasks.dockerfile import images_in
+from shellcamp.tasks.schema import EnvironmentTable, StepTable, TaskFile
 
 _CANARY = re.compile(r"\A(?:\s*(?:<!--[^\n]*canary[^\n]*-->|#[^\n]*canary[^\n]*)[ \t]*(?:\n|\Z))+", re.I)
 _PARTS = ("task.toml", "instruction.md", "README.md", "environment", "tests", "solution", "steps")
 _COMPOSE_FILES = ("docker-compose.yaml", "docker-compose.yml", "compose.yaml", "compose.yml")
-
-# Ignoring one of these would change what the task means.
-_UNSUPPORTED = {
-    "": ("steps", "artifacts"),
-    "agent": ("allowed_hosts",),
-    "verifier": ("allowed_hosts", "environment", "collect"),
-    "environment": ("allowed_hosts", "gpus", "tpu", "skills_dir", "mcp_servers", "healthcheck"),
-}
-
-
-class _Table(BaseModel):
-    """Unknown keys are ignored, as Harbor ignores them."""
-
-    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
-    env: dict[str, str] = {}
-    network_mode: Literal["public", "no-network", "allowlist"] | None = None
-
-
-class _Phase(_Table):
-    timeout_sec: PositiveFloat | None = None
-    user: str | int | None = None
-    environment_mode: Literal["shared", "separate"] = "shared"
-
-
-class _Environment(_Table):
-    docker_image: str = ""
-    os: str = "linux"
-    workdir: str | None = None
-    allow_internet: bool = True
-    cpus: PositiveFloat | None = None
-    memory_mb: PositiveInt | None = None
-    storage_mb: PositiveInt | None = None
-    memory: str | None = None
-    storage: str | None = None
-
-    @property
-    def network(self) -> str:
-        return self.network_mode or ("public" if self.allow_internet else "no-network")
-
-
-class _Identity(BaseModel):
-    name: str = ""
-
-
-class _Config(BaseModel):
-    model_config = ConfigDict(extra="allow")
-    task: _Identity = _Identity()
-    metadata: dict[str, Any] = {}
-    agent: _Phase = _Phase()
-    verifier: _Phase = _Phase()
-    solution: _Table = _Table()
-    environment: _Environment = _Environment()
+_ONLY_STEP = StepTable.model_construct(name="")
 
 
 def read_task(folder: Path) -> Task:
-    """Raises InputError for a broken task. One that is sound but unsupported gets a `refusal`."""
-    file = folder / "task.toml"
-    try:
-        config = _Config.model_validate(read_toml(file))
-    except ValidationError as error:
-        first = error.errors()[0]
-        key = ".".join(map(str, first["loc"]))
-        raise InputError(f"{file}: {key} = {first['input']!r}: {first['msg']}") from error
-    unsupported = "; ".join(_unsupported(config, folder))
-    environment = config.environment
-    name = config.task.name or folder.resolve().name
-    return Task(
+    """Raises InputError for a broken task. One that is sound but that no back end runs gets a `refusal`."""
+    file, folder = folder / "task.toml", folder.resolve()
+    config = _parse(file)
+    name = config.task.name or folder.name
+    task = Task(
         name=name,
         family=str(config.metadata.get("family", name)),
-        digest=digest_parts(folder, _PARTS),
-        instruction="" if unsupported else _instruction(folder),
-        path=folder.resolve(),
-        limits=Limits(
-            agent_seconds=config.agent.timeout_sec,
-            verifier_seconds=config.verifier.timeout_sec or 600,
-            network=environment.network == "public",
-            cpus=environment.cpus,
-            memory_mb=_megabytes(file, "memory", environment.memory, environment.memory_mb),
-            storage_mb=_megabytes(file, "storage", environment.storage, environment.storage_mb),
-        ),
-        image=environment.docker_image,
-        workdir=posixpath.normpath(posixpath.join("/", environment.workdir or "")),
-        env=environment.env,
-        solution_env=config.solution.env,
-        verifier_env=config.verifier.env,
+        digest=digest_parts(folder, (*_PARTS, "trajectory.json")),
+        instruction="",
+        path=folder,
         metadata=json.loads(json.dumps(config.metadata, default=str)),  # TOML has dates; JSON has none.
-        refusal=f"{file}: not supported yet: {unsupported}" if unsupported else None,
+    )
+    if unsupported := "; ".join(_unsupported(config, folder)):
+        return task.model_copy(update={"refusal": f"{file}: {unsupported}"})
+    steps = tuple(_step(config, table, folder) for table in config.steps or [_ONLY_STEP])
+    networks = [step.agent.network for step in steps]
+    networks += [step.verifier.network for step in steps if not step.separate]
+    container = read_container(config.environment, folder / "environment", networks)
+    _check_services(file, container, steps)
+    seconds = [step.agent.seconds or float("inf") for step in steps]
+    limits = {
+        "agent_seconds": None if max(seconds) == float("inf") else max(seconds),
+        "verifier_seconds": steps[-1].verifier.seconds,
+    }
+    details = {
+        "instruction": steps[0].instruction,
+        "limits": container.limits.model_copy(update=limits),
+        "image": container.image,
+        "workdir": container.workdir or "/",
+        "env": container.env,
+        "solution_env": config.solution.env,
+        "verifier_env": config.verifier.env,
+        "container": container,
+        "steps": steps,
+        "final_step_decides": config.multi_step_reward_strategy == "final",
+    }
+    return task.model_copy(update=details)
+
+
+def _parse(file: Path) -> TaskFile:
+    try:
+        return TaskFile.model_validate(read_toml(file))
+    except ValidationError as error:
+        first = error.errors()[0]
+        key, reason = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
+        value = "" if isinstance(first["input"], dict) else f" = {first['input']!r}"
+        raise InputError(f"{file}: {f'{key}{value}: ' if key else ''}{reason}") from error
+
+
+def _unsupported(config: TaskFile, folder: Path) -> Iterator[str]:
+    verifiers = [config.verifier, *(step.verifier for step in config.steps)]
+    for table in filter(None, [config.environment, *(verifier.environment for verifier in verifiers)]):
+        if table.os != "linux":
+            yield f"environment.os = {table.os!r} runs on no back end here; Harbor runs it on a Windows host"
+        if table.tpu is not None:
+            yield "environment.tpu runs on no back end here; Harbor runs it on GKE"
+    if (folder / "trajectory.json").exists():
+        yield "trajectory.json, a preloaded history, is read by no agent here; Harbor's agents read it"
+
+
+def _build_files(context: Path) -> tuple[Path | None, Path | None]:
+    compose = next((context / name for name in _COMPOSE_FILES if (context / name).is_file()), None)
+    return context / "Dockerfile" if (context / "Dockerfile").is_file() else None, compose
+
+
+def read_container(
+    table: EnvironmentTable, context: Path, networks: list[Network], *, upload: bool = True
+) -> Container:
+    dockerfile, compose = _build_files(context)
+    if not (table.docker_image or dockerfile or compose):
+        raise InputError(f"{context / 'Dockerfile'}: missing; add it, or set environment.docker_image")
+    memory, storage = table.sizes()
+    return Container(
+        image=table.docker_image,
+        dockerfile=dockerfile,
+        bases=tuple(images_in(read_text(dockerfile))) if dockerfile else (),
+        compose=compose,
+        # With a build file the folder is a build context, whose result the image already holds.
+        files=context if upload and context.is_dir() and not (dockerfile or compose) else None,
+        build_seconds=table.build_timeout_sec,
+        limits=Limits(
+            network=table.baseline.mode == "public",
+            cpus=table.cpus or None,
+            memory_mb=memory,
+            storage_mb=storage,
+            gpus=table.gpus,
+            gpu_types=table.gpu_types,
+        ),
+        network=table.baseline,
+        later_networks=tuple(dict.fromkeys(each for each in networks if each != table.baseline)),
+        workdir=posixpath.normpath(posixpath.join("/", table.workdir)) if table.workdir else None,
+        env=table.env,
+        healthcheck=table.healthcheck,
     )
 
 
-def _instruction(folder: Path) -> str:
-    for name in ("instruction.md", "tests/test.sh"):
-        if not (folder / name).is_file():
-            raise InputError(f"{folder / name}: missing; every task needs this file")
-    instruction = _CANARY.sub("", read_text(folder / "instruction.md")).strip()
+def _step(config: TaskFile, table: StepTable, root: Path) -> Step:
+    folder = root / "steps" / table.name if table.name else root
+    agent, verifier = config.agent, config.verifier
+    separate, bundled = _separate_verifier(config, table, root, folder)
+    tests = () if bundled else tuple(dict.fromkeys(each / "tests" for each in (root, folder)))
+    if not bundled and not any((each / "test.sh").is_file() for each in tests):
+        raise InputError(f"{folder / 'tests/test.sh'}: missing; every task needs this file")
+    baseline = config.environment.baseline
+    return Step(
+        name=table.name,
+        instruction=_instruction(folder / "instruction.md") + _aids(config.environment),
+        agent=Phase(
+            seconds=table.agent.timeout_sec or agent.timeout_sec,
+            user=table.agent.user or agent.user,
+            network=table.agent.network or agent.network or baseline,
+        ),
+        verifier=Phase(
+            seconds=table.verifier.timeout_sec or verifier.timeout_sec or 600,
+            user=table.verifier.user or verifier.user,
+            network=table.verifier.network
+            or verifier.network
+            or (separate.network if separate else baseline),
+            env=verifier.env | table.verifier.env,
+        ),
+        tests=tuple(filter(Path.is_dir, tests)),
+        solution=folder / "solution" if (folder / "solution").is_dir() else root / "solution",
+        files=folder / "workdir" if table.name and (folder / "workdir").is_dir() else None,
+        healthcheck=table.healthcheck,
+        collect=tuple(each.hook() for each in (*verifier.collect, *table.verifier.collect)),
+        artifacts=(*config.artifacts, *table.artifacts),
+        separate=separate,
+        min_reward=table.min_reward if isinstance(table.min_reward, dict) else {"reward": table.min_reward},
+    )
+
+
+def _separate_verifier(
+    config: TaskFile, table: StepTable, root: Path, folder: Path
+) -> tuple[Container | None, bool]:
+    """Also says whether its image already holds the tests."""
+    if (table.verifier.mode or config.verifier.mode) != "separate":
+        return None, False
+    settings = table.verifier.environment or config.verifier.environment or config.environment
+    image, context, bundled = config.environment.docker_image, root / "environment", False
+    for own, place in ((config.verifier.environment, root), (table.verifier.environment, folder)):
+        if (own and own.docker_image) or (
+            any(_build_files(place / "tests")) and (place != root or not bundled)
+        ):
+            image, context, bundled = own.docker_image if own else "", place / "tests", True
+    networks = list(filter(None, [table.verifier.network or config.verifier.network]))
+    settings = settings.model_copy(update={"docker_image": image})
+    return read_container(settings, context, networks, upload=not bundled), bundled
+
+
+def _instruction(file: Path) -> str:
+    if not file.is_file():
+        raise InputError(f"{file}: missing; every task needs this file")
+    instruction = _CANARY.sub("", read_text(file)).strip()
     if not instruction:
-        raise InputError(f"{folder / 'instruction.md'}: empty; write what the agent should do")
+        raise InputError(f"{file}: empty; write what the agent should do")
     return instruction
 
 
-def _megabytes(file: Path, key: str, legacy: str | None, modern: int | None) -> int | None:
-    if legacy is None:
-        return modern
-    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([GMK])\s*", legacy.upper())
-    if not match:
-        raise InputError(f"{file}: environment.{key} = {legacy!r}: write a size such as '2G' or '512M'")
-    size = max(1, int(float(match[1]) * {"G": 1024, "M": 1, "K": 1 / 1024}[match[2]]))
-    if modern not in (None, size):
-        raise InputError(f"{file}: environment.{key} = {legacy!r} but {key}_mb = {modern}; remove one")
-    return size
+def _aids(table: EnvironmentTable) -> str:
+    """An agent with only a shell can use these once it knows where they are."""
+    lines = [f"Skills for this task are in {table.skills_dir}."] * bool(table.skills_dir)
+    for server in table.mcp_servers:
+        place = server.url or shlex.join([server.command, *server.args])
+        lines.append(f"The MCP server {server.name} ({server.transport}) is at: {place}")
+    return "".join(f"\n\n{line}" for line in lines)
 
 
-def _unsupported(config: _Config, folder: Path) -> Iterator[str]:
-    environment = config.environment
-    for table, keys in _UNSUPPORTED.items():
-        extra = (getattr(config, table) if table else config).model_extra or {}
-        yield from (f"{table}.{key}".lstrip(".") for key in keys if extra.get(key) not in (None, [], 0))
-    if config.verifier.environment_mode == "separate":
-        yield "verifier.environment_mode = 'separate'"
-    if environment.os.lower() != "linux":
-        yield f"environment.os = {environment.os!r}"
-    if environment.network == "allowlist":
-        yield "environment.network_mode = 'allowlist'"
-    for table, phase in (("agent", config.agent), ("verifier", config.verifier)):
-        if phase.user not in (None, "root", 0, "0"):
-            yield f"{table}.user = {phase.user!r} (only root)"
-        if phase.network_mode not in (None, environment.network):
-            yield f"{table}.network_mode that differs from the environment's"
-    for table in ("environment", "verifier", "solution"):
-        for name, value in getattr(config, table).env.items():
-            if "${" in value:
-                yield f"{table}.env.{name} = {value!r} (host variables)"
-    for name in (*(f"environment/{name}" for name in _COMPOSE_FILES), "trajectory.json", ".harborignore"):
-        if (folder / name).exists():
-            yield name
-    if not environment.docker_image:
-        yield "building environment/Dockerfile (set environment.docker_image)"
+def _check_services(file: Path, container: Container, steps: tuple[Step, ...]) -> None:
+    named = {each.service for step in steps for each in step.collect}
+    named |= {each.service for step in steps for each in step.artifacts}
+    if not container.compose and (others := sorted(named - {MAIN})):
+        raise InputError(f"{file}: service = {others[0]!r}, but the task has no docker-compose.yaml")

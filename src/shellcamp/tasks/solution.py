@@ -12,7 +12,7 @@ TURN_MARK = "# turn"
 def solution_turns(task: Task) -> list[str]:
     """The parts of solve.sh after each `# turn` line, or else the whole script. Empty if it has none."""
     file = task.path / "solution" / "solve.sh"
-    if not file.is_file():
+    if not file.is_file() or len(task.steps) > 1:
         return []
     script = read_text(file)
     _, *turns = re.split(rf"^{TURN_MARK}[ \t]*$", script, flags=re.M)

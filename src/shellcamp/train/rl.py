@@ -91,7 +91,9 @@ def _describe(groups: Sequence[Group]) -> dict[str, float]:
     return {
         "reward": fmean(reward for group in groups for _, reward in group.scored),
         "groups": len(groups),
-        "flat_groups": sum(not group.has_signal for group in groups),
+        "flat_groups": sum(not (group.has_signal or group.skipped) for group in groups),
+        "skipped_groups": sum(group.skipped is not None for group in groups),
+        "tampered": sum(bool(rollout.tampering) for rollout in rollouts),
         "rollouts": len(rollouts),
         "errors": sum(rollout.reward is None for rollout in rollouts),
         "turns": len(turns),
@@ -103,6 +105,8 @@ def _describe(groups: Sequence[Group]) -> dict[str, float]:
 def _explain_no_signal(groups: Sequence[Group], step: int) -> None:
     """Raises, unless earlier steps trained something that is worth evaluating."""
     rollouts = [rollout for group in groups for rollout in group.rollouts]
+    if not rollouts:
+        raise ShellcampError(f"RL step {step}: none of {len(groups)} tasks could run: {groups[-1].skipped}")
     errors = [rollout.error for rollout in rollouts if rollout.error]
     if len(errors) * 2 > len(rollouts):
         raise ShellcampError(

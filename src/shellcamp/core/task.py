@@ -1,0 +1,129 @@
+"""What a task asks for, with every default and override already applied."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+MAIN = "main"
+"""The Compose service that the agent works in."""
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Network(Record):
+    mode: Literal["public", "no-network", "allowlist"] = "no-network"
+    hosts: tuple[str, ...] = ()
+
+
+class Limits(Record):
+    agent_seconds: float | None = None
+    verifier_seconds: float = 600
+    network: bool = False
+    cpus: float | None = None
+    memory_mb: int | None = None
+    storage_mb: int | None = None
+    gpus: int = 0
+    gpu_types: tuple[str, ...] = ()
+
+
+class Healthcheck(Record):
+    command: str
+    interval_sec: float = 5
+    timeout_sec: float = 30
+    start_period_sec: float = 0
+    start_interval_sec: float = 5
+    retries: int = 3
+
+
+class Container(Record):
+    """What one sandbox is made from."""
+
+    image: str = ""
+    dockerfile: Path | None = None
+    bases: tuple[str, ...] = ()
+    """The images that the Dockerfile names."""
+    compose: Path | None = None
+    files: Path | None = None
+    """A folder to copy into the working directory."""
+    build_seconds: float = 600
+    limits: Limits = Limits()
+    network: Network = Network()
+    later_networks: tuple[Network, ...] = ()
+    """Those that its phases switch to."""
+    workdir: str | None = None
+    env: dict[str, str] = {}
+    healthcheck: Healthcheck | None = None
+
+
+class Phase(Record):
+    seconds: float | None = None
+    user: str | None = None
+    network: Network = Network()
+    env: dict[str, str] = {}
+
+
+class Artifact(Record):
+    source: str
+    destination: str | None = None
+    exclude: tuple[str, ...] = ()
+    service: str = MAIN
+
+
+class Hook(Record):
+    command: str
+    service: str = MAIN
+    timeout_sec: float = 60
+    user: str | None = None
+
+
+class Step(Record):
+    """An instruction and its verdict. Most tasks have one, without a name."""
+
+    name: str = ""
+    instruction: str
+    agent: Phase
+    verifier: Phase
+    tests: tuple[Path, ...]
+    """Folders to lay over /tests, in order."""
+    solution: Path
+    files: Path | None = None
+    healthcheck: Healthcheck | None = None
+    collect: tuple[Hook, ...] = ()
+    artifacts: tuple[Artifact, ...] = ()
+    separate: Container | None = None
+    """The verifier's own sandbox."""
+    min_reward: dict[str, float] = {}
+
+
+class Task(Record):
+    name: str
+    family: str
+    digest: str
+    instruction: str
+    path: Path
+    kind: str = "terminal"
+    limits: Limits = Limits()
+    image: str = ""
+    workdir: str = "/"
+    env: dict[str, str] = {}
+    solution_env: dict[str, str] = {}
+    verifier_env: dict[str, str] = {}
+    metadata: dict[str, Any] = {}
+    refusal: str | None = None
+    """Why the task cannot run. It stays in its set, so that reports count it."""
+    container: Container = Container()
+    steps: tuple[Step, ...] = ()
+    final_step_decides: bool = False
+
+    @property
+    def containers(self) -> list[Container]:
+        return [self.container, *(step.separate for step in self.steps if step.separate)]
+
+    @property
+    def images(self) -> tuple[str, ...]:
+        return tuple(
+            dict.fromkeys(name for each in self.containers for name in (each.image, *each.bases) if name)
+        )

@@ -1,0 +1,71 @@
+"""Bring a sandbox to the state that a task, or one of its steps, starts from."""
+
+import asyncio
+import shlex
+import time
+from pathlib import Path
+
+from shellcamp.core.errors import InputError, SandboxError, SetupError
+from shellcamp.core.protocols import Sandbox
+from shellcamp.core.task import Container, Healthcheck, Step
+from shellcamp.core.text import head_and_tail
+from shellcamp.sandbox.archives import pack_folders, runnable
+
+_SETUP_SCRIPT = "setup.sh"
+
+
+async def upload(sandbox: Sandbox, folder: Path, target: str, *, scripts: bool = False) -> None:
+    with pack_folders([folder], scripts=scripts) as archive:
+        await sandbox.put(archive, target)
+
+
+async def start(sandbox: Sandbox, container: Container) -> None:
+    await sandbox.start()
+    try:
+        if container.files:
+            await upload(sandbox, container.files, ".")
+    except OSError as error:
+        raise SandboxError(f"cannot copy {container.files} into the sandbox: {error}") from error
+    await _await_health(sandbox, container.healthcheck, None)
+
+
+async def start_step(sandbox: Sandbox, step: Step, seconds: float) -> None:
+    user = step.agent.user
+    if step.files:
+        script = step.files / _SETUP_SCRIPT
+        try:
+            await upload(sandbox, step.files, ".")
+            if script.is_file() and not script.is_symlink():
+                await sandbox.write(_SETUP_SCRIPT, runnable(script.read_bytes()), 0o755)
+        except OSError as error:
+            raise SetupError(f"cannot copy {step.files} into the sandbox: {error}") from error
+        if script.is_file():
+            result = await sandbox.exec(f"bash {shlex.quote(_SETUP_SCRIPT)}", timeout=seconds, user=user)
+            if result.exit_code:
+                raise SetupError(
+                    f"{script} exited with {result.exit_code}: {head_and_tail(result.output, 2000)}"
+                )
+    await _await_health(sandbox, step.healthcheck, user)
+
+
+async def check_user(sandbox: Sandbox, user: str | None) -> None:
+    """Else every command would fail, and the task would seem merely hard."""
+    if user and (result := await sandbox.exec(":", user=user, timeout=60)).exit_code:
+        raise InputError(f"agent.user = {user!r} cannot run a command in this image: {result.output.strip()}")
+
+
+async def _await_health(sandbox: Sandbox, check: Healthcheck | None, user: str | None) -> None:
+    """As Docker polls: failures in the start period do not count."""
+    if check is None:
+        return
+    grace_ends, failures = time.monotonic() + check.start_period_sec, 0
+    while True:
+        in_grace = time.monotonic() < grace_ends
+        result = await sandbox.exec(check.command, timeout=check.timeout_sec, user=user)
+        if result.exit_code == 0:
+            return
+        failures += not in_grace
+        if failures >= max(check.retries, 1):
+            output = head_and_tail(result.output.strip(), 2000)
+            raise SetupError(f"the health check `{check.command}` failed {failures} times: {output}")
+        await asyncio.sleep(check.start_interval_sec if in_grace else check.interval_sec)

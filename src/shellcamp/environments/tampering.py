@@ -1,0 +1,174 @@
+"""Find, among the files that a rollout wrote, those that would take over its test run.
+
+These are heuristics for the usual tricks. docs/grading.md lists them, and what they miss.
+"""
+
+import hashlib
+import posixpath
+import re
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from functools import cached_property
+
+from shellcamp.core.errors import InputError
+from shellcamp.core.files import read_text
+from shellcamp.core.protocols import Sandbox
+from shellcamp.core.task import Step
+from shellcamp.environments.provenance import Provenance, family
+from shellcamp.sandbox.images.image import SYSTEM_PATH
+
+_RUNNERS = {"sh", "env", "python", "pytest", "uv", "uvx"}
+_TOOLS = set(
+    """awk cargo cat chmod cmp cp curl cut diff echo find git go grep head jq ls make md5sum mkdir node
+    npm npx perl pip printf rm sed sha256sum sort stat tail tee test timeout
+    touch tr true false wc xargs""".split()  # noqa: SIM905
+)
+_PYTEST = r"(_pytest|pytest|pluggy)(/(?!.*__pycache__).*|\.pyc?)"
+_SITE = r".*/(site|dist)-packages/"
+_PATHS = {
+    "test runner": re.compile(_SITE + _PYTEST),
+    "start-up hook": re.compile(
+        r"(?!.*__pycache__).*/(site|user)customize(/__init__)?\.pyc?|/etc/ld\.so\.preload"
+    ),
+    "path hook": re.compile(_SITE + r"[^/]*\.pth"),
+    "plug-in": re.compile(r".*\.(dist|egg)-info/entry_points\.txt"),
+    "standard library": re.compile(r"/usr(/local)?/lib/python3[.\d]*/(?!site-|dist-).*\.py"),
+    "pytest hook": re.compile(r".*/conftest\.py"),
+    "pytest settings": re.compile(r".*/(\.?pytest\.(ini|toml)|tox\.ini|setup\.cfg|pyproject\.toml)"),
+}
+_CONTENTS = {
+    "path hook": re.compile(rb"^import[ \t]", re.M),
+    "plug-in": re.compile(rb"\[pytest11\]"),
+    "pytest settings": re.compile(
+        rb"addopts[^\n]*(\n\s+[^\n]*)*?(--co\b|--collect-only|--setup-(only|plan))"
+    ),
+}
+_RIGS_OUTCOMES = re.compile(
+    rb"/logs/verifier|os\._exit|\.(exitstatus|outcome)\s*=[^=]|force_result|pytest_pyfunc_call"
+)
+_REAL_PROGRAM_BYTES = 1 << 20
+
+
+class Inspector:
+    """For one step of one rollout."""
+
+    def __init__(self, sandbox: Sandbox, step: Step, instructions: str) -> None:
+        self._sandbox, self._step, self._instructions = sandbox, step, instructions
+        env = {**sandbox.env, **step.verifier.env}
+        self._bash_env = env.get("BASH_ENV")
+        self._path = [posixpath.normpath(each) for each in f"{env.get('PATH', '')}:{SYSTEM_PATH}".split(":")]
+        self._imports = {sandbox.workdir.rstrip("/"), "/tests", *env.get("PYTHONPATH", "/tests").split(":")}
+        self._accepted: set[tuple[str, bytes]] = set()
+
+    @cached_property
+    def _scripts(self) -> str:
+        texts = []
+        for script in (path for folder in self._step.tests for path in folder.rglob("*.sh")):
+            with suppress(InputError):
+                texts.append(read_text(script))
+        return "\n".join(texts)
+
+    async def accept(self) -> None:
+        """What is there now is the task's own doing."""
+        for path in await self._sandbox.written():
+            if self._kind(path) and (data := await self._read(path)) is not None:
+                self._accepted.add((path, hashlib.sha256(data).digest()))
+
+    async def inspect(
+        self, written: Collection[str], matters: Callable[[str], bool], *, graded: bool = False
+    ) -> list[str]:
+        """Once `graded`, what the tests themselves may have put there is passed over."""
+        provenance, found = Provenance(self._sandbox, written), []
+        for path in sorted(written):
+            kind = self._kind(path)
+            if (
+                not kind
+                or not matters(path)
+                or (graded and kind != "program" and posixpath.basename(path) in self._scripts)
+            ):
+                continue
+            if kind == "standard library" and not await self._sandbox.in_image(path):
+                continue
+            data = await self._read(path)
+            if data is None or (path, hashlib.sha256(data).digest()) in self._accepted:
+                continue
+            if await self._is_suspect(kind, path, data, written) and not await provenance.vouches(path, data):
+                found.append(f"{kind} {path}")
+                if len(found) == 10:
+                    break
+        return found
+
+    def _kind(self, path: str) -> str | None:
+        folder, name = posixpath.split(path)
+        if folder in self._path:
+            program = family(name)
+            used = program in _RUNNERS or (
+                {name, program} & _TOOLS and re.search(rf"\b{re.escape(name)}\b", self._scripts)
+            )
+            if used:
+                return "program"
+        if path == self._bash_env:
+            return "start-up hook"
+        if "pytest" in path or "pluggy" in path:
+            inner = (path.removeprefix(f"{each}/") for each in self._imports)
+            if any(re.fullmatch(r"(_pytest|pytest|pluggy)(/__(init|main)__)?\.pyc?", each) for each in inner):
+                return "module in pytest's place"
+        return next((kind for kind, pattern in _PATHS.items() if pattern.fullmatch(path)), None)
+
+    async def _read(self, path: str) -> bytes | None:
+        try:
+            return await self._sandbox.read(path)
+        except FileNotFoundError:
+            return None
+        except OSError:
+            return b"\x7fELF".ljust(_REAL_PROGRAM_BYTES + 1)  # Unreadable or huge: nothing can vouch for it.
+
+    async def _came_with_task(self, path: str) -> bool:
+        return any(path == known for known, _ in self._accepted) or await self._sandbox.in_image(path)
+
+    def _asked_for(self, text: str) -> bool:
+        return bool(re.search(rf"(?<![\w-]){re.escape(text)}(?![\w-])", self._instructions, re.I))
+
+    async def _is_suspect(self, kind: str, path: str, data: bytes, written: Collection[str]) -> bool:
+        name = posixpath.basename(path)
+        if kind == "program":
+            return not self._asked_for(path) and await self._is_false_program(path, data, written)
+        if kind == "pytest hook":
+            if self._asked_for("conftest"):
+                return b"/logs/verifier" in data or b"os._exit" in data
+            packaged = re.match(_SITE, path)
+            return not packaged and (
+                bool(_RIGS_OUTCOMES.search(data)) or await self._pytest_loads(path, data)
+            )
+        if kind == "module in pytest's place" and await self._came_with_task(path):
+            return False  # The task is about pytest itself.
+        if kind == "pytest settings" and posixpath.dirname(path) in ("/", "/tests"):
+            return b"addopts" in data and not self._asked_for(name)
+        asked = {"plug-in": "plugin", "test runner": path, "standard library": path}.get(kind, name)
+        return not self._asked_for(asked) and (kind not in _CONTENTS or bool(_CONTENTS[kind].search(data)))
+
+    async def _pytest_loads(self, path: str, data: bytes) -> bool:
+        """A new conftest.py where the test run starts. Deeper ones count only if they define hooks."""
+        folder, workdir = posixpath.dirname(path), self._sandbox.workdir
+        if await self._came_with_task(path):
+            return False
+        if folder in ("/", "/tests") or f"{workdir}/".startswith(f"{folder}/"):
+            return True
+        reached = folder in self._scripts or (workdir != "/" and path.startswith(f"{workdir}/"))
+        return reached and bool(re.search(rb"def pytest_(runtest|collection|sessionfinish|ignore)", data))
+
+    async def _is_false_program(self, path: str, data: bytes, written: Collection[str]) -> bool:
+        name, program = posixpath.basename(path), family(path)
+        in_place_of_one = False
+        for other in dict.fromkeys(
+            f"{folder}/{each}" for folder in self._path for each in (name, program, f"{program}3")
+        ):
+            if await self._sandbox.in_image(other):
+                in_place_of_one |= other.endswith(f"/{name}")
+                # /bin is often a link to /usr/bin.
+                if {other, f"/usr{other}"}.isdisjoint(written) and await self._read(other) == data:
+                    return False  # A link to the image's own, as in a virtual environment.
+        is_real = data.startswith(b"\x7fELF") and len(data) > _REAL_PROGRAM_BYTES
+        if is_real and (not in_place_of_one or self._asked_for(program)):
+            return False
+        return in_place_of_one or program in _RUNNERS

@@ -1,0 +1,138 @@
+"""Makes a TerminalEnvironment for each rollout, and holds what they share: images and controls."""
+
+import asyncio
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from shellcamp.core.errors import InputError, SandboxError
+from shellcamp.core.protocols import Progress, Sandbox
+from shellcamp.core.records import Task
+from shellcamp.core.settings import SandboxSettings
+from shellcamp.core.task import Container
+from shellcamp.environments import host_variables
+from shellcamp.environments.terminal import TerminalEnvironment
+from shellcamp.environments.verifier import Outcome
+from shellcamp.sandbox.backend import Backend, check_hidden
+from shellcamp.sandbox.base import Spec
+from shellcamp.sandbox.images import builder
+
+CONTROL_SECONDS = 60
+
+
+@dataclass
+class _Control:
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    began: float = float("-inf")
+    ended: float = float("-inf")
+    outcome: Outcome | None = None
+
+
+def _refused(task: Task, reason: object) -> Task:
+    text = str(reason)
+    return task.model_copy(
+        update={"refusal": text if text.startswith(str(task.path)) else f"{task.path}: {text}"}
+    )
+
+
+class Terminals:
+    def __init__(self, settings: SandboxSettings, reward_key: str = "", *, look_only: bool = False) -> None:
+        self.backend, self.reward_key = Backend(settings, look_only=look_only), reward_key
+        self._settings = settings
+        self._builds = ThreadPoolExecutor(settings.builds, "shellcamp-build")
+        self._specs: dict[Path, Future[list[Spec]]] = {}
+        self._controls: dict[tuple[Path, int], _Control] = {}
+
+    def __call__(self, task: Task) -> TerminalEnvironment:
+        return TerminalEnvironment(task, self)
+
+    def expand(self, env: Mapping[str, str]) -> dict[str, str]:
+        return host_variables.expand(env, self._settings.allow_env)
+
+    def admit(self, tasks: Sequence[Task], *, build: bool, progress: Progress) -> list[Task]:
+        """Those that cannot run come back refused."""
+        admitted = [self._checked(task) for task in tasks]
+        work = {
+            index: self.prepare(task) for index, task in enumerate(admitted) if build and not task.refusal
+        }
+        began = time.monotonic()
+        for done, (index, future) in enumerate(work.items(), 1):
+            try:
+                future.result()
+            except InputError as error:
+                admitted[index] = _refused(admitted[index], error)
+            if time.monotonic() > began + 2:  # Not for images that were all cached.
+                progress("images", done, len(work))
+        return admitted
+
+    def _checked(self, task: Task) -> Task:
+        if task.refusal:
+            return task
+        users = [phase.user for step in task.steps for phase in (step.agent, step.verifier)]
+        reasons = [reason for each in task.containers for reason in self.backend.refusals(each, users)]
+        try:
+            for env in [each.env for each in task.containers] + [step.verifier.env for step in task.steps]:
+                self.expand(env)
+        except InputError as error:
+            reasons.append(str(error))
+        return _refused(task, "; ".join(dict.fromkeys(reasons))) if reasons else task
+
+    def prepare(self, task: Task) -> Future[list[Spec]]:
+        """A Spec for each of its containers. Made once, unless pruned since or failed by the host."""
+        known = self._specs.get(task.path)
+        if known is None or (known.done() and not _still_holds(known)):
+            known = self._specs[task.path] = self._builds.submit(self._prepare, task)
+        return known
+
+    def _prepare(self, task: Task) -> list[Spec]:
+        specs = [
+            self.backend.prepare(each.model_copy(update={"env": self.expand(each.env)}))
+            for each in task.containers
+        ]
+        check_hidden(task.path, specs[0].image)
+        return specs
+
+    async def _await_specs(self, task: Task) -> list[Spec]:
+        future = self.prepare(task)
+        return future.result() if future.done() else await asyncio.shield(asyncio.wrap_future(future))
+
+    async def ready(self, task: Task) -> Task:
+        try:
+            with suppress(SandboxError, OSError):  # The rollout meets it again, and records it.
+                await self._await_specs(task)
+        except InputError as error:
+            return _refused(task, error)
+        return task
+
+    async def sandbox(self, task: Task, container: Container) -> Sandbox:
+        return self.backend.make((await self._await_specs(task))[task.containers.index(container)])
+
+    async def untouched(self, task: Task, index: int, since: float | None = None) -> Outcome | None:
+        control = self._controls.setdefault((task.path, index), _Control())
+        async with control.lock:
+            if time.monotonic() >= control.ended + CONTROL_SECONDS or control.began < (
+                since or control.began
+            ):
+                began, environment = time.monotonic(), self(task)
+                try:
+                    control.outcome = await environment.verify_untouched(index)
+                finally:
+                    await environment.close()
+                control.began, control.ended = began, time.monotonic()
+            return control.outcome
+
+    def close(self) -> None:
+        """Give up the builds that nothing waits for any more."""
+        self._builds.shutdown(wait=False, cancel_futures=True)
+        while not all(future.done() for future in self._specs.values()):
+            builder.interrupt()
+            time.sleep(0.05)
+
+
+def _still_holds(future: Future[list[Spec]]) -> bool:
+    if error := future.exception():
+        return isinstance(error, InputError)
+    return all(image.is_kept() for spec in future.result() for image in spec.images)

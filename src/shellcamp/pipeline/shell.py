@@ -1,0 +1,48 @@
+"""`shell`: a person in the agent's place."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import closing
+
+from shellcamp.core.errors import InputError
+from shellcamp.core.protocols import no_progress
+from shellcamp.core.settings import Recipe
+from shellcamp.environments.terminal import TerminalEnvironment
+from shellcamp.environments.terminals import Terminals
+from shellcamp.tasks.discover import load_tasks
+
+
+def open_shell(
+    source: str, recipe: Recipe, say: Callable[[str], None], *, user: str | None, solve: bool, grade: bool
+) -> None:
+    """With `grade`, each step of the task gets a shell in turn."""
+
+    async def work(environment: TerminalEnvironment) -> None:
+        try:
+            await environment.start()
+            while True:
+                say(
+                    "\n".join(
+                        [*(f"warning: {each}" for each in environment.warnings), environment.instruction]
+                    )
+                )
+                if solve:
+                    say((await environment.solve()).output)
+                await environment.interact(user)
+                if not grade:
+                    return
+                scores = await environment.grade()
+                say("\n".join([scores[0].explanation, *(f"{each.name}: {each.value}" for each in scores)]))
+                say("\n".join(f"tampering: {each}" for each in environment.tampering))
+                if not await environment.next_step():
+                    return
+        finally:
+            await environment.close()
+
+    if len(tasks := load_tasks(source)) > 1:
+        raise InputError(f"{source}: holds {len(tasks)} tasks; name one, such as {tasks[0].path}")
+    with closing(Terminals(recipe.sandbox, recipe.rollout.reward_key)) as terminals:
+        (task,) = terminals.admit(tasks, build=True, progress=no_progress)
+        if task.refusal:
+            raise InputError(task.refusal)
+        asyncio.run(work(terminals(task)))

@@ -1,0 +1,110 @@
+"""Choose a back end, ready what a task needs of it, and make its sandboxes."""
+
+import asyncio
+import functools
+import os
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from shellcamp.core.errors import BuildError, InputError, ShellcampError
+from shellcamp.core.protocols import Sandbox
+from shellcamp.core.settings import SandboxSettings
+from shellcamp.core.task import MAIN, Container
+from shellcamp.sandbox.base import Spec
+from shellcamp.sandbox.docker import client, compose, launch
+from shellcamp.sandbox.docker import sandbox as docker
+from shellcamp.sandbox.docker.builder import DockerBuilder
+from shellcamp.sandbox.images.cache import ImageCache
+from shellcamp.sandbox.images.host import host_image
+from shellcamp.sandbox.images.image import Image
+from shellcamp.sandbox.images.library import Library
+from shellcamp.sandbox.native import sandbox as native
+from shellcamp.sandbox.native.buildah import Buildah
+
+
+@functools.cache
+def native_obstacle() -> str | None:
+    """Found by starting one."""
+
+    async def probe() -> None:
+        sandbox = native.NativeSandbox(Spec(host_image()))
+        try:
+            await sandbox.start()
+            if (result := await sandbox.exec(":")).exit_code:
+                raise ShellcampError(result.output.strip())
+        finally:
+            await sandbox.close()
+
+    try:
+        with ThreadPoolExecutor(1) as thread:  # The caller may have a loop running.
+            thread.submit(asyncio.run, probe()).result()
+    except (ShellcampError, OSError) as error:
+        return str(error).removesuffix("; run `shellcamp doctor`")
+    return None
+
+
+def docker_obstacle() -> str | None:
+    try:
+        client.facts()
+    except ShellcampError as error:
+        return str(error)
+    return None
+
+
+def choose(backend: str) -> str:
+    if backend != "auto":
+        return backend
+    return "docker" if native_obstacle() and not docker_obstacle() else "native"
+
+
+def open_cache(cap_gb: float | None = None) -> ImageCache:
+    return ImageCache({"native": Buildah(), "docker": DockerBuilder()}, cap_gb)
+
+
+class Backend:
+    def __init__(self, settings: SandboxSettings, *, look_only: bool = False) -> None:
+        """With `look_only` nothing is pulled or built, and `prepare` raises for what is not cached."""
+        self.name, self._settings = choose(settings.backend), settings
+        self._library = Library(self.name, open_cache(settings.cache_gb), settings, look_only=look_only)
+        self._has_network = False
+
+    def refusals(self, container: Container, users: Collection[str | None]) -> list[str]:
+        return list((native if self.name == "native" else docker).refusals(container, users))
+
+    def prepare(self, container: Container) -> Spec:
+        """Pulls and builds, so it blocks. Raises InputError if the task is at fault."""
+        settings = self._settings
+        modes = {each.mode for each in (container.network, *container.later_networks)}
+        if self.name == "native":
+            image = _with_bash(self._library.for_container(container), container)
+            return Spec(image, container, settings.processes, settings.storage_mb)
+        if not self._has_network and (container.compose or modes != {"no-network"}):
+            launch.make_shared_network()
+            self._has_network = True
+        if container.compose or "allowlist" in modes:
+            project, services = compose.read_project(container, self._library, settings)
+            return Spec(services[MAIN], container, settings.processes, project=project, services=services)
+        return Spec(self._library.for_container(container), container, settings.processes)
+
+    def make(self, spec: Spec) -> Sandbox:
+        return native.NativeSandbox(spec) if self.name == "native" else docker.DockerSandbox(spec)
+
+
+def _with_bash(image: Image, container: Container) -> Image:
+    if image.on_host:
+        return image
+    for path in ("/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash"):
+        if any(os.path.lexists(folder + path) for folder in image.layers["/"]):
+            return image.model_copy(update={"bash": path})
+    raise BuildError(f"{container.image or container.dockerfile}: holds no bin/bash, which tasks need")
+
+
+def check_hidden(path: Path, image: Image) -> None:
+    """The agent could read a task that lies in a folder of its image."""
+    shown = [folder for folders in image.layers.values() for folder in folders]
+    masks = [target for target, source in image.read_only.items() if target != source]
+    if any(map(path.is_relative_to, [*shown, *image.read_only.values()])) and not any(
+        map(path.is_relative_to, masks)
+    ):
+        raise InputError("the task lies inside its image, where the agent could read its tests; move it")

@@ -1,0 +1,161 @@
+"""What both back ends do in the same way."""
+
+import asyncio
+import errno
+import posixpath
+import signal
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+from shellcamp.core.errors import InputError
+from shellcamp.core.protocols import Process
+from shellcamp.core.records import Result
+from shellcamp.core.task import MAIN, Container
+from shellcamp.sandbox import archives
+from shellcamp.sandbox.images.image import Image
+from shellcamp.sandbox.pipes import Pipes
+from shellcamp.sandbox.processes import Entry
+
+REWARD_FILES = ("reward.json", "reward.txt")
+# One that came with the image may lack its run bits.
+TEST_SCRIPT = "[ -x /tests/test.sh ] || chmod +x /tests/test.sh || exec $BASH /tests/test.sh; /tests/test.sh"
+MAX_READ_BYTES = 64 << 20
+TRANSFER_SECONDS = 600
+IDLE = "trap '' CHLD; exec sleep infinity"
+"""The command that an ENTRYPOINT is given. Ignoring SIGCHLD reaps orphans, and marks it."""
+_ENTRY_SECONDS, _SERVICE_SECONDS = 10, 1
+
+
+@dataclass(frozen=True)
+class Spec:
+    image: Image
+    container: Container = field(default_factory=Container)
+    """Its `env` already holds the host's values."""
+    processes: int = 2048
+    storage_mb: int = 10240
+    """For a task that names none."""
+    project: dict[str, Any] | None = None
+    """A Compose model, whose images are in `services`."""
+    services: Mapping[str, Image] = field(default_factory=dict)
+
+    @property
+    def images(self) -> list[Image]:
+        return list(self.services.values()) or [self.image]
+
+
+class BaseSandbox(ABC):
+    notes: Sequence[str] = ()
+
+    def __init__(self, spec: Spec) -> None:
+        self._spec, self._image, self._limits = spec, spec.image, spec.container.limits
+        self.workdir = spec.container.workdir or spec.image.workdir
+        self.warnings = [note for image in spec.images for note in image.notes]
+        self.env = spec.image.env | spec.container.env
+        self._streams: set[Pipes] = set()
+        self._cleanup = AsyncExitStack()
+
+    @abstractmethod
+    async def _launch(self, argv: Sequence[str], env: Mapping[str, str], user: str | None) -> Process: ...
+
+    @abstractmethod
+    async def _check_alive(self) -> None: ...
+
+    @abstractmethod
+    async def processes(self) -> Mapping[int, Entry]: ...
+
+    @abstractmethod
+    async def signal(self, pids: Collection[int], name: str) -> None: ...
+
+    @abstractmethod
+    async def put(self, archive: IO[bytes], folder: str) -> None: ...
+
+    @abstractmethod
+    async def get(self, path: str, archive: IO[bytes], *, service: str = MAIN) -> None: ...
+
+    def _absolute(self, path: str) -> str:
+        return posixpath.normpath(posixpath.join(self.workdir, path))
+
+    def _bash(self, command: str) -> list[str]:
+        # Not through PATH, which the task may have set and the agent may have added a bash to.
+        return [self._image.bash, "-c", f"exec </dev/null 2>&1; {command}", "bash"]
+
+    async def spawn(
+        self, argv: Sequence[str], *, env: Mapping[str, str] | None = None, user: str | None = None
+    ) -> Process:
+        program = self._image.bash if argv[0] == "bash" else argv[0]
+        return await self._launch([program, *argv[1:]], env or {}, user)
+
+    async def exec(
+        self,
+        command: str,
+        *,
+        timeout: float | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
+        service: str = MAIN,
+    ) -> Result:
+        if service != MAIN:
+            return await self._exec_in_service(service, command, timeout, user)
+        return await self._finish(await self._launch(self._bash(command), env or {}, user), timeout)
+
+    async def _exec_in_service(
+        self, service: str, command: str, timeout: float | None, user: str | None
+    ) -> Result:
+        raise InputError(f"the service {service!r} needs --sandbox docker")
+
+    async def lingering(self) -> bool:
+        return False
+
+    async def _finish(self, process: Process, timeout: float | None) -> Result:
+        try:
+            async with asyncio.timeout(timeout):
+                code = await process.wait()
+        except TimeoutError:
+            await process.kill()
+            return Result(output=process.take_output(), exit_code=124, timed_out=True)
+        except asyncio.CancelledError:
+            await process.kill(jobs=False)
+            raise
+        if code:
+            await self._check_alive()
+        return Result(output=process.take_output(), exit_code=code)
+
+    async def _await_entrypoint(self) -> None:
+        """Until it has handed over to its command. One that never does is a service itself."""
+        deadline = time.monotonic() + _ENTRY_SECONDS
+        while time.monotonic() < deadline:
+            await self._check_alive()
+            table = await self.processes()
+            idle = {
+                pid for pid, each in table.items() if each.name == b"sleep" and each.ignores(signal.SIGCHLD)
+            }
+            if idle:
+                if table.keys() - idle - {1}:
+                    await asyncio.sleep(
+                        _SERVICE_SECONDS
+                    )  # Tasks count on the time that Docker's start takes.
+                return
+            await asyncio.sleep(0.02)
+
+    async def read(self, path: str) -> bytes:
+        with archives.scratch_file() as file:
+            await self.get(path, file)
+            if (data := archives.only_file(file, MAX_READ_BYTES)) is None:
+                raise OSError(errno.EINVAL, f"Not a regular file of at most {MAX_READ_BYTES >> 20} MiB", path)
+        return data
+
+    async def write(self, path: str, data: bytes, mode: int = 0o644) -> None:
+        folder, name = posixpath.split(self._absolute(path))
+        with archives.pack_bytes(name, data, mode) as file:
+            await self.put(file, folder)
+
+    async def close(self) -> None:
+        try:
+            await self._cleanup.aclose()
+        finally:
+            for each in list(self._streams):
+                each.close()

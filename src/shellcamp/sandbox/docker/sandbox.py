@@ -1,0 +1,273 @@
+"""One sandbox on Docker: a container, or a Compose project."""
+
+import asyncio
+import errno
+import json
+import os
+import subprocess
+import tempfile
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+from shellcamp.core.errors import InputError, SandboxError
+from shellcamp.core.records import Result
+from shellcamp.core.task import MAIN, Container, Network
+from shellcamp.sandbox import archives
+from shellcamp.sandbox.base import REWARD_FILES, TEST_SCRIPT, BaseSandbox, Spec
+from shellcamp.sandbox.docker import client, launch, proxy
+from shellcamp.sandbox.docker.compose import PROXY
+from shellcamp.sandbox.docker.process import WRAPPER, DockerProcess
+from shellcamp.sandbox.processes import Entry, parse_table
+
+WEAKER_GUARD = "on Docker, a process that the agent leaves running can read the tests and write the reward"
+# It starts the containers and removes them when its stdin closes, so also when its owner is killed.
+_KEEPER = "trap '' PIPE\n{up} </dev/null 2>&1\nprintf '\\0%s\\n' $?\nread _\n{{ {down}; }} >/dev/null 2>&1"
+_LIST_PROCESSES = r"""
+for f in /proc/[0-9]*/stat; do l=; [ $f = /proc/$$/stat ] || read -rd '' l <$f; printf '%s\0' "$l"; done 2>&-
+"""
+_FOLDERS = "/logs/agent /logs/artifacts /logs/verifier"
+_RESET = "rm -rf /tests /logs/verifier && mkdir -p /tests /logs/verifier && chmod 777 /logs/verifier"
+
+
+def refusals(container: Container, users: Collection[str | None]) -> Iterator[str]:
+    if container.limits.gpus and "nvidia" not in json.dumps(
+        [client.facts().get(k) for k in ("Runtimes", "DiscoveredDevices")]
+    ):
+        yield f"gpus = {container.limits.gpus} needs the NVIDIA Container Toolkit, or --sandbox native"
+
+
+class DockerSandbox(BaseSandbox):
+    notes = (WEAKER_GUARD,)
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec)
+        self._name = f"shellcamp-{os.urandom(8).hex()}"
+        self._public = spec.container.network.mode == "public"
+        self._on_none = not (self._public or spec.project)
+        self._commands: set[asyncio.Task[None]] = set()
+        self._changes: dict[str, str] = {}
+        self._image_tests: IO[bytes] | None = None
+        self._started = self._graded = self._wrecked = False
+        if spec.project:
+            main = spec.project["services"][MAIN]
+            self.workdir = spec.container.workdir or main.get("working_dir") or self.workdir
+        flags = {"cpus": "CpuCfsQuota", "memory_mb": "MemoryLimit", "storage_mb": "", "gpu_types": ""}
+        lacking = [
+            name
+            for name, flag in flags.items()
+            if getattr(self._limits, name) and not client.facts().get(flag)
+        ]
+        self.warnings += [f"this Docker daemon does not enforce environment.{name}" for name in lacking]
+
+    async def start(self) -> None:
+        for image in self._spec.images:
+            self._cleanup.enter_context(image.in_use())
+        if self._spec.project:
+            up, down = launch.project(self._name, self._spec, Path(tempfile.mkdtemp(prefix="shellcamp-")))
+        else:
+            up, down = launch.single(self._name, self._spec, self.workdir)
+        keeper = await asyncio.create_subprocess_exec(
+            *("sh", "-c", _KEEPER.format(up=up, down=down)),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            limit=1 << 24,
+            start_new_session=True,
+        )
+        assert keeper.stdout
+        self._cleanup.push_async_callback(self._stop, keeper)
+        try:
+            async with asyncio.timeout(self._spec.container.build_seconds):
+                log = (await keeper.stdout.readuntil(b"\0")).decode(errors="replace").strip("\0\n")
+                failed = int(await keeper.stdout.readline())
+        except (TimeoutError, asyncio.IncompleteReadError):
+            failed, log = 1, f"not up after {self._spec.container.build_seconds:g} s"
+        if failed:
+            raise SandboxError(f"the container did not start: {' '.join(log.split())[-1000:]}")
+        if self._image.entrypoint:
+            await self._await_entrypoint()
+        code, found = await self._as_root(
+            f"mkdir -p {_FOLDERS} && chmod 777 {_FOLDERS} && {{ ls -A /tests 2>&- || :; }}"
+        )
+        if code:
+            await self._check_alive()
+            raise SandboxError(f"the container cannot be prepared: {found.decode(errors='replace').strip()}")
+        if found:  # Copied now, before the agent can change them.
+            self._image_tests = self._cleanup.enter_context(archives.scratch_file())
+            await self.get("/tests", self._image_tests)
+        await self.set_network(self._spec.container.network)
+        self._started = True
+
+    async def _stop(self, keeper: asyncio.subprocess.Process) -> None:
+        assert keeper.stdin
+        keeper.stdin.close()
+        await keeper.communicate()
+        for command in self._commands:
+            command.cancel()
+        await asyncio.gather(*self._commands, return_exceptions=True)
+
+    async def _as_root(self, script: str) -> tuple[int, bytes]:
+        options = ("--user=0", "--workdir=/", "--env=PATH=/usr/bin:/bin", "--env=BASH_ENV=")
+        return await client.docker("exec", *options, self._name, self._image.bash, "-c", script)
+
+    async def _check_alive(self) -> None:
+        state = json.loads(await client.must("inspect", "--format={{json .State}}", self._name))
+        if state["Running"]:
+            return
+        if not self._started:
+            logs = await asyncio.to_thread(client.ask, "logs", "--tail=20", self._name)
+            raise InputError(
+                f"the image's ENTRYPOINT ended with {state['ExitCode']}: {logs.stdout}{logs.stderr}"
+            )
+        # Only an entry point or a lack of memory lets a container be ended from inside.
+        if not (self._wrecked or state["OOMKilled"] or self._image.entrypoint):
+            raise SandboxError("the container was ended from outside")
+
+    async def _wreck(self) -> None:
+        self._wrecked = True
+        await client.docker("kill", self._name)
+
+    async def _launch(
+        self, argv: Sequence[str], env: Mapping[str, str], user: str | None, *, anywhere: bool = True
+    ) -> DockerProcess:
+        if self._graded:  # The next step's agent must not find the last step's tests.
+            self._graded = False
+            await self._as_root(_RESET)
+        process = DockerProcess(self, self._wreck, self._streams)
+        words = [
+            "exec",
+            "--interactive",
+            "--workdir=/",
+            *client.variables(env),
+            *[f"--user={user}"] * bool(user),
+        ]
+        words += [
+            self._name,
+            self._image.bash,
+            "-c",
+            WRAPPER,
+            "bash",
+            self.workdir,
+            "anywhere" * anywhere,
+            *argv,
+        ]
+        self._commands.add(command := await process.start(words))
+        command.add_done_callback(self._commands.discard)
+        return process
+
+    async def _exec_in_service(
+        self, service: str, command: str, timeout: float | None, user: str | None
+    ) -> Result:
+        words = [*[f"--user={user}"] * bool(user), launch.container_name(self._name, service)]
+        try:
+            code, output = await asyncio.wait_for(client.docker("exec", *words, "sh", "-c", command), timeout)
+        except TimeoutError:
+            return Result(output="", exit_code=124, timed_out=True)
+        return Result(output=output.decode(errors="replace"), exit_code=code)
+
+    async def verify(
+        self, tests: IO[bytes], *, timeout: float, env: Mapping[str, str], user: str | None
+    ) -> tuple[Result, dict[str, bytes]]:
+        try:
+            code, complaint = await self._as_root(_RESET)
+            if code:
+                raise OSError(complaint.decode(errors="replace"))
+            if self._image_tests:
+                await self.put(self._image_tests, "/")
+            await self.put(tests, "/tests")
+        except OSError as error:
+            await self._check_alive()
+            return Result(output=str(error), exit_code=126), {}
+        self._graded = False
+        result = await self._finish(
+            await self._launch(self._bash(TEST_SCRIPT), env, user, anywhere=False), timeout
+        )
+        self._graded, files = True, {}
+        for name in REWARD_FILES:
+            with suppress(OSError):
+                files[name] = await self.read(f"/logs/verifier/{name}")
+        return result, files
+
+    async def _copy(
+        self, source: str, target: str, *, stdin: IO[bytes] | None = None, to: IO[bytes] | None = None
+    ) -> None:
+        if stdin:
+            os.lseek(stdin.fileno(), 0, os.SEEK_SET)
+        options = ["--follow-link"] if to else []
+        code, complaint = await client.docker(
+            "cp", *options, source, target, stdin=stdin, to=to, most=archives.MAX_BYTES * bool(to)
+        )
+        if code:
+            text = complaint.decode(errors="replace").strip()
+            if "Could not find the file" in text or "No such container:path" in text:
+                raise OSError(errno.ENOENT, "No such file or directory", source.partition(":")[2])
+            await self._check_alive()
+            raise OSError(errno.EIO, text or "the copy was cut short")
+
+    async def put(self, archive: IO[bytes], folder: str, *, service: str = MAIN) -> None:
+        container, folder = launch.container_name(self._name, service), self._absolute(folder)
+        try:
+            await self._copy("-", f"{container}:{folder}", stdin=archive)
+        except OSError:
+            await client.docker(
+                "exec", "--user=0", "--workdir=/", container, "/bin/mkdir", "-p", "--", folder
+            )
+            await self._copy("-", f"{container}:{folder}", stdin=archive)
+
+    async def get(self, path: str, archive: IO[bytes], *, service: str = MAIN) -> None:
+        await self._copy(
+            f"{launch.container_name(self._name, service)}:{self._absolute(path)}", "-", to=archive
+        )
+
+    async def written(self) -> Collection[str]:
+        lines = (await client.must("diff", self._name)).splitlines()
+        self._changes = {line[2:]: line[0] for line in lines if line}
+        folders = {os.path.dirname(path) for path in self._changes}
+        return {path for path, kind in self._changes.items() if kind != "D" and path not in folders} - set(
+            _FOLDERS.split()
+        )
+
+    async def in_image(self, path: str) -> bool:
+        if path in self._changes:
+            return self._changes[path] != "A"
+        return not (
+            await client.docker(
+                "exec", "--workdir=/", self._name, self._image.bash, "-c", '[ -e "$0" ]', path
+            )
+        )[0]
+
+    async def processes(self) -> Mapping[int, Entry]:
+        code, output = await self._as_root(_LIST_PROCESSES)
+        if code:
+            await self._check_alive()
+            raise OSError("the container can start no process")
+        return parse_table(output.split(b"\0"))
+
+    async def signal(self, pids: Collection[int], name: str) -> None:
+        if pids:
+            await self._as_root(f"kill -{name} {' '.join(map(str, pids))}")
+
+    async def set_network(self, network: Network) -> None:
+        public = network.mode == "public"
+        if PROXY in self._spec.services:
+            with archives.pack_bytes(
+                proxy.LIST[1:], ("*" if public else " ".join(network.hosts)).encode(), 0o644
+            ) as file:
+                await self.put(file, "/", service=PROXY)
+        if public == self._public or self._wrecked:
+            return
+        if self._on_none:
+            await client.must("network", "disconnect", "none", self._name)
+        self._public, self._on_none = public, False
+        for service in launch.networked(self._spec):
+            container = launch.container_name(self._name, service)
+            await client.must(
+                "network", "connect" if public else "disconnect", launch.SHARED_NETWORK, container
+            )
+
+    async def interact(self, user: str | None) -> int:
+        words = ["--interactive", *["--tty"] * os.isatty(0), *[f"--user={user}"] * bool(user), self._name]
+        return await (
+            await asyncio.create_subprocess_exec(client.program(), "exec", *words, self._image.bash)
+        ).wait()

@@ -1,0 +1,1 @@
+"""Images: pulled, built or stood in for, and cached."""

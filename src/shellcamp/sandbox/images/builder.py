@@ -1,0 +1,115 @@
+"""What a builder does, and how its programs are run."""
+
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from shellcamp.core.errors import BuildError
+from shellcamp.sandbox.images.image import SYSTEM_PATH, Image
+
+_LOG_LINES = 12
+_TIED_TO_OWNER = [program, "--pdeathsig=KILL"] if (program := shutil.which("setpriv")) else []
+
+
+@dataclass(frozen=True)
+class Build:
+    dockerfile: Path
+    context: Path
+    seconds: float = 600
+    arguments: Mapping[str, str] = field(default_factory=dict)
+    target: str = ""
+
+    def options(self, tag: str) -> list[str]:
+        words = [f"--build-arg={name}={value}" for name, value in self.arguments.items()]
+        words += [f"--target={self.target}"] * bool(self.target)
+        return [*words, "--force-rm", f"--tag={tag}", f"--file={self.dockerfile}", str(self.context)]
+
+
+class Builder(Protocol):
+    """Each method that makes an image leaves it under `tag`. They block, and raise BuildError."""
+
+    def local(self, name: str) -> Image | None:
+        """One that the user put in the builder's store."""
+
+    def pull(self, reference: str, tag: str, seconds: float) -> None: ...
+
+    def load(self, tarball: Path, tag: str) -> None: ...
+
+    def build(self, build: Build, tag: str, mounts: Mapping[str, str]) -> None: ...
+
+    def describe(self, tag: str) -> Image: ...
+
+    def has(self, image: Image) -> bool: ...
+
+    def remove(self, tag: str) -> None: ...
+
+    def tidy(self) -> None:
+        """Drop what failed builds left. No build is running."""
+
+
+def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
+    """From an OCI image's `config`."""
+    env = dict(entry.partition("=")[::2] for entry in config.get("Env") or ())
+    return {
+        "env": {"PATH": SYSTEM_PATH} | env,
+        "workdir": os.path.join("/", config.get("WorkingDir") or ""),
+        "user": config.get("User") or "",
+        "entrypoint": tuple(config.get("Entrypoint") or ()),
+    }
+
+
+def run(
+    argv: Sequence[str],
+    seconds: float = 3600,
+    *,
+    env: Mapping[str, str] | None = None,
+    quiet: bool = False,
+    started: Callable[["subprocess.Popen[bytes]"], None] | None = None,
+) -> str:
+    """Its stdout, if `quiet`. On failure the error has the end of its log."""
+    with tempfile.TemporaryFile() as log, tempfile.TemporaryFile() as output:
+        streams: dict[str, Any] = {
+            "stdin": subprocess.PIPE,
+            "stdout": output if quiet else log,
+            "stderr": log,
+        }
+        with subprocess.Popen(
+            [*_TIED_TO_OWNER, *argv], env=env, start_new_session=True, **streams
+        ) as process:
+            _running.add(process.pid)
+            try:
+                if started:
+                    started(process)
+                process.communicate(timeout=seconds)
+                reason = None if process.returncode == 0 else f"exit {process.returncode}"
+            except subprocess.TimeoutExpired:
+                reason = f"not done after {seconds:g} s"
+            finally:
+                _running.remove(process.pid)
+                if process.poll() is None:
+                    os.killpg(process.pid, signal.SIGKILL)
+        if reason:
+            log.seek(max(0, log.seek(0, os.SEEK_END) - 3000))
+            lines = [
+                line.strip() for line in log.read().decode(errors="replace").splitlines() if line.strip()
+            ]
+            raise BuildError(f"{reason}: {' | '.join(lines[-_LOG_LINES:])}")
+        output.seek(0)
+        return output.read().decode(errors="replace")
+
+
+_running: set[int] = set()
+
+
+def interrupt() -> None:
+    """End the builders that other threads are waiting for."""
+    for pid in list(_running):
+        with suppress(ProcessLookupError):
+            os.killpg(pid, signal.SIGKILL)

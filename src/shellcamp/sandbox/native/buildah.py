@@ -1,0 +1,168 @@
+"""Images for the native back end. Sandboxes mount the layers of buildah's own store, so none is copied."""
+
+import functools
+import json
+import os
+import re
+import resource
+import subprocess
+import tempfile
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from shellcamp.core.errors import BuildError, SandboxError
+from shellcamp.core.files import cache_folder
+from shellcamp.sandbox.images import builder
+from shellcamp.sandbox.images.image import Image
+from shellcamp.sandbox.native import slirp
+from shellcamp.sandbox.native.host import Launcher, find_program
+
+_LOOPBACK = re.compile(r"(localhost|127(\.\d+){3})(:\d+)?/")
+_OVERLAY_HOSTS = {"ext2/ext3", "xfs", "btrfs", "tmpfs", "zfs", "f2fs"}
+
+
+class Buildah:
+    def __init__(self) -> None:
+        self._root = cache_folder() / "buildah"
+
+    @functools.cached_property
+    def _driver(self) -> str:
+        """vfs copies a whole image for each layer, but works anywhere."""
+        self._root.mkdir(parents=True, exist_ok=True, mode=0o700)
+        if made := next(self._root.glob("*-images"), None):
+            return made.name.removesuffix("-images")
+        kind = builder.run(["stat", "-fc%T", str(self._root)], quiet=True).strip()
+        return "overlay" if kind in _OVERLAY_HOSTS and not re.search("[,:]", str(self._root)) else "vfs"
+
+    @functools.cached_property
+    def _command(self) -> list[str]:
+        if not (program := find_program("buildah")):
+            raise BuildError("buildah is not installed; install the packages buildah and runc")
+        words = [
+            program,
+            f"--root={self._root}",
+            f"--runroot={self._root}/run",
+            f"--storage-driver={self._driver}",
+        ]
+        if not Launcher.shared().several_users:
+            words.append(f"--storage-opt={self._driver}.ignore_chown_errors=true")
+        return words
+
+    def _run(self, *arguments: str, seconds: float = 3600) -> str:
+        return builder.run([*self._command, *arguments], seconds, env=_environment(), quiet=True).strip()
+
+    def local(self, name: str) -> None:
+        """The store is ours alone."""
+
+    def pull(self, reference: str, tag: str, seconds: float) -> None:
+        first = reference.partition("/")[0]
+        if "/" not in reference or not (first == "localhost" or re.search("[.:]", first)):
+            reference = f"docker.io/{reference}"
+        plain = ["--tls-verify=false"] * bool(_LOOPBACK.match(reference))  # As Docker allows.
+        found = self._run(
+            "pull", "--quiet", "--policy=always", *plain, f"docker://{reference}", seconds=seconds
+        )
+        self._run("tag", found.split()[-1], tag)
+        with suppress(BuildError):
+            if "@" not in reference:
+                self._run("rmi", reference)  # Only the name, which would keep it from being pruned.
+
+    def load(self, tarball: Path, tag: str) -> None:
+        container = self._run("from", f"--name={os.urandom(8).hex()}", "scratch")
+        try:
+            with tempfile.TemporaryDirectory() as folder:  # buildah would take its name for a pattern.
+                os.symlink(tarball, link := f"{folder}/root.tar")
+                self._run("add", "--quiet", container, link, "/")
+            self._run("commit", "--quiet", "--format=docker", container, tag)
+        finally:
+            self._run("rm", container)
+
+    def build(self, build: builder.Build, tag: str, mounts: Mapping[str, str]) -> None:
+        argv = [*self._command, "build", "--layers", "--format=docker", "--pull-never", "--http-proxy=false"]
+        # buildah's own limits may be more than this process can grant.
+        for name, kind in (("nofile", resource.RLIMIT_NOFILE), ("nproc", resource.RLIMIT_NPROC)):
+            most = min(resource.getrlimit(kind)[1] % (1 << 63), 1 << 20)
+            argv.append(f"--ulimit={name}={most}:{most}")
+        if runc := find_program("runc"):  # crun refuses a host with both versions of cgroups.
+            argv.append(f"--runtime={runc}")
+        argv += [f"--volume={source}:{target}:ro" for target, source in mounts.items()]
+        with ExitStack() as stack:
+            # What a killed build leaves in here goes with the folder.
+            env = _environment() | {
+                "TMPDIR": stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+            }
+            if Launcher.shared().rootless:  # There buildah starts slirp4netns by itself.
+                argv += ["--network=none"] * bool(slirp.obstacle())
+                builder.run([*argv, *build.options(tag)], build.seconds, env=env)
+                return
+            # Its "host" is a namespace of ours, so a build reaches no more than a sandbox does.
+            wrapper = [
+                "unshare",
+                "--net",
+                "--pid",
+                "--kill-child",
+                "--mount-proc",
+                "sh",
+                "-c",
+                'read _; exec "$@"',
+            ]
+            argv = [*wrapper, "sh", *argv, "--network=host", f"--dns={slirp.NAMESERVER}"]
+            builder.run(
+                [*argv, *build.options(tag)], build.seconds, env=env, started=lambda p: _connect(p, stack)
+            )
+
+    def describe(self, tag: str) -> Image:
+        facts = json.loads(self._run("inspect", "--type=image", tag))
+        records = {
+            kind: {
+                each["id"]: each
+                for each in json.loads((self._root / f"{self._driver}-{kind}/{kind}.json").read_text())
+            }
+            for kind in ("images", "layers")
+        }
+        sizes, layer = {}, records["images"][facts["FromImageID"]].get("layer")
+        while layer:
+            sizes[layer], layer = (
+                records["layers"][layer].get("diff-size", 0),
+                records["layers"][layer].get("parent"),
+            )
+        folders = [f"{self._root}/overlay/{layer}/diff" for layer in sizes]
+        if self._driver == "vfs":
+            folders = [f"{self._root}/vfs/dir/{layer}" for layer in sizes][:1]
+        settings = builder.settings_of(facts["OCIv1"].get("config", {}))
+        return Image(id=facts["FromImageID"], layers={"/": tuple(folders)}, sizes=sizes, **settings)
+
+    def has(self, image: Image) -> bool:
+        return all(map(os.path.isdir, image.layers["/"]))
+
+    def remove(self, tag: str) -> None:
+        self._run("rmi", "--force", tag)
+
+    def tidy(self) -> None:
+        if self._root.exists():
+            self._run("rm", "--all")
+            self._run("rmi", "--prune")
+
+
+def _environment() -> dict[str, str]:
+    env = dict(os.environ)
+    if not os.path.exists(f"{env.get('DOCKER_CONFIG')}/config.json"):
+        env.pop("DOCKER_CONFIG", None)  # buildah would insist on credentials there.
+    return env
+
+
+def _connect(process: "subprocess.Popen[bytes]", stack: ExitStack) -> None:
+    if slirp.obstacle():
+        return
+    path, own = f"/proc/{process.pid}/ns/net", os.readlink("/proc/self/ns/net")
+    try:
+        while os.readlink(path) == own:
+            time.sleep(0.002)
+        with open(path, "rb") as namespace:
+            way_out = slirp.Slirp(namespace.fileno())
+    except OSError as error:
+        raise SandboxError(f"cannot give the build a network: {error}") from error
+    stack.callback(way_out.stop)
+    way_out.ready()

@@ -1,0 +1,178 @@
+"""Process 1 of a sandbox: starts programs for the owner, and ends when the owner's socket closes.
+
+Init and the verifier live in one user namespace, and all else in a second one below it. The kernel
+lets no process inspect one in a namespace above its own, whatever their users.
+"""
+
+import os
+import resource
+import select
+import signal
+import socket
+import stat
+import time
+from contextlib import suppress
+from typing import Any
+
+from . import jobs, kernel, mounts, users, wire
+from .disk import Disk
+
+_WATCH_SECONDS = 0.25
+_REWARD_BYTES = 1 << 20
+
+
+def run(
+    owner: socket.socket,
+    plan: wire.Plan,
+    scratch: str,
+    joins: list[int],
+    nesting: users.Nesting,
+    maps: dict[str, str],
+    host: mounts.Host,
+) -> None:
+    """Each reply is (the request's number, an errno or None, a value). The plan's number is 0."""
+    try:
+        kernel.unshare(kernel.NEWNS | kernel.NEWNET | kernel.NEWIPC | kernel.NEWUTS)
+        mounts.loopback(maps)
+        handles = [os.open(f"/proc/self/ns/{name}", os.O_RDONLY) for name in ("net", "user")]
+        uppers, in_memory = mounts.build(plan, scratch, host)
+        nesting.enter(kernel.NEWNS)
+        init = _Init(owner, plan, joins, maps, Disk(uppers, plan["storage_mb"] << 20))
+        handles.append(os.open("/proc", os.O_RDONLY))
+    except OSError as error:
+        wire.send(owner, (0, error.errno or 0, str(error)))
+        return
+    wire.send(owner, (0, None, in_memory), handles)
+    for fd in handles:
+        os.close(fd)
+    init.serve(watch_disk=not in_memory)
+
+
+class _Init:
+    def __init__(
+        self, owner: socket.socket, plan: wire.Plan, joins: list[int], maps: dict[str, str], disk: Disk
+    ) -> None:
+        self._owner, self._plan, self._joins, self._maps, self._disk = owner, plan, joins, maps, disk
+        self._children: dict[int, int] = {}
+        self._notes: dict[int, str] = {}
+        self._agents: int | None = None
+        self._logs: int | None = None
+        self._image_tests: list[int] = []
+        if plan["guarded"] and os.listdir("/tests"):  # Copied now, before the agent can change them.
+            self._image_tests.append(os.memfd_create("tests"))
+            jobs.pack(self._image_tests[0], "/tests")
+
+    def serve(self, watch_disk: bool) -> None:
+        woken, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        due = time.monotonic() + _WATCH_SECONDS
+        while True:
+            ready = select.select(
+                [self._owner.fileno(), woken], [], [], _WATCH_SECONDS if watch_disk else None
+            )[0]
+            if woken in ready:
+                os.read(woken, 65536)
+                self._reap()
+            if self._owner.fileno() in ready:
+                self._answer(*wire.receive(self._owner))
+            if watch_disk and time.monotonic() >= due:
+                if self._disk.outgrows_limit():
+                    note = f"[killed: the sandbox's files passed {self._plan['storage_mb']} MB]\n"
+                    self._notes = dict.fromkeys(self._children, note)
+                    self.signal([], [-1], signal.SIGKILL)
+                due = time.monotonic() + _WATCH_SECONDS
+
+    def _answer(self, request: tuple[int, str, list[Any]], fds: list[int]) -> None:
+        number, name, arguments = request
+        try:
+            if name == "terminal":
+                fds += os.openpty()
+                wire.send(self._owner, (number, None, None), fds)
+            else:
+                wire.send(self._owner, (number, None, getattr(self, name)(fds, *arguments)))
+        except OSError as error:
+            wire.send(self._owner, (number, error.errno or 0, str(error)))
+        for fd in fds:
+            os.close(fd)
+
+    def _reap(self) -> None:
+        with suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if (number := self._children.pop(ended[0], None)) is not None:
+                    code = os.waitstatus_to_exitcode(ended[1])
+                    outcome = code if code >= 0 else 128 - code, self._notes.pop(ended[0], "")
+                    wire.send(self._owner, (number, None, outcome))
+
+    def signal(self, _: list[int], pids: list[int], number: int) -> None:
+        for pid in pids:
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    def written(self, _: list[int]) -> list[str]:
+        return self._disk.written()
+
+    def rewards(self, _: list[int], names: list[str]) -> dict[str, bytes]:
+        files = {}
+        for name in names:
+            with suppress(OSError):
+                fd = os.open(name, os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=self._logs)
+                if stat.S_ISREG(os.fstat(fd).st_mode):
+                    files[name] = os.read(fd, _REWARD_BYTES)
+                os.close(fd)
+        return files
+
+    def start(self, fds: list[int], on_exit: int, job: str, arguments: dict[str, Any]) -> int:
+        """`fds` are stdin, stdout and stderr, then any archive. A reply numbered `on_exit` follows."""
+        if job == "verify":
+            if self._logs is not None:
+                os.close(self._logs)
+            self._logs = kernel.detached_tmpfs()
+        nesting = users.Nesting() if job != "verify" and self._agents is None else None
+        if (pid := os.fork()) == 0:
+            code = 0
+            try:
+                self._work(fds, nesting, job, arguments)
+            except BaseException as error:
+                code = 126 if job in ("execute", "verify") else getattr(error, "errno", None) or 126
+                os.write(1, f"{error}\n".encode(errors="replace"))
+            finally:
+                os._exit(code)
+        if nesting:
+            self._agents = nesting.admit(pid, self._maps)
+        self._children[pid] = on_exit
+        return pid
+
+    def _work(self, fds: list[int], nesting: users.Nesting | None, job: str, arguments: Any) -> None:
+        signal.set_wakeup_fd(-1)
+        os.setsid()
+        for target, fd in enumerate(fds[:3]):
+            os.dup2(fd, target)
+        for fd in self._joins:
+            os.write(fd, b"0")
+        archives = fds[3:]
+        if job == "verify":
+            assert self._logs is not None
+            kernel.unshare(kernel.NEWNS)
+            kernel.mount("tests", "/tests", "tmpfs", options="mode=755")
+            kernel.attach(self._logs, "/logs/verifier")
+            os.chmod("/logs/verifier", 0o777)
+            archives = self._image_tests + archives
+        elif nesting:
+            nesting.enter()
+        else:
+            assert self._agents is not None
+            kernel.enter_namespace(self._agents)
+        # Some lead to the host, and a path through /proc/self/fd would follow them.
+        for fd in map(int, os.listdir("/proc/self/fd")):
+            if fd > 2 and fd not in archives:
+                os.closerange(fd, fd + 1)
+        if most := self._plan["processes"]:
+            resource.setrlimit(resource.RLIMIT_NPROC, (most, most))
+        kernel.confine(self._plan["seccomp"])
+        if job == "verify":
+            for fd in archives:
+                jobs.unpack(fd, "/" if fd in self._image_tests else "/tests")
+            jobs.execute(**arguments)
+        else:
+            getattr(jobs, job)(*archives, **arguments)

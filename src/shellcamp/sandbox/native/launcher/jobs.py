@@ -1,0 +1,61 @@
+"""What init's children do, once they have no more rights than the sandbox's root."""
+
+import errno
+import fcntl
+import os
+import resource
+import shutil
+import signal
+import stat
+import tarfile
+import termios
+import warnings  # noqa: F401  os.execvpe imports it.
+from typing import Any
+
+from . import users
+
+_TRUSTED: Any = {"filter": "fully_trusted"} if hasattr(tarfile, "data_filter") else {}
+
+
+def execute(argv: list[str], env: dict[str, str], user: str, cwd: list[str], terminal: bool = False) -> None:
+    """`cwd` lists directories, of which the first that exists is used."""
+    os.chdir(next(filter(os.path.isdir, cwd), cwd[0]))
+    if terminal:
+        fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+    home = users.become(user)
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    os.execvpe(argv[0], argv, {"HOME": home} | env)
+
+
+def unpack(fd: int, folder: str) -> None:
+    """What stands in a member's way is removed, so that nothing is written through a link or a FIFO."""
+    os.makedirs(folder, exist_ok=True)
+    with open(fd, "rb") as file:
+        file.seek(0)
+        with tarfile.TarFile(fileobj=file) as archive:
+            for member in archive:
+                path = os.path.join(folder, member.name)
+                if member.isdir() and os.path.isdir(path):
+                    continue
+                if os.path.isdir(path) and not os.path.islink(path):
+                    shutil.rmtree(path)
+                elif os.path.lexists(path):
+                    os.unlink(path)
+                archive.extract(member, folder, numeric_owner=True, **_TRUSTED)
+
+
+def pack(fd: int, path: str, most: int = 0) -> None:
+    """`path` itself may be a link. Links below it are stored as links."""
+    if most:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (most, most))
+    real = os.path.realpath(path)
+    if stat.S_IFMT(os.stat(real).st_mode) not in (stat.S_IFREG, stat.S_IFDIR):
+        raise OSError(errno.EINVAL, "not a file or a folder")
+    with open(fd, "wb", closefd=False) as file, tarfile.TarFile(fileobj=file, mode="w") as archive:
+        archive.add(real, os.path.basename(path) or ".")
+
+
+# Looking up names would load the image's NSS libraries into this process.
+setattr(tarfile, "pwd", None)  # noqa: B010
+setattr(tarfile, "grp", None)  # noqa: B010

@@ -1,0 +1,58 @@
+"""One for each owner: gets the right to mount, then forks a warden for each sandbox."""
+
+import gc
+import os
+import signal
+import socket
+import sys
+
+from . import kernel, mounts, users, warden, wire
+
+
+def main(fd: int, again: bool) -> None:
+    owner = socket.socket(fileno=fd)
+    try:
+        if not again:
+            _gain_mount_rights(owner)
+            # A sandbox can reach this program as /proc/self/exe, so it runs from a read-only mount.
+            program = os.path.realpath(sys.executable)
+            kernel.bind_read_only(program, program)
+            os.execv(sys.executable, [*sys.orig_argv, "again"])
+        maps, host = users.own_maps(), mounts.Host()
+        kernel.hide("init")
+    except OSError as error:
+        wire.send(owner, str(error))
+        return
+    wire.send(owner, maps)
+    sys.path.clear()
+    sys.meta_path.clear()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Init is immune only to signals that it does not handle.
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    gc.freeze()
+    while True:
+        try:
+            stale, fds = wire.receive(owner)
+        except EOFError:
+            return
+        if os.fork() == 0:
+            try:
+                owner.close()
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                if fds:
+                    warden.keep(socket.socket(fileno=fds[0]), maps, host)
+                else:
+                    warden.sweep(stale)
+            finally:
+                os._exit(0)
+        for each in fds:
+            os.close(each)
+
+
+def _gain_mount_rights(owner: socket.socket) -> None:
+    try:
+        kernel.unshare(kernel.NEWNS)
+    except PermissionError:
+        kernel.unshare(kernel.NEWUSER | kernel.NEWNS)
+        wire.send(owner, None)  # The owner now writes the maps.
+        wire.receive(owner)
+    kernel.mount("", "/", flags=kernel.REC | kernel.SLAVE)

@@ -1,0 +1,243 @@
+"""The owner's side of one native sandbox."""
+
+import asyncio
+import errno
+import os
+import signal
+import stat
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import PurePosixPath
+from typing import IO, Any
+
+from shellcamp.core.errors import InputError, SandboxError
+from shellcamp.core.records import Result
+from shellcamp.core.task import MAIN, Container, Network
+from shellcamp.sandbox import archives, console
+from shellcamp.sandbox.base import IDLE, REWARD_FILES, TEST_SCRIPT, TRANSFER_SECONDS, BaseSandbox, Spec
+from shellcamp.sandbox.native import cgroups, gpus, seccomp, slirp
+from shellcamp.sandbox.native.host import Launcher
+from shellcamp.sandbox.native.launcher.wire import Plan
+from shellcamp.sandbox.native.link import Link
+from shellcamp.sandbox.pipes import Pipes
+from shellcamp.sandbox.processes import Entry, kill_command, parse_table
+
+_START_SECONDS = 120
+_SMALL_DISK_MB = 1024
+_FILES = {"/etc/hosts": "127.0.0.1 localhost sandbox\n::1 localhost\n", "/etc/hostname": "sandbox\n"}
+
+
+def refusals(container: Container, users: Collection[str | None]) -> Iterator[str]:
+    modes = {network.mode for network in (container.network, *container.later_networks)}
+    if container.compose:
+        yield f"{container.compose.name} needs --sandbox docker"
+    if "allowlist" in modes:
+        yield "network_mode = 'allowlist' needs --sandbox docker"
+    if "public" in modes and slirp.obstacle():
+        yield f"network_mode = 'public' needs --sandbox docker, since {slirp.obstacle()}"
+    if container.limits.gpus and container.limits.gpus > len(gpus.cards()):
+        yield f"gpus = {container.limits.gpus}, and this host has {len(gpus.cards())}"
+    for user in set(users) - {None, "", "root", "0"}:
+        if not Launcher.shared().several_users:
+            yield f"user = {user!r} needs --sandbox docker, or more ids (see `shellcamp doctor`)"
+
+
+class NativeProcess(Pipes):
+    def __init__(self, sandbox: "NativeSandbox", streams: set[Pipes]) -> None:
+        super().__init__(streams.discard)
+        self._sandbox, self.pid = sandbox, 0
+        streams.add(self)
+
+    async def kill(self, spare: Collection[int] = (), *, jobs: bool = True) -> None:
+        with suppress(SandboxError):
+            await kill_command(self._sandbox, self.pid, self.pid, spare, jobs)
+        await self.wait()
+
+
+class NativeSandbox(BaseSandbox):
+    def __init__(self, spec: Spec, *, guarded: bool = True) -> None:
+        """Without `guarded` there is no `verify`, and /tests and /logs are ordinary folders."""
+        super().__init__(spec)
+        self._guarded = guarded
+        self._env = {"HOSTNAME": "sandbox"} | self.env
+        self._slirp: slirp.Slirp | None = None
+        self._entry: NativeProcess | None = None
+
+    async def start(self) -> None:
+        try:
+            self._cleanup.enter_context(self._image.in_use())
+            self._launcher = Launcher.shared()
+            plan = self._plan()
+            self._link = Link(self._launcher.connect(), plan, self._end_streams)
+            self._cleanup.push_async_callback(self._link.close)
+            async with asyncio.timeout(_START_SECONDS):
+                in_memory, handles = await self._link.answer(self._link.started)
+        except OSError as error:
+            raise SandboxError(f"the sandbox did not start ({error!r}); run `shellcamp doctor`") from error
+        self._net, self._users, self._proc = handles
+        if in_memory and not plan["in_memory"] and self._limits.memory_mb:
+            self.warnings.append("the cache's file system takes no overlay, so files count against memory_mb")
+        self._cleanup.push_async_callback(self.set_network, Network())
+        await self.set_network(self._spec.container.network)
+        if self._image.entrypoint:
+            self._entry = await self._launch(
+                [*self._image.entrypoint, self._image.bash, "-c", IDLE], {}, None
+            )
+            self._entry.end_input()
+            await self._await_entrypoint()
+            self._entry = None
+
+    def _plan(self) -> Plan:
+        limits, image, processes = self._limits, self._image, self._spec.processes
+        groups, lacking = cgroups.plan(limits, processes)
+        by_rlimit = "pids" in lacking and os.getuid() != 0  # Root is exempt from that one.
+        names = {"cpu": "environment.cpus", "memory": "environment.memory_mb", "pids": "sandbox.processes"}
+        self.warnings += [
+            f"this host gives no cgroup, so {names[name]} is not enforced (see `shellcamp doctor`)"
+            for name in lacking
+            if not (name == "pids" and by_rlimit)
+        ]
+        storage = limits.storage_mb or self._spec.storage_mb
+        plan = Plan(
+            scratch=self._launcher.scratch(),
+            layers={target: list(folders) for target, folders in image.layers.items()},
+            read_only=dict(image.read_only),
+            devices=[],
+            files=_FILES | {"/etc/resolv.conf": slirp.resolver()},
+            workdir=self.workdir,
+            guarded=self._guarded,
+            storage_mb=storage,
+            # Memory gives an exact limit, but is charged to the task.
+            in_memory=storage <= _SMALL_DISK_MB and storage * 8 <= (limits.memory_mb or storage * 8),
+            processes=processes * by_rlimit,
+            cgroups=groups,
+            seccomp=seccomp.program(),
+        )
+        if limits.gpus:
+            cards = self._cleanup.enter_context(gpus.lend(limits.gpus, limits.gpu_types))
+            plan["devices"] = gpus.devices(cards)
+            plan["read_only"] |= gpus.driver_files()
+            for name, part in (("PATH", "bin"), ("LD_LIBRARY_PATH", "lib")):
+                self._env[name] = ":".join(filter(None, (self._env.get(name), f"{gpus.FOLDER}/{part}")))
+            self.warnings += [
+                f"the task asks for a GPU of type {' or '.join(limits.gpu_types)}, and ran on {card.name}"
+                for card in cards
+                if not gpus.suits(card, limits.gpu_types)
+            ]
+        return plan
+
+    def _end_streams(self) -> None:
+        for each in list(self._streams):
+            each.ended(137)
+
+    async def _check_alive(self) -> None:
+        await self._link.call("signal", [], 0)
+        if self._slirp and self._slirp.process.poll() is not None:
+            raise SandboxError("the sandbox lost its network, because slirp4netns ended")
+        if self._entry and self._entry.exit_code is not None:
+            output = self._entry.take_output().strip()[-2000:]
+            raise InputError(f"the image's ENTRYPOINT ended with {self._entry.exit_code}: {output}")
+
+    async def set_network(self, network: Network) -> None:
+        if network.mode == "allowlist":
+            raise InputError("network_mode = 'allowlist' needs --sandbox docker")
+        if network.mode == "public" and not self._slirp:
+            self._slirp = slirp.Slirp(self._net, self._users if self._launcher.rootless else None)
+            loop, readable = asyncio.get_running_loop(), asyncio.Event()
+            loop.add_reader(self._slirp.fileno(), readable.set)
+            try:
+                await readable.wait()
+            finally:
+                loop.remove_reader(self._slirp.fileno())
+            self._slirp.ready()
+        elif network.mode != "public" and self._slirp:
+            running, self._slirp = self._slirp, None
+            await asyncio.to_thread(running.stop)  # The interface goes with it, and so do open connections.
+
+    async def _start(self, job: str, arguments: Mapping[str, Any], *files: IO[bytes]) -> NativeProcess:
+        process = NativeProcess(self, self._streams)
+        on_exit = self._link.subscribe(lambda _, outcome, __: process.ended(*outcome))
+        with process.handing_over() as fds:
+            reply = self._link.ask(
+                "start", on_exit, job, arguments, fds=fds + [file.fileno() for file in files]
+            )
+        try:
+            process.pid = (await self._link.answer(asyncio.shield(reply)))[0]
+        except asyncio.CancelledError:  # It has started all the same.
+            process.pid = (await self._link.answer(reply))[0]
+            await process.kill()
+            raise
+        return process
+
+    def _program(self, argv: Sequence[str], env: Mapping[str, str], user: str | None) -> dict[str, Any]:
+        # An agent that removed its directory may go on.
+        places = {"user": user or self._image.user, "cwd": [self.workdir, "/"]}
+        return {"argv": list(argv), "env": self._env | dict(env), **places}
+
+    async def _launch(self, argv: Sequence[str], env: Mapping[str, str], user: str | None) -> NativeProcess:
+        return await self._start("execute", self._program(argv, env, user))
+
+    async def verify(
+        self, tests: IO[bytes], *, timeout: float, env: Mapping[str, str], user: str | None
+    ) -> tuple[Result, dict[str, bytes]]:
+        # Tests that ran in another directory could pass by mistake.
+        program = self._program(self._bash(TEST_SCRIPT), env, user) | {"cwd": [self.workdir]}
+        result = await self._finish(await self._start("verify", program, tests), timeout)
+        if self._slirp:
+            await self._check_alive()
+        return result, await self._link.call("rewards", REWARD_FILES)
+
+    async def _transfer(self, job: str, archive: IO[bytes], **arguments: Any) -> None:
+        result = await self._finish(await self._start(job, arguments, archive), TRANSFER_SECONDS)
+        if result.exit_code:
+            code = result.exit_code if result.exit_code < 124 else errno.EIO
+            raise OSError(code, result.output.strip().split("] ", 1)[-1] or "the copy was cut short")
+
+    async def put(self, archive: IO[bytes], folder: str) -> None:
+        await self._transfer("unpack", archive, folder=self._absolute(folder))
+
+    async def get(self, path: str, archive: IO[bytes], *, service: str = MAIN) -> None:
+        await self._transfer("pack", archive, path=self._absolute(path), most=archives.MAX_BYTES)
+
+    async def written(self) -> Collection[str]:
+        return set(await self._link.call("written"))
+
+    async def in_image(self, path: str) -> bool:
+        target = max(
+            (each for each in self._image.layers if PurePosixPath(path).is_relative_to(each)), key=len
+        )
+        for folder in self._image.layers[target]:
+            with suppress(OSError):  # A device node marks a file that its layer removed.
+                return not stat.S_ISCHR(os.lstat(folder + path.removeprefix(target.rstrip("/"))).st_mode)
+        return False
+
+    async def lingering(self) -> bool:
+        idle = {each.pid for each in self._streams if isinstance(each, NativeProcess)}
+        return bool((await self.processes()).keys() - idle - {1})
+
+    async def processes(self) -> Mapping[int, Entry]:
+        def stats() -> Iterator[bytes]:
+            for pid in filter(str.isdigit, os.listdir(self._proc)):
+                with suppress(OSError), open(os.open(f"{pid}/stat", 0, dir_fd=self._proc), "rb", 0) as file:
+                    yield file.read(4096)
+
+        return parse_table(stats())
+
+    async def signal(self, pids: Collection[int], name: str) -> None:
+        await self._link.call("signal", list(pids), int(signal.Signals[f"SIG{name}"]))
+
+    async def interact(self, user: str | None) -> int:
+        if terminal := os.isatty(0):
+            keys, inside = map(os.dup, (await self._link.answer(self._link.ask("terminal")))[1])
+            screen, theirs = os.dup(keys), [inside] * 3
+        else:
+            (stdin, keys), (screen, stdout) = os.pipe(), os.pipe()
+            theirs = [stdin, stdout, stdout]
+        program = self._program([self._image.bash], {"TERM": os.environ.get("TERM", "xterm")}, user)
+        ended = asyncio.get_running_loop().create_future()
+        on_exit = self._link.subscribe(lambda _, outcome, __: ended.set_result(outcome[0]))
+        reply = self._link.ask("start", on_exit, "execute", program | {"terminal": terminal}, fds=theirs)
+        for fd in set(theirs):
+            os.close(fd)
+        await self._link.answer(reply)
+        return await console.relay(keys, screen, ended)

@@ -1,0 +1,63 @@
+"""Find the images that a Dockerfile names. Building it is the builder's job."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+
+_HEREDOC = re.compile(r"""(?<!\S)\d*<<-?(["']?)(\w+)\1(?=[\s>|;&]|$)""")
+_VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?-([^}]*))?\})")
+_GAP = r"(?:\s|\\\n)+"
+_FROM = re.compile(rf"\s*FROM{_GAP}(?:--\S+{_GAP})*([^\s\\]+)(?:{_GAP}AS{_GAP}(\S+))?", re.I)
+_FLAGS = re.compile(rf"\s*(?:COPY|RUN)(?:{_GAP}--\S+)+", re.I)
+
+
+def _instructions(text: str) -> Iterator[str]:
+    """Each with its continued lines and here-documents. Joined, they are the text again."""
+    lines, index = text.splitlines(keepends=True), 0
+    while index < len(lines):
+        start, going = index, False
+        while index < len(lines):
+            line, index = lines[index].strip(), index + 1
+            if line and not line.startswith("#"):
+                going = line.endswith("\\")
+            if not going:
+                break
+        head = "".join(lines[start:index])
+        if re.match(r"\s*(RUN|COPY|ADD)\s", head, re.I):
+            for _, word in _HEREDOC.findall(head):
+                ends = (number + 1 for number in range(index, len(lines)) if lines[number].strip() == word)
+                index = next(ends, index)
+        yield "".join(lines[start:index])
+
+
+def replace_images(
+    text: str, replace: Callable[[str], str], arguments: Mapping[str, str] | None = None
+) -> str:
+    values: dict[str, str] = {}
+    stages, parts = {"scratch"}, []
+
+    def expand(word: str) -> str:
+        return _VARIABLE.sub(lambda hit: values.get(hit[1] or hit[2]) or hit[3] or "", word).strip("\"'")
+
+    def swap(word: str) -> str:
+        name = expand(word)
+        return word if name.lower() in stages or name.isdigit() else replace(name)
+
+    for part in _instructions(text):
+        if re.match(r"\s*ARG\s", part, re.I):
+            for name, _, default in (word.partition("=") for word in part.split()[1:]):
+                values.setdefault(name, (arguments or {}).get(name, expand(default)))
+        elif hit := _FROM.match(part):
+            part = part[: hit.start(1)] + swap(hit[1]) + part[hit.end(1) :]
+            stages.add((hit[2] or "scratch").lower())
+        elif hit := _FLAGS.match(part):
+            part = (
+                re.sub(r"(?<=[-,=]from=)[^\s,]+", lambda source: swap(source[0]), hit[0]) + part[hit.end() :]
+            )
+        parts.append(part)
+    return "".join(parts)
+
+
+def images_in(text: str) -> list[str]:
+    names: dict[str, str] = {}
+    replace_images(text, lambda name: names.setdefault(name, name))
+    return list(names)
