@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny_models import FLAT, TREE, load, plain_logprobs, plain_model
+from tiny_models import FLAT, TREE, load, on_each_device, plain_logprobs, plain_model
 
 from shellcamp import ShellcampError
 from shellcamp.core.records import Example
@@ -21,7 +21,6 @@ from shellcamp.train.learner import Learner
 from shellcamp.train.packing import pack
 
 DPPO = partial(losses.dppo, divergence=0.1)
-CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
 
 
 def batch():
@@ -54,11 +53,14 @@ def reload_plainly(base, learner, folder, rank):
     )
 
 
+@on_each_device
 @pytest.mark.parametrize("rank", [0, 4])
 @pytest.mark.parametrize("kind", [*TREE, "wide", *FLAT])
-def test_packed_gradients_equal_those_of_plain_transformers_and_peft(tiny, tmp_path, monkeypatch, kind, rank):
+def test_packed_gradients_equal_those_of_plain_transformers_and_peft(
+    tiny, tmp_path, monkeypatch, kind, rank, device
+):
     monkeypatch.setattr(learner_module, "CHUNK_LOGITS", 1)
-    _, learner = trained_a_little(tiny(kind), rank, micro_batch_tokens=90)
+    _, learner = trained_a_little(tiny(kind), rank, device, micro_batch_tokens=90)
     plain = reload_plainly(tiny(kind), learner, tmp_path / "saved", rank)
     metrics = learner.backward(batch(), DPPO, tokens=50, temperature=0.8)
     total = 0
@@ -74,28 +76,60 @@ def test_packed_gradients_equal_those_of_plain_transformers_and_peft(tiny, tmp_p
     largest = max(float(expected[name].abs().max()) for name in learner.parameters)
     assert largest > 1e-3
     for name, parameter in learner.parameters.items():
-        torch.testing.assert_close(parameter.grad, expected[name], rtol=1e-3, atol=1e-4 * largest)
+        torch.testing.assert_close(parameter.grad.cpu(), expected[name], rtol=1e-3, atol=1e-4 * largest)
 
 
-@pytest.mark.parametrize("device", ["cpu", CUDA])
+@on_each_device
 @pytest.mark.parametrize("temperature", [0.5, 1.0, 1.7])
 @pytest.mark.parametrize(("kind", "rank"), [("wide", 4), ("wide", 0), ("qwen3_moe", 4), ("qwen3_5_text", 4)])
 async def test_sampler_and_learner_agree_after_a_step(tiny, kind, rank, temperature, device):
     model = load(tiny(kind), device)
     sampler, learner = LocalSampler(model.network, 512), Learner(model, LearnerSettings(lora_rank=rank), 0)
-    learner.step(batch(), losses.cross_entropy, tokens=10, learning_rate=3e-3)
-    await sampler.refresh(1)
     sampling = SamplingSettings(temperature=temperature, max_tokens=12)
+    for version in (1, 2):  # Sampling first leaves caches and graphs that the step makes stale.
+        await asyncio.gather(*(sampler.sample([5, 6], sampling, stop=(), seed=n) for n in range(6)))
+        learner.step(batch(), losses.cross_entropy, tokens=10, learning_rate=3e-3)
+        await sampler.refresh(version)
     drawn = await asyncio.gather(*(sampler.sample([5, 6], sampling, stop=(), seed=n) for n in range(6)))
     examples = [Example((5, 6, *s.ids), (0, 0, *[1] * 12), (0, 0, *s.logprobs)) for s in drawn]
     assert learner.backward(examples, DPPO, tokens=72, temperature=temperature)["logprob_gap_max"] < 1e-3
 
 
+@on_each_device
 @pytest.mark.parametrize("rank", [0, 4])
-def test_a_checkpoint_restores_weights_and_optimizer(tiny, tmp_path, rank):
-    _, first = trained_a_little(tiny(), rank)
+@pytest.mark.parametrize("kind", ["wide", "qwen3"])
+async def test_bfloat16_is_as_near_to_float32_as_in_plain_transformers(tiny, tmp_path, kind, rank, device):
+    model = load(tiny(kind), device, dtype="bfloat16")
+    sampler, learner = LocalSampler(model.network, 1024), Learner(model, LearnerSettings(lora_rank=rank), 0)
+    learner.step(batch(), losses.cross_entropy, tokens=10, learning_rate=3e-3)
+    await sampler.refresh(1)
+    sampling = SamplingSettings(max_tokens=40)
+    drawn = await asyncio.gather(*(sampler.sample([5, 6], sampling, stop=(), seed=n) for n in range(12)))
+    examples = [Example((5, 6, *s.ids), (0, 0, *[1] * 40), (0, 0, *s.logprobs)) for s in drawn]
+    gap = learner.backward(examples, losses.cross_entropy, tokens=1)["logprob_gap"]
+
+    def plainly(network):
+        logprobs = torch.stack([plain_logprobs(network, example.ids)[1:] for example in examples])
+        (-logprobs.sum()).backward()
+        grads = [each.grad.flatten().float() for each in network.parameters() if each.requires_grad]
+        network.zero_grad()
+        return logprobs.detach(), torch.cat(grads)
+
+    plain = reload_plainly(tiny(kind), learner, tmp_path / "saved", rank)
+    (exact, exact_grad), (rough, rough_grad) = plainly(plain), plainly(plain.bfloat16())
+    rounding = (rough - exact).abs().mean()
+    assert (torch.tensor([s.logprobs for s in drawn]) - exact).abs().mean() < 2 * rounding
+    assert gap < 2 * rounding
+    grad = torch.cat([each.grad.flatten().float().cpu() for each in learner.parameters.values()])
+    assert (grad - exact_grad).norm() < 2 * (rough_grad - exact_grad).norm()
+
+
+@on_each_device
+@pytest.mark.parametrize("rank", [0, 4])
+def test_a_checkpoint_restores_weights_and_optimizer(tiny, tmp_path, rank, device):
+    _, first = trained_a_little(tiny(), rank, device)
     first.save(tmp_path)
-    second = Learner(load(tiny()), LearnerSettings(lora_rank=rank), 1)
+    second = Learner(load(tiny(), device), LearnerSettings(lora_rank=rank), 1)
     second.load(tmp_path)
     for learner in (first, second):
         learner.step(batch()[:4], losses.cross_entropy, tokens=10, learning_rate=1e-2)

@@ -4,7 +4,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from tiny_models import FLAT, TREE, load, plain_logprobs, plain_model
+from tiny_models import FLAT, TREE, load, on_each_device, plain_logprobs, plain_model
 
 from shellcamp.core.errors import ModelError
 from shellcamp.core.settings import SamplingSettings
@@ -30,8 +30,9 @@ def assert_exact(network, prompt, drawn, temperature=1.0):
 
 
 @pytest.mark.parametrize("kind", [*TREE, "wide", *FLAT])
-async def test_logprobs_are_those_of_plain_transformers(tiny, kind):
-    network, plain = load(tiny(kind)).network, plain_model(tiny(kind))
+@on_each_device
+async def test_logprobs_are_those_of_plain_transformers(tiny, kind, device):
+    network, plain = load(tiny(kind), device).network, plain_model(tiny(kind))
     assert takes_trees(network) == (kind not in FLAT)
     sampler = LocalSampler(network, 1024)
     work = [(prompt, (0.6, 1.0, 1.5)[index % 3]) for index, prompt in enumerate(prompts(9))]
@@ -40,8 +41,23 @@ async def test_logprobs_are_those_of_plain_transformers(tiny, kind):
         assert_exact(plain, prompt, each, temperature)
 
 
-async def test_a_small_cache_and_prompts_fed_in_parts_change_nothing(tiny, monkeypatch):
-    network, work = load(tiny()).network, prompts(40)
+@on_each_device
+async def test_long_prompts_and_a_shrinking_batch_stay_exact(tiny, device):
+    sampler, plain, rng = (
+        LocalSampler(load(tiny(), device).network, 16384),
+        plain_model(tiny()),
+        random.Random(0),
+    )
+    for _ in range(2):
+        work = [[rng.randrange(2, 99) for _ in range(rng.randrange(1, 400))] for _ in range(30)]
+        drawn = await asyncio.gather(*(sample(sampler, p, n, max_tokens=n + 1) for n, p in enumerate(work)))
+        for prompt, each in zip(work, drawn, strict=True):
+            assert_exact(plain, prompt, each)
+
+
+@on_each_device
+async def test_a_small_cache_and_prompts_fed_in_parts_change_nothing(tiny, monkeypatch, device):
+    network, work = load(tiny(), device).network, prompts(40)
     alone = [await sample(LocalSampler(network, 64), prompt, n) for n, prompt in enumerate(work)]
     monkeypatch.setattr(decoders, "STEP_TOKENS", 7)
     tight = LocalSampler(network, 70)
@@ -50,8 +66,9 @@ async def test_a_small_cache_and_prompts_fed_in_parts_change_nothing(tiny, monke
         assert first.ids == second.ids and first.logprobs == pytest.approx(second.logprobs, abs=1e-4)
 
 
-async def test_equal_rollouts_share_a_row_and_later_turns_reuse_the_cache(tiny):
-    sampler, prompt = LocalSampler(load(tiny()).network, 1024), list(range(2, 32))
+@on_each_device
+async def test_equal_rollouts_share_a_row_and_later_turns_reuse_the_cache(tiny, device):
+    sampler, prompt = LocalSampler(load(tiny(), device).network, 1024), list(range(2, 32))
     drawn = await asyncio.gather(*(sample(sampler, prompt, n, temperature=0) for n in range(8)))
     assert len({each.ids for each in drawn}) == 1
     assert sampler.computed_tokens == 30 + 7
@@ -59,8 +76,9 @@ async def test_equal_rollouts_share_a_row_and_later_turns_reuse_the_cache(tiny):
     assert sampler.computed_tokens == 30 + 8 + 2
 
 
-async def test_a_request_joins_a_running_batch_and_a_cancelled_one_leaves(tiny):
-    sampler = LocalSampler(load(tiny()).network, 2048)
+@on_each_device
+async def test_a_request_joins_a_running_batch_and_a_cancelled_one_leaves(tiny, device):
+    sampler = LocalSampler(load(tiny(), device).network, 2048)
     long = asyncio.ensure_future(sample(sampler, [2], max_tokens=2000))
     while sampler.computed_tokens < 3:
         await asyncio.sleep(0.001)
@@ -71,14 +89,16 @@ async def test_a_request_joins_a_running_batch_and_a_cancelled_one_leaves(tiny):
     assert sampler.computed_tokens < 2000
 
 
-async def test_stop_token_ends_the_sample(tiny):
-    sampler = LocalSampler(load(tiny()).network, 64)
+@on_each_device
+async def test_stop_token_ends_the_sample(tiny, device):
+    sampler = LocalSampler(load(tiny(), device).network, 64)
     free = await sample(sampler, [2, 3])
     assert (await sample(sampler, [2, 3], stop=[free.ids[2]])).ids == free.ids[:3]
 
 
-async def test_new_weights_never_meet_an_old_cache(tiny):
-    network, plain, prompt = load(tiny()).network, plain_model(tiny()), prompts(1)[0]
+@on_each_device
+async def test_new_weights_never_meet_an_old_cache(tiny, device):
+    network, plain, prompt = load(tiny(), device).network, plain_model(tiny()), prompts(1)[0]
     sampler = LocalSampler(network, 2048)
     in_flight = asyncio.ensure_future(sample(sampler, prompt, max_tokens=600))
     await sample(sampler, prompt)
@@ -90,22 +110,29 @@ async def test_new_weights_never_meet_an_old_cache(tiny):
     assert (fresh.versions, (await in_flight).versions) == ((1, 1), (0, 1))
 
 
-async def test_a_failure_reaches_the_caller_and_the_sampler_goes_on(tiny):
-    sampler = LocalSampler(load(tiny()).network, 64)
-    for bad in ([10**6], [2] * 60):
+@on_each_device
+async def test_a_failure_reaches_the_caller_and_the_sampler_goes_on(tiny, monkeypatch, device):
+    sampler = LocalSampler(load(tiny(), device).network, 64)
+    for bad in ([10**6], [-1], [2] * 60):
         with pytest.raises(ModelError):
             await sample(sampler, bad)
+    with monkeypatch.context() as patch, pytest.raises(ModelError, match="ZeroDivision"):
+        patch.setattr(decoders.Tiles, "attend", lambda *_: 1 / 0)
+        await sample(sampler, [2])
     assert len((await sample(sampler, [2])).ids) == 8
 
 
 @pytest.mark.parametrize(("temperature", "top_p"), [(1, 1), (0.5, 1), (1, 0.6)])
-def test_draws_follow_the_distribution(temperature, top_p):
+@on_each_device
+def test_draws_follow_the_distribution(temperature, top_p, device):
     logits = torch.randn(1, 700, generator=torch.Generator().manual_seed(0)) * 2
     expected = (logits[0].double() / temperature).softmax(0).numpy()
     order = expected.argsort()[::-1]
     expected[order[np.searchsorted(expected[order].cumsum(), top_p) + 1 :]] = 0
     expected /= expected.sum()
     count = 20_000
-    tokens, logprobs = draw(logits, [0] * count, np.arange(1, count + 1) / count, temperature, top_p)
+    tokens, logprobs = draw(
+        logits.to(device), [0] * count, np.arange(1, count + 1) / count, temperature, top_p
+    )
     assert np.bincount(tokens, minlength=700) / count == pytest.approx(expected, abs=1.5 / count)
     assert logprobs == pytest.approx(np.log(expected[tokens]), abs=1e-4)

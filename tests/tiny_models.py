@@ -1,5 +1,6 @@
 """Tiny models of real architectures, with a real byte-level tokenizer."""
 
+import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -20,6 +21,8 @@ WITH_TOOLS = (
 )
 TREE = ("llama", "qwen2", "qwen3", "qwen3_moe")
 FLAT = ("gemma2", "qwen3_5_text")  # A sliding window with capped logits; recurrent layers.
+CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
+on_each_device = pytest.mark.parametrize("device", ["cpu", CUDA])
 _EXTRA = {
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
     "gemma2": {"sliding_window": 8, "final_logit_softcapping": 3.0},

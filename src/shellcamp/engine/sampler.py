@@ -49,7 +49,7 @@ class LocalSampler:
     """Follows `network`, which a learner may adapt and train. Call `refresh` after each change."""
 
     def __init__(self, network: Any, capacity: int) -> None:
-        self._capacity = capacity
+        self._capacity, self._vocabulary = capacity, len(network.get_input_embeddings().weight)
         self._decoder: Decoder[Any] = (TreeDecoder if takes_trees(network) else FlatDecoder)(
             network, capacity
         )
@@ -82,6 +82,9 @@ class LocalSampler:
     ) -> Sample:
         if not prompt or len(prompt) + settings.max_tokens > self._capacity:
             raise ModelError(f"{len(prompt)} + {settings.max_tokens} tokens do not fit model.cache_tokens")
+        # On a GPU the lookup would fail an assertion, after which the process cannot use the GPU at all.
+        if min(prompt) < 0 or max(prompt) >= self._vocabulary:
+            raise ModelError(f"the prompt has a token outside the model's vocabulary of {self._vocabulary}")
         result = asyncio.get_running_loop().create_future()
         self._waiting.append(_Request(prompt, settings, stop, random.Random(seed), result))
         if self._driver is None or self._driver.done():
