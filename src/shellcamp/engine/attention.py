@@ -4,7 +4,8 @@ Tokens come as one flat row, in depth-first order. Neighbours then have nearly t
 so the row is cut into tiles, and each tile reads the union of its tokens' ancestors under a mask.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,11 +13,36 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 
 NAME = "shellcamp_tree"
 Slots = NDArray[np.int64]
+
+
+def without_cudnn() -> AbstractContextManager[Any]:
+    """cuDNN's attention builds a plan for each new shape, and here nearly every shape is new."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+
+
+def _chains(paths: Sequence[Slots]) -> tuple[list[Slots], list[int]]:
+    """The longest of each run of paths that extend one another, and the run that each path is in."""
+    ends: list[Slots] = []
+    chain_of = []
+    for path in paths:
+        if ends and len(path) >= len(ends[-1]) and path[len(ends[-1]) - 1] == ends[-1][-1]:
+            ends.pop()
+        chain_of.append(len(ends))
+        ends.append(path)
+    return ends, chain_of
+
+
+def _distinct(slots: Slots) -> Slots:
+    """Like np.unique, without its sort."""
+    present = np.zeros(slots.max() + 1, bool)
+    present[slots] = True
+    return np.flatnonzero(present)
 
 
 @dataclass(frozen=True)
@@ -26,23 +52,35 @@ class Tiles:
     size: int
 
     @staticmethod
-    def plan(paths: Sequence[Slots], size: int, network: Any) -> "Tiles":
-        """`paths` gives each token's ancestors and itself, as slots."""
+    def plan(paths: Sequence[Slots], size: int, network: Any, widen: Callable[[int], int] = int) -> "Tiles":
+        """`paths` gives each token's ancestors and itself, as slots. `widen` may round the width up."""
         count = -(-len(paths) // size)
         size = -(-len(paths) // count)
-        tiles = [paths[start : start + size] for start in range(0, len(paths), size)]
-        unions = [np.unique(np.concatenate(tile), return_inverse=True) for tile in tiles]
-        width = -(-max(len(slots) for slots, _ in unions) // 16) * 16
-        keys = np.empty((len(tiles), width), np.int64)
-        bias = np.full((len(tiles), size, width), -np.inf, np.float32)
-        for index, (tile, (slots, columns)) in enumerate(zip(tiles, unions, strict=True)):
+        paths = [*paths, *[paths[-1]] * (count * size - len(paths))]
+        # The host looks at one path of each chain. Looking at all would be quadratic in a prompt's length.
+        tiles = [_chains(paths[start : start + size]) for start in range(0, len(paths), size)]
+        unions = [_distinct(np.concatenate(ends)) for ends, _ in tiles]
+        width = widen(-(-max(map(len, unions)) // 16) * 16)
+        keys = np.empty((count, width), np.int64)
+        # For each chain, how deep each of its tile's keys lies in it.
+        depths = np.full((sum(len(ends) for ends, _ in tiles), width), np.iinfo(np.int32).max, np.int32)
+        rows: list[int] = []
+        for index, ((ends, chain_of), slots) in enumerate(zip(tiles, unions, strict=True)):
             # Padding repeats a slot in use, because an unwritten one may hold NaN.
             keys[index], keys[index, : len(slots)] = slots[0], slots
-            bias[index, np.repeat(np.arange(len(tile)), [len(path) for path in tile]), columns] = 0
-            bias[index, len(tile) :, 0] = 0
+            column_of = np.empty(slots[-1] + 1, np.int64)
+            column_of[slots] = np.arange(len(slots))
+            first = rows[-1] + 1 if rows else 0
+            for row, end in enumerate(ends, first):
+                depths[row, column_of[end]] = np.arange(len(end))
+            rows += [first + chain for chain in chain_of]
+        device = network.device
+        chains, lengths = torch.from_numpy(np.array([rows, list(map(len, paths))], np.int32)).to(device)
+        unseen = torch.from_numpy(depths).to(device).index_select(0, chains) >= lengths[:, None]
+        bias = torch.zeros_like(unseen, dtype=network.dtype).masked_fill_(unseen, -torch.inf)
         group = network.config.num_attention_heads // network.config.num_key_value_heads
-        mask = torch.from_numpy(bias).to(network.device, network.dtype).repeat(1, group, 1)
-        return Tiles(torch.from_numpy(keys.ravel()).to(network.device), mask[:, None], size)
+        mask = bias.view(count, 1, size, width).repeat(1, 1, group, 1)
+        return Tiles(torch.from_numpy(keys.ravel()).to(device), mask, size)
 
     def attend(self, query: Tensor, pairs: Tensor, scale: float) -> Tensor:
         """`query` is [tokens, heads, depth]. `pairs` is [slots, key heads then value heads, depth]."""

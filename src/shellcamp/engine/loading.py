@@ -89,7 +89,8 @@ def takes_trees(network: Any) -> bool:
 
 def hidden_states(network: Any, ids: Tensor, **options: Any) -> Tensor:
     """The last hidden state of each token of one row."""
-    states: Tensor = network.base_model(input_ids=ids[None], use_cache=False, **options).last_hidden_state
+    with attention.without_cudnn():
+        states: Tensor = network.base_model(input_ids=ids[None], use_cache=False, **options).last_hidden_state
     return states[0]
 
 

@@ -12,6 +12,7 @@ import torch
 from shellcamp.core.errors import ModelError
 from shellcamp.core.records import Sample
 from shellcamp.core.settings import SamplingSettings
+from shellcamp.engine.attention import without_cudnn
 from shellcamp.engine.decoders import Decoder, FlatDecoder, TreeDecoder
 from shellcamp.engine.drawing import draw
 from shellcamp.engine.loading import takes_trees
@@ -99,7 +100,7 @@ class LocalSampler:
     @torch.no_grad()
     def _work(self) -> None:
         """Runs on the compute thread, which alone touches the running requests and the decoder."""
-        with sharing_cores() as fit_threads:
+        with sharing_cores() as fit_threads, without_cudnn():
             while self._waiting or self._running:
                 try:
                     self._admit()
