@@ -1,5 +1,6 @@
 import asyncio
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -43,6 +44,7 @@ async def test_logprobs_are_those_of_plain_transformers(tiny, kind, device):
 
 @on_each_device
 async def test_long_prompts_and_a_shrinking_batch_stay_exact(tiny, device):
+    """On a GPU this passes through graphs of several shapes, and comes back to them."""
     sampler, plain, rng = (
         LocalSampler(load(tiny(), device).network, 16384),
         plain_model(tiny()),
@@ -53,6 +55,20 @@ async def test_long_prompts_and_a_shrinking_batch_stay_exact(tiny, device):
         drawn = await asyncio.gather(*(sample(sampler, p, n, max_tokens=n + 1) for n, p in enumerate(work)))
         for prompt, each in zip(work, drawn, strict=True):
             assert_exact(plain, prompt, each)
+
+
+async def test_steps_padded_for_graphs_are_exact_and_have_few_shapes(tiny):
+    sampler, plain, shapes = LocalSampler(load(tiny()).network, 4096), plain_model(tiny()), set()
+
+    def run(function, *inputs):
+        shapes.add(tuple(each.shape for each in inputs))
+        function(*inputs)
+
+    sampler._decoder._fused.graphs, work = SimpleNamespace(run=run), prompts(40)
+    drawn = await asyncio.gather(*(sample(sampler, p, n, max_tokens=n + 1) for n, p in enumerate(work)))
+    for prompt, each in zip(work, drawn, strict=True):
+        assert_exact(plain, prompt, each)
+    assert 1 < len(shapes) < 12
 
 
 @on_each_device

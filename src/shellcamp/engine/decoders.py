@@ -8,13 +8,15 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from shellcamp.engine.attention import Tiles
+from shellcamp.engine.attention import Slots, Tiles
 from shellcamp.engine.fused import FusedNetwork
+from shellcamp.engine.graphs import Graphs, bucket
 from shellcamp.engine.prefix_tree import Branch, Node, PrefixTree
 
 S = TypeVar("S")
 STEP_TOKENS = 1024  # Long prompts are fed in parts, which bounds memory and the others' wait.
 _TILE = 8
+_GRAPH_TOKENS, _GRAPH_WIDTH = 256, 256  # The most tokens in a replayed step, and its fewest keys.
 
 
 class Decoder(Protocol[S]):
@@ -43,7 +45,7 @@ class TreeDecoder(PrefixTree):
         self._network, self._fused = network, FusedNetwork(network, capacity)
         # A request that comes late to a computed prefix then needs only the head.
         self._hidden = torch.empty(
-            capacity, network.config.hidden_size, dtype=network.dtype, device=network.device
+            capacity + 1, network.config.hidden_size, dtype=network.dtype, device=network.device
         )
         self.computed = 0
 
@@ -69,16 +71,32 @@ class TreeDecoder(PrefixTree):
 
     def _compute(self, work: dict[Node, tuple[int, Branch]]) -> None:
         table = [(node.token, node.slot, position) for node, (position, _) in work.items()]
-        ids, slots, positions = torch.tensor(table, device=self._hidden.device).T.contiguous()
         paths = [branch.slots[: position + 1] for position, branch in work.values()]
-        # Along one long prompt every tile would gather the same keys again.
-        size = max(
-            _TILE, min(256, max(map(len, paths)) // 16, len(work) // len({b for _, b in work.values()}))
-        )
-        self._hidden[slots] = self._fused(ids, positions, slots, Tiles.plan(paths, size, self._network))
+        per_branch = len(work) // len({branch for _, branch in work.values()})
+        if self._fused.graphs and per_branch <= _TILE and len(work) <= _GRAPH_TOKENS:
+            self._replay(self._fused.graphs, table, paths)
+        else:
+            # Along one long prompt every tile would gather the same keys again.
+            size = max(_TILE, min(256, max(map(len, paths)) // 16, per_branch))
+            self._forward(self._columns(table), Tiles.plan(paths, size, self._network))
         for node in work:
             node.computed = True
         self.computed += len(work)
+
+    def _columns(self, table: list[tuple[int, int, int]]) -> Tensor:
+        return torch.tensor(table, device=self._hidden.device).T.contiguous()
+
+    def _forward(self, columns: Tensor, tiles: Tiles) -> None:
+        ids, slots, positions = columns
+        self._hidden[slots] = self._fused(ids, positions, slots, tiles)
+
+    def _replay(self, graphs: Graphs, table: list[tuple[int, int, int]], paths: list[Slots]) -> None:
+        """Pads the step to one of a few shapes, each of which has a graph."""
+        spare = bucket(-(-len(table) // _TILE)) * _TILE - len(table)
+        paths = paths + [paths[-1][:1]] * spare
+        tiles = Tiles.plan(paths, _TILE, self._network, lambda width: bucket(max(width, _GRAPH_WIDTH)))
+        inputs = self._columns(table + [(0, self.capacity, 0)] * spare), tiles.keys, tiles.bias
+        graphs.run(lambda columns, keys, bias: self._forward(columns, Tiles(keys, bias, _TILE)), *inputs)
 
 
 @dataclass

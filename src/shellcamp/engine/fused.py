@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import rms_norm
 
 from shellcamp.engine.attention import Tiles
+from shellcamp.engine.graphs import Graphs
 from shellcamp.engine.linear import MergedLinear
 
 
@@ -25,9 +26,9 @@ class _Layer:
         self._qkv = MergedLinear(self._attention, "q_proj", "k_proj", "v_proj")
         self._out = MergedLinear(self._attention, "o_proj")
         self._normed = hasattr(self._attention, "q_norm")
-        self._dense = hasattr(mlp, "gate_proj")  # A mixture of experts runs as it is.
+        self.dense = hasattr(mlp, "gate_proj")  # A mixture of experts runs as it is.
         self.linears = [self._qkv, self._out]
-        if self._dense:
+        if self.dense:
             self._up, self._down = MergedLinear(mlp, "gate_proj", "up_proj"), MergedLinear(mlp, "down_proj")
             self.linears += [self._up, self._down]
 
@@ -46,7 +47,7 @@ class _Layer:
         pool.index_copy_(0, slots, qkv[:, heads:])
         hidden += self._out(tiles.attend(qkv[:, :heads], pool, self._attention.scaling).flatten(1))
         normed = _norm(self._source.post_attention_layernorm, hidden)
-        if self._dense:
+        if self.dense:
             gate, up = self._up(normed).chunk(2, -1)
             hidden += self._down(self._source.mlp.act_fn(gate).mul_(up))
         else:
@@ -60,15 +61,20 @@ class FusedNetwork:
         self.head = MergedLinear(network, "lm_head")
         shape = (
             len(self._layers),
-            capacity,
+            capacity + 1,  # The last slot takes what padding writes.
             2 * config.num_key_value_heads,
             self._body.layers[0].self_attn.head_dim,
         )
         self._pool = torch.empty(shape, dtype=network.dtype, device=network.device)
+        # Routing to experts may wait for the host, which a graph cannot do.
+        graphed = self._pool.is_cuda and all(layer.dense for layer in self._layers)
+        self.graphs = Graphs(network.device) if graphed else None
 
     def refresh(self) -> None:
-        for linear in (self.head, *(linear for layer in self._layers for linear in layer.linears)):
-            linear.refresh()
+        moved = [linear.refresh() for layer in self._layers for linear in layer.linears]
+        self.head.refresh()
+        if self.graphs and any(moved):
+            self.graphs = Graphs(self._pool.device)
 
     def __call__(self, ids: Tensor, positions: Tensor, slots: Tensor, tiles: Tiles) -> Tensor:
         """The tokens' last hidden states. Their keys and values go to `slots`."""

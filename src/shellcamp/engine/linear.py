@@ -1,4 +1,4 @@
-"""Matrix products through oneDNN on the CPU.
+"""Matrix products with their adapters, and through oneDNN on the CPU.
 
 PyTorch sends fp32 products to MKL, which takes about twice as long on AMD processors, and which
 lays out the weights anew at each call. The precision is the same.
@@ -24,6 +24,8 @@ def _suits(weight: Tensor) -> bool:
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if inputs.is_cuda:
+        return nn.functional.linear(inputs, weight, bias)
     result: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
     return result
 
@@ -48,6 +50,7 @@ class _Lora(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
+        down, up = down.to(inputs.dtype), up.to(inputs.dtype)  # peft would copy the inputs to fp32 instead.
         low = (inputs.flatten(0, -2) @ down.T).mul_(scale)
         ctx.save_for_backward(inputs, weight, down, up, low)
         ctx.scale = scale
@@ -84,7 +87,9 @@ def speed_up_training(network: nn.Module) -> None:
     """Call it after any adapter is in place."""
     for name, layer in network.named_modules():
         linear = getattr(layer, "base_layer", layer)
-        if type(linear) is nn.Linear and ".lora_" not in name and _suits(linear.weight):
+        if type(linear) is not nn.Linear or ".lora_" in name:
+            continue
+        if _suits(linear.weight) or (linear.weight.is_cuda and _adapter(layer)):
             layer.forward = MethodType(_forward, layer)
 
 
@@ -93,18 +98,25 @@ class MergedLinear:
 
     def __init__(self, parent: nn.Module, *names: str) -> None:
         self._parent, self._names = parent, names
-        self._merge()
+        self._weight: Tensor
+        self._bias: Tensor | None
+        self._copied: bool  # Otherwise the weight is the model's own, and must not be written.
+        self._merge(in_place=False)
 
     def _layers(self) -> list[Any]:
         # Looked up each time, because adding an adapter replaces them.
         return [getattr(self._parent, name) for name in self._names]
 
-    def refresh(self) -> None:
-        if any(_adapter(layer) or layer.weight.requires_grad for layer in self._layers()):
-            self._merge()
+    def refresh(self) -> bool:
+        """Whether the weights have moved to other memory, where a CUDA graph would not look for them."""
+        if not any(_adapter(layer) or layer.weight.requires_grad for layer in self._layers()):
+            return False
+        in_place = self._weight.is_cuda and self._copied
+        self._merge(in_place)
+        return not in_place and (self._copied or self._bias is not None)
 
     @torch.no_grad()
-    def _merge(self) -> None:
+    def _merge(self, in_place: bool) -> None:
         layers, weights = self._layers(), []
         for layer in layers:
             weight = layer.weight.detach()
@@ -113,7 +125,13 @@ class MergedLinear:
                 weight = torch.addmm(weight.to(up.dtype), up, down, alpha=scale).to(weight.dtype)
             weights.append(weight)
         weight = torch.cat(weights) if len(weights) > 1 else weights[0]
-        self._bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
+        bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
+        if in_place:
+            self._weight.copy_(weight)
+            if self._bias is not None and bias is not None:
+                self._bias.copy_(bias)
+            return
+        self._bias, self._copied = bias, weight.data_ptr() != layers[0].weight.data_ptr()
         self._packed = _suits(weight)
         self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, 32) if self._packed else weight
 

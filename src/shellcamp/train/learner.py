@@ -20,6 +20,7 @@ from shellcamp.train.losses import Loss
 from shellcamp.train.packing import Pack, pack
 
 CHUNK_LOGITS = 1 << 22  # Logits held at one time.
+_GPU_CHUNKS = 32  # A GPU holds this many chunks as one, since it would idle between small ones.
 _TILE = 32
 
 
@@ -106,7 +107,8 @@ class Learner:
         weights, sampled = torch.tensor([batch.weights, batch.logprobs], device=device)
         hidden = self._hidden(batch)[rows]
         # The head goes forward and back a chunk at a time, so the whole logits never exist.
-        size = max(16, CHUNK_LOGITS // self._network.config.get_text_config().vocab_size)
+        held = CHUNK_LOGITS * (_GPU_CHUNKS if hidden.is_cuda else 1)
+        size = max(16, held // self._network.config.get_text_config().vocab_size)
         chunks = [chunk.requires_grad_() for chunk in hidden.detach().split(size)]
         report = []
         for index, chunk in enumerate(chunks):
