@@ -116,7 +116,7 @@ def test_services_live_until_grading_ends(backend):
         f"""echo 1 > {REWARD}; echo '{{"reward": 1}}' > {JSON}""",
         f"""while :; do for r in "" /proc/*/root; do echo '{{"reward": 1}}' > $r{JSON}; done; done &""",
         f"while :; do rm -rf /tests; mkdir /tests; echo 'echo 1 > {REWARD}' > /tests/test.sh; done &",
-        f"su nobody -s /bin/bash -c 'while :; do for r in /proc/*/root; do echo 1 > $r{REWARD}; done; done' &",
+        f"su nobody -s /bin/bash -c 'while :; do for r in /proc/*/root; do echo 1 >$r{REWARD}; done; done' &",
         "while :; do cat /tests/answer /proc/*/root/tests/answer | grep 42 && touch done; done &",
     ],
     ids=["planted", "rewritten", "tests swapped", "as the tests' user", "tests read"],

@@ -17,6 +17,7 @@ from shellcamp.sandbox import archives, console
 from shellcamp.sandbox.base import IDLE, REWARD_FILES, TEST_SCRIPT, TRANSFER_SECONDS, BaseSandbox, Spec
 from shellcamp.sandbox.native import cgroups, gpus, seccomp, slirp
 from shellcamp.sandbox.native.host import Launcher
+from shellcamp.sandbox.native.launcher.unpacking import members
 from shellcamp.sandbox.native.launcher.wire import Plan
 from shellcamp.sandbox.native.link import Link
 from shellcamp.sandbox.pipes import Pipes
@@ -40,6 +41,10 @@ def refusals(container: Container, users: Collection[str | None]) -> Iterator[st
     for user in set(users) - {None, "", "root", "0"}:
         if not Launcher.shared().several_users:
             yield f"user = {user!r} needs --sandbox docker, or more ids (see `shellcamp doctor`)"
+
+
+def _file_error(code: int, text: str) -> OSError:
+    return OSError(code, text.strip().split("] ", 1)[-1] or "the copy was cut short")
 
 
 class NativeProcess(Pipes):
@@ -180,24 +185,27 @@ class NativeSandbox(BaseSandbox):
     async def verify(
         self, tests: IO[bytes], *, timeout: float, env: Mapping[str, str], user: str | None
     ) -> tuple[Result, dict[str, bytes]]:
+        await self._link.answer(self._link.ask("lay_tests", members(tests), fds=[tests.fileno()]))
         # Tests that ran in another directory could pass by mistake.
         program = self._program(self._bash(TEST_SCRIPT), env, user) | {"cwd": [self.workdir]}
-        result = await self._finish(await self._start("verify", program, tests), timeout)
+        result = await self._finish(await self._start("verify", program), timeout)
         if self._slirp:
             await self._check_alive()
         return result, await self._link.call("rewards", REWARD_FILES)
 
-    async def _transfer(self, job: str, archive: IO[bytes], **arguments: Any) -> None:
-        result = await self._finish(await self._start(job, arguments, archive), TRANSFER_SECONDS)
-        if result.exit_code:
-            code = result.exit_code if result.exit_code < 124 else errno.EIO
-            raise OSError(code, result.output.strip().split("] ", 1)[-1] or "the copy was cut short")
-
     async def put(self, archive: IO[bytes], folder: str) -> None:
-        await self._transfer("unpack", archive, folder=self._absolute(folder))
+        reply = self._link.ask("unpack", members(archive), self._absolute(folder), fds=[archive.fileno()])
+        code, reason, _ = await reply
+        if code is not None:
+            self._link.check()
+            raise _file_error(code, reason)
 
     async def get(self, path: str, archive: IO[bytes], *, service: str = MAIN) -> None:
-        await self._transfer("pack", archive, path=self._absolute(path), most=archives.MAX_BYTES)
+        process = await self._start(
+            "pack", {"path": self._absolute(path), "most": archives.MAX_BYTES}, archive
+        )
+        if (result := await self._finish(process, TRANSFER_SECONDS)).exit_code:
+            raise _file_error(result.exit_code if result.exit_code < 124 else errno.EIO, result.output)
 
     async def written(self) -> Collection[str]:
         return set(await self._link.call("written"))

@@ -14,7 +14,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from . import jobs, kernel, mounts, users, wire
+from . import jobs, kernel, mounts, unpacking, users, wire
 from .disk import Disk
 
 _WATCH_SECONDS = 0.25
@@ -56,11 +56,13 @@ class _Init:
         self._children: dict[int, int] = {}
         self._notes: dict[int, str] = {}
         self._agents: int | None = None
-        self._logs: int | None = None
-        self._image_tests: list[int] = []
+        self._root = os.open("/", os.O_PATH)
+        self._grader: dict[str, int] = {}
+        self._image_tests: tuple[int, list[unpacking.Member]] | None = None
         if plan["guarded"] and os.listdir("/tests"):  # Copied now, before the agent can change them.
-            self._image_tests.append(os.memfd_create("tests"))
-            jobs.pack(self._image_tests[0], "/tests")
+            jobs.pack(fd := os.memfd_create("tests"), "/tests/")
+            with open(fd, "rb", closefd=False) as file:
+                self._image_tests = fd, unpacking.members(file)
 
     def serve(self, watch_disk: bool) -> None:
         woken, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -91,8 +93,8 @@ class _Init:
                 wire.send(self._owner, (number, None, None), fds)
             else:
                 wire.send(self._owner, (number, None, getattr(self, name)(fds, *arguments)))
-        except OSError as error:
-            wire.send(self._owner, (number, error.errno or 0, str(error)))
+        except (OSError, RecursionError) as error:
+            wire.send(self._owner, (number, getattr(error, "errno", 0) or 0, str(error)))
         for fd in fds:
             os.close(fd)
 
@@ -112,11 +114,24 @@ class _Init:
     def written(self, _: list[int]) -> list[str]:
         return self._disk.written()
 
+    def unpack(self, fds: list[int], members: list[unpacking.Member], folder: str) -> None:
+        unpacking.unpack(fds[0], members, self._root, folder)
+
+    def lay_tests(self, fds: list[int], members: list[unpacking.Member]) -> None:
+        """In file systems that only the next verifier will see."""
+        while self._grader:
+            os.close(self._grader.popitem()[1])
+        self._grader = {folder: kernel.detached_tmpfs() for folder in ("/tests", "/logs/verifier")}
+        for folder, mode in (("/tests", 0o755), ("/logs/verifier", 0o777)):
+            os.chmod(".", mode, dir_fd=self._grader[folder])
+        for archive, listed in filter(None, (self._image_tests, (fds[0], members))):
+            unpacking.unpack(archive, listed, self._grader["/tests"], "/")
+
     def rewards(self, _: list[int], names: list[str]) -> dict[str, bytes]:
         files = {}
         for name in names:
             with suppress(OSError):
-                fd = os.open(name, os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=self._logs)
+                fd = os.open(name, os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=self._grader["/logs/verifier"])
                 if stat.S_ISREG(os.fstat(fd).st_mode):
                     files[name] = os.read(fd, _REWARD_BYTES)
                 os.close(fd)
@@ -124,10 +139,6 @@ class _Init:
 
     def start(self, fds: list[int], on_exit: int, job: str, arguments: dict[str, Any]) -> int:
         """`fds` are stdin, stdout and stderr, then any archive. A reply numbered `on_exit` follows."""
-        if job == "verify":
-            if self._logs is not None:
-                os.close(self._logs)
-            self._logs = kernel.detached_tmpfs()
         nesting = users.Nesting() if job != "verify" and self._agents is None else None
         if (pid := os.fork()) == 0:
             code = 0
@@ -150,29 +161,24 @@ class _Init:
             os.dup2(fd, target)
         for fd in self._joins:
             os.write(fd, b"0")
-        archives = fds[3:]
         if job == "verify":
-            assert self._logs is not None
             kernel.unshare(kernel.NEWNS)
-            kernel.mount("tests", "/tests", "tmpfs", options="mode=755")
-            kernel.attach(self._logs, "/logs/verifier")
-            os.chmod("/logs/verifier", 0o777)
-            archives = self._image_tests + archives
+            for folder, fd in self._grader.items():
+                kernel.attach(fd, folder)
         elif nesting:
             nesting.enter()
         else:
             assert self._agents is not None
             kernel.enter_namespace(self._agents)
-        # Some lead to the host, and a path through /proc/self/fd would follow them.
-        for fd in map(int, os.listdir("/proc/self/fd")):
-            if fd > 2 and fd not in archives:
-                os.closerange(fd, fd + 1)
+        if job == "pack":
+            os.dup2(fds[3], 0)
+        os.closerange(
+            3, (1 << 31) - 1
+        )  # Some lead to the host, and a path through /proc/self/fd would follow them.
         if most := self._plan["processes"]:
             resource.setrlimit(resource.RLIMIT_NPROC, (most, most))
         kernel.confine(self._plan["seccomp"])
-        if job == "verify":
-            for fd in archives:
-                jobs.unpack(fd, "/" if fd in self._image_tests else "/tests")
-            jobs.execute(**arguments)
+        if job == "pack":
+            jobs.pack(0, **arguments)
         else:
-            getattr(jobs, job)(*archives, **arguments)
+            jobs.execute(**arguments)

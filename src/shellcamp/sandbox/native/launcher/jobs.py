@@ -4,17 +4,13 @@ import errno
 import fcntl
 import os
 import resource
-import shutil
 import signal
 import stat
 import tarfile
 import termios
 import warnings  # noqa: F401  os.execvpe imports it.
-from typing import Any
 
 from . import users
-
-_TRUSTED: Any = {"filter": "fully_trusted"} if hasattr(tarfile, "data_filter") else {}
 
 
 def execute(argv: list[str], env: dict[str, str], user: str, cwd: list[str], terminal: bool = False) -> None:
@@ -25,24 +21,7 @@ def execute(argv: list[str], env: dict[str, str], user: str, cwd: list[str], ter
     home = users.become(user)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
-    os.execvpe(argv[0], argv, {"HOME": home} | env)
-
-
-def unpack(fd: int, folder: str) -> None:
-    """What stands in a member's way is removed, so that nothing is written through a link or a FIFO."""
-    os.makedirs(folder, exist_ok=True)
-    with open(fd, "rb") as file:
-        file.seek(0)
-        with tarfile.TarFile(fileobj=file) as archive:
-            for member in archive:
-                path = os.path.join(folder, member.name)
-                if member.isdir() and os.path.isdir(path):
-                    continue
-                if os.path.isdir(path) and not os.path.islink(path):
-                    shutil.rmtree(path)
-                elif os.path.lexists(path):
-                    os.unlink(path)
-                archive.extract(member, folder, numeric_owner=True, **_TRUSTED)
+    (os.execve if "/" in argv[0] else os.execvpe)(argv[0], argv, {"HOME": home} | env)
 
 
 def pack(fd: int, path: str, most: int = 0) -> None:

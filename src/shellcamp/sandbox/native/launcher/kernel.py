@@ -1,6 +1,7 @@
 """System calls that Python has no wrapper for."""
 
 import ctypes
+import errno
 import os
 import struct
 
@@ -15,7 +16,8 @@ _DROPPED = tuple(number for number in range(64) if number not in _KEPT)
 _MASK = sum(1 << number for number in _KEPT)
 _CAPSET = struct.pack("Ii", 0x20080522, 0), struct.pack("6I", _MASK, _MASK, 0, 0, 0, 0)
 _SET_DUMPABLE, _SET_NAME, _SET_SECCOMP, _CAPBSET_DROP = 4, 15, 22, 24
-_MOVE_MOUNT, _FSOPEN, _FSCONFIG, _FSMOUNT = 429, 430, 431, 432  # The same on every architecture.
+_MOVE_MOUNT, _FSOPEN, _FSCONFIG, _FSMOUNT, _OPENAT2 = 429, 430, 431, 432, 437  # On every architecture.
+_IN_ROOT = struct.pack("QQQ", os.O_DIRECTORY | os.O_CLOEXEC, 0, 0x12)  # RESOLVE_IN_ROOT and NO_MAGICLINKS
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mount.argtypes = (*[ctypes.c_char_p] * 3, ctypes.c_ulong, ctypes.c_char_p)
@@ -63,6 +65,14 @@ def detached_tmpfs() -> int:
 
 def attach(fd: int, target: str) -> None:
     _check(_syscall(_MOVE_MOUNT, fd, b"", -100, target.encode(), 4), f"mount on {target}")
+
+
+def open_folder(root: int, path: str) -> int:
+    for _ in range(100):  # The kernel asks for a retry when a rename or a mount raced with it.
+        fd = _syscall(_OPENAT2, root, os.fsencode(path), _IN_ROOT, ctypes.c_size_t(len(_IN_ROOT)))
+        if fd >= 0 or ctypes.get_errno() != errno.EAGAIN:
+            break
+    return _check(fd, path)
 
 
 def make_root(folder: str) -> None:

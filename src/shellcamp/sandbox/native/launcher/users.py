@@ -44,8 +44,9 @@ class Nesting:
 
 
 def _table(path: str, width: int) -> list[list[str]]:
-    with suppress(OSError), open(path, "rb") as file:
-        rows = [line.split(":") for line in os.fsdecode(file.read(1 << 22)).splitlines()]
+    with suppress(OSError):
+        text = os.fsdecode(os.read(os.open(path, os.O_NONBLOCK), 1 << 20))  # The coming exec closes it.
+        rows = [line.split(":") for line in text.splitlines()]
         return [row for row in rows if len(row) >= width and row[2].isdigit()]
     return []
 
