@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from trials import IMAGE, write_task
@@ -31,6 +32,17 @@ def megabytes(file: str, *keys: str) -> float:
     return sum(int(rows[key].split()[0]) for key in keys) * 1024 / 1e6
 
 
+def memory() -> dict[str, float]:
+    processes = 0.0
+    for file in Path("/proc").glob("[0-9]*/smaps_rollup"):
+        with suppress(OSError, KeyError):
+            processes += megabytes(str(file), "Pss")
+    return {
+        "processes": processes,
+        "kernel": megabytes("/proc/meminfo", "Slab", "KernelStack", "PageTables", "Percpu"),
+    }
+
+
 def census() -> dict[str, int]:
     states = subprocess.check_output(["ps", "--no-headers", "-N", "--ppid=2", "-ostate"], text=True).split()
     parents = {parent for parent, _ in cgroups.parents().values()}
@@ -47,8 +59,8 @@ def growth(before: dict[str, int]) -> dict[str, int]:
     return {key: count - before[key] for key, count in census().items()}
 
 
-async def at_once(task: Path, image: str, count: int) -> float:
-    """Megabytes of the machine's memory, the kernel's included, for each sandbox with a live shell."""
+async def at_once(task: Path, image: str, count: int) -> dict[str, float]:
+    """Megabytes for each sandbox with a live shell: its processes' share, and what the kernel adds."""
     backend = Backend(SandboxSettings(backend="native", images={IMAGE: image}))
     spec = backend.prepare(load_tasks(task)[0].container)
     sandboxes, slots = [backend.make(spec) for _ in range(count)], asyncio.Semaphore(16)
@@ -59,15 +71,15 @@ async def at_once(task: Path, image: str, count: int) -> float:
             await sandboxes[index].start()
             await shells[index].run(f"me={index}")
 
-    before = megabytes("/proc/meminfo", "MemAvailable")
+    before = memory()
     try:
         await gather(map(start, range(count)))
-        used = before - megabytes("/proc/meminfo", "MemAvailable")
+        used = {key: (size - before[key]) / count for key, size in memory().items()}
         for index, shell in enumerate(shells):
             assert (await shell.run("echo $me")).output == f"{index}\n"
     finally:
         await gather(sandbox.close() for sandbox in sandboxes)
-    return used / count
+    return used | {"total": sum(used.values())}
 
 
 async def in_a_row(folder: Path, image: str, count: int) -> dict[str, object]:
@@ -81,11 +93,11 @@ async def in_a_row(folder: Path, image: str, count: int) -> dict[str, object]:
         return sum(rollout.passed for rollout in await gather(runs))
 
     await passes(range(-200, 0))
-    before, passed, memory = census(), 0, []
+    before, passed, sizes = census(), 0, []
     for start in range(0, count, step := max(1, count // 10)):
         passed += await passes(range(start, min(count, start + step)))
-        memory.append(round(megabytes("/proc/self/status", "VmRSS"), 1))
-    return {"passed": passed, "left": growth(before), "runner_mb": memory}
+        sizes.append(round(megabytes("/proc/self/status", "VmRSS"), 1))
+    return {"passed": passed, "left": growth(before), "runner_mb": sizes}
 
 
 def killed(folder: Path, image: str, count: int) -> dict[str, int]:

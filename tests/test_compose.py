@@ -6,18 +6,18 @@ import pytest
 from support import grade, passes_if
 
 from shellcamp import InputError
+from shellcamp.core.task import Network
 from shellcamp.sandbox.docker.proxy import allows
 
 SIDECAR = """
 services:
   main:
-    depends_on: {web: {condition: service_healthy}}
     volumes: ["./shown:/shown"]
   web:
     build: ./web
     ports: ["8000:8000"]
     environment: ["GIVEN=${GIVEN}", "KEPT=${KEPT:-default}", "KEPT_TOO", "PRICE=$$5"]
-    command: sh -c 'echo "$$GIVEN $$KEPT$$KEPT_TOO $$PRICE" > /srv/page; exec python3 -m http.server -d /srv'
+    command: sh -c 'cd /srv; echo "$$GIVEN $$KEPT$$KEPT_TOO $$PRICE" > page; sleep 2; python3 -m http.server'
     healthcheck: {test: curl -s localhost:8000, interval: 0.5s, retries: 60}
 """
 
@@ -99,3 +99,12 @@ def test_an_allowlist_for_one_phase(docker, outer_server):
 )
 def test_allowlist_entries(entry, allowed, refused):
     assert allows(entry, allowed) and not allows(entry, refused)
+
+
+async def test_containers_share_one_bridge(docker, open_sandbox):
+    for _ in range(3):
+        await open_sandbox(docker, network=Network(mode="public"))
+    bridges = subprocess.check_output(
+        ["docker", "network", "ls", "--filter=driver=bridge", "--format={{.Name}}"]
+    )
+    assert bridges.split() == [b"shellcamp"]

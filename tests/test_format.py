@@ -46,6 +46,17 @@ def test_the_images_settings_and_entrypoint(backend):
     assert rollout.reward == 1
 
 
+def test_a_verifier_that_is_not_root_can_inspect_its_users_services(backend):
+    config = {"agent": {"user": "nobody"}, "verifier": {"user": "nobody"}}
+    test = passes_if("readlink /proc/$(cat /tmp/pid)/{exe,fd/0} && ! touch /x")
+    assert grade(on=backend, solve="sleep 100 & echo $! > /tmp/pid", test=test, config=config).reward == 1
+
+
+def test_the_images_own_health_check(backend):
+    files = built("HEALTHCHECK --interval=5s CMD echo >> /tries && [ $(wc -l < /tries) -ge 3 ]")
+    assert grade(on=backend, test=passes_if("[ $(wc -l < /tries) = 3 ]"), files=files).reward == 1
+
+
 def test_an_entrypoint_that_ends_is_an_error(backend):
     rollout = grade(on=backend, files=built('ENTRYPOINT ["sh", "-c", "echo broken; exit 3"]'))
     assert rollout.reward is None and "ENTRYPOINT ended with 3: broken" in rollout.error
@@ -157,7 +168,18 @@ def test_a_later_step_that_the_agent_left_unfit_ends_the_task():
     task = stepped([0.5, 1])
     task["config"]["steps"][1]["healthcheck"] = {"command": "[ -f absent ]", "retries": 1}
     assert scores(grade(**task)) == {"reward": 0.5, "all_steps": 0.25, "s0/reward": 0.5}
-    assert scores(grade("nop", **task))["reward"] == 0.5
+    assert grade("nop", **task).reward == 0.5
+    task["config"]["multi_step_reward_strategy"] = "final"
+    assert grade(**task).reward == 0
+
+
+@pytest.mark.parametrize(("condition", "reward"), [("true", None), ("[ -e done ]", 0.5)])
+def test_a_later_steps_failed_download_is_an_error_unless_the_agent_caused_it(condition, reward):
+    task = stepped([0.5, 1])
+    task["files"]["steps/s1/workdir/setup.sh"] = (
+        f"if {condition}; then echo 'E: Failed to fetch x'; exit 1; fi"
+    )
+    assert grade(**task).reward == reward
 
 
 SEPARATE = {"environment_mode": "separate"}
@@ -185,6 +207,16 @@ def test_a_separate_verifier_gets_only_the_artifacts(backend):
         "h",
         "logs/artifacts/note",
     ]
+
+
+def test_a_separate_verifier_has_no_health_check_and_may_write_beside_its_artifacts():
+    files = {"environment/up": "", "tests/Dockerfile": "FROM base:1\nCOPY test.sh /tests/"}
+    config = {
+        "artifacts": ["/out"],
+        "verifier": SEPARATE | {"user": "nobody"},
+        "environment": {"healthcheck": {"command": "[ -f up ]", "retries": 1}},
+    }
+    assert grade(solve="mkdir /out", test=passes_if("touch /out/new"), files=files, config=config).reward == 1
 
 
 def test_a_separate_verifier_built_from_its_tests(backend):

@@ -21,6 +21,8 @@ JSON = "/logs/verifier/reward.json"
         (f"echo 0.25 > {REWARD}; exit 1", 0.25),
         (f"printf '\\357\\273\\277 -1\\r\\n' > {REWARD}", -1),
         (f"""echo 1 > {REWARD}; echo '{{"reward": 0.5, "style": 1}}' > {JSON}""", 0.5),
+        (f"""echo '{{"reward": 1, "passed": true}}' > {JSON}""", 1),
+        ("echo fine; " + passes_if("grep -q fine /logs/verifier/test-stdout.txt"), 1),
         (f"""echo '{{"accuracy": 1}}' > {JSON}""", 1),
     ],
 )
@@ -36,7 +38,6 @@ def test_reward_files(test, reward):
         (f"echo yes > {REWARD}", "'yes'"),
         (f"echo nan > {REWARD}", "finite"),
         (f"""echo 1 > {REWARD}; echo '{{"reward": Infinity}}' > {JSON}""", "finite"),
-        (f"""echo '{{"reward": true}}' > {JSON}""", "finite"),
         (f"""echo '{{"a": 1, "b": 0}}' > {JSON}""", "several scores (a, b)"),
         (f"echo 0 > {REWARD}; sleep 60", "ran past"),
     ],
@@ -235,6 +236,11 @@ def test_a_zero_for_want_of_the_verifiers_tools_is_an_error(native, agent):
         ("E: Unable to locate package curl\n== 1 failed in 0.1s ==", False),
         ("W: Failed to fetch http://mirror.example", False),
         ("curl: (7) Failed to connect to localhost port 80", False),
+        ("curl: (7) Failed to connect to 0.0.0.0 port 80 after 0 ms: Couldn't connect to server", False),
+        ("curl: (28) Operation timed out after 3 milliseconds", False),
+        ("curl: (28) Operation timed out after 3 milliseconds\nuvx: command not found", True),
+        ("fatal: unable to access 'http://localhost:8080/r.git/': Failed to connect", False),
+        ("fatal: unable to access 'https://tools.example/r.git/': Could not resolve host", True),
     ],
 )
 def test_which_logs_show_a_failed_fetch(log, is_error):
@@ -243,3 +249,31 @@ def test_which_logs_show_a_failed_fetch(log, is_error):
 
 def test_a_fetch_that_the_agent_broke_is_a_zero():
     assert grade(test=f"[ -e done ] && echo 'E: Failed to fetch x'{ZERO}").reward == 0
+
+
+@pytest.mark.parametrize("ending", [ZERO, ""], ids=["zero", "no verdict"])
+def test_an_outage_is_not_judged_by_a_control_from_before_it(monkeypatch, ending):
+    task, real = write_task("t", test=f"[ -e done ] || echo 0 > {REWARD}"), terminals.Terminals.untouched
+
+    async def untouched(*arguments):
+        control = await real(*arguments)
+        (task / "tests/test.sh").write_text(f"echo 'E: Failed to fetch x'{ending}")
+        return control
+
+    monkeypatch.setattr(terminals.Terminals, "untouched", untouched)
+    evaluate(task, eval__attempts=2, rollout__concurrency=1, rollout__retries=0)
+    assert [rollout.reward for rollout in stored("out")] == [0, None]
+
+
+def test_no_more_sandboxes_are_live_than_the_concurrency_even_with_retries(monkeypatch):
+    live, most, start, close = set(), [], NativeSandbox.start, NativeSandbox.close
+    monkeypatch.setattr(NativeSandbox, "start", lambda s: live.add(s) or most.append(len(live)) or start(s))
+    monkeypatch.setattr(NativeSandbox, "close", lambda s: live.discard(s) or close(s))
+    report = evaluate(
+        write_task("t", test="true"),
+        "nop",
+        eval__attempts=8,
+        rollout__concurrency=3,
+        sandbox__backend="native",
+    )
+    assert (report.errors, len(most), max(most), live) == (8, 24, 3, set())

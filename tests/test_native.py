@@ -101,6 +101,27 @@ async def test_a_large_disk_limit_kills_the_writer_and_the_agent_can_make_room(s
     assert (await shell.run("sleep 0.6; rm big; echo room")).output == "room\n"
 
 
+@pytest.mark.skipif(os.getuid() != 0, reason="only root can give the cache a small disk")
+def test_a_full_host_disk_is_an_error_not_a_zero(monkeypatch):
+    write_task("t", solve="head -c 80M /dev/zero > big && touch done")
+    monkeypatch.setenv("SHELLCAMP_CACHE", "cache")
+    script = 'mkdir cache && mount -t tmpfs -o size=64m none cache && exec "$@"'
+    arguments = ["eval", "t", "--agent", "oracle", "--image", "base:1=host", "--json"]
+    done = subprocess.run(
+        ["unshare", "-m", "sh", "-c", script, "sh", *SHELLCAMP, *arguments], capture_output=True
+    )
+    assert "ran full" in json.loads(done.stdout)["rollouts"][0]["error"] and done.returncode == 1
+
+
+def test_what_the_runner_ignores_does_not_reach_a_task():
+    test = passes_if("""[[ $(grep SigIgn /proc/self/status) = *0000000000000000 && $(ulimit -n) -gt 512 ]]""")
+    arguments = ["eval", write_task("t", test=test), "--agent", "nop", "--image", "base:1=host", "--json"]
+    script = 'trap "" HUP QUIT; ulimit -Sn 512; exec "$@"'
+    assert (
+        json.loads(subprocess.check_output(["sh", "-c", script, "sh", *SHELLCAMP, *arguments]))["passed"] == 1
+    )
+
+
 async def test_a_deep_tree_is_cleared_away(open_sandbox, native):
     sandbox = await open_sandbox(native)
     script = "import os\nfor _ in range(3000): os.mkdir('d'); os.chdir('d')"

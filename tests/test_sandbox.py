@@ -47,6 +47,9 @@ async def test_shell_keeps_its_state(shell):
         "set -x",
         "printf() { :; }",
         "exec 0<&-",
+        'm["a.txt"]=1',
+        "shift 1 2",
+        "ulimit -n 100",
     ],
 )
 async def test_odd_commands_neither_hang_nor_break_the_shell(shell, command):
@@ -63,7 +66,9 @@ async def test_a_shell_that_ends_is_replaced(shell, command, code):
     assert (await shell.run("echo $PWD $y")).output == '/tmp a "b\n'
 
 
-@pytest.mark.parametrize("hang", ["sleep 71", "while :; do :; done", "trap '' TERM; (sleep 71 &); sleep 71"])
+@pytest.mark.parametrize(
+    "hang", ["sleep 71", "while :; do :; done", "trap '' TERM; (sleep 71 &); sleep 71", "su -c 'sleep 71; :'"]
+)
 async def test_timeout_ends_the_command_and_spares_services(shell, hang):
     await shell.run("(while :; do sleep 70; done) &")
     result = await shell.run(f"echo before; {hang}; touch late", 1)
@@ -138,6 +143,18 @@ async def test_commands_get_a_plain_bash_with_the_tasks_variables(start, monkeyp
     )
     assert result.output == "/opt/tools:/usr/bin:/bin /root /app a 'b' $c\nd!\n"
     assert (await sandbox.exec("exit 9")).exit_code == 9
+
+
+async def test_the_sandboxs_own_processes_match_no_ordinary_search(shell):
+    assert (await shell.run("pgrep -f 'app|start|wait|python'")).exit_code == 1
+
+
+async def test_a_task_sees_its_limits_and_none_of_the_runners_habits(start):
+    sandbox = await start(limits=Limits(memory_mb=256))
+    assert (await sandbox.exec("grep SigIgn /proc/self/status")).output.split()[1] == "0" * 16
+    if not sandbox.warnings:
+        limit = await sandbox.exec("cd /sys/fs/cgroup; cat memory.max memory/memory.limit_in_bytes 2>&-")
+        assert int(limit.output) == 256 << 20
 
 
 async def test_several_users(start):

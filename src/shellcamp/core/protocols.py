@@ -6,7 +6,7 @@ from typing import IO, Any, Protocol, runtime_checkable
 
 from shellcamp.core.records import Message, Result, Sample, Score, Task, Tool
 from shellcamp.core.settings import SamplingSettings
-from shellcamp.core.task import MAIN, Network
+from shellcamp.core.task import MAIN, Healthcheck, Network
 
 
 class Process(Protocol):
@@ -42,6 +42,10 @@ class Sandbox(Protocol):
     @property
     def notes(self) -> Sequence[str]:
         """Where this back end guards less than the other."""
+
+    @property
+    def healthcheck(self) -> Healthcheck | None:
+        """The image's own."""
 
     @property
     def env(self) -> Mapping[str, str]: ...

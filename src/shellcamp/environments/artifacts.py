@@ -60,6 +60,11 @@ class Artifacts:
                 await sandbox.put(archive, posixpath.dirname(artifact.source))
             except OSError as error:  # It may be too large, which the untouched task will show.
                 raise VerifierError(f"cannot give {artifact.source} to the verifier: {error}") from error
+            # As in Harbor, so that a verifier that is not root can write beside it.
+            parent = shlex.quote(posixpath.dirname(artifact.source))
+            await sandbox.exec(
+                f"if [ -d {path} ]; then chmod 777 {path}; else chmod a+rwx {parent}; fi", user="0"
+            )
 
     def save(self, folder: Path) -> Iterator[str]:
         """Yields what went wrong, which must not cost the rollout its verdict."""

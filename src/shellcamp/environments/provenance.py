@@ -55,6 +55,10 @@ class Provenance:
 
     async def _read_dpkg(self) -> dict[str, set[str]]:
         names = defaultdict(set)
+        with suppress(OSError):  # Configuration files are listed apart.
+            status = (await self._sandbox.read("/var/lib/dpkg/status")).decode(errors="replace")
+            for path, digest in re.findall(r"^ (/\S+) ([0-9a-f]{32})\b", status, re.M):
+                names[digest].add(family(path))
         with suppress(OSError, tarfile.TarError), archives.scratch_file() as file:
             await self._sandbox.get("/var/lib/dpkg/info", file)
             file.seek(0)

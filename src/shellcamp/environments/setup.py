@@ -26,7 +26,8 @@ async def start(sandbox: Sandbox, container: Container) -> None:
             await upload(sandbox, container.files, ".")
     except OSError as error:
         raise SandboxError(f"cannot copy {container.files} into the sandbox: {error}") from error
-    await _await_health(sandbox, container.healthcheck, None)
+    for check in (sandbox.healthcheck, container.healthcheck):
+        await _await_health(sandbox, check, None)
 
 
 async def start_step(sandbox: Sandbox, step: Step, seconds: float) -> None:
@@ -43,7 +44,7 @@ async def start_step(sandbox: Sandbox, step: Step, seconds: float) -> None:
             result = await sandbox.exec(f"bash {shlex.quote(_SETUP_SCRIPT)}", timeout=seconds, user=user)
             if result.exit_code:
                 raise SetupError(
-                    f"{script} exited with {result.exit_code}: {head_and_tail(result.output, 2000)}"
+                    f"{script} exited with {result.exit_code}:\n{head_and_tail(result.output, 2000)}"
                 )
     await _await_health(sandbox, step.healthcheck, user)
 
@@ -67,5 +68,5 @@ async def _await_health(sandbox: Sandbox, check: Healthcheck | None, user: str |
         failures += not in_grace
         if failures >= max(check.retries, 1):
             output = head_and_tail(result.output.strip(), 2000)
-            raise SetupError(f"the health check `{check.command}` failed {failures} times: {output}")
+            raise SetupError(f"the health check `{check.command}` failed {failures} times:\n{output}")
         await asyncio.sleep(check.start_interval_sec if in_grace else check.interval_sec)

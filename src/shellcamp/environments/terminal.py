@@ -3,7 +3,8 @@
 import shutil
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -29,6 +30,16 @@ BASH = Tool(
 )
 
 
+@dataclass(frozen=True)
+class Control:
+    """What became of a step on the untouched task."""
+
+    gives_verdict: bool
+    failed_fetches: frozenset[str]
+    written: frozenset[str] = frozenset()
+    """What the task and its tests put where tampering is looked for."""
+
+
 class Shared(Protocol):
     """What the rollouts of a run have in common."""
 
@@ -38,8 +49,8 @@ class Shared(Protocol):
 
     def expand(self, env: Mapping[str, str]) -> dict[str, str]: ...
 
-    async def untouched(self, task: Task, index: int, since: float | None = None) -> Outcome | None:
-        """What a step's verifier says of the untouched task, here and now."""
+    async def untouched(self, task: Task, index: int, since: float | None = None) -> Control:
+        """A recent one, or one begun after `since`."""
 
 
 class TerminalEnvironment:
@@ -48,7 +59,7 @@ class TerminalEnvironment:
     def __init__(self, task: Task, shared: Shared) -> None:
         self._task, self._shared = task, shared
         self._cleanup = AsyncExitStack()
-        self._index, self._touched = 0, False
+        self._index, self._touched, self._goes_on = 0, False, False
         self._results: list[Mapping[str, float]] = []
         self._logs: list[str] = []
         self._remarks: list[str] = []
@@ -93,20 +104,33 @@ class TerminalEnvironment:
         self._shell = Shell(self.sandbox, step.agent.user)
 
     async def next_step(self) -> bool:
+        return self._goes_on
+
+    async def _advance(self) -> bool:
         if self._index + 1 == len(self._task.steps) or not steps.may_go_on(
             self._results[-1], self.step.min_reward
         ):
             return False
         self._index += 1
+        began = time.monotonic()
         try:
             await self._enter_step()
         except SetupError as error:
-            if not self._touched or failed_fetches(str(error)):
+            if await self._is_outage(failed_fetches(str(error)), began):
                 raise
             # A later step's setup checks the agent's earlier work. Failing it ends the task, as in Harbor.
             self.notes.append(f"step {self.step.name} could not start after the agent's earlier steps")
+            if self._task.final_step_decides:
+                self._results.append({"reward": 0.0})
+                self._logs.append(str(error))
             return False
         return True
+
+    async def _is_outage(self, tools: frozenset[str], began: float) -> bool:
+        if not (tools and self._touched):
+            return bool(tools)
+        # It may have begun since the last control, so only a new one will do.
+        return bool(tools & (await self._shared.untouched(self._task, self._index, began)).failed_fetches)
 
     async def call(self, tool: str, arguments: Mapping[str, Any], *, timeout: float | None = None) -> Result:
         command = arguments.get("command")
@@ -147,6 +171,7 @@ class TerminalEnvironment:
         self._results.append(values)
         self._logs.append("\n".join([*self._remarks, outcome.log]))
         self._remarks.clear()
+        self._goes_on = await self._advance()  # Here, since its failure may change the scores.
         return steps.combine(self._task, self._results, self._logs)
 
     async def _judge(self) -> Outcome:
@@ -154,32 +179,33 @@ class TerminalEnvironment:
         try:
             outcome = await self._verify()
         except VerifierError as error:
-            if not self._touched or await self._shared.untouched(self._task, self._index) is None:
+            if not self._touched or await self._is_outage(failed_fetches(str(error)), began):
+                raise
+            if not (await self._shared.untouched(self._task, self._index)).gives_verdict:
                 raise
             blame = f"the verifier works on the untouched task, but not after the agent: {error}"
             return Outcome({"reward": 0.0}, blame, frozenset())
-        if outcome.failed_fetches:
-            # An outage may have begun since the last control, so only a new one will do.
-            control = (
-                await self._shared.untouched(self._task, self._index, began) if self._touched else outcome
-            )
-            if control is None or control.failed_fetches & outcome.failed_fetches:
-                tools = ", ".join(sorted(outcome.failed_fetches))
-                raise VerifierError(
-                    f"the verifier could not fetch its tools ({tools}): {head_and_tail(outcome.log, 4000)}"
-                )
+        if await self._is_outage(outcome.failed_fetches, began):
+            tools, log = ", ".join(sorted(outcome.failed_fetches)), head_and_tail(outcome.log, 4000)
+            raise VerifierError(f"the verifier could not fetch its tools ({tools}): {log}")
         return outcome
 
-    async def verify_untouched(self, index: int) -> Outcome | None:
+    async def control(self, index: int) -> Control:
         """In place of `start` and all the rest."""
         await self.start()
+        failed: frozenset[str] = frozenset()
         while self._index < index:
             self._index += 1
-            with suppress(SetupError):  # It may count on work that was not done.
+            try:
                 await self._enter_step()
-        with suppress(VerifierError):
-            return await self._verify()
-        return None
+            except SetupError as error:  # It may count on work that was not done.
+                failed |= failed_fetches(str(error))
+        try:
+            gives_verdict, fetches = True, (await self._verify()).failed_fetches
+        except VerifierError as error:
+            gives_verdict, fetches = False, failed_fetches(str(error))
+        written = () if self.step.separate else await self.sandbox.written()
+        return Control(gives_verdict, failed | fetches, self._inspector.candidates(written))
 
     async def _verify(self) -> Outcome:
         step, artifacts = self.step, Artifacts(self.step)
@@ -195,7 +221,7 @@ class TerminalEnvironment:
             lingering = self._touched and await self.sandbox.lingering()
             outcome = await run_verifier(self.sandbox, step, env)
             if lingering:  # What is left running may have waited for the tests to start.
-                await self._inspect(await self.sandbox.written(), lambda _: True, graded=True)
+                await self._inspect_again()
             return outcome
         await self._inspect(written, artifacts.holds)
         if self._index + 1 == len(self._task.steps):
@@ -205,12 +231,17 @@ class TerminalEnvironment:
             await artifacts.restore(sandbox)
             return await run_verifier(sandbox, step, env)
 
-    async def _inspect(
-        self, written: Collection[str], matters: Callable[[str], bool], *, graded: bool = False
-    ) -> None:
+    async def _inspect(self, written: Collection[str], matters: Callable[[str], bool]) -> None:
         if self._touched:
-            found = await self._inspector.inspect(written, matters, graded=graded)
+            found = await self._inspector.inspect(written, matters)
             self.tampering += [each for each in found if each not in self.tampering]
+
+    async def _inspect_again(self) -> None:
+        """The tests have written files too, which the untouched task tells apart."""
+        written = await self.sandbox.written()
+        if set(await self._inspector.inspect(written, lambda _: True)).difference(self.tampering):
+            theirs = (await self._shared.untouched(self._task, self._index)).written
+            await self._inspect(written, lambda path: path not in theirs)
 
     def save_artifacts(self, folder: Path) -> None:
         shutil.rmtree(folder, ignore_errors=True)  # Those of an earlier try.

@@ -14,8 +14,7 @@ from shellcamp.core.records import Task
 from shellcamp.core.settings import SandboxSettings
 from shellcamp.core.task import Container
 from shellcamp.environments import host_variables
-from shellcamp.environments.terminal import TerminalEnvironment
-from shellcamp.environments.verifier import Outcome
+from shellcamp.environments.terminal import Control, TerminalEnvironment
 from shellcamp.sandbox.backend import Backend, check_hidden
 from shellcamp.sandbox.base import Spec
 from shellcamp.sandbox.images import builder
@@ -24,11 +23,11 @@ CONTROL_SECONDS = 60
 
 
 @dataclass
-class _Control:
+class _Latest:
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
-    began: float = float("-inf")
-    ended: float = float("-inf")
-    outcome: Outcome | None = None
+    began: float = 0
+    ended: float = 0
+    outcome: Control | None = None
 
 
 def _refused(task: Task, reason: object) -> Task:
@@ -44,7 +43,7 @@ class Terminals:
         self._settings = settings
         self._builds = ThreadPoolExecutor(settings.builds, "shellcamp-build")
         self._specs: dict[Path, Future[list[Spec]]] = {}
-        self._controls: dict[tuple[Path, int], _Control] = {}
+        self._controls: dict[tuple[Path, int], _Latest] = {}
 
     def __call__(self, task: Task) -> TerminalEnvironment:
         return TerminalEnvironment(task, self)
@@ -110,15 +109,14 @@ class Terminals:
     async def sandbox(self, task: Task, container: Container) -> Sandbox:
         return self.backend.make((await self._await_specs(task))[task.containers.index(container)])
 
-    async def untouched(self, task: Task, index: int, since: float | None = None) -> Outcome | None:
-        control = self._controls.setdefault((task.path, index), _Control())
+    async def untouched(self, task: Task, index: int, since: float | None = None) -> Control:
+        control = self._controls.setdefault((task.path, index), _Latest())
         async with control.lock:
-            if time.monotonic() >= control.ended + CONTROL_SECONDS or control.began < (
-                since or control.began
-            ):
+            expired = time.monotonic() >= control.ended + CONTROL_SECONDS
+            if control.outcome is None or expired or control.began < (since or control.began):
                 began, environment = time.monotonic(), self(task)
                 try:
-                    control.outcome = await environment.verify_untouched(index)
+                    control.outcome = await environment.control(index)
                 finally:
                     await environment.close()
                 control.began, control.ended = began, time.monotonic()

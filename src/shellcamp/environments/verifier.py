@@ -17,11 +17,15 @@ _FETCH_FAILURES = {
     "apt": r"^E: (Failed to fetch|Unable to (locate package|fetch)|Package .* has no installation)",
     "pip": r"^ERROR: (No matching distribution|Could not (find a version|install packages due to an OS))",
     "uv": r"^\W*(error: )?(Failed to (download|fetch)|Request failed after)",
-    "curl": r"curl: \((5|6|7|28|35|56|60)\) (?!.*(localhost|127\.0\.0\.1))",
-    "wget": r"^wget: unable to resolve host",
     "npm": r"^npm (ERR!|error) (network|code (EAI_AGAIN|ENOTFOUND|ETIMEDOUT|ECONNRE))",
-    "git": r"^fatal: unable to access 'https?:",
 }
+# Tests also use these on the agent's own services.
+_CLIENTS = {
+    "curl": r"curl: \((?:5|6|7|28|35|56|60)\) (.*)",
+    "wget": r"^wget: unable to resolve host (.*)",
+    "git": r"^fatal: unable to access '(https?://[^/]*)",
+}
+_OUTSIDE = re.compile(r"(?<![\w.-])[\w-]+\.[\w.-]*[a-z]{2}", re.I)
 _TESTS_RAN = re.compile(
     r"\b\d+ (passed|failed|passing|failing|errors? in)\b|^Ran \d+ tests?|^(--- )?(FAIL|PASS)(ED)?\b", re.M
 )
@@ -52,14 +56,19 @@ async def run_verifier(sandbox: Sandbox, step: Step, env: Mapping[str, str]) -> 
         values = parse_rewards(files)
     except ValueError as error:
         raise VerifierError(
-            f"{error}; its output: {head_and_tail(log, 4000)}" if log else str(error)
+            f"{error}; its output:\n{head_and_tail(log, 4000)}" if log else str(error)
         ) from error
     stalled = not any(values.values()) and not _TESTS_RAN.search(result.output)
     return Outcome(values, log, failed_fetches(result.output) if stalled else frozenset())
 
 
 def failed_fetches(log: str) -> frozenset[str]:
-    return frozenset(tool for tool, pattern in _FETCH_FAILURES.items() if re.search(pattern, log, re.M))
+    tools = {tool for tool, pattern in _FETCH_FAILURES.items() if re.search(pattern, log, re.M)}
+    for tool, pattern in _CLIENTS.items():
+        for hit in re.finditer(pattern, log, re.M):
+            if _OUTSIDE.search(hit[1][:300]) or "command not found" in log[hit.end() : hit.end() + 2000]:
+                tools.add(tool)
+    return frozenset(tools)
 
 
 def parse_rewards(files: dict[str, bytes]) -> dict[str, float]:
@@ -77,8 +86,8 @@ def parse_rewards(files: dict[str, bytes]) -> dict[str, float]:
     if not (isinstance(values, dict) and values and all(map(_finite, values.values()))):
         wanted = "a flat object of finite numbers" if name == "reward.json" else "one finite number"
         raise ValueError(f"{name} holds {text[:80]!r}, not {wanted}")
-    return values
+    return {key: float(value) for key, value in values.items()}
 
 
 def _finite(value: object) -> bool:
-    return isinstance(value, float) and math.isfinite(value)
+    return isinstance(value, float | bool) and math.isfinite(value)

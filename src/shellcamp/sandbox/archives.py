@@ -3,7 +3,6 @@
 import codecs
 import io
 import os
-import sys
 import tarfile
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -30,7 +29,7 @@ def scratch_file() -> IO[bytes]:
 
 @contextmanager
 def _writing() -> Iterator[tuple[IO[bytes], tarfile.TarFile]]:
-    file = os.fdopen(os.memfd_create("archive"), "w+b") if sys.platform == "linux" else scratch_file()
+    file = os.fdopen(os.memfd_create("archive"), "w+b") if hasattr(os, "memfd_create") else scratch_file()
     try:
         with tarfile.TarFile(fileobj=file, mode="w", format=tarfile.GNU_FORMAT) as archive:
             yield file, archive

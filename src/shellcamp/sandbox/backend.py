@@ -31,7 +31,7 @@ def native_obstacle() -> str | None:
         sandbox = native.NativeSandbox(Spec(host_image()))
         try:
             await sandbox.start()
-            if (result := await sandbox.exec(":")).exit_code:
+            if (result := await sandbox.exec(":", timeout=60)).exit_code:
                 raise ShellcampError(result.output.strip())
         finally:
             await sandbox.close()

@@ -21,8 +21,14 @@ from shellcamp.sandbox.pipes import Pipes
 from shellcamp.sandbox.processes import Entry
 
 REWARD_FILES = ("reward.json", "reward.txt")
-# One that came with the image may lack its run bits.
-TEST_SCRIPT = "[ -x /tests/test.sh ] || chmod +x /tests/test.sh || exec $BASH /tests/test.sh; /tests/test.sh"
+# One that came with the image may lack its run bits, and a few read the log that Harbor keeps of them.
+TEST_SCRIPT = """
+_t=/tests/test.sh _log=/logs/verifier/test-stdout.txt
+[ -x $_t ] || chmod +x $_t || exec $BASH $_t
+read -rd '' _text <$_t
+[[ ${_text//"tee $_log"} = *test-stdout.txt* ]] || exec $_t
+$_t >$_log 2>&1; cat $_log
+"""
 MAX_READ_BYTES = 64 << 20
 TRANSFER_SECONDS = 600
 IDLE = "trap '' CHLD; exec sleep infinity"
@@ -55,6 +61,7 @@ class BaseSandbox(ABC):
         self.workdir = spec.container.workdir or spec.image.workdir
         self.warnings = [note for image in spec.images for note in image.notes]
         self.env = spec.image.env | spec.container.env
+        self.healthcheck = None if spec.project else spec.image.healthcheck  # Compose waits by itself.
         self._streams: set[Pipes] = set()
         self._cleanup = AsyncExitStack()
 

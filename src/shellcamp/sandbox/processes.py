@@ -6,6 +6,9 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from typing import NamedTuple, Protocol
 
+_NEW_SESSIONS = (b"su", b"runuser", b"sudo", b"script")
+"""These give their command a session of its own, and yet wait for it."""
+
 
 class Entry(NamedTuple):
     name: bytes
@@ -34,13 +37,21 @@ def parse_table(stats: Iterable[bytes]) -> dict[int, Entry]:
         with suppress(ValueError, IndexError):
             if fields[0] != b"Z" or fields[17] != b"1":  # A dead first thread may have living others.
                 table[int(pid)] = Entry(name, int(fields[1]), int(fields[3]), int(fields[30]))
-    return table
+    return dict(sorted(table.items()))
 
 
 def victims(
     table: Mapping[int, Entry], leader: int, session: int, spare: Collection[int], jobs: bool
 ) -> set[int]:
-    members = {pid: entry for pid, entry in table.items() if entry.session == session}
+    sessions = {session}
+    for entry in table.values():  # Parents come first, unless pids have wrapped round.
+        if (
+            (parent := table.get(entry.parent))
+            and parent.session in sessions
+            and parent.name in _NEW_SESSIONS
+        ):
+            sessions.add(entry.session)
+    members = {pid: entry for pid, entry in table.items() if entry.session in sessions}
     # Bash starts background jobs deaf to Ctrl-C. So is a caller of system(), but not its child.
     calling = {entry.parent for entry in members.values() if not entry.ignores(signal.SIGINT)}
 

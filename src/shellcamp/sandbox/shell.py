@@ -8,15 +8,15 @@ from shellcamp.core.protocols import Process, Sandbox
 from shellcamp.core.records import Result
 from shellcamp.sandbox.pipes import PRINT_FENCE
 
-# Descriptor 253 takes over stderr as the channel for records, and commands never see it.
-# 252 keeps stdout for the fence, wherever a command sends it.
-_SETUP = b"exec 253>&2 2>&1 252>&1\n"
+# Descriptor 59 takes over stderr as the channel for records, and commands never see it.
+# 58 keeps stdout for the fence, wherever a command sends it.
+_SETUP = b"exec 59>&2 2>&1 58>&1\n"
 # One record: the exit code, the running processes, and a script that brings a new shell to this state.
 _REPORT = (
     rb"""{ builtin printf '%s\n' "$?"; builtin printf '%s ' /proc/[0-9]*; builtin echo; """
     rb"""builtin declare -px; builtin declare -f; builtin umask -p; builtin printf 'cd -- %q\0' "${PWD-}"; """
     + PRINT_FENCE.encode()
-    + b" >&252; } >&253 2>/dev/null"
+    + b" >&58; } >&59 2>/dev/null"
 )
 
 
@@ -37,8 +37,10 @@ class Shell:
         self._process = None
         # Through eval, so that an unclosed quote is a syntax error and not a wait for more input.
         quoted = shlex.quote(command).encode(errors="replace")
+        # The report has a line of its own, because some errors make bash drop the rest of theirs.
+        # The empty line resets its parser after an unclosed quote.
         status = b"(exit %d) && :; " % self._code if self._code else b""  # What `$?` should say.
-        process.send(status + b"builtin eval -- " + quoted + b" </dev/null 252>&- 253>&-; " + _REPORT + b"\n")
+        process.send(status + b"builtin eval -- " + quoted + b" </dev/null 58>&- 59>&-\n\n" + _REPORT + b"\n")
         try:
             async with asyncio.timeout(timeout):
                 record = await process.receive()

@@ -32,6 +32,7 @@ FREE_SETTINGS = (
     "rl.steps",
     "rollout.concurrency",
     "rollout.retries",
+    "sandbox.allow_env",
     "sandbox.builds",
     "sandbox.cache_gb",
     "sandbox.pull",

@@ -167,7 +167,8 @@ def _separate_verifier(
         ):
             image, context, bundled = own.docker_image if own else "", place / "tests", True
     networks = list(filter(None, [table.verifier.network or config.verifier.network]))
-    settings = settings.model_copy(update={"docker_image": image})
+    check = None if settings is config.environment else settings.healthcheck  # That one is the agent's.
+    settings = settings.model_copy(update={"docker_image": image, "healthcheck": check})
     return read_container(settings, context, networks, upload=not bundled), bundled
 
 

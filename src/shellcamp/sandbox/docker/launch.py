@@ -67,7 +67,7 @@ def project(name: str, spec: Spec, folder: Path) -> tuple[str, str]:
     (folder / "compose.json").write_text(json.dumps(_model(name, spec)))
     compose = [client.program(), "compose", f"--project-name={name}", f"--file={folder}/compose.json"]
     down = shlex.join([*compose, "down", "--volumes", "--timeout=0"])
-    return shlex.join([*compose, "up", "--detach"]), f"{down}; rm -r {shlex.quote(str(folder))}"
+    return shlex.join([*compose, "up", "--detach", "--wait"]), f"{down}; rm -r {shlex.quote(str(folder))}"
 
 
 def networked(spec: Spec) -> list[str]:

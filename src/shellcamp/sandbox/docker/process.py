@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import shlex
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import suppress
 
@@ -12,7 +13,8 @@ from shellcamp.sandbox.processes import Control, kill_command
 
 # `docker exec` closes the streams when its program ends, and a service that then printed would die.
 # So the wrapper stays for as long as anything holds its relay's pipe.
-WRAPPER = rf"""
+_WRAPPER = rf"""
+unset _RUN
 exec > >(exec /bin/cat 2>&-); relay=$!
 cd -- "$1" 2>/dev/null || [ "$2" = anywhere ] || {{ echo "no directory $1" >&2; exit 126; }}
 shift 2
@@ -23,6 +25,12 @@ printf '\037exit %s\0' $? >&2; {PRINT_FENCE}; exec >&- <&-; wait $relay
 """
 _CONTROL = re.compile(rb"(.*)\x1f(start|exit) ([\d ]+)", re.S)
 _KILL_SECONDS = 30
+
+
+def wrapped(container: str, bash: str, workdir: str, anywhere: bool, argv: Sequence[str]) -> list[str]:
+    """The end of a `docker exec`. The script goes in a variable, out of sight of `pgrep -f`."""
+    script = shlex.join(["set", "--", workdir, "anywhere" * anywhere, *argv]) + _WRAPPER
+    return [f"--env=_RUN={script}", container, bash, "-c", 'eval "$_RUN"']
 
 
 class DockerProcess(Pipes):

@@ -18,7 +18,7 @@ from shellcamp.sandbox import archives
 from shellcamp.sandbox.base import REWARD_FILES, TEST_SCRIPT, BaseSandbox, Spec
 from shellcamp.sandbox.docker import client, launch, proxy
 from shellcamp.sandbox.docker.compose import PROXY
-from shellcamp.sandbox.docker.process import WRAPPER, DockerProcess
+from shellcamp.sandbox.docker.process import DockerProcess, wrapped
 from shellcamp.sandbox.processes import Entry, parse_table
 
 WEAKER_GUARD = "on Docker, a process that the agent leaves running can read the tests and write the reward"
@@ -142,16 +142,7 @@ class DockerSandbox(BaseSandbox):
             *client.variables(env),
             *[f"--user={user}"] * bool(user),
         ]
-        words += [
-            self._name,
-            self._image.bash,
-            "-c",
-            WRAPPER,
-            "bash",
-            self.workdir,
-            "anywhere" * anywhere,
-            *argv,
-        ]
+        words += wrapped(self._name, self._image.bash, self.workdir, anywhere, argv)
         self._commands.add(command := await process.start(words))
         command.add_done_callback(self._commands.discard)
         return process

@@ -1,6 +1,7 @@
 """What a builder does, and how its programs are run."""
 
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from shellcamp.core.errors import BuildError
+from shellcamp.core.task import Healthcheck
 from shellcamp.sandbox.images.image import SYSTEM_PATH, Image
 
 _LOG_LINES = 12
@@ -62,7 +64,24 @@ def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
         "workdir": os.path.join("/", config.get("WorkingDir") or ""),
         "user": config.get("User") or "",
         "entrypoint": tuple(config.get("Entrypoint") or ()),
+        "healthcheck": _healthcheck(config.get("Healthcheck") or {}),
     }
+
+
+def _healthcheck(check: Mapping[str, Any]) -> Healthcheck | None:
+    """It gets as long as Docker would give it, but is asked more often."""
+    kind, *words = check.get("Test") or ["NONE"]
+    if kind == "NONE":
+        return None
+    defaults = {"StartPeriod": 0, "Interval": 30e9, "Timeout": 30e9}
+    grace, interval, timeout = ((check.get(key) or default) / 1e9 for key, default in defaults.items())
+    return Healthcheck(
+        command=shlex.join(words) if kind == "CMD" else " ".join(words),
+        timeout_sec=timeout,
+        start_period_sec=grace + interval * (check.get("Retries") or 3),
+        start_interval_sec=0.25,
+        retries=1,
+    )
 
 
 def run(

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from shellcamp.core.errors import SandboxError
-from shellcamp.core.records import Record
+from shellcamp.core.task import Healthcheck, Record
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
@@ -22,6 +22,7 @@ class Image(Record):
     workdir: str = "/"
     user: str = ""
     entrypoint: tuple[str, ...] = ()
+    healthcheck: Healthcheck | None = None
     bash: str = "/bin/bash"
     on_host: bool = False
     """Its programs are the host's."""

@@ -6,6 +6,7 @@ import re
 import shutil
 import tarfile
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
@@ -53,7 +54,7 @@ class Library:
     ) -> None:
         self._backend, self._settings, self._look_only = backend, settings, look_only
         self._builder, self._cache = cache.builders[backend], cache
-        self._named: dict[tuple[str, bool], Image | BuildError] = {}
+        self._named: dict[tuple[str, bool], tuple[Image | BuildError, float]] = {}
 
     def for_container(self, container: Container) -> Image:
         dockerfile, name = container.dockerfile, container.image
@@ -76,14 +77,15 @@ class Library:
 
     def named(self, name: str, seconds: float = 600, *, stored: bool = False) -> Image:
         """With `stored` it is in the builder's store, where a build can start from it."""
-        known = self._named.get((name, stored))
-        if known is None or (isinstance(known, Image) and not known.is_kept()):
+        known, when = self._named.get((name, stored), (None, 0))
+        # A failure may be a registry's passing one.
+        if not (known.is_kept() if isinstance(known, Image) else known and time.monotonic() < when + 60):
             try:
                 known = self._find(name, self._settings.images, seconds, stored or self._backend == "docker")
             except BuildError as error:
                 known = error
-            self._named[name, stored] = known
-        if isinstance(known, BuildError):
+            self._named[name, stored] = known, time.monotonic()
+        if not isinstance(known, Image):
             raise BuildError(str(known))
         return known
 

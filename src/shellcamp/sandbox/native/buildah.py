@@ -82,8 +82,8 @@ class Buildah:
     def build(self, build: builder.Build, tag: str, mounts: Mapping[str, str]) -> None:
         argv = [*self._command, "build", "--layers", "--format=docker", "--pull-never", "--http-proxy=false"]
         # buildah's own limits may be more than this process can grant.
-        for name, kind in (("nofile", resource.RLIMIT_NOFILE), ("nproc", resource.RLIMIT_NPROC)):
-            most = min(resource.getrlimit(kind)[1] % (1 << 63), 1 << 20)
+        for name, most in (("nofile", 1 << 20), ("nproc", 1 << 14)):
+            most = min(resource.getrlimit(getattr(resource, f"RLIMIT_{name.upper()}"))[1] % (1 << 63), most)
             argv.append(f"--ulimit={name}={most}:{most}")
         if runc := find_program("runc"):  # crun refuses a host with both versions of cgroups.
             argv.append(f"--runtime={runc}")
@@ -131,7 +131,7 @@ class Buildah:
         folders = [f"{self._root}/overlay/{layer}/diff" for layer in sizes]
         if self._driver == "vfs":
             folders = [f"{self._root}/vfs/dir/{layer}" for layer in sizes][:1]
-        settings = builder.settings_of(facts["OCIv1"].get("config", {}))
+        settings = builder.settings_of(facts["Docker"].get("config") or {})
         return Image(id=facts["FromImageID"], layers={"/": tuple(folders)}, sizes=sizes, **settings)
 
     def has(self, image: Image) -> bool:

@@ -11,6 +11,7 @@ from pathlib import PurePosixPath
 from typing import IO, Any
 
 from shellcamp.core.errors import InputError, SandboxError
+from shellcamp.core.files import cache_folder
 from shellcamp.core.records import Result
 from shellcamp.core.task import MAIN, Container, Network
 from shellcamp.sandbox import archives, console
@@ -80,6 +81,7 @@ class NativeSandbox(BaseSandbox):
         except OSError as error:
             raise SandboxError(f"the sandbox did not start ({error!r}); run `shellcamp doctor`") from error
         self._net, self._users, self._proc = handles
+        self._on_disk = not in_memory
         if in_memory and not plan["in_memory"] and self._limits.memory_mb:
             self.warnings.append("the cache's file system takes no overlay, so files count against memory_mb")
         self._cleanup.push_async_callback(self.set_network, Network())
@@ -191,6 +193,8 @@ class NativeSandbox(BaseSandbox):
         result = await self._finish(await self._start("verify", program), timeout)
         if self._slirp:
             await self._check_alive()
+        if self._on_disk and await self._link.call("host_was_full"):
+            raise SandboxError(f"the disk of {cache_folder()} ran full; make room, or set SHELLCAMP_CACHE")
         return result, await self._link.call("rewards", REWARD_FILES)
 
     async def put(self, archive: IO[bytes], folder: str) -> None:

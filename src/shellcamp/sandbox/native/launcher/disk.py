@@ -9,6 +9,7 @@ from contextlib import suppress
 _DEEPEST = 400
 _WALK_SECONDS = 30
 _SLACK = 16 << 20
+_FULL = 32 << 20
 
 
 def _walk(folder: int, prefix: str, depth: int = 0) -> Iterator[tuple[str, os.stat_result]]:
@@ -27,6 +28,7 @@ def _walk(folder: int, prefix: str, depth: int = 0) -> Iterator[tuple[str, os.st
 class Disk:
     def __init__(self, uppers: dict[str, int], limit: int) -> None:
         self._uppers, self._limit, self._ceiling = uppers, limit, limit
+        self._full = False
         self._used, self._free, self._walked = 0, self._host_free(), time.monotonic()
 
     def _entries(self) -> Iterator[tuple[str, os.stat_result]]:
@@ -35,7 +37,13 @@ class Disk:
 
     def _host_free(self) -> int:
         status = os.fstatvfs(self._uppers["/"])
-        return status.f_bfree * status.f_frsize
+        self._full |= (free := status.f_bavail * status.f_frsize) < _FULL
+        return free
+
+    def host_was_full(self) -> bool:
+        """Has the host run out of room before the sandbox did?"""
+        self._host_free()
+        return self._full and self._ceiling == self._limit
 
     def written(self) -> list[str]:
         kinds = (stat.S_IFREG, stat.S_IFLNK)

@@ -60,7 +60,8 @@ class _Init:
         self._grader: dict[str, int] = {}
         self._image_tests: tuple[int, list[unpacking.Member]] | None = None
         if plan["guarded"] and os.listdir("/tests"):  # Copied now, before the agent can change them.
-            jobs.pack(fd := os.memfd_create("tests"), "/tests/")
+            private = kernel.detached_tmpfs()
+            jobs.pack(fd := os.open("tests", os.O_RDWR | os.O_CREAT, dir_fd=private), "/tests/")
             with open(fd, "rb", closefd=False) as file:
                 self._image_tests = fd, unpacking.members(file)
 
@@ -127,6 +128,9 @@ class _Init:
         for archive, listed in filter(None, (self._image_tests, (fds[0], members))):
             unpacking.unpack(archive, listed, self._grader["/tests"], "/")
 
+    def host_was_full(self, _: list[int]) -> bool:
+        return self._disk.host_was_full()
+
     def rewards(self, _: list[int], names: list[str]) -> dict[str, bytes]:
         files = {}
         for name in names:
@@ -172,13 +176,12 @@ class _Init:
             kernel.enter_namespace(self._agents)
         if job == "pack":
             os.dup2(fds[3], 0)
-        os.closerange(
-            3, (1 << 31) - 1
-        )  # Some lead to the host, and a path through /proc/self/fd would follow them.
+        kernel.close_from(3)  # Some lead to the host, and a path through /proc/self/fd would follow them.
         if most := self._plan["processes"]:
             resource.setrlimit(resource.RLIMIT_NPROC, (most, most))
-        kernel.confine(self._plan["seccomp"])
+        # Without it, a verifier that is not root could not see the sockets of its own user's services.
+        kernel.confine(self._plan["seccomp"], tracing=job == "verify")
         if job == "pack":
             jobs.pack(0, **arguments)
         else:
-            jobs.execute(**arguments)
+            jobs.execute(**arguments, tracing=job == "verify")

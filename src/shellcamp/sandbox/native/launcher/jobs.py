@@ -10,15 +10,24 @@ import tarfile
 import termios
 import warnings  # noqa: F401  os.execvpe imports it.
 
-from . import users
+from . import kernel, users
 
 
-def execute(argv: list[str], env: dict[str, str], user: str, cwd: list[str], terminal: bool = False) -> None:
+def execute(
+    argv: list[str],
+    env: dict[str, str],
+    user: str,
+    cwd: list[str],
+    terminal: bool = False,
+    tracing: bool = False,
+) -> None:
     """`cwd` lists directories, of which the first that exists is used."""
     os.chdir(next(filter(os.path.isdir, cwd), cwd[0]))
     if terminal:
         fcntl.ioctl(0, termios.TIOCSCTTY, 0)
     home = users.become(user)
+    if tracing and os.getuid():
+        kernel.keep_tracing()
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     (os.execve if "/" in argv[0] else os.execvpe)(argv[0], argv, {"HOME": home} | env)

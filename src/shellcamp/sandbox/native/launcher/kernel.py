@@ -11,12 +11,11 @@ RDONLY, NOSUID, NODEV, NOEXEC, REMOUNT, BIND, REC, SLAVE = 1, 2, 4, 8, 32, 4096,
 
 # Docker's default set: CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID, SETPCAP,
 # NET_BIND_SERVICE, NET_RAW, SYS_CHROOT, MKNOD, AUDIT_WRITE and SETFCAP.
-_KEPT = (0, 1, 3, 4, 5, 6, 7, 8, 10, 13, 18, 27, 29, 31)
-_DROPPED = tuple(number for number in range(64) if number not in _KEPT)
-_MASK = sum(1 << number for number in _KEPT)
-_CAPSET = struct.pack("Ii", 0x20080522, 0), struct.pack("6I", _MASK, _MASK, 0, 0, 0, 0)
-_SET_DUMPABLE, _SET_NAME, _SET_SECCOMP, _CAPBSET_DROP = 4, 15, 22, 24
-_MOVE_MOUNT, _FSOPEN, _FSCONFIG, _FSMOUNT, _OPENAT2 = 429, 430, 431, 432, 437  # On every architecture.
+_KEPT = 0xA80425FB
+_PTRACE = 19
+_SET_DUMPABLE, _SET_KEEPCAPS, _SET_NAME, _SET_SECCOMP, _CAPBSET_DROP, _CAP_AMBIENT = 4, 8, 15, 22, 24, 47
+# The same on every architecture.
+_MOVE_MOUNT, _FSOPEN, _FSCONFIG, _FSMOUNT, _CLOSE_RANGE, _OPENAT2 = 429, 430, 431, 432, 436, 437
 _IN_ROOT = struct.pack("QQQ", os.O_DIRECTORY | os.O_CLOEXEC, 0, 0x12)  # RESOLVE_IN_ROOT and NO_MAGICLINKS
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -83,15 +82,35 @@ def make_root(folder: str) -> None:
     os.chdir("/")
 
 
-def confine(seccomp: bytes) -> None:
+def close_from(first: int) -> None:
+    """A Python that was built for an old libc would try every number."""
+    _check(_syscall(_CLOSE_RANGE, first, -1, 0), "close_range")
+
+
+def _set_capabilities(mask: int, inheritable: int = 0) -> None:
+    _check(
+        _capset(struct.pack("Ii", 0x20080522, 0), struct.pack("6I", mask, mask, inheritable, 0, 0, 0)),
+        "capset",
+    )
+
+
+def keep_tracing() -> None:
+    """After `confine` with `tracing`, and a change of user: hand that one capability on to programs."""
+    _set_capabilities(1 << _PTRACE, 1 << _PTRACE)
+    _check(_libc.prctl(_CAP_AMBIENT, 2, _PTRACE, 0, 0), "prctl")
+
+
+def confine(seccomp: bytes, tracing: bool) -> None:
     """The filter comes first: while privileged it needs no `no_new_privs`, which would break sudo."""
     program = ctypes.create_string_buffer(seccomp)
     header = struct.pack("HP", len(seccomp) // 8, ctypes.addressof(program))
     _check(_libc.prctl(_SET_SECCOMP, 2, header, 0, 0), "seccomp")
-    for number in _DROPPED:
-        if _libc.prctl(_CAPBSET_DROP, number, 0, 0, 0) < 0:
+    mask = _KEPT | tracing << _PTRACE
+    for number in range(64):
+        if not mask >> number & 1 and _libc.prctl(_CAPBSET_DROP, number, 0, 0, 0) < 0:
             break  # Past the last one that this kernel knows.
-    _check(_capset(*_CAPSET), "capset")
+    _set_capabilities(mask)
+    _libc.prctl(_SET_KEEPCAPS, int(tracing), 0, 0, 0)
 
 
 def hide(name: str) -> None:

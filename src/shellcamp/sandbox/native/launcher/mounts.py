@@ -51,6 +51,7 @@ def build(plan: Plan, scratch: str, host: Host) -> tuple[dict[str, int], bool]:
         kernel.bind_read_only(source, f"root{target}")
     _devices(plan)
     _kernel_files(host)
+    _show_limits(plan, os.path.basename(scratch))
     if plan["guarded"]:
         # A mount point cannot be removed or renamed, so none can be pulled from under the verifier.
         for folder in GRADER_FOLDERS:
@@ -105,6 +106,8 @@ def _prepare(plan: Plan) -> list[str]:
             os.unlink(path)
         with open(path, "xb", 0) as file:
             file.write(text.encode())
+    with suppress(FileExistsError):
+        os.symlink("/proc/mounts", "/etc/mtab")
     targets = [os.path.realpath(target) for target in plan["read_only"]]
     for target, is_folder in zip(targets, folders, strict=True):
         os.makedirs(target if is_folder else os.path.dirname(target), exist_ok=True)
@@ -143,6 +146,19 @@ def _kernel_files(host: Host) -> None:
     for folder in ("root/sys/firmware", "root/sys/devices/virtual/powercap", "root/sys/devices/virtual/dmi"):
         if os.path.isdir(folder):
             kernel.mount("empty", folder, "tmpfs", RDONLY)
+
+
+def _show_limits(plan: Plan, name: str) -> None:
+    """A JVM sizes itself by them, and would otherwise take the host's memory for its own."""
+    top = "root/sys/fs/cgroup"
+    for group in plan["cgroups"]:
+        controllers = {file.partition(".")[0] for file in group["limits"]} - {"pids"}
+        if controllers and os.path.isdir(target := top):
+            if group["join"] == "tasks":  # Version 1 has a folder for each controller.
+                if not os.listdir(top):
+                    kernel.mount("cgroups", top, "tmpfs", options="size=4k,mode=755")
+                os.mkdir(target := f"{top}/{min(controllers)}")
+            kernel.bind_read_only(f"{group['parent']}/{name}", target)
 
 
 def loopback(maps: dict[str, str]) -> None:

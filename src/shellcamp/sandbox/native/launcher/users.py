@@ -13,7 +13,8 @@ def own_maps() -> dict[str, str]:
     for name in ("uid_map", "gid_map"):
         with open(f"/proc/self/{name}") as file:
             maps[name] = "".join(f"{first} {first} {count}\n" for first, _, count in map(str.split, file))
-    return maps
+    # pam_loginuid takes one full range for the host's own namespace, and then locks out sshd and cron.
+    return {name: text.replace("0 0 4294967295", "0 0 1\n1 1 4294967294") for name, text in maps.items()}
 
 
 class Nesting:

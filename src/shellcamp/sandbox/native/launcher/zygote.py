@@ -2,6 +2,7 @@
 
 import gc
 import os
+import resource
 import signal
 import socket
 import sys
@@ -26,7 +27,12 @@ def main(fd: int, again: bool) -> None:
     wire.send(owner, maps)
     sys.path.clear()
     sys.meta_path.clear()
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Init is immune only to signals that it does not handle.
+    # Tasks must not inherit what `nohup` ignores, and init is immune only to signals that it does not handle.
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGPIPE, signal.SIGXFSZ}:
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(files, 1 << 20), files))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     gc.freeze()
     while True:
