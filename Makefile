@@ -2,7 +2,7 @@ PYTHON ?= $(shell scripts/find-python)
 BIN := .venv/bin
 SEEDS ?= 0 1 2
 
-.PHONY: install system peers quickstart test lint bench bench-trials soak seeds
+.PHONY: install system peers quickstart test test-user lint bench bench-trials soak seeds
 
 install: system .venv/installed
 
@@ -45,6 +45,11 @@ bench: install .venv/installed-bench
 
 bench-trials: peers
 	$(BIN)/python benchmarks/trials.py
+
+# The sandbox tests once more, as an ordinary user. It needs root.
+test-user: peers
+	cd tests && ../$(BIN)/python as_user.py 1 -m pytest -q -p no:cacheprovider -k "not docker" \
+		test_sandbox.py test_native.py test_grading.py test_format.py test_images.py test_tampering.py
 
 soak: install
 	$(BIN)/python benchmarks/soak.py

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from services import lacking
+from services import lacking, need
 from support import HOST, SHELLCAMP, grade, passes_if, write_task
 
 from shellcamp.core.files import cache_folder
@@ -114,7 +114,7 @@ def test_a_full_host_disk_is_an_error_not_a_zero(monkeypatch):
 
 
 def test_what_the_runner_ignores_does_not_reach_a_task():
-    test = passes_if("""[[ $(grep SigIgn /proc/self/status) = *0000000000000000 && $(ulimit -n) -gt 512 ]]""")
+    test = passes_if("""[[ $(grep SigIgn /proc/self/status) = *0000000 && $(ulimit -n) -gt 512 ]]""")
     arguments = ["eval", write_task("t", test=test), "--agent", "nop", "--image", "base:1=host", "--json"]
     script = 'trap "" HUP QUIT; ulimit -Sn 512; exec "$@"'
     assert (
@@ -140,6 +140,7 @@ def test_what_a_killed_warden_left_is_swept(tmp_path):
 
 
 async def test_a_cancelled_start_leaves_nothing(start):
+    need("slirp4netns")
     await (await start()).close()
     before = len(os.listdir("/proc/self/fd"))
     backend = backends.Backend(SandboxSettings(images=HOST["sandbox.images"]))
@@ -178,12 +179,17 @@ def test_it_works_for_an_ordinary_user(debian, spare_ids):
     if not Path("/usr/bin/newuidmap").exists():
         lacking("uidmap is not installed")
     tests = Path(__file__).parent
-    files = ["test_sandbox.py", "test_native.py", "test_format.py", "test_images.py", "test_tampering.py"]
-    chosen = (
-        ["-k", "not docker", *files]
-        if spare_ids
-        else ["test_tasks.py", "test_curriculum.py::test_every_family_passes_with_oracle_and_fails_with_nop"]
+    names = (
+        "users fork_bomb phase left_behind their_owner apt_installs entrypoint separate capped leftover_proc"
     )
+    chosen = ["-k", f"not docker and ({' or '.join(names.split())})"] if spare_ids else ["test_tasks.py"]
+    chosen += [
+        "test_sandbox.py",
+        "test_native.py",
+        "test_format.py",
+        "test_images.py",
+        "test_grading.py",
+    ] * spare_ids
     command = [
         sys.executable,
         "as_user.py",

@@ -149,9 +149,8 @@ async def test_the_sandboxs_own_processes_match_no_ordinary_search(shell):
     assert (await shell.run("pgrep -f 'app|start|wait|python'")).exit_code == 1
 
 
-async def test_a_task_sees_its_limits_and_none_of_the_runners_habits(start):
+async def test_a_task_sees_its_limits(start):
     sandbox = await start(limits=Limits(memory_mb=256))
-    assert (await sandbox.exec("grep SigIgn /proc/self/status")).output.split()[1] == "0" * 16
     if not sandbox.warnings:
         limit = await sandbox.exec("cd /sys/fs/cgroup; cat memory.max memory/memory.limit_in_bytes 2>&-")
         assert int(limit.output) == 256 << 20

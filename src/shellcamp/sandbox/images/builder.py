@@ -92,7 +92,10 @@ def run(
     quiet: bool = False,
     started: Callable[["subprocess.Popen[bytes]"], None] | None = None,
 ) -> str:
-    """Its stdout, if `quiet`. On failure the error has the end of its log."""
+    """Its stdout, if `quiet`. On failure the error has the end of its log.
+
+    Once `started` returns, it gets a line on stdin, which stays open for as long as it is wanted.
+    """
     with tempfile.TemporaryFile() as log, tempfile.TemporaryFile() as output:
         streams: dict[str, Any] = {
             "stdin": subprocess.PIPE,
@@ -104,9 +107,11 @@ def run(
         ) as process:
             _running.add(process.pid)
             try:
-                if started:
+                if started and process.stdin:
                     started(process)
-                process.communicate(timeout=seconds)
+                    with suppress(BrokenPipeError):
+                        os.write(process.stdin.fileno(), b"\n")
+                process.wait(seconds)
                 reason = None if process.returncode == 0 else f"exit {process.returncode}"
             except subprocess.TimeoutExpired:
                 reason = f"not done after {seconds:g} s"

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from shellcamp.core.errors import BuildError, SandboxError
+from shellcamp.core.errors import BuildError
 from shellcamp.core.files import cache_folder
 from shellcamp.sandbox.images import builder
 from shellcamp.sandbox.images.image import Image
@@ -20,6 +20,12 @@ from shellcamp.sandbox.native import slirp
 from shellcamp.sandbox.native.host import Launcher, find_program
 
 _LOOPBACK = re.compile(r"(localhost|127(\.\d+){3})(:\d+)?/")
+# A build's "host" network is a namespace of ours, so it reaches no more than a sandbox does. Its processes
+# have one too, in which all are killed when the owner's end of stdin closes.
+_OUTSIDE = (
+    'ln -s /proc/$$ "$TMPDIR/process"; read _; exec unshare --pid --fork --mount-proc sh -c "$0" sh "$@"'
+)
+_INSIDE = 'exec 3<&0; { read _ <&3; kill -9 -1; } & "$@" </dev/null 3<&-; exit'
 _OVERLAY_HOSTS = {"ext2/ext3", "xfs", "btrfs", "tmpfs", "zfs", "f2fs"}
 
 
@@ -88,29 +94,31 @@ class Buildah:
         if runc := find_program("runc"):  # crun refuses a host with both versions of cgroups.
             argv.append(f"--runtime={runc}")
         argv += [f"--volume={source}:{target}:ro" for target, source in mounts.items()]
+        argv += ["--network=host", f"--dns={slirp.NAMESERVER}", *build.options(tag)]
+        rootless = Launcher.shared().rootless
+        wrapper = [*self._command, "unshare", "--"] * rootless + [
+            "unshare",
+            "--net",
+            "sh",
+            "-c",
+            _OUTSIDE,
+            _INSIDE,
+        ]
         with ExitStack() as stack:
             # What a killed build leaves in here goes with the folder.
-            env = _environment() | {
-                "TMPDIR": stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-            }
-            if Launcher.shared().rootless:  # There buildah starts slirp4netns by itself.
-                argv += ["--network=none"] * bool(slirp.obstacle())
-                builder.run([*argv, *build.options(tag)], build.seconds, env=env)
-                return
-            # Its "host" is a namespace of ours, so a build reaches no more than a sandbox does.
-            wrapper = [
-                "unshare",
-                "--net",
-                "--pid",
-                "--kill-child",
-                "--mount-proc",
-                "sh",
-                "-c",
-                'read _; exec "$@"',
-            ]
-            argv = [*wrapper, "sh", *argv, "--network=host", f"--dns={slirp.NAMESERVER}"]
+            folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+
+            def connect(process: "subprocess.Popen[bytes]") -> None:
+                while not os.path.exists(link := f"{folder}/process") and process.poll() is None:
+                    time.sleep(0.002)
+                if process.poll() is None and not slirp.obstacle():
+                    with open(f"{link}/ns/net", "rb") as net, open(f"{link}/ns/user", "rb") as user:
+                        way_out = slirp.Slirp(net.fileno(), user.fileno() if rootless else None)
+                    stack.callback(way_out.stop)
+                    way_out.ready()
+
             builder.run(
-                [*argv, *build.options(tag)], build.seconds, env=env, started=lambda p: _connect(p, stack)
+                [*wrapper, *argv], build.seconds, env=_environment() | {"TMPDIR": folder}, started=connect
             )
 
     def describe(self, tag: str) -> Image:
@@ -151,18 +159,3 @@ def _environment() -> dict[str, str]:
     if not os.path.exists(f"{env.get('DOCKER_CONFIG')}/config.json"):
         env.pop("DOCKER_CONFIG", None)  # buildah would insist on credentials there.
     return env
-
-
-def _connect(process: "subprocess.Popen[bytes]", stack: ExitStack) -> None:
-    if slirp.obstacle():
-        return
-    path, own = f"/proc/{process.pid}/ns/net", os.readlink("/proc/self/ns/net")
-    try:
-        while os.readlink(path) == own:
-            time.sleep(0.002)
-        with open(path, "rb") as namespace:
-            way_out = slirp.Slirp(namespace.fileno())
-    except OSError as error:
-        raise SandboxError(f"cannot give the build a network: {error}") from error
-    stack.callback(way_out.stop)
-    way_out.ready()
