@@ -149,7 +149,7 @@ def main() -> None:
         "--root", type=Path, default=ROOT / "build/debian.tar", help="a tarball for both sides"
     )
     parser.add_argument("--harbor", type=Path, default=ROOT / ".venv-harbor/bin/harbor")
-    parser.add_argument("--peer-concurrency", type=int, nargs="+", default=[4, 16, 28])
+    parser.add_argument("--peer-concurrency", type=int, nargs="+", default=[16, 28])
     parser.add_argument("--real", type=Path, help="tasks with solutions, to measure the overhead on")
     parser.add_argument("--image", action="append", default=[], metavar="NAME=REF", help="for those tasks")
     parser.add_argument("--json", action="store_true")

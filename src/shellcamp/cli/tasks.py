@@ -67,9 +67,7 @@ def build(
         + ", ".join(f"{getattr(result, key)} {key}" for key in ("cached", "built", "failed", "left"))
     )
     more = (
-        "unknown until one is built"
-        if result.estimate_bytes is None
-        else f"about {gigabytes(result.estimate_bytes)}"
+        "an unknown amount" if result.estimate_bytes is None else f"about {gigabytes(result.estimate_bytes)}"
     )
     rest = f"; the rest need {more}" if result.left else ""
     say(f"Their images take {gigabytes(result.bytes)}{rest}; {gigabytes(result.free_bytes)} is free")
