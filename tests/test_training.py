@@ -142,15 +142,18 @@ def test_a_held_out_task_in_training_is_refused(guesser):
         run()
 
 
-def test_a_half_written_checkpoint_is_never_used(tmp_path):
-    def fail(folder):
+async def test_a_half_written_checkpoint_is_never_used(tmp_path):
+    async def whole(folder):
+        (folder / "weights").write_text("whole")
+
+    async def fail(folder):
         (folder / "weights").write_text("half")
         raise OSError("disk full")
 
     store = StageStore(tmp_path)
-    store.save(lambda folder: (folder / "weights").write_text("whole"), {"step": 1})
+    await store.save(whole, {"step": 1})
     with pytest.raises(OSError, match="disk full"):
-        store.save(fail, {"step": 2})
+        await store.save(fail, {"step": 2})
     assert store.resume() == {"step": 1} and (store.latest() / "weights").read_text() == "whole"
 
 

@@ -92,10 +92,10 @@ def save_guesser(base, folder):
     model = load(base)
     learner, examples = Learner(model, LearnerSettings(lora_rank=0), 0), []
     for side, names in (("left", "acde"), ("right", "bcde")):
-        prompt = model.renderer.render([Message(role="user", content=side)], ())
+        prompt = model.chat.renderer.render([Message(role="user", content=side)], ())
         for name in names:
             reply = Message(role="assistant", content=f"```bash\ntouch {name}\nsubmit\n```")
-            ids = prompt + model.renderer.write(prompt, reply)
+            ids = prompt + model.chat.renderer.write(prompt, reply)
             weights = [0.0] * len(prompt) + [1.0] * (len(ids) - len(prompt))
             examples.append(Example(tuple(ids), tuple(weights), (0.0,) * len(ids)))
     for _ in range(150):

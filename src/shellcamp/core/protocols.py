@@ -154,8 +154,15 @@ class EnvironmentFactory(Protocol):
 
 class Sampler(Protocol):
     async def sample(
-        self, prompt: Sequence[int], settings: SamplingSettings, *, stop: Sequence[int], seed: int
-    ) -> Sample: ...
+        self,
+        prompt: Sequence[int],
+        settings: SamplingSettings,
+        *,
+        stop: Sequence[int],
+        seed: int,
+        rollout: int = 0,
+    ) -> Sample:
+        """`rollout` is the same for all turns of one rollout, which may then share a server's cache."""
 
 
 class Renderer(Protocol):

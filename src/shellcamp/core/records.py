@@ -49,6 +49,8 @@ class Sample(Record):
     logprobs: tuple[float, ...]
     versions: tuple[int, int]
     """The oldest and the newest policy version that took part."""
+    switches: tuple[tuple[int, int], ...] = ()
+    """Each change of weights on the way: the index of the first token after it, and its version."""
 
 
 class Turn(Record):
@@ -63,9 +65,18 @@ class Turn(Record):
     sampled_ids: tuple[int, ...] = ()
     logprobs: tuple[float, ...] = ()
     versions: tuple[int, int] | None = None
+    switches: tuple[tuple[int, int], ...] = ()
     tokens: int = 0
     """The reply's length. A chat server reports it without giving ids."""
     truncated: bool = False
+
+    @property
+    def token_versions(self) -> list[int]:
+        """The policy version that drew each sampled token. Empty unless a sampler drew them."""
+        versions = [self.versions[0]] * len(self.sampled_ids) if self.versions else []
+        for index, version in self.switches:
+            versions[index:] = [version] * (len(versions) - index)
+        return versions
 
 
 def path_to(turns: Sequence[Turn], index: int | None) -> list[int]:
@@ -119,11 +130,15 @@ class Example:
     ids: tuple[int, ...]
     weights: tuple[float, ...]
     logprobs: tuple[float, ...]
+    echo: tuple[float, ...] = ()
+    """If given, each token's weight in a cross-entropy that is added to the loss."""
 
     def __post_init__(self) -> None:
         if not len(self.ids) == len(self.weights) == len(self.logprobs):
             raise ValueError("an example needs one weight and one log-prob for each token")
-        if self.weights and self.weights[0]:
+        if self.echo and len(self.echo) != len(self.ids):
+            raise ValueError("an example needs an echo weight for each token, or for none")
+        if any(self.weights[:1]) or any(self.echo[:1]):
             raise ValueError("the first token has no context, so it cannot be trained")
 
 

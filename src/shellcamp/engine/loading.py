@@ -1,8 +1,6 @@
 """Load a model by name or from a folder, and find out what its architecture allows."""
 
-import json
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +10,7 @@ from torch import Tensor
 from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.settings import ModelSettings
 from shellcamp.engine import attention
-from shellcamp.models.template import TemplateRenderer
+from shellcamp.engine.chat import Chat, base_of, load_chat, locate, unloadable
 
 # Every layer of these mixes tokens through plain causal attention alone, so a tree is exact.
 # Any other architecture takes the flat path: one sequence at a time, with its own attention.
@@ -23,9 +21,7 @@ TREE_ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
 class LocalModel:
     network: Any
     """A transformers causal language model."""
-    tokenizer: Any
-    renderer: TemplateRenderer
-    context: int
+    chat: Chat
 
 
 def load_model(settings: ModelSettings) -> LocalModel:
@@ -36,37 +32,19 @@ def load_model(settings: ModelSettings) -> LocalModel:
     elif device != "cpu" and not torch.cuda.is_available():
         raise InputError(f"model.device = {device!r}, but PyTorch sees no GPU; use 'cpu' or 'auto'")
     transformers.logging.disable_progress_bar()
-    # An adapter stores its base's name, which must hold from any working directory.
-    folder = Path(settings.name).expanduser()
-    name = str(folder.resolve()) if folder.is_dir() else settings.name
+    name, chat = locate(settings.name), load_chat(settings)
     try:
         network = _load_network(name, getattr(torch, settings.dtype))
-        has_tokenizer = not _base_of(name) or Path(name, "tokenizer_config.json").exists()
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name if has_tokenizer else _base_of(name))
     except (OSError, ValueError) as error:
-        reason = str(error).strip().splitlines()[0]
-        raise InputError(
-            f"model {name!r}: cannot be loaded ({reason}); give a hub name or a folder"
-        ) from error
+        raise unloadable(name, error) from error
     network.to(device).eval().requires_grad_(False)
     if _tree_is_exact(network.config):
         network.set_attn_implementation(attention.NAME)
-    ends = network.generation_config.eos_token_id
-    stop_ids = [ends] if isinstance(ends, int) else ends or []
-    longest = getattr(network.config.get_text_config(), "max_position_embeddings", None) or 32768
-    if settings.context and settings.context > longest:
-        raise InputError(f"model.context = {settings.context}, but {name} takes at most {longest}; lower it")
-    renderer = TemplateRenderer(tokenizer, stop_ids=stop_ids, thinking=settings.thinking)
-    return LocalModel(network, tokenizer, renderer, settings.context or min(longest, 32768))
-
-
-def _base_of(name: str) -> str | None:
-    file = Path(name, "adapter_config.json")
-    return str(json.loads(file.read_text())["base_model_name_or_path"]) if file.is_file() else None
+    return LocalModel(network, chat)
 
 
 def _load_network(name: str, dtype: torch.dtype) -> Any:
-    if base := _base_of(name):
+    if base := base_of(name):
         from peft import PeftModel  # Slow to import, and most evaluations do without.
 
         return PeftModel.from_pretrained(_load_network(base, dtype), name).merge_and_unload()

@@ -79,7 +79,13 @@ class LocalSampler:
             self._refreshes -= 1
 
     async def sample(
-        self, prompt: Sequence[int], settings: SamplingSettings, *, stop: Sequence[int], seed: int
+        self,
+        prompt: Sequence[int],
+        settings: SamplingSettings,
+        *,
+        stop: Sequence[int],
+        seed: int,
+        rollout: int = 0,
     ) -> Sample:
         if not prompt or len(prompt) + settings.max_tokens > self._capacity:
             raise ModelError(f"{len(prompt)} + {settings.max_tokens} tokens do not fit model.cache_tokens")

@@ -20,6 +20,8 @@ class Request:
     """The messages after those turns."""
     sampling: SamplingSettings
     seed: int
+    rollout: int = 0
+    """The same for all requests of one rollout."""
     faults: list[str] = field(default_factory=list)
     """A responder notes here each failure that it tries again after."""
 
@@ -54,7 +56,9 @@ class RecordingModel:
         added = messages if parent is None else messages[len(self._histories[parent][1]) :]
         seed = derive_seed(self._seed, self._calls)
         path = tuple(self.turns[index] for index in path_to(self.turns, parent))
-        turn = await self._ask(self._responder, Request(messages, tools, path, added, sampling, seed))
+        turn = await self._ask(
+            self._responder, Request(messages, tools, path, added, sampling, seed, self._seed)
+        )
         place: dict[str, object]
         if parent is None or turn.messages:
             place = {"parent": None, "messages": messages, "tools": tools}

@@ -23,7 +23,9 @@ class TokenResponder:
         if room < settings.max_tokens:
             settings = settings.model_copy(update={"max_tokens": room})
         stop = self._renderer.stop_ids
-        sample = await self._sampler.sample(prompt, settings, stop=stop, seed=request.seed)
+        sample = await self._sampler.sample(
+            prompt, settings, stop=stop, seed=request.seed, rollout=request.rollout
+        )
         return Turn(
             messages=() if earlier else request.messages,
             reply=self._renderer.parse(prompt, sample.ids, request.tools),
@@ -31,6 +33,7 @@ class TokenResponder:
             sampled_ids=sample.ids,
             logprobs=sample.logprobs,
             versions=sample.versions,
+            switches=sample.switches,
             tokens=len(sample.ids),
             truncated=sample.ids[-1] not in stop,
         )

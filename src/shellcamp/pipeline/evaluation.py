@@ -17,7 +17,7 @@ from shellcamp.evals.report import Report
 from shellcamp.models.chat_api import ChatResponder
 from shellcamp.models.recorder import Responder
 from shellcamp.rollout.runner import Runner
-from shellcamp.store.runs import FREE_SETTINGS
+from shellcamp.store.runs import is_free
 from shellcamp.tasks.discover import load_tasks
 
 
@@ -42,9 +42,7 @@ def _default_folder(source: Path, tasks: Sequence[Task], recipe: Recipe, identit
     """Named by all that would mix results, so the same evaluation resumes and another never clashes."""
     settings = stored_settings(recipe, EVAL_SECTIONS) | identity
     # Two servers may give one name to different models.
-    fixed = {
-        key: value for key, value in settings.items() if key not in FREE_SETTINGS or key == "model.base_url"
-    }
+    fixed = {key: value for key, value in settings.items() if not is_free(key) or key == "model.base_url"}
     digest = hashlib.sha256(repr((sorted(fixed.items()), [(t.name, t.digest) for t in tasks])).encode())
     name = re.sub(r"[^\w.-]+", "-", f"{source.resolve().name}-{recipe.agent.name}")
     return Path("runs", f"eval-{name[:80]}-{digest.hexdigest()[:8]}")

@@ -5,8 +5,7 @@ from pathlib import Path
 
 from shellcamp.core.errors import ShellcampError
 from shellcamp.core.protocols import Progress
-from shellcamp.engine.policy import LocalPolicy
-from shellcamp.engine.threads import compute
+from shellcamp.engine.chat import load_chat
 from shellcamp.evals.evaluate import evaluate_tasks
 from shellcamp.pipeline.evaluation import model_identity
 from shellcamp.pipeline.task_sets import TaskSets
@@ -14,15 +13,23 @@ from shellcamp.rollout.runner import Runner
 from shellcamp.store.checkpoints import StageStore
 from shellcamp.store.runs import MANIFEST, read_manifest
 from shellcamp.train.groups import GroupSource
-from shellcamp.train.learner import Learner
+from shellcamp.train.local import follow_locally
+from shellcamp.train.protocols import Policy, Trainer
 from shellcamp.train.rl import train_rl
 from shellcamp.train.sft import demonstrate, train_sft
+from shellcamp.train.trainer import open_trainer
 
 
 async def run_stages(runner: Runner, tasks: TaskSets, out: Path, progress: Progress) -> None:
     recipe = runner.recipe
-    policy = await LocalPolicy.load(recipe.model)
-    learner = await compute(Learner, policy.model, recipe.learner, recipe.seed)
+    async with open_trainer(recipe, out / "logs") as trainer, follow_locally(recipe, trainer) as policy:
+        await _run_stages(runner, tasks, out, progress, trainer, policy)
+
+
+async def _run_stages(
+    runner: Runner, tasks: TaskSets, out: Path, progress: Progress, trainer: Trainer, policy: Policy
+) -> None:
+    recipe = runner.recipe
 
     async def evaluate(stage: str, checkpoint: Path | None = None) -> None:
         identity = model_identity(str(checkpoint) if checkpoint else recipe.model.name)
@@ -40,16 +47,16 @@ async def run_stages(runner: Runner, tasks: TaskSets, out: Path, progress: Progr
     await evaluate("base")
     if recipe.sft:
         store = StageStore(out / "sft")
-        shown = await demonstrate(tasks.train, recipe.sft.demonstrations, runner, policy.model, store)
-        await train_sft(shown, recipe.sft, recipe.seed, learner, store, progress)
-        await policy.sampler.refresh(0)
+        shown = await demonstrate(
+            tasks.train, recipe.sft.demonstrations, runner, load_chat(recipe.model), store
+        )
+        await train_sft(shown, recipe.sft, recipe.seed, trainer, store, progress)
+        await policy.update(0)
         await evaluate("sft", store.keep_latest())
     if recipe.rl:
         store = StageStore(out / "rl")
         source = GroupSource(tasks.train, recipe.rl, runner, policy.responder, store.rollouts)
-        await train_rl(
-            source, recipe.rl, recipe.sampling.temperature, learner, policy.sampler, store, progress
-        )
+        await train_rl(source, recipe.rl, recipe.sampling.temperature, trainer, policy, store, progress)
         await evaluate("rl", store.keep_latest())
 
 

@@ -1,6 +1,7 @@
 """Many rollouts at once: bounded, retried, and stored as each one ends."""
 
 import asyncio
+import copy
 import logging
 from collections.abc import Awaitable, Iterable, Sequence
 from typing import TypeVar
@@ -45,6 +46,13 @@ class Runner:
         )
         self._slots = asyncio.Semaphore(recipe.rollout.concurrency)
         self._warned: set[str] = set()
+
+    def with_agent(self, recipe: Recipe) -> "Runner":
+        """The same sandboxes and slots, under the agent and sampling settings of `recipe`."""
+        other = copy.copy(self)
+        other.agent = make_agent(recipe.agent)
+        other.recipe = self.recipe.model_copy(update={"agent": recipe.agent, "sampling": recipe.sampling})
+        return other
 
     def admit(
         self, tasks: Sequence[Task], *, build: bool = True, progress: Progress = no_progress

@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -41,11 +41,11 @@ class StageStore:
             file.flush()
             os.fsync(file.fileno())
 
-    def save(self, write: Callable[[Path], None], state: Mapping[str, Any]) -> None:
+    async def save(self, write: Callable[[Path], Awaitable[None]], state: Mapping[str, Any]) -> None:
         """Publish a checkpoint whole, and only then drop those before it that were not `final`."""
         older = self._checkpoints()
         with atomic_folder(self._folder / f"step-{state['step']:06d}") as draft:
-            write(draft)
+            await write(draft)
             write_document(draft / _STATE, state)
             for path in draft.rglob("*"):
                 fd = os.open(path, os.O_RDONLY)

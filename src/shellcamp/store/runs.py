@@ -19,6 +19,14 @@ from shellcamp.store.documents import Corrupt, read_document, write_document
 
 MANIFEST = "run.json"
 FREE_SETTINGS = (
+    "cluster",
+    "ray",
+    "tracking",
+    "vllm",
+    "learner.activation_checkpointing",
+    "learner.hosts",
+    "learner.nodes",
+    "learner.ranks",
     "eval.attempts",
     "learner.micro_batch_tokens",
     "model.api_key_env",
@@ -40,6 +48,10 @@ FREE_SETTINGS = (
     "tasks.train",
 )
 """These may change between starts. Tasks are compared by content, so their folders may move."""
+
+
+def is_free(key: str) -> bool:
+    return key in FREE_SETTINGS or key.partition(".")[0] in FREE_SETTINGS
 
 
 class TaskEntry(Record):
@@ -174,4 +186,4 @@ def _mixes_results(key: str, old: Manifest, settled: Collection[str]) -> bool:
         own = used - old.settings.keys()
         replaces = key in own or (key == "sandbox.images.*" and bool(own))
         return replaces or key in old.settings or "sandbox.images.*" in old.settings
-    return key not in FREE_SETTINGS
+    return not is_free(key)

@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from shellcamp.core.settings import AnyCase, Count
+from shellcamp.core.settings.section import AnyCase, Count
 from shellcamp.core.task import MAIN, Artifact, Healthcheck, Hook, Network
 
 

@@ -28,7 +28,7 @@ class Learner:
     """Trains `model.network` in place. It stays in eval mode: dropout would part it from the sampler."""
 
     def __init__(self, model: LocalModel, settings: LearnerSettings, seed: int) -> None:
-        self._network, self._tokenizer, self._settings = model.network, model.tokenizer, settings
+        self.model, self._network, self._settings = model, model.network, settings
         check_head(self._network)
         self._adapted: Any = None
         if settings.lora_rank:
@@ -122,20 +122,32 @@ class Learner:
         hidden.backward(torch.cat([chunk.grad for chunk in chunks if chunk.grad is not None]))
         return torch.cat(report, 1)
 
-    def save(self, folder: Path) -> None:
-        """As peft or transformers would save it, with the optimizer beside it."""
+    @torch.no_grad()
+    def logprobs(self, ids: Sequence[int], temperature: float = 1) -> list[float]:
+        row = torch.tensor(ids, device=self._network.device)
+        logits = logits_of(self._network, hidden_states(self._network, row[:-1])) / temperature
+        return logits.log_softmax(-1).gather(1, row[1:, None])[:, 0].tolist()
+
+    def export(self, folder: Path) -> None:
+        """As peft or transformers would save it."""
         if self._adapted is None:
             self._network.save_pretrained(folder)
         else:
             self._adapted.save_pretrained(folder, save_embedding_layers=False)
             (folder / "README.md").unlink(missing_ok=True)  # An empty model card.
-        self._tokenizer.save_pretrained(folder)
+
+    def save(self, folder: Path) -> None:
+        self.export(folder)
+        self.model.chat.save(folder)
         torch.save(self._optimizer.state_dict(), folder / "optimizer.pt")
 
-    def load(self, folder: Path) -> None:
+    def load_weights(self, folder: Path) -> None:
         if self._adapted is None:
             saved = type(self._network).from_pretrained(folder, dtype=self._network.dtype)
             self._network.load_state_dict(saved.state_dict())
         else:
             peft.set_peft_model_state_dict(self._adapted, load_file(folder / "adapter_model.safetensors"))
+
+    def load(self, folder: Path) -> None:
+        self.load_weights(folder)
         self._optimizer.load_state_dict(torch.load(folder / "optimizer.pt", map_location="cpu"))

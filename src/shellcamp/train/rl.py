@@ -11,13 +11,11 @@ from shellcamp.core.errors import ShellcampError
 from shellcamp.core.protocols import Progress
 from shellcamp.core.records import Example
 from shellcamp.core.settings import RlSettings
-from shellcamp.engine.sampler import LocalSampler
-from shellcamp.engine.threads import compute
 from shellcamp.store.checkpoints import StageStore
 from shellcamp.train import losses
 from shellcamp.train.examples import advantages, to_examples
 from shellcamp.train.groups import Group, GroupSource
-from shellcamp.train.learner import Learner
+from shellcamp.train.protocols import Policy, Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -26,8 +24,8 @@ async def train_rl(
     source: GroupSource,
     settings: RlSettings,
     temperature: float,
-    learner: Learner,
-    sampler: LocalSampler,
+    trainer: Trainer,
+    policy: Policy,
     store: StageStore,
     progress: Progress,
 ) -> None:
@@ -35,10 +33,10 @@ async def train_rl(
     state: dict[str, Any] = {"next_group": 0, "signal_rate": 1.0} | store.resume()
     saved = state["step"]
     if latest := store.latest():
-        await compute(learner.load, latest)
+        await trainer.load(latest)
     else:
-        learner.reset_optimizer()
-    await sampler.refresh(saved)
+        await trainer.reset_optimizer()
+    await policy.update(saved)
     progress("rl", min(saved, settings.steps), settings.steps)
     for step in range(saved + 1, settings.steps + 1):
         started = time.monotonic()
@@ -48,8 +46,8 @@ async def train_rl(
             _explain_no_signal(groups, step)
             break
         collected = time.monotonic()
-        metrics = _describe(groups) | await compute(learn, useful, settings, temperature, learner)
-        await sampler.refresh(step)
+        metrics = _describe(groups) | await learn(useful, settings, temperature, trainer)
+        await policy.update(step)
         times = {"rollout_seconds": collected - started, "learn_seconds": time.monotonic() - collected}
         store.log({"step": step, "first_group": state["next_group"], **metrics, **times})
         state = {
@@ -58,17 +56,17 @@ async def train_rl(
             "signal_rate": (state["signal_rate"] + len(useful) / len(groups)) / 2,
         }
         if step % settings.checkpoint_every == 0:
-            await compute(store.save, learner.save, state)
+            await store.save(trainer.save, state)
             saved = step
         progress(
             "rl", step, settings.steps, f"reward {metrics['reward']:.2f}, gap {metrics['logprob_gap']:.0e}"
         )
     if state["step"] > saved:
-        await compute(store.save, learner.save, state)
+        await store.save(trainer.save, state)
 
 
-def learn(
-    groups: Sequence[Group], settings: RlSettings, temperature: float, learner: Learner
+async def learn(
+    groups: Sequence[Group], settings: RlSettings, temperature: float, trainer: Trainer
 ) -> dict[str, float]:
     examples: list[Example] = []
     tokens = 0
@@ -77,10 +75,10 @@ def learn(
         for (rollout, _), weight in zip(group.scored, weights, strict=True):
             examples += to_examples(rollout, weight)
             tokens += sum(len(turn.sampled_ids) for turn in rollout.turns)
-    loss: losses.Loss = partial(losses.dppo, divergence=settings.divergence)
+    loss: losses.Loss = partial(losses.dppo, divergence=settings.divergence or 0.1)
     if settings.loss == "grpo":
         loss = partial(losses.grpo, clip=settings.clip)
-    return learner.step(
+    return await trainer.step(
         examples, loss, tokens=tokens, learning_rate=settings.learning_rate, temperature=temperature
     )
 

@@ -4,7 +4,6 @@ import logging
 import random
 import time
 from collections.abc import Sequence
-from functools import partial
 from itertools import islice
 
 from shellcamp.agents.bash import BashAgent
@@ -13,22 +12,21 @@ from shellcamp.core.protocols import Progress
 from shellcamp.core.records import Key, Rollout, Task
 from shellcamp.core.seeds import derive_seed
 from shellcamp.core.settings import SftSettings
-from shellcamp.engine.loading import LocalModel
-from shellcamp.engine.threads import compute
+from shellcamp.engine.chat import Chat
 from shellcamp.models.tokens import Replay
 from shellcamp.rollout.runner import Runner, gather
 from shellcamp.store.checkpoints import StageStore
 from shellcamp.tasks.solution import solution_turns
 from shellcamp.train.examples import to_examples
-from shellcamp.train.learner import Learner
 from shellcamp.train.losses import cross_entropy
 from shellcamp.train.order import interleave
+from shellcamp.train.protocols import Trainer
 
 logger = logging.getLogger(__name__)
 
 
 async def demonstrate(
-    tasks: Sequence[Task], count: int, runner: Runner, model: LocalModel, store: StageStore
+    tasks: Sequence[Task], count: int, runner: Runner, chat: Chat, store: StageStore
 ) -> list[Rollout]:
     """Of `count` solutions, spread over the families, those that pass and fit the context."""
     # A user's own agent gets the bash agent's replies, so it must read the same format.
@@ -46,12 +44,12 @@ async def demonstrate(
         # Once training has begun, a second try at an error would change the set under it.
         if trained and (stored := store.rollouts.get(key)):
             return stored
-        replies = writer.demonstrate(turns, model.renderer.native_tools)
-        return await runner.run(task, key, Replay(model.renderer, replies), store.rollouts)
+        replies = writer.demonstrate(turns, chat.renderer.native_tools)
+        return await runner.run(task, key, Replay(chat.renderer, replies), store.rollouts)
 
     rollouts = await gather(replay(task, turns) for task, turns in chosen)
     passed = [rollout for rollout in rollouts if rollout.passed]
-    kept = [each for each in passed if all(len(e.ids) <= model.context for e in to_examples(each, 1))]
+    kept = [each for each in passed if all(len(e.ids) <= chat.context for e in to_examples(each, 1))]
     if len(kept) < count:
         logger.warning(
             "SFT has %d of %d demonstrations: %d had no solution, %d failed or erred, %d overran the context",
@@ -69,14 +67,14 @@ async def train_sft(
     demonstrations: Sequence[Rollout],
     settings: SftSettings,
     seed: int,
-    learner: Learner,
+    trainer: Trainer,
     store: StageStore,
     progress: Progress,
 ) -> None:
     """Takes up where the store's latest checkpoint left off, and saves one after each epoch."""
     done = store.resume()["step"]
     if latest := store.latest():
-        await compute(learner.load, latest)
+        await trainer.load(latest)
     examples = [example for rollout in demonstrations for example in to_examples(rollout, 1)]
     per_epoch = -(-len(examples) // settings.batch)
     total = per_epoch * settings.epochs
@@ -86,12 +84,11 @@ async def train_sft(
         order = random.Random(derive_seed(seed, "sft", epoch)).sample(examples, len(examples))
         batch = order[index * settings.batch :][: settings.batch]
         tokens = round(sum(sum(example.weights) for example in batch))
-        learn = partial(
-            learner.step, batch, cross_entropy, tokens=tokens, learning_rate=settings.learning_rate
+        metrics = await trainer.step(
+            batch, cross_entropy, tokens=tokens, learning_rate=settings.learning_rate
         )
-        metrics = await compute(learn)
         kept = {name: metrics[name] for name in ("loss", "grad_norm", "trained_tokens", "packed_tokens")}
         store.log({"step": step + 1, **kept, "seconds": time.monotonic() - started})
         if index == per_epoch - 1:
-            await compute(store.save, learner.save, {"step": step + 1})
+            await store.save(trainer.save, {"step": step + 1})
         progress("sft", step + 1, total, f"loss {metrics['loss']:.3f}")

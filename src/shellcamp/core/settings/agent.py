@@ -1,0 +1,24 @@
+"""The agent, and how it is evaluated."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from shellcamp.core.settings.section import AnyCase, Section
+
+
+class AgentSettings(Section):
+    name: Annotated[str, AnyCase] = "bash"
+    format: Annotated[Literal["auto", "tools", "fenced"], AnyCase] = "auto"
+    system: str | None = None
+    submit: Annotated[str, Field(pattern=r"^\S(.*\S)?$")] = "submit"
+    max_turns: PositiveInt = 64
+    max_tokens: PositiveInt | None = None
+    max_format_errors: PositiveInt = 3
+    max_output: Annotated[int, Field(ge=20)] = 10_000
+    timeout: PositiveFloat | None = None
+    command_timeout: PositiveFloat = 120
+
+
+class EvalSettings(Section):
+    attempts: PositiveInt = 1

@@ -1,0 +1,29 @@
+"""The RL stage."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from shellcamp.core.settings.section import AnyCase, Count, Schedule, Section, Weight
+
+
+class RlSettings(Section):
+    steps: PositiveInt = 30
+    groups: PositiveInt = 6
+    group_size: Annotated[int, Field(ge=2)] = 8
+    max_groups: PositiveInt = 96
+    learning_rate: PositiveFloat = 2e-4
+    loss: Annotated[Literal["dppo", "grpo", "prime"], AnyCase] = "dppo"
+    divergence: PositiveFloat | None = None
+    clip: PositiveFloat = 0.2
+    reward: str = ""
+    tampered: Annotated[Literal["zero", "keep"], AnyCase] = "zero"
+    checkpoint_every: PositiveInt = 1
+    lag: Count = 0
+    schedule: Schedule = "constant"
+    warmup: Count = 0
+    order: Annotated[Literal["even", "signal"], AnyCase] = "even"
+    unsubmitted: Annotated[Literal["zero", "keep"], AnyCase] = "keep"
+    length_penalty: Weight = 0
+    echo: Weight = 0
+    eval_every: Count = 0

@@ -1,0 +1,63 @@
+"""A model's side of a conversation, which needs none of its weights."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from shellcamp.core.errors import InputError
+from shellcamp.core.protocols import Renderer
+from shellcamp.core.settings import ModelSettings
+from shellcamp.models.template import TemplateRenderer
+
+
+@dataclass(frozen=True)
+class Chat:
+    tokenizer: Any
+    renderer: Renderer
+    context: int
+
+    def save(self, folder: Path) -> None:
+        """Beside a checkpoint's weights, so that it is rendered as it was trained."""
+        self.tokenizer.save_pretrained(folder)
+
+
+def locate(name: str) -> str:
+    """An adapter stores its base's name, which must hold from any working directory."""
+    folder = Path(name).expanduser()
+    return str(folder.resolve()) if folder.is_dir() else name
+
+
+def base_of(name: str) -> str | None:
+    """What an adapter was trained on. None for a whole model."""
+    file = Path(name, "adapter_config.json")
+    return str(json.loads(file.read_text())["base_model_name_or_path"]) if file.is_file() else None
+
+
+def unloadable(name: str, error: Exception) -> InputError:
+    reason = str(error).strip().splitlines()[0]
+    return InputError(f"model {name!r}: cannot be loaded ({reason}); give a hub name or a folder")
+
+
+def load_chat(settings: ModelSettings) -> Chat:
+    name = whole = locate(settings.name)
+    try:
+        while base := base_of(whole):
+            whole = base
+        config = transformers.AutoConfig.from_pretrained(whole).get_text_config()
+        has_tokenizer = Path(name, "tokenizer_config.json").exists()
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name if has_tokenizer else whole)
+    except (OSError, ValueError) as error:
+        raise unloadable(name, error) from error
+    ends = getattr(config, "eos_token_id", None)
+    with suppress(OSError):
+        ends = transformers.GenerationConfig.from_pretrained(whole).eos_token_id
+    stop_ids = [ends] if isinstance(ends, int) else ends or []
+    longest = getattr(config, "max_position_embeddings", None) or 32768
+    if settings.context and settings.context > longest:
+        raise InputError(f"model.context = {settings.context}, but {name} takes at most {longest}; lower it")
+    renderer = TemplateRenderer(tokenizer, stop_ids=stop_ids, thinking=settings.thinking)
+    return Chat(tokenizer, renderer, settings.context or min(longest, 32768))

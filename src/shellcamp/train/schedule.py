@@ -1,0 +1,14 @@
+"""The learning rate as a function of the step alone, so that a resumed run needs no state for it."""
+
+import math
+
+from shellcamp.core.settings import RlSettings, SftSettings
+
+
+def learning_rate(settings: RlSettings | SftSettings, step: int, steps: int) -> float:
+    """Steps count from 1. The last one still has a rate above zero."""
+    if step <= settings.warmup:
+        return settings.learning_rate * step / settings.warmup
+    passed = (step - settings.warmup - 1) / (steps - settings.warmup)
+    shares = {"constant": 1.0, "linear": 1 - passed, "cosine": (1 + math.cos(math.pi * passed)) / 2}
+    return settings.learning_rate * shares[settings.schedule]
