@@ -136,6 +136,34 @@ def test_a_checkpoint_restores_weights_and_optimizer(tiny, tmp_path, rank, devic
     torch.testing.assert_close(first.parameters, second.parameters)
 
 
+def test_echo_adds_a_cross_entropy_that_the_loss_and_its_metrics_do_not_see(tiny):
+    learner, plain = Learner(load(tiny()), LearnerSettings(lora_rank=0), 0), plain_model(tiny())
+    example = Example((5, 6, 7, 8, 9), (0, 1, -1, 0, 0), (0, -6, -6, 0, 0), echo=(0, 0, 0.2, 0, 0.1))
+    metrics = learner.backward([example], DPPO, tokens=4)
+    logprobs = plain_logprobs(plain, example.ids)
+    echo = -(0.2 * logprobs[1] + 0.1 * logprobs[3]) / 4
+    (DPPO(logprobs[:2], torch.tensor([-6, -6]), torch.tensor([1, -1]))[0].sum() / 4 + echo).backward()
+    entropy = torch.distributions.Categorical(logits=plain(torch.tensor([[5, 6]])).logits).entropy().mean()
+    expected = {"echo_loss": echo, "entropy": entropy, "logprob_gap_max": (logprobs[:2] + 6).abs().max()}
+    for name, value in expected.items():
+        assert metrics[name] == pytest.approx(value.item(), rel=1e-4)
+    assert metrics["trained_tokens"] == 2
+    for name, parameter in plain.named_parameters():
+        torch.testing.assert_close(learner.parameters[name].grad, parameter.grad, rtol=1e-3, atol=1e-5)
+    only_echo = Example((5, 6), (0, 0), (0, 0), echo=(0, 1))
+    assert learner.step([only_echo], DPPO, tokens=1, learning_rate=1e-3)["trained_tokens"] == 0
+
+
+@on_each_device
+def test_a_gradient_that_is_not_finite_changes_nothing(tiny, device):
+    (_, first), (_, second) = (trained_a_little(tiny(), 4, device) for _ in range(2))
+    bad = Example((5, 6), (0, math.inf), (0, 0))
+    assert first.step([bad], losses.cross_entropy, tokens=1, learning_rate=1)["skipped"] == 1
+    for learner in (first, second):
+        assert learner.step(batch(), losses.cross_entropy, tokens=10, learning_rate=1e-2)["skipped"] == 0
+    torch.testing.assert_close(first.parameters, second.parameters)
+
+
 def test_nothing_to_train_on_is_an_error(tiny):
     learner = Learner(load(tiny()), LearnerSettings(), 0)
     with pytest.raises(ShellcampError, match="no token"):

@@ -21,6 +21,7 @@ class Pack:
     targets: list[int] = field(default_factory=list)
     weights: list[float] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    echo: list[float] = field(default_factory=list)
 
     @property
     def branches(self) -> bool:
@@ -44,21 +45,25 @@ def pack(examples: Sequence[Example], tokens: int, *, tree: bool) -> Iterator[Pa
         current.ids += inputs[shared:]
         path = np.concatenate((path[:shared], np.arange(start, len(current.ids))))
         current.paths += [path[: end + 1] for end in range(shared, len(path))]
-        for position, weight in enumerate(example.weights):
-            if weight:
-                current.rows.append(int(path[position - 1]))
-                current.targets.append(example.ids[position])
-                current.weights.append(weight)
-                current.logprobs.append(example.logprobs[position])
+        for position in _trained(example):
+            current.rows.append(int(path[position - 1]))
+            current.targets.append(example.ids[position])
+            current.weights.append(example.weights[position])
+            current.logprobs.append(example.logprobs[position])
+            current.echo.append(example.echo[position] if example.echo else 0.0)
         previous = inputs
     if current.ids:
         yield current
 
 
+def _trained(example: Example) -> list[int]:
+    pairs = zip(example.weights, example.echo or example.weights, strict=True)
+    return [position for position, (weight, echo) in enumerate(pairs) if weight or echo]
+
+
 def _inputs(example: Example) -> tuple[tuple[int, ...], Example]:
     """The model need not see the last trained token, nor anything after it."""
-    last = max((position for position, weight in enumerate(example.weights) if weight), default=0)
-    return example.ids[:last], example
+    return example.ids[: max(_trained(example), default=0)], example
 
 
 def _common_length(first: Sequence[int], second: Sequence[int]) -> int:

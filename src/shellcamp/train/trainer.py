@@ -48,13 +48,13 @@ class LocalTrainer:
         await compute(self.learner.export, folder)
 
     async def describe_weights(self) -> list[tuple[str, str, tuple[int, ...]]]:
-        raise NotImplementedError
+        return await compute(self.learner.describe_weights)
 
     async def send_weights(self, send: Callable[[Iterator[tuple[str, Tensor]]], None]) -> None:
-        raise NotImplementedError
+        await compute(self.learner.send_weights, send)
 
     async def set_resident(self, resident: bool) -> None:
-        pass
+        await compute(self.learner.set_resident, resident)
 
 
 @asynccontextmanager
