@@ -1,11 +1,11 @@
 """One try of one agent at one task."""
 
-import asyncio
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from shellcamp.core.clock import limit
 from shellcamp.core.errors import (
     InputError,
     LimitReached,
@@ -83,10 +83,10 @@ async def run_one(
 
 async def _act(agent: Agent, environment: Environment, model: RecordingModel, seconds: float | None) -> str:
     try:
-        async with asyncio.timeout(seconds) as deadline:
+        async with limit(seconds) as deadline:
             return await agent.run(environment, model) or "submitted"
-    except LimitReached as limit:
-        return limit.stop
+    except LimitReached as reached:
+        return reached.stop
     except TimeoutError:
         if not deadline.expired():
             raise

@@ -23,6 +23,7 @@ class RlSettings(Section):
     schedule: Schedule = "constant"
     warmup: Count = 0
     order: Annotated[Literal["even", "signal"], AnyCase] = "even"
+    flat_groups: Annotated[Literal["replace", "keep"], AnyCase] = "replace"
     unsubmitted: Annotated[Literal["zero", "keep"], AnyCase] = "keep"
     length_penalty: Weight = 0
     echo: Weight = 0

@@ -25,4 +25,5 @@ class TaskSettings(Section):
     mix: dict[str, MixedSet] = {}
     dev: str = ""
     held_out: str = ""
+    limit: PositiveInt | None = None
     generate: CurriculumSettings | None = None

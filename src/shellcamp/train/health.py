@@ -1,0 +1,72 @@
+"""How a step went, and when training has gone wrong for too long."""
+
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+
+from shellcamp.core.errors import ShellcampError
+from shellcamp.core.records import Message, Rollout
+
+PATIENCE = 3
+# A metric, the level above which it is a fault, and what that points to.
+_FAULTS = (
+    ("skipped", 0, "the gradient was not finite; lower the learning rate, or use float32"),
+    ("error_rate", 0.5, "most rollouts ended in errors; mend the cause and start the run again"),
+    ("logprob_gap", 1, "sampler and learner were far apart; lower rl.lag or rl.learning_rate"),
+    ("masked_share", 0.5, "most tokens were masked; lower rl.lag or rl.learning_rate"),
+)
+
+
+class Faults:
+    def __init__(self) -> None:
+        self._streaks = {name: 0 for name, _, _ in _FAULTS}
+
+    @property
+    def present(self) -> bool:
+        """While this holds, a new checkpoint should not replace the last good one."""
+        return any(self._streaks.values())
+
+    def check(self, step: int, metrics: Mapping[str, float]) -> None:
+        for name, level, diagnosis in _FAULTS:
+            self._streaks[name] = self._streaks[name] + 1 if metrics.get(name, 0) > level else 0
+            if self._streaks[name] >= PATIENCE:
+                raise ShellcampError(
+                    f"stopped at step {step} with {name} = {metrics[name]:.3g}: "
+                    f"in {PATIENCE} steps in a row {diagnosis}"
+                )
+
+
+def describe(rollouts: Sequence[Rollout], version: int) -> dict[str, float]:
+    """`version` is the policy that learns from them."""
+    turns = [turn for rollout in rollouts for turn in rollout.turns]
+    lags = [version - each for turn in turns for each in turn.token_versions] or [0]
+    errors = sum(rollout.reward is None for rollout in rollouts)
+    truncated = sum(turn.truncated for turn in turns)
+    return {
+        "rollouts": len(rollouts),
+        "pass_rate": sum(rollout.passed for rollout in rollouts) / max(1, len(rollouts) - errors),
+        "errors": errors,
+        "error_rate": errors / len(rollouts),
+        "retries": sum(len(rollout.earlier_errors) for rollout in rollouts),
+        "tampered": sum(bool(rollout.tampering) for rollout in rollouts),
+        "turns": len(turns),
+        "truncated_turns": truncated,
+        "truncated_share": truncated / max(1, len(turns)),
+        "repeated_share": sum(map(_repeats, rollouts)) / max(1, len(turns)),
+        "sampled_tokens": sum(turn.tokens for turn in turns),
+        "lag": fmean(lags),
+        "lag_max": max(lags),
+    } | {
+        f"{phase}_seconds": fmean(rollout.timings.get(phase, 0) for rollout in rollouts)
+        for phase in ("start", "agent", "grade")
+    }
+
+
+def _repeats(rollout: Rollout) -> int:
+    return len(rollout.turns) - len({_command(turn.reply) for turn in rollout.turns})
+
+
+def _command(reply: Message) -> str:
+    """What a reply does, without the words around it."""
+    if reply.tool_calls:
+        return repr([(call.name, call.arguments) for call in reply.tool_calls])
+    return "".join(reply.content.split("```")[1::2]) or reply.content
