@@ -32,10 +32,17 @@ class RolloutSettings(Section):
 
 
 class RaySettings(Section):
-    address: str = "auto"
+    address: Annotated[str, Field(pattern=r"^(auto|[^\s/]+:\d{1,5})$"), AnyCase] = "auto"
+    nodes: PositiveInt = 1
+    """How many to ask SLURM for, and to wait for at the start."""
+    resource: Annotated[str, Field(min_length=1)] = "CPU"
+    """Nodes get rollouts in proportion to this Ray resource, and none without it."""
+    wait: PositiveFloat = 300
+    """Seconds to wait for a node."""
 
 
 class ClusterSettings(Section):
     host: str = "127.0.0.1"
     """The address at which other machines reach the one that runs the recipe."""
     launcher: tuple[str, ...] = ("ssh", "{host}")
+    gpus_per_node: PositiveInt = 8
