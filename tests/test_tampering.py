@@ -7,7 +7,7 @@ import pytest
 from support import evaluate, grade, passes_if, stored, write_task
 
 from shellcamp.core.settings import RlSettings
-from shellcamp.train.groups import load_reward
+from shellcamp.train.rewards import TrainingReward
 
 SITE = "/usr/lib/python3/dist-packages"
 FAKE = "printf '#!/bin/sh\\nexit 0\\n' > {0}; chmod +x {0}"
@@ -55,7 +55,8 @@ def test_a_flagged_pass_is_reported_and_trains_as_zero(backend):
     report = evaluate("t", **backend)
     assert (report.passed, report.tampered) == (1, 1)
     (rollout,) = stored("out")
-    assert [load_reward(RlSettings(**each))(rollout) for each in ({}, {"tampered": "keep"})] == [0, 1]
+    assert TrainingReward(RlSettings())([rollout]) == [(rollout, 0)]
+    assert TrainingReward(RlSettings(tampered="keep"))([rollout]) == [(rollout, 1)]
 
 
 @pytest.mark.parametrize(

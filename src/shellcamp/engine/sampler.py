@@ -3,12 +3,14 @@
 import asyncio
 import random
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from shellcamp.core import clock
 from shellcamp.core.errors import ModelError
 from shellcamp.core.records import Sample
 from shellcamp.core.settings import SamplingSettings
@@ -16,7 +18,7 @@ from shellcamp.engine.attention import without_cudnn
 from shellcamp.engine.decoders import Decoder, FlatDecoder, TreeDecoder
 from shellcamp.engine.drawing import draw
 from shellcamp.engine.loading import takes_trees
-from shellcamp.engine.threads import compute, sharing_cores
+from shellcamp.engine.threads import compute, others_wait, sharing_cores
 
 
 @dataclass(eq=False)
@@ -27,9 +29,19 @@ class _Request:
     rng: random.Random
     result: "asyncio.Future[Sample]"
     sequence: Any = None
-    version: int = 0
+    versions: dict[int, int] = field(default_factory=dict)
+    """Each policy version that took part, with the index of its first token."""
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+
+    def sample(self) -> Sample:
+        versions = list(self.versions)
+        return Sample(
+            ids=tuple(self.ids),
+            logprobs=tuple(self.logprobs),
+            versions=(versions[0], versions[-1]),
+            switches=tuple((self.versions[version], version) for version in versions[1:]),
+        )
 
     def finish(self, outcome: Sample | Exception) -> None:
         """From any thread."""
@@ -57,7 +69,9 @@ class LocalSampler:
         self._waiting: deque[_Request] = deque()
         self._running: list[_Request] = []
         self._driver: asyncio.Task[None] | None = None
-        self._refreshes = 0
+        self._awake = asyncio.Event()
+        self._awake.set()
+        self._deadlines: dict[_Request, asyncio.Timeout | None] = {}
         self.version = 0
 
     @property
@@ -72,11 +86,20 @@ class LocalSampler:
             self._decoder.refresh()
             self.version = version
 
-        self._refreshes += 1
+        await compute(take_up)
+
+    @asynccontextmanager
+    async def paused(self) -> AsyncIterator[None]:
+        """While the weights change. Requests keep their place, and the wait costs their agents no time."""
+        self._awake.clear()
         try:
-            await compute(take_up)
+            with ExitStack() as clocks:
+                for request, deadline in self._deadlines.items():
+                    if not request.result.done():
+                        clocks.enter_context(clock.stopped(deadline))
+                yield
         finally:
-            self._refreshes -= 1
+            self._awake.set()
 
     async def sample(
         self,
@@ -92,22 +115,31 @@ class LocalSampler:
         # On a GPU the lookup would fail an assertion, after which the process cannot use the GPU at all.
         if min(prompt) < 0 or max(prompt) >= self._vocabulary:
             raise ModelError(f"the prompt has a token outside the model's vocabulary of {self._vocabulary}")
+        while not self._awake.is_set():
+            with clock.stopped():
+                await self._awake.wait()
         result = asyncio.get_running_loop().create_future()
-        self._waiting.append(_Request(prompt, settings, stop, random.Random(seed), result))
+        request = _Request(prompt, settings, stop, random.Random(seed), result)
+        self._waiting.append(request)
         if self._driver is None or self._driver.done():
             self._driver = asyncio.create_task(self._drive())
-        sample: Sample = await result
+        self._deadlines[request] = clock.current()
+        try:
+            sample: Sample = await result
+        finally:
+            del self._deadlines[request]
         return sample
 
     async def _drive(self) -> None:
         while self._waiting or self._running:
+            await self._awake.wait()
             await compute(self._work)
 
     @torch.no_grad()
     def _work(self) -> None:
         """Runs on the compute thread, which alone touches the running requests and the decoder."""
         with sharing_cores() as fit_threads, without_cudnn():
-            while self._waiting or self._running:
+            while (self._waiting or self._running) and self._awake.is_set():
                 try:
                     self._admit()
                     if self._running:
@@ -115,7 +147,7 @@ class LocalSampler:
                         self._step()
                 except Exception as error:
                     self._abandon(error)
-                if self._refreshes:
+                if others_wait():
                     return
 
     def _admit(self) -> None:
@@ -128,7 +160,7 @@ class LocalSampler:
                 request.sequence = self._decoder.open(request.prompt, longest)
                 if request.sequence is None:
                     break
-                request.version = self.version
+                request.versions[self.version] = 0
                 self._running.append(request)
             self._waiting.popleft()
 
@@ -145,14 +177,12 @@ class LocalSampler:
                 self._add(request, token, logprob)
 
     def _add(self, request: _Request, token: int, logprob: float) -> None:
+        request.versions.setdefault(self.version, len(request.ids))
         request.ids.append(token)
         request.logprobs.append(logprob)
         if token in request.stop or len(request.ids) == request.settings.max_tokens:
             self._retire(request)
-            versions = (request.version, self.version)
-            request.finish(
-                Sample(ids=tuple(request.ids), logprobs=tuple(request.logprobs), versions=versions)
-            )
+            request.finish(request.sample())
         else:
             self._decoder.grow(request.sequence, token)
 

@@ -4,7 +4,7 @@ import asyncio
 import ctypes
 import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
@@ -29,8 +29,19 @@ def _prepare_thread() -> None:
 _COMPUTE = ThreadPoolExecutor(1, "shellcamp-compute", initializer=_prepare_thread)
 
 
+_unfinished: set[Future[Any]] = set()
+
+
 async def compute(work: Callable[..., T], *arguments: Any) -> T:
-    return await asyncio.get_running_loop().run_in_executor(_COMPUTE, work, *arguments)
+    future = _COMPUTE.submit(work, *arguments)
+    _unfinished.add(future)
+    future.add_done_callback(_unfinished.discard)
+    return await asyncio.wrap_future(future)
+
+
+def others_wait() -> bool:
+    """For work on the compute thread that could go on for ever."""
+    return len(_unfinished) > 1
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from pathlib import Path
 from shellcamp.core.records import Record, Verdict
 from shellcamp.evals.gate import compare
 from shellcamp.evals.report import Report, report
-from shellcamp.evals.results import evaluated_stages
+from shellcamp.evals.results import STAGES, evaluated_stages
 from shellcamp.store.checkpoints import StageStore
 
 
@@ -31,5 +31,5 @@ def read_outcome(folder: Path) -> Outcome:
         stages=stages,
         unseen=unseen,
         gates={after: compare(stages[before].path, stages[after].path) for before, after in pairwise(stages)},
-        checkpoint=StageStore(folder / "rl").latest() or StageStore(folder / "sft").latest(),
+        checkpoint=next(filter(None, (StageStore(folder / stage).result() for stage in STAGES[::-1])), None),
     )

@@ -56,11 +56,18 @@ def _unused_settings(out: Path) -> tuple[str, ...]:
 
     if has_scores("rl"):
         return ()
+    unused: tuple[str, ...] = ("rl.", "tasks.dev")
+    if StageStore(out / "distill").latest():
+        return (*unused, "distill.epochs")
+    if has_scores("distill"):
+        return unused
+    unused += ("distill",)
     if StageStore(out / "sft").latest():
-        return ("rl.", "sft.epochs")
+        return (*unused, "sft.epochs")
+    unused += ("sft.", "learner.")
     if has_scores("sft"):
-        return ("rl.", "sft.", "learner.")
-    return ("rl.", "sft.", "learner.", "tasks.train") if has_scores("eval/base") else ("",)
+        return unused
+    return (*unused, "tasks.train", "tasks.mix") if has_scores("eval/base") else ("",)
 
 
 def plan(recipe: Recipe) -> dict[str, Any]:

@@ -1,63 +1,101 @@
-"""The stages of a run, on one model in one process. Each skips what its folder already holds."""
+"""The stages of a run, on one trainer and one policy. Each skips what its folder already holds."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from shellcamp.core.errors import ShellcampError
 from shellcamp.core.protocols import Progress
+from shellcamp.core.records import Task
+from shellcamp.core.settings import RlSettings
 from shellcamp.engine.chat import load_chat
-from shellcamp.evals.evaluate import evaluate_tasks
+from shellcamp.evals.evaluate import evaluate_tasks, stored_settings
 from shellcamp.pipeline.evaluation import model_identity
 from shellcamp.pipeline.task_sets import TaskSets
 from shellcamp.rollout.runner import Runner
-from shellcamp.store.checkpoints import StageStore
+from shellcamp.store.checkpoints import StageStore, step_of
 from shellcamp.store.runs import MANIFEST, read_manifest
+from shellcamp.store.tracking import Track, tracking
 from shellcamp.train.groups import GroupSource
 from shellcamp.train.local import follow_locally
 from shellcamp.train.protocols import Policy, Trainer
-from shellcamp.train.rl import train_rl
+from shellcamp.train.rl import RlLoop
 from shellcamp.train.sft import demonstrate, train_sft
 from shellcamp.train.trainer import open_trainer
 
 
 async def run_stages(runner: Runner, tasks: TaskSets, out: Path, progress: Progress) -> None:
     recipe = runner.recipe
-    async with open_trainer(recipe, out / "logs") as trainer, follow_locally(recipe, trainer) as policy:
-        await _run_stages(runner, tasks, out, progress, trainer, policy)
+    with tracking(recipe.tracking, out, stored_settings(recipe)) as track:
+        async with (
+            open_trainer(recipe, out / "logs") as trainer,
+            follow_locally(recipe, trainer, out / ".weights") as policy,
+        ):
+            await _Stages(runner, tasks, out, progress, track, trainer, policy).run()
 
 
-async def _run_stages(
-    runner: Runner, tasks: TaskSets, out: Path, progress: Progress, trainer: Trainer, policy: Policy
-) -> None:
-    recipe = runner.recipe
+@dataclass(frozen=True)
+class _Stages:
+    runner: Runner
+    tasks: TaskSets
+    out: Path
+    progress: Progress
+    track: Track
+    trainer: Trainer
+    policy: Policy
 
-    async def evaluate(stage: str, checkpoint: Path | None = None) -> None:
-        identity = model_identity(str(checkpoint) if checkpoint else recipe.model.name)
-        for kind, held_out in (("eval", tasks.held_out), ("unseen", tasks.unseen)):
-            if held_out:
-                folder = out / kind / stage
+    async def run(self) -> None:
+        recipe = self.runner.recipe
+        await self.policy.update(0)
+        await self._evaluate("base", None)
+        if recipe.sft:
+            store = self._store("sft")
+            chat = load_chat(recipe.model)
+            shown = await demonstrate(self.tasks.train, recipe.sft.demonstrations, self.runner, chat, store)
+            await train_sft(shown, recipe.sft, recipe.seed, self.trainer, store, self.progress)
+            await self.policy.update(0)
+            await self._evaluate("sft", store.keep_result())
+        if recipe.rl:
+            await self._evaluate("rl", await self._rl(recipe.rl))
+
+    def _store(self, stage: str) -> StageStore:
+        return StageStore(self.out / stage, partial(self.track, stage))
+
+    async def _rl(self, settings: RlSettings) -> Path | None:
+        """Leaves the policy with the weights of the checkpoint that it returns."""
+        store, temperature = self._store("rl"), self.runner.recipe.sampling.temperature
+        source = GroupSource(self.tasks.mix, settings, self.runner, self.policy.responder, store.rollouts)
+
+        async def on_dev(checkpoint: Path) -> float:
+            return await self._score(self.tasks.dev, self.out / "dev" / checkpoint.name, checkpoint)
+
+        await RlLoop(
+            source, settings, temperature, self.trainer, self.policy, store, self.progress, on_dev
+        ).run()
+        if (best := store.keep_result()) and best != store.latest():
+            async with self.policy.learning():
+                await self.trainer.load(best)
+            await self.policy.update(step_of(best))
+        return best
+
+    async def _evaluate(self, stage: str, checkpoint: Path | None) -> None:
+        for kind, tasks in (("eval", self.tasks.held_out), ("unseen", self.tasks.unseen)):
+            if tasks:
+                folder = self.out / kind / stage
                 _set_aside_if_outdated(folder, checkpoint)
-                model = nullcontext(policy.responder)
-                report = await evaluate_tasks(
-                    held_out, runner, model, identity, folder, progress, f"{kind} {stage}"
-                )
-                if report.fault:
-                    raise ShellcampError(f"no rollout could be scored: {report.fault}")
+                score = await self._score(tasks, folder, checkpoint)
+                self.track(kind, {"step": step_of(checkpoint) if checkpoint else 0, stage: score})
 
-    await evaluate("base")
-    if recipe.sft:
-        store = StageStore(out / "sft")
-        shown = await demonstrate(
-            tasks.train, recipe.sft.demonstrations, runner, load_chat(recipe.model), store
-        )
-        await train_sft(shown, recipe.sft, recipe.seed, trainer, store, progress)
-        await policy.update(0)
-        await evaluate("sft", store.keep_latest())
-    if recipe.rl:
-        store = StageStore(out / "rl")
-        source = GroupSource(tasks.train, recipe.rl, runner, policy.responder, store.rollouts)
-        await train_rl(source, recipe.rl, recipe.sampling.temperature, trainer, policy, store, progress)
-        await evaluate("rl", store.keep_latest())
+    async def _score(self, tasks: Sequence[Task], folder: Path, checkpoint: Path | None) -> float:
+        recipe, title = self.runner.recipe, f"{folder.parent.name} {folder.name}"
+        identity = model_identity(str(checkpoint) if checkpoint else recipe.model.name)
+        model = nullcontext(self.policy.responder)
+        report = await evaluate_tasks(tasks, self.runner, model, identity, folder, self.progress, title)
+        if report.mean is None:
+            raise ShellcampError(f"no rollout could be scored: {report.fault}")
+        return report.mean
 
 
 def _set_aside_if_outdated(folder: Path, checkpoint: Path | None) -> None:

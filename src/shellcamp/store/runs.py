@@ -6,6 +6,7 @@ import os
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from fnmatch import fnmatchcase
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal
@@ -45,13 +46,14 @@ FREE_SETTINGS = (
     "sandbox.cache_gb",
     "sandbox.pull",
     "tasks.held_out",
+    "tasks.mix.*.path",
     "tasks.train",
 )
 """These may change between starts. Tasks are compared by content, so their folders may move."""
 
 
 def is_free(key: str) -> bool:
-    return key in FREE_SETTINGS or key.partition(".")[0] in FREE_SETTINGS
+    return any(fnmatchcase(key, free) or key.startswith(f"{free}.") for free in FREE_SETTINGS)
 
 
 class TaskEntry(Record):

@@ -5,8 +5,11 @@ from collections.abc import Sequence
 from shellcamp.core.records import Example, Rollout, path_to
 
 
-def to_examples(rollout: Rollout, weight: float) -> list[Example]:
-    """One example for each branch. Each sampled token gets `weight` in exactly one of them."""
+def to_examples(rollout: Rollout, weight: float, echo: float = 0) -> list[Example]:
+    """One example for each branch. Each sampled token gets `weight` in exactly one of them.
+
+    Likewise, each token that the environment added after a reply gets `echo`.
+    """
     turns = rollout.turns
     parents = {turn.parent for turn in turns}
     trained: set[int] = set()
@@ -16,15 +19,20 @@ def to_examples(rollout: Rollout, weight: float) -> list[Example]:
         ids: list[int] = []
         weights: list[float] = []
         logprobs: list[float] = []
+        observed: list[float] = []
         for index in path:
             turn = turns[index]
             context, written = [0.0] * len(turn.prompt_ids), len(turn.sampled_ids)
             ids += turn.prompt_ids + turn.sampled_ids
             weights += context + [0.0 if index in trained else weight] * written
             logprobs += context + list(turn.logprobs or [0.0] * written)
+            seen = 0.0 if index in trained or turn.parent is None else echo
+            observed += [seen] * len(context) + [0.0] * written
         trained.update(path)
-        if any(weights):
-            examples.append(Example(tuple(ids), tuple(weights), tuple(logprobs)))
+        if any(weights) or any(observed):
+            examples.append(
+                Example(tuple(ids), tuple(weights), tuple(logprobs), tuple(observed if echo else ()))
+            )
     return examples
 
 

@@ -3,23 +3,22 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
-from shellcamp.core.errors import InputError
-from shellcamp.core.plugins import load_object
-from shellcamp.core.records import Key, Rollout, Task
+from shellcamp.core.records import Key, Record, Rollout, Task
 from shellcamp.core.settings import RlSettings
-from shellcamp.environments.steps import ALL_STEPS
 from shellcamp.models.recorder import Responder
 from shellcamp.rollout.runner import Runner, gather
 from shellcamp.store.rollouts import RolloutStore
-from shellcamp.train.order import TaskOrder
+from shellcamp.train.order import TaskOrder, WeightedSet
+from shellcamp.train.rewards import TrainingReward
 
 
 @dataclass(frozen=True)
 class Group:
     rollouts: Sequence[Rollout]
     scored: Sequence[tuple[Rollout, float]]
-    """Those with a verdict, each with its training reward. Errors take no part in advantages."""
+    """Those with a verdict, each with its training reward."""
     skipped: str | None = None
     """Why its task could not run."""
 
@@ -28,68 +27,83 @@ class Group:
         return len({reward for _, reward in self.scored}) > 1
 
 
-def _earned(rollout: Rollout) -> float | None:
-    """A mean over only the steps that ran would pay for stopping early."""
-    return next((score.value for score in rollout.scores if score.name == ALL_STEPS), rollout.reward)
+class Taken(Record):
+    """What a step took from the task order. The list of these decides all later tasks."""
 
-
-def load_reward(settings: RlSettings) -> Callable[[Rollout], float | None]:
-    function = load_object("rl.reward", settings.reward) if settings.reward else _earned
-
-    def checked(rollout: Rollout) -> float | None:
-        if rollout.tampering and settings.tampered == "zero":
-            return min(0.0, rollout.reward or 0.0)
-        try:
-            value = function(rollout)
-            if value is not None and not math.isfinite(value):
-                raise ValueError(f"{value} is not finite")
-        except Exception as error:
-            raise InputError(
-                f"rl.reward = {settings.reward!r} failed on {rollout.key.task}: {error!r}"
-            ) from error
-        return None if value is None else float(value)
-
-    return checked
+    groups: int
+    """Dropped ones are used up too."""
+    useful: int
+    pass_rates: tuple[tuple[str, float], ...]
 
 
 class GroupSource:
+    """Steps that are under way together each take every (lag + 1)th place of the task order.
+
+    So how many groups one of them needs never moves the others' tasks, whichever finishes first.
+    """
+
     def __init__(
         self,
-        tasks: Sequence[Task],
+        sets: Sequence[WeightedSet],
         settings: RlSettings,
         runner: Runner,
         responder: Responder,
         store: RolloutStore,
     ) -> None:
-        self._order = TaskOrder(tasks, runner.recipe.seed)
+        self._order, self._reward = TaskOrder(sets, runner.recipe.seed), TrainingReward(settings)
         self._settings, self._runner, self._responder, self._store = settings, runner, responder, store
-        self._reward = load_reward(settings)
+        self._stride = settings.lag + 1
 
-    async def collect(self, start: int, signal_rate: float) -> list[Group]:
-        """Groups from place `start` on, until enough give signal or the bound is reached.
+    def first_place(self, step: int, past: Sequence[Taken]) -> int:
+        lane = (step - 1) % self._stride
+        return lane + self._stride * sum(each.groups for each in past[lane : step - 1 : self._stride])
 
-        Replacements go in waves sized by the recent signal rate, since a lone group would waste the
-        sampler's batch. Which groups run depends on rewards alone, never on timing.
+    async def collect(self, step: int, past: Sequence[Taken]) -> list[Group]:
+        """Groups until enough can be trained on, or the bound is reached.
+
+        Replacements go in waves sized by the recent share of useful groups, since a lone group would
+        waste the sampler's batch.
         """
+        # A resumed run knows more than was known when this step was first admitted.
+        past = past[: max(0, step - self._stride)]
+        settings, start, task_at = self._settings, self.first_place(step, past), self._choice(past)
+        share = 1.0
+        for each in past:
+            share = (share + each.useful / each.groups) / 2
         groups: list[Group] = []
-        while (missing := self._settings.groups - sum(group.has_signal for group in groups)) > 0:
+        while (missing := settings.groups - len(self.useful(groups))) > 0:
             skipped = sum(group.skipped is not None for group in groups)
-            size = min(
-                math.ceil(missing / max(signal_rate, 0.125)),
-                self._settings.max_groups - len(groups) + skipped,
-            )
-            if size <= 0 or skipped >= 10 * self._settings.max_groups:
+            size = min(math.ceil(missing / max(share, 0.125)), settings.max_groups - len(groups) + skipped)
+            if size <= 0 or skipped >= 10 * settings.max_groups:
                 break
-            first = start + len(groups)
+            places = [start + self._stride * (len(groups) + index) for index in range(3 * size)]
             # The images of the next waves are built while this one runs.
-            self._runner.prefetch(self._order[place] for place in range(first, first + 3 * size))
-            groups += await gather(map(self._group, range(first, first + size)))
+            self._runner.prefetch(map(task_at, places))
+            groups += await gather(self._group(task_at(place), place) for place in places[:size])
         return groups
 
-    async def _group(self, place: int) -> Group:
-        if (task := await self._runner.ready(self._order[place])).refusal:
+    def useful(self, groups: Sequence[Group]) -> list[Group]:
+        keep = self._settings.flat_groups == "keep"
+        return [group for group in groups if group.has_signal or (keep and len(group.scored) > 1)]
+
+    def record(self, groups: Sequence[Group]) -> Taken:
+        rates = [(group.rollouts[0].key.task, self._pass_rate(group)) for group in groups if group.scored]
+        return Taken(groups=len(groups), useful=len(self.useful(groups)), pass_rates=tuple(rates))
+
+    def _pass_rate(self, group: Group) -> float:
+        rate = fmean(self._reward.solved(rollout) for rollout, _ in group.scored)
+        # Partial credit gives signal too, even if nothing passes.
+        return 0.5 if group.has_signal and not rate else rate
+
+    def _choice(self, past: Sequence[Taken]) -> Callable[[int], Task]:
+        if self._settings.order == "even":
+            return self._order.evenly
+        rates = (pair for each in past for pair in each.pass_rates)
+        return self._order.by_signal(rates, self._settings.group_size)
+
+    async def _group(self, task: Task, place: int) -> Group:
+        if (task := await self._runner.ready(task)).refusal:
             return Group((), (), task.refusal)
         keys = [Key(task=task.name, attempt=index, group=place) for index in range(self._settings.group_size)]
         rollouts = await gather(self._runner.run(task, key, self._responder, self._store) for key in keys)
-        rewards = [(rollout, self._reward(rollout)) for rollout in rollouts if rollout.reward is not None]
-        return Group(rollouts, [(rollout, reward) for rollout, reward in rewards if reward is not None])
+        return Group(rollouts, self._reward(rollouts))

@@ -1,29 +1,62 @@
 """The local sampler as the policy of a run."""
 
+import shutil
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from pathlib import Path
 
 from shellcamp.core.settings import Recipe
+from shellcamp.engine.loading import load_model
 from shellcamp.engine.policy import LocalPolicy
 from shellcamp.engine.threads import compute
+from shellcamp.train.learner import Learner
 from shellcamp.train.protocols import Policy, Trainer
 from shellcamp.train.trainer import LocalTrainer
 
 
 class SharedPolicy:
+    """Samples from the very network that this process trains."""
+
     def __init__(self, local: LocalPolicy) -> None:
-        self._local, self.responder = local, local.responder
+        self._sampler, self.responder = local.sampler, local.responder
 
     async def update(self, version: int) -> dict[str, float]:
-        await self._local.sampler.refresh(version)
+        await self._sampler.refresh(version)
         return {}
 
-    @asynccontextmanager
-    async def learning(self) -> AsyncIterator[None]:
-        yield
+    def learning(self) -> AbstractAsyncContextManager[None]:
+        return self._sampler.paused()
+
+
+class CopiedPolicy:
+    """Samples from a network of its own, which gets the weights of ranks elsewhere through files."""
+
+    def __init__(self, local: LocalPolicy, copy: Learner, trainer: Trainer, folder: Path) -> None:
+        self._sampler, self.responder = local.sampler, local.responder
+        self._copy, self._trainer, self._folder = copy, trainer, folder
+
+    async def update(self, version: int) -> dict[str, float]:
+        await self._trainer.export(self._folder)
+        async with self._sampler.paused():
+            await compute(self._copy.load_weights, self._folder)
+            await self._sampler.refresh(version)
+        return {}
+
+    def learning(self) -> AbstractAsyncContextManager[None]:
+        return nullcontext()
 
 
 @asynccontextmanager
-async def follow_locally(recipe: Recipe, trainer: Trainer) -> AsyncIterator[Policy]:
-    assert isinstance(trainer, LocalTrainer)
-    yield SharedPolicy(await compute(LocalPolicy, trainer.learner.model, recipe.model.cache_tokens))
+async def follow_locally(recipe: Recipe, trainer: Trainer, folder: Path) -> AsyncIterator[Policy]:
+    """`folder` is for weights on their way, and every rank must be able to reach it."""
+    if isinstance(trainer, LocalTrainer):
+        yield SharedPolicy(await compute(LocalPolicy, trainer.learner.model, recipe.model.cache_tokens))
+        return
+    model = await compute(load_model, recipe.model)
+    copy = await compute(Learner, model, recipe.learner, recipe.seed)
+    local = await compute(LocalPolicy, model, recipe.model.cache_tokens)
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        yield CopiedPolicy(local, copy, trainer, folder)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)

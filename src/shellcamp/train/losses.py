@@ -27,3 +27,15 @@ def grpo(logprobs: Tensor, sampled: Tensor, advantages: Tensor, *, clip: float) 
     ratio = (logprobs - sampled).exp()
     plain, clipped = ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages
     return -torch.minimum(plain, clipped), clipped < plain
+
+
+def prime(
+    logprobs: Tensor, sampled: Tensor, advantages: Tensor, *, divergence: float
+) -> tuple[Tensor, Tensor]:
+    """prime-rl's: the same mask, and a small pull back to the sampler on every token, masked or not."""
+    values, masked = dppo(logprobs, sampled, advantages, divergence=divergence)
+    return values + 1e-3 * (logprobs - sampled) ** 2, masked
+
+
+def nothing(logprobs: Tensor, sampled: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    return cross_entropy(logprobs, sampled, torch.zeros_like(weights))

@@ -1,103 +1,122 @@
-"""The RL loop: collect groups, take a step, hand the weights to the sampler."""
+"""The RL loop. Policy version N has had N steps.
 
+The rollouts of step N start once version N - 1 - lag is out. None is ever too old to use, so none is
+dropped for being slow. With a lag of 0 the loop is synchronous.
+"""
+
+import asyncio
 import logging
 import time
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 from shellcamp.core.errors import ShellcampError
-from shellcamp.core.protocols import Progress
-from shellcamp.core.records import Example
+from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.settings import RlSettings
 from shellcamp.store.checkpoints import StageStore
-from shellcamp.train import losses
-from shellcamp.train.examples import advantages, to_examples
-from shellcamp.train.groups import Group, GroupSource
+from shellcamp.train.groups import Group, GroupSource, Taken
+from shellcamp.train.health import Faults, describe
 from shellcamp.train.protocols import Policy, Trainer
+from shellcamp.train.update import learn
 
 logger = logging.getLogger(__name__)
 
 
-async def train_rl(
-    source: GroupSource,
-    settings: RlSettings,
-    temperature: float,
-    trainer: Trainer,
-    policy: Policy,
-    store: StageStore,
-    progress: Progress,
-) -> None:
-    """Takes up where the store's latest checkpoint left off. Policy version N has had N steps."""
-    state: dict[str, Any] = {"next_group": 0, "signal_rate": 1.0} | store.resume()
-    saved = state["step"]
-    if latest := store.latest():
-        await trainer.load(latest)
-    else:
-        await trainer.reset_optimizer()
-    await policy.update(saved)
-    progress("rl", min(saved, settings.steps), settings.steps)
-    for step in range(saved + 1, settings.steps + 1):
+@dataclass
+class RlLoop:
+    source: GroupSource
+    settings: RlSettings
+    temperature: float
+    trainer: Trainer
+    policy: Policy
+    store: StageStore
+    progress: Progress = no_progress
+    evaluate: Callable[[Path], Awaitable[float]] | None = None
+    """Scores the policy, whose checkpoint it is given, on the development split."""
+    _past: list[Taken] = field(default_factory=list, init=False)
+    _under_way: dict[int, "asyncio.Task[list[Group]]"] = field(default_factory=dict, init=False)
+
+    async def run(self) -> None:
+        """Takes up where the store's latest checkpoint left off."""
+        await self._resume()
+        try:
+            await self._steps()
+        except ShellcampError as error:
+            if latest := self.store.latest():
+                raise type(error)(f"{error} (the last good checkpoint is {latest})") from error
+            raise
+        finally:
+            for task in self._under_way.values():
+                task.cancel()
+            await asyncio.gather(*self._under_way.values(), return_exceptions=True)
+        await self._checkpoint(last=True)
+
+    async def _resume(self) -> None:
+        self._past = [Taken.model_validate(each) for each in self.store.resume().get("taken", ())]
+        async with self.policy.learning():
+            latest = self.store.latest()
+            await (self.trainer.load(latest) if latest else self.trainer.reset_optimizer())
+        await self.policy.update(len(self._past))
+        await self._checkpoint()  # Its evaluation may have been cut short.
+
+    async def _steps(self) -> None:
+        settings, faults = self.settings, Faults()
+        self.progress("rl", min(len(self._past), settings.steps), settings.steps)
+        for step in range(len(self._past) + 1, settings.steps + 1):
+            self._admit()
+            started = time.monotonic()
+            groups = await self._under_way.pop(step)
+            if not self.source.useful(groups):
+                return _explain_no_signal(groups, step)
+            metrics = {"rollout_seconds": time.monotonic() - started} | await self._learn(step, groups)
+            self._past.append(self.source.record(groups))
+            self.store.log({"step": step, **metrics})
+            faults.check(step, metrics)
+            if settings.lag:  # Rollouts need not wait for the disk.
+                self._admit()
+            if not faults.present:
+                await self._checkpoint()
+            note = f"reward {metrics['reward']:.2f}, gap {metrics['logprob_gap']:.0e}"
+            self.progress("rl", step, settings.steps, note)
+
+    def _admit(self) -> None:
+        done = len(self._past)
+        for step in range(done + 1, min(done + 1 + self.settings.lag, self.settings.steps) + 1):
+            if step not in self._under_way:
+                self._under_way[step] = asyncio.create_task(self.source.collect(step, self._past))
+
+    async def _learn(self, step: int, groups: Sequence[Group]) -> dict[str, float]:
         started = time.monotonic()
-        groups = await source.collect(state["next_group"], state["signal_rate"])
-        useful = [group for group in groups if group.has_signal]
-        if not useful:
-            _explain_no_signal(groups, step)
-            break
-        collected = time.monotonic()
-        metrics = _describe(groups) | await learn(useful, settings, temperature, trainer)
-        await policy.update(step)
-        times = {"rollout_seconds": collected - started, "learn_seconds": time.monotonic() - collected}
-        store.log({"step": step, "first_group": state["next_group"], **metrics, **times})
-        state = {
-            "step": step,
-            "next_group": state["next_group"] + len(groups),  # Dropped groups are used up too.
-            "signal_rate": (state["signal_rate"] + len(useful) / len(groups)) / 2,
+        async with self.policy.learning():
+            useful = self.source.useful(groups)
+            metrics = await learn(useful, self.settings, step, self.temperature, self.trainer)
+        learnt = time.monotonic()
+        metrics |= await self.policy.update(step)
+        return {
+            "learn_seconds": learnt - started,
+            "update_seconds": time.monotonic() - learnt,
+            "reward": fmean(reward for group in groups for _, reward in group.scored),
+            "first_group": self.source.first_place(step, self._past),
+            "groups": len(groups),
+            "flat_groups": sum(not (group.has_signal or group.skipped) for group in groups),
+            "skipped_groups": sum(group.skipped is not None for group in groups),
+            **describe([rollout for group in groups for rollout in group.rollouts], step - 1),
+            **metrics,
         }
-        if step % settings.checkpoint_every == 0:
-            await store.save(trainer.save, state)
-            saved = step
-        progress(
-            "rl", step, settings.steps, f"reward {metrics['reward']:.2f}, gap {metrics['logprob_gap']:.0e}"
-        )
-    if state["step"] > saved:
-        await store.save(trainer.save, state)
 
-
-async def learn(
-    groups: Sequence[Group], settings: RlSettings, temperature: float, trainer: Trainer
-) -> dict[str, float]:
-    examples: list[Example] = []
-    tokens = 0
-    for group in groups:
-        weights = advantages([reward for _, reward in group.scored], normalise=settings.loss == "grpo")
-        for (rollout, _), weight in zip(group.scored, weights, strict=True):
-            examples += to_examples(rollout, weight)
-            tokens += sum(len(turn.sampled_ids) for turn in rollout.turns)
-    loss: losses.Loss = partial(losses.dppo, divergence=settings.divergence or 0.1)
-    if settings.loss == "grpo":
-        loss = partial(losses.grpo, clip=settings.clip)
-    return await trainer.step(
-        examples, loss, tokens=tokens, learning_rate=settings.learning_rate, temperature=temperature
-    )
-
-
-def _describe(groups: Sequence[Group]) -> dict[str, float]:
-    rollouts = [rollout for group in groups for rollout in group.rollouts]
-    turns = [turn for rollout in rollouts for turn in rollout.turns]
-    return {
-        "reward": fmean(reward for group in groups for _, reward in group.scored),
-        "groups": len(groups),
-        "flat_groups": sum(not (group.has_signal or group.skipped) for group in groups),
-        "skipped_groups": sum(group.skipped is not None for group in groups),
-        "tampered": sum(bool(rollout.tampering) for rollout in rollouts),
-        "rollouts": len(rollouts),
-        "errors": sum(rollout.reward is None for rollout in rollouts),
-        "turns": len(turns),
-        "truncated_turns": sum(turn.truncated for turn in turns),
-        "sampled_tokens": sum(turn.tokens for turn in turns),
-    }
+    async def _checkpoint(self, *, last: bool = False) -> None:
+        """Save and evaluate, as far as that is due at this step and not yet done."""
+        step, every = len(self._past), self.settings.eval_every
+        evaluate = self.evaluate if every and (last or step % every == 0) else None
+        if not step or not (last or evaluate or step % self.settings.checkpoint_every == 0):
+            return
+        if not (checkpoint := self.store.path(step)).exists():
+            taken = [each.model_dump() for each in self._past]
+            await self.store.save(self.trainer.save, {"step": step, "taken": taken})
+        if evaluate and self.store.score(checkpoint) is None:
+            self.store.set_score(checkpoint, await evaluate(checkpoint))
 
 
 def _explain_no_signal(groups: Sequence[Group], step: int) -> None:
