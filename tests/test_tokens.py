@@ -31,7 +31,7 @@ class Scripted:
     def __init__(self, *replies):
         self.replies, self.prompts = list(replies), []
 
-    async def sample(self, prompt, settings, *, stop, seed):
+    async def sample(self, prompt, settings, *, stop, seed, rollout=0):
         self.prompts.append(list(prompt))
         ids = self.replies.pop(0)[: settings.max_tokens]
         return Sample(ids=ids, logprobs=[-0.5] * len(ids), versions=(3, 3))

@@ -7,11 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from pydantic import ValidationError
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.protocols import Renderer
 from shellcamp.core.settings import ModelSettings
-from shellcamp.models.template import TemplateRenderer
+from shellcamp.models.families import Style, choose_renderer
+from shellcamp.store.documents import Corrupt, read_document, write_document
+
+_STYLE = "rendering.json"
 
 
 @dataclass(frozen=True)
@@ -19,10 +23,12 @@ class Chat:
     tokenizer: Any
     renderer: Renderer
     context: int
+    style: Style
 
     def save(self, folder: Path) -> None:
         """Beside a checkpoint's weights, so that it is rendered as it was trained."""
         self.tokenizer.save_pretrained(folder)
+        write_document(folder / _STYLE, self.style.model_dump())
 
 
 def locate(name: str) -> str:
@@ -42,6 +48,19 @@ def unloadable(name: str, error: Exception) -> InputError:
     return InputError(f"model {name!r}: cannot be loaded ({reason}); give a hub name or a folder")
 
 
+def _style(settings: ModelSettings, name: str) -> Style:
+    """What the recipe says, else what the checkpoint stored, or the one that it is an adapter of."""
+    folder: str | None = name
+    while folder and not Path(folder, _STYLE).is_file():
+        folder = base_of(folder)
+    try:
+        stored = Style.model_validate(read_document(Path(folder, _STYLE))) if folder else Style()
+    except (Corrupt, ValidationError) as error:
+        raise InputError(f"{folder}/{_STYLE}: damaged; restore it, or delete it to use defaults") from error
+    given = settings.model_dump(include=set(Style.model_fields), exclude_defaults=True)
+    return stored.model_copy(update=given)
+
+
 def load_chat(settings: ModelSettings) -> Chat:
     name = whole = locate(settings.name)
     try:
@@ -59,5 +78,5 @@ def load_chat(settings: ModelSettings) -> Chat:
     longest = getattr(config, "max_position_embeddings", None) or 32768
     if settings.context and settings.context > longest:
         raise InputError(f"model.context = {settings.context}, but {name} takes at most {longest}; lower it")
-    renderer = TemplateRenderer(tokenizer, stop_ids=stop_ids, thinking=settings.thinking)
-    return Chat(tokenizer, renderer, settings.context or min(longest, 32768))
+    renderer, style = choose_renderer(tokenizer, config.model_type, stop_ids, _style(settings, name))
+    return Chat(tokenizer, renderer, settings.context or min(longest, 32768), style)

@@ -11,7 +11,7 @@ from shellcamp.core.records import Record
 from shellcamp.store.rollouts import RolloutStore
 from shellcamp.store.runs import MANIFEST, TaskEntry, read_manifest
 
-STAGES = ("base", "sft", "rl")
+STAGES = ("base", "sft", "distill", "rl")
 
 
 class Row(Record):

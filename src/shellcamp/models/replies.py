@@ -21,9 +21,9 @@ def parse_reply(text: str, tools: Sequence[Tool], *, thinking: bool = False) -> 
         reasoning, _, text = text.lstrip().removeprefix("<think>").partition("</think>")
     calls = []
     if tools:
-        calls = [_read_call(body.strip(), tools) for body in _CALL.findall(text)]
+        calls = [read_call(body.strip(), tools) for body in _CALL.findall(text)]
         text = _CALL.sub("", text)
-        if not calls and text.lstrip().startswith("{") and (bare := _read_call(text, tools))[0]:
+        if not calls and text.lstrip().startswith("{") and (bare := read_call(text, tools))[0]:
             calls, text = [bare], ""
     return Message(
         role="assistant",
@@ -36,7 +36,8 @@ def parse_reply(text: str, tools: Sequence[Tool], *, thinking: bool = False) -> 
     )
 
 
-def _read_call(body: str, tools: Sequence[Tool]) -> tuple[str, dict[str, Any] | str]:
+def read_call(body: str, tools: Sequence[Tool]) -> tuple[str, dict[str, Any] | str]:
+    """A name and arguments. What is no call at all has no name, and its text for arguments."""
     if function := _FUNCTION.fullmatch(body):
         schema: dict[str, Any] = next(
             (tool.parameters.get("properties", {}) for tool in tools if tool.name == function[1]), {}
@@ -49,9 +50,12 @@ def _read_call(body: str, tools: Sequence[Tool]) -> tuple[str, dict[str, Any] | 
     return "", body
 
 
-def _typed(value: str, schema: dict[str, Any]) -> object:
+def _typed(value: str, schema: object) -> object:
     """XML parameters are all text, so the schema says which to read as JSON."""
-    if schema.get("type", "string") != "string":
+    options = schema.get("anyOf") or schema.get("oneOf") or [schema] if isinstance(schema, dict) else []
+    kinds = [option.get("type", "string") for option in options if isinstance(option, dict)]
+    if kinds and "string" not in str(kinds):
         with suppress(ValueError, RecursionError):
-            return json.loads(value)
+            # Qwen3.5's template spells these as Python does.
+            return json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
     return value

@@ -1,34 +1,26 @@
 """A Renderer for any transformers tokenizer with a chat template."""
 
-import json
-import re
 from collections.abc import Sequence
 from typing import Any
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.records import Message, Tool, ToolCall
 from shellcamp.models.replies import parse_reply
-from shellcamp.models.wire import message_to_wire, tool_to_wire
+from shellcamp.models.shield import Shield
 
 _MARK = "3f9c1e7a"
 _ASKED = Message(role="user", content="?")
 _ANSWERED = Message(role="assistant", content=_MARK)
-# Noncharacters, set aside by Unicode for a program's own use.
-_OPEN, _CLOSE = "\ufdd0", "\ufdd1"
-_SHIELDED = re.compile(rf"{_OPEN}(\d+){_CLOSE}")
 
 
 class TemplateRenderer:
-    """Reasoning always stays in the context, since earlier turns are never rendered again."""
-
     def __init__(self, tokenizer: Any, *, stop_ids: Sequence[int] = (), thinking: bool | None = None) -> None:
         if not tokenizer.chat_template:
             raise InputError(f"{tokenizer.name_or_path}: has no chat template; use an instruct or chat model")
         self._tokenizer = tokenizer
         self._options = {} if thinking is None else {"enable_thinking": thinking}
-        special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
-        self._special = [*sorted(special, key=lambda text: (-len(text), text)), _OPEN]
-        self._special_pattern = re.compile("|".join(map(re.escape, self._special)))
+        self._shield = Shield(tokenizer)
+        self._encode, special = self._shield.encode, self._shield.special
         closing = self._encode(self._apply([_ASKED, _ANSWERED], prompt=False).rpartition(_MARK)[2])
         ends = [token for token in closing if tokenizer.convert_ids_to_tokens(token) in special]
         self._end_of_turn: int = ends[0] if ends else tokenizer.eos_token_id
@@ -36,25 +28,14 @@ class TemplateRenderer:
         self.native_tools = self._round_trips_a_call()
 
     def _apply(self, messages: Sequence[Message], tools: Sequence[Tool] = (), *, prompt: bool) -> str:
-        # Text that spells a control token, say in a file that the agent printed, must stay text.
-        wire = json.dumps([message_to_wire(each, for_template=True) for each in messages], ensure_ascii=False)
-        wire = self._special_pattern.sub(lambda hit: f"{_OPEN}{self._special.index(hit[0])}{_CLOSE}", wire)
         text: str = self._tokenizer.apply_chat_template(
-            json.loads(wire),
-            tools=[tool_to_wire(tool) for tool in tools] or None,
+            self._shield.messages(messages),
+            tools=self._shield.tools(tools),
             tokenize=False,
             add_generation_prompt=prompt,
             **self._options,
         )
         return text
-
-    def _encode(self, text: str) -> list[int]:
-        ids: list[int] = []
-        for index, piece in enumerate(_SHIELDED.split(text)):
-            shielded = index % 2 == 1
-            piece = self._special[int(piece)] if shielded else piece
-            ids += self._tokenizer.encode(piece, add_special_tokens=False, split_special_tokens=shielded)
-        return ids
 
     def _round_trips_a_call(self) -> bool:
         """A model has native tool calls if its template shows tools, and writes calls that we can read."""
@@ -91,7 +72,10 @@ class TemplateRenderer:
         return bool(self._tokenizer.decode(list(prompt[-8:])).rstrip().endswith("<think>"))
 
     def write(self, prompt: Sequence[int], reply: Message) -> list[int]:
-        opening, whole = self._apply([_ASKED], prompt=True), self._apply([_ASKED, reply], prompt=False)
+        opening = self._apply([_ASKED], prompt=True)
+        if opening.rstrip().endswith("</think>"):  # The prompt has closed the block.
+            reply = reply.model_copy(update={"reasoning": ""})
+        whole = self._apply([_ASKED, reply], prompt=False)
         if whole.startswith(opening):
             text = whole.removeprefix(opening)
         else:  # The template heads a finished turn differently, so find where the content starts.

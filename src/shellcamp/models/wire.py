@@ -31,8 +31,8 @@ def reply_from_wire(wire: dict[str, Any]) -> Message:
         content = "".join(part.get("text", "") for part in content)
     return Message(
         role="assistant",
-        content=_encodable(content),
-        reasoning=_encodable(wire.get("reasoning_content") or wire.get("reasoning") or ""),
+        content=encodable(content),
+        reasoning=encodable(wire.get("reasoning_content") or wire.get("reasoning") or ""),
         tool_calls=tuple(
             ToolCall(
                 id=call.get("id") or f"call_{index}",
@@ -48,12 +48,12 @@ def read_arguments(raw: object) -> dict[str, Any] | str:
     try:
         parsed = json.loads(raw, strict=False) if isinstance(raw, str) else raw
         if isinstance(parsed, dict):
-            return dict(json.loads(_encodable(json.dumps(parsed, ensure_ascii=False))))
+            return dict(json.loads(encodable(json.dumps(parsed, ensure_ascii=False))))
     except (ValueError, RecursionError):
         pass
-    return _encodable(str(raw))
+    return encodable(str(raw))
 
 
-def _encodable(text: str) -> str:
+def encodable(text: str) -> str:
     """JSON can spell half of a surrogate pair, which no file or request can hold."""
     return text.encode(errors="replace").decode()

@@ -2,9 +2,21 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt
 
+from shellcamp.core.errors import suggest
 from shellcamp.core.settings.section import AnyCase, Count, Section
+
+_FAMILIES = ("auto", "template", "qwen3", "qwen3.5", "llama-3")
+
+
+def _known(family: str) -> str:
+    if family not in _FAMILIES:
+        raise ValueError(f"no such family; {suggest(family, _FAMILIES)}")
+    return family
+
+
+Family = Annotated[str, AnyCase, AfterValidator(_known)]
 
 
 class ModelSettings(Section):
@@ -12,7 +24,7 @@ class ModelSettings(Section):
     context: PositiveInt | None = None
     thinking: bool | None = None
     keep_thinking: bool | None = None
-    family: Annotated[str, AnyCase] = "auto"
+    family: Family = "auto"
     dtype: Annotated[Literal["float32", "bfloat16"], AnyCase] = "float32"
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$"), AnyCase] = "auto"
     cache_tokens: PositiveInt = 32768

@@ -1,0 +1,115 @@
+"""Choose how a model's conversations are rendered."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from shellcamp.core.errors import InputError
+from shellcamp.core.protocols import Renderer
+from shellcamp.core.records import Message, Record, Tool, ToolCall
+from shellcamp.core.settings.model import Family
+from shellcamp.models.retention import Retention
+from shellcamp.models.template import TemplateRenderer
+from shellcamp.models.wire import message_to_wire, tool_to_wire
+
+_QWEN = "<|im_start|> <|im_end|> <|endoftext|> <think> </think> <tool_call> </tool_call> <tool_response>"
+_LLAMA = "<|begin_of_text|> <|end_of_text|> <|start_header_id|> <|end_header_id|> <|eot_id|>"
+CONTROL_TOKENS = {
+    "qwen3": f"{_QWEN} </tool_response>",
+    "qwen3.5": f"{_QWEN} </tool_response> <|vision_start|> <|vision_end|> <|image_pad|> <|video_pad|>",
+    "llama-3": f"{_LLAMA} <|eom_id|>",
+}
+_BY_MODEL_TYPE = {"qwen3": "qwen3", "qwen3_5": "qwen3.5", "llama": "llama-3"}
+
+
+class Style(Record):
+    """What a checkpoint stores, so that it is rendered as it was trained."""
+
+    family: Family = "auto"
+    thinking: bool | None = None
+    keep_thinking: bool = True
+
+
+def choose_renderer(
+    tokenizer: Any, model_type: str, stop_ids: Sequence[int], style: Style
+) -> tuple[Renderer, Style]:
+    """The style comes back with what was left open filled in."""
+    family, thinking = (
+        _detect(tokenizer, model_type) if style.family == "auto" else style.family,
+        style.thinking,
+    )
+    renderer: Renderer
+    if family == "template":
+        renderer = TemplateRenderer(tokenizer, stop_ids=stop_ids, thinking=thinking)
+    elif missing := _missing_tokens(tokenizer, family):
+        raise InputError(
+            f"model.family = {family!r}, but {tokenizer.name_or_path} has no token {missing[0]}; "
+            "set it to 'template'"
+        )
+    else:
+        from shellcamp.models.family import FamilyRenderer  # Slow to import, and others do without.
+
+        thinking = _thinks_by_default(tokenizer) if thinking is None else thinking
+        renderer = FamilyRenderer(tokenizer, family, stop_ids=stop_ids, thinking=thinking)
+    settled = style.model_copy(update={"family": family, "thinking": thinking})
+    return Retention(renderer, keep=style.keep_thinking), settled
+
+
+def _missing_tokens(tokenizer: Any, family: str) -> list[str]:
+    added = {token.content for token in tokenizer.added_tokens_decoder.values()}
+    return [token for token in CONTROL_TOKENS[family].split() if token not in added]
+
+
+def _detect(tokenizer: Any, model_type: str) -> str:
+    family = _BY_MODEL_TYPE.get(model_type.removesuffix("_text").removesuffix("_moe"))
+    if not family or not tokenizer.chat_template or _missing_tokens(tokenizer, family):
+        return "template"
+    from renderers.base import MODEL_RENDERER_MAP  # type: ignore[import-untyped, unused-ignore]
+
+    # The package lists Qwen3's 2507 releases too, though their templates treat thinking differently.
+    listed = MODEL_RENDERER_MAP.get(tokenizer.name_or_path) == family and "2507" not in tokenizer.name_or_path
+    return family if listed or _agrees_with_template(tokenizer, family) else "template"
+
+
+def _agrees_with_template(tokenizer: Any, family: str) -> bool:
+    """A fine-tune may share a family's architecture and tokens, and yet have a template of its own."""
+    from shellcamp.models.family import FamilyRenderer
+
+    tool = Tool(name="probe", description="Probe.", parameters={"type": "object", "properties": {}})
+    call = ToolCall(id="call_0", name=tool.name, arguments={"text": "a b", "flag": True})
+    messages = [
+        Message(role="system", content="Be brief."),
+        Message(role="user", content="?"),
+        Message(role="assistant", reasoning="Why not.", tool_calls=(call,)),
+        Message(role="tool", content="Done.", tool_call_id=call.id),
+    ]
+    renderer = FamilyRenderer(tokenizer, family, thinking=True)
+    try:
+        return all(
+            renderer.render(shown, tools)
+            == tokenizer.encode(
+                _apply(tokenizer, shown, tools, enable_thinking=True), add_special_tokens=False
+            )
+            for shown, tools in ((messages, [tool]), (messages[1:2], []))
+        )
+    except Exception:  # Templates raise whatever they like at what they do not support.
+        return False
+
+
+def _thinks_by_default(tokenizer: Any) -> bool:
+    """Qwen3.5's small models do not, and only their template says so."""
+    asked = [Message(role="user", content="?")]
+    return not tokenizer.chat_template or _apply(tokenizer, asked) != _apply(
+        tokenizer, asked, enable_thinking=False
+    )
+
+
+def _apply(tokenizer: Any, messages: Sequence[Message], tools: Sequence[Tool] = (), **options: bool) -> str:
+    text: str = tokenizer.apply_chat_template(
+        [message_to_wire(message, for_template=True) for message in messages],
+        tools=[tool_to_wire(tool) for tool in tools] or None,
+        tokenize=False,
+        add_generation_prompt=True,
+        date_string="26 Jul 2024",  # Llama 3.2 would take today's, where its family has this one.
+        **options,
+    )
+    return text
