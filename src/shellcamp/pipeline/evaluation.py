@@ -16,6 +16,7 @@ from shellcamp.evals.evaluate import EVAL_SECTIONS, evaluate_tasks, stored_setti
 from shellcamp.evals.report import Report
 from shellcamp.models.chat_api import ChatResponder
 from shellcamp.models.recorder import Responder
+from shellcamp.models.vllm.checks import check_servers
 from shellcamp.rollout.runner import Runner
 from shellcamp.store.runs import is_free
 from shellcamp.tasks.discover import load_tasks
@@ -26,15 +27,19 @@ def evaluate(
 ) -> Report:
     """Evaluate the recipe's agent and model on `tasks`. Called again in the same way, it resumes."""
     if recipe.agent.name in ("oracle", "nop"):
-        recipe = recipe.model_copy(update={"model": ModelSettings()})
+        recipe = recipe.model_copy(update={"model": ModelSettings(), "vllm": None})
     elif not recipe.model.name and (recipe.agent.name == "bash" or recipe.model.base_url):
         raise InputError(f"agent {recipe.agent.name!r} needs a model; pass --model")
+    if recipe.vllm:
+        if recipe.model.base_url:
+            raise InputError("model.base_url names a chat server, and [vllm] samples by tokens; remove one")
+        check_servers(recipe.vllm)
     with closing(Runner(recipe)) as runner:
         admitted = runner.admit(load_tasks(tasks), progress=progress)
         identity = model_identity(recipe.model.name, local=not recipe.model.base_url)
         folder = Path(out) if out else _default_folder(Path(tasks), admitted, runner.recipe, identity)
         return asyncio.run(
-            evaluate_tasks(admitted, runner, _open_model(recipe.model), identity, folder, progress)
+            evaluate_tasks(admitted, runner, _open_model(recipe, folder), identity, folder, progress)
         )
 
 
@@ -67,13 +72,20 @@ def require_torch() -> None:
 
 
 @asynccontextmanager
-async def _open_model(settings: ModelSettings) -> AsyncIterator[Responder | None]:
+async def _open_model(recipe: Recipe, folder: Path) -> AsyncIterator[Responder | None]:
+    settings = recipe.model
     if settings.base_url:
         client = ChatResponder(settings)
         try:
             yield client
         finally:
             await client.close()
+    elif settings.name and recipe.vllm:
+        require_torch()
+        from shellcamp.train.served import serve_on_vllm
+
+        async with serve_on_vllm(recipe, folder / "logs") as responder:
+            yield responder
     elif settings.name:
         require_torch()
         from shellcamp.engine.policy import LocalPolicy

@@ -1,0 +1,1 @@
+"""vLLM servers as a sampler. Nothing here needs torch, or vLLM itself."""
