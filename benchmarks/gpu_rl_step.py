@@ -5,7 +5,6 @@ solves nothing, so the reward is a hash of the reply, and no sandbox runs on eit
 """
 
 import argparse
-import asyncio
 import contextlib
 import gc
 import json
@@ -23,21 +22,14 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 import torch
 import transformers
+from rl_sides import tasks_in_order, train_ours
 
 import shellcamp
 from shellcamp.core.protocols import Environment, Model
 from shellcamp.core.records import Message, Rollout, Score, Task
 from shellcamp.core.settings import AgentSettings
-from shellcamp.engine.policy import LocalPolicy
-from shellcamp.engine.threads import compute
 from shellcamp.factory.curriculum.generate import generate_tasks
-from shellcamp.rollout.runner import Runner
-from shellcamp.store.checkpoints import StageStore
 from shellcamp.tasks.discover import load_tasks
-from shellcamp.train.groups import GroupSource
-from shellcamp.train.learner import Learner
-from shellcamp.train.order import TaskOrder
-from shellcamp.train.rl import train_rl
 
 WARM_UP = 2
 _SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "vocab_size")
@@ -129,17 +121,8 @@ def workload(options: argparse.Namespace, folder: Path) -> tuple[shellcamp.Recip
 
 
 def time_ours(recipe: shellcamp.Recipe, tasks: list[Task], folder: Path) -> dict[str, float]:
-    clock, stage = Clock(), Path(tempfile.mkdtemp(dir=folder))
-
-    async def train() -> None:
-        policy, store = await LocalPolicy.load(recipe.model), StageStore(stage)
-        learner = await compute(Learner, policy.model, recipe.learner, recipe.seed)
-        source = GroupSource(tasks, recipe.rl, Runner(recipe), policy.responder, store.rollouts)
-        arguments = (recipe.rl, recipe.sampling.temperature, learner, policy.sampler, store)
-        await train_rl(source, *arguments, lambda _, step, *__: step and clock.on_step_end())
-
-    asyncio.run(train())
-    logs = [json.loads(line) for line in (stage / "metrics.jsonl").read_text().splitlines()][WARM_UP:]
+    clock = Clock()
+    logs = train_ours(recipe, tasks, folder, lambda step: step and clock.on_step_end())[WARM_UP:]
     return clock.summary(recipe) | {
         "reply_tokens": fmean(log["sampled_tokens"] / log["rollouts"] for log in logs),
         **{key: median(log[key] for log in logs) for key in ("rollout_seconds", "learn_seconds")},
@@ -152,11 +135,11 @@ def time_peer(recipe: shellcamp.Recipe, tasks: list[Task], folder: Path, name: s
     import peft
     import trl
 
-    clock, order, settings = Clock(), TaskOrder(tasks, recipe.seed), dict(PEER_SETTINGS[name])
+    clock, settings = Clock(), dict(PEER_SETTINGS[name])
     system = {"role": "system", "content": recipe.agent.system}
     rows = [
-        {"prompt": [system, {"role": "user", "content": order[place].instruction}]}
-        for place in range(recipe.rl.groups * recipe.rl.steps)
+        {"prompt": [system, {"role": "user", "content": task.instruction}]}
+        for task in tasks_in_order(recipe, tasks)
     ]
     torch.backends.cuda.enable_cudnn_sdp(settings.pop("cudnn"))
     try:

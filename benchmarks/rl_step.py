@@ -7,32 +7,22 @@ and are graded in the same sandboxes. Each timing runs alone, in a process of it
 import argparse
 import asyncio
 import json
-import multiprocessing
 import os
-import sys
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
+from rl_sides import alone, cpu_peer, tasks_in_order, train_ours
+
 import shellcamp
-from shellcamp.core.protocols import no_progress
 from shellcamp.core.records import Key, Message, Task, Turn
-from shellcamp.engine.policy import LocalPolicy
-from shellcamp.engine.threads import compute
 from shellcamp.pipeline.task_sets import prepare_tasks
 from shellcamp.rollout.runner import Runner, gather
-from shellcamp.store.checkpoints import StageStore
 from shellcamp.store.rollouts import RolloutStore
-from shellcamp.train.groups import GroupSource
-from shellcamp.train.learner import Learner
-from shellcamp.train.order import TaskOrder
-from shellcamp.train.rl import train_rl
-from shellcamp.train.sft import demonstrate, train_sft
 
 GROUPS, GROUP_SIZE = 6, 8
 # TRL's settings that change its speed on a CPU and not its result. The fastest is the peer.
@@ -55,43 +45,21 @@ def workload(steps: int) -> shellcamp.Recipe:
     return shellcamp.load_recipe("quickstart", {"agent.max_turns": 1} | {f"rl.{k}": v for k, v in rl.items()})
 
 
-def one_turn_tasks(runner: Runner, folder: Path) -> list[Task]:
-    return [
-        task for task in prepare_tasks(runner.recipe, runner, folder).train if task.metadata["turns"] == 1
-    ]
+def one_turn_tasks(recipe: shellcamp.Recipe, folder: Path) -> list[Task]:
+    tasks = prepare_tasks(recipe, Runner(recipe), folder / "tasks").train
+    return [task for task in tasks if task.metadata["turns"] == 1]
 
 
-def warm_start(folder: Path) -> Path:
+def warm_start(folder: Path) -> Path | None:
     """Without it no rollout would pass, and there would be nothing to learn from."""
-
-    async def train() -> None:
-        recipe = shellcamp.load_recipe("quickstart")
-        runner, policy = Runner(recipe), await LocalPolicy.load(recipe.model)
-        learner = await compute(Learner, policy.model, recipe.learner, recipe.seed)
-        tasks = prepare_tasks(recipe, runner, folder / "tasks").train
-        shown = await demonstrate(tasks, recipe.sft.demonstrations, runner, policy.model, store)
-        await train_sft(shown, recipe.sft, recipe.seed, learner, store, no_progress)
-
-    store = StageStore(folder / "sft")
-    asyncio.run(train())
-    return store.latest()
+    recipe = shellcamp.load_recipe("quickstart", {"rl": None, "tasks.generate.held_out": 1})
+    return shellcamp.run(recipe, folder / "warm").checkpoint
 
 
 def time_ours(folder: Path, adapter: Path, steps: int) -> dict[str, float]:
     recipe, ends = workload(steps), []
-    stage = Path(tempfile.mkdtemp(dir=folder))
-
-    async def train() -> None:
-        runner, policy, store = Runner(recipe), await LocalPolicy.load(recipe.model), StageStore(stage)
-        learner = await compute(Learner, policy.model, recipe.learner, recipe.seed)
-        learner.load(adapter)
-        tasks = one_turn_tasks(runner, folder / "tasks")
-        source = GroupSource(tasks, recipe.rl, runner, policy.responder, store.rollouts)
-        arguments = (recipe.rl, recipe.sampling.temperature, learner, policy.sampler, store)
-        await train_rl(source, *arguments, lambda _, step, *__: step and ends.append(time.perf_counter()))
-
-    asyncio.run(train())
-    logs = [json.loads(line) for line in (stage / "metrics.jsonl").read_text().splitlines()][1:]
+    tasks = one_turn_tasks(recipe, folder)
+    logs = train_ours(recipe, tasks, folder, lambda _: ends.append(time.perf_counter()), adapter)[1:]
     return summary(ends, steps) | {
         "reward": fmean(log["reward"] for log in logs),
         "reply_tokens": fmean(log["sampled_tokens"] / log["rollouts"] for log in logs),
@@ -112,15 +80,8 @@ class Said:
 
 
 def time_peer(folder: Path, adapter: Path, steps: int, settings: dict[str, Any]) -> dict[str, float]:
-    import datasets
-    import peft
-    import torch
-    import transformers
-    import trl
-
     recipe, ends = workload(steps), []
-    order = TaskOrder(one_turn_tasks(Runner(recipe), folder / "tasks"), recipe.seed)
-    tasks = [order[place] for place in range(GROUPS * (steps + 1))]
+    tasks = tasks_in_order(recipe, one_turn_tasks(recipe, folder))
     system = {"role": "system", "content": recipe.agent.system}
     rows = [
         {"prompt": [system, {"role": "user", "content": t.instruction}], "place": n}
@@ -138,42 +99,15 @@ def time_peer(folder: Path, adapter: Path, steps: int, settings: dict[str, Any])
 
         return asyncio.run(grade())
 
-    class Clock(transformers.TrainerCallback):
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            ends.append(time.perf_counter())
-
-    config = trl.GRPOConfig(
-        output_dir=tempfile.mkdtemp(dir=folder),
-        max_steps=steps + 1,
-        num_generations=GROUP_SIZE,
-        gradient_accumulation_steps=GROUPS * GROUP_SIZE // settings["per_device_train_batch_size"],
-        max_completion_length=recipe.sampling.max_tokens,
-        temperature=recipe.sampling.temperature,
-        learning_rate=recipe.rl.learning_rate,
-        lr_scheduler_type="constant",
-        shuffle_dataset=False,
-        use_cpu=True,
-        bf16=False,
-        beta=0.0,
-        activation_checkpointing=False,
-        pad_to_multiple_of=None,  # The default pads prompts and replies to 128, on a CPU too.
-        save_strategy="no",
-        report_to="none",
-        logging_steps=1,
-        disable_tqdm=True,
-        **settings,
-    )
-    base = transformers.AutoModelForCausalLM.from_pretrained(recipe.model.name, dtype=torch.float32)
-    trainer = trl.GRPOTrainer(
-        peft.PeftModel.from_pretrained(base, adapter, is_trainable=True),
-        reward,
-        config,
-        datasets.Dataset.from_list(rows),
-        callbacks=[Clock()],
-    )
-    trainer.remove_callback(transformers.PrinterCallback)
-    trainer.train()
-    logs = [log for log in trainer.state.log_history if "reward" in log][1:]
+    logs = cpu_peer(
+        recipe,
+        adapter,
+        folder,
+        rows,
+        lambda _: ends.append(time.perf_counter()),
+        settings,
+        reward_funcs=reward,
+    )[1:]
     return summary(ends, steps) | {
         "reward": fmean(log["reward"] for log in logs),
         "reply_tokens": fmean(log["completions/mean_length"] for log in logs),
@@ -185,23 +119,12 @@ def summary(ends: list[float], steps: int) -> dict[str, float]:
     """The first step is a warm-up."""
     import torch
 
-    seconds = (ends[steps] - ends[0]) / steps
+    seconds = (ends[-1] - ends[1]) / steps
     return {
         "rollouts_per_second": GROUPS * GROUP_SIZE / seconds,
         "step_seconds": seconds,
         "threads": torch.get_num_threads(),
     }
-
-
-def alone(name: str, function: Callable[..., Any], *arguments: Any, seconds: float | None = None) -> Any:
-    """None if it takes longer than `seconds`."""
-    with multiprocessing.get_context("spawn").Pool(1, os.dup2, (2, 1)) as pool:  # Keeps stdout clean.
-        try:
-            result = pool.apply_async(function, arguments).get(seconds)
-        except multiprocessing.TimeoutError:
-            result = None
-    print(f"{name}: {result or f'not done after {seconds:.0f} s'}", file=sys.stderr)
-    return result
 
 
 def try_peer_settings(folder: Path, adapter: Path) -> dict[str, float | None]:
