@@ -22,16 +22,18 @@ from shellcamp.train.groups import GroupSource
 from shellcamp.train.local import follow_locally
 from shellcamp.train.protocols import Policy, Trainer
 from shellcamp.train.rl import RlLoop
+from shellcamp.train.served import follow_on_vllm
 from shellcamp.train.sft import demonstrate, train_sft
 from shellcamp.train.trainer import open_trainer
 
 
 async def run_stages(runner: Runner, tasks: TaskSets, out: Path, progress: Progress) -> None:
     recipe = runner.recipe
+    follow, folder = (follow_on_vllm, out / "logs") if recipe.vllm else (follow_locally, out / ".weights")
     with tracking(recipe.tracking, out, stored_settings(recipe)) as track:
         async with (
             open_trainer(recipe, out / "logs") as trainer,
-            follow_locally(recipe, trainer, out / ".weights") as policy,
+            follow(recipe, trainer, folder) as policy,
         ):
             await _Stages(runner, tasks, out, progress, track, trainer, policy).run()
 
@@ -48,7 +50,6 @@ class _Stages:
 
     async def run(self) -> None:
         recipe = self.runner.recipe
-        await self.policy.update(0)
         await self._evaluate("base", None)
         if recipe.sft:
             store = self._store("sft")
