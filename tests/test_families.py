@@ -274,7 +274,11 @@ async def test_a_model_is_sampled_trained_saved_and_loaded_with_its_family(templ
     base, saved = save_family_model(tmp_path / "base", template, tiny(model_type)), tmp_path / "saved"
     model = {"name": str(base), "device": "cpu", "thinking": False, "keep_thinking": False}
     recipe = load_recipe(None, {"model": model})
-    async with open_trainer(recipe, tmp_path / "logs") as trainer, follow_locally(recipe, trainer) as policy:
+    async with (
+        open_trainer(recipe, tmp_path / "logs") as trainer,
+        follow_locally(recipe, trainer, tmp_path / "weights") as policy,
+    ):
+        await policy.update(0)
         agent = RecordingModel(policy.responder, SamplingSettings(max_tokens=6), AgentSettings(), 0)
         reply = await agent.reply(OPENING, [BASH])
         await agent.reply([*OPENING, reply, user("Go on.")], [BASH])

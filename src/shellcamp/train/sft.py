@@ -1,9 +1,9 @@
-"""SFT on demonstrations: solutions replayed through the agent, in real sandboxes."""
+"""Supervised training, and its demonstrations: solutions replayed through the agent, in real sandboxes."""
 
-import logging
 import random
 import time
 from collections.abc import Sequence
+from contextlib import closing
 from itertools import islice
 
 from shellcamp.agents.bash import BashAgent
@@ -12,21 +12,31 @@ from shellcamp.core.protocols import Progress
 from shellcamp.core.records import Key, Rollout, Task
 from shellcamp.core.seeds import derive_seed
 from shellcamp.core.settings import SftSettings
+from shellcamp.core.settings.supervised import SupervisedSettings
 from shellcamp.engine.chat import Chat
 from shellcamp.models.tokens import Replay
 from shellcamp.rollout.runner import Runner, gather
 from shellcamp.store.checkpoints import StageStore
 from shellcamp.tasks.solution import solution_turns
+from shellcamp.train.example_file import ExampleFile
 from shellcamp.train.examples import to_examples
+from shellcamp.train.health import Faults
 from shellcamp.train.losses import cross_entropy
 from shellcamp.train.order import interleave
 from shellcamp.train.protocols import Trainer
+from shellcamp.train.schedule import learning_rate
+from shellcamp.train.tally import Tally
 
-logger = logging.getLogger(__name__)
+_METRICS = ("loss", "grad_norm", "skipped", "trained_tokens", "packed_tokens")
 
 
 async def demonstrate(
-    tasks: Sequence[Task], count: int, runner: Runner, chat: Chat, store: StageStore
+    tasks: Sequence[Task],
+    count: int,
+    runner: Runner,
+    chat: Chat,
+    store: StageStore,
+    tally: Tally | None = None,
 ) -> list[Rollout]:
     """Of `count` solutions, spread over the families, those that pass and fit the context."""
     # A user's own agent gets the bash agent's replies, so it must read the same format.
@@ -36,7 +46,7 @@ async def demonstrate(
     )
     chosen = list(islice(((task, turns) for task, turns in solved if turns), count))
     if not chosen:
-        raise InputError("[sft] needs training tasks with solution/solve.sh; add solutions, or remove [sft]")
+        raise InputError("[sft] needs training tasks with solution/solve.sh; add solutions, or set sft.data")
     trained = store.latest() is not None
 
     async def replay(task: Task, turns: Sequence[str]) -> Rollout:
@@ -48,13 +58,17 @@ async def demonstrate(
         return await runner.run(task, key, Replay(chat.renderer, replies), store.rollouts)
 
     rollouts = await gather(replay(task, turns) for task, turns in chosen)
-    passed = [rollout for rollout in rollouts if rollout.passed]
-    kept = [each for each in passed if all(len(e.ids) <= chat.context for e in to_examples(each, 1))]
-    if len(kept) < count:
-        logger.warning(
-            "SFT has %d of %d demonstrations: %d had no solution, %d failed or erred, %d overran the context",
-            *(len(kept), count, count - len(rollouts), len(rollouts) - len(passed), len(passed) - len(kept)),
-        )
+    tally, kept = tally or Tally(), []
+    tally.read += count
+    for _ in range(count - len(rollouts)):
+        tally.drop("no further training task has a solution", "sft.demonstrations")
+    for rollout in rollouts:
+        if not rollout.passed:
+            tally.drop("the solution failed or erred", rollout.key.task)
+        elif any(len(example.ids) > chat.context for example in to_examples(rollout, 1)):
+            tally.drop("the solution overran model.context", rollout.key.task)
+        else:
+            kept.append(rollout)
     if not any(rollout.turns for rollout in kept):
         why = next(
             (each.error for each in rollouts if each.error), "check the tasks with `eval --agent oracle`"
@@ -71,24 +85,60 @@ async def train_sft(
     store: StageStore,
     progress: Progress,
 ) -> None:
-    """Takes up where the store's latest checkpoint left off, and saves one after each epoch."""
-    done = store.resume()["step"]
-    if latest := store.latest():
-        await trainer.load(latest)
-    examples = [example for rollout in demonstrations for example in to_examples(rollout, 1)]
-    per_epoch = -(-len(examples) // settings.batch)
-    total = per_epoch * settings.epochs
-    for step in range(done, total):
-        started = time.monotonic()
-        epoch, index = divmod(step, per_epoch)
-        order = random.Random(derive_seed(seed, "sft", epoch)).sample(examples, len(examples))
-        batch = order[index * settings.batch :][: settings.batch]
-        tokens = round(sum(sum(example.weights) for example in batch))
-        metrics = await trainer.step(
-            batch, cross_entropy, tokens=tokens, learning_rate=settings.learning_rate
+    with closing(ExampleFile(store.path(0).parent)) as examples:
+        for example in (each for rollout in demonstrations for each in to_examples(rollout, 1)):
+            examples.add(example)
+        check_unchanged(examples, store)
+        await fit("sft", examples, settings, seed, trainer, store, progress)
+
+
+def _steps_per_epoch(examples: int, settings: SupervisedSettings) -> int:
+    return -(-examples // settings.batch)
+
+
+def is_finished(settings: SupervisedSettings, store: StageStore) -> bool:
+    """Told from the checkpoint alone, so that a finished stage needs its data no more."""
+    state = store.resume()
+    return "examples" in state and bool(
+        state["step"] >= _steps_per_epoch(state["examples"], settings) * settings.epochs
+    )
+
+
+def check_unchanged(examples: ExampleFile, store: StageStore) -> None:
+    state = store.resume()
+    if state.get("data", examples.digest) != examples.digest:
+        raise InputError(
+            f"{store.latest()}: the data has changed since this was trained ({state['examples']} examples "
+            f"then, {len(examples)} now), which would mix results; restore it, or pick another --out"
         )
-        kept = {name: metrics[name] for name in ("loss", "grad_norm", "trained_tokens", "packed_tokens")}
-        store.log({"step": step + 1, **kept, "seconds": time.monotonic() - started})
-        if index == per_epoch - 1:
-            await store.save(trainer.save, {"step": step + 1})
-        progress("sft", step + 1, total, f"loss {metrics['loss']:.3f}")
+
+
+async def fit(
+    stage: str,
+    examples: ExampleFile,
+    settings: SupervisedSettings,
+    seed: int,
+    trainer: Trainer,
+    store: StageStore,
+    progress: Progress,
+) -> None:
+    """Takes up where the store's latest checkpoint left off. Each step follows from its number alone."""
+    done, latest, faults = store.resume()["step"], store.latest(), Faults()
+    await (trainer.load(latest) if latest else trainer.reset_optimizer())
+    count, per_epoch = len(examples), _steps_per_epoch(len(examples), settings)
+    total = per_epoch * settings.epochs
+    for step in range(done + 1, total + 1):
+        started = time.monotonic()
+        epoch, index = divmod(step - 1, per_epoch)
+        order = random.Random(derive_seed(seed, stage, epoch)).sample(range(count), count)
+        batch = [examples[place] for place in order[index * settings.batch :][: settings.batch]]
+        tokens = round(sum(sum(example.weights) for example in batch))
+        rate = learning_rate(settings, step, total)  # type: ignore[arg-type, unused-ignore]
+        metrics = await trainer.step(batch, cross_entropy, tokens=tokens, learning_rate=rate)
+        kept = {name: metrics[name] for name in _METRICS}
+        store.log({"step": step, **kept, "learning_rate": rate, "seconds": time.monotonic() - started})
+        faults.check(step, kept)
+        due = index + 1 == per_epoch or (index + 1) % settings.checkpoint_every == 0
+        if step == total or (due and not faults.present):
+            await store.save(trainer.save, {"step": step, "examples": count, "data": examples.digest})
+        progress(stage, step, total, f"loss {metrics['loss']:.3f}")

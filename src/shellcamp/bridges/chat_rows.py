@@ -1,0 +1,158 @@
+"""A row of a chat data set: OpenAI's format, ShareGPT's, and the usual variations on them."""
+
+import json
+import re
+from typing import Any
+
+from shellcamp.bridges.conversations import Conversation, Origin
+from shellcamp.core.records import Message, Tool, ToolCall
+from shellcamp.models.replies import parse_reply
+from shellcamp.models.wire import encodable, read_arguments
+
+_ROLES: dict[str, Any] = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "function_response", "ipython"), "tool"),
+}
+_COLUMNS = ("messages", "conversations", "conversation")
+_RESPONSE = re.compile(r"<tool_response>\n?(.*?)\n?</tool_response>", re.S)
+_ANY_TOOL = Tool(name="", description="", parameters={})
+
+
+def fields(value: object, what: str) -> dict[str, Any]:
+    """An object, or JSON text of one, with its keys in lower case and without those that are null."""
+    if not isinstance(value := _decoded(value), dict):
+        raise ValueError(f"{what} is {value!r:.60}, not an object")
+    return {str(key).strip().lower(): each for key, each in value.items() if each is not None}
+
+
+def items(value: object, what: str) -> list[Any]:
+    """A list, or JSON text of one."""
+    if not isinstance(value := _decoded(value) or [], list):
+        raise ValueError(f"{what} is {value!r:.60}, not a list")
+    return value
+
+
+def _decoded(value: object) -> object:
+    try:
+        return json.loads(value, strict=False) if isinstance(value, str) else value
+    except ValueError:
+        return value
+
+
+def text_of(content: object) -> str:
+    """Of a string, or of a list of content parts."""
+    if not isinstance(content, list):
+        return encodable(content if isinstance(content, str) else json.dumps(content, ensure_ascii=False))
+    parts = [{"text": part} if isinstance(part, str) else fields(part, "a content part") for part in content]
+    if odd := [part.get("type") for part in parts if "text" not in part]:
+        raise ValueError(f"a content part has the type {odd[0]!r:.60}, and only text can be trained on")
+    return "".join(text_of(part["text"]) for part in parts)
+
+
+def read_tools(value: object) -> tuple[Tool, ...]:
+    tools = []
+    for each in items(value, "`tools`"):
+        tool = _function(each, "a tool")
+        schema = _decoded(tool.get("parameters") or tool.get("input_schema") or {})
+        if not isinstance(parameters := read_arguments(schema), dict):
+            raise ValueError(f"the parameters of tool {tool['name']!r} are {schema!r:.60}, not an object")
+        description = text_of(tool.get("description", ""))
+        tools.append(Tool(name=text_of(tool["name"]), description=description, parameters=parameters))
+    return tuple(tools)
+
+
+def _function(value: object, what: str) -> dict[str, Any]:
+    outer = fields(value, what)
+    function = outer | fields(outer.get("function", {}), what)
+    if not function.get("name"):
+        raise ValueError(f"{what} has no `name`")
+    return function
+
+
+def has_messages(value: object) -> bool:
+    keys = {str(key).lower() for key in value} if isinstance(value, dict) else set()
+    return bool(keys & {*_COLUMNS, "completion"})
+
+
+def read_row(value: object, place: str) -> Conversation:
+    """Raises ValueError, with what is wrong."""
+    row = fields({"messages": value} if isinstance(value, list) else value, "the row")
+    column = next((name for name in _COLUMNS if row.get(name)), None)
+    if not column and not all(isinstance(_decoded(row.get(name)), list) for name in ("prompt", "completion")):
+        raise ValueError(
+            f"no `messages` or `conversations` with anything in it (found: {', '.join(row):.80})"
+        )
+    context = [] if column else items(row["prompt"], "`prompt`")
+    wires = [*context, *items(row[column or "completion"], f"`{column or 'completion'}`")]
+    conversation = Conversation(Origin(place), tools=read_tools(row.get("tools") or row.get("functions")))
+    messages = conversation.messages
+    for index, each in enumerate(wires):
+        wire = fields(each, f"message {index + 1}")
+        read = _messages(wire, conversation.tools, f"message {index + 1}")
+        if not messages and row.get("system") and read[0].role != "system":
+            messages.append(Message(role="system", content=text_of(row["system"])))
+        if index < len(context) or wire.get("weight") == 0:
+            conversation.untrained.add(len(messages))
+        messages += read
+    return conversation
+
+
+def _messages(wire: dict[str, Any], tools: tuple[Tool, ...], what: str) -> list[Message]:
+    speaker = str(wire.get("role") or wire.get("from") or "").strip().lower()
+    if speaker not in _ROLES:
+        raise ValueError(f"{what} has the role {speaker!r:.60}; use system, user, assistant or tool")
+    role, content = _ROLES[speaker], wire.get("content", wire.get("value"))
+    if speaker == "function_call":
+        calls = _decoded(content)
+        wire, content = {"tool_calls": calls if isinstance(calls, list) else [calls]}, ""
+    if role == "assistant":
+        return [_reply(wire, content, tools)]
+    if content is None and role != "tool":
+        raise ValueError(f"{what} has no `content`")
+    if role == "tool" and isinstance(content, list) and not all(map(_is_part, content)):
+        content = json.dumps(content, ensure_ascii=False)  # A tool's result may itself be a list.
+    text = text_of("" if content is None else content)
+    # Some sets have the tags that a template would add.
+    if role != "system" and (results := _RESPONSE.findall(text)) and not _RESPONSE.sub("", text).strip():
+        return [Message(role="tool", content=result) for result in results]
+    call_id = text_of(wire["tool_call_id"]) if "tool_call_id" in wire else None
+    return [Message(role=role, content=text, tool_call_id=call_id)]
+
+
+def _is_part(value: object) -> bool:
+    return isinstance(value, dict) and str(value.get("type")).endswith(
+        ("text", "image", "image_url", "audio")
+    )
+
+
+def _reply(wire: dict[str, Any], content: object, tools: tuple[Tool, ...]) -> Message:
+    reasoning = text_of(wire.get("reasoning_content") or wire.get("reasoning") or wire.get("thinking") or "")
+    if isinstance(content, list):
+        thoughts = [p for p in content if isinstance(p, dict) and p.get("type") in ("thinking", "reasoning")]
+        reasoning += "".join(text_of(part.get("thinking") or part.get("text") or "") for part in thoughts)
+        content = [part for part in content if part not in thoughts]
+    listed = items(wire.get("tool_calls"), "`tool_calls`") or filter(None, [wire.get("function_call")])
+    calls = [
+        ToolCall(
+            id=text_of(call.get("id") or f"call_{index}"),
+            name=text_of(call["name"]),
+            arguments=read_arguments(call.get("arguments") or call.get("parameters") or {}),
+        )
+        for index, call in enumerate(_function(each, "a tool call") for each in listed)
+    ]
+    return reply_of(text_of("" if content is None else content), reasoning, calls, tools)
+
+
+def reply_of(text: str, reasoning: str, calls: list[ToolCall], tools: tuple[Tool, ...]) -> Message:
+    """Reasoning and calls that were left in the text are taken out, so any model can write them its way."""
+    opened = not reasoning and "</think>" in text and "<think>" not in text
+    inline = not calls and "<tool_call>" in text
+    parsed = parse_reply(text, (tools or [_ANY_TOOL]) if inline else (), thinking=opened)
+    return parsed.model_copy(
+        update={
+            "reasoning": reasoning.strip() or parsed.reasoning,
+            "tool_calls": (*calls, *parsed.tool_calls),
+        }
+    )

@@ -1,0 +1,63 @@
+"""Conversations to train on, whatever they were read from."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from shellcamp.core.records import Message, Rollout, Tool
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a source knows about the attempt behind a conversation."""
+
+    place: str
+    """The file, and the line or row."""
+    task_digest: str = ""
+    reward: float | None = None
+    flaw: str = ""
+    """Why it must not be trained on."""
+
+
+@dataclass
+class Conversation:
+    origin: Origin
+    messages: list[Message] = field(default_factory=list)
+    tools: tuple[Tool, ...] = ()
+    untrained: set[int] = field(default_factory=set)
+    """The indices of replies that are only context."""
+    cut_short: set[int] = field(default_factory=set)
+    """Those of replies that ran into a token limit."""
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    place: str
+    problem: str
+
+
+def flaw_of(reward: object, tampering: object) -> str:
+    return "has no score" if reward is None else "tampered with the tests" if tampering else ""
+
+
+def from_rollout(rollout: Rollout, origin: Origin) -> Iterator[Conversation]:
+    """One for each branch, with each reply trained in exactly one of them.
+
+    Turns are joined by their messages, since where one model had to start a new sample another may not.
+    """
+    lines: list[Conversation] = []
+    histories: list[tuple[list[Message], tuple[Tool, ...]]] = []
+    for turn in rollout.turns:
+        before, tools = ([], turn.tools) if turn.parent is None else histories[turn.parent]
+        messages = [*before, *turn.messages, turn.reply]
+        histories.append((messages, tools))
+        asked = messages[:-1]
+        fits = (
+            each for each in lines if each.tools == tools and asked[: len(each.messages)] == each.messages
+        )
+        if (line := next(fits, None)) is None:
+            lines.append(line := Conversation(origin, tools=tools))
+        line.untrained.update(range(len(line.messages), len(asked)))
+        line.messages = messages
+        if turn.truncated:
+            line.cut_short.add(len(asked))
+    yield from lines

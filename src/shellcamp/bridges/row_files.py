@@ -1,0 +1,111 @@
+"""The rows of a JSON, JSONL or Parquet file, one at a time."""
+
+import codecs
+import json
+import re
+from collections.abc import Iterator
+from itertools import count
+from pathlib import Path
+from typing import IO
+
+from shellcamp.bridges.conversations import Unreadable
+from shellcamp.core.errors import InputError
+
+MAX_LINE = 64 << 20
+MAX_DOCUMENT = 512 << 20
+_GAP = re.compile(r"[\s,]*")
+Rows = Iterator[tuple[str, object] | Unreadable]
+"""Each with its place."""
+
+
+def read_rows(path: Path) -> Rows:
+    """What the file holds decides, not its name."""
+    try:
+        with path.open("rb") as file:
+            magic = file.read(4)
+        if magic == b"PAR1":
+            yield from _parquet(path)
+            return
+        if magic.startswith((b"\x1f\x8b", b"PK\x03\x04", b"\x28\xb5\x2f\xfd")):
+            raise InputError(f"{path}: is compressed; unpack it")
+        encoding = "utf-16" if magic.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+        with path.open(encoding=encoding, errors="surrogateescape") as text:
+            yield from _document(path, text) if _spans_lines(text) else _lines(path, text)
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"{path}: cannot be read ({getattr(error, 'strerror', error)})") from error
+
+
+def _spans_lines(text: IO[str]) -> bool:
+    """Is it indented JSON, or one array of rows?"""
+    head = text.read(4096).lstrip()
+    text.seek(0)
+    listed_messages = re.match(r'\[\s*\{\s*"(role|from|content|value)"', head, re.I)
+    return bool(re.match(r"\{[ \t]*\n", head)) or (head.startswith("[") and not listed_messages)
+
+
+def _lines(path: Path, text: IO[str]) -> Rows:
+    for number in count(1):
+        if not (line := text.readline(MAX_LINE)):
+            return
+        place = f"{path}:{number}"
+        if len(line) == MAX_LINE and not line.endswith("\n"):
+            while (rest := text.readline(MAX_LINE)) and not rest.endswith("\n"):
+                pass
+            yield Unreadable(place, f"longer than the limit of {MAX_LINE >> 20} Mi characters")
+        elif line := line.replace("\ufeff", "", line.startswith("\ufeff")).strip().removesuffix(","):
+            try:
+                yield place, json.loads(line.encode(), strict=False)
+            except (ValueError, RecursionError) as error:
+                yield Unreadable(place, _problem(error))
+
+
+def _document(path: Path, text: IO[str]) -> Rows:
+    if len(whole := text.read(MAX_DOCUMENT + 1)) > MAX_DOCUMENT:
+        raise InputError(f"{path}: larger than {MAX_DOCUMENT >> 20} MiB; save it with one row on each line")
+    decoder, number, counted = json.JSONDecoder(strict=False), 1, 0
+    end = whole.index("[") + 1 if whole[:4096].lstrip().startswith("[") else 0
+    while (gap := _GAP.match(whole, end)) and (start := gap.end()) < len(whole):
+        number, counted = number + whole.count("\n", counted, start), start
+        if whole[start] == "]" and not whole[start + 1 :].strip():
+            return
+        try:
+            value, end = decoder.raw_decode(whole, start)
+            whole[start:end].encode()
+            yield f"{path}:{number}", value
+        except UnicodeError as error:
+            yield Unreadable(f"{path}:{number}", _problem(error))
+        except (ValueError, RecursionError) as error:
+            yield Unreadable(f"{path}:{number}", f"{_problem(error)}; the rest of the file is left out too")
+            return
+
+
+def _problem(error: Exception) -> str:
+    if isinstance(error, UnicodeError):
+        return "not UTF-8; save the file as UTF-8"
+    return f"not valid JSON ({getattr(error, 'msg', 'too deep or too long')})"
+
+
+def _parquet(path: Path) -> Rows:
+    try:
+        import pyarrow
+        from pyarrow import parquet
+    except ImportError as error:
+        raise InputError(
+            f"{path}: Parquet needs pyarrow; install shellcamp with its `train` extra"
+        ) from error
+    try:
+        with parquet.ParquetFile(path) as file:
+            rows = (row for batch in file.iter_batches(batch_size=32) for row in batch.to_pylist())
+            for number, row in enumerate(rows, 1):
+                yield f"{path}, row {number}", _without_nulls(row)
+    except pyarrow.ArrowException as error:
+        raise InputError(f"{path}: damaged Parquet ({error}); fetch or write it again") from error
+
+
+def _without_nulls(value: object) -> object:
+    """A struct has every key that any row has, so a call would gain the arguments of all other calls."""
+    if isinstance(value, list) and value and isinstance(value[0], tuple):  # A map.
+        value = dict(value)
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return [_without_nulls(each) for each in value] if isinstance(value, list) else value

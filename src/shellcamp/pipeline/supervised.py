@@ -1,0 +1,119 @@
+"""The SFT and self-distillation stages. Each leaves its result in the trainer, and does only what is left."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import closing
+
+from shellcamp.core.errors import ShellcampError
+from shellcamp.core.protocols import Progress
+from shellcamp.core.seeds import derive_seed
+from shellcamp.core.settings import Recipe
+from shellcamp.engine.chat import Chat
+from shellcamp.pipeline.sft_data import conversations, nothing_to_train_on
+from shellcamp.pipeline.task_sets import TaskSets
+from shellcamp.rollout.runner import Runner
+from shellcamp.store.checkpoints import StageStore
+from shellcamp.store.documents import write_document
+from shellcamp.train.distill import attempt, successes
+from shellcamp.train.example_file import ExampleFile
+from shellcamp.train.examples import to_examples
+from shellcamp.train.order import interleave
+from shellcamp.train.protocols import Policy, Trainer
+from shellcamp.train.sft import check_unchanged, demonstrate, fit, is_finished
+from shellcamp.train.tally import Tally
+from shellcamp.train.transcripts import transcribe
+
+_DATA = "data.json"
+
+
+async def sft_stage(
+    recipe: Recipe,
+    tasks: TaskSets,
+    runner: Runner,
+    chat: Chat,
+    trainer: Trainer,
+    policy: Policy,
+    store: StageStore,
+    progress: Progress,
+) -> None:
+    settings = recipe.sft
+    assert settings
+    most = settings.max_examples
+
+    async def collect(examples: ExampleFile, tally: Tally) -> None:
+        if count := min(settings.demonstrations, most or settings.demonstrations):
+            for rollout in await demonstrate(tasks.train, count, runner, chat, store, tally):
+                for example in to_examples(rollout, 1):
+                    examples.add(example)
+        solutions = len(examples)
+        for conversation in conversations(settings, tasks, tally):
+            if most and len(examples) >= most:
+                return
+            for example in transcribe(conversation, chat.renderer, chat.context, tally):
+                if not most or len(examples) < most:
+                    examples.add(example)
+            await asyncio.sleep(0)  # Rendering a large set takes minutes, and must not hold up Ctrl-C.
+        if settings.data and len(examples) == solutions:
+            raise nothing_to_train_on(tally)
+
+    await _stage("sft", recipe, collect, trainer, policy, store, progress)
+
+
+async def distill_stage(
+    recipe: Recipe,
+    tasks: TaskSets,
+    runner: Runner,
+    chat: Chat,
+    trainer: Trainer,
+    policy: Policy,
+    store: StageStore,
+    progress: Progress,
+) -> None:
+    """`policy` must have the trainer's weights."""
+    settings = recipe.distill
+    assert settings
+
+    async def collect(examples: ExampleFile, tally: Tally) -> None:
+        chosen = interleave(tasks.train, derive_seed(recipe.seed, "distill"))[: settings.tasks]
+        # Once training has begun, a second try at an error would change the set under it.
+        if not store.latest():
+            await attempt(chosen, settings.attempts, runner, policy.responder, store.rollouts, progress)
+        for task in chosen:
+            for example in successes(task, settings, store.rollouts, tally):
+                examples.add(example)
+            await asyncio.sleep(0)
+        if not len(examples):
+            raise ShellcampError(
+                "[distill] found no success to train on; raise distill.attempts, use easier tasks, "
+                f"or teach more in [sft] first: {'. '.join(tally.lines())}"
+            )
+
+    await _stage("distill", recipe, collect, trainer, policy, store, progress)
+
+
+async def _stage(
+    stage: str,
+    recipe: Recipe,
+    collect: Callable[[ExampleFile, Tally], Awaitable[None]],
+    trainer: Trainer,
+    policy: Policy,
+    store: StageStore,
+    progress: Progress,
+) -> None:
+    settings, folder = getattr(recipe, stage), store.path(0).parent
+    if (latest := store.latest()) and is_finished(settings, store):
+        async with policy.learning():
+            await trainer.load(latest)
+        return
+    with closing(ExampleFile(folder)) as examples:
+        await collect(examples, tally := Tally())
+        check_unchanged(examples, store)
+        sizes = {
+            "examples": len(examples),
+            "tokens": examples.tokens,
+            "trained_tokens": examples.trained_tokens,
+        }
+        write_document(folder / _DATA, sizes | tally.summary())
+        tally.warn(stage)
+        async with policy.learning():
+            await fit(stage, examples, settings, recipe.seed, trainer, store, progress)

@@ -1,0 +1,55 @@
+"""Self-distillation's data: the model's own verified successes, with the ids that it sampled."""
+
+from collections.abc import Iterator, Sequence
+
+from shellcamp.bridges.conversations import flaw_of
+from shellcamp.core.protocols import Progress
+from shellcamp.core.records import Example, Key, Task
+from shellcamp.core.settings import DistillSettings
+from shellcamp.models.recorder import Responder
+from shellcamp.rollout.runner import Runner, gather
+from shellcamp.store.rollouts import RolloutStore
+from shellcamp.train.examples import to_examples
+from shellcamp.train.tally import Tally
+
+
+async def attempt(
+    tasks: Sequence[Task],
+    attempts: int,
+    runner: Runner,
+    responder: Responder,
+    store: RolloutStore,
+    progress: Progress,
+) -> None:
+    """Run what the store lacks. Rollouts stay there, since all of them may not fit in memory."""
+    done, total = 0, len(tasks) * attempts
+
+    async def run(task: Task, number: int) -> None:
+        nonlocal done
+        await runner.run(task, Key(task=task.name, attempt=number), responder, store)
+        done += 1
+        progress("distill rollouts", done, total)
+
+    progress("distill rollouts", done, total)
+    await gather(run(task, number) for task in tasks for number in range(attempts))
+
+
+def successes(task: Task, settings: DistillSettings, store: RolloutStore, tally: Tally) -> Iterator[Example]:
+    """The first few that differ. Without a cap, the easiest tasks would make up most of the data."""
+    kept: list[list[tuple[int, ...]]] = []
+    for number in range(settings.attempts):
+        tally.read += 1
+        place, rollout = f"{task.name}, attempt {number}", store.get(Key(task=task.name, attempt=number))
+        if rollout is None or rollout.error:
+            tally.drop("has no score", f"{place}: {rollout.error if rollout else 'its file is gone'}")
+        elif flaw := flaw_of(rollout.reward, rollout.tampering) or ("" if rollout.passed else "failed"):
+            tally.drop(flaw, place)
+        elif not (examples := to_examples(rollout, 1)):
+            tally.drop("has no reply to train on", place)
+        elif (ids := [example.ids for example in examples]) in kept:
+            tally.drop("repeats another success", place)
+        elif len(kept) == settings.per_task:
+            tally.drop("is beyond distill.per_task", place)
+        else:
+            kept.append(ids)
+            yield from examples

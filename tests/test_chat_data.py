@@ -1,0 +1,264 @@
+"""Reading what people have to train on, and turning it into a rollout's ids."""
+
+import copy
+import json
+import tracemalloc
+from contextlib import closing
+from pathlib import Path
+
+import pyarrow
+import pytest
+from family_models import family_tokenizer, renderer_for
+from pyarrow import parquet
+from test_families import OPENING, calling, roll_out, script, written
+from test_tokens import examples_of, trained, user
+from tiny_models import make_tokenizer
+
+from shellcamp import InputError, Message, Rollout
+from shellcamp.bridges import row_files
+from shellcamp.bridges.atif import trajectory
+from shellcamp.bridges.chat_data import read_conversations
+from shellcamp.bridges.conversations import Conversation, Origin, Unreadable, from_rollout
+from shellcamp.core.records import Example, Key
+from shellcamp.environments.terminal import BASH
+from shellcamp.models.template import TemplateRenderer
+from shellcamp.models.wire import message_to_wire, tool_to_wire
+from shellcamp.store.runs import Manifest
+from shellcamp.train.example_file import ExampleFile
+from shellcamp.train.tally import Tally
+from shellcamp.train.transcripts import transcribe
+
+DONE = Message(role="assistant", content="Done: é")
+MESSAGES = [*OPENING, calling("ls", reasoning="Why."), Message(role="tool", content="a"), DONE]
+ROW = {"messages": [message_to_wire(each) for each in MESSAGES], "tools": [tool_to_wire(BASH)]}
+CALL = {"name": "bash", "arguments": {"command": "ls"}}
+
+
+def read(text, name="data.jsonl"):
+    Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return list(read_conversations(Path(name)))
+
+
+def sharegpt(*turns):
+    turns = [("human", "Go left."), *turns, ("gpt", DONE.content)]
+    return {
+        "system": "Be brief.",
+        "conversations": [{"from": speaker, "value": text} for speaker, text in turns],
+        "tools": json.dumps([BASH.model_dump()]),
+    }
+
+
+def with_reply(**reply):
+    row = copy.deepcopy(ROW)
+    row["messages"][2] = {"role": "assistant"} | reply
+    return row
+
+
+def parts(text):
+    return [{"type": "text", "text": text[:1]}, {"type": "text", "text": text[1:]}]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        ROW,
+        {key: json.dumps(value) for key, value in ROW.items()},
+        ROW | {"messages": [each | {"content": parts(each["content"])} for each in ROW["messages"]]},
+        ROW | {"messages": [{"tool_calls": None, "weight": None} | each for each in ROW["messages"]]},
+        {
+            "Messages": [
+                {k.title(): v.upper() if k == "role" else v for k, v in m.items()} for m in ROW["messages"]
+            ],
+            "TOOLS": ROW["tools"],
+        },
+        with_reply(content="<think>\nWhy.\n</think>\n\n", tool_calls=[CALL]),
+        with_reply(content="Why.</think>", function_call=CALL),
+        with_reply(content=[{"type": "thinking", "thinking": "Why."}], tool_calls=json.dumps([CALL])),
+        with_reply(content=None, reasoning="Why.", tool_calls=[{"function": CALL}]),
+        sharegpt(
+            ("gpt", f"<think>Why.</think><tool_call>\n{json.dumps(CALL)}\n</tool_call>"),
+            ("tool", "<tool_response>\na\n</tool_response>"),
+        ),
+    ],
+)
+def test_the_usual_variations_read_alike(row):
+    (found,) = read(json.dumps(row))
+    assert (found.messages, found.tools, found.untrained) == (MESSAGES, (BASH,), set())
+
+
+def test_sharegpt_calls_and_replies_that_are_only_context():
+    (found,) = read(json.dumps(sharegpt(("function_call", json.dumps(CALL)), ("observation", "a"))))
+    assert found.messages[2:4] == [calling("ls"), MESSAGES[3]]
+    split = {"prompt": ROW["messages"][:4], "completion": ROW["messages"][4:]}
+    for row in (split, with_reply(content="a", weight=0)):
+        (found,) = read(json.dumps(row))
+        assert found.untrained & {2, 4} == {2}
+
+
+LINE = json.dumps(ROW, ensure_ascii=False)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        f"\ufeff{LINE}\r\n\r\n  \r\n{LINE}".encode(),
+        f"{LINE}\r{LINE}\r".encode(),
+        f"{LINE}\r\n{LINE}\r\n".encode("utf-16"),
+        json.dumps([ROW, ROW]).encode(),
+        json.dumps([ROW, ROW], indent=1).encode(),
+        (json.dumps(ROW, indent=1) + "\n").encode() * 2,
+    ],
+    ids=["BOM and CRLF", "CR", "UTF-16", "array", "indented array", "indented rows"],
+)
+def test_however_the_file_was_saved(data):
+    assert [each.messages for each in read(data)] == [MESSAGES, MESSAGES]
+
+
+def test_parquets_nulls_do_not_become_arguments():
+    other = {"name": "read", "parameters": {"type": "object", "properties": {"path": {"type": "string"}}}}
+    second = with_reply(tool_calls=[{"function": {"name": "read", "arguments": {"path": "a"}}}])
+    first = with_reply(reasoning_content="Why.", tool_calls=[{"function": CALL}])
+    rows = [first, second | {"tools": [{"function": other}]}, {"messages": None}]
+    parquet.write_table(pyarrow.Table.from_pylist(rows), "data.parquet")
+    one, two, bad = read_conversations(Path("data.parquet"))
+    assert (one.messages, one.tools) == (MESSAGES, (BASH,))
+    assert (two.messages[2].tool_calls[0].arguments, two.tools[0].parameters) == (
+        {"path": "a"},
+        other["parameters"],
+    )
+    assert bad.place == "data.parquet, row 3"
+    with pytest.raises(InputError, match=r"cut\.parquet: damaged Parquet"):
+        read(Path("data.parquet").read_bytes()[:200], "cut.parquet")
+
+
+def test_a_bad_row_is_named_and_the_rest_still_load(monkeypatch):
+    monkeypatch.setattr(row_files, "MAX_LINE", 5000)
+    bad = {
+        LINE[:-9].encode(): "not valid JSON",
+        LINE.encode("latin-1"): "not UTF-8",
+        b"7": "the row is 7, not an object",
+        b'{"text": "a"}': "no `messages` or `conversations` with anything in it (found: text)",
+        b'{"messages": [{"role": "narrator", "content": "a"}]}': "message 1 has the role 'narrator'",
+        b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}': "only text",
+        json.dumps(with_reply(tool_calls=[{"arguments": {}}])).encode(): "a tool call has no `name`",
+        b"[" * 4000: "not valid JSON",
+        b" " * 12000 + b"{}": "longer than the limit",
+    }
+    *problems, good = read(b"\n\n".join([*bad, LINE.encode()]))
+    assert good.messages == MESSAGES
+    assert [each.place for each in problems] == [f"data.jsonl:{2 * n + 1}" for n in range(len(bad))]
+    assert all(text in each.problem for each, text in zip(problems, bad.values(), strict=True))
+
+
+@pytest.mark.parametrize("keep", [True, False], ids=["keeps thinking", "strips it"])
+@pytest.mark.parametrize("thinking", [True, False], ids=["thinking", "not thinking"])
+@pytest.mark.parametrize("family", ["auto", "template"])
+@pytest.mark.parametrize("template", ["qwen3", "qwen3_5_think", "llama3_2"])
+async def test_sft_ids_equal_a_rollouts_from_every_source(template, family, thinking, keep):
+    renderer = renderer_for(template, family=family, thinking=thinking, keep_thinking=keep)
+    first, second, last = written(renderer, script(template, thinking))
+    model, messages, _ = await roll_out(renderer, first, last, second)
+    rollout = Rollout(key=Key(task="t"), turns=model.turns, stop="submitted", reward=1)
+    row = {"messages": [message_to_wire(each) for each in messages], "tools": [tool_to_wire(BASH)]}
+    atif = trajectory(rollout, Manifest(kind="eval", settings={}), "id")
+    expected = sorted((each.ids, each.weights) for each in examples_of(model))
+    assert BASH.description in family_tokenizer(template).decode(list(expected[0][0]))
+    for source in (read(json.dumps(row)), read(json.dumps(atif)), from_rollout(rollout, Origin("t"))):
+        tally = Tally()
+        examples = [example for each in source for example in transcribe(each, renderer, 9999, tally)]
+        assert sorted((each.ids, each.weights) for each in examples) == expected
+        assert not tally.lines()
+
+
+async def test_a_teacher_that_strips_its_thinking_gives_one_conversation():
+    teacher = renderer_for("qwen3", keep_thinking=False)
+    model, messages, _ = await roll_out(teacher, *written(teacher, script("qwen3", True)))
+    (line,) = from_rollout(Rollout(key=Key(task="t"), turns=model.turns, stop="submitted"), Origin("t"))
+    (example,) = transcribe(line, renderer_for("qwen3_5_think"), 9999, Tally())
+    assert line.messages == messages[:-1]
+    text = family_tokenizer("qwen3_5_think").decode(trained(example))
+    assert (text.count("Look first."), text.count("<function=bash>")) == (3, 3)
+
+
+def test_a_harbor_jobs_trajectories_come_with_their_rewards():
+    steps = [
+        {"source": "user", "message": [{"type": "text", "text": "Go left."}]},
+        {
+            "source": "agent",
+            "message": "",
+            "reasoning_content": "Why.",
+            "tool_calls": [
+                {"tool_call_id": "call_0", "function_name": "bash", "arguments": {"command": "ls"}}
+            ],
+            "observation": {"results": [{"content": "a"}]},
+        },
+        {"source": "agent", "message": DONE.content},
+    ]
+    files = {"job/result.json": {"n_total_trials": 4}, "job/config.json": {"job_name": "job"}}
+    for name, rewards in (("a", {"reward": 1}), ("b", {"reward": 0}), ("c", None), ("d", None)):
+        files[f"job/{name}/result.json"] = {"task_name": name, "verifier_result": {"rewards": rewards}}
+        agent = {"name": "x", "tool_definitions": ROW["tools"]}
+        files[f"job/{name}/{'artifacts' if name == 'd' else 'agent'}/trajectory.json"] = {
+            "agent": agent,
+            "steps": steps,
+        }
+    for name, content in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(json.dumps(content, indent=2))
+    Path("latest").symlink_to("job")
+    *found, missing = read_conversations(Path())
+    assert [(each.origin.reward, each.origin.flaw) for each in found] == [
+        (1, ""),
+        (0, ""),
+        (None, "has no score"),
+    ]
+    assert (found[0].messages, found[0].tools) == (MESSAGES[1:], (BASH,))
+    assert missing == Unreadable("job/d", "this trial has no agent/trajectory.json")
+
+
+def outcome(renderer, messages, *, context=9999, tools=(BASH,), **marks):
+    tally = Tally()
+    examples = transcribe(Conversation(Origin("here"), messages, tools, **marks), renderer, context, tally)
+    return examples, " ".join(tally.lines())
+
+
+def test_a_long_conversation_is_cut_between_turns_and_counted():
+    renderer = renderer_for("qwen3")
+    (whole,), _ = outcome(renderer, MESSAGES)
+    (first,), told = outcome(renderer, MESSAGES, context=len(whole.ids) - 1)
+    assert [first] == outcome(renderer, MESSAGES[:3])[0] and "truncated after the last reply" in told
+    examples, told = outcome(renderer, MESSAGES, context=len(first.ids) - 1)
+    assert not examples and "no reply fits model.context (here)" in told
+
+
+def test_what_a_model_cannot_say_is_counted():
+    plain, llama, qwen = TemplateRenderer(make_tokenizer()), renderer_for("llama3_2"), renderer_for("qwen3")
+    assert outcome(plain, MESSAGES) == (
+        [],
+        "dropped 1 of 0: uses tools, which the model's template lacks (here)",
+    )
+    assert "template rejects it (here: Llama-3" in outcome(llama, [user("?"), calling("a", "b")])[1]
+    assert "reasoning is left out" in outcome(llama, MESSAGES)[1]
+    assert "text beside a tool call" in outcome(llama, [user("?"), calling("a", content="So.")])[1]
+    assert "gives no schema" in outcome(qwen, MESSAGES, tools=())[1]
+    (broken,) = read(json.dumps(with_reply(tool_calls=[{"name": "bash", "arguments": "{oops"}])))
+    for messages, marks, why in (
+        (broken.messages, {}, "malformed"),
+        (MESSAGES, {"cut_short": {2}}, "cut short"),
+    ):
+        (example,), told = outcome(qwen, messages, **marks)
+        assert trained(example) == written(qwen, [DONE])[0] and why in told
+
+
+def test_examples_stay_on_disk(tmp_path):
+    long = Example(tuple(range(4000)), (0.0, 1.0) * 2000, (0.0,) * 4000)
+    with closing(ExampleFile(tmp_path)) as examples:
+        tracemalloc.start()
+        for _ in range(60):
+            examples.add(long)
+        held = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+        examples.add(short := Example((5, 0), (0.0, 1.0), (0.0, 0.0)))
+        assert held < examples.tokens / 4
+        assert (examples[59], examples[60], examples.trained_tokens) == (long, short, 120_001)
+    assert not list(tmp_path.iterdir())
