@@ -18,6 +18,9 @@ from shellcamp.environments.terminal import Control, TerminalEnvironment
 from shellcamp.sandbox.backend import Backend, check_hidden
 from shellcamp.sandbox.base import Spec
 from shellcamp.sandbox.images import builder
+from shellcamp.sandbox.images.image import Image
+from shellcamp.sandbox.images.library import substitute_for
+from shellcamp.sandbox.native.sandbox import refusals_on_any_host
 
 CONTROL_SECONDS = 60
 
@@ -30,11 +33,36 @@ class _Latest:
     outcome: Control | None = None
 
 
-def _refused(task: Task, reason: object) -> Task:
+def refused(task: Task, reason: object) -> Task:
     text = str(reason)
     return task.model_copy(
         update={"refusal": text if text.startswith(str(task.path)) else f"{task.path}: {text}"}
     )
+
+
+def _checked(task: Task, settings: SandboxSettings, reasons: list[str]) -> Task:
+    try:
+        for env in [each.env for each in task.containers] + [step.verifier.env for step in task.steps]:
+            host_variables.expand(env, settings.allow_env)
+    except InputError as error:
+        reasons.append(str(error))
+    return refused(task, "; ".join(dict.fromkeys(reasons))) if reasons else task
+
+
+def checked_for_anywhere(task: Task, settings: SandboxSettings) -> Task:
+    """What can be told of a task that will run on another machine."""
+    if task.refusal:
+        return task
+    containers = task.containers if settings.backend == "native" else []
+    reasons = [reason for each in containers for reason in refusals_on_any_host(each)]
+    for name in task.images:
+        reference = substitute_for(name, settings.images)
+        if reference and reference != "host":
+            try:  # The folder would take the task with it.
+                check_hidden(task.path, Image(layers={"/": (str(Path(reference).expanduser().resolve()),)}))
+            except InputError as error:
+                reasons.append(str(error))
+    return _checked(task, settings, reasons)
 
 
 class Terminals:
@@ -53,7 +81,7 @@ class Terminals:
 
     def admit(self, tasks: Sequence[Task], *, build: bool, progress: Progress) -> list[Task]:
         """Those that cannot run come back refused."""
-        admitted = [self._checked(task) for task in tasks]
+        admitted = [self.checked(task) for task in tasks]
         work = {
             index: self.prepare(task) for index, task in enumerate(admitted) if build and not task.refusal
         }
@@ -62,22 +90,17 @@ class Terminals:
             try:
                 future.result()
             except InputError as error:
-                admitted[index] = _refused(admitted[index], error)
+                admitted[index] = refused(admitted[index], error)
             if time.monotonic() > began + 2:  # Not for images that were all cached.
                 progress("images", done, len(work))
         return admitted
 
-    def _checked(self, task: Task) -> Task:
+    def checked(self, task: Task) -> Task:
         if task.refusal:
             return task
         users = [phase.user for step in task.steps for phase in (step.agent, step.verifier)]
         reasons = [reason for each in task.containers for reason in self.backend.refusals(each, users)]
-        try:
-            for env in [each.env for each in task.containers] + [step.verifier.env for step in task.steps]:
-                self.expand(env)
-        except InputError as error:
-            reasons.append(str(error))
-        return _refused(task, "; ".join(dict.fromkeys(reasons))) if reasons else task
+        return _checked(task, self._settings, reasons)
 
     def prepare(self, task: Task) -> Future[list[Spec]]:
         """A Spec for each of its containers. Made once, unless pruned since or failed by the host."""
@@ -103,7 +126,7 @@ class Terminals:
             with suppress(SandboxError, OSError):  # The rollout meets it again, and records it.
                 await self._await_specs(task)
         except InputError as error:
-            return _refused(task, error)
+            return refused(task, error)
         return task
 
     async def sandbox(self, task: Task, container: Container) -> Sandbox:

@@ -51,7 +51,7 @@ def doctor() -> list[Check]:
                 "compose", client.has_compose(), "runs sidecars and allowlists", "install Docker Compose v2"
             )
         )
-    return [*checks, _training(), _resources()]
+    return [*checks, _training(), _ray(), _resources()]
 
 
 def _check(name: str, ok: object, works: str, remedy: str) -> Check:
@@ -116,6 +116,13 @@ def _training() -> Check:
         detail = f"{error.name} is missing; install shellcamp with its `train` extra"
         return Check(name="local models", ok=False, detail=detail)
     return Check(name="local models", ok=True, detail=", ".join(versions))
+
+
+def _ray() -> Check:
+    try:
+        return Check(name="ray", ok=True, detail=f"version {importlib.metadata.version('ray')}")
+    except importlib.metadata.PackageNotFoundError:
+        return Check(name="ray", ok=False, detail="only for clusters; install shellcamp with its `ray` extra")
 
 
 def _resources() -> Check:

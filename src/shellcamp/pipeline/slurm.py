@@ -22,19 +22,24 @@ address=$(getent ahostsv4 "${SLURMD_NODENAME:-$HOSTNAME}" | awk '$1 !~ /^127\./ 
 [ -n "$address" ] || address=$(hostname -I | awk '{ print $1 }')
 """
 _RAY = r"""
-export RAY_USAGE_STATS_ENABLED=0 RAY_AUTH_MODE=token
+# Without the second, the head still reports that usage stats are off.
+export RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=none RAY_AUTH_MODE=token
 RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n'); export RAY_AUTH_TOKEN
 # Give up a silent node after about 20 s.
 export RAY_health_check_period_ms=2000 RAY_health_check_timeout_ms=5000 RAY_health_check_failure_threshold=3
-ray=("$python" -m ray.scripts.scripts start --num-gpus=0 --disable-usage-stats)
+ray=("$python" -m ray.scripts.scripts start --block --num-gpus=0 --disable-usage-stats)
 # The head takes no rollouts. The file and the variable keep it from probing cloud metadata and public DNS.
-home=$(mktemp -d); trap 'rm -rf "$home"' EXIT; echo '{}' > "$home/ray_bootstrap_config.yaml"
+home=$(mktemp -d /tmp/ray-XXXXXX); echo '{}' > "$home/ray_bootstrap_config.yaml"
 HOME=$home PYTHONUSERBASE=${PYTHONUSERBASE:-$HOME/.local} RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 \
-  "${ray[@]}" --head --num-cpus=0 --include-dashboard=false --node-ip-address="$address" --port=6379
+  "${ray[@]}" --head --num-cpus=0 --include-dashboard=false --node-ip-address="$address" --port=6379 \
+  --temp-dir="$home" & head=$!
+# Ray's logs stay if the run fails.
+trap 'status=$?; kill $(jobs -p) 2>/dev/null || true; wait; [ $status != 0 ] || rm -rf "$home"' EXIT
+for _ in {1..600}; do [ -e "$home/ray_current_cluster" ] && break; kill -0 $head; sleep 0.2; done
 # A step for each node, so that one node's end is not the others'. Caches stay off the shared disk.
 for host in $(scontrol show hostnames "$SLURM_JOB_NODELIST_HET_GROUP_1"); do
   SHELLCAMP_CACHE=${SHELLCAMP_NODE_CACHE:-/var/tmp/shellcamp-$UID} \
-    SRUN --het-group=1 --nodelist="$host" --chdir=/ "${ray[@]}" --address="$address:6379" --block </dev/null &
+    SRUN --het-group=1 --nodelist="$host" --chdir=/ "${ray[@]}" --address="$address:6379" </dev/null &
 done
 """.replace("SRUN", _SRUN)
 

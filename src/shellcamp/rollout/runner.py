@@ -4,6 +4,7 @@ import asyncio
 import copy
 import logging
 from collections.abc import Awaitable, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import TypeVar
 
 from shellcamp.agents.baselines import NopAgent, OracleAgent
@@ -16,7 +17,9 @@ from shellcamp.core.seeds import derive_seed
 from shellcamp.core.settings import AgentSettings, Recipe
 from shellcamp.environments.terminals import Terminals
 from shellcamp.models.recorder import RecordingModel, Responder
+from shellcamp.rollout.nodes.cluster import Cluster
 from shellcamp.rollout.one import run_one
+from shellcamp.sandbox.backend import choose
 from shellcamp.store.rollouts import RolloutStore
 
 logger = logging.getLogger(__name__)
@@ -36,14 +39,23 @@ def make_agent(settings: AgentSettings) -> Agent:
 class Runner:
     def __init__(self, recipe: Recipe) -> None:
         self.agent = make_agent(recipe.agent)
-        own = recipe.rollout.environment
-        self._terminals = None if own else Terminals(recipe.sandbox, recipe.rollout.reward_key)
-        self._make: EnvironmentFactory = self._terminals or build_object("rollout.environment", own, recipe)
+        own, backend = recipe.rollout.environment, recipe.sandbox.backend
         # Stored under its real name, so that a resumed run cannot change back ends unseen.
-        backend = self._terminals.backend.name if self._terminals else recipe.sandbox.backend
-        self.recipe = recipe.model_copy(
-            update={"sandbox": recipe.sandbox.model_copy(update={"backend": backend})}
-        )
+        # This machine's abilities say nothing of a cluster's, whose nodes must all use the same.
+        if backend == "auto" and not own:
+            sandbox = recipe.sandbox.model_copy(
+                update={"backend": "native" if recipe.ray else choose(backend)}
+            )
+            recipe = recipe.model_copy(update={"sandbox": sandbox})
+        self.recipe = recipe
+        self._images: Cluster | Terminals | None = None
+        self._make: Cluster | EnvironmentFactory
+        if recipe.ray:
+            self._make = self._images = Cluster(recipe, recipe.ray)
+        elif own:
+            self._make = build_object("rollout.environment", own, recipe)
+        else:
+            self._make = self._images = Terminals(recipe.sandbox, recipe.rollout.reward_key)
         self._slots = asyncio.Semaphore(recipe.rollout.concurrency)
         self._warned: set[str] = set()
 
@@ -58,9 +70,7 @@ class Runner:
         self, tasks: Sequence[Task], *, build: bool = True, progress: Progress = no_progress
     ) -> list[Task]:
         """Name the tasks that cannot run. With `build`, also ready every image before any clock starts."""
-        admitted = (
-            self._terminals.admit(tasks, build=build, progress=progress) if self._terminals else list(tasks)
-        )
+        admitted = self._images.admit(tasks, build=build, progress=progress) if self._images else list(tasks)
         refusals = [task.refusal for task in admitted if task.refusal]
         if len(refusals) == len(tasks):
             more = f" (none of the {len(tasks)} tasks can run)" if len(tasks) > 1 else ""
@@ -71,24 +81,29 @@ class Runner:
 
     def prefetch(self, tasks: Iterable[Task]) -> None:
         """Start on their images, without waiting."""
-        if self._terminals:
+        if self._images:
             for task in tasks:
-                self._terminals.prepare(task)
+                self._images.prepare(task)
 
     async def ready(self, task: Task) -> Task:
         """Wait for its images. If they cannot be had, it comes back refused."""
-        if self._terminals and not task.refusal and (task := await self._terminals.ready(task)).refusal:
+        if self._images and not task.refusal and (task := await self._images.ready(task)).refusal:
             self._warn(task.refusal)
         return task
 
     def close(self) -> None:
-        if self._terminals:
-            self._terminals.close()
+        if self._images:
+            self._images.close()
 
     def _warn(self, text: str) -> None:
         if text not in self._warned:
             self._warned.add(text)
             logger.warning("%s", text)
+
+    def _seat(self, task: Task, tried: list[object]) -> AbstractAsyncContextManager[EnvironmentFactory]:
+        if not isinstance(self._make, Cluster):
+            return nullcontext(self._make)
+        return self._make.seat(task, tried)
 
     async def run(self, task: Task, key: Key, responder: Responder | None, store: RolloutStore) -> Rollout:
         """A scored rollout in the store is reused. Anything else is run."""
@@ -99,12 +114,14 @@ class Runner:
         # The same seed at every try, so that retrying does not search for a reply that scores.
         seed = derive_seed(recipe.seed, key.task, key.attempt, key.group)
         errors = [*stored.earlier_errors, stored.error or ""] if stored else []
+        tried: list[object] = []
         async with self._slots:
             for left in range(recipe.rollout.retries, -1, -1):
                 model = RecordingModel(responder, recipe.sampling, recipe.agent, seed)
-                rollout = await run_one(
-                    task, key, self.agent, model, self._make, recipe.agent.timeout, store.artifacts(key)
-                )
+                async with self._seat(task, tried) as make:
+                    rollout = await run_one(
+                        task, key, self.agent, model, make, recipe.agent.timeout, store.artifacts(key)
+                    )
                 if rollout.error is None or rollout.error_kind == "task" or not left:
                     break
                 errors.append(rollout.error)

@@ -29,13 +29,20 @@ _SMALL_DISK_MB = 1024
 _FILES = {"/etc/hosts": "127.0.0.1 localhost sandbox\n::1 localhost\n", "/etc/hostname": "sandbox\n"}
 
 
-def refusals(container: Container, users: Collection[str | None]) -> Iterator[str]:
-    modes = {network.mode for network in (container.network, *container.later_networks)}
+def _modes(container: Container) -> set[str]:
+    return {network.mode for network in (container.network, *container.later_networks)}
+
+
+def refusals_on_any_host(container: Container) -> Iterator[str]:
     if container.compose:
         yield f"{container.compose.name} needs --sandbox docker"
-    if "allowlist" in modes:
+    if "allowlist" in _modes(container):
         yield "network_mode = 'allowlist' needs --sandbox docker"
-    if "public" in modes and slirp.obstacle():
+
+
+def refusals(container: Container, users: Collection[str | None]) -> Iterator[str]:
+    yield from refusals_on_any_host(container)
+    if "public" in _modes(container) and slirp.obstacle():
         yield f"network_mode = 'public' needs --sandbox docker, since {slirp.obstacle()}"
     if container.limits.gpus and container.limits.gpus > len(gpus.cards()):
         yield f"gpus = {container.limits.gpus}, and this host has {len(gpus.cards())}"

@@ -1,0 +1,133 @@
+"""Files of the driver that a node needs, as tar archives that keep links, modes and odd names."""
+
+import hashlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any
+
+from pydantic import BaseModel
+
+from shellcamp.core.errors import InputError
+from shellcamp.core.plugins import load_object
+from shellcamp.core.records import Task
+from shellcamp.sandbox.archives import scratch_file
+
+if TYPE_CHECKING or sys.version_info >= (3, 11, 4):
+    import tarfile
+else:
+    from backports import tarfile
+
+CHUNK_BYTES = 8 << 20
+_TERMINAL_PARTS = ("environment", "solution", "steps", "tests")
+
+
+@dataclass(frozen=True)
+class Parcel:
+    root: Path
+    names: tuple[str, ...]
+    """Entries of `root`."""
+    followed: frozenset[Path] = frozenset()
+    """Links that stand for their targets. All others stay links."""
+    owners: bool = False
+    digest: str = ""
+
+    def _entries(self) -> Iterator[tuple[str, str]]:
+        """Each one's name in the archive, and the path to read."""
+        stack = sorted(self.names, reverse=True)
+        while stack:
+            path = self.root / (name := stack.pop())
+            source = os.path.realpath(path) if path in self.followed and path.exists() else str(path)
+            yield name, source
+            if os.path.isdir(source) and not os.path.islink(source):
+                stack += sorted((f"{name}/{each}" for each in os.listdir(source)), reverse=True)
+
+    def key(self) -> str:
+        """Changes with the files. A task's digest alone would miss run bits and the targets of links."""
+        key = hashlib.sha256(ascii((self.root, self.digest)).encode())
+        for name, source in self._entries():
+            status = os.lstat(source)
+            key.update(ascii((name, status.st_mode, status.st_size, status.st_mtime_ns)).encode())
+        return key.hexdigest()[:32]
+
+    def pack(self) -> IO[bytes]:
+        file = scratch_file()
+        with tarfile.TarFile(fileobj=file, mode="w") as archive:
+            for name, source in self._entries():
+                member = archive.gettarinfo(source, name)
+                if member is None or member.isdev():  # No sandbox gets sockets, devices or pipes.
+                    continue
+                if not (self.owners and os.getuid() == 0):
+                    member.uid = member.gid = 0
+                if member.isreg():
+                    with open(source, "rb") as content:
+                        archive.addfile(member, content)
+                else:
+                    archive.addfile(member)
+        file.seek(0)
+        return file
+
+
+def unpack(file: IO[bytes], folder: Path) -> None:
+    """Unfiltered, since `pack` made it: nothing in it lies below a link."""
+    file.seek(0)
+    with tarfile.TarFile(fileobj=file) as archive:
+        archive.extractall(folder, numeric_owner=True, filter="fully_trusted")
+
+
+def whole(folder: Path, *, owners: bool = False) -> Parcel:
+    return Parcel(folder, tuple(os.listdir(folder)), owners=owners)
+
+
+def of_task(task: Task, *, terminal: bool) -> Parcel:
+    """The user's own environment may read any file of the task."""
+    names = [name for name in os.listdir(task.path) if name in _TERMINAL_PARTS or not terminal]
+    named = {task.path / name for name in names}
+
+    def note(path: Path) -> Path:
+        named.update((path, *path.parents))
+        return path
+
+    _with_paths(task, note)
+    return Parcel(task.path, tuple(names), frozenset(named), digest=task.digest)
+
+
+def moved(task: Task, folder: Path) -> Task:
+    there: Task = _with_paths(task, lambda path: folder / path.relative_to(task.path))
+    return there
+
+
+def _with_paths(value: Any, change: Callable[[Path], Path]) -> Any:
+    if isinstance(value, BaseModel):
+        return value.model_copy(update={name: _with_paths(each, change) for name, each in value})
+    if isinstance(value, tuple):
+        return tuple(_with_paths(each, change) for each in value)
+    return change(value) if isinstance(value, Path) else value
+
+
+def of_image(reference: str) -> Parcel | None:
+    """If it names a folder or a tarball on this machine."""
+    path = Path(reference).expanduser()
+    if reference == "host" or not path.exists():
+        return None
+    path = path.resolve()
+    return Parcel(path.parent, (path.name,), owners=True)
+
+
+def of_code(reference: str) -> Parcel:
+    """The modules and packages of the working folder that are loaded once this one is."""
+    load_object("rollout.environment", reference)
+    here, names = Path.cwd(), set()
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        top = name.partition(".")[0]
+        for entry in (top, f"{top}.py") if isinstance(file, str) and top != "shellcamp" else ():
+            if Path(str(file)).is_relative_to(here / entry):
+                names.add(entry)
+    return Parcel(here, tuple(names), frozenset(here / name for name in names))
+
+
+def unreadable(error: OSError) -> InputError:
+    return InputError(f"{error.filename}: cannot be read, so no node can be sent it ({error.strerror})")
