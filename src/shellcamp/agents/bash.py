@@ -23,15 +23,8 @@ class BashAgent:
     def __init__(self, settings: AgentSettings) -> None:
         self._settings = settings
 
-    def _uses_tools(self, native_tools: bool) -> bool:
-        if self._settings.format == "tools" and not native_tools:
-            raise InputError(
-                "agent.format = 'tools', but the model's template has no tool calls; use 'fenced'"
-            )
-        return native_tools and self._settings.format != "fenced"
-
     async def run(self, environment: Environment, model: Model) -> str:
-        settings, native = self._settings, self._uses_tools(model.native_tools)
+        settings, native = self._settings, uses_tools(self._settings, model.native_tools)
         how = _HOW_TOOLS if native else _HOW_FENCED
         system = (
             _SYSTEM.format(how=how, submit=settings.submit) if settings.system is None else settings.system
@@ -42,7 +35,7 @@ class BashAgent:
         while slips < settings.max_format_errors:
             reply = await model.reply(messages, environment.tools if native else ())
             messages.append(reply)
-            actions = _called(reply) if native else _fenced(reply)
+            actions = called(reply) if native else fenced(reply)
             for call_id, command in actions:
                 if command is None:
                     text = f"Format error. {how} To finish, give `{settings.submit}` as the command."
@@ -81,14 +74,20 @@ class BashAgent:
     def demonstrate(self, commands: Sequence[str], native_tools: bool) -> list[Message]:
         """The replies that make this agent run the commands, a turn for each, and submit."""
         commands = [*commands[:-1], f"{commands[-1]}\n{self._settings.submit}"]
-        if self._uses_tools(native_tools):
+        if uses_tools(self._settings, native_tools):
             calls = [ToolCall(id="call_0", name="bash", arguments={"command": text}) for text in commands]
             return [Message(role="assistant", tool_calls=(call,)) for call in calls]
         fence = "`" * max([3, *(len(run) + 1 for text in commands for run in re.findall("`+", text))])
         return [Message(role="assistant", content=f"{fence}bash\n{text}\n{fence}") for text in commands]
 
 
-def _called(reply: Message) -> list[tuple[str | None, str | None]]:
+def uses_tools(settings: AgentSettings, native_tools: bool) -> bool:
+    if settings.format == "tools" and not native_tools:
+        raise InputError("agent.format = 'tools', but the model's template has no tool calls; use 'fenced'")
+    return native_tools and settings.format != "fenced"
+
+
+def called(reply: Message) -> list[tuple[str | None, str | None]]:
     """Each call's id and its command, which is None if the call is malformed."""
     actions: list[tuple[str | None, str | None]] = []
     for call in reply.tool_calls:
@@ -97,7 +96,7 @@ def _called(reply: Message) -> list[tuple[str | None, str | None]]:
     return actions or [(None, None)]
 
 
-def _fenced(reply: Message) -> list[tuple[str | None, str | None]]:
+def fenced(reply: Message) -> list[tuple[str | None, str | None]]:
     found = _FENCE.findall(reply.content.replace("\r\n", "\n"))
     blocks = [body for _, language, body in found if language.lower() in ("bash", "sh", "shell")]
     blocks = blocks or [body for _, language, body in found if not language]

@@ -1,6 +1,7 @@
 """The `shellcamp` command."""
 
 import logging
+import shlex
 import sys
 from importlib.metadata import version as package_version
 from pathlib import Path
@@ -20,13 +21,18 @@ from shellcamp.cli.options import (
     TaskSource,
     overrides,
 )
+from shellcamp.cli.plans import print_plan
 from shellcamp.cli.progress import show_progress
 from shellcamp.core.errors import InputError, ShellcampError
+from shellcamp.core.files import write_atomic
 from shellcamp.pipeline import doctor as checks
 from shellcamp.pipeline import run as runs
 from shellcamp.pipeline.evaluation import evaluate
-from shellcamp.pipeline.recipe import load_recipe
+from shellcamp.pipeline.plan import plan
+from shellcamp.pipeline.recipe import load_for_evaluation, load_recipe, shipped
 from shellcamp.pipeline.shell import open_shell
+from shellcamp.pipeline.slurm import slurm_script
+from shellcamp.pipeline.smoke import cut_down
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(tasks.app, name="tasks")
@@ -43,7 +49,7 @@ def root(version: Annotated[bool, typer.Option("--version", help="Print the vers
 
 @app.command()
 def run(
-    recipe: Annotated[str, typer.Argument(help="A TOML file, or a recipe that ships: quickstart.")],
+    recipe: Annotated[str, typer.Argument(help=f"A TOML file, or one that ships: {', '.join(shipped())}.")],
     out: Annotated[Path | None, typer.Option(help="The run's folder. Default: runs/RECIPE.")] = None,
     sets: Sets = None,
     image: Images = None,
@@ -51,25 +57,44 @@ def run(
     no_pull: NoPull = False,
     allow_env: AllowEnv = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the recipe and print the plan.")] = False,
-    smoke: Annotated[bool, typer.Option("--smoke", help="A short SFT and two RL steps.")] = False,
+    smoke: Annotated[bool, typer.Option("--smoke", help="Two steps of every stage.")] = False,
+    slurm: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Only write a script for sbatch.")
+    ] = None,
     json: Json = False,
 ) -> None:
     """Train and gate a model. The same command again resumes."""
-    settings = load_recipe(recipe, overrides(sets, image, sandbox, no_pull, allow_env))
-    settings = runs.smoke(settings) if smoke else settings
-    if dry_run:
-        (printing.print_json if json else printing.print_plan)(runs.plan(settings))
-        return
+    given = overrides(sets, image, sandbox, no_pull, allow_env)
+    settings = load_recipe(recipe, given)
+    settings = cut_down(settings) if smoke else settings
     folder = out or Path("runs", Path(recipe).stem + ("-smoke" if smoke else ""))
+    if dry_run or slurm:
+        planned = plan(settings, scheduled=bool(slurm))
+        script = slurm_script(settings, recipe, given, folder, smoke=smoke) if slurm else ""
+        if slurm and not dry_run:
+            _write_job(slurm, script)
+        (printing.print_json if json else print_plan)(planned)
+        for warning in planned.warnings:
+            printing.note(f"warning: {warning}")
+        if slurm and not dry_run:
+            printing.note(f"To start or resume the run: sbatch {shlex.quote(str(slurm))}")
+        return
     with show_progress() as progress:
         outcome = runs.run(settings, folder, progress=progress)
     (printing.print_json if json else printing.print_outcome)(outcome)
 
 
+def _write_job(file: Path, script: str) -> None:
+    # `--slurm my.toml` is an easy slip.
+    if file.exists() and not (file.is_file() and b"\n#SBATCH " in file.read_bytes()):
+        raise InputError(f"--slurm {file}: exists, and is not a script for sbatch; give another name")
+    write_atomic(file, script)
+
+
 @app.command("eval")
 def eval_command(
     tasks: TaskSource,
-    agent: Annotated[str | None, typer.Option(help="bash, oracle, nop or module:attribute.")] = None,
+    agent: Annotated[str | None, typer.Option(help="bash, tmax, oracle, nop or module:attribute.")] = None,
     model: Annotated[
         str | None, typer.Option(help="A hub name, a checkpoint, or the server's model.")
     ] = None,
@@ -96,7 +121,9 @@ def eval_command(
     given = overrides(sets, image, sandbox, no_pull, allow_env) | {
         key: value for key, value in flags.items() if value is not None
     }
-    settings = load_recipe(recipe, given)
+    if base_url and not any(key.split(".")[0] == "vllm" for key in given):
+        given["vllm"] = False  # The recipe's servers make way for the one that is named.
+    settings = load_for_evaluation(recipe, given)
     with show_progress() as progress:
         result = evaluate(tasks, settings, out, progress=progress)
     (printing.print_json if json else printing.print_report)(result)

@@ -177,10 +177,3 @@ def print_outcome(outcome: Outcome) -> None:
     _print_label(list(outcome.stages.values())[-1])
     if outcome.checkpoint:
         say(f"Checkpoint: {outcome.checkpoint}")
-
-
-def print_plan(plan: dict[str, Any]) -> None:
-    print_table(("key", "value"), [(key, json.dumps(value)) for key, value in plan["settings"].items()])
-    say(f"Stages: {', '.join(plan['stages'])}")
-    counts = ", ".join(f"{name} {count}" for name, count in plan["tasks"].items())
-    say(f"Tasks: {counts}, skipped {plan['skipped_tasks']}")

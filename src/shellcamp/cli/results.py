@@ -34,7 +34,9 @@ def compare(before: Results, after: Results, json: Json = False) -> None:
 
 
 def export(
-    run: Annotated[Path, typer.Argument(help="A folder that eval or run wrote, or a run's sft or rl.")],
+    run: Annotated[
+        Path, typer.Argument(help="A folder that eval or run wrote, or a run's sft, distill or rl.")
+    ],
     format: Annotated[str, typer.Option(help="atif.")],
     out: Annotated[Path, typer.Option(help="The folder to write to.")],
     json: Json = False,

@@ -55,15 +55,20 @@ def _substitutions(tasks: Sequence[Task], recipe: Recipe) -> Iterator[str]:
             yield from (f"image {image} was replaced by {substitute}" for image in images)
 
 
+def _entries(key: str, nothing: str, sources: Sequence[str]) -> list[TaskEntry]:
+    try:
+        return [task_entry(task) for source in sources if source for task in load_tasks(source)]
+    except InputError as error:
+        raise InputError(
+            f"{key} is checked for overlap with the benchmark; set it to {nothing} to skip that: {error}"
+        ) from error
+
+
 def training_tasks(model: str, recipe: Recipe) -> list[TaskEntry]:
     """As far as they are known: from the runs that led to a checkpoint, or a served model's recipe."""
     if recipe.model.base_url:
-        try:
-            return [task_entry(task) for task in load_tasks(recipe.tasks.train)] if recipe.tasks.train else []
-        except InputError as error:
-            raise InputError(
-                f"tasks.train is checked for overlap with the benchmark; set it to '' to skip that: {error}"
-            ) from error
+        mixed = [each.path for each in recipe.tasks.mix.values()]
+        return [*_entries("tasks.train", "''", [recipe.tasks.train]), *_entries("tasks.mix", "{}", mixed)]
     entries: list[TaskEntry] = []
     runs = set()
     # A checkpoint is RUN/STAGE/step-N, and its run may have started from another run's.

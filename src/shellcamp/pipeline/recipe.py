@@ -11,18 +11,21 @@ from pydantic import ValidationError
 
 from shellcamp.core.errors import InputError, suggest
 from shellcamp.core.files import read_toml
-from shellcamp.core.settings import Recipe, Section
+from shellcamp.core.settings import AgentSettings, Recipe, SamplingSettings, Section
+from shellcamp.pipeline.presets import with_preset
 
 SHIPPED = Path(__file__).with_name("recipes")
+_EVALUATED = ("agent", "sampling")
 
 
 def load_recipe(source: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Recipe:
     """`source` is a TOML file or a shipped recipe's name. `overrides` maps dotted keys to values."""
     data = read_toml(_locate(source)) if source else {}
     for key, value in (overrides or {}).items():
-        _assign(data, key, copy.deepcopy(value))
+        # TOML has no null, so `false` takes a table away.
+        _assign(data, key, None if value is False and key in _OPTIONAL else copy.deepcopy(value))
     try:
-        return Recipe.model_validate(data)
+        return Recipe.model_validate(with_preset(data))
     except ValidationError as error:
         first = error.errors()[0]
         key = ".".join(map(str, first["loc"]))
@@ -32,6 +35,23 @@ def load_recipe(source: str | Path | None = None, overrides: Mapping[str, Any] |
             key = next((name for name in overrides or () if name.startswith(f"{key}.")), key)
             raise InputError(f"{where}unknown key {key!r}; {_nearest(key)}") from error
         raise InputError(f"{where}{key} = {first['input']!r}: {first['msg']}") from error
+
+
+def for_evaluation(recipe: Recipe) -> Recipe:
+    """With `eval.agent` and `eval.sampling` moved into the tables that they override."""
+    return recipe.model_copy(
+        update={
+            "agent": recipe.agent.model_copy(update=recipe.eval.agent),
+            "sampling": recipe.sampling.model_copy(update=recipe.eval.sampling),
+            "eval": recipe.eval.model_copy(update={"agent": {}, "sampling": {}}),
+        }
+    )
+
+
+def load_for_evaluation(source: str | Path | None, overrides: Mapping[str, Any]) -> Recipe:
+    """An override of an agent or sampling key also wins over the recipe's value for evaluation."""
+    mirrored = {f"eval.{key}": value for key, value in overrides.items() if key.split(".")[0] in _EVALUATED}
+    return for_evaluation(load_recipe(source, mirrored | dict(overrides)))
 
 
 def parse_override(text: str) -> tuple[str, Any]:
@@ -47,13 +67,17 @@ def parse_override(text: str) -> tuple[str, Any]:
     return key, raw if wants_text and not isinstance(value, str) else value
 
 
+def shipped() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(SHIPPED.glob("*.toml"))}
+
+
 def _locate(source: str | Path) -> Path:
-    shipped = {path.stem: path for path in SHIPPED.glob("*.toml")}
+    known = shipped()
     if (path := Path(source).expanduser()).is_file():
         return path
-    if str(source).lower() in shipped:
-        return shipped[str(source).lower()]
-    raise InputError(f"{source}: neither a file nor a recipe that ships; {suggest(str(source), shipped)}")
+    if str(source).lower() in known:
+        return known[str(source).lower()]
+    raise InputError(f"{source}: neither a file nor a recipe that ships; {suggest(str(source), known)}")
 
 
 def _assign(data: dict[str, Any], key: str, value: Any) -> None:
@@ -76,12 +100,14 @@ def _keys(section: type[Section], prefix: str = "") -> dict[str, Any]:
     return keys
 
 
-_KEYS = _keys(Recipe)
+_OWN_KEYS = _keys(Recipe)
+_OPTIONAL = ("sft", "distill", "rl", "vllm", "ray", "tasks.generate")
+_KEYS = _OWN_KEYS | _keys(AgentSettings, "eval.agent.") | _keys(SamplingSettings, "eval.sampling.")
 
 
 def _nearest(key: str) -> str:
     table, _, name = key.rpartition(".")
-    misplaced = [valid for valid in _KEYS if valid.endswith(f".{name}")]
+    misplaced = [valid for valid in _OWN_KEYS if valid.endswith(f".{name}")]
     if misplaced and table in ("", *_KEYS):
         return f"did you mean {' or '.join(map(repr, misplaced))}?"
     siblings = [valid for valid in _KEYS if valid.rpartition(".")[0] == table]

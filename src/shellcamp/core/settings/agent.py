@@ -1,9 +1,10 @@
 """The agent, and how it is evaluated."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt
 
+from shellcamp.core.settings.model import SamplingSettings
 from shellcamp.core.settings.section import AnyCase, Section
 
 
@@ -20,5 +21,11 @@ class AgentSettings(Section):
     command_timeout: PositiveFloat = 120
 
 
+def _some_keys_of(section: type[Section]) -> AfterValidator:
+    return AfterValidator(lambda table: section.model_validate(table).model_dump(exclude_unset=True))
+
+
 class EvalSettings(Section):
     attempts: PositiveInt = 1
+    agent: Annotated[dict[str, Any], _some_keys_of(AgentSettings)] = {}
+    sampling: Annotated[dict[str, Any], _some_keys_of(SamplingSettings)] = {}

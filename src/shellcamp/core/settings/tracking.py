@@ -2,9 +2,11 @@
 
 from typing import Annotated, Literal
 
+from pydantic import Field
+
 from shellcamp.core.settings.section import AnyCase, Section
 
 
 class TrackingSettings(Section):
     to: tuple[Annotated[Literal["trackio", "wandb", "tensorboard"], AnyCase], ...] = ()
-    project: str = "shellcamp"
+    project: Annotated[str, Field(pattern=r"\S")] = "shellcamp"

@@ -1,0 +1,176 @@
+"""`run --dry-run`: what a run would start and need. Nothing is downloaded, built or loaded."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from shellcamp.core.errors import InputError
+from shellcamp.core.records import Record
+from shellcamp.core.settings import Recipe
+from shellcamp.evals.evaluate import stored_settings
+from shellcamp.pipeline import memory
+from shellcamp.pipeline.published import not_honoured
+from shellcamp.pipeline.recipe import for_evaluation
+from shellcamp.pipeline.run import _check
+from shellcamp.pipeline.shapes import Shape, find_shape
+from shellcamp.pipeline.task_sets import prepare_tasks, task_sources
+from shellcamp.rollout.runner import Runner, make_agent
+from shellcamp.store.tracking import require_trackers
+from shellcamp.tasks.benchmarks import NAME, find_benchmark
+from shellcamp.tasks.discover import load_tasks
+
+_SETS = ("train", "dev", "held_out", "unseen")
+
+
+class Processes(Record):
+    role: str
+    count: int
+    nodes: int
+    gpus: int
+    """In all. Those that it shares with the learner are not counted again."""
+
+
+class Plan(Record):
+    stages: list[str]
+    tasks: dict[str, int]
+    skipped_tasks: int
+    processes: list[Processes]
+    gpus: int
+    parameters: int | None
+    memory: dict[str, dict[str, int]] | None
+    """Bytes on each GPU of the learner and of the sampler. None if the model's shape is unknown."""
+    tokens: dict[str, int]
+    """Upper bounds, without the groups that RL replaces."""
+    not_honoured: list[str]
+    warnings: list[str]
+    settings: dict[str, Any]
+
+
+def plan(recipe: Recipe, *, scheduled: bool = False) -> Plan:
+    """With `scheduled`, the hosts will come from SLURM."""
+    _check(recipe)
+    require_trackers(recipe.tracking)
+    make_agent(for_evaluation(recipe).agent)
+    stages = ["base", *(stage for stage in ("sft", "distill", "rl") if getattr(recipe, stage))]
+    with closing(Runner(recipe)) as runner, tempfile.TemporaryDirectory() as folder:
+        tasks, skipped = _count_tasks(recipe, runner, Path(folder))
+    shape, processes = find_shape(recipe.model.name), list(_processes(recipe))
+    context = _context(recipe, shape)
+    needs = _memory(recipe, shape, context) if shape else None
+    warnings = [*_too_large(recipe, needs), *(() if scheduled else _crowded(recipe))]
+    return Plan(
+        stages=stages,
+        tasks=tasks,
+        skipped_tasks=skipped,
+        processes=processes,
+        gpus=sum(each.gpus for each in processes),
+        parameters=shape.parameters if shape else None,
+        memory=needs,
+        tokens=_tokens(recipe, context, tasks),
+        not_honoured=not_honoured(recipe),
+        warnings=warnings if recipe.model.device != "cpu" else [],
+        settings=stored_settings(recipe),
+    )
+
+
+def _count_tasks(recipe: Recipe, runner: Runner, folder: Path) -> tuple[dict[str, int], int]:
+    """And how many training tasks cannot run. A benchmark is only counted, from its manifest."""
+    tasks, mixed = recipe.tasks, [each.path for each in recipe.tasks.mix.values()]
+    if not any(map(_is_benchmark, (tasks.train, tasks.dev, tasks.held_out, *mixed))):
+        sets = prepare_tasks(recipe, runner, folder, build=False)
+        return {name: len(getattr(sets, name)) for name in _SETS}, sets.skipped
+    counts, skipped, uses = dict.fromkeys(_SETS, 0), 0, dict[str, str]()
+    for name, path in [*task_sources(recipe, folder).items(), *(("train", path) for path in mixed)]:
+        if not path:
+            continue
+        if (other := uses.setdefault(path.lower() if _is_benchmark(path) else path, name)) != name:
+            raise InputError(f"{path!r} gives both the {other} and the {name} tasks; choose others for one")
+        usable, refused = _count(path, runner)
+        counts[name] += min(usable, tasks.limit or usable)
+        skipped += refused if name == "train" else 0
+    return counts, skipped
+
+
+def _is_benchmark(source: str) -> bool:
+    path = Path(source).expanduser()
+    if path.is_file():
+        return path.suffix.lower() == ".toml" and bool(NAME.fullmatch(path.stem))
+    return bool(NAME.fullmatch(str(path))) and not path.exists()
+
+
+def _count(source: str, runner: Runner) -> tuple[int, int]:
+    if _is_benchmark(source):
+        return find_benchmark(Path(source).expanduser()).tasks, 0
+    tasks = runner.admit(load_tasks(source), build=False)
+    refused = sum(bool(task.refusal) for task in tasks)
+    return len(tasks) - refused, refused
+
+
+def _context(recipe: Recipe, shape: Shape | None) -> int:
+    model, longest = recipe.model, shape.max_position_embeddings if shape else None
+    if model.context and longest and model.context > longest:
+        raise InputError(
+            f"model.context = {model.context}, but {model.name} takes at most {longest}; lower it"
+        )
+    return model.context or min(longest or 32768, 32768)
+
+
+def _processes(recipe: Recipe) -> Iterator[Processes]:
+    learner, vllm, on_gpu = recipe.learner, recipe.vllm, recipe.model.device != "cpu"
+    ranks = learner.ranks * learner.nodes
+    yield Processes(role="learner ranks", count=ranks, nodes=learner.nodes, gpus=ranks * on_gpu)
+    if not vllm:
+        yield Processes(role="local sampler", count=1, nodes=1, gpus=0)
+    elif vllm.urls:
+        yield Processes(role="vLLM servers, running already", count=len(vllm.urls), nodes=0, gpus=0)
+    else:
+        servers = vllm.servers * vllm.nodes
+        gpus = max(0, servers * vllm.tensor_parallel - ranks * vllm.share_gpu) * on_gpu
+        role = "vLLM servers, on the learner's GPUs" if vllm.share_gpu else "vLLM servers"
+        yield Processes(role=role, count=servers, nodes=vllm.nodes, gpus=gpus)
+    role, nodes = ("sandboxes, on Ray", recipe.ray.nodes) if recipe.ray else ("sandboxes", 1)
+    yield Processes(role=role, count=recipe.rollout.concurrency, nodes=nodes, gpus=0)
+
+
+def _memory(recipe: Recipe, shape: Shape, context: int) -> dict[str, dict[str, int]]:
+    parts = {
+        "learner": memory.learner_bytes(recipe, shape, context),
+        "sampler": memory.server_bytes(recipe, recipe.vllm, shape, context)
+        if recipe.vllm
+        else memory.local_sampler_bytes(recipe, shape),
+    }
+    return {role: sizes | {"total": sum(sizes.values())} for role, sizes in parts.items()}
+
+
+def _tokens(recipe: Recipe, context: int, tasks: dict[str, int]) -> dict[str, int]:
+    episodes = {"episode": 1, "evaluation": (tasks["held_out"] + tasks["unseen"]) * recipe.eval.attempts}
+    if rl := recipe.rl:
+        episodes |= {"rl_step": rl.groups * rl.group_size, "rl": rl.groups * rl.group_size * rl.steps}
+    return {name: count * context for name, count in episodes.items()}
+
+
+def _too_large(recipe: Recipe, needs: dict[str, dict[str, int]] | None) -> Iterator[str]:
+    if not needs:
+        return
+    learner, sampler, vllm = needs["learner"]["total"], needs["sampler"]["total"], recipe.vllm
+    if (total := learner + (0 if vllm else sampler)) > memory.CARD:
+        yield (
+            f"the learner needs about {total / 1e9:.0f} GB, more than an 80 GB card; lower model.context, "
+            "or use learner.activation_checkpointing, a LoRA or more ranks"
+        )
+    if vllm and not vllm.urls and sampler > vllm.gpu_memory * memory.CARD:
+        yield (
+            f"a vLLM server needs about {sampler / 1e9:.0f} GB on each GPU, more than its share of an "
+            "80 GB card; raise vllm.tensor_parallel or vllm.gpu_memory"
+        )
+
+
+def _crowded(recipe: Recipe) -> Iterator[str]:
+    for name, table in (("learner", recipe.learner), ("vllm", recipe.vllm)):
+        if table and table.nodes > 1 and not table.hosts:
+            yield (
+                f"{name}.nodes = {table.nodes} would all run on this machine; "
+                f"set {name}.hosts, or write a job with --slurm"
+            )

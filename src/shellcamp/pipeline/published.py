@@ -1,0 +1,65 @@
+"""Where a recipe that trains the tmax agent departs from TMax's published runs."""
+
+from shellcamp.core.settings import Recipe
+from shellcamp.store.runs import flatten
+
+_NEVER = (
+    "sequence parallelism 4: each rank holds whole episodes",
+    "DeepSpeed ZeRO-3: FSDP2 shards the weights, gradients and optimizer",
+    "verifiers get at least 600 s in training: they get their task's limit, 120 s in TMax's set",
+    "no time limit on a training episode: it has its task's, 600 s in TMax's set",
+    "prompts of at most 2,048 tokens: no task is left out for its length",
+    "results over 4 steps old are dropped: lag is bounded when a group starts",
+    "a sandbox that fails scores 0 (in v1.0): a fault of the host is an error, and is left out of its group",
+    "the prompts, the tool's description and the error messages: the words are ours",
+    "the model's whole context in evaluation: it has model.context and agent.max_tokens, as in training",
+    "TMax's own copies of the models and the tasks: Qwen's models, and the tasks in Harbor's format",
+)
+_SETTINGS = {
+    "model.context": 67584,
+    "model.dtype": "bfloat16",
+    "model.keep_thinking": True,
+    "sampling.temperature": 1,
+    "sampling.max_tokens": 16384,
+    "agent.max_turns": 64,
+    "agent.max_tokens": 65536,
+    "agent.max_format_errors": 1,
+    "agent.max_output": 10_000,
+    "agent.command_timeout": 120,
+    "rollout.concurrency": 512,
+    "learner.lora_rank": 0,
+    "learner.max_grad_norm": 1,
+    "rl.steps": 500,
+    "rl.groups": 8,
+    "rl.group_size": 32,
+    "rl.learning_rate": 1e-6,
+    "rl.schedule": "constant",
+    "rl.warmup": 0,
+    "rl.loss": "dppo",
+    "rl.divergence": 0.1,
+    "rl.lag": 4,
+    "rl.order": "even",
+    "rl.flat_groups": "replace",
+    "rl.unsubmitted": "zero",
+    "rl.length_penalty": 0,
+    "rl.echo": 0,
+    "eval.attempts": 5,
+    "eval.agent.max_format_errors": 64,
+    "eval.sampling.temperature": 0.7,
+    "eval.sampling.top_p": 0.95,
+}
+
+
+def not_honoured(recipe: Recipe) -> list[str]:
+    """Each as `what was published: what happens here`."""
+    if recipe.agent.name != "tmax" or not recipe.rl:
+        return []
+    ours = flatten(recipe.model_dump())
+    changed = [
+        f"{key} = {value}: this recipe has {ours[key]}"
+        for key, value in _SETTINGS.items()
+        if ours.get(key) not in (value, None)
+    ]
+    if recipe.rl.tampered == "zero":
+        changed.append("the verifier alone decides: with rl.tampered = zero, tampering with it scores 0")
+    return [*_NEVER, *changed]

@@ -1,0 +1,135 @@
+"""A model's sizes, from what is on this machine. Nothing is downloaded, and torch is not needed."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, PositiveInt
+
+_QWEN35 = {
+    "vocab_size": 248320,
+    "head_dim": 256,
+    "max_position_embeddings": 262144,
+    "full_attention_interval": 4,
+    "linear_num_key_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
+_SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "tie_word_embeddings")
+_HEADS = ("num_attention_heads", "num_key_value_heads")
+SHIPPED: dict[str, dict[str, Any]] = {
+    name: dict(zip(_SIZES + _HEADS, values, strict=True)) | rest
+    for name, values, rest in (
+        ("Qwen/Qwen3.5-2B", (24, 2048, 6144, True, 8, 2), _QWEN35 | {"linear_num_value_heads": 16}),
+        ("Qwen/Qwen3.5-9B", (32, 4096, 12288, False, 16, 4), _QWEN35 | {"linear_num_value_heads": 32}),
+        (
+            "HuggingFaceTB/SmolLM2-135M-Instruct",
+            (30, 576, 1536, True, 9, 3),
+            {"vocab_size": 49152, "max_position_embeddings": 8192},
+        ),
+    )
+}
+"""The models of the recipes that ship, under the keys of their config.json."""
+
+
+class Shape(BaseModel):
+    """The text model of a config.json. Norms and biases are too small to count."""
+
+    vocab_size: PositiveInt
+    hidden_size: PositiveInt
+    num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt
+    intermediate_size: int = 0
+    num_key_value_heads: int | None = None
+    head_dim: int | None = None
+    max_position_embeddings: PositiveInt = 32768
+    tie_word_embeddings: bool = False
+    num_experts: int = 0
+    num_local_experts: int = 0
+    num_experts_per_tok: int = 0
+    moe_intermediate_size: int = 0
+    shared_expert_intermediate_size: int = 0
+    layer_types: list[str] | None = None
+    full_attention_interval: PositiveInt = 1
+    linear_num_key_heads: int = 0
+    linear_num_value_heads: int = 0
+    linear_key_head_dim: int = 0
+    linear_value_head_dim: int = 0
+
+    @property
+    def attention_layers(self) -> int:
+        if self.layer_types:
+            return sum(kind != "linear_attention" for kind in self.layer_types)
+        return self.num_hidden_layers // self.full_attention_interval
+
+    @property
+    def _head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def _keys_and_values(self) -> int:
+        return 2 * (self.num_key_value_heads or self.num_attention_heads) * self._head_size
+
+    @property
+    def cached(self) -> int:
+        """Numbers that a sampler keeps for each token."""
+        return self.attention_layers * self._keys_and_values
+
+    @property
+    def mixer_widths(self) -> tuple[int, int]:
+        """Of all the projections of an attention layer, and of a recurrent one."""
+        keys = self.linear_num_key_heads * self.linear_key_head_dim
+        values = self.linear_num_value_heads * self.linear_value_head_dim
+        queries = self.num_attention_heads * self._head_size
+        gate = queries if values else 0  # Hybrid models gate their attention's output.
+        return 2 * queries + gate + self._keys_and_values, 2 * (
+            keys + self.linear_num_value_heads
+        ) + 3 * values
+
+    def mlp_width(self, *, active: bool) -> int:
+        if not (experts := self.num_experts or self.num_local_experts):
+            return self.intermediate_size or 4 * self.hidden_size
+        each = self.moe_intermediate_size or self.intermediate_size
+        return each * (self.num_experts_per_tok if active else experts) + self.shared_expert_intermediate_size
+
+    @property
+    def head(self) -> int:
+        return self.vocab_size * self.hidden_size
+
+    @property
+    def body(self) -> int:
+        """Parameters in the layers."""
+        (attention, recurrent), layers = self.mixer_widths, self.num_hidden_layers
+        mixers = self.attention_layers * attention + (layers - self.attention_layers) * recurrent
+        return self.hidden_size * (mixers + 3 * layers * self.mlp_width(active=False))
+
+    @property
+    def parameters(self) -> int:
+        return self.body + self.head * (1 if self.tie_word_embeddings else 2)
+
+
+def find_shape(name: str) -> Shape | None:
+    """From a folder, the Hugging Face cache or what ships. An adapter has its base's."""
+    seen = set()
+    while name not in seen and (base := _read(name, "adapter_config.json").get("base_model_name_or_path")):
+        seen.add(name)
+        name = str(base)
+    shipped = {key.lower(): value for key, value in SHIPPED.items()}
+    config = _read(name, "config.json") or shipped.get(name.lower(), {})
+    with suppress(ValueError, TypeError):
+        merged = config | (config.get("text_config") or {})
+        return Shape.model_validate({key: value for key, value in merged.items() if value is not None})
+    return None
+
+
+def _read(name: str, file: str) -> dict[str, Any]:
+    with suppress(ImportError, OSError, ValueError):
+        path: object = Path(name, file).expanduser()
+        if not Path(name).expanduser().is_dir():
+            from huggingface_hub import try_to_load_from_cache
+
+            path = try_to_load_from_cache(name, file)
+        if isinstance(path, str | Path) and isinstance(found := json.loads(Path(path).read_bytes()), dict):
+            return found
+    return {}
