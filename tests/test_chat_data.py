@@ -90,7 +90,7 @@ def test_sharegpt_calls_and_replies_that_are_only_context():
     (found,) = read(json.dumps(sharegpt(("function_call", json.dumps(CALL)), ("observation", "a"))))
     assert found.messages[2:4] == [calling("ls"), MESSAGES[3]]
     split = {"prompt": ROW["messages"][:4], "completion": ROW["messages"][4:]}
-    for row in (split, with_reply(content="a", weight=0)):
+    for row in (split, with_reply(content="a", weight=0), with_reply(content="a", weight="0")):
         (found,) = read(json.dumps(row))
         assert found.untrained & {2, 4} == {2}
 
@@ -141,6 +141,7 @@ def test_a_bad_row_is_named_and_the_rest_still_load(monkeypatch):
         b'{"messages": [{"role": "narrator", "content": "a"}]}': "message 1 has the role 'narrator'",
         b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}': "only text",
         json.dumps(with_reply(tool_calls=[{"arguments": {}}])).encode(): "a tool call has no `name`",
+        json.dumps(with_reply(weight=0.5)).encode(): "has the weight 0.5; use 0 or 1",
         b"[" * 4000: "not valid JSON",
         b" " * 12000 + b"{}": "longer than the limit",
     }

@@ -233,3 +233,13 @@ def test_distillation_trains_on_its_own_clean_successes(guesser):
     shutil.rmtree("train/any")
     with pytest.raises(ShellcampError, match=r"no success to train on.*2 of 2: failed"):
         run(guesser, "other", distill={"attempts": 2})
+
+
+def test_distillation_stops_when_most_rollouts_err_and_then_tries_them_again(guesser):
+    for name, test in (("a", passes_if("true")), ("b", "true"), ("c", "true")):
+        write_task(f"train/{name}", instruction="left", test=test)
+    with pytest.raises(ShellcampError, match=r"ended in errors.*2 of 3: has no score"):
+        run(guesser, distill={"attempts": 1}, **{"rollout.retries": 0})
+    write_task("train/b", instruction="left", test=passes_if("true"))
+    (batch,), _ = run(guesser, distill={"attempts": 1}, **{"rollout.retries": 0})
+    assert len(batch) == 2

@@ -93,7 +93,9 @@ def read_row(value: object, place: str) -> Conversation:
         read = _messages(wire, conversation.tools, f"message {index + 1}")
         if not messages and row.get("system") and read[0].role != "system":
             messages.append(Message(role="system", content=text_of(row["system"])))
-        if index < len(context) or wire.get("weight") == 0:
+        if (weight := _decoded(wire.get("weight", 1))) not in (0, 1):
+            raise ValueError(f"message {index + 1} has the weight {weight!r:.60}; use 0 or 1")
+        if index < len(context) or not weight:
             conversation.untrained.add(len(messages))
         messages += read
     return conversation

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from shellcamp.core.records import Message, Rollout, Tool
 
+UNSCORED = "has no score"
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -36,7 +38,7 @@ class Unreadable:
 
 
 def flaw_of(reward: object, tampering: object) -> str:
-    return "has no score" if reward is None else "tampered with the tests" if tampering else ""
+    return UNSCORED if reward is None else "tampered with the tests" if tampering else ""
 
 
 def from_rollout(rollout: Rollout, origin: Origin) -> Iterator[Conversation]:

@@ -1,15 +1,17 @@
 """The SFT and self-distillation stages. Each leaves its result in the trainer, and does only what is left."""
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable
 from contextlib import closing
 
+from shellcamp.bridges.conversations import UNSCORED
 from shellcamp.core.errors import ShellcampError
 from shellcamp.core.protocols import Progress
 from shellcamp.core.seeds import derive_seed
-from shellcamp.core.settings import Recipe
+from shellcamp.core.settings import Recipe, SftSettings
 from shellcamp.engine.chat import Chat
-from shellcamp.pipeline.sft_data import conversations, nothing_to_train_on
+from shellcamp.pipeline.sft_data import check_sft_data, conversations, nothing_to_train_on
 from shellcamp.pipeline.task_sets import TaskSets
 from shellcamp.rollout.runner import Runner
 from shellcamp.store.checkpoints import StageStore
@@ -38,25 +40,39 @@ async def sft_stage(
 ) -> None:
     settings = recipe.sft
     assert settings
-    most = settings.max_examples
 
     async def collect(examples: ExampleFile, tally: Tally) -> None:
-        if count := min(settings.demonstrations, most or settings.demonstrations):
+        if count := min(settings.demonstrations, settings.max_examples or settings.demonstrations):
             for rollout in await demonstrate(tasks.train, count, runner, chat, store, tally):
                 for example in to_examples(rollout, 1):
                     examples.add(example)
-        solutions = len(examples)
-        for conversation in conversations(settings, tasks, tally):
-            if most and len(examples) >= most:
-                return
-            for example in transcribe(conversation, chat.renderer, chat.context, tally):
-                if not most or len(examples) < most:
-                    examples.add(example)
-            await asyncio.sleep(0)  # Rendering a large set takes minutes, and must not hold up Ctrl-C.
-        if settings.data and len(examples) == solutions:
-            raise nothing_to_train_on(tally)
+        if settings.data:
+            await _add_data(settings, tasks, chat, examples, tally, progress)
 
     await _stage("sft", recipe, collect, trainer, policy, store, progress)
+
+
+async def _add_data(
+    settings: SftSettings,
+    tasks: TaskSets,
+    chat: Chat,
+    examples: ExampleFile,
+    tally: Tally,
+    progress: Progress,
+) -> None:
+    # Reading is quick beside rendering, so bad data is refused before any of that.
+    total, solutions = check_sft_data(settings, tasks)["usable"], len(examples)
+    if (most := settings.max_examples or math.inf) <= solutions:
+        return
+    for done, conversation in enumerate(conversations(settings, tasks, tally), 1):
+        for example in transcribe(conversation, chat.renderer, chat.context, tally):
+            examples.add(example)
+            if len(examples) == most:
+                return
+        progress("sft data", done, max(done, total))
+        await asyncio.sleep(0)  # A large set takes minutes, and must not hold up Ctrl-C.
+    if len(examples) == solutions:
+        raise nothing_to_train_on(tally)
 
 
 async def distill_stage(
@@ -82,6 +98,11 @@ async def distill_stage(
             for example in successes(task, settings, store.rollouts, tally):
                 examples.add(example)
             await asyncio.sleep(0)
+        if tally.dropped(UNSCORED) > tally.read / 2:
+            raise ShellcampError(
+                "most of [distill]'s rollouts ended in errors; mend the cause and start the run again: "
+                + tally.lines()[0]
+            )
         if not len(examples):
             raise ShellcampError(
                 "[distill] found no success to train on; raise distill.attempts, use easier tasks, "

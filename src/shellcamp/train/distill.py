@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from shellcamp.bridges.conversations import flaw_of
+from shellcamp.bridges.conversations import UNSCORED, flaw_of
 from shellcamp.core.protocols import Progress
 from shellcamp.core.records import Example, Key, Task
 from shellcamp.core.settings import DistillSettings
@@ -41,7 +41,7 @@ def successes(task: Task, settings: DistillSettings, store: RolloutStore, tally:
         tally.read += 1
         place, rollout = f"{task.name}, attempt {number}", store.get(Key(task=task.name, attempt=number))
         if rollout is None or rollout.error:
-            tally.drop("has no score", f"{place}: {rollout.error if rollout else 'its file is gone'}")
+            tally.drop(UNSCORED, f"{place}: {rollout.error if rollout else 'its file is gone'}")
         elif flaw := flaw_of(rollout.reward, rollout.tampering) or ("" if rollout.passed else "failed"):
             tally.drop(flaw, place)
         elif not (examples := to_examples(rollout, 1)):

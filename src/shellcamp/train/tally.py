@@ -20,6 +20,9 @@ class Tally:
     def change(self, reason: str, place: str) -> None:
         self._add("changed", reason, place)
 
+    def dropped(self, reason: str) -> int:
+        return self._counts["dropped"][reason]
+
     def _add(self, fate: str, reason: str, place: str) -> None:
         self._counts[fate][reason] += 1
         if len(self._places[reason]) < _PLACES:

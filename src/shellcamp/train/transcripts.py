@@ -7,6 +7,8 @@ from shellcamp.core.protocols import Renderer
 from shellcamp.core.records import Example, Message
 from shellcamp.train.tally import Tally
 
+_TRUNCATED = "truncated after the last reply that fits model.context"
+
 
 def transcribe(conversation: Conversation, renderer: Renderer, context: int, tally: Tally) -> list[Example]:
     """Several, where reasoning is stripped on the way. What is lost goes to the tally."""
@@ -30,9 +32,6 @@ def transcribe(conversation: Conversation, renderer: Renderer, context: int, tal
     for change in sorted(changes):
         tally.change(change, place)
     return examples
-
-
-_TRUNCATED = "truncated after the last reply that fits model.context"
 
 
 def _samples(
