@@ -27,10 +27,10 @@ class Export(Record):
 
 
 def export(run: Path, format: str, out: Path) -> Export:
-    """Of an evaluation, of a run's last evaluated stage, or of its `sft` or `rl` folder."""
+    """Of an evaluation, of a run's last evaluated stage, or of its `sft`, `distill` or `rl` folder."""
     if format.strip().lower() not in FORMATS:
         raise InputError(f"--format {format!r} is unknown; {suggest(format, FORMATS)}")
-    training = run.resolve().name in ("sft", "rl") and not (run / MANIFEST).exists()
+    training = run.resolve().name in ("sft", "distill", "rl") and not (run / MANIFEST).exists()
     source = run if training and (run.resolve().parent / MANIFEST).exists() else evaluation_folder(run)
     manifest = read_manifest(source.resolve().parent if training else source)
     if out.resolve().is_relative_to((source / "rollouts").resolve()):

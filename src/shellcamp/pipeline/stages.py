@@ -13,6 +13,8 @@ from shellcamp.core.settings import RlSettings
 from shellcamp.engine.chat import load_chat
 from shellcamp.evals.evaluate import evaluate_tasks, stored_settings
 from shellcamp.pipeline.evaluation import model_identity
+from shellcamp.pipeline.recipe import for_evaluation
+from shellcamp.pipeline.supervised import distill_stage, sft_stage
 from shellcamp.pipeline.task_sets import TaskSets
 from shellcamp.rollout.runner import Runner
 from shellcamp.store.checkpoints import StageStore, step_of
@@ -23,7 +25,6 @@ from shellcamp.train.local import follow_locally
 from shellcamp.train.protocols import Policy, Trainer
 from shellcamp.train.rl import RlLoop
 from shellcamp.train.served import follow_on_vllm
-from shellcamp.train.sft import demonstrate, train_sft
 from shellcamp.train.trainer import open_trainer
 
 
@@ -51,13 +52,14 @@ class _Stages:
     async def run(self) -> None:
         recipe = self.runner.recipe
         await self._evaluate("base", None)
-        if recipe.sft:
-            store = self._store("sft")
-            chat = load_chat(recipe.model)
-            shown = await demonstrate(self.tasks.train, recipe.sft.demonstrations, self.runner, chat, store)
-            await train_sft(shown, recipe.sft, recipe.seed, self.trainer, store, self.progress)
-            await self.policy.update(0)
-            await self._evaluate("sft", store.keep_result())
+        for name, stage in (("sft", sft_stage), ("distill", distill_stage)):
+            if getattr(recipe, name):
+                store, chat = self._store(name), load_chat(recipe.model)
+                await stage(
+                    recipe, self.tasks, self.runner, chat, self.trainer, self.policy, store, self.progress
+                )
+                await self.policy.update(0)
+                await self._evaluate(name, store.keep_result())
         if recipe.rl:
             await self._evaluate("rl", await self._rl(recipe.rl))
 
@@ -92,8 +94,8 @@ class _Stages:
     async def _score(self, tasks: Sequence[Task], folder: Path, checkpoint: Path | None) -> float:
         recipe, title = self.runner.recipe, f"{folder.parent.name} {folder.name}"
         identity = model_identity(str(checkpoint) if checkpoint else recipe.model.name)
-        model = nullcontext(self.policy.responder)
-        report = await evaluate_tasks(tasks, self.runner, model, identity, folder, self.progress, title)
+        runner, model = self.runner.with_agent(for_evaluation(recipe)), nullcontext(self.policy.responder)
+        report = await evaluate_tasks(tasks, runner, model, identity, folder, self.progress, title)
         if report.mean is None:
             raise ShellcampError(f"no rollout could be scored: {report.fault}")
         return report.mean

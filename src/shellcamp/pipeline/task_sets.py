@@ -83,7 +83,7 @@ def task_sources(recipe: Recipe, folder: Path) -> dict[str, str]:
             if families and not paths[name]:
                 generate_tasks(folder / name, count=count, split=split, seed=recipe.seed, families=families)
                 paths[name] = str(folder / name)
-    trains = bool(recipe.sft or recipe.distill or recipe.rl)
+    trains = bool((recipe.sft and recipe.sft.demonstrations) or recipe.distill or recipe.rl)
     for name, needed in (("train", trains and not tasks.mix), ("dev", selects), ("held_out", True)):
         if needed and not paths[name]:
             raise InputError(f"the recipe has no {name} tasks; set tasks.{name}, or add [tasks.generate]")

@@ -2,10 +2,11 @@
 
 import math
 
-from shellcamp.core.settings import RlSettings, SftSettings
+from shellcamp.core.settings import RlSettings
+from shellcamp.core.settings.supervised import SupervisedSettings
 
 
-def learning_rate(settings: RlSettings | SftSettings, step: int, steps: int) -> float:
+def learning_rate(settings: RlSettings | SupervisedSettings, step: int, steps: int) -> float:
     """Steps count from 1. The last one still has a rate above zero."""
     if step <= settings.warmup:
         return settings.learning_rate * step / settings.warmup

@@ -3,7 +3,6 @@
 import random
 import time
 from collections.abc import Sequence
-from contextlib import closing
 from itertools import islice
 
 from shellcamp.agents.bash import BashAgent
@@ -11,7 +10,6 @@ from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.protocols import Progress
 from shellcamp.core.records import Key, Rollout, Task
 from shellcamp.core.seeds import derive_seed
-from shellcamp.core.settings import SftSettings
 from shellcamp.core.settings.supervised import SupervisedSettings
 from shellcamp.engine.chat import Chat
 from shellcamp.models.tokens import Replay
@@ -77,21 +75,6 @@ async def demonstrate(
     return kept
 
 
-async def train_sft(
-    demonstrations: Sequence[Rollout],
-    settings: SftSettings,
-    seed: int,
-    trainer: Trainer,
-    store: StageStore,
-    progress: Progress,
-) -> None:
-    with closing(ExampleFile(store.path(0).parent)) as examples:
-        for example in (each for rollout in demonstrations for each in to_examples(rollout, 1)):
-            examples.add(example)
-        check_unchanged(examples, store)
-        await fit("sft", examples, settings, seed, trainer, store, progress)
-
-
 def _steps_per_epoch(examples: int, settings: SupervisedSettings) -> int:
     return -(-examples // settings.batch)
 
@@ -133,7 +116,7 @@ async def fit(
         order = random.Random(derive_seed(seed, stage, epoch)).sample(range(count), count)
         batch = [examples[place] for place in order[index * settings.batch :][: settings.batch]]
         tokens = round(sum(sum(example.weights) for example in batch))
-        rate = learning_rate(settings, step, total)  # type: ignore[arg-type, unused-ignore]
+        rate = learning_rate(settings, step, total)
         metrics = await trainer.step(batch, cross_entropy, tokens=tokens, learning_rate=rate)
         kept = {name: metrics[name] for name in _METRICS}
         store.log({"step": step, **kept, "learning_rate": rate, "seconds": time.monotonic() - started})

@@ -1,0 +1,36 @@
+"""What makes a recipe unfit for `run`, though each of its keys is valid."""
+
+from pathlib import Path
+
+from shellcamp.core.errors import InputError
+from shellcamp.core.plugins import load_object
+from shellcamp.core.settings import Recipe
+from shellcamp.models.vllm import checks as vllm
+from shellcamp.pipeline.recipe import for_evaluation
+from shellcamp.rollout.runner import make_agent
+from shellcamp.store.tracking import require_trackers
+
+
+def check_recipe(recipe: Recipe) -> None:
+    if not recipe.model.name:
+        raise InputError("the recipe names no model; set model.name")
+    if recipe.model.name.startswith(("/", ".", "~")) and not Path(recipe.model.name).expanduser().is_dir():
+        raise InputError(f"model.name = {recipe.model.name!r}: no such folder; give a hub name or a folder")
+    if recipe.model.base_url:
+        raise InputError("model.base_url: a chat server can be evaluated but not trained; use `eval`")
+    if recipe.agent.name in ("oracle", "nop"):
+        raise InputError(f"agent.name = {recipe.agent.name!r} uses no model; use `eval`, or the agent 'bash'")
+    make_agent(for_evaluation(recipe).agent)
+    require_trackers(recipe.tracking)
+    if recipe.vllm:
+        vllm.check(recipe)
+    if not recipe.rl:
+        return
+    if recipe.sampling.top_p != 1:
+        raise InputError(f"sampling.top_p = {recipe.sampling.top_p} would bias RL's ratios; set it to 1")
+    if recipe.sampling.temperature == 0:
+        raise InputError("sampling.temperature = 0 makes a group's rollouts equal; set it above 0 for RL")
+    if recipe.rl.max_groups < recipe.rl.groups:
+        raise InputError(f"rl.max_groups = {recipe.rl.max_groups} is below rl.groups; raise it")
+    if recipe.rl.reward:
+        load_object("rl.reward", recipe.rl.reward)
