@@ -17,14 +17,11 @@ from shellcamp.train.adapters import canaries
 
 TOLERANCE = {"float32": 0.005, "bfloat16": 0.1}
 """Of the mean absolute gap, in nats."""
-_TOKENS = 128
-_TEXT = """The nightly backup has failed again. Find the largest files under /var/log, compress those that are
-older than a week, and write how many bytes that saved to report.txt.
+_TOKENS = 32
+_TEXT = """Find the largest files under /var/log.
 
 ```bash
 du -ah /var/log | sort -rh | head -n 5
-find /var/log -name '*.log' -mtime +7 -exec gzip {} +
-echo "saved $((before - after)) bytes" > report.txt
 ```
 
 The command ended with exit code 0, so the task is done."""

@@ -1,5 +1,6 @@
 """The requests to /v1/completions, and what their replies must hold."""
 
+import asyncio
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -39,7 +40,7 @@ async def complete(
         "seed": seed % 2**63,
         "stop_token_ids": list(stop),
         "ignore_eos": True,  # The renderer alone says what ends a turn.
-        "cache_salt": salt,
+        "cache_salt": f"{salt}-{server.life}",  # After a restart, the base may have used the plain one.
         "logprobs": 0,
         "return_token_ids": True,
         "return_tokens_as_token_ids": True,
@@ -63,10 +64,22 @@ def drawn(server: Server, choice: dict[str, Any]) -> tuple[tuple[int, ...], tupl
 
 
 async def score(server: Server, model: str, ids: Sequence[int], salt: str) -> tuple[float, ...]:
-    """The log-prob of each token after the first, at temperature 1."""
-    choice = await complete(server, model, ids, SamplingSettings(max_tokens=1), salt=salt, prompt_logprobs=0)
-    rows = zip(ids[1:], (choice.get("prompt_logprobs") or [])[1:], strict=False)
-    logprobs = [(row or {}).get(str(token), {}).get("logprob") for token, row in rows]
+    """The log-prob of each token after the first, at temperature 1.
+
+    By one request each, which takes the path of sampling. `prompt_logprobs` does not, and crashes a
+    CPU server that has adapters and other requests.
+    """
+
+    async def one(index: int) -> Any:
+        settings, wanted = SamplingSettings(max_tokens=1), [ids[index]]
+        choice = await complete(server, model, ids[:index], settings, salt=salt, logprob_token_ids=wanted)
+        (top,) = (choice.get("logprobs") or {}).get("top_logprobs") or [None]
+        return (top or {}).get(f"token_id:{ids[index]}")
+
+    logprobs = await asyncio.gather(*map(one, range(1, len(ids))), return_exceptions=True)
+    for each in logprobs:
+        if isinstance(each, BaseException):
+            raise each
     return _checked(server, logprobs, len(ids) - 1)
 
 

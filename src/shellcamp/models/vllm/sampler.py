@@ -101,7 +101,7 @@ class VllmSampler:
         spans = choice.get("weight_versions")
         labels = [span["version"] for span in spans] if spans else [await weight_label(server)]
         since = {each.label: each.version for each in history[first:]}
-        if not set(labels) <= since.keys() or (server.life != life and not spans):
+        if not set(labels) <= since.keys() or server.life != life:
             raise _Forgot(f"vLLM at {server.url} has restarted, and lost its weights")
         versions, switches = _versions(weights.version, since, spans)
         return Sample(ids=ids, logprobs=logprobs, versions=versions, switches=switches)
