@@ -11,13 +11,11 @@ from shellcamp.core.records import Record
 from shellcamp.core.settings import Recipe
 from shellcamp.evals.evaluate import stored_settings
 from shellcamp.pipeline import memory
+from shellcamp.pipeline.checks import check_recipe
 from shellcamp.pipeline.published import not_honoured
-from shellcamp.pipeline.recipe import for_evaluation
-from shellcamp.pipeline.run import _check
 from shellcamp.pipeline.shapes import Shape, find_shape
 from shellcamp.pipeline.task_sets import prepare_tasks, task_sources
-from shellcamp.rollout.runner import Runner, make_agent
-from shellcamp.store.tracking import require_trackers
+from shellcamp.rollout.runner import Runner
 from shellcamp.tasks.benchmarks import NAME, find_benchmark
 from shellcamp.tasks.discover import load_tasks
 
@@ -50,9 +48,7 @@ class Plan(Record):
 
 def plan(recipe: Recipe, *, scheduled: bool = False) -> Plan:
     """With `scheduled`, the hosts will come from SLURM."""
-    _check(recipe)
-    require_trackers(recipe.tracking)
-    make_agent(for_evaluation(recipe).agent)
+    check_recipe(recipe)
     stages = ["base", *(stage for stage in ("sft", "distill", "rl") if getattr(recipe, stage))]
     with closing(Runner(recipe)) as runner, tempfile.TemporaryDirectory() as folder:
         tasks, skipped = _count_tasks(recipe, runner, Path(folder))
