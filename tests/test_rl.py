@@ -209,3 +209,15 @@ def test_a_step_of_flat_groups_can_be_taken(guesser):
     steps = metrics("out/rl")
     assert [(step["groups"], step["grad_norm"]) for step in steps] == [(2, 0), (2, 0)]
     assert all(step["trained_tokens"] == step["sampled_tokens"] for step in steps)
+
+
+def test_training_can_allow_more_time_than_a_task_does(guesser):
+    write_recipe(guesser, rl={"steps": 1, "groups": 1, "min_agent_seconds": 60, "min_verifier_seconds": 60})
+    limits = {"agent": {"timeout_sec": 0.001}, "verifier": {"timeout_sec": 0.001}}
+    write_task("hurried", instruction="left", test=passes_if("[ -f a ]"), config=limits)
+    run(**{"tasks.train": "hurried", "tasks.limit": 2})
+    assert {(rollout.stop, rollout.error) for rollout in stored("out/rl")} <= {
+        ("submitted", None),
+        ("max_turns", None),
+    }
+    assert any(rollout.passed for rollout in stored("out/rl")) and len(stored("out/eval/rl")) == 2

@@ -209,7 +209,7 @@ def test_smoke_runs_every_stage_briefly(guesser):
     write_recipe(guesser, sft={"epochs": 50}, rl={"steps": 500})
     done = cli("run", "recipe.toml", "--smoke", "--json")
     assert list(json.loads(done.stdout)["stages"]) == ["base", "sft", "rl"]
-    assert [len(metrics(f"runs/recipe-smoke/{stage}")) for stage in ("sft", "rl")] == [3, 2]
+    assert [len(metrics(f"runs/recipe-smoke/{stage}")) for stage in ("sft", "rl")] == [2, 2]
 
 
 def test_training_builds_as_it_goes_and_skips_what_will_not_build(guesser):

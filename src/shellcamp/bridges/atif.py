@@ -50,7 +50,7 @@ def _line(turns: Sequence[Turn], path: Sequence[int], told: set[int], manifest: 
         turn, copied = turns[index], index in told
         for message in turn.messages:
             # The bash agent has no user to talk to: after a reply, what it sends is a command's output.
-            output = message.role == "tool" or (message.role == "user" and agent["name"] == "bash")
+            output = message.role == "tool" or (message.role == "user" and agent["name"] in ("bash", "tmax"))
             if output and steps and steps[-1]["source"] == "agent":
                 _observe(steps[-1], message)
             else:

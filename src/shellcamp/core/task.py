@@ -127,3 +127,19 @@ class Task(Record):
         return tuple(
             dict.fromkeys(name for each in self.containers for name in (each.image, *each.bases) if name)
         )
+
+    def with_time_of_at_least(self, agent: float, verifier: float) -> "Task":
+        def raised(phase: Phase, least: float) -> Phase:
+            return phase.model_copy(update={"seconds": phase.seconds and max(phase.seconds, least)})
+
+        limits = {
+            "agent_seconds": self.limits.agent_seconds and max(self.limits.agent_seconds, agent),
+            "verifier_seconds": max(self.limits.verifier_seconds, verifier),
+        }
+        steps = tuple(
+            step.model_copy(
+                update={"agent": raised(step.agent, agent), "verifier": raised(step.verifier, verifier)}
+            )
+            for step in self.steps
+        )
+        return self.model_copy(update={"limits": self.limits.model_copy(update=limits), "steps": steps})

@@ -17,6 +17,7 @@ from shellcamp.evals.report import Report
 from shellcamp.models.chat_api import ChatResponder
 from shellcamp.models.recorder import Responder
 from shellcamp.models.vllm.checks import check_servers
+from shellcamp.pipeline.recipe import for_evaluation
 from shellcamp.rollout.runner import Runner
 from shellcamp.store.runs import is_free
 from shellcamp.tasks.discover import load_tasks
@@ -26,9 +27,10 @@ def evaluate(
     tasks: str | Path, recipe: Recipe, out: str | Path | None = None, *, progress: Progress = no_progress
 ) -> Report:
     """Evaluate the recipe's agent and model on `tasks`. Called again in the same way, it resumes."""
+    recipe = for_evaluation(recipe)
     if recipe.agent.name in ("oracle", "nop"):
         recipe = recipe.model_copy(update={"model": ModelSettings(), "vllm": None})
-    elif not recipe.model.name and (recipe.agent.name == "bash" or recipe.model.base_url):
+    elif not recipe.model.name and (recipe.agent.name in ("bash", "tmax") or recipe.model.base_url):
         raise InputError(f"agent {recipe.agent.name!r} needs a model; pass --model")
     if recipe.vllm:
         if recipe.model.base_url:

@@ -12,6 +12,7 @@ _AGENT = {
     "command_timeout": 120,
 }
 _SAMPLING = {"temperature": 1.0, "top_p": 1.0, "max_tokens": 16384}
+_RL = {"unsubmitted": "zero", "min_agent_seconds": 86400, "min_verifier_seconds": 600}
 _EVAL_AGENT = {"max_format_errors": 64}
 _EVAL_SAMPLING = {"temperature": 0.7, "top_p": 0.95}
 
@@ -25,9 +26,7 @@ def with_preset(data: dict[str, Any]) -> dict[str, Any]:
             "sampling": _SAMPLING,
             "eval": {"agent": _EVAL_AGENT, "sampling": _EVAL_SAMPLING},
         }
-        return _merge(
-            defaults | ({"rl": {"unsubmitted": "zero"}} if data.get("rl") is not None else {}), data
-        )
+        return _merge(defaults | ({"rl": _RL} if data.get("rl") is not None else {}), data)
     if _names_tmax(data.get("eval")):
         return _merge({"eval": {"agent": _AGENT | _EVAL_AGENT, "sampling": _SAMPLING | _EVAL_SAMPLING}}, data)
     return data

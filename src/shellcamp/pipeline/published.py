@@ -6,8 +6,7 @@ from shellcamp.store.runs import flatten
 _NEVER = (
     "sequence parallelism 4: each rank holds whole episodes",
     "DeepSpeed ZeRO-3: FSDP2 shards the weights, gradients and optimizer",
-    "verifiers get at least 600 s in training: they get their task's limit, 120 s in TMax's set",
-    "no time limit on a training episode: it has its task's, 600 s in TMax's set",
+    "no time limit on a training episode: it has rl.min_agent_seconds, a day by default",
     "prompts of at most 2,048 tokens: no task is left out for its length",
     "results over 4 steps old are dropped: lag is bounded when a group starts",
     "a sandbox that fails scores 0 (in v1.0): a fault of the host is an error, and is left out of its group",
@@ -41,6 +40,7 @@ _SETTINGS = {
     "rl.order": "even",
     "rl.flat_groups": "replace",
     "rl.unsubmitted": "zero",
+    "rl.min_verifier_seconds": 600,
     "rl.length_penalty": 0,
     "rl.echo": 0,
     "eval.attempts": 5,

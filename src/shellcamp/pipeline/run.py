@@ -68,6 +68,3 @@ def _unused_settings(out: Path) -> tuple[str, ...]:
     if has_scores("sft"):
         return unused
     return (*unused, "tasks.train", "tasks.mix") if has_scores("eval/base") else ("",)
-
-
-_check = check_recipe

@@ -17,8 +17,8 @@ _CAPS: dict[str, dict[str, int]] = {
 _TWO_STEPS = {"epochs": 2, "batch": 1024, "warmup": 0}
 _FIXED: dict[str, dict[str, Any]] = {
     "sft": _TWO_STEPS,
-    "distill": _TWO_STEPS,
     # A model this briefly trained may solve nothing, and must take its steps all the same.
+    "distill": _TWO_STEPS | {"min_reward": 0},
     "rl": {"steps": 2, "warmup": 0, "flat_groups": "keep"},
 }
 

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from shellcamp.agents.baselines import NopAgent, OracleAgent
 from shellcamp.agents.bash import BashAgent
+from shellcamp.agents.tmax import TmaxAgent
 from shellcamp.core.errors import InputError, suggest
 from shellcamp.core.plugins import build_object
 from shellcamp.core.protocols import Agent, EnvironmentFactory, Progress, no_progress
@@ -30,7 +31,12 @@ def make_agent(settings: AgentSettings) -> Agent:
     if ":" in settings.name:
         agent: Agent = build_object("agent.name", settings.name, settings)
         return agent
-    agents: dict[str, Agent] = {"bash": BashAgent(settings), "oracle": OracleAgent(), "nop": NopAgent()}
+    agents: dict[str, Agent] = {
+        "bash": BashAgent(settings),
+        "tmax": TmaxAgent(settings),
+        "oracle": OracleAgent(),
+        "nop": NopAgent(),
+    }
     if settings.name not in agents:
         raise InputError(f"unknown agent {settings.name!r}; {suggest(settings.name, agents)}")
     return agents[settings.name]
@@ -63,7 +69,9 @@ class Runner:
         """The same sandboxes and slots, under the agent and sampling settings of `recipe`."""
         other = copy.copy(self)
         other.agent = make_agent(recipe.agent)
-        other.recipe = self.recipe.model_copy(update={"agent": recipe.agent, "sampling": recipe.sampling})
+        other.recipe = self.recipe.model_copy(
+            update={"agent": recipe.agent, "sampling": recipe.sampling, "eval": recipe.eval}
+        )
         return other
 
     def admit(

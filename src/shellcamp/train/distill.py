@@ -42,8 +42,10 @@ def successes(task: Task, settings: DistillSettings, store: RolloutStore, tally:
         place, rollout = f"{task.name}, attempt {number}", store.get(Key(task=task.name, attempt=number))
         if rollout is None or rollout.error:
             tally.drop(UNSCORED, f"{place}: {rollout.error if rollout else 'its file is gone'}")
-        elif flaw := flaw_of(rollout.reward, rollout.tampering) or ("" if rollout.passed else "failed"):
+        elif flaw := flaw_of(rollout.reward, rollout.tampering):
             tally.drop(flaw, place)
+        elif (rollout.reward or 0) < settings.min_reward:
+            tally.drop("failed", place)
         elif not (examples := to_examples(rollout, 1)):
             tally.drop("has no reply to train on", place)
         elif (ids := [example.ids for example in examples]) in kept:

@@ -102,6 +102,9 @@ class GroupSource:
         return self._order.by_signal(rates, self._settings.group_size)
 
     async def _group(self, task: Task, place: int) -> Group:
+        task = task.with_time_of_at_least(
+            self._settings.min_agent_seconds, self._settings.min_verifier_seconds
+        )
         if (task := await self._runner.ready(task)).refusal:
             return Group((), (), task.refusal)
         keys = [Key(task=task.name, attempt=index, group=place) for index in range(self._settings.group_size)]

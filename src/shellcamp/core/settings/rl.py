@@ -25,6 +25,8 @@ class RlSettings(Section):
     order: Annotated[Literal["even", "signal"], AnyCase] = "even"
     flat_groups: Annotated[Literal["replace", "keep"], AnyCase] = "replace"
     unsubmitted: Annotated[Literal["zero", "keep"], AnyCase] = "keep"
+    min_agent_seconds: Weight = 0
+    min_verifier_seconds: Weight = 0
     length_penalty: Weight = 0
     echo: Weight = 0
     eval_every: Count = 0

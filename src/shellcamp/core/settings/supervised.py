@@ -43,5 +43,6 @@ class DistillSettings(SupervisedSettings):
     tasks: PositiveInt = 64
     attempts: PositiveInt = 8
     per_task: PositiveInt = 2
+    min_reward: float = 1
     epochs: PositiveInt = 1
     learning_rate: PositiveFloat = 2e-4
