@@ -237,7 +237,6 @@ def test_no_sandbox_outlives_a_killed_driver(cluster):
 def test_rl_loses_no_rollout_when_a_node_is_killed(cluster, guesser):
     from test_training import metrics, write_recipe
 
-    # Whatever the model does, the verdict is known from its command.
     write_recipe(guesser, rl={"steps": 4})
     for folder in sorted(Path("held_out").iterdir())[2:]:
         shutil.rmtree(folder)
@@ -246,7 +245,7 @@ def test_rl_loses_no_rollout_when_a_node_is_killed(cluster, guesser):
     steps, rollouts = metrics("out/rl"), stored("out/rl")
     assert [step["step"] for step in steps] == [1, 2, 3, 4]
     assert len(rollouts) >= sum(step["rollouts"] for step in steps) >= 64
-    for rollout in rollouts:
+    for rollout in rollouts:  # Each verdict is known from the model's command.
         wanted = "touch a" if rollout.key.task.startswith("left") else "touch b"
         assert rollout.reward == (f"{wanted}\n" in rollout.turns[0].reply.content), rollout
     assert any(cluster.cache(1).glob("received/*/environment/train*"))

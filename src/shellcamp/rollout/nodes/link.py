@@ -98,4 +98,5 @@ class Link:
 
 
 def _gist(error: Exception) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[-1].strip()[:300]
+    last = (str(error).strip().splitlines() or [type(error).__name__])[-1]
+    return last.partition(" Worker exit type:")[0].strip()[:300]  # Guesses at the cause would follow.
