@@ -13,12 +13,12 @@ from tiny_models import FLAT, TREE, load, on_each_device, plain_logprobs, plain_
 from shellcamp import ShellcampError
 from shellcamp.core.records import Example
 from shellcamp.core.settings import LearnerSettings, SamplingSettings
+from shellcamp.engine import head
 from shellcamp.engine.sampler import LocalSampler
-from shellcamp.train import learner as learner_module
 from shellcamp.train import losses
 from shellcamp.train.examples import advantages
 from shellcamp.train.learner import Learner
-from shellcamp.train.packing import pack
+from shellcamp.train.packing import deal, pack
 
 DPPO = partial(losses.dppo, divergence=0.1)
 
@@ -59,7 +59,8 @@ def reload_plainly(base, learner, folder, rank):
 def test_packed_gradients_equal_those_of_plain_transformers_and_peft(
     tiny, tmp_path, monkeypatch, kind, rank, device
 ):
-    monkeypatch.setattr(learner_module, "CHUNK_LOGITS", 1)
+    monkeypatch.setattr(head, "CHUNK_LOGITS", 1)
+    monkeypatch.setattr(head, "TILE_WORDS", 7 if kind == "llama" else 270)
     _, learner = trained_a_little(tiny(kind), rank, device, micro_batch_tokens=90)
     plain = reload_plainly(tiny(kind), learner, tmp_path / "saved", rank)
     metrics = learner.backward(batch(), DPPO, tokens=50, temperature=0.8)
@@ -120,7 +121,7 @@ async def test_bfloat16_is_as_near_to_float32_as_in_plain_transformers(tiny, tmp
     rounding = (rough - exact).abs().mean()
     assert (torch.tensor([s.logprobs for s in drawn]) - exact).abs().mean() < 2 * rounding
     assert gap < 2 * rounding
-    grad = torch.cat([each.grad.flatten().float().cpu() for each in learner.parameters.values()])
+    grad = torch.cat([each.grad.flatten().float().cpu() for each in learner.optimizer.masters.values()])
     assert (grad - exact_grad).norm() < 2 * (rough_grad - exact_grad).norm()
 
 
@@ -212,14 +213,16 @@ TOKENS = st.lists(st.tuples(st.integers(0, 2), st.sampled_from([0.0, 1.0, -0.5])
 
 
 @settings(derandomize=True, deadline=None)
-@given(st.lists(TOKENS, max_size=8), st.integers(1, 40), st.booleans())
-def test_packing_keeps_every_prediction_with_its_context(sequences, limit, tree):
+@given(st.lists(TOKENS, max_size=8), st.integers(1, 40), st.booleans(), st.integers(1, 3))
+def test_packing_keeps_every_prediction_with_its_context(sequences, limit, tree, ranks):
     examples = [
         Example((0, *(t for t, _ in s)), (0, *(w for _, w in s)), tuple(range(len(s) + 1))) for s in sequences
     ]
     expected = [(e.ids[:n], e.ids[n], w, n) for e in examples for n, w in enumerate(e.weights) if w]
     found = []
-    for each in pack(examples, limit, tree=tree):
+    shares = deal(examples, limit, tree=tree, ranks=ranks) if expected else [[]]
+    assert len({len(share) for share in shares}) == 1
+    for each in (pack(batch) for share in shares for batch in share if batch):
         contexts = [tuple(each.ids[index] for index in path) for path in each.paths]
         assert len(set(contexts)) == len(contexts), "a shared prefix is there once"
         assert not each.branches or (tree and len(each.ids) <= limit)

@@ -9,7 +9,7 @@ from tiny_models import FLAT, TREE, load, on_each_device, plain_logprobs, plain_
 
 from shellcamp.core.errors import ModelError
 from shellcamp.core.settings import SamplingSettings
-from shellcamp.engine import decoders
+from shellcamp.engine import decoders, recurrent
 from shellcamp.engine.drawing import draw
 from shellcamp.engine.loading import takes_trees
 from shellcamp.engine.sampler import LocalSampler
@@ -40,6 +40,18 @@ async def test_logprobs_are_those_of_plain_transformers(tiny, kind, device):
     drawn = await asyncio.gather(*(sample(sampler, p, n, temperature=t) for n, (p, t) in enumerate(work)))
     for (prompt, temperature), each in zip(work, drawn, strict=True):
         assert_exact(plain, prompt, each, temperature)
+
+
+@on_each_device
+async def test_qwen3_5_decodes_in_one_batch_that_shares_no_state(tiny, monkeypatch, device):
+    monkeypatch.setattr(recurrent, "SEGMENT", 7)
+    network, plain, rows = load(tiny("qwen3_5"), device).network, plain_model(tiny("qwen3_5")), []
+    network.model.embed_tokens.register_forward_hook(lambda _, ids, __: rows.append(ids[0].numel()))
+    sampler, work = LocalSampler(network, 100), [[5], *prompts(9)]  # Late ones join as others leave.
+    drawn = await asyncio.gather(*(sample(sampler, p, n, max_tokens=n + 3) for n, p in enumerate(work)))
+    for prompt, each in zip(work, drawn, strict=True):
+        assert_exact(plain, prompt, each)
+    assert len(rows) < sum(len(each.ids) for each in drawn) * 0.7
 
 
 @on_each_device

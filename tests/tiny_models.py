@@ -54,6 +54,16 @@ def make_tokenizer(template=PLAIN):
     )
 
 
+def _with_vision_tower(shape):
+    """Qwen3.5 as it is published, with tied embeddings like the small sizes."""
+    text = shape | _EXTRA["qwen3_5_text"] | {"linear_num_value_heads": 4, "tie_word_embeddings": True}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+    config = transformers.AutoConfig.for_model(
+        "qwen3_5", text_config=text, vision_config=vision, tie_word_embeddings=True
+    )
+    return transformers.AutoModelForImageTextToText.from_config(config)
+
+
 def save_tiny(folder, kind):
     tokenizer = make_tokenizer()
     shape = {
@@ -70,11 +80,14 @@ def save_tiny(folder, kind):
         "pad_token_id": None,
         "eos_token_id": tokenizer.eos_token_id,
     }
-    config = transformers.AutoConfig.for_model(
-        "qwen2" if kind == "wide" else kind, **shape | _EXTRA.get(kind, {})
-    )
     torch.manual_seed(0)
-    network = transformers.AutoModelForCausalLM.from_config(config)
+    if kind == "qwen3_5":
+        network = _with_vision_tower(shape)
+    else:
+        config = transformers.AutoConfig.for_model(
+            "qwen2" if kind == "wide" else kind, **shape | _EXTRA.get(kind, {})
+        )
+        network = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():  # Norms start at 1 and biases at 0, which would hide one that is left out.
         for parameter in network.parameters():
             if parameter.ndim == 1:

@@ -26,7 +26,7 @@ def without_cudnn() -> AbstractContextManager[Any]:
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
-def _chains(paths: Sequence[Slots]) -> tuple[list[Slots], list[int]]:
+def chains(paths: Sequence[Slots]) -> tuple[list[Slots], list[int]]:
     """The longest of each run of paths that extend one another, and the run that each path is in."""
     ends: list[Slots] = []
     chain_of = []
@@ -58,7 +58,7 @@ class Tiles:
         size = -(-len(paths) // count)
         paths = [*paths, *[paths[-1]] * (count * size - len(paths))]
         # The host looks at one path of each chain. Looking at all would be quadratic in a prompt's length.
-        tiles = [_chains(paths[start : start + size]) for start in range(0, len(paths), size)]
+        tiles = [chains(paths[start : start + size]) for start in range(0, len(paths), size)]
         unions = [_distinct(np.concatenate(ends)) for ends, _ in tiles]
         width = widen(-(-max(map(len, unions)) // 16) * 16)
         keys = np.empty((count, width), np.int64)
@@ -73,10 +73,10 @@ class Tiles:
             first = rows[-1] + 1 if rows else 0
             for row, end in enumerate(ends, first):
                 depths[row, column_of[end]] = np.arange(len(end))
-            rows += [first + chain for chain in chain_of]
+            rows += [first + each for each in chain_of]
         device = network.device
-        chains, lengths = torch.from_numpy(np.array([rows, list(map(len, paths))], np.int32)).to(device)
-        unseen = torch.from_numpy(depths).to(device).index_select(0, chains) >= lengths[:, None]
+        chain, lengths = torch.from_numpy(np.array([rows, list(map(len, paths))], np.int32)).to(device)
+        unseen = torch.from_numpy(depths).to(device).index_select(0, chain) >= lengths[:, None]
         bias = torch.zeros_like(unseen, dtype=network.dtype).masked_fill_(unseen, -torch.inf)
         group = network.config.num_attention_heads // network.config.num_key_value_heads
         mask = bias.view(count, 1, size, width).repeat(1, 1, group, 1)
@@ -97,6 +97,15 @@ class Tiles:
         return output.reshape(-1, heads, depth)[:tokens]
 
 
+def causal(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """One plain sequence, or its last token alone, which needs no mask at all."""
+    if query.shape[2] == 1:
+        return scaled_dot_product_attention(query, key, value, scale=scale, enable_gqa=True)
+    # With shared key heads, fp32 on a GPU would fall back to the kernel that builds the square.
+    key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for each in (key, value))
+    return scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale)
+
+
 def _attend(
     module: Any,
     query: Tensor,  # [1, heads, tokens, depth]
@@ -105,15 +114,15 @@ def _attend(
     attention_mask: None,
     *,
     scaling: float,
-    tiles: Tiles | None = None,
+    tree: Any = None,  # Tiles or Branches
     **_: Any,
 ) -> tuple[Tensor, None]:
-    if tiles is None:  # One plain sequence, which needs no mask at all.
-        key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for each in (key, value))
-        output = scaled_dot_product_attention(query, key, value, is_causal=True, scale=scaling)
-        return output.transpose(1, 2), None
+    if tree is None:
+        if query.shape[2] not in (1, key.shape[2]):
+            raise NotImplementedError("a cache is extended one token at a time")
+        return causal(query, key, value, scaling).transpose(1, 2), None
     query, key, value = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
-    return tiles.attend(query, torch.cat((key, value), dim=1), scaling)[None], None
+    return tree.attend(query, torch.cat((key, value), dim=1), scaling)[None], None
 
 
 AttentionInterface.register(NAME, _attend)

@@ -11,6 +11,8 @@ from torch import Tensor
 from shellcamp.engine.attention import Slots, Tiles
 from shellcamp.engine.fused import FusedNetwork
 from shellcamp.engine.graphs import Graphs, bucket
+from shellcamp.engine.hybrid import Past, feed
+from shellcamp.engine.loading import HYBRID
 from shellcamp.engine.prefix_tree import Branch, Node, PrefixTree
 
 S = TypeVar("S")
@@ -106,10 +108,11 @@ class _Sequence:
 
 
 class FlatDecoder:
-    """For any architecture: each request has the model's own cache, and a forward pass of its own."""
+    """Each request has a cache of its own and, but for Qwen3.5's decoding, a forward pass of its own."""
 
     def __init__(self, network: Any, capacity: int) -> None:
         self._network, self._room = network, capacity
+        self._hybrid = network.config.model_type == HYBRID
         self._reserved: dict[int, int] = {}
         # The name depends on the version of transformers, and on the architecture.
         arguments = inspect.signature(network.forward).parameters
@@ -121,20 +124,35 @@ class FlatDecoder:
     def open(self, prompt: Sequence[int], longest: int) -> _Sequence | None:
         if sum(self._reserved.values()) + longest > self._room:
             return None
-        sequence = _Sequence(list(prompt))
+        sequence = _Sequence(list(prompt), Past(longest) if self._hybrid else None)
         self._reserved[id(sequence)] = longest
         return sequence
 
     def step(self, sequences: Sequence[_Sequence]) -> tuple[Tensor, list[int | None]]:
+        self.computed += sum(len(sequence.unfed) for sequence in sequences)
+        logits = self._together(sequences) if self._hybrid else self._one_by_one(sequences)
+        for sequence in sequences:
+            sequence.unfed = []
+        return logits, list(range(len(sequences)))
+
+    def _together(self, sequences: Sequence[_Sequence]) -> Tensor:
+        running = [each for each in sequences if each.cache.length]
+        hidden: dict[int, Tensor] = {}
+        for batch in filter(None, [running, *([each] for each in sequences if not each.cache.length)]):
+            states = feed(self._network, [each.unfed for each in batch], [each.cache for each in batch])
+            hidden.update(zip(map(id, batch), states, strict=True))
+        logits: Tensor = self._network.lm_head(torch.stack([hidden[id(each)] for each in sequences]))
+        return logits
+
+    def _one_by_one(self, sequences: Sequence[_Sequence]) -> Tensor:
         rows = []
         for sequence in sequences:
             ids = torch.tensor([sequence.unfed], device=self._network.device)
             cache = {self._cache_name: sequence.cache}
             output = self._network(input_ids=ids, use_cache=True, logits_to_keep=1, **cache)
-            self.computed += len(sequence.unfed)
-            sequence.unfed, sequence.cache = [], getattr(output, self._cache_name)
+            sequence.cache = getattr(output, self._cache_name)
             rows.append(output.logits[0, -1].float())
-        return torch.stack(rows), list(range(len(rows)))
+        return torch.stack(rows)
 
     def grow(self, sequence: _Sequence, token: int) -> None:
         sequence.unfed.append(token)

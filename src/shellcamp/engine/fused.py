@@ -58,7 +58,8 @@ class FusedNetwork:
     def __init__(self, network: Any, capacity: int) -> None:
         config, self._body = network.config, network.base_model
         self._layers = [_Layer(layer, config.num_attention_heads) for layer in self._body.layers]
-        self.head = MergedLinear(network, "lm_head")
+        # In bf16 it is the model's own head, which computes in fp32.
+        self.head = MergedLinear(network, "lm_head") if network.dtype == torch.float32 else network.lm_head
         shape = (
             len(self._layers),
             capacity + 1,  # The last slot takes what padding writes.
@@ -72,7 +73,8 @@ class FusedNetwork:
 
     def refresh(self) -> None:
         moved = [linear.refresh() for layer in self._layers for linear in layer.linears]
-        self.head.refresh()
+        if isinstance(self.head, MergedLinear):
+            self.head.refresh()
         if self.graphs and any(moved):
             self.graphs = Graphs(self._pool.device)
 

@@ -30,6 +30,11 @@ def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
     return result
 
 
+def product(inputs: Tensor, weight: Tensor) -> Tensor:
+    """`inputs @ weight.T`, by the faster way."""
+    return (_product if _suits(weight) else nn.functional.linear)(inputs, weight)
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:

@@ -11,10 +11,13 @@ from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.settings import ModelSettings
 from shellcamp.engine import attention
 from shellcamp.engine.chat import Chat, base_of, load_chat, locate, unloadable
+from shellcamp.engine.head import Head, widen_head
+from shellcamp.engine.weights import UNWRAP, is_wrapped
 
 # Every layer of these mixes tokens through plain causal attention alone, so a tree is exact.
-# Any other architecture takes the flat path: one sequence at a time, with its own attention.
+# Any other architecture takes the flat path: one sequence at a time, with no state shared between them.
 TREE_ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
+HYBRID = "qwen3_5_text"
 
 
 @dataclass(frozen=True)
@@ -24,13 +27,18 @@ class LocalModel:
     chat: Chat
 
 
-def load_model(settings: ModelSettings) -> LocalModel:
-    """An adapter is merged into its base, so the result is always a plain model."""
+def choose_device(settings: ModelSettings) -> str:
     device = settings.device
     if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    elif device != "cpu" and not torch.cuda.is_available():
+        return "cuda" if torch.cuda.is_available() else "cpu"
+    if device != "cpu" and not torch.cuda.is_available():
         raise InputError(f"model.device = {device!r}, but PyTorch sees no GPU; use 'cpu' or 'auto'")
+    return device
+
+
+def load_model(settings: ModelSettings) -> LocalModel:
+    """An adapter is merged into its base, so the result is always a plain model."""
+    device = choose_device(settings)
     transformers.logging.disable_progress_bar()
     name, chat = locate(settings.name), load_chat(settings)
     try:
@@ -38,7 +46,8 @@ def load_model(settings: ModelSettings) -> LocalModel:
     except (OSError, ValueError) as error:
         raise unloadable(name, error) from error
     network.to(device).eval().requires_grad_(False)
-    if _tree_is_exact(network.config):
+    widen_head(network)
+    if takes_trees(network) or network.config.model_type == HYBRID:
         network.set_attn_implementation(attention.NAME)
     return LocalModel(network, chat)
 
@@ -47,11 +56,14 @@ def _load_network(name: str, dtype: torch.dtype) -> Any:
     if base := base_of(name):
         from peft import PeftModel  # Slow to import, and most evaluations do without.
 
-        return PeftModel.from_pretrained(_load_network(base, dtype), name).merge_and_unload()
+        network = _load_network(base, dtype)
+        renames = UNWRAP if is_wrapped(network) else None
+        return PeftModel.from_pretrained(network, name, key_mapping=renames).merge_and_unload()
     return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
 
 
-def _tree_is_exact(config: Any) -> bool:
+def takes_trees(network: Any) -> bool:
+    config = network.config
     # These scalings depend on the longest position in the call, which a tree would share.
     rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
     return (
@@ -61,10 +73,6 @@ def _tree_is_exact(config: Any) -> bool:
     )
 
 
-def takes_trees(network: Any) -> bool:
-    return bool(network.config._attn_implementation == attention.NAME)
-
-
 def hidden_states(network: Any, ids: Tensor, **options: Any) -> Tensor:
     """The last hidden state of each token of one row."""
     with attention.without_cudnn():
@@ -72,17 +80,11 @@ def hidden_states(network: Any, ids: Tensor, **options: Any) -> Tensor:
     return states[0]
 
 
-def logits_of(network: Any, hidden: Tensor) -> Tensor:
-    logits: Tensor = network.get_output_embeddings()(hidden).float()
-    if cap := getattr(network.config.get_text_config(), "final_logit_softcapping", None):
-        return torch.tanh(logits / cap) * float(cap)
-    return logits
-
-
 @torch.no_grad()
 def check_head(network: Any) -> None:
     """The learner applies the head itself, which is wrong for a model that does more to its logits."""
     ids = torch.arange(4, device=network.device)
     theirs = network(input_ids=ids[None], use_cache=False).logits[0].float()
-    if not torch.allclose(logits_of(network, hidden_states(network, ids)), theirs, rtol=0.02, atol=1e-3):
+    ours = torch.cat(list(Head(network, 1).logits(hidden_states(network, ids))), 1)
+    if not torch.allclose(ours, theirs, rtol=0.02, atol=1e-3):
         raise ShellcampError(f"cannot train a {network.config.model_type!r} model: it rescales its logits")

@@ -1,12 +1,17 @@
 """Pack examples into micro-batches in which a shared prefix is there once."""
 
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from shellcamp.core.errors import ShellcampError
 from shellcamp.core.records import Example
 from shellcamp.engine.attention import Slots
+
+Share = list[list[Example]]
+"""The micro-batches of one rank."""
 
 
 @dataclass
@@ -28,32 +33,70 @@ class Pack:
         return len(self.paths[-1]) < len(self.ids)
 
 
-def pack(examples: Sequence[Example], tokens: int, *, tree: bool) -> Iterator[Pack]:
-    """Packs of up to `tokens`. A longer example, or any without `tree`, gets a pack of its own."""
-    current = Pack()
+def deal(examples: Sequence[Example], tokens: int, *, tree: bool, ranks: int = 1) -> list[Share]:
+    """Each rank's micro-batches of up to `tokens`. A longer example, or any without `tree`, is alone in one.
+
+    Ranks meet at every layer, so all get the same number, and those of a turn are of like size.
+    """
+    # Sorted, each example shares the most with the one before it.
+    pairs = sorted(filter(lambda pair: pair[0], map(_inputs, examples)), key=lambda pair: pair[0])
+    if not pairs:
+        raise ShellcampError("the batch has no token to train on")
+    ordered = [
+        (len(inputs), _common_length(pairs[index - 1][0], inputs) if index else 0, example)
+        for index, (inputs, example) in enumerate(pairs)
+    ]
+    batches = _cut(ordered, tokens if tree else 0)
+    if tree and len(batches) % ranks:  # Smaller ones, so that the last turn has work for every rank.
+        wanted = -(-len(batches) // ranks) * ranks
+        least = bisect_left(range(tokens), True, key=lambda limit: len(_cut(ordered, limit)) <= wanted)
+        batches = _cut(ordered, least)
+    batches.sort(key=lambda batch: -batch[0])
+    batches += [(0, [])] * (-len(batches) % ranks)
+    shares: list[Share] = [[] for _ in range(ranks)]
+    loads = [0] * ranks
+    for start in range(0, len(batches), ranks):
+        idlest = sorted(range(ranks), key=loads.__getitem__)
+        for rank, (size, batch) in zip(idlest, batches[start : start + ranks], strict=True):
+            shares[rank].append(batch)
+            loads[rank] += size
+    return shares
+
+
+def _cut(ordered: Sequence[tuple[int, int, Example]], tokens: int) -> list[tuple[int, list[Example]]]:
+    """Takes each example with its length and what it shares with the one before. Gives sized batches."""
+    sizes: list[int] = []
+    batches: list[list[Example]] = []
+    for length, shared, example in ordered:
+        if batches and sizes[-1] + length - shared <= tokens:
+            sizes[-1] += length - shared
+            batches[-1].append(example)
+        else:
+            sizes.append(length)
+            batches.append([example])
+    return list(zip(sizes, batches, strict=True))
+
+
+def pack(examples: Sequence[Example]) -> Pack:
+    """Of one micro-batch from `deal`. An empty one gets a token of no weight, so that its rank takes part."""
+    if not examples:
+        return Pack([0], [np.zeros(1, np.int64)], [0], [0], [0.0], [0.0], [0.0])
+    packed = Pack()
     previous: tuple[int, ...] = ()
     path: Slots = np.empty(0, np.int64)
-    # Sorted, each example shares the most with the one before it.
-    for inputs, example in sorted(
-        filter(lambda pair: pair[0], map(_inputs, examples)), key=lambda pair: pair[0]
-    ):
-        shared = _common_length(previous, inputs)
-        if current.ids and (not tree or len(current.ids) + len(inputs) - shared > tokens):
-            yield current
-            current, shared = Pack(), 0
-        start = len(current.ids)
-        current.ids += inputs[shared:]
-        path = np.concatenate((path[:shared], np.arange(start, len(current.ids))))
-        current.paths += [path[: end + 1] for end in range(shared, len(path))]
+    for inputs, example in map(_inputs, examples):
+        shared, start = _common_length(previous, inputs), len(packed.ids)
+        packed.ids += inputs[shared:]
+        path = np.concatenate((path[:shared], np.arange(start, len(packed.ids))))
+        packed.paths += [path[: end + 1] for end in range(shared, len(path))]
         for position in _trained(example):
-            current.rows.append(int(path[position - 1]))
-            current.targets.append(example.ids[position])
-            current.weights.append(example.weights[position])
-            current.logprobs.append(example.logprobs[position])
-            current.echo.append(example.echo[position] if example.echo else 0.0)
+            packed.rows.append(int(path[position - 1]))
+            packed.targets.append(example.ids[position])
+            packed.weights.append(example.weights[position])
+            packed.logprobs.append(example.logprobs[position])
+            packed.echo.append(example.echo[position] if example.echo else 0.0)
         previous = inputs
-    if current.ids:
-        yield current
+    return packed
 
 
 def _trained(example: Example) -> list[int]:

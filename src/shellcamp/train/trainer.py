@@ -1,9 +1,11 @@
 """Open the trainer that a recipe asks for."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
@@ -13,7 +15,10 @@ from shellcamp.engine.loading import load_model
 from shellcamp.engine.threads import compute
 from shellcamp.train.learner import Learner
 from shellcamp.train.losses import Loss
+from shellcamp.train.objective import Objective
+from shellcamp.train.packing import deal
 from shellcamp.train.protocols import Trainer
+from shellcamp.train.ranks import Ranks
 
 
 class LocalTrainer:
@@ -57,7 +62,71 @@ class LocalTrainer:
         await compute(self.learner.set_resident, resident)
 
 
+class ShardedTrainer:
+    """FSDP2 over ranks in other processes. Each is sent only its own micro-batches."""
+
+    def __init__(self, ranks: Ranks, micro_batch_tokens: int) -> None:
+        self._ranks, self._limit = ranks, micro_batch_tokens
+        self._turn = asyncio.Lock()  # A step is several calls, and nothing may come between them.
+
+    async def _call(self, method: str, *arguments: Any) -> Any:
+        async with self._turn:
+            return await asyncio.to_thread(self._ranks.call, method, *arguments)
+
+    async def step(
+        self,
+        examples: Sequence[Example],
+        loss: Loss,
+        *,
+        tokens: int,
+        learning_rate: float,
+        temperature: float = 1,
+    ) -> dict[str, float]:
+        def work() -> dict[str, float]:
+            ranks, objective = self._ranks, Objective(loss, tokens, temperature)
+            shares = deal(examples, self._limit, tree=ranks.call("takes_trees"), ranks=ranks.size)
+            metrics: dict[str, float] = ranks.scatter("accumulate", [(share, objective) for share in shares])
+            metrics |= ranks.call("update", learning_rate)
+            return metrics | {"unpacked_tokens": sum(len(example.ids) for example in examples)}
+
+        async with self._turn:
+            return await asyncio.to_thread(work)
+
+    async def reset_optimizer(self) -> None:
+        await self._call("reset_optimizer")
+
+    async def save(self, folder: Path) -> None:
+        await self._call("save", folder.absolute())
+
+    async def load(self, folder: Path) -> None:
+        await self._call("load", folder.absolute())
+
+    async def logprobs(self, ids: Sequence[int], temperature: float = 1) -> list[float]:
+        return list(await self._call("logprobs", ids, temperature))
+
+    async def export(self, folder: Path) -> None:
+        await self._call("export", folder.absolute())
+
+    async def describe_weights(self) -> list[tuple[str, str, tuple[int, ...]]]:
+        return list(await self._call("describe_weights"))
+
+    async def send_weights(self, send: Callable[[Iterator[tuple[str, Tensor]]], None]) -> None:
+        await self._call("send_weights", send)
+
+    async def set_resident(self, resident: bool) -> None:
+        await self._call("set_resident", resident)
+
+
 @asynccontextmanager
 async def open_trainer(recipe: Recipe, logs: Path) -> AsyncIterator[Trainer]:
-    model = await compute(load_model, recipe.model)
-    yield LocalTrainer(await compute(Learner, model, recipe.learner, recipe.seed))
+    """`logs` is a folder, which gets a file for each node if there are several ranks."""
+    if recipe.learner.ranks * recipe.learner.nodes == 1 and not recipe.learner.hosts:
+        model = await compute(load_model, recipe.model)
+        yield LocalTrainer(await compute(Learner, model, recipe.learner, recipe.seed))
+        return
+    ranks = Ranks(recipe, logs)
+    try:
+        await asyncio.to_thread(ranks.start)
+        yield ShardedTrainer(ranks, recipe.learner.micro_batch_tokens)
+    finally:
+        await asyncio.to_thread(ranks.close)

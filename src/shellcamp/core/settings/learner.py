@@ -1,6 +1,8 @@
 """The learner and its ranks."""
 
-from pydantic import PositiveFloat, PositiveInt
+from typing import Self
+
+from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from shellcamp.core.settings.section import Count, Section
 
@@ -16,3 +18,9 @@ class LearnerSettings(Section):
     nodes: PositiveInt = 1
     hosts: tuple[str, ...] = ()
     """One for each node. Without them, every node's ranks run on this machine."""
+
+    @model_validator(mode="after")
+    def _one_host_for_each_node(self) -> Self:
+        if self.hosts and len(self.hosts) != self.nodes:
+            raise ValueError(f"{len(self.hosts)} hosts for nodes = {self.nodes}; give one for each node")
+        return self

@@ -1,0 +1,11 @@
+"""torchrun for the ranks of one node. They meet those of other nodes at the driver."""
+
+import sys
+
+from torch.distributed import run
+
+from shellcamp.train.channel import serve_store
+
+if __name__ == "__main__":
+    store = serve_store("127.0.0.1")  # torchrun takes up a store that its process has on the same port.
+    run.main(["--master-addr=127.0.0.1", f"--master-port={store.port}", *sys.argv[1:]])
