@@ -2,7 +2,8 @@ PYTHON ?= $(shell scripts/find-python)
 BIN := .venv/bin
 SEEDS ?= 0 1 2
 
-.PHONY: install system peers quickstart test test-user lint bench bench-trials soak seeds
+.PHONY: install system peers quickstart test test-user lint bench bench-turns bench-trials soak seeds
+.PHONY: warm rl-lag rl-ranks rl-ray rl-vllm test-gpu
 
 install: system .venv/installed
 
@@ -12,10 +13,6 @@ system:
 .venv/installed: pyproject.toml constraints.txt | system
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[train,dev]'
-	@touch $@
-
-.venv/installed-bench: .venv/installed
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[train,bench]'
 	@touch $@
 
 peers: install .venv-harbor/installed
@@ -40,8 +37,11 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: install .venv/installed-bench
+bench: install
 	$(BIN)/python benchmarks/rl_step.py
+
+bench-turns: install
+	$(BIN)/python benchmarks/rl_turns.py
 
 bench-trials: peers
 	$(BIN)/python benchmarks/trials.py
@@ -56,3 +56,26 @@ soak: install
 
 seeds: install
 	$(BIN)/python benchmarks/quickstart_seeds.py $(SEEDS)
+
+# The quickstart's RL in other ways, each from a copy of one SFT stage.
+RL = $(BIN)/shellcamp run quickstart --out runs/$@
+FROM_WARM = test -d runs/$@ || cp -r runs/warm runs/$@
+GATE = $(BIN)/shellcamp compare runs/$@/eval/sft runs/$@/eval/rl --json | grep '"verdict": "pass"'
+
+warm: install
+	$(BIN)/shellcamp run quickstart --out runs/warm --set rl=false
+
+rl-lag: warm
+	$(FROM_WARM)
+	$(RL) --set rl.lag=2
+	$(GATE)
+
+rl-ranks: warm
+	$(FROM_WARM)
+	$(RL) --set learner.ranks=2 --set model.device=cpu
+	$(GATE)
+
+rl-ray: warm
+	rm -rf runs/$@ && $(FROM_WARM)
+	$(BIN)/python scripts/two_nodes.py runs/$@/rl/metrics.jsonl 18 $(RL)
+	$(GATE)

@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -70,7 +71,8 @@ class Cluster:
         if task.path not in self._shipments:
             self._shipments[task.path] = asyncio.create_task(asyncio.to_thread(make))
         try:
-            return await asyncio.shield(self._shipments[task.path])
+            # The files are the same each time, but training may give the task other limits.
+            return replace(await asyncio.shield(self._shipments[task.path]), task=task)
         except OSError as error:
             raise parcels.unreadable(error) from error
 
