@@ -339,7 +339,7 @@ class Wire:
 
     made = []
 
-    def __init__(self):
+    def __init__(self, device):
         self.unique_id, self.inboxes, self.ranks = os.urandom(128), [], {0}
         self.full, self.aborted = threading.Event(), False
         self.made.append(self)
@@ -428,6 +428,15 @@ def test_servers_take_the_gpus_after_the_learners(monkeypatch):
     assert placed(vllm={"servers": 2}) == [("", "5"), ("", "3")]
     with pytest.raises(InputError, match="leaves no GPU"):
         placed(vllm=two)
+
+
+def test_a_broadcast_to_other_hosts_needs_an_address_that_they_reach():
+    sections = {"vllm": {"hosts": ["a"]}, "learner": {"ranks": 2}}
+    needs = Needs("m", 8, training=True, nccl=True)
+    with pytest.raises(InputError, match=r"cluster\.host"):
+        launches(Recipe.model_validate(sections), needs)
+    (launch,) = launches(Recipe.model_validate(sections | {"cluster": {"host": "b"}}), needs)
+    assert launch.address == "a" and "NCCL_SOCKET_IFNAME" not in launch.env
 
 
 def test_the_command_matches_the_learner():

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import httpx
@@ -32,10 +33,11 @@ class Broadcast:
         while _groups:
             _groups.popitem()[1].abort()
         try:
+            first = next(tensors)
             if not group:
-                group = nccl.Communicator()
+                group = nccl.Communicator(first[1].device)
                 self._join(group)
-            self._send(group, tensors)
+            self._send(group, chain([first], tensors))
             _groups[self.group] = group
         except ShellcampError:
             if group:

@@ -17,12 +17,15 @@ class _UniqueId(ctypes.Structure):
 
 
 class Communicator:
-    """As rank 0, on the GPU that is current when it is made."""
+    """As rank 0, on `device` if that is a GPU, else on the current one."""
 
-    def __init__(self) -> None:
-        self._library: Any = ctypes.CDLL("libnccl.so.2")  # The one that PyTorch has loaded.
+    def __init__(self, device: torch.device) -> None:
+        try:
+            self._library: Any = ctypes.CDLL("libnccl.so.2")  # The one that PyTorch has loaded.
+        except OSError as error:
+            raise ShellcampError(f"this PyTorch has no NCCL ({error})") from error
         self._library.ncclGetErrorString.restype = ctypes.c_char_p
-        self._device = torch.device("cuda", torch.cuda.current_device())
+        self._device = device if device.type == "cuda" else torch.device("cuda", torch.cuda.current_device())
         self._id, self._handle = _UniqueId(), ctypes.c_void_p()
         self._call("ncclGetUniqueId", ctypes.byref(self._id))
         self.unique_id = bytes(self._id)

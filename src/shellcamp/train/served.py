@@ -108,7 +108,7 @@ async def follow_on_vllm(recipe: Recipe, trainer: Trainer, folder: Path) -> Asyn
     assert vllm
     chat, (whole, below) = await asyncio.to_thread(load_chat, recipe.model), layers_of(recipe.model.name)
     rank = recipe.learner.lora_rank and recipe.learner.lora_rank + rank_of(below)
-    on_gpus = recipe.model.device != "cpu" and torch.cuda.is_available()
+    on_gpus = recipe.model.device != "cpu" and (bool(recipe.learner.hosts) or torch.cuda.is_available())
     # NCCL cannot join two ranks on one GPU.
     nccl = vllm.transfer == "nccl" or (vllm.transfer == "auto" and on_gpus and not (rank or vllm.share_gpu))
     needs = Needs(whole, chat.context, training=True, lora_rank=rank, nccl=nccl, wrapped=_is_wrapped(whole))

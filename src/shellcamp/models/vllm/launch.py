@@ -51,7 +51,7 @@ def launches(recipe: Recipe, needs: Needs) -> list[Launch]:
         used = taken.setdefault(host, set())
         gpus = [n for n in range(len(used) + vllm.tensor_parallel) if n not in used][: vllm.tensor_parallel]
         used.update(gpus)
-        env = _environment(recipe, needs)
+        env = _environment(recipe, needs) | _interface(recipe, needs, host)
         if recipe.model.device != "cpu":
             env["CUDA_VISIBLE_DEVICES"] = _devices(gpus, host)
         address = host.rpartition("@")[2] or (recipe.cluster.host if seen else "127.0.0.1")
@@ -88,6 +88,18 @@ def _devices(gpus: list[int], host: str) -> str:
     return ",".join(names[index] for index in gpus)
 
 
+def _interface(recipe: Recipe, needs: Needs, host: str) -> dict[str, str]:
+    """Ranks that meet on loopback keep NCCL there too, and a broadcast needs both sides on one network."""
+    several = recipe.learner.ranks * recipe.learner.nodes > 1
+    if not (needs.nccl and several and recipe.cluster.host.startswith(("127.", "localhost"))):
+        return {}
+    if host:
+        raise InputError(
+            f"cluster.host = {recipe.cluster.host!r}, which {host} cannot reach; give this machine's address"
+        )
+    return {"NCCL_SOCKET_IFNAME": "lo"}
+
+
 def _command(recipe: Recipe, needs: Needs) -> list[str]:
     vllm = recipe.vllm
     assert vllm
@@ -121,6 +133,8 @@ def _environment(recipe: Recipe, needs: Needs) -> dict[str, str]:
     assert recipe.vllm
     env = dict.fromkeys(("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "HF_HUB_DISABLE_TELEMETRY"), "1")
     env["VLLM_HOST_IP"] = "127.0.0.1"  # For the sockets between a server's own processes.
+    # A launcher such as ssh passes on no environment.
+    env |= {name: os.environ[name] for name in ("HF_HOME", "HF_HUB_OFFLINE") if name in os.environ}
     if needs.lora_rank:
         env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
     # No key guards these routes, so they exist only where they are needed.
