@@ -77,6 +77,11 @@ def assert_alike(first, second, tolerance=1e-4):
     assert torch.cat(gaps).abs().mean() < tolerance / 100
 
 
+def give_up(tensors):
+    next(tensors)
+    raise ShellcampError("the server is gone")
+
+
 def write_tensors(path, tensors):
     save_file({name: each.cpu().clone() for name, each in tensors}, path)
 
@@ -135,6 +140,8 @@ async def test_two_ranks_train_as_one_process_does(tiny, tmp_path, monkeypatch, 
         resumed.load(tmp_path / "last")
         assert_alike(resumed, alone)
 
+        with pytest.raises(ShellcampError, match="the server is gone"):
+            await trainer.send_weights(give_up)
         await trainer.send_weights(partial(write_tensors, tmp_path / "sent"))
         sent, (file,) = load_file(tmp_path / "sent"), (tmp_path / "last").glob("*.safetensors")
         torch.testing.assert_close(sent, load_file(file), rtol=0, atol=0)

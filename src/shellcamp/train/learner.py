@@ -132,9 +132,11 @@ class Learner:
 
     def send_weights(self, send: Callable[[Iterator[tuple[str, Tensor]]], None]) -> None:
         tensors = ((name, each.contiguous()) for name, each in self._published(whole))
-        if self._first:
-            send(tensors)
-        deque(tensors, maxlen=0)  # Every rank takes part in gathering each one.
+        try:
+            if self._first:
+                send(tensors)
+        finally:  # Every rank takes part in gathering each one, even if a server has died meanwhile.
+            deque(tensors, maxlen=0)
 
     def set_resident(self, resident: bool) -> None:
         if self._device.type == "cuda":
