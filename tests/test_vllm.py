@@ -138,6 +138,18 @@ async def test_whole_weights_change_in_flight_and_no_token_claims_too_much(
         assert "/pause?mode=keep&clear_cache=false" in fake.calls
 
 
+async def test_the_agents_clock_stands_while_its_request_is_paused(serve):
+    fake, seen = serve(), []
+    async with on(fake, rank=0) as (_, policy), limit(1000) as deadline:
+        fake.update_weight_version = lambda body: (
+            seen.append(deadline.when()) or FakeVllm.update_weight_version(fake, body)
+        )
+        async with in_flight(fake, policy) as task:
+            await policy.update(1)
+        await task
+        assert seen == [None] and deadline.when() is not None
+
+
 async def test_rollouts_are_spread_and_stay_pinned(serve):
     fakes = serve(), serve()
     async with on(*fakes) as (_, policy):

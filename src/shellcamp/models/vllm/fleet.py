@@ -5,11 +5,12 @@ import logging
 import secrets
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from shellcamp.core.clock import stopped
 from shellcamp.core.errors import ModelError, ShellcampError
 from shellcamp.models.vllm.server import POLL_SECONDS, Cut, Server
 
@@ -46,6 +47,8 @@ class Fleet:
         """Only these may be asked. The others are down, or not yet up to date."""
         self.history: list[Weights] = []
         self.updating = False
+        self.clocks: list[asyncio.Timeout | None] = []
+        """Of the agents whose requests are in flight."""
         self.before_waking: Callable[[], Awaitable[None]] | None = None
         """Set while the servers sleep."""
         self.shared = False
@@ -119,7 +122,10 @@ class Fleet:
         self.history.append(weights)
         self.updating = weights.in_place
         try:
-            await self._install(self._up())
+            with ExitStack() as paused:
+                for clock in filter(None, self.clocks if weights.in_place else ()):
+                    paused.enter_context(stopped(clock))
+                await self._install(self._up())
         finally:
             self.updating = False
             self._notify()

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from shellcamp.core.clock import stopped
+from shellcamp.core.clock import current, stopped
 from shellcamp.core.errors import ModelError
 from shellcamp.core.records import Sample
 from shellcamp.core.settings import SamplingSettings
@@ -44,6 +44,7 @@ class VllmSampler:
             weights, life = fleet.serving[server], server.life
             weights.users += 1
             self._busy[server] += 1
+            fleet.clocks.append(clock := current())
             try:
                 return await self._ask(server, weights, prompt, settings, stop, seed)
             except (Unreached, _Forgot) as error:
@@ -56,6 +57,7 @@ class VllmSampler:
             finally:
                 weights.users -= 1
                 self._busy[server] -= 1
+                fleet.clocks.remove(clock)
 
     async def _server_for(self, rollout: int) -> Server:
         fleet = self._fleet
