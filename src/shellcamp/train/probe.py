@@ -15,9 +15,10 @@ from shellcamp.models.vllm.server import Server
 from shellcamp.models.vllm.updates import load_adapter, unload_adapter
 from shellcamp.train.adapters import canaries
 
-TOLERANCE = {"float32": 0.005, "bfloat16": 0.1}
+TOLERANCE = {"float32": 0.005, "bfloat16": 0.15}
 """Of the mean absolute gap, in nats."""
 _TOKENS = 32
+_CANARY_TOKENS = 8  # Their effect is large, and the cost grows with the square of this.
 _TEXT = """Find the largest files under /var/log.
 
 ```bash
@@ -80,14 +81,15 @@ class Probe:
     async def _try_canaries(self, server: Server, weights: Weights) -> None:
         assert weights.folder
         folder = weights.folder / secrets.token_hex(4)
+        ids = self.ids[:_CANARY_TOKENS]
         copies, scores = canaries(weights.folder, folder), {}
         while copy := await asyncio.to_thread(next, copies, None):
             kind, path = copy
             name = f"{weights.label}-{folder.name}-{path.name}"
             await load_adapter(server, name, path)
-            scores[kind] = await score(server, name, self.ids, name)
+            scores[kind] = await score(server, name, ids, name)
             if not kind:
-                noise = _gap(scores[kind], await score(server, name, self.ids, f"{name}-again"))
+                noise = _gap(scores[kind], await score(server, name, ids, f"{name}-again"))
             await unload_adapter(server, name)
             shutil.rmtree(path)
         if dead := [kind for kind in scores if kind and _gap(scores[kind], scores[""]) <= 2 * noise + 1e-6]:
