@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.records import Example
 from shellcamp.core.settings import LearnerSettings, SamplingSettings
-from shellcamp.engine import branches, recurrent
+from shellcamp.engine import branches, frugal, recurrent
 from shellcamp.engine.sampler import LocalSampler
 from shellcamp.train import objective
 from shellcamp.train.learner import Learner
@@ -30,6 +30,8 @@ from shellcamp.train.losses import cross_entropy
 def test_the_paths_for_long_sequences_give_plain_gradients(tiny, monkeypatch, kind, device):
     monkeypatch.setattr(objective, "TILED_LENGTH", 0)
     monkeypatch.setattr(branches, "FEW_QUERIES", 3)
+    monkeypatch.setattr(frugal, "LONG", 2)
+    monkeypatch.setattr(frugal, "_PARTS", 11)
     monkeypatch.setattr(recurrent, "SEGMENT", 9)
     settings = LearnerSettings(lora_rank=0, activation_checkpointing=True)
     learner, plain = Learner(load(tiny(kind), device), settings, 0), plain_model(tiny(kind))

@@ -18,6 +18,7 @@ from shellcamp.core.records import Example
 from shellcamp.core.settings import LearnerSettings
 from shellcamp.engine import weights
 from shellcamp.engine.chat import unloadable
+from shellcamp.engine.frugal import split_mlps
 from shellcamp.engine.head import Head
 from shellcamp.engine.linear import speed_up_training
 from shellcamp.engine.loading import LocalModel, check_head, hidden_states, takes_trees
@@ -65,6 +66,7 @@ class Learner:
         self.parameters = {name: each for name, each in network.named_parameters() if each.requires_grad}
         speed_up_training(network)
         segment_recurrence(network)
+        split_mlps(network)
         self._root(lambda: check_head(network))
         self._root.release()
         self.optimizer = Optimizer(self.parameters)
