@@ -79,3 +79,16 @@ rl-ray: warm
 	rm -rf runs/$@ && $(FROM_WARM)
 	$(BIN)/python scripts/two_nodes.py runs/$@/rl/metrics.jsonl 18 $(RL)
 	$(GATE)
+
+# SHELLCAMP_VLLM names the program; docs/vllm.md says how to get one for a CPU.
+rl-vllm: export VLLM_CPU_KVCACHE_SPACE ?= 2
+rl-vllm: export VLLM_CPU_OMP_THREADS_BIND ?= nobind
+rl-vllm: warm
+	$(FROM_WARM)
+	$(RL) --set rl.steps=5 --set "vllm.command=['$(or $(SHELLCAMP_VLLM),vllm)']" \
+		--set "vllm.arguments=['--enforce-eager', '--lora-target-modules', 'qkv_proj', 'o_proj', 'gate_up_proj', 'down_proj']"
+	grep -oE '"(step|logprob_gap|probe_gap)": [^,}]*' runs/$@/rl/metrics.jsonl | paste - - -
+
+test-gpu: install
+	$(BIN)/pytest -q -k cuda
+	$(BIN)/python benchmarks/gpu_step.py

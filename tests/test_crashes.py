@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import load_file
 from support import stored
 from test_training import metrics, run, write_recipe
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import shellcamp
 from shellcamp.store.checkpoints import StageStore
@@ -77,8 +78,8 @@ def check_steps(out, recipe):
         learning_rate(recipe.rl, step["step"], STEPS) for step in steps
     ]
     (checkpoint,) = Path(out, "rl").glob("*step-*")
-    moments = torch.load(checkpoint / "optimizer.pt")["state"].values()
-    assert {int(each["step"]) for each in moments} == {STEPS}
+    dcp_to_torch_save(checkpoint / "optimizer", "optimizer.pt")
+    assert set(torch.load("optimizer.pt")["adam"]["steps"].tolist()) == {STEPS}
     return steps, load_file(checkpoint / "adapter_model.safetensors")
 
 
