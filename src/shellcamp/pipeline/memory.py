@@ -21,7 +21,8 @@ def learner_bytes(recipe: Recipe, shape: Shape, context: int) -> dict[str, int]:
         adapter = learner.lora_rank * layers * (widths + 8 * shape.hidden_size)
         state = size * shape.parameters + _TRAINED * adapter
     else:
-        state = _TRAINED * shape.parameters
+        # Narrower weights have a float32 master, beside themselves and their own gradients.
+        state = (_TRAINED + 2 * size * (size < 4)) * shape.parameters
     # A rank gathers the embeddings and two layers at a time. The head works in float32.
     gathered = size * (shape.parameters - shape.body + 2 * shape.body // layers) if world > 1 else 0
     head = shape.head * (4 if learner.lora_rank else 8)

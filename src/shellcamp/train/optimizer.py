@@ -86,9 +86,6 @@ class Optimizer:
             state_dict_saver.save({"adam": self._state()}, storage_writer=_Writer(folder / "optimizer"))
 
     def load(self, folder: Path) -> None:
-        if (folder / "optimizer.pt").exists() and not torch.distributed.is_initialized():  # The first format.
-            self._adam.load_state_dict(torch.load(folder / "optimizer.pt", map_location="cpu"))
-            return
         reader = FileSystemReader(folder / "optimizer")
         try:
             saved = reader.read_metadata().state_dict_metadata
