@@ -29,7 +29,7 @@ quickstart: install
 	$(BIN)/shellcamp run quickstart --out runs/quickstart
 
 test: install
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadgroup
 
 lint: install
 	$(BIN)/ruff check .

@@ -8,6 +8,15 @@ os.environ["SHELLCAMP_PULL"] = "0"  # Tests ask no registry but their own.
 pytest_plugins = ["services"]
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under `-n`, a file's tests stay together, and one worker alone starts Docker."""
+    for item in items:
+        has_models = any(name in item.module.__dict__ for name in ("torch", "write_recipe"))
+        alone = has_models or {"tiny", "guesser"} & set(item.fixturenames)
+        item.add_marker(pytest.mark.xdist_group(item.module.__name__ if alone else "sandboxes"))
+
+
 @pytest.fixture(autouse=True, scope="session")
 def own_cache(tmp_path_factory):
     with private_cache(tmp_path_factory.mktemp("the cache")):
