@@ -12,9 +12,8 @@ pytest_plugins = ["services"]
 def pytest_collection_modifyitems(items):
     """Under `-n`, a file's tests stay together, and one worker alone starts Docker."""
     for item in items:
-        has_models = any(name in item.module.__dict__ for name in ("torch", "write_recipe"))
-        alone = has_models or {"tiny", "guesser"} & set(item.fixturenames)
-        item.add_marker(pytest.mark.xdist_group(item.module.__name__ if alone else "sandboxes"))
+        docker = {"backend", "docker", "dockerd", "registry"} & set(item.fixturenames)
+        item.add_marker(pytest.mark.xdist_group("docker" if docker else item.module.__name__))
 
 
 @pytest.fixture(autouse=True, scope="session")

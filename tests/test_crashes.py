@@ -123,7 +123,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(guesser, small_disk):
     write_recipe(guesser, rl={"steps": 2})
     out, filler = small_disk / "out", small_disk / "filler"
     checkpoint = run(out).checkpoint
-    whole = {path: path.read_bytes() for path in checkpoint.iterdir()}
+    whole = {path: path.read_bytes() for path in checkpoint.rglob("*") if path.is_file()}
     size = sum(map(len, whole.values()))
     # The disk fills among the rollouts, then in the weights, then in the optimizer's state.
     for room in (30_000, size * 0.2, size * 0.2, size * 0.8):
@@ -132,7 +132,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(guesser, small_disk):
         with pytest.raises((OSError, shellcamp.ShellcampError), match=r"(?i)no space left|disk is full"):
             run(out, **{"rl.steps": 3})
         assert StageStore(out / "rl").latest() == checkpoint
-        assert {path: path.read_bytes() for path in checkpoint.iterdir()} == whole
+        assert {path: path.read_bytes() for path in checkpoint.rglob("*") if path.is_file()} == whole
     filler.unlink()
     assert run(out, **{"rl.steps": 3}).checkpoint.name == "step-000003"
     assert [step["step"] for step in metrics(out / "rl")] == [1, 2, 3]

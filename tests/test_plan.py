@@ -63,7 +63,7 @@ def test_memory_follows_the_ranks_and_the_context():
     two = planned("tmax-2b-node", learner__ranks=2, model__context=2 * 67584).memory["learner"]
     assert two["activations"] == 2 * four["activations"]
     extra = two["weights_and_optimizer"] - four["weights_and_optimizer"]
-    assert extra == 16 * find_shape("Qwen/Qwen3.5-2B").parameters // 4
+    assert extra == 20 * find_shape("Qwen/Qwen3.5-2B").parameters // 4
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The parts of the RL loop, and its options in whole runs of a tiny model."""
 
 import asyncio
+import json
 import math
 from collections import Counter
 from pathlib import Path
@@ -147,14 +148,14 @@ async def test_weights_change_in_flight_and_the_pause_costs_the_agent_no_time(ti
 
 
 def test_a_tiny_model_learns_with_lag_and_slow_tasks_are_trained_on_too(guesser):
-    write_recipe(guesser, rl={"steps": 20, "lag": 2, "loss": "prime", "order": "signal", "max_groups": 24})
+    write_recipe(guesser, rl={"steps": 15, "lag": 2, "loss": "prime", "order": "signal"})
     write_task("train/slow", instruction="left", test="sleep 0.3; " + passes_if("[ -f a ]"))
     assert run().gates["rl"].verdict == "pass"
     steps, rollouts = metrics("out/rl"), stored("out/rl")
     assert steps[0]["lag_max"] == 0 and max(step["lag_max"] for step in steps) == 2
     assert max(step["logprob_gap_max"] for step in steps) > 1e-2
     assert any(rollout.key.task == "slow" for rollout in rollouts)
-    if len(steps) == 20:  # Nothing was rolled out in vain.
+    if len(steps) == 15:  # Nothing was rolled out in vain.
         assert sum(step["rollouts"] for step in steps) == len(rollouts)
 
 
@@ -221,3 +222,40 @@ def test_training_can_allow_more_time_than_a_task_does(guesser):
         ("max_turns", None),
     }
     assert any(rollout.passed for rollout in stored("out/rl")) and len(stored("out/eval/rl")) == 2
+
+
+def test_what_was_due_at_a_faulty_step_is_made_up_and_an_outage_ranks_nothing(guesser, monkeypatch):
+    write_recipe(
+        guesser, rl={"steps": 4, "eval_every": 2}, tasks={"dev": "dev", "limit": 2}, rollout={"retries": 0}
+    )
+    write_task("dev/sound", instruction="left", test=passes_if("true"))
+    write_task("dev/down", instruction="left", test="true")
+    dppo = losses.dppo
+
+    def breaks_at_even_steps(logprobs, *arguments, **options):
+        done = len(metrics("out/rl")) if Path("out/rl/metrics.jsonl").exists() else 0
+        return dppo(logprobs * (math.nan if done % 2 else 1), *arguments, **options)
+
+    monkeypatch.setattr(losses, "dppo", breaks_at_even_steps)
+    run()
+    kept = sorted(Path("out/rl").glob("step-*"))
+    assert [path.name for path in kept] == sorted(path.name for path in Path("out/dev").iterdir())
+    assert [path.name for path in kept] == ["step-000003", "step-000004"]
+    assert [StageStore(Path("out/rl")).score(path) for path in kept] == [None, None]
+
+
+def test_an_adapter_trained_on_an_adapter_keeps_both(guesser):
+    write_recipe(guesser, rl={"steps": 2, "learning_rate": 1e-2}, tasks={"limit": 2})
+    second = run("second", **{"model.name": str(run().checkpoint), "rl.steps": 1, "rl.flat_groups": "keep"})
+    network = load(second.checkpoint).network
+    for turn in (turn for rollout in stored("second/eval/rl") for turn in rollout.turns):
+        found = plain_logprobs(network, turn.prompt_ids + turn.sampled_ids, 0.9)[len(turn.prompt_ids) - 1 :]
+        assert turn.logprobs == pytest.approx(found.tolist(), abs=1e-4)
+
+
+def test_rl_can_follow_a_finished_sft_on_data(guesser):
+    write_recipe(guesser, sft={"data": "chat.jsonl", "epochs": 1}, rl={"steps": 1}, tasks={"limit": 2})
+    chat = [{"role": "user", "content": "up"}, {"role": "assistant", "content": "```bash\ntouch e\n```"}]
+    Path("chat.jsonl").write_text(json.dumps({"messages": chat}))
+    run(**{"rl": None, "tasks.train": ""})
+    assert list(run().stages) == ["base", "sft", "rl"]

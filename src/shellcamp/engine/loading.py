@@ -58,7 +58,9 @@ def _load_network(name: str, dtype: torch.dtype) -> Any:
 
         network = _load_network(base, dtype)
         renames = UNWRAP if is_wrapped(network) else None
-        return PeftModel.from_pretrained(network, name, key_mapping=renames).merge_and_unload()
+        merged = PeftModel.from_pretrained(network, name, key_mapping=renames).merge_and_unload()
+        merged.name_or_path = locate(name)  # What a further adapter records as its base.
+        return merged
     return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
 
 

@@ -56,15 +56,14 @@ def _unused_settings(out: Path) -> tuple[str, ...]:
 
     if has_scores("rl"):
         return ()
-    unused: tuple[str, ...] = ("rl.", "tasks.dev")
+    unused = ["rl.", "tasks.dev"]
     if StageStore(out / "distill").latest():
         return (*unused, "distill.epochs")
-    unused += ("distill",)
+    unused += ["distill"]
     if has_scores("distill"):
-        return unused
+        return tuple(unused)
+    if not has_scores("sft"):  # No training task was used, whatever data was.
+        unused += ["tasks.train", "tasks.mix"]
     if StageStore(out / "sft").latest():
         return (*unused, "sft.epochs")
-    unused += ("sft.", "learner.")
-    if has_scores("sft"):
-        return unused
-    return (*unused, "tasks.train", "tasks.mix") if has_scores("eval/base") else ("",)
+    return (*unused, "sft.", "learner.") if has_scores("sft") or has_scores("eval/base") else ("",)

@@ -1,5 +1,7 @@
 """The stages of a run, on one trainer and one policy. Each skips what its folder already holds."""
 
+import asyncio
+import logging
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -12,6 +14,7 @@ from shellcamp.core.records import Task
 from shellcamp.core.settings import RlSettings
 from shellcamp.engine.chat import load_chat
 from shellcamp.evals.evaluate import evaluate_tasks, stored_settings
+from shellcamp.evals.report import Report
 from shellcamp.pipeline.evaluation import model_identity
 from shellcamp.pipeline.recipe import for_evaluation
 from shellcamp.pipeline.supervised import distill_stage, sft_stage
@@ -26,6 +29,9 @@ from shellcamp.train.protocols import Policy, Trainer
 from shellcamp.train.rl import RlLoop
 from shellcamp.train.served import follow_on_vllm
 from shellcamp.train.trainer import open_trainer
+
+logger = logging.getLogger(__name__)
+_MOST_DEV_ERRORS = 0.2
 
 
 async def run_stages(runner: Runner, tasks: TaskSets, out: Path, progress: Progress) -> None:
@@ -71,8 +77,14 @@ class _Stages:
         store, temperature = self._store("rl"), self.runner.recipe.sampling.temperature
         source = GroupSource(self.tasks.mix, settings, self.runner, self.policy.responder, store.rollouts)
 
-        async def on_dev(checkpoint: Path) -> float:
-            return await self._score(self.tasks.dev, self.out / "dev" / checkpoint.name, checkpoint)
+        async def on_dev(checkpoint: Path) -> float | None:
+            tasks = [task for task in self.tasks.dev if not task.refusal]
+            report = await self._report(tasks, self.out / "dev" / checkpoint.name, checkpoint)
+            # A mean over the few that an outage left could displace the best checkpoint.
+            if report.errors > _MOST_DEV_ERRORS * report.attempts:
+                logger.warning("%s is not ranked: %d of its rollouts were errors", checkpoint, report.errors)
+                return None
+            return report.mean
 
         await RlLoop(
             source, settings, temperature, self.trainer, self.policy, store, self.progress, on_dev
@@ -88,17 +100,17 @@ class _Stages:
             if tasks:
                 folder = self.out / kind / stage
                 _set_aside_if_outdated(folder, checkpoint)
-                score = await self._score(tasks, folder, checkpoint)
-                self.track(kind, {"step": step_of(checkpoint) if checkpoint else 0, stage: score})
+                if (report := await self._report(tasks, folder, checkpoint)).fault:
+                    raise ShellcampError(f"no rollout could be scored: {report.fault}")
+                self.track(kind, {"step": step_of(checkpoint) if checkpoint else 0, stage: report.mean})
 
-    async def _score(self, tasks: Sequence[Task], folder: Path, checkpoint: Path | None) -> float:
+    async def _report(self, tasks: Sequence[Task], folder: Path, checkpoint: Path | None) -> Report:
         recipe, title = self.runner.recipe, f"{folder.parent.name} {folder.name}"
-        identity = model_identity(str(checkpoint) if checkpoint else recipe.model.name)
+        identity = await asyncio.to_thread(
+            model_identity, str(checkpoint) if checkpoint else recipe.model.name
+        )
         runner, model = self.runner.with_agent(for_evaluation(recipe)), nullcontext(self.policy.responder)
-        report = await evaluate_tasks(tasks, runner, model, identity, folder, self.progress, title)
-        if report.mean is None:
-            raise ShellcampError(f"no rollout could be scored: {report.fault}")
-        return report.mean
+        return await evaluate_tasks(tasks, runner, model, identity, folder, self.progress, title)
 
 
 def _set_aside_if_outdated(folder: Path, checkpoint: Path | None) -> None:

@@ -74,6 +74,8 @@ def task_sources(recipe: Recipe, folder: Path) -> dict[str, str]:
         trained = [name for name in choose_families(plan.families) or FAMILIES if name not in unseen]
         if not trained:
             raise InputError("tasks.generate.unseen leaves no family to train on; shorten it")
+        if selects and plan.split == "dev" and not (tasks.dev or tasks.held_out):
+            raise InputError("rl.eval_every chooses on the dev split; set tasks.generate.split to 'test'")
         for name, families, split, count in (
             ("train", trained, "train", plan.train),
             ("dev", trained if selects else [], "dev", plan.held_out),

@@ -145,8 +145,9 @@ async def gather(work: Iterable[Awaitable[T]]) -> list[T]:
     tasks = [asyncio.ensure_future(each) for each in work]
     try:
         return await asyncio.gather(*tasks)
-    except Exception:
+    except (Exception, asyncio.CancelledError):
         for task in tasks:
-            task.cancel()
+            if not task.cancelling():  # A second cancellation would cut its clean-up short.
+                task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         raise

@@ -59,7 +59,7 @@ class StageStore:
             write_document(draft / _STATE, state)
             await asyncio.to_thread(_sync, [*draft.rglob("*"), draft])
         _sync([self._folder])
-        self._prune()
+        await asyncio.to_thread(self._prune)
 
     def _prune(self) -> None:
         kept = (self.latest(), self.result())
@@ -73,10 +73,10 @@ class StageStore:
         """On the development split."""
         return read_document(checkpoint / _STATE).get("score")
 
-    def set_score(self, checkpoint: Path, score: float) -> None:
+    async def set_score(self, checkpoint: Path, score: float | None) -> None:
         _amend(checkpoint, score=score)
         self._track({"step": step_of(checkpoint), "dev_score": score})
-        self._prune()
+        await asyncio.to_thread(self._prune)
 
     def result(self) -> Path | None:
         """The checkpoint with the best score, the later one on a tie. Without scores, the latest."""

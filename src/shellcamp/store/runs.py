@@ -167,9 +167,10 @@ def begin(
             if before == after:
                 continue
             if name in settled:
+                change = "has changed" if before else "is new, or can run here only now,"
                 raise InputError(
-                    f"{folder}: task {name!r} has {'changed' if after else 'gone'} since its results were "
-                    "stored; restore it, or pick another --out"
+                    f"{folder}: task {name!r} {change if after else 'has gone, or can run here no more,'} "
+                    "since results were stored; put it as it was, or pick another --out"
                 )
             changes.append(Change(at=now, key=f"task {name}", before=before, after=after))
     elif any(not path.name.startswith(".") for path in folder.iterdir()):

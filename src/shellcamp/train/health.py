@@ -7,12 +7,13 @@ from shellcamp.core.errors import ShellcampError
 from shellcamp.core.records import Message, Rollout
 
 PATIENCE = 3
+_ANEW = "start another run from the last good checkpoint, with"
 # A metric, the level above which it is a fault, and what that points to.
 _FAULTS = (
-    ("skipped", 0, "the gradient was not finite; lower the learning rate, or use float32"),
+    ("skipped", 0, f"the gradient was not finite; {_ANEW} a lower learning rate or float32"),
     ("error_rate", 0.5, "most rollouts ended in errors; mend the cause and start the run again"),
-    ("logprob_gap", 1, "sampler and learner were far apart; lower rl.lag or rl.learning_rate"),
-    ("masked_share", 0.5, "most tokens were masked; lower rl.lag or rl.learning_rate"),
+    ("logprob_gap", 1, f"sampler and learner were far apart; {_ANEW} a lower lag or learning rate"),
+    ("masked_share", 0.5, f"most tokens were masked; {_ANEW} a lower lag or learning rate"),
 )
 
 

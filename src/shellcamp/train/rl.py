@@ -8,6 +8,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
@@ -33,8 +34,11 @@ class RlLoop:
     policy: Policy
     store: StageStore
     progress: Progress = no_progress
-    evaluate: Callable[[Path], Awaitable[float]] | None = None
-    """Scores the policy, whose checkpoint it is given, on the development split."""
+    evaluate: Callable[[Path], Awaitable[float | None]] | None = None
+    """Scores the policy, whose checkpoint it is given, on the development split, if it can."""
+    _faults: Faults = field(default_factory=Faults, init=False)
+    _settled: int = field(default=0, init=False)
+    """The last step after which no save or evaluation was owed."""
     _past: list[Taken] = field(default_factory=list, init=False)
     _under_way: dict[int, "asyncio.Task[list[Group]]"] = field(default_factory=dict, init=False)
 
@@ -51,6 +55,8 @@ class RlLoop:
             for task in self._under_way.values():
                 task.cancel()
             await asyncio.gather(*self._under_way.values(), return_exceptions=True)
+        if self._faults.present and (good := self.store.keep_result()):
+            logger.warning("RL ended on a faulty step; the last good checkpoint is %s", good)
         await self._checkpoint(last=True)
 
     async def _resume(self) -> None:
@@ -59,10 +65,11 @@ class RlLoop:
             latest = self.store.latest()
             await (self.trainer.load(latest) if latest else self.trainer.reset_optimizer())
         await self.policy.update(len(self._past))
+        self._settled = len(self._past) - 1
         await self._checkpoint()  # Its evaluation may have been cut short.
 
     async def _steps(self) -> None:
-        settings, faults = self.settings, Faults()
+        settings, faults = self.settings, self._faults
         self.progress("rl", min(len(self._past), settings.steps), settings.steps)
         for step in range(len(self._past) + 1, settings.steps + 1):
             self._admit()
@@ -74,7 +81,7 @@ class RlLoop:
             self._past.append(self.source.record(groups))
             self.store.log({"step": step, **metrics})
             faults.check(step, metrics)
-            if settings.lag:  # Rollouts need not wait for the disk.
+            if settings.lag:  # Rollouts need not wait for a checkpoint's evaluation.
                 self._admit()
             if not faults.present:
                 await self._checkpoint()
@@ -108,15 +115,21 @@ class RlLoop:
 
     async def _checkpoint(self, *, last: bool = False) -> None:
         """Save and evaluate, as far as that is due at this step and not yet done."""
-        step, every = len(self._past), self.settings.eval_every
-        evaluate = self.evaluate if every and (last or step % every == 0) else None
-        if not step or not (last or evaluate or step % self.settings.checkpoint_every == 0):
+        settings, step = self.settings, len(self._past)
+        evaluating, saving = (
+            every and (last or step // every > self._settled // every)
+            for every in (settings.eval_every, settings.checkpoint_every)
+        )
+        self._settled = step
+        if not step or not (evaluating or saving):
             return
         if not (checkpoint := self.store.path(step)).exists():
-            taken = [each.model_dump() for each in self._past]
-            await self.store.save(self.trainer.save, {"step": step, "taken": taken})
-        if evaluate and self.store.score(checkpoint) is None:
-            self.store.set_score(checkpoint, await evaluate(checkpoint))
+            state = {"step": step, "taken": [each.model_dump() for each in self._past]}
+            # With lag, rollouts are under way, and a local sampler must stop their clocks.
+            async with self.policy.learning() if settings.lag else nullcontext():
+                await self.store.save(self.trainer.save, state)
+        if evaluating and self.evaluate and self.store.score(checkpoint) is None:
+            await self.store.set_score(checkpoint, await self.evaluate(checkpoint))
 
 
 def _explain_no_signal(groups: Sequence[Group], step: int) -> None:
