@@ -1,6 +1,7 @@
 PYTHON ?= $(shell scripts/find-python)
 BIN := .venv/bin
 SEEDS ?= 0 1 2
+STEPS ?= 36
 
 .PHONY: install system peers quickstart test test-user lint bench bench-turns bench-trials soak seeds
 .PHONY: warm rl-lag rl-ranks rl-ray rl-vllm test-gpu
@@ -58,7 +59,7 @@ seeds: install
 	$(BIN)/python benchmarks/quickstart_seeds.py $(SEEDS)
 
 # The quickstart's RL in other ways, each from a copy of one SFT stage.
-RL = $(BIN)/shellcamp run quickstart --out runs/$@
+RL = $(BIN)/shellcamp run quickstart --out runs/$@ --set rl.steps=$(STEPS)
 FROM_WARM = test -d runs/$@ || cp -r runs/warm runs/$@
 GATE = $(BIN)/shellcamp compare runs/$@/eval/sft runs/$@/eval/rl --json | grep '"verdict": "pass"'
 
@@ -77,15 +78,16 @@ rl-ranks: warm
 
 rl-ray: warm
 	rm -rf runs/$@ && $(FROM_WARM)
-	$(BIN)/python scripts/two_nodes.py runs/$@/rl/metrics.jsonl 18 $(RL)
+	$(BIN)/python scripts/two_nodes.py runs/$@/rl/metrics.jsonl $$(($(STEPS) / 2)) $(RL)
 	$(GATE)
 
-# SHELLCAMP_VLLM names the program; docs/vllm.md says how to get one for a CPU.
+# SHELLCAMP_VLLM names the program; docs/vllm.md says how to get one for a CPU, where adapters are slow.
 rl-vllm: export VLLM_CPU_KVCACHE_SPACE ?= 2
 rl-vllm: export VLLM_CPU_OMP_THREADS_BIND ?= nobind
 rl-vllm: warm
-	$(FROM_WARM)
-	$(RL) --set rl.steps=5 --set "vllm.command=['$(or $(SHELLCAMP_VLLM),vllm)']" \
+	$(RL) --set sft=false --set model.name=$$(ls -d runs/warm/sft/step-*) --set tasks.limit=8 \
+		--set 'tasks.generate.unseen=[]' --set rl.steps=5 --set rl.groups=2 --set rl.group_size=4 \
+		--set "vllm.command=['$(or $(SHELLCAMP_VLLM),vllm)']" \
 		--set "vllm.arguments=['--enforce-eager', '--lora-target-modules', 'qkv_proj', 'o_proj', 'gate_up_proj', 'down_proj']"
 	grep -oE '"(step|logprob_gap|probe_gap)": [^,}]*' runs/$@/rl/metrics.jsonl | paste - - -
 
