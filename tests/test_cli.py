@@ -201,3 +201,13 @@ def test_choices_take_any_letter_case():
     recipe = load_recipe(None, {"rl.loss": "GRPO", "agent.name": "Oracle", "model.device": "CPU"})
     assert (recipe.rl.loss, recipe.agent.name, recipe.model.device) == ("grpo", "oracle", "cpu")
     assert load_recipe(None, {"agent.name": "Mine:Agent"}).agent.name == "Mine:Agent"
+
+
+def test_what_other_code_prints_stays_out_of_the_json():
+    write_task("t")
+    Path("chatty.py").write_text(
+        "class Agent:\n    def __init__(self, settings): ...\n"
+        "    async def run(self, environment, model): print('thinking')\n"
+    )
+    done = cli("eval", "t", "--agent", "chatty:Agent", "--image", "base:1=host", "--json")
+    assert json.loads(done.stdout)["scored"] == 1 and "thinking" in done.stderr

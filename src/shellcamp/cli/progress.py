@@ -1,8 +1,9 @@
 """Progress on stderr: bars on a terminal, and a line now and then in a log."""
 
+import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, redirect_stdout
 
 from rich import progress as bars
 
@@ -14,9 +15,13 @@ _LOG_SECONDS = 15
 
 @contextmanager
 def show_progress() -> Iterator[Progress]:
-    if not stderr.is_terminal:
-        yield _Lines()
-        return
+    """Meanwhile, what Ray or a user's code prints goes to stderr too. Stdout is for the result."""
+    with _bars() if stderr.is_terminal else nullcontext(_Lines()) as progress, redirect_stdout(sys.stderr):
+        yield progress
+
+
+@contextmanager
+def _bars() -> Iterator[Progress]:
     columns = (
         bars.TextColumn("{task.description}"),
         bars.BarColumn(),
