@@ -186,6 +186,7 @@ def summary(ends: list[float]) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--peer-steps", type=int, help="fewer for TRL, whose steps take minutes")
     parser.add_argument("--peer-micro-batch", type=int, default=1)
     parser.add_argument("--keep", type=Path, help="a folder in which the warm start is kept for next time")
     parser.add_argument("--json", action="store_true")
@@ -194,15 +195,12 @@ def main() -> None:
         folder = (options.keep or Path(temporary)).resolve()
         if not (folder / "adapter").exists():
             alone("SFT", warm_start, folder)
-        work = (
-            folder,
-            write_tasks(Path(temporary, "slow"), GROUPS * options.steps, slow=True),
-            options.steps,
-        )
+        tasks = write_tasks(Path(temporary, "slow"), GROUPS * options.steps, slow=True)
+        peer_steps = options.peer_steps or options.steps
         details = {
-            "peer_details": alone("TRL", time_peer, *work, options.peer_micro_batch),
-            "lag_0_details": alone("shellcamp, lag 0", time_ours, *work, 0),
-            "ours_details": alone("shellcamp, lag 2", time_ours, *work, 2),
+            "peer_details": alone("TRL", time_peer, folder, tasks, peer_steps, options.peer_micro_batch),
+            "lag_0_details": alone("shellcamp, lag 0", time_ours, folder, tasks, options.steps, 0),
+            "ours_details": alone("shellcamp, lag 2", time_ours, folder, tasks, options.steps, 2),
         }
     peer, in_step, ours = (each["rollouts_per_second"] for each in details.values())
     if options.json:
