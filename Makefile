@@ -20,7 +20,7 @@ peers: install .venv-harbor/installed
 	@scripts/test-tools
 
 # Harbor needs a newer Python, and pins packages of its own.
-.venv-harbor/installed: pyproject.toml
+.venv-harbor/installed: pyproject.toml | system
 	$$(scripts/find-python 12) -m venv .venv-harbor
 	.venv-harbor/bin/python -m pip install --quiet 'harbor==0.26.*' --editable .
 	@touch $@
