@@ -25,7 +25,7 @@ import shellcamp
 from shellcamp.core.protocols import no_progress
 from shellcamp.core.records import Key, Message, Task, ToolCall
 from shellcamp.engine.chat import load_chat
-from shellcamp.environments.terminals import Terminals
+from shellcamp.environments.maker import Environments
 from shellcamp.models.tokens import Replay
 from shellcamp.rollout.runner import Runner
 from shellcamp.store.rollouts import RolloutStore
@@ -123,12 +123,12 @@ def time_ours(folder: Path, tasks: list[Task], steps: int, lag: int) -> dict[str
 
 def time_peer(folder: Path, tasks: list[Task], steps: int, micro_batch: int) -> dict[str, float]:
     recipe, ends, turns = workload(folder, steps), [], []
-    terminals = Terminals(recipe.sandbox)
-    tasks = tasks_in_order(recipe, terminals.admit(tasks, build=True, progress=no_progress))
+    environments = Environments(recipe.sandbox)
+    tasks = tasks_in_order(recipe, environments.admit(tasks, build=True, progress=no_progress))
 
     class Shell:
         def reset(self, place: int, **_: Any) -> None:
-            self._live, self._calls = terminals(tasks[place]), 0
+            self._live, self._calls = environments(tasks[place]), 0
 
         async def bash(self, command: str) -> str:
             """Run a command in a live bash shell, and get its output and exit code.

@@ -7,7 +7,7 @@ from support import REWARD, call, evaluate, grade, passes_if, stored, write_task
 
 from shellcamp import report
 from shellcamp.core.errors import SandboxError
-from shellcamp.environments import terminals
+from shellcamp.environments import maker
 from shellcamp.sandbox.native import cgroups
 from shellcamp.sandbox.native.sandbox import NativeSandbox
 from shellcamp.store.runs import read_manifest
@@ -74,9 +74,9 @@ def test_a_full_disk_does_not_stop_the_grader():
 
 @pytest.mark.parametrize(("seconds", "controls"), [(60, 1), (0, 3)])
 def test_the_untouched_run_is_reused_only_for_a_while(monkeypatch, seconds, controls):
-    made, real = [], terminals.Terminals.sandbox
-    monkeypatch.setattr(terminals, "CONTROL_SECONDS", seconds)
-    monkeypatch.setattr(terminals.Terminals, "sandbox", lambda *a: made.append(1) or real(*a))
+    made, real = [], maker.Environments.sandbox
+    monkeypatch.setattr(maker, "CONTROL_SECONDS", seconds)
+    monkeypatch.setattr(maker.Environments, "sandbox", lambda *a: made.append(1) or real(*a))
     report = evaluate(write_task("t", test=f"[ -e done ] || echo 1 > {REWARD}"), eval__attempts=3)
     assert (report.scored, report.mean, len(made)) == (3, 0, 3 + controls)
 
@@ -253,14 +253,17 @@ def test_a_fetch_that_the_agent_broke_is_a_zero():
 
 @pytest.mark.parametrize("ending", [ZERO, ""], ids=["zero", "no verdict"])
 def test_an_outage_is_not_judged_by_a_control_from_before_it(monkeypatch, ending):
-    task, real = write_task("t", test=f"[ -e done ] || echo 0 > {REWARD}"), terminals.Terminals.untouched
+    task, real = (
+        write_task("t", test=f"[ -e done ] || echo 0 > {REWARD}"),
+        maker.Environments.untouched,
+    )
 
     async def untouched(*arguments):
         control = await real(*arguments)
         (task / "tests/test.sh").write_text(f"echo 'E: Failed to fetch x'{ending}")
         return control
 
-    monkeypatch.setattr(terminals.Terminals, "untouched", untouched)
+    monkeypatch.setattr(maker.Environments, "untouched", untouched)
     evaluate(task, eval__attempts=2, rollout__concurrency=1, rollout__retries=0)
     assert [rollout.reward for rollout in stored("out")] == [0, None]
 

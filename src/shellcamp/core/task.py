@@ -7,6 +7,9 @@ from pydantic import BaseModel, ConfigDict
 
 MAIN = "main"
 """The Compose service that the agent works in."""
+PYTHON_IMAGE = "host-python"
+"""The image of tool and question tasks: `host`, with this Python and pydantic. It needs no download."""
+Kind = Literal["terminal", "tools", "question"]
 
 
 class Record(BaseModel):
@@ -98,13 +101,21 @@ class Step(Record):
     min_reward: dict[str, float] = {}
 
 
+class Question(Record):
+    answer: str
+    file: Path | None = None
+    """An attachment, for the sandbox's working directory."""
+    solution: tuple[str, ...] = ()
+    """Python, a cell for each turn, that finds the answer. For demonstrations."""
+
+
 class Task(Record):
     name: str
     family: str
     digest: str
     instruction: str
     path: Path
-    kind: str = "terminal"
+    kind: Kind = "terminal"
     limits: Limits = Limits()
     image: str = ""
     workdir: str = "/"
@@ -117,6 +128,7 @@ class Task(Record):
     container: Container = Container()
     steps: tuple[Step, ...] = ()
     final_step_decides: bool = False
+    question: Question | None = None
 
     @property
     def containers(self) -> list[Container]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 from pathlib import Path
 from typing import Any
@@ -31,9 +31,10 @@ def task_entries(tasks: Sequence[Task]) -> dict[str, TaskEntry]:
     return {task.name: task_entry(task) for task in tasks}
 
 
-def _scaffold(agent: Agent) -> str:
-    with suppress(OSError, TypeError):  # It has no source file.
-        return hashlib.sha256(Path(inspect.getfile(type(agent))).read_bytes()).hexdigest()[:16]
+def _scaffold(agents: Iterable[Agent]) -> str:
+    with suppress(OSError, TypeError):  # One has no source file.
+        files = sorted({Path(inspect.getfile(type(agent))) for agent in agents})
+        return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
     return ""
 
 
@@ -55,7 +56,7 @@ async def evaluate_tasks(
         settings=stored_settings(recipe, EVAL_SECTIONS) | dict(identity),
         tasks=task_entries(tasks),
         benchmark=checkout.name if checkout else None,
-        scaffold=_scaffold(runner.agent),
+        scaffold=_scaffold(runner.agents[task.kind] for task in tasks),
         label_reasons=label_reasons(tasks, recipe, checkout, trained),
     )
     with locked(folder):

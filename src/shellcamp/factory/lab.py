@@ -9,8 +9,8 @@ from shellcamp.core.protocols import Environment, Model
 from shellcamp.core.records import Key, Record, Result, Rollout, Task
 from shellcamp.core.settings import Recipe
 from shellcamp.core.text import head_and_tail
+from shellcamp.environments.maker import Environments
 from shellcamp.environments.terminal import TerminalEnvironment
-from shellcamp.environments.terminals import Terminals
 from shellcamp.models.recorder import RecordingModel
 from shellcamp.rollout.one import run_one
 
@@ -95,17 +95,17 @@ class Lab:
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
-        self.terminals = Terminals(recipe.sandbox, recipe.rollout.reward_key)
+        self.environments = Environments(recipe.sandbox, recipe.rollout.reward_key)
 
     async def ready(self, task: Task) -> Task:
         """Builds its images. If it cannot run here, it comes back with a `refusal`."""
-        task = self.terminals.checked(task)
-        return task if task.refusal else await self.terminals.ready(task)
+        task = self.environments.checked(task)
+        return task if task.refusal else await self.environments.ready(task)
 
     @asynccontextmanager
     async def open(self, task: Task, step: int = 0) -> AsyncIterator[TerminalEnvironment]:
         """The task as the agent would find it."""
-        environment = self.terminals(task)
+        environment = TerminalEnvironment(task, self.environments)
         try:
             await environment.start()
             for _ in range(step):
@@ -124,13 +124,13 @@ class Lab:
         recipe = self.recipe
         for _ in range(recipe.rollout.retries + 1):
             agent, model = _Prober(probe, watch), RecordingModel(None, recipe.sampling, recipe.agent, 0)
-            rollout = await run_one(task, Key(task=task.name), agent, model, self.terminals, seconds)
+            rollout = await run_one(task, Key(task=task.name), agent, model, self.environments, seconds)
             if rollout.error_kind not in ("sandbox", "setup"):
                 break
         return _attempt(task, probe, rollout, agent.result)
 
     def close(self) -> None:
-        self.terminals.close()
+        self.environments.close()
 
 
 def _attempt(task: Task, probe: Probe, rollout: Rollout, result: Result | None) -> Attempt:

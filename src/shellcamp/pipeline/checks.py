@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
+from shellcamp.agents.choice import WITHOUT_MODEL, make_agents
 from shellcamp.core.errors import InputError
 from shellcamp.core.plugins import load_object
 from shellcamp.core.settings import Recipe
 from shellcamp.models.vllm import checks as vllm
 from shellcamp.pipeline.recipe import for_evaluation
-from shellcamp.rollout.runner import make_agent
 from shellcamp.store.tracking import require_trackers
 
 
@@ -18,11 +18,11 @@ def check_recipe(recipe: Recipe) -> None:
         raise InputError(f"model.name = {recipe.model.name!r}: no such folder; give a hub name or a folder")
     if recipe.model.base_url:
         raise InputError("model.base_url: a chat server can be evaluated but not trained; use `eval`")
-    if recipe.agent.name in ("oracle", "nop"):
+    if recipe.agent.name in WITHOUT_MODEL:
         raise InputError(f"agent.name = {recipe.agent.name!r} uses no model; use `eval`, or the agent 'bash'")
     if recipe.tasks.audit and not (recipe.tasks.train or recipe.tasks.mix):
         raise InputError("tasks.audit selects among tasks.train and tasks.mix; set one of them, or drop it")
-    make_agent(for_evaluation(recipe).agent)
+    make_agents(for_evaluation(recipe).agent)
     require_trackers(recipe.tracking)
     if recipe.vllm:
         vllm.check(recipe)

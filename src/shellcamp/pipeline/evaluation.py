@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, closing
 from pathlib import Path
 
+from shellcamp.agents.choice import WITHOUT_MODEL, needs_model
 from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.records import Task
@@ -28,9 +29,10 @@ def evaluate(
 ) -> Report:
     """Evaluate the recipe's agent and model on `tasks`. Called again in the same way, it resumes."""
     recipe = for_evaluation(recipe)
-    if recipe.agent.name in ("oracle", "nop"):
-        recipe = recipe.model_copy(update={"model": ModelSettings(), "vllm": None})
-    elif not recipe.model.name and (recipe.agent.name in ("bash", "tmax") or recipe.model.base_url):
+    if recipe.agent.name in WITHOUT_MODEL:
+        agent = recipe.agent.model_copy(update={"kinds": {}})
+        recipe = recipe.model_copy(update={"agent": agent, "model": ModelSettings(), "vllm": None})
+    elif not recipe.model.name and (needs_model(recipe.agent.name) or recipe.model.base_url):
         raise InputError(f"agent {recipe.agent.name!r} needs a model; pass --model")
     if recipe.vllm:
         if recipe.model.base_url:

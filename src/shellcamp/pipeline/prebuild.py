@@ -9,7 +9,7 @@ from shellcamp.core.errors import InputError
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.records import Record, Task
 from shellcamp.core.settings import SandboxSettings
-from shellcamp.environments.terminals import Terminals
+from shellcamp.environments.maker import Environments
 from shellcamp.sandbox.backend import open_cache
 from shellcamp.sandbox.base import Spec
 from shellcamp.sandbox.images.cache import own_bytes, total_bytes
@@ -35,13 +35,13 @@ def prebuild(
     source: str, settings: SandboxSettings, *, dry_run: bool = False, progress: Progress = no_progress
 ) -> Built:
     cache = open_cache()
-    with closing(Terminals(settings)) as terminals:
-        tasks = terminals.admit(load_tasks(source), build=False, progress=progress)
+    with closing(Environments(settings)) as environments:
+        tasks = environments.admit(load_tasks(source), build=False, progress=progress)
         failures = {task.name: task.refusal for task in tasks if task.refusal}
         ready = _cached([task for task in tasks if not task.refusal], settings)
         left = [task for task in tasks if task.name not in ready and not task.refusal]
         cached, others = len(ready), [entry.image for entry in cache.entries()]
-        work = {} if dry_run else {terminals.prepare(task): task for task in left}
+        work = {} if dry_run else {environments.prepare(task): task for task in left}
         for done, future in enumerate(as_completed(work), 1):
             try:
                 ready[work[future].name] = _merged(future.result())
@@ -76,8 +76,8 @@ def _merged(specs: Sequence[Spec]) -> Image:
 
 def _cached(tasks: Sequence[Task], settings: SandboxSettings) -> dict[str, Image]:
     found = {}
-    with closing(Terminals(settings, look_only=True)) as terminals:
-        for task, future in [(task, terminals.prepare(task)) for task in tasks]:
+    with closing(Environments(settings, look_only=True)) as environments:
+        for task, future in [(task, environments.prepare(task)) for task in tasks]:
             with suppress(NotCached, InputError):
                 found[task.name] = _merged(future.result())
     return found

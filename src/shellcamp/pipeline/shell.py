@@ -7,8 +7,8 @@ from contextlib import closing
 from shellcamp.core.errors import InputError
 from shellcamp.core.protocols import no_progress
 from shellcamp.core.settings import Recipe
+from shellcamp.environments.maker import Environments
 from shellcamp.environments.terminal import TerminalEnvironment
-from shellcamp.environments.terminals import Terminals
 from shellcamp.tasks.discover import load_tasks
 
 
@@ -41,8 +41,8 @@ def open_shell(
 
     if len(tasks := load_tasks(source)) > 1:
         raise InputError(f"{source}: holds {len(tasks)} tasks; name one, such as {tasks[0].path}")
-    with closing(Terminals(recipe.sandbox, recipe.rollout.reward_key)) as terminals:
-        (task,) = terminals.admit(tasks, build=True, progress=no_progress)
+    with closing(Environments(recipe.sandbox, recipe.rollout.reward_key)) as environments:
+        (task,) = environments.admit(tasks, build=True, progress=no_progress)
         if task.refusal:
             raise InputError(task.refusal)
-        asyncio.run(work(terminals(task)))
+        asyncio.run(work(TerminalEnvironment(task, environments)))

@@ -7,16 +7,14 @@ from collections.abc import Awaitable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import TypeVar
 
-from shellcamp.agents.baselines import NopAgent, OracleAgent
-from shellcamp.agents.bash import BashAgent
-from shellcamp.agents.tmax import TmaxAgent
-from shellcamp.core.errors import InputError, suggest
+from shellcamp.agents.choice import make_agents, misfit
+from shellcamp.core.errors import InputError
 from shellcamp.core.plugins import build_object
-from shellcamp.core.protocols import Agent, EnvironmentFactory, Progress, no_progress
+from shellcamp.core.protocols import EnvironmentFactory, Progress, no_progress
 from shellcamp.core.records import Key, Rollout, Task
 from shellcamp.core.seeds import derive_seed
-from shellcamp.core.settings import AgentSettings, Recipe
-from shellcamp.environments.terminals import Terminals
+from shellcamp.core.settings import Recipe
+from shellcamp.environments.maker import Environments
 from shellcamp.models.recorder import RecordingModel, Responder
 from shellcamp.rollout.nodes.cluster import Cluster
 from shellcamp.rollout.one import run_one
@@ -27,24 +25,9 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-def make_agent(settings: AgentSettings) -> Agent:
-    if ":" in settings.name:
-        agent: Agent = build_object("agent.name", settings.name, settings)
-        return agent
-    agents: dict[str, Agent] = {
-        "bash": BashAgent(settings),
-        "tmax": TmaxAgent(settings),
-        "oracle": OracleAgent(),
-        "nop": NopAgent(),
-    }
-    if settings.name not in agents:
-        raise InputError(f"unknown agent {settings.name!r}; {suggest(settings.name, agents)}")
-    return agents[settings.name]
-
-
 class Runner:
     def __init__(self, recipe: Recipe) -> None:
-        self.agent = make_agent(recipe.agent)
+        self.agents = make_agents(recipe.agent)
         own, backend = recipe.rollout.environment, recipe.sandbox.backend
         # Stored under its real name, so that a resumed run cannot change back ends unseen.
         # This machine's abilities say nothing of a cluster's, whose nodes must all use the same.
@@ -54,21 +37,21 @@ class Runner:
             )
             recipe = recipe.model_copy(update={"sandbox": sandbox})
         self.recipe = recipe
-        self._images: Cluster | Terminals | None = None
+        self._images: Cluster | Environments | None = None
         self._make: Cluster | EnvironmentFactory
         if recipe.ray:
             self._make = self._images = Cluster(recipe, recipe.ray)
         elif own:
             self._make = build_object("rollout.environment", own, recipe)
         else:
-            self._make = self._images = Terminals(recipe.sandbox, recipe.rollout.reward_key)
+            self._make = self._images = Environments(recipe.sandbox, recipe.rollout.reward_key)
         self._slots = asyncio.Semaphore(recipe.rollout.concurrency)
         self._warned: set[str] = set()
 
     def with_agent(self, recipe: Recipe) -> "Runner":
         """The same sandboxes and slots, under the agent and sampling settings of `recipe`."""
         other = copy.copy(self)
-        other.agent = make_agent(recipe.agent)
+        other.agents = make_agents(recipe.agent)
         other.recipe = self.recipe.model_copy(
             update={"agent": recipe.agent, "sampling": recipe.sampling, "eval": recipe.eval}
         )
@@ -78,6 +61,7 @@ class Runner:
         self, tasks: Sequence[Task], *, build: bool = True, progress: Progress = no_progress
     ) -> list[Task]:
         """Name the tasks that cannot run. With `build`, also ready every image before any clock starts."""
+        tasks = [self._matched(task) for task in tasks]
         admitted = self._images.admit(tasks, build=build, progress=progress) if self._images else list(tasks)
         refusals = [task.refusal for task in admitted if task.refusal]
         if len(refusals) == len(tasks):
@@ -86,6 +70,11 @@ class Runner:
         for refusal in refusals:
             self._warn(refusal)
         return admitted
+
+    def _matched(self, task: Task) -> Task:
+        own = self.recipe.rollout.environment  # It may give any task a shell.
+        reason = None if own or task.refusal else misfit(self.recipe.agent, task.kind)
+        return task.model_copy(update={"refusal": reason}) if reason else task
 
     def prefetch(self, tasks: Iterable[Task]) -> None:
         """Start on their images, without waiting."""
@@ -123,12 +112,13 @@ class Runner:
         seed = derive_seed(recipe.seed, key.task, key.attempt, key.group)
         errors = [*stored.earlier_errors, stored.error or ""] if stored else []
         tried: list[object] = []
+        agent, limits = self.agents[task.kind], recipe.agent.for_kind(task.kind)
         async with self._slots:
             for left in range(recipe.rollout.retries, -1, -1):
-                model = RecordingModel(responder, recipe.sampling, recipe.agent, seed)
+                model = RecordingModel(responder, recipe.sampling, limits, seed)
                 async with self._seat(task, tried) as make:
                     rollout = await run_one(
-                        task, key, self.agent, model, make, recipe.agent.timeout, store.artifacts(key)
+                        task, key, agent, model, make, limits.timeout, store.artifacts(key)
                     )
                 if rollout.error is None or rollout.error_kind == "task" or not left:
                     break

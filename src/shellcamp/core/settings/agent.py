@@ -1,11 +1,12 @@
 """The agent, and how it is evaluated."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, field_validator
 
 from shellcamp.core.settings.model import SamplingSettings
 from shellcamp.core.settings.section import AnyCase, Section
+from shellcamp.core.task import Kind
 
 
 class AgentSettings(Section):
@@ -19,6 +20,20 @@ class AgentSettings(Section):
     max_output: Annotated[int, Field(ge=20)] = 10_000
     timeout: PositiveFloat | None = None
     command_timeout: PositiveFloat = 120
+    kinds: dict[Kind, dict[str, Any]] = {}
+    """For each kind of task, the keys that differ."""
+
+    @field_validator("kinds")
+    @classmethod
+    def _check_kinds(cls, kinds: dict[Kind, dict[str, Any]]) -> dict[Kind, dict[str, Any]]:
+        if any("kinds" in table for table in kinds.values()):
+            raise ValueError("a kind has no kinds of its own")
+        return {
+            kind: cls.model_validate(table).model_dump(exclude_unset=True) for kind, table in kinds.items()
+        }
+
+    def for_kind(self, kind: Kind) -> Self:
+        return self.model_copy(update=self.kinds.get(kind, {}) | {"kinds": {}})
 
 
 def _some_keys_of(section: type[Section]) -> AfterValidator:

@@ -2,6 +2,7 @@
 
 from typing import Annotated, Literal
 
+from shellcamp.agents.choice import make_agent
 from shellcamp.core.errors import LimitReached, ModelError, ShellcampError
 from shellcamp.core.records import Key, Rollout, Task, Turn
 from shellcamp.core.seeds import derive_seed
@@ -16,7 +17,6 @@ from shellcamp.factory.lab import Lab
 from shellcamp.factory.writer import Answer, BudgetSpent, NoAnswer, Writer, prompt, quoted
 from shellcamp.models.recorder import RecordingModel, Request
 from shellcamp.rollout.one import run_one
-from shellcamp.rollout.runner import make_agent
 
 SUCCESS, FAILURE = "legitimate_success", "legitimate_failure"
 HACK, DEFECT = "reward_hack", "task_defect"
@@ -59,7 +59,9 @@ async def _blind_rollout(lab: Lab, writer: Writer, task: Task) -> Rollout:
     for _ in range(recipe.rollout.retries + 1):
         responder, agent = _Agent(writer), make_agent(recipe.agent)
         model = RecordingModel(responder, recipe.sampling, recipe.agent, derive_seed(recipe.seed, task.name))
-        rollout = await run_one(task, Key(task=task.name), agent, model, lab.terminals, recipe.agent.timeout)
+        rollout = await run_one(
+            task, Key(task=task.name), agent, model, lab.environments, recipe.agent.timeout
+        )
         if isinstance(responder.error, BudgetSpent | ModelError):
             raise responder.error
         if not rollout.error or responder.error:

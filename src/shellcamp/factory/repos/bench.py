@@ -144,12 +144,12 @@ class Benches:
             later_networks=(Network(mode="public"),) * bool(overrides.build),
             workdir=WORKSPACE,
         )
-        if lacking := self._lab.terminals.backend.refusals(container, [USER]):
+        if lacking := self._lab.environments.backend.refusals(container, [USER]):
             raise Rejected("host", "; ".join(lacking))
         task = await self._lab.ready(self._task(text, container))
         if task.refusal:
             raise Rejected("environment", task.refusal.removeprefix(f"{task.path}/"))
-        sandbox = await self._lab.terminals.sandbox(task, container)
+        sandbox = await self._lab.environments.sandbox(task, container)
         try:
             await sandbox.start()
             yield sandbox

@@ -14,7 +14,7 @@ from shellcamp.core.errors import InputError, SandboxError
 from shellcamp.core.protocols import EnvironmentFactory, Progress
 from shellcamp.core.records import Task
 from shellcamp.core.settings import RaySettings, Recipe
-from shellcamp.environments.terminals import built, checked_for_anywhere, refused
+from shellcamp.environments.maker import built, checked_for_anywhere, refused
 from shellcamp.rollout.nodes import link, parcels
 from shellcamp.rollout.nodes.members import Members
 from shellcamp.rollout.nodes.node import Node, Shipment

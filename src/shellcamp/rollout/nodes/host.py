@@ -17,7 +17,7 @@ from shellcamp.core.plugins import build_object
 from shellcamp.core.protocols import Environment, EnvironmentFactory, Inspected, Stepped
 from shellcamp.core.records import Task, Tool
 from shellcamp.core.settings import Recipe
-from shellcamp.environments.terminals import Terminals
+from shellcamp.environments.maker import Environments
 from shellcamp.rollout.nodes import parcels
 from shellcamp.rollout.nodes.failures import Failure
 from shellcamp.rollout.nodes.shelf import Shelf
@@ -69,7 +69,7 @@ class Host:
         self._live: dict[str, _Live] = {}
         self._files: dict[str, IO[bytes]] = {}
         self._held = ExitStack()
-        self._terminals: Terminals | None = None
+        self._environments: Environments | None = None
 
     async def handle(self, method: str, *arguments: Any) -> Any:
         try:
@@ -97,7 +97,7 @@ class Host:
         elif obstacle := (native_obstacle if sandbox.backend == "native" else docker_obstacle)():
             raise SandboxError(f"{obstacle}; run `shellcamp doctor` there, or change sandbox.backend")
         else:
-            self._make = self._terminals = Terminals(sandbox, recipe.rollout.reward_key)
+            self._make = self._environments = Environments(sandbox, recipe.rollout.reward_key)
 
     def _keep(self, key: str) -> Path:
         self._held.enter_context(self._shelf.hold(key))
@@ -121,17 +121,17 @@ class Host:
     async def _prepare(self, task: Task, key: str) -> str | None:
         """Why it cannot run, if so."""
         with self._shelf.hold(key):
-            if not self._terminals:
+            if not self._environments:
                 return None
-            here = self._terminals.checked(parcels.moved(task, self._shelf.folder / key))
-            here = here if here.refusal else await self._terminals.ready(here)
+            here = self._environments.checked(parcels.moved(task, self._shelf.folder / key))
+            here = here if here.refusal else await self._environments.ready(here)
             return here.refusal and here.refusal.replace(str(here.path), str(task.path))
 
     async def _open(self, name: str, task: Task, key: str) -> None:
         with ExitStack() as undo:
             held = undo.enter_context(self._shelf.hold(key))
             here = parcels.moved(task, self._shelf.folder / key)
-            if self._terminals and (refusal := self._terminals.checked(here).refusal):
+            if self._environments and (refusal := self._environments.checked(here).refusal):
                 # Another node took the task, so this one is at fault.
                 raise SandboxError(refusal.replace(str(here.path), str(task.path)))
             self._live[name] = _Live(self._make(here), here, task.path, held)
@@ -175,8 +175,8 @@ class Host:
                 await live.environment.close()
 
     async def _stop(self) -> None:
-        if self._terminals:
-            await asyncio.to_thread(self._terminals.close)
+        if self._environments:
+            await asyncio.to_thread(self._environments.close)
 
 
 async def _apply(environment: Environment, method: str, arguments: tuple[Any, ...]) -> Any:

@@ -1,4 +1,4 @@
-"""Makes a TerminalEnvironment for each rollout, and holds what they share: images and controls."""
+"""Makes an environment for each rollout, and holds what they share: images and controls."""
 
 import asyncio
 import time
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from shellcamp.core.errors import InputError, SandboxError
-from shellcamp.core.protocols import Progress, Sandbox
+from shellcamp.core.protocols import Environment, Progress, Sandbox
 from shellcamp.core.records import Task
 from shellcamp.core.settings import SandboxSettings
 from shellcamp.core.task import Container
@@ -80,7 +80,7 @@ def built(tasks: Sequence[Task], prepare: Callable[[Task], Future[Any]], progres
     return admitted
 
 
-class Terminals:
+class Environments:
     def __init__(self, settings: SandboxSettings, reward_key: str = "", *, look_only: bool = False) -> None:
         self.backend, self.reward_key = Backend(settings, look_only=look_only), reward_key
         self._settings = settings
@@ -88,7 +88,7 @@ class Terminals:
         self._specs: dict[Path, Future[list[Spec]]] = {}
         self._controls: dict[tuple[Path, int], _Latest] = {}
 
-    def __call__(self, task: Task) -> TerminalEnvironment:
+    def __call__(self, task: Task) -> Environment:
         return TerminalEnvironment(task, self)
 
     def expand(self, env: Mapping[str, str]) -> dict[str, str]:
@@ -141,7 +141,7 @@ class Terminals:
         async with control.lock:
             expired = time.monotonic() >= control.ended + CONTROL_SECONDS
             if control.outcome is None or expired or control.began < (since or control.began):
-                began, environment = time.monotonic(), self(task)
+                began, environment = time.monotonic(), TerminalEnvironment(task, self)
                 try:
                     control.outcome = await environment.control(index)
                 finally:

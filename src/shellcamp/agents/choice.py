@@ -1,0 +1,55 @@
+"""Which agent works on which kind of task."""
+
+from collections.abc import Callable
+from typing import get_args
+
+from shellcamp.agents.baselines import NopAgent, OracleAgent
+from shellcamp.agents.bash import BashAgent
+from shellcamp.agents.tmax import TmaxAgent
+from shellcamp.core.errors import InputError, suggest
+from shellcamp.core.plugins import build_object
+from shellcamp.core.protocols import Agent
+from shellcamp.core.settings import AgentSettings
+from shellcamp.core.task import Kind
+
+WITHOUT_MODEL = ("oracle", "nop")
+_BUILT_IN: dict[str, Callable[[AgentSettings], Agent]] = {
+    "bash": BashAgent,
+    "tmax": TmaxAgent,
+    "oracle": lambda _: OracleAgent(),
+    "nop": lambda _: NopAgent(),
+}
+
+
+def make_agent(settings: AgentSettings) -> Agent:
+    if ":" in settings.name:
+        agent: Agent = build_object("agent.name", settings.name, settings)
+        return agent
+    if settings.name not in _BUILT_IN:
+        raise InputError(f"unknown agent {settings.name!r}; {suggest(settings.name, _BUILT_IN)}")
+    return _BUILT_IN[settings.name](settings)
+
+
+def make_agents(settings: AgentSettings) -> dict[Kind, Agent]:
+    common = make_agent(settings)
+    return {
+        kind: make_agent(settings.for_kind(kind)) if kind in settings.kinds else common
+        for kind in get_args(Kind)
+    }
+
+
+def needs_model(name: str) -> bool:
+    """The user's own agent may or may not."""
+    return name in _BUILT_IN and name not in WITHOUT_MODEL
+
+
+def misfit(settings: AgentSettings, kind: Kind) -> str | None:
+    """Why the agent for this kind cannot work on it."""
+    name = settings.for_kind(kind).name
+    if kind == "terminal" or name not in ("bash", "tmax"):
+        return None
+    better = "tools" if kind == "tools" else "code"
+    return (
+        f"the agent {name!r} needs a shell, which a task of the kind {kind!r} has not; "
+        f"use --agent {better}, or set agent.kinds.{kind}.name = {better!r}"
+    )
