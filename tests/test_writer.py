@@ -21,8 +21,8 @@ from replies import (
 )
 
 from shellcamp.core.errors import ModelError
-from shellcamp.factory.answers import read_answer
-from shellcamp.factory.writer import Answer, Budget, BudgetSpent, NoAnswer, Writer, quoted, seal
+from shellcamp.models.answers import read_answer
+from shellcamp.models.writer import Answer, Budget, BudgetSpent, NoAnswer, Writer, quoted, seal
 
 
 class Word(Answer):

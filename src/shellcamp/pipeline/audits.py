@@ -22,7 +22,7 @@ from shellcamp.factory.audit.records import Audit, AuditSettings, Review
 from shellcamp.factory.audit.review import add_review
 from shellcamp.factory.batch import default_concurrency, each
 from shellcamp.factory.lab import Attempt, Lab, Probe
-from shellcamp.factory.writer import Writer
+from shellcamp.models.writer import Writer
 from shellcamp.tasks.discover import load_tasks
 from shellcamp.tasks.harbor import PARTS
 

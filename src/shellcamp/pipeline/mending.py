@@ -20,7 +20,7 @@ from shellcamp.factory.audit.records import Audit, AuditSettings
 from shellcamp.factory.batch import default_concurrency, each
 from shellcamp.factory.lab import Lab
 from shellcamp.factory.synth.drafts import Drafts
-from shellcamp.factory.writer import Budget, BudgetSpent, Writer, seal
+from shellcamp.models.writer import Budget, BudgetSpent, Writer, seal
 from shellcamp.pipeline.audits import audited, audited_by_model
 from shellcamp.pipeline.revising import Copy, Workshop, check_agent
 from shellcamp.store.documents import read_document, write_document

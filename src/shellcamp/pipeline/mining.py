@@ -27,7 +27,7 @@ from shellcamp.factory.repos.history import Change, Repository
 from shellcamp.factory.repos.instruction import instruct, rewritten
 from shellcamp.factory.repos.layout import Layout
 from shellcamp.factory.repos.records import Overrides, Rejected, Report
-from shellcamp.factory.writer import Budget, NoAnswer, Writer
+from shellcamp.models.writer import Budget, NoAnswer, Writer
 from shellcamp.pipeline.audits import audited
 from shellcamp.pipeline.mining_folder import RETRIED, MiningFolder, Outcome, Yield
 from shellcamp.rollout.runner import gather

@@ -11,7 +11,7 @@ from shellcamp.factory.audit.records import Review
 from shellcamp.factory.audit.replay import replay_of, replay_seconds
 from shellcamp.factory.audit.review import SUCCESS, judge
 from shellcamp.factory.lab import Lab
-from shellcamp.factory.writer import Writer
+from shellcamp.models.writer import Writer
 from shellcamp.store.rollouts import RolloutStore
 from shellcamp.store.runs import read_manifest
 

@@ -12,7 +12,8 @@ from shellcamp.factory.audit.records import Audit, Finding
 from shellcamp.factory.audit.showing import one_line, task_files
 from shellcamp.factory.audit.trials import VALID, WRONG, Trials, Unusable, on_solution
 from shellcamp.factory.lab import Lab, Probe, oracle
-from shellcamp.factory.writer import Answer, NoAnswer, Writer, prompt, quoted
+from shellcamp.factory.prompts import prompt
+from shellcamp.models.writer import Answer, NoAnswer, Writer, quoted
 
 ROUNDS, MOST_OF_A_KIND = 2, 3
 

@@ -14,8 +14,9 @@ from shellcamp.factory.audit.records import Audit, Finding, Review
 from shellcamp.factory.audit.replay import replay_of, replay_seconds
 from shellcamp.factory.audit.showing import one_line, task_files, transcript
 from shellcamp.factory.lab import Lab
-from shellcamp.factory.writer import Answer, BudgetSpent, NoAnswer, Writer, prompt, quoted
+from shellcamp.factory.prompts import prompt
 from shellcamp.models.recorder import RecordingModel, Request
+from shellcamp.models.writer import Answer, BudgetSpent, NoAnswer, Writer, quoted
 from shellcamp.rollout.one import run_one
 
 SUCCESS, FAILURE = "legitimate_success", "legitimate_failure"

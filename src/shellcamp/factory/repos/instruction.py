@@ -9,6 +9,7 @@ from typing import Annotated
 from pydantic import Field
 
 from shellcamp.core.text import head_and_tail
+from shellcamp.factory.prompts import prompt
 from shellcamp.factory.repos import examples, interface
 from shellcamp.factory.repos.contrast import Draft
 from shellcamp.factory.repos.examples import fenced
@@ -16,7 +17,7 @@ from shellcamp.factory.repos.message import scrubbed
 from shellcamp.factory.repos.records import WORKSPACE, Rejected, file_of, function_of, text_of
 from shellcamp.factory.repos.suite import excerpt
 from shellcamp.factory.repos.syntax import names_in, words_of
-from shellcamp.factory.writer import Answer, Writer, prompt, quoted
+from shellcamp.models.writer import Answer, Writer, quoted
 
 MAX_CHARACTERS = 12_000
 

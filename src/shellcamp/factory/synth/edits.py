@@ -13,7 +13,7 @@ from shellcamp.core.errors import InputError
 from shellcamp.core.files import read_text, read_toml
 from shellcamp.core.records import Task
 from shellcamp.factory.audit.mentions import MAX_FILE_BYTES, as_text
-from shellcamp.factory.writer import Answer
+from shellcamp.models.writer import Answer
 from shellcamp.tasks.harbor import PARTS, read_task
 
 MAX_FILES, MAX_DEPTH = 200, 12

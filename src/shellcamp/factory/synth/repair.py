@@ -12,9 +12,10 @@ from shellcamp.factory.audit.review import DEFECT, HACK
 from shellcamp.factory.audit.showing import task_files
 from shellcamp.factory.audit.trials import VALID, WRONG, Trials, Unusable
 from shellcamp.factory.lab import Lab, has_solution
+from shellcamp.factory.prompts import prompt
 from shellcamp.factory.synth.drafts import Drafts
 from shellcamp.factory.synth.edits import Edit
-from shellcamp.factory.writer import Writer, prompt, quoted
+from shellcamp.models.writer import Writer, quoted
 
 _MOST_FINDINGS, _CHARACTERS = 8, 2500
 _CHEAT_SECONDS = 600

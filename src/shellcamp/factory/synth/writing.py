@@ -11,10 +11,11 @@ from shellcamp.core.errors import InputError
 from shellcamp.core.records import Task
 from shellcamp.factory.audit.showing import one_line
 from shellcamp.factory.lab import Lab, nop
+from shellcamp.factory.prompts import prompt
 from shellcamp.factory.synth.axes import Brief
 from shellcamp.factory.synth.drafts import Drafts
 from shellcamp.factory.synth.edits import MAX_FILES, Edit, File, Text
-from shellcamp.factory.writer import Answer, Writer, prompt
+from shellcamp.models.writer import Answer, Writer
 from shellcamp.tasks.harbor import read_task
 
 IMAGE = "python:3.13-bookworm"  # It has a C compiler, make and git too.
