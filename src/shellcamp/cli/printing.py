@@ -112,7 +112,9 @@ def print_report(report: Report, *, full: bool = False) -> None:
 
 def _groups(report: Report, full: bool) -> Iterator[tuple[object, ...]]:
     for key, groups in report.breakdown.items():
-        brief = key in ("tier", "turns", "stop") or (key != "family" and len(groups) <= _MAX_LINES)
+        brief = key in ("kind", "level", "tier", "turns", "stop") or (
+            key != "family" and len(groups) <= _MAX_LINES
+        )
         if len(groups) > 1 and (full or brief):
             room = len(groups) if key in CURRICULUM_KEYS else 2 * _MAX_LINES
             largest = sorted(groups, key=lambda value: -groups[value].tasks)[:room]
@@ -155,11 +157,17 @@ def _print_jobs(report: Report) -> None:
     say(f"Results: {report.path}; give one job's folder for its full report")
 
 
+def _gain(gate: Verdict | None) -> str:
+    return f"{_number(gate.delta, '+')} {_interval(gate.ci95, '+')} {gate.verdict}" if gate else ""
+
+
 def print_verdict(verdict: Verdict) -> None:
     change = f"{_number(verdict.delta, '+')} {_interval(verdict.ci95, '+')}"
     say(f"{_number(verdict.before)} -> {_number(verdict.after)}: {change} on {verdict.tasks} paired tasks")
     errors = f"{verdict.errors_before} before and {verdict.errors_after} after"
     say(f"Better on {verdict.better}, worse on {verdict.worse}, unpaired {verdict.unpaired}; errors {errors}")
+    for kind, part in verdict.kinds.items():
+        say(f"  {kind}: {_number(part.before)} -> {_number(part.after)}: {_gain(part)}, on {part.tasks}")
     say(f"Verdict: {verdict.verdict} ({verdict.explanation})")
     _print_label(verdict)
 
@@ -168,8 +176,10 @@ def print_outcome(outcome: Outcome) -> None:
     rows = []
     for stage, report in outcome.stages.items():
         gate = outcome.gates.get(stage)
-        change = f"{_number(gate.delta, '+')} {_interval(gate.ci95, '+')} {gate.verdict}" if gate else ""
-        rows.append((stage, *_score(report), change))
+        rows.append((stage, *_score(report), _gain(gate)))
+        if any(each.kinds for each in outcome.gates.values()):
+            for kind, part in report.breakdown["kind"].items():
+                rows.append((f"  {kind}", *_score(part), _gain(gate.kinds.get(kind) if gate else None)))
     print_table(("stage", *_SCORE_HEADERS, "gain and gate"), rows)
     if outcome.unseen:
         means = ", ".join(f"{stage} {_number(report.mean)}" for stage, report in outcome.unseen.items())

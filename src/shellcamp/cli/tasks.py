@@ -20,7 +20,13 @@ from shellcamp.cli.options import (
 from shellcamp.cli.printing import gigabytes, print_json, print_table, say
 from shellcamp.cli.progress import show_progress
 from shellcamp.core.errors import InputError
-from shellcamp.factory.curriculum.generate import FAMILIES, IMAGE, choose_families, generate_tasks
+from shellcamp.factory.curriculum.generate import (
+    EVERY_FAMILY,
+    FAMILIES,
+    IMAGE,
+    generate_tasks,
+    wanted_families,
+)
 from shellcamp.pipeline.prebuild import prebuild
 from shellcamp.pipeline.recipe import load_recipe
 from shellcamp.tasks.discover import load_tasks
@@ -81,6 +87,9 @@ def generate(
     count: Annotated[int, typer.Option(help="Tasks for each family.")] = 4,
     split: Annotated[str, typer.Option(help="train, dev or test. They share no instruction.")] = "train",
     seed: Annotated[int, typer.Option(min=0)] = 0,
+    kind: Annotated[
+        list[str] | None, typer.Option(help="terminal (the default), tools or question. Repeatable.")
+    ] = None,
     family: Annotated[list[str] | None, typer.Option(help="Only this family. Repeatable.")] = None,
     tier: Annotated[list[int] | None, typer.Option(min=1, max=3, help="Only this tier. Repeatable.")] = None,
     json: Json = False,
@@ -90,7 +99,9 @@ def generate(
     if target is None or (folder and out):
         raise InputError("name one folder for the tasks: shellcamp tasks generate FOLDER")
     names = [
-        name for name in choose_families(family or ()) or FAMILIES if not tier or FAMILIES[name][0] in tier
+        name
+        for name in wanted_families(family or (), kind or ())
+        if not tier or EVERY_FAMILY[name][0] in tier
     ]
     if not names:
         raise InputError(f"--tier {tier} holds none of --family {family}; drop one of the two")
@@ -99,7 +110,8 @@ def generate(
         print_json({"path": target, "tasks": len(written), "families": names, "image": IMAGE})
     else:
         say(f"{len(written)} tasks of {len(names)} families are in {target}. To check them:")
-        say(f"shellcamp eval {target} --agent oracle --image {IMAGE}=host")
+        image = "" if FAMILIES.keys().isdisjoint(names) else f" --image {IMAGE}=host"
+        say(f"shellcamp eval {target} --agent oracle{image}")
 
 
 for commands in (repos, synth, audit, sets):

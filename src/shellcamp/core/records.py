@@ -158,3 +158,5 @@ class Verdict(Record):
     label: str
     label_reasons: tuple[str, ...]
     explanation: str
+    kinds: dict[str, "Verdict"] = {}
+    """The same for each kind of task, where there are several."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from shellcamp.store.runs import TaskEntry
 
-CURRICULUM_KEYS = ("tier", "turns", "family")
+CURRICULUM_KEYS = ("kind", "level", "tier", "turns", "family")
 FEW_VALUES = 12
 MAX_VALUE_LENGTH = 200
 
@@ -13,8 +13,9 @@ MAX_VALUE_LENGTH = 200
 def facets(tasks: Mapping[str, TaskEntry]) -> dict[str, dict[str, set[str]]]:
     """Key -> value -> the names of its tasks. A task with a list is in the group of each item."""
     found: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+    mixed = len({task.kind for task in tasks.values()}) > 1
     for name, task in tasks.items():
-        for key, value in task.metadata.items():
+        for key, value in (task.metadata | ({"kind": task.kind} if mixed else {})).items():
             for item in value if isinstance(value, list) else [value]:
                 if isinstance(item, str | int | float) and (text := str(item).strip()):
                     found[key][text].add(name)

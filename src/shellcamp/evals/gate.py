@@ -1,7 +1,8 @@
 """Is one evaluation better than another? Paired by task."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Literal
@@ -19,6 +20,20 @@ MAX_UNPAIRED_SHARE = 0.1
 def compare(before: str | Path, after: str | Path) -> Verdict:
     sides = read_results(before), read_results(after)
     pairs = _pair_tasks(*sides)
+    kinds = {}
+    if len(found := {sides[1].tasks[name].kind for name in pairs}) > 1:
+        for kind in sorted(found):
+            own = {name: twin for name, twin in pairs.items() if sides[1].tasks[name].kind == kind}
+            kinds[kind] = _gate((_only(sides[0], kind), _only(sides[1], kind)), own)
+    return _gate(sides, pairs).model_copy(update={"kinds": kinds})
+
+
+def _only(results: Results, kind: str) -> Results:
+    tasks = {name: task for name, task in results.tasks.items() if task.kind == kind}
+    return replace(results, tasks=tasks, rows=[row for row in results.rows if row.task in tasks])
+
+
+def _gate(sides: tuple[Results, Results], pairs: Mapping[str, str]) -> Verdict:
     old = task_means(sides[0].rows)
     new = {pairs.get(task, task): mean for task, mean in task_means(sides[1].rows).items()}
     paired, scored = sorted(old.keys() & new.keys()), old.keys() | new.keys()

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from shellcamp.core.errors import InputError, suggest
 from shellcamp.core.files import read_toml
 from shellcamp.core.settings import AgentSettings, Recipe, SamplingSettings, Section
+from shellcamp.core.task import Kind
 from shellcamp.pipeline.presets import with_preset
 
 SHIPPED = Path(__file__).with_name("recipes")
@@ -103,6 +104,8 @@ def _keys(section: type[Section], prefix: str = "") -> dict[str, Any]:
 _OWN_KEYS = _keys(Recipe)
 _OPTIONAL = ("sft", "distill", "rl", "vllm", "ray", "tasks.generate")
 _KEYS = _OWN_KEYS | _keys(AgentSettings, "eval.agent.") | _keys(SamplingSettings, "eval.sampling.")
+for _kind in typing.get_args(Kind):
+    _KEYS |= {f"agent.kinds.{_kind}": dict} | _keys(AgentSettings, f"agent.kinds.{_kind}.")
 
 
 def _nearest(key: str) -> str:

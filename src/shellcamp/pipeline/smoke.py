@@ -29,6 +29,8 @@ def cut_down(recipe: Recipe) -> Recipe:
         _cap(data[name], caps)
     for name in ("agent", "sampling"):
         _cap(data["eval"][name], _CAPS[name])
+    for kind in [*data["agent"]["kinds"].values(), *data["eval"]["agent"].get("kinds", {}).values()]:
+        _cap(kind, _CAPS["agent"])
     _cap(data["tasks"]["generate"], {"train": 1, "held_out": 1})
     for name, values in _FIXED.items():
         if data[name]:

@@ -9,7 +9,7 @@ from shellcamp.core.errors import InputError
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.records import Task
 from shellcamp.core.settings import Recipe
-from shellcamp.factory.curriculum.generate import FAMILIES, choose_families, generate_tasks
+from shellcamp.factory.curriculum.generate import choose_families, generate_tasks, wanted_families
 from shellcamp.factory.sets.fitness import refuse_canaries, refuse_held_out, select
 from shellcamp.rollout.runner import Runner
 from shellcamp.tasks.discover import load_tasks
@@ -76,7 +76,7 @@ def task_sources(recipe: Recipe, folder: Path) -> dict[str, str]:
     }
     if plan := tasks.generate:
         unseen = choose_families(plan.unseen)
-        trained = [name for name in choose_families(plan.families) or FAMILIES if name not in unseen]
+        trained = [name for name in wanted_families(plan.families, plan.kinds) if name not in unseen]
         if not trained:
             raise InputError("tasks.generate.unseen leaves no family to train on; shorten it")
         if selects and plan.split == "dev" and not (tasks.dev or tasks.held_out):

@@ -4,7 +4,7 @@ import fcntl
 import hashlib
 import os
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
 from importlib.metadata import version
@@ -66,6 +66,7 @@ class TaskEntry(Record):
     images: tuple[str, ...] = ()
     instruction_digest: str = ""
     """Finds a task again that was renamed or repackaged."""
+    kind: str = "terminal"
 
 
 def task_entry(task: Task) -> TaskEntry:
@@ -75,6 +76,7 @@ def task_entry(task: Task) -> TaskEntry:
         digest=task.digest,
         metadata=task.metadata,
         images=task.images,
+        kind=task.kind,
         instruction_digest=hashlib.sha256(words).hexdigest()[:16] if words else "",
     )
 
@@ -152,7 +154,7 @@ def begin(
         now = datetime.now(UTC).isoformat(timespec="seconds")
         changes += old.changes
         # A setting that is newer than the folder had its default.
-        defaults = flatten(Recipe().model_dump(mode="json"))
+        defaults = _defaults(old.settings)
         for key in sorted(old.settings.keys() | manifest.settings.keys()):
             before, after = old.settings.get(key, defaults.get(key)), manifest.settings.get(key)
             if before == after:
@@ -177,6 +179,20 @@ def begin(
     elif any(not path.name.startswith(".") for path in folder.iterdir()):
         raise InputError(f"{folder}: holds other files; give --out a new or empty folder")
     write_document(folder / MANIFEST, manifest.model_copy(update={"changes": tuple(changes)}).model_dump())
+
+
+def _defaults(stored: Collection[str]) -> dict[str, Any]:
+    """Those of an optional table count where the folder had that table."""
+    defaults = flatten(Recipe().model_dump(mode="json"))
+    for table in [key for key, value in defaults.items() if value is None]:
+        if any(key.startswith(f"{table}.") for key in stored):
+            given: dict[str, Any] = {}
+            for name in reversed(table.split(".")):
+                given = {name: given}
+            with suppress(ValidationError):  # It has keys without a default.
+                filled = flatten(Recipe.model_validate(given).model_dump(mode="json"))
+                defaults |= {key: value for key, value in filled.items() if key.startswith(f"{table}.")}
+    return defaults
 
 
 def _mixes_results(key: str, old: Manifest, settled: Collection[str]) -> bool:

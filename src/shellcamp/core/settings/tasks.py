@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, PositiveFloat, PositiveInt
 
 from shellcamp.core.settings.section import AnyCase, Section
+from shellcamp.core.task import Kind
 
 AuditStatus = Literal["sound", "needs_repair", "unproven", "blocked"]
 Statuses = Annotated[
@@ -17,6 +18,7 @@ class CurriculumSettings(Section):
     train: PositiveInt = 40
     held_out: PositiveInt = 8
     split: Annotated[Literal["dev", "test"], AnyCase] = "test"
+    kinds: tuple[Annotated[Kind, AnyCase], ...] = ()
     families: tuple[str, ...] = ()
     unseen: tuple[str, ...] = ()
 

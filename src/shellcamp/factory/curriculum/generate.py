@@ -1,15 +1,16 @@
-"""Write the curriculum as Harbor tasks."""
+"""Write the curriculum as Harbor tasks, tool-database tasks and questions."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import tomli_w
 
 from shellcamp.core.errors import InputError, suggest
 from shellcamp.core.files import atomic_folder
 from shellcamp.core.seeds import derive_seed
-from shellcamp.factory.curriculum import look_first, one_command, several_steps
+from shellcamp.factory.curriculum import look_first, one_command, questions, several_steps, tool_use
 from shellcamp.factory.curriculum.case import Case, Draw, File
 from shellcamp.factory.curriculum.verifier import WORKDIR, verifier_script
 from shellcamp.tasks.solution import TURN_MARK
@@ -20,6 +21,15 @@ FAMILIES = {
     for tier, module in enumerate((one_command, look_first, several_steps), 1)
     for family in module.FAMILIES
 }
+"""The terminal families, each with its tier."""
+Drawn = Case | tool_use.ToolCase | questions.QuestionCase
+_Families = Mapping[str, tuple[int, Callable[[Draw], Drawn]]]
+KINDS: dict[str, _Families] = {
+    "terminal": FAMILIES,
+    "tools": tool_use.FAMILIES,
+    "question": questions.FAMILIES,
+}
+EVERY_FAMILY = {name: family for families in KINDS.values() for name, family in families.items()}
 SPLITS = ("train", "dev", "test")
 MAX_PER_FAMILY = 10_000
 
@@ -32,22 +42,39 @@ def split_of(instruction: str) -> str:
 def choose_families(names: Iterable[str]) -> list[str]:
     chosen = [name.strip().lower().replace("_", "-") for name in names]
     for name in chosen:
-        if name not in FAMILIES:
-            raise InputError(f"unknown family {name!r}; {suggest(name, FAMILIES)}")
+        if name not in EVERY_FAMILY:
+            raise InputError(f"unknown family {name!r}; {suggest(name, EVERY_FAMILY)}")
     return list(dict.fromkeys(chosen))
 
 
-def draw_cases(family: str, split: str, seed: int) -> Iterator[Case]:
+def wanted_families(names: Iterable[str], kinds: Iterable[str]) -> list[str]:
+    """Those named, and all of each kind of which none is named. With neither, all terminal ones."""
+    chosen = choose_families(names)
+    for kind in (kind.strip().lower() for kind in kinds):
+        if kind not in KINDS:
+            raise InputError(f"unknown kind {kind!r}; {suggest(kind, KINDS)}")
+        if KINDS[kind].keys().isdisjoint(chosen):
+            chosen += KINDS[kind]
+    return chosen or list(FAMILIES)
+
+
+def draw_cases(family: str, split: str, seed: int) -> Iterator[Drawn]:
     for index in itertools.count():
-        case = FAMILIES[family][1](Draw(derive_seed(family, seed, index)))
+        case = EVERY_FAMILY[family][1](Draw(derive_seed(family, seed, index)))
         if split_of(case.instruction) == split:
             yield case
 
 
 def generate_tasks(
-    out: str | Path, *, count: int = 4, split: str = "train", seed: int = 0, families: Sequence[str] = ()
+    out: str | Path,
+    *,
+    count: int = 4,
+    split: str = "train",
+    seed: int = 0,
+    families: Sequence[str] = (),
+    kinds: Sequence[str] = (),
 ) -> list[Path]:
-    """Write `count` tasks of each family (all, if none is named). Tasks already there are never replaced."""
+    """Write `count` tasks of each family wanted. Tasks already there are never replaced."""
     if split not in SPLITS:
         raise InputError(f"unknown split {split!r}; {suggest(split, SPLITS)}")
     if not 1 <= count <= MAX_PER_FAMILY:
@@ -55,7 +82,7 @@ def generate_tasks(
     if Path(out).is_file():
         raise InputError(f"{out}: is a file; give a folder for the tasks")
     folders = []
-    for family in choose_families(families) or FAMILIES:
+    for family in wanted_families(families, kinds):
         for index, case in enumerate(itertools.islice(draw_cases(family, split, seed), count)):
             folder = Path(out, family, f"{family}-{split}-{seed}-{index:04d}")
             if not folder.exists():
@@ -65,31 +92,34 @@ def generate_tasks(
     return folders
 
 
-def _write(case: Case, folder: Path, name: str, family: str, split: str) -> None:
+def _write(case: Drawn, folder: Path, name: str, family: str, split: str) -> None:
+    about = {"source": "shellcamp-curriculum", "family": family, "tier": EVERY_FAMILY[family][0]}
+    files = (
+        _harbor_layout(case, name, about | {"turns": len(case.turns), "split": split})
+        if isinstance(case, Case)
+        else case.layout(name, about | {"split": split})
+    )
+    for path, entry in files.items():
+        file = entry if isinstance(entry, File) else File(entry)
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_bytes(file.content.encode() if isinstance(file.content, str) else file.content)
+        (folder / path).chmod(file.mode or 0o644)
+
+
+def _harbor_layout(case: Case, name: str, metadata: Mapping[str, Any]) -> Mapping[str, str | File]:
     config = {
         "schema_version": "1.4",
         "task": {"name": f"shellcamp/{name}"},
-        "metadata": {
-            "source": "shellcamp-curriculum",
-            "family": family,
-            "tier": FAMILIES[family][0],
-            "turns": len(case.turns),
-            "split": split,
-        },
+        "metadata": metadata,
         "agent": {"timeout_sec": 600},
         "verifier": {"timeout_sec": 60},
         "environment": {"docker_image": IMAGE, "workdir": WORKDIR, "network_mode": "no-network"}
         | ({"env": dict(case.env)} if case.env else {}),
     }
     solution = "#!/bin/bash\n" + "".join(f"{TURN_MARK}\n{turn}\n" for turn in case.turns)
-    files: dict[str, str | File] = {
+    return {
         "task.toml": tomli_w.dumps(config),
         "instruction.md": f"{case.instruction}\n",
         "solution/solve.sh": File(solution, 0o755),
         "tests/test.sh": File(verifier_script(case), 0o755),
-    }
-    for path, entry in (files | {f"environment/{path}": entry for path, entry in case.files.items()}).items():
-        file = entry if isinstance(entry, File) else File(entry)
-        (folder / path).parent.mkdir(parents=True, exist_ok=True)
-        (folder / path).write_bytes(file.content.encode() if isinstance(file.content, str) else file.content)
-        (folder / path).chmod(file.mode or 0o644)
+    } | {f"environment/{path}": entry for path, entry in case.files.items()}

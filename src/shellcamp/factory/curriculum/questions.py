@@ -30,7 +30,9 @@ class QuestionCase:
         return {"metadata.jsonl": json.dumps(row) + "\n"} | dict([self.file] if self.file else [])
 
 
-def _answered(instruction: str, answer: object, code: str, file: tuple[str, str] | None = None) -> QuestionCase:
+def _answered(
+    instruction: str, answer: object, code: str, file: tuple[str, str] | None = None
+) -> QuestionCase:
     return QuestionCase(instruction, answer, [f"final_answer({code})"], file)
 
 
@@ -102,7 +104,9 @@ def word_frequency(draw: Draw) -> QuestionCase:
     while any(words[0] in other for other in words[1:]):
         words = draw.words(3, 3)
     drawn = draw.choices(words, k=draw.randint(60, 200))
-    text = draw.say(f"How often does {words[0]} occur in {name}?", f"How many times does {name} say {words[0]}?")
+    text = draw.say(
+        f"How often does {words[0]} occur in {name}?", f"How many times does {name} say {words[0]}?"
+    )
     code = f'open("{name}").read().count("{words[0]}")'
     return _answered(text, drawn.count(words[0]), code, (name, lines(drawn)))
 

@@ -136,7 +136,9 @@ def _delete(draw: Draw, table: _Table, it: str) -> tuple[str, Call]:
 
 def _hand_over(draw: Draw, table: _Table, it: str) -> tuple[str, Call]:
     team = draw.word()
-    text = draw.say(f"Give {it} to {team}.", f"Make {team} the owner of {it}.", f"From now on {team} owns {it}.")
+    text = draw.say(
+        f"Give {it} to {team}.", f"Make {team} the owner of {it}.", f"From now on {team} owns {it}."
+    )
     return text, table.set(table.one, "owner", team)
 
 
