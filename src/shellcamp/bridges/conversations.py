@@ -31,12 +31,6 @@ class Conversation:
     """Those of replies that ran into a token limit."""
 
 
-@dataclass(frozen=True)
-class Unreadable:
-    place: str
-    problem: str
-
-
 def flaw_of(reward: object, tampering: object) -> str:
     return UNSCORED if reward is None else "tampered with the tests" if tampering else ""
 

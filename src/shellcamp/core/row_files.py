@@ -1,28 +1,48 @@
-"""The rows of a JSON, JSONL or Parquet file, one at a time."""
+"""The rows of a JSON, JSONL, Parquet or CSV file, one at a time."""
 
 import codecs
+import csv
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import IO
 
-from shellcamp.bridges.conversations import Unreadable
 from shellcamp.core.errors import InputError
 
 MAX_LINE = 64 << 20
 MAX_DOCUMENT = 512 << 20
+MAX_TITLE_LINES = 20
 _GAP = re.compile(r"[\s,]*")
 _MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value)"', re.I)
 # A bracket alone on the first line, or a first line that an indented one continues.
 _WRAPPED = re.compile(r"[\[{]([ \t]*\n|.*[,:\[{][ \t]*\n[ \t]+\S)")
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    place: str
+    problem: str
+
+
+class NoHeader(Exception):
+    """A text file is neither JSON nor a table with the header wanted. Holds its first line."""
+
+
+class Cells(dict[str, str]):
+    """A row of a CSV file, where a number cannot be told from text."""
+
+    delimiter = ","
+
+
 Rows = Iterator[tuple[str, object] | Unreadable]
 """Each with its place."""
 
 
-def read_rows(path: Path) -> Rows:
-    """What the file holds decides, not its name."""
+def read_rows(path: Path, is_header: Callable[[list[str]], bool] | None = None) -> Rows:
+    """What the file holds decides, not its name. CSV is read only with `is_header`."""
     try:
         with path.open("rb") as file:
             magic = file.read(4)
@@ -33,15 +53,23 @@ def read_rows(path: Path) -> Rows:
             raise InputError(f"{path}: is compressed; unpack it")
         encoding = "utf-16" if magic.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
         with path.open(encoding=encoding, errors="surrogateescape") as text:
-            yield from _document(path, text) if _spans_lines(text) else _lines(path, text)
+            if is_header and not _head(text).startswith(("{", "[")):
+                yield from _table(path, text, is_header)
+            else:
+                yield from _document(path, text) if _spans_lines(text) else _lines(path, text)
     except (OSError, UnicodeError) as error:
         raise InputError(f"{path}: cannot be read ({getattr(error, 'strerror', error)})") from error
 
 
-def _spans_lines(text: IO[str]) -> bool:
-    """Is it indented JSON, or one array of rows?"""
+def _head(text: IO[str]) -> str:
     head = text.read(4096).lstrip()
     text.seek(0)
+    return head
+
+
+def _spans_lines(text: IO[str]) -> bool:
+    """Is it indented JSON, or one array of rows?"""
+    head = _head(text)
     return bool(_WRAPPED.match(head)) or (head.startswith("[") and not _MESSAGES.match(head))
 
 
@@ -79,6 +107,46 @@ def _document(path: Path, text: IO[str]) -> Rows:
         except (ValueError, RecursionError) as error:
             yield Unreadable(f"{path}:{number}", f"{_problem(error)}; the rest of the file is left out too")
             return
+
+
+def _table(path: Path, text: IO[str], is_header: Callable[[list[str]], bool]) -> Rows:
+    if not (found := _find_header(text, is_header)):
+        text.seek(0)
+        raise NoHeader(_head(text).partition("\n")[0][:200])
+    above, delimiter, header = found
+    if twice := [name for name in header if name and header.count(name) > 1]:
+        yield Unreadable(f"{path}:{above}", f"two columns are named {twice[0]!r}; rename one")
+        return
+    csv.field_size_limit(MAX_LINE)
+    reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True)
+    place = f"{path}:{above + 1}"
+    try:
+        for cells in reader:
+            "".join(cells).encode()
+            if any(cell.strip() for cell in cells[len(header) :]):
+                yield Unreadable(
+                    place, f"has more cells than the header; put quotes around text that holds {delimiter!r}"
+                )
+            elif any(cell.strip() for cell in cells) and [cell.strip() for cell in cells] != header:
+                row = Cells(zip(header, cells + [""] * len(header), strict=False))
+                row.delimiter = delimiter
+                yield place, row
+            place = f"{path}:{above + reader.line_num + 1}"
+    except UnicodeError as error:
+        yield Unreadable(place, _problem(error))
+    except csv.Error as error:
+        yield Unreadable(place, f"not valid CSV ({error}); close each quote, and double those inside a cell")
+
+
+def _find_header(text: IO[str], is_header: Callable[[list[str]], bool]) -> tuple[int, str, list[str]] | None:
+    """Its line, the delimiter and the names, with `text` left just below."""
+    for number in range(1, MAX_TITLE_LINES + 2):
+        line = text.readline(1 << 16).replace("\0", "\ufffd")
+        for delimiter in ",;\t|":
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            if is_header(names := [cell.strip() for cell in cells]):
+                return number, delimiter, names
+    return None
 
 
 def _problem(error: Exception) -> str:

@@ -1,0 +1,108 @@
+"""The tools agent: function calls on the environment's tools, until a reply has none."""
+
+import json
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import Any
+
+from shellcamp.agents.bash import uses_tools
+from shellcamp.core.errors import suggest
+from shellcamp.core.protocols import Environment, Model
+from shellcamp.core.records import Message, Result, Tool, ToolCall
+from shellcamp.core.settings import AgentSettings
+from shellcamp.core.text import head_and_tail
+from shellcamp.models.replies import read_call
+
+Call = Callable[[str, dict[str, Any]], Awaitable[Result]]
+_FINAL = "final_answer"
+_SYSTEM = "Do the task with the tools. When it is done, reply without a call."
+_HOW_FENCED = 'To call a tool, write a ```json block that holds {"name": ..., "arguments": {...}}.'
+_FENCE = re.compile(r"```[ \t]*(\w*)[ \t]*\n(.*?)(?:```[ \t]*$|\Z)", re.M | re.S)
+
+
+class ToolsAgent:
+    def __init__(self, settings: AgentSettings) -> None:
+        self._settings = settings
+
+    async def run(self, environment: Environment, model: Model) -> str:
+        call = partial(environment.call, timeout=self._settings.command_timeout)
+        return await self.work(environment.instruction, environment.tools, call, model)
+
+    async def work(self, instruction: str, tools: Sequence[Tool], call: Call, model: Model) -> str:
+        native, names = uses_tools(self._settings, model.native_tools), [tool.name for tool in tools]
+        system = self._system(() if native else tools)
+        messages = [Message(role="system", content=system)] if system else []
+        messages.append(Message(role="user", content=instruction))
+        slips = 0
+        while slips < self._settings.max_format_errors:
+            reply = await model.reply(messages, tools if native else ())
+            messages.append(reply)
+            if not (calls := reply.tool_calls if native else fenced_calls(reply.content)):
+                if _FINAL in names and reply.content.strip():
+                    await call(_FINAL, {"answer": reply.content.strip()})
+                return "submitted"
+            texts, slips = [], slips + 1
+            for each in calls:
+                if isinstance(arguments := _checked(each, names), str):
+                    texts.append(f"Format error. {arguments}")
+                    continue
+                result, slips = await call(each.name, arguments), 0
+                if each.name == _FINAL and not result.exit_code:
+                    return "submitted"
+                texts.append(self._observe(result))
+            if native:
+                answered = zip(calls, texts, strict=True)
+                messages += [Message(role="tool", content=text, tool_call_id=c.id) for c, text in answered]
+            else:  # Many templates insist that the roles alternate.
+                messages.append(Message(role="user", content="\n\n".join(texts)))
+        return "format_errors"
+
+    def _system(self, listed: Sequence[Tool]) -> str:
+        """A prompt of the user's replaces ours, but not the list of tools, which differs by task."""
+        own = self._settings.system
+        lines = [f"{_SYSTEM} {_HOW_FENCED}" if listed else _SYSTEM] if own is None else [own]
+        lines += [json.dumps(tool.model_dump(), ensure_ascii=False) for tool in listed]
+        return "\n".join(filter(None, lines))
+
+    def _observe(self, result: Result) -> str:
+        text = head_and_tail(result.output.rstrip("\n"), self._settings.max_output)
+        if result.timed_out:
+            return f"{text}\n[stopped after {self._settings.command_timeout:g} s]".lstrip()
+        return f"{text}\n[failed]".lstrip() if result.exit_code else text or "[no output]"
+
+    def demonstrate(self, calls: Sequence[tuple[str, dict[str, Any]]], native_tools: bool) -> list[Message]:
+        """The replies that make this agent make the calls, a turn for each, and finish."""
+        replies = []
+        for name, arguments in calls:
+            if uses_tools(self._settings, native_tools):
+                call = ToolCall(id="call_0", name=name, arguments=arguments)
+                replies.append(Message(role="assistant", tool_calls=(call,)))
+            else:
+                body = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
+                replies.append(Message(role="assistant", content=f"```json\n{body}\n```"))
+        ended = bool(calls) and calls[-1][0] == _FINAL
+        return replies if ended else [*replies, Message(role="assistant", content="Done.")]
+
+
+def fenced_calls(text: str) -> tuple[ToolCall, ...]:
+    """A ```json block is a call, if only a malformed one. Other text is a call only if it reads as one."""
+    found = []
+    for language, body in _FENCE.findall(text.replace("\r\n", "\n")) or [("", text)]:
+        name, arguments = read_call(body.strip(), ())
+        if language.lower() == "json" or (name and not language):
+            found.append(ToolCall(id=f"call_{len(found)}", name=name, arguments=arguments))
+    return tuple(found)
+
+
+def _checked(call: ToolCall, names: Sequence[str]) -> dict[str, Any] | str:
+    """The arguments, or what is wrong with the call."""
+    if not call.name:
+        return 'A call is one JSON object: {"name": ..., "arguments": {...}}.'
+    if call.name not in names:
+        return f"There is no tool {call.name[:100]!r}; {suggest(call.name, names)}"
+    if isinstance(call.arguments, dict):
+        return call.arguments
+    if call.arguments.strip() in ("", "None", "null"):  # As servers give a call without arguments.
+        return {}
+    return f"The arguments of {call.name} must be one JSON object."
