@@ -16,12 +16,12 @@ from test_tokens import examples_of, trained, user
 from tiny_models import make_tokenizer
 
 from shellcamp import InputError, Message, Rollout
-from shellcamp.core import row_files
-from shellcamp.core.row_files import Unreadable
 from shellcamp.bridges.atif import trajectory
 from shellcamp.bridges.chat_data import read_conversations
 from shellcamp.bridges.conversations import Conversation, Origin, from_rollout
+from shellcamp.core import row_files
 from shellcamp.core.records import Example, Key
+from shellcamp.core.row_files import Unreadable
 from shellcamp.environments.terminal import BASH
 from shellcamp.models.template import TemplateRenderer
 from shellcamp.models.wire import message_to_wire, tool_to_wire

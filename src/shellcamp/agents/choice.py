@@ -6,6 +6,7 @@ from typing import get_args
 from shellcamp.agents.baselines import NopAgent, OracleAgent
 from shellcamp.agents.bash import BashAgent
 from shellcamp.agents.tmax import TmaxAgent
+from shellcamp.agents.tools import ToolsAgent
 from shellcamp.core.errors import InputError, suggest
 from shellcamp.core.plugins import build_object
 from shellcamp.core.protocols import Agent
@@ -16,6 +17,7 @@ WITHOUT_MODEL = ("oracle", "nop")
 _BUILT_IN: dict[str, Callable[[AgentSettings], Agent]] = {
     "bash": BashAgent,
     "tmax": TmaxAgent,
+    "tools": ToolsAgent,
     "oracle": lambda _: OracleAgent(),
     "nop": lambda _: NopAgent(),
 }

@@ -8,9 +8,9 @@ from shellcamp.bridges.atif_reading import is_trajectory, read_trajectory
 from shellcamp.bridges.chat_rows import has_messages, read_row
 from shellcamp.bridges.conversations import Conversation, Origin, flaw_of, from_rollout
 from shellcamp.bridges.harbor_trials import parse_trial, read_object
-from shellcamp.core.row_files import Unreadable, read_rows
 from shellcamp.core.errors import InputError
 from shellcamp.core.records import Rollout
+from shellcamp.core.row_files import Unreadable, read_rows
 from shellcamp.store.documents import Corrupt, read_document
 from shellcamp.store.runs import MANIFEST, read_manifest
 

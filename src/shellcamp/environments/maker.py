@@ -15,6 +15,7 @@ from shellcamp.core.records import Task
 from shellcamp.core.settings import SandboxSettings
 from shellcamp.core.task import Container
 from shellcamp.environments import host_variables
+from shellcamp.environments.question import QuestionEnvironment
 from shellcamp.environments.terminal import Control, TerminalEnvironment
 from shellcamp.sandbox.backend import Backend, check_hidden
 from shellcamp.sandbox.base import Spec
@@ -89,6 +90,8 @@ class Environments:
         self._controls: dict[tuple[Path, int], _Latest] = {}
 
     def __call__(self, task: Task) -> Environment:
+        if task.kind == "question":
+            return QuestionEnvironment(task)
         return TerminalEnvironment(task, self)
 
     def expand(self, env: Mapping[str, str]) -> dict[str, str]:

@@ -6,8 +6,8 @@ from typing import Any
 
 from shellcamp.bridges.chat_data import SUFFIXES, read_conversations
 from shellcamp.bridges.conversations import Conversation
-from shellcamp.core.row_files import Unreadable
 from shellcamp.core.errors import InputError
+from shellcamp.core.row_files import Unreadable
 from shellcamp.core.settings import SftSettings
 from shellcamp.factory.sets.canaries import canary_in
 from shellcamp.pipeline.task_sets import TaskSets

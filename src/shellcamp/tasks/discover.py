@@ -1,5 +1,6 @@
 """Find the tasks that a TASKS argument names."""
 
+import logging
 import os
 from collections import Counter
 from collections.abc import Iterator
@@ -11,38 +12,60 @@ from shellcamp.core.records import Task
 from shellcamp.tasks.benchmarks import find_benchmark, is_benchmark
 from shellcamp.tasks.checkouts import load_benchmark
 from shellcamp.tasks.harbor import read_task
+from shellcamp.tasks.question_files import question_files
+from shellcamp.tasks.questions import NotQuestions, read_questions
+
+logger = logging.getLogger(__name__)
 
 
 def load_tasks(source: str | Path, progress: Progress = no_progress) -> list[Task]:
-    """One task, all below a folder, or a benchmark. A broken task is kept, with its `refusal`."""
+    """A task, a question file, all below a folder, or a benchmark. A broken task comes with a `refusal`."""
     root = Path(source).expanduser()
     if root.name == "task.toml" and root.is_file():
         root = root.parent
     if is_benchmark(root):
-        return load_benchmark(find_benchmark(root), lambda folder: _read_below(folder, progress))
+        return load_benchmark(
+            find_benchmark(root), lambda folder: _read_below(folder, progress, questions=False)
+        )
     if root.is_file():
-        raise InputError(f"{root}: question files are not supported yet; give a folder of Harbor tasks")
+        return read_questions(root)
     if not root.is_dir():
-        raise InputError(f"{root}: no such folder; give a folder of Harbor tasks, or a name@version")
+        raise InputError(f"{root}: no such folder or file; give tasks, a question file, or a name@version")
     if not (tasks := _read_below(root, progress)):
-        raise InputError(f"{root}: no task.toml here or below; make tasks with `shellcamp tasks generate`")
+        raise InputError(
+            f"{root}: no task.toml here or below, nor questions in a file named metadata or questions; "
+            "give a question file itself, or make tasks with `shellcamp tasks generate`"
+        )
     return tasks
 
 
-def _read_below(root: Path, progress: Progress) -> list[Task]:
-    folders, found = list(_task_folders(root)), {}
-    for folder in folders:
-        found[folder] = _read_or_refuse(folder)
-        progress("read", len(found), len(folders))
+def _read_below(root: Path, progress: Progress, *, questions: bool = True) -> list[Task]:
+    places = [place for place, is_file in _places(root) if questions or not is_file]
+    found: list[tuple[str, Task]] = []
+    others: list[NotQuestions] = []
+    for done, place in enumerate(places, 1):
+        where = str(place.relative_to(root))
+        try:
+            tasks = [read_task(place)] if place.is_dir() else read_questions(place)
+        except NotQuestions as error:  # A set of any kind may describe itself in a metadata.jsonl.
+            tasks = []
+            others.append(error)
+        except (InputError, OSError) as error:
+            name = place.resolve().name if place.is_dir() else where
+            tasks = [Task(name=name, family=name, digest="", instruction="", path=place, refusal=str(error))]
+        found += [(f"{where}/{task.name}" if task.kind == "question" else where, task) for task in tasks]
+        progress("read", done, len(places))
+    if others and not found:
+        raise others[0]
+    for other in others:
+        logger.warning("left out %s", other)
     # Results are stored by name, so tasks that share one are told apart by their paths.
-    uses = Counter(task.name for task in found.values())
-    return [
-        task if uses[task.name] == 1 else task.model_copy(update={"name": str(folder.relative_to(root))})
-        for folder, task in found.items()
-    ]
+    uses = Counter(task.name for _, task in found)
+    return [task if uses[task.name] == 1 else task.model_copy(update={"name": name}) for name, task in found]
 
 
-def _task_folders(root: Path) -> Iterator[Path]:
+def _places(root: Path) -> Iterator[tuple[Path, bool]]:
+    """Task folders and question files, each with whether it is a file."""
     seen = set()
     for parent, folders, files in os.walk(root, followlinks=True):
         real = os.path.realpath(parent)
@@ -50,15 +73,8 @@ def _task_folders(root: Path) -> Iterator[Path]:
             folders.clear()
         elif "task.toml" in files:
             folders.clear()
-            yield Path(parent)
+            yield Path(parent), False
         else:
             folders[:] = sorted(name for name in folders if not name.startswith("."))
+            yield from ((Path(parent, name), True) for name in question_files(files))
         seen.add(real)
-
-
-def _read_or_refuse(folder: Path) -> Task:
-    try:
-        return read_task(folder)
-    except (InputError, OSError) as error:
-        name = folder.resolve().name
-        return Task(name=name, family=name, digest="", instruction="", path=folder, refusal=str(error))

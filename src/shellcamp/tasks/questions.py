@@ -20,7 +20,15 @@ logger = logging.getLogger(__name__)
 
 COLUMNS = {
     "question": ("question", "problem", "prompt", "query", "input"),
-    "answer": ("final_answer", "answer", "true_answer", "ground_truth", "expected_answer", "target", "output"),
+    "answer": (
+        "final_answer",
+        "answer",
+        "true_answer",
+        "ground_truth",
+        "expected_answer",
+        "target",
+        "output",
+    ),
     "id": ("task_id", "id", "question_id", "uid"),
     "file": ("file_name", "file", "attachment", "file_path"),
     "solution": ("solution",),
@@ -31,7 +39,7 @@ LABELS = (
     *("subject", "topic", "domain", "language", "source", "split"),
 )
 """The columns that become metadata. Any other may be a note that gives the answer away."""
-_CONTAINER = Container(image=PYTHON_IMAGE, workdir="/work", limits=Limits())
+_CONTAINER = Container(image=PYTHON_IMAGE, workdir="/work", limits=Limits(memory_mb=2048))
 _COMMA_NUMBER = re.compile(r"[-+]?\d[\d.]*,\d+")
 _GROUPED_NUMBER = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 
