@@ -22,8 +22,10 @@ from shellcamp.cli.options import (
     Rollouts,
     Sets,
     TaskSource,
+    Tiers,
     evaluation_recipe,
     overrides,
+    tier_override,
 )
 from shellcamp.cli.plans import print_plan
 from shellcamp.cli.progress import show_progress
@@ -102,6 +104,10 @@ def eval_command(
     model: AgentModel = None,
     base_url: Annotated[str | None, typer.Option(help="An OpenAI-compatible chat server.")] = None,
     attempts: Annotated[int | None, typer.Option("--attempts", "-k", help="Rollouts for each task.")] = None,
+    tier: Tiers = None,
+    held_out: Annotated[
+        bool, typer.Option("--held-out", help="Only the families of tasks.held_out_share.")
+    ] = False,
     concurrency: Rollouts = None,
     out: Annotated[Path | None, typer.Option(help="The results' folder. Default: one under runs/.")] = None,
     sandbox: Backend = None,
@@ -113,10 +119,10 @@ def eval_command(
     json: Json = False,
 ) -> None:
     """Run an agent on tasks and report its score. The same command again resumes."""
-    given = overrides(sets, image, sandbox, no_pull, allow_env)
+    given = overrides(sets, image, sandbox, no_pull, allow_env) | tier_override(tier)
     settings = evaluation_recipe(recipe, given, agent, model, base_url, attempts, concurrency)
     with show_progress() as progress:
-        result = evaluate(tasks, settings, out, progress=progress)
+        result = evaluate(tasks, settings, out, held_out=held_out, progress=progress)
     (printing.print_json if json else printing.print_report)(result)
     if result.fault:
         raise ShellcampError(f"no rollout could be scored: {result.fault}")

@@ -33,6 +33,9 @@ RecipeName = Annotated[str | None, typer.Option("--recipe", help="Take the setti
 TaskSource = Annotated[str, typer.Argument(help="A task, a folder of them, or a benchmark as name@version.")]
 AgentName = Annotated[str | None, typer.Option(help="bash, tmax, oracle, nop or module:attribute.")]
 AgentModel = Annotated[str | None, typer.Option(help="A hub name, a checkpoint, or the server's model.")]
+Tiers = Annotated[
+    list[str] | None, typer.Option("--tier", metavar="N", help="Only these tiers, such as 0,2-4. Repeatable.")
+]
 Rollouts = Annotated[int | None, typer.Option("--concurrency", "-n", help="Rollouts at once.")]
 
 
@@ -52,6 +55,10 @@ def overrides(
             raise InputError(f"--image {text!r}: write it as NAME=REF, such as ubuntu:24.04=host")
         values[f"sandbox.images.{name}"] = reference
     return values
+
+
+def tier_override(tiers: list[str] | None) -> dict[str, Any]:
+    return {"tasks.tiers": ",".join(tiers)} if tiers else {}
 
 
 def evaluation_recipe(

@@ -22,8 +22,10 @@ from shellcamp.cli.options import (
     Rollouts,
     Sets,
     TaskSource,
+    Tiers,
     evaluation_recipe,
     overrides,
+    tier_override,
 )
 from shellcamp.cli.printing import print_json
 from shellcamp.cli.progress import show_progress
@@ -50,6 +52,7 @@ def calibrate(
     results: Annotated[
         Path | None, typer.Option(help="The evaluation's folder, as `eval --out`. Default: one under runs/.")
     ] = None,
+    tier: Tiers = None,
     concurrency: Rollouts = None,
     sandbox: Backend = None,
     image: Images = None,
@@ -61,7 +64,9 @@ def calibrate(
 ) -> None:
     """Measure each task's pass rate for a model, and select a band. The same command again resumes."""
     given = {"eval.attempts": _ATTEMPTS} | overrides(sets, image, sandbox, no_pull, allow_env)
-    settings = evaluation_recipe(recipe, given, agent, model, base_url, attempts, concurrency)
+    settings = evaluation_recipe(
+        recipe, given | tier_override(tier), agent, model, base_url, attempts, concurrency
+    )
     with show_progress() as progress:
         result = calibration.calibrate(tasks, settings, band, out=out, results=results, progress=progress)
     (print_json if json else set_reports.print_calibration)(result)

@@ -27,6 +27,12 @@ def stored_settings(recipe: Recipe, sections: set[str] | None = None) -> dict[st
     return settings | {"model.base_url": public_url(recipe.model.base_url)}
 
 
+def evaluation_settings(recipe: Recipe) -> dict[str, Any]:
+    """The tiers only if they are set, so that folders from before they existed keep their names."""
+    tiers = {"tasks.tiers": list(recipe.tasks.tiers)} if recipe.tasks.tiers else {}
+    return stored_settings(recipe, EVAL_SECTIONS) | tiers
+
+
 def task_entries(tasks: Sequence[Task]) -> dict[str, TaskEntry]:
     return {task.name: task_entry(task) for task in tasks}
 
@@ -53,7 +59,7 @@ async def evaluate_tasks(
     trained = training_tasks(identity.get("model.name", ""), recipe) if checkout else []
     manifest = Manifest(
         kind="eval",
-        settings=stored_settings(recipe, EVAL_SECTIONS) | dict(identity),
+        settings=evaluation_settings(recipe) | dict(identity),
         tasks=task_entries(tasks),
         benchmark=checkout.name if checkout else None,
         scaffold=_scaffold(runner.agents[task.kind] for task in tasks),

@@ -19,6 +19,8 @@ def label_reasons(
     reasons = ["the tasks are not a whole named benchmark"]
     if checkout:
         reasons = [*checkout.differences(tasks), *_departures(tasks, recipe, trained)]
+    if recipe.tasks.tiers and len(tasks) < len(checkout.digests if checkout else ()):
+        reasons.append(f"tasks.tiers = {list(recipe.tasks.tiers)} chose among the tasks")
     if any(task.metadata.get("source") == "shellcamp-curriculum" for task in tasks):
         reasons.append("the built-in curriculum is far easier than Terminal-Bench")
     return (*reasons, *_substitutions(tasks, recipe))

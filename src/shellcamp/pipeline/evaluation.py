@@ -13,8 +13,10 @@ from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.records import Task
 from shellcamp.core.settings import ModelSettings, Recipe
-from shellcamp.evals.evaluate import EVAL_SECTIONS, evaluate_tasks, stored_settings
+from shellcamp.evals.evaluate import evaluate_tasks, evaluation_settings
 from shellcamp.evals.report import Report
+from shellcamp.factory.sets.split import hold_out
+from shellcamp.factory.sets.tiers import in_tiers, require_tiers
 from shellcamp.models.chat_api import ChatResponder
 from shellcamp.models.recorder import Responder
 from shellcamp.models.vllm.checks import check_servers
@@ -25,9 +27,17 @@ from shellcamp.tasks.discover import load_tasks
 
 
 def evaluate(
-    tasks: str | Path, recipe: Recipe, out: str | Path | None = None, *, progress: Progress = no_progress
+    tasks: str | Path,
+    recipe: Recipe,
+    out: str | Path | None = None,
+    *,
+    held_out: bool = False,
+    progress: Progress = no_progress,
 ) -> Report:
-    """Evaluate the recipe's agent and model on `tasks`. Called again in the same way, it resumes."""
+    """Evaluate the recipe's agent and model on `tasks`. Called again in the same way, it resumes.
+
+    With `held_out`, only on the families that `tasks.held_out_share` keeps from training.
+    """
     recipe = for_evaluation(recipe)
     if recipe.agent.name in WITHOUT_MODEL:
         agent = recipe.agent.model_copy(update={"kinds": {}})
@@ -39,7 +49,7 @@ def evaluate(
             raise InputError("model.base_url names a chat server, and [vllm] samples by tokens; remove one")
         check_servers(recipe.vllm)
     with closing(Runner(recipe)) as runner:
-        admitted = runner.admit(load_tasks(tasks), progress=progress)
+        admitted = runner.admit(_chosen(tasks, recipe, held_out), progress=progress)
         identity = model_identity(recipe.model.name, local=not recipe.model.base_url)
         folder = Path(out) if out else _default_folder(Path(tasks), admitted, runner.recipe, identity)
         return asyncio.run(
@@ -47,9 +57,18 @@ def evaluate(
         )
 
 
+def _chosen(source: str | Path, recipe: Recipe, held_out: bool) -> list[Task]:
+    share, tiers = recipe.tasks.held_out_share, recipe.tasks.tiers
+    if held_out and not share:
+        raise InputError("--held-out needs a share; give --recipe, or --set tasks.held_out_share=0.1")
+    tasks = hold_out(load_tasks(source), share, source)[1] if held_out else load_tasks(source)
+    require_tiers(tasks, tiers, source)
+    return in_tiers(tasks, tiers, source)
+
+
 def _default_folder(source: Path, tasks: Sequence[Task], recipe: Recipe, identity: dict[str, str]) -> Path:
     """Named by all that would mix results, so the same evaluation resumes and another never clashes."""
-    settings = stored_settings(recipe, EVAL_SECTIONS) | identity
+    settings = evaluation_settings(recipe) | identity
     # Two servers may give one name to different models.
     fixed = {key: value for key, value in settings.items() if not is_free(key) or key == "model.base_url"}
     digest = hashlib.sha256(repr((sorted(fixed.items()), [(t.name, t.digest) for t in tasks])).encode())

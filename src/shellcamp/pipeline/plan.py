@@ -11,6 +11,7 @@ from shellcamp.core.records import Record
 from shellcamp.core.settings import Recipe
 from shellcamp.evals.evaluate import stored_settings
 from shellcamp.factory.sets.fitness import refuse_canaries, select
+from shellcamp.factory.sets.tiers import in_tiers
 from shellcamp.pipeline import memory
 from shellcamp.pipeline.checks import check_recipe
 from shellcamp.pipeline.published import not_honoured
@@ -76,7 +77,10 @@ def plan(recipe: Recipe, *, scheduled: bool = False) -> Plan:
 
 
 def _count_tasks(recipe: Recipe, runner: Runner, folder: Path) -> tuple[dict[str, int], int]:
-    """And how many training tasks cannot run. A benchmark is only counted, from its manifest."""
+    """And how many training tasks cannot run. A benchmark is only counted, from its manifest.
+
+    That knows no tiers or families, so its count is before `tasks.tiers`, and its held-out share a guess.
+    """
     tasks, mixed = recipe.tasks, [each.path for each in recipe.tasks.mix.values()]
     if not any(map(is_benchmark, (tasks.train, tasks.dev, tasks.held_out, *mixed))):
         sets = prepare_tasks(recipe, runner, folder, build=False)
@@ -89,7 +93,9 @@ def _count_tasks(recipe: Recipe, runner: Runner, folder: Path) -> tuple[dict[str
             raise InputError(f"{path!r} gives both the {other} and the {name} tasks; choose others for one")
         trained = name == "train" and path in (tasks.train, *mixed)
         usable, refused = _count(path, runner, trained)
-        counts[name] += min(usable, tasks.limit or usable)
+        held = round(usable * tasks.held_out_share) if path == tasks.train else 0
+        for part, count in ((name, usable - held), ("held_out", held)):
+            counts[part] += min(count, tasks.limit or count)
         skipped += refused if name == "train" else 0
     return counts, skipped
 
@@ -97,7 +103,7 @@ def _count_tasks(recipe: Recipe, runner: Runner, folder: Path) -> tuple[dict[str
 def _count(source: str, runner: Runner, trained: bool) -> tuple[int, int]:
     if is_benchmark(source):
         return find_benchmark(Path(source).expanduser()).tasks, 0
-    tasks = load_tasks(source)
+    tasks = in_tiers(load_tasks(source), runner.recipe.tasks.tiers, source)
     if trained:
         tasks = select(tasks, runner.recipe.tasks.audit, source)
         refuse_canaries(tasks)

@@ -11,6 +11,8 @@ from shellcamp.core.records import Task
 from shellcamp.core.settings import Recipe
 from shellcamp.factory.curriculum.generate import choose_families, generate_tasks, wanted_families
 from shellcamp.factory.sets.fitness import refuse_canaries, refuse_held_out, select
+from shellcamp.factory.sets.split import hold_out
+from shellcamp.factory.sets.tiers import in_tiers, require_tiers, warn_of_relatives
 from shellcamp.rollout.runner import Runner
 from shellcamp.tasks.discover import load_tasks
 from shellcamp.train.order import WeightedSet, interleave
@@ -44,15 +46,25 @@ def prepare_tasks(
 
     paths, mixed = task_sources(recipe, folder), recipe.tasks.mix
     found = {name: load_tasks(path) if path else [] for name, path in paths.items()}
+    more, tiers = {name: load_tasks(s.path) for name, s in mixed.items()}, recipe.tasks.tiers
+    if share := recipe.tasks.held_out_share:  # First, so that no selection moves a family.
+        found["train"], found["held_out"] = hold_out(found["train"], share, paths["train"])
+    require_tiers(chain(*found.values(), *more.values()), tiers, "the recipe")
+    found = {
+        name: in_tiers(tasks, tiers, paths[name] or "the held-out share") for name, tasks in found.items()
+    }
     if recipe.tasks.train:
         found["train"] = select(found["train"], recipe.tasks.audit, recipe.tasks.train, progress)
     more = {
-        name: select(load_tasks(s.path), recipe.tasks.audit, s.path, progress) for name, s in mixed.items()
+        name: select(in_tiers(more[name], tiers, s.path), recipe.tasks.audit, s.path, progress)
+        for name, s in mixed.items()
     }
     # On the whole sets, so that a smoke run is refused where the full one would be.
     trained, gated = list(chain(found["train"], *more.values())), found["held_out"] + found["unseen"]
     refuse_held_out(trained, "training", found["dev"] + gated)
     refuse_held_out(found["dev"], "development", gated)
+    warn_of_relatives(trained, "training", found["dev"] + gated)
+    warn_of_relatives(found["dev"], "development", gated)
     refuse_canaries(trained, found["dev"] + gated, progress)
     # Training builds its images as it goes, since a run may meet few of its tasks.
     sets = [(admitted(found["train"], False), 1.0)] + [
@@ -74,6 +86,11 @@ def task_sources(recipe: Recipe, folder: Path) -> dict[str, str]:
         "held_out": tasks.held_out,
         "unseen": "",
     }
+    if (share := tasks.held_out_share) and (tasks.held_out or tasks.generate or not tasks.train):
+        raise InputError(
+            f"tasks.held_out_share = {share:g} needs tasks.train, and replaces tasks.held_out and "
+            "[tasks.generate]; drop those, or set it to 0"
+        )
     if plan := tasks.generate:
         unseen = choose_families(plan.unseen)
         trained = [name for name in wanted_families(plan.families, plan.kinds) if name not in unseen]
@@ -91,7 +108,7 @@ def task_sources(recipe: Recipe, folder: Path) -> dict[str, str]:
                 generate_tasks(folder / name, count=count, split=split, seed=recipe.seed, families=families)
                 paths[name] = str(folder / name)
     trains = bool((recipe.sft and recipe.sft.demonstrations) or recipe.distill or recipe.rl)
-    for name, needed in (("train", trains and not tasks.mix), ("dev", selects), ("held_out", True)):
+    for name, needed in (("train", trains and not tasks.mix), ("dev", selects), ("held_out", not share)):
         if needed and not paths[name]:
             raise InputError(f"the recipe has no {name} tasks; set tasks.{name}, or add [tasks.generate]")
     return paths

@@ -1,16 +1,33 @@
 """Which tasks are trained and evaluated on."""
 
-from typing import Annotated, Literal
+import re
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt
 
-from shellcamp.core.settings.section import AnyCase, Section
+from shellcamp.core.settings.section import AnyCase, Count, Section
 from shellcamp.core.task import Kind
 
 AuditStatus = Literal["sound", "needs_repair", "unproven", "blocked"]
 Statuses = Annotated[
     tuple[Annotated[Literal[AuditStatus, "unaudited"], AnyCase], ...],
     BeforeValidator(lambda value: value.replace(",", " ").split() if isinstance(value, str) else value),
+]
+
+
+def _listed(value: Any) -> Any:
+    """A number, or text such as "0, 2-4", is a list too."""
+    if isinstance(value, str):
+        spans = [re.fullmatch(r"(\d{1,3})(?:-(\d{1,3}))?", each) for each in value.replace(",", " ").split()]
+        tiers = [range(int(span[1]), int(span[2] or span[1]) + 1) if span else () for span in spans]
+        if not all(tiers):
+            raise ValueError("give tiers as numbers or ranges, such as 0,2-4")
+        return [tier for some in tiers for tier in some]
+    return [value] if isinstance(value, int) else value
+
+
+Tiers = Annotated[
+    tuple[Count, ...], BeforeValidator(_listed), AfterValidator(lambda tiers: tuple(sorted(set(tiers))))
 ]
 
 
@@ -33,6 +50,9 @@ class TaskSettings(Section):
     mix: dict[str, MixedSet] = {}
     dev: str = ""
     held_out: str = ""
+    held_out_share: Annotated[float, Field(ge=0, lt=1)] = 0
+    """Of the families of `train`, which are then evaluated and never trained on."""
+    tiers: Tiers = ()
     audit: Statuses = ()
     limit: PositiveInt | None = None
     generate: CurriculumSettings | None = None

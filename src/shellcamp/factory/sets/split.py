@@ -14,6 +14,8 @@ EACH_ALONE = "task"
 def families(tasks: Sequence[Task], key: str) -> dict[str, str]:
     """By each task's name. `key` is a dotted one of the metadata. A task without it is its own family."""
     values = {task.name: "" if key == EACH_ALONE else _value(task.metadata, key) for task in tasks}
+    if key == "family":  # A tool task's is in its folder's name.
+        values |= {task.name: folded(task.family) for task in tasks if task.kind == "tools"}
     if key not in ("family", EACH_ALONE) and not any(values.values()):
         known = {EACH_ALONE, *(name for task in tasks for name in task.metadata)}
         raise InputError(f"--by {key}: no task has this key in its [metadata]; {suggest(key, known)}")
@@ -25,6 +27,16 @@ def _value(metadata: Any, key: str) -> str:
         table = metadata if isinstance(metadata, dict) else {}
         metadata = next((value for name, value in table.items() if name.lower() == part), "")
     return folded(str(metadata))
+
+
+def hold_out(tasks: Sequence[Task], share: float, source: object) -> tuple[list[Task], list[Task]]:
+    """The rest, and that share of the families. Only their names decide, so runs can be compared."""
+    family = families(tasks, "family")
+    names = sorted(set(family.values()), key=lambda name: (derive_seed("held out", name), name))
+    if len(names) < 2:
+        raise InputError(f"tasks.held_out_share = {share:g} needs two families, and {source} has one")
+    held = set(names[: min(max(round(share * len(names)), 1), len(names) - 1)])
+    return [t for t in tasks if family[t.name] not in held], [t for t in tasks if family[t.name] in held]
 
 
 def deal(sizes: Mapping[str, int], shares: Mapping[str, float], seed: int) -> dict[str, str]:
