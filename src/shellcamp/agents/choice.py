@@ -5,6 +5,7 @@ from typing import get_args
 
 from shellcamp.agents.baselines import NopAgent, OracleAgent
 from shellcamp.agents.bash import BashAgent
+from shellcamp.agents.code import CodeAgent
 from shellcamp.agents.tmax import TmaxAgent
 from shellcamp.agents.tools import ToolsAgent
 from shellcamp.core.errors import InputError, suggest
@@ -16,6 +17,7 @@ from shellcamp.core.task import Kind
 WITHOUT_MODEL = ("oracle", "nop")
 _BUILT_IN: dict[str, Callable[[AgentSettings], Agent]] = {
     "bash": BashAgent,
+    "code": CodeAgent,
     "tmax": TmaxAgent,
     "tools": ToolsAgent,
     "oracle": lambda _: OracleAgent(),

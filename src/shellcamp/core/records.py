@@ -39,7 +39,11 @@ class Result(Record):
     exit_code: int = 0
     timed_out: bool = False
     restarted: bool = False
-    """The shell ended, and the next command gets a new one."""
+    """The shell or the Python session ended, and the next command gets a new one."""
+    finished: bool = False
+    """A cell of Python called `final_answer`."""
+    request: ToolCall | None = None
+    """A cell has not ended yet: it waits for the agent to answer this call."""
 
 
 class Sample(Record):

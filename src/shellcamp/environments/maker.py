@@ -16,6 +16,7 @@ from shellcamp.core.settings import SandboxSettings
 from shellcamp.core.task import Container
 from shellcamp.environments import host_variables
 from shellcamp.environments.question import QuestionEnvironment
+from shellcamp.environments.session.environment import SessionEnvironment
 from shellcamp.environments.terminal import Control, TerminalEnvironment
 from shellcamp.sandbox.backend import Backend, check_hidden
 from shellcamp.sandbox.base import Spec
@@ -91,8 +92,11 @@ class Environments:
 
     def __call__(self, task: Task) -> Environment:
         if task.kind == "question":
-            return QuestionEnvironment(task)
+            return self._with_session(QuestionEnvironment(task), task)
         return TerminalEnvironment(task, self)
+
+    def _with_session(self, environment: Environment, task: Task) -> Environment:
+        return SessionEnvironment(environment, task, lambda: self.sandbox(task, task.container))
 
     def expand(self, env: Mapping[str, str]) -> dict[str, str]:
         return host_variables.expand(env, self._settings.allow_env)

@@ -15,6 +15,7 @@ from shellcamp.core.task import Container, Step
 from shellcamp.core.text import head_and_tail
 from shellcamp.environments import setup, steps
 from shellcamp.environments.artifacts import Artifacts
+from shellcamp.environments.session.live import CELL, Session
 from shellcamp.environments.tampering import Inspector
 from shellcamp.environments.verifier import Outcome, failed_fetches, run_verifier
 from shellcamp.sandbox.shell import Shell
@@ -61,6 +62,7 @@ class TerminalEnvironment:
         self._task, self._shared = task, shared
         self._cleanup = AsyncExitStack()
         self._index, self._touched, self._goes_on = 0, False, False
+        self._session = Session(self, self._place)
         self._results: list[Mapping[str, float]] = []
         self._logs: list[str] = []
         self._remarks: list[str] = []
@@ -103,6 +105,7 @@ class TerminalEnvironment:
         await self._inspector.accept()
         await self.sandbox.set_network(step.agent.network)
         self._shell = Shell(self.sandbox, step.agent.user)
+        await self._session.drop()  # Like the shell, it is new in each step, whose user may differ.
 
     async def next_step(self) -> bool:
         return self._goes_on
@@ -133,7 +136,13 @@ class TerminalEnvironment:
         # It may have begun since the last control, so only a new one will do.
         return bool(tools & (await self._shared.untouched(self._task, self._index, began)).failed_fetches)
 
+    async def _place(self) -> tuple[Sandbox, str | None]:
+        return self.sandbox, self.step.agent.user
+
     async def call(self, tool: str, arguments: Mapping[str, Any], *, timeout: float | None = None) -> Result:
+        if tool == CELL:
+            self._touched = True
+            return await self._session.call(tool, arguments, timeout)
         command = arguments.get("command")
         if tool != BASH.name or not isinstance(command, str):
             return Result(output="The only tool is bash(command), where command is a string.", exit_code=2)
@@ -228,7 +237,8 @@ class TerminalEnvironment:
         if step.separate is None:
             self.notes += [each for each in self.sandbox.notes if each not in self.notes]
             await self._inspect(written, lambda _: True)
-            lingering = self._touched and await self.sandbox.lingering()
+            # A session that looks idle may have threads at work.
+            lingering = self._touched and (self._session.used or await self.sandbox.lingering())
             outcome = await run_verifier(self.sandbox, step, env)
             if lingering:  # What is left running may have waited for the tests to start.
                 await self._inspect_again()

@@ -9,12 +9,12 @@ from typing import TypeVar
 
 from shellcamp.agents.choice import make_agents, misfit
 from shellcamp.core.errors import InputError
-from shellcamp.core.plugins import build_object
 from shellcamp.core.protocols import EnvironmentFactory, Progress, no_progress
 from shellcamp.core.records import Key, Rollout, Task
 from shellcamp.core.seeds import derive_seed
 from shellcamp.core.settings import Recipe
 from shellcamp.environments.maker import Environments
+from shellcamp.environments.own import OwnEnvironments
 from shellcamp.models.recorder import RecordingModel, Responder
 from shellcamp.rollout.nodes.cluster import Cluster
 from shellcamp.rollout.one import run_one
@@ -42,7 +42,7 @@ class Runner:
         if recipe.ray:
             self._make = self._images = Cluster(recipe, recipe.ray)
         elif own:
-            self._make = build_object("rollout.environment", own, recipe)
+            self._make = OwnEnvironments(recipe)
         else:
             self._make = self._images = Environments(recipe.sandbox, recipe.rollout.reward_key)
         self._slots = asyncio.Semaphore(recipe.rollout.concurrency)

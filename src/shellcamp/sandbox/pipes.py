@@ -12,7 +12,7 @@ from contextlib import contextmanager
 KEPT_BYTES = 1 << 19
 """Of each end of a command's output."""
 _NONCE = os.urandom(8).hex()
-_FENCE = b"\x1e" + _NONCE.encode()
+FENCE = b"\x1e" + _NONCE.encode()
 PRINT_FENCE = rf"builtin printf '\036{_NONCE}'"
 """Goes to stdout with each record. Docker keeps no order between the streams, and this restores it."""
 
@@ -72,10 +72,10 @@ class Pipes:
         self._ready.append(record)
 
     def _without_fences(self, data: bytes) -> bytes:
-        self._fences += data.count(_FENCE)
-        data = data.replace(_FENCE, b"")
-        start = data.rfind(_FENCE[:1], -len(_FENCE))
-        end = start if start >= 0 and _FENCE.startswith(data[start:]) else len(data)
+        self._fences += data.count(FENCE)
+        data = data.replace(FENCE, b"")
+        start = data.rfind(FENCE[:1], -len(FENCE))
+        end = start if start >= 0 and FENCE.startswith(data[start:]) else len(data)
         self._held = data[end:]  # It may be the start of one.
         return data[:end]
 

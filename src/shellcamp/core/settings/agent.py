@@ -20,6 +20,14 @@ class AgentSettings(Section):
     max_output: Annotated[int, Field(ge=20)] = 10_000
     timeout: PositiveFloat | None = None
     command_timeout: PositiveFloat = 120
+    functions: tuple[Annotated[str, AnyCase], ...] | None = None
+    """What the code agent adds to a task's tools. By default only `read_file`, for questions."""
+    compact_after: PositiveInt | None = None
+    """Characters of history, beyond which the code agent has it summarised."""
+    search_url: str = ""
+    search_key_env: str = ""
+    fetch_hosts: tuple[Annotated[str, AnyCase], ...] = ()
+    """Hosts that `fetch_page` may reach although their addresses are not public."""
     kinds: dict[Kind, dict[str, Any]] = {}
     """For each kind of task, the keys that differ."""
 

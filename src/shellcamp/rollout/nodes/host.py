@@ -13,11 +13,11 @@ from typing import IO, Any
 
 from shellcamp.core.errors import SandboxError, ShellcampError
 from shellcamp.core.files import cache_folder
-from shellcamp.core.plugins import build_object
 from shellcamp.core.protocols import Environment, EnvironmentFactory, Inspected, Stepped
 from shellcamp.core.records import Task, Tool
 from shellcamp.core.settings import Recipe
 from shellcamp.environments.maker import Environments
+from shellcamp.environments.own import OwnEnvironments
 from shellcamp.rollout.nodes import parcels
 from shellcamp.rollout.nodes.failures import Failure
 from shellcamp.rollout.nodes.shelf import Shelf
@@ -93,7 +93,7 @@ class Host:
         self._make: EnvironmentFactory
         if setup.code:
             sys.path.insert(0, str(self._keep(setup.code)))
-            self._make = build_object("rollout.environment", recipe.rollout.environment, recipe)
+            self._make = OwnEnvironments(recipe)
         elif obstacle := (native_obstacle if sandbox.backend == "native" else docker_obstacle)():
             raise SandboxError(f"{obstacle}; run `shellcamp doctor` there, or change sandbox.backend")
         else:

@@ -1,0 +1,117 @@
+"""The code agent: a thought, a block of Python, its output, and again until `final_answer` is called."""
+
+import re
+import textwrap
+from collections.abc import Sequence
+
+from shellcamp.agents.code_functions import Functions
+from shellcamp.core.protocols import Environment, Model
+from shellcamp.core.records import Message, Result, Tool
+from shellcamp.core.settings import AgentSettings
+from shellcamp.core.text import head_and_tail
+from shellcamp.environments.session.live import CELL
+from shellcamp.environments.session.signatures import described, python_name, signature
+
+_HOW = "In each reply, write exactly one ```python code block, which is run."
+_SYSTEM = (
+    f'You work in a Python session that keeps its variables. {_HOW} Before it, write "Thought: " and say '
+    "briefly what you will do. You then see what was printed, and the value of the last expression. "
+    "When the task is done, call final_answer.\n\nThese functions are defined:\n\n{functions}"
+)
+_SLIP = f"Format error. {_HOW} To finish, call final_answer in it."
+_ASK_SUMMARY = (
+    "This conversation is about to be replaced by your summary of it. Write no code now. Say what you have "
+    "done and found, which variables hold what, and what is left to do."
+)
+_GO_ON = "You have already begun, and the session still holds your variables. Your summary so far:"
+_PLACEHOLDER = re.compile(r"\{(functions|signatures|names)\}")
+_FENCE = re.compile(
+    r"^[ \t]*(?:Code:[ \t]*)?(`{3,})[ \t]*(\w*)[ \t]*\n(.*?)^[ \t]*\1[ \t]*(?:<end_code>[ \t]*)?$",
+    re.M | re.S,
+)
+_TAGGED = re.compile(r"^[ \t]*(?:Code:[ \t]*)?<code>(.*?)</code>", re.M | re.S)
+
+
+def code_in(reply: str) -> str | None:
+    """None unless there is just one block. A second was written without seeing the output of the first."""
+    reply = reply.replace("\r\n", "\n")
+    found = _FENCE.findall(reply)
+    blocks = [body for _, language, body in found if language.lower() in ("python", "py", "python3")]
+    blocks = blocks or [body for _, language, body in found if not language] or _TAGGED.findall(reply)
+    if len(blocks) != 1:
+        return None
+    # Only if it is indented, since dedent also empties the blank lines inside strings.
+    code: str = blocks[0].strip("\n")
+    return (textwrap.dedent(code) if code[:1].isspace() else code) if code.strip() else None
+
+
+def system_prompt(template: str | None, tools: Sequence[Tool]) -> str:
+    template = _SYSTEM if template is None else template
+    if template and not _PLACEHOLDER.search(template):  # A model cannot guess its functions.
+        template += "\n\n{functions}"
+
+    def listing(form: re.Match[str]) -> str:
+        if form[1] == "names":
+            return ", ".join(python_name(tool.name) for tool in tools)
+        return "\n".join(
+            described(tool) if form[1] == "functions" else signature(tool, types=False) for tool in tools
+        )
+
+    return _PLACEHOLDER.sub(listing, template)
+
+
+class CodeAgent:
+    def __init__(self, settings: AgentSettings) -> None:
+        self._settings, self._functions = settings, Functions(settings)
+
+    async def run(self, environment: Environment, model: Model) -> str:
+        settings = self._settings
+        system = system_prompt(settings.system, self._functions.listed(environment))
+        opening = [Message(role="system", content=system)] if system else []
+        asked = Message(role="user", content=environment.instruction)
+        history, slips = list[Message](), 0
+        while slips < settings.max_format_errors:
+            if self._is_long(history):
+                summary = await self._summary(model, [*opening, asked, *history])
+                asked = Message(role="user", content=f"{environment.instruction}\n\n{_GO_ON}\n{summary}")
+                history = []
+            reply = await model.reply([*opening, asked, *history])
+            if (code := code_in(reply.content)) is None:
+                text, slips = _SLIP, slips + 1
+            else:
+                result = await self._run(environment, model, code)
+                if result.finished:
+                    return "submitted"
+                text, slips = self._observe(result), 0
+            history += [reply, Message(role="user", content=text)]
+        return "format_errors"
+
+    async def _run(self, environment: Environment, model: Model, code: str) -> Result:
+        cell = {"code": code, "functions": self._functions.served}
+        result = await environment.call(CELL, cell, timeout=self._settings.command_timeout)
+        while result.request:
+            result = await environment.call(CELL, await self._functions.answer(result.request, model))
+        return result
+
+    def _observe(self, result: Result) -> str:
+        output, note = result.output, ""
+        if result.timed_out or result.restarted:  # The last line says what became of the variables.
+            output, _, note = output.rpartition("\n")
+        lines = (head_and_tail(output, self._settings.max_output), note)
+        return "\n".join(filter(str.strip, lines)) or "[no output]"
+
+    def _is_long(self, history: Sequence[Message]) -> bool:
+        most = self._settings.compact_after
+        return most is not None and sum(len(each.content) + len(each.reasoning) for each in history) > most
+
+    async def _summary(self, model: Model, messages: Sequence[Message]) -> str:
+        # Joined to the last output, since some templates refuse two user messages in a row.
+        last = Message(role="user", content=f"{messages[-1].content}\n\n{_ASK_SUMMARY}")
+        return (await model.reply([*messages[:-1], last])).content.strip()
+
+    def demonstrate(self, cells: Sequence[str]) -> list[Message]:
+        """The replies that make this agent run the cells, a turn for each, and end."""
+        if "final_answer(" not in cells[-1]:
+            cells = [*cells[:-1], f"{cells[-1]}\nfinal_answer()"]
+        fence = "`" * max([3, *(len(run) + 1 for text in cells for run in re.findall("`+", text))])
+        return [Message(role="assistant", content=f"{fence}python\n{text}\n{fence}") for text in cells]

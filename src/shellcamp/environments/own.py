@@ -1,0 +1,34 @@
+"""The user's own environments. Where the code agent works on one, it gets a sandbox for its session."""
+
+from functools import cached_property, partial
+
+from shellcamp.core.plugins import build_object
+from shellcamp.core.protocols import Environment, EnvironmentFactory, Sandbox
+from shellcamp.core.settings import Recipe
+from shellcamp.core.task import PYTHON_IMAGE, Container, Limits, Task
+from shellcamp.environments.maker import Environments
+from shellcamp.environments.session.environment import SessionEnvironment
+
+_CONTAINER = Container(image=PYTHON_IMAGE, workdir="/work", limits=Limits(memory_mb=2048))
+
+
+class OwnEnvironments:
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._make: EnvironmentFactory = build_object(
+            "rollout.environment", recipe.rollout.environment, recipe
+        )
+
+    def __call__(self, task: Task) -> Environment:
+        environment = self._make(task)
+        if self._recipe.agent.for_kind(task.kind).name != "code":  # The user's agent may know its class.
+            return environment
+        return SessionEnvironment(environment, task, partial(self._sandbox, task))
+
+    @cached_property
+    def _sandboxes(self) -> Environments:
+        return Environments(self._recipe.sandbox)
+
+    async def _sandbox(self, task: Task) -> Sandbox:
+        bare = task.model_copy(update={"container": _CONTAINER, "steps": ()})
+        return await self._sandboxes.sandbox(bare, _CONTAINER)

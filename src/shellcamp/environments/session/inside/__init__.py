@@ -1,0 +1,1 @@
+"""What runs in the sandbox, under its own python3. It is sent as text, and uses only the standard library."""
