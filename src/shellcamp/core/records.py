@@ -73,6 +73,8 @@ class Turn(Record):
     tokens: int = 0
     """The reply's length. A chat server reports it without giving ids."""
     truncated: bool = False
+    aside: bool = False
+    """The agent asked for text, such as a summary, and not for its next action."""
 
     @property
     def token_versions(self) -> list[int]:
@@ -92,6 +94,19 @@ def path_to(turns: Sequence[Turn], index: int | None) -> list[int]:
     return path[::-1]
 
 
+def latest_step(turns: Sequence[Turn]) -> int | None:
+    """The index of the reply that the agent is acting on."""
+    return next((index for index in reversed(range(len(turns))) if not turns[index].aside), None)
+
+
+class Call(Record):
+    """One use of the environment. Its text is in the reply that led to it, which may lead to several."""
+
+    turn: int | None
+    tool: str
+    failed: bool
+
+
 class Score(Record):
     name: str
     value: FiniteFloat | None
@@ -108,6 +123,10 @@ class Key(Record):
 class Rollout(Record):
     key: Key
     turns: tuple[Turn, ...] = ()
+    calls: tuple[Call, ...] | None = None
+    """None if the version that stored the rollout did not record them."""
+    submissions: tuple[int, ...] = ()
+    """The turns with which the agent handed in: at most one for each instruction."""
     stop: str
     scores: tuple[Score, ...] = ()
     reward: float | None = None

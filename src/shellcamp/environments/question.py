@@ -50,6 +50,7 @@ class QuestionEnvironment:
         return [
             Score(name="reward", value=given and matches(answer, self._truth), explanation=explanation),
             Score(name="close_call", value=given and is_close(answer, self._truth)),
+            Score(name="answer_length", value=len(answer) if given else 0),
         ]
 
     async def close(self) -> None:

@@ -15,8 +15,9 @@ from shellcamp.core.errors import (
     VerifierError,
 )
 from shellcamp.core.protocols import Agent, Environment, EnvironmentFactory, Inspected, Stepped
-from shellcamp.core.records import Key, Rollout, Score, Task
+from shellcamp.core.records import Call, Key, Rollout, Score, Task, latest_step
 from shellcamp.models.recorder import RecordingModel
+from shellcamp.rollout.watched import watched
 
 _KINDS = {
     InputError: "task",
@@ -37,7 +38,8 @@ async def run_one(
     artifacts: Path | None = None,
 ) -> Rollout:
     """Never raises for a fault of this rollout: that is an error, with no reward."""
-    outcome: dict[str, Any] = {"stop": "error"}
+    outcome: dict[str, Any] = {"stop": "error", "submissions": []}
+    calls: list[Call] = []
     timings: dict[str, float] = {}
     clock = time.monotonic()
 
@@ -56,7 +58,9 @@ async def run_one(
                 lap("start")
                 own = stepped.agent_seconds if stepped else task.limits.agent_seconds
                 seconds = min(filter(None, (timeout, own)), default=None)
-                outcome["stop"] = await _act(agent, environment, model, seconds)
+                outcome["stop"] = await _act(agent, watched(environment, model.turns, calls), model, seconds)
+                if outcome["stop"] == "submitted" and (turn := latest_step(model.turns)) is not None:
+                    outcome["submissions"].append(turn)
                 lap("agent")
                 outcome["scores"] = scores = tuple(await environment.grade())
                 lap("grade")
@@ -71,14 +75,14 @@ async def run_one(
             await environment.close()
             lap("close")
         outcome["reward"] = _reward(scores)
-        return Rollout(key=key, turns=tuple(model.turns), timings=timings, **outcome)
+        return Rollout(key=key, turns=tuple(model.turns), calls=tuple(calls), timings=timings, **outcome)
     except Exception as error:
         kind = next((name for cls, name in _KINDS.items() if isinstance(error, cls)), "code")
         reason = f"{type(error).__name__}: {error}" if kind == "code" else str(error)
         outcome |= {"reward": None, "error": reason, "error_kind": kind}
         if kind == "code":  # What the user's code handed back may be the fault.
             outcome |= {"stop": "error", "scores": ()}
-        return Rollout(key=key, turns=tuple(model.turns), timings=timings, **outcome)
+        return Rollout(key=key, turns=tuple(model.turns), calls=tuple(calls), timings=timings, **outcome)
 
 
 async def _act(agent: Agent, environment: Environment, model: RecordingModel, seconds: float | None) -> str:
