@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.files import digest_parts, read_text, read_toml
-from shellcamp.core.task import MAIN, Container, Limits, Network, Phase, Step, Task
+from shellcamp.core.task import MAIN, PYTHON_IMAGE, Container, Limits, Network, Phase, Step, Task
 from shellcamp.tasks.dockerfile import images_in
 from shellcamp.tasks.schema import EnvironmentTable, StepTable, TaskFile
 
@@ -86,6 +86,8 @@ def _unsupported(config: TaskFile, folder: Path) -> Iterator[str]:
     for table in filter(None, [config.environment, *(verifier.environment for verifier in verifiers)]):
         if table.os != "linux":
             yield f"environment.os = {table.os!r} runs on no back end here; Harbor runs it on a Windows host"
+        if table.docker_image == PYTHON_IMAGE:  # A task's own word must not reach the host's programs.
+            yield f"docker_image = {PYTHON_IMAGE!r} is built in; name another, and pass --image NAME={PYTHON_IMAGE}"
         if table.tpu is not None:
             yield "environment.tpu runs on no back end here; Harbor runs it on GKE"
     if (folder / "trajectory.json").exists():

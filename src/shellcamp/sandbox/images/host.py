@@ -5,6 +5,7 @@ import hashlib
 import os
 import shutil
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from shellcamp.core.errors import InputError
@@ -34,15 +35,20 @@ def skeleton() -> Path:
     if sys.platform != "linux":
         raise InputError("the image `host` needs Linux; give --image another image")
     config = [path for name in _CONFIG if (path := Path("/etc", name)).exists()]
-    identity = repr([_OWN_CONFIG, [(str(path), path.stat().st_mtime_ns) for path in config]])
-    folder = cache_folder() / "host" / hashlib.sha256(identity.encode()).hexdigest()[:16]
+    identity = [_OWN_CONFIG, [(str(path), path.stat().st_mtime_ns) for path in config]]
+    return kept(identity, lambda draft: _fill(draft, config))
+
+
+def kept(identity: object, fill: Callable[[Path], None]) -> Path:
+    """A folder in the cache, which is filled once however many ask for it."""
+    folder = cache_folder() / "host" / hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
         with folder.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not folder.exists():
                 with atomic_folder(folder) as draft:
-                    _fill(draft, config)
+                    fill(draft)
     return folder
 
 

@@ -26,6 +26,8 @@ class Image(Record):
     bash: str = "/bin/bash"
     on_host: bool = False
     """Its programs are the host's."""
+    python: str = ""
+    """Where the host has the copy of this program's Python that the image holds."""
     sizes: dict[str, int] = {}
     """Bytes by layer. Images that share a layer name it alike."""
     lock: str = ""

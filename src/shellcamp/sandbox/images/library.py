@@ -15,9 +15,9 @@ from pathlib import Path
 from shellcamp.core.errors import BuildError
 from shellcamp.core.files import digest_parts, read_text
 from shellcamp.core.settings import SandboxSettings
-from shellcamp.core.task import Container
+from shellcamp.core.task import PYTHON_IMAGE, Container
 from shellcamp.sandbox.archives import runnable
-from shellcamp.sandbox.images import builder, host
+from shellcamp.sandbox.images import builder, host, python
 from shellcamp.sandbox.images.cache import ImageCache
 from shellcamp.sandbox.images.image import Image
 from shellcamp.tasks.dockerfile import replace_images
@@ -43,7 +43,8 @@ def named_substitute(name: str, substitutes: Mapping[str, str]) -> str | None:
 
 
 def substitute_for(name: str, substitutes: Mapping[str, str]) -> str | None:
-    return named_substitute(name, substitutes) or substitutes.get("*")
+    """`*` stands for the images that would have to be pulled, which the built-in one is not."""
+    return named_substitute(name, substitutes) or (None if name == PYTHON_IMAGE else substitutes.get("*"))
 
 
 class Library:
@@ -55,11 +56,14 @@ class Library:
         self._backend, self._settings, self._look_only = backend, settings, look_only
         self._builder, self._cache = cache.builders[backend], cache
         self._named: dict[tuple[str, bool], tuple[Image | BuildError, float]] = {}
+        self._pythons: dict[bool, Image] = {}
 
     def for_container(self, container: Container) -> Image:
         dockerfile, name = container.dockerfile, container.image
         note: tuple[str, ...] = ()
         own = named_substitute(name, self._settings.images)
+        if name == PYTHON_IMAGE and not (own or dockerfile):
+            return self._host_python(self._backend == "docker")
         # `*` stands for a base, so a Dockerfile is still built on it.
         if name and (own or not dockerfile or "*" not in self._settings.images):
             try:
@@ -96,6 +100,8 @@ class Library:
         path = Path(reference).expanduser()
         if reference == "host":
             return host.with_programs(self._root(host.skeleton(), stored, "host"))
+        if reference == PYTHON_IMAGE:
+            return self._host_python(stored)
         if path.exists():
             try:
                 return self._root(path.resolve(), stored, reference)
@@ -109,6 +115,13 @@ class Library:
             key: value for key, value in substitutes.items() if key != "*" and _plain(key) != _plain(name)
         }
         return self._find(reference, rest, seconds, stored)
+
+    def _host_python(self, stored: bool) -> Image:
+        known = self._pythons.get(stored)
+        if not (known and known.is_kept()):
+            folder = python.root()
+            known = self._pythons[stored] = python.with_python(self._root(folder, stored, PYTHON_IMAGE), folder)
+        return known
 
     def _get(self, identity: object, name: str, make: Callable[[str], None]) -> Image:
         if image := self._cache.get(self._backend, identity, name, None if self._look_only else make):

@@ -1,0 +1,144 @@
+"""A task in the general-agent format: its tools, on a database that the agent never sees.
+
+A tool may run what it is given, as one that calls `eval` does. So the tools' sandbox never holds the gold
+calls, and gives no verdict: a second one grades, and gets nothing from the first but the database as JSON.
+"""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from pydantic import FiniteFloat, TypeAdapter
+
+from shellcamp.core.errors import SetupError, VerifierError
+from shellcamp.core.protocols import Sandbox
+from shellcamp.core.records import Result, Score, Task, Tool
+from shellcamp.core.task import Container
+from shellcamp.environments.tool_process import Failed, ToolProcess
+from shellcamp.tasks.tool_tasks import Call, gold_calls
+
+_TOOLS, _TEXT = TypeAdapter(tuple[Tool, ...]), TypeAdapter(str)
+_MATCH: TypeAdapter[bool | None] = TypeAdapter(bool | None)
+_VALUE: TypeAdapter[float | None] = TypeAdapter(FiniteFloat | None)
+
+
+class Shared(Protocol):
+    async def sandbox(self, task: Task, container: Container) -> Sandbox: ...
+
+
+@dataclass(frozen=True)
+class Replay:
+    results: tuple[Result, ...]
+    changed: tuple[bool, ...]
+    """For each call, whether it changed the database."""
+    untouched: str
+    database: str
+    """As JSON, like `untouched`."""
+    verify: float | None
+    verify_error: str | None
+    """Both are None if the task has no `verify`."""
+
+    @property
+    def hash(self) -> str:
+        return _hash(self.database)
+
+    @property
+    def untouched_hash(self) -> str:
+        return _hash(self.untouched)
+
+
+def _hash(database: str) -> str:
+    return hashlib.sha256(database.encode()).hexdigest()[:12]
+
+
+class ToolEnvironment:
+    def __init__(self, task: Task, shared: Shared) -> None:
+        self._task, self._seconds = task, task.limits.verifier_seconds
+        self._agents, self._grader, self._replays = (
+            ToolProcess(task, lambda: shared.sandbox(task, task.container)) for _ in range(3)
+        )
+        self.instruction = task.instruction
+        self.tools: Sequence[Tool] = ()
+
+    @property
+    def warnings(self) -> Sequence[str]:
+        return self._agents.warnings
+
+    async def start(self) -> None:
+        file = self._task.path / "tools.py"
+        await self._agents.begin()
+        try:
+            self.tools = await self._agents.ask(_TOOLS, self._seconds, "describe")
+        except Failed as error:
+            raise SetupError(f"{file}: the tools' signatures could not be read: {error}") from error
+        if not self.tools:
+            raise SetupError(f"{file}: TaskTools has no tools; mark its methods with @tool")
+
+    async def call(self, tool: str, arguments: Mapping[str, Any], *, timeout: float | None = None) -> Result:
+        return await self._agents.call(tool, arguments, timeout)
+
+    async def solve(self) -> Result:
+        for number, (name, arguments) in enumerate(gold_calls(self._task), 1):
+            if (result := await self.call(name, arguments)).exit_code:
+                return Result(output=f"gold call {number} ({name}) failed: {result.output}", exit_code=1)
+        return Result(output="")
+
+    async def grade(self) -> Sequence[Score]:
+        await self._agents.close()
+        database = self._agents.database
+        await self._grader.begin()
+        try:
+            same = await self._grader.ask(_MATCH, self._seconds, "compare", gold_calls(self._task), database)
+        except Failed as error:
+            raise VerifierError(f"{self._task.path / 'gold.json'}: {error}") from error
+        idle = "the gold calls change nothing, so an equal database shows nothing"
+        parts = (
+            Score(name="db_hash", value=same, explanation=idle if same is None else ""),
+            await self._verified(database, settled=bool(same)),
+        )
+        await self._grader.close()
+        if not (values := [part.value for part in parts if part.value is not None]):
+            raise VerifierError(f"{self._task.path}: {idle}, and tools.py has no verify(db)")
+        return Score(name="reward", value=max(values)), *parts
+
+    async def _verified(self, database: str | None, settled: bool) -> Score:
+        value, error = await self._verify(self._grader, database)
+        if error is None:
+            return Score(name="verify", value=value, explanation="tools.py has none" * (value is None))
+        if settled:
+            return Score(name="verify", value=None, explanation=f"verify failed: {error}")
+        await self._grader.close()  # The control must not meet what that try left behind.
+        if database is None or (await self._verify(self._grader, None))[1] is not None:
+            raise VerifierError(f"{self._task.path}: verify fails on the untouched database: {error}")
+        blame = f"verify works on the untouched database, but not after the agent: {error}"
+        return Score(name="verify", value=0, explanation=blame)
+
+    async def _verify(self, process: ToolProcess, database: str | None) -> tuple[float | None, str | None]:
+        try:
+            return await process.ask(_VALUE, self._seconds, "verify", database), None
+        except Failed as error:
+            return None, str(error)
+
+    async def replay(
+        self, calls: Sequence[Call], *, clock: float | None = None, seed: int | None = None
+    ) -> Replay:
+        """For audits, one at a time, and without `start`. It goes on after a call that fails.
+
+        Each runs tools.py anew on the untouched database, in a sandbox that only replays use.
+        `clock` is the Unix time that the code sees, and `seed` fixes `random` and `uuid.uuid4`.
+        """
+        process, results, changed = self._replays, [], []
+        await process.begin(clock, seed)
+        untouched = await process.ask(_TEXT, self._seconds, "dump")
+        for name, arguments in calls:
+            before = process.database
+            results.append(await process.call(name, arguments))
+            changed.append(process.database != before)
+        database = process.database or untouched
+        verdict = await self._verify(process, process.database)
+        return Replay(tuple(results), tuple(changed), untouched, database, *verdict)
+
+    async def close(self) -> None:
+        for process in (self._agents, self._grader, self._replays):
+            await process.close()
