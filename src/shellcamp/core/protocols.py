@@ -56,6 +56,11 @@ class Sandbox(Protocol):
         self, argv: Sequence[str], *, env: Mapping[str, str] | None = None, user: str | None = None
     ) -> Process: ...
 
+    async def spawn_python(
+        self, package: Path, arguments: Sequence[str], *, env: Mapping[str, str]
+    ) -> Process:
+        """Run a package of ours as `python3 -m` would. The native back end may fork it ready-made."""
+
     async def exec(
         self,
         command: str,

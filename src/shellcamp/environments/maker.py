@@ -18,6 +18,7 @@ from shellcamp.environments import host_variables
 from shellcamp.environments.question import QuestionEnvironment
 from shellcamp.environments.session.environment import SessionEnvironment
 from shellcamp.environments.terminal import Control, TerminalEnvironment
+from shellcamp.environments.tool_database import ToolEnvironment
 from shellcamp.sandbox.backend import Backend, check_hidden
 from shellcamp.sandbox.base import Spec
 from shellcamp.sandbox.images import builder
@@ -93,6 +94,8 @@ class Environments:
     def __call__(self, task: Task) -> Environment:
         if task.kind == "question":
             return self._with_session(QuestionEnvironment(task), task)
+        if task.kind == "tools":
+            return self._with_session(ToolEnvironment(task, self), task)
         return TerminalEnvironment(task, self)
 
     def _with_session(self, environment: Environment, task: Task) -> Environment:

@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import IO, Any
 
 from shellcamp.core.errors import InputError
@@ -34,6 +35,7 @@ TRANSFER_SECONDS = 600
 IDLE = "trap '' CHLD; exec sleep infinity"
 """The command that an ENTRYPOINT is given. Ignoring SIGCHLD reaps orphans, and marks it."""
 _ENTRY_SECONDS, _SERVICE_SECONDS = 10, 1
+_PACKAGES = "/opt/shellcamp"
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,14 @@ class BaseSandbox(ABC):
     ) -> Process:
         program = self._image.bash if argv[0] == "bash" else argv[0]
         return await self._launch([program, *argv[1:]], env or {}, user)
+
+    async def spawn_python(
+        self, package: Path, arguments: Sequence[str], *, env: Mapping[str, str]
+    ) -> Process:
+        for file in package.glob("*.py"):
+            await self.write(f"{_PACKAGES}/{package.name}/{file.name}", file.read_bytes())
+        argv = ["python3", "-BP", "-m", package.name, *arguments]
+        return await self.spawn(argv, env={**env, "PYTHONPATH": _PACKAGES})
 
     async def exec(
         self,

@@ -14,6 +14,7 @@ from shellcamp.tasks.checkouts import load_benchmark
 from shellcamp.tasks.harbor import read_task
 from shellcamp.tasks.question_files import question_files
 from shellcamp.tasks.questions import NotQuestions, read_questions
+from shellcamp.tasks.tool_tasks import is_tool_task, read_tool_task
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ def _read_below(root: Path, progress: Progress, *, questions: bool = True) -> li
     for done, place in enumerate(places, 1):
         where = str(place.relative_to(root))
         try:
-            tasks = [read_task(place)] if place.is_dir() else read_questions(place)
+            tasks = [_read_folder(place)] if place.is_dir() else read_questions(place)
         except NotQuestions as error:  # A set of any kind may describe itself in a metadata.jsonl.
             tasks = []
             others.append(error)
@@ -62,6 +63,10 @@ def _read_below(root: Path, progress: Progress, *, questions: bool = True) -> li
     # Results are stored by name, so tasks that share one are told apart by their paths.
     uses = Counter(task.name for _, task in found)
     return [task if uses[task.name] == 1 else task.model_copy(update={"name": name}) for name, task in found]
+
+
+def _read_folder(folder: Path) -> Task:
+    return read_tool_task(folder) if is_tool_task(folder) else read_task(folder)
 
 
 def _places(root: Path) -> Iterator[tuple[Path, bool]]:

@@ -87,7 +87,7 @@ def _unsupported(config: TaskFile, folder: Path) -> Iterator[str]:
         if table.os != "linux":
             yield f"environment.os = {table.os!r} runs on no back end here; Harbor runs it on a Windows host"
         if table.docker_image == PYTHON_IMAGE:  # A task's own word must not reach the host's programs.
-            yield f"docker_image = {PYTHON_IMAGE!r} is built in; name another, and pass --image NAME={PYTHON_IMAGE}"
+            yield f"docker_image = {PYTHON_IMAGE!r} is reserved; use another name, and map it with --image"
         if table.tpu is not None:
             yield "environment.tpu runs on no back end here; Harbor runs it on GKE"
     if (folder / "trajectory.json").exists():

@@ -13,6 +13,8 @@ from shellcamp.core.task import PYTHON_IMAGE, Container, Limits, Task
 PARTS = ("task.toml", "instruction.md", "db.json", "tools.py", "gold.json")
 """What a task needs. Its digest covers these and its `data_files`."""
 Call = tuple[str, dict[str, Any]]
+# Every run stores the metadata again, and reports group by it.
+_LEFT_OUT = ("name", "description", "parent", "pass_rates")
 _LIMITS = Limits(verifier_seconds=60, memory_mb=2048, storage_mb=256)
 _CONTAINER = Container(image=PYTHON_IMAGE, workdir="/work", limits=_LIMITS)
 # A copy that someone left behind, such as `shop_t2_backup`, belongs to its family too.
@@ -22,7 +24,11 @@ _TIERED = re.compile(r"(.+)_t(\d{1,6})(?:[_. -].*)?", re.I)
 def is_tool_task(folder: Path) -> bool:
     """One of its own files is enough, so that the message names those that are missing."""
     names = set(os.listdir(folder))
-    return bool(names & {"tools.py", "db.json", "gold.json"}) and not names & {"environment", "tests", "steps"}
+    return bool(names & {"tools.py", "db.json", "gold.json"}) and not names & {
+        "environment",
+        "tests",
+        "steps",
+    }
 
 
 def read_tool_task(folder: Path) -> Task:
@@ -50,7 +56,7 @@ def read_tool_task(folder: Path) -> Task:
         image=PYTHON_IMAGE,
         workdir="/work",
         container=_CONTAINER,
-        metadata=metadata,
+        metadata={key: value for key, value in metadata.items() if key not in _LEFT_OUT},
     )
 
 
@@ -59,7 +65,7 @@ def gold_calls(task: Task) -> list[Call]:
 
 
 def data_files(folder: Path, source: str) -> list[Path]:
-    """The files beside tools.py that it names in quotes. Scripts stay out, since some write the gold calls."""
+    """The files beside tools.py that it names in quotes. No scripts, since some write the gold calls."""
     return [
         folder / name
         for name in sorted(os.listdir(folder))
@@ -94,7 +100,6 @@ def _metadata(folder: Path) -> dict[str, Any]:
         raise InputError(f"{file}: metadata.tier = {tier!r}; write a whole number, 0 or more, without quotes")
     if not isinstance(methods, list) or not all(isinstance(each, str) for each in methods):
         raise InputError(f"{file}: metadata.difficulty_methods = {methods!r}; write a list of names")
-    table.pop("pass_rates", None)  # Every run would store them again.
     plain: dict[str, Any] = json.loads(json.dumps(table, default=str))  # TOML has dates; JSON has none.
     return plain | {"tier": tier, "difficulty_methods": methods}
 

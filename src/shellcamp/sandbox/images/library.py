@@ -120,7 +120,9 @@ class Library:
         known = self._pythons.get(stored)
         if not (known and known.is_kept()):
             folder = python.root()
-            known = self._pythons[stored] = python.with_python(self._root(folder, stored, PYTHON_IMAGE), folder)
+            known = self._pythons[stored] = python.with_python(
+                self._root(folder, stored, PYTHON_IMAGE), folder
+            )
         return known
 
     def _get(self, identity: object, name: str, make: Callable[[str], None]) -> Image:
