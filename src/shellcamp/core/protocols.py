@@ -56,10 +56,8 @@ class Sandbox(Protocol):
         self, argv: Sequence[str], *, env: Mapping[str, str] | None = None, user: str | None = None
     ) -> Process: ...
 
-    async def spawn_python(
-        self, package: Path, arguments: Sequence[str], *, env: Mapping[str, str]
-    ) -> Process:
-        """Run a package of ours as `python3 -m` would. The native back end may fork it ready-made."""
+    async def spawn_python(self, package: Path, arguments: Sequence[str]) -> Process:
+        """Run a package of ours as `python3 -m` would, with a fixed hash seed. It may be a fork."""
 
     async def exec(
         self,

@@ -20,8 +20,6 @@ from shellcamp.tasks.tool_tasks import data_files
 CALL_SECONDS = 60
 _MAX_REPLY_BYTES = 64 << 20
 _PACKAGE = Path(__file__).with_name("general_agent")
-# Else the order of a set, and so a database's hash, would differ between the agent's process and the gold's.
-_ENV = {"PYTHONHASHSEED": "0"}
 
 
 class Failed(Exception):
@@ -83,7 +81,7 @@ class ToolProcess:
                 self._sandbox = sandbox = await self._make()
                 await sandbox.start()
                 self.warnings = list(sandbox.warnings)
-                self._process = await sandbox.spawn_python(_PACKAGE, [FENCE.hex()], env=_ENV)
+                self._process = await sandbox.spawn_python(_PACKAGE, [FENCE.hex()])
                 await self._load(source, files, seconds)
             database = self.database or read_text(folder / "db.json")
             await self._exchange(NOTHING, seconds, "begin", database, *self._chance)

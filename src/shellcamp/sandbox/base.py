@@ -18,6 +18,7 @@ from shellcamp.core.records import Result
 from shellcamp.core.task import MAIN, Container
 from shellcamp.sandbox import archives
 from shellcamp.sandbox.images.image import Image
+from shellcamp.sandbox.images.python import SAME_HASHES
 from shellcamp.sandbox.pipes import Pipes
 from shellcamp.sandbox.processes import Entry
 
@@ -98,13 +99,11 @@ class BaseSandbox(ABC):
         program = self._image.bash if argv[0] == "bash" else argv[0]
         return await self._launch([program, *argv[1:]], env or {}, user)
 
-    async def spawn_python(
-        self, package: Path, arguments: Sequence[str], *, env: Mapping[str, str]
-    ) -> Process:
+    async def spawn_python(self, package: Path, arguments: Sequence[str]) -> Process:
         for file in package.glob("*.py"):
             await self.write(f"{_PACKAGES}/{package.name}/{file.name}", file.read_bytes())
         argv = ["python3", "-BP", "-m", package.name, *arguments]
-        return await self.spawn(argv, env={**env, "PYTHONPATH": _PACKAGES})
+        return await self.spawn(argv, env=SAME_HASHES | {"PYTHONPATH": _PACKAGES})
 
     async def exec(
         self,

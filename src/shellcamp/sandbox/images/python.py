@@ -16,6 +16,8 @@ from shellcamp.sandbox.images import host
 from shellcamp.sandbox.images.image import SYSTEM_PATH, Image
 
 PREFIX = "/opt/python"
+SAME_HASHES = {"PYTHONHASHSEED": "0"}
+"""Else the order of a set would differ between two runs of a program."""
 _PACKAGES = ("pydantic", "pydantic_core", "annotated_types", "typing_extensions", "typing_inspection")
 _LEFT_OUT = shutil.ignore_patterns(
     *("site-packages", "dist-packages", "sitecustomize.*", "config-*", "*.opt-[12].pyc"),

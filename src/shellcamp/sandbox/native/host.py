@@ -10,10 +10,12 @@ import sys
 import threading
 from contextlib import suppress
 from pathlib import Path
+from typing import ClassVar
 
 from shellcamp.core.errors import SandboxError
 from shellcamp.core.files import cache_folder
 from shellcamp.sandbox.images.image import SYSTEM_PATH
+from shellcamp.sandbox.images.python import PREFIX, SAME_HASHES
 from shellcamp.sandbox.native import cgroups
 from shellcamp.sandbox.native.launcher import wire
 
@@ -23,7 +25,7 @@ import sys
 sys.path.append(sys.argv[1])
 sys.modules.update(dict.fromkeys(("bz2", "lzma", "zlib")))
 from launcher.zygote import main
-main(int(sys.argv[2]), len(sys.argv) > 3)
+main(int(sys.argv[2]), sys.argv[3], len(sys.argv) > 4)
 """
 
 
@@ -33,29 +35,51 @@ def find_program(name: str) -> str | None:
 
 class Launcher:
     _lock = threading.Lock()
-    _shared: "Launcher | None" = None
+    _shared: ClassVar[dict[str, "Launcher"]] = {}
 
     @classmethod
-    def shared(cls) -> "Launcher":
+    def shared(cls, python: str = "") -> "Launcher":
+        """With an image's `python`, one that is `warm` if it can be."""
         with cls._lock:
-            known = cls._shared
+            known = cls._shared.get(python)
             if known is None or known._owner != os.getpid() or known._zygote.poll() is not None:
-                known = cls._shared = cls()
+                try:
+                    known = cls(python)
+                except (SandboxError, OSError):
+                    if not python:
+                        raise
+                    known = cls("")  # As when the cache allows no programs. The sandboxes are the same.
+                cls._shared[python] = known
             return known
 
-    def __init__(self) -> None:
+    def __init__(self, python: str) -> None:
         if sys.platform != "linux":
             raise SandboxError("the native sandbox needs Linux")
-        self._owner = os.getpid()
+        self._owner, self.warm = os.getpid(), bool(python)
+        program = [sys.executable, "-ISB"]
+        env = {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
+        if python:  # -I would ignore the variable.
+            program, env = (
+                [f"{python}/bin/python3", "-sSBP"],
+                SAME_HASHES | {"LD_LIBRARY_PATH": f"{python}/lib"},
+            )
         self._channel, theirs = socket.socketpair()
         with theirs:
             self._zygote = subprocess.Popen(
-                [sys.executable, "-ISB", "-Xutf8", "-c", _BOOT, Path(__file__).parent, str(theirs.fileno())],
+                [
+                    *program,
+                    "-Xutf8",
+                    "-c",
+                    _BOOT,
+                    Path(__file__).parent,
+                    str(theirs.fileno()),
+                    PREFIX * self.warm,
+                ],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                env={name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ},
+                env=env,
                 cwd="/",
                 umask=0o022,
                 start_new_session=True,

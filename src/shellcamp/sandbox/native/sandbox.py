@@ -2,20 +2,24 @@
 
 import asyncio
 import errno
+import functools
 import os
 import signal
 import stat
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
+from types import CodeType
 from typing import IO, Any
 
 from shellcamp.core.errors import InputError, SandboxError
 from shellcamp.core.files import cache_folder
+from shellcamp.core.protocols import Process
 from shellcamp.core.records import Result
 from shellcamp.core.task import MAIN, Container, Network
 from shellcamp.sandbox import archives, console
 from shellcamp.sandbox.base import IDLE, REWARD_FILES, TEST_SCRIPT, TRANSFER_SECONDS, BaseSandbox, Spec
+from shellcamp.sandbox.images.python import SAME_HASHES
 from shellcamp.sandbox.native import cgroups, gpus, seccomp, slirp
 from shellcamp.sandbox.native.host import Launcher
 from shellcamp.sandbox.native.launcher.unpacking import members
@@ -55,6 +59,11 @@ def _file_error(code: int, text: str) -> OSError:
     return OSError(code, text.strip().split("] ", 1)[-1] or "the copy was cut short")
 
 
+@functools.cache
+def _compiled(package: Path) -> dict[str, CodeType]:
+    return {file.stem: compile(file.read_bytes(), file.name, "exec") for file in package.glob("*.py")}
+
+
 class NativeProcess(Pipes):
     def __init__(self, sandbox: "NativeSandbox", streams: set[Pipes]) -> None:
         super().__init__(streams.discard)
@@ -79,7 +88,7 @@ class NativeSandbox(BaseSandbox):
     async def start(self) -> None:
         try:
             self._cleanup.enter_context(self._image.in_use())
-            self._launcher = Launcher.shared()
+            self._launcher = Launcher.shared(self._image.python)
             plan = self._plan()
             self._link = Link(self._launcher.connect(), plan, self._end_streams)
             self._cleanup.push_async_callback(self._link.close)
@@ -190,6 +199,12 @@ class NativeSandbox(BaseSandbox):
 
     async def _launch(self, argv: Sequence[str], env: Mapping[str, str], user: str | None) -> NativeProcess:
         return await self._start("execute", self._program(argv, env, user))
+
+    async def spawn_python(self, package: Path, arguments: Sequence[str]) -> Process:
+        if not self._launcher.warm:
+            return await super().spawn_python(package, arguments)
+        program = self._program([package.name, *arguments], SAME_HASHES, None)
+        return await self._start("python", program | {"code": _compiled(package)})
 
     async def verify(
         self, tests: IO[bytes], *, timeout: float, env: Mapping[str, str], user: str | None

@@ -14,7 +14,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from . import jobs, kernel, mounts, unpacking, users, wire
+from . import jobs, kernel, mounts, unpacking, users, warm, wire
 from .disk import Disk
 
 _WATCH_SECONDS = 0.25
@@ -149,7 +149,7 @@ class _Init:
             try:
                 self._work(fds, nesting, job, arguments)
             except BaseException as error:
-                code = 126 if job in ("execute", "verify") else getattr(error, "errno", None) or 126
+                code = (job == "pack" and getattr(error, "errno", None)) or 126
                 os.write(1, f"{error}\n".encode(errors="replace"))
             finally:
                 os._exit(code)
@@ -183,5 +183,7 @@ class _Init:
         kernel.confine(self._plan["seccomp"], tracing=job == "verify")
         if job == "pack":
             jobs.pack(0, **arguments)
+        elif job == "python":
+            warm.run(**arguments)
         else:
             jobs.execute(**arguments, tracing=job == "verify")

@@ -13,6 +13,12 @@ import warnings  # noqa: F401  os.execvpe imports it.
 from . import kernel, users
 
 
+def settle(user: str, cwd: list[str]) -> str:
+    """`cwd` lists directories, of which the first that exists is used. Returns the user's home."""
+    os.chdir(next(filter(os.path.isdir, cwd), cwd[0]))
+    return users.become(user)
+
+
 def execute(
     argv: list[str],
     env: dict[str, str],
@@ -21,11 +27,9 @@ def execute(
     terminal: bool = False,
     tracing: bool = False,
 ) -> None:
-    """`cwd` lists directories, of which the first that exists is used."""
-    os.chdir(next(filter(os.path.isdir, cwd), cwd[0]))
     if terminal:
         fcntl.ioctl(0, termios.TIOCSCTTY, 0)
-    home = users.become(user)
+    home = settle(user, cwd)
     if tracing and os.getuid():
         kernel.keep_tracing()
     for number in (signal.SIGPIPE, signal.SIGXFSZ):

@@ -7,10 +7,11 @@ import signal
 import socket
 import sys
 
-from . import kernel, mounts, users, warden, wire
+from . import kernel, mounts, users, warden, warm, wire
 
 
-def main(fd: int, again: bool) -> None:
+def main(fd: int, python: str, again: bool) -> None:
+    """`python` is where sandboxes have this very interpreter, if they do."""
     owner = socket.socket(fileno=fd)
     try:
         if not again:
@@ -20,6 +21,8 @@ def main(fd: int, again: bool) -> None:
             kernel.bind_read_only(program, program)
             os.execv(sys.executable, [*sys.orig_argv, "again"])
         maps, host = users.own_maps(), mounts.Host()
+        if python:
+            warm.prepare(python)
         kernel.hide("init")
     except OSError as error:
         wire.send(owner, str(error))
