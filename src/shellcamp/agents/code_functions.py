@@ -42,9 +42,9 @@ def _load(reference: str, settings: AgentSettings) -> Any:
     if reference not in _WEB:
         hint = suggest(reference, (READ_FILE.name, LLM.name, *_WEB))
         raise InputError(f"agent.functions: {reference!r} is unknown, and is no module:attribute; {hint}")
-    from shellcamp.agents.code_web import Web  # httpx is slow to import.
+    from shellcamp.agents.code_web import Fetcher, Searcher  # httpx is slow to import.
 
-    return getattr(Web(settings), reference)
+    return Fetcher(settings).fetch_page if reference == "fetch_page" else Searcher(settings).web_search
 
 
 class Functions:

@@ -28,6 +28,10 @@ class ModelError(ShellcampError):
     """The model gave no reply."""
 
 
+class ServiceError(ShellcampError):
+    """A service that the agent's functions rely on is out."""
+
+
 class VerifierError(ShellcampError):
     """The verifier gave no verdict, and the agent is not to blame."""
 

@@ -131,7 +131,7 @@ class Rollout(Record):
     scores: tuple[Score, ...] = ()
     reward: float | None = None
     error: str | None = None
-    error_kind: Literal["task", "sandbox", "setup", "model", "verifier", "code"] | None = None
+    error_kind: Literal["task", "sandbox", "setup", "model", "service", "verifier", "code"] | None = None
     earlier_errors: tuple[str, ...] = ()
     """Errors of the tries that this one replaced."""
     warnings: tuple[str, ...] = ()

@@ -11,6 +11,7 @@ from shellcamp.core.errors import (
     LimitReached,
     ModelError,
     SandboxError,
+    ServiceError,
     SetupError,
     VerifierError,
 )
@@ -24,6 +25,7 @@ _KINDS = {
     SandboxError: "sandbox",
     SetupError: "setup",
     ModelError: "model",
+    ServiceError: "service",
     VerifierError: "verifier",
 }
 

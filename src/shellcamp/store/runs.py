@@ -20,6 +20,8 @@ from shellcamp.store.documents import Corrupt, read_document, write_document
 
 MANIFEST = "run.json"
 FREE_SETTINGS = (
+    "*.search_key_env",
+    "*.search_url",
     "cluster",
     "ray",
     "tracking",

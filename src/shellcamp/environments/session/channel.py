@@ -73,7 +73,7 @@ class Channel:
         except ValidationError:
             report = None
         if report is None or report.turn != self._turn:
-            raise Broken("the cell wrote to the session's channel")
+            raise Broken("Python was stopped after a write to its channel")
         if report.kind == "done":
             self._pid, self._earlier = self._pid or report.pid, report.living
         return report

@@ -1,0 +1,224 @@
+"""`fetch_page` and `web_search`. They run on the host, so that the sandbox needs no network and no key."""
+
+import asyncio
+import functools
+import ipaddress
+import json
+import os
+import re
+import socket
+import ssl
+import zlib
+from collections.abc import Collection
+from contextlib import suppress
+from html.parser import HTMLParser
+from typing import Any
+
+import httpx
+
+from shellcamp.core import clock
+from shellcamp.core.errors import InputError, ServiceError
+from shellcamp.core.settings import AgentSettings
+from shellcamp.models.wire import encodable
+
+MAX_BYTES = 2 << 20
+MAX_REDIRECTS = 5
+MAX_QUERY = 1000
+MAX_RESULTS = 10
+SECONDS = 30.0
+_CONTROL_QUERY = "weather"
+_GLOBAL_V6 = ipaddress.ip_network("2000::/3")
+"""Outside it lie the forms that wrap an IPv4 address."""
+_SPECIAL = [ipaddress.ip_network(each) for each in ("192.0.0.0/24", "2001::/23", "2002::/16")]
+"""Tunnels and protocols' own addresses, some of which Python takes for global."""
+_FAULTS = (httpx.HTTPError, httpx.InvalidURL, OSError, zlib.error)
+_HIDDEN = ("script", "style", "template", "svg")
+_BLOCKS = re.compile(r"p|div|br|hr|li|tr|h[1-6]|title|pre|section|article|blockquote|dt|dd|table")
+
+
+def is_public(address: str) -> bool:
+    ip = ipaddress.ip_address(address)
+    if (ip.version == 6 and ip not in _GLOBAL_V6) or any(ip in each for each in _SPECIAL):
+        return False
+    return ip.is_global and not ip.is_multicast
+
+
+async def _addresses(url: httpx.URL, allowed: Collection[str]) -> list[str]:
+    if url.scheme not in ("http", "https") or not url.host:
+        raise ValueError("only http:// and https:// addresses can be fetched")
+    port = url.port or (443 if url.scheme == "https" else 80)
+    if port > 65535:
+        raise ValueError(f"there is no port {port}")
+    found = await asyncio.get_running_loop().getaddrinfo(url.raw_host, port, type=socket.SOCK_STREAM)
+    addresses = list(dict.fromkeys(str(entry[4][0]) for entry in found))
+    if url.host not in allowed and f"{url.host}:{port}" not in allowed and not all(map(is_public, addresses)):
+        raise ValueError(f"{url.host} is not a public host, so it cannot be fetched")
+    return addresses
+
+
+@functools.cache
+def _certificates() -> ssl.SSLContext:
+    return httpx.create_ssl_context()
+
+
+async def _get(url: httpx.URL, headers: dict[str, str], pinned: str = "") -> tuple[httpx.Response, bytes]:
+    """The body is cut after MAX_BYTES + 1. `pinned` is the address to use, whatever DNS says by now."""
+    headers = {"Host": url.netloc.decode(), "Accept-Encoding": "gzip", "User-Agent": "shellcamp"} | headers
+    target = url.copy_with(host=pinned) if pinned else url
+    async with (
+        httpx.AsyncClient(verify=_certificates(), trust_env=False, timeout=None) as client,
+        client.stream(
+            "GET", target, headers=headers, extensions={"sni_hostname": url.raw_host.decode()}
+        ) as got,
+    ):
+        body = bytearray()
+        async for chunk in got.aiter_raw():  # Raw, since httpx would unpack a bomb whole.
+            body += chunk
+            if len(body) > MAX_BYTES:
+                break
+    if got.headers.get("content-encoding", "").lower() == "gzip":
+        return got, zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(body, MAX_BYTES + 1)
+    return got, bytes(body[: MAX_BYTES + 1])
+
+
+async def _get_checked(url: httpx.URL, allowed: Collection[str]) -> tuple[httpx.Response, bytes]:
+    *others, last = await _addresses(url, allowed)
+    for address in others:
+        with suppress(httpx.ConnectError):
+            return await _get(url, {}, address)
+    return await _get(url, {}, last)
+
+
+class _Page(HTMLParser):
+    """A page's text, with each link's address after it."""
+
+    def __init__(self, url: httpx.URL) -> None:
+        super().__init__()
+        self._url, self._hidden, self._link = url, 0, ""
+        self._parts: list[str] = []
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        self._hidden += tag in _HIDDEN
+        self._parts.append("\n" if _BLOCKS.fullmatch(tag) else " | " if tag in ("td", "th") else "")
+        if tag == "a" and (link := dict(attrs).get("href") or "#")[0] != "#":
+            with suppress(httpx.InvalidURL, ValueError):
+                self._link = str(self._url.join(link))[:500]
+
+    def handle_endtag(self, tag: str) -> None:
+        self._hidden -= tag in _HIDDEN and self._hidden > 0
+        self._parts.append("\n" if _BLOCKS.fullmatch(tag) else "")
+        if tag == "a" and self._link:
+            self.handle_data(f" <{self._link}>")
+            self._link = ""
+
+    def handle_data(self, data: str) -> None:
+        if not self._hidden:
+            self._parts.append(data.replace("\n", " "))
+
+    def text_of(self, html: str) -> str:
+        self.feed(html + "<p>")  # Not `close`, which takes quadratic time over unclosed tags.
+        return "\n".join(filter(None, (" ".join(line.split()) for line in "".join(self._parts).split("\n"))))
+
+
+def _page_text(url: httpx.URL, response: httpx.Response, body: bytes) -> str:
+    kind = response.headers.get("content-type", "text/plain").partition(";")[0].strip().lower()
+    if not (kind.startswith("text/") or kind.endswith(("json", "xml", "javascript"))):
+        raise ValueError(f"{url} is {kind}, and only text can be fetched")
+    named = re.search(rb"<meta[^>]{0,200}charset=[\"']?([\w-]+)", body[:2048], re.I)
+    encoding = response.charset_encoding or (named[1].decode() if named else "utf-8")
+    try:
+        text = body[:MAX_BYTES].decode(encoding, errors="replace")
+    except LookupError:
+        text = body[:MAX_BYTES].decode(errors="replace")
+    text = encodable(text).removeprefix("\ufeff").replace("\r\n", "\n")
+    text = _Page(url).text_of(text) if "html" in kind else text
+    return text + f"\n[cut after {MAX_BYTES >> 20} MiB]" * (len(body) > MAX_BYTES)
+
+
+class Fetcher:
+    def __init__(self, settings: AgentSettings) -> None:
+        self._allowed = settings.fetch_hosts
+        if wrong := [host for host in self._allowed if re.search(r"[/*\s]", host)]:
+            raise InputError(f"agent.fetch_hosts: {wrong[0]!r} is no host; write it as NAME or NAME:PORT")
+
+    async def fetch_page(self, url: str) -> str:
+        """Get the text of a web page, with its links."""
+        try:
+            async with asyncio.timeout(SECONDS):
+                place = httpx.URL(url.strip())
+                for _ in range(MAX_REDIRECTS + 1):
+                    response, body = await _get_checked(place, self._allowed)
+                    if response.is_success:
+                        return await asyncio.to_thread(_page_text, place, response, body)
+                    if not response.has_redirect_location:
+                        raise ValueError(f"{place} answered with status {response.status_code}")
+                    place = place.join(response.headers["location"])
+        except TimeoutError:
+            raise ValueError(f"{url[:200]} took more than {SECONDS:g} s") from None
+        except _FAULTS as error:
+            raise ValueError(
+                f"{url[:200]} cannot be fetched ({str(error) or type(error).__name__})"
+            ) from None
+        raise ValueError(f"{url[:200]} redirects more than {MAX_REDIRECTS} times")
+
+
+class _NoAnswer(Exception):
+    """Its message holds nothing of the request, which has the key."""
+
+
+class Searcher:
+    def __init__(self, settings: AgentSettings) -> None:
+        url, variable = httpx.URL(), settings.search_key_env
+        with suppress(httpx.InvalidURL):
+            url = httpx.URL(settings.search_url.strip())
+        if url.scheme not in ("http", "https") or not url.host:
+            raise InputError(
+                f"agent.search_url = {settings.search_url!r}: web_search needs a service's address, "
+                "such as http://localhost:8888/search"
+            )
+        self._url = url.copy_with(path="/search") if url.path == "/" else url
+        key = os.environ.get(variable, "").strip()
+        if variable and not re.fullmatch(r"[ -~]+", key):
+            raise InputError(f"agent.search_key_env = {variable!r}: that variable holds no key; export it")
+        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+
+    async def web_search(self, query: str) -> list[dict[str, str]]:
+        """Search the web. Gives a list of dicts with title, url and snippet."""
+        if not 0 < len(query.strip()) <= MAX_QUERY:
+            raise ValueError(f"a query has 1 to {MAX_QUERY} characters")
+        with clock.stopped():  # A service that hangs must not use up the agent's time.
+            with suppress(_NoAnswer):
+                return await self._ask(query)
+            try:  # Else a query that upsets the service would be a way to dodge a bad reward.
+                await self._ask(_CONTROL_QUERY)
+            except _NoAnswer as fault:
+                raise ServiceError(
+                    f"the search service at {self._url.netloc.decode()} {fault}; check agent.search_url"
+                ) from None
+            try:
+                return await self._ask(query)
+            except _NoAnswer:
+                raise ValueError("the search service cannot answer this query; try another") from None
+
+    async def _ask(self, query: str) -> list[dict[str, str]]:
+        url = self._url.copy_merge_params({"q": query, "format": "json"})
+        try:
+            async with asyncio.timeout(SECONDS):
+                response, body = await _get(url, self._headers)
+        except _FAULTS as error:
+            raise _NoAnswer(f"did not answer ({type(error).__name__})") from None
+        if not response.is_success:
+            raise _NoAnswer(f"answered with status {response.status_code}")
+        try:
+            answer = json.loads(body)
+            found = [_result(each) for each in answer["results"][:MAX_RESULTS]]
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise _NoAnswer("gave no JSON with a list of `results`") from None
+        if not found and answer.get("unresponsive_engines"):
+            raise _NoAnswer("got no answer from its engines")
+        return found
+
+
+def _result(entry: dict[str, Any]) -> dict[str, str]:
+    names = {"title": "title", "url": "url", "snippet": "content"}
+    return {ours: encodable(str(entry.get(theirs) or "")) for ours, theirs in names.items()}
