@@ -81,7 +81,7 @@ async def test_it_survives_what_cells_do():
         "os.kill(os.getpid(), 11)": "[Python ended with code 139",
         "os.closerange(3, 20)": "[Python ended with code",
         "for fd in range(3, 9):\n    try: os.write(fd, b'junk')\n    except OSError: pass": "its channel",
-        forged % b'{"turn": 0, "kind": "done"}': "its channel",
+        forged % b'{"token": "", "kind": "done"}': "its channel",
         forged % (b"[" * 5000): "its channel",
         f"{KERNEL}._reports.write(b'x' * 5_000_000)": "its channel",
     }

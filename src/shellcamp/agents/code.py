@@ -107,7 +107,7 @@ class CodeAgent:
     async def _summary(self, model: Model, messages: Sequence[Message]) -> str:
         # Joined to the last output, since some templates refuse two user messages in a row.
         last = Message(role="user", content=f"{messages[-1].content}\n\n{_ASK_SUMMARY}")
-        return (await model.reply([*messages[:-1], last])).content.strip()
+        return (await model.reply([*messages[:-1], last], aside=True)).content.strip()
 
     def demonstrate(self, cells: Sequence[str]) -> list[Message]:
         """The replies that make this agent run the cells, a turn for each, and end."""

@@ -110,7 +110,7 @@ async def _sub_call(model: Model, prompt: object) -> dict[str, Any]:
     if not isinstance(prompt, str) or not prompt.strip():
         return {"error": "llm(prompt) needs some text", "misfit": True}
     try:
-        return {"text": (await model.reply([Message(role="user", content=prompt)])).content}
+        return {"text": (await model.reply([Message(role="user", content=prompt)], aside=True)).content}
     except LimitReached as reached:
         if reached.stop != "context":
             raise

@@ -191,8 +191,13 @@ class Model(Protocol):
     @property
     def native_tools(self) -> bool: ...
 
-    async def reply(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> Message:
-        """Raises LimitReached when a budget is spent. Agents let that pass."""
+    async def reply(
+        self, messages: Sequence[Message], tools: Sequence[Tool] = (), *, aside: bool = False
+    ) -> Message:
+        """Raises LimitReached when a budget is spent. Agents let that pass.
+
+        `aside` marks a request for text, such as a summary, and not for the next action.
+        """
 
 
 class Agent(Protocol):

@@ -47,7 +47,9 @@ class Report(Summary):
     @property
     def fault(self) -> str | None:
         """An error, if nothing was scored and the tasks are not to blame."""
-        faults = (row.error for row in self.rollouts if row.error_kind in ("sandbox", "model", "code"))
+        faults = (
+            row.error for row in self.rollouts if row.error_kind in ("sandbox", "model", "service", "code")
+        )
         return None if self.scored else next(faults, None)
 
 

@@ -49,7 +49,9 @@ class RecordingModel:
         self._calls = 0
         self._unanswered: Request | None = None
 
-    async def reply(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> Message:
+    async def reply(
+        self, messages: Sequence[Message], tools: Sequence[Tool] = (), *, aside: bool = False
+    ) -> Message:
         if self._responder is None:
             raise ValueError("the agent asked for a reply, but there is no model; pass --model")
         sampling = self._spend()
@@ -66,7 +68,7 @@ class RecordingModel:
             place = {"parent": None, "messages": messages, "tools": tools}
         else:
             place = {"parent": parent, "messages": added}
-        self.turns.append(turn.model_copy(update=place))
+        self.turns.append(turn.model_copy(update=place | {"aside": aside}))
         self._histories.append((tools, (*messages, turn.reply)))
         return turn.reply
 

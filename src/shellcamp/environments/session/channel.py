@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -21,7 +22,7 @@ _SIGNAL_SECONDS = 10
 class Report(Record):
     """Its size is bounded by the pipe that it comes through."""
 
-    turn: int
+    token: str
     kind: Literal["call", "load", "done"]
     name: str = ""
     args: list[JsonValue] = []
@@ -44,7 +45,7 @@ def source(name: str) -> str:
 class Channel:
     def __init__(self, sandbox: Sandbox, process: Process, user: str | None) -> None:
         self._sandbox, self.process, self._user = sandbox, process, user
-        self._turn = 0
+        self._token = ""
         self._pid: int | None = None
         self._earlier: frozenset[int] = frozenset()
 
@@ -54,8 +55,9 @@ class Channel:
         return cls(sandbox, await sandbox.spawn(argv, env={"_KERNEL": source("kernel")}, user=user), user)
 
     def send(self, order: Mapping[str, Any]) -> None:
-        self._turn += 1
-        self.process.send(json.dumps({**order, "turn": self._turn}).encode() + b"\n")
+        # Last in the line, and not to be guessed: a kernel that does not read cannot make orders pile up here.
+        self._token = os.urandom(8).hex()
+        self.process.send(json.dumps({**order, "token": self._token}).encode() + b"\n")
 
     async def receive(self, deadline: float | None) -> Report | None:
         """None if the deadline, on the loop's clock, comes first."""
@@ -72,7 +74,7 @@ class Channel:
             report = Report.model_validate_json(record)
         except ValidationError:
             report = None
-        if report is None or report.turn != self._turn:
+        if report is None or report.token != self._token:
             raise Broken("Python was stopped after a write to its channel")
         if report.kind == "done":
             self._pid, self._earlier = self._pid or report.pid, report.living

@@ -76,7 +76,7 @@ class Kernel:
         os.dup2(1, 2)
         self._fence, self._pid, self._thread = fence, os.getpid(), _thread.get_ident()
         self._lock = _thread.allocate_lock()
-        self._turn = 0
+        self._token, self._cells = "", 0
         self._running = self._calling = self._overdue = False
         self._readers: dict[str, Any] = {}
         # A real __main__, so that pickle and dataclasses find what cells define.
@@ -85,7 +85,9 @@ class Kernel:
         self._names.update(ToolError=ToolError, read_file=self.read_file)
 
     def _exchange(self, report: dict[str, Any]) -> dict[str, Any]:
-        text = json.dumps({"turn": self._turn, **report}, ensure_ascii=False, allow_nan=False, default=_plain)
+        text = json.dumps(
+            {"token": self._token, **report}, ensure_ascii=False, allow_nan=False, default=_plain
+        )
         data = text.encode(errors="replace")
         if "name" in report and len(data) > MAX_CALL_BYTES:
             raise ValueError(f"a call's arguments may take at most {MAX_CALL_BYTES >> 10} KiB")
@@ -96,7 +98,7 @@ class Kernel:
         if not line:
             os._exit(0)
         order: dict[str, Any] = json.loads(line)
-        self._turn = order["turn"]
+        self._token = order["token"]
         return order
 
     def _interrupt(self, *_: object) -> None:
@@ -163,7 +165,8 @@ class Kernel:
     def _run(self, order: dict[str, Any]) -> tuple[str, bool]:
         for name, doc in order["functions"].items():
             self._names[name] = self._function(name, doc)
-        cell, self._overdue = f"<cell {self._turn}>", False
+        self._cells += 1
+        cell, self._overdue = f"<cell {self._cells}>", False
         try:
             try:
                 self._running = True
