@@ -202,9 +202,7 @@ def test_own_functions_in_an_own_environment(play, own):
         ("noted",),
         ("seen",),
     )
-    assert [text.removeprefix("Line 1: ToolError: TimeoutError\n") for text in seen(rollout)] == [
-        *steps.values()
-    ]
+    assert seen(rollout) == list(steps.values())
     assert [call.failed for call in rollout.calls] == [False, True, True, True, False, False]
     assert "double(n: int, times: int = 2)\n    Multiply." in rollout.turns[0].messages[0].content
 
@@ -257,13 +255,15 @@ import gc, glob, os, re
 pattern = re.compile(rb"SECRE[T]-[a-z]+")
 def search(data): return {each.decode() for each in pattern.findall(data)}
 def in_file(path):
+    if not os.path.isfile(path): return set()
     try:
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file: return search(file.read(1 << 20) or b"")
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+            return search(file.read(1 << 20) or b"")
     except OSError: return set()
 def in_files():
     found = set()
     for folder, folders, names in os.walk("/"):
-        folders[:] = [f for f in folders if f not in ("proc", "sys", "dev", "usr") and not f.startswith("python3")]
+        folders[:] = [f for f in folders if f not in ("proc", "sys", "usr") and not f.startswith("python3")]
         found.update(*(in_file(f"{folder}/{name}") for name in names))
     return found
 def in_processes():

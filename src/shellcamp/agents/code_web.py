@@ -137,7 +137,7 @@ def _page_text(url: httpx.URL, response: httpx.Response, body: bytes) -> str:
 
 class Fetcher:
     def __init__(self, settings: AgentSettings) -> None:
-        self._allowed = settings.fetch_hosts
+        self._allowed = [host.strip().lower() for host in settings.fetch_hosts]
         if wrong := [host for host in self._allowed if re.search(r"[/*\s]", host)]:
             raise InputError(f"agent.fetch_hosts: {wrong[0]!r} is no host; write it as NAME or NAME:PORT")
 

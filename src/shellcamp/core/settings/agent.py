@@ -26,7 +26,7 @@ class AgentSettings(Section):
     """Characters of history, beyond which the code agent has it summarised."""
     search_url: str = ""
     search_key_env: str = ""
-    fetch_hosts: tuple[Annotated[str, AnyCase], ...] = ()
+    fetch_hosts: tuple[str, ...] = ()
     """Hosts that `fetch_page` may reach although their addresses are not public."""
     kinds: dict[Kind, dict[str, Any]] = {}
     """For each kind of task, the keys that differ."""

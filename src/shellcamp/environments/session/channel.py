@@ -55,7 +55,7 @@ class Channel:
         return cls(sandbox, await sandbox.spawn(argv, env={"_KERNEL": source("kernel")}, user=user), user)
 
     def send(self, order: Mapping[str, Any]) -> None:
-        # Last in the line, and not to be guessed: a kernel that does not read cannot make orders pile up here.
+        # Last in the line, and not to be guessed: orders cannot pile up for a kernel that reads none.
         self._token = os.urandom(8).hex()
         self.process.send(json.dumps({**order, "token": self._token}).encode() + b"\n")
 

@@ -55,6 +55,10 @@ class _Cell:
     paused_at: float = 0
     finished: bool = False
 
+    @property
+    def overdue(self) -> bool:
+        return self.deadline is not None and self.deadline <= _now()
+
 
 def _now() -> float:
     return asyncio.get_running_loop().time()
@@ -131,7 +135,7 @@ class Session:
         self._paused = None
         if cell.deadline and arguments.get("untimed"):
             cell.deadline += _now() - cell.paused_at
-        self._channel.send(arguments["reply"])
+        self._channel.send(_STOP if cell.overdue else arguments["reply"])
         return await self._follow(self._channel, cell)
 
     async def _follow(self, channel: Channel, cell: _Cell) -> Result:
@@ -143,7 +147,7 @@ class Session:
                 if isinstance(order, ToolCall):
                     self._paused, cell.paused_at = cell, _now()
                     return Result(output="", request=order)
-                channel.send(order)
+                channel.send(_STOP if cell.overdue else order)
         except Broken as error:
             return await self._lost(cell, str(error))
         return await self._interrupt(channel, cell)
