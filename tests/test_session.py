@@ -91,6 +91,7 @@ async def test_it_survives_what_cells_do():
             result = await run(code, 0.1)
             assert result.output.endswith(f"interrupted\n[timed out after 0.1 s; {KEPT}")
             assert (result.timed_out, result.restarted, result.exit_code) == (True, False, 124)
+        assert "\npartly\n[timed out]\n" in (await run("bash('echo partly; sleep 9')", 0.3)).output
         result = await run("print('x' * 5_000_000); 'y' * 5_000_000")
         assert len(result.output) < 1_200_000 and result.output.count("output cut") == 2
         assert (await run("x, job.poll()")).output == "(1, None)"

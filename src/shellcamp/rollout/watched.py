@@ -13,12 +13,15 @@ def watched(environment: Environment, turns: Sequence[Turn], calls: list[Call]) 
 
     async def call(tool: str, arguments: Mapping[str, Any], *more: Any, **options: Any) -> Result:
         turn, failed = latest_step(turns), True  # As it stays, if the call is cut short.
+        paused = False
         try:
             result = await environment.call(tool, arguments, *more, **options)
             failed = isinstance(result, Result) and (result.exit_code != 0 or result.timed_out)
+            paused = isinstance(result, Result) and result.request is not None  # A cell counts when it ends.
             return result
         finally:
-            calls.append(Call(turn=turn, tool=encodable(str(tool)), failed=failed))
+            if not paused:
+                calls.append(Call(turn=turn, tool=encodable(str(tool)), failed=failed))
 
     return cast(Environment, _Proxy(environment, call))
 

@@ -12,6 +12,7 @@ from pydantic import Field, JsonValue, ValidationError
 
 from shellcamp.core.protocols import Process, Sandbox
 from shellcamp.core.records import Record
+from shellcamp.sandbox.images.python import SAME_HASHES
 from shellcamp.sandbox.pipes import FENCE
 
 # The source goes in a variable, out of sight of `pkill -f`.
@@ -52,7 +53,9 @@ class Channel:
     @classmethod
     async def open(cls, sandbox: Sandbox, user: str | None) -> "Channel":
         argv = ["python3", "-u", "-c", _BOOT, FENCE.hex()]
-        return cls(sandbox, await sandbox.spawn(argv, env={"_KERNEL": source("kernel")}, user=user), user)
+        # A program of its own, and no fork of a warm Python, whose memory the agent could then read.
+        process = await sandbox.spawn(argv, env=SAME_HASHES | {"_KERNEL": source("kernel")}, user=user)
+        return cls(sandbox, process, user)
 
     def send(self, order: Mapping[str, Any]) -> None:
         # Last in the line, and not to be guessed: orders cannot pile up for a kernel that reads none.

@@ -37,7 +37,7 @@ PYTHON = Tool(
 START_SECONDS = 60
 GRACE_SECONDS = 1.0
 """For a cell to heed an interrupt. It gets two."""
-_STOP = {"stop": True}
+_STOP = {"stop": ""}
 
 
 def task_functions(environment: Environment) -> list[Tool]:
@@ -147,7 +147,7 @@ class Session:
                 if isinstance(order, ToolCall):
                     self._paused, cell.paused_at = cell, _now()
                     return Result(output="", request=order)
-                channel.send(_STOP if cell.overdue else order)
+                channel.send({"stop": order.get("error", "")} if cell.overdue else order)
         except Broken as error:
             return await self._lost(cell, str(error))
         return await self._interrupt(channel, cell)

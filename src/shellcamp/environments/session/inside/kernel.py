@@ -57,7 +57,7 @@ def _describe(error: BaseException, cell: str) -> str:
     if len(places) > 1 and not places[-1][1].startswith("<"):
         where += f", in {places[-1][1]} at line {places[-1][0]}"
     if isinstance(error, Stop):
-        return f"{where}: interrupted"
+        return f"{where}: interrupted\n{error}".rstrip()
     text = str(error)
     if isinstance(error, SystemExit):
         text += " (only the cell has ended; variables are kept)"
@@ -121,7 +121,7 @@ class Kernel:
             finally:
                 self._calling = False
         if "stop" in order or self._overdue:
-            raise Stop
+            raise Stop(order.get("stop", ""))
         if "error" in order:
             raise (TypeError if order.get("misfit") else ToolError)(order["error"])
         if "text" in order:
@@ -196,4 +196,5 @@ class Kernel:
 
 if __name__ == "__main__":
     sys.path.insert(0, "")  # It was left out until now, so that a file named json.py breaks nothing.
+    del os.environ["PYTHONHASHSEED"]  # It is for the cells, and not for the programs that they start.
     Kernel(bytes.fromhex(sys.argv.pop())).serve()
