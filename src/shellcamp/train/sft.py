@@ -5,17 +5,16 @@ import time
 from collections.abc import Sequence
 from itertools import islice
 
-from shellcamp.agents.bash import BashAgent
 from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.protocols import Progress
-from shellcamp.core.records import Key, Rollout, Task
+from shellcamp.core.records import Key, Message, Rollout, Task
 from shellcamp.core.seeds import derive_seed
 from shellcamp.core.settings.supervised import SupervisedSettings
 from shellcamp.engine.chat import Chat
 from shellcamp.models.tokens import Replay
 from shellcamp.rollout.runner import Runner, gather
 from shellcamp.store.checkpoints import StageStore
-from shellcamp.tasks.solution import solution_turns
+from shellcamp.train.demonstrations import solution_replies
 from shellcamp.train.example_file import ExampleFile
 from shellcamp.train.examples import to_examples
 from shellcamp.train.health import Faults
@@ -33,25 +32,26 @@ async def demonstrate(
     tasks: Sequence[Task], count: int, runner: Runner, chat: Chat, store: StageStore, tally: Tally
 ) -> list[Rollout]:
     """Of `count` solutions, spread over the families, those that pass and fit the context."""
-    # A user's own agent gets the bash agent's replies, so it must read the same format.
-    writer = BashAgent(runner.recipe.agent)
     solved = (
-        (task, solution_turns(task)) for task in interleave(tasks, derive_seed(runner.recipe.seed, "sft"))
+        (task, solution_replies(task, runner.recipe.agent, chat.renderer.native_tools))
+        for task in interleave(tasks, derive_seed(runner.recipe.seed, "sft"))
     )
-    chosen = list(islice(((task, turns) for task, turns in solved if turns), count))
+    chosen = list(islice(((task, replies) for task, replies in solved if replies), count))
     if not chosen:
-        raise InputError("[sft] needs training tasks with solution/solve.sh; add solutions, or set sft.data")
+        raise InputError(
+            "[sft] needs training tasks with solution/solve.sh, gold.json or a `solution` column; "
+            "add solutions, or set sft.data"
+        )
     trained = store.latest() is not None
 
-    async def replay(task: Task, turns: Sequence[str]) -> Rollout:
+    async def replay(task: Task, replies: Sequence[Message]) -> Rollout:
         key = Key(task=task.name)
         # Once training has begun, a second try at an error would change the set under it.
         if trained and (stored := store.rollouts.get(key)):
             return stored
-        replies = writer.demonstrate(turns, chat.renderer.native_tools)
         return await runner.run(task, key, Replay(chat.renderer, replies), store.rollouts)
 
-    rollouts = await gather(replay(task, turns) for task, turns in chosen)
+    rollouts = await gather(replay(task, replies) for task, replies in chosen)
     kept = []
     tally.read += count
     for _ in range(count - len(rollouts)):

@@ -1,0 +1,45 @@
+"""A task's solution, as the replies that make an agent carry it out."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from shellcamp.agents.bash import BashAgent
+from shellcamp.agents.code import CodeAgent
+from shellcamp.agents.tools import ToolsAgent
+from shellcamp.core.records import Message, Task
+from shellcamp.core.settings import AgentSettings
+from shellcamp.tasks.solution import solution_turns
+from shellcamp.tasks.tool_tasks import gold_calls
+
+_USUAL_AGENT = {"terminal": "bash", "tools": "tools", "question": "code"}
+
+
+def solution_replies(task: Task, settings: AgentSettings, native_tools: bool) -> list[Message]:
+    """Empty if it has no solution. A user's own agent gets those of the usual agent for the kind."""
+    settings = settings.for_kind(task.kind)
+    agent = _USUAL_AGENT[task.kind] if ":" in settings.name else settings.name
+    if not (calls := _calls(task)):
+        return []
+    if agent == "code":
+        return CodeAgent(settings).demonstrate(_cells(task, calls))
+    if agent in ("tools", "mcp"):
+        return ToolsAgent(settings).demonstrate(calls, native_tools)
+    return BashAgent(settings).demonstrate([arguments["command"] for _, arguments in calls], native_tools)
+
+
+def _calls(task: Task) -> list[tuple[str, dict[str, Any]]]:
+    if task.question:
+        return [("python", {"code": cell}) for cell in task.question.solution]
+    if task.kind == "tools":
+        return gold_calls(task)
+    return [("bash", {"command": turn}) for turn in solution_turns(task)]
+
+
+def _cells(task: Task, calls: Sequence[tuple[str, dict[str, Any]]]) -> Sequence[str]:
+    if task.question:
+        return task.question.solution
+    cells = [
+        f"{name}({', '.join(f'{key}={value!r}' for key, value in arguments.items())})"
+        for name, arguments in calls
+    ]
+    return [*cells[:-1], f"{cells[-1]}\nfinal_answer()"]
