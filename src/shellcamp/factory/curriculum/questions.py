@@ -138,4 +138,4 @@ FAMILIES: dict[str, tuple[int, Callable[[Draw], QuestionCase]]] = {
     for level, families in enumerate(_LEVELS, 1)
     for family in families
 }
-"""Level 1 has no file. Level 2 asks about one, and in level 3 the file must be read to learn what is asked."""
+"""Level 1 has no file, and level 2 asks about one. In level 3 the file says what is asked."""
