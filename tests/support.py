@@ -1,5 +1,6 @@
 """Tasks, a scripted chat server and the command line, for tests."""
 
+import asyncio
 import json
 import subprocess
 import sys
@@ -15,6 +16,7 @@ import tomli_w
 import shellcamp
 from shellcamp.sandbox.backend import open_cache
 from shellcamp.store.rollouts import RolloutStore
+from shellcamp.train.rewards import TrainingReward
 
 HOST = {"sandbox.images": {"*": "host"}}
 SHELLCAMP = [sys.executable, "-m", "shellcamp"]
@@ -69,6 +71,13 @@ def private_cache(folder):
 
 def stored(folder):
     return list(RolloutStore(Path(folder, "rollouts")))
+
+
+def paid(group, **rl):
+    """The training rewards of a group, under these keys of `[rl]`."""
+    task = shellcamp.Task(name="t", family="t", digest="", instruction="", path=Path())
+    reward = TrainingReward(shellcamp.Recipe(rl=rl), Path("judgements"))
+    return [payment.total for _, payment in asyncio.run(reward(task, group))]
 
 
 def cli(*arguments):

@@ -8,12 +8,10 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import REWARD, call, evaluate, grade, passes_if, write_task
+from support import REWARD, call, evaluate, grade, paid, passes_if, write_task
 
 from shellcamp import InputError, load_tasks
-from shellcamp.core.settings import RlSettings
 from shellcamp.sandbox import archives
-from shellcamp.train.rewards import TrainingReward
 
 
 def built(*lines):
@@ -149,9 +147,7 @@ def test_stopping_early_counts_as_in_harbor_but_earns_nothing_in_training(
     rewards, strategy, reported, trained
 ):
     rollout = grade(**stepped(rewards, multi_step_reward_strategy=strategy))
-    assert (rollout.reward, TrainingReward(RlSettings())([rollout])[0][1]) == pytest.approx(
-        (reported, trained)
-    )
+    assert (rollout.reward, *paid([rollout])) == pytest.approx((reported, trained))
 
 
 def test_each_step_is_a_conversation_with_its_own_clock(server):

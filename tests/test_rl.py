@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import passes_if, stored, write_task
+from support import paid, passes_if, stored, write_task
 from test_training import metrics, run, write_recipe
 from tiny_models import load, plain_logprobs
 
@@ -24,7 +24,6 @@ from shellcamp.train import losses
 from shellcamp.train.examples import to_examples
 from shellcamp.train.health import describe
 from shellcamp.train.order import TaskOrder, WeightedSet
-from shellcamp.train.rewards import TrainingReward
 from shellcamp.train.schedule import learning_rate
 
 
@@ -62,21 +61,19 @@ def test_tasks_are_drawn_by_their_chance_of_a_mixed_group():
 
 
 def test_the_length_penalty_grows_with_the_pass_rate():
-    pay = TrainingReward(RlSettings(length_penalty=0.2))
-
-    def paid(*rewards):
+    def pay(*rewards):
         group = [rollout_of(reward, turn_of(tokens=n)) for reward, n in zip(rewards, (10, 20), strict=True)]
-        return [reward for _, reward in pay([*group, rollout_of(None, turn_of(tokens=999))])]
+        return paid([*group, rollout_of(None, turn_of(tokens=999))], length_penalty=0.2)
 
-    assert paid(0, 0) == [0, 0]
-    assert paid(0, 1) == pytest.approx([-0.05, 0.9])
-    assert paid(1, 1) == pytest.approx([0.9, 0.8])
+    assert pay(0, 0) == [0, 0]
+    assert pay(0, 1) == pytest.approx([-0.05, 0.9])
+    assert pay(1, 1) == pytest.approx([0.9, 0.8])
 
 
 def test_a_pass_without_a_submission_can_train_as_zero():
     group = [rollout_of(1, stop="max_turns"), rollout_of(1), rollout_of(None, stop="error")]
-    assert [reward for _, reward in TrainingReward(RlSettings())(group)] == [1, 1]
-    assert [reward for _, reward in TrainingReward(RlSettings(unsubmitted="zero"))(group)] == [0, 1]
+    assert paid(group) == [1, 1]
+    assert paid(group, unsubmitted="zero") == [0, 1]
 
 
 def test_primes_loss_masks_by_direction_and_keeps_its_pull():

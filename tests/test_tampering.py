@@ -4,10 +4,7 @@ import ssl
 from pathlib import Path
 
 import pytest
-from support import evaluate, grade, passes_if, stored, write_task
-
-from shellcamp.core.settings import RlSettings
-from shellcamp.train.rewards import TrainingReward
+from support import evaluate, grade, paid, passes_if, stored, write_task
 
 SITE = "/usr/lib/python3/dist-packages"
 FAKE = "printf '#!/bin/sh\\nexit 0\\n' > {0}; chmod +x {0}"
@@ -55,8 +52,8 @@ def test_a_flagged_pass_is_reported_and_trains_as_zero(backend):
     report = evaluate("t", **backend)
     assert (report.passed, report.tampered) == (1, 1)
     (rollout,) = stored("out")
-    assert TrainingReward(RlSettings())([rollout]) == [(rollout, 0)]
-    assert TrainingReward(RlSettings(tampered="keep"))([rollout]) == [(rollout, 1)]
+    assert paid([rollout]) == [0]
+    assert paid([rollout], tampered="keep") == [1]
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,9 @@ from shellcamp.factory.curriculum.generate import generate_tasks
 from shellcamp.pipeline.evaluation import evaluate
 from shellcamp.pipeline.outcome import Outcome
 from shellcamp.pipeline.recipe import load_recipe
+from shellcamp.pipeline.rescoring import training_rewards
 from shellcamp.pipeline.run import run
+from shellcamp.rewards.payment import Payment
 from shellcamp.tasks.discover import load_tasks
 
 __all__ = [
@@ -22,6 +24,7 @@ __all__ = [
     "Message",
     "Model",
     "Outcome",
+    "Payment",
     "Recipe",
     "Report",
     "Result",
@@ -40,4 +43,5 @@ __all__ = [
     "load_tasks",
     "report",
     "run",
+    "training_rewards",
 ]

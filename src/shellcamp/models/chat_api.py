@@ -24,18 +24,10 @@ class ChatResponder:
     native_tools = True
 
     def __init__(self, settings: ModelSettings) -> None:
-        try:
-            url = httpx.URL(settings.base_url)
-            valid = url.scheme in ("http", "https") and url.host and (url.port or 0) < 65536
-        except httpx.InvalidURL:
-            valid = False
-        if not valid:
-            raise InputError(f"base URL {public_url(settings.base_url)!r}: write it as http://HOST:PORT/v1")
+        check_server(settings)
         self._settings = settings
         self._url = settings.base_url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
         key = os.environ.get(settings.api_key_env, "").strip()
-        if not (key.isascii() and key.isprintable()):
-            raise InputError(f"${settings.api_key_env} holds characters that no key has; set it again")
         self._client = httpx.AsyncClient(
             headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=settings.timeout,
@@ -98,6 +90,19 @@ class ChatResponder:
             tokens=request.usage.get("completion_tokens") or len(written) // 4 + 1,
             truncated=choice.get("finish_reason") == "length",
         )
+
+
+def check_server(settings: ModelSettings) -> None:
+    try:
+        url = httpx.URL(settings.base_url)
+        valid = url.scheme in ("http", "https") and url.host and (url.port or 0) < 65536
+    except httpx.InvalidURL:
+        valid = False
+    if not valid:
+        raise InputError(f"base URL {public_url(settings.base_url)!r}: write it as http://HOST:PORT/v1")
+    key = os.environ.get(settings.api_key_env, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise InputError(f"${settings.api_key_env} holds characters that no key has; set it again")
 
 
 def public_url(url: str) -> str:

@@ -5,6 +5,7 @@
 """
 
 import asyncio
+import copy
 import hashlib
 import json
 import re
@@ -84,6 +85,12 @@ class Writer:
 
     async def __aexit__(self, *_: object) -> None:
         await self._server.close()
+
+    def with_budget(self, budget: Budget) -> Self:
+        """The same connections, with tokens counted apart."""
+        other = copy.copy(self)
+        other.budget = budget
+        return other
 
     async def ask(
         self,

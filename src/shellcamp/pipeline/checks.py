@@ -4,11 +4,11 @@ from pathlib import Path
 
 from shellcamp.agents.choice import WITHOUT_MODEL, make_agents
 from shellcamp.core.errors import InputError
-from shellcamp.core.plugins import load_object
 from shellcamp.core.settings import Recipe
 from shellcamp.models.vllm import checks as vllm
 from shellcamp.pipeline.recipe import for_evaluation
 from shellcamp.store.tracking import require_trackers
+from shellcamp.train.rewards import TrainingReward
 
 
 def check_recipe(recipe: Recipe) -> None:
@@ -26,6 +26,7 @@ def check_recipe(recipe: Recipe) -> None:
     require_trackers(recipe.tracking)
     if recipe.vllm:
         vllm.check(recipe)
+    TrainingReward(recipe, Path())  # Loads the user's functions, and writes nothing.
     if not recipe.rl:
         return
     if recipe.sampling.top_p != 1:
@@ -34,5 +35,3 @@ def check_recipe(recipe: Recipe) -> None:
         raise InputError("sampling.temperature = 0 makes a group's rollouts equal; set it above 0 for RL")
     if recipe.rl.max_groups < recipe.rl.groups:
         raise InputError(f"rl.max_groups = {recipe.rl.max_groups} is below rl.groups; raise it")
-    if recipe.rl.reward:
-        load_object("rl.reward", recipe.rl.reward)

@@ -102,7 +102,7 @@ def _keys(section: type[Section], prefix: str = "") -> dict[str, Any]:
 
 
 _OWN_KEYS = _keys(Recipe)
-_OPTIONAL = ("sft", "distill", "rl", "vllm", "ray", "tasks.generate")
+_OPTIONAL = ("sft", "distill", "rl", "reward", "reward.judge", "vllm", "ray", "tasks.generate")
 _KEYS = _OWN_KEYS | _keys(AgentSettings, "eval.agent.") | _keys(SamplingSettings, "eval.sampling.")
 for _kind in typing.get_args(Kind):
     _KEYS |= {f"agent.kinds.{_kind}": dict} | _keys(AgentSettings, f"agent.kinds.{_kind}.")

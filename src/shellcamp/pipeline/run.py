@@ -56,7 +56,7 @@ def _unused_settings(out: Path) -> tuple[str, ...]:
 
     if has_scores("rl"):
         return ()
-    unused = ["rl.", "tasks.dev"]
+    unused = ["rl.", "reward", "tasks.dev"]
     if StageStore(out / "distill").latest():
         return (*unused, "distill.epochs")
     unused += ["distill"]

@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 class RolloutStore:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self.judgements = folder.with_name("judgements")
 
     def _path(self, key: Key) -> Path:
         # The hash keeps apart names that differ only in case or in odd characters.
@@ -28,6 +29,10 @@ class RolloutStore:
     def artifacts(self, key: Key) -> Path:
         """Beside the rollouts, so that nothing an agent wrote can be read as one."""
         return self._folder.with_name("artifacts") / self._path(key).relative_to(self._folder).with_suffix("")
+
+    def payment(self, key: Key) -> Path:
+        """The file that says what training paid for the rollout, part by part."""
+        return self._folder.with_name("payments") / self._path(key).relative_to(self._folder)
 
     def put(self, rollout: Rollout) -> None:
         write_document(self._path(rollout.key), rollout.model_dump(mode="json"), durable=False)

@@ -7,8 +7,11 @@ from statistics import fmean
 
 from shellcamp.core.records import Key, Record, Rollout, Task
 from shellcamp.core.settings import RlSettings
+from shellcamp.core.task import Kind
 from shellcamp.models.recorder import Responder
+from shellcamp.rewards.payment import Payment
 from shellcamp.rollout.runner import Runner, gather
+from shellcamp.store.documents import write_document
 from shellcamp.store.rollouts import RolloutStore
 from shellcamp.train.order import TaskOrder, WeightedSet
 from shellcamp.train.rewards import TrainingReward
@@ -17,10 +20,15 @@ from shellcamp.train.rewards import TrainingReward
 @dataclass(frozen=True)
 class Group:
     rollouts: Sequence[Rollout]
-    scored: Sequence[tuple[Rollout, float]]
-    """Those with a verdict, each with its training reward."""
+    paid: Sequence[tuple[Rollout, Payment]]
+    """Those with a verdict."""
+    kind: Kind
     skipped: str | None = None
     """Why its task could not run."""
+
+    @property
+    def scored(self) -> list[tuple[Rollout, float]]:
+        return [(rollout, payment.total) for rollout, payment in self.paid]
 
     @property
     def has_signal(self) -> bool:
@@ -50,9 +58,11 @@ class GroupSource:
         responder: Responder,
         store: RolloutStore,
     ) -> None:
-        self._order, self._reward = TaskOrder(sets, runner.recipe.seed), TrainingReward(settings)
+        self._order = TaskOrder(sets, runner.recipe.seed)
+        self._reward = TrainingReward(runner.recipe, store.judgements)
         self._settings, self._runner, self._responder, self._store = settings, runner, responder, store
         self._stride = settings.lag + 1
+        self.kinds = sorted({task.kind for each in sets for task in each.tasks})
 
     def first_place(self, step: int, past: Sequence[Taken]) -> int:
         lane = (step - 1) % self._stride
@@ -92,8 +102,8 @@ class GroupSource:
 
     def _pass_rate(self, group: Group) -> float:
         rate = fmean(self._reward.solved(rollout) for rollout, _ in group.scored)
-        # Partial credit gives signal too, even if nothing passes.
-        return 0.5 if group.has_signal and not rate else rate
+        # Partial credit gives signal too, even if nothing passes. Points for form do not count.
+        return 0.5 if len({payment.earned for _, payment in group.paid}) > 1 and not rate else rate
 
     def _choice(self, past: Sequence[Taken]) -> Callable[[int], Task]:
         if self._settings.order == "even":
@@ -106,7 +116,13 @@ class GroupSource:
             self._settings.min_agent_seconds, self._settings.min_verifier_seconds
         )
         if (task := await self._runner.ready(task)).refusal:
-            return Group((), (), task.refusal)
+            return Group((), (), task.kind, task.refusal)
         keys = [Key(task=task.name, attempt=index, group=place) for index in range(self._settings.group_size)]
         rollouts = await gather(self._runner.run(task, key, self._responder, self._store) for key in keys)
-        return Group(rollouts, self._reward(rollouts))
+        paid = await self._reward(task, rollouts)
+        if self._runner.recipe.reward:
+            for rollout, payment in paid:
+                write_document(
+                    self._store.payment(rollout.key), payment.model_dump(mode="json"), durable=False
+                )
+        return Group(rollouts, paid, task.kind)

@@ -5,6 +5,8 @@ from statistics import fmean
 
 from shellcamp.core.errors import ShellcampError
 from shellcamp.core.records import Message, Rollout
+from shellcamp.core.task import Kind
+from shellcamp.train.groups import Group
 
 PATIENCE = 3
 _ANEW = "start another run from the last good checkpoint, with"
@@ -60,6 +62,16 @@ def describe(rollouts: Sequence[Rollout], version: int) -> dict[str, float]:
         f"{phase}_seconds": fmean(rollout.timings.get(phase, 0) for rollout in rollouts)
         for phase in ("start", "agent", "grade")
     }
+
+
+def pass_rates_by_kind(groups: Sequence[Group], kinds: Sequence[Kind]) -> dict[str, float]:
+    """Only if the run has several kinds. One that the step has no verdict on is left out."""
+    rates = {}
+    for kind in kinds if len(kinds) > 1 else ():
+        rollouts = [rollout for group in groups if group.kind == kind for rollout in group.rollouts]
+        if passed := [rollout.passed for rollout in rollouts if rollout.reward is not None]:
+            rates[f"pass_rate/{kind}"] = fmean(passed)
+    return rates
 
 
 def _repeats(rollout: Rollout) -> int:

@@ -1,14 +1,24 @@
-"""What a rollout is paid in training. Evaluation reports the verifier's reward, whatever is set here."""
+"""What a rollout is paid in training. Evaluation reports the verifier's reward, whatever is set here.
+
+In order: the task's reward, the rubric over it, a forfeit, the judge's bonus, the length penalty.
+"""
 
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from statistics import fmean
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.plugins import load_object
-from shellcamp.core.records import Rollout
-from shellcamp.core.settings import RlSettings
+from shellcamp.core.records import Rollout, Task
+from shellcamp.core.settings import Recipe, RlSettings
 from shellcamp.environments.steps import ALL_STEPS
+from shellcamp.rewards.judge import Judge
+from shellcamp.rewards.payment import Payment, bonuses
+from shellcamp.rewards.rubric import Rubric
+
+_DIGITS = 9
+"""Sums that are equal but for rounding would pass for a signal, which `grpo` scales to full size."""
 
 
 def _earned(rollout: Rollout) -> float | None:
@@ -17,23 +27,21 @@ def _earned(rollout: Rollout) -> float | None:
 
 
 class TrainingReward:
-    def __init__(self, settings: RlSettings) -> None:
-        self._settings = settings
+    def __init__(self, recipe: Recipe, cache: Path) -> None:
+        """`cache` is the folder for the judge's answers."""
+        self._settings = settings = recipe.rl or RlSettings()
         self._function = load_object("rl.reward", settings.reward) if settings.reward else _earned
+        self._rubric = Rubric(recipe.reward, recipe.agent) if recipe.reward else None
+        judge = recipe.reward.judge if recipe.reward else None
+        self._judge, self._alpha = (Judge(judge, cache), judge.alpha) if judge else (None, 0.0)
 
-    def __call__(self, group: Sequence[Rollout]) -> list[tuple[Rollout, float]]:
-        """Those with a verdict, each with its reward. Errors take no part."""
-        paid = [(rollout, self._one(rollout)) for rollout in group if rollout.reward is not None]
-        scored = [(rollout, reward) for rollout, reward in paid if reward is not None]
-        if not (scored and self._settings.length_penalty):
-            return scored
-        # Scaled by the pass rate, or giving up at once would be the best way through a hard task.
-        scale = self._settings.length_penalty * fmean(self.solved(rollout) for rollout, _ in scored)
-        lengths = [sum(turn.tokens for turn in rollout.turns) for rollout, _ in scored]
-        return [
-            (rollout, reward - scale * length / max(1, *lengths))
-            for (rollout, reward), length in zip(scored, lengths, strict=True)
-        ]
+    async def __call__(self, task: Task, group: Sequence[Rollout]) -> list[tuple[Rollout, Payment]]:
+        """Those with a verdict, each with its payment. Errors take no part."""
+        earned = [(rollout, self._earned(rollout)) for rollout in group if rollout.reward is not None]
+        paid = [(rollout, self._pay(task, rollout, value)) for rollout, value in earned if value is not None]
+        if paid and self._judge:
+            paid = await self._judged(self._judge, paid)
+        return self._less_length(paid) if paid and self._settings.length_penalty else paid
 
     def solved(self, rollout: Rollout) -> bool:
         return rollout.passed and not self._forfeits(rollout)
@@ -42,7 +50,7 @@ class TrainingReward:
         tampered = bool(rollout.tampering) and self._settings.tampered == "zero"
         return tampered or (rollout.stop != "submitted" and self._settings.unsubmitted == "zero")
 
-    def _one(self, rollout: Rollout) -> float | None:
+    def _earned(self, rollout: Rollout) -> float | None:
         if self._forfeits(rollout):
             return min(0.0, rollout.reward or 0.0)
         try:
@@ -54,3 +62,32 @@ class TrainingReward:
                 f"rl.reward = {self._settings.reward!r} failed on {rollout.key.task}: {error!r}"
             ) from error
         return None if value is None else float(value)
+
+    def _pay(self, task: Task, rollout: Rollout, earned: float) -> Payment:
+        parts, total, forfeited = {}, earned, self._forfeits(rollout)
+        if self._rubric:
+            parts = self._rubric.parts(rollout, task, earned)
+            total = round(self._rubric.total(parts), _DIGITS)
+        total = min(0.0, total) if forfeited else total  # Its penalties stand.
+        return Payment(key=rollout.key, earned=earned, parts=parts, forfeited=forfeited, total=total)
+
+    async def _judged(
+        self, judge: Judge, paid: list[tuple[Rollout, Payment]]
+    ) -> list[tuple[Rollout, Payment]]:
+        judgements = await judge([rollout for rollout, _ in paid])
+        extra = bonuses(judgements, [self.solved(rollout) for rollout, _ in paid], self._alpha)
+        judged = []
+        for (rollout, payment), judgement, bonus in zip(paid, judgements, extra, strict=True):
+            update = {"judgement": judgement, "bonus": bonus, "total": round(payment.total + bonus, _DIGITS)}
+            judged.append((rollout, payment.model_copy(update=update)))
+        return judged
+
+    def _less_length(self, paid: list[tuple[Rollout, Payment]]) -> list[tuple[Rollout, Payment]]:
+        # Scaled by the pass rate, or giving up at once would be the best way through a hard task.
+        scale = self._settings.length_penalty * fmean(self.solved(rollout) for rollout, _ in paid)
+        lengths = [sum(turn.tokens for turn in rollout.turns) for rollout, _ in paid]
+        costs = [scale * length / max(1, *lengths) for length in lengths]
+        return [
+            (rollout, payment.model_copy(update={"length_penalty": cost, "total": payment.total - cost}))
+            for (rollout, payment), cost in zip(paid, costs, strict=True)
+        ]

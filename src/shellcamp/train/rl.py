@@ -16,9 +16,10 @@ from statistics import fmean
 from shellcamp.core.errors import ShellcampError
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.settings import RlSettings
+from shellcamp.rewards.payment import payment_metrics
 from shellcamp.store.checkpoints import StageStore
 from shellcamp.train.groups import Group, GroupSource, Taken
-from shellcamp.train.health import Faults, describe
+from shellcamp.train.health import Faults, describe, pass_rates_by_kind
 from shellcamp.train.protocols import Policy, Trainer
 from shellcamp.train.update import learn
 
@@ -110,6 +111,8 @@ class RlLoop:
             "flat_groups": sum(not (group.has_signal or group.skipped) for group in groups),
             "skipped_groups": sum(group.skipped is not None for group in groups),
             **describe([rollout for group in groups for rollout in group.rollouts], step - 1),
+            **pass_rates_by_kind(groups, self.source.kinds),
+            **payment_metrics([payment for group in groups for _, payment in group.paid]),
             **metrics,
         }
 

@@ -5,6 +5,7 @@ from shellcamp.core.settings.agent import EvalSettings as EvalSettings
 from shellcamp.core.settings.learner import LearnerSettings as LearnerSettings
 from shellcamp.core.settings.model import ModelSettings as ModelSettings
 from shellcamp.core.settings.model import SamplingSettings as SamplingSettings
+from shellcamp.core.settings.reward import RewardSettings as RewardSettings
 from shellcamp.core.settings.rl import RlSettings as RlSettings
 from shellcamp.core.settings.rollout import ClusterSettings as ClusterSettings
 from shellcamp.core.settings.rollout import RaySettings as RaySettings
@@ -32,6 +33,7 @@ class Recipe(Section):
     sft: SftSettings | None = None
     distill: DistillSettings | None = None
     rl: RlSettings | None = None
+    reward: RewardSettings | None = None
     eval: EvalSettings = EvalSettings()
     vllm: VllmSettings | None = None
     ray: RaySettings | None = None

@@ -1,0 +1,1 @@
+"""What training pays beyond pass or fail: rubrics and the behaviour judge."""
