@@ -8,26 +8,26 @@
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from shellcamp import Environment, Result, Score, Tool, evaluate, load_recipe
+from shellcamp import PlainEnvironment, Result, Score, Tool, evaluate, load_recipe
+
+NUMBER = {"type": "object", "properties": {"n": {"type": "integer"}}}
 
 
-class Game(Environment):
-    tools = (Tool(name="guess", description="Try a number.", parameters={"properties": {"n": {}}}),)
-
-    def __init__(self, task):
-        self.instruction, self.secret, self.guesses = task.instruction, task.question.answer, []
+class Game(PlainEnvironment):
+    tools = (Tool(name="guess", description="Try a whole number.", parameters=NUMBER),)
+    misses = ()
 
     async def call(self, tool, arguments, *, timeout=None):
         if not (guess := str(arguments.get("n"))).isdecimal():
             return Result(output="n must be a whole number", exit_code=1)
-        self.guesses.append(miss := int(guess) - int(self.secret))
+        self.misses += (miss := int(guess) - int(self.task.question.answer),)
         return Result(output="lower" if miss > 0 else "higher" if miss else "right")
 
     async def solve(self):
-        return await self.call("guess", {"n": self.secret})
+        return await self.call("guess", {"n": self.task.question.answer})
 
     async def grade(self):
-        return [Score(name="reward", value=0 in self.guesses[:7])]
+        return [Score(name="reward", value=0 in self.misses[:7])]
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ from shellcamp.core.errors import InputError, LimitReached, ShellcampError
 from shellcamp.core.protocols import Agent, Environment, Model
 from shellcamp.core.records import Message, Result, Rollout, Score, Task, Tool, ToolCall, Turn, Verdict
 from shellcamp.core.settings import AgentSettings, Recipe
+from shellcamp.environments.plain import PlainEnvironment
 from shellcamp.evals.gate import compare
 from shellcamp.evals.report import Report, report
 from shellcamp.factory.curriculum.generate import generate_tasks
@@ -25,6 +26,7 @@ __all__ = [
     "Model",
     "Outcome",
     "Payment",
+    "PlainEnvironment",
     "Recipe",
     "Report",
     "Result",

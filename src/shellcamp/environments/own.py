@@ -2,11 +2,12 @@
 
 from functools import cached_property, partial
 
-from shellcamp.core.plugins import build_object
+from shellcamp.core.plugins import build_object, load_object
 from shellcamp.core.protocols import Environment, EnvironmentFactory, Sandbox
 from shellcamp.core.settings import Recipe
 from shellcamp.core.task import PYTHON_IMAGE, Container, Limits, Task
 from shellcamp.environments.maker import Environments
+from shellcamp.environments.plain import PlainEnvironment
 from shellcamp.environments.session.environment import SessionEnvironment
 
 _CONTAINER = Container(image=PYTHON_IMAGE, workdir="/work", limits=Limits(memory_mb=2048))
@@ -15,9 +16,10 @@ _CONTAINER = Container(image=PYTHON_IMAGE, workdir="/work", limits=Limits(memory
 class OwnEnvironments:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
-        self._make: EnvironmentFactory = build_object(
-            "rollout.environment", recipe.rollout.environment, recipe
-        )
+        key, reference = "rollout.environment", recipe.rollout.environment
+        self._make: EnvironmentFactory = load_object(key, reference)
+        if not (isinstance(self._make, type) and issubclass(self._make, PlainEnvironment)):
+            self._make = build_object(key, reference, recipe)
 
     def __call__(self, task: Task) -> Environment:
         environment = self._make(task)
