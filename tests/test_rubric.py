@@ -113,7 +113,9 @@ def test_the_code_agent_can_earn_everything_and_an_error_counts_once(play):
 
 def test_sub_calls_and_summaries_are_no_malformed_replies(play):
     script = ["```python\nprint(llm('Say 42.'))\n```", "42", "I asked.", "```python\nfinal_answer(42)\n```"]
-    _, payment = play(question("42"), "code", *script, **{"agent.sub_calls": 1, "agent.compact_after": 20})
+    _, payment = play(
+        question("42"), "code", *script, **{"agent.functions": ["llm"], "agent.compact_after": 20}
+    )
     assert [turn.aside for turn in stored("out0")[0].turns] == [False, True, True, False]
     assert values(payment) == PERFECT
 

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from shellcamp.core.errors import InputError, suggest
 from shellcamp.core.files import read_toml
 from shellcamp.core.settings import AgentSettings, Recipe, SamplingSettings, Section
+from shellcamp.core.settings.reward import PartSettings
 from shellcamp.core.task import Kind
 from shellcamp.pipeline.presets import with_preset
 
@@ -110,6 +111,8 @@ for _kind in typing.get_args(Kind):
 
 def _nearest(key: str) -> str:
     table, _, name = key.rpartition(".")
+    if table.startswith("reward.parts."):
+        return suggest(key, [f"{table}.{field}" for field in PartSettings.model_fields])
     misplaced = [valid for valid in _OWN_KEYS if valid.endswith(f".{name}")]
     if misplaced and table in ("", *_KEYS):
         return f"did you mean {' or '.join(map(repr, misplaced))}?"

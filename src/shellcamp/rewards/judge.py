@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationError, create_model, model_validator
 
@@ -121,7 +121,8 @@ class Judge:
 
     async def _ask(self, writer: Writer, text: dict[str, str]) -> Judgement:
         # The transcript cannot hold its own hash, so no answer that the judge quotes from it has the seal.
-        shape = create_model("Marks", __base__=_Marks, seal=(Literal[seal(text)], ...))
+        sealed: Any = Literal[seal(text)]
+        shape = create_model("Marks", __base__=_Marks, seal=(sealed, ...))
         writer = writer.with_budget(Budget())
         try:
             async with self._slots:

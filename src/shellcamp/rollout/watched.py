@@ -33,7 +33,7 @@ class _Proxy:
         vars(self).update(_Proxy__inner=inner, call=call)
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         return type(self.__inner)
 
     def __getattr__(self, name: str) -> Any:

@@ -33,7 +33,8 @@ class TrainingReward:
         self._function = load_object("rl.reward", settings.reward) if settings.reward else _earned
         self._rubric = Rubric(recipe.reward, recipe.agent) if recipe.reward else None
         judge = recipe.reward.judge if recipe.reward else None
-        self._judge, self._alpha = (Judge(judge, cache), judge.alpha) if judge else (None, 0.0)
+        self._judge = Judge(judge, cache) if judge else None
+        self._alpha = judge.alpha if judge else 0.0
 
     async def __call__(self, task: Task, group: Sequence[Rollout]) -> list[tuple[Rollout, Payment]]:
         """Those with a verdict, each with its payment. Errors take no part."""
