@@ -18,8 +18,7 @@ from shellcamp.core.task import Container
 from shellcamp.environments.tool_process import Failed, ToolProcess
 from shellcamp.tasks.tool_tasks import Call, gold_calls
 
-_TOOLS, _TEXT = TypeAdapter(tuple[Tool, ...]), TypeAdapter(str)
-_MATCH: TypeAdapter[bool | None] = TypeAdapter(bool | None)
+_TOOLS, _TEXT, _TRUTH = TypeAdapter(tuple[Tool, ...]), TypeAdapter(str), TypeAdapter(bool)
 _VALUE: TypeAdapter[float | None] = TypeAdapter(FiniteFloat | None)
 
 
@@ -87,11 +86,7 @@ class ToolEnvironment:
     async def grade(self) -> Sequence[Score]:
         await self._agents.close()
         database = self._agents.database
-        await self._grader.begin()
-        try:
-            same = await self._grader.ask(_MATCH, self._seconds, "compare", gold_calls(self._task), database)
-        except Failed as error:
-            raise VerifierError(f"{self._task.path / 'gold.json'}: {error}") from error
+        same = await self._equals_gold(database)
         idle = "the gold calls change nothing, so an equal database shows nothing"
         parts = (
             Score(name="db_hash", value=same, explanation=idle if same is None else ""),
@@ -101,6 +96,19 @@ class ToolEnvironment:
         if not (values := [part.value for part in parts if part.value is not None]):
             raise VerifierError(f"{self._task.path}: {idle}, and tools.py has no verify(db)")
         return Score(name="reward", value=max(values)), *parts
+
+    async def _equals_gold(self, database: str | None) -> bool | None:
+        """None if the gold calls change nothing."""
+        await self._grader.begin()
+        try:
+            if not await self._grader.ask(_TRUTH, self._seconds, "follow", gold_calls(self._task)):
+                return None
+        except Failed as error:
+            raise VerifierError(f"{self._task.path / 'gold.json'}: {error}") from error
+        try:
+            return bool(database and await self._grader.ask(_TRUTH, self._seconds, "matches", database))
+        except Failed:  # The gold's database gave no trouble, so this is another.
+            return False
 
     async def _verified(self, database: str | None, settled: bool) -> Score:
         value, error = await self._verify(self._grader, database)

@@ -17,7 +17,7 @@ from shellcamp.core.task import PYTHON_IMAGE
 from shellcamp.sandbox.pipes import FENCE
 from shellcamp.tasks.tool_tasks import data_files
 
-CALL_SECONDS = 60
+_CALL_SECONDS = 60
 _MAX_REPLY_BYTES = 64 << 20
 _PACKAGE = Path(__file__).with_name("general_agent")
 
@@ -45,8 +45,8 @@ class _Called(BaseModel):
     database: str | None
 
 
-CALLED = TypeAdapter(_Called)
-NOTHING: TypeAdapter[None] = TypeAdapter(None)
+_CALLED = TypeAdapter(_Called)
+_NOTHING: TypeAdapter[None] = TypeAdapter(None)
 
 
 class ToolProcess:
@@ -84,14 +84,14 @@ class ToolProcess:
                 self._process = await sandbox.spawn_python(_PACKAGE, [FENCE.hex()])
                 await self._load(source, files, seconds)
             database = self.database or read_text(folder / "db.json")
-            await self._exchange(NOTHING, seconds, "begin", database, *self._chance)
+            await self._exchange(_NOTHING, seconds, "begin", database, *self._chance)
         except BaseException:
             await self.close()
             raise
 
     async def _load(self, source: str, files: dict[str, str], seconds: float) -> None:
         try:
-            await self._exchange(NOTHING, seconds, "load", source, files)
+            await self._exchange(_NOTHING, seconds, "load", source, files)
         except (Raised, Hung):
             raise
         except Failed as error:  # None of the task's code has run yet.
@@ -134,7 +134,7 @@ class ToolProcess:
             if len(reply) > _MAX_REPLY_BYTES:
                 raise Failed(f"the database has grown past {_MAX_REPLY_BYTES >> 20} MiB")
             self._process.send(b"\n")
-        await self._sandbox.exec(":", timeout=CALL_SECONDS)  # It raises if the host is at fault.
+        await self._sandbox.exec(":", timeout=_CALL_SECONDS)  # It raises if the host is at fault.
         raise Failed(f"its process ended with status {await self._process.wait()}")
 
     async def call(self, name: str, arguments: Mapping[str, Any], seconds: float | None = None) -> Result:
@@ -144,7 +144,7 @@ class ToolProcess:
             return Result(output="The arguments must be a JSON object.", exit_code=1)
         async with self._lock:
             try:
-                called = await self.ask(CALLED, seconds or CALL_SECONDS, "call", name, plain)
+                called = await self.ask(_CALLED, seconds or _CALL_SECONDS, "call", name, plain)
             except Failed as error:
                 await self.close()
                 output = f"The call failed: {error}. The database is as it was before the call."

@@ -1,4 +1,4 @@
 """What runs in a tool task's sandbox, where this package is `general_agent`, as tools.py expects.
 
-It imports only the standard library, pydantic and itself. The host never imports it.
+It imports only the standard library, pydantic and itself.
 """

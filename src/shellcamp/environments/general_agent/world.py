@@ -84,22 +84,20 @@ class World:
     def dump(self) -> str:
         return self._last
 
-    def compare(self, gold: list[tuple[str, dict[str, Any]]], database: str | None) -> bool | None:
-        """Do the gold calls lead to this database? None if they change nothing."""
+    def follow(self, gold: list[tuple[str, dict[str, Any]]]) -> bool:
+        """Makes the gold calls. Did they change anything?"""
         untouched = self._tools.db.get_hash()
         for number, (name, arguments) in enumerate(gold, 1):
             try:
                 self._run(name, arguments)
             except Exception as error:
                 raise BadCall(f"gold call {number} ({name}) failed: {explain(error)}") from error
-        if (wanted := self._tools.db.get_hash()) == untouched:
-            return None
-        if database is None:
-            return False
-        try:
-            return database == _dump(self._tools.db) or self._read(database).get_hash() == wanted
-        except Exception:  # It does not fit its own schema, which `verify` will report.
-            return False
+        return bool(self._tools.db.get_hash() != untouched)
+
+    def matches(self, database: str) -> bool:
+        """The text comes first, since a tool may store what its own schema would not read back."""
+        ours = self._tools.db
+        return database == _dump(ours) or self._read(database).get_hash() == ours.get_hash()
 
     def verify(self, database: str | None) -> float | None:
         """None if the task has no such function."""
