@@ -299,7 +299,8 @@ same |= {"fds": os.listdir("/proc/self/fd"), "cwd": os.getcwd(), "argv": sys.arg
 same |= {"env": {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}, "program": sys.executable}
 same |= {"files": [random.__file__, decimal.__file__, pydantic.color.__file__], "reaps": signal.getsignal(17)}
 same |= {"user": os.readlink("/proc/self/ns/user"), "host": [os.path.exists(each) for each in sys.argv[1:]]}
-print(json.dumps([same, random.random(), bool(os.statvfs("/proc/self/exe").f_flag & os.ST_RDONLY)]), flush=True)
+locked = bool(os.statvfs("/proc/self/exe").f_flag & os.ST_RDONLY)
+print(json.dumps([same, random.random(), locked]), flush=True)
 """
 
 
