@@ -68,7 +68,7 @@ class Signature:
 
     def describe(self) -> dict[str, Any]:
         description, notes = split_docstring(inspect.getdoc(self._method) or "", self._parameters)
-        properties, definitions = {}, {}
+        properties, definitions = {}, dict[str, Any]()
         for name, parameter in self._parameters.items():
             properties[name] = schema = dict(_schema(self._type(name)))
             definitions |= schema.pop("$defs", {})
