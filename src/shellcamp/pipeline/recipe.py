@@ -30,7 +30,7 @@ def load_recipe(source: str | Path | None = None, overrides: Mapping[str, Any] |
         return Recipe.model_validate(with_preset(data))
     except ValidationError as error:
         first = error.errors()[0]
-        key = ".".join(map(str, first["loc"]))
+        key = ".".join(map(str, first["loc"])).removesuffix(".[key]")
         overridden = any(f"{name}.".startswith(f"{key}.") for name in overrides or ())
         where = "" if overridden or not source else f"{source}: "
         if first["type"] == "extra_forbidden":

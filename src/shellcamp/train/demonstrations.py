@@ -8,6 +8,7 @@ from shellcamp.agents.code import CodeAgent
 from shellcamp.agents.tools import ToolsAgent
 from shellcamp.core.records import Message, Task
 from shellcamp.core.settings import AgentSettings
+from shellcamp.environments.session.signatures import python_name
 from shellcamp.tasks.solution import solution_turns
 from shellcamp.tasks.tool_tasks import gold_calls
 
@@ -38,8 +39,7 @@ def _calls(task: Task) -> list[tuple[str, dict[str, Any]]]:
 def _cells(task: Task, calls: Sequence[tuple[str, dict[str, Any]]]) -> Sequence[str]:
     if task.question:
         return task.question.solution
-    cells = [
-        f"{name}({', '.join(f'{key}={value!r}' for key, value in arguments.items())})"
+    return [
+        f"{python_name(name)}({', '.join(f'{key}={value!r}' for key, value in arguments.items())})"
         for name, arguments in calls
     ]
-    return [*cells[:-1], f"{cells[-1]}\nfinal_answer()"]

@@ -2,11 +2,17 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, field_validator
+from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt
 
 from shellcamp.core.settings.model import SamplingSettings
 from shellcamp.core.settings.section import AnyCase, Section
 from shellcamp.core.task import Kind
+
+
+def _keys_of_a_kind(table: dict[str, Any]) -> dict[str, Any]:
+    if "kinds" in table:
+        raise ValueError("a kind has no kinds of its own")
+    return AgentSettings.model_validate(table).model_dump(exclude_unset=True)
 
 
 class AgentSettings(Section):
@@ -28,17 +34,8 @@ class AgentSettings(Section):
     search_key_env: str = ""
     fetch_hosts: tuple[str, ...] = ()
     """Hosts that `fetch_page` may reach although their addresses are not public."""
-    kinds: dict[Kind, dict[str, Any]] = {}
+    kinds: dict[Annotated[Kind, AnyCase], Annotated[dict[str, Any], AfterValidator(_keys_of_a_kind)]] = {}
     """For each kind of task, the keys that differ."""
-
-    @field_validator("kinds")
-    @classmethod
-    def _check_kinds(cls, kinds: dict[Kind, dict[str, Any]]) -> dict[Kind, dict[str, Any]]:
-        if any("kinds" in table for table in kinds.values()):
-            raise ValueError("a kind has no kinds of its own")
-        return {
-            kind: cls.model_validate(table).model_dump(exclude_unset=True) for kind, table in kinds.items()
-        }
 
     def for_kind(self, kind: Kind) -> Self:
         return self.model_copy(update=self.kinds.get(kind, {}) | {"kinds": {}})
