@@ -48,7 +48,7 @@ class ToolsAgent:
                     texts.append(f"Format error. {arguments}")
                     continue
                 result, slips = await call(each.name, arguments), 0
-                if each.name == _FINAL and not result.exit_code:
+                if result.finished or (each.name == _FINAL and not result.exit_code):
                     return "submitted"
                 texts.append(self._observe(result))
             if native:

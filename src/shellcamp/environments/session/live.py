@@ -77,14 +77,14 @@ class Session:
         self.used = False
 
     async def call(self, tool: str, arguments: Mapping[str, Any], timeout: float | None) -> Result:
-        """`tool` is CELL, or PYTHON's name for a cell without functions."""
+        """`tool` is CELL, or PYTHON's name for a cell with only the task's functions."""
         async with self._lock:
             try:
                 if tool == CELL and self._paused and "reply" in arguments:
                     return await self._resume(self._paused, arguments)
                 if not isinstance(code := arguments.get("code"), str):
                     return Result(output="python(code) needs its code as a string.", exit_code=2)
-                tools = task_functions(self._environment) if tool == CELL else []
+                tools = task_functions(self._environment)
                 theirs = map(Tool.model_validate, arguments.get("functions", ()) if tool == CELL else ())
                 named = ({python_name(each.name): each for each in group} for group in (tools, theirs))
                 return await self._begin(code, _Cell(next(named), next(named), timeout))
