@@ -78,11 +78,11 @@ def test_each_kind_is_reported_and_gated_apart():
     }
 
 
-def test_a_shell_agent_is_refused_tasks_without_a_shell():
+def test_a_shell_agent_is_refused_tasks_without_a_shell(server):
     done = cli("tasks", "generate", "set", "--kind", "Tools", "--count", 1, "--tier", 3, "--json")
     assert json.loads(done.stdout)["families"] == ["same-owner", "same-size"]
     with pytest.raises(InputError, match="use --agent tools"):
-        evaluate("set", "bash", model__name="m", model__base_url="http://127.0.0.1:1/v1")
+        evaluate("set", "bash", model__name="m", model__base_url=server.url)
 
 
 def test_families_are_chosen_by_name_and_by_kind():
