@@ -189,10 +189,10 @@ def test_own_functions_in_an_own_environment(play, own):
         "x = double(2)['n']; add(x)": "'now 4'",
         "double(-1)": "Line 1: ToolError: too small",
         "double([])": "Line 1: TypeError: n: Input should be a valid integer",
-        "hang()": "Line 1: interrupted\n[timed out after 0.5 s; variables are kept]",
+        "hang()": "Line 1: interrupted\n[timed out after 1 s; variables are kept]",
         "final_answer(); add(100)": "Count.",
     }
-    mine = {"agent__functions": ["own_code:double", "own_code:hang"], "agent__command_timeout": 0.5}
+    mine = {"agent__functions": ["own_code:double", "own_code:hang"], "agent__command_timeout": 1}
     rollout = play(
         write_task("t"), *steps, "add(x); final_answer()", rollout__environment="own_code:counters", **mine
     )

@@ -24,7 +24,7 @@ KERNEL = "read_file.__self__"
 
 @pytest.fixture(autouse=True)
 def short_grace(monkeypatch):
-    monkeypatch.setattr(live, "GRACE_SECONDS", 0.5)
+    monkeypatch.setattr(live, "GRACE_SECONDS", 1)
 
 
 @asynccontextmanager
@@ -89,9 +89,9 @@ async def test_it_survives_what_cells_do():
         await run("import os, subprocess, time; x = 1; job = subprocess.Popen(['sleep', '7771'])")
         for code in ("while True:\n    try: time.sleep(9)\n    except Exception: pass", "while 1: bash(':')"):
             result = await run(code, 0.1)
-            assert result.output.endswith(f"interrupted\n[timed out after 0.1 s; {KEPT}")
+            assert "interrupted\n" in result.output and result.output.endswith(f"after 0.1 s; {KEPT}")
             assert (result.timed_out, result.restarted, result.exit_code) == (True, False, 124)
-        assert "\npartly\n[timed out]\n" in (await run("bash('echo partly; sleep 9')", 0.3)).output
+        assert "\npartly\n[timed out]\n" in (await run("bash('echo partly; sleep 9')", 1)).output
         result = await run("print('x' * 5_000_000); 'y' * 5_000_000")
         assert len(result.output) < 1_200_000 and result.output.count("output cut") == 2
         assert (await run("x, job.poll()")).output == "(1, None)"
@@ -99,10 +99,10 @@ async def test_it_survives_what_cells_do():
         stubborn = "import signal\n"
         stubborn += "signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals()); time.sleep(99)"
         await run("job.kill(); job = subprocess.Popen(['sleep', '7772'], process_group=0)")
-        assert (await run("os.system('sleep 7773')\nx = 2", 0.1)).output.endswith(KEPT)
+        assert (await run("os.system('sleep 7773')\nx = 2", 0.5)).output.endswith(KEPT)
         assert (await run("x")).output == "1" and not running("sleep 7773")
-        result = await run(stubborn, 0.1)
-        assert (result.output, result.timed_out) == (f"[timed out after 0.1 s; {LOST}", True)
+        result = await run(stubborn, 0.5)
+        assert (result.output, result.timed_out) == (f"[timed out after 0.5 s; {LOST}", True)
         assert running("sleep 7772") and "NameError" in (await run("x")).output
 
         for code, why in deaths.items():

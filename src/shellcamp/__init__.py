@@ -1,6 +1,6 @@
 """Turn a small open model into a better terminal agent, and show by how much."""
 
-from shellcamp.core.errors import InputError, LimitReached, ShellcampError
+from shellcamp.core.errors import InputError, LimitReached, ServiceError, ShellcampError
 from shellcamp.core.protocols import Agent, Environment, Model
 from shellcamp.core.records import Message, Result, Rollout, Score, Task, Tool, ToolCall, Turn, Verdict
 from shellcamp.core.settings import AgentSettings, Recipe
@@ -32,6 +32,7 @@ __all__ = [
     "Result",
     "Rollout",
     "Score",
+    "ServiceError",
     "ShellcampError",
     "Task",
     "Tool",

@@ -35,7 +35,7 @@ PYTHON = Tool(
     },
 )
 START_SECONDS = 60
-GRACE_SECONDS = 1.0
+GRACE_SECONDS = 2.0
 """For a cell to heed an interrupt. It gets two."""
 _STOP = {"stop": ""}
 
