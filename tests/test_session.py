@@ -256,4 +256,4 @@ async def test_attached_files_are_read_in_the_sandbox():
         for name, (_, fault) in bad.items():
             assert fault in await read(name)
         assert (await environment.call("python", {"code": 1})).exit_code == 2
-        assert "NameError" in (await environment.call("python", {"code": "final_answer(1)"})).output
+        assert (await environment.call("python", {"code": "final_answer(1)"})).finished
