@@ -15,6 +15,7 @@ from shellcamp.pipeline.recipe import for_evaluation
 from shellcamp.pipeline.shapes import SHIPPED, find_shape
 from shellcamp.pipeline.smoke import cut_down
 
+ARCHITECTURES = ("qwen3_5_text", "qwen3_5_text", "llama", "qwen3", "qwen3", "qwen3_moe")
 SMALL = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 
 
@@ -69,7 +70,7 @@ def test_memory_follows_the_ranks_and_the_context():
 @pytest.mark.parametrize(
     ("kind", "sizes"),
     [
-        *zip(("qwen3_5_text", "qwen3_5_text", "llama"), SHIPPED.values(), strict=True),
+        *zip(ARCHITECTURES, SHIPPED.values(), strict=True),
         ("qwen3_5", {}),
         ("qwen3_moe", {"num_hidden_layers": 2}),
     ],

@@ -1,4 +1,7 @@
-"""Where a recipe that trains the tmax agent departs from TMax's published runs."""
+"""Where a recipe departs from the published runs that it follows: TMax's, or prime-rl's on general-agent."""
+
+from collections.abc import Mapping
+from typing import Any
 
 from shellcamp.core.settings import Recipe
 from shellcamp.store.runs import flatten
@@ -49,17 +52,54 @@ _SETTINGS = {
     "eval.sampling.top_p": 0.95,
 }
 
+_PRIME_NEVER = (
+    "weight decay 0.01: there is none",
+    "the RLM harness on IPython: the code agent, with our prompt, and agent.max_turns",
+    "rollouts that span over max_off_policy_steps are dropped: a step waits for its rollouts, with rl.lag",
+    "an exception in scoring is a 0: a fault of the host is an error, and is left out of its group",
+)
+_PRIME_SETTINGS = {
+    "agent.name": "code",
+    "sampling.temperature": 1,
+    "learner.lora_rank": 0,
+    "learner.max_grad_norm": 1,
+    "rl.learning_rate": 1e-6,
+    "rl.schedule": "constant",
+    "rl.warmup": 0,
+    "rl.loss": "prime",
+    "rl.divergence": 0.2,
+    "rl.lag": 1,
+    "rl.flat_groups": "keep",
+    "rl.length_penalty": 0,
+    "rl.echo": 0,
+    "tasks.held_out_share": 0,
+}
+_PRIME_KEYS = ("model.context", "rl.steps", "rl.groups", "rl.group_size", "tasks.tiers")
+_PRIME_RUNS = {
+    "Qwen/Qwen3-0.6B": (8192, 5, 4, 4, ()),
+    "Qwen/Qwen3-4B-Instruct-2507": (32768, 200, 64, 8, ()),
+    "Qwen/Qwen3-30B-A3B-Instruct-2507": (32768, 400, 32, 16, (1, 2, 3, 4)),
+}
+
 
 def not_honoured(recipe: Recipe) -> list[str]:
     """Each as `what was published: what happens here`."""
+    if recipe.rl and "general-agent" in recipe.tasks.train and (run := _PRIME_RUNS.get(recipe.model.name)):
+        parallel = ["context parallelism 2: each rank holds whole episodes"] * (run[0] > 8192)
+        own = dict(zip(_PRIME_KEYS, run, strict=True))
+        return [*parallel, *_PRIME_NEVER, *_changed(recipe, _PRIME_SETTINGS | own)]
     if recipe.agent.name != "tmax" or not recipe.rl:
         return []
-    ours = flatten(recipe.model_dump())
-    changed = [
-        f"{key} = {value}: this recipe has {ours[key]}"
-        for key, value in _SETTINGS.items()
-        if ours.get(key) not in (value, None)
-    ]
+    changed = _changed(recipe, _SETTINGS)
     if recipe.rl.tampered == "zero":
         changed.append("the verifier alone decides: with rl.tampered = zero, tampering with it scores 0")
     return [*_NEVER, *changed]
+
+
+def _changed(recipe: Recipe, published: Mapping[str, Any]) -> list[str]:
+    ours = flatten(recipe.model_dump())
+    return [
+        f"{key} = {value}: this recipe has {ours[key]}"
+        for key, value in published.items()
+        if ours.get(key) not in (value, None)
+    ]

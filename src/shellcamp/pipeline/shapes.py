@@ -16,6 +16,8 @@ _QWEN35 = {
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
 }
+_QWEN3 = {"vocab_size": 151936, "head_dim": 128, "max_position_embeddings": 262144}
+_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 _SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "tie_word_embeddings")
 _HEADS = ("num_attention_heads", "num_key_value_heads")
 SHIPPED: dict[str, dict[str, Any]] = {
@@ -28,6 +30,9 @@ SHIPPED: dict[str, dict[str, Any]] = {
             (30, 576, 1536, True, 9, 3),
             {"vocab_size": 49152, "max_position_embeddings": 8192},
         ),
+        ("Qwen/Qwen3-0.6B", (28, 1024, 3072, True, 16, 8), _QWEN3 | {"max_position_embeddings": 40960}),
+        ("Qwen/Qwen3-4B-Instruct-2507", (36, 2560, 9728, True, 32, 8), _QWEN3),
+        ("Qwen/Qwen3-30B-A3B-Instruct-2507", (48, 2048, 6144, False, 32, 4), _QWEN3 | _EXPERTS),
     )
 }
 """The models of the recipes that ship, under the keys of their config.json."""
