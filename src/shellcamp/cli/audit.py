@@ -104,7 +104,7 @@ def _if_stored(path: Path) -> Path | None:
 
 
 def _entry(task: Task, audit: Audit) -> dict[str, Any]:
-    folder = evidence_folder(task.path)
+    folder = evidence_folder(task)
     findings = [
         each.model_dump(include={"kind", "reason", "fault"})
         | {"script": _if_stored(folder / finding_file(index, each.kind))}

@@ -33,14 +33,14 @@ _CONTROLS = ("nop_passes", "broken_tests", "solution_fails", "flaky")
 
 async def audited(lab: Lab, task: Task, settings: AuditSettings, *, again: bool = False) -> Audit:
     """The stored audit if it still holds, else a new one, which is stored. A blocked one is tried again."""
-    stored, wanted = None if again else evidence.load(task.path), settings.stored(lab)
+    stored, wanted = None if again else evidence.load(task), settings.stored(lab)
     if stored and not stored.audit.blocked and wanted.items() <= stored.settings.items():
         return stored.audit.model_copy(update={"task": task.name})
     if stored and stored.audit.review:
         logger.warning("%s: a new audit with these settings replaces the checks that a model made", task.path)
     audit = await audit_task(lab, task, settings)
     # What this host cannot run says nothing against evidence from another.
-    if task.digest and not (audit.status == "blocked" and evidence.load(task.path)):
+    if task.digest and not (audit.status == "blocked" and evidence.load(task)):
         _store(task, audit, wanted)
     return audit
 
@@ -59,7 +59,7 @@ async def extended(
     lab: Lab, task: Task, audit: Audit, name: str, value: object, check: Callable[[Audit], Awaitable[Audit]]
 ) -> Audit:
     """`audit` with one more check, which is stored as the setting `name`, and so is run once."""
-    stored = evidence.load(task.path)
+    stored = evidence.load(task)
     if audit.blocked or (stored and stored.settings.get(name) == value):
         return audit
     try:

@@ -36,6 +36,8 @@ def label(
 ) -> list[Labelled]:
     """With `replace`, another tool's label gives way too."""
     tasks = load_tasks(source, progress)
+    if other := next((task for task in tasks if task.kind != "terminal"), None):
+        raise InputError(f"{other.path}: is of the kind {other.kind!r}; labels are for Harbor tasks alone")
     if not dry_run and (checkout := checkout_of(tasks)):
         raise InputError(f"{source}: a label would edit the tasks of {checkout.name}; label a copy of them")
     return in_threads(tasks, lambda task: _label(task, replace, dry_run), concurrency, progress, "label")

@@ -94,7 +94,7 @@ def audit_and_mend(
         except BudgetSpent as error:  # The checks that cost no tokens go on for the other tasks.
             stops.append(str(error))
             # The probes may have found a fault before the review ran out of tokens.
-            if (stored := evidence.load(task.path)) and stored.audit.faults and not audit.blocked:
+            if (stored := evidence.load(task)) and stored.audit.faults and not audit.blocked:
                 audit = stored.audit.model_copy(update={"task": task.name})
             return Outcome(task, audit, obstacle="not finished: the budget is spent")
 

@@ -6,7 +6,7 @@ from shellcamp.core.errors import InputError
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.records import Record, Task
 from shellcamp.factory.batch import in_threads
-from shellcamp.factory.sets.canaries import canary_guids, find_canary
+from shellcamp.factory.sets.canaries import canary_guids, canary_of
 from shellcamp.factory.sets.contents import wording
 from shellcamp.factory.sets.copies import Copies, folder_names
 from shellcamp.factory.sets.overlap import GramIndex, Passage
@@ -49,20 +49,20 @@ def overlap(
         copies.check(benchmark)
     unseen, tasks = load_tasks(benchmark), load_tasks(source, progress)
     unread = {task.path for task in (*tasks, *unseen) if not wording(task)}
-    if all(task.path in unread for task in unseen):
+    if not any(map(wording, unseen)):
         raise InputError(f"{unseen[0].refusal} (no instruction of {benchmark} can be read)")
     index, guids = GramIndex(unseen, words), canary_guids(unseen)
-    by_wording = {wording(task): task.name for task in reversed(unseen) if task.path not in unread}
+    by_wording = {wording(task): task.name for task in reversed(unseen) if wording(task)}
 
     def check(task: Task) -> Overlap | None:
-        canary, passage = find_canary(task.path, guids), index.shared_with(task)
+        canary, passage = canary_of(task, guids), index.shared_with(task)
         same = by_wording.get(wording(task))  # It may be shorter than a gram.
         if not (canary or passage or same):
             return None
         return Overlap(task=task.name, canary=canary.file if canary else None, same_as=same, passage=passage)
 
     found = in_threads(tasks, check, concurrency, progress, "overlap")
-    clean = [task for task, hit in zip(tasks, found, strict=True) if not hit and task.path not in unread]
+    clean = [task for task, hit in zip(tasks, found, strict=True) if not hit and wording(task)]
     result = Overlaps(
         tasks=len(tasks),
         benchmark_tasks=len(unseen),
@@ -74,7 +74,7 @@ def overlap(
     )
     if copies:
         names = folder_names(tasks)
-        places = {names[task.name]: task for task in clean}
+        places = {names[task.name]: task for task in clean if task.kind != "question" or task.question}
         # Without the passages, which are the benchmark's text.
         hits = [hit.task for hit in result.overlapping]
         details = {"benchmark": str(benchmark), "words": words, "overlapping": hits}

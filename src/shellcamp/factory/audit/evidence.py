@@ -30,8 +30,12 @@ class Evidence(Record):
     """The SHA-256 of each file but the index, by its path in the evidence folder."""
 
 
-def evidence_folder(task: Path) -> Path:
-    return task.parent / ".audit" / task.name
+def evidence_folder(task: Task | Path) -> Path:
+    """A path stands for the task in that folder. Questions share a file, and go by their digests."""
+    if isinstance(task, Path):
+        return task.parent / ".audit" / task.name
+    folder = evidence_folder(task.path)
+    return folder / (task.digest[:32] or "unread") if task.path.is_file() or task.question else folder
 
 
 def attempt_file(index: int) -> str:
@@ -42,8 +46,10 @@ def finding_file(index: int, kind: str) -> str:
     return f"findings/{index + 1}-{kind}.sh"
 
 
-def fingerprint(task: Path) -> str:
+def fingerprint(task: Task | Path) -> str:
     """The task's digest with its run bits, and without the labels that an audit may write."""
+    if isinstance(task, Task):
+        return fingerprint(task.path) if task.kind == "terminal" else task.digest
     config = read_toml(task / "task.toml")
     metadata = config.setdefault("metadata", {})
     if isinstance(own := isinstance(metadata, dict) and metadata.setdefault("repo2env", {}), dict):
@@ -76,7 +82,7 @@ def _portable(reason: str, task: Task) -> str:
 
 
 def save(task: Task, audit: Audit, settings: Mapping[str, Any]) -> Path:
-    folder = evidence_folder(task.path)
+    folder = evidence_folder(task)
     audit = audit.model_copy(update={"blocked": _portable(audit.blocked, task)})
     with atomic_folder(folder) as draft:
         for index, attempt in enumerate(audit.attempts):
@@ -90,7 +96,7 @@ def save(task: Task, audit: Audit, settings: Mapping[str, Any]) -> Path:
         index_of = {
             "status": audit.status,
             "digest": task.digest,
-            "fingerprint": fingerprint(task.path),
+            "fingerprint": fingerprint(task),
             "settings": dict(settings),
             "audit": audit.model_dump(mode="json", exclude={"attempts", "review"}),
             "files": files,
@@ -100,15 +106,15 @@ def save(task: Task, audit: Audit, settings: Mapping[str, Any]) -> Path:
     return folder
 
 
-def check(task: Path) -> Evidence:
+def check(task: Task | Path) -> Evidence:
     """Raises Corrupt with the reason if there is none, or the task or the evidence has changed."""
-    folder = evidence_folder(task)
+    folder, path = evidence_folder(task), task if isinstance(task, Path) else task.path
     if not (folder / INDEX).is_file():
-        raise Corrupt(f"{task}: has not been audited")
+        raise Corrupt(f"{path}: has not been audited")
     index = read_document(folder / INDEX)
     try:
         if index["fingerprint"] != fingerprint(task):
-            raise Corrupt(f"{task}: was edited after its audit")
+            raise Corrupt(f"{path}: was edited after its audit")
         for name, digest in index["files"].items():
             if Path(name).is_absolute() or ".." in Path(name).parts or _hash(folder / name) != digest:
                 raise Corrupt(f"{folder / name}: is not what the audit wrote")
@@ -127,7 +133,7 @@ def check(task: Path) -> Evidence:
         raise Corrupt(f"{folder}: is incomplete or damaged") from error
 
 
-def load(task: Path) -> Evidence | None:
+def load(task: Task | Path) -> Evidence | None:
     """None unless it still holds."""
     try:
         return check(task)

@@ -28,7 +28,7 @@ class Recheck(Record):
 async def recheck(lab: Lab, task: Task) -> Recheck:
     """Stores nothing."""
     try:
-        audit = evidence.check(task.path).audit
+        audit = evidence.check(task).audit
     except InputError as error:
         return Recheck(task=task.name, recheck="void", reasons=(str(error),))
     if audit.status == "blocked":

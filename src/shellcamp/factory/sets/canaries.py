@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 from shellcamp.core.records import Record, Task
@@ -46,11 +47,29 @@ def find_canary(task: Path, known: Collection[str] = ()) -> Canary | None:
     return None
 
 
+def canary_of(task: Task, known: Collection[str] = ()) -> Canary | None:
+    """A canary anywhere in a file of questions marks them all."""
+    if task.kind != "question":
+        return find_canary(task.path, known)
+    # The file may hide it by compression or by escapes.
+    if (guid := canary_in(task.instruction.encode(errors="replace"), known)) is not None:
+        return Canary(file=task.path, guid=guid)
+    files = filter(None, (task.path, task.question and task.question.file))
+    return next(filter(None, (_in_shared(f, f.stat().st_mtime_ns, frozenset(known)) for f in files)), None)
+
+
+@lru_cache(64)
+def _in_shared(file: Path, version: int, known: frozenset[str]) -> Canary | None:
+    return find_canary(file, known)
+
+
 def canary_guids(tasks: Iterable[Task]) -> set[str]:
-    return {found.guid for task in tasks if (found := find_canary(task.path)) and found.guid}
+    return {found.guid for task in tasks if (found := canary_of(task)) and found.guid}
 
 
 def _files(task: Path) -> Iterator[str]:
+    if task.is_file():
+        yield str(task)
     for entry in entries_below(task):
         if entry.is_file(follow_symlinks=False):
             yield entry.path

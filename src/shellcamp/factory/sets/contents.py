@@ -15,6 +15,8 @@ from shellcamp.factory.sets.text import folded
 
 def instructions(task: Task) -> str:
     """Of all its steps. A task that cannot run has none, but its file may still be readable."""
+    if task.instruction and not task.steps:
+        return task.instruction
     with suppress(InputError):
         return "\n".join(step.instruction for step in task.steps) or read_text(task.path / "instruction.md")
     return ""
@@ -36,6 +38,10 @@ def entries_below(folder: str | Path) -> Iterator[os.DirEntry[str]]:
 
 def start_of(task: Task) -> str:
     """A digest of all that the agent finds, apart from the instruction."""
+    if task.kind == "tools":
+        return _of_files(task.path / "db.json", task.path / "tools.py")
+    if task.question:
+        return _of_files(*filter(None, [task.question.file]))
     container = task.container
     # Beside a Dockerfile, the image's name is only a tag, and often the task's own name.
     image = "" if container.dockerfile else container.image
@@ -45,6 +51,10 @@ def start_of(task: Task) -> str:
 
 def tests_of(task: Task) -> str:
     """A digest of what grades it."""
+    if task.kind == "tools":
+        return _of_files(task.path / "gold.json", task.path / "tools.py")
+    if task.question:
+        return folded(task.question.answer)
     folders = [task.path / "tests", *(task.path / "steps" / s.name / "tests" for s in task.steps if s.name)]
     verifiers = [(sorted(s.verifier.env.items()), s.separate and s.separate.image) for s in task.steps]
     return _digest(verifiers, folders)
@@ -61,7 +71,15 @@ def _digest(settings: object, folders: Iterable[Path]) -> str:
 def _content(entry: os.DirEntry[str]) -> str:
     if not entry.is_file(follow_symlinks=False):
         return os.readlink(entry.path) if entry.is_symlink() else ""
-    with open(entry.path, "rb") as file:
-        if entry.stat().st_size > MAX_TEXT_BYTES:
+    return _of_file(entry.path)
+
+
+def _of_files(*files: Path) -> str:
+    return " ".join(map(_of_file, files))
+
+
+def _of_file(path: str | Path) -> str:
+    with open(path, "rb") as file:
+        if os.path.getsize(path) > MAX_TEXT_BYTES:
             return hashlib.file_digest(file, "sha256").hexdigest()
         return hashlib.sha256(file.read().removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")).hexdigest()

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -18,6 +19,8 @@ from shellcamp.core.protocols import Progress
 from shellcamp.core.records import Record, Task
 from shellcamp.factory.audit.evidence import copy_task, evidence_folder
 from shellcamp.factory.batch import in_threads
+from shellcamp.factory.sets.canaries import canary_of
+from shellcamp.factory.sets.question_copies import copy_question
 from shellcamp.store.documents import Corrupt, read_document, write_document
 from shellcamp.store.runs import locked
 
@@ -33,12 +36,16 @@ class _Stored(Record):
 
 def folder_names(tasks: Iterable[Task]) -> dict[str, str]:
     """By each task's name. They lie side by side, since Harbor looks only one level down."""
-    names = {task.name: task.path.name.lstrip(".") or "task" for task in tasks}
+    names = {task.name: _own_name(task).lstrip(".") or "task" for task in tasks}
     uses = Counter(names.values())
     return {
         task: name if uses[name] == 1 else f"{name[:50]}-{hashlib.sha256(os.fsencode(task)).hexdigest()[:8]}"
         for task, name in names.items()
     }
+
+
+def _own_name(task: Task) -> str:
+    return re.sub(r"[^\w-]+", "-", task.name, flags=re.A)[:100] if task.question else task.path.name
 
 
 @dataclass(frozen=True)
@@ -78,6 +85,8 @@ class Copies:
         concurrency: int | None,
         progress: Progress,
     ) -> None:
+        if marked := next(filter(None, (canary_of(task) for task in places.values() if task.question)), None):
+            raise InputError(f"{marked.file}: carries a canary, which a copy might lose; go without --out")
         with locked(self.folder):
             new, old = {place: task.digest for place, task in places.items()}, self.check(source)
             stale = [path for p in old if new.get(p) != old[p] and (path := self._own(p)).exists()]
@@ -93,7 +102,10 @@ class Copies:
             write_document(self.folder / self.record, content)
 
             def copy(place: str) -> None:
-                copy_task(places[place].path, self.folder / place)
+                if places[place].question:
+                    copy_question(places[place], self.folder / place)
+                else:
+                    copy_task(places[place].path, self.folder / place)
 
             in_threads(list(places), copy, concurrency, progress, "copy")
 

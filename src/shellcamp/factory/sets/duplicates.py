@@ -88,7 +88,7 @@ def _agreeing(tasks: Iterable[Task], *keys: Callable[[Task], Hashable]) -> Itera
 
 def _best_first(tasks: Iterable[Task]) -> list[str]:
     def rank(task: Task) -> tuple[int, str]:
-        found = evidence.load(task.path)
+        found = evidence.load(task)
         return _BEST_FIRST.index(found.audit.status if found else None), task.name
 
     return [task.name for task in sorted(tasks, key=rank)]

@@ -9,7 +9,7 @@ from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.records import Task
 from shellcamp.factory.audit import evidence
 from shellcamp.factory.batch import in_threads
-from shellcamp.factory.sets.canaries import canary_guids, find_canary
+from shellcamp.factory.sets.canaries import canary_guids, canary_of
 from shellcamp.factory.sets.contents import start_of, wording
 
 logger = logging.getLogger(__name__)
@@ -38,10 +38,10 @@ def select(
 
 def _status(task: Task) -> tuple[str, str]:
     """And why, if its evidence is void."""
-    if not evidence.evidence_folder(task.path).exists():
+    if not evidence.evidence_folder(task).exists():
         return "unaudited", ""
     try:
-        return evidence.check(task.path).audit.status, ""
+        return evidence.check(task).audit.status, ""
     except InputError as error:
         return "void", str(error)
 
@@ -57,14 +57,18 @@ def refuse_held_out(used: Sequence[Task], use: str, held_out: Sequence[Task]) ->
         if text not in starts:  # Files are read only where the words agree.
             starts[text] = {start_of(each): each for each in by_wording[text] if not each.refusal}
         if twin := starts[text].get(start_of(task)):
-            raise InputError(f"held-out task {twin.path} is also {use} task {task.path}; remove one")
+            raise InputError(f"held-out task {_place(twin)} is also {use} task {_place(task)}; remove one")
+
+
+def _place(task: Task) -> str:
+    return f"{task.name} of {task.path}" if task.kind == "question" else str(task.path)
 
 
 def refuse_canaries(
     trained: Sequence[Task], held_out: Sequence[Task] = (), progress: Progress = no_progress
 ) -> None:
     known, usable = canary_guids(held_out), [task for task in trained if not task.refusal]
-    found = in_threads(usable, lambda task: find_canary(task.path, known), None, progress, "canaries")
+    found = in_threads(usable, lambda task: canary_of(task, known), None, progress, "canaries")
     if files := [canary.file for canary in found if canary]:
         more = f" (as do {len(files) - 1} more training tasks)" if len(files) > 1 else ""
         raise InputError(
