@@ -1,5 +1,7 @@
 """`shellcamp tasks synth`."""
 
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
@@ -13,9 +15,11 @@ from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.factory.audit.records import AuditSettings
 from shellcamp.factory.audit.showing import one_line
 from shellcamp.factory.synth.axes import choose
+from shellcamp.factory.synth.methods import BANDS
 from shellcamp.factory.synth.writing import IMAGE
 from shellcamp.pipeline.recipe import load_recipe
 from shellcamp.pipeline.synthesis import Order, Synthesis, synthesize
+from shellcamp.pipeline.tool_synthesis import ToolOrder, ToolSynthesis, synthesize_tools
 
 app = typer.Typer()
 
@@ -24,10 +28,11 @@ app = typer.Typer()
 def synth(
     folder: Annotated[Path | None, typer.Argument(help="Where to write the tasks.")] = None,
     out: Annotated[Path | None, typer.Option(help="The same as FOLDER.")] = None,
+    kind: Annotated[str, typer.Option(help="terminal, or tools for families of tool tasks.")] = "terminal",
     model: ModelName = None,
     base_url: BaseUrl = None,
     budget: Tokens = None,
-    count: Annotated[int, typer.Option(help="Tasks to ask for. Only sound ones are kept.")] = 10,
+    count: Annotated[int, typer.Option(help="Tasks, or families, to ask for. Fewer are kept.")] = 10,
     repairs: Annotated[int, typer.Option(min=0, help="Most repairs of one task.")] = 3,
     seed: Annotated[int | None, typer.Option(min=0, help="Default: the recipe's, or 0.")] = None,
     axis: Annotated[
@@ -38,6 +43,18 @@ def synth(
         bool, typer.Option(help="Audit with the model's probes and a blind rollout too.")
     ] = True,
     repeats: Annotated[int | None, typer.Option(min=1, help="Runs of a solution. Default: 5 to 20.")] = None,
+    tiers: Annotated[int | None, typer.Option(help="Tools: the tiers of a family. Default: 5.")] = None,
+    band: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TIER=LOW-HIGH", help="Tools: a tier's pass rates. Repeatable."),
+    ] = None,
+    attempts: Annotated[
+        int | None, typer.Option("--attempts", "-k", min=1, help="Tools: the solver's attempts. Default: 20.")
+    ] = None,
+    solver: Annotated[
+        str | None, typer.Option(help="Tools: the model that solves. Default: --model.")
+    ] = None,
+    solver_url: Annotated[str | None, typer.Option(help="Tools: its server. Default: --base-url.")] = None,
     concurrency: AtOnce = None,
     sandbox: Backend = None,
     image: Images = None,
@@ -55,25 +72,46 @@ def synth(
     given = load_recipe(recipe, flags | ({} if seed is None else {"seed": seed}))
     if not uses_model(given, model, base_url, None):
         raise InputError("synth needs a model; give --model NAME and --base-url http://HOST:PORT/v1")
-    order = Order(
-        count=count,
-        repairs=repairs,
-        budget=budget,
-        axes=choose(axis or ()),
-        base_image=base_image,
-        review=review,
-    )
+    tiered = {"tiers": tiers, "attempts": attempts, "solver": solver, "solver_url": solver_url}
+    tiered = {key: value for key, value in tiered.items() if value is not None}
+    terminal = {"axis": axis, "base_image": base_image != IMAGE, "no_review": not review, "repeats": repeats}
+    _refuse_others(kind := kind.strip().lower(), {"terminal": terminal, "tools": tiered | {"band": band}})
+    common, target = {"count": count, "repairs": repairs, "budget": budget}, target.expanduser()
+    result: Synthesis | ToolSynthesis
     with show_progress() as progress:
-        settings = AuditSettings(repeats=repeats)
-        result = synthesize(
-            target.expanduser(), given, order, settings, concurrency=concurrency, progress=progress
-        )
+        if kind == "tools":
+            grown = ToolOrder.model_validate(common | tiered | {"bands": _bands(band or [])})
+            result = synthesize_tools(target, given, grown, concurrency=concurrency, progress=progress)
+        else:
+            own = {"axes": choose(axis or ()), "base_image": base_image, "review": review}
+            order, settings = Order.model_validate(common | own), AuditSettings(repeats=repeats)
+            result = synthesize(target, given, order, settings, concurrency=concurrency, progress=progress)
     (print_json if json else _print)(result)
     if result.stopped:
         raise ShellcampError(result.stopped)
 
 
-def _print(result: Synthesis) -> None:
+def _refuse_others(kind: str, options: Mapping[str, Mapping[str, object]]) -> None:
+    if kind not in options:
+        raise InputError(f"--kind {kind}: a model writes {' or '.join(options)} tasks; choose one")
+    for other, given in options.items():
+        if other != kind and (name := next((name for name in given if given[name]), None)):
+            raise InputError(f"--{name.replace('_', '-')} is for --kind {other}; drop it, or give that kind")
+
+
+def _bands(texts: list[str]) -> list[tuple[float, float]]:
+    bands = list(BANDS)
+    for text in texts:
+        found = re.fullmatch(r"(\d)=(\d*\.?\d+)[-,](\d*\.?\d+)", "".join(text.split()))
+        if not (found and int(found[1]) < len(bands) and float(found[2]) <= float(found[3]) <= 1):
+            raise InputError(
+                f"--band {text!r}: give a tier from 0 to {len(bands) - 1} and two rates, as in 2=0.3-0.7"
+            )
+        bands[int(found[1])] = float(found[2]), float(found[3])
+    return bands
+
+
+def _print(result: Synthesis | ToolSynthesis) -> None:
     for made in (each for each in result.tasks if each.result != "unfinished"):
         say(f"{made.task}: {made.result}" + f" (repairs: {made.repairs})" * bool(made.repairs))
         for line in (*made.reasons, *made.notes):

@@ -89,7 +89,8 @@ def synthesize(
 
     with locked(out), closing(Lab(recipe)) as lab:
         fixed = recipe.model_dump(include={"seed": True, "model": {"name"}}) | settings.stored(lab)
-        _begin(out, flatten(fixed | order.model_dump(include={"axes", "base_image", "review"})), order)
+        fixed |= order.model_dump(include={"axes", "base_image", "review"})
+        begin(out, flatten(fixed), order.model_dump(include={"count", "repairs", "budget"}))
         budget = Budget(order.budget, out / DRAFTS / "tokens.json")
         made = asyncio.run(run(lab, budget))
     counts: Counter[str] = Counter(each.result for each in made)
@@ -119,13 +120,13 @@ async def _make(shop: Workshop, drafts: Drafts, brief: Brief, image: str, *, beg
     )
 
 
-def _begin(out: Path, fixed: dict[str, Any], order: Order) -> None:
-    """Start or resume. The count, the repairs and the budget may change, and each start is recorded."""
+def begin(out: Path, fixed: dict[str, Any], free: dict[str, Any]) -> None:
+    """Start or resume. What is `free` may change, and is recorded at each start."""
     file, starts = out / DRAFTS / "synth.json", []
     if file.exists():
         stored = read_document(file)
         old, starts = stored.get("settings", {}), stored.get("starts", [])
-        changed = [key for key in sorted({*old, *fixed}) if old.get(key) != fixed.get(key)]
+        changed = [key for key in ("kind", *sorted({*old, *fixed})) if old.get(key) != fixed.get(key)]
         if changed and any(file.parent.glob("synth-*/1")):
             key = changed[0]
             raise InputError(
@@ -135,5 +136,5 @@ def _begin(out: Path, fixed: dict[str, Any], order: Order) -> None:
     elif any(not path.name.startswith(".") for path in out.iterdir()):
         raise InputError(f"{out}: holds other files; give a new or empty folder")
     start = {"at": datetime.now(UTC).isoformat(timespec="seconds")}
-    starts.append(start | order.model_dump(include={"count", "repairs", "budget"}))
+    starts.append(start | free)
     write_document(file, {"settings": fixed, "starts": starts})

@@ -35,7 +35,7 @@ class Judgement(Answer):
     ]
 
 
-class _Agent:
+class Watched:
     """The writer as an agent's model. It keeps the error that `run_one` turns into text."""
 
     native_tools = True
@@ -58,7 +58,7 @@ class _Agent:
 async def _blind_rollout(lab: Lab, writer: Writer, task: Task) -> Rollout:
     recipe = lab.recipe
     for _ in range(recipe.rollout.retries + 1):
-        responder, agent = _Agent(writer), make_agent(recipe.agent)
+        responder, agent = Watched(writer), make_agent(recipe.agent)
         model = RecordingModel(responder, recipe.sampling, recipe.agent, derive_seed(recipe.seed, task.name))
         rollout = await run_one(
             task, Key(task=task.name), agent, model, lab.environments, recipe.agent.timeout
