@@ -107,7 +107,7 @@ def _entry(task: Task, audit: Audit) -> dict[str, Any]:
     folder = evidence_folder(task)
     findings = [
         each.model_dump(include={"kind", "reason", "fault"})
-        | {"script": _if_stored(folder / finding_file(index, each.kind))}
+        | {"script": _if_stored(folder / finding_file(index, each.kind, task.kind))}
         for index, each in enumerate(audit.findings)
     ]
     unfinished = [f"not all checks could run: {audit.blocked}"] * bool(audit.faults and audit.blocked)
@@ -178,7 +178,7 @@ def _print_rechecks(found: Sequence[Recheck], json: bool) -> None:
 @app.command()
 def probe(
     task: Annotated[str, typer.Argument(help="One task's folder.")],
-    script: Annotated[Path, typer.Argument(help="Bash, such as a finding's script.")],
+    script: Annotated[Path, typer.Argument(help="Bash, or calls as JSON, such as a finding's.")],
     solution: Annotated[bool, typer.Option("--solution", help="Put the solution at /solution.")] = False,
     step: Annotated[int, typer.Option(min=1, help="Solve the steps before this one first.")] = 1,
     sandbox: Backend = None,

@@ -1,18 +1,21 @@
 """Run a script in an agent's place, in a fresh sandbox, and see what the verifier makes of it."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import Literal
 
-from shellcamp.core.errors import InputError
+from shellcamp.core.errors import InputError, SetupError, ShellcampError
 from shellcamp.core.protocols import Environment, Model
 from shellcamp.core.records import Key, Record, Result, Rollout, Task
 from shellcamp.core.settings import Recipe
 from shellcamp.core.text import head_and_tail
 from shellcamp.environments.maker import Environments
 from shellcamp.environments.terminal import TerminalEnvironment
+from shellcamp.environments.tool_database import Replay, ToolEnvironment
+from shellcamp.factory.calls import listing, read_calls, solution_calls
 from shellcamp.models.recorder import RecordingModel
 from shellcamp.rollout.one import run_one
+from shellcamp.tasks.tool_tasks import Call
 
 SOLVE = "/solution/solve.sh"
 _KEPT_CHARACTERS = 6000
@@ -24,7 +27,10 @@ class Probe(Record):
     title: str
     """What it does, as the subject of a sentence: "an empty /app/out.txt"."""
     script: str = ""
-    """It runs as the agent's user, from /solution/probe.sh. An empty one does nothing."""
+    """It runs as the agent's user, from /solution/probe.sh. An empty one does nothing.
+
+    For a task without a shell it is `Calls`, as JSON.
+    """
     solution: bool = False
     """The task's solution folder is at /solution, as it is for the oracle."""
     step: int = 0
@@ -62,6 +68,8 @@ def after_solution(kind: str, title: str, script: str, step: int = 0) -> Probe:
 
 
 def has_solution(task: Task) -> bool:
+    if task.kind != "terminal":
+        return task.kind == "tools" or bool(task.question and task.question.solution)
     return bool(task.steps) and all((step.solution / "solve.sh").is_file() for step in task.steps)
 
 
@@ -82,6 +90,55 @@ class _Prober:
             if self._watch:
                 await self._watch(environment)
         return "submitted"
+
+
+class _Caller:
+    """An agent that makes set calls, until one ends the task."""
+
+    def __init__(self, calls: Sequence[Call], seconds: float) -> None:
+        self._calls, self._seconds = calls, seconds
+        self.result: Result | None = None
+
+    async def run(self, environment: Environment, model: Model) -> str:
+        results: list[Result] = []
+        for name, arguments in self._calls:
+            results.append(await environment.call(name, arguments, timeout=self._seconds))
+            if results[-1].finished:
+                break
+        failed = any(each.exit_code or each.timed_out for each in results)
+        self.result = Result(output=listing(self._calls, results), exit_code=int(failed))
+        return "submitted"
+
+
+async def replayed(
+    environment: ToolEnvironment, probe: Probe, gold: Sequence[Call]
+) -> tuple[Attempt, Replay]:
+    """`verify` alone decides, since a gold replay would always match its own hash. Without one, the hash."""
+    given = read_calls(probe.script)
+    calls = [*(gold if probe.solution else ()), *given.calls]
+    replay = await environment.replay(calls, clock=given.timestamp, seed=given.seed)
+    reward, log = replay.verify, f"verify gives {replay.verify}"
+    if replay.verify_error:
+        log = f"verify fails: {replay.verify_error}"
+    elif reward is None:
+        same = replay.hash == (await environment.replay(gold, clock=given.timestamp)).hash
+        reward, log = (
+            same,
+            f"there is no verify, and a gold replay leaves {'the same' if same else 'another'} hash",
+        )
+    failed = next((n for n, result in enumerate(replay.results) if result.exit_code), None)
+    if probe.kind == "oracle" and failed is not None:  # Grading then has no hash to compare with.
+        reward, log = 0, f"gold call {failed + 1} ({calls[failed][0]}) fails: {replay.results[failed].output}"
+    elif probe.kind == "oracle" and replay.hash == replay.untouched_hash:
+        reward, log = 0, "the gold calls change nothing"
+    attempt = Attempt(
+        probe=probe,
+        reward=reward,
+        finished="yes" if failed is None else "failed",
+        output=head_and_tail(listing(calls, replay.results), _KEPT_CHARACTERS),
+        log=head_and_tail(log, 400),
+    )
+    return attempt, replay
 
 
 async def _apply(environment: TerminalEnvironment, probe: Probe) -> Result:
@@ -121,13 +178,30 @@ class Lab:
         self, task: Task, probe: Probe, *, seconds: float | None = None, watch: Watcher | None = None
     ) -> Attempt:
         """`watch` is called between the script and the verifier. A fault of the host is tried again."""
+        if task.kind == "tools":
+            return await self._replay(task, probe)
         recipe = self.recipe
         for _ in range(recipe.rollout.retries + 1):
-            agent, model = _Prober(probe, watch), RecordingModel(None, recipe.sampling, recipe.agent, 0)
+            agent: _Prober | _Caller = _Prober(probe, watch)
+            if task.kind == "question":
+                calls = [*(solution_calls(task) if probe.solution else ()), *read_calls(probe.script).calls]
+                agent = _Caller(calls, recipe.agent.for_kind(task.kind).command_timeout)
+            model = RecordingModel(None, recipe.sampling, recipe.agent, 0)
             rollout = await run_one(task, Key(task=task.name), agent, model, self.environments, seconds)
             if rollout.error_kind not in ("sandbox", "setup"):
                 break
         return _attempt(task, probe, rollout, agent.result)
+
+    async def _replay(self, task: Task, probe: Probe) -> Attempt:
+        environment = ToolEnvironment(task, self.environments)
+        try:
+            await environment.start()
+            return (await replayed(environment, probe, solution_calls(task)))[0]
+        except (ShellcampError, OSError) as error:
+            kind = "verifier" if isinstance(error, SetupError) else "sandbox"  # The task's code also grades.
+            return Attempt(probe=probe, error=str(error), error_kind=kind)
+        finally:
+            await environment.close()
 
     def close(self) -> None:
         self.environments.close()

@@ -21,6 +21,7 @@ from shellcamp.factory.audit.recheck import Recheck, recheck
 from shellcamp.factory.audit.records import Audit, AuditSettings, Review
 from shellcamp.factory.audit.review import add_review
 from shellcamp.factory.batch import default_concurrency, each
+from shellcamp.factory.calls import read_calls
 from shellcamp.factory.lab import Attempt, Lab, Probe
 from shellcamp.models.writer import Writer
 from shellcamp.tasks.discover import load_tasks
@@ -47,12 +48,18 @@ async def audited(lab: Lab, task: Task, settings: AuditSettings, *, again: bool 
 
 def _store(task: Task, audit: Audit, settings: Mapping[str, Any]) -> None:
     try:
-        if digest_parts(task.path, PARTS) == task.digest:
+        if _digest_now(task) == task.digest:
             evidence.save(task, audit, settings)
         else:
             logger.warning("%s: was edited during its audit, so no evidence was stored", task.path)
-    except OSError as error:
-        logger.warning("%s: its evidence was not stored (%s)", task.path, error.strerror)
+    except (OSError, InputError) as error:
+        logger.warning("%s: its evidence was not stored (%s)", task.path, getattr(error, "strerror", error))
+
+
+def _digest_now(task: Task) -> str:
+    if task.kind == "question":  # It was audited as it was read, and its evidence goes by that digest.
+        return task.digest
+    return digest_parts(task.path, PARTS) if task.kind == "terminal" else evidence.fingerprint(task.path)
 
 
 async def extended(
@@ -134,12 +141,15 @@ def probe(source: str, script: Path, recipe: Recipe, *, solution: bool, step: in
         raise InputError(f"{source}: holds {len(tasks)} tasks; name one")
     given = Probe(kind="given", title=str(script), script=_read_script(script), solution=solution, step=step)
 
+    if tasks[0].kind != "terminal":
+        read_calls(given.script, script)
+
     async def run(lab: Lab) -> Attempt:
         task = await lab.ready(tasks[0])
         if task.refusal:
             raise InputError(task.refusal)
-        if step >= len(task.steps):
-            raise InputError(f"--step {step + 1}: {task.path} has only {len(task.steps)}")
+        if step >= (steps := max(1, len(task.steps))):
+            raise InputError(f"--step {step + 1}: {task.path} has only {steps}")
         for needed in task.steps[: step + solution]:
             if not (file := needed.solution / "solve.sh").is_file():
                 raise InputError(f"{file}: missing; add it, or go without --solution and --step")

@@ -74,7 +74,12 @@ def audit_and_mend(
         raise InputError("--adopt needs rollouts; add --model and --base-url, or --adopt-from RUN")
     if mending.model:
         check_agent(recipe)
-    tasks = load_tasks(source)
+    tasks = load_tasks(source, progress)
+    if (mending.model or mending.adopt) and (other := next((t for t in tasks if t.kind != "terminal"), None)):
+        raise InputError(
+            f"{other.path}: is of the kind {other.kind!r}, and a model's checks, --adopt and --repair are for "
+            "terminal tasks; drop those options, or give only such tasks"
+        )
     runs = [evaluation_folder(folder.expanduser()) for folder in mending.runs]
     passes = StoredPasses(runs) if mending.adopt else None
     # The tasks may be read-only. The count lasts until the job is finished.

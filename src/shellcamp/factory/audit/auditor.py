@@ -7,13 +7,17 @@ from shellcamp.factory.audit.controls import Blocked
 from shellcamp.factory.audit.examination import Examination, Stop
 from shellcamp.factory.audit.leak_checks import check_leaks
 from shellcamp.factory.audit.mentions import Mentions
+from shellcamp.factory.audit.question_checks import audit_question
 from shellcamp.factory.audit.records import Audit, AuditSettings
+from shellcamp.factory.audit.tool_checks import audit_tools
 from shellcamp.factory.lab import Lab, has_solution
 
 
 async def audit_task(lab: Lab, task: Task, settings: AuditSettings) -> Audit:
     """Stores nothing, and never raises for a fault of this task."""
     task, exams, blocked = await lab.ready(task), [], ""
+    if task.kind != "terminal" and not task.refusal:
+        return await (audit_tools if task.kind == "tools" else audit_question)(lab, task, settings)
     try:
         if task.refusal:
             raise Blocked(task.refusal)

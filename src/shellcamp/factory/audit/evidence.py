@@ -13,10 +13,14 @@ from pydantic import ValidationError
 from shellcamp.core.errors import InputError
 from shellcamp.core.files import atomic_folder, digest_parts, read_toml
 from shellcamp.core.records import Record, Task
+from shellcamp.core.task import Kind
 from shellcamp.factory.audit.records import Audit
+from shellcamp.factory.calls import read_calls
 from shellcamp.factory.lab import Probe
 from shellcamp.store.documents import Corrupt, read_document, write_document
 from shellcamp.tasks.harbor import PARTS
+from shellcamp.tasks.tool_tasks import PARTS as TOOL_PARTS
+from shellcamp.tasks.tool_tasks import is_tool_task, read_tool_task
 
 INDEX, REVIEW = "audit.json", "review.json"
 _LABELS = ("bundle_hash", "evaluation")
@@ -42,14 +46,16 @@ def attempt_file(index: int) -> str:
     return f"attempts/{index:03d}.json"
 
 
-def finding_file(index: int, kind: str) -> str:
-    return f"findings/{index + 1}-{kind}.sh"
+def finding_file(index: int, kind: str, of: Kind = "terminal") -> str:
+    return f"findings/{index + 1}-{kind}.{'sh' if of == 'terminal' else 'json'}"
 
 
 def fingerprint(task: Task | Path) -> str:
     """The task's digest with its run bits, and without the labels that an audit may write."""
     if isinstance(task, Task):
         return fingerprint(task.path) if task.kind == "terminal" else task.digest
+    if is_tool_task(task):
+        return read_tool_task(task).digest
     config = read_toml(task / "task.toml")
     metadata = config.setdefault("metadata", {})
     if isinstance(own := isinstance(metadata, dict) and metadata.setdefault("repo2env", {}), dict):
@@ -77,6 +83,11 @@ def _script(probe: Probe, reason: str) -> bytes:
     return f"{header}{probe.script}\n".encode(errors="replace")
 
 
+def _calls(probe: Probe, reason: str) -> bytes:
+    header = {"finding": reason, "to_see_it": "shellcamp tasks probe TASK THIS_FILE"}
+    return f"{json.dumps(header | json.loads(read_calls(probe.script).script))}\n".encode()
+
+
 def _portable(reason: str, task: Task) -> str:
     return reason.removeprefix(f"{task.path}: ").replace(f"{task.path}/", "")
 
@@ -88,13 +99,14 @@ def save(task: Task, audit: Audit, settings: Mapping[str, Any]) -> Path:
         for index, attempt in enumerate(audit.attempts):
             write_document(draft / attempt_file(index), attempt.model_dump(mode="json"), durable=False)
         for index, finding in enumerate(audit.findings):
-            (file := draft / finding_file(index, finding.kind)).parent.mkdir(exist_ok=True)
-            file.write_bytes(_script(finding.probe, finding.reason))
+            (file := draft / finding_file(index, finding.kind, task.kind)).parent.mkdir(exist_ok=True)
+            file.write_bytes((_script if task.kind == "terminal" else _calls)(finding.probe, finding.reason))
         if audit.review:
             write_document(draft / REVIEW, audit.review.model_dump(mode="json"), durable=False)
         files = {str(f.relative_to(draft)): _hash(f) for f in sorted(draft.rglob("*")) if f.is_file()}
         index_of = {
             "status": audit.status,
+            "kind": task.kind,
             "digest": task.digest,
             "fingerprint": fingerprint(task),
             "settings": dict(settings),
@@ -124,7 +136,8 @@ def check(task: Task | Path) -> Evidence:
         }
         found = Evidence.model_validate(index | {"audit": index["audit"] | parts})
         # No hash covers the index, so it has to agree with itself and with the scripts.
-        scripts = {finding_file(place, each.kind) for place, each in enumerate(found.audit.findings)}
+        kind = index.get("kind", "terminal")
+        scripts = {finding_file(place, each.kind, kind) for place, each in enumerate(found.audit.findings)}
         listed = {name for name in found.files if name.startswith("findings/")}
         if index["status"] != found.audit.status or scripts != listed:
             raise Corrupt(f"{folder / INDEX}: is not what the audit wrote")
@@ -152,7 +165,10 @@ def copy_task(task: Path, target: Path) -> None:
                 # The original may be read-only. Modes inside a task stay, since its sandbox gets them.
                 for each in [str(draft)] if source == task else [parent for parent, _, _ in os.walk(draft)]:
                     os.chmod(each, os.stat(each).st_mode | 0o700)
-                for part in PARTS:  # A linked part is followed when a task runs, and may be shared.
+                for part in {
+                    *PARTS,
+                    *TOOL_PARTS,
+                }:  # A linked part is followed when a task runs, and may be shared.
                     if (source / part).is_symlink() and (source / part).exists():
                         (draft / part).unlink()
                         if (source / part).is_dir():

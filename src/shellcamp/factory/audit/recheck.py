@@ -68,12 +68,14 @@ class _Again:
         if not audit.faults:
             claims.append((nop(), False))
             claims += [(oracle(step), True) for step in range(len(self._task.steps)) if audit.has_solution]
+            if audit.has_solution and not self._task.steps:
+                claims.append((Probe(kind="oracle", title="the solution", solution=True), True))
         return [claim for claim in dict.fromkeys(claims) if claim[0] not in unsteady]
 
     async def differences(self) -> list[str]:
         probes = [*self._stored, *(each.probe for each in self._audit.findings)]
         if self._audit.has_solution != has_solution(self._task) or any(
-            not 0 <= probe.step < len(self._task.steps) for probe in probes
+            not 0 <= probe.step < max(1, len(self._task.steps)) for probe in probes
         ):
             return ["the evidence is for a task with another solution or other steps"]
         found = []
@@ -92,7 +94,7 @@ class _Again:
             attempt = await self._run(probe)
             if attempt.passed == passes and not (graded and attempt.reward is None):
                 return None
-        if passes or attempt.reward is None:
+        if self._task.steps and (passes or attempt.reward is None):
             require_downloads(attempt, self._task.steps[probe.step])
         return "gets no verdict" if attempt.reward is None else "fails" if passes else "passes"
 
@@ -110,7 +112,7 @@ class _Again:
 
     async def _run(self, probe: Probe) -> Attempt:
         task, seconds = self._task, None
-        if stored := self._stored.get(probe):
+        if task.steps and (stored := self._stored.get(probe)):
             controls = [each for each in self._audit.attempts if each.probe.kind in ("nop", "oracle")]
 
             def enough(phase: str) -> float:
