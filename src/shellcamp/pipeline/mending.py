@@ -77,8 +77,8 @@ def audit_and_mend(
     tasks = load_tasks(source, progress)
     if (mending.model or mending.adopt) and (other := next((t for t in tasks if t.kind != "terminal"), None)):
         raise InputError(
-            f"{other.path}: is of the kind {other.kind!r}, and a model's checks, --adopt and --repair are for "
-            "terminal tasks; drop those options, or give only such tasks"
+            f"{other.path}: is of the kind {other.kind!r}, and a model's checks, --adopt and --repair "
+            "are for terminal tasks; drop those options, or give only such tasks"
         )
     runs = [evaluation_folder(folder.expanduser()) for folder in mending.runs]
     passes = StoredPasses(runs) if mending.adopt else None

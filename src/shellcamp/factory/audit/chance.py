@@ -1,6 +1,8 @@
 """Does a tool task's result depend on the clock or on random numbers? Replays decide, never the source."""
 
+import math
 import re
+from collections import defaultdict
 from datetime import UTC, date, datetime, time, timedelta
 
 from shellcamp.factory.audit import fields
@@ -70,12 +72,16 @@ def _check_hash(replays: Replays, first: Run, again: Run, seeded: list[Run], mov
 
 async def _find_its_day(replays: Replays, first: Run, now: datetime) -> None:
     """The solution fails today. If it once passed, that was most likely near a date in its database."""
-    days = sorted(fields.dates(first.replay.untouched))
-    spread = [_noon(day) for day in days[:: len(days) // _MOST_DATES + 1]]
-    nearest_first = sorted(
-        [*spread, *(now + step for step in (*_BACK, *_AHEAD))], key=lambda at: abs(at - now)
-    )
-    for when in nearest_first:
+    by_field = defaultdict(list)
+    for day, paths in sorted(fields.dates(first.replay.untouched).items()):
+        for path in paths:
+            by_field[path].append(day)
+    # Field by field, or the one promotion would be lost among hundreds of receipts.
+    share = max(1, _MOST_DATES // max(1, len(by_field)))
+    days = {day for held in by_field.values() for day in held[:: math.ceil(len(held) / share)]}
+    # And the day after, since what begins on a day may begin in its afternoon.
+    clocks = [_noon(day) + timedelta(days=n) for day in sorted(days)[-_MOST_DATES:] for n in (0, 1)]
+    for when in sorted({*clocks, *(now + step for step in (*_BACK, *_AHEAD))}, key=lambda at: abs(at - now)):
         if (run := await replays.solve(when)).passed:
             replays.report("clock", await _cause(replays, (when, run), (now, first)), run)
             return

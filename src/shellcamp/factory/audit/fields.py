@@ -7,7 +7,7 @@ from contextlib import suppress
 from datetime import date
 from typing import Any
 
-_DATE = re.compile(r"(?:19|2\d)\d\d-\d\d-\d\d")
+_DATE = re.compile(r"(?:19[7-9]|20\d)\d-\d\d-\d\d")
 
 
 def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:

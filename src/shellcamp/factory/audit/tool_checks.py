@@ -40,7 +40,7 @@ async def _examine(task: Task, replays: Replays) -> None:
     replays.stop_if_first()
     solved = await replays.solve()
     if not solved.passed:
-        replays.report("solution_fails", solved.attempt.log, solved)
+        replays.report("solution_fails", f"the gold calls do not pass: {solved.attempt.log}", solved)
     # Even with --first, a solution that fails is given its cause.
     await check_chance(replays, solved, read_text(task.path / "tools.py"))
     replays.stop_if_first()
