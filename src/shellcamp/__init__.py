@@ -1,5 +1,6 @@
 """Turn a small open model into a better terminal agent, and show by how much."""
 
+from shellcamp.agents.mcp import serve_mcp
 from shellcamp.core.errors import InputError, LimitReached, ServiceError, ShellcampError
 from shellcamp.core.protocols import Agent, Environment, Model
 from shellcamp.core.records import Message, Result, Rollout, Score, Task, Tool, ToolCall, Turn, Verdict
@@ -46,5 +47,6 @@ __all__ = [
     "load_tasks",
     "report",
     "run",
+    "serve_mcp",
     "training_rewards",
 ]

@@ -6,6 +6,7 @@ from typing import get_args
 from shellcamp.agents.baselines import NopAgent, OracleAgent
 from shellcamp.agents.bash import BashAgent
 from shellcamp.agents.code import CodeAgent
+from shellcamp.agents.mcp import McpAgent
 from shellcamp.agents.tmax import TmaxAgent
 from shellcamp.agents.tools import ToolsAgent
 from shellcamp.core.errors import InputError, suggest
@@ -20,6 +21,7 @@ _BUILT_IN: dict[str, Callable[[AgentSettings], Agent]] = {
     "code": CodeAgent,
     "tmax": TmaxAgent,
     "tools": ToolsAgent,
+    "mcp": McpAgent,
     "oracle": lambda _: OracleAgent(),
     "nop": lambda _: NopAgent(),
 }

@@ -18,7 +18,7 @@ Call = Callable[[str, dict[str, Any]], Awaitable[Result]]
 _FINAL = "final_answer"
 _SYSTEM = "Do the task with the tools. When it is done, reply without a call."
 _HOW_FENCED = 'To call a tool, write a ```json block that holds {"name": ..., "arguments": {...}}.'
-_FENCE = re.compile(r"```[ \t]*(\w*)[ \t]*\n(.*?)(?:```[ \t]*$|\Z)", re.M | re.S)
+_FENCE = re.compile(r"```[ \t]*(\w*)\s*(.*?)(?:```[ \t]*$|\Z)", re.M | re.S)
 
 
 class ToolsAgent:
@@ -48,9 +48,9 @@ class ToolsAgent:
                     texts.append(f"Format error. {arguments}")
                     continue
                 result, slips = await call(each.name, arguments), 0
-                if result.finished or (each.name == _FINAL and not result.exit_code):
+                if ends_the_task(each.name, result):
                     return "submitted"
-                texts.append(self._observe(result))
+                texts.append(observation(result, self._settings))
             if native:
                 answered = zip(calls, texts, strict=True)
                 messages += [Message(role="tool", content=text, tool_call_id=c.id) for c, text in answered]
@@ -65,12 +65,6 @@ class ToolsAgent:
         lines += [json.dumps(tool.model_dump(), ensure_ascii=False) for tool in listed]
         return "\n".join(filter(None, lines))
 
-    def _observe(self, result: Result) -> str:
-        text = head_and_tail(result.output.rstrip("\n"), self._settings.max_output)
-        if result.timed_out:
-            return f"{text}\n[stopped after {self._settings.command_timeout:g} s]".lstrip()
-        return f"{text}\n[failed]".lstrip() if result.exit_code else text or "[no output]"
-
     def demonstrate(self, calls: Sequence[tuple[str, dict[str, Any]]], native_tools: bool) -> list[Message]:
         """The replies that make this agent make the calls, a turn for each, and finish."""
         replies = []
@@ -83,6 +77,17 @@ class ToolsAgent:
                 replies.append(Message(role="assistant", content=f"```json\n{body}\n```"))
         ended = bool(calls) and calls[-1][0] == _FINAL
         return replies if ended else [*replies, Message(role="assistant", content="Done.")]
+
+
+def ends_the_task(tool: str, result: Result) -> bool:
+    return result.finished or (tool == _FINAL and not result.exit_code)
+
+
+def observation(result: Result, settings: AgentSettings) -> str:
+    text = head_and_tail(result.output.rstrip("\n"), settings.max_output)
+    if result.timed_out:
+        return f"{text}\n[stopped after {settings.command_timeout:g} s]".lstrip()
+    return f"{text}\n[failed]".lstrip() if result.exit_code else text or "[no output]"
 
 
 def fenced_calls(text: str) -> tuple[ToolCall, ...]:

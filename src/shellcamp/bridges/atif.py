@@ -8,6 +8,8 @@ from shellcamp.models.wire import tool_to_wire
 from shellcamp.store.runs import Manifest
 
 Json = dict[str, Any]
+_WITHOUT_USER = ("bash", "tmax", "tools", "mcp", "code")
+"""These agents have no user to talk to: what they send after a reply is its output."""
 
 
 def trajectory(rollout: Rollout, manifest: Manifest, identity: str) -> Json:
@@ -16,14 +18,16 @@ def trajectory(rollout: Rollout, manifest: Manifest, identity: str) -> Json:
     parents = {turn.parent for turn in turns}
     leaves = [index for index in reversed(range(len(turns))) if index not in parents]
     told: set[int] = set()
+    task = manifest.tasks.get(rollout.key.task)
+    agent = _agent(manifest, task.kind if task else "terminal")
+    leaves.sort(key=lambda index: turns[index].aside)  # A sub-call may be the last turn.
     main, *branches = [
-        _line(turns, path_to(turns, leaf), told, manifest) | {"trajectory_id": f"{identity}-turn-{leaf}"}
+        _line(turns, path_to(turns, leaf), told, agent) | {"trajectory_id": f"{identity}-turn-{leaf}"}
         for leaf in leaves
-    ] or [_line((), (), told, manifest)]
+    ] or [_line((), (), told, agent)]
     if not turns:  # A trajectory needs a step.
         main["steps"] = [{"step_id": 1, "source": "agent", "message": "", "llm_call_count": 0}]
         main["notes"] = "No model replied in this rollout."
-    task = manifest.tasks.get(rollout.key.task)
     outcome = rollout.key.model_dump() | rollout.model_dump(mode="json", exclude={"key", "turns"})
     return main | {
         "session_id": identity,
@@ -37,20 +41,23 @@ def trajectory(rollout: Rollout, manifest: Manifest, identity: str) -> Json:
     }
 
 
-def _line(turns: Sequence[Turn], path: Sequence[int], told: set[int], manifest: Manifest) -> Json:
+def _agent(manifest: Manifest, kind: str) -> Json:
+    settings = manifest.settings
+    name = settings.get(f"agent.kinds.{kind}.name") or settings.get("agent.name", "unknown")
+    model = settings.get("model.name")
+    return {"name": name, "version": manifest.version} | ({"model_name": model} if model else {})
+
+
+def _line(turns: Sequence[Turn], path: Sequence[int], told: set[int], agent: Json) -> Json:
     """Turns in `told` are already in another line. Marked as copies, they are not trained on twice."""
-    agent = {"name": manifest.settings.get("agent.name", "unknown"), "version": manifest.version}
-    if model := manifest.settings.get("model.name"):
-        agent["model_name"] = model
     if path and (tools := turns[path[0]].tools):
-        agent["tool_definitions"] = [tool_to_wire(tool) for tool in tools]
+        agent = agent | {"tool_definitions": [tool_to_wire(tool) for tool in tools]}
     steps: list[Json] = []
     ids: list[int] = []
     for index in path:
         turn, copied = turns[index], index in told
         for message in turn.messages:
-            # The bash agent has no user to talk to: after a reply, what it sends is a command's output.
-            output = message.role == "tool" or (message.role == "user" and agent["name"] in ("bash", "tmax"))
+            output = message.role == "tool" or (message.role == "user" and agent["name"] in _WITHOUT_USER)
             if output and steps and steps[-1]["source"] == "agent":
                 _observe(steps[-1], message)
             else:

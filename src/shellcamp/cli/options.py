@@ -30,8 +30,12 @@ AtOnce = Annotated[
     typer.Option("--concurrency", "-n", min=1, help="Tasks at once. Default: the cores and one more."),
 ]
 RecipeName = Annotated[str | None, typer.Option("--recipe", help="Take the settings from this recipe.")]
-TaskSource = Annotated[str, typer.Argument(help="A task, a folder of them, or a benchmark as name@version.")]
-AgentName = Annotated[str | None, typer.Option(help="bash, tmax, oracle, nop or module:attribute.")]
+TaskSource = Annotated[
+    str, typer.Argument(help="A task, a folder of them, a question file, or a benchmark as name@version.")
+]
+AgentName = Annotated[
+    str | None, typer.Option(help="bash, tmax, tools, mcp, code, oracle, nop or module:attribute.")
+]
 AgentModel = Annotated[str | None, typer.Option(help="A hub name, a checkpoint, or the server's model.")]
 Tiers = Annotated[
     list[str] | None, typer.Option("--tier", metavar="N", help="Only these tiers, such as 0,2-4. Repeatable.")

@@ -1,5 +1,6 @@
 """A question, whose answer is compared on the host. It runs no code, so it needs no sandbox."""
 
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -37,7 +38,7 @@ class QuestionEnvironment:
         if self._answer is not None:
             return Result(output="An answer was given before, and it stands.", exit_code=1)
         items = answer if isinstance(answer, list | tuple) else [answer]
-        self._answer = encodable(", ".join(map(str, items)))
+        self._answer = unicodedata.normalize("NFC", encodable(", ".join(map(str, items))))
         return Result(output='"Answer recorded."')
 
     async def solve(self) -> Result:

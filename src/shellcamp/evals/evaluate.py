@@ -53,8 +53,12 @@ async def evaluate_tasks(
     folder: Path,
     progress: Progress,
     stage: str = "eval",
+    only: Key | None = None,
 ) -> Report:
-    """`model` is entered only if there is work left. `identity` says which weights it has."""
+    """`model` is entered only if there is work left. `identity` says which weights it has.
+
+    With `only`, the other rollouts are left for later.
+    """
     recipe, store = runner.recipe, RolloutStore(folder / "rollouts")
     checkout = checkout_of(tasks)
     trained = training_tasks(identity.get("model.name", ""), recipe) if checkout else []
@@ -72,7 +76,7 @@ async def evaluate_tasks(
         wanted = [
             (task, Key(task=task.name, attempt=n)) for task in tasks for n in range(recipe.eval.attempts)
         ]
-        left = [(task, key) for task, key in wanted if key not in scored]
+        left = [(task, key) for task, key in wanted if key not in scored and only in (None, key)]
         done = len(wanted) - len(left)
 
         async def run(task: Task, key: Key, responder: Responder | None) -> None:

@@ -51,7 +51,7 @@ def evaluate(
     with closing(Runner(recipe)) as runner:
         admitted = runner.admit(_chosen(tasks, recipe, held_out), progress=progress)
         identity = model_identity(recipe.model.name, local=not recipe.model.base_url)
-        folder = Path(out) if out else _default_folder(Path(tasks), admitted, runner.recipe, identity)
+        folder = Path(out) if out else default_folder(Path(tasks), admitted, runner.recipe, identity)
         return asyncio.run(
             evaluate_tasks(admitted, runner, _open_model(recipe, folder), identity, folder, progress)
         )
@@ -66,7 +66,7 @@ def _chosen(source: str | Path, recipe: Recipe, held_out: bool) -> list[Task]:
     return in_tiers(tasks, tiers, source)
 
 
-def _default_folder(source: Path, tasks: Sequence[Task], recipe: Recipe, identity: dict[str, str]) -> Path:
+def default_folder(source: Path, tasks: Sequence[Task], recipe: Recipe, identity: dict[str, str]) -> Path:
     """Named by all that would mix results, so the same evaluation resumes and another never clashes."""
     settings = evaluation_settings(recipe) | identity
     # Two servers may give one name to different models.

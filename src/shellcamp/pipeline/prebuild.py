@@ -1,5 +1,6 @@
 """`tasks build`: ready a set's images, and say what they cost."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import as_completed
 from contextlib import closing, suppress
@@ -41,12 +42,14 @@ def prebuild(
         ready = _cached([task for task in tasks if not task.refusal], settings)
         left = [task for task in tasks if task.name not in ready and not task.refusal]
         cached, others = len(ready), [entry.image for entry in cache.entries()]
-        work = {} if dry_run else {environments.prepare(task): task for task in left}
+        work = defaultdict(list)  # The questions of one file share their image.
+        for task in () if dry_run else left:
+            work[environments.prepare(task)].append(task.name)
         for done, future in enumerate(as_completed(work), 1):
             try:
-                ready[work[future].name] = _merged(future.result())
+                ready |= dict.fromkeys(work[future], _merged(future.result()))
             except InputError as error:
-                failures[work[future].name] = str(error)
+                failures |= dict.fromkeys(work[future], str(error))
             need = _estimate(list(ready.values()), others, len(work) - done)
             note = f"about {need / 1e9:.1f} GB to go, {cache.free_bytes() / 1e9:.0f} GB free" if need else ""
             progress("build", done, len(work), note)
@@ -54,7 +57,7 @@ def prebuild(
         raise InputError(
             next(iter(failures.values())) + f" (none of {len(tasks)} tasks builds)" * (len(tasks) > 1)
         )
-    waiting = len(left) - len(work)
+    waiting = len(left) if dry_run else 0
     return Built(
         tasks=len(tasks),
         cached=cached,

@@ -39,8 +39,14 @@ def open_shell(
         finally:
             await environment.close()
 
-    if len(tasks := load_tasks(source)) > 1:
-        raise InputError(f"{source}: holds {len(tasks)} tasks; name one, such as {tasks[0].path}")
+    tasks = load_tasks(source)
+    if not (terminal := [task for task in tasks if task.kind == "terminal"]):
+        raise InputError(
+            f"{source}: a task of the kind {tasks[0].kind!r} has no shell; "
+            "try it with `shellcamp eval --agent oracle`, or from an MCP client with `shellcamp mcp`"
+        )
+    if len(tasks) > 1:
+        raise InputError(f"{source}: holds {len(tasks)} tasks; name one, such as {terminal[0].path}")
     with closing(Environments(recipe.sandbox, recipe.rollout.reward_key)) as environments:
         (task,) = environments.admit(tasks, build=True, progress=no_progress)
         if task.refusal:

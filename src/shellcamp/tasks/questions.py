@@ -5,7 +5,9 @@ import json
 import logging
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -40,8 +42,7 @@ LABELS = (
 )
 """The columns that become metadata. Any other may be a note that gives the answer away."""
 _CONTAINER = Container(image=PYTHON_IMAGE, workdir="/work", limits=Limits(memory_mb=2048))
-_COMMA_NUMBER = re.compile(r"[-+]?\d[\d.]*,\d+")
-_GROUPED_NUMBER = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
+_COMMA_NUMBER = re.compile(r"[-+]?(\d[\d.]*,\d+|\d{1,3}(,\d{3})+(\.\d+)?)")
 
 
 class NotQuestions(InputError):
@@ -64,7 +65,7 @@ def read_questions(file: Path) -> list[Task]:
     if not tasks:
         raise NotQuestions(f"{file}: holds no questions; add rows with a question and an answer")
     answers = [(place, task.question.answer) for place, task in tasks.values() if task.question]
-    if grouped := [each for each in answers if _GROUPED_NUMBER.fullmatch(each[1])]:
+    if grouped := [each for each in answers if _COMMA_NUMBER.fullmatch(each[1])]:
         message = "%s: the answer %r is graded as a list (%d such here); write a number without commas"
         logger.warning(message, *grouped[0], len(grouped))
     return [task for _, task in tasks.values()]
@@ -131,12 +132,12 @@ def _text(value: object) -> str:
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         return str(int(value))
     text = "" if value is None else str(value).encode(errors="replace").decode()
-    return text.replace("\r\n", "\n").replace("\r", "\n").strip()
+    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\0").strip()
 
 
 def _label(value: object) -> str | int:
-    whole = re.fullmatch(r"(0|[1-9]\d{0,8})(\.0+)?", text := _text(value))
-    return int(whole[1]) if whole else text
+    number = as_number(text := _text(value))
+    return int(number) if number is not None and number.is_integer() and abs(number) < 1e9 else text
 
 
 def _task(file: Path, place: str, row: Mapping[str, Any], hash_of: Callable[[Path], str]) -> Task:
@@ -176,7 +177,7 @@ def _answer(row: Mapping[str, Any]) -> str:
         value = value[0]
     if isinstance(value, list | dict):
         raise InputError('the answer has several values; give one, and write a list as one text: "a, b"')
-    if not (answer := _text(value)):
+    if not (answer := unicodedata.normalize("NFC", _text(value))):
         raise InputError("has no answer; add it, or remove the row")
     if answer == "?":
         raise InputError("the answer is hidden ('?'), as in GAIA's test split; use the validation split")
@@ -184,13 +185,16 @@ def _answer(row: Mapping[str, Any]) -> str:
         raise InputError(f"the answer {answer[:40]!r} reads as a number that is not finite; reword it")
     if row["_decimal_comma"] and _COMMA_NUMBER.fullmatch(answer):
         raise InputError(
-            f"the answer {answer!r} may be a number with a decimal comma, or a list; "
-            "write a number with a point, and a list with a space after each comma"
+            f"the answer {answer!r} may be a number with a comma in it, or a list; "
+            "write a number as 1234.5, and a list with a space after each comma"
         )
     return answer
 
 
 def _cells(solution: object) -> tuple[str, ...]:
+    with suppress(ValueError, RecursionError):  # As CSV holds a list.
+        if isinstance(solution, str) and solution.lstrip().startswith('["'):
+            solution = json.loads(solution)
     cells = [] if solution is None else solution if isinstance(solution, list) else [solution]
     if any(isinstance(cell, list | dict) for cell in cells):
         raise InputError("the solution is neither Python text nor a list of such; mend or remove it")

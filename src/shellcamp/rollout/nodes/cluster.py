@@ -61,14 +61,14 @@ class Cluster:
 
     async def _shipment(self, task: Task) -> Shipment:
         def make() -> Shipment:
-            parcel = parcels.of_task(task, terminal=not self._recipe.rollout.environment)
+            parcel = parcels.of_task(task, built_in=not self._recipe.rollout.environment)
             return Shipment(task, parcel, parcel.key())
 
-        if task.path not in self._shipments:
-            self._shipments[task.path] = asyncio.create_task(asyncio.to_thread(make))
+        if parcels.origin(task) not in self._shipments:
+            self._shipments[parcels.origin(task)] = asyncio.create_task(asyncio.to_thread(make))
         try:
             # The files are the same each time, but training may give the task other limits.
-            return replace(await asyncio.shield(self._shipments[task.path]), task=task)
+            return replace(await asyncio.shield(self._shipments[parcels.origin(task)]), task=task)
         except OSError as error:
             raise parcels.unreadable(error) from error
 
@@ -83,10 +83,10 @@ class Cluster:
             known = [node for node in nodes if node.knows(task)]
             tried.append(node := min(known or nodes, key=self._outlook))
             if not known:
-                node.expected.add(task.path)
+                node.expected.add(parcels.origin(task))
             with suppress(SandboxError, OSError):
                 if refusal := await asyncio.shield(node.prepare(shipment)):
-                    node.expected.discard(task.path)
+                    node.expected.discard(parcels.origin(task))
                     raise InputError(refusal)
                 break
 
@@ -105,7 +105,7 @@ class Cluster:
     async def _place(self, task: Task, tried: list[object], seat: object) -> RemoteEnvironment:
         shipment, nodes = await self._shipment(task), await self._untried(tried)
         for each in nodes:
-            each.expected.discard(task.path)
+            each.expected.discard(parcels.origin(task))
 
         def holder(shares: int) -> Node | None:
             free = [n for n in nodes if n.holds(task) and len(n.running) < shares * self._share(n)]

@@ -72,19 +72,20 @@ class Node:
 
     def knows(self, task: Task) -> bool:
         """It is ready here, or refused, or will be."""
-        work = self._prepared.get(task.path)
+        work = self._prepared.get(parcels.origin(task))
         return work is not None and not (work.done() and (work.cancelled() or work.exception()))
 
     def holds(self, task: Task) -> bool:
-        work = self._prepared.get(task.path)
+        work = self._prepared.get(parcels.origin(task))
         return work is not None and self.knows(task) and work.done() and not work.result()
 
     def prepare(self, shipment: Shipment) -> "asyncio.Task[str | None]":
         """Gives the reason for which the node refuses it, if any."""
+        origin = parcels.origin(shipment.task)
         if not self.knows(shipment.task):
-            work = self._prepared[shipment.task.path] = asyncio.create_task(self._prepare(shipment))
+            work = self._prepared[origin] = asyncio.create_task(self._prepare(shipment))
             work.add_done_callback(lambda done: done.cancelled() or done.exception())
-        return self._prepared[shipment.task.path]
+        return self._prepared[origin]
 
     async def _prepare(self, shipment: Shipment) -> str | None:
         async with self._turns:

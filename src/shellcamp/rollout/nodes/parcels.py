@@ -81,8 +81,17 @@ def whole(folder: Path, *, owners: bool = False) -> Parcel:
     return Parcel(folder, tuple(os.listdir(folder)), owners=owners)
 
 
-def of_task(task: Task, *, terminal: bool) -> Parcel:
-    """The user's own environment may read any file of the task."""
+def origin(task: Task) -> Path:
+    """Tasks with the same one need the same files and images."""
+    return (task.question and task.question.file) or task.path
+
+
+def of_task(task: Task, *, built_in: bool) -> Parcel:
+    """The user's own environment may read any file of a task's folder."""
+    if task.question:  # The task itself holds the rest.
+        files = [task.question.file] if task.question.file else []
+        return Parcel(origin(task).parent, tuple(file.name for file in files), frozenset(files))
+    terminal = built_in and task.kind == "terminal"
     names = [name for name in os.listdir(task.path) if name in _TERMINAL_PARTS or not terminal]
     named = {task.path / name for name in names}
 
@@ -95,7 +104,10 @@ def of_task(task: Task, *, terminal: bool) -> Parcel:
 
 
 def moved(task: Task, folder: Path) -> Task:
-    there: Task = _with_paths(task, lambda path: folder / path.relative_to(task.path))
+    def move(path: Path) -> Path:
+        return folder / (path.name if task.question else path.relative_to(task.path))
+
+    there: Task = _with_paths(task, move)
     return there
 
 

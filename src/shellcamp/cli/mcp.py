@@ -1,0 +1,44 @@
+"""`shellcamp mcp`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shellcamp.cli import printing
+from shellcamp.cli.options import AllowEnv, Backend, Images, NoPull, RecipeName, Sets, TaskSource, overrides
+from shellcamp.pipeline.mcp_session import outlive_the_client, serve_task
+from shellcamp.pipeline.recipe import load_for_evaluation
+
+
+def mcp(
+    tasks: TaskSource,
+    task: Annotated[str | None, typer.Option(metavar="NAME", help="Which, if there are several.")] = None,
+    port: Annotated[
+        int | None,
+        typer.Option(min=0, max=65535, help="Serve HTTP on loopback, not stdio. 0: any free port."),
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="The results' folder. Default: one under runs/.")] = None,
+    client: Annotated[str, typer.Option(help="A name for the client in the results.")] = "mcp-client",
+    sandbox: Backend = None,
+    image: Images = None,
+    no_pull: NoPull = False,
+    allow_env: AllowEnv = None,
+    recipe: RecipeName = None,
+    sets: Sets = None,
+) -> None:
+    """Let an MCP client work on one task, and store its graded rollout. Each start is a new attempt."""
+
+    def announce(url: str, token: str) -> None:
+        print(json.dumps({"url": url, "token": token}), flush=True)
+        printing.note("Send the token as `Authorization: Bearer TOKEN`. Ctrl-C grades the work and ends.")
+
+    settings = load_for_evaluation(recipe, overrides(sets, image, sandbox, no_pull, allow_env))
+    if port is None:
+        outlive_the_client()
+    rollout, folder = serve_task(tasks, task, settings, out, client=client, port=port, announce=announce)
+    if rollout:
+        printing.note(f"{rollout.key.task}: reward {rollout.reward:g} ({rollout.stop}). Results: {folder}")
+    else:
+        printing.note("The client called no tool, so no rollout was stored.")
