@@ -106,7 +106,7 @@ async def test_each_call_of_a_reply_gets_its_observation(name):
 async def test_limits_are_graded_and_faults_are_not(name):
     limited = await roll(name, Desk(), calling(("add", {})), max_turns=2)
     slipping = await roll(name, Desk(), calling(("", "junk")))
-    late = await roll(name, desk := Desk("hang"), calling(("hang", {})), timeout=0.7)
+    late = await roll(name, desk := Desk("hang"), calling(("hang", {})), timeout=2 if name == "mcp" else 0.5)
     assert [(each.stop, each.reward) for each in (limited, slipping, late)] == [
         ("max_turns", 1),
         ("format_errors", 1),
@@ -230,13 +230,15 @@ async def test_a_client_on_stdio_is_graded_even_if_it_kills_the_server(monkeypat
 async def test_each_start_on_a_port_is_a_new_attempt_in_one_folder():
     Path("q.csv").write_text("id,question,answer\na,One?,1\nb,Two?,2\n")
     command = [*SHELLCAMP, "mcp", "q.csv", "--task", "b", "--port", "0", "--out", "out"]
-    for answer in ("3", "2"):
+    for call in (("read_task", {}), ("final_answer", {"answer": "2"})):
         with subprocess.Popen(command, stdout=subprocess.PIPE) as program:
             try:
                 async with connected(**json.loads(program.stdout.readline())) as client:
-                    assert not (await client.call_tool("final_answer", {"answer": answer})).is_error
+                    assert not (await client.call_tool(*call)).is_error
+                if call[0] == "read_task":
+                    program.send_signal(signal.SIGINT)
+                assert program.wait(60) == 0
             finally:
-                program.send_signal(signal.SIGINT)
-            assert program.wait(30) == 0
+                program.kill()
     rows = shellcamp.report("out").rollouts
     assert [(row.task, row.attempt, row.reward) for row in rows] == [("b", 0, 0), ("b", 1, 1)]

@@ -55,7 +55,7 @@ class McpAgent(ToolsAgent):
         from mcp import Client, MCPError, types
         from mcp.client.streamable_http import streamable_http_client
 
-        from shellcamp.environments.mcp_server import MAX_REQUEST, RESULT_KEY
+        from shellcamp.environments.mcp_server import FAULT_KEY, MAX_REQUEST, RESULT_KEY
 
         async def call(name: str, arguments: dict[str, Any]) -> Result:
             try:
@@ -70,6 +70,8 @@ class McpAgent(ToolsAgent):
                 return Result(output=f"MCP cannot carry these arguments: {error}", exit_code=1)
             text = answer.content[0]
             assert isinstance(text, types.TextContent) and answer.meta
+            if answer.meta[FAULT_KEY]:
+                raise SandboxError(text.text)  # The server replaces it with the cause.
             return Result(output=text.text, **answer.meta[RESULT_KEY])
 
         # No proxy may see the token. There is no TLS, and loading certificates would take 20 ms a rollout.

@@ -26,6 +26,8 @@ from shellcamp.core.records import Result, Tool
 MAX_REQUEST = 4 << 20
 RESULT_KEY = "shellcamp/result"
 """In a result's `_meta`: the exit code and the flags, for which MCP has no fields."""
+FAULT_KEY = "shellcamp/fault"
+"""And whether the environment has failed, so that no further call can work."""
 
 
 class Served(Protocol):
@@ -72,15 +74,17 @@ class _Handlers:
         self._running.add(work)
         work.add_done_callback(self._running.discard)
         try:
-            result = await asyncio.shield(work)
+            await asyncio.wait([work])
         except asyncio.CancelledError:
             _cancel_once(work)
             raise
+        result = Result(output="The server is closing.", exit_code=1) if work.cancelled() else work.result()
+        flags = result.model_dump(exclude={"output", "request"})
         texts = [result.output, "[stopped at its time limit]"] if result.timed_out else [result.output]
         return types.CallToolResult(
             content=[types.TextContent(text=text) for text in texts],
             is_error=bool(result.exit_code or result.timed_out),
-            _meta={RESULT_KEY: result.model_dump(exclude={"output", "request"})},
+            _meta={RESULT_KEY: flags, FAULT_KEY: self.fault is not None},
         )
 
     async def _call(self, name: str, arguments: dict[str, Any]) -> Result:
