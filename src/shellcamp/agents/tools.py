@@ -92,7 +92,7 @@ def observation(result: Result, settings: AgentSettings) -> str:
 
 def fenced_calls(text: str) -> tuple[ToolCall, ...]:
     """A ```json block is a call, if only a malformed one. Other text is a call only if it reads as one."""
-    found = []
+    found: list[ToolCall] = []
     for language, body in _FENCE.findall(text.replace("\r\n", "\n")) or [("", text)]:
         name, arguments = read_call(body.strip(), ())
         if language.lower() == "json" or (name and not language):
