@@ -64,11 +64,11 @@ class ToolEnvironment:
     def warnings(self) -> Sequence[str]:
         return self._agents.warnings
 
-    async def start(self) -> None:
-        file = self._task.path / "tools.py"
-        await self._agents.begin()
+    async def start(self, *, for_replays: bool = False) -> None:
+        file, process = self._task.path / "tools.py", self._replays if for_replays else self._agents
+        await process.begin()
         try:
-            self.tools = await self._agents.ask(_TOOLS, self._seconds, "describe")
+            self.tools = await process.ask(_TOOLS, self._seconds, "describe")
         except Failed as error:
             raise SetupError(f"{file}: the tools' signatures could not be read: {error}") from error
         if not self.tools:
@@ -129,15 +129,20 @@ class ToolEnvironment:
             return None, str(error)
 
     async def replay(
-        self, calls: Sequence[Call], *, clock: float | None = None, seed: int | None = None
+        self,
+        calls: Sequence[Call],
+        *,
+        clock: float | None = None,
+        seed: int | None = None,
+        on: str | None = None,
     ) -> Replay:
         """For audits, one at a time, and without `start`. It goes on after a call that fails.
 
-        Each runs tools.py anew on the untouched database, in a sandbox that only replays use.
+        Each runs tools.py anew on the untouched database, or `on` that one, in a sandbox that only replays use.
         `clock` is the Unix time that the code sees, and `seed` fixes `random` and `uuid.uuid4`.
         """
         process, results, changed = self._replays, [], []
-        await process.begin(clock, seed)
+        await process.begin(clock, seed, on)
         untouched = await process.ask(_TEXT, self._seconds, "dump")
         for name, arguments in calls:
             before = process.database

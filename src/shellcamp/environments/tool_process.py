@@ -61,9 +61,9 @@ class ToolProcess:
         """As the last finished call left it. None while it is untouched."""
         self.warnings: list[str] = []
 
-    async def begin(self, clock: float | None = None, seed: int | None = None) -> None:
-        """From the untouched database."""
-        self.database, self._chance = None, (clock, seed)
+    async def begin(self, clock: float | None = None, seed: int | None = None, on: str | None = None) -> None:
+        """From the untouched database, or from the one given as JSON."""
+        self.database, self._chance = on, (clock, seed)
         try:
             await self._begin()
         except Failed as error:
