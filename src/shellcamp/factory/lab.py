@@ -195,7 +195,7 @@ class Lab:
     async def _replay(self, task: Task, probe: Probe) -> Attempt:
         environment = ToolEnvironment(task, self.environments)
         try:
-            await environment.start()
+            await environment.start(for_replays=True)
             return (await replayed(environment, probe, solution_calls(task)))[0]
         except (ShellcampError, OSError) as error:
             kind = "verifier" if isinstance(error, SetupError) else "sandbox"  # The task's code also grades.

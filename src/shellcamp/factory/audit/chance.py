@@ -3,8 +3,10 @@
 import math
 import re
 from collections import defaultdict
+from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta
 
+from shellcamp.core.errors import SetupError
 from shellcamp.factory.audit import fields
 from shellcamp.factory.audit.replays import SEED, Replays, Run
 
@@ -96,12 +98,25 @@ async def _cause(replays: Replays, passing: tuple[datetime, Run], failing: tuple
             good, passed = middle, run
         else:
             bad, failed = middle, run
-    known = fields.dates(passed.replay.untouched)
-    held = [f"{' and '.join(known[day][:3])} = {day}" for day in (good, bad) if day in known]
+    held = await _deciding_field(replays, passed.replay.untouched, good, bad)
     return (
         f"verify varies too: the solution passes on {good} and fails on {bad} ({failed.attempt.log})"
-        f"{f', at {held[0]}' if held else ''}; {_where(passed, failed)}"
+        f"{held and f', because of {held}'}; {_where(passed, failed)}"
     )
+
+
+async def _deciding_field(replays: Replays, database: str, good: date, bad: date) -> str:
+    """One that holds either day, and whose move by two days makes the solution pass on the bad one."""
+    known = fields.dates(database)
+    for day, column in [(day, column) for day in (good, bad) for column in known.get(day, ())][:_MOST_DATES]:
+        moved = fields.redated(database, column, day, day + 2 * (bad - good))
+        with suppress(SetupError):  # The schema may forbid it.
+            found = await replays.environment.replay(
+                replays.gold, clock=_noon(bad).timestamp(), seed=SEED, on=moved
+            )
+            if (found.verify or 0) >= 1:
+                return f"{column} = {day}"
+    return ""
 
 
 def _where(passed: Run, failed: Run) -> str:

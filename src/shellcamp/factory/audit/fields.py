@@ -21,6 +21,10 @@ def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         yield path, value
 
 
+def _column(path: str) -> str:
+    return re.sub(r"\[\d+\]", "[]", path)
+
+
 def differences(one: str, other: str) -> dict[str, tuple[Any, Any]]:
     """Between two JSON texts, by path. A field that one lacks is None there."""
     if one == other:
@@ -29,11 +33,24 @@ def differences(one: str, other: str) -> dict[str, tuple[Any, Any]]:
     return {path: (old.get(path), new.get(path)) for path in old | new if old.get(path) != new.get(path)}
 
 
+def redated(database: str, column: str, old: date, new: date) -> str:
+    """With one date changed to another, in one of the fields that `dates` names."""
+
+    def changed(value: Any, path: str) -> Any:
+        if isinstance(value, dict):
+            return {key: changed(each, f"{path}.{key}" if path else key) for key, each in value.items()}
+        if isinstance(value, list):
+            return [changed(each, f"{path}[]") for each in value]
+        return value.replace(str(old), str(new)) if path == column and isinstance(value, str) else value
+
+    return json.dumps(changed(json.loads(database), ""))
+
+
 def dates(database: str) -> dict[date, list[str]]:
     """The fields that hold each, without their rows' numbers."""
     found: dict[date, dict[str, None]] = {}
     for path, value in _leaves(json.loads(database)):
         if isinstance(value, str) and (match := _DATE.match(value)):
             with suppress(ValueError):
-                found.setdefault(date.fromisoformat(match[0]), {})[re.sub(r"\[\d+\]", "[]", path)] = None
+                found.setdefault(date.fromisoformat(match[0]), {})[_column(path)] = None
     return {day: list(paths) for day, paths in found.items()}

@@ -31,7 +31,7 @@ async def audit_tools(lab: Lab, task: Task, settings: AuditSettings) -> Audit:
 
 
 async def _examine(task: Task, replays: Replays) -> None:
-    await replays.environment.start()  # As for an agent, which needs every tool's schema.
+    await replays.environment.start(for_replays=True)  # An agent needs every tool's schema.
     idle = await replays.run("nop", "doing nothing", [])
     if idle.passed:
         replays.report("nop_passes", "verify accepts the untouched database", idle)
