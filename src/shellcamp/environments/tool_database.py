@@ -138,7 +138,7 @@ class ToolEnvironment:
     ) -> Replay:
         """For audits, one at a time, and without `start`. It goes on after a call that fails.
 
-        Each runs tools.py anew on the untouched database, or `on` that one, in a sandbox that only replays use.
+        Each runs tools.py anew, on the untouched database or `on`, in a sandbox that only replays use.
         `clock` is the Unix time that the code sees, and `seed` fixes `random` and `uuid.uuid4`.
         """
         process, results, changed = self._replays, [], []

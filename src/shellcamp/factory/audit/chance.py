@@ -108,7 +108,7 @@ async def _cause(replays: Replays, passing: tuple[datetime, Run], failing: tuple
 async def _deciding_field(replays: Replays, database: str, good: date, bad: date) -> str:
     """One that holds either day, and whose move by two days makes the solution pass on the bad one."""
     known = fields.dates(database)
-    for day, column in [(day, column) for day in (good, bad) for column in known.get(day, ())][:_MOST_DATES]:
+    for day, column in [(at, name) for at in (good, bad) for name in known.get(at, ())][:_MOST_DATES]:
         moved = fields.redated(database, column, day, day + 2 * (bad - good))
         with suppress(SetupError):  # The schema may forbid it.
             found = await replays.environment.replay(
