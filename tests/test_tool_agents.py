@@ -18,6 +18,7 @@ import shellcamp
 from shellcamp import AgentSettings, Message, Result, Score, Task, Tool, ToolCall, Turn, serve_mcp
 from shellcamp.agents.choice import make_agent
 from shellcamp.agents.tools import ToolsAgent, fenced_calls
+from shellcamp.agents.visitor import Visitor
 from shellcamp.bridges.chat_data import read_conversations
 from shellcamp.core.errors import SandboxError
 from shellcamp.core.records import Key
@@ -183,6 +184,25 @@ async def test_the_server_gives_its_tools_only_and_only_for_its_token(mode):
     assert sorted(each.content[0].text for each in sums) == ["1", "2", "3"]
     assert hidden.is_error and failed.is_error and "secret" not in failed.model_dump_json()
     assert [name for name, _ in desk.calls] == ["add", "add", "add", "fail"]
+
+
+async def test_a_client_goes_through_the_steps_until_a_limit():
+    class Steps(Desk):
+        agent_seconds = None
+
+        async def next_step(self):
+            first, self.instruction = self.instruction == "Add up.", "Again."
+            return first
+
+    settings = AgentSettings(max_turns=3)
+    visitor, desk = Visitor(settings), Steps("read_task")
+    model = RecordingModel(visitor, SamplingSettings(), settings, 0)
+    task = Task(name="t", family="t", digest="", instruction="", path=Path())
+    work = asyncio.create_task(run_one(task, Key(task="t"), visitor, model, lambda _: desk, None))
+    work.add_done_callback(lambda _: visitor.close())
+    results = [await visitor.call(n, {}) for n in ("add", "finish_task", "read_task_", "read_task", "add")]
+    assert [results[n].output for n in (0, 2, 3)] == ["1", "Again.", "2"] and "is over" in results[4].output
+    assert ((await work).stop, len(desk.calls)) == ("max_turns", 2)
 
 
 def fence(name, arguments):

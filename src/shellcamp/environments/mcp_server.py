@@ -159,7 +159,8 @@ async def serve_http(
     except OSError as error:
         if not port:
             raise
-        raise InputError(f"port {port}: cannot be listened on ({error.strerror}); pick another") from error
+        reason = os.strerror(error.errno or 0)
+        raise InputError(f"port {port}: cannot be listened on ({reason}); pick another") from error
     # Without this, each reply waits 40 ms for the acknowledgement of its headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     endpoint = Endpoint(f"http://127.0.0.1:{listener.getsockname()[1]}/mcp", secrets.token_urlsafe(32))
