@@ -94,7 +94,7 @@ def generate_tasks(
 
 def _write(case: Drawn, folder: Path, name: str, family: str, split: str) -> None:
     about = {"source": "shellcamp-curriculum", "family": family, "tier": EVERY_FAMILY[family][0]}
-    files = (
+    files: Mapping[str, str | File] = (
         _harbor_layout(case, name, about | {"turns": len(case.turns), "split": split})
         if isinstance(case, Case)
         else case.layout(name, about | {"split": split})
