@@ -1,0 +1,49 @@
+"""A small tool task, for tests of the commands that audit, write and split such tasks."""
+
+import json
+from pathlib import Path
+
+import tomli_w
+
+MODULE = '''
+import datetime, random, secrets
+from general_agent.tools import DB, Tools, tool
+
+class TaskDB(DB):
+    holders: list[str] = []
+    stamp: str = ""
+    opened: str = ""
+    closes: str = ""
+
+class TaskTools(Tools):
+    db: TaskDB
+
+    @tool
+    def rent(self, holder: str) -> str:
+        """Give somebody a locker."""
+        self.db.holders.append(holder)
+        self.db.stamp = str(STAMP)
+        return "rented"
+
+def verify(db):
+    return float(CHECK)
+'''
+GOLD = [["rent", {"holder": "ops"}]]
+
+
+def module(check="db.holders == ['ops']", stamp="''"):
+    return MODULE.replace("CHECK", check).replace("STAMP", stamp)
+
+
+def write_lockers(folder, *, db=None, gold=GOLD, metadata=None, instruction="Rent one to ops.", **code):
+    files = {
+        "task.toml": tomli_w.dumps({"metadata": metadata or {}}),
+        "instruction.md": instruction,
+        "db.json": json.dumps(db or {}),
+        "tools.py": module(**code),
+        "gold.json": json.dumps(gold),
+    }
+    Path(folder).mkdir(parents=True)
+    for name, text in files.items():
+        Path(folder, name).write_text(text)
+    return Path(folder)
