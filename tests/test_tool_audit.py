@@ -16,7 +16,7 @@ from shellcamp.pipeline.mending import Mending, audit_and_mend
 from shellcamp.tasks.discover import load_tasks
 
 RECIPE = load_recipe()
-OPEN = "db.holders and db.opened <= str(datetime.date.today()) <= db.closes"
+OPEN = "db.holders != [] and db.opened <= str(datetime.date.today()) <= db.closes"
 
 
 def audited(source, **settings):
@@ -33,7 +33,7 @@ def test_each_fault_of_a_tool_task_is_named():
         "idle": ({"check": "True"}, "needs_repair", ["nop_passes"]),
         "wrong": ({"gold": [["rent", {"holder": "dev"}]]}, "needs_repair", ["solution_fails"]),
         "raises": ({"gold": [*GOLD, ["rent", {}]]}, "needs_repair", ["solution_fails"]),
-        "syntax": ({"check": ")("}, "needs_repair", ["broken_tests"]),
+        "syntax": ({"check": "1 +"}, "needs_repair", ["broken_tests"]),
         "crashes": ({"check": "db.holders[0] == 'ops'"}, "needs_repair", ["broken_tests"]),
         "lax": ({"check": "'ops' in db.holders", "gold": GOLD * 2}, "sound", ["left_out"]),
         "stamped": ({"stamp": "datetime.datetime.now()"}, "sound", ["clock"]),

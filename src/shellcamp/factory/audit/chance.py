@@ -53,7 +53,7 @@ async def _check_verdicts(
         # The past does not come again, so a task that only failed then is fit for use.
         replays.report("clock", cause, run, fault=when > now)
     idle = await replays.run("nop", "doing nothing", [], now + _FAR)
-    if idle.passed:
+    if idle.passed and all(each.kind != "nop_passes" for each in replays.findings):
         replays.report("clock", f"verify varies too: {idle.attempt.probe.title} passes", idle)
 
 
