@@ -44,7 +44,10 @@ def _fetch_all(benchmark: Benchmark, folder: Path) -> None:
     except ShellcampError as error:
         # A folder that is no repository is bad input. A server may just be out of reach.
         kind = InputError if benchmark.url.startswith(("/", "file:")) else ShellcampError
-        message = f"{benchmark.manifest}: cannot fetch url = {benchmark.url!r} ({error}); check it"
+        message = (
+            f"{benchmark.manifest}: cannot fetch url = {benchmark.url!r} ({error}); check it, or bring a "
+            f"clone at {benchmark.revision[:9]} and give its {benchmark.path!r} in place of {benchmark.name}"
+        )
         raise kind(re.sub(r"(?<=://)[^/@\s]+@", "", message)) from None
     try:
         _git(folder, "cat-file", "-e", f"{benchmark.revision}^{{commit}}")

@@ -8,7 +8,7 @@ from shellcamp.factory.audit.chance import check_chance
 from shellcamp.factory.audit.examination import Stop
 from shellcamp.factory.audit.records import Audit, AuditSettings, Finding
 from shellcamp.factory.audit.replays import Replays, Run
-from shellcamp.factory.lab import Lab, nop
+from shellcamp.factory.lab import Attempt, Lab, nop
 from shellcamp.tasks.tool_tasks import gold_calls
 
 
@@ -21,6 +21,7 @@ async def audit_tools(lab: Lab, task: Task, settings: AuditSettings) -> Audit:
         pass
     except SetupError as error:
         reason = str(error).removeprefix(f"{task.path}: ").replace(f"{task.path}/", "")
+        replays.attempts.append(Attempt(probe=nop(), error=reason, error_kind="verifier"))
         replays.findings.append(Finding(kind="broken_tests", reason=reason, probe=nop(), shown_by="failure"))
     except (ShellcampError, OSError) as error:
         blocked = str(error)
