@@ -199,9 +199,11 @@ class _Family:
             place = self._place(tier, repairs)
             draft = _stored(place / "draft.json", ToolDraft) or await self._ask(question, place)
             self.slug = self.slug if tier else draft.slug
-            if not (judged := _stored(place / "verdict.json", Judged)):
-                judged = await self._judge(draft, tier, place)
-                write_document(place / "verdict.json", judged.model_dump())
+            judged = _stored(verdict := place / "verdict.json", Judged) or await self._judge(
+                draft, tier, place
+            )
+            if not verdict.exists():
+                write_document(verdict, judged.model_dump())
             if not judged.reason:
                 path = await self._keep(draft, tier, place, judged)
                 return self._made(tier, "kept", rate=judged.rate, repairs=repairs, path=path)

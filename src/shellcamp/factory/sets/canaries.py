@@ -54,7 +54,7 @@ def canary_of(task: Task, known: Collection[str] = ()) -> Canary | None:
     # The file may hide it by compression or by escapes.
     if (guid := canary_in(task.instruction.encode(errors="replace"), known)) is not None:
         return Canary(file=task.path, guid=guid)
-    files = filter(None, (task.path, task.question and task.question.file))
+    files = filter(None, (task.path, task.question.file if task.question else None))
     return next(filter(None, (_in_shared(f, f.stat().st_mtime_ns, frozenset(known)) for f in files)), None)
 
 
