@@ -94,7 +94,7 @@ def generate_tasks(
 
 def _write(case: Drawn, folder: Path, name: str, family: str, split: str) -> None:
     about = {"source": "shellcamp-curriculum", "family": family, "tier": EVERY_FAMILY[family][0]}
-    files: Mapping[str, str | File] = (
+    files = (
         _harbor_layout(case, name, about | {"turns": len(case.turns), "split": split})
         if isinstance(case, Case)
         else case.layout(name, about | {"split": split})
@@ -117,9 +117,10 @@ def _harbor_layout(case: Case, name: str, metadata: Mapping[str, Any]) -> Mappin
         | ({"env": dict(case.env)} if case.env else {}),
     }
     solution = "#!/bin/bash\n" + "".join(f"{TURN_MARK}\n{turn}\n" for turn in case.turns)
-    return {
+    files: dict[str, str | File] = {
         "task.toml": tomli_w.dumps(config),
         "instruction.md": f"{case.instruction}\n",
         "solution/solve.sh": File(solution, 0o755),
         "tests/test.sh": File(verifier_script(case), 0o755),
-    } | {f"environment/{path}": entry for path, entry in case.files.items()}
+    }
+    return files | {f"environment/{path}": entry for path, entry in case.files.items()}
