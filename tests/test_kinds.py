@@ -9,8 +9,13 @@ from support import HOST, cli, evaluate, stored
 import shellcamp
 from shellcamp import InputError, Message, generate_tasks, load_recipe, load_tasks
 from shellcamp.core.records import Key, Turn
+from shellcamp.evals.evaluate import stored_settings
+from shellcamp.evals.label import _departures
 from shellcamp.factory.curriculum.generate import FAMILIES, KINDS, wanted_families
 from shellcamp.models.recorder import Request
+from shellcamp.pipeline.checks import check_recipe
+from shellcamp.pipeline.evaluation import default_folder
+from shellcamp.pipeline.recipe import load_for_evaluation
 from shellcamp.rollout.runner import Runner, gather
 from shellcamp.store.rollouts import RolloutStore
 from shellcamp.train.demonstrations import solution_replies
@@ -91,6 +96,27 @@ def test_families_are_chosen_by_name_and_by_kind():
     assert sum(map(len, KINDS.values())) == len(wanted_families([], KINDS))
     with pytest.raises(InputError, match="did you mean 'question'"):
         wanted_families([], ["questions"])
+
+
+def test_the_keys_of_a_kind_count_wherever_those_of_the_agent_do():
+    for key in ("agent.kinds.tools", "agent.kinds.Tools", "eval.agent.kinds.tools"):
+        agent = load_for_evaluation("mixed", {f"{key}.max_turns": 99}).agent
+        assert [agent.for_kind(kind).name for kind in KINDS] == ["bash", "code", "code"]
+        assert agent.for_kind("tools").max_turns == 99
+    with pytest.raises(InputError, match=r"agent\.kinds\.tools\.name = 'oracle' uses no model"):
+        check_recipe(load_recipe("mixed", {"agent.kinds.tools.name": "oracle"}))
+    keys = {"timeout": 1, "search_url": "http://me:secret@127.0.0.1/"}
+    recipe = load_recipe(None, {"agent.kinds.terminal": keys})
+    task = shellcamp.Task(name="t", family="t", digest="", instruction="", path=Path())
+    assert "had their time cut" in "".join(_departures([task], recipe, ()))
+    assert "secret" not in str(stored_settings(recipe))
+
+
+def test_new_keys_leave_the_default_folder_of_an_older_evaluation_its_name():
+    def name(**agent):
+        return default_folder(Path("set"), [], load_recipe(None, {"agent": agent}), {}).name
+
+    assert name() == "eval-set-bash-2df885c8" != name(functions=[])
 
 
 def test_the_keys_of_a_kind_are_checked():

@@ -63,6 +63,18 @@ def test_files_saved_in_any_way_read_as_the_clean_one():
         assert meaning("saved") == clean, text
 
 
+def test_other_columns_are_never_taken_for_the_answer_or_dropped_unseen(caplog):
+    from pyarrow import array, parquet, table
+
+    Path("q.csv").write_text("question,answer,output,Choices\na,,a guess,\nb,1,2,x or y\n,3,,\n,4,,\n")
+    tasks = load_tasks("q.csv")
+    assert [task.question and task.question.answer for task in tasks] == [None, "1", None, None]
+    assert len({task.name for task in tasks}) == 4 and "what it needs of 'Choices'" in caplog.text
+    worked = jsonl("q.jsonl", {"question": "?", "answer": "2 * 600 = <<2*600=1200>>1,200\n#### 1,200"})
+    parquet.write_table(table({"question": ["?", "!"], "answer": array([2.1, None], "float32")}), "q.parquet")
+    assert [load_tasks(file)[0].question.answer for file in (worked, "q.parquet")] == ["1200", "2.1"]
+
+
 def test_numbers_keep_their_value():
     spelt = ["42", "42.0", "4.2e1", '"042"', "1e3", str(10**30 + 1), "0", "true", "[7]"]
     lines = (f'{{"id": {n}, "question": "?", "answer": {text}}}\n' for n, text in enumerate(spelt))

@@ -97,7 +97,7 @@ def test_a_shell_agent_is_paid_by_exit_codes_and_not_by_text(play, agent, submit
 
 def test_the_code_agent_can_earn_everything_and_an_error_counts_once(play):
     def cells(*codes):
-        return [f"```python\n{code}\n```" for code in codes]
+        return [f"Thought: go on.\n```python\n{code}\n```" for code in codes]
 
     tasks = question("42")
     _, payment = play(tasks, "code", *cells(f"print('{FAKED}')", "final_answer(42)"))
@@ -117,7 +117,26 @@ def test_sub_calls_and_summaries_are_no_malformed_replies(play):
         question("42"), "code", *script, **{"agent.functions": ["llm"], "agent.compact_after": 20}
     )
     assert [turn.aside for turn in stored("out0")[0].turns] == [False, True, True, False]
-    assert values(payment) == PERFECT
+    assert values(payment) == PERFECT | {"format": 0.5}  # Without a thought.
+
+
+def test_a_thought_is_paid_only_before_the_code_and_where_it_is_asked_for():
+    def form(text, **agent):
+        turns = [Turn(reply=Message(role="assistant", content=text))]
+        return values(pay([made("o", turns=turns)], ATROPOS | {"agent": agent})[0])["format"]
+
+    code = "```python\nx\n```"
+    thought = [f"Thought: so.\n{code}", f"Hm.\n**Thought:**\nso\nCode:\n{code}"]
+    none = [code, f"Thought:\nCode:\n{code}", f"{code}\nThought: so.", "```python\n# Thought: so\n```"]
+    assert [form(text, name="code") for text in (*thought, *none)] == [1, 1, 0.5, 0.5, 0.5, 0.5]
+    assert form(code, name="code", system="Write code.") == form(code, name="bash") == 1
+    assert form(code, kinds={"terminal": {"name": "code", "system": "Begin with Thought:"}}) == 0.5
+
+
+def test_a_reply_that_is_empty_or_cut_off_hands_nothing_in():
+    for text, cut in (("", False), ("I will now", True)):
+        turns = [Turn(reply=Message(role="assistant", content=text), truncated=cut)]
+        assert totals([made("s", turns=turns)]) == [0]
 
 
 def test_a_close_call_is_paid_but_does_not_pass_and_long_answers_cost(play):

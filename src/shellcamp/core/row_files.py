@@ -166,7 +166,11 @@ def _parquet(path: Path) -> Rows:
     try:
         with parquet.ParquetFile(path) as file:
             rows = (row for batch in file.iter_batches(batch_size=32) for row in batch.to_pylist())
+            short = [field.name for field in file.schema_arrow if field.type == pyarrow.float32()]
             for number, row in enumerate(rows, 1):
+                for name in short:  # Through its shortest text, or 2.1 would become 2.0999999046.
+                    text = pyarrow.scalar(row[name], pyarrow.float32()).cast(pyarrow.string()).as_py()
+                    row[name] = text and float(text)
                 yield f"{path}, row {number}", _without_nulls(row)
     except pyarrow.ArrowException as error:
         raise InputError(f"{path}: damaged Parquet ({error}); fetch or write it again") from error

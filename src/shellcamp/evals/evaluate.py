@@ -24,8 +24,8 @@ EVAL_SECTIONS = {"seed", "model", "sampling", "agent", "sandbox", "rollout", "ev
 
 def stored_settings(recipe: Recipe, sections: set[str] | None = None) -> dict[str, Any]:
     settings = flatten(recipe.model_dump(mode="json", include=sections))
-    urls = {key: public_url(url) for key, url in settings.items() if key == "reward.judge.base_url"}
-    return settings | urls | {"model.base_url": public_url(recipe.model.base_url)}
+    urls = [key for key, value in settings.items() if key.endswith("_url") and isinstance(value, str)]
+    return settings | {key: public_url(settings[key]) for key in urls}
 
 
 def evaluation_settings(recipe: Recipe) -> dict[str, Any]:

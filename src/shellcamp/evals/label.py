@@ -27,13 +27,15 @@ def label_reasons(
 
 
 def _departures(tasks: Sequence[Task], recipe: Recipe, trained: Collection[TaskEntry]) -> Iterator[str]:
-    timeout = recipe.agent.timeout
+    cut: dict[str, list[Task]] = {}
+    for task in tasks:
+        timeout = recipe.agent.for_kind(task.kind).timeout
+        if timeout and timeout < (task.limits.agent_seconds or float("inf")):
+            cut.setdefault(f"had their time cut by agent.timeout = {timeout}", []).append(task)
     seen = {mark for entry in trained for mark in (entry.digest, entry.instruction_digest)} - {""}
     affected = {
         "cannot run here": [task for task in tasks if task.refusal],
-        f"had their time cut by agent.timeout = {timeout}": [
-            task for task in tasks if timeout and timeout < (task.limits.agent_seconds or float("inf"))
-        ],
+        **cut,
         "are in the model's training data": [
             task for task in tasks if seen and seen & {task.digest, task_entry(task).instruction_digest}
         ],

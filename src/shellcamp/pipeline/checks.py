@@ -5,6 +5,7 @@ from pathlib import Path
 from shellcamp.agents.choice import WITHOUT_MODEL, make_agents
 from shellcamp.core.errors import InputError
 from shellcamp.core.settings import Recipe
+from shellcamp.evals.evaluate import stored_settings
 from shellcamp.models.vllm import checks as vllm
 from shellcamp.pipeline.recipe import for_evaluation
 from shellcamp.store.tracking import require_trackers
@@ -18,8 +19,9 @@ def check_recipe(recipe: Recipe) -> None:
         raise InputError(f"model.name = {recipe.model.name!r}: no such folder; give a hub name or a folder")
     if recipe.model.base_url:
         raise InputError("model.base_url: a chat server can be evaluated but not trained; use `eval`")
-    if recipe.agent.name in WITHOUT_MODEL:
-        raise InputError(f"agent.name = {recipe.agent.name!r} uses no model; use `eval`, or the agent 'bash'")
+    for key, name in stored_settings(recipe, {"agent", "eval"}).items():
+        if key.endswith(".name") and name in WITHOUT_MODEL:
+            raise InputError(f"{key} = {name!r} uses no model; use `eval`, or an agent such as 'bash'")
     if recipe.tasks.audit and not (recipe.tasks.train or recipe.tasks.mix):
         raise InputError("tasks.audit selects among tasks.train and tasks.mix; set one of them, or drop it")
     make_agents(for_evaluation(recipe).agent)

@@ -43,7 +43,7 @@ def for_evaluation(recipe: Recipe) -> Recipe:
     """With `eval.agent` and `eval.sampling` moved into the tables that they override."""
     return recipe.model_copy(
         update={
-            "agent": recipe.agent.model_copy(update=recipe.eval.agent),
+            "agent": recipe.agent.overridden(recipe.eval.agent),
             "sampling": recipe.sampling.model_copy(update=recipe.eval.sampling),
             "eval": recipe.eval.model_copy(update={"agent": {}, "sampling": {}}),
         }
@@ -85,7 +85,7 @@ def _locate(source: str | Path) -> Path:
 def _assign(data: dict[str, Any], key: str, value: Any) -> None:
     # An image's name may hold dots of its own.
     *tables, last = key.split(".", 2) if key.startswith("sandbox.images.") else key.split(".")
-    for name in tables:
+    for name in map(str.lower, tables) if "agent.kinds." in key else tables:  # A kind may be in any case.
         data = data.setdefault(name, {})
         if not isinstance(data, dict):
             raise InputError(f"cannot set {key}: {name} is {data!r}, not a table")
@@ -106,7 +106,8 @@ _OWN_KEYS = _keys(Recipe)
 _OPTIONAL = ("sft", "distill", "rl", "reward", "reward.judge", "vllm", "ray", "tasks.generate")
 _KEYS = _OWN_KEYS | _keys(AgentSettings, "eval.agent.") | _keys(SamplingSettings, "eval.sampling.")
 for _kind in typing.get_args(Kind):
-    _KEYS |= {f"agent.kinds.{_kind}": dict} | _keys(AgentSettings, f"agent.kinds.{_kind}.")
+    for _table in (f"agent.kinds.{_kind}", f"eval.agent.kinds.{_kind}"):
+        _KEYS |= {_table: dict} | _keys(AgentSettings, f"{_table}.")
 
 
 def _nearest(key: str) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 from shellcamp.core.errors import InputError
 from shellcamp.core.records import Task
 from shellcamp.core.settings import Recipe
+from shellcamp.pipeline.recipe import for_evaluation
 from shellcamp.rewards.payment import Payment
 from shellcamp.rollout.runner import gather
 from shellcamp.store.rollouts import RolloutStore
@@ -32,7 +33,7 @@ def training_rewards(tasks: str | Path | Sequence[Task], recipe: Recipe, out: st
             raise InputError(
                 f"{out}: its rollouts do not record their calls; evaluate again, into a new folder"
             )
-    reward = TrainingReward(recipe, store.judgements)
+    reward = TrainingReward(for_evaluation(recipe), store.judgements)  # With the agent that ran.
     groups = [(by_name[name], list(group)) for name, group in groupby(rollouts, lambda each: each.key.task)]
     paid = asyncio.run(gather(reward(task, group) for task, group in groups))
     return [payment for group in paid for _, payment in group]

@@ -1,10 +1,15 @@
-"""The built-in parts of a rubric. They read what was recorded, never what a model or a tool wrote."""
+"""The built-in parts of a rubric. They go by what happened, never by what a model or a tool says happened."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
 from shellcamp.core.records import Rollout
+from shellcamp.core.settings import AgentSettings
+
+_CODE = re.compile(r"```|<code>|^[ \t]*Code:", re.M)
+_THOUGHT = re.compile(r"^[ \t*_#]*Thought[*_]*:\W*\w", re.M)
 
 
 @dataclass(frozen=True)
@@ -12,7 +17,8 @@ class Episode:
     rollout: Rollout
     earned: float
     """The task's reward."""
-    max_turns: int
+    agent: AgentSettings
+    """For the task's kind."""
 
     @cached_property
     def steps(self) -> list[int]:
@@ -33,6 +39,11 @@ class Episode:
         last = self.steps[-1] if self.steps else None
         return self.rollout.passed or any(turn not in (None, last) for turn in self.failed)
 
+    def whole(self, index: int) -> bool:
+        """The reply is neither empty nor cut off."""
+        turn = self.rollout.turns[index]
+        return bool(turn.reply.content.strip() or turn.reply.tool_calls) and not turn.truncated
+
     def score(self, name: str) -> float | None:
         return next((score.value for score in self.rollout.scores if score.name == name), None)
 
@@ -46,20 +57,24 @@ def _correctness(episode: Episode) -> float:
 
 
 def _format(episode: Episode) -> float:
-    """The share of replies that the agent could act on."""
+    """The share of replies that the agent could act on. Where a thought is asked for, it is half."""
+    agent, rollout = episode.agent, episode.rollout
+    asked = agent.name == "code" and (agent.system is None or "Thought:" in agent.system)
 
-    def usable(index: int) -> bool:
-        turn = episode.rollout.turns[index]
-        said = bool(turn.reply.content.strip() or turn.reply.tool_calls)
-        return (
-            said and not turn.truncated and (index in episode.failed or index in episode.rollout.submissions)
-        )
+    def form(index: int) -> float:
+        usable = episode.whole(index) and (index in episode.failed or index in rollout.submissions)
+        if not asked:
+            return usable
+        before_code = _CODE.split(rollout.turns[index].reply.content, maxsplit=1)[0]
+        return (usable + bool(_THOUGHT.search(before_code))) / 2
 
-    return sum(map(usable, episode.steps)) / max(1, len(episode.steps))
+    return sum(map(form, episode.steps)) / max(1, len(episode.steps))
 
 
 def _final_answer(episode: Episode) -> float:
-    return float(episode.rollout.stop == "submitted" and episode.score("answer_length") != 0)
+    """The tools agent also ends at a reply that is empty or cut off, which hands nothing in."""
+    meant = all(map(episode.whole, episode.rollout.submissions[-1:]))
+    return float(episode.rollout.stop == "submitted" and meant and episode.score("answer_length") != 0)
 
 
 def _execution(episode: Episode) -> float:
@@ -69,7 +84,7 @@ def _execution(episode: Episode) -> float:
 
 def _efficiency(episode: Episode) -> float:
     # Asides count, since they use up the limit too.
-    used = len(episode.rollout.turns) / episode.max_turns
+    used = len(episode.rollout.turns) / episode.agent.max_turns
     return min(1, max(0.5, 4 * (1 - used))) if episode.tried else 0
 
 

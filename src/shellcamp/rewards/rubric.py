@@ -49,7 +49,7 @@ class Rubric:
 
     def parts(self, rollout: Rollout, task: Task, earned: float) -> dict[str, Part]:
         """`earned` is the task's reward."""
-        episode = Episode(rollout, earned, self._agent.for_kind(task.kind).max_turns)
+        episode = Episode(rollout, earned, self._agent.for_kind(task.kind))
         return {
             name: Part(
                 weight=part.weight,

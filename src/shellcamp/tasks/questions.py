@@ -41,8 +41,12 @@ LABELS = (
     *("subject", "topic", "domain", "language", "source", "split"),
 )
 """The columns that become metadata. Any other may be a note that gives the answer away."""
+_UNSEEN = ("instruction", "context", "passage", "choices", "options", *COLUMNS["question"])
+"""Columns that a question may not make sense without."""
+_WORKED = re.compile(r".*\n####[ \t]*([^\n]+)", re.S)
 _CONTAINER = Container(image=PYTHON_IMAGE, workdir="/work", limits=Limits(memory_mb=2048))
-_COMMA_NUMBER = re.compile(r"[-+]?(\d[\d.]*,\d+|\d{1,3}(,\d{3})+(\.\d+)?)")
+_THOUSANDS = r"[-+]?\d{1,3}(,\d{3})+(\.\d+)?"
+_COMMA_NUMBER = re.compile(rf"[-+]?\d[\d.]*,\d+|{_THOUSANDS}")
 
 
 class NotQuestions(InputError):
@@ -60,7 +64,9 @@ def read_questions(file: Path) -> list[Task]:
         if twin.digest != task.digest:
             what = f"the id {task.name!r}" if _pick(row, "id") is not None else "the question"
             raise InputError(f"{place}: {what} is also at {first}; give each row an id of its own")
-        if twin is not task and not task.refusal:
+        if twin is not task and task.refusal:  # It counts as an error, like the first.
+            tasks[place] = place, task.model_copy(update={"name": f"{task.name}-{len(tasks) + 1}"})
+        elif twin is not task:
             logger.warning("%s: repeats %s, so it is left out", place, first)
     if not tasks:
         raise NotQuestions(f"{file}: holds no questions; add rows with a question and an answer")
@@ -105,11 +111,20 @@ def _rows(file: Path) -> Iterator[tuple[str, dict[str, Any]]]:
             f"{file}: has no {lacking[0]} among its columns ({', '.join(list(names)[:20])}); "
             f"name it one of {', '.join(COLUMNS[lacking[0]])}"
         )
+    # An empty answer must not be filled from a column such as `output`, which may be a model's.
+    keys = set(map(_key, names))
+    asks, *passed_over = [key for key in _KEYS["question"] if key in keys] or [""]
+    passed_over += [key for key in _KEYS["answer"] if key in keys][1:]
+    filled = {_key(name): name for _, row in rows for name, value in row.items() if not _is_empty(value)}
+    if unseen := [filled[key] for key in _UNSEEN if key in filled and key != asks]:
+        message = "%s: the agent is shown only the column %r; copy into it what it needs of %s"
+        logger.warning(message, file, asks, ", ".join(map(repr, unseen)))
     for place, row in rows:
         keyed = {_key(name): value for name, value in row.items() if not _is_empty(value)}
         for name, value in row.items():
             if _key(name) and not _is_empty(value) and keyed[_key(name)] != value:
                 raise InputError(f"{place}: two columns are named like {name!r}, and differ; rename one")
+        keyed = {key: value for key, value in keyed.items() if key not in passed_over}
         # Spreadsheets choose another delimiter where the comma is the decimal mark.
         yield place, keyed | {"_decimal_comma": isinstance(row, Cells) and row.delimiter != ","}
 
@@ -179,6 +194,8 @@ def _answer(row: Mapping[str, Any]) -> str:
         raise InputError('the answer has several values; give one, and write a list as one text: "a, b"')
     if not (answer := unicodedata.normalize("NFC", _text(value))):
         raise InputError("has no answer; add it, or remove the row")
+    if worked := _WORKED.fullmatch(answer):  # GSM8K's layout: the working, then a line "#### 1,200".
+        answer = worked[1].replace(",", "") if re.fullmatch(_THOUSANDS, worked[1]) else worked[1]
     if answer == "?":
         raise InputError("the answer is hidden ('?'), as in GAIA's test split; use the validation split")
     if not is_gradable(answer):

@@ -40,6 +40,11 @@ class AgentSettings(Section):
     def for_kind(self, kind: Kind) -> Self:
         return self.model_copy(update=self.kinds.get(kind, {}) | {"kinds": {}})
 
+    def overridden(self, keys: dict[str, Any]) -> Self:
+        """A kind's table is changed key by key, not replaced."""
+        kinds = {kind: self.kinds.get(kind, {}) | own for kind, own in keys.get("kinds", {}).items()}
+        return self.model_copy(update=keys | {"kinds": self.kinds | kinds})
+
 
 def _some_keys_of(section: type[Section]) -> AfterValidator:
     return AfterValidator(lambda table: section.model_validate(table).model_dump(exclude_unset=True))
