@@ -43,6 +43,7 @@ def test_a_question_is_answered_only_by_a_real_call(play):
     steps = {
         "x = 6\nprint('final_answer(1)')\nx * 7": "final_answer(1)\n42",
         "# final_answer(1)\nif x < 0:\n    final_answer(2)": "[no output]",
+        "def final_answer(x):\n    print(x)\nfinal_answer = 3\nfinal_answer": "3",
         "final_answer()": "Line 1: TypeError: final_answer(answer): 'answer' is missing",
     }
     rollout = play(
@@ -97,6 +98,9 @@ def test_short_observations_keep_their_note_and_slips_end_the_run(play):
         ("Thought: use <code>y</code>.\n<code>\nx\n</code>", "x"),
         ("```python\nx\n```\nIt will print\n```\n1\n```", "x"),
         ("```python\nx\n```\nOutput: 1\n```python\nfinal_answer(1)\n```", None),
+        ("Thought: so. ```python\nx\n```\nIt will print\n```\n1\n```", "x"),
+        ("```python\nx```", "x"),
+        ("So: ```python\nx\n```\nOutput: 1\n```python\ny\n```", None),
         ("```bash\nls\n```", None),
         ("```python\n\n```", None),
         ("```python\nfinal_answer(1)", None),
@@ -243,6 +247,14 @@ class TaskTools(Tools):
         self.db.picked = n
         return {"picked": n}
 
+    @tool
+    def bash(self) -> list:
+        return [1]
+
+    @tool
+    def final_answer(self, numbers: list[int]) -> None:
+        self.db.picked = sum(numbers)
+
     def peek(self):
         return self.db.target_note
 
@@ -292,6 +304,7 @@ def test_the_session_cannot_read_the_database_the_gold_calls_or_verify(play):
     hidden = ("verify", "db", "peek", "__init__", "solve", "grade", "dump", "compare", "python-session")
     steps = {
         "pick(1), pick(n='2')['picked'] + 1": "({'picked': 1}, 3)",
+        "bash()[0]": "1",
         "try: pick(-1)\nexcept ToolError as error: print('too small' in str(error))": "True",
         SEARCH + "in_files(), in_processes(), in_memory()": "(set(), set(), set())",
         f"[glob.glob(root + {str(task)!r} + '/*') for root in ('', '/proc/*/root')]": "[[], []]",
@@ -311,7 +324,7 @@ def test_the_session_cannot_read_the_database_the_gold_calls_or_verify(play):
         "subprocess.Popen(['sleep', '9'], env={'A': word})\n"
         "[word in each for each in (in_files(), in_processes(), in_memory())]": "[True, True, True]",
     }
-    rollout = play(task, *steps, "pick(7)\nfinal_answer()")
+    rollout = play(task, *steps, "final_answer([3, 4])")
     assert (rollout.error, rollout.stop, rollout.reward) == (None, "submitted", 1)
     assert seen(rollout) == list(steps.values())
     assert "SECRET" not in str(rollout.turns[0].messages)

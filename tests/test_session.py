@@ -12,6 +12,7 @@ import pytest
 from support import running, write_task
 
 from shellcamp import Result, Tool, load_tasks
+from shellcamp.core.errors import SandboxError
 from shellcamp.core.settings import SandboxSettings
 from shellcamp.environments.maker import Environments
 from shellcamp.environments.session import live
@@ -122,6 +123,18 @@ async def test_a_cancelled_cell_ends_and_damage_is_no_error():
         assert not running("sleep 7774")
         environment.sandbox._env["PATH"] = "/nowhere"  # As if the agent had removed python3.
         assert (await run("1")).output.endswith(LOST)
+
+
+async def test_a_sandbox_that_is_lost_during_a_cell_is_the_hosts_fault():
+    async with opened(write_task("t"), Slow(), backend="native") as (environment, run):
+        environment.inner.call = lambda *_, **__: end(environment._sandbox)
+
+        async def end(sandbox):
+            await sandbox._link.close()
+            return Result(output="")
+
+        with pytest.raises(SandboxError):
+            await run("slow_step()")
 
 
 class Slow:

@@ -134,6 +134,14 @@ async def test_the_answer_is_the_call_or_else_the_last_text():
     assert desk.calls == [("final_answer", {"bad": 1}), ("final_answer", {"answer": 7})]
 
 
+async def test_a_call_that_the_server_left_in_the_text_is_no_answer():
+    replies = saying('<tool_call>{"name": "add"'), saying('<tool_call>{"name": "add"}</tool_call>')
+    rollout = await roll("tools", desk := Desk("final_answer"), *replies, saying("2"))
+    assert desk.calls == [("add", {}), ("final_answer", {"answer": "2"})]
+    (slip,) = rollout.turns[1].messages
+    assert slip.role == "user" and slip.content.startswith("Format error.")
+
+
 @pytest.mark.parametrize("native", [True, False])
 async def test_a_demonstration_makes_its_calls(native):
     calls = [("add", {"n": 'é ```\n```json\n"'}), ("add", {})]
@@ -151,6 +159,9 @@ def test_calls_are_found_in_fences():
         f"First:\r\n```JSON\r\n{call}\r\n```\r\nThen:\n```\n{call}```": ["add", "add"],
         f"```json {call} ```": ["add"],
         call: ["add"],
+        f"```json\n[{call}, {call}]\n```": ["add", "add"],
+        f"So:\n<tool_call>\n{call}\n</tool_call>": ["add"],
+        "[1, 2]": [],
         '```json\n{"name": "add", "argu': [""],
         f"```python\n{call}\n```": [],
         "It is\n```\n42\n```": [],

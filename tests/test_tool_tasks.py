@@ -189,6 +189,30 @@ async def test_schemas_come_from_signatures_and_docstrings(make):
     assert other.parameters["$defs"]["Item"]["required"] == ["name"]
 
 
+ODD = """
+import enum, typing
+Size, SEEN = enum.Enum("Size", {"BIG": "big"}), []
+
+class TaskTools(TaskTools):
+    @tool
+    async def add(self, name, most: float = float("inf"), then: typing.Callable = None, **more):
+        SEEN.append(name)
+        return {datetime.date(2020, 1, 2): [Size.BIG, (n for n in [1]), {"a": 1}.keys(), more]}
+
+async def verify(db):
+    return "nut" in SEEN
+"""
+
+
+async def test_odd_tools_work_and_verify_does_not_count_the_gold_calls_as_the_agents(make):
+    await (environment := make(verify=ODD)).start()
+    schema = environment.tools[0].parameters
+    assert (schema["properties"]["most"]["default"], schema["additionalProperties"]) == ("Infinity", True)
+    result = await environment.call("add", {"name": "pin", "most": "Infinity", "b": 2})
+    assert json.loads(result.output) == {"2020-01-02": ["big", [1], ["a"], {"b": 2}]}
+    assert [score.value for score in await environment.grade()] == [0, None, 0]
+
+
 async def test_a_bad_call_is_an_observation_and_the_work_goes_on(make):
     await (environment := make()).start()
     assert (

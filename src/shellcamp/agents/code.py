@@ -29,6 +29,8 @@ _FENCE = re.compile(
     r"^[ \t]*(?:Code:[ \t]*)?(`{3,})[ \t]*(\w*)[ \t]*\n(.*?)^[ \t]*\1[ \t]*(?:<end_code>[ \t]*)?$",
     re.M | re.S,
 )
+_RUN_IN = re.compile(r"```(?:python3?|py)[ \t]*\n(.*?)```[ \t]*$", re.M | re.S | re.I)
+"""It opens at the end of the thought's line, or closes at the end of the code's."""
 _TAGGED = re.compile(r"^[ \t]*(?:Code:[ \t]*)?<code>(.*?)</code>", re.M | re.S)
 
 
@@ -37,6 +39,7 @@ def code_in(reply: str) -> str | None:
     reply = reply.replace("\r\n", "\n")
     found = _FENCE.findall(reply)
     blocks = [body for _, language, body in found if language.lower() in ("python", "py", "python3")]
+    blocks = blocks or _RUN_IN.findall(reply)
     blocks = blocks or [body for _, language, body in found if not language] or _TAGGED.findall(reply)
     if len(blocks) != 1:
         return None

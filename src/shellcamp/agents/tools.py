@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,7 @@ _FINAL = "final_answer"
 _SYSTEM = "Do the task with the tools. When it is done, reply without a call."
 _HOW_FENCED = 'To call a tool, write a ```json block that holds {"name": ..., "arguments": {...}}.'
 _FENCE = re.compile(r"```[ \t]*(\w*)\s*(.*?)(?:```[ \t]*$|\Z)", re.M | re.S)
+_TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.S)
 
 
 class ToolsAgent:
@@ -38,7 +40,9 @@ class ToolsAgent:
         while slips < self._settings.max_format_errors:
             reply = await model.reply(messages, tools if native else ())
             messages.append(reply)
-            if not (calls := reply.tool_calls if native else fenced_calls(reply.content)):
+            # A server leaves a call that it cannot read in the text, which must not end the episode.
+            in_text = _tagged_calls if native else fenced_calls
+            if not (calls := (reply.tool_calls if native else ()) or in_text(reply.content)):
                 if _FINAL in names and reply.content.strip():
                     await call(_FINAL, {"answer": reply.content.strip()})
                 return "submitted"
@@ -51,7 +55,7 @@ class ToolsAgent:
                 if ends_the_task(each.name, result):
                     return "submitted"
                 texts.append(observation(result, self._settings))
-            if native:
+            if native and reply.tool_calls:
                 answered = zip(calls, texts, strict=True)
                 messages += [Message(role="tool", content=text, tool_call_id=c.id) for c, text in answered]
             else:  # Many templates insist that the roles alternate.
@@ -92,12 +96,27 @@ def observation(result: Result, settings: AgentSettings) -> str:
 
 def fenced_calls(text: str) -> tuple[ToolCall, ...]:
     """A ```json block is a call, if only a malformed one. Other text is a call only if it reads as one."""
-    found: list[ToolCall] = []
-    for language, body in _FENCE.findall(text.replace("\r\n", "\n")) or [("", text)]:
-        name, arguments = read_call(body.strip(), ())
-        if language.lower() == "json" or (name and not language):
-            found.append(ToolCall(id=f"call_{len(found)}", name=name, arguments=arguments))
-    return tuple(found)
+    found = [
+        call
+        for language, body in _FENCE.findall(text.replace("\r\n", "\n")) or [("", text)]
+        for call in _calls_in(body)
+        if language.lower() == "json" or (call.name and not language)
+    ]
+    return tuple(found) or _tagged_calls(text)
+
+
+def _tagged_calls(text: str) -> tuple[ToolCall, ...]:
+    return tuple(call for body in _TAGGED.findall(text) for call in _calls_in(body))
+
+
+def _calls_in(body: str) -> list[ToolCall]:
+    """One, or a JSON list of them."""
+    bodies = [body.strip()]
+    with suppress(ValueError, RecursionError):
+        if isinstance(listed := json.loads(body), list) and listed:
+            bodies = list(map(json.dumps, listed))
+    read = (read_call(each, ()) for each in bodies)
+    return [ToolCall(id="", name=name, arguments=arguments) for name, arguments in read]
 
 
 def _checked(call: ToolCall, names: Sequence[str]) -> dict[str, Any] | str:

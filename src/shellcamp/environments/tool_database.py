@@ -86,11 +86,16 @@ class ToolEnvironment:
     async def grade(self) -> Sequence[Score]:
         await self._agents.close()
         database = self._agents.database
+        await self._grader.begin()
+        # Before the gold calls, or it could count what they leave outside the database as the agent's work.
+        verdict = await self._verify(self._grader, database)
+        if verdict[1] is not None:
+            await self._grader.close()  # Nothing else must meet what that try left behind.
         same = await self._equals_gold(database)
         idle = "the gold calls change nothing, so an equal database shows nothing"
         parts = (
             Score(name="db_hash", value=same, explanation=idle if same is None else ""),
-            await self._verified(database, settled=bool(same)),
+            await self._verified(database, *verdict, settled=bool(same)),
         )
         await self._grader.close()
         if not (values := [part.value for part in parts if part.value is not None]):
@@ -99,7 +104,6 @@ class ToolEnvironment:
 
     async def _equals_gold(self, database: str | None) -> bool | None:
         """None if the gold calls change nothing."""
-        await self._grader.begin()
         try:
             if not await self._grader.ask(_TRUTH, self._seconds, "follow", gold_calls(self._task)):
                 return None
@@ -110,13 +114,14 @@ class ToolEnvironment:
         except Failed:  # The gold's database gave no trouble, so this is another.
             return False
 
-    async def _verified(self, database: str | None, settled: bool) -> Score:
-        value, error = await self._verify(self._grader, database)
+    async def _verified(
+        self, database: str | None, value: float | None, error: str | None, *, settled: bool
+    ) -> Score:
         if error is None:
             return Score(name="verify", value=value, explanation="tools.py has none" * (value is None))
         if settled:
             return Score(name="verify", value=None, explanation=f"verify failed: {error}")
-        await self._grader.close()  # The control must not meet what that try left behind.
+        await self._grader.begin()
         if database is None or (await self._verify(self._grader, None))[1] is not None:
             raise VerifierError(f"{self._task.path}: verify fails on the untouched database: {error}")
         blame = f"verify works on the untouched database, but not after the agent: {error}"

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import json
 import re
 import typing
 from collections.abc import Callable
@@ -43,7 +44,10 @@ def _adapter(annotation: Any) -> TypeAdapter[Any]:
 
 @functools.cache
 def _schema(annotation: Any) -> dict[str, Any]:
-    return _adapter(annotation).json_schema()
+    try:
+        return _adapter(annotation).json_schema()
+    except PydanticUserError:
+        return {}
 
 
 class Signature:
@@ -78,6 +82,8 @@ class Signature:
                 schema["default"] = to_jsonable_python(parameter.default, fallback=str)
         parameters = {"type": "object", "properties": properties, "required": self._required}
         parameters |= {"$defs": definitions} if definitions else {}
+        parameters |= {"additionalProperties": True} if self._open else {}
+        parameters = json.loads(json.dumps(parameters), parse_constant=str)  # JSON has no infinity.
         return {"name": self._name, "description": description, "parameters": parameters}
 
     def checked(self, arguments: dict[str, Any]) -> dict[str, Any]:

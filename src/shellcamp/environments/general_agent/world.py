@@ -6,9 +6,11 @@ import math
 import os
 import sys
 import types
+from collections.abc import Iterable
 from typing import Any
 
 from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
 
 from . import chance
 from .signatures import BadCall, Signature
@@ -25,7 +27,24 @@ def explain(error: BaseException) -> str:
 def _plain(value: Any) -> Any:
     if isinstance(value, BaseModel):
         return value.model_dump(mode="json", warnings=False)
-    return list(value) if isinstance(value, set | frozenset) else str(value)
+    return to_jsonable_python(
+        value, by_alias=False, fallback=lambda odd: list(odd) if isinstance(odd, Iterable) else str(odd)
+    )
+
+
+def _as_json(value: Any) -> str:
+    try:
+        return json.dumps(value, default=_plain, ensure_ascii=False)
+    except TypeError:  # Keys such as dates, for which `default` is not asked.
+        return json.dumps(_plain(value), ensure_ascii=False)
+
+
+def _awaited(value: Any) -> Any:
+    if not isinstance(value, types.CoroutineType):
+        return value
+    import asyncio  # It is slow to import, and few tasks need it.
+
+    return asyncio.run(value)
 
 
 def _dump(database: DB) -> str:
@@ -67,12 +86,12 @@ class World:
 
     def _run(self, name: str, arguments: dict[str, Any]) -> Any:
         values = self._signature(name).checked(arguments)
-        return self._methods[name](**values)
+        return _awaited(self._methods[name](**values))
 
     def call(self, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
         """With the database, if it has changed. A tool that raises may have changed it too."""
         try:
-            output, failed = json.dumps(self._run(name, arguments), default=_plain, ensure_ascii=False), False
+            output, failed = _as_json(self._run(name, arguments)), False
         except BaseException as error:
             output, failed = explain(error), True
         if len(output) > MAX_OUTPUT:
@@ -103,7 +122,7 @@ class World:
         """None if the task has no such function."""
         if not hasattr(self._task, "verify"):
             return None
-        value = self._task.verify(self._read(database or self._first))
+        value = _awaited(self._task.verify(self._read(database or self._first)))
         if not isinstance(value, int | float) or not math.isfinite(value):
             raise BadCall(f"verify returned {value!r}, not a number")
         return float(value)

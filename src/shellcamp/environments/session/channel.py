@@ -88,5 +88,9 @@ class Channel:
         command = f"kill -INT -- -{self._pid}" if children else f"kill -USR1 {self._pid}"
         await self._sandbox.exec(command, timeout=_SIGNAL_SECONDS, user=self._user)
 
+    async def check_sandbox(self) -> None:
+        """Raises if the host has lost it."""
+        await self._sandbox.exec(":", timeout=_SIGNAL_SECONDS, user=self._user)
+
     async def kill(self) -> None:
         await self.process.kill(self._earlier)

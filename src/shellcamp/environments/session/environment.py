@@ -18,7 +18,7 @@ class SessionEnvironment:
     def __init__(self, inner: Environment, task: Task, sandbox: Callable[[], Awaitable[Sandbox]]) -> None:
         """`sandbox` gives a new one. It is called when the first cell comes, if one does."""
         self.inner, self._task, self._new_sandbox = inner, task, sandbox
-        self._session = Session(self, self._place)
+        self._session = Session(self, self._place, shell=task.kind != "tools")
         self._sandbox: Sandbox | None = None
         self._cleanup = AsyncExitStack()
         self._cleanup.push_async_callback(inner.close)

@@ -66,10 +66,14 @@ def _now() -> float:
 
 class Session:
     def __init__(
-        self, environment: Environment, place: Callable[[], Awaitable[tuple[Sandbox, str | None]]]
+        self,
+        environment: Environment,
+        place: Callable[[], Awaitable[tuple[Sandbox, str | None]]],
+        *,
+        shell: bool = True,
     ) -> None:
-        """`place` gives a started sandbox, and the user to run as."""
-        self._environment, self._place = environment, place
+        """`place` gives a started sandbox, and the user to run as. `shell`: a tool named bash is one."""
+        self._environment, self._place, self._shell = environment, place, shell
         self._channel: Channel | None = None
         self._paused: _Cell | None = None
         self._defined: dict[str, Tool] = {}
@@ -127,7 +131,10 @@ class Session:
         new = {name: described(tool) for name, tool in offered.items() if self._defined.get(name) != tool}
         self._defined |= offered
         cell.deadline = cell.timeout and _now() + cell.timeout
-        channel.send({"code": code, "functions": new})
+        # A task's own final_answer may take a list or a number, which must stay one.
+        wanted = cell.tools[FINAL_ANSWER.name].parameters.get("properties", {}).values()
+        as_text = all(isinstance(each, dict) and each.get("type") == "string" for each in wanted)
+        channel.send({"code": code, "functions": new, "answer_as_text": as_text})
         return await self._follow(channel, cell)
 
     async def _resume(self, cell: _Cell, arguments: Mapping[str, Any]) -> Result:
@@ -170,7 +177,7 @@ class Session:
             return ToolCall(id="", name=tool.name, arguments=arguments)
         # It has a time limit of its own. The cell's would cut it off halfway through its work.
         result = await self._environment.call(tool.name, arguments, timeout=cell.timeout)
-        is_shell = tool.name == "bash"
+        is_shell = self._shell and tool.name == "bash"
         if result.exit_code or result.timed_out:
             ending = "\n[timed out]" if result.timed_out else f"\n[exit {result.exit_code}]" * is_shell
             return {"error": (result.output.rstrip() + ending).strip()}
@@ -201,7 +208,10 @@ class Session:
         )
 
     async def _lost(self, cell: _Cell, why: str) -> Result:
+        channel = self._channel
         output = _lines(await self.drop(), f"[{why}; the session restarts, and its variables are lost]")
+        if channel:  # There may be no next cell to find that out.
+            await channel.check_sandbox()
         return Result(output=output, exit_code=1, restarted=True, finished=cell.finished)
 
 

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 MAX_CALL_BYTES = 1 << 19
+_FINAL, _TRUE_FINAL = "final_answer", "__final_answer__"
 _SHOWN = 50_000
 """Characters of each end of a value or an error."""
 
@@ -42,6 +43,16 @@ def _plain(value: Any) -> Any:
 
 def _as_answer(value: Any) -> str:
     return ", ".join(map(str, value)) if isinstance(value, (list, tuple)) else str(value)
+
+
+def _call_the_true_final(tree: Any) -> None:
+    """Models often give that name to a variable or a function of their own, and could then never finish."""
+    nodes = [tree]
+    for node in nodes:
+        if isinstance(node, _ast.Call) and isinstance(node.func, _ast.Name) and node.func.id == _FINAL:
+            node.func.id = _TRUE_FINAL
+        if isinstance(node, (_ast.AST, list)):
+            nodes += node if isinstance(node, list) else vars(node).values()
 
 
 def _describe(error: BaseException, cell: str) -> str:
@@ -77,7 +88,7 @@ class Kernel:
         self._fence, self._pid, self._thread = fence, os.getpid(), _thread.get_ident()
         self._lock = _thread.allocate_lock()
         self._token, self._cells = "", 0
-        self._running = self._calling = self._overdue = False
+        self._running = self._calling = self._overdue = self._answer_as_text = False
         self._readers: dict[str, Any] = {}
         # A real __main__, so that pickle and dataclasses find what cells define.
         sys.modules["__main__"] = main = type(sys)("__main__")
@@ -133,7 +144,7 @@ class Kernel:
 
     def _function(self, name: str, doc: str) -> Callable[..., Any]:
         def function(*args: Any, **kwargs: Any) -> Any:
-            if name == "final_answer":
+            if name == _FINAL and self._answer_as_text:
                 args = tuple(map(_as_answer, args))
                 kwargs = {key: _as_answer(value) for key, value in kwargs.items()}
             return self._ask({"kind": "call", "name": name, "args": args, "kwargs": kwargs})
@@ -154,6 +165,8 @@ class Kernel:
 
     def _evaluate(self, code: str, cell: str) -> str:
         tree: Any = compile(code, cell, "exec", _ast.PyCF_ONLY_AST, dont_inherit=True)
+        if _FINAL in code:
+            _call_the_true_final(tree)
         compile(tree, cell, "exec", dont_inherit=True)  # So that no line runs if the last cannot.
         last = tree.body.pop().value if tree.body and isinstance(tree.body[-1], _ast.Expr) else None
         exec(compile(tree, cell, "exec", dont_inherit=True), self._names)
@@ -165,6 +178,9 @@ class Kernel:
     def _run(self, order: dict[str, Any]) -> tuple[str, bool]:
         for name, doc in order["functions"].items():
             self._names[name] = self._function(name, doc)
+        if _FINAL in order["functions"]:
+            self._names[_TRUE_FINAL] = self._names[_FINAL]
+        self._answer_as_text = order["answer_as_text"]
         self._cells += 1
         cell, self._overdue = f"<cell {self._cells}>", False
         try:
