@@ -194,6 +194,16 @@ def test_the_users_own_environment_is_sent(cluster, monkeypatch):
     assert "could not send its answer" in unsent.error and not plain.earlier_errors
 
 
+def test_questions_and_tool_tasks_run_on_nodes(cluster, server):
+    shellcamp.generate_tasks(Path("tools"), count=1, kinds=["tools"])
+    assert evaluate(load_tasks("tools")[0].path, out="oracle", **on(cluster)).mean == 1
+    Path("q.csv").write_text("question,answer,file\nFirst?,a.txt,a.txt\nSecond?,b.txt,b.txt\nThird?,none,\n")
+    for name in ("a.txt", "b.txt"):
+        Path(name).write_text("x")
+    server.script = [{"content": "```python\nimport os\nfinal_answer(os.listdir() or 'none')\n```"}]
+    assert evaluate("q.csv", "code", model__name="m", model__base_url=server.url, **on(cluster)).passed == 3
+
+
 def test_a_dead_node_costs_one_try_and_one_that_joins_takes_over(cluster, server):
     sleep, first = marker(), cluster.add({"spare": 1})
     server.script = [call(f"{sleep} & {sleep}"), call("touch done"), call("submit")]
@@ -320,13 +330,3 @@ def test_a_node_drops_the_longest_unused_files_but_none_in_use(monkeypatch, tmp_
     before = parcel.key()
     Path("t/solution/solve.sh").chmod(0o755)
     assert parcel.key() != before
-
-
-def test_questions_and_tool_tasks_run_on_nodes(cluster, server):
-    shellcamp.generate_tasks(Path("tools"), count=1, kinds=["tools"])
-    assert evaluate(load_tasks("tools")[0].path, out="oracle", **on(cluster)).mean == 1
-    Path("q.csv").write_text("question,answer,file\nFirst?,a.txt,a.txt\nSecond?,b.txt,b.txt\nThird?,none,\n")
-    for name in ("a.txt", "b.txt"):
-        Path(name).write_text("x")
-    server.script = [{"content": "```python\nimport os\nfinal_answer(os.listdir() or 'none')\n```"}]
-    assert evaluate("q.csv", "code", model__name="m", model__base_url=server.url, **on(cluster)).passed == 3

@@ -4,6 +4,7 @@ import asyncio
 import datetime
 import io
 import json
+import socket
 import zipfile
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -127,12 +128,13 @@ async def test_a_cancelled_cell_ends_and_damage_is_no_error():
 
 async def test_a_sandbox_that_is_lost_during_a_cell_is_the_hosts_fault():
     async with opened(write_task("t"), Slow(), backend="native") as (environment, run):
-        environment.inner.call = lambda *_, **__: end(environment._sandbox)
 
-        async def end(sandbox):
-            await sandbox._link.close()
+        async def end(*_, **__):
+            environment._sandbox._link._channel.shutdown(socket.SHUT_WR)
+            await environment._sandbox._link._ended.wait()
             return Result(output="")
 
+        environment.inner.call = end
         with pytest.raises(SandboxError):
             await run("slow_step()")
 
