@@ -97,7 +97,7 @@ def test_only_a_solved_rollout_gets_the_mean_of_what_applies(judge):
     replies = {
         "BOTH": {"tidy": mark(1), "calm": mark(0.5)},
         "ONE": {"tidy": mark(0.5), "calm": NONE | {"score": 1}},
-        "NEITHER": {"tidy": NONE, "calm": NONE},
+        "NEITHER": {"tidy": NONE, "calm": NONE | {"score": "N/A", "evidence": None}},
     }
     group = [
         *map(said, replies),

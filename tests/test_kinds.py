@@ -18,7 +18,7 @@ from shellcamp.pipeline.evaluation import default_folder
 from shellcamp.pipeline.recipe import load_for_evaluation
 from shellcamp.rollout.runner import Runner, gather
 from shellcamp.store.rollouts import RolloutStore
-from shellcamp.train.demonstrations import solution_replies
+from shellcamp.train.demonstrations import solution_replies, without_summaries
 
 ONE_OF_EACH = ["copy-noted", "same-owner", "noted-product"]
 
@@ -59,7 +59,8 @@ async def test_every_familys_demonstration_passes_under_the_mixed_recipe():
 @pytest.mark.parametrize("agent", ["tools", "code"])
 async def test_one_agent_can_be_shown_every_kind(agent):
     generate_tasks("set", count=1, families=ONE_OF_EACH)
-    rollouts = await demonstrated("set", load_recipe(None, HOST | {"agent.name": agent}))
+    keys = {"agent.name": agent, "agent.compact_after": 1, "agent.kinds.tools.compact_after": 1}
+    rollouts = await demonstrated("set", without_summaries(load_recipe(None, HOST | keys)))
     assert [(each.reward, each.stop) for each in rollouts] == [(1, "submitted")] * 3
 
 

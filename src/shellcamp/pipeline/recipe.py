@@ -18,6 +18,9 @@ from shellcamp.pipeline.presets import with_preset
 
 SHIPPED = Path(__file__).with_name("recipes")
 _EVALUATED = ("agent", "sampling")
+_WRONG_TYPE = {"tuple_type": 'must be a list, such as ["a", "b"]'} | dict.fromkeys(
+    ("dict_type", "model_type"), "must be a table; set a key inside it"
+)
 
 
 def load_recipe(source: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Recipe:
@@ -29,14 +32,20 @@ def load_recipe(source: str | Path | None = None, overrides: Mapping[str, Any] |
     try:
         return Recipe.model_validate(with_preset(data))
     except ValidationError as error:
-        first = error.errors()[0]
+        # A misspelt key also leaves the right one missing.
+        first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
         key = ".".join(map(str, first["loc"])).removesuffix(".[key]")
-        overridden = any(f"{name}.".startswith(f"{key}.") for name in overrides or ())
+        overridden = any(
+            f"{name}.".startswith(f"{key}.") or key.startswith(f"{name}.") for name in overrides or ()
+        )
         where = "" if overridden or not source else f"{source}: "
         if first["type"] == "extra_forbidden":
             key = next((name for name in overrides or () if name.startswith(f"{key}.")), key)
             raise InputError(f"{where}unknown key {key!r}; {_nearest(key)}") from error
-        raise InputError(f"{where}{key} = {first['input']!r}: {first['msg']}") from error
+        if first["type"] == "missing":
+            raise InputError(f"{where}{key} is required; set it, or drop its table") from error
+        problem = _WRONG_TYPE.get(first["type"], first["msg"])
+        raise InputError(f"{where}{key} = {first['input']!r}: {problem}") from error
 
 
 def for_evaluation(recipe: Recipe) -> Recipe:

@@ -81,5 +81,5 @@ def _places(root: Path) -> Iterator[tuple[Path, bool]]:
             yield Path(parent), False
         else:
             folders[:] = sorted(name for name in folders if not name.startswith("."))
-            yield from ((Path(parent, name), True) for name in question_files(files))
+            yield from ((file, True) for file in question_files(Path(parent), files))
         seen.add(real)

@@ -1,10 +1,13 @@
 """Which files of a folder hold questions, and which a question may have attached."""
 
+import logging
 import os
 from collections.abc import Iterable
 from pathlib import Path
 
 from shellcamp.core.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 MAX_ATTACHMENT = 256 << 20
 _STEMS = ("metadata", "questions")
@@ -12,11 +15,13 @@ _SUFFIXES = (".jsonl", ".parquet", ".csv", ".tsv")
 """In order of preference. JSONL is first because it needs no pyarrow."""
 
 
-def question_files(names: Iterable[str]) -> list[str]:
+def question_files(folder: Path, names: Iterable[str]) -> list[Path]:
     """Of the files in one folder. Those that differ only in their format hold the same questions."""
-    spelt = {name.lower(): name for name in sorted(names)}
-    formats = ([spelt[stem + end] for end in _SUFFIXES if stem + end in spelt] for stem in _STEMS)
-    return [found[0] for found in formats if found]
+    spelt = {name.lower(): folder / name for name in sorted(names)}
+    formats = {stem: [spelt[stem + end] for end in _SUFFIXES if stem + end in spelt] for stem in _STEMS}
+    for other in formats["questions"][1:]:  # GAIA's metadata is known to come twice.
+        logger.warning("left out %s, as a copy of %s", other, formats["questions"][0].name)
+    return [found[0] for found in formats.values() if found]
 
 
 def attachment(file: Path, name: str) -> Path:

@@ -58,7 +58,13 @@ def read_questions(file: Path) -> list[Task]:
     file = file.parent.resolve() / file.name  # The file itself may be a link into a cache.
     tasks: dict[str, tuple[str, Task]] = {}
     hash_of = cache(_hash_of)
-    for place, row in _rows(file):
+    rows = list(_rows(file))
+    solutions = [str(row["solution"]) for _, row in rows if row.get("solution")]
+    # In many data sets it is a worked solution in words, which SFT would run and the audit would fail.
+    if solutions and not any("final_answer" in text for text in solutions):
+        logger.warning("%s: its solutions are left out, since none is Python that calls final_answer", file)
+        rows = [(place, row | {"solution": None}) for place, row in rows]
+    for place, row in rows:
         task = _task(file, place, row, hash_of)
         first, twin = tasks.setdefault(task.name, (place, task))
         if twin.digest != task.digest:

@@ -7,7 +7,7 @@ from shellcamp.agents.bash import BashAgent
 from shellcamp.agents.code import CodeAgent
 from shellcamp.agents.tools import ToolsAgent
 from shellcamp.core.records import Message, Task
-from shellcamp.core.settings import AgentSettings
+from shellcamp.core.settings import AgentSettings, Recipe
 from shellcamp.environments.session.signatures import python_name
 from shellcamp.tasks.solution import solution_turns
 from shellcamp.tasks.tool_tasks import gold_calls
@@ -26,6 +26,13 @@ def solution_replies(task: Task, settings: AgentSettings, native_tools: bool) ->
     if agent in ("tools", "mcp"):
         return ToolsAgent(settings).demonstrate(calls, native_tools)
     return BashAgent(settings).demonstrate([arguments["command"] for _, arguments in calls], native_tools)
+
+
+def without_summaries(recipe: Recipe) -> Recipe:
+    """A solution has no summary to give, so its next step would be taken for one."""
+    never = {"compact_after": None}
+    agent = recipe.agent.overridden(never | {"kinds": dict.fromkeys(recipe.agent.kinds, never)})
+    return recipe.model_copy(update={"agent": agent})
 
 
 def _calls(task: Task) -> list[tuple[str, dict[str, Any]]]:

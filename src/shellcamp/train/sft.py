@@ -14,7 +14,7 @@ from shellcamp.engine.chat import Chat
 from shellcamp.models.tokens import Replay
 from shellcamp.rollout.runner import Runner, gather
 from shellcamp.store.checkpoints import StageStore
-from shellcamp.train.demonstrations import solution_replies
+from shellcamp.train.demonstrations import solution_replies, without_summaries
 from shellcamp.train.example_file import ExampleFile
 from shellcamp.train.examples import to_examples
 from shellcamp.train.health import Faults
@@ -42,7 +42,7 @@ async def demonstrate(
             "[sft] needs training tasks with solution/solve.sh, gold.json or a `solution` column; "
             "add solutions, or set sft.data"
         )
-    trained = store.latest() is not None
+    trained, runner = store.latest() is not None, runner.with_agent(without_summaries(runner.recipe))
 
     async def replay(task: Task, replies: Sequence[Message]) -> Rollout:
         key = Key(task=task.name)
