@@ -74,6 +74,8 @@ def test_other_columns_are_never_taken_for_the_answer_or_dropped_unseen(caplog):
     assert len(load_tasks("both")) == 4 and "left out both/questions.csv" in caplog.text
     worked = jsonl("q.jsonl", {"question": "?", "answer": "2 * 600 = <<2*600=1200>>1,200\n#### 1,200"})
     prose = jsonl("prose.jsonl", {"problem": "?", "solution": "Let $x$ be 2.", "answer": 2})
+    own = jsonl("own.jsonl", {"question": "?", "solution": "guess(2)", "answer": 2})
+    assert load_tasks(own)[0].question.solution == ("guess(2)",)
     assert load_tasks(prose)[0].question.solution == () and "solutions are left out" in caplog.text
     parquet.write_table(table({"question": ["?", "!"], "answer": array([2.1, None], "float32")}), "q.parquet")
     assert [load_tasks(file)[0].question.answer for file in (worked, "q.parquet")] == ["1200", "2.1"]

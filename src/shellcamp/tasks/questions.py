@@ -1,11 +1,13 @@
 """Read a file of questions and answers: GAIA's, or plain JSONL, Parquet or CSV."""
 
+import ast
 import hashlib
 import json
 import logging
 import math
 import re
 import unicodedata
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache
@@ -61,8 +63,8 @@ def read_questions(file: Path) -> list[Task]:
     rows = list(_rows(file))
     solutions = [str(row["solution"]) for _, row in rows if row.get("solution")]
     # In many data sets it is a worked solution in words, which SFT would run and the audit would fail.
-    if solutions and not any("final_answer" in text for text in solutions):
-        logger.warning("%s: its solutions are left out, since none is Python that calls final_answer", file)
+    if not (any("final_answer" in text for text in solutions) or all(map(_is_python, solutions))):
+        logger.warning("%s: its solutions are left out, since they are not Python", file)
         rows = [(place, row | {"solution": None}) for place, row in rows]
     for place, row in rows:
         task = _task(file, place, row, hash_of)
@@ -81,6 +83,13 @@ def read_questions(file: Path) -> list[Task]:
         message = "%s: the answer %r is graded as a list (%d such here); write a number without commas"
         logger.warning(message, *grouped[0], len(grouped))
     return [task for _, task in tasks.values()]
+
+
+def _is_python(text: str) -> bool:
+    faults = SyntaxError, ValueError, RecursionError, MemoryError
+    with warnings.catch_warnings(action="ignore"), suppress(*faults):
+        return bool(ast.parse(text))
+    return False
 
 
 def _key(column: str) -> str:
