@@ -11,7 +11,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 from test_learner import batch, trained_a_little
-from tiny_models import load, on_each_device, plain_logprobs, plain_model
+from tiny_models import CUDA, load, on_each_device, plain_logprobs, plain_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -44,6 +44,28 @@ def test_the_paths_for_long_sequences_give_plain_gradients(tiny, monkeypatch, ki
     for name, each in plain.named_parameters():
         ours, largest = learner.parameters[name].grad.cpu(), float(each.grad.abs().max())
         torch.testing.assert_close(ours, each.grad, rtol=1e-3, atol=1e-3 * largest)
+
+
+@pytest.mark.parametrize("device", [CUDA])
+@pytest.mark.parametrize("rank", [0, 4])
+def test_a_learner_leaves_the_gpu_and_comes_back_the_same(tiny, rank, device):
+    stays, leaves = (
+        Learner(load(tiny("wide"), device, dtype="bfloat16"), LearnerSettings(lora_rank=rank), 0)
+        for _ in range(2)
+    )
+    for _ in range(2):
+        for learner in (stays, leaves):
+            learner.step(batch()[:1], cross_entropy, tokens=10, learning_rate=1e-3)
+        tensors = [*leaves.model.network.parameters(), *leaves.optimizer._state().values()]
+        held, before = (
+            sum(each.nbytes for each in tensors if each.numel() > 999),
+            torch.cuda.memory_allocated(),
+        )
+        del tensors
+        leaves.set_resident(False)
+        assert before - torch.cuda.memory_allocated() >= held
+        leaves.set_resident(True)
+    torch.testing.assert_close(leaves.optimizer.masters, stays.optimizer.masters)
 
 
 class Largest(TorchDispatchMode):

@@ -20,7 +20,7 @@ import torch
 from pydantic import ValidationError
 from safetensors.torch import load_file, save_file
 from test_learner import DPPO, batch
-from tiny_models import load
+from tiny_models import CUDA, load
 
 from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.records import Example
@@ -28,6 +28,7 @@ from shellcamp.core.settings import LearnerSettings, Recipe
 from shellcamp.train import channel
 from shellcamp.train.learner import Learner
 from shellcamp.train.losses import cross_entropy
+from shellcamp.train.nccl import Communicator
 from shellcamp.train.packing import deal, pack
 from shellcamp.train.trainer import open_trainer
 
@@ -86,7 +87,7 @@ def write_tensors(path, tensors):
     save_file({name: each.cpu().clone() for name, each in tensors}, path)
 
 
-@on_each_device
+@pytest.mark.parametrize("device", ["cpu", CUDA])
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
@@ -98,6 +99,8 @@ async def test_two_ranks_train_as_one_process_does(tiny, tmp_path, monkeypatch, 
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(Path(__file__).parent), *sys.path]))
     if device == "cuda":  # Both "hosts" are this machine, and must not take the same GPU.
         settings = {key: value for key, value in settings.items() if key != "hosts"}
+        if torch.cuda.device_count() == 1:  # Naming a host puts even one rank under torchrun, FSDP2 and NCCL.
+            settings |= {"ranks": 1, "nodes": 1, "hosts": ("only",)}
     recipe = Recipe(
         model={"name": str(tiny(kind)), "device": device},
         learner=settings | {"micro_batch_tokens": 60, "max_grad_norm": 0.5},
@@ -132,10 +135,10 @@ async def test_two_ranks_train_as_one_process_does(tiny, tmp_path, monkeypatch, 
         alone.step(batch()[:7], DPPO, **STEP)
 
         soft, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
-        resource.prlimit(ranks()[1], resource.RLIMIT_FSIZE, (1000, hard))
+        resource.prlimit(ranks()[-1], resource.RLIMIT_FSIZE, (1000, hard))
         with pytest.raises(OSError, match="File too large"):
             await trainer.save(tmp_path / "full")
-        resource.prlimit(ranks()[1], resource.RLIMIT_FSIZE, (soft, hard))
+        resource.prlimit(ranks()[-1], resource.RLIMIT_FSIZE, (soft, hard))
         await trainer.save(tmp_path / "last")
         resumed.load(tmp_path / "last")
         assert_alike(resumed, alone)
@@ -148,7 +151,7 @@ async def test_two_ranks_train_as_one_process_does(tiny, tmp_path, monkeypatch, 
         described = [(name, "float32", tuple(each.shape)) for name, each in sent.items()]
         assert sorted(await trainer.describe_weights()) == sorted(described)
 
-        victim = ranks()[1]
+        victim = ranks()[-1]
         os.kill(victim, signal.SIGSTOP)  # So that the other is left waiting inside the step.
         asyncio.get_running_loop().call_later(0.5, os.kill, victim, signal.SIGKILL)
         with pytest.raises(ShellcampError, match=r"(?s)rank \d died.*learner-\d\.log.*SIGKILL"):
@@ -210,6 +213,16 @@ async def test_a_node_that_cannot_be_started_is_named(tmp_path, cluster, error, 
     with pytest.raises(error, match=message):
         async with open_trainer(Recipe(learner={"hosts": ("far",)}, cluster=cluster), tmp_path):
             pass
+
+
+@pytest.mark.parametrize("device", [CUDA])
+def test_a_bare_communicator_of_one_broadcasts(monkeypatch, device):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    communicator, tensor = Communicator(torch.device(device, 0)), torch.arange(9.0, device=device).bfloat16()
+    communicator.join(1)
+    communicator.broadcast(tensor)
+    communicator.abort()
+    assert tensor.tolist() == list(range(9)) and any(communicator.unique_id)
 
 
 def test_hosts_must_match_the_nodes():
