@@ -196,12 +196,13 @@ def test_the_users_own_environment_is_sent(cluster, monkeypatch):
 
 def test_questions_and_tool_tasks_run_on_nodes(cluster, server):
     shellcamp.generate_tasks(Path("tools"), count=1, kinds=["tools"])
-    assert evaluate(load_tasks("tools")[0].path, out="oracle", **on(cluster)).mean == 1
-    Path("q.csv").write_text("question,answer,file\nFirst?,a.txt,a.txt\nSecond?,b.txt,b.txt\nThird?,none,\n")
+    shutil.copytree(load_tasks("tools")[0].path, "set/tool")
+    Path("set/questions.csv").write_text("question,answer,file\nA?,a.txt,a.txt\nB?,b.txt,b.txt\nC?,none,\n")
     for name in ("a.txt", "b.txt"):
-        Path(name).write_text("x")
+        Path("set", name).write_text("x")
     server.script = [{"content": "```python\nimport os\nfinal_answer(os.listdir() or 'none')\n```"}]
-    assert evaluate("q.csv", "code", model__name="m", model__base_url=server.url, **on(cluster)).passed == 3
+    model = {"model__name": "m", "model__base_url": server.url}
+    assert evaluate("set", "code", agent__kinds__tools__name="oracle", **model, **on(cluster)).passed == 4
 
 
 def test_a_dead_node_costs_one_try_and_one_that_joins_takes_over(cluster, server):

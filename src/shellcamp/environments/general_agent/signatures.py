@@ -80,7 +80,7 @@ class Signature:
                 schema["description"] = notes[name]
             if name not in self._required:
                 schema["default"] = to_jsonable_python(parameter.default, fallback=str)
-        parameters = {"type": "object", "properties": properties, "required": self._required}
+        parameters: dict[str, Any] = {"type": "object", "properties": properties, "required": self._required}
         parameters |= {"$defs": definitions} if definitions else {}
         parameters |= {"additionalProperties": True} if self._open else {}
         parameters = json.loads(json.dumps(parameters), parse_constant=str)  # JSON has no infinity.
