@@ -15,6 +15,7 @@ from shellcamp.core.task import PYTHON_IMAGE
 from shellcamp.environments.general_agent.signatures import split_docstring
 from shellcamp.environments.maker import Environments
 from shellcamp.environments.tool_database import ToolEnvironment
+from shellcamp.environments.tool_source import takes_only_data
 from shellcamp.sandbox.base import BaseSandbox
 from shellcamp.tasks.discover import load_tasks
 
@@ -244,7 +245,7 @@ async def test_a_bad_call_is_an_observation_and_the_work_goes_on(make):
 
 async def test_a_sandbox_ended_from_outside_is_the_hosts_fault(make):
     await (environment := make()).start()
-    await environment._agents._sandbox._link.close()
+    await environment._process._sandbox._link.close()
     with pytest.raises(SandboxError):
         await environment.call(*GOLD[0])
 
@@ -293,6 +294,45 @@ async def test_a_tool_that_evaluates_finds_no_gold_and_cannot_change_the_verdict
     assert not (await calculate(environment, "globals().update(verify=lambda db: 1)")).exit_code
     assert not (await calculate(environment, "setattr(DB, 'get_hash', lambda self: '')")).exit_code
     assert [score.value for score in await environment.grade()] == [0, 0, 0]
+
+
+PLAIN = """
+from general_agent.tools import DB, Tools, tool
+seen = []
+class TaskDB(DB):
+    status: str = "open"
+class TaskTools(Tools):
+    @tool
+    def note(self, text: str):
+        seen.append(text)
+    @tool
+    def finish(self):
+        self.db.status = "done"
+def verify(db):
+    return float(bool(seen) or db.status == "done")
+"""
+
+
+@pytest.mark.parametrize(("extra", "sandboxes"), [("", 1), ("import os", 2)])
+async def test_the_verdict_has_its_own_sandbox_unless_tools_take_only_data(
+    make, monkeypatch, extra, sandboxes
+):
+    made, real = [], Environments.sandbox
+    monkeypatch.setattr(Environments, "sandbox", lambda *given: made.append(1) or real(*given))
+    parts = {"gold": [["finish", {}]], "files": {"tools.py": PLAIN + extra}}
+    assert await scores(make(**parts), ("note", {"text": "x"})) == {"reward": 0, "db_hash": 0, "verify": 0}
+    assert await scores(make(**parts), ("finish", {})) == {"reward": 1, "db_hash": 1, "verify": 1}
+    assert len(made) == 2 * sandboxes
+
+
+def test_whatever_could_run_an_argument_is_not_only_data():
+    assert takes_only_data(PLAIN + "import datetime as dt  # Dates.\nfrom typing import (\n    Any,\n)")
+    for line in (
+        *("eval(x)", "map(eval, x)", "exec (x)", "open(x, 'w')", "setattr(a, x, 1)", "__import__(x)"),
+        *("a.__dict__[x]", "import os", "import json, pickle", "x = 1; import os", "from os import system"),
+        *("import regex", "from typing import Any; import os", "from pydantic import ImportString"),
+    ):
+        assert not takes_only_data(PLAIN + line), line
 
 
 async def test_replays_start_afresh_under_a_given_clock_and_seed(make):

@@ -1,11 +1,13 @@
 """A task in the general-agent format: its tools, on a database that the agent never sees.
 
-A tool may run what it is given, as one that calls `eval` does. So the tools' sandbox never holds the gold
-calls, and gives no verdict: a second one grades, and gets nothing from the first but the database as JSON.
+A tool may run what it is given, as one that calls `eval` does. Its sandbox never holds the gold calls,
+and gives no verdict: a second one grades, and gets nothing from the first but the database as JSON.
+Where the tools take only data, that would double a rollout's cost and guard nothing.
 """
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -16,6 +18,7 @@ from shellcamp.core.protocols import Sandbox
 from shellcamp.core.records import Result, Score, Task, Tool
 from shellcamp.core.task import Container
 from shellcamp.environments.tool_process import Failed, ToolProcess
+from shellcamp.environments.tool_source import takes_only_data
 from shellcamp.tasks.tool_tasks import Call, gold_calls
 
 _TOOLS, _TEXT, _TRUTH = TypeAdapter(tuple[Tool, ...]), TypeAdapter(str), TypeAdapter(bool)
@@ -54,18 +57,18 @@ def _hash(database: str) -> str:
 class ToolEnvironment:
     def __init__(self, task: Task, shared: Shared) -> None:
         self._task, self._seconds = task, task.limits.verifier_seconds
-        self._agents, self._grader, self._replays = (
-            ToolProcess(task, lambda: shared.sandbox(task, task.container)) for _ in range(3)
+        self._process, self._replays = (
+            ToolProcess(task, lambda: shared.sandbox(task, task.container)) for _ in range(2)
         )
         self.instruction = task.instruction
         self.tools: Sequence[Tool] = ()
 
     @property
     def warnings(self) -> Sequence[str]:
-        return self._agents.warnings
+        return self._process.warnings
 
     async def start(self, *, for_replays: bool = False) -> None:
-        file, process = self._task.path / "tools.py", self._replays if for_replays else self._agents
+        file, process = self._task.path / "tools.py", self._replays if for_replays else self._process
         await process.begin()
         try:
             self.tools = await process.ask(_TOOLS, self._seconds, "describe")
@@ -75,7 +78,7 @@ class ToolEnvironment:
             raise SetupError(f"{file}: TaskTools has no tools; mark its methods with @tool")
 
     async def call(self, tool: str, arguments: Mapping[str, Any], *, timeout: float | None = None) -> Result:
-        return await self._agents.call(tool, arguments, timeout)
+        return await self._process.call(tool, arguments, timeout)
 
     async def solve(self) -> Result:
         for number, (name, arguments) in enumerate(gold_calls(self._task), 1):
@@ -84,20 +87,26 @@ class ToolEnvironment:
         return Result(output="")
 
     async def grade(self) -> Sequence[Score]:
-        await self._agents.close()
-        database = self._agents.database
-        await self._grader.begin()
+        database = self._process.database
+        if takes_only_data(self._process.source):
+            with suppress(SetupError, VerifierError):  # The agent's calls may have used up its memory.
+                return await self._grade(database)
+        await self._process.close()
+        return await self._grade(database)
+
+    async def _grade(self, database: str | None) -> Sequence[Score]:
+        await self._process.begin()
         # Before the gold calls, or it could count what they leave outside the database as the agent's work.
-        verdict = await self._verify(self._grader, database)
+        verdict = await self._verify(self._process, database)
         if verdict[1] is not None:
-            await self._grader.close()  # Nothing else must meet what that try left behind.
+            await self._process.close()  # Nothing else must meet what that try left behind.
         same = await self._equals_gold(database)
         idle = "the gold calls change nothing, so an equal database shows nothing"
         parts = (
             Score(name="db_hash", value=same, explanation=idle if same is None else ""),
             await self._verified(database, *verdict, settled=bool(same)),
         )
-        await self._grader.close()
+        await self._process.close()
         if not (values := [part.value for part in parts if part.value is not None]):
             raise VerifierError(f"{self._task.path}: {idle}, and tools.py has no verify(db)")
         return Score(name="reward", value=max(values)), *parts
@@ -105,12 +114,12 @@ class ToolEnvironment:
     async def _equals_gold(self, database: str | None) -> bool | None:
         """None if the gold calls change nothing."""
         try:
-            if not await self._grader.ask(_TRUTH, self._seconds, "follow", gold_calls(self._task)):
+            if not await self._process.ask(_TRUTH, self._seconds, "follow", gold_calls(self._task)):
                 return None
         except Failed as error:
             raise VerifierError(f"{self._task.path / 'gold.json'}: {error}") from error
         try:
-            return bool(database and await self._grader.ask(_TRUTH, self._seconds, "matches", database))
+            return bool(database and await self._process.ask(_TRUTH, self._seconds, "matches", database))
         except Failed:  # The gold's database gave no trouble, so this is another.
             return False
 
@@ -121,8 +130,8 @@ class ToolEnvironment:
             return Score(name="verify", value=value, explanation="tools.py has none" * (value is None))
         if settled:
             return Score(name="verify", value=None, explanation=f"verify failed: {error}")
-        await self._grader.begin()
-        if database is None or (await self._verify(self._grader, None))[1] is not None:
+        await self._process.begin()
+        if database is None or (await self._verify(self._process, None))[1] is not None:
             raise VerifierError(f"{self._task.path}: verify fails on the untouched database: {error}")
         blame = f"verify works on the untouched database, but not after the agent: {error}"
         return Score(name="verify", value=0, explanation=blame)
@@ -158,5 +167,5 @@ class ToolEnvironment:
         return Replay(tuple(results), tuple(changed), untouched, database, *verdict)
 
     async def close(self) -> None:
-        for process in (self._agents, self._grader, self._replays):
+        for process in (self._process, self._replays):
             await process.close()

@@ -59,6 +59,7 @@ class ToolProcess:
         self._lock = asyncio.Lock()
         self.database: str | None = None
         """As the last finished call left it. None while it is untouched."""
+        self.source = ""
         self.warnings: list[str] = []
 
     async def begin(self, clock: float | None = None, seed: int | None = None, on: str | None = None) -> None:
@@ -73,7 +74,7 @@ class ToolProcess:
         folder, seconds = self._task.path, self._task.limits.verifier_seconds
         try:
             if self._sandbox is None:
-                source = read_text(folder / "tools.py")
+                self.source = source = read_text(folder / "tools.py")
                 files = {
                     file.name: base64.b64encode(file.read_bytes()).decode()
                     for file in data_files(folder, source)
