@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.records import Example
 from shellcamp.core.settings import LearnerSettings, SamplingSettings
-from shellcamp.engine import branches, frugal, recurrent
+from shellcamp.engine import branches, frugal, head, recurrent
 from shellcamp.engine.sampler import LocalSampler
 from shellcamp.train import objective
 from shellcamp.train.learner import Learner
@@ -80,7 +80,8 @@ class Largest(TorchDispatchMode):
 
 @on_each_device
 @pytest.mark.parametrize("kind", ["qwen3", "qwen3_5"])
-def test_no_tensor_comes_near_the_square_of_a_long_sequence(tiny, kind, device):
+def test_no_tensor_comes_near_the_square_of_a_long_sequence(tiny, monkeypatch, kind, device):
+    monkeypatch.setattr(head, "CHUNK_LOGITS", 1 << 18)  # A GPU would take all these logits in one chunk.
     rng, length = random.Random(0), 2000
     examples = [
         Example(
