@@ -10,14 +10,14 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from shellcamp import Message, evaluate, load_recipe
+from shellcamp import AgentSettings, Environment, Message, Model, evaluate, load_recipe
 
 
 class Adder:
-    def __init__(self, settings):
+    def __init__(self, settings: AgentSettings) -> None:
         self.system = Message(role="system", content=settings.system or "Reply with the answer alone.")
 
-    async def run(self, environment, model):
+    async def run(self, environment: Environment, model: Model) -> str:
         if found := re.search(r"(\d+) plus (\d+)", environment.instruction):
             answer = int(found[1]) + int(found[2])
         else:  # The turn is recorded, so this agent can be trained as it is.

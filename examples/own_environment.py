@@ -17,16 +17,16 @@ class Game(PlainEnvironment):
     tools = (Tool(name="guess", description="Try a whole number.", parameters=NUMBER),)
     misses = ()
 
-    async def call(self, tool, arguments, *, timeout=None):
+    async def call(self, tool: str, arguments: dict, *, timeout: float | None = None) -> Result:
         if not (guess := str(arguments.get("n"))).isdecimal():
             return Result(output="n must be a whole number", exit_code=1)
         self.misses += (miss := int(guess) - int(self.task.question.answer),)
         return Result(output="lower" if miss > 0 else "higher" if miss else "right")
 
-    async def solve(self):
+    async def solve(self) -> Result:
         return await self.call("guess", {"n": self.task.question.answer})
 
-    async def grade(self):
+    async def grade(self) -> list[Score]:
         return [Score(name="reward", value=0 in self.misses[:7])]
 
 

@@ -8,10 +8,10 @@
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from shellcamp import evaluate, load_recipe, training_rewards
+from shellcamp import Environment, Model, Rollout, Task, evaluate, load_recipe, training_rewards
 
 
-def few_calls(rollout, task):
+def few_calls(rollout: Rollout, task: Task) -> float | None:
     """Only for a pass, or doing nothing would pay best."""
     return 1 / max(1, len(rollout.calls)) if rollout.passed else None
 
@@ -19,10 +19,11 @@ def few_calls(rollout, task):
 class Counter:
     """Stands in for a model: it makes a needless call for each word, and always answers 4."""
 
-    async def run(self, environment, model):
+    async def run(self, environment: Environment, model: Model) -> str:
         for word in environment.instruction.split()[1:]:
             await environment.call("look_up", {"word": word})
         await environment.call("final_answer", {"answer": 4})
+        return "submitted"
 
 
 if __name__ == "__main__":
