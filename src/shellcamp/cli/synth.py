@@ -19,7 +19,8 @@ from shellcamp.factory.synth.methods import BANDS
 from shellcamp.factory.synth.writing import IMAGE
 from shellcamp.pipeline.recipe import load_recipe
 from shellcamp.pipeline.synthesis import Order, Synthesis, synthesize
-from shellcamp.pipeline.tool_synthesis import ToolOrder, ToolSynthesis, synthesize_tools
+from shellcamp.pipeline.tool_family import ToolOrder
+from shellcamp.pipeline.tool_synthesis import ToolSynthesis, synthesize_tools
 
 app = typer.Typer()
 
