@@ -33,6 +33,7 @@ def test_every_family_passes_with_oracle_and_fails_with_nop(tasks, agent, reward
     assert [row for row in report.rollouts if row.reward != reward] == []
 
 
+@pytest.mark.slow
 def test_every_family_is_sound():
     generate_tasks("one", count=1, seed=7)
     found = audits.audit("one", load_recipe(None, HOST), AuditSettings(repeats=1))
