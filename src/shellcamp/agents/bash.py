@@ -77,8 +77,12 @@ class BashAgent:
         if uses_tools(self._settings, native_tools):
             calls = [ToolCall(id="call_0", name="bash", arguments={"command": text}) for text in commands]
             return [Message(role="assistant", tool_calls=(call,)) for call in calls]
-        fence = "`" * max([3, *(len(run) + 1 for text in commands for run in re.findall("`+", text))])
-        return [Message(role="assistant", content=f"{fence}bash\n{text}\n{fence}") for text in commands]
+        return fenced_replies("bash", commands)
+
+
+def fenced_replies(language: str, blocks: Sequence[str]) -> list[Message]:
+    fence = "`" * max([3, *(len(run) + 1 for text in blocks for run in re.findall("`+", text))])
+    return [Message(role="assistant", content=f"{fence}{language}\n{text}\n{fence}") for text in blocks]
 
 
 def uses_tools(settings: AgentSettings, native_tools: bool) -> bool:

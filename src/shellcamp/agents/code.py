@@ -4,6 +4,7 @@ import re
 import textwrap
 from collections.abc import Sequence
 
+from shellcamp.agents.bash import fenced_replies
 from shellcamp.agents.code_functions import Functions
 from shellcamp.core.protocols import Environment, Model
 from shellcamp.core.records import Message, Result, Tool
@@ -116,5 +117,4 @@ class CodeAgent:
         """The replies that make this agent run the cells, a turn for each, and end."""
         if "final_answer(" not in cells[-1]:
             cells = [*cells[:-1], f"{cells[-1]}\nfinal_answer()"]
-        fence = "`" * max([3, *(len(run) + 1 for text in cells for run in re.findall("`+", text))])
-        return [Message(role="assistant", content=f"{fence}python\n{text}\n{fence}") for text in cells]
+        return fenced_replies("python", cells)

@@ -61,6 +61,10 @@ class Container(Record):
     healthcheck: Healthcheck | None = None
 
 
+SESSION_CONTAINER = Container(image=PYTHON_IMAGE, workdir="/work", limits=Limits(memory_mb=2048))
+"""Where a Python session runs that has no sandbox of the task to run in."""
+
+
 class Phase(Record):
     seconds: float | None = None
     user: str | None = None

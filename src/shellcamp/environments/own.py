@@ -5,12 +5,10 @@ from functools import cached_property, partial
 from shellcamp.core.plugins import build_object, load_object
 from shellcamp.core.protocols import Environment, EnvironmentFactory, Sandbox
 from shellcamp.core.settings import Recipe
-from shellcamp.core.task import PYTHON_IMAGE, Container, Limits, Task
+from shellcamp.core.task import SESSION_CONTAINER, Task
 from shellcamp.environments.maker import Environments
 from shellcamp.environments.plain import PlainEnvironment
 from shellcamp.environments.session.environment import SessionEnvironment
-
-_CONTAINER = Container(image=PYTHON_IMAGE, workdir="/work", limits=Limits(memory_mb=2048))
 
 
 class OwnEnvironments:
@@ -34,5 +32,5 @@ class OwnEnvironments:
         return Environments(self._recipe.sandbox)
 
     async def _sandbox(self, task: Task) -> Sandbox:
-        bare = task.model_copy(update={"container": _CONTAINER, "steps": ()})
-        return await self._sandboxes.sandbox(bare, _CONTAINER)
+        bare = task.model_copy(update={"container": SESSION_CONTAINER, "steps": ()})
+        return await self._sandboxes.sandbox(bare, SESSION_CONTAINER)

@@ -63,16 +63,19 @@ class Rubric:
         return total if self._floor is None else max(self._floor, total)
 
     def _call(self, name: str, rollout: Rollout, task: Task) -> float | None:
-        try:
-            value = self._own[name](rollout, task)
-            if value is not None and not math.isfinite(value):
-                raise ValueError(f"{value} is not finite")
-        except Exception as error:
-            function = self._parts[name].function
-            raise InputError(
-                f"reward.parts.{name} = {function!r} failed on {task.name}: {error!r}"
-            ) from error
-        return None if value is None else float(value)
+        setting = f"reward.parts.{name} = {self._parts[name].function!r}"
+        return finite_or_none(lambda: self._own[name](rollout, task), setting, task.name)
+
+
+def finite_or_none(function: Callable[[], float | None], setting: str, task: str) -> float | None:
+    """What the user's function gives. Anything else is a fault of the `setting` that names it."""
+    try:
+        value = function()
+        if value is not None and not math.isfinite(value):
+            raise ValueError(f"{value} is not finite")
+    except Exception as error:
+        raise InputError(f"{setting} failed on {task}: {error!r}") from error
+    return None if value is None else float(value)
 
 
 def _load(name: str, reference: str) -> _Function:

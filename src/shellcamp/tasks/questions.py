@@ -16,7 +16,7 @@ from typing import Any
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.row_files import Cells, NoHeader, Unreadable, read_rows
-from shellcamp.core.task import PYTHON_IMAGE, Container, Limits, Question, Task
+from shellcamp.core.task import PYTHON_IMAGE, SESSION_CONTAINER, Question, Task
 from shellcamp.tasks.question_files import attachment
 from shellcamp.tasks.question_matching import as_number, is_gradable
 
@@ -46,7 +46,6 @@ LABELS = (
 _UNSEEN = ("instruction", "context", "passage", "choices", "options", *COLUMNS["question"])
 """Columns that a question may not make sense without."""
 _WORKED = re.compile(r".*\n####[ \t]*([^\n]+)", re.S)
-_CONTAINER = Container(image=PYTHON_IMAGE, workdir="/work", limits=Limits(memory_mb=2048))
 _THOUSANDS = r"[-+]?\d{1,3}(,\d{3})+(\.\d+)?"
 _COMMA_NUMBER = re.compile(rf"[-+]?\d[\d.]*,\d+|{_THOUSANDS}")
 
@@ -181,11 +180,11 @@ def _task(file: Path, place: str, row: Mapping[str, Any], hash_of: Callable[[Pat
         instruction=text,
         path=file,
         kind="question",
-        limits=_CONTAINER.limits,
+        limits=SESSION_CONTAINER.limits,
         image=PYTHON_IMAGE,
         workdir="/work",
         metadata=metadata,
-        container=_CONTAINER,
+        container=SESSION_CONTAINER,
     )
     try:
         if not text or isinstance(_pick(row, "question"), list | dict):

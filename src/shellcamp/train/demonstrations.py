@@ -1,7 +1,6 @@
 """A task's solution, as the replies that make an agent carry it out."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from shellcamp.agents.bash import BashAgent
 from shellcamp.agents.code import CodeAgent
@@ -9,8 +8,9 @@ from shellcamp.agents.tools import ToolsAgent
 from shellcamp.core.records import Message, Task
 from shellcamp.core.settings import AgentSettings, Recipe
 from shellcamp.environments.session.signatures import python_name
+from shellcamp.factory.calls import solution_calls
 from shellcamp.tasks.solution import solution_turns
-from shellcamp.tasks.tool_tasks import gold_calls
+from shellcamp.tasks.tool_tasks import Call
 
 _USUAL_AGENT = {"terminal": "bash", "tools": "tools", "question": "code"}
 
@@ -35,15 +35,13 @@ def without_summaries(recipe: Recipe) -> Recipe:
     return recipe.model_copy(update={"agent": agent})
 
 
-def _calls(task: Task) -> list[tuple[str, dict[str, Any]]]:
-    if task.question:
-        return [("python", {"code": cell}) for cell in task.question.solution]
-    if task.kind == "tools":
-        return gold_calls(task)
+def _calls(task: Task) -> list[Call]:
+    if task.kind != "terminal":
+        return solution_calls(task)
     return [("bash", {"command": turn}) for turn in solution_turns(task)]
 
 
-def _cells(task: Task, calls: Sequence[tuple[str, dict[str, Any]]]) -> Sequence[str]:
+def _cells(task: Task, calls: Sequence[Call]) -> Sequence[str]:
     if task.question:
         return task.question.solution
     return [

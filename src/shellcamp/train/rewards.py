@@ -3,19 +3,17 @@
 In order: the task's reward, the rubric over it, a forfeit, the judge's bonus, the length penalty.
 """
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
-from shellcamp.core.errors import InputError
 from shellcamp.core.plugins import load_object
 from shellcamp.core.records import Rollout, Task
 from shellcamp.core.settings import Recipe, RlSettings
 from shellcamp.environments.steps import ALL_STEPS
 from shellcamp.rewards.judge import Judge
 from shellcamp.rewards.payment import Payment, bonuses
-from shellcamp.rewards.rubric import Rubric
+from shellcamp.rewards.rubric import Rubric, finite_or_none
 
 _DIGITS = 9
 """Sums that are equal but for rounding would pass for a signal, which `grpo` scales to full size."""
@@ -54,15 +52,8 @@ class TrainingReward:
     def _earned(self, rollout: Rollout) -> float | None:
         if self._forfeits(rollout):
             return min(0.0, rollout.reward or 0.0)
-        try:
-            value = self._function(rollout)
-            if value is not None and not math.isfinite(value):
-                raise ValueError(f"{value} is not finite")
-        except Exception as error:
-            raise InputError(
-                f"rl.reward = {self._settings.reward!r} failed on {rollout.key.task}: {error!r}"
-            ) from error
-        return None if value is None else float(value)
+        setting = f"rl.reward = {self._settings.reward!r}"
+        return finite_or_none(lambda: self._function(rollout), setting, rollout.key.task)
 
     def _pay(self, task: Task, rollout: Rollout, earned: float) -> Payment:
         parts, total, forfeited = {}, earned, self._forfeits(rollout)

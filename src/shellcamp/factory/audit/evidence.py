@@ -88,13 +88,13 @@ def _calls(probe: Probe, reason: str) -> bytes:
     return f"{json.dumps(header | json.loads(read_calls(probe.script).script))}\n".encode()
 
 
-def _portable(reason: str, task: Task) -> str:
+def portable(reason: str, task: Task) -> str:
     return reason.removeprefix(f"{task.path}: ").replace(f"{task.path}/", "")
 
 
 def save(task: Task, audit: Audit, settings: Mapping[str, Any]) -> Path:
     folder = evidence_folder(task)
-    audit = audit.model_copy(update={"blocked": _portable(audit.blocked, task)})
+    audit = audit.model_copy(update={"blocked": portable(audit.blocked, task)})
     with atomic_folder(folder) as draft:
         for index, attempt in enumerate(audit.attempts):
             write_document(draft / attempt_file(index), attempt.model_dump(mode="json"), durable=False)

@@ -5,6 +5,7 @@ from shellcamp.core.files import read_text
 from shellcamp.core.records import Task
 from shellcamp.environments.tool_database import ToolEnvironment
 from shellcamp.factory.audit.chance import check_chance
+from shellcamp.factory.audit.evidence import portable
 from shellcamp.factory.audit.examination import Stop
 from shellcamp.factory.audit.records import Audit, AuditSettings, Finding
 from shellcamp.factory.audit.replays import Replays, Run
@@ -20,7 +21,7 @@ async def audit_tools(lab: Lab, task: Task, settings: AuditSettings) -> Audit:
     except Stop:
         pass
     except SetupError as error:
-        reason = str(error).removeprefix(f"{task.path}: ").replace(f"{task.path}/", "")
+        reason = portable(str(error), task)
         replays.attempts.append(Attempt(probe=nop(), error=reason, error_kind="verifier"))
         replays.findings.append(Finding(kind="broken_tests", reason=reason, probe=nop(), shown_by="failure"))
     except (ShellcampError, OSError) as error:

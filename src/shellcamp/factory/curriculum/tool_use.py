@@ -9,6 +9,7 @@ from typing import Any
 import tomli_w
 
 from shellcamp.factory.curriculum.case import Draw
+from shellcamp.tasks.tool_tasks import Call
 
 _NOUNS = ("ticket", "order", "project", "account", "parcel", "report", "booking", "batch", "case", "job")
 _MODULE = Template('''\
@@ -74,7 +75,6 @@ def verify(db: TaskDB) -> float:
     return float([row.model_dump() for row in db.rows] == $expected)
 ''')
 Row = dict[str, Any]
-Call = tuple[str, dict[str, Any]]
 
 
 @dataclass(frozen=True)
