@@ -16,13 +16,25 @@ system:
 	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable '.[train,dev]'
 	@touch $@
 
-peers: install .venv-harbor/installed
+peers: install .venv-harbor/installed .venv-peers/installed
 	@scripts/test-tools
 
+# The peers bring hundreds of packages, which uv installs many times as fast as pip.
+UV := .venv-uv/bin/uv
+$(UV): | system
+	$(PYTHON) -m venv .venv-uv
+	.venv-uv/bin/python -m pip install --quiet uv
+
 # Harbor needs a newer Python, and pins packages of its own.
-.venv-harbor/installed: pyproject.toml | system
-	$$(scripts/find-python 12) -m venv .venv-harbor
-	.venv-harbor/bin/python -m pip install --quiet $(PIP_FLAGS) 'harbor==0.26.*' --editable .
+.venv-harbor/installed: pyproject.toml | $(UV)
+	$$(scripts/find-python 12) -m venv --without-pip .venv-harbor
+	$(UV) pip install --quiet --python .venv-harbor 'harbor==0.26.*' --editable .
+	@touch $@
+
+# OpenEnv needs an older MCP than Harbor and shellcamp do.
+.venv-peers/installed: tests/peer-requirements.txt | $(UV)
+	$(PYTHON) -m venv --without-pip .venv-peers
+	$(UV) pip install --quiet --python .venv-peers --requirements $<
 	@touch $@
 
 quickstart: install

@@ -5,7 +5,7 @@ from support import FakeServer, private_cache
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["SHELLCAMP_PULL"] = "0"  # Tests ask no registry but their own.
-pytest_plugins = ["services"]
+pytest_plugins = ["services", "peers"]
 LONGEST = ("test_compose", "test_crashes", "test_ranks", "test_ray", "test_real_model", "test_training")
 
 

@@ -8,15 +8,24 @@ import pytest
 from services import lacking
 
 
+def _python_with(name):
+    given = os.environ.get(f"SHELLCAMP_{name.upper()}_PYTHON")
+    python = Path(__file__).parent.parent / (given or f".venv-{name}/bin/python")
+    if not given and not python.exists():
+        lacking(f"there is no .venv-{name}; run `make peers`")
+    return python
+
+
 @pytest.fixture(scope="session")
 def harbor_python():
     """A Python that has Harbor."""
-    root = Path(__file__).parent.parent
-    given = os.environ.get("SHELLCAMP_HARBOR_PYTHON")
-    python = root / (given or ".venv-harbor/bin/python")
-    if not given and not python.exists():
-        lacking("Harbor is not in .venv-harbor; run `make peers`")
-    return python
+    return _python_with("harbor")
+
+
+@pytest.fixture(scope="session")
+def peers_python():
+    """A Python that has what peer-requirements.txt lists, and not shellcamp."""
+    return _python_with("peers")
 
 
 def run_harbor(python, *arguments, **env):

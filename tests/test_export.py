@@ -2,7 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
-from peers import harbor_python, run_harbor  # noqa: F401
+from peers import run_harbor
 from support import call, cli, evaluate, write_task
 
 from shellcamp import InputError, Message, Rollout, Score, ToolCall, Turn
@@ -119,7 +119,7 @@ def test_only_an_earlier_export_of_the_same_rollouts_is_replaced():
             exported(out=out)
 
 
-def test_harbors_models_accept_every_kind_of_rollout(server, harbor_python):  # noqa: F811
+def test_harbors_models_accept_every_kind_of_rollout(server, harbor_python):
     runs = with_tools(server, "a"), with_fences(server, "b"), with_branches("c"), without_turns("d")
     count = sum(len(exported(run, f"atif/{run}")) for run in runs)
     script = (

@@ -3,7 +3,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from peers import harbor_python, run_harbor  # noqa: F401
+from peers import run_harbor
 from support import cli, evaluate, write_task
 
 from shellcamp import InputError, compare, report
@@ -174,7 +174,7 @@ class Scripted(BaseEnvironment):
 """
 
 
-def test_a_job_that_harbor_ran(harbor_python):  # noqa: F811
+def test_a_job_that_harbor_ran(harbor_python):
     for name in ("good", "bad", "broken", "silent"):
         config = {"task": {"name": f"org/{name}"}, "environment": {"network_mode": "public"}}
         write_task(f"set/{name}", config=config, files={"environment/Dockerfile": "FROM base:1\n"})

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from peers import harbor_python, run_harbor  # noqa: F401
+from peers import run_harbor
 from support import passes_if, write_task
 
 import shellcamp
 
 
-def test_harbor_runs_tasks_on_the_native_sandbox(harbor_python, debian):  # noqa: F811
+def test_harbor_runs_tasks_on_the_native_sandbox(harbor_python, debian):
     write_task("set/plain", files={"environment/given": ""}, test=passes_if("[[ -f done && -f given ]]"))
     write_task("set/failing", solve="true")
     config = {

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from peers import harbor_python, run_harbor  # noqa: F401
+from peers import run_harbor
 from replies import (
     DECLINED,
     FILTERED,
@@ -65,7 +65,7 @@ def synth(server, *replies, settings=None, **order):
     return made
 
 
-def test_a_draft_is_repaired_reviewed_and_kept_and_harbor_runs_it(server, harbor_python):  # noqa: F811
+def test_a_draft_is_repaired_reviewed_and_kept_and_harbor_runs_it(server, harbor_python):
     escaping = says(**DRAFT | {"files": [{"path": "environment/../../../../../../escaped", "content": ""}]})
     first = [TRUNCATED, escaping, IDLE_CHECK, MALFORMED, writes("tests/check.py", CHECK)]
     probes = scripts(["echo 907 > total.txt"], [SOLVE.replace("total +=", "total = total +")])
