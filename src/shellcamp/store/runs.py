@@ -57,6 +57,7 @@ FREE_SETTINGS = (
     "tasks.audit",
     "tasks.held_out",
     "tasks.mix.*.path",
+    "tasks.openenv",
     "tasks.train",
 )
 """These may change between starts. Tasks are compared by content, so their folders may move."""
