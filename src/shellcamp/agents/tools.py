@@ -9,6 +9,7 @@ from typing import Any
 
 from shellcamp.agents.bash import uses_tools
 from shellcamp.core.errors import suggest
+from shellcamp.core.openenv import STEP
 from shellcamp.core.protocols import Environment, Model
 from shellcamp.core.records import Message, Result, Tool, ToolCall
 from shellcamp.core.settings import AgentSettings
@@ -18,6 +19,8 @@ from shellcamp.models.replies import read_call
 Call = Callable[[str, dict[str, Any]], Awaitable[Result]]
 _FINAL = "final_answer"
 _SYSTEM = "Do the task with the tools. When it is done, reply without a call."
+_SYSTEM_TEXT = "Reply with your next action and nothing else. An empty reply ends the task."
+_BLOCK = re.compile(r"```(?:\w*[ \t]*\n)?(.*?)```", re.S)
 _HOW_FENCED = 'To call a tool, write a ```json block that holds {"name": ..., "arguments": {...}}.'
 _FENCE = re.compile(r"```[ \t]*(\w*)\s*(.*?)(?:```[ \t]*$|\Z)", re.M | re.S)
 _TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.S)
@@ -33,6 +36,8 @@ class ToolsAgent:
 
     async def work(self, instruction: str, tools: Sequence[Tool], call: Call, model: Model) -> str:
         native, names = uses_tools(self._settings, model.native_tools), [tool.name for tool in tools]
+        if not native and (field := _only_text(tools)):
+            return await self._work_in_text(instruction, tools[0], field, call, model)
         system = self._system(() if native else tools)
         messages = [Message(role="system", content=system)] if system else []
         messages.append(Message(role="user", content=instruction))
@@ -62,6 +67,19 @@ class ToolsAgent:
                 messages.append(Message(role="user", content="\n\n".join(texts)))
         return "format_errors"
 
+    async def _work_in_text(self, instruction: str, tool: Tool, field: str, call: Call, model: Model) -> str:
+        """The reply is the action, with nothing around it: a small model has no tokens for JSON."""
+        about = tool.parameters["properties"][field].get("description") or field
+        own = self._settings.system
+        system = f"{_SYSTEM_TEXT}\nAn action is: {about}" if own is None else own
+        messages = [Message(role="system", content=system)] if system else []
+        messages.append(Message(role="user", content=instruction))
+        while action := _action_in((reply := await model.reply(messages)).content, field):
+            if (result := await call(tool.name, {field: action})).finished:
+                break
+            messages += [reply, Message(role="user", content=observation(result, self._settings))]
+        return "submitted"
+
     def _system(self, listed: Sequence[Tool]) -> str:
         """A prompt of the user's replaces ours, but not the list of tools, which differs by task."""
         own = self._settings.system
@@ -81,6 +99,22 @@ class ToolsAgent:
                 replies.append(Message(role="assistant", content=f"```json\n{body}\n```"))
         ended = bool(calls) and calls[-1][0] == _FINAL
         return replies if ended else [*replies, Message(role="assistant", content="Done.")]
+
+
+def _only_text(tools: Sequence[Tool]) -> str | None:
+    """The field, if the tools are an OpenEnv action that is one string."""
+    fields = tools[0].parameters.get("properties", {}) if [tool.name for tool in tools] == [STEP] else {}
+    texts = [name for name, each in fields.items() if isinstance(each, dict) and each.get("type") == "string"]
+    return texts[0] if texts and len(fields) == 1 else None
+
+
+def _action_in(reply: str, field: str) -> str:
+    """A model that is used to a fence or to a call in JSON may keep its habit."""
+    for call in fenced_calls(reply):
+        if call.name == STEP and isinstance(call.arguments, dict) and field in call.arguments:
+            return str(call.arguments[field])
+    block = _BLOCK.search(reply := reply.replace("\r\n", "\n"))
+    return (block[1] if block else reply).strip()
 
 
 def ends_the_task(tool: str, result: Result) -> bool:

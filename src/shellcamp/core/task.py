@@ -5,11 +5,13 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from shellcamp.core.openenv import Remote
+
 MAIN = "main"
 """The Compose service that the agent works in."""
 PYTHON_IMAGE = "host-python"
 """The image of tool and question tasks: `host`, with this Python and pydantic. It needs no download."""
-Kind = Literal["terminal", "tools", "question"]
+Kind = Literal["terminal", "tools", "question", "openenv"]
 
 
 class Record(BaseModel):
@@ -133,6 +135,8 @@ class Task(Record):
     steps: tuple[Step, ...] = ()
     final_step_decides: bool = False
     question: Question | None = None
+    remote: Remote | None = None
+    """The server that plays it. Such a task has no files, and its `path` only names it."""
 
     @property
     def containers(self) -> list[Container]:

@@ -13,8 +13,10 @@ from shellcamp.core.errors import InputError, SandboxError
 from shellcamp.core.protocols import Environment, Progress, Sandbox
 from shellcamp.core.records import Task
 from shellcamp.core.settings import SandboxSettings
-from shellcamp.core.task import Container
+from shellcamp.core.task import SESSION_CONTAINER, Container
 from shellcamp.environments import host_variables
+from shellcamp.environments.openenv.environment import RemoteEnvironment
+from shellcamp.environments.openenv.seats import Servers
 from shellcamp.environments.question import QuestionEnvironment
 from shellcamp.environments.session.environment import SessionEnvironment
 from shellcamp.environments.terminal import Control, TerminalEnvironment
@@ -25,8 +27,13 @@ from shellcamp.sandbox.images import builder
 from shellcamp.sandbox.images.image import Image
 from shellcamp.sandbox.images.library import substitute_for
 from shellcamp.sandbox.native.sandbox import refusals_on_any_host
+from shellcamp.tasks.openenv_http import check_reachable
 
 CONTROL_SECONDS = 60
+_SESSION = Task(
+    name="session", family="", digest="", instruction="", path=Path("openenv:"), container=SESSION_CONTAINER
+)
+"""Stands for all remote tasks. Only the code agent needs a sandbox for them."""
 
 
 @dataclass
@@ -55,7 +62,7 @@ def _checked(task: Task, settings: SandboxSettings, reasons: list[str]) -> Task:
 
 def checked_for_anywhere(task: Task, settings: SandboxSettings) -> Task:
     """What can be told of a task that will run on another machine."""
-    if task.refusal:
+    if task.refusal or task.remote:
         return task
     containers = task.containers if settings.backend == "native" else []
     reasons = [reason for each in containers for reason in refusals_on_any_host(each)]
@@ -90,8 +97,12 @@ class Environments:
         self._builds = ThreadPoolExecutor(settings.builds, "shellcamp-build")
         self._specs: dict[Path, Future[list[Spec]]] = {}
         self._controls: dict[tuple[Path, int], _Latest] = {}
+        self._servers = Servers()
 
     def __call__(self, task: Task) -> Environment:
+        if task.remote:
+            remote = RemoteEnvironment(task.remote, self._servers)
+            return SessionEnvironment(remote, task, lambda: self.sandbox(_SESSION, SESSION_CONTAINER))
         if task.kind == "question":
             return self._with_session(QuestionEnvironment(task), task)
         if task.kind == "tools":
@@ -107,10 +118,12 @@ class Environments:
     def admit(self, tasks: Sequence[Task], *, build: bool, progress: Progress) -> list[Task]:
         """Those that cannot run come back refused."""
         admitted = [self.checked(task) for task in tasks]
+        if build:
+            check_reachable(task.remote for task in admitted if task.remote and not task.refusal)
         return built(admitted, self.prepare, progress) if build else admitted
 
     def checked(self, task: Task) -> Task:
-        if task.refusal:
+        if task.refusal or task.remote:
             return task
         users = [phase.user for step in task.steps for phase in (step.agent, step.verifier)]
         reasons = [reason for each in task.containers for reason in self.backend.refusals(each, users)]
@@ -118,6 +131,10 @@ class Environments:
 
     def prepare(self, task: Task) -> Future[list[Spec]]:
         """A Spec for each of its containers. Made once, unless pruned since or failed by the host."""
+        if task.remote:
+            nothing: Future[list[Spec]] = Future()
+            nothing.set_result([])
+            return nothing
         known = self._specs.get(task.path)
         if known is None or (known.done() and not _still_holds(known)):
             known = self._specs[task.path] = self._builds.submit(self._prepare, task)

@@ -112,7 +112,17 @@ def _keys(section: type[Section], prefix: str = "") -> dict[str, Any]:
 
 
 _OWN_KEYS = _keys(Recipe)
-_OPTIONAL = ("sft", "distill", "rl", "reward", "reward.judge", "vllm", "ray", "tasks.generate")
+_OPTIONAL = (
+    "sft",
+    "distill",
+    "rl",
+    "reward",
+    "reward.judge",
+    "vllm",
+    "ray",
+    "tasks.generate",
+    "tasks.openenv",
+)
 _KEYS = _OWN_KEYS | _keys(AgentSettings, "eval.agent.") | _keys(SamplingSettings, "eval.sampling.")
 for _kind in typing.get_args(Kind):
     for _table in (f"agent.kinds.{_kind}", f"eval.agent.kinds.{_kind}"):

@@ -14,7 +14,7 @@ from shellcamp.factory.sets.fitness import refuse_canaries, refuse_held_out, sel
 from shellcamp.factory.sets.split import hold_out
 from shellcamp.factory.sets.tiers import in_tiers, require_tiers, warn_of_relatives
 from shellcamp.rollout.runner import Runner
-from shellcamp.tasks.discover import load_tasks
+from shellcamp.tasks.discover import OPENENV, load_set
 from shellcamp.train.order import WeightedSet, interleave
 
 
@@ -45,8 +45,9 @@ def prepare_tasks(
         return runner.admit(named, build=build, progress=progress) if named else []
 
     paths, mixed = task_sources(recipe, folder), recipe.tasks.mix
-    found = {name: load_tasks(path) if path else [] for name, path in paths.items()}
-    more, tiers = {name: load_tasks(s.path) for name, s in mixed.items()}, recipe.tasks.tiers
+    openenv, tiers = recipe.tasks.openenv, recipe.tasks.tiers
+    found = {name: load_set(path, openenv, name) if path else [] for name, path in paths.items()}
+    more = {name: load_set(s.path, openenv, "train") for name, s in mixed.items()}
     if share := recipe.tasks.held_out_share:  # First, so that no selection moves a family.
         found["train"], found["held_out"] = hold_out(found["train"], share, paths["train"])
     require_tiers(chain(*found.values(), *more.values()), tiers, "the recipe")
@@ -91,6 +92,10 @@ def task_sources(recipe: Recipe, folder: Path) -> dict[str, str]:
             f"tasks.held_out_share = {share:g} needs tasks.train, and replaces tasks.held_out and "
             "[tasks.generate]; drop those, or set it to 0"
         )
+    trains = bool((recipe.sft and recipe.sft.demonstrations) or recipe.distill or recipe.rl)
+    if tasks.openenv and tasks.openenv.has_servers:
+        for name, wanted in (("train", trains), ("dev", selects), ("held_out", not share)):
+            paths[name] = paths[name] or OPENENV * wanted
     if plan := tasks.generate:
         unseen = choose_families(plan.unseen)
         trained = [name for name in wanted_families(plan.families, plan.kinds) if name not in unseen]
@@ -107,7 +112,6 @@ def task_sources(recipe: Recipe, folder: Path) -> dict[str, str]:
             if families and not paths[name]:
                 generate_tasks(folder / name, count=count, split=split, seed=recipe.seed, families=families)
                 paths[name] = str(folder / name)
-    trains = bool((recipe.sft and recipe.sft.demonstrations) or recipe.distill or recipe.rl)
     for name, needed in (("train", trains and not tasks.mix), ("dev", selects), ("held_out", not share)):
         if needed and not paths[name]:
             raise InputError(f"the recipe has no {name} tasks; set tasks.{name}, or add [tasks.generate]")

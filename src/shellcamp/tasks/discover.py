@@ -7,20 +7,47 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from shellcamp.core.errors import InputError
+from shellcamp.core.openenv import is_url
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.records import Task
+from shellcamp.core.settings.tasks import OpenEnvSettings
 from shellcamp.tasks.benchmarks import find_benchmark, is_benchmark
 from shellcamp.tasks.checkouts import load_benchmark
 from shellcamp.tasks.harbor import read_task
+from shellcamp.tasks.openenv import remote_tasks
 from shellcamp.tasks.question_files import question_files
 from shellcamp.tasks.questions import NotQuestions, read_questions
 from shellcamp.tasks.tool_tasks import is_tool_task, read_tool_task
 
 logger = logging.getLogger(__name__)
+OPENENV = "openenv"
+"""As a source: the servers of the recipe's [tasks.openenv]."""
+
+
+def load_set(source: str | Path, openenv: OpenEnvSettings | None, use: str = "held_out") -> list[Task]:
+    """As `load_tasks`, but a server's tasks are those that the recipe names for `use`."""
+    if is_url(source) or (source == OPENENV and openenv and openenv.has_servers):
+        return remote_tasks("" if source == OPENENV else str(source), openenv or OpenEnvSettings(), use)
+    return load_tasks(source)
+
+
+def load_local(source: str | Path, progress: Progress = no_progress) -> list[Task]:
+    """For work on the tasks' files."""
+    if is_url(source):
+        raise InputError(
+            "this needs the tasks' files, which an OpenEnv server does not give; "
+            "name a folder, or use the URL with `eval`, `run` or `tasks list`"
+        )
+    return load_tasks(source, progress)
 
 
 def load_tasks(source: str | Path, progress: Progress = no_progress) -> list[Task]:
-    """A task, a question file, all below a folder, or a benchmark. A broken task comes with a `refusal`."""
+    """A task, a question file, all below a folder, a benchmark, or an OpenEnv server's URL.
+
+    A broken task comes with a `refusal`.
+    """
+    if is_url(source):
+        return load_set(source, None)
     root = Path(source).expanduser()
     if root.name == "task.toml" and root.is_file():
         root = root.parent

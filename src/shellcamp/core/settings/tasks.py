@@ -3,10 +3,10 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, PositiveFloat, PositiveInt
 
+from shellcamp.core.openenv import Play, server_url
 from shellcamp.core.settings.section import AnyCase, Count, Section
-from shellcamp.core.task import Kind
 
 AuditStatus = Literal["sound", "needs_repair", "unproven", "blocked"]
 Statuses = Annotated[
@@ -35,7 +35,7 @@ class CurriculumSettings(Section):
     train: PositiveInt = 40
     held_out: PositiveInt = 8
     split: Annotated[Literal["dev", "test"], AnyCase] = "test"
-    kinds: tuple[Annotated[Kind, AnyCase], ...] = ()
+    kinds: tuple[Annotated[Literal["terminal", "tools", "question"], AnyCase], ...] = ()
     families: tuple[str, ...] = ()
     unseen: tuple[str, ...] = ()
 
@@ -43,6 +43,34 @@ class CurriculumSettings(Section):
 class MixedSet(Section):
     path: str
     weight: PositiveFloat = 1
+
+
+def _as_text(value: Any) -> Any:
+    return (
+        ",".join(map(str, value)) if isinstance(value, list) else str(value) if type(value) is int else value
+    )
+
+
+ServerUrl = Annotated[str, AfterValidator(lambda url: url and server_url(url))]
+SeedsOrSplit = Annotated[str, BeforeValidator(_as_text)]
+
+
+class OpenEnvFamily(Section):
+    url: ServerUrl = ""
+    reset: dict[str, JsonValue] = {}
+    expect: dict[str, str] = {}
+
+
+class OpenEnvSettings(Play, Section):
+    url: ServerUrl = ""
+    train: SeedsOrSplit = ""
+    dev: SeedsOrSplit = ""
+    held_out: SeedsOrSplit = ""
+    families: dict[str, OpenEnvFamily] = {}
+
+    @property
+    def has_servers(self) -> bool:
+        return bool(self.url or self.families)
 
 
 class TaskSettings(Section):
@@ -56,3 +84,4 @@ class TaskSettings(Section):
     audit: Statuses = ()
     limit: PositiveInt | None = None
     generate: CurriculumSettings | None = None
+    openenv: OpenEnvSettings | None = None

@@ -38,6 +38,8 @@ def entries_below(folder: str | Path) -> Iterator[os.DirEntry[str]]:
 
 def start_of(task: Task) -> str:
     """A digest of all that the agent finds, apart from the instruction."""
+    if task.remote:
+        return task.digest
     if task.kind == "tools":
         return _of_files(task.path / "db.json", task.path / "tools.py")
     if task.question:

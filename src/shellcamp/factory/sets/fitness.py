@@ -57,6 +57,11 @@ def refuse_held_out(used: Sequence[Task], use: str, held_out: Sequence[Task]) ->
         if text not in starts:  # Files are read only where the words agree.
             starts[text] = {start_of(each): each for each in by_wording[text] if not each.refusal}
         if twin := starts[text].get(start_of(task)):
+            if task.remote:
+                raise InputError(
+                    f"held-out task {twin.name} is also a {use} task; give tasks.openenv.train, dev and "
+                    "held_out seeds or splits that do not overlap"
+                )
             raise InputError(f"held-out task {_place(twin)} is also {use} task {_place(task)}; remove one")
 
 

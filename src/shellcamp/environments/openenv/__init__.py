@@ -1,0 +1,1 @@
+"""Episodes on an OpenEnv server."""

@@ -1,0 +1,122 @@
+"""One WebSocket to an OpenEnv server, which keeps one environment for it."""
+
+import asyncio
+import json
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from shellcamp.core.errors import ServiceError
+from shellcamp.core.openenv import Remote
+from shellcamp.tasks.openenv_http import forbidden, headers, is_loopback
+
+if TYPE_CHECKING:
+    from websockets.asyncio.client import ClientConnection
+
+MAX_MESSAGE_BYTES = 128 << 20
+_OPEN_SECONDS, _CLOSE_SECONDS = 60, 5
+_ABOUT_THE_MESSAGE = ("VALIDATION_ERROR", "EXECUTION_ERROR", "INVALID_JSON", "UNKNOWN_TYPE")
+
+
+class Full(ServiceError):
+    """The server has no room for another episode."""
+
+
+class Late(ServiceError):
+    """No answer came in time."""
+
+
+class Rejected(ServiceError):
+    """The server would not, or could not, do what one message asked. The connection lives on."""
+
+    def __init__(self, text: str, *, invalid: bool) -> None:
+        super().__init__(text)
+        self.invalid = invalid
+
+
+class Connection:
+    def __init__(self, url: str, socket: "ClientConnection") -> None:
+        self._url, self._socket = url, socket
+        self.sound = True
+        """Answers carry no id, so after one that was not read the next would be mistaken for it."""
+
+    @classmethod
+    async def open(cls, remote: Remote) -> "Connection":
+        from websockets.asyncio.client import connect
+        from websockets.exceptions import InvalidStatus, WebSocketException
+
+        try:
+            socket = await connect(
+                f"ws{remote.url.removeprefix('http')}/ws",
+                additional_headers=headers(remote),
+                proxy=None if is_loopback(remote.url) else True,
+                compression=None,
+                max_size=MAX_MESSAGE_BYTES,
+                open_timeout=_OPEN_SECONDS,
+                close_timeout=_CLOSE_SECONDS,
+                ping_timeout=None,  # A server that is busy with a step may answer no ping.
+            )
+        except InvalidStatus as error:
+            if (status := error.response.status_code) in (401, 403):
+                raise forbidden(remote, status) from None
+            raise (Full if status in (429, 503) else ServiceError)(
+                f"{remote.url}/ws: HTTP {status}"
+            ) from None
+        except (OSError, WebSocketException) as error:
+            raise ServiceError(f"{remote.url}: cannot connect ({str(error) or 'timed out'})") from None
+        return cls(remote.url, socket)
+
+    async def ask(self, kind: str, data: object, seconds: float) -> dict[str, Any]:
+        """One message and its answer. It is never sent twice."""
+        from websockets.exceptions import ConnectionClosed
+
+        message = {"type": kind} if data is None else {"type": kind, "data": data}
+        if not self.sound:
+            raise ServiceError(f"{self._url}: the connection was given up")
+        self.sound = False
+        try:
+            async with asyncio.timeout(seconds):
+                with suppress(ConnectionClosed):  # A full server says so, and hangs up unasked.
+                    await self._socket.send(json.dumps(message))
+                answer = json.loads(await self._socket.recv())
+        except TimeoutError:
+            raise Late(
+                f"{self._url}: no answer to a {kind} in {seconds:g} s; if that is usual, raise "
+                "tasks.openenv.timeout"
+            ) from None
+        except ConnectionClosed as error:
+            raise ServiceError(f"{self._url}: the connection dropped during a {kind} ({error})") from None
+        except (ValueError, RecursionError):
+            answer = None
+        if not (isinstance(answer, dict) and isinstance(body := answer.get("data"), dict)):
+            raise ServiceError(f"{self._url}: the answer to a {kind} is no OpenEnv message")
+        code = body.get("code") if answer.get("type") == "error" else ""
+        self.sound = code == "" or code in _ABOUT_THE_MESSAGE
+        if code == "":
+            return body
+        if self.sound:
+            raise Rejected(_complaint(body), invalid=code != "EXECUTION_ERROR")
+        failure = Full if code == "CAPACITY_REACHED" else ServiceError
+        raise failure(f"{self._url}: {code}: {_complaint(body)[:500]}")
+
+    async def close(self) -> None:
+        """Where the server hangs up first, its seat is free by the time this returns."""
+        try:
+            if self.sound:
+                with suppress(Exception):
+                    await self.ask("close", None, _CLOSE_SECONDS)
+                await self._socket.close()
+        finally:
+            self.drop()
+
+    def drop(self) -> None:
+        self._socket.transport.abort()
+
+
+def _complaint(body: dict[str, Any]) -> str:
+    errors = body.get("errors")
+    faults = [
+        f"{'.'.join(map(str, each.get('loc') or ()))}: {each.get('msg')}".lstrip(": ")
+        for each in (errors if isinstance(errors, list) else ())
+        if isinstance(each, dict)
+    ]
+    return "; ".join(faults) or str(body.get("message") or "the server gave no reason")
