@@ -25,12 +25,13 @@ from shellcamp.rollout.runner import Runner
 from shellcamp.store.runs import is_free
 from shellcamp.tasks.discover import load_tasks
 
-_LATER_DEFAULTS: list[tuple[str, object]] = [
-    ("agent.compact_after", None),
-    ("agent.fetch_hosts", []),
-    ("agent.functions", None),
-]
-"""Left out of a folder's name, so that an evaluation from before these keys existed is found again."""
+_ALWAYS_NAMED = re.compile(
+    r"seed|sampling\.(max_tokens|temperature|top_p)|rollout\.(environment|reward_key)"
+    r"|agent\.(command_timeout|format|max_(format_errors|output|tokens|turns)|name|submit|system|timeout)"
+    r"|model\.(base_url|context|dtype|family|keep_thinking|name|thinking)"
+    r"|sandbox\.(backend|processes|proxy_image|storage_mb)"
+)
+"""Never add to these. Other keys count only when set, so that a new key renames no earlier folder."""
 
 
 def evaluate(
@@ -78,7 +79,8 @@ def default_folder(source: Path, tasks: Sequence[Task], recipe: Recipe, identity
     settings = evaluation_settings(recipe) | identity
     # Two servers may give one name to different models.
     fixed = {key: value for key, value in settings.items() if not is_free(key) or key == "model.base_url"}
-    fixed = {key: value for key, value in fixed.items() if (key, value) not in _LATER_DEFAULTS}
+    unset = [each for each in evaluation_settings(Recipe()).items() if not _ALWAYS_NAMED.fullmatch(each[0])]
+    fixed = {key: value for key, value in fixed.items() if (key, value) not in unset}
     digest = hashlib.sha256(repr((sorted(fixed.items()), [(t.name, t.digest) for t in tasks])).encode())
     name = re.sub(r"[^\w.-]+", "-", f"{source.resolve().name}-{recipe.agent.name}")
     return Path("runs", f"eval-{name[:80]}-{digest.hexdigest()[:8]}")

@@ -11,7 +11,7 @@ from shellcamp.core.errors import InputError, ShellcampError, suggest
 from shellcamp.core.protocols import Environment, EnvironmentFactory, Stepped
 from shellcamp.core.records import Result, Score, Task, Tool
 from shellcamp.core.settings import AgentSettings
-from shellcamp.rollout.one import _reward
+from shellcamp.rollout.one import reward_of
 
 OVER = Result(output="The task is over.", exit_code=1)
 FAILED = Result(output="The environment has failed. This is not your doing; stop.", exit_code=1)
@@ -118,7 +118,7 @@ class Episode:
             if isinstance(self.environment, Stepped) and await self.environment.next_step():
                 self._enter_step()
             else:
-                self.reward = _reward(self.scores)
+                self.reward = reward_of(self.scores)
                 await self.close()
 
     async def finish(self) -> float | None:

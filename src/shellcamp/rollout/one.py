@@ -76,7 +76,7 @@ async def run_one(
         finally:
             await environment.close()
             lap("close")
-        outcome["reward"] = _reward(scores)
+        outcome["reward"] = reward_of(scores)
         return Rollout(key=key, turns=tuple(model.turns), calls=tuple(calls), timings=timings, **outcome)
     except Exception as error:
         kind = next((name for cls, name in _KINDS.items() if isinstance(error, cls)), "code")
@@ -100,7 +100,7 @@ async def _act(agent: Agent, environment: Environment, model: RecordingModel, se
         return "timeout"
 
 
-def _reward(scores: Sequence[Score]) -> float:
+def reward_of(scores: Sequence[Score]) -> float:
     chosen = [score for score in scores if score.name == "reward"] or scores
     if len(chosen) != 1:
         names = ", ".join(score.name for score in scores) or "none"
