@@ -8,6 +8,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, JsonValue, Positive
 
 STEP = "step"
 """The tool that takes a server's own action. OpenEnv lets no MCP tool have this name."""
+EVALUATE: dict[str, JsonValue] = {"action_type": "evaluate"}
+"""The closing action of tbench2_env and of `shellcamp serve`."""
 _AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 _URL = re.compile(r"\s*(http|ws)s?://", re.I)
 
@@ -33,8 +35,8 @@ class Remote(Play):
     """Of one task."""
 
     url: str
-    dialect: Literal["schema", "terminal", "tools"] = "schema"
-    """Where the tools come from: the action schema, tbench2_env's `exec`, or the server's list."""
+    dialect: Literal["schema", "terminal", "mcp"] = "schema"
+    """With "terminal", the one tool is bash. "mcp" is for a URL that ends so."""
 
     def meaning(self) -> dict[str, Any]:
         """All that decides results. Defaults are left out, so that a new key changes no digest."""
@@ -48,7 +50,7 @@ def is_url(source: object) -> bool:
 
 
 def server_url(url: str) -> str:
-    """The HTTP address below which the server's routes lie. Raises ValueError, which never quotes it."""
+    """The HTTP address below which the server's routes lie, or its /mcp. Raises ValueError, which never quotes it."""
     try:
         parts = urlsplit(url.strip())
         usable = is_url(url) and parts.hostname and parts.port != 0 and not re.search(r"\s", url.strip())
@@ -58,5 +60,5 @@ def server_url(url: str) -> str:
         raise ValueError("an OpenEnv server's URL looks like http://127.0.0.1:8000")
     if "@" in parts.netloc or parts.query or parts.fragment:
         raise ValueError("the URL is stored, so it takes no user, ? or #; use tasks.openenv.token_env")
-    path = re.sub(r"/(ws|mcp)$", "", parts.path.rstrip("/"))
+    path = parts.path.rstrip("/").removesuffix("/ws")
     return f"{parts.scheme.replace('ws', 'http')}://{parts.netloc.lower()}{path}"

@@ -15,7 +15,7 @@ from shellcamp.core.records import Task
 from shellcamp.core.settings import SandboxSettings
 from shellcamp.core.task import SESSION_CONTAINER, Container
 from shellcamp.environments import host_variables
-from shellcamp.environments.openenv.environment import RemoteEnvironment
+from shellcamp.environments.openenv.environment import OpenEnvEnvironment
 from shellcamp.environments.openenv.seats import Servers
 from shellcamp.environments.question import QuestionEnvironment
 from shellcamp.environments.session.environment import SessionEnvironment
@@ -101,7 +101,7 @@ class Environments:
 
     def __call__(self, task: Task) -> Environment:
         if task.remote:
-            remote = RemoteEnvironment(task.remote, self._servers)
+            remote = OpenEnvEnvironment(task.remote, self._servers)
             return SessionEnvironment(remote, task, lambda: self.sandbox(_SESSION, SESSION_CONTAINER))
         if task.kind == "question":
             return self._with_session(QuestionEnvironment(task), task)

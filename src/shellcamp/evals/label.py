@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from shellcamp.core.errors import InputError
+from shellcamp.core.openenv import is_url
 from shellcamp.core.records import Task
 from shellcamp.core.settings import Recipe
 from shellcamp.sandbox.images.library import substitute_for
@@ -23,6 +24,8 @@ def label_reasons(
         reasons.append(f"tasks.tiers = {list(recipe.tasks.tiers)} chose among the tasks")
     if any(task.metadata.get("source") == "shellcamp-curriculum" for task in tasks):
         reasons.append("the built-in curriculum is far easier than Terminal-Bench")
+    if any(task.remote for task in tasks):
+        reasons.append("an OpenEnv server graded them, by rules that cannot be checked from here")
     return (*reasons, *_substitutions(tasks, recipe))
 
 
@@ -61,7 +64,8 @@ def _substitutions(tasks: Sequence[Task], recipe: Recipe) -> Iterator[str]:
 
 def _entries(key: str, nothing: str, sources: Sequence[str]) -> list[TaskEntry]:
     try:
-        return [task_entry(task) for source in sources if source for task in load_tasks(source)]
+        local = [source for source in sources if source and not is_url(source)]  # A server shows no content.
+        return [task_entry(task) for source in local for task in load_tasks(source)]
     except InputError as error:
         raise InputError(
             f"{key} is checked for overlap with the benchmark; set it to {nothing} to skip that: {error}"

@@ -46,7 +46,7 @@ def read_calls(script: str, where: object = "the script") -> Calls:
 def solution_calls(task: Task) -> list[Call]:
     if task.question:
         return [(PYTHON.name, {"code": cell}) for cell in task.question.solution]
-    return gold_calls(task)
+    return [] if task.remote else gold_calls(task)
 
 
 def listing(calls: Sequence[Call], results: Sequence[Result]) -> str:

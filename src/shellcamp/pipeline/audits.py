@@ -24,7 +24,7 @@ from shellcamp.factory.batch import default_concurrency, each
 from shellcamp.factory.calls import read_calls
 from shellcamp.factory.lab import Attempt, Lab, Probe
 from shellcamp.models.writer import Writer
-from shellcamp.tasks.discover import load_tasks
+from shellcamp.tasks.discover import load_local
 from shellcamp.tasks.harbor import PARTS
 
 logger = logging.getLogger(__name__)
@@ -112,7 +112,7 @@ def audit(
     concurrency: int | None = None,
     progress: Progress = no_progress,
 ) -> list[tuple[Task, Audit]]:
-    tasks = load_tasks(source)
+    tasks = load_local(source)
     with closing(Lab(recipe)) as lab:
 
         async def one(task: Task) -> tuple[Task, Audit]:
@@ -124,7 +124,7 @@ def audit(
 def recheck_all(
     source: str | Path, recipe: Recipe, *, concurrency: int | None = None, progress: Progress = no_progress
 ) -> list[Recheck]:
-    tasks, at_once = load_tasks(source), concurrency or default_concurrency()
+    tasks, at_once = load_local(source), concurrency or default_concurrency()
     with closing(Lab(recipe)) as lab:
         return asyncio.run(each(tasks, partial(recheck, lab), at_once, progress, "recheck"))
 
@@ -136,7 +136,7 @@ def _read_script(file: Path) -> str:
 
 
 def probe(source: str, script: Path, recipe: Recipe, *, solution: bool, step: int) -> Attempt:
-    tasks = load_tasks(source)
+    tasks = load_local(source)
     if len(tasks) > 1:
         raise InputError(f"{source}: holds {len(tasks)} tasks; name one")
     given = Probe(kind="given", title=str(script), script=_read_script(script), solution=solution, step=step)

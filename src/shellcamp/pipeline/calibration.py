@@ -10,7 +10,7 @@ from shellcamp.core.settings import Recipe
 from shellcamp.factory.sets.copies import Copies, folder_names
 from shellcamp.factory.sets.rates import Rate, pass_rates
 from shellcamp.pipeline.evaluation import evaluate
-from shellcamp.tasks.discover import load_tasks
+from shellcamp.tasks.discover import load_local
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +42,7 @@ def calibrate(
     if not any(low <= passed / attempts <= high for passed in range(attempts + 1)):
         raise InputError(f"--band {low:g} {high:g} holds no rate that -k {attempts} can give; raise -k")
     copies = Copies(out, "calibration.json") if out else None
+    tasks = {task.name: task for task in load_local(source)} if copies else {}
     if copies:
         copies.check(source)  # Before the rollouts, which may take hours.
         if results and results.resolve().is_relative_to(copies.folder.resolve()):
@@ -54,7 +55,6 @@ def calibrate(
     rates = pass_rates(report.rollouts, band)
     selected = [rate.task for rate in rates if rate.place == "inside"]
     if copies:
-        tasks = {task.name: task for task in load_tasks(source)}
         names = folder_names(tasks.values())
         details = {"band": band, "agent": recipe.agent.name, "model": recipe.model.name, "tasks": rates}
         copies.write(source, {names[name]: tasks[name] for name in selected}, details, None, progress)

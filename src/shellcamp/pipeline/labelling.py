@@ -14,7 +14,7 @@ from shellcamp.factory.repo2env.bundle import read_bundle
 from shellcamp.factory.repo2env.editing import write_labels
 from shellcamp.factory.repo2env.labels import PROFILE, Label, make_label, read_label, stored_label
 from shellcamp.tasks.checkouts import checkout_of
-from shellcamp.tasks.discover import load_tasks
+from shellcamp.tasks.discover import load_local
 
 
 class Labelled(Record):
@@ -35,7 +35,7 @@ def label(
     progress: Progress = no_progress,
 ) -> list[Labelled]:
     """With `replace`, another tool's label gives way too."""
-    tasks = load_tasks(source, progress)
+    tasks = load_local(source, progress)
     if other := next((task for task in tasks if task.kind != "terminal"), None):
         raise InputError(f"{other.path}: is of the kind {other.kind!r}; labels are for Harbor tasks alone")
     if not dry_run and (checkout := checkout_of(tasks)):

@@ -19,7 +19,7 @@ from shellcamp.pipeline.evaluation import default_folder
 from shellcamp.rollout.runner import Runner
 from shellcamp.store.rollouts import RolloutStore
 from shellcamp.store.runs import MANIFEST, read_manifest
-from shellcamp.tasks.discover import load_tasks
+from shellcamp.tasks.discover import load_set
 
 _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _LINGER_SECONDS = 1
@@ -55,7 +55,7 @@ def serve_task(
     There is no rollout if the client called no tool. The folder is one for all the tasks of `source`.
     """
     require_mcp()
-    tasks = load_tasks(source)
+    tasks = load_set(source, recipe.tasks.openenv)
     chosen = _chosen(tasks, name, source)
     with closing(Runner(_for_a_client(recipe, client))) as runner:
         (task,) = runner.admit([chosen])

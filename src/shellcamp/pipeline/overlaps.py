@@ -10,7 +10,7 @@ from shellcamp.factory.sets.canaries import canary_guids, canary_of
 from shellcamp.factory.sets.contents import wording
 from shellcamp.factory.sets.copies import Copies, folder_names
 from shellcamp.factory.sets.overlap import GramIndex, Passage
-from shellcamp.tasks.discover import load_tasks
+from shellcamp.tasks.discover import load_local
 
 
 class Overlap(Record):
@@ -47,7 +47,7 @@ def overlap(
     if copies:
         copies.check(source)
         copies.check(benchmark)
-    unseen, tasks = load_tasks(benchmark), load_tasks(source, progress)
+    unseen, tasks = load_local(benchmark), load_tasks(source, progress)
     unread = {task.path for task in (*tasks, *unseen) if not wording(task)}
     if not any(map(wording, unseen)):
         raise InputError(f"{unseen[0].refusal} (no instruction of {benchmark} can be read)")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from shellcamp.core.errors import InputError
+from shellcamp.core.openenv import is_url
 from shellcamp.core.records import Record
 from shellcamp.core.settings import Recipe
 from shellcamp.evals.evaluate import stored_settings
@@ -20,7 +21,7 @@ from shellcamp.pipeline.shapes import Shape, find_shape
 from shellcamp.pipeline.task_sets import prepare_tasks, task_sources
 from shellcamp.rollout.runner import Runner
 from shellcamp.tasks.benchmarks import find_benchmark, is_benchmark
-from shellcamp.tasks.discover import load_tasks
+from shellcamp.tasks.discover import OPENENV, load_set
 
 _SETS = ("train", "dev", "held_out", "unseen")
 
@@ -89,10 +90,11 @@ def _count_tasks(recipe: Recipe, runner: Runner, folder: Path) -> tuple[dict[str
     for name, path in [*task_sources(recipe, folder).items(), *(("train", path) for path in mixed)]:
         if not path:
             continue
-        if (other := uses.setdefault(path.lower() if is_benchmark(path) else path, name)) != name:
+        other = uses.setdefault(path.lower() if is_benchmark(path) else path, name)
+        if other != name and not (is_url(path) or path == OPENENV):  # A server has a set for each.
             raise InputError(f"{path!r} gives both the {other} and the {name} tasks; choose others for one")
         trained = name == "train" and path in (tasks.train, *mixed)
-        usable, refused = _count(path, runner, trained)
+        usable, refused = _count(path, name, runner, trained)
         held = round(usable * tasks.held_out_share) if path == tasks.train else 0
         for part, count in ((name, usable - held), ("held_out", held)):
             counts[part] += min(count, tasks.limit or count)
@@ -100,10 +102,10 @@ def _count_tasks(recipe: Recipe, runner: Runner, folder: Path) -> tuple[dict[str
     return counts, skipped
 
 
-def _count(source: str, runner: Runner, trained: bool) -> tuple[int, int]:
+def _count(source: str, use: str, runner: Runner, trained: bool) -> tuple[int, int]:
     if is_benchmark(source):
         return find_benchmark(Path(source).expanduser()).tasks, 0
-    tasks = in_tiers(load_tasks(source), runner.recipe.tasks.tiers, source)
+    tasks = in_tiers(load_set(source, runner.recipe.tasks.openenv, use), runner.recipe.tasks.tiers, source)
     if trained:
         tasks = select(tasks, runner.recipe.tasks.audit, source)
         refuse_canaries(tasks)

@@ -16,7 +16,7 @@ from shellcamp.sandbox.base import Spec
 from shellcamp.sandbox.images.cache import own_bytes, total_bytes
 from shellcamp.sandbox.images.image import Image
 from shellcamp.sandbox.images.library import NotCached
-from shellcamp.tasks.discover import load_tasks
+from shellcamp.tasks.discover import load_local
 
 
 class Built(Record):
@@ -37,7 +37,7 @@ def prebuild(
 ) -> Built:
     cache = open_cache()
     with closing(Environments(settings)) as environments:
-        tasks = environments.admit(load_tasks(source), build=False, progress=progress)
+        tasks = environments.admit(load_local(source), build=False, progress=progress)
         failures = {task.name: task.refusal for task in tasks if task.refusal}
         ready = _cached([task for task in tasks if not task.refusal], settings)
         left = [task for task in tasks if task.name not in ready and not task.refusal]

@@ -9,7 +9,7 @@ from shellcamp.core.protocols import no_progress
 from shellcamp.core.settings import Recipe
 from shellcamp.environments.maker import Environments
 from shellcamp.environments.terminal import TerminalEnvironment
-from shellcamp.tasks.discover import load_tasks
+from shellcamp.tasks.discover import load_local
 
 
 def open_shell(
@@ -39,7 +39,7 @@ def open_shell(
         finally:
             await environment.close()
 
-    tasks = load_tasks(source)
+    tasks = load_local(source)
     if not (terminal := [task for task in tasks if task.kind == "terminal"]):
         raise InputError(
             f"{source}: a task of the kind {tasks[0].kind!r} has no shell; "

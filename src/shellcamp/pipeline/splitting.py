@@ -10,7 +10,7 @@ from shellcamp.core.records import Record
 from shellcamp.factory.sets.copies import Copies, folder_names
 from shellcamp.factory.sets.duplicates import Removal, duplicates
 from shellcamp.factory.sets.split import EACH_ALONE, deal, families
-from shellcamp.tasks.discover import load_tasks
+from shellcamp.tasks.discover import load_local
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ def split(
     copies = Copies(out, "split.json", {f"--{key}": value for key, value in settings}) if out else None
     if copies:
         copies.check(source)
-    found = load_tasks(source, progress)
+    found = load_local(source, progress)
     removed = [Removal(task=t.name, kind="broken", reason=t.refusal) for t in found if t.refusal]
     if not (tasks := {task.name: task for task in found if not task.refusal}):
         raise InputError(f"{removed[0].reason} (none of the {len(found)} tasks can run)")

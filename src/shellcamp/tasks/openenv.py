@@ -6,10 +6,10 @@ import re
 from collections import Counter
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 from shellcamp.core.errors import InputError, suggest
-from shellcamp.core.openenv import Play, Remote, server_url
+from shellcamp.core.openenv import EVALUATE, Play, Remote, server_url
 from shellcamp.core.settings.tasks import OpenEnvSettings
 from shellcamp.core.task import Task
 from shellcamp.tasks.openenv_http import action_schema, ask
@@ -17,7 +17,8 @@ from shellcamp.tasks.openenv_http import action_schema, ask
 MAX_TASKS = 100_000
 _SEEDS = {"held_out": "0-19", "dev": "500-519", "train": "1000-1999"}
 _SPLITS = {"held_out": ("test", "validation"), "dev": ("validation",), "train": ("train",)}
-_EVALUATE = {"action_type": "evaluate"}
+_SERVE = "shellcamp"
+"""The name under which `shellcamp serve` lists its tasks."""
 
 
 def remote_tasks(url: str, settings: OpenEnvSettings, use: str) -> list[Task]:
@@ -30,7 +31,7 @@ def remote_tasks(url: str, settings: OpenEnvSettings, use: str) -> list[Task]:
     chosen, key = getattr(settings, use).strip(), f"tasks.openenv.{use}"
     seeded = bool(re.fullmatch(r"[\d\s,.-]+", chosen))
     if not settings.families:
-        return _of_server(Remote(url=url, **play), use, chosen, seeded)
+        return _of_server(_remote(url, play), use, chosen, seeded)
     if chosen and not seeded:
         raise InputError(f"{key} = {chosen!r}, but families take seeds; give a range, such as 0-99")
     tasks = []
@@ -41,8 +42,13 @@ def remote_tasks(url: str, settings: OpenEnvSettings, use: str) -> list[Task]:
             "reset": settings.reset | family.reset,
             "expect": settings.expect | family.expect,
         }
-        tasks += _seeded(name, Remote(url=family.url or url, **play | own), seeds(chosen or _SEEDS[use], key))
+        tasks += _seeded(name, _remote(family.url or url, play | own), seeds(chosen or _SEEDS[use], key))
     return tasks
+
+
+def _remote(url: str, play: dict[str, Any]) -> Remote:
+    mcp = urlsplit(url).path.endswith("/mcp")
+    return Remote(url=url.removesuffix("/mcp") if mcp else url, dialect="mcp" if mcp else "schema", **play)
 
 
 def seeds(text: str, key: str) -> list[int]:
@@ -60,8 +66,9 @@ def _of_server(remote: Remote, use: str, chosen: str, seeded: bool) -> list[Task
     schema, names = action_schema(remote), ask(remote, "/list_environments")
     name = str(names[0]) if isinstance(names, list) and names else ""
     fields = schema.get("properties") or {}
-    if "tbench" in str(schema.get("title")).lower() and {"action_type", "command"} <= set(fields):
-        remote = _evaluated(remote, "terminal")
+    if name != _SERVE and "tbench" in str(schema.get("title")).lower() and {"action_type", "command"} <= set(fields):
+        closing = remote.closing_action or EVALUATE
+        remote = remote.model_copy(update={"dialect": "terminal", "closing_action": closing})
     route = f"/{quote(name, safe='')}"
     splits = ask(remote, f"{route}/splits") if name and not seeded else None
     if splits and isinstance(splits, list):
@@ -107,33 +114,17 @@ def _listed(family: str, remote: Remote, split: str, answer: Any) -> list[Task]:
     tasks = []
     for index, given in enumerate(rows):
         row = given if isinstance(given, dict) else {"task_id": given}
-        own = (
-            _evaluated(remote, "terminal" if row["kind"] == "terminal" else "tools")
-            if _is_ours(row)
-            else remote
-        )
-        reset = {key: row[key] for key in ("task_id", "seed") if key in row} | {
-            "split": split,
-            "index": index,
-        }
+        reset = {key: row[key] for key in ("task_id", "seed") if key in row} | {"split": split, "index": index}
         name = str(row.get("task_id", row.get("id", f"{family}/{split}/{index}")))
-        # Only a row with some text in it can be known again in another split.
-        telling = any(isinstance(value, str | list | dict) for value in row.values())
-        what = row["digest"] if _is_ours(row) else [family, row, *(() if telling else (split, index))]
-        played = own.model_copy(update={"reset": reset | own.reset})
-        tasks.append(_task(name, str(row.get("family") or family), played, [what, own.meaning()]))
+        # Only a row with some text in it can be known again in another place.
+        rest = {key: value for key, value in row.items() if key not in ("index", "split")}
+        what = rest if any(isinstance(value, str | list | dict) for value in rest.values()) else [row, reset]
+        played = remote.model_copy(update={"reset": reset | remote.reset})
+        if family == _SERVE and row.get("kind") == "terminal":
+            played = played.model_copy(update={"dialect": "terminal"})
+        task = _task(name, str(row.get("family") or family), played, [family, what, remote.meaning()])
+        tasks.append(task)
     return tasks
-
-
-def _is_ours(row: dict[str, Any]) -> bool:
-    """As `shellcamp serve` lists them."""
-    return row.get("kind") in ("terminal", "tools", "question") and "digest" in row
-
-
-def _evaluated(remote: Remote, dialect: str) -> Remote:
-    return remote.model_copy(
-        update={"dialect": dialect, "closing_action": remote.closing_action or _EVALUATE}
-    )
 
 
 def _seeded(family: str, remote: Remote, chosen: list[int], server: object = None) -> list[Task]:

@@ -6,54 +6,60 @@ from contextlib import suppress
 from typing import Any
 
 from shellcamp.core.errors import InputError, LimitReached, ServiceError, VerifierError, suggest
-from shellcamp.core.openenv import Remote
+from shellcamp.core.openenv import EVALUATE, Remote
 from shellcamp.core.records import Result, Score, Tool
-from shellcamp.environments.openenv import tools
+from shellcamp.environments.openenv.actions import Actions, find_actions, served_tools
 from shellcamp.environments.openenv.connection import Connection, Late, Rejected
 from shellcamp.environments.openenv.episode import Episode
-from shellcamp.environments.openenv.observations import opening
+from shellcamp.environments.openenv.observations import opening, table
 from shellcamp.environments.openenv.seats import SLOW_SECONDS, Servers
 from shellcamp.models.wire import encodable
 from shellcamp.tasks.openenv_http import ask
 
-_SHELL_GRACE = 30
-"""A server may stop a command at the same limit, and should be heard."""
+_SERVED_SECONDS = 4 * 3600
+"""`shellcamp serve` holds commands and verifiers to their own limits, and any step may end in grading."""
+_RAISED = "the OpenEnv server raised an exception at a step, which the agent was shown as a failed action"
 
 
-class RemoteEnvironment:
+class OpenEnvEnvironment:
     def __init__(self, remote: Remote, servers: Servers) -> None:
-        self._remote, self._servers, self._dialect = remote, servers, remote.dialect
+        self._remote, self._servers = remote, servers
         self._episode = Episode(remote)
+        self._actions = Actions([], "step")
         self._connection: Connection | None = None
         self._step: asyncio.Task[Result] | None = None
         self._turn = asyncio.Lock()
-        self._cut = ""
-        self._raised = ""
+        self._next: Mapping[str, Any] = {}
+        self._raised = False
         self.instruction = ""
-        self.tools: Sequence[Tool] = ()
+        self.agent_seconds: float | None = None
+
+    @property
+    def tools(self) -> Sequence[Tool]:
+        return self._actions.tools
 
     @property
     def warnings(self) -> Sequence[str]:
-        raised = (
-            "the OpenEnv server raised an exception at a step, and the agent was shown it as a failed action"
-        )
-        return [*self._episode.warnings(), *([raised] if self._raised else ())]
+        return [*self._episode.warnings(), *([_RAISED] if self._raised else ())]
 
     async def start(self) -> None:
         remote, server = self._remote, self._servers.at(self._remote.url)
         schema = await server.schema(remote)
         self._connection, answer = await server.begin(remote)
-        self.instruction = opening(remote, _observation(answer))
-        if self._dialect == "tools" or (self._dialect == "schema" and tools.lists_its_tools(schema)):
-            with suppress(Rejected):
-                listed = await self._connection.ask("step", {"type": "list_tools"}, self._slow)
-                self.tools = tools.listed_tools(_observation(listed).get("tools"))
-            self._dialect = "tools" if self.tools else "schema"
-        self.tools = self.tools or tools.own_tools(self._dialect, schema)
+        first = _observation(answer)
+        self._actions = await find_actions(remote, schema, first, self._connection, self._patience(None))
+        self._begin(first)
 
-    @property
-    def _slow(self) -> float:
-        return self._remote.timeout or SLOW_SECONDS
+    def _begin(self, observation: Mapping[str, Any]) -> None:
+        known = "{instruction}" if self._actions.way in ("exec", "served") else ""
+        self.instruction = opening(self._remote, observation, known)
+        if self._actions.way == "served":
+            self._actions = Actions(served_tools(observation), "served")
+            self.agent_seconds = table(observation.get("info")).get("seconds")
+
+    def _patience(self, command_timeout: float | None) -> float:
+        usual = _SERVED_SECONDS if self._actions.way == "served" else command_timeout or SLOW_SECONDS
+        return self._remote.timeout or usual
 
     async def call(self, tool: str, arguments: Mapping[str, Any], *, timeout: float | None = None) -> Result:
         """A step cannot be called back. If the caller is cancelled, it is still heard out, and counts."""
@@ -61,65 +67,75 @@ class RemoteEnvironment:
             return Result(output=f"There is no tool {tool[:100]!r}; {suggest(tool, names)}", exit_code=1)
         async with self._turn:
             await self._settle()
-            if not (self._episode.ended or self._cut):
-                grace = _SHELL_GRACE * (self._dialect == "terminal")
-                seconds = self._remote.timeout or (timeout + grace if timeout else SLOW_SECONDS)
-                action = tools.action_for(self._dialect, tool, arguments)
-                self._step = asyncio.create_task(self._act(action, seconds))
+            if not self._episode.over:
+                self._step = asyncio.create_task(self._act(tool, arguments, timeout))
                 result = await asyncio.shield(self._step)
-                if not self._cut:
+                if not self._episode.cut:
                     return result
-            # Not every agent heeds `finished`.
-            raise LimitReached("timeout" if self._cut else "submitted")
+            raise LimitReached("timeout" if self._episode.cut else "submitted")  # Not all heed `finished`.
 
     async def _settle(self) -> None:
-        """Waits for the last step. Its failure is raised each time, so no agent can swallow it."""
+        """Waits for the last step. Its failure is raised each time, so that no agent can swallow it."""
         if self._step:
             await asyncio.shield(self._step)
 
-    async def _act(self, action: dict[str, Any], seconds: float) -> Result:
+    async def _act(self, tool: str, arguments: Mapping[str, Any], timeout: float | None) -> Result:
         assert self._connection
+        kind, data = self._actions.message(tool, arguments, timeout)
         try:
-            answer = await self._connection.ask("step", action, seconds)
+            answer = await self._connection.ask(kind, data, seconds := self._patience(timeout))
         except Rejected as error:
-            self._raised = self._raised or ("" if error.invalid else str(error))
-            return Result(
-                output=encodable(f"{'Invalid action' if error.invalid else 'Error'}: {error}"), exit_code=1
-            )
+            self._raised |= not error.invalid
+            text = f"{'Invalid action' if error.invalid else 'Error'}: {error}"
+            return Result(output=encodable(text), exit_code=1)
         except Late:
             if not await self._agent_is_to_blame():
                 raise
-            self._cut = f"an action took more than {seconds:g} s"
+            self._episode.cut = f"an action took more than {seconds:g} s"
             return Result(output="", timed_out=True)
-        self._episode.add(answer)
-        result = tools.result_of(self._dialect, self._remote, _observation(answer))
-        return result.model_copy(update={"output": encodable(result.output), "finished": self._episode.ended})
+        if kind == "step":
+            self._episode.add(answer)
+        seen = _observation(answer) if kind == "step" else answer
+        result = self._actions.result(tool, seen, self._remote.observation)
+        finished = result.finished or self._episode.ended
+        return result.model_copy(update={"output": encodable(result.output), "finished": finished})
 
     async def _agent_is_to_blame(self) -> bool:
         """Only where an action decides how long it takes, and the server is well otherwise."""
         rule = self._remote.on_timeout
-        if rule == "error" or (rule == "auto" and self._dialect != "terminal"):
-            return False
-        with suppress(ServiceError):
-            return await asyncio.to_thread(ask, self._remote, "/health") is not None
+        if rule == "unfinished" or (rule == "auto" and self._actions.way == "exec"):
+            with suppress(ServiceError):
+                return await asyncio.to_thread(ask, self._remote, "/health") is not None
         return False
 
     async def solve(self) -> Result:
         raise InputError("an OpenEnv server gives no reference solution; use another agent than the oracle")
 
     async def grade(self) -> Sequence[Score]:
-        assert self._connection
         await self._settle()
-        if (closing := self._remote.closing_action) and not (self._episode.ended or self._cut):
-            try:
-                self._episode.add(await self._connection.ask("step", closing, self._slow), closing=True)
-            except Rejected as error:
-                if error.invalid:
-                    raise InputError(
-                        f"tasks.openenv.closing_action = {closing} is invalid: {error}"
-                    ) from None
-                raise VerifierError(f"{self._remote.url}: the closing action failed: {error}") from None
-        return [self._episode.score(cut=self._cut)]
+        served = self._actions.way == "served"
+        if (closing := self._remote.closing_action or (EVALUATE if served else {})) and not self._episode.over:
+            answer = await self._close_with(closing)
+            if served and not answer.get("done") and served_tools(_observation(answer)):
+                self._next = _observation(answer)
+            else:
+                self._episode.add(answer, closing=True)
+        return [self._episode.score()]
+
+    async def _close_with(self, action: Mapping[str, Any]) -> dict[str, Any]:
+        assert self._connection
+        try:
+            return await self._connection.ask("step", action, self._patience(None))
+        except Rejected as error:
+            if error.invalid:
+                raise InputError(f"tasks.openenv.closing_action = {action} is invalid: {error}") from None
+            raise VerifierError(f"{self._remote.url}: the closing action failed: {error}") from None
+
+    async def next_step(self) -> bool:
+        observation, self._next = self._next, {}
+        if observation:
+            self._begin(observation)
+        return bool(observation)
 
     async def close(self) -> None:
         try:

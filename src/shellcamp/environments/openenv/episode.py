@@ -17,6 +17,12 @@ class Episode:
         self._no_verdict = ""
         self.ended = False
         """By the server's word, or by the closing action."""
+        self.cut = ""
+        """How the agent broke the episode off, which forfeits what it has earned."""
+
+    @property
+    def over(self) -> bool:
+        return self.ended or bool(self.cut)
 
     def add(self, answer: Mapping[str, Any], *, closing: bool = False) -> None:
         reward = answer.get("reward")
@@ -29,9 +35,8 @@ class Episode:
         elif self.ended:
             self._no_verdict = "the server ended the episode with a null reward, which is no verdict"
 
-    def score(self, *, cut: str = "") -> Score:
-        """`cut` says how the agent broke the episode off, which forfeits what it has earned."""
-        remote, rewards = self._remote, self._rewards
+    def score(self) -> Score:
+        remote, rewards, cut = self._remote, self._rewards, self.cut
         if self._no_verdict:
             return Score(name="reward", value=None, explanation=self._no_verdict)
         steps = f"{self._steps} step{'s' * (self._steps != 1)}"

@@ -16,7 +16,11 @@ _MOST_NUMBERS = 1000
 _MISSING = object()
 
 
-def opening(remote: Remote, observation: Mapping[str, Any]) -> str:
+def table(value: object) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def opening(remote: Remote, observation: Mapping[str, Any], template: str = "") -> str:
     """The instruction. This is also where a misspelt field, or a server with another task, is found."""
     for name in (*_FIELD.findall(remote.instruction), *remote.expect):
         if _field(observation, name) is _MISSING:
@@ -32,10 +36,9 @@ def opening(remote: Remote, observation: Mapping[str, Any]) -> str:
             )
     if _FIELD.search(remote.instruction):
         return shown(remote.instruction, observation)
-    template = "{instruction}" if remote.dialect != "schema" and observation.get("instruction") else ""
     text = shown(template or remote.observation, observation) or shown("", observation)
     # OpenEnv's plain Observation, with which MCP environments start, has no other place for a task.
-    text = text or (_labelled(metadata) if isinstance(metadata := observation.get("metadata"), dict) else "")
+    text = text or _labelled(table(observation.get("metadata")))
     return "\n\n".join(filter(None, (remote.instruction, text))) or "Begin."
 
 

@@ -22,7 +22,8 @@ class Server:
         self._asking, self._queue, self._freed = asyncio.Lock(), asyncio.Lock(), asyncio.Event()
         self._idle: dict[Connection, asyncio.Task[None]] = {}
         self._held = 0
-        self._last_held = self.loop.time()
+        self._shut_out: float | None = None
+        """Since when it has been full with none of our episodes. Shared, so each does not wait anew."""
 
     async def schema(self, remote: Remote) -> dict[str, Any]:
         async with self._asking:
@@ -32,18 +33,18 @@ class Server:
 
     async def begin(self, remote: Remote) -> tuple[Connection, dict[str, Any]]:
         """A connection, to hand to `release`, and the answer to its reset."""
-        began, refused, pause = self.loop.time(), False, _FIRST_PAUSE
+        refused, pause = False, _FIRST_PAUSE
         while True:
             with suppress(Full):
                 if refused or self._queue.locked():
-                    connection, used = await self._in_turn(remote, began)
+                    connection, used = await self._in_turn(remote)
                 else:
                     connection, used = await self._connection(remote)
                 if answer := await self._reset(connection, remote, used):
                     return connection, answer
                 continue
             if refused:  # This server tells only at a reset that it is full.
-                pause = await self._pause(remote, began, pause)
+                pause = await self._pause(remote, pause)
             refused = True
 
     async def _reset(self, connection: Connection, remote: Remote, used: bool) -> dict[str, Any] | None:
@@ -72,7 +73,7 @@ class Server:
             return connection, True
         return await Connection.open(remote), False
 
-    async def _in_turn(self, remote: Remote, began: float) -> tuple[Connection, bool]:
+    async def _in_turn(self, remote: Remote) -> tuple[Connection, bool]:
         """Only the first in line knocks, so a long line costs the server nothing."""
         async with self._queue:
             pause = _FIRST_PAUSE
@@ -88,13 +89,13 @@ class Server:
                         await connection.close()
                         raise
                     return connection, used
-                pause = await self._pause(remote, began, pause)
+                pause = await self._pause(remote, pause)
 
-    async def _pause(self, remote: Remote, began: float, seconds: float) -> float:
+    async def _pause(self, remote: Remote, seconds: float) -> float:
         """Returns the next pause. Waiting for our own episodes has no limit: they have theirs."""
-        left = max(began, self._last_held) + remote.wait - self.loop.time()
         if not self._held:
-            if left <= 0:
+            self._shut_out = self._shut_out or self.loop.time()
+            if (left := self._shut_out + remote.wait - self.loop.time()) <= 0:
                 raise ServiceError(
                     f"{remote.url}: was full for {remote.wait:g} s, with none of our episodes on it; "
                     "raise its capacity, end its other clients, or raise tasks.openenv.wait"
@@ -115,7 +116,7 @@ class Server:
             else:
                 await connection.close()
         finally:
-            self._held, self._last_held = self._held - 1, self.loop.time()
+            self._held, self._shut_out = self._held - 1, None
             self._freed.set()
 
     def _expire(self, connection: Connection, closer: asyncio.Task[None]) -> None:

@@ -178,6 +178,9 @@ class Session:
         # It has a time limit of its own. The cell's would cut it off halfway through its work.
         result = await self._environment.call(tool.name, arguments, timeout=cell.timeout)
         is_shell = self._shell and tool.name == "bash"
+        if result.finished:
+            cell.finished = True
+            return _STOP
         if result.exit_code or result.timed_out:
             ending = "\n[timed out]" if result.timed_out else f"\n[exit {result.exit_code}]" * is_shell
             return {"error": (result.output.rstrip() + ending).strip()}
