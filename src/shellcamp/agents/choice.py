@@ -54,7 +54,7 @@ def misfit(settings: AgentSettings, kind: Kind) -> str | None:
     name = settings.for_kind(kind).name
     if kind == "terminal" or name not in ("bash", "tmax"):
         return None
-    better = "tools" if kind == "tools" else "code"
+    better = "code" if kind == "question" else "tools"
     return (
         f"the agent {name!r} needs a shell, which a task of the kind {kind!r} has not; "
         f"use --agent {better}, or set agent.kinds.{kind}.name = {better!r}"

@@ -50,7 +50,7 @@ def is_url(source: object) -> bool:
 
 
 def server_url(url: str) -> str:
-    """The HTTP address below which the server's routes lie, or its /mcp. Raises ValueError, which never quotes it."""
+    """The HTTP address below which the server's routes lie, or its /mcp. A ValueError never quotes it."""
     try:
         parts = urlsplit(url.strip())
         usable = is_url(url) and parts.hostname and parts.port != 0 and not re.search(r"\s", url.strip())

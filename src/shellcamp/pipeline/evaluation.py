@@ -23,7 +23,7 @@ from shellcamp.models.vllm.checks import check_servers
 from shellcamp.pipeline.recipe import for_evaluation
 from shellcamp.rollout.runner import Runner
 from shellcamp.store.runs import is_free
-from shellcamp.tasks.discover import load_tasks
+from shellcamp.tasks.discover import load_set
 
 _ALWAYS_NAMED = re.compile(
     r"seed|sampling\.(max_tokens|temperature|top_p)|rollout\.(environment|reward_key)"
@@ -69,7 +69,8 @@ def _chosen(source: str | Path, recipe: Recipe, held_out: bool) -> list[Task]:
     share, tiers = recipe.tasks.held_out_share, recipe.tasks.tiers
     if held_out and not share:
         raise InputError("--held-out needs a share; give --recipe, or --set tasks.held_out_share=0.1")
-    tasks = hold_out(load_tasks(source), share, source)[1] if held_out else load_tasks(source)
+    tasks = load_set(source, recipe.tasks.openenv, "train" if held_out else "held_out")
+    tasks = hold_out(tasks, share, source)[1] if held_out else tasks
     require_tiers(tasks, tiers, source)
     return in_tiers(tasks, tiers, source)
 

@@ -47,7 +47,7 @@ def overlap(
     if copies:
         copies.check(source)
         copies.check(benchmark)
-    unseen, tasks = load_local(benchmark), load_tasks(source, progress)
+    unseen, tasks = load_local(benchmark), load_local(source, progress)
     unread = {task.path for task in (*tasks, *unseen) if not wording(task)}
     if not any(map(wording, unseen)):
         raise InputError(f"{unseen[0].refusal} (no instruction of {benchmark} can be read)")

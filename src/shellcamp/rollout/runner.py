@@ -45,6 +45,8 @@ class Runner:
             self._make = OwnEnvironments(recipe)
         else:
             self._make = self._images = Environments(recipe.sandbox, recipe.rollout.reward_key)
+        # An OpenEnv server is remote already, and its URL and token are this machine's.
+        self._here = Environments(recipe.sandbox) if recipe.ray and not own else None
         self._slots = asyncio.Semaphore(recipe.rollout.concurrency)
         self._warned: set[str] = set()
 
@@ -62,7 +64,12 @@ class Runner:
     ) -> list[Task]:
         """Name the tasks that cannot run. With `build`, also ready every image before any clock starts."""
         tasks = [self._matched(task) for task in tasks]
-        admitted = self._images.admit(tasks, build=build, progress=progress) if self._images else list(tasks)
+        admitted = list(tasks)
+        for home in filter(None, (self._here, self._images)):
+            own = {place: task for place, task in enumerate(tasks) if self._home(task) is home}
+            checked = home.admit(list(own.values()), build=build, progress=progress)
+            for place, task in zip(own, checked, strict=True):
+                admitted[place] = task
         refusals = [task.refusal for task in admitted if task.refusal]
         if len(refusals) == len(tasks):
             more = f" (none of the {len(tasks)} tasks can run)" if len(tasks) > 1 else ""
@@ -71,26 +78,32 @@ class Runner:
             self._warn(refusal)
         return admitted
 
+    def _home(self, task: Task) -> Cluster | Environments | None:
+        return self._here if task.remote and self._here else self._images
+
     def _matched(self, task: Task) -> Task:
+        has_bash = task.remote and task.remote.dialect == "terminal"
+        if has_bash and self.recipe.agent.for_kind(task.kind).name in ("bash", "tmax"):
+            return task
         own = self.recipe.rollout.environment  # It may give any task a shell.
         reason = None if own or task.refusal else misfit(self.recipe.agent, task.kind)
         return task.model_copy(update={"refusal": reason}) if reason else task
 
     def prefetch(self, tasks: Iterable[Task]) -> None:
         """Start on their images, without waiting."""
-        if self._images:
-            for task in tasks:
-                self._images.prepare(task)
+        for task in tasks:
+            if home := self._home(task):
+                home.prepare(task)
 
     async def ready(self, task: Task) -> Task:
         """Wait for its images. If they cannot be had, it comes back refused."""
-        if self._images and not task.refusal and (task := await self._images.ready(task)).refusal:
+        if (home := self._home(task)) and not task.refusal and (task := await home.ready(task)).refusal:
             self._warn(task.refusal)
         return task
 
     def close(self) -> None:
-        if self._images:
-            self._images.close()
+        for home in filter(None, (self._here, self._images)):
+            home.close()
 
     def _warn(self, text: str) -> None:
         if text not in self._warned:
@@ -98,6 +111,8 @@ class Runner:
             logger.warning("%s", text)
 
     def _seat(self, task: Task, tried: list[object]) -> AbstractAsyncContextManager[EnvironmentFactory]:
+        if task.remote and self._here:
+            return nullcontext(self._here)
         if not isinstance(self._make, Cluster):
             return nullcontext(self._make)
         return self._make.seat(task, tried)

@@ -66,7 +66,11 @@ def _of_server(remote: Remote, use: str, chosen: str, seeded: bool) -> list[Task
     schema, names = action_schema(remote), ask(remote, "/list_environments")
     name = str(names[0]) if isinstance(names, list) and names else ""
     fields = schema.get("properties") or {}
-    if name != _SERVE and "tbench" in str(schema.get("title")).lower() and {"action_type", "command"} <= set(fields):
+    if (
+        name != _SERVE
+        and "tbench" in str(schema.get("title")).lower()
+        and {"action_type", "command"} <= set(fields)
+    ):
         closing = remote.closing_action or EVALUATE
         remote = remote.model_copy(update={"dialect": "terminal", "closing_action": closing})
     route = f"/{quote(name, safe='')}"
@@ -114,7 +118,10 @@ def _listed(family: str, remote: Remote, split: str, answer: Any) -> list[Task]:
     tasks = []
     for index, given in enumerate(rows):
         row = given if isinstance(given, dict) else {"task_id": given}
-        reset = {key: row[key] for key in ("task_id", "seed") if key in row} | {"split": split, "index": index}
+        reset = {key: row[key] for key in ("task_id", "seed") if key in row} | {
+            "split": split,
+            "index": index,
+        }
         name = str(row.get("task_id", row.get("id", f"{family}/{split}/{index}")))
         # Only a row with some text in it can be known again in another place.
         rest = {key: value for key, value in row.items() if key not in ("index", "split")}

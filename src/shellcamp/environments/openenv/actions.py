@@ -50,7 +50,11 @@ def served_tools(observation: Mapping[str, Any]) -> list[Tool]:
 
 
 async def find_actions(
-    remote: Remote, schema: Mapping[str, Any], first: Mapping[str, Any], connection: Connection, seconds: float
+    remote: Remote,
+    schema: Mapping[str, Any],
+    first: Mapping[str, Any],
+    connection: Connection,
+    seconds: float,
 ) -> Actions:
     """`first` is the observation after the reset."""
     if tools := served_tools(first):
@@ -99,4 +103,6 @@ def _step_tool(schema: Mapping[str, Any]) -> Tool:
     }
     rest = {key: value for key, value in schema.items() if key not in ("title", "description")}
     description = str(schema.get("description") or "Take one action in the environment.")
-    return Tool(name=STEP, description=description, parameters=rest | {"type": "object", "properties": fields})
+    return Tool(
+        name=STEP, description=description, parameters=rest | {"type": "object", "properties": fields}
+    )

@@ -114,7 +114,9 @@ class OpenEnvEnvironment:
     async def grade(self) -> Sequence[Score]:
         await self._settle()
         served = self._actions.way == "served"
-        if (closing := self._remote.closing_action or (EVALUATE if served else {})) and not self._episode.over:
+        if (
+            closing := self._remote.closing_action or (EVALUATE if served else {})
+        ) and not self._episode.over:
             answer = await self._close_with(closing)
             if served and not answer.get("done") and served_tools(_observation(answer)):
                 self._next = _observation(answer)
