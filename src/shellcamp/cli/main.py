@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from shellcamp.cli import cache, mcp, printing, results, tasks
+from shellcamp.cli import cache, mcp, printing, results, serve, tasks
 from shellcamp.cli.options import (
     AgentModel,
     AgentName,
@@ -128,7 +128,7 @@ def eval_command(
         raise ShellcampError(f"no rollout could be scored: {result.fault}")
 
 
-for command in (results.report, results.compare, results.export, mcp.mcp):
+for command in (results.report, results.compare, results.export, mcp.mcp, serve.serve):
     app.command()(command)
 
 

@@ -12,7 +12,6 @@ from importlib.metadata import version
 from itertools import chain
 from typing import Any, Protocol
 
-import uvicorn
 from mcp import types
 from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
@@ -20,8 +19,9 @@ from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from starlette.responses import PlainTextResponse
 from starlette.types import Receive, Scope, Send
 
-from shellcamp.core.errors import InputError, suggest
+from shellcamp.core.errors import suggest
 from shellcamp.core.records import Result, Tool
+from shellcamp.environments.web import listen, serving
 
 MAX_REQUEST = 4 << 20
 RESULT_KEY = "shellcamp/result"
@@ -154,26 +154,18 @@ async def serve_stdio(environment: Served, *, timeout: float | None = None) -> N
 async def serve_http(
     environment: Served, *, port: int = 0, timeout: float | None = None
 ) -> AsyncIterator[Endpoint]:
-    try:
-        listener = socket.create_server(("127.0.0.1", port))
-    except OSError as error:
-        if not port:
-            raise
-        reason = os.strerror(error.errno or 0)
-        raise InputError(f"port {port}: cannot be listened on ({reason}); pick another") from error
-    # Without this, each reply waits 40 ms for the acknowledgement of its headers.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    listener = listen("127.0.0.1", port)
     endpoint = Endpoint(f"http://127.0.0.1:{listener.getsockname()[1]}/mcp", secrets.token_urlsafe(32))
     with listener:
         async with _server(environment, timeout) as (server, handlers):
             # In a task of its own, or the library's task group would wrap the caller's exceptions.
-            serving = asyncio.create_task(_listen(server, listener, endpoint, over := asyncio.Event()))
+            listening = asyncio.create_task(_listen(server, listener, endpoint, over := asyncio.Event()))
             try:
                 yield endpoint
             finally:
                 over.set()
                 await handlers.stop()
-                await serving
+                await listening
 
 
 async def _listen(
@@ -194,15 +186,5 @@ async def _listen(
         else:
             await manager.handle_request(scope, receive, send)
 
-    config = uvicorn.Config(
-        app, lifespan="off", ws="none", log_config=None, access_log=False, timeout_graceful_shutdown=1
-    )
-    config.load()
-    web = uvicorn.Server(config)
-    web.lifespan = config.lifespan_class(config)
-    async with manager.run():
-        await web.startup([listener])  # Not `serve`, which takes over the program's signals.
-        try:
-            await over.wait()
-        finally:
-            await web.shutdown([listener])
+    async with manager.run(), serving(app, listener, ws="none"):
+        await over.wait()

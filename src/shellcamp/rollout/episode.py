@@ -41,24 +41,23 @@ class Episode:
         self.reward: float | None = None
         self.scores: Sequence[Score] = ()
         self.error: str | None = None
-        self._seconds: float | None = None
+        self.seconds: float | None = None
+        """The agent's time for the present instruction."""
         self._began, self._in_calls = 0.0, 0.0
         self._open = False
         self._closing: asyncio.Future[None] | None = None
 
     @property
     def seconds_left(self) -> float | None:
-        """For the present instruction."""
-        if self._seconds is None or self.done:
+        if self.seconds is None or self.done:
             return None
-        return max(
-            0, self._seconds - (time.monotonic() - self._began if self._wall_clock else self._in_calls)
-        )
+        return max(0, self.seconds - (time.monotonic() - self._began if self._wall_clock else self._in_calls))
 
     @property
     def command_seconds(self) -> float:
         left = self.seconds_left
-        return self.settings.command_timeout if left is None else min(left, self.settings.command_timeout)
+        most = self.settings.command_timeout
+        return most if left is None else min(max(left, 0.001), most)  # To some tools, 0 is no limit.
 
     @asynccontextmanager
     async def guarded(self) -> AsyncIterator[None]:
@@ -84,11 +83,15 @@ class Episode:
         own = (
             environment.agent_seconds if isinstance(environment, Stepped) else self.task.limits.agent_seconds
         )
-        self._seconds = min(filter(None, (self.settings.timeout, own)), default=None)
-        self._began, self._in_calls = time.monotonic(), 0
+        self.seconds = min(filter(None, (self.settings.timeout, own)), default=None)
         self.instruction, self.tools = environment.instruction, environment.tools
+        self.restart_clock()
 
-    async def call(self, tool: str, arguments: Mapping[str, Any]) -> Result:
+    def restart_clock(self) -> None:
+        """For an agent that gets its instruction late."""
+        self._began, self._in_calls = time.monotonic(), 0
+
+    async def call(self, tool: str, arguments: Mapping[str, Any], timeout: float | None = None) -> Result:
         """It hands the work in by itself after a final answer, or when the time is up."""
         if self.done:
             return OVER
@@ -99,9 +102,9 @@ class Episode:
             return Result(
                 output=f"There is no tool {tool[:100]!r}; {suggest(tool[:100], names)}", exit_code=1
             )
-        began = time.monotonic()
+        began, seconds = time.monotonic(), min(filter(None, (timeout, self.command_seconds)))
         async with self.guarded():
-            result = await self.environment.call(tool, arguments, timeout=self.command_seconds)
+            result = await self.environment.call(tool, arguments, timeout=seconds)
             self._in_calls += time.monotonic() - began
             if ends_the_task(tool, result) or self.seconds_left == 0:
                 await self.hand_in()

@@ -1,0 +1,1 @@
+"""Our tasks over OpenEnv's protocol. Needs the `openenv` extra."""

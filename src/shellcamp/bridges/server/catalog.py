@@ -1,0 +1,49 @@
+"""The tasks on offer, and what a client may know of them."""
+
+import itertools
+from collections.abc import Sequence
+
+from shellcamp.bridges.server.messages import Json, Refusal, Reset
+from shellcamp.core.errors import suggest
+from shellcamp.core.records import Task
+
+NAME, SPLIT = "shellcamp", "all"
+
+
+class Catalog:
+    def __init__(self, tasks: Sequence[Task]) -> None:
+        self.tasks = tasks
+        # Without the digest, against which answers could be tried, and the metadata, which may hold them.
+        self.rows: list[Json] = [
+            {"task_id": task.name, "index": index}
+            | task.model_dump(include={"kind", "family", "instruction"})
+            for index, task in enumerate(tasks)
+        ]
+        # A client may know a task by its folder, and not as `organisation/name`.
+        folders = [task for task in tasks if task.kind != "question"]
+        self._named = {task.name: task for task in tasks}
+        self._folders: dict[str, list[Task]] = {}
+        for task in folders:
+            self._folders.setdefault(task.path.name, []).append(task)
+        self._runnable = [task for task in tasks if not task.refusal]
+        self._turns = itertools.cycle(self._runnable)
+
+    def choose(self, reset: Reset) -> Task:
+        if (name := reset.task_name if reset.task_id is None else str(reset.task_id)) is not None:
+            return self._by_name(name)
+        if reset.index is not None:
+            return self.tasks[self.checked(reset.index)]
+        return next(self._turns) if reset.seed is None else self._runnable[reset.seed % len(self._runnable)]
+
+    def checked(self, index: int) -> int:
+        if not 0 <= index < len(self.tasks):
+            raise Refusal("VALIDATION_ERROR", f"There is no task {index}; the last is {len(self.tasks) - 1}.")
+        return index
+
+    def _by_name(self, name: str) -> Task:
+        if name in self._named:
+            return self._named[name]
+        if len(found := self._folders.get(name, ())) == 1:
+            return found[0]
+        hint = suggest(name[:200], self._named) if len(self.tasks) <= 20 else f"POST /{NAME}/tasks lists them"
+        raise Refusal("VALIDATION_ERROR", f"There is no task {name[:200]!r}; {hint}")

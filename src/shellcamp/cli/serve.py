@@ -1,0 +1,55 @@
+"""`shellcamp serve`."""
+
+import json
+from contextlib import closing
+from typing import Annotated
+
+import typer
+
+from shellcamp.cli import printing
+from shellcamp.cli.options import (
+    AllowEnv,
+    Backend,
+    Images,
+    Json,
+    NoPull,
+    RecipeName,
+    Sets,
+    TaskSource,
+    Tiers,
+    overrides,
+    tier_override,
+)
+from shellcamp.cli.progress import show_progress
+from shellcamp.pipeline.recipe import load_for_evaluation
+from shellcamp.pipeline.serving import TOKEN, Server
+
+
+def serve(
+    tasks: TaskSource,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0: any free port.")] = 8000,
+    host: Annotated[str, typer.Option(help=f"Any but loopback needs a token in ${TOKEN}.")] = "127.0.0.1",
+    max_connections: Annotated[int, typer.Option(min=1, help="Sessions at once, each with a sandbox.")] = 64,
+    idle_timeout: Annotated[float, typer.Option(help="Seconds of silence that end a session.")] = 900,
+    tier: Tiers = None,
+    sandbox: Backend = None,
+    image: Images = None,
+    no_pull: NoPull = False,
+    allow_env: AllowEnv = None,
+    recipe: RecipeName = None,
+    sets: Sets = None,
+    as_json: Json = False,
+) -> None:
+    """Offer tasks to OpenEnv's clients, with their tests and solutions hidden."""
+
+    def ready() -> None:
+        printing.note(f"Serving {len(served)} task{'s' * (len(served) != 1)} at {server.url} until Ctrl-C.")
+        if as_json:
+            print(json.dumps({"url": server.url, "tasks": len(served)}), flush=True)
+
+    given = overrides(sets, image, sandbox, no_pull, allow_env) | tier_override(tier)
+    settings = load_for_evaluation(recipe, given)
+    with closing(Server(host, port, max_connections, idle_timeout)) as server:
+        with show_progress() as progress:
+            served = server.load(tasks, settings, progress)
+        server.run(ready)

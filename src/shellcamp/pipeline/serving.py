@@ -1,0 +1,117 @@
+"""`serve`: offer tasks to OpenEnv's clients, until a signal ends it."""
+
+import asyncio
+import importlib.util
+import logging
+import os
+import re
+import resource
+import signal
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+
+from shellcamp.bridges.server.access import is_loopback
+from shellcamp.bridges.server.catalog import Catalog
+from shellcamp.bridges.server.messages import MAX_MESSAGE
+from shellcamp.bridges.server.sessions import Sessions
+from shellcamp.core.errors import InputError
+from shellcamp.core.protocols import EnvironmentFactory, Progress
+from shellcamp.core.records import Task
+from shellcamp.core.settings import Recipe
+from shellcamp.environments.maker import Environments
+from shellcamp.environments.own import OwnEnvironments
+from shellcamp.factory.sets.tiers import in_tiers, require_tiers
+from shellcamp.tasks.discover import load_tasks
+
+logger = logging.getLogger(__name__)
+
+TOKEN = "SHELLCAMP_SERVE_TOKEN"
+_FILES_EACH, _FILES_SPARE = 12, 128
+
+
+class Server:
+    """Checks what it can, and takes the port, before any image is built."""
+
+    def __init__(self, host: str, port: int, connections: int, idle_seconds: float) -> None:
+        for package in ("fastapi", "uvicorn", "websockets"):
+            if importlib.util.find_spec(package) is None:
+                raise InputError(
+                    f"serve needs the package {package}; install shellcamp with its `openenv` extra"
+                )
+        from shellcamp.environments.web import listen
+
+        if not 0 < idle_seconds < float("inf"):
+            raise InputError(f"--idle-timeout {idle_seconds:g}: give a number of seconds above 0")
+        host = host.strip().strip("[]")
+        self._token = _token(host)
+        _allow_files(connections)
+        self._connections, self._idle_seconds = connections, idle_seconds
+        self._cleanup = ExitStack()
+        self._listener = self._cleanup.enter_context(listen(host, port))
+        self.url = f"http://{f'[{host}]' if ':' in host else host}:{self._listener.getsockname()[1]}"
+
+    def load(self, source: str, recipe: Recipe, progress: Progress) -> Sequence[Task]:
+        tasks = load_tasks(source, progress)
+        require_tiers(tasks, recipe.tasks.tiers, source)
+        tasks = in_tiers(tasks, recipe.tasks.tiers, source)
+        make: EnvironmentFactory
+        if recipe.rollout.environment:
+            make = OwnEnvironments(recipe)
+        else:
+            environments = Environments(recipe.sandbox, recipe.rollout.reward_key)
+            make = self._cleanup.enter_context(closing(environments))
+            tasks = environments.admit(tasks, build=True, progress=progress)
+        refusals = [task.refusal for task in tasks if task.refusal]
+        if len(refusals) == len(tasks):
+            raise InputError(
+                refusals[0] + (f" (none of the {len(tasks)} tasks can run)" if tasks[1:] else "")
+            )
+        for refusal in refusals:
+            logger.warning("%s", refusal)
+        self._sessions = Sessions(Catalog(tasks), make, recipe.agent, self._connections, self._idle_seconds)
+        return tasks
+
+    def run(self, ready: Callable[[], None]) -> None:
+        asyncio.run(self._serve(ready))
+
+    async def _serve(self, ready: Callable[[], None]) -> None:
+        from shellcamp.bridges.server.app import make_app
+        from shellcamp.environments.web import serving
+
+        stop = asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+                asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        # No pings: a trainer that is busy answers none. The idle limit finds the clients that died.
+        options = {"ws_max_size": MAX_MESSAGE, "ws_ping_interval": None, "ws_per_message_deflate": False}
+        async with serving(make_app(self._sessions, self._token), self._listener, **options):
+            try:
+                ready()
+                await stop.wait()
+            finally:
+                await self._sessions.close()
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+
+def _token(host: str) -> str:
+    token = os.environ.get(TOKEN, "").strip()
+    if not token and not is_loopback(host):
+        raise InputError(
+            f"--host {host!r}: other machines could run commands here, so a token is needed; "
+            f"set {TOKEN}, for example to the output of `openssl rand -hex 16`"
+        )
+    if not re.fullmatch(r"[!-~]*", token):
+        raise InputError(f"{TOKEN}: no header can carry it; use ASCII without spaces")
+    return token
+
+
+def _allow_files(connections: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if (most := (hard - _FILES_SPARE) // _FILES_EACH) < connections:
+        raise InputError(
+            f"--max-connections {connections}: the limit of {hard} open files allows {most}; "
+            "lower it, or raise `ulimit -Hn`"
+        )
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 20)), hard))
