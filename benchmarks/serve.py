@@ -174,7 +174,9 @@ def main() -> None:
         **{key: ours[key] for key in ("failures", "p50", "p99")},
         **sides,
     }
-    print(json.dumps(figures) if options.json else "\n".join(f"{key}: {each}" for key, each in figures.items()))
+    print(
+        json.dumps(figures) if options.json else "\n".join(f"{key}: {each}" for key, each in figures.items())
+    )
     sys.exit(any(side["failures"] for side in sides.values()))
 
 

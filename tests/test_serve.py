@@ -190,7 +190,8 @@ def test_discovery_hides_what_grades(http, tasks):
     listed = http.post(f"/{name}/tasks", json=split)
     rows = listed.json()["tasks"]
     assert [row["task_id"] for row in rows] == NAMES
-    assert rows[0].keys() == {"task_id", "index", "kind", "family", "instruction"}
+    assert rows[0].keys() == {"task_id", "index", "kind", "family", "instruction", "digest"}
+    assert rows[2]["digest"] and not rows[7]["digest"]
     assert SECRET not in listed.text and str(tasks) not in listed.text
     assert http.post(f"/{name}/num_tasks", json=split).json() == {"num_tasks": len(NAMES)}
     assert http.post(f"/{name}/task", json=split | {"index": 2}).json() == {"task": rows[2]}

@@ -13,18 +13,13 @@ NAME, SPLIT = "shellcamp", "all"
 class Catalog:
     def __init__(self, tasks: Sequence[Task]) -> None:
         self.tasks = tasks
-        # Without the digest, against which answers could be tried, and the metadata, which may hold them.
-        self.rows: list[Json] = [
-            {"task_id": task.name, "index": index}
-            | task.model_dump(include={"kind", "family", "instruction"})
-            for index, task in enumerate(tasks)
-        ]
-        # A client may know a task by its folder, and not as `organisation/name`.
-        folders = [task for task in tasks if task.kind != "question"]
+        self.rows = [_row(index, task) for index, task in enumerate(tasks)]
         self._named = {task.name: task for task in tasks}
         self._folders: dict[str, list[Task]] = {}
-        for task in folders:
-            self._folders.setdefault(task.path.name, []).append(task)
+        """A client may know a task by its folder, and not as `organisation/name`."""
+        for task in tasks:
+            if task.kind != "question":
+                self._folders.setdefault(task.path.name, []).append(task)
         self._runnable = [task for task in tasks if not task.refusal]
         self._turns = itertools.cycle(self._runnable)
 
@@ -43,7 +38,14 @@ class Catalog:
     def _by_name(self, name: str) -> Task:
         if name in self._named:
             return self._named[name]
-        if len(found := self._folders.get(name, ())) == 1:
+        if len(found := self._folders.get(name, [])) == 1:
             return found[0]
         hint = suggest(name[:200], self._named) if len(self.tasks) <= 20 else f"POST /{NAME}/tasks lists them"
         raise Refusal("VALIDATION_ERROR", f"There is no task {name[:200]!r}; {hint}")
+
+
+def _row(index: int, task: Task) -> Json:
+    """Metadata may hold the answer, and against a question's digest answers could be tried."""
+    digest = "" if task.kind == "question" else task.digest
+    shown = task.model_dump(include={"kind", "family", "instruction"})
+    return {"task_id": task.name, "index": index, "digest": digest, **shown}

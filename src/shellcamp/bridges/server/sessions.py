@@ -5,7 +5,7 @@ import logging
 import secrets
 import time
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from shellcamp.bridges.server.catalog import Catalog
 from shellcamp.bridges.server.messages import Json, Refusal, Reset, State, parse
@@ -128,7 +128,8 @@ class Session:
                 answer.set_result(refusal)
 
         await self.submit(job)
-        await asyncio.wait([answer, self.life], return_when=asyncio.FIRST_COMPLETED)
+        either: list[asyncio.Future[Any]] = [answer, self.life]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if isinstance(
             result := answer.result() if answer.done() else Refusal("SESSION_ERROR", self.ended), Refusal
         ):
