@@ -91,6 +91,8 @@ def print_report(report: Report, *, full: bool = False) -> None:
         ("", "tasks", *_SCORE_HEADERS), [("all", report.tasks, *_score(report)), *_groups(report, full)]
     )
     say("Stops: " + ", ".join(f"{stop} {count}" for stop, count in report.stops.items()))
+    if report.breaks:
+        say(f"History breaks: {report.breaks}, which is {report.break_share:.1%} of the turns after a first")
     rates = {"errors as failures": report.pass_at_k_errors_as_zero, "errors left out": report.pass_at_k}
     for how, by_k in rates.items() if report.errors else [("", report.pass_at_k)]:
         if len(by_k) > 1:

@@ -32,6 +32,10 @@ class ServiceError(ShellcampError):
     """A service that the agent's functions rely on is out."""
 
 
+class ProgramError(ShellcampError):
+    """An outside agent failed before the model had any say."""
+
+
 class VerifierError(ShellcampError):
     """The verifier gave no verdict, and the agent is not to blame."""
 

@@ -1,6 +1,6 @@
 """The seams between layers."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, Protocol, runtime_checkable
 
@@ -164,8 +164,12 @@ class Sampler(Protocol):
         stop: Sequence[int],
         seed: int,
         rollout: int = 0,
+        enough: Callable[[Sequence[int]], bool] | None = None,
     ) -> Sample:
-        """`rollout` is the same for all turns of one rollout, which may then share a server's cache."""
+        """`rollout` is the same for all turns of one rollout, which may then share a server's cache.
+
+        It may end early, at any point after `enough` holds for the ids so far.
+        """
 
 
 class Renderer(Protocol):
@@ -182,6 +186,8 @@ class Renderer(Protocol):
         """The ids that follow a reply to add `messages`, or None if all must be rendered again."""
 
     def parse(self, prompt: Sequence[int], reply_ids: Sequence[int], tools: Sequence[Tool]) -> Message: ...
+
+    def decode(self, ids: Sequence[int]) -> str: ...
 
     def write(self, prompt: Sequence[int], reply: Message) -> list[int]:
         """The ids that a model would sample after `prompt` to give this reply."""

@@ -75,6 +75,8 @@ class Turn(Record):
     truncated: bool = False
     aside: bool = False
     """The agent asked for text, such as a summary, and not for its next action."""
+    stopped_at: str = ""
+    """The agent's stop sequence that ended the reply. The ids hold it, and the reply's text does not."""
 
     @property
     def token_versions(self) -> list[int]:
@@ -92,6 +94,16 @@ def path_to(turns: Sequence[Turn], index: int | None) -> list[int]:
         path.append(index)
         index = turns[index].parent
     return path[::-1]
+
+
+def count_breaks(turns: Sequence[Turn]) -> int:
+    """The turns after the first that start anew, or fork, or bring a reply that the model never gave."""
+    continued = {
+        turn.parent
+        for turn in turns
+        if turn.parent is not None and all(message.role != "assistant" for message in turn.messages)
+    }
+    return max(0, len(turns) - 1 - len(continued))
 
 
 def latest_step(turns: Sequence[Turn]) -> int | None:

@@ -3,7 +3,7 @@
 import asyncio
 import random
 from collections import defaultdict, deque
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +20,8 @@ from shellcamp.engine.drawing import draw
 from shellcamp.engine.loading import takes_trees
 from shellcamp.engine.threads import compute, others_wait, sharing_cores
 
+_TOKENS_PER_LOOK = 4
+
 
 @dataclass(eq=False)
 class _Request:
@@ -28,6 +30,8 @@ class _Request:
     stop: Sequence[int]
     rng: random.Random
     result: "asyncio.Future[Sample]"
+    enough: Callable[[Sequence[int]], bool] | None = None
+    satisfied: bool = False
     sequence: Any = None
     versions: dict[int, int] = field(default_factory=dict)
     """Each policy version that took part, with the index of its first token."""
@@ -42,6 +46,15 @@ class _Request:
             versions=(versions[0], versions[-1]),
             switches=tuple((self.versions[version], version) for version in versions[1:]),
         )
+
+    def ask_if_enough(self) -> None:
+        """On the loop's thread, which alone uses the tokenizer. Sampling goes on meanwhile."""
+
+        def ask() -> None:
+            self.satisfied = self.satisfied or bool(self.enough and self.enough(self.ids[:]))
+
+        if self.enough and len(self.ids) % _TOKENS_PER_LOOK == 0 and not self.result.done():
+            self.result.get_loop().call_soon_threadsafe(ask)
 
     def finish(self, outcome: Sample | Exception) -> None:
         """From any thread."""
@@ -109,6 +122,7 @@ class LocalSampler:
         stop: Sequence[int],
         seed: int,
         rollout: int = 0,
+        enough: Callable[[Sequence[int]], bool] | None = None,
     ) -> Sample:
         if not prompt or len(prompt) + settings.max_tokens > self._capacity:
             raise ModelError(f"{len(prompt)} + {settings.max_tokens} tokens do not fit model.cache_tokens")
@@ -119,7 +133,7 @@ class LocalSampler:
             with clock.stopped():
                 await self._awake.wait()
         result = asyncio.get_running_loop().create_future()
-        request = _Request(prompt, settings, stop, random.Random(seed), result)
+        request = _Request(prompt, settings, stop, random.Random(seed), result, enough)
         self._waiting.append(request)
         if self._driver is None or self._driver.done():
             self._driver = asyncio.create_task(self._drive())
@@ -180,11 +194,12 @@ class LocalSampler:
         request.versions.setdefault(self.version, len(request.ids))
         request.ids.append(token)
         request.logprobs.append(logprob)
-        if token in request.stop or len(request.ids) == request.settings.max_tokens:
+        if token in request.stop or request.satisfied or len(request.ids) == request.settings.max_tokens:
             self._retire(request)
             request.finish(request.sample())
         else:
             self._decoder.grow(request.sequence, token)
+            request.ask_if_enough()
 
     def _retire(self, request: _Request) -> None:
         self._running.remove(request)

@@ -33,6 +33,10 @@ class Report(Summary):
     notes: tuple[str, ...]
     tampered: int
     """Rollouts that meddled with the test runner. Their rewards are still the verifier's."""
+    breaks: int
+    """Turns that did not go on from a recorded one, as after a rewritten history."""
+    break_share: float | None
+    """Of the turns after each rollout's first, if there are any."""
     unfinished: int
     """Rollouts that an interrupted evaluation has yet to run."""
     pass_at_k: dict[int, float]
@@ -116,6 +120,7 @@ def report(folder: str | Path) -> Report:
 def _report(results: Results) -> Report:
     rows, summary = results.rows, summarise(results.rows)
     tries = () if results.jobs else rows  # Attempts of different models are not tries of one.
+    breaks, later = sum(row.breaks or 0 for row in rows), sum((row.turns or 1) - 1 for row in rows)
     return Report(
         **dict(summary),
         path=results.folder,
@@ -125,6 +130,8 @@ def _report(results: Results) -> Report:
         label_reasons=results.label_reasons,
         notes=results.notes,
         tampered=sum(bool(row.tampering) for row in rows),
+        breaks=breaks,
+        break_share=breaks / later if later else None,
         unfinished=results.unfinished,
         pass_at_k=_pass_rates(tries, errors_as_zero=False),
         pass_at_k_errors_as_zero=_pass_rates(tries, errors_as_zero=True),

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from shellcamp.bridges.harbor_jobs import Job, find_jobs
 from shellcamp.core.errors import InputError
-from shellcamp.core.records import Record
+from shellcamp.core.records import Record, count_breaks
 from shellcamp.store.rollouts import RolloutStore
 from shellcamp.store.runs import MANIFEST, TaskEntry, read_manifest
 
@@ -22,6 +22,7 @@ class Row(Record):
     error: str | None
     error_kind: str | None
     turns: int | None = None
+    breaks: int | None = None
     retries: int | None = None
     tampering: tuple[str, ...] = ()
     trial: Path | None = None
@@ -82,6 +83,7 @@ def _read_own(folder: Path) -> Results:
         if each.key.task in manifest.tasks and each.key.attempt < attempts:
             outcome = each.model_dump(include={"reward", "stop", "error", "error_kind", "tampering"})
             outcome |= {"turns": len(each.turns), "retries": len(each.earlier_errors)}
+            outcome["breaks"] = count_breaks(each.turns)
             rows.append(Row(task=each.key.task, attempt=each.key.attempt, **outcome))
             warnings.update(each.warnings)
             notes.update(each.notes)

@@ -12,6 +12,7 @@ from shellcamp.core.errors import InputError, LimitReached, ModelError
 from shellcamp.core.records import Turn
 from shellcamp.core.settings import ModelSettings
 from shellcamp.models.recorder import Request
+from shellcamp.models.stops import before_stop
 from shellcamp.models.wire import message_to_wire, reply_from_wire, tool_to_wire
 
 _PASSING = {408, 409, 425, 429}
@@ -46,6 +47,8 @@ class ChatResponder:
         }
         if request.tools:
             body["tools"] = [tool_to_wire(tool) for tool in request.tools]
+        if request.stop:
+            body["stop"] = list(request.stop)
         if self._settings.thinking is not None:
             body["chat_template_kwargs"] = {"enable_thinking": self._settings.thinking}
         for tried in range(self._settings.retries + 1):
@@ -85,10 +88,14 @@ class ChatResponder:
         reply = reply_from_wire(choice["message"])
         # Without a count from the server, about four characters make a token.
         written = reply.content + reply.reasoning + "".join(str(call.arguments) for call in reply.tool_calls)
+        # Some servers take no notice of stop sequences, and vLLM names the one that it met.
+        content, stopped_at = before_stop(reply.content, request.stop)
+        stopped_at = stopped_at or next((s for s in request.stop if s == choice.get("stop_reason")), "")
         return Turn(
-            reply=reply,
+            reply=reply.model_copy(update={"content": content}),
+            stopped_at=stopped_at,
             tokens=request.usage.get("completion_tokens") or len(written) // 4 + 1,
-            truncated=choice.get("finish_reason") == "length",
+            truncated=not stopped_at and choice.get("finish_reason") == "length",
         )
 
 

@@ -84,6 +84,9 @@ class FamilyRenderer:
             ),
         )
 
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.decode(ids)
+
     def _parse_bare(self, text: str, tools: Sequence[Tool]) -> Message:
         """Llama's call is its whole reply, at times after a tag that the package does not expect."""
         text = text.strip()

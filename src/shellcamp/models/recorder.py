@@ -1,13 +1,14 @@
 """The Model that agents talk to. It records each turn and keeps the budgets."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from shellcamp.core.errors import LimitReached, ModelError
 from shellcamp.core.records import Message, Tool, Turn, path_to
 from shellcamp.core.seeds import derive_seed
 from shellcamp.core.settings import AgentSettings, SamplingSettings
+from shellcamp.models import echoes
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Request:
     """A responder notes here each failure that it tries again after."""
     usage: dict[str, int] = field(default_factory=dict)
     """And here a chat server's `prompt_tokens` and `completion_tokens`, if it counts them."""
+    stop: tuple[str, ...] = ()
+    """Texts before which the reply ends."""
 
 
 class Responder(Protocol):
@@ -52,30 +55,59 @@ class RecordingModel:
     async def reply(
         self, messages: Sequence[Message], tools: Sequence[Tool] = (), *, aside: bool = False
     ) -> Message:
+        request, parent = self._request(tuple(messages), tuple(tools), self._parent)
+        return self._record(request, parent, (await self._ask(request)).model_copy(update={"aside": aside})).reply
+
+    async def serve(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] = (),
+        *,
+        stop: Sequence[str] = (),
+        max_tokens: int | None = None,
+    ) -> tuple[Turn, int]:
+        """A turn and the length of its prompt, for a client that does not send replies back as it got them."""
+        request, parent = self._request(tuple(messages), tuple(tools), self._echoed_parent)
+        most = min(request.sampling.max_tokens, max_tokens or request.sampling.max_tokens)
+        request = replace(
+            request, stop=tuple(stop), sampling=request.sampling.model_copy(update={"max_tokens": most})
+        )
+        if parent is not None:
+            echo = request.messages[-len(request.added) - 1]
+            request = replace(request, added=echoes.answering(request.added, echo, self.turns[parent].reply))
+        turn = await self._ask(request)
+        turn = turn.model_copy(update={"reply": echoes.with_own_ids(turn.reply, self.turns)})
+        return self._record(request, parent, turn), request.usage.get("prompt_tokens", 0)
+
+    def _request(
+        self,
+        messages: tuple[Message, ...],
+        tools: tuple[Tool, ...],
+        find: Callable[[tuple[Message, ...], tuple[Tool, ...]], int | None],
+    ) -> tuple[Request, int | None]:
         if self._responder is None:
             raise ValueError("the agent asked for a reply, but there is no model; pass --model")
-        sampling = self._spend()
-        messages, tools = tuple(messages), tuple(tools)
-        parent = self._parent(messages, tools)
+        sampling, parent = self._spend(), find(messages, tools)
         added = messages if parent is None else messages[len(self._histories[parent][1]) :]
         seed = derive_seed(self._seed, self._calls)
         path = tuple(self.turns[index] for index in path_to(self.turns, parent))
-        turn = await self._ask(
-            self._responder, Request(messages, tools, path, added, sampling, seed, self._seed)
-        )
+        return Request(messages, tools, path, added, sampling, seed, self._seed), parent
+
+    def _record(self, request: Request, parent: int | None, turn: Turn) -> Turn:
         place: dict[str, object]
         if parent is None or turn.messages:
-            place = {"parent": None, "messages": messages, "tools": tools}
+            place = {"parent": None, "messages": request.messages, "tools": request.tools}
         else:
-            place = {"parent": parent, "messages": added}
-        self.turns.append(turn.model_copy(update=place | {"aside": aside}))
-        self._histories.append((tools, (*messages, turn.reply)))
-        return turn.reply
+            place = {"parent": parent, "messages": request.added}
+        self.turns.append(turn.model_copy(update=place))
+        self._histories.append((request.tools, (*request.messages, turn.reply)))
+        return self.turns[-1]
 
-    async def _ask(self, responder: Responder, request: Request) -> Turn:
+    async def _ask(self, request: Request) -> Turn:
+        assert self._responder
         self._unanswered = request
         try:
-            turn = await responder.respond(request)
+            turn = await self._responder.respond(request)
         except LimitReached as limit:
             if limit.stop == "context" and not self.turns:
                 raise ModelError(
@@ -110,3 +142,15 @@ class RecordingModel:
             if offered == tools and messages[: len(history)] == history
         ]
         return max(matches)[1] if matches else None
+
+    def _echoed_parent(self, messages: tuple[Message, ...], tools: tuple[Tool, ...]) -> int | None:
+        """Likewise, up to what clients change. Of replies that read alike, the closest and then the latest."""
+        for index in sorted(
+            (index for index, (_, history) in enumerate(self._histories) if len(history) <= len(messages)),
+            key=lambda index: (*echoes.closeness(messages, self._histories[index][1]), index),
+            reverse=True,
+        ):
+            offered, history = self._histories[index]
+            if offered == tools and echoes.continues(messages, history, self.turns[index].stopped_at):
+                return index
+        return None

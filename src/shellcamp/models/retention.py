@@ -43,5 +43,8 @@ class Retention:
     def parse(self, prompt: Sequence[int], reply_ids: Sequence[int], tools: Sequence[Tool]) -> Message:
         return self._renderer.parse(prompt, reply_ids, tools)
 
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._renderer.decode(ids)
+
     def write(self, prompt: Sequence[int], reply: Message) -> list[int]:
         return self._renderer.write(prompt, reply)

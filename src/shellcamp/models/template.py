@@ -65,8 +65,10 @@ class TemplateRenderer:
 
     def parse(self, prompt: Sequence[int], reply_ids: Sequence[int], tools: Sequence[Tool]) -> Message:
         body = reply_ids[:-1] if reply_ids[-1] in self.stop_ids else reply_ids
-        text = self._tokenizer.decode(list(body), clean_up_tokenization_spaces=False)
-        return parse_reply(text, tools, thinking=self._opens_thinking(prompt))
+        return parse_reply(self.decode(body), tools, thinking=self._opens_thinking(prompt))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
     def _opens_thinking(self, prompt: Sequence[int]) -> bool:
         return bool(self._tokenizer.decode(list(prompt[-8:])).rstrip().endswith("<think>"))

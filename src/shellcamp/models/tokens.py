@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from shellcamp.core.errors import LimitReached
 from shellcamp.core.protocols import Renderer, Sampler
 from shellcamp.core.records import Message, Turn
+from shellcamp.models.prompted import as_text
 from shellcamp.models.recorder import Request
+from shellcamp.models.stops import Stops
 
 
 class TokenResponder:
@@ -23,19 +25,24 @@ class TokenResponder:
         if room < settings.max_tokens:
             settings = settings.model_copy(update={"max_tokens": room})
         stop = self._renderer.stop_ids
+        stops = Stops(self._renderer, prompt, request.stop)
+        early = {"enough": stops.reached} if request.stop else {}
         sample = await self._sampler.sample(
-            prompt, settings, stop=stop, seed=request.seed, rollout=request.rollout
+            prompt, settings, stop=stop, seed=request.seed, rollout=request.rollout, **early
         )
+        sample, reply, stopped_at = stops.cut(sample, request.tools)
+        request.usage["prompt_tokens"] = len(prompt)
         return Turn(
             messages=() if earlier else request.messages,
-            reply=self._renderer.parse(prompt, sample.ids, request.tools),
+            reply=reply,
+            stopped_at=stopped_at,
             prompt_ids=tuple(added),
             sampled_ids=sample.ids,
             logprobs=sample.logprobs,
             versions=sample.versions,
             switches=sample.switches,
             tokens=len(sample.ids),
-            truncated=sample.ids[-1] not in stop,
+            truncated=not stopped_at and sample.ids[-1] not in stop,
         )
 
 
@@ -63,6 +70,9 @@ class Replay:
 
 def _prompt(renderer: Renderer, request: Request) -> tuple[list[int], list[int]]:
     """The ids of the earlier turns, and those to add."""
-    if request.path and (added := renderer.extend(request.path[-1].sampled_ids, request.added)) is not None:
+    messages, new, tools = request.messages, request.added, request.tools
+    if not renderer.native_tools:
+        messages, new, tools = as_text(messages, tools), as_text(new, ()), ()
+    if request.path and (added := renderer.extend(request.path[-1].sampled_ids, new)) is not None:
         return [token for turn in request.path for token in turn.prompt_ids + turn.sampled_ids], added
-    return [], renderer.render(request.messages, request.tools)
+    return [], renderer.render(messages, tools)

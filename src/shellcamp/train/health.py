@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 from shellcamp.core.errors import ShellcampError
-from shellcamp.core.records import Message, Rollout
+from shellcamp.core.records import Message, Rollout, count_breaks
 from shellcamp.core.task import Kind
 from shellcamp.train.groups import Group
 
@@ -44,6 +44,7 @@ def describe(rollouts: Sequence[Rollout], version: int) -> dict[str, float]:
     lags = [version - each for turn in turns for each in turn.token_versions] or [0]
     errors = sum(rollout.reward is None for rollout in rollouts)
     truncated = sum(turn.truncated for turn in turns)
+    later = sum(len(rollout.turns[1:]) for rollout in rollouts)
     return {
         "rollouts": len(rollouts),
         "pass_rate": sum(rollout.passed for rollout in rollouts) / max(1, len(rollouts) - errors),
@@ -55,6 +56,7 @@ def describe(rollouts: Sequence[Rollout], version: int) -> dict[str, float]:
         "truncated_turns": truncated,
         "truncated_share": truncated / max(1, len(turns)),
         "repeated_share": sum(map(_repeats, rollouts)) / max(1, len(turns)),
+        "break_share": sum(count_breaks(rollout.turns) for rollout in rollouts) / max(1, later),
         "sampled_tokens": sum(turn.tokens for turn in turns),
         "lag": fmean(lags),
         "lag_max": max(lags),

@@ -1,8 +1,9 @@
 """The agent, and how it is evaluated."""
 
+import shlex
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt
 
 from shellcamp.core.settings.model import SamplingSettings
 from shellcamp.core.settings.section import AnyCase, Section
@@ -13,6 +14,13 @@ def _keys_of_a_kind(table: dict[str, Any]) -> dict[str, Any]:
     if "kinds" in table:
         raise ValueError("a kind has no kinds of its own")
     return AgentSettings.model_validate(table).model_dump(exclude_unset=True)
+
+
+def _one_line_of_bash(value: object) -> object:
+    return shlex.join(map(str, value)) if isinstance(value, list | tuple) else value
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(lambda value: (value,) if isinstance(value, str) else value)]
 
 
 class AgentSettings(Section):
@@ -34,6 +42,14 @@ class AgentSettings(Section):
     search_key_env: str = ""
     fetch_hosts: tuple[str, ...] = ()
     """Hosts that `fetch_page` may reach although their addresses are not public."""
+    command: Annotated[str, BeforeValidator(_one_line_of_bash), Field(pattern=r"^[^\x00]*$")] = ""
+    """What the agent `command` runs in the sandbox."""
+    files: Names = ()
+    """Files and folders of the host that it gets a copy of."""
+    packages: Names = ()
+    """Requirements that pip installs for an outside agent."""
+    python: str = ""
+    """In their place: a virtual environment of the host, or its interpreter."""
     kinds: dict[Annotated[Kind, AnyCase], Annotated[dict[str, Any], AfterValidator(_keys_of_a_kind)]] = {}
     """For each kind of task, the keys that differ."""
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from shellcamp.core.clock import current, stopped
@@ -37,6 +37,7 @@ class VllmSampler:
         stop: Sequence[int],
         seed: int,
         rollout: int = 0,
+        enough: Callable[[Sequence[int]], bool] | None = None,
     ) -> Sample:
         """Cancelling it closes the connection, at which vLLM aborts the request."""
         fleet = self._fleet

@@ -19,7 +19,7 @@ PREFIX = "/opt/python"
 SAME_HASHES = {"PYTHONHASHSEED": "0"}
 """Else the order of a set would differ between two runs of a program."""
 _PACKAGES = ("pydantic", "pydantic_core", "annotated_types", "typing_extensions", "typing_inspection")
-_LEFT_OUT = shutil.ignore_patterns(
+LEFT_OUT = shutil.ignore_patterns(
     *("site-packages", "dist-packages", "sitecustomize.*", "config-*", "*.opt-[12].pyc"),
     *("test", "_test*", "ensurepip", "idlelib", "lib2to3", "tkinter", "_tkinter*", "turtledemo"),
 )
@@ -41,11 +41,11 @@ def root() -> Path:
 def _install(prefix: Path, program: Path, library: Path, origins: list[Path]) -> None:
     # Files keep their times, by which Python knows that its compiled ones still hold.
     target = shutil.copytree(
-        library, prefix / sys.platlibdir / library.name, ignore=_LEFT_OUT, ignore_dangling_symlinks=True
+        library, prefix / sys.platlibdir / library.name, ignore=LEFT_OUT, ignore_dangling_symlinks=True
     )
     for origin in origins:  # Not in site-packages, which each distribution looks for in another place.
         if origin.stem == "__init__":
-            shutil.copytree(origin.parent, target / origin.parent.name, ignore=_LEFT_OUT)
+            shutil.copytree(origin.parent, target / origin.parent.name, ignore=LEFT_OUT)
         else:
             shutil.copy2(origin, target)
             for compiled in origin.parent.glob(f"__pycache__/{origin.stem}.*"):

@@ -1,0 +1,114 @@
+"""Outside agents: a program in the task's sandbox, whose requests the rollout's model answers."""
+
+import base64
+import json
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from shellcamp.agents.bash import uses_tools
+from shellcamp.core.errors import InputError, ProgramError
+from shellcamp.core.protocols import Environment, Model
+from shellcamp.core.settings import AgentSettings, Recipe
+from shellcamp.environments.program.live import PROGRAM
+from shellcamp.models.endpoint import MODEL_NAME, answer
+from shellcamp.models.recorder import RecordingModel
+from shellcamp.sandbox.images.kit import Kit
+
+MAX_FILES_BYTES = 8 << 20
+_PRESETS = {
+    "mini-swe-agent": ("mini-swe-agent==2.4.*", "minisweagent.agents.default, minisweagent.models.litellm_model"),
+    "smolagents": ("smolagents[openai]==1.26.*", "smolagents"),
+}
+"""Each one's requirement, and the modules that take its start-up time. Its script is in programs/."""
+OUTSIDE = ("command", *_PRESETS)
+_WARM_UP = (
+    "import os; os.environ['LITELLM_LOCAL_MODEL_COST_MAP'] = 'True'; import {}, openai.resources.chat"
+)
+_GAVE_UP = 65
+"""The exit code with which a preset tells of too many format errors."""
+
+
+def kit_for(settings: AgentSettings) -> Kit:
+    if settings.python and settings.packages:
+        raise InputError("agent.python and agent.packages are both set; keep one of them")
+    if settings.name not in _PRESETS:
+        return Kit(settings.python, settings.packages)
+    requirement, modules = _PRESETS[settings.name]
+    if settings.python:
+        return Kit(settings.python, warm_up=_WARM_UP.format(modules))
+    return Kit(packages=settings.packages or (requirement,))
+
+
+def kits_for(recipe: Recipe) -> list[Kit]:
+    """Those of training and of evaluation, which share their sandboxes' plans."""
+    agents = [each.for_kind("terminal") for each in (recipe.agent, recipe.agent.overridden(recipe.eval.agent))]
+    return list(dict.fromkeys(kit_for(each) for each in agents if each.name in OUTSIDE))
+
+
+def _walk(path: Path, name: str) -> Iterator[tuple[str, Path]]:
+    if not path.is_dir():
+        yield name, path
+        return
+    for each in sorted(path.iterdir()):
+        # A link may lead out of the folder, and a hidden file may hold keys.
+        if not (each.is_symlink() or each.name.startswith(".") or each.name == "__pycache__"):
+            yield from _walk(each, f"{name}/{each.name}")
+
+
+def _read_files(names: Sequence[str]) -> dict[str, tuple[int, str]]:
+    files, room = {}, MAX_FILES_BYTES
+    for given in names:
+        top = Path(os.path.abspath(os.path.expanduser(given)))
+        try:
+            for name, path in _walk(top, top.name):
+                if not path.is_file():
+                    raise InputError(f"agent.files: {path} is no file or folder; check the path")
+                if name in files:
+                    raise InputError(f"agent.files: {name} comes twice; rename one")
+                if (room := room - path.stat().st_size) < 0:
+                    most = f"{MAX_FILES_BYTES >> 20} MiB"
+                    raise InputError(f"agent.files: {given} takes them over {most}; use agent.packages")
+                mode = 0o755 if os.access(path, os.X_OK) else 0o644
+                files[name] = mode, base64.b64encode(path.read_bytes()).decode()
+        except OSError as error:
+            raise InputError(f"agent.files: {error.filename} cannot be read ({error.strerror})") from error
+    return files
+
+
+class CommandAgent:
+    def __init__(self, settings: AgentSettings) -> None:
+        self._settings, self._command, files = settings, settings.command, list(settings.files)
+        if settings.name in _PRESETS:
+            script = f"run_{settings.name.replace('-', '_')}.py"
+            files.append(str(Path(__file__).with_name("programs") / script))
+            self._command = f'exec python -I "$SHELLCAMP_FILES/{script}"'
+        elif not settings.command.strip():
+            raise InputError("the agent 'command' needs a program; pass --set agent.command='PROGRAM ARGUMENTS'")
+        self._kit, self._files = kit_for(settings), _read_files(files)
+
+    def _variables(self, model: Model) -> dict[str, str]:
+        env = {"OPENAI_API_KEY": "none", "OPENAI_MODEL": MODEL_NAME, "OPENAI_MODEL_NAME": MODEL_NAME}
+        if self._settings.name not in _PRESETS:
+            return env | {"LITELLM_LOCAL_MODEL_COST_MAP": "True"}  # Or importing litellm goes online.
+        options = self._settings.model_dump(include={"command_timeout", "max_format_errors", "max_output"})
+        options |= {"tools": uses_tools(self._settings, model.native_tools), "gave_up": _GAVE_UP}
+        return env | {"SHELLCAMP_OPTIONS": json.dumps(options)}
+
+    async def run(self, environment: Environment, model: Model) -> str:
+        assert isinstance(model, RecordingModel)
+        order = {"command": self._command, "kit": self._kit, "files": self._files}
+        result, refused = await environment.call(PROGRAM, order | {"env": self._variables(model)}), ""
+        # One request at a time, so that those sent at once cannot overdraw a budget together.
+        while result.request and isinstance(asked := result.request.arguments, dict):
+            response = await answer(model, result.request.name, asked["path"], asked["body"])
+            if response.status != 200 and result.request.name == "POST":
+                refused = f"; a request was refused: {json.loads(response.body)['error']['message']}"
+            result = await environment.call(PROGRAM, response._asdict())
+        # After its first reply the model may be the cause, and must not escape a grade by a crash.
+        if not model.turns and (result.exit_code or refused):
+            said = " ".join(result.output.split())[-200:] or "no output"
+            raise ProgramError(f"it ended with {result.exit_code} before any reply{refused} ({said})")
+        if result.exit_code == _GAVE_UP and self._settings.name in _PRESETS:
+            return "format_errors"
+        return "crashed" if result.exit_code else "submitted"

@@ -1,0 +1,58 @@
+"""smolagents' CodeAgent, with the prompts that it ships, any import, and a tool that runs bash."""
+
+import json
+import os
+import signal
+import subprocess
+import tempfile
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+
+def run_bash(command: str, seconds: float) -> str:
+    with tempfile.TemporaryFile() as output:  # Not a pipe, which a service would keep open.
+        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+        process = subprocess.Popen(["bash", "-c", command], start_new_session=True, **streams)
+        try:
+            ending = f"[exit {process.wait(seconds)}]"
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            ending = f"[killed after {seconds:g} s]"
+        output.seek(0)
+        return output.read(1 << 20).decode(errors="replace") + ending
+
+
+def main() -> None:
+    ours = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith(("OPENAI_", "SHELLCAMP_"))}
+    options, smolagents = json.loads(ours["SHELLCAMP_OPTIONS"]), import_module("smolagents")
+
+    def bash(command: str) -> str:
+        """Run a command in a new shell, and return its output and its exit code.
+
+        Args:
+            command: The command to run.
+        """
+        return run_bash(command, options["command_timeout"])
+
+    # The rollout keeps the time and counts the turns.
+    model = smolagents.OpenAIModel(
+        ours["OPENAI_MODEL"],
+        api_base=ours["OPENAI_BASE_URL"],
+        api_key=ours["OPENAI_API_KEY"],
+        client_kwargs={"timeout": None},
+    )
+    agent = smolagents.CodeAgent(
+        tools=[smolagents.tool(bash)],
+        model=model,
+        additional_authorized_imports=["*"],
+        executor_kwargs={"timeout_seconds": options["command_timeout"] + 5},
+        max_print_outputs_length=options["max_output"],
+        max_steps=1 << 30,
+        verbosity_level=0,
+    )
+    agent.run(Path(ours["SHELLCAMP_INSTRUCTION_FILE"]).read_text())
+
+
+if __name__ == "__main__":
+    main()
