@@ -6,6 +6,7 @@ from typing import get_args
 from shellcamp.agents.baselines import NopAgent, OracleAgent
 from shellcamp.agents.bash import BashAgent
 from shellcamp.agents.code import CodeAgent
+from shellcamp.agents.command import OUTSIDE, CommandAgent
 from shellcamp.agents.mcp import McpAgent
 from shellcamp.agents.tmax import TmaxAgent
 from shellcamp.agents.tools import ToolsAgent
@@ -22,6 +23,7 @@ _BUILT_IN: dict[str, Callable[[AgentSettings], Agent]] = {
     "tmax": TmaxAgent,
     "tools": ToolsAgent,
     "mcp": McpAgent,
+    **dict.fromkeys(OUTSIDE, CommandAgent),
     "oracle": lambda _: OracleAgent(),
     "nop": lambda _: NopAgent(),
 }
@@ -52,7 +54,7 @@ def needs_model(name: str) -> bool:
 def misfit(settings: AgentSettings, kind: Kind) -> str | None:
     """Why the agent for this kind cannot work on it."""
     name = settings.for_kind(kind).name
-    if kind == "terminal" or name not in ("bash", "tmax"):
+    if kind == "terminal" or name not in ("bash", "tmax", *OUTSIDE):
         return None
     better = "code" if kind == "question" else "tools"
     return (

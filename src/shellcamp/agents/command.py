@@ -17,14 +17,15 @@ from shellcamp.sandbox.images.kit import Kit
 
 MAX_FILES_BYTES = 8 << 20
 _PRESETS = {
-    "mini-swe-agent": ("mini-swe-agent==2.4.*", "minisweagent.agents.default, minisweagent.models.litellm_model"),
+    "mini-swe-agent": (
+        "mini-swe-agent==2.4.*",
+        "minisweagent.agents.default, minisweagent.models.litellm_model",
+    ),
     "smolagents": ("smolagents[openai]==1.26.*", "smolagents"),
 }
 """Each one's requirement, and the modules that take its start-up time. Its script is in programs/."""
 OUTSIDE = ("command", *_PRESETS)
-_WARM_UP = (
-    "import os; os.environ['LITELLM_LOCAL_MODEL_COST_MAP'] = 'True'; import {}, openai.resources.chat"
-)
+_WARM_UP = "import os; os.environ['LITELLM_LOCAL_MODEL_COST_MAP'] = 'True'; import {}, openai.resources.chat"
 _GAVE_UP = 65
 """The exit code with which a preset tells of too many format errors."""
 
@@ -42,7 +43,9 @@ def kit_for(settings: AgentSettings) -> Kit:
 
 def kits_for(recipe: Recipe) -> list[Kit]:
     """Those of training and of evaluation, which share their sandboxes' plans."""
-    agents = [each.for_kind("terminal") for each in (recipe.agent, recipe.agent.overridden(recipe.eval.agent))]
+    agents = [
+        each.for_kind("terminal") for each in (recipe.agent, recipe.agent.overridden(recipe.eval.agent))
+    ]
     return list(dict.fromkeys(kit_for(each) for each in agents if each.name in OUTSIDE))
 
 
@@ -84,7 +87,9 @@ class CommandAgent:
             files.append(str(Path(__file__).with_name("programs") / script))
             self._command = f'exec python -I "$SHELLCAMP_FILES/{script}"'
         elif not settings.command.strip():
-            raise InputError("the agent 'command' needs a program; pass --set agent.command='PROGRAM ARGUMENTS'")
+            raise InputError(
+                "the agent 'command' needs a program; pass --set agent.command='PROGRAM ARGUMENTS'"
+            )
         self._kit, self._files = kit_for(settings), _read_files(files)
 
     def _variables(self, model: Model) -> dict[str, str]:
@@ -106,7 +111,7 @@ class CommandAgent:
                 refused = f"; a request was refused: {json.loads(response.body)['error']['message']}"
             result = await environment.call(PROGRAM, response._asdict())
         # After its first reply the model may be the cause, and must not escape a grade by a crash.
-        if not model.turns and (result.exit_code or refused):
+        if result.exit_code and not model.turns:
             said = " ".join(result.output.split())[-200:] or "no output"
             raise ProgramError(f"it ended with {result.exit_code} before any reply{refused} ({said})")
         if result.exit_code == _GAVE_UP and self._settings.name in _PRESETS:

@@ -25,6 +25,7 @@ from shellcamp.sandbox.backend import Backend, check_hidden
 from shellcamp.sandbox.base import Spec
 from shellcamp.sandbox.images import builder
 from shellcamp.sandbox.images.image import Image
+from shellcamp.sandbox.images.kit import Kit, mounts
 from shellcamp.sandbox.images.library import substitute_for
 from shellcamp.sandbox.native.sandbox import refusals_on_any_host
 from shellcamp.tasks.openenv_http import check_reachable
@@ -91,7 +92,16 @@ def built(tasks: Sequence[Task], prepare: Callable[[Task], Future[Any]], progres
 
 
 class Environments:
-    def __init__(self, settings: SandboxSettings, reward_key: str = "", *, look_only: bool = False) -> None:
+    def __init__(
+        self,
+        settings: SandboxSettings,
+        reward_key: str = "",
+        *,
+        look_only: bool = False,
+        kits: Sequence[Kit] = (),
+    ) -> None:
+        """`kits` are what outside agents bring into the sandboxes of terminal tasks."""
+        self._kits = kits
         self.backend, self.reward_key = Backend(settings, look_only=look_only), reward_key
         self._settings = settings
         self._builds = ThreadPoolExecutor(settings.builds, "shellcamp-build")
@@ -145,6 +155,8 @@ class Environments:
             self.backend.prepare(each.model_copy(update={"env": self.expand(each.env)}))
             for each in task.containers
         ]
+        for kit in self._kits if task.kind == "terminal" else ():
+            specs[0] = specs[0].showing(mounts(kit))
         check_hidden(task.path, specs[0].image)
         return specs
 

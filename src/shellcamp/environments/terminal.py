@@ -15,6 +15,7 @@ from shellcamp.core.task import Container, Step
 from shellcamp.core.text import head_and_tail
 from shellcamp.environments import setup, steps
 from shellcamp.environments.artifacts import Artifacts
+from shellcamp.environments.program.live import PROGRAM, Program
 from shellcamp.environments.session.live import CELL, Session
 from shellcamp.environments.tampering import Inspector
 from shellcamp.environments.verifier import Outcome, failed_fetches, run_verifier
@@ -105,6 +106,7 @@ class TerminalEnvironment:
         await self._inspector.accept()
         await self.sandbox.set_network(step.agent.network)
         self._shell = Shell(self.sandbox, step.agent.user)
+        self._program = Program(self.sandbox, step.agent.user, step.instruction)
         await self._session.drop()  # Like the shell, it is new in each step, whose user may differ.
 
     async def next_step(self) -> bool:
@@ -143,6 +145,13 @@ class TerminalEnvironment:
         if tool == CELL:
             self._touched = True
             return await self._session.call(tool, arguments, timeout)
+        if tool == PROGRAM:
+            self._touched = True
+            result = await self._program.call(arguments)
+            if result.exit_code:
+                said = head_and_tail(result.output, 2000)
+                self._remarks.append(f"the agent program ended with {result.exit_code}: {said}")
+            return result
         command = arguments.get("command")
         if tool != BASH.name or not isinstance(command, str):
             return Result(output="The only tool is bash(command), where command is a string.", exit_code=2)
@@ -181,6 +190,7 @@ class TerminalEnvironment:
 
     async def grade(self) -> Sequence[Score]:
         """The scores of the steps so far."""
+        await self._program.stop()  # At a limit, it is still waiting for its reply.
         outcome = await self._judge()
         values = dict(outcome.values)
         if (key := self._shared.reward_key) in values:

@@ -26,7 +26,7 @@ class ChatResponder:
 
     def __init__(self, settings: ModelSettings) -> None:
         check_server(settings)
-        self._settings = settings
+        self._settings, self.context = settings, settings.context
         self._url = settings.base_url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
         key = os.environ.get(settings.api_key_env, "").strip()
         self._client = httpx.AsyncClient(

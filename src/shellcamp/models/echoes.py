@@ -21,7 +21,8 @@ def _is_echo(sent: Message, known: Message, stopped_at: str = "") -> bool:
         sent.content.strip() in map(str.strip, texts)
         # A client may also drop the reasoning of a reply only once that is no longer the last.
         and sent.reasoning.strip() in ("", known.reasoning.strip())
-        and [(c.name, c.arguments) for c in sent.tool_calls] == [(c.name, c.arguments) for c in known.tool_calls]
+        and [(c.name, c.arguments) for c in sent.tool_calls]
+        == [(c.name, c.arguments) for c in known.tool_calls]
     )
 
 
@@ -34,7 +35,9 @@ def answering(added: Sequence[Message], echo: Message, reply: Message) -> tuple[
     """Tool results under the ids of the recorded calls, where the client has made up its own."""
     ours = {sent.id: call.id for sent, call in zip(echo.tool_calls, reply.tool_calls, strict=True)}
     return tuple(
-        each.model_copy(update={"tool_call_id": ours[each.tool_call_id]}) if each.tool_call_id in ours else each
+        each.model_copy(update={"tool_call_id": ours[each.tool_call_id]})
+        if each.tool_call_id in ours
+        else each
         for each in added
     )
 
@@ -43,6 +46,8 @@ def with_own_ids(reply: Message, earlier: Sequence[Turn]) -> Message:
     """Clients find a call by its id, so none may come twice in a rollout."""
     taken, calls = {call.id for turn in earlier for call in turn.reply.tool_calls}, []
     for index, call in enumerate(reply.tool_calls):
-        calls.append(call.model_copy(update={"id": f"call_{len(earlier)}_{index}"}) if call.id in taken else call)
+        calls.append(
+            call.model_copy(update={"id": f"call_{len(earlier)}_{index}"}) if call.id in taken else call
+        )
         taken.add(calls[-1].id)
     return reply.model_copy(update={"tool_calls": tuple(calls)})

@@ -31,7 +31,7 @@ def _refusal(status: int, code: str, message: str) -> Response:
 
 
 async def answer(model: RecordingModel, method: str, path: str, body: bytes) -> Response:
-    """Call it for one request at a time. A spent budget and a failing model are raised, to end the rollout."""
+    """One request at a time. A spent budget and a failing model are raised, to end the rollout."""
     route = path.partition("?")[0].replace("//", "/").rstrip("/").removeprefix("/v1")
     if method == "GET" and route in ("/models", f"/models/{MODEL_NAME}"):
         return _json({"object": "list", "data": [_LISTED]} if route == "/models" else _LISTED)

@@ -45,8 +45,9 @@ class RecordingModel:
     def __init__(
         self, responder: Responder | None, sampling: SamplingSettings, limits: AgentSettings, seed: int
     ) -> None:
-        self._responder, self._sampling, self._limits, self._seed = responder, sampling, limits, seed
+        self._responder, self.sampling, self._limits, self._seed = responder, sampling, limits, seed
         self.native_tools = responder is not None and responder.native_tools
+        self.context: int | None = getattr(responder, "context", None)
         self.turns: list[Turn] = []
         self._histories: list[tuple[tuple[Tool, ...], tuple[Message, ...]]] = []
         self._calls = 0
@@ -56,7 +57,9 @@ class RecordingModel:
         self, messages: Sequence[Message], tools: Sequence[Tool] = (), *, aside: bool = False
     ) -> Message:
         request, parent = self._request(tuple(messages), tuple(tools), self._parent)
-        return self._record(request, parent, (await self._ask(request)).model_copy(update={"aside": aside})).reply
+        return self._record(
+            request, parent, (await self._ask(request)).model_copy(update={"aside": aside})
+        ).reply
 
     async def serve(
         self,
@@ -66,7 +69,7 @@ class RecordingModel:
         stop: Sequence[str] = (),
         max_tokens: int | None = None,
     ) -> tuple[Turn, int]:
-        """A turn and the length of its prompt, for a client that does not send replies back as it got them."""
+        """A turn and the length of its prompt, for a client that normalises the replies it sends back."""
         request, parent = self._request(tuple(messages), tuple(tools), self._echoed_parent)
         most = min(request.sampling.max_tokens, max_tokens or request.sampling.max_tokens)
         request = replace(
@@ -128,11 +131,11 @@ class RecordingModel:
             raise LimitReached("max_turns")
         self._calls += 1
         if self._limits.max_tokens is None:
-            return self._sampling
+            return self.sampling
         left = self._limits.max_tokens - sum(turn.tokens for turn in self.turns)
         if left <= 0:
             raise LimitReached("max_tokens")
-        return self._sampling.model_copy(update={"max_tokens": min(left, self._sampling.max_tokens)})
+        return self.sampling.model_copy(update={"max_tokens": min(left, self.sampling.max_tokens)})
 
     def _parent(self, messages: tuple[Message, ...], tools: tuple[Tool, ...]) -> int | None:
         """The deepest turn that the messages continue unchanged."""
@@ -144,7 +147,7 @@ class RecordingModel:
         return max(matches)[1] if matches else None
 
     def _echoed_parent(self, messages: tuple[Message, ...], tools: tuple[Tool, ...]) -> int | None:
-        """Likewise, up to what clients change. Of replies that read alike, the closest and then the latest."""
+        """Likewise, up to what clients change. Of replies that read alike, the closest or latest."""
         for index in sorted(
             (index for index, (_, history) in enumerate(self._histories) if len(history) <= len(messages)),
             key=lambda index: (*echoes.closeness(messages, self._histories[index][1]), index),

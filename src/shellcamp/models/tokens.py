@@ -12,13 +12,13 @@ from shellcamp.models.stops import Stops
 
 class TokenResponder:
     def __init__(self, renderer: Renderer, sampler: Sampler, context: int) -> None:
-        self._renderer, self._sampler, self._context = renderer, sampler, context
+        self._renderer, self._sampler, self.context = renderer, sampler, context
         self.native_tools = renderer.native_tools
 
     async def respond(self, request: Request) -> Turn:
         earlier, added = _prompt(self._renderer, request)
         prompt = earlier + added
-        room = self._context - len(prompt)
+        room = self.context - len(prompt)
         if room <= 0:
             raise LimitReached("context")
         settings = request.sampling

@@ -8,6 +8,7 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import TypeVar
 
 from shellcamp.agents.choice import make_agents, misfit
+from shellcamp.agents.command import kits_for
 from shellcamp.core.errors import InputError
 from shellcamp.core.protocols import EnvironmentFactory, Progress, no_progress
 from shellcamp.core.records import Key, Rollout, Task
@@ -44,7 +45,9 @@ class Runner:
         elif own:
             self._make = OwnEnvironments(recipe)
         else:
-            self._make = self._images = Environments(recipe.sandbox, recipe.rollout.reward_key)
+            self._make = self._images = Environments(
+                recipe.sandbox, recipe.rollout.reward_key, kits=kits_for(recipe)
+            )
         # An OpenEnv server is remote already, and its URL and token are this machine's.
         self._here = Environments(recipe.sandbox) if recipe.ray and not own else None
         self._slots = asyncio.Semaphore(recipe.rollout.concurrency)

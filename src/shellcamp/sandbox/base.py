@@ -8,7 +8,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AsyncExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -54,6 +54,11 @@ class Spec:
     @property
     def images(self) -> list[Image]:
         return list(self.services.values()) or [self.image]
+
+    def showing(self, folders: Mapping[str, str]) -> "Spec":
+        """With more of the host's folders, read-only in the main container."""
+        image = self.image.model_copy(update={"read_only": self.image.read_only | dict(folders)})
+        return replace(self, image=image, services={**self.services, MAIN: image} if self.services else {})
 
 
 class BaseSandbox(ABC):

@@ -8,7 +8,9 @@ from pathlib import Path
 
 
 def main() -> int:
-    ours = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith(("OPENAI_", "SHELLCAMP_"))}
+    ours = {
+        name: os.environ.pop(name) for name in list(os.environ) if name.startswith(("OPENAI_", "SHELLCAMP_"))
+    }
     options, tasks_own = json.loads(ours["SHELLCAMP_OPTIONS"]), dict(os.environ)
     os.environ.update(
         LITELLM_LOCAL_MODEL_COST_MAP="True",
@@ -31,7 +33,9 @@ def main() -> int:
         **config["environment"], timeout=max(1, round(options["command_timeout"]))
     )
     limits = {"cost_limit": 0, "max_consecutive_format_errors": options["max_format_errors"]}
-    agent = import_module("minisweagent.agents.default").DefaultAgent(model, shell, **config["agent"] | limits)
+    agent = import_module("minisweagent.agents.default").DefaultAgent(
+        model, shell, **config["agent"] | limits
+    )
     os.environ.clear()  # Its commands inherit what is left.
     os.environ.update(tasks_own)
     outcome = agent.run(Path(ours["SHELLCAMP_INSTRUCTION_FILE"]).read_text())

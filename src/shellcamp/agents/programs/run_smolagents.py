@@ -24,7 +24,9 @@ def run_bash(command: str, seconds: float) -> str:
 
 
 def main() -> None:
-    ours = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith(("OPENAI_", "SHELLCAMP_"))}
+    ours = {
+        name: os.environ.pop(name) for name in list(os.environ) if name.startswith(("OPENAI_", "SHELLCAMP_"))
+    }
     options, smolagents = json.loads(ours["SHELLCAMP_OPTIONS"]), import_module("smolagents")
 
     def bash(command: str) -> str:

@@ -20,7 +20,9 @@ def _one_line_of_bash(value: object) -> object:
     return shlex.join(map(str, value)) if isinstance(value, list | tuple) else value
 
 
-Names = Annotated[tuple[str, ...], BeforeValidator(lambda value: (value,) if isinstance(value, str) else value)]
+Names = Annotated[
+    tuple[str, ...], BeforeValidator(lambda value: (value,) if isinstance(value, str) else value)
+]
 
 
 class AgentSettings(Section):
@@ -50,6 +52,8 @@ class AgentSettings(Section):
     """Requirements that pip installs for an outside agent."""
     python: str = ""
     """In their place: a virtual environment of the host, or its interpreter."""
+    options: dict[str, Any] = {}
+    """Terminus-2's own."""
     kinds: dict[Annotated[Kind, AnyCase], Annotated[dict[str, Any], AfterValidator(_keys_of_a_kind)]] = {}
     """For each kind of task, the keys that differ."""
 

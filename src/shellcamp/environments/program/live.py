@@ -83,7 +83,9 @@ class Program:
             lacking=_NO_KIT + (", and the image has no python3" if kit.is_bare else "; use native or docker"),
             fence=FENCE.hex(),
         )
-        self._process = await self._sandbox.spawn(["bash", "-c", script], env={"_RELAY": _relay()}, user=self._user)
+        self._process = await self._sandbox.spawn(
+            ["bash", "-c", script], env={"_RELAY": _relay()}, user=self._user
+        )
         command = (_FIND_PYTHON if kit.is_bare else _FIND_OWN) + arguments["command"]
         given = {key: arguments[key] for key in ("files", "env")}
         self._send(given | {"command": command, "instruction": self._instruction, "most": MAX_REQUEST_BYTES})
@@ -98,7 +100,9 @@ class Program:
                 part = None
             if part is None or len(body) > MAX_REQUEST_BYTES:
                 await self.stop()
-                return Result(output="the program was stopped after a write to its relay's channel", exit_code=1)
+                return Result(
+                    output="the program was stopped after a write to its relay's channel", exit_code=1
+                )
             body += part.data
             if part.method:
                 request = {"path": part.path, "body": bytes(body)}
@@ -106,7 +110,9 @@ class Program:
             self._send({})
         if code := await process.wait():
             await self.stop()  # It may be the relay that has died, and not the program.
-            await self._sandbox.exec(":", timeout=_STOP_SECONDS, user=self._user)  # Raises if the host lost it.
+            await self._sandbox.exec(
+                ":", timeout=_STOP_SECONDS, user=self._user
+            )  # Raises if the host lost it.
         self._process = None
         return Result(output=process.take_output(), exit_code=code)
 

@@ -11,6 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import IO, Any
 
+from shellcamp.agents.command import kits_for
 from shellcamp.core.errors import SandboxError, ShellcampError
 from shellcamp.core.files import cache_folder
 from shellcamp.core.protocols import Environment, EnvironmentFactory, Inspected, Stepped
@@ -23,6 +24,8 @@ from shellcamp.rollout.nodes.failures import Failure
 from shellcamp.rollout.nodes.shelf import Shelf
 from shellcamp.sandbox.archives import scratch_file
 from shellcamp.sandbox.backend import docker_obstacle, native_obstacle
+
+_OBSTACLES = {"native": native_obstacle, "docker": docker_obstacle}
 
 
 @dataclass(frozen=True)
@@ -94,10 +97,12 @@ class Host:
         if setup.code:
             sys.path.insert(0, str(self._keep(setup.code)))
             self._make = OwnEnvironments(recipe)
-        elif obstacle := (native_obstacle if sandbox.backend == "native" else docker_obstacle)():
+        elif (check := _OBSTACLES.get(sandbox.backend)) and (obstacle := check()):
             raise SandboxError(f"{obstacle}; run `shellcamp doctor` there, or change sandbox.backend")
         else:
-            self._make = self._environments = Environments(sandbox, recipe.rollout.reward_key)
+            self._make = self._environments = Environments(
+                sandbox, recipe.rollout.reward_key, kits=kits_for(recipe)
+            )
 
     def _keep(self, key: str) -> Path:
         self._held.enter_context(self._shelf.hold(key))

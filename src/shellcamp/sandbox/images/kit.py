@@ -29,7 +29,9 @@ _FACTS = (
     "[os.path.realpath(sys.executable), p['stdlib'], p['purelib'], sys.platlibdir]))"
 )
 # What a manylinux wheel may expect of any system, and what libc loads by itself.
-_EXPECTED = re.compile(r"lib(stdc\+\+|gcc_s|atomic|m|mvec|dl|rt|pthread|util|resolv|z|nss_(files|dns))\.so\.\d+")
+_EXPECTED = re.compile(
+    r"lib(stdc\+\+|gcc_s|atomic|m|mvec|dl|rt|pthread|util|resolv|z|nss_(files|dns))\.so\.\d+"
+)
 _SITE = """import os, site, sys
 sys.executable = sys._base_executable = {python!r}
 if os.path.isdir({packages!r}):

@@ -122,7 +122,9 @@ def _children(parents: set[int]) -> set[int]:
             fields = Path("/proc", pid, "stat").read_bytes().rpartition(b") ")[2].split()
             table[int(pid)] = int(fields[1]), int(fields[30]) >> (signal.SIGINT - 1) & 1
     calling = {parent for parent, deaf in table.values() if not deaf}  # A caller of system() is deaf too.
-    return {pid for pid, (parent, deaf) in table.items() if parent in parents and (pid in calling or not deaf)}
+    return {
+        pid for pid, (parent, deaf) in table.items() if parent in parents and (pid in calling or not deaf)
+    }
 
 
 def _end(program: int) -> None:
