@@ -4,7 +4,7 @@ import asyncio
 import os
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from importlib.metadata import version
@@ -25,7 +25,7 @@ from shellcamp.rollout.nodes.shelf import Shelf
 from shellcamp.sandbox.archives import scratch_file
 from shellcamp.sandbox.backend import docker_obstacle, native_obstacle
 
-_OBSTACLES = {"native": native_obstacle, "docker": docker_obstacle}
+_OBSTACLES: dict[str, Callable[[], str | None]] = {"native": native_obstacle, "docker": docker_obstacle}
 
 
 @dataclass(frozen=True)

@@ -153,7 +153,7 @@ def _copy_native(folder: Path, program: str, stdlib: Path) -> str:
     ldd = shutil.which("ldd", path=SYSTEM_PATH) or "ldd"
     # The originals, since a module may name its libraries relative to itself.
     modules = Path(_facts(program)[1]).glob("lib-dynload/*.so")
-    needing = [program, *(each for each in modules if (stdlib / "lib-dynload" / each.name).exists())]
+    needing = [Path(program), *(each for each in modules if (stdlib / "lib-dynload" / each.name).exists())]
     listing = subprocess.run([ldd, *needing], capture_output=True, errors="replace").stdout
     found = {Path(path) for path in re.findall(r"^\s+(?:\S+ => )?(/.*) \(0x", listing, re.M)}
     for libc in [path for path in found if path.name.startswith("libc.")]:
