@@ -1,7 +1,7 @@
 """Servers built with the real `openenv` package, each below a path of one port. For the peers' Python."""
 
 import socket
-import threading
+import time
 from collections import Counter
 
 import uvicorn
@@ -14,7 +14,6 @@ from pydantic import Field
 
 counts = Counter()
 """Of the environments made, the resets, and each action."""
-gate = threading.Event()
 
 
 class Say(Action):
@@ -41,7 +40,7 @@ class Guess(Environment):
         counts["reset"] += 1
         if title == "broken":
             raise RuntimeError("no such page")
-        self.secret = str(seed)
+        self.secret = {"left": "touch a\nsubmit", "right": "touch b\nsubmit"}.get(title, str(seed))
         return Page(
             goal=f"Say {seed}.", page=title, screenshot=[[[7, 7, 7]] * 30] * 30, metadata={"k": "hid"}
         )
@@ -52,7 +51,7 @@ class Guess(Environment):
         if word == "raise":
             raise ValueError("illegal move")
         if word == "wait":
-            gate.wait(float(rest))
+            time.sleep(float(rest))
             return Page(page="waited", reward=1.0)
         if word in ("earn", "end"):
             reward = {"null": None, "true": True}.get(rest, rest)
@@ -107,7 +106,7 @@ class Shell(Guess):
                 done=True, reward=None if "wreck" in self.commands else "touch done" in self.commands
             )
         self.commands.append(action.command)
-        gate.wait(5 * (action.command == "sleep"))
+        time.sleep(2 * (action.command == "sleep"))
         return Output(output=f"ran {action.command}", success=action.command != "false")
 
 
@@ -136,7 +135,7 @@ class Adder(MCPEnvironment):
         return Observation(metadata={"task": f"Submit {seed} plus 2."})
 
     def _step_impl(self, action, **_):
-        raise NotImplementedError
+        return Observation(done=True, reward=float(self.given == self.total))
 
     async def step_async(self, action, **_):
         seen = await super().step_async(action)
@@ -152,6 +151,7 @@ for path, (environment, action, observation, seats) in {
     "listed": (Listed, Move, Page, 8),
     "shell": (Shell, Tbench2Action, Output, 8),
     "adder": (Adder, CallToolAction, CallToolObservation, 8),
+    "both": (Adder, Say, Observation, 8),
 }.items():
     app.mount(f"/{path}", create_fastapi_app(environment, action, observation, seats))
 

@@ -11,7 +11,7 @@ from shellcamp.core.records import Result, Score, Tool
 from shellcamp.environments.openenv.actions import Actions, find_actions, served_tools
 from shellcamp.environments.openenv.connection import Connection, Late, Rejected
 from shellcamp.environments.openenv.episode import Episode
-from shellcamp.environments.openenv.observations import opening, table
+from shellcamp.environments.openenv.observations import absent, opening, table
 from shellcamp.environments.openenv.seats import SLOW_SECONDS, Servers
 from shellcamp.models.wire import encodable
 from shellcamp.tasks.openenv_http import ask
@@ -30,7 +30,7 @@ class OpenEnvEnvironment:
         self._step: asyncio.Task[Result] | None = None
         self._turn = asyncio.Lock()
         self._next: Mapping[str, Any] = {}
-        self._raised = False
+        self._warnings: set[str] = set()
         self.instruction = ""
         self.agent_seconds: float | None = None
 
@@ -40,7 +40,7 @@ class OpenEnvEnvironment:
 
     @property
     def warnings(self) -> Sequence[str]:
-        return [*self._episode.warnings(), *([_RAISED] if self._raised else ())]
+        return [*self._episode.warnings(), *sorted(self._warnings - {""})]
 
     async def start(self) -> None:
         remote, server = self._remote, self._servers.at(self._remote.url)
@@ -85,7 +85,7 @@ class OpenEnvEnvironment:
         try:
             answer = await self._connection.ask(kind, data, seconds := self._patience(timeout))
         except Rejected as error:
-            self._raised |= not error.invalid
+            self._warnings.add("" if error.invalid else _RAISED)
             text = f"{'Invalid action' if error.invalid else 'Error'}: {error}"
             return Result(output=encodable(text), exit_code=1)
         except Late:
@@ -96,6 +96,7 @@ class OpenEnvEnvironment:
         if kind == "step":
             self._episode.add(answer)
         seen = _observation(answer) if kind == "step" else answer
+        self._warnings.add(absent(self._remote.observation, seen))
         result = self._actions.result(tool, seen, self._remote.observation)
         finished = result.finished or self._episode.ended
         return result.model_copy(update={"output": encodable(result.output), "finished": finished})

@@ -22,12 +22,8 @@ def table(value: object) -> dict[str, Any]:
 
 def opening(remote: Remote, observation: Mapping[str, Any], template: str = "") -> str:
     """The instruction. This is also where a misspelt field, or a server with another task, is found."""
-    for name in (*_FIELD.findall(remote.instruction), *remote.expect):
-        if _field(observation, name) is _MISSING:
-            hint = suggest(name, observation) if observation else "it has none"
-            raise InputError(
-                f"tasks.openenv: the observations of {remote.url} have no field {name!r}; {hint}"
-            )
+    if missing := absent(remote.instruction + "".join(f"{{{name}}}" for name in remote.expect), observation):
+        raise InputError(missing)
     for name, wanted in remote.expect.items():
         if wanted not in (found := _text(_field(observation, name))):
             raise InputError(
@@ -40,6 +36,15 @@ def opening(remote: Remote, observation: Mapping[str, Any], template: str = "") 
     # OpenEnv's plain Observation, with which MCP environments start, has no other place for a task.
     text = text or _labelled(table(observation.get("metadata")))
     return "\n\n".join(filter(None, (remote.instruction, text))) or "Begin."
+
+
+def absent(template: str, observation: Mapping[str, Any]) -> str:
+    """A message, if the template names a field that is not there."""
+    for name in _FIELD.findall(template):
+        if _field(observation, name) is _MISSING:
+            hint = suggest(name, observation) if observation else "it has none"
+            return f"tasks.openenv: the server's observation has no field {name!r}; {hint}"
+    return ""
 
 
 def shown(template: str, observation: Mapping[str, Any]) -> str:
