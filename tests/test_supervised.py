@@ -17,7 +17,7 @@ from shellcamp import InputError, ShellcampError
 from shellcamp.core.protocols import no_progress
 from shellcamp.core.seeds import derive_seed
 from shellcamp.engine.chat import load_chat
-from shellcamp.evals.export import export
+from shellcamp.pipeline.exports.export import export
 from shellcamp.pipeline.sft_data import check_sft_data
 from shellcamp.pipeline.supervised import distill_stage, sft_stage
 from shellcamp.pipeline.task_sets import TaskSets

@@ -35,7 +35,15 @@ def flaw_of(reward: object, tampering: object) -> str:
     return UNSCORED if reward is None else "tampered with the tests" if tampering else ""
 
 
-def from_rollout(rollout: Rollout, origin: Origin) -> Iterator[Conversation]:
+def reply_flaw(reply: Message, *, cut_short: bool) -> str:
+    if cut_short:
+        return "was cut short"
+    if any(isinstance(call.arguments, str) for call in reply.tool_calls):
+        return "has a malformed tool call"
+    return "" if reply.content or reply.tool_calls else "is empty"
+
+
+def from_rollout(rollout: Rollout, origin: Origin, *, asides: bool = True) -> Iterator[Conversation]:
     """One for each branch, with each reply trained in exactly one of them.
 
     Turns are joined by their messages, since where one model had to start a new sample another may not.
@@ -46,6 +54,8 @@ def from_rollout(rollout: Rollout, origin: Origin) -> Iterator[Conversation]:
         before, tools = ([], turn.tools) if turn.parent is None else histories[turn.parent]
         messages = [*before, *turn.messages, turn.reply]
         histories.append((messages, tools))
+        if turn.aside and not asides:
+            continue
         asked = messages[:-1]
         fits = (
             each for each in lines if each.tools == tools and asked[: len(each.messages)] == each.messages

@@ -7,13 +7,16 @@ import typer
 
 from shellcamp.cli import printing
 from shellcamp.cli.options import Json
-from shellcamp.evals import export as exports
 from shellcamp.evals import gate
 from shellcamp.evals import report as reports
+from shellcamp.pipeline.exports import export as exports
+from shellcamp.pipeline.exports.model import ModelExport
+from shellcamp.pipeline.exports.source import DataExport
 from shellcamp.pipeline.outcome import read_outcome
 from shellcamp.store.runs import MANIFEST, read_manifest
 
 Results = Annotated[Path, typer.Argument(help="A folder that eval, run or Harbor wrote.")]
+_ROWS = {"sft": "conversations", "dpo": "pairs", "atropos": "groups"}
 
 
 def report(run: Results, json: Json = False) -> None:
@@ -37,13 +40,42 @@ def export(
     run: Annotated[
         Path, typer.Argument(help="A folder that eval or run wrote, or a run's sft, distill or rl.")
     ],
-    format: Annotated[str, typer.Option(help="atif.")],
-    out: Annotated[Path, typer.Option(help="The folder to write to.")],
+    format: Annotated[str, typer.Option(help="sft, dpo, atropos, model or atif.")],
+    out: Annotated[
+        str,
+        typer.Option(
+            help="sft, dpo: a .jsonl or .parquet file. atropos: a .jsonl file, or a trajectory API's URL. "
+            "model, atif: a folder."
+        ),
+    ],
+    per_task: Annotated[
+        int | None, typer.Option(help="sft, dpo: only the best N attempts or pairs of each task.")
+    ] = None,
+    min_reward: Annotated[
+        float | None, typer.Option(help="sft: the least reward (default 1). dpo: that of a chosen attempt.")
+    ] = None,
+    margin: Annotated[
+        float | None, typer.Option(help="dpo: the least gap between a pair's rewards (default: any).")
+    ] = None,
+    group_size: Annotated[
+        int | None, typer.Option(help="atropos: cut or split every group to this many sequences.")
+    ] = None,
+    keep_flat: Annotated[
+        bool, typer.Option("--keep-flat", help="atropos: keep groups whose scores are all the same.")
+    ] = False,
     json: Json = False,
 ) -> None:
-    """Write each rollout as a trajectory for other tools."""
-    result = exports.export(run, format, out)
+    """Write training data, trajectories or merged weights for other tools."""
+    options = {"per_task": per_task, "min_reward": min_reward, "margin": margin, "group_size": group_size}
+    result = exports.export(run, format, out, **options, keep_flat=keep_flat or None)
     if json:
         printing.print_json(result)
+    elif isinstance(result, DataExport):
+        printing.say(
+            f"{result.rows} {_ROWS[result.format]} are in {result.path}, from {result.exported} of the "
+            f"{result.rollouts} rollouts of {result.source} ({result.errors} were errors)"
+        )
+    elif isinstance(result, ModelExport):
+        printing.say(f"the weights of {result.source}, their tokenizer and a card are in {result.path}")
     else:
         printing.say(f"{result.trajectories} trajectories of {result.source} are in {result.path}")

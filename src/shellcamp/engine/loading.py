@@ -39,17 +39,22 @@ def choose_device(settings: ModelSettings) -> str:
 def load_model(settings: ModelSettings) -> LocalModel:
     """An adapter is merged into its base, so the result is always a plain model."""
     device = choose_device(settings)
-    transformers.logging.disable_progress_bar()
-    name, chat = locate(settings.name), load_chat(settings)
-    try:
-        network = _load_network(name, getattr(torch, settings.dtype))
-    except (OSError, ValueError) as error:
-        raise unloadable(name, error) from error
+    chat, network = load_chat(settings), load_network(settings)
     network.to(device).eval().requires_grad_(False)
     widen_head(network)
     if takes_trees(network) or network.config.model_type == HYBRID:
         network.set_attn_implementation(attention.NAME)
     return LocalModel(network, chat)
+
+
+def load_network(settings: ModelSettings) -> Any:
+    """On the CPU, and as transformers has it."""
+    transformers.logging.disable_progress_bar()
+    name = locate(settings.name)
+    try:
+        return _load_network(name, getattr(torch, settings.dtype))
+    except (OSError, ValueError) as error:
+        raise unloadable(name, error) from error
 
 
 def _load_network(name: str, dtype: torch.dtype) -> Any:

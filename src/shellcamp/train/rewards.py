@@ -19,7 +19,7 @@ _DIGITS = 9
 """Sums that are equal but for rounding would pass for a signal, which `grpo` scales to full size."""
 
 
-def _earned(rollout: Rollout) -> float | None:
+def task_reward(rollout: Rollout) -> float | None:
     """A mean over only the steps that ran would pay for stopping early."""
     return next((score.value for score in rollout.scores if score.name == ALL_STEPS), rollout.reward)
 
@@ -28,7 +28,7 @@ class TrainingReward:
     def __init__(self, recipe: Recipe, cache: Path) -> None:
         """`cache` is the folder for the judge's answers."""
         self._settings = settings = recipe.rl or RlSettings()
-        self._function = load_object("rl.reward", settings.reward) if settings.reward else _earned
+        self._function = load_object("rl.reward", settings.reward) if settings.reward else task_reward
         self._rubric = Rubric(recipe.reward, recipe.agent) if recipe.reward else None
         judge = recipe.reward.judge if recipe.reward else None
         self._judge = Judge(judge, cache) if judge else None

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from shellcamp.bridges.conversations import Conversation
+from shellcamp.bridges.conversations import Conversation, reply_flaw
 from shellcamp.core.protocols import Renderer
 from shellcamp.core.records import Example, Message
 from shellcamp.train.tally import Tally
@@ -55,7 +55,7 @@ def _samples(
             changes.add(_TRUNCATED)
             break
         trained = index not in conversation.untrained
-        if trained and (flaw := _flaw(reply, cut_short=index in conversation.cut_short)):
+        if trained and (flaw := reply_flaw(reply, cut_short=index in conversation.cut_short)):
             changes.add(f"a reply is not trained, since it {flaw}")
             trained = False
         if trained:
@@ -69,14 +69,6 @@ def _example(ids: list[int], weights: list[float]) -> Example:
     """Without what follows the last trained token, which could teach nothing."""
     end = len(weights) - weights[::-1].index(1) if any(weights) else 0
     return Example(tuple(ids[:end]), tuple(weights[:end]), (0.0,) * end)
-
-
-def _flaw(reply: Message, *, cut_short: bool) -> str:
-    if cut_short:
-        return "was cut short"
-    if any(isinstance(call.arguments, str) for call in reply.tool_calls):
-        return "has a malformed tool call"
-    return "" if reply.content or reply.tool_calls else "is empty"
 
 
 def _losses(given: Message, kept: Message) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Write a folder's rollouts for other tools to read."""
+"""`atif`: one trajectory file for each rollout."""
 
 import hashlib
 import json
@@ -8,31 +8,28 @@ from pathlib import Path
 
 from shellcamp.bridges.atif import trajectory
 from shellcamp.bridges.harbor_trials import read_object
-from shellcamp.core.errors import InputError, suggest
+from shellcamp.core.errors import InputError
 from shellcamp.core.files import write_atomic
 from shellcamp.core.records import Key, Record
 from shellcamp.evals.results import evaluation_folder
+from shellcamp.pipeline.exports.source import run_of
 from shellcamp.store.rollouts import RolloutStore
-from shellcamp.store.runs import MANIFEST, locked, read_manifest
-
-FORMATS = ("atif",)
+from shellcamp.store.runs import locked, read_manifest
 
 
-class Export(Record):
-    format: str
+class TrajectoryExport(Record):
+    format: str = "atif"
     source: Path
     path: Path
     trajectories: int
     files: tuple[str, ...]
 
 
-def export(run: Path, format: str, out: Path) -> Export:
+def export_trajectories(run: Path, out: Path) -> TrajectoryExport:
     """Of an evaluation, of a run's last evaluated stage, or of its `sft`, `distill` or `rl` folder."""
-    if format.strip().lower() not in FORMATS:
-        raise InputError(f"--format {format!r} is unknown; {suggest(format, FORMATS)}")
-    training = run.resolve().name in ("sft", "distill", "rl") and not (run / MANIFEST).exists()
-    source = run if training and (run.resolve().parent / MANIFEST).exists() else evaluation_folder(run)
-    manifest = read_manifest(source.resolve().parent if training else source)
+    parent = run_of(run)
+    source = run if parent else evaluation_folder(run)
+    manifest = read_manifest(parent or source)
     if out.resolve().is_relative_to((source / "rollouts").resolve()):
         raise InputError(f"--out {out}: the rollouts themselves are kept there; pick another folder")
     store = RolloutStore(source / "rollouts")
@@ -51,7 +48,7 @@ def export(run: Path, format: str, out: Path) -> Export:
                 text = json.dumps(trajectory(rollout, manifest, identity))
                 write_atomic(out / name, text + "\n", durable=False)
                 written.append(name)
-    return Export(format="atif", source=source, path=out, trajectories=len(written), files=tuple(written))
+    return TrajectoryExport(source=source, path=out, trajectories=len(written), files=tuple(written))
 
 
 def _place(source: Path, key: Key) -> tuple[str, str]:

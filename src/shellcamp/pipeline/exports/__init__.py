@@ -1,0 +1,1 @@
+"""`export`: rollouts and weights in the forms that other tools read."""
