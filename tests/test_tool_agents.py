@@ -23,8 +23,8 @@ from shellcamp.bridges.chat_data import read_conversations
 from shellcamp.core.errors import SandboxError
 from shellcamp.core.records import Key
 from shellcamp.core.settings import SamplingSettings
-from shellcamp.pipeline.exports.export import export
 from shellcamp.models.recorder import RecordingModel
+from shellcamp.pipeline.exports.export import export
 from shellcamp.rollout.one import run_one
 from shellcamp.tasks.tool_tasks import gold_calls
 

@@ -14,6 +14,7 @@ from shellcamp.pipeline.outcome import Outcome
 from shellcamp.pipeline.recipe import load_recipe
 from shellcamp.pipeline.rescoring import training_rewards
 from shellcamp.pipeline.run import run
+from shellcamp.pipeline.trl_tasks import TrlTasks
 from shellcamp.rewards.payment import Payment
 from shellcamp.tasks.discover import load_tasks
 
@@ -38,6 +39,7 @@ __all__ = [
     "Task",
     "Tool",
     "ToolCall",
+    "TrlTasks",
     "Turn",
     "Verdict",
     "compare",

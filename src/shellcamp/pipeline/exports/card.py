@@ -93,7 +93,7 @@ def _data(run: Path, manifest: Manifest, stages: tuple[str, ...]) -> Iterator[st
         kinds = ", ".join(f"{n} {_text(kind)}" for kind, n in sorted(Counter(t.kind for t in tasks).items()))
         some = ", ".join(f"{_text(family)} ({n})" for family, n in families[:_MOST_FAMILIES])
         more = ", ..." * (len(families) > _MOST_FAMILIES)
-        yield f"- {len(tasks)} training tasks ({kinds}) in {len(families)} families: {some}{more}."
+        yield f"- Training tasks: {kinds}. Families: {some}{more}."
     sources = {"distill": ["the model's own successes"]}
     sources["sft"] = ["the tasks' solutions"] * bool(manifest.settings.get("sft.demonstrations"))
     sources["sft"] += [_text(Path(path).name) for path in manifest.settings.get("sft.data") or ()]
@@ -105,7 +105,7 @@ def _data(run: Path, manifest: Manifest, stages: tuple[str, ...]) -> Iterator[st
                 f"from {', '.join(sources[stage])}."
             )
     if "rl" in stages:
-        yield f"- rl: the model's own attempts at the training tasks, in groups of {manifest.settings['rl.group_size']}."
+        yield "- rl: the model's own attempts at the training tasks, with their rewards."
 
 
 def _scores(checkpoint: Path, manifest: Manifest, stages: tuple[str, ...]) -> Iterator[str]:
@@ -132,7 +132,8 @@ def _scores(checkpoint: Path, manifest: Manifest, stages: tuple[str, ...]) -> It
         benchmark = f" of {_text(each.benchmark)}" if each.benchmark else ""
         yield (
             f"| {stage} | {each.tasks} {tasks}{benchmark} | {_number(each.mean)} | {_interval(each.ci95)} | "
-            f"{_number(each.mean_errors_as_zero)} | {each.passed} of {each.attempts} | {each.errors} | {each.label} |"
+            f"{_number(each.mean_errors_as_zero)} | {each.passed} of {each.attempts} | "
+            f"{each.errors} | {each.label} |"
         )
     yield "\nMeans and intervals are over tasks. An error is an attempt that got no verdict.\n"
     for stage in filter(outcome.gates.__contains__, stages if evaluated else stages[:-1]):

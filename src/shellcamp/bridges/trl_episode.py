@@ -1,0 +1,77 @@
+"""An environment as TRL wants it. TRL shows the model every public method but `reset`."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from shellcamp.agents.tools import observation
+from shellcamp.bridges.tool_methods import as_method
+from shellcamp.core.protocols import Inspected
+from shellcamp.core.records import Result, Tool
+from shellcamp.environments.steps import ALL_STEPS
+from shellcamp.rollout.episode import OVER, Episode
+
+logger = logging.getLogger(__name__)
+
+
+class TrlEpisode:
+    """TRL keeps each instance, and resets it for one episode after another."""
+
+    def __init__(self, start: Callable[[str], Awaitable[Episode]], loop: asyncio.AbstractEventLoop) -> None:
+        self._start, self._loop = start, loop
+        self._episode: Episode | None = None
+        self._in_turn = asyncio.Lock()  # TRL makes all calls of a reply at once.
+
+    def reset(self, task: str, **_: Any) -> str:
+        async def restart() -> str:
+            if self._episode:
+                await self._episode.close()
+            self._episode = await self._start(task)
+            return self._episode.instruction
+
+        return asyncio.run_coroutine_threadsafe(restart(), self._loop).result()
+
+    async def _call(self, tool: str, arguments: dict[str, Any]) -> str:
+        return await asyncio.wrap_future(
+            asyncio.run_coroutine_threadsafe(self._act(tool, arguments), self._loop)
+        )
+
+    async def _act(self, tool: str, arguments: dict[str, Any]) -> str:
+        async with self._in_turn:
+            if (episode := self._episode) is None or episode.done:
+                return OVER.output
+            step, command = episode.step, arguments.get("command")
+            is_shell = tool == "bash" and isinstance(command, str)
+            script, _, last = str(command).rstrip().rpartition("\n")
+            if is_shell and last.strip() == episode.settings.submit:  # As with the bash agent.
+                result = (
+                    await episode.call(tool, {"command": script}) if script.strip() else Result(output="")
+                )
+                if episode.step == step:
+                    await episode.hand_in()
+            else:
+                result = await episode.call(tool, arguments)
+            after = OVER.output if episode.done else episode.instruction if episode.step > step else ""
+            return f"{observation(result, episode.settings)}\n\n{after}".strip()
+
+    async def _grade(self, completion: Any, *, forfeit_tampering: bool) -> float | None:
+        if (episode := self._episode) is None:
+            return None
+        last = completion[-1] if isinstance(completion, list) and completion else {}
+        said = last.get("content") if last.get("role") == "assistant" and not last.get("tool_calls") else None
+        if isinstance(said, str) and said.strip() and any(t.name == "final_answer" for t in episode.tools):
+            await episode.call("final_answer", {"answer": said.strip()})  # As with the tools agent.
+        if (reward := await episode.finish()) is None:
+            logger.warning("%s got no verdict: %s", episode.task.name, episode.error)
+            return None
+        if forfeit_tampering and isinstance(episode.environment, Inspected) and episode.environment.tampering:
+            return min(0.0, reward)
+        # A mean over only the steps that ran would pay for stopping early.
+        return next((score.value for score in episode.scores if score.name == ALL_STEPS), reward)
+
+
+def environment_class(tools: Sequence[Tool]) -> type[TrlEpisode]:
+    """TRL names a tool by its `__name__`, so the attributes can keep the order, and a tool can be `reset`."""
+    methods = {f"tool_{index:04d}": as_method(tool, TrlEpisode._call) for index, tool in enumerate(tools)}
+    return type("ShellcampEnvironment", (TrlEpisode,), methods)
