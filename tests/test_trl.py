@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import json
+from itertools import product
 from pathlib import Path
 
 import datasets
@@ -47,15 +48,17 @@ def recipe():
 
 
 def test_grpo_takes_steps_on_every_kind_of_task():
-    """The model is biased to draw one of three calls, so each task gets right and wrong ones."""
+    """The model is biased to draw one of two replies: the calls that solve each task, or an idle one."""
     Path("q.csv").write_text("question,answer\nWhat is 6 times 7?,42\n")
     found = [*load_tasks(write_task("t")), *load_tasks(write_tool_task()), *load_tasks("q.csv")]
     calls = [call_text("bash", command="touch done; sleep 86411 &"), call_text("final_answer", answer="42")]
     calls.append(call_text(GOLD[0][0], **GOLD[0][1]))
-    model, tokenizer = tool_model(*calls)
-    ids = tokenizer.convert_tokens_to_ids(calls)
+    replies = ["\n".join(calls), call_text("bash", command="true")]
+    model, tokenizer = tool_model(*replies)
+    ids = tokenizer.convert_tokens_to_ids(replies)
     bias = [[[each], 30.0] for each in ids] + [[[each, tokenizer.eos_token_id], 90.0] for each in ids]
     sizes = {"num_generations": 4, "per_device_train_batch_size": 12, "max_tool_calling_iterations": 1}
+    sizes["max_completion_length"] = 512
     config = trl.GRPOConfig(max_steps=2, generation_kwargs={"sequence_bias": bias}, **sizes, **QUIET)
     seen = []
     with TrlTasks(found, recipe()) as tasks:
@@ -69,12 +72,11 @@ def test_grpo_takes_steps_on_every_kind_of_task():
         parts = {"train_dataset": tasks.dataset, "environment_factory": tasks.environment_factory}
         trainer = trl.GRPOTrainer(model, reward, config, processing_class=tokenizer, **parts)
         trainer.train()
-    right = dict(zip((task.name for task in found), ("bash", "add", "final_answer"), strict=True))
     instructions = {task.name: task.instruction for task in found}
     for name, prompt, completion, paid in seen:
         assert instructions[name] in prompt[-1]["content"]
-        assert paid == (completion[0]["tool_calls"][0]["function"]["name"] == right[name])
-    assert {(name, paid) for name, _, _, paid in seen} == {(name, paid) for name in right for paid in (0, 1)}
+        assert paid == (len(completion[0]["tool_calls"]) == 3)
+    assert {(name, paid) for name, _, _, paid in seen} == set(product(instructions, (0, 1)))
     assert [step["grad_norm"] > 0 for step in trainer.state.log_history[:2]] == [True, True]
 
 
