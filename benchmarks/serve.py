@@ -6,6 +6,7 @@ import json
 import os
 import re
 import resource
+import signal
 import socket
 import statistics
 import subprocess
@@ -132,6 +133,7 @@ def measure(command: list[str], env: dict[str, str], count: int, rounds: int) ->
         for size in (min(count, 8), *[count] * rounds):
             settle()
             results.append(asyncio.run(load(port, size)))
+            print(f"{size} connections: {results[-1]['steps_per_second']:.0f} steps/s", file=sys.stderr)
     medians = {key: round(statistics.median(each[key] for each in results[1:]), 3) for key in results[0]}
     rates = [round(each["steps_per_second"]) for each in results[1:]]
     return medians | {"failures": sum(each["failures"] for each in results), "rounds": rates}
@@ -149,6 +151,7 @@ def main() -> None:
         parser.error("--connections, --rounds and --peer-workers are at least 1")
     if not options.peer_python.exists():
         parser.error(f"there is no {options.peer_python}; run `make peers`, or give --peer-python")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers are stopped.
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(files, 65536), files))
     with tempfile.TemporaryDirectory() as folder:

@@ -12,7 +12,8 @@ from openenv.core.env_server.interfaces import Environment
 from openenv.core.env_server.types import Action, Observation, State
 
 END = b"\x1e"
-ENV = {"PATH": "/usr/bin:/bin"}
+ENV = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "LANG": "C.UTF-8"}
+"""As in a sandbox on the image `host`."""
 
 
 class Command(Action):
