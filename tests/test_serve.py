@@ -148,6 +148,12 @@ def test_no_verdict_is_null_and_damage_is_zero(client, served):
         assert client.reset(name)["code"] == client.act("evaluate")["code"] == "EXECUTION_ERROR"
 
 
+def test_tampering_is_told(client):
+    client.reset("plain")
+    client.act("exec", "echo exit > /usr/local/bin/python3; chmod +x /usr/local/bin/python3")
+    assert client.act("evaluate")["info"]["tampered"]
+
+
 def test_the_time_limit_holds_in_a_command_and_in_silence(client):
     client.reset("hasty")
     assert verdict(client.act("exec", "touch done; sleep 100")) == (1, True)
@@ -171,7 +177,8 @@ def test_only_evaluate_goes_on_to_the_next_step(client):
     assert "time" in late["error"] and late["instruction"] == second["instruction"]
     assert client.act("evaluate")["instruction"].strip() == "Create c."
     assert client.act("exec", "touch c; ls")["output"] == "a\nc\n"
-    assert verdict(client.act("evaluate")) == (pytest.approx(2 / 3), True)
+    assert verdict(last := client.act("evaluate")) == (pytest.approx(2 / 3), True)
+    assert last["info"] == {"tests_passed": False, "tampered": False, "all_steps": last["reward"]}
 
 
 def test_choosing_a_task(client, http):

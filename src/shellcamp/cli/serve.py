@@ -22,14 +22,17 @@ from shellcamp.cli.options import (
 )
 from shellcamp.cli.progress import show_progress
 from shellcamp.pipeline.recipe import load_for_evaluation
-from shellcamp.pipeline.serving import TOKEN, Server
+from shellcamp.pipeline.serving import CONNECTIONS, TOKEN, Server
 
 
 def serve(
     tasks: TaskSource,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0: any free port.")] = 8000,
     host: Annotated[str, typer.Option(help=f"Any but loopback needs a token in ${TOKEN}.")] = "127.0.0.1",
-    max_connections: Annotated[int, typer.Option(min=1, help="Sessions at once, each with a sandbox.")] = 64,
+    max_connections: Annotated[
+        int | None,
+        typer.Option(min=1, help=f"Sessions at once, each with a sandbox. Default: {CONNECTIONS}."),
+    ] = None,
     idle_timeout: Annotated[float, typer.Option(help="Seconds of silence that end a session.")] = 900,
     tier: Tiers = None,
     sandbox: Backend = None,

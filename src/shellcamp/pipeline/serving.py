@@ -1,6 +1,7 @@
 """`serve`: offer tasks to OpenEnv's clients, until a signal ends it."""
 
 import asyncio
+import gc
 import importlib.util
 import logging
 import os
@@ -21,18 +22,19 @@ from shellcamp.core.settings import Recipe
 from shellcamp.environments.maker import Environments
 from shellcamp.environments.own import OwnEnvironments
 from shellcamp.factory.sets.tiers import in_tiers, require_tiers
-from shellcamp.tasks.discover import load_tasks
+from shellcamp.tasks.discover import load_local
 
 logger = logging.getLogger(__name__)
 
 TOKEN = "SHELLCAMP_SERVE_TOKEN"
+CONNECTIONS = 512
 _FILES_EACH, _FILES_SPARE = 12, 128
 
 
 class Server:
     """Checks what it can, and takes the port, before any image is built."""
 
-    def __init__(self, host: str, port: int, connections: int, idle_seconds: float) -> None:
+    def __init__(self, host: str, port: int, connections: int | None, idle_seconds: float) -> None:
         for package in ("fastapi", "uvicorn", "websockets"):
             if importlib.util.find_spec(package) is None:
                 raise InputError(
@@ -44,14 +46,13 @@ class Server:
             raise InputError(f"--idle-timeout {idle_seconds:g}: give a number of seconds above 0")
         host = host.strip().strip("[]")
         self._token = _token(host)
-        _allow_files(connections)
-        self._connections, self._idle_seconds = connections, idle_seconds
+        self._connections, self._idle_seconds = _allow(connections), idle_seconds
         self._cleanup = ExitStack()
         self._listener = self._cleanup.enter_context(listen(host, port))
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self._listener.getsockname()[1]}"
 
     def load(self, source: str, recipe: Recipe, progress: Progress) -> Sequence[Task]:
-        tasks = load_tasks(source, progress)
+        tasks = load_local(source, progress)
         require_tiers(tasks, recipe.tasks.tiers, source)
         tasks = in_tiers(tasks, recipe.tasks.tiers, source)
         make: EnvironmentFactory
@@ -86,6 +87,7 @@ class Server:
         options = {"ws_max_size": MAX_MESSAGE, "ws_ping_interval": None, "ws_per_message_deflate": False}
         async with serving(make_app(self._sessions, self._token), self._listener, **options):
             try:
+                gc.freeze()  # Or each full collection would walk all modules and tasks.
                 ready()
                 await stop.wait()
             finally:
@@ -107,11 +109,14 @@ def _token(host: str) -> str:
     return token
 
 
-def _allow_files(connections: int) -> None:
+def _allow(connections: int | None) -> int:
+    """Raises the limit on open files. The default gives way to it."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if (most := (hard - _FILES_SPARE) // _FILES_EACH) < connections:
+    most = max(1, (hard - _FILES_SPARE) // _FILES_EACH)
+    if connections and connections > most:
         raise InputError(
             f"--max-connections {connections}: the limit of {hard} open files allows {most}; "
             "lower it, or raise `ulimit -Hn`"
         )
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 20)), hard))
+    return connections or min(CONNECTIONS, most)

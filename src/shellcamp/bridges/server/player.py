@@ -5,7 +5,9 @@ import uuid
 
 from shellcamp.bridges.server.messages import Action, Json, Refusal, State, ToolAction, described, parse
 from shellcamp.bridges.server.terminal import BACKGROUND, Terminal
+from shellcamp.core.protocols import Inspected
 from shellcamp.core.records import Result, Tool
+from shellcamp.environments.steps import ALL_STEPS
 from shellcamp.rollout.episode import OVER, Episode
 
 logger = logging.getLogger(__name__)
@@ -78,9 +80,14 @@ class Player:
         self._told = False
         if episode.reward is None:
             return self._observed("evaluate", error="The episode was closed without a verdict.")
-        return self._observed(
-            "evaluate", f"Reward: {episode.reward:g}", info={"tests_passed": episode.reward >= 1}
-        )
+        return self._observed("evaluate", f"Reward: {episode.reward:g}", info=self._verdict(episode.reward))
+
+    def _verdict(self, reward: float) -> Json:
+        """What a trainer needs beside the reward. Other scores could give the tests away."""
+        environment = self.episode.environment
+        tampered = isinstance(environment, Inspected) and bool(environment.tampering)
+        steps = {score.name: score.value for score in self.episode.scores if score.name == ALL_STEPS}
+        return {"tests_passed": reward >= 1, "tampered": tampered, **steps}
 
     async def _stop(self) -> Result | None:
         """Why nothing can be done now."""
