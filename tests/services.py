@@ -107,6 +107,12 @@ def docker(debian, dockerd):
     return {"sandbox__backend": "docker", "sandbox__images": {"*": debian}}
 
 
+@pytest.fixture
+def harbor_docker(debian, dockerd, harbor_python, monkeypatch):
+    monkeypatch.setenv("SHELLCAMP_HARBOR_PYTHON", str(harbor_python))
+    return {"sandbox__backend": "harbor:docker", "sandbox__images": {"*": debian}}
+
+
 @pytest.fixture(params=["native", "docker"])
 def backend(request):
     """Settings for `evaluate`."""

@@ -1,4 +1,4 @@
-"""The conformance suite: every test here runs on both back ends."""
+"""The conformance suite: every test here runs on every back end."""
 
 import asyncio
 import os
@@ -9,13 +9,26 @@ import uuid
 import pytest
 from support import SHELLCAMP, running, wait_until, write_task
 
-from shellcamp.core.errors import SandboxError
+from shellcamp.core.errors import InputError, SandboxError
 from shellcamp.core.files import cache_folder
 from shellcamp.core.task import Limits, Network
 from shellcamp.environments.setup import upload
 from shellcamp.sandbox.shell import Shell
 
 PUBLIC = Network(mode="public")
+QUICK_ON_HARBOR = ("test_shell_keeps_its_state", "test_the_record_of_what_was_written")
+
+
+def pytest_generate_tests(metafunc):
+    """Each step on Harbor costs a run of Compose, so most of its cases are slow."""
+    marks = () if metafunc.function.__name__ in QUICK_ON_HARBOR else pytest.mark.slow
+    names = ["native", "docker", pytest.param("harbor_docker", marks=marks)]
+    metafunc.parametrize("backend", names, indirect=True)
+
+
+@pytest.fixture
+def backend(request):
+    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture
@@ -199,7 +212,10 @@ async def test_cpu_limit(start):
 async def test_a_fork_bomb_is_contained(open_sandbox, backend):
     sandbox, other = [await open_sandbox(backend | {"sandbox__processes": 64}) for _ in range(2)]
     result = await Shell(sandbox).run("f() { f | f; }; f", 3)
-    assert "Resource temporarily unavailable" in result.output
+    if backend["sandbox__backend"] == "harbor:docker":  # To fetch the output takes a process too.
+        assert result.timed_out or result.restarted
+    else:
+        assert "Resource temporarily unavailable" in result.output
     assert (await other.exec("echo unharmed")).output == "unharmed\n"
 
 
@@ -212,7 +228,14 @@ async def test_a_full_disk_is_refused_or_warned_of(start, backend):
         assert "storage_mb" in sandbox.warnings[0]
 
 
-async def test_the_network_follows_the_phase(start, outer_server, server):
+async def test_the_network_follows_the_phase(start, outer_server, server, backend):
+    if backend["sandbox__backend"] == "harbor:docker":  # Its firewall would have to be pulled.
+        with pytest.raises(InputError, match="network_mode that changes"):
+            await start(later_networks=(PUBLIC,))
+        for network, code in ((Network(), 1), (PUBLIC, 0)):
+            probe = ": </dev/tcp/{}/{}".format(*outer_server.server_address)
+            assert (await (await start(network=network)).exec(probe, timeout=20)).exit_code == code
+        return
     sandbox = await start(later_networks=(PUBLIC,))
 
     async def reaches(address, port):
@@ -262,7 +285,7 @@ async def test_the_agent_cannot_end_its_sandbox_but_the_host_can(start, backend)
         signal.pidfd_send_signal(init, signal.SIGKILL)
         os.close(init)
     else:
-        subprocess.run(["docker", "kill", sandbox._name], check=True)
+        subprocess.run(["docker", "kill", *containers()], check=True)
     with pytest.raises(SandboxError):
         await sandbox.exec("sleep 1")
 
@@ -283,7 +306,7 @@ async def test_nothing_is_left_behind(start, backend):
 
 def leftovers(backend):
     return (
-        containers() if backend["sandbox__backend"] == "docker" else os.listdir(cache_folder() / "sandboxes")
+        containers() if backend["sandbox__backend"] != "native" else os.listdir(cache_folder() / "sandboxes")
     )
 
 
@@ -308,6 +331,9 @@ def test_a_person_can_open_a_task(backend):
     done = subprocess.run(
         command, input="cat given; touch done\n", capture_output=True, text=True, timeout=120
     )
+    if backend["sandbox__backend"] == "harbor:docker":
+        assert done.returncode == 2 and "has no terminal" in done.stderr and not containers()
+        return
     assert done.stdout == "hello\n" and "Create done." in done.stderr and "reward: 1.0" in done.stderr
     keys, terminal = os.openpty()
     with subprocess.Popen(command, stdin=terminal, stdout=terminal, stderr=terminal, start_new_session=True):

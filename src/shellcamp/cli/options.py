@@ -20,7 +20,7 @@ Images = Annotated[
         help="Run image NAME (* for any) on REF: another image, a folder, a tarball or `host`.",
     ),
 ]
-Backend = Annotated[str | None, typer.Option("--sandbox", help="native, docker or auto.")]
+Backend = Annotated[str | None, typer.Option("--sandbox", help="native, docker, harbor:TYPE or auto.")]
 NoPull = Annotated[bool, typer.Option("--no-pull", help="Ask no registry for images.")]
 AllowEnv = Annotated[
     list[str] | None, typer.Option(metavar="NAME", help="Let tasks read this host variable. Repeatable.")

@@ -15,6 +15,7 @@ from shellcamp.sandbox.base import Spec
 from shellcamp.sandbox.docker import client, compose, launch
 from shellcamp.sandbox.docker import sandbox as docker
 from shellcamp.sandbox.docker.builder import DockerBuilder
+from shellcamp.sandbox.harbor.provider import Provider
 from shellcamp.sandbox.images.cache import ImageCache
 from shellcamp.sandbox.images.host import host_image
 from shellcamp.sandbox.images.image import Image
@@ -66,14 +67,20 @@ class Backend:
     def __init__(self, settings: SandboxSettings, *, look_only: bool = False) -> None:
         """With `look_only` nothing is pulled or built, and `prepare` raises for what is not cached."""
         self.name, self._settings = choose(settings.backend), settings
-        self._library = Library(self.name, open_cache(settings.cache_gb), settings, look_only=look_only)
+        builder = "native" if self.name == "native" else "docker"
+        self._library = Library(builder, open_cache(settings.cache_gb), settings, look_only=look_only)
+        self._harbor = Provider(settings, self._library) if self.name.startswith("harbor:") else None
         self._has_network = False
 
     def refusals(self, container: Container, users: Collection[str | None]) -> list[str]:
+        if self._harbor:
+            return list(self._harbor.refusals(container, users))
         return list((native if self.name == "native" else docker).refusals(container, users))
 
     def prepare(self, container: Container) -> Spec:
         """Pulls and builds, so it blocks. Raises InputError if the task is at fault."""
+        if self._harbor:
+            return self._harbor.prepare(container)
         settings = self._settings
         modes = {each.mode for each in (container.network, *container.later_networks)}
         if self.name == "native":
@@ -88,6 +95,8 @@ class Backend:
         return Spec(self._library.for_container(container), container, settings.processes)
 
     def make(self, spec: Spec) -> Sandbox:
+        if self._harbor:
+            return self._harbor.make(spec)
         return native.NativeSandbox(spec) if self.name == "native" else docker.DockerSandbox(spec)
 
 

@@ -1,10 +1,12 @@
 """Where rollouts run."""
 
 import os
-from typing import Annotated, Literal
+import re
+from typing import Annotated, Any
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt
 
+from shellcamp.core.errors import suggest
 from shellcamp.core.settings.section import AnyCase, Count, Section
 
 
@@ -12,8 +14,21 @@ def _host_pulls() -> bool:
     return os.environ.get("SHELLCAMP_PULL", "").strip().lower() not in ("0", "false", "no", "off")
 
 
+def _backend(name: str) -> str:
+    first, colon, kind = (part.strip() for part in name.partition(":"))
+    if first.lower() == "harbor":
+        if not re.fullmatch(r"[\w-]+|[\w.]+:\w+", kind):
+            raise ValueError("write it as harbor:TYPE, such as harbor:modal")
+        return f"harbor:{kind if ':' in kind else kind.lower()}"
+    if colon or first.lower() not in ("auto", "native", "docker"):
+        raise ValueError(f"no such back end; {suggest(name, ('auto', 'native', 'docker', 'harbor:TYPE'))}")
+    return first.lower()
+
+
 class SandboxSettings(Section):
-    backend: Annotated[Literal["auto", "native", "docker"], AnyCase] = "auto"
+    backend: Annotated[str, AfterValidator(_backend)] = "auto"
+    options: dict[str, Any] = Field(default={}, exclude=True, repr=False)
+    """For a type of Harbor's. They may hold credentials, so they are never stored."""
     images: dict[str, str] = {}
     pull: bool = Field(default_factory=_host_pulls)
     builds: PositiveInt = 2

@@ -1,0 +1,1 @@
+"""Sandboxes on Harbor's environment types, and the process in which Harbor runs."""
