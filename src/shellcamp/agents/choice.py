@@ -8,6 +8,7 @@ from shellcamp.agents.bash import BashAgent
 from shellcamp.agents.code import CodeAgent
 from shellcamp.agents.command import OUTSIDE, CommandAgent
 from shellcamp.agents.mcp import McpAgent
+from shellcamp.agents.terminus import TerminusAgent
 from shellcamp.agents.tmax import TmaxAgent
 from shellcamp.agents.tools import ToolsAgent
 from shellcamp.core.errors import InputError, suggest
@@ -21,6 +22,7 @@ _BUILT_IN: dict[str, Callable[[AgentSettings], Agent]] = {
     "bash": BashAgent,
     "code": CodeAgent,
     "tmax": TmaxAgent,
+    "terminus-2": TerminusAgent,
     "tools": ToolsAgent,
     "mcp": McpAgent,
     **dict.fromkeys(OUTSIDE, CommandAgent),
@@ -54,7 +56,7 @@ def needs_model(name: str) -> bool:
 def misfit(settings: AgentSettings, kind: Kind) -> str | None:
     """Why the agent for this kind cannot work on it."""
     name = settings.for_kind(kind).name
-    if kind == "terminal" or name not in ("bash", "tmax", *OUTSIDE):
+    if kind == "terminal" or name not in ("bash", "tmax", "terminus-2", *OUTSIDE):
         return None
     better = "code" if kind == "question" else "tools"
     return (

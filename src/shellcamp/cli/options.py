@@ -34,7 +34,8 @@ TaskSource = Annotated[
     str, typer.Argument(help="A task, a folder of them, a question file, or a benchmark as name@version.")
 ]
 AgentName = Annotated[
-    str | None, typer.Option(help="bash, tmax, tools, mcp, code, oracle, nop or module:attribute.")
+    str | None,
+    typer.Option(help="bash, tmax, tools, mcp, code, command, terminus-2, oracle, nop or module:attribute."),
 ]
 AgentModel = Annotated[str | None, typer.Option(help="A hub name, a checkpoint, or the server's model.")]
 Tiers = Annotated[
