@@ -29,6 +29,7 @@ class Plain(DockerEnvironment):
     options_model = Options
     capabilities = EnvironmentCapabilities()
     _egress_control_kernel_support = classmethod(lambda cls: False)
+    preflight = classmethod(lambda cls, kwargs: cls.parse_options(kwargs))
 
     async def stop(self, delete):
         await self._run_docker_compose_command(["down", "--timeout=0"])
@@ -88,9 +89,10 @@ def tagged(docker):
         ("harbor:absent:Class", "absent"),
     ],
 )
-def test_a_type_that_cannot_be_had(backend, message):
+def test_a_type_that_cannot_be_had(backend, message, monkeypatch):
+    monkeypatch.setenv("E2B_API_KEY", "none")  # Its SDK is not installed, so nothing is contacted.
     with pytest.raises(InputError, match=message):
-        evaluate(write_task("t"), sandbox__backend=backend)
+        evaluate(write_task("t"), sandbox__backend=backend, sandbox__images={"*": "base:1"})
 
 
 def test_a_python_without_harbor(monkeypatch):
