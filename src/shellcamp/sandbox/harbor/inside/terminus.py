@@ -12,7 +12,7 @@ from harbor.agents.terminus_2 import Terminus2
 from harbor.environments.base import ExecResult
 from harbor.llms.base import BaseLLM, ContextLengthExceededError, LLMResponse, OutputLengthExceededError
 from harbor.models.agent.context import AgentContext
-from litellm.utils import token_counter
+from litellm.utils import token_counter  # type: ignore[import-not-found]
 
 from .serve import describe
 
