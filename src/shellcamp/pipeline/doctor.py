@@ -15,6 +15,7 @@ from shellcamp.core.task import Container, Network
 from shellcamp.sandbox.backend import docker_obstacle, native_obstacle
 from shellcamp.sandbox.base import Spec
 from shellcamp.sandbox.docker import client
+from shellcamp.sandbox.harbor.worker import find_python, harbor_version
 from shellcamp.sandbox.images.host import host_image
 from shellcamp.sandbox.images.image import SYSTEM_PATH
 from shellcamp.sandbox.native import cgroups, gpus, slirp
@@ -51,7 +52,7 @@ def doctor() -> list[Check]:
                 "compose", client.has_compose(), "runs sidecars and allowlists", "install Docker Compose v2"
             )
         )
-    return [*checks, _training(), _ray(), _resources()]
+    return [*checks, _training(), _ray(), _harbor(), _resources()]
 
 
 def _check(name: str, ok: object, works: str, remedy: str) -> Check:
@@ -123,6 +124,14 @@ def _ray() -> Check:
         return Check(name="ray", ok=True, detail=f"version {importlib.metadata.version('ray')}")
     except importlib.metadata.PackageNotFoundError:
         return Check(name="ray", ok=False, detail="only for clusters; install shellcamp with its `ray` extra")
+
+
+def _harbor() -> Check:
+    try:
+        python = find_python()
+    except ShellcampError as error:
+        return Check(name="harbor", ok=False, detail=f"only for cloud sandboxes and terminus-2; {error}")
+    return Check(name="harbor", ok=True, detail=f"version {harbor_version(python)}, in {python}")
 
 
 def _resources() -> Check:
