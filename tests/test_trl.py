@@ -13,6 +13,7 @@ import transformers
 import trl
 from support import HOST, passes_if, running, write_task
 from test_export_data import ADD, BASH, calling, store, turn
+from test_openenv import url  # noqa: F401
 from test_tool_tasks import GOLD, write_tool_task
 from tiny_models import make_tokenizer
 from transformers.utils import get_json_schema
@@ -114,6 +115,31 @@ async def test_no_verdict_steps_order_and_closing(caplog):
         TrlTasks("set/refused", recipe())
 
 
+async def test_tampering_scores_zero_and_a_last_reply_is_an_answer():
+    Path("q.csv").write_text("question,answer\nWhat is 6 times 7?,42\n")
+    test = "python3 -m pytest --version\n" + passes_if("[ -f done ]")
+    found = [*load_tasks(write_task("t", test=test)), *load_tasks("q.csv")]
+    with TrlTasks(found, recipe()) as tasks:
+        (honest, shell), (cheat, other), (asked, tools) = (started(tasks, found[n].name) for n in (0, 0, 1))
+        await asyncio.gather(
+            shell["bash"](command="touch done"), other["bash"](command="touch done conftest.py")
+        )
+        assert list(tools) == ["python", "final_answer"]
+        said = [[{"role": "assistant", "content": "42"}]] * 3
+        assert tasks.reward(environments=[honest, cheat, asked], completions=said) == [1, 0, 1]
+
+
+@pytest.mark.slow
+async def test_an_openenv_server_gives_its_training_seeds(url):  # noqa: F811
+    with TrlTasks(
+        f"{url}/guess", load_recipe(None, {"tasks.openenv": {"train": "3-4", "held_out": 7}})
+    ) as tasks:
+        assert list(tasks.dataset["task"]) == ["Guess/3", "Guess/4"]
+        (won, tools), (idle, _) = started(tasks, "Guess/3"), started(tasks, "Guess/4")
+        assert (await tools["step"](text="3")).endswith("The task is over.")
+        assert tasks.reward(environments=[won, idle], completions=[[], []]) == [1, 0]
+
+
 async def test_any_schema_becomes_a_method():
     properties = {
         "from": {"type": "string", "enum": ["a", "b"], "description": "Returns: x\ny: (choices: no)"},
@@ -135,8 +161,15 @@ async def test_any_schema_becomes_a_method():
     assert await method(from_="a", arg_a_b=[1], self=2) == ("reset", {"from": "a", "a-b": [1], "self": 2})
 
 
-@pytest.mark.parametrize("name", ["rows.jsonl", "rows.parquet"])
-@pytest.mark.parametrize("format", ["sft", "dpo"])
+@pytest.mark.parametrize(
+    ("format", "name"),
+    [
+        ("sft", "rows.parquet"),
+        ("dpo", "rows.jsonl"),
+        pytest.param("sft", "rows.jsonl", marks=pytest.mark.slow),
+        pytest.param("dpo", "rows.parquet", marks=pytest.mark.slow),
+    ],
+)
 def test_trainers_load_exports_as_they_are(format, name, monkeypatch):
     """The tasks with tools come after the chunk from which `datasets` takes its types."""
     monkeypatch.setattr(files, "_HEAD", 1000)

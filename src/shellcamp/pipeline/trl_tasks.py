@@ -21,7 +21,7 @@ from shellcamp.environments.maker import Environments
 from shellcamp.environments.own import OwnEnvironments
 from shellcamp.rollout.episode import Episode
 from shellcamp.rollout.runner import gather
-from shellcamp.tasks.discover import load_tasks
+from shellcamp.tasks.discover import load_set
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -37,7 +37,9 @@ class TrlTasks:
         self._recipe = recipe = recipe or Recipe()
         if recipe.ray:
             raise InputError("TRL's sandboxes run on the trainer's machine; take [ray] out of the recipe")
-        found = load_tasks(tasks) if isinstance(tasks, str | Path) else list(tasks)
+        found = (
+            load_set(tasks, recipe.tasks.openenv, "train") if isinstance(tasks, str | Path) else list(tasks)
+        )
         if len({task.name for task in found}) < len(found):
             raise InputError("two tasks have the same name; rename one")
         self._shared = Environments(recipe.sandbox, recipe.rollout.reward_key)
