@@ -10,7 +10,7 @@ from fastmcp import FastMCP
 from openenv.core.env_server import Action, Environment, Observation, State, create_fastapi_app
 from openenv.core.env_server.mcp_environment import MCPEnvironment
 from openenv.core.env_server.mcp_types import CallToolAction, CallToolObservation
-from pydantic import Field
+from pydantic import Field, field_validator
 
 counts = Counter()
 """Of the environments made, the resets, and each action."""
@@ -18,6 +18,13 @@ counts = Counter()
 
 class Say(Action):
     text: str = Field(description="a number")
+
+    @field_validator("text")
+    @classmethod
+    def polite(cls, text):
+        if text == "rude":
+            raise ValueError("be polite")
+        return text
 
 
 class Page(Observation):

@@ -134,6 +134,11 @@ def test_no_verdict_is_no_zero_and_stopping_dodges_none(play, actions, settings,
     assert rollout.error_kind == ("verifier" if reward is None else None)
 
 
+def test_an_action_that_kills_the_session_is_the_agents_doing(play):
+    rollout = play("guess", "earn 1", "rude", "7")
+    assert (rollout.reward, rollout.stop) == (0, "format_errors")
+
+
 def test_what_may_bend_a_reward_is_warned_of(play, server):
     assert "tasks.openenv.unfinished" in play("guess", "end -1").warnings[0]
     assert "closing_action" in play("guess", "earn null").warnings[0]
@@ -158,10 +163,12 @@ def test_a_slow_step_is_the_servers_fault_unless_the_recipe_says_otherwise(play,
     assert blamed.reward == 0
 
 
-async def test_a_step_under_way_when_time_runs_out_is_heard_before_the_closing_action(url):
+async def test_the_connection_outlives_odd_actions_and_a_step_under_way_is_heard_out(url):
     remote = Remote(url=f"{url}/guess", closing_action={"text": "end 2"}, reward="sum")
     environment = OpenEnvEnvironment(remote, Servers())
     await environment.start()
+    assert "MiB" in (await environment.call("step", {"text": "x" * (17 << 20)})).output
+    assert "Invalid action" in (await environment.call("step", {"text": ["\ud800", float("nan")]})).output
     with pytest.raises(TimeoutError):
         await asyncio.wait_for(environment.call("step", {"text": "wait 0.3"}), 0.001)
     (score,) = await environment.grade()

@@ -153,3 +153,9 @@ def test_any_answer_gives_text_and_a_score_and_any_seeds_a_list_or_a_message(val
     assert episode.score().value in (None, value)
     with suppress(InputError):
         assert min(seeds(text, "key")) >= 0
+
+
+def test_with_ray_the_driver_plays_the_episode(scripted, monkeypatch):
+    monkeypatch.delattr("shellcamp.rollout.nodes.link.connect")
+    assert evaluate(scripted.url, "nop", ray={}, tasks__openenv__held_out=0).scored == 1
+    assert scripted.heard == [["reset", "close"]]

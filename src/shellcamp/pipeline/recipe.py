@@ -13,6 +13,7 @@ from shellcamp.core.errors import InputError, suggest
 from shellcamp.core.files import read_toml
 from shellcamp.core.settings import AgentSettings, Recipe, SamplingSettings, Section
 from shellcamp.core.settings.reward import PartSettings
+from shellcamp.core.settings.tasks import OpenEnvFamily
 from shellcamp.core.task import Kind
 from shellcamp.pipeline.presets import with_preset
 
@@ -133,6 +134,8 @@ def _nearest(key: str) -> str:
     table, _, name = key.rpartition(".")
     if table.startswith("reward.parts."):
         return suggest(key, [f"{table}.{field}" for field in PartSettings.model_fields])
+    if table.startswith("tasks.openenv.families."):
+        return suggest(key, [f"{table}.{field}" for field in OpenEnvFamily.model_fields])
     misplaced = [valid for valid in _OWN_KEYS if valid.endswith(f".{name}")]
     if misplaced and table in ("", *_KEYS):
         return f"did you mean {' or '.join(map(repr, misplaced))}?"

@@ -58,7 +58,9 @@ def load_tasks(source: str | Path, progress: Progress = no_progress) -> list[Tas
     if root.is_file():
         return read_questions(root)
     if not root.is_dir():
-        raise InputError(f"{root}: no such folder or file; give tasks, a question file, or a name@version")
+        raise InputError(
+            f"{root}: no such folder or file; give tasks, a question file, a name@version, or an http:// URL"
+        )
     if not (tasks := _read_below(root, progress)):
         raise InputError(
             f"{root}: no task.toml here or below, nor questions in a file named metadata or questions; "

@@ -7,13 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 from shellcamp.core.errors import ServiceError
 from shellcamp.core.openenv import Remote
+from shellcamp.models.wire import encodable
 from shellcamp.tasks.openenv_http import forbidden, headers, is_loopback
 
 if TYPE_CHECKING:
     from websockets.asyncio.client import ClientConnection
 
 MAX_MESSAGE_BYTES = 128 << 20
+MAX_ACTION_BYTES = 8 << 20
+"""A server hangs up on twice this, which would spare the agent its verdict."""
 _OPEN_SECONDS, _CLOSE_SECONDS = 60, 5
+_CANNOT_SERIALIZE = ("Unable to serialize", "Error serializing")
 _ABOUT_THE_MESSAGE = ("VALIDATION_ERROR", "EXECUTION_ERROR", "INVALID_JSON", "UNKNOWN_TYPE")
 
 
@@ -23,6 +27,10 @@ class Full(ServiceError):
 
 class Late(ServiceError):
     """No answer came in time."""
+
+
+class Choked(ServiceError):
+    """openenv ends the session when it cannot put its complaint about an invalid message into JSON."""
 
 
 class Rejected(ServiceError):
@@ -69,14 +77,16 @@ class Connection:
         """One message and its answer. It is never sent twice."""
         from websockets.exceptions import ConnectionClosed
 
-        message = {"type": kind} if data is None else {"type": kind, "data": data}
+        fields = {"type": kind} if data is None else {"type": kind, "data": data}
+        if len((message := encodable(json.dumps(fields, ensure_ascii=False))).encode()) > MAX_ACTION_BYTES:
+            raise Rejected(f"it has over {MAX_ACTION_BYTES >> 20} MiB", invalid=True)
         if not self.sound:
             raise ServiceError(f"{self._url}: the connection was given up")
         self.sound = False
         try:
             async with asyncio.timeout(seconds):
                 with suppress(ConnectionClosed):  # A full server says so, and hangs up unasked.
-                    await self._socket.send(json.dumps(message))
+                    await self._socket.send(message)
                 answer = json.loads(await self._socket.recv())
         except TimeoutError:
             raise Late(
@@ -95,7 +105,8 @@ class Connection:
             return body
         if self.sound:
             raise Rejected(_complaint(body), invalid=code != "EXECUTION_ERROR")
-        failure = Full if code == "CAPACITY_REACHED" else ServiceError
+        choked = code == "SESSION_ERROR" and _complaint(body).startswith(_CANNOT_SERIALIZE)
+        failure = Full if code == "CAPACITY_REACHED" else Choked if choked else ServiceError
         raise failure(f"{self._url}: {code}: {_complaint(body)[:500]}")
 
     async def close(self) -> None:

@@ -9,7 +9,7 @@ from shellcamp.core.errors import InputError, LimitReached, ServiceError, Verifi
 from shellcamp.core.openenv import EVALUATE, Remote
 from shellcamp.core.records import Result, Score, Tool
 from shellcamp.environments.openenv.actions import Actions, find_actions, served_tools
-from shellcamp.environments.openenv.connection import Connection, Late, Rejected
+from shellcamp.environments.openenv.connection import Choked, Connection, Late, Rejected
 from shellcamp.environments.openenv.episode import Episode
 from shellcamp.environments.openenv.observations import absent, opening, table
 from shellcamp.environments.openenv.seats import SLOW_SECONDS, Servers
@@ -67,12 +67,13 @@ class OpenEnvEnvironment:
             return Result(output=f"There is no tool {tool[:100]!r}; {suggest(tool, names)}", exit_code=1)
         async with self._turn:
             await self._settle()
-            if not self._episode.over:
-                self._step = asyncio.create_task(self._act(tool, arguments, timeout))
-                result = await asyncio.shield(self._step)
-                if not self._episode.cut:
-                    return result
-            raise LimitReached("timeout" if self._episode.cut else "submitted")  # Not all heed `finished`.
+            if self._episode.over:  # Not every agent heeds `finished`.
+                raise LimitReached("submitted")
+            self._step = asyncio.create_task(self._act(tool, arguments, timeout))
+            result = await asyncio.shield(self._step)
+            if self._episode.cut:
+                raise LimitReached("timeout" if result.timed_out else "format_errors")
+            return result
 
     async def _settle(self) -> None:
         """Waits for the last step. Its failure is raised each time, so that no agent can swallow it."""
@@ -88,6 +89,9 @@ class OpenEnvEnvironment:
             self._warnings.add("" if error.invalid else _RAISED)
             text = f"{'Invalid action' if error.invalid else 'Error'}: {error}"
             return Result(output=encodable(text), exit_code=1)
+        except Choked:
+            self._episode.cut = "an invalid action made the server end the session"
+            return Result(output="", exit_code=1)
         except Late:
             if not await self._agent_is_to_blame():
                 raise

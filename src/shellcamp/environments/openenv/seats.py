@@ -56,6 +56,7 @@ class Server:
             self._held -= 1
             await connection.close()
             if not isinstance(error, Full):
+                self._shut_out = None
                 self._freed.set()
             if used and isinstance(error, ServiceError) and not isinstance(error, Late):
                 return None
