@@ -147,27 +147,28 @@ def test_bad_settings_are_named(chat, agent, said):
         grade("command", chat | {f"agent__{key}": value for key, value in ({"command": ":"} | agent).items()})
 
 
-def preset(name, peers_python, on):
-    return grade(
-        name, on | {"agent__python": str(peers_python)}, test=passes_if("[ -f done ] && [ ! -s done ]")
-    )
+@pytest.fixture
+def preset(peers_python, tiny_root, chat):
+    """In an image that has neither Python nor most of its libraries."""
+    on = chat | {"agent__python": str(peers_python), "sandbox__images": {"*": str(tiny_root)}}
+    return lambda name: grade(name, on, test=passes_if("[ -f done ] && [ ! -s done ]"))
 
 
-LEAKS = "env | grep -iE 'openai|shellcamp|mswea|litellm|python' > done"
+LEAKS = "for n in OPENAI SHELLCAMP MSWEA LITELLM PYTHON LD_; do compgen -e $n; done > done"
 
 
-def test_mini_swe_agent_solves_a_task_without_a_break(peers_python, native, chat, server):
+def test_mini_swe_agent_solves_a_task_without_a_break(preset, server):
     server.script = [call(LEAKS), call("echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT")]
-    rollout = preset("mini-swe-agent", peers_python, native | chat)
+    rollout = preset("mini-swe-agent")
     assert (rollout.reward, rollout.stop, rollout.tampering) == (1, "submitted", ()), rollout.error
     assert [turn.parent for turn in rollout.turns] == [None, 0]
     assert "Create done." in rollout.turns[0].messages[1].content
 
 
-def test_smolagents_solves_a_task(peers_python, native, chat, server):
+def test_smolagents_solves_a_task(preset, server):
     server.script = [{"content": f"<code>\nprint(bash({LEAKS!r}))\n</code>\nObservation: made up"}]
     server.script.append({"content": "<code>\nfinal_answer('ok')\n</code>"})
-    rollout = preset("smolagents", peers_python, native | chat)
+    rollout = preset("smolagents")
     assert (rollout.reward, rollout.stop, rollout.tampering) == (1, "submitted", ()), rollout.error
     assert rollout.turns[0].stopped_at == "</code>" and "made up" not in str(server.requests[1])
 

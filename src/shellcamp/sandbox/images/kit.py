@@ -8,6 +8,7 @@ import functools
 import hashlib
 import importlib.metadata
 import json
+import logging
 import os
 import re
 import shlex
@@ -23,6 +24,7 @@ from shellcamp.sandbox.images import host
 from shellcamp.sandbox.images.image import SYSTEM_PATH
 from shellcamp.sandbox.images.python import LEFT_OUT
 
+logger = logging.getLogger(__name__)
 FOLDER = "/opt/shellcamp-agent"
 _FACTS = (
     "import json, os, sys, sysconfig; p = sysconfig.get_paths(); print(json.dumps("
@@ -126,6 +128,7 @@ def _try_to_install(packages: tuple[str, ...], program: str) -> Path | InputErro
     def fill(draft: Path) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             key = f"agent.packages = {list(packages)}"
+            logger.warning("installing %s into the cache, once", " ".join(packages))
             if uv := shutil.which("uv"):
                 install = [uv, "pip", "install", f"--python={program}", "--compile-bytecode"]
             else:  # This environment may have no pip.
