@@ -60,7 +60,9 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             results[agent] = measure(agent, options, Path(folder))
         if not options.json:
-            print(agent, *(f"{key} {value:.3g}" for key, value in results[agent].items()), sep=", ", flush=True)
+            print(
+                agent, *(f"{key} {value:.3g}" for key, value in results[agent].items()), sep=", ", flush=True
+            )
     if options.json:
         print(json.dumps(results))
 

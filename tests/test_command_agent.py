@@ -1,14 +1,15 @@
 """Outside agent programs in real sandboxes with no network."""
 
-import json
 import sys
 from pathlib import Path
 
 import pytest
-from support import call, cli, evaluate, grade, passes_if, running, write_task
+from support import call, evaluate, grade, passes_if, running, write_task
 from test_training import metrics, run, write_recipe
 
-from shellcamp import InputError
+from shellcamp import InputError, load_recipe
+from shellcamp.cli.printing import print_report
+from shellcamp.pipeline.recipe import parse_override
 
 ASK = """curl -s $OPENAI_BASE_URL/chat/completions -d '{"messages": [{"role": "user", "content": "hi"}]}'"""
 OFFICIAL_CLIENT = """
@@ -125,11 +126,10 @@ def test_a_rollout_cannot_reach_the_endpoint_of_another(chat):
     assert evaluate("t", "command", agent__command=command, eval__attempts=3, **chat).passed == 3
 
 
-def test_breaks_are_reported(chat, server):
-    write_task("t")
-    given = ["--model", "m", "--base-url", server.url, "--image", "base:1=host", "--out", "out"]
-    done = cli("eval", "t", "--agent", "command", "--set", f"agent.command={ASK}; {ASK}", *given, "--json")
-    assert (json.loads(done.stdout)["breaks"], json.loads(done.stdout)["break_share"]) == (1, 1)
+def test_breaks_are_reported(chat, capsys):
+    report = evaluate(write_task("t"), "command", agent__command=f"{ASK}; {ASK}", **chat)
+    print_report(report)
+    assert (report.breaks, report.break_share) == (1, 1) and "History breaks: 1" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -145,6 +145,17 @@ def test_breaks_are_reported(chat, server):
 def test_bad_settings_are_named(chat, agent, said):
     with pytest.raises(InputError, match=said):
         grade("command", chat | {f"agent__{key}": value for key, value in ({"command": ":"} | agent).items()})
+
+
+def test_a_command_may_be_a_list_of_words():
+    for given in (["my agent", "$x"], parse_override('agent.command=["my agent", "$x"]')[1]):
+        assert load_recipe(None, {"agent.command": given}).agent.command == "'my agent' '$x'"
+
+
+def test_solutions_are_not_replayed_through_an_outside_agent():
+    write_recipe("m", agent={"name": "smolagents"}, sft={"epochs": 1})
+    with pytest.raises(InputError, match="cannot replay"):
+        run()
 
 
 @pytest.fixture

@@ -142,6 +142,16 @@ def test_rollouts_equal_those_without_ray(cluster, monkeypatch):
     assert all(any(cluster.cache(node).glob("received/*/tests/test.sh")) for node in (0, 1))
 
 
+def test_an_outside_agent_on_a_node_reaches_the_drivers_model(cluster, server):
+    server.script = [{"content": "hello"}]
+    body = '{"messages": [{"role": "user", "content": "hi"}]}'
+    Path("agent.sh").write_text(f"curl -s $OPENAI_BASE_URL/chat/completions -d '{body}' > reply")
+    settings = {"agent.command": ". $SHELLCAMP_FILES/agent.sh", "agent.files": ["agent.sh"]}
+    settings |= {"model.name": "m", "model.base_url": server.url}
+    task = write_task("t", test=passes_if("grep -q hello reply"))
+    assert evaluate(task, "command", **settings, **on(cluster, nodes=2)).passed == 1
+
+
 def test_files_are_sent_once_and_a_group_runs_where_it_was_prefetched(cluster, monkeypatch):
     packed, pack = [], parcels.Parcel.pack
     monkeypatch.setattr(parcels.Parcel, "pack", lambda self: packed.append(self.root.name) or pack(self))

@@ -1,14 +1,18 @@
 """Outside agents: a program in the task's sandbox, whose requests the rollout's model answers."""
 
+import asyncio
 import base64
 import json
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from shellcamp.agents.bash import uses_tools
+from shellcamp.core import clock
 from shellcamp.core.errors import InputError, ProgramError
 from shellcamp.core.protocols import Environment, Model
+from shellcamp.core.records import Result
 from shellcamp.core.settings import AgentSettings, Recipe
 from shellcamp.environments.program.live import PROGRAM
 from shellcamp.models.endpoint import MODEL_NAME, answer
@@ -26,6 +30,7 @@ _PRESETS = {
 """Each one's requirement, and the modules that take its start-up time. Its script is in programs/."""
 OUTSIDE = ("command", *_PRESETS)
 _WARM_UP = "import os; os.environ['LITELLM_LOCAL_MODEL_COST_MAP'] = 'True'; import {}, openai.resources.chat"
+_START_SECONDS = 600
 _GAVE_UP = 65
 """The exit code with which a preset tells of too many format errors."""
 
@@ -100,10 +105,23 @@ class CommandAgent:
         options |= {"tools": uses_tools(self._settings, model.native_tools), "gave_up": _GAVE_UP}
         return env | {"SHELLCAMP_OPTIONS": json.dumps(options)}
 
+    async def _start(self, environment: Environment, model: RecordingModel) -> Result:
+        order = {
+            "command": self._command,
+            "kit": self._kit,
+            "files": self._files,
+            "env": self._variables(model),
+        }
+        if self._settings.name not in _PRESETS or model.turns:
+            return await environment.call(PROGRAM, order)
+        # A preset only imports until it first asks, and a busy host must not turn that into zeros.
+        with clock.stopped(), suppress(TimeoutError):
+            return await asyncio.wait_for(environment.call(PROGRAM, order), _START_SECONDS)
+        raise ProgramError(f"it made no request in {_START_SECONDS} s; lower the concurrency")
+
     async def run(self, environment: Environment, model: Model) -> str:
         assert isinstance(model, RecordingModel)
-        order = {"command": self._command, "kit": self._kit, "files": self._files}
-        result, refused = await environment.call(PROGRAM, order | {"env": self._variables(model)}), ""
+        result, refused = await self._start(environment, model), ""
         # One request at a time, so that those sent at once cannot overdraw a budget together.
         while result.request and isinstance(asked := result.request.arguments, dict):
             response = await answer(model, result.request.name, asked["path"], asked["body"])

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from shellcamp.agents.choice import WITHOUT_MODEL, make_agents
+from shellcamp.agents.command import OUTSIDE
 from shellcamp.core.errors import InputError
 from shellcamp.core.settings import Recipe
 from shellcamp.evals.evaluate import stored_settings
@@ -25,6 +26,12 @@ def check_recipe(recipe: Recipe) -> None:
     if recipe.tasks.audit and not (recipe.tasks.train or recipe.tasks.mix):
         raise InputError("tasks.audit selects among tasks.train and tasks.mix; set one of them, or drop it")
     make_agents(for_evaluation(recipe).agent)
+    if (
+        recipe.sft
+        and recipe.sft.demonstrations
+        and (name := recipe.agent.for_kind("terminal").name) in OUTSIDE
+    ):
+        raise InputError(f"the agent {name!r} cannot replay solutions; set sft.data, or drop [sft]")
     require_trackers(recipe.tracking)
     if recipe.vllm:
         vllm.check(recipe)

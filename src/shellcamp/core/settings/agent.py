@@ -1,6 +1,8 @@
 """The agent, and how it is evaluated."""
 
+import json
 import shlex
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt
@@ -16,7 +18,11 @@ def _keys_of_a_kind(table: dict[str, Any]) -> dict[str, Any]:
     return AgentSettings.model_validate(table).model_dump(exclude_unset=True)
 
 
-def _one_line_of_bash(value: object) -> object:
+def _as_bash(value: object) -> object:
+    """A list of words is quoted, also one that `--set` has passed on as text."""
+    if isinstance(value, str) and value.startswith('["'):
+        with suppress(ValueError):
+            value = json.loads(value)
     return shlex.join(map(str, value)) if isinstance(value, list | tuple) else value
 
 
@@ -44,7 +50,7 @@ class AgentSettings(Section):
     search_key_env: str = ""
     fetch_hosts: tuple[str, ...] = ()
     """Hosts that `fetch_page` may reach although their addresses are not public."""
-    command: Annotated[str, BeforeValidator(_one_line_of_bash), Field(pattern=r"^[^\x00]*$")] = ""
+    command: Annotated[str, BeforeValidator(_as_bash), Field(pattern=r"^[^\x00]*$")] = ""
     """What the agent `command` runs in the sandbox."""
     files: Names = ()
     """Files and folders of the host that it gets a copy of."""

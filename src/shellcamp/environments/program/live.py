@@ -59,7 +59,7 @@ class Program:
 
     async def call(self, arguments: Mapping[str, Any]) -> Result:
         try:
-            if "command" in arguments:
+            if isinstance(arguments.get("kit"), Kit):  # Which no model or remote client can spell.
                 await self._start(arguments)
             elif self._process:
                 self._send(arguments)
