@@ -116,33 +116,42 @@ class MiniWob(Environment):
         if task_name not in TASKS:
             raise ValueError(f"MiniWoB has no task {task_name!r}; give reset a task_name, like 'click-button'")
         self._task, self._state = None, State(task_name=task_name)
-        return self._browser.do(self._start, TASKS[task_name](seed=seed, base_url=PAGES))
+        make = partial(TASKS[task_name], seed=seed, base_url=PAGES)
+        try:
+            return self._browser.do(self._start, make())
+        except Error:  # The page or its browser may have crashed since the last episode.
+            self._browser.do(self._discard)
+            return self._browser.do(self._start, make())
 
     def _start(self, task: Any) -> BrowserObservation:
         self._page = self._page or self._browser.page(task)
-        try:
-            self._goal, _ = task.setup(self._page)
-            self._task = task
-            return self._observe("")
-        except Error:  # A page that has crashed must not go back among the idle ones.
-            page, self._page, self._task = self._page, None, None
-            with suppress(Error):
-                page.close()
-            raise
+        self._goal, _ = task.setup(self._page)
+        self._task = task
+        return self._observe("")
 
     def step(self, action: BrowserAction, **_: Any) -> BrowserObservation:
         if not self._task:
             raise ValueError("no episode is under way; send reset first")
         self._state.step_count += 1
-        error = self._browser.do(self._act, action.action_str)
-        reward, done = self._browser.do(self._verdict)
-        if not (done or error):
-            time.sleep(SETTLE_SECONDS)
+        try:
+            error = self._browser.do(self._act, action.action_str)
             reward, done = self._browser.do(self._verdict)
-        if done:
-            self._task = None
-            return BrowserObservation(goal=self._goal, url=self._page.url, reward=reward, done=True)
-        return self._browser.do(self._observe, error)
+            if not (done or error):
+                time.sleep(SETTLE_SECONDS)
+                reward, done = self._browser.do(self._verdict)
+            if not done:
+                return self._browser.do(self._observe, error)
+        except Error as crash:  # The browser's fault is no verdict, not a zero.
+            self._browser.do(self._discard)
+            return BrowserObservation(error=str(crash), reward=None, done=True)
+        self._task = None
+        return BrowserObservation(goal=self._goal, url=self._page.url, reward=reward, done=True)
+
+    def _discard(self) -> None:
+        page, self._page, self._task = self._page, None, None
+        if page:
+            with suppress(Error):
+                page.close()
 
     def _act(self, text: str) -> str:
         try:

@@ -5,6 +5,7 @@ from typing import get_args
 
 from shellcamp.agents.baselines import NopAgent, OracleAgent
 from shellcamp.agents.bash import BashAgent
+from shellcamp.agents.browser import BrowserAgent
 from shellcamp.agents.code import CodeAgent
 from shellcamp.agents.command import OUTSIDE, CommandAgent
 from shellcamp.agents.mcp import McpAgent
@@ -20,6 +21,7 @@ from shellcamp.core.task import Kind
 WITHOUT_MODEL = ("oracle", "nop")
 _BUILT_IN: dict[str, Callable[[AgentSettings], Agent]] = {
     "bash": BashAgent,
+    "browser": BrowserAgent,
     "code": CodeAgent,
     "tmax": TmaxAgent,
     "terminus-2": TerminusAgent,
@@ -56,6 +58,8 @@ def needs_model(name: str) -> bool:
 def misfit(settings: AgentSettings, kind: Kind) -> str | None:
     """Why the agent for this kind cannot work on it."""
     name = settings.for_kind(kind).name
+    if name == "browser" and kind != "openenv":
+        return f"the agent 'browser' needs a BrowserGym server, not a task of the kind {kind!r}; use another"
     if kind == "terminal" or name not in ("bash", "tmax", "terminus-2", *OUTSIDE):
         return None
     better = "code" if kind == "question" else "tools"

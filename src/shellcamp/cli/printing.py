@@ -168,8 +168,8 @@ def print_verdict(verdict: Verdict) -> None:
     say(f"{_number(verdict.before)} -> {_number(verdict.after)}: {change} on {verdict.tasks} paired tasks")
     errors = f"{verdict.errors_before} before and {verdict.errors_after} after"
     say(f"Better on {verdict.better}, worse on {verdict.worse}, unpaired {verdict.unpaired}; errors {errors}")
-    for kind, part in verdict.kinds.items():
-        say(f"  {kind}: {_number(part.before)} -> {_number(part.after)}: {_gain(part)}, on {part.tasks}")
+    for name, part in (verdict.kinds or verdict.families).items():
+        say(f"  {name}: {_number(part.before)} -> {_number(part.after)}: {_gain(part)}, on {part.tasks}")
     say(f"Verdict: {verdict.verdict} ({verdict.explanation})")
     _print_label(verdict)
 
@@ -179,9 +179,11 @@ def print_outcome(outcome: Outcome) -> None:
     for stage, report in outcome.stages.items():
         gate = outcome.gates.get(stage)
         rows.append((stage, *_score(report), _gain(gate)))
-        if any(each.kinds for each in outcome.gates.values()):
-            for kind, part in report.breakdown["kind"].items():
-                rows.append((f"  {kind}", *_score(part), _gain(gate.kinds.get(kind) if gate else None)))
+        if any(each.kinds or each.families for each in outcome.gates.values()):
+            key = "kind" if any(each.kinds for each in outcome.gates.values()) else "family"
+            gains = (gate.kinds or gate.families) if gate else {}
+            for name, part in report.breakdown.get(key, {}).items():
+                rows.append((f"  {name}", *_score(part), _gain(gains.get(name))))
     print_table(("stage", *_SCORE_HEADERS, "gain and gate"), rows)
     if outcome.unseen:
         means = ", ".join(f"{stage} {_number(report.mean)}" for stage, report in outcome.unseen.items())

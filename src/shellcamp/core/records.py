@@ -195,3 +195,5 @@ class Verdict(Record):
     explanation: str
     kinds: dict[str, "Verdict"] = {}
     """The same for each kind of task, where there are several."""
+    families: dict[str, "Verdict"] = {}
+    """The same for each family, where there are a few large ones."""

@@ -1,36 +1,55 @@
 """Is one evaluation better than another? Paired by task."""
 
-from collections import Counter
-from collections.abc import Collection, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
 from statistics import fmean
 from typing import Literal
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.records import Verdict
+from shellcamp.evals.facets import FEW_VALUES
 from shellcamp.evals.report import label_for, task_means
 from shellcamp.evals.results import Results, read_results
 from shellcamp.evals.statistics import paired_interval
+from shellcamp.store.runs import TaskEntry
 
 MAX_UNPAIRED_SHARE = 0.1
 """Errors may pick out the hard tasks, so too many tasks scored on one side alone allow no claim."""
+MIN_FAMILY_TASKS = 10
 
 
 def compare(before: str | Path, after: str | Path) -> Verdict:
     sides = read_results(before), read_results(after)
     pairs = _pair_tasks(*sides)
-    kinds = {}
-    if len(found := {sides[1].tasks[name].kind for name in pairs}) > 1:
-        for kind in sorted(found):
-            own = {name: twin for name, twin in pairs.items() if sides[1].tasks[name].kind == kind}
-            kinds[kind] = _gate((_only(sides[0], kind), _only(sides[1], kind)), own)
-    return _gate(sides, pairs).model_copy(update={"kinds": kinds})
+    kinds, families = _parts(sides, pairs, attrgetter("kind")), {}
+    sizes = Counter(sides[1].tasks[name].family for name in pairs)
+    if len(sizes) <= FEW_VALUES and min(sizes.values()) >= MIN_FAMILY_TASKS:
+        families = _parts(sides, pairs, attrgetter("family"))
+    return _gate(sides, pairs).model_copy(update={"kinds": kinds, "families": families})
 
 
-def _only(results: Results, kind: str) -> Results:
-    tasks = {name: task for name, task in results.tasks.items() if task.kind == kind}
-    return replace(results, tasks=tasks, rows=[row for row in results.rows if row.task in tasks])
+def _parts(
+    sides: tuple[Results, Results], pairs: Mapping[str, str], part_of: Callable[[TaskEntry], str]
+) -> dict[str, Verdict]:
+    """A verdict for each part, where there are several."""
+    own: dict[str, dict[str, str]] = defaultdict(dict)
+    for name, twin in pairs.items():
+        own[part_of(sides[1].tasks[name])][name] = twin
+    if len(own) < 2:
+        return {}
+
+    def only(side: Results, part: str, paired: Collection[str]) -> Results:
+        names = set(paired) | {name for name, task in side.tasks.items() if part_of(task) == part}
+        tasks = {name: task for name, task in side.tasks.items() if name in names}
+        return replace(side, tasks=tasks, rows=[row for row in side.rows if row.task in tasks])
+
+    return {
+        part: _gate((only(sides[0], part, each.values()), only(sides[1], part, each)), each)
+        for part, each in sorted(own.items())
+    }
 
 
 def _gate(sides: tuple[Results, Results], pairs: Mapping[str, str]) -> Verdict:
