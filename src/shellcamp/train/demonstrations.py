@@ -12,7 +12,7 @@ from shellcamp.factory.calls import solution_calls
 from shellcamp.tasks.solution import solution_turns
 from shellcamp.tasks.tool_tasks import Call
 
-_USUAL_AGENT = {"terminal": "bash", "tools": "tools", "question": "code"}
+_USUAL_AGENT = {"terminal": "bash", "tools": "tools", "question": "code", "openenv": "tools"}
 
 
 def solution_replies(task: Task, settings: AgentSettings, native_tools: bool) -> list[Message]:
