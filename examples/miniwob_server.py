@@ -114,7 +114,9 @@ class MiniWob(Environment):
 
     def reset(self, seed: int | None = None, task_name: str = "", **_: Any) -> BrowserObservation:
         if task_name not in TASKS:
-            raise ValueError(f"MiniWoB has no task {task_name!r}; give reset a task_name, like 'click-button'")
+            raise ValueError(
+                f"MiniWoB has no task {task_name!r}; give reset a task_name, like 'click-button'"
+            )
         self._task, self._state = None, State(task_name=task_name)
         make = partial(TASKS[task_name], seed=seed, base_url=PAGES)
         try:
