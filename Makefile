@@ -4,7 +4,7 @@ SEEDS ?= 0 1 2
 STEPS ?= 36
 
 .PHONY: install system peers quickstart test test-slow test-user lint bench bench-turns bench-trials soak seeds
-.PHONY: bench-audit warm rl-lag rl-ranks rl-ray rl-vllm test-gpu
+.PHONY: bench-audit bench-serve miniwob warm rl-lag rl-ranks rl-ray rl-vllm test-gpu
 
 install: system .venv/installed
 
@@ -41,6 +41,12 @@ quickstart: install
 	@$(BIN)/shellcamp doctor >&2
 	$(BIN)/shellcamp run quickstart --out runs/quickstart
 
+# It needs Chromium; see docs/miniwob.md.
+miniwob: PORT ?= 8000
+miniwob: install $(UV)
+	UV=$(UV) PORT=$(PORT) scripts/with-miniwob \
+		$(BIN)/shellcamp run miniwob --out runs/miniwob --set tasks.openenv.url=http://127.0.0.1:$(PORT)
+
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 3 --dist loadgroup --no-loadscope-reorder -m 'not slow'
 
@@ -61,6 +67,9 @@ bench-turns: install
 
 bench-trials: peers
 	$(BIN)/python benchmarks/trials.py
+
+bench-serve: install .venv-peers/installed
+	$(BIN)/python benchmarks/serve.py
 
 # IMAGE needs bash, coreutils, git, python3 and pytest.
 bench-audit: install
