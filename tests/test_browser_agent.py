@@ -12,7 +12,9 @@ import shellcamp
 from shellcamp import InputError, Message, Result, load_recipe
 from shellcamp.agents.browser import BrowserAgent, read_action, shorten
 from shellcamp.core.settings import AgentSettings
+from shellcamp.evals.facets import facets
 from shellcamp.store.rollouts import RolloutStore
+from shellcamp.store.runs import TaskEntry
 
 TREE = """\
 RootWebArea 'Form', focused, url='file:///home/me/form.html'
@@ -97,6 +99,11 @@ def test_the_recipe_plans_without_a_server_and_checks_each_task():
     assert (found["stages"], found["tasks"]["held_out"]) == (["base", "rl"], 200)
     for name, family in load_recipe("miniwob").tasks.openenv.families.items():
         assert (family.reset, family.expect) == ({"task_name": name}, {"url": f"/{name}.html"})
+
+
+def test_a_servers_tasks_are_reported_by_family():
+    tasks = {f"{name}/0": TaskEntry(family=name, digest="", kind="openenv") for name in "ab"}
+    assert facets(tasks) == {"family": {"a": {"a/0"}, "b": {"b/0"}}}
 
 
 @pytest.mark.parametrize(("size", "verdicts"), [(10, {"a": "pass", "b": "inconclusive"}), (9, {})])

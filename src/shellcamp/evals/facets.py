@@ -15,7 +15,10 @@ def facets(tasks: Mapping[str, TaskEntry]) -> dict[str, dict[str, set[str]]]:
     found: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     mixed = len({task.kind for task in tasks.values()}) > 1
     for name, task in tasks.items():
-        for key, value in (task.metadata | ({"kind": task.kind} if mixed else {})).items():
+        metadata = task.metadata | ({"kind": task.kind} if mixed else {})
+        if task.kind == "openenv":  # Its family comes from the recipe or the server.
+            metadata = {"family": task.family} | metadata
+        for key, value in metadata.items():
             for item in value if isinstance(value, list) else [value]:
                 if isinstance(item, str | int | float) and (text := str(item).strip()):
                     found[key][text].add(name)
