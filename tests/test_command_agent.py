@@ -114,6 +114,14 @@ def test_a_crash_is_graded_only_once_the_model_has_had_a_say(chat):
     assert "messages" in program("curl -sf $OPENAI_BASE_URL/chat/completions -d {}", chat).error
 
 
+def test_a_program_that_gets_no_reply_is_no_silent_zero(chat, caplog):
+    stuck = program("sleep 600", chat, timeout=0.3)
+    assert stuck.reward is None and "$OPENAI_BASE_URL" in stuck.error
+    other_api = program("curl -s $OPENAI_BASE_URL/responses -d {}", chat)
+    assert other_api.reward is None and "no POST /v1/responses" in other_api.error
+    assert program(":", chat).reward == 0 and "without asking the model" in caplog.text
+
+
 def test_a_failing_model_is_an_error(chat, server):
     server.script = [{"content": "hello"}, (500, "down")]
     rollout = program(f"touch done; {ASK}; {ASK}", chat)
@@ -124,6 +132,17 @@ def test_a_rollout_cannot_reach_the_endpoint_of_another(chat):
     write_task("t", test=passes_if("[ $(cat listening) = 1 ]"))
     command = f"{ASK}; sleep 0.3; grep -c ' 0A ' /proc/net/tcp > listening"
     assert evaluate("t", "command", agent__command=command, eval__attempts=3, **chat).passed == 3
+
+
+def test_an_edited_agent_gets_no_old_results(chat):
+    settings = chat | {"agent__command": ". $SHELLCAMP_FILES/agent.sh", "agent__files": "agent.sh"}
+    Path("agent.sh").write_text(ASK)
+    assert evaluate(task := write_task("t"), "command", None, **settings).passed == 0
+    (first,) = Path("runs").iterdir()
+    Path("agent.sh").write_text(f"{ASK}; touch done")
+    assert evaluate(task, "command", None, **settings).passed == 1
+    with pytest.raises(InputError, match=r"agent\.files was"):
+        evaluate(task, "command", first, **settings)
 
 
 def test_breaks_are_reported(chat, capsys):

@@ -164,6 +164,18 @@ async def test_a_bad_request_is_refused_and_costs_nothing(body, said):
     )
 
 
+async def test_a_templates_refusal_is_the_clients_fault_and_a_samplers_crash_is_not():
+    strict = "{% if messages[0].role == 'system' %}{{ raise_exception('no system role') }}{% endif %}"
+    # With no reply to give, the sampler fails.
+    model = recording(TokenResponder(TemplateRenderer(make_tokenizer(strict + PLAIN)), Careless(), 9999))
+    body = json.dumps({"messages": [ASKED | {"role": "system"}, ASKED]}).encode()
+    response = await answer(model, "POST", "/v1/chat/completions", body)
+    assert response.status == 400 and "no system role" in response.body
+    model.check_not_stalled()
+    with pytest.raises(IndexError):
+        await ask(model, ASKED)
+
+
 KEYS = st.sampled_from(["role", "content", "tool_calls", "function", "name", "arguments", "text", "id"])
 LEAVES = st.none() | st.integers() | st.sampled_from(["user", "assistant", "tool", "\ud800", "{}"])
 VALUES = st.recursive(LEAVES, lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner))

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from services import need
 from support import evaluate, grade, passes_if, stored, write_task
+from test_training import metrics, run, write_recipe
 
 from shellcamp import InputError
 from shellcamp.agents import tmux
@@ -45,7 +46,7 @@ def test_it_solves_a_task_in_an_offline_image_without_tmux(server, native):
         server,
         {"content": "no JSON"},
         keys("echo $LOCPATH > done\n"),
-        wait,
+        {"content": wait["content"].replace('"duration"', '"\\ud800": 1, "duration"')},
         DONE,
         on=native,
         test=passes_if('[ "$(wc -c < done)" = 1 ]'),
@@ -54,6 +55,7 @@ def test_it_solves_a_task_in_an_offline_image_without_tmux(server, native):
     assert [turn.parent for turn in rollout.turns] == [None, 0, 1, 2, 3]  # It has to claim the end twice.
     assert "Create done." in said(server, 0) and "tools" not in server.requests[0]
     assert "parsing errors" in said(server, 1) and "LOCPATH > done" in said(server, 2)
+    assert "Unknown fields: ?" in said(server, 3)  # Half a surrogate pair is no way out of a grade.
 
 
 @pytest.mark.parametrize("known", [True, False])
@@ -107,10 +109,14 @@ def test_an_unknown_option():
         evaluate(write_task("t"), "terminus-2", model__name="m", agent__options__parser="xml")
 
 
+def test_solutions_are_not_replayed_through_it():
+    write_recipe("m", agent={"name": "terminus-2"}, sft={"epochs": 1})
+    with pytest.raises(InputError, match="cannot replay"):
+        run()
+
+
 @pytest.mark.slow
 def test_rl_trains_on_the_sampled_ids(tiny):
-    from test_training import metrics, run, write_recipe
-
     write_recipe(
         tiny(),
         test="echo $((RANDOM % 2)) > /logs/verifier/reward.txt",

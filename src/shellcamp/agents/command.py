@@ -2,7 +2,9 @@
 
 import asyncio
 import base64
+import hashlib
 import json
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -10,7 +12,7 @@ from pathlib import Path
 
 from shellcamp.agents.bash import uses_tools
 from shellcamp.core import clock
-from shellcamp.core.errors import InputError, ProgramError
+from shellcamp.core.errors import InputError, LimitReached, ProgramError
 from shellcamp.core.protocols import Environment, Model
 from shellcamp.core.records import Result
 from shellcamp.core.settings import AgentSettings, Recipe
@@ -19,6 +21,7 @@ from shellcamp.models.endpoint import MODEL_NAME, answer
 from shellcamp.models.recorder import RecordingModel
 from shellcamp.sandbox.images.kit import Kit
 
+logger = logging.getLogger(__name__)
 MAX_FILES_BYTES = 8 << 20
 _PRESETS = {
     "mini-swe-agent": (
@@ -30,6 +33,7 @@ _PRESETS = {
 """Each one's requirement, and the modules that take its start-up time. Its script is in programs/."""
 OUTSIDE = ("command", *_PRESETS)
 _WARM_UP = "import os; os.environ['LITELLM_LOCAL_MODEL_COST_MAP'] = 'True'; import {}, openai.resources.chat"
+_HINT = "check that it sends its requests to $OPENAI_BASE_URL"
 _START_SECONDS = 600
 _GAVE_UP = 65
 """The exit code with which a preset tells of too many format errors."""
@@ -84,6 +88,11 @@ def _read_files(names: Sequence[str]) -> dict[str, tuple[int, str]]:
     return files
 
 
+def with_digest(name: str) -> str:
+    """An entry of `agent.files` as it is stored, so that an edited agent does not resume old results."""
+    return f"{name}@{hashlib.sha256(repr(_read_files([name])).encode()).hexdigest()[:12]}"
+
+
 class CommandAgent:
     def __init__(self, settings: AgentSettings) -> None:
         self._settings, self._command, files = settings, settings.command, list(settings.files)
@@ -96,6 +105,7 @@ class CommandAgent:
                 "the agent 'command' needs a program; pass --set agent.command='PROGRAM ARGUMENTS'"
             )
         self._kit, self._files = kit_for(settings), _read_files(files)
+        self._warned = False
 
     def _variables(self, model: Model) -> dict[str, str]:
         env = {"OPENAI_API_KEY": "none", "OPENAI_MODEL": MODEL_NAME, "OPENAI_MODEL_NAME": MODEL_NAME}
@@ -121,17 +131,31 @@ class CommandAgent:
 
     async def run(self, environment: Environment, model: Model) -> str:
         assert isinstance(model, RecordingModel)
-        result, refused = await self._start(environment, model), ""
-        # One request at a time, so that those sent at once cannot overdraw a budget together.
-        while result.request and isinstance(asked := result.request.arguments, dict):
-            response = await answer(model, result.request.name, asked["path"], asked["body"])
-            if response.status != 200 and result.request.name == "POST":
-                refused = f"; a request was refused: {json.loads(response.body)['error']['message']}"
-            result = await environment.call(PROGRAM, response._asdict())
+        refused, deadline = "", clock.current()
+        try:
+            result = await self._start(environment, model)
+            # One request at a time, so that those sent at once cannot overdraw a budget together.
+            while result.request and isinstance(asked := result.request.arguments, dict):
+                response = await answer(model, result.request.name, asked["path"], asked["body"])
+                if response.status != 200 and result.request.name == "POST":
+                    refused = f"; a request was refused: {json.loads(response.body)['error']['message']}"
+                result = await environment.call(PROGRAM, response._asdict())
+        except (LimitReached, asyncio.CancelledError) as error:
+            if model.turns or not (isinstance(error, LimitReached) or (deadline and deadline.expired())):
+                raise
+            model.check_not_stalled()
+            raise ProgramError(f"its budget ran out before any reply{refused or f'; {_HINT}'}") from error
         # After its first reply the model may be the cause, and must not escape a grade by a crash.
-        if result.exit_code and not model.turns:
-            said = " ".join(result.output.split())[-200:] or "no output"
-            raise ProgramError(f"it ended with {result.exit_code} before any reply{refused} ({said})")
+        if not model.turns:
+            self._check_unanswered(result, refused)
         if result.exit_code == _GAVE_UP and self._settings.name in _PRESETS:
             return "format_errors"
         return "crashed" if result.exit_code else "submitted"
+
+    def _check_unanswered(self, result: Result, refused: str) -> None:
+        if result.exit_code or refused:
+            said = " ".join(result.output.split())[-200:] or "no output"
+            raise ProgramError(f"it ended with {result.exit_code} before any reply{refused} ({said})")
+        if not self._warned:
+            self._warned = True
+            logger.warning("agent.command ended without asking the model, and is graded; %s", _HINT)

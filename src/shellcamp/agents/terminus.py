@@ -17,6 +17,7 @@ from shellcamp.core.settings.section import AnyCase, Count, Section
 from shellcamp.core.text import head_and_tail
 from shellcamp.environments.terminal import BASH, TerminalEnvironment
 from shellcamp.models.recorder import RecordingModel
+from shellcamp.models.wire import encodable
 from shellcamp.sandbox.harbor import worker
 
 logger = logging.getLogger(__name__)
@@ -144,6 +145,8 @@ class _Session:
         return {"output": result.output, "code": result.exit_code}
 
     async def _reply(self, history: list[dict[str, str]], aside: bool) -> dict[str, Any]:
+        # Its complaints quote the model's JSON.
+        history = [each | {"content": encodable(each["content"])} for each in history]
         texts = tuple(each["content"] for each in history)
         messages = [
             self._replies.get(texts[: index + 1]) or Message.model_validate(_renamed(each))

@@ -2,11 +2,13 @@
 
 import hashlib
 import inspect
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 from pathlib import Path
 from typing import Any
 
+from shellcamp.agents.command import with_digest
 from shellcamp.core.protocols import Agent, Progress
 from shellcamp.core.records import Key, Task
 from shellcamp.core.settings import Recipe
@@ -20,11 +22,14 @@ from shellcamp.store.runs import Manifest, TaskEntry, begin, flatten, locked, ta
 from shellcamp.tasks.checkouts import checkout_of
 
 EVAL_SECTIONS = {"seed", "model", "sampling", "agent", "sandbox", "rollout", "eval"}
+_AGENT_FILES = re.compile(r"(eval\.)?agent\.(kinds\.\w+\.)?files")
 
 
 def stored_settings(recipe: Recipe, sections: set[str] | None = None) -> dict[str, Any]:
     settings = flatten(recipe.model_dump(mode="json", include=sections))
     urls = [key for key, value in settings.items() if key.endswith("_url") and isinstance(value, str)]
+    for key in filter(_AGENT_FILES.fullmatch, settings):
+        settings[key] = list(map(with_digest, settings[key]))
     return settings | {key: public_url(settings[key]) for key in urls}
 
 

@@ -5,10 +5,9 @@ import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from shellcamp.core.errors import LimitReached, ShellcampError
 from shellcamp.core.records import Turn
 from shellcamp.models.endpoint_requests import MAX_REQUEST_BYTES, ChatRequest, read_request
-from shellcamp.models.recorder import RecordingModel
+from shellcamp.models.recorder import RecordingModel, Unrenderable
 from shellcamp.models.wire import message_to_wire
 
 MODEL_NAME = "shellcamp"
@@ -51,10 +50,8 @@ async def answer(model: RecordingModel, method: str, path: str, body: bytes) -> 
             stop=list(filter(None, request.stop or ())),
             max_tokens=request.max_completion_tokens or request.max_tokens,
         )
-    except (LimitReached, ShellcampError):
-        raise
-    except Exception as error:  # Templates raise what they like, and a request must not void a rollout.
-        return _refusal(400, "invalid_request", f"the model cannot take these messages: {error!r}")
+    except Unrenderable as error:  # A request must not void a rollout.
+        return _refusal(400, "invalid_request", f"the model cannot take these messages: {error}")
     return _completion(request, turn, prompt_tokens, len(model.turns))
 
 

@@ -31,6 +31,10 @@ class Request:
     """Texts before which the reply ends."""
 
 
+class Unrenderable(ValueError):
+    """The model's template refuses a request's messages or tools."""
+
+
 class Responder(Protocol):
     """A source of replies, shared by all rollouts."""
 
@@ -116,6 +120,9 @@ class RecordingModel:
                 raise ModelError(
                     "the first prompt does not fit; raise model.context or lower sampling.max_tokens"
                 ) from limit
+            raise
+        except Unrenderable:
+            self._unanswered = None  # The model is not what anyone waits for.
             raise
         self._unanswered = None
         return turn

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from shellcamp.core.errors import LimitReached
+from shellcamp.core.errors import LimitReached, ShellcampError
 from shellcamp.core.protocols import Renderer, Sampler
 from shellcamp.core.records import Message, Turn
 from shellcamp.models.prompted import as_text
-from shellcamp.models.recorder import Request
+from shellcamp.models.recorder import Request, Unrenderable
 from shellcamp.models.stops import Stops
 
 
@@ -16,7 +16,12 @@ class TokenResponder:
         self.native_tools = renderer.native_tools
 
     async def respond(self, request: Request) -> Turn:
-        earlier, added = _prompt(self._renderer, request)
+        try:
+            earlier, added = _prompt(self._renderer, request)
+        except ShellcampError:
+            raise
+        except Exception as error:  # Templates raise what they like.
+            raise Unrenderable(f"{type(error).__name__}: {error}") from error
         prompt = earlier + added
         room = self.context - len(prompt)
         if room <= 0:

@@ -29,7 +29,7 @@ def check_recipe(recipe: Recipe) -> None:
     if (
         recipe.sft
         and recipe.sft.demonstrations
-        and (name := recipe.agent.for_kind("terminal").name) in OUTSIDE
+        and (name := recipe.agent.for_kind("terminal").name) in (*OUTSIDE, "terminus-2")
     ):
         raise InputError(f"the agent {name!r} cannot replay solutions; set sft.data, or drop [sft]")
     require_trackers(recipe.tracking)
