@@ -1,5 +1,7 @@
 """Outside agent programs in real sandboxes with no network."""
 
+import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -96,6 +98,7 @@ def test_requests_at_once_cannot_overdraw_a_budget(chat, server, limit, most):
     assert (rollout.stop, rollout.reward, len(rollout.turns), len(server.requests)) == (limit, 1, 3, 3)
 
 
+@pytest.mark.parametrize("backend", ["native", pytest.param("docker", marks=pytest.mark.slow)], indirect=True)
 def test_at_the_time_limit_its_command_ends_and_its_service_lives(backend, chat):
     command = f"{ASK}; sleep 7770 & echo $! > service; setsid -w bash -c 'echo $$ > busy; exec sleep 7771'; :"
     test = passes_if(
@@ -203,17 +206,23 @@ def test_smolagents_solves_a_task(preset, server):
     assert rollout.turns[0].stopped_at == "</code>" and "made up" not in str(server.requests[1])
 
 
+def with_long_context(model):
+    """These agents' prompts do not fit a tiny model's own."""
+    config = Path(shutil.copytree(model, "long"), "config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"max_position_embeddings": 16384}))
+    return config.parent.resolve()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["mini-swe-agent", "smolagents"])
 def test_rl_steps_on_a_preset_have_no_logprob_gap(name, peers_python, tiny):
     write_recipe(
-        tiny(),
+        with_long_context(tiny()),
         test="echo 0.$RANDOM > /logs/verifier/reward.txt",
-        model={"context": 2048 * 6},
         agent={"name": name, "python": str(peers_python), "max_turns": 2},
         rl={"steps": 2, "groups": 1, "group_size": 2},
     )
-    run(**{"tasks.held_out": "held_out/left0"})
+    run(**{"model.context": 16384, "tasks.held_out": "held_out/left0"})
     steps = metrics("out/rl")
     assert len(steps) == 2 and all(
         each["trained_tokens"] and each["logprob_gap_max"] < 1e-3 for each in steps

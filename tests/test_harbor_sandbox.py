@@ -95,6 +95,7 @@ def test_a_type_that_cannot_be_had(backend, message, monkeypatch):
         evaluate(write_task("t"), sandbox__backend=backend, sandbox__images={"*": "base:1"})
 
 
+@pytest.mark.slow
 def test_a_python_without_harbor(monkeypatch):
     monkeypatch.setenv("SHELLCAMP_HARBOR_PYTHON", "/bin/false")
     done = cli("eval", write_task("t"), "--agent", "oracle", "--sandbox", "harbor:docker")

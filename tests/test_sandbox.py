@@ -16,7 +16,7 @@ from shellcamp.environments.setup import upload
 from shellcamp.sandbox.shell import Shell
 
 PUBLIC = Network(mode="public")
-QUICK_ON_HARBOR = ("test_shell_keeps_its_state", "test_the_record_of_what_was_written")
+QUICK_ON_HARBOR = ("test_shell_keeps_its_state",)
 
 
 def pytest_generate_tests(metafunc):

@@ -1,12 +1,11 @@
 """Harbor's real Terminus-2, against a scripted server and a tiny local model."""
 
 import json
-import shutil
-from pathlib import Path
 
 import pytest
 from services import need
 from support import evaluate, grade, passes_if, stored, write_task
+from test_command_agent import with_long_context
 from test_training import metrics, run, write_recipe
 
 from shellcamp import InputError
@@ -76,6 +75,7 @@ def test_budgets_hold_and_options_arrive(server):
     assert "<response>" in said(server, 0)
 
 
+@pytest.mark.slow
 def test_a_context_that_stays_full_ends_it(server):
     rollout = play(server, keys("touch done\n"), FULL)
     assert (rollout.reward, rollout.stop) == (1, "context")
@@ -91,6 +91,7 @@ def test_closing_the_terminal_is_graded(server):
     assert rollout.reward == 0 and rollout.stop in ("crashed", "exited")
 
 
+@pytest.mark.slow
 def test_each_step_gets_a_terminal(server):
     files = {f"steps/{name}/instruction.md": f"Step {name}." for name in "ab"}
     script = DONE, DONE, keys("touch done\n"), DONE
@@ -118,15 +119,12 @@ def test_solutions_are_not_replayed_through_it():
 @pytest.mark.slow
 def test_rl_trains_on_the_sampled_ids(tiny):
     write_recipe(
-        tiny(),
-        test="echo $((RANDOM % 2)) > /logs/verifier/reward.txt",
-        model={"context": 8192},
+        with_long_context(tiny()),
+        test="echo 0.$RANDOM > /logs/verifier/reward.txt",
         agent={"name": "terminus-2", "max_turns": 3},
         rl={"steps": 2, "groups": 1, "group_size": 4},
     )
-    for folder in sorted(Path("held_out").iterdir())[1:]:
-        shutil.rmtree(folder)
-    run()
+    run(**{"model.context": 16384, "tasks.held_out": "held_out/left0"})
     steps = metrics("out/rl")
     assert len(steps) == 2 and all(
         step["trained_tokens"] and step["logprob_gap_max"] < 1e-3 for step in steps
