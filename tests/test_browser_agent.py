@@ -9,7 +9,7 @@ import pytest
 from support import cli, evaluate, stored, write_task
 
 import shellcamp
-from shellcamp import InputError, Message, Result, load_recipe
+from shellcamp import InputError, Message, Result, Tool, load_recipe
 from shellcamp.agents.browser import BrowserAgent, read_action, shorten
 from shellcamp.core.settings import AgentSettings
 from shellcamp.evals.facets import facets
@@ -74,6 +74,7 @@ async def test_an_episode_with_a_slip_and_two_steps():
 
     class Both:
         instruction = f"{TREE}Sign."
+        tools = (Tool(name="step", description="", parameters={"properties": {"action_str": {}}}),)
 
         async def reply(self, messages, tools):
             seen.append(messages[-1].content)

@@ -150,6 +150,9 @@ def test_tbench2_env_gets_bash_and_a_closing_evaluate(play, server):
     assert play("shell", call("false"), call("touch done\nsubmit"), agent="bash").reward == 1
     assert said(server)[1::2] == ["Create done.", "ran false\n[exit 1]"]
     assert play("shell", call("wreck\nsubmit"), agent="bash").reward is None
+    named = {"a": {"reset": {"task_id": "a"}}}
+    assert play("shell", call("touch done\nsubmit"), agent="bash", families=named).reward == 1
+    assert play("shell", tool("bash", command="touch done"), families={"a": {}}).reward == 1
     hung = play("shell", call("touch done"), call("sleep"), agent="bash", more={"agent.command_timeout": 0.5})
     assert (hung.reward, hung.stop) == (0, "timeout")
 
@@ -243,6 +246,11 @@ def test_one_url_gives_sets_that_do_not_overlap(url):
 def test_an_agent_that_needs_a_shell_is_told_which_fits(url, server):
     with pytest.raises(InputError, match="use --agent tools"):
         evaluate(f"{url}/guess", "bash", model__name="m", model__base_url=server.url)
+
+
+def test_the_browser_agent_scores_nothing_on_another_server(play):
+    rollout = play("guess", "click('7')", agent="browser")
+    assert rollout.reward is None and "needs a BrowserGym server" in rollout.error
 
 
 def test_an_evaluation_resumes_at_another_address(url):

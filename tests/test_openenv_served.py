@@ -4,11 +4,12 @@ import json
 from pathlib import Path
 
 from served import serving
-from support import call, evaluate, passes_if, write_task
+from support import REWARD, call, evaluate, passes_if, stored, write_task
 from test_tool_tasks import write_tool_task
 
 from shellcamp import load_tasks
 from shellcamp.tasks.tool_tasks import gold_calls
+from shellcamp.train.rewards import task_reward
 
 
 class Solver:
@@ -20,6 +21,7 @@ class Solver:
         if names == ["bash"]:
             stopped = await environment.call("bash", {"command": "echo early; sleep 60"}, timeout=0.2)
             assert stopped.timed_out
+            await environment.call("bash", {"command": ": " + "x" * (5 << 20)})
             await environment.call("bash", {"command": environment.instruction.replace("Create", "touch")})
         elif "final_answer" in names:
             assert (await environment.call("final_answer", {"answer": "Lima"})).exit_code == 0
@@ -37,6 +39,11 @@ def test_every_kind_scores_through_serve_as_it_does_in_place(server, monkeypatch
         files[f"steps/{name}/instruction.md"] = f"Create {name}"
         files[f"steps/{name}/tests/test.sh"] = passes_if(f"[ -f {wanted} ]")
     write_task("set/steps", files=files, config={"steps": [{"name": "a"}, {"name": "b"}]})
+    gated = [{"name": "a", "min_reward": 1}, {"name": "b"}]
+    files["steps/a/tests/test.sh"] = f"echo 0.5 > {REWARD}"
+    write_task("set/gated", files=files, config={"steps": gated})
+    meddle = "Create done; echo exit > /usr/local/bin/python3; chmod +x /usr/local/bin/python3"
+    write_task("set/meddled", instruction=meddle)
     write_tool_task(Path("set/shop"))
     Path("set/questions.jsonl").write_text(
         json.dumps({"task_id": "q", "question": "City?", "answer": "lima"})
@@ -53,5 +60,10 @@ def test_every_kind_scores_through_serve_as_it_does_in_place(server, monkeypatch
         model = {"model.name": "m", "model.base_url": server.url}
         by_bash = rewards(evaluate(served.url, "bash", "bash", **settings | model))
     assert solved == rewards(evaluate("set", f"{__name__}:Solver", "local", **settings))
-    assert sorted(solved.values(), key=str) == [0.5, 1, 1, 1, None]
+    assert sorted(solved.values(), key=str) == [0.5, 0.5, 1, 1, 1, 1, None]
+    there, here = (
+        {each.key.task: (task_reward(each), bool(each.tampering)) for each in stored(out)}
+        for out in ("out", "local")
+    )
+    assert there == here and (there["gated"], there["meddled"]) == ((0.25, False), (1, True))
     assert (by_bash["plain"], by_bash["steps"], by_bash["q"]) == (1, 0, None)

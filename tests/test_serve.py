@@ -381,7 +381,8 @@ def test_a_session_over_http_alone(http, served):
     session = rpc("openenv/session/create", task_id="capital")
     answer = {"name": "final_answer", "arguments": {"answer": SECRET}}
     assert "session_id" in rpc("tools/call", **answer)["message"]
-    assert verdict(rpc("tools/call", **answer, **session)) == (1, True)
+    assert verdict(last := rpc("tools/call", **answer, **session)) == (1, True)
+    assert last["info"] == {"tests_passed": True, "tampered": False}
     assert rpc("openenv/session/close", **session)["closed"]
     assert "no such session" in rpc("tools/list", **session)["message"]
     assert rpc("tools/list", task_id="shop_t1")["tools"][0]["inputSchema"]["required"] == ["name"]

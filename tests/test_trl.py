@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 import trl
+from served import serving
 from support import HOST, passes_if, running, write_task
 from test_export_data import ADD, BASH, calling, store, turn
 from test_openenv import url  # noqa: F401
@@ -138,6 +139,25 @@ async def test_an_openenv_server_gives_its_training_seeds(url):  # noqa: F811
         (won, tools), (idle, _) = started(tasks, "Guess/3"), started(tasks, "Guess/4")
         assert (await tools["step"](text="3")).endswith("The task is over.")
         assert tasks.reward(environments=[won, idle], completions=[[], []]) == [1, 0]
+
+
+@pytest.mark.slow
+async def test_breaking_an_episode_off_is_a_zero_and_too_few_seats_a_message(url):  # noqa: F811
+    table = {"tasks.openenv": {"train": 3, "wait": 2}}
+    with TrlTasks(f"{url}/small", load_recipe(None, table)) as tasks:
+        rude, tools = started(tasks, "Guess/3")
+        with pytest.raises(InputError, match="a seat for each completion"):
+            started(tasks, "Guess/3")
+        await tools["step"](text="rude")
+        assert tasks.reward(environments=[rude], completions=[[]]) == [0]
+
+
+@pytest.mark.slow
+def test_served_tasks_of_one_family_keep_their_own_tools():
+    write_task("set/t", config={"metadata": {"family": "f"}})
+    Path("set/questions.jsonl").write_text('{"task_id": "q", "family": "f", "question": "?", "answer": "a"}')
+    with serving("set") as served, TrlTasks(served.url) as tasks:
+        assert [list(started(tasks, name)[1]) for name in "tq"] == [["bash"], ["python", "final_answer"]]
 
 
 async def test_any_schema_becomes_a_method():

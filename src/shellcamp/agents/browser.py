@@ -5,6 +5,8 @@ import re
 import warnings
 
 from shellcamp.agents.tools import observation
+from shellcamp.core.errors import InputError
+from shellcamp.core.openenv import STEP
 from shellcamp.core.protocols import Environment, Model
 from shellcamp.core.records import Message
 from shellcamp.core.settings import AgentSettings
@@ -36,6 +38,12 @@ class BrowserAgent:
         self._settings = settings
 
     async def run(self, environment: Environment, model: Model) -> str:
+        step = next((tool.parameters for tool in environment.tools if tool.name == STEP), {})
+        if "action_str" not in step.get("properties", ()):  # Or each action would fail, and score 0.
+            raise InputError(
+                "the agent 'browser' needs a BrowserGym server, and this one takes no action_str; "
+                "correct the URL, or use --agent tools"
+            )
         settings, slips = self._settings, 0
         system = _SYSTEM if settings.system is None else settings.system
         messages = [Message(role="system", content=system)] if system else []
@@ -43,9 +51,7 @@ class BrowserAgent:
         while slips < settings.max_format_errors:
             messages.append(reply := await model.reply(messages, ()))
             if action := read_action(reply.content):
-                result = await environment.call(
-                    "step", {"action_str": action}, timeout=settings.command_timeout
-                )
+                result = await environment.call(STEP, {"action_str": action}, timeout=settings.command_timeout)
                 if result.finished:
                     return "submitted"
                 page = result.model_copy(update={"output": shorten(result.output)})

@@ -1,6 +1,7 @@
 """How an episode is played on an OpenEnv server. docs/openenv.md explains each key."""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
@@ -35,14 +36,21 @@ class Remote(Play):
     """Of one task."""
 
     url: str
-    dialect: Literal["schema", "terminal", "mcp"] = "schema"
-    """With "terminal", the one tool is bash. "mcp" is for a URL that ends so."""
+    dialect: Literal["schema", "terminal", "mcp", "own_tools"] = "schema"
+    """With "terminal", the one tool is bash. "mcp" is for a URL that ends so, and "own_tools" for a task
+    whose tools may differ from the others'."""
 
     def meaning(self) -> dict[str, Any]:
         """All that decides results. Defaults are left out, so that a new key changes no digest."""
         return self.model_dump(
             exclude={"url", "timeout", "wait", "reuse", "token_env"}, exclude_defaults=True
         )
+
+
+def is_tbench(schema: Mapping[str, Any]) -> bool:
+    """Whether this is the schema of tbench2_env's action."""
+    fields = set(schema.get("properties") or ())
+    return "tbench" in str(schema.get("title")).lower() and {"action_type", "command"} <= fields
 
 
 def is_url(source: object) -> bool:

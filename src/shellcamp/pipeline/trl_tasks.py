@@ -25,6 +25,7 @@ from shellcamp.tasks.discover import load_set
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
+_HINT_SECONDS = 30
 _SYSTEM = "Do the task with the tools. When it is done, reply without a call."
 _STEPS = " It comes in steps: the command `{submit}` hands one in, and gives you the next."
 
@@ -64,7 +65,7 @@ class TrlTasks:
         }
         distinct = {self._names[name]: each for name, each in tools.items()}
         self.environment_factory: dict[str, Callable[[], TrlEpisode]] = {
-            name: partial(environment_class(each), self._start, self._loop) for name, each in distinct.items()
+            name: partial(environment_class(each), self._reset, self._loop) for name, each in distinct.items()
         }
         """One for each set of tools, so that the model sees only those of its task."""
 
@@ -102,13 +103,25 @@ class TrlTasks:
             more["log_metric"]("shellcamp/errors", rewards.count(None) / len(rewards))
         return rewards
 
-    async def _start(self, task: Task | str) -> Episode:
-        if isinstance(task, str):
-            if task not in self._tasks:
-                raise InputError(
-                    f"there is no task {task!r}; give the trainer rows of this object's `dataset`"
-                )
-            task = self._tasks[task]
+    async def _reset(self, name: str) -> Episode:
+        """TRL starts a whole batch before it ends any episode, so waiting for our own would never end."""
+        if (task := self._tasks.get(name)) is None:
+            raise InputError(f"there is no task {name!r}; give the trainer rows of this object's `dataset`")
+        if not (task.remote and (held := sum(not each.done for each in self._live))):
+            return await self._start(task)
+        stuck = (
+            f"{task.remote.url}: starts no episode beside the {held} of this batch. TRL needs a seat for "
+            "each completion; raise the server's capacity, or lower the batch size"
+        )
+        hint = self._loop.call_later(_HINT_SECONDS, logger.warning, "still waiting: %s", stuck)
+        try:
+            return await asyncio.wait_for(self._start(task), task.remote.wait)
+        except TimeoutError:
+            raise InputError(f"{stuck} (tasks.openenv.wait = {task.remote.wait:g} s has passed)") from None
+        finally:
+            hint.cancel()
+
+    async def _start(self, task: Task) -> Episode:
         for _ in range(1 + self._recipe.rollout.retries):
             episode = Episode(task, self._make, self._recipe.agent, wall_clock=False)
             self._live = {each for each in self._live if not each.done} | {episode}
@@ -122,8 +135,9 @@ class TrlTasks:
         alike, tools = defaultdict(list), dict[str, Sequence[Tool]]()
         faults = [task.refusal for task in tasks if task.refusal]
         for task in (task for task in tasks if not task.refusal):
-            own = task.kind == "tools" or self._recipe.rollout.environment
-            alike[task.kind, task.name if own else task.family if task.remote else ""].append(task)
+            dialect = task.remote.dialect if task.remote else ""
+            own = task.kind == "tools" or dialect == "own_tools" or self._recipe.rollout.environment
+            alike[task.kind, dialect, task.name if own else task.family if task.remote else ""].append(task)
 
         async def probe(some: list[Task]) -> None:
             for index, task in enumerate(some):

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from shellcamp.agents.tools import ends_the_task
-from shellcamp.core.errors import InputError, ShellcampError, suggest
+from shellcamp.core.errors import InputError, LimitReached, ShellcampError, suggest
 from shellcamp.core.protocols import Environment, EnvironmentFactory, Stepped
 from shellcamp.core.records import Result, Score, Task, Tool
 from shellcamp.core.settings import AgentSettings
@@ -104,7 +104,11 @@ class Episode:
             )
         began, seconds = time.monotonic(), min(filter(None, (timeout, self.command_seconds)))
         async with self.guarded():
-            result = await self.environment.call(tool, arguments, timeout=seconds)
+            try:
+                result = await self.environment.call(tool, arguments, timeout=seconds)
+            except LimitReached:  # The agent's doing, so it is graded.
+                await self.hand_in()
+                return OVER
             self._in_calls += time.monotonic() - began
             if ends_the_task(tool, result) or self.seconds_left == 0:
                 await self.hand_in()

@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import quote, urlsplit
 
 from shellcamp.core.errors import InputError, suggest
-from shellcamp.core.openenv import EVALUATE, Play, Remote, server_url
+from shellcamp.core.openenv import Play, Remote, is_tbench, server_url
 from shellcamp.core.settings.tasks import OpenEnvSettings
 from shellcamp.core.task import Task
 from shellcamp.tasks.openenv_http import action_schema, ask
@@ -34,7 +34,7 @@ def remote_tasks(url: str, settings: OpenEnvSettings, use: str) -> list[Task]:
         return _of_server(_remote(url, play), use, chosen, seeded)
     if chosen and not seeded:
         raise InputError(f"{key} = {chosen!r}, but families take seeds; give a range, such as 0-99")
-    tasks = []
+    tasks, schemas = [], dict[str, dict[str, Any]]()
     for name, family in settings.families.items():
         if not (family.url or url):
             raise InputError(f"tasks.openenv.families.{name} has no server; set tasks.openenv.url")
@@ -42,13 +42,22 @@ def remote_tasks(url: str, settings: OpenEnvSettings, use: str) -> list[Task]:
             "reset": settings.reset | family.reset,
             "expect": settings.expect | family.expect,
         }
-        tasks += _seeded(name, _remote(family.url or url, play | own), seeds(chosen or _SEEDS[use], key))
+        remote = _remote(family.url or url, play | own)
+        if "task_id" in remote.reset:  # As tbench2_env needs it, which lists no tasks.
+            if remote.url not in schemas:
+                schemas[remote.url] = action_schema(remote)
+            remote = _fitted(remote, schemas[remote.url])
+        tasks += _seeded(name, remote, seeds(chosen or _SEEDS[use], key))
     return tasks
 
 
 def _remote(url: str, play: dict[str, Any]) -> Remote:
     mcp = urlsplit(url).path.endswith("/mcp")
     return Remote(url=url.removesuffix("/mcp") if mcp else url, dialect="mcp" if mcp else "schema", **play)
+
+
+def _fitted(remote: Remote, schema: dict[str, Any]) -> Remote:
+    return remote.model_copy(update={"dialect": "terminal"}) if is_tbench(schema) else remote
 
 
 def seeds(text: str, key: str) -> list[int]:
@@ -65,14 +74,7 @@ def seeds(text: str, key: str) -> list[int]:
 def _of_server(remote: Remote, use: str, chosen: str, seeded: bool) -> list[Task]:
     schema, names = action_schema(remote), ask(remote, "/list_environments")
     name = str(names[0]) if isinstance(names, list) and names else ""
-    fields = schema.get("properties") or {}
-    if (
-        name != _SERVE
-        and "tbench" in str(schema.get("title")).lower()
-        and {"action_type", "command"} <= set(fields)
-    ):
-        closing = remote.closing_action or EVALUATE
-        remote = remote.model_copy(update={"dialect": "terminal", "closing_action": closing})
+    fields, remote = schema.get("properties") or {}, _fitted(remote, schema)
     route = f"/{quote(name, safe='')}"
     splits = ask(remote, f"{route}/splits") if name and not seeded else None
     if splits and isinstance(splits, list):
@@ -127,8 +129,9 @@ def _listed(family: str, remote: Remote, split: str, answer: Any) -> list[Task]:
         rest = {key: value for key, value in row.items() if key not in ("index", "split")}
         what = rest if any(isinstance(value, str | list | dict) for value in rest.values()) else [row, reset]
         played = remote.model_copy(update={"reset": reset | remote.reset})
-        if family == _SERVE and row.get("kind") == "terminal":
-            played = played.model_copy(update={"dialect": "terminal"})
+        if family == _SERVE:
+            dialect = "terminal" if row.get("kind") == "terminal" else "own_tools"
+            played = played.model_copy(update={"dialect": dialect})
         task = _task(name, str(row.get("family") or family), played, [family, what, remote.meaning()])
         tasks.append(task)
     return tasks

@@ -80,10 +80,12 @@ class Player:
         self._told = False
         if episode.reward is None:
             return self._observed("evaluate", error="The episode was closed without a verdict.")
-        return self._observed("evaluate", f"Reward: {episode.reward:g}", info=self._verdict(episode.reward))
+        return self._observed("evaluate", f"Reward: {episode.reward:g}", info=self.verdict())
 
-    def _verdict(self, reward: float) -> Json:
+    def verdict(self) -> Json:
         """What a trainer needs beside the reward. Other scores could give the tests away."""
+        if (reward := self.episode.reward) is None:
+            return {}
         environment = self.episode.environment
         tampered = isinstance(environment, Inspected) and bool(environment.tampering)
         steps = {score.name: score.value for score in self.episode.scores if score.name == ALL_STEPS}

@@ -81,5 +81,5 @@ async def _in_session(session: Session, request: _Request) -> Json:
     if seen["error"] and not reply["done"]:
         unknown = seen["error"]["error_type"] == "tool_not_found"
         raise Refusal("VALIDATION_ERROR" if unknown else "EXECUTION_ERROR", seen["error"]["message"])
-    result: Json = seen["result"] | reply
+    result: Json = seen["result"] | reply | {"info": session.player.verdict()}
     return result

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from shellcamp.core.errors import InputError
-from shellcamp.core.openenv import STEP, Remote
+from shellcamp.core.openenv import STEP, Remote, is_tbench
 from shellcamp.core.records import Result, Tool
 from shellcamp.environments.openenv.connection import Connection, Rejected
 from shellcamp.environments.openenv.observations import shown, table, tool_output
@@ -59,7 +59,7 @@ async def find_actions(
     """`first` is the observation after the reset."""
     if tools := served_tools(first):
         return Actions(tools, "served")
-    if remote.dialect == "terminal":
+    if is_tbench(schema):  # Given its own action, an agent could `close` its way out of a verdict.
         return Actions([BASH], "exec")
     fields = set(schema.get("properties") or ()) - {"metadata", "type"}
     # An MCP environment's action is the call of a tool, or is left open. Only a step can bring a reward.

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from websockets.asyncio.client import ClientConnection
 
 MAX_MESSAGE_BYTES = 128 << 20
-MAX_ACTION_BYTES = 8 << 20
-"""A server hangs up on twice this, which would spare the agent its verdict."""
+MAX_ACTION_BYTES = 4 << 20
+"""On more, `shellcamp serve` hangs up, which would spare the agent its verdict."""
 _OPEN_SECONDS, _CLOSE_SECONDS = 60, 5
 _CANNOT_SERIALIZE = ("Unable to serialize", "Error serializing")
 _ABOUT_THE_MESSAGE = ("VALIDATION_ERROR", "EXECUTION_ERROR", "INVALID_JSON", "UNKNOWN_TYPE")

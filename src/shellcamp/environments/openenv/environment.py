@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from shellcamp.core.errors import InputError, LimitReached, ServiceError, VerifierError, suggest
@@ -10,18 +11,22 @@ from shellcamp.core.openenv import EVALUATE, Remote
 from shellcamp.core.records import Result, Score, Tool
 from shellcamp.environments.openenv.actions import Actions, find_actions, served_tools
 from shellcamp.environments.openenv.connection import Choked, Connection, Late, Rejected
-from shellcamp.environments.openenv.episode import Episode
+from shellcamp.environments.openenv.episode import Episode, is_finite
 from shellcamp.environments.openenv.observations import absent, opening, table
 from shellcamp.environments.openenv.seats import SLOW_SECONDS, Servers
+from shellcamp.environments.steps import ALL_STEPS
 from shellcamp.models.wire import encodable
 from shellcamp.tasks.openenv_http import ask
 
 _SERVED_SECONDS = 4 * 3600
 """`shellcamp serve` holds commands and verifiers to their own limits, and any step may end in grading."""
 _RAISED = "the OpenEnv server raised an exception at a step, which the agent was shown as a failed action"
+_TAMPERED = "the server found that the test runner was meddled with"
 
 
 class OpenEnvEnvironment:
+    notes: Sequence[str] = ()
+
     def __init__(self, remote: Remote, servers: Servers) -> None:
         self._remote, self._servers = remote, servers
         self._episode = Episode(remote)
@@ -33,6 +38,7 @@ class OpenEnvEnvironment:
         self._warnings: set[str] = set()
         self.instruction = ""
         self.agent_seconds: float | None = None
+        self.tampering: Sequence[str] = ()
 
     @property
     def tools(self) -> Sequence[Tool]:
@@ -118,16 +124,25 @@ class OpenEnvEnvironment:
 
     async def grade(self) -> Sequence[Score]:
         await self._settle()
-        served = self._actions.way == "served"
-        if (
-            closing := self._remote.closing_action or (EVALUATE if served else {})
-        ) and not self._episode.over:
+        served, answer = self._actions.way == "served", None
+        closing = self._remote.closing_action or (EVALUATE if self._actions.way in ("exec", "served") else {})
+        if closing and not self._episode.over:
             answer = await self._close_with(closing)
             if served and not answer.get("done") and served_tools(_observation(answer)):
                 self._next = _observation(answer)
             else:
                 self._episode.add(answer, closing=True)
-        return [self._episode.score()]
+        score = self._episode.score()
+        if not (served and self._episode.ended and score.value is not None):
+            return [score]
+        # Without the rest of the verdict, training would pay for tampering, and for stopping early.
+        info = table(_observation(answer or await self._close_with(EVALUATE)).get("info"))
+        self.tampering = (_TAMPERED,) if info.get("tampered") else ()
+        whole = info.get(ALL_STEPS)
+        return [score, Score(name=ALL_STEPS, value=whole)] if is_finite(whole) else [score]
+
+    def save_artifacts(self, folder: Path) -> None:
+        """They stay on the server."""
 
     async def _close_with(self, action: Mapping[str, Any]) -> dict[str, Any]:
         assert self._connection

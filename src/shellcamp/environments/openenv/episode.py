@@ -3,10 +3,15 @@
 import math
 import sys
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 from shellcamp.core.openenv import Remote
 from shellcamp.core.records import Score
+
+
+def is_finite(value: object) -> TypeGuard[float]:
+    """`math.isfinite` would overflow on a huge integer."""
+    return isinstance(value, int | float) and abs(value) <= sys.float_info.max
 
 
 class Episode:
@@ -28,7 +33,7 @@ class Episode:
         reward = answer.get("reward")
         self.ended = closing or bool(answer.get("done"))
         self._steps += 1
-        if isinstance(reward, int | float) and abs(reward) <= sys.float_info.max:  # NaN is not.
+        if is_finite(reward):
             self._rewards.append(float(reward))
         elif reward is not None:
             self._no_verdict = f"the server gave {repr(reward)[:40]} as a reward, which is no finite number"
