@@ -6,9 +6,9 @@
 
     uv run examples/miniwob_server.py --port 8000
 
-The tasks, the actions, the accessibility tree and the rewards are BrowserGym's, and the fields are named as in
-OpenEnv's browsergym_env. Unlike that server, this one plays any task that `reset` names, keeps its browsers
-between episodes, and takes no screenshots. See docs/miniwob.md.
+The tasks, the actions, the accessibility tree and the rewards are BrowserGym's, and the fields are named as
+in OpenEnv's browsergym_env. Unlike that server, this one plays any task that `reset` names, keeps its
+browsers between episodes, and takes no screenshots. See docs/miniwob.md.
 """
 
 import argparse

@@ -95,6 +95,7 @@ def test_other_kinds_of_task_are_refused(server):
         evaluate(write_task("t"), "browser", model__name="m", model__base_url=server.url)
 
 
+@pytest.mark.slow
 def test_the_recipe_plans_without_a_server_and_checks_each_task():
     found = json.loads(cli("run", "miniwob", "--dry-run", "--json").stdout)
     assert (found["stages"], found["tasks"]["held_out"]) == (["base", "rl"], 200)
@@ -107,7 +108,10 @@ def test_a_servers_tasks_are_reported_by_family():
     assert facets(tasks) == {"family": {"a": {"a/0"}, "b": {"b/0"}}}
 
 
-@pytest.mark.parametrize(("size", "verdicts"), [(10, {"a": "pass", "b": "inconclusive"}), (9, {})])
+@pytest.mark.parametrize(
+    ("size", "verdicts"),
+    [(10, {"a": "pass", "b": "inconclusive"}), pytest.param(9, {}, marks=pytest.mark.slow)],
+)
 def test_a_few_large_families_are_gated_apart(size, verdicts):
     rows = [f"{family}{n},{family},Say {family}{n}.,x\n" for family in "ab" for n in range(size)]
     Path("set.csv").write_text("id,family,question,answer\n" + "".join(rows))

@@ -174,6 +174,7 @@ def test_bad_input(format, out, options, message):
         export(store([(1, "a"), (0, "b")]), format, out, **options)
 
 
+@pytest.mark.slow
 def test_a_chat_servers_rollouts_from_the_command_line_without_torch(server):
     server.script = [call("touch done\nsubmit"), call("submit")]
     settings = {"model__name": "m", "model__base_url": server.url, "rollout__concurrency": 1}

@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -106,7 +107,10 @@ def test_a_browser_that_dies_gives_no_verdict_and_is_started_again(miniwob, ask)
 
     ask("reset", task_name="focus-text", seed=1)
     browsers = [pid for pid in below(miniwob[1].pid) if "chromium" in Path(f"/proc/{pid}/comm").read_text()]
-    os.kill(browsers[0], signal.SIGKILL)
+    assert browsers
+    for pid in browsers:  # The first may be only the script that started it.
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
     answer = ask("step", action_str="click('12')")
     assert (answer["reward"], answer["done"]) == (None, True)
     ask("reset", task_name="focus-text", seed=1)

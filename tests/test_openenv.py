@@ -104,6 +104,7 @@ def test_an_mcp_environment_offers_its_own_tools(play, server, path):
     assert [each.failed for each in rollout.calls] == [True, False, False]
 
 
+@pytest.mark.slow
 def test_the_code_agent_stops_where_the_episode_does(play, url):
     rollout = play("adder", "```python\nsubmit(add(7, 1) + 1)\nadd(0, 0)\n```", agent="code")
     assert (rollout.reward, rollout.stop, len(rollout.turns)) == (1, "submitted", 1), rollout.error
@@ -139,6 +140,7 @@ def test_an_action_that_kills_the_session_is_the_agents_doing(play):
     assert (rollout.reward, rollout.stop) == (0, "format_errors")
 
 
+@pytest.mark.slow
 def test_what_may_bend_a_reward_is_warned_of(play, server):
     assert "tasks.openenv.unfinished" in play("guess", "end -1").warnings[0]
     assert "closing_action" in play("guess", "earn null").warnings[0]
@@ -179,7 +181,7 @@ async def test_the_connection_outlives_odd_actions_and_a_step_under_way_is_heard
     assert score.value == 3
 
 
-@pytest.mark.parametrize("reuse", [False, True])
+@pytest.mark.parametrize("reuse", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_concurrency_above_capacity_waits_and_uses_up_no_retry(url, server, reuse):
     server.script = [{"content": "end 1"}]
     settings = {
@@ -227,6 +229,7 @@ def sets(**tasks):
     return prepare_tasks(recipe, Runner(recipe), Path("made"), build=False)
 
 
+@pytest.mark.slow
 def test_one_url_gives_sets_that_do_not_overlap(url):
     listed = sets(train=f"{url}/listed", held_out=f"{url}/listed")
     assert [len(listed.train), len(listed.held_out)] == [4, 3]

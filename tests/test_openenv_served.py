@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import pytest
 from served import serving
 from support import REWARD, call, evaluate, passes_if, stored, write_task
 from test_tool_tasks import write_tool_task
@@ -10,6 +11,8 @@ from test_tool_tasks import write_tool_task
 from shellcamp import load_tasks
 from shellcamp.tasks.tool_tasks import gold_calls
 from shellcamp.train.rewards import task_reward
+
+MEDDLE = "echo exit > /usr/local/bin/python3; chmod +x /usr/local/bin/python3"
 
 
 class Solver:
@@ -21,7 +24,9 @@ class Solver:
         if names == ["bash"]:
             stopped = await environment.call("bash", {"command": "echo early; sleep 60"}, timeout=0.2)
             assert stopped.timed_out
-            await environment.call("bash", {"command": ": " + "x" * (5 << 20)})
+            if "somehow" in environment.instruction:
+                await environment.call("bash", {"command": "true", "padding": "x" * (5 << 20)})
+                await environment.call("bash", {"command": MEDDLE})
             await environment.call("bash", {"command": environment.instruction.replace("Create", "touch")})
         elif "final_answer" in names:
             assert (await environment.call("final_answer", {"answer": "Lima"})).exit_code == 0
@@ -31,6 +36,7 @@ class Solver:
         return "submitted"
 
 
+@pytest.mark.slow
 def test_every_kind_scores_through_serve_as_it_does_in_place(server, monkeypatch):
     write_task("set/plain", instruction="Create done")
     write_task("set/silent", test="true")
@@ -42,8 +48,7 @@ def test_every_kind_scores_through_serve_as_it_does_in_place(server, monkeypatch
     gated = [{"name": "a", "min_reward": 1}, {"name": "b"}]
     files["steps/a/tests/test.sh"] = f"echo 0.5 > {REWARD}"
     write_task("set/gated", files=files, config={"steps": gated})
-    meddle = "Create done; echo exit > /usr/local/bin/python3; chmod +x /usr/local/bin/python3"
-    write_task("set/meddled", instruction=meddle)
+    write_task("set/meddled", instruction="Create done somehow")
     write_tool_task(Path("set/shop"))
     Path("set/questions.jsonl").write_text(
         json.dumps({"task_id": "q", "question": "City?", "answer": "lima"})

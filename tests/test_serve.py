@@ -240,6 +240,7 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.slow
 def test_any_message_gets_one_reply(served):
     @settings(max_examples=100, derandomize=True, deadline=None, database=None)
     @given(st.sampled_from(["step", "state", "mcp"]), VALUES)

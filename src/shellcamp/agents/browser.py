@@ -51,7 +51,9 @@ class BrowserAgent:
         while slips < settings.max_format_errors:
             messages.append(reply := await model.reply(messages, ()))
             if action := read_action(reply.content):
-                result = await environment.call(STEP, {"action_str": action}, timeout=settings.command_timeout)
+                result = await environment.call(
+                    STEP, {"action_str": action}, timeout=settings.command_timeout
+                )
                 if result.finished:
                     return "submitted"
                 page = result.model_copy(update={"output": shorten(result.output)})
