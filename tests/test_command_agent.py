@@ -140,7 +140,8 @@ def test_a_rollout_cannot_reach_the_endpoint_of_another(chat):
 def test_an_edited_agent_gets_no_old_results(chat):
     settings = chat | {"agent__command": ". $SHELLCAMP_FILES/agent.sh", "agent__files": "agent.sh"}
     Path("agent.sh").write_text(ASK)
-    assert evaluate(task := write_task("t"), "command", None, **settings).passed == 0
+    task = write_task("t")
+    assert evaluate(task, "command", None, **settings).passed == 0
     (first,) = Path("runs").iterdir()
     Path("agent.sh").write_text(f"{ASK}; touch done")
     assert evaluate(task, "command", None, **settings).passed == 1

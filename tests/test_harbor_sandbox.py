@@ -129,6 +129,7 @@ def test_a_failed_start_is_an_error_and_stores_no_credential(monkeypatch):
     assert files and not any("hunter2" in text or "OURS" in text for text in files)
 
 
+@pytest.mark.slow
 def test_the_oracle_passes_on_the_docker_type(harbor_docker, monkeypatch):
     monkeypatch.setenv("PROVIDER_API_KEY", "hunter2-hunter2")
     secret = "! grep -qs hunter[2] /proc/*/environ"
