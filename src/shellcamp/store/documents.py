@@ -22,8 +22,12 @@ def write_document(path: Path, content: Mapping[str, Any], *, durable: bool = Tr
 
 
 def read_document(path: Path) -> dict[str, Any]:
+    return parse_document(path.read_bytes(), path)
+
+
+def parse_document(data: bytes, path: Path | str) -> dict[str, Any]:
     try:
-        content: dict[str, Any] = json.loads(path.read_bytes())
+        content: dict[str, Any] = json.loads(data)
         newer = (version := content.pop("format")) > FORMAT
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise Corrupt(

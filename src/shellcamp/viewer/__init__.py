@@ -1,0 +1,1 @@
+"""A read-only window into runs and campaigns."""
