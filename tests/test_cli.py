@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -8,11 +9,42 @@ from pathlib import Path
 import pytest
 from support import SHELLCAMP, cli, evaluate, running, wait_until, write_task
 
+import shellcamp
 from shellcamp import InputError, load_recipe, report
 from shellcamp.pipeline.recipe import parse_override
 from shellcamp.store.runs import locked, read_manifest
 
 ORACLE = ("--agent", "oracle", "--image", "base:1=host")
+
+
+def imported(*arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "shellcamp", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    return {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+
+
+@pytest.mark.parametrize("arguments", ["--help", "--version", "eval --help", "tasks mine -h"])
+def test_help_imports_nothing_but_the_command_line(arguments):
+    modules = imported(*arguments.split())
+    ours = {name for name in modules if name.startswith("shellcamp.") and name.split(".")[1] != "cli"}
+    assert ours == {"shellcamp.core", "shellcamp.core.errors"}
+    assert not modules & {"asyncio", "httpx", "numpy", "pydantic", "pydantic_core", "rich"}
+
+
+def test_a_command_imports_only_what_it_uses():
+    write_task("t")
+    heavy = {"fastapi", "libcst", "mcp", "ray", "scipy", "torch", "tree_sitter"}
+    assert not imported("eval", "t", *ORACLE, "--out", "out") & heavy
+    assert not imported("report", "out") & {*heavy, "httpx"}
+    assert not imported("tasks", "list", "t") & {*heavy, "httpx", "numpy"}
+
+
+def test_the_lazy_names_are_the_public_ones_that_type_checkers_see():
+    source = Path(shellcamp.__file__).read_text()
+    typed = {}
+    exec("\n".join(re.findall(r"from shellcamp\..*", source)), {}, typed)
+    assert typed == {name: getattr(shellcamp, name) for name in shellcamp.__all__}
+    assert set(dir(shellcamp)) >= typed.keys() and not hasattr(shellcamp, "evalute")
 
 
 def test_generate_eval_report_compare():

@@ -1,22 +1,26 @@
 """Turn a small open model into a better terminal agent, and show by how much."""
 
-from shellcamp.agents.mcp import serve_mcp
-from shellcamp.core.errors import InputError, LimitReached, ServiceError, ShellcampError
-from shellcamp.core.protocols import Agent, Environment, Model
-from shellcamp.core.records import Message, Result, Rollout, Score, Task, Tool, ToolCall, Turn, Verdict
-from shellcamp.core.settings import AgentSettings, Recipe
-from shellcamp.environments.plain import PlainEnvironment
-from shellcamp.evals.gate import compare
-from shellcamp.evals.report import Report, report
-from shellcamp.factory.curriculum.generate import generate_tasks
-from shellcamp.pipeline.evaluation import evaluate
-from shellcamp.pipeline.outcome import Outcome
-from shellcamp.pipeline.recipe import load_recipe
-from shellcamp.pipeline.rescoring import training_rewards
-from shellcamp.pipeline.run import run
-from shellcamp.pipeline.trl_tasks import TrlTasks
-from shellcamp.rewards.payment import Payment
-from shellcamp.tasks.discover import load_tasks
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from shellcamp.agents.mcp import serve_mcp
+    from shellcamp.core.errors import InputError, LimitReached, ServiceError, ShellcampError
+    from shellcamp.core.protocols import Agent, Environment, Model
+    from shellcamp.core.records import Message, Result, Rollout, Score, Task, Tool, ToolCall, Turn, Verdict
+    from shellcamp.core.settings import AgentSettings, Recipe
+    from shellcamp.environments.plain import PlainEnvironment
+    from shellcamp.evals.gate import compare
+    from shellcamp.evals.report import Report, report
+    from shellcamp.factory.curriculum.generate import generate_tasks
+    from shellcamp.pipeline.evaluation import evaluate
+    from shellcamp.pipeline.outcome import Outcome
+    from shellcamp.pipeline.recipe import load_recipe
+    from shellcamp.pipeline.rescoring import training_rewards
+    from shellcamp.pipeline.run import run
+    from shellcamp.pipeline.trl_tasks import TrlTasks
+    from shellcamp.rewards.payment import Payment
+    from shellcamp.tasks.discover import load_tasks
 
 __all__ = [
     "Agent",
@@ -52,3 +56,36 @@ __all__ = [
     "serve_mcp",
     "training_rewards",
 ]
+
+# A name is imported on first use, since importing any module of the package runs this file.
+_MODULES = {
+    "agents.mcp": "serve_mcp",
+    "core.errors": "InputError LimitReached ServiceError ShellcampError",
+    "core.protocols": "Agent Environment Model",
+    "core.records": "Message Result Rollout Score Task Tool ToolCall Turn Verdict",
+    "core.settings": "AgentSettings Recipe",
+    "environments.plain": "PlainEnvironment",
+    "evals.gate": "compare",
+    "evals.report": "Report report",
+    "factory.curriculum.generate": "generate_tasks",
+    "pipeline.evaluation": "evaluate",
+    "pipeline.outcome": "Outcome",
+    "pipeline.recipe": "load_recipe",
+    "pipeline.rescoring": "training_rewards",
+    "pipeline.run": "run",
+    "pipeline.trl_tasks": "TrlTasks",
+    "rewards.payment": "Payment",
+    "tasks.discover": "load_tasks",
+}
+
+if not TYPE_CHECKING:  # A type checker that saw this would accept any name.
+
+    def __getattr__(name: str) -> object:
+        for module, names in _MODULES.items():
+            if name in names.split():
+                value = globals()[name] = getattr(import_module(f"shellcamp.{module}"), name)
+                return value
+        raise AttributeError(f"module 'shellcamp' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,9 +1,11 @@
 """`shellcamp tasks audit` and `tasks probe`."""
 
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -23,13 +25,12 @@ from shellcamp.cli.options import (
 from shellcamp.cli.printing import print_json, say
 from shellcamp.cli.progress import show_progress
 from shellcamp.core.errors import InputError, ShellcampError
-from shellcamp.core.records import Task
-from shellcamp.factory.audit.evidence import evidence_folder, finding_file
-from shellcamp.factory.audit.recheck import Recheck
-from shellcamp.factory.audit.records import Audit, AuditSettings
-from shellcamp.pipeline import audits
-from shellcamp.pipeline.mending import Mended, Mending, Outcome, audit_and_mend
-from shellcamp.pipeline.recipe import load_recipe
+
+if TYPE_CHECKING:
+    from shellcamp.core.records import Task
+    from shellcamp.factory.audit.recheck import Recheck
+    from shellcamp.factory.audit.records import Audit
+    from shellcamp.pipeline.mending import Mended, Outcome
 
 app = typer.Typer()
 
@@ -68,6 +69,11 @@ def audit(
     json: Json = False,
 ) -> None:
     """Test each task's verifier with right and wrong solutions, and look for leaks. It resumes."""
+    from shellcamp.factory.audit.records import AuditSettings
+    from shellcamp.pipeline import audits
+    from shellcamp.pipeline.mending import Mending, audit_and_mend
+    from shellcamp.pipeline.recipe import load_recipe
+
     flags = overrides(sets, image, sandbox, no_pull, allow_env) | model_overrides(model, base_url)
     given = load_recipe(recipe, flags)
     settings = AuditSettings(repeats=repeats, strict=strict, first=first)
@@ -104,6 +110,8 @@ def _if_stored(path: Path) -> Path | None:
 
 
 def _entry(task: Task, audit: Audit) -> dict[str, Any]:
+    from shellcamp.factory.audit.evidence import evidence_folder, finding_file
+
     folder = evidence_folder(task)
     findings = [
         each.model_dump(include={"kind", "reason", "fault"})
@@ -190,6 +198,9 @@ def probe(
     json: Json = False,
 ) -> None:
     """Run a script in the agent's place, and then the verifier."""
+    from shellcamp.pipeline import audits
+    from shellcamp.pipeline.recipe import load_recipe
+
     given = load_recipe(recipe, overrides(sets, image, sandbox, no_pull, allow_env))
     attempt = audits.probe(task, script, given, solution=solution, step=step - 1)
     if json:

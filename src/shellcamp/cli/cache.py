@@ -7,9 +7,6 @@ import typer
 
 from shellcamp.cli.options import Json
 from shellcamp.cli.printing import gigabytes, print_json, print_table, say
-from shellcamp.core.files import cache_folder
-from shellcamp.sandbox.backend import open_cache
-from shellcamp.sandbox.images.cache import own_bytes, total_bytes
 
 app = typer.Typer(help="List and prune the cache of images.", no_args_is_help=True)
 
@@ -17,6 +14,10 @@ app = typer.Typer(help="List and prune the cache of images.", no_args_is_help=Tr
 @app.command("list")
 def list_images(json: Json = False) -> None:
     """List the cached images, the longest unused first."""
+    from shellcamp.core.files import cache_folder
+    from shellcamp.sandbox.backend import open_cache
+    from shellcamp.sandbox.images.cache import own_bytes, total_bytes
+
     entries = open_cache().entries()
     images = [entry.image for entry in entries]
     rows = [
@@ -45,6 +46,9 @@ def prune(
     json: Json = False,
 ) -> None:
     """Remove cached images, the longest unused first. Those in use stay."""
+    from shellcamp.sandbox.backend import open_cache
+    from shellcamp.sandbox.images.cache import total_bytes
+
     cache = open_cache()
     removed = cache.prune(keep_gb)
     size = total_bytes([entry.image for entry in cache.entries()])

@@ -1,9 +1,11 @@
-"""The `shellcamp` command."""
+"""The `shellcamp` command.
+
+Each command imports what it needs as it starts, so that help is quick and none pays for the others.
+"""
 
 import logging
 import shlex
 import sys
-from importlib.metadata import version as package_version
 from pathlib import Path
 from typing import Annotated
 
@@ -30,17 +32,17 @@ from shellcamp.cli.options import (
 from shellcamp.cli.plans import print_plan
 from shellcamp.cli.progress import show_progress
 from shellcamp.core.errors import InputError, ShellcampError
-from shellcamp.core.files import write_atomic
-from shellcamp.pipeline import doctor as checks
-from shellcamp.pipeline import run as runs
-from shellcamp.pipeline.evaluation import evaluate
-from shellcamp.pipeline.plan import plan
-from shellcamp.pipeline.recipe import load_recipe, shipped
-from shellcamp.pipeline.shell import open_shell
-from shellcamp.pipeline.slurm import slurm_script
-from shellcamp.pipeline.smoke import cut_down
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+_SHIPPED = ", ".join(sorted(file.stem for file in Path(__file__).parents[1].glob("pipeline/recipes/*.toml")))
+
+# Help and usage errors are plain text: Rich would take longer to load than all the rest.
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
 app.add_typer(tasks.app, name="tasks")
 app.add_typer(cache.app, name="cache")
 
@@ -49,13 +51,15 @@ app.add_typer(cache.app, name="cache")
 def root(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
     """Turn a small open model into a better terminal agent, and show by how much."""
     if version:
+        from importlib.metadata import version as package_version
+
         printing.say(package_version("shellcamp"))
         raise typer.Exit
 
 
 @app.command()
 def run(
-    recipe: Annotated[str, typer.Argument(help=f"A TOML file, or one that ships: {', '.join(shipped())}.")],
+    recipe: Annotated[str, typer.Argument(help=f"A TOML file, or one that ships: {_SHIPPED}.")],
     out: Annotated[Path | None, typer.Option(help="The run's folder. Default: runs/RECIPE.")] = None,
     sets: Sets = None,
     image: Images = None,
@@ -70,6 +74,12 @@ def run(
     json: Json = False,
 ) -> None:
     """Train and gate a model. The same command again resumes."""
+    from shellcamp.pipeline import run as runs
+    from shellcamp.pipeline.plan import plan
+    from shellcamp.pipeline.recipe import load_recipe
+    from shellcamp.pipeline.slurm import slurm_script
+    from shellcamp.pipeline.smoke import cut_down
+
     given = overrides(sets, image, sandbox, no_pull, allow_env)
     settings = load_recipe(recipe, given)
     settings = cut_down(settings) if smoke else settings
@@ -91,6 +101,8 @@ def run(
 
 
 def _write_job(file: Path, script: str) -> None:
+    from shellcamp.core.files import write_atomic
+
     # `--slurm my.toml` is an easy slip.
     if file.exists() and not (file.is_file() and b"\n#SBATCH " in file.read_bytes()):
         raise InputError(f"--slurm {file}: exists, and is not a script for sbatch; give another name")
@@ -119,6 +131,8 @@ def eval_command(
     json: Json = False,
 ) -> None:
     """Run an agent on tasks and report its score. The same command again resumes."""
+    from shellcamp.pipeline.evaluation import evaluate
+
     given = overrides(sets, image, sandbox, no_pull, allow_env) | tier_override(tier)
     settings = evaluation_recipe(recipe, given, agent, model, base_url, attempts, concurrency)
     with show_progress() as progress:
@@ -146,6 +160,9 @@ def shell(
     sets: Sets = None,
 ) -> None:
     """Open a bash in a task's sandbox, as its agent would find it."""
+    from shellcamp.pipeline.recipe import load_recipe
+    from shellcamp.pipeline.shell import open_shell
+
     settings = load_recipe(recipe, overrides(sets, image, sandbox, no_pull, allow_env))
     open_shell(task, settings, printing.note, user=user, solve=solve, grade=grade)
 
@@ -153,6 +170,8 @@ def shell(
 @app.command()
 def doctor(json: Json = False) -> None:
     """Say what this host can do, and how to get the rest."""
+    from shellcamp.pipeline import doctor as checks
+
     found = checks.doctor()
     ok = all(check.ok for check in found if check.required)
     if json:
@@ -164,7 +183,7 @@ def doctor(json: Json = False) -> None:
 
 class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        printing.stderr.print(printing.plain(f"warning: {record.getMessage()}"))
+        printing.note(printing.plain(f"warning: {record.getMessage()}"))
 
 
 def main() -> None:
@@ -172,5 +191,5 @@ def main() -> None:
     try:
         app(prog_name="shellcamp")
     except (ShellcampError, OSError) as error:
-        printing.stderr.print(printing.plain(f"error: {error}"))
+        printing.note(printing.plain(f"error: {error}"))
         sys.exit(2 if isinstance(error, InputError) else 1)

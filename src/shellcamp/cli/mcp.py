@@ -8,8 +8,6 @@ import typer
 
 from shellcamp.cli import printing
 from shellcamp.cli.options import AllowEnv, Backend, Images, NoPull, RecipeName, Sets, TaskSource, overrides
-from shellcamp.pipeline.mcp_session import outlive_the_client, serve_task
-from shellcamp.pipeline.recipe import load_for_evaluation
 
 
 def mcp(
@@ -29,6 +27,8 @@ def mcp(
     sets: Sets = None,
 ) -> None:
     """Let an MCP client work on one task, and store its graded rollout. Each start is a new attempt."""
+    from shellcamp.pipeline.mcp_session import outlive_the_client, serve_task
+    from shellcamp.pipeline.recipe import load_for_evaluation
 
     def announce(url: str, token: str) -> None:
         print(json.dumps({"url": url, "token": token}), flush=True)

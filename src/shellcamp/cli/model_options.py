@@ -1,11 +1,15 @@
 """The options of commands that ask a model to write something."""
 
-from typing import Annotated, Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from shellcamp.core.errors import InputError
-from shellcamp.core.settings import Recipe
+
+if TYPE_CHECKING:
+    from shellcamp.core.settings import Recipe
 
 ModelName = Annotated[str | None, typer.Option("--model", help="The model on the server at --base-url.")]
 BaseUrl = Annotated[str | None, typer.Option("--base-url", help="An OpenAI-compatible chat server.")]

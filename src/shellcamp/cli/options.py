@@ -1,12 +1,15 @@
 """Options that several commands take."""
 
-from typing import Annotated, Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from shellcamp.core.errors import InputError
-from shellcamp.core.settings import Recipe
-from shellcamp.pipeline.recipe import load_for_evaluation, parse_override
+
+if TYPE_CHECKING:
+    from shellcamp.core.settings import Recipe
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
 Sets = Annotated[
@@ -51,6 +54,8 @@ def overrides(
     no_pull: bool = False,
     allow_env: list[str] | None = None,
 ) -> dict[str, Any]:
+    from shellcamp.pipeline.recipe import parse_override
+
     values = dict(map(parse_override, sets or ()))
     flags = {"backend": backend, "pull": False if no_pull else None, "allow_env": allow_env or None}
     values |= {f"sandbox.{key}": value for key, value in flags.items() if value is not None}
@@ -75,6 +80,8 @@ def evaluation_recipe(
     attempts: int | None,
     concurrency: int | None,
 ) -> Recipe:
+    from shellcamp.pipeline.recipe import load_for_evaluation
+
     flags = {
         "agent.name": agent,
         "model.name": model,

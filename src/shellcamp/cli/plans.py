@@ -1,9 +1,14 @@
 """A dry run's plan, for people."""
 
+from __future__ import annotations
+
 import json
+from typing import TYPE_CHECKING
 
 from shellcamp.cli.printing import print_table, say
-from shellcamp.pipeline.plan import Plan
+
+if TYPE_CHECKING:
+    from shellcamp.pipeline.plan import Plan
 
 _BOUNDS = {"episode": "an episode", "evaluation": "an evaluation", "rl_step": "an RL step", "rl": "all of RL"}
 

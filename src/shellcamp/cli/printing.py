@@ -1,22 +1,18 @@
 """Results for people. Text from tasks and models is printed as text: no markup, no escape codes."""
 
+from __future__ import annotations
+
 import json
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from pydantic_core import to_jsonable_python
-from rich.console import Console
-from rich.table import Table
-
-from shellcamp.core.records import Verdict
-from shellcamp.evals.facets import CURRICULUM_KEYS
-from shellcamp.evals.report import Report, Summary
-from shellcamp.pipeline.outcome import Outcome
-
-stdout = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
-stderr = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
+if TYPE_CHECKING:
+    from shellcamp.core.records import Verdict
+    from shellcamp.evals.report import Report, Summary
+    from shellcamp.pipeline.outcome import Outcome
 
 
 def plain(text: object) -> str:
@@ -24,12 +20,12 @@ def plain(text: object) -> str:
 
 
 def say(text: object) -> None:
-    stdout.print(plain(text))
+    print(plain(text), flush=True)
 
 
 def note(text: str) -> None:
     for line in text.splitlines():
-        stderr.print(plain(line))
+        print(plain(line), file=sys.stderr, flush=True)
 
 
 def gigabytes(size: float) -> str:
@@ -37,19 +33,23 @@ def gigabytes(size: float) -> str:
 
 
 def print_json(value: Any) -> None:
+    from pydantic_core import to_jsonable_python
+
     print(json.dumps(to_jsonable_python(value)))
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+
     table = Table(box=None, pad_edge=False)
     for header in headers:
         table.add_column(header, overflow="fold")
     for row in rows:
         table.add_row(*map(plain, row))
     # Off a terminal there is no width to fit, and a folded cell would be harder to search.
-    (stdout if stdout.is_terminal else Console(markup=False, emoji=False, width=1000)).print(
-        table, soft_wrap=False
-    )
+    width = None if sys.stdout.isatty() else 1000
+    Console(markup=False, emoji=False, highlight=False, width=width).print(table)
 
 
 def _number(value: float | None, sign: str = "") -> str:
@@ -113,6 +113,8 @@ def print_report(report: Report, *, full: bool = False) -> None:
 
 
 def _groups(report: Report, full: bool) -> Iterator[tuple[object, ...]]:
+    from shellcamp.evals.facets import CURRICULUM_KEYS
+
     for key, groups in report.breakdown.items():
         brief = key in ("kind", "level", "tier", "turns", "stop") or (
             key != "family" and len(groups) <= _MAX_LINES

@@ -1,14 +1,19 @@
 """Progress on stderr: bars on a terminal, and a line now and then in a log."""
 
+from __future__ import annotations
+
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout
+from typing import TYPE_CHECKING
 
-from rich import progress as bars
+from shellcamp.cli import printing
 
-from shellcamp.cli.printing import stderr
-from shellcamp.core.protocols import Progress
+if TYPE_CHECKING:
+    from rich import progress as bars
+
+    from shellcamp.core.protocols import Progress
 
 _LOG_SECONDS = 15
 
@@ -16,12 +21,15 @@ _LOG_SECONDS = 15
 @contextmanager
 def show_progress() -> Iterator[Progress]:
     """Meanwhile, what Ray or a user's code prints goes to stderr too. Stdout is for the result."""
-    with _bars() if stderr.is_terminal else nullcontext(_Lines()) as progress, redirect_stdout(sys.stderr):
+    with _bars() if sys.stderr.isatty() else nullcontext(_Lines()) as progress, redirect_stdout(sys.stderr):
         yield progress
 
 
 @contextmanager
 def _bars() -> Iterator[Progress]:
+    from rich import progress as bars
+    from rich.console import Console
+
     columns = (
         bars.TextColumn("{task.description}"),
         bars.BarColumn(),
@@ -29,6 +37,7 @@ def _bars() -> Iterator[Progress]:
         bars.TimeElapsedColumn(),
         bars.TextColumn("{task.fields[note]}"),
     )
+    stderr = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
     with bars.Progress(*columns, console=stderr, refresh_per_second=2, redirect_stdout=False) as display:
         rows: dict[str, bars.TaskID] = {}
 
@@ -48,4 +57,4 @@ class _Lines:
         now = time.monotonic()
         if done == total or now - self._last >= _LOG_SECONDS:
             self._last = now
-            stderr.print(f"[{now - self._started:4.0f} s] {stage} {done}/{total} {note}".rstrip())
+            printing.note(f"[{now - self._started:4.0f} s] {stage} {done}/{total} {note}".rstrip())

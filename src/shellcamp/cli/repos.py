@@ -1,5 +1,7 @@
 """`shellcamp tasks mine` and `tasks mutate`."""
 
+from __future__ import annotations
+
 import posixpath
 import re
 from pathlib import Path
@@ -12,18 +14,17 @@ from shellcamp.cli.options import AllowEnv, AtOnce, Backend, Images, Json, NoPul
 from shellcamp.cli.printing import print_json, say
 from shellcamp.cli.progress import show_progress
 from shellcamp.core.errors import InputError, ShellcampError
-from shellcamp.factory.repos.records import Overrides
-from shellcamp.pipeline.mining_folder import RETRIED, Yield
-from shellcamp.pipeline.recipe import load_recipe
 
 if TYPE_CHECKING:
+    from shellcamp.factory.repos.records import Overrides
     from shellcamp.pipeline.mining import Job
+    from shellcamp.pipeline.mining_folder import Yield
 
 app = typer.Typer()
 
 
 def _project(text: str, metavar: str, *names: str, **more: Any) -> Any:
-    return typer.Option(*names, help=text, metavar=metavar, rich_help_panel="The project", **more)
+    return typer.Option(*names, help=text, metavar=metavar, **more)
 
 
 Words = list[str] | None
@@ -146,9 +147,10 @@ def mutate(
     _print(found, json)
 
 
-def _job(given: dict[str, Any], repo: str, kind: str) -> "Job":
+def _job(given: dict[str, Any], repo: str, kind: str) -> Job:
     """From the options that both commands have."""
     from shellcamp.pipeline.mining import Job
+    from shellcamp.pipeline.recipe import load_recipe
 
     keys = overrides(*(given[name] for name in ("sets", "image", "sandbox", "no_pull", "allow_env")))
     recipe = load_recipe(given["recipe"], keys | model_overrides(given["model"], given["base_url"]))
@@ -164,6 +166,7 @@ def _job(given: dict[str, Any], repo: str, kind: str) -> "Job":
 
 def _overrides(given: dict[str, Any]) -> Overrides:
     from shellcamp.factory.repos.project import check_requirements
+    from shellcamp.factory.repos.records import Overrides
 
     values = {name: given[name] for name in Overrides.model_fields if given[name]}
     check_requirements(values.get("require", ()))
@@ -185,6 +188,8 @@ def _overrides(given: dict[str, Any]) -> Overrides:
 
 
 def _print(found: Yield, json: bool) -> None:
+    from shellcamp.pipeline.mining_folder import RETRIED
+
     if json:
         print_json(found)
     else:

@@ -7,13 +7,6 @@ import typer
 
 from shellcamp.cli import printing
 from shellcamp.cli.options import Json
-from shellcamp.evals import gate
-from shellcamp.evals import report as reports
-from shellcamp.pipeline.exports import export as exports
-from shellcamp.pipeline.exports.model import ModelExport
-from shellcamp.pipeline.exports.source import DataExport
-from shellcamp.pipeline.outcome import read_outcome
-from shellcamp.store.runs import MANIFEST, read_manifest
 
 Results = Annotated[Path, typer.Argument(help="A folder that eval, run or Harbor wrote.")]
 _ROWS = {"sft": "conversations", "dpo": "pairs", "atropos": "groups"}
@@ -21,6 +14,10 @@ _ROWS = {"sft": "conversations", "dpo": "pairs", "atropos": "groups"}
 
 def report(run: Results, json: Json = False) -> None:
     """Report on an evaluation, a run's last stage, or Harbor jobs."""
+    from shellcamp.evals import report as reports
+    from shellcamp.pipeline.outcome import read_outcome
+    from shellcamp.store.runs import MANIFEST, read_manifest
+
     result = reports.report(run)
     if json:
         printing.print_json(result)
@@ -33,6 +30,8 @@ def report(run: Results, json: Json = False) -> None:
 
 def compare(before: Results, after: Results, json: Json = False) -> None:
     """Gate AFTER against BEFORE, paired by task."""
+    from shellcamp.evals import gate
+
     (printing.print_json if json else printing.print_verdict)(gate.compare(before, after))
 
 
@@ -66,6 +65,10 @@ def export(
     json: Json = False,
 ) -> None:
     """Write training data, trajectories or merged weights for other tools."""
+    from shellcamp.pipeline.exports import export as exports
+    from shellcamp.pipeline.exports.model import ModelExport
+    from shellcamp.pipeline.exports.source import DataExport
+
     options = {"per_task": per_task, "min_reward": min_reward, "margin": margin, "group_size": group_size}
     result = exports.export(run, format, out, **options, keep_flat=keep_flat or None)
     if json:

@@ -21,17 +21,17 @@ from shellcamp.cli.options import (
     tier_override,
 )
 from shellcamp.cli.progress import show_progress
-from shellcamp.pipeline.recipe import load_for_evaluation
-from shellcamp.pipeline.serving import CONNECTIONS, TOKEN, Server
 
 
 def serve(
     tasks: TaskSource,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0: any free port.")] = 8000,
-    host: Annotated[str, typer.Option(help=f"Any but loopback needs a token in ${TOKEN}.")] = "127.0.0.1",
+    host: Annotated[
+        str, typer.Option(help="Any but loopback needs a token in $SHELLCAMP_SERVE_TOKEN.")
+    ] = "127.0.0.1",
     max_connections: Annotated[
         int | None,
-        typer.Option(min=1, help=f"Sessions at once, each with a sandbox. Default: {CONNECTIONS}."),
+        typer.Option(min=1, help="Sessions at once, each with a sandbox. Default: 512."),
     ] = None,
     idle_timeout: Annotated[float, typer.Option(help="Seconds of silence that end a session.")] = 900,
     tier: Tiers = None,
@@ -44,6 +44,8 @@ def serve(
     as_json: Json = False,
 ) -> None:
     """Offer tasks to OpenEnv's clients, with their tests and solutions hidden."""
+    from shellcamp.pipeline.recipe import load_for_evaluation
+    from shellcamp.pipeline.serving import Server
 
     def ready() -> None:
         printing.note(f"Serving {len(served)} task{'s' * (len(served) != 1)} at {server.url} until Ctrl-C.")

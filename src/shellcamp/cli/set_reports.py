@@ -1,14 +1,19 @@
 """The results of `tasks calibrate`, `split`, `overlap` and `label`, for people."""
 
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from shellcamp.cli.printing import print_table, say
-from shellcamp.factory.repo2env.labels import Label
-from shellcamp.pipeline.calibration import Calibration
-from shellcamp.pipeline.labelling import Labelled
-from shellcamp.pipeline.overlaps import Overlap, Overlaps
-from shellcamp.pipeline.splitting import Split
+
+if TYPE_CHECKING:
+    from shellcamp.factory.repo2env.labels import Label
+    from shellcamp.pipeline.calibration import Calibration
+    from shellcamp.pipeline.labelling import Labelled
+    from shellcamp.pipeline.overlaps import Overlap, Overlaps
+    from shellcamp.pipeline.splitting import Split
 
 _MOST_LINES, _MOST_ROWS = 40, 200
 

@@ -30,7 +30,6 @@ from shellcamp.cli.options import (
 from shellcamp.cli.printing import print_json
 from shellcamp.cli.progress import show_progress
 from shellcamp.core.errors import InputError
-from shellcamp.pipeline import calibration, labelling, overlaps, splitting
 
 app = typer.Typer()
 _ATTEMPTS = 8
@@ -63,6 +62,8 @@ def calibrate(
     json: Json = False,
 ) -> None:
     """Measure each task's pass rate for a model, and select a band. The same command again resumes."""
+    from shellcamp.pipeline import calibration
+
     given = {"eval.attempts": _ATTEMPTS} | overrides(sets, image, sandbox, no_pull, allow_env)
     settings = evaluation_recipe(
         recipe, given | tier_override(tier), agent, model, base_url, attempts, concurrency
@@ -90,6 +91,8 @@ def split(
     json: Json = False,
 ) -> None:
     """Remove near-duplicates, and split the rest so that no family is in two parts. It resumes."""
+    from shellcamp.pipeline import splitting
+
     if not 0 < similarity <= 1:
         raise InputError(f"--similarity {similarity:g}: give a share above 0 and up to 1, such as 0.8")
     key = by.strip().lower().removeprefix("metadata.")
@@ -124,6 +127,8 @@ def overlap(
     json: Json = False,
 ) -> None:
     """Find the tasks that carry a canary, or share a passage of their instruction with a benchmark."""
+    from shellcamp.pipeline import overlaps
+
     with show_progress() as progress:
         result = overlaps.overlap(
             tasks, benchmark, words=words, out=out, concurrency=concurrency, progress=progress
@@ -140,6 +145,8 @@ def label(
     json: Json = False,
 ) -> None:
     """Write each task's stored audit into its task.toml, as Repo2RLEnv's label and bundle hash."""
+    from shellcamp.pipeline import labelling
+
     with show_progress() as progress:
         found = labelling.label(
             tasks, replace=replace, dry_run=dry_run, concurrency=concurrency, progress=progress

@@ -1,9 +1,11 @@
 """`shellcamp tasks synth`."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -12,15 +14,10 @@ from shellcamp.cli.options import AllowEnv, AtOnce, Backend, Images, Json, NoPul
 from shellcamp.cli.printing import print_json, say
 from shellcamp.cli.progress import show_progress
 from shellcamp.core.errors import InputError, ShellcampError
-from shellcamp.factory.audit.records import AuditSettings
-from shellcamp.factory.audit.showing import one_line
-from shellcamp.factory.synth.axes import choose
-from shellcamp.factory.synth.methods import BANDS
-from shellcamp.factory.synth.writing import IMAGE
-from shellcamp.pipeline.recipe import load_recipe
-from shellcamp.pipeline.synthesis import Order, Synthesis, synthesize
-from shellcamp.pipeline.tool_family import ToolOrder
-from shellcamp.pipeline.tool_synthesis import ToolSynthesis, synthesize_tools
+
+if TYPE_CHECKING:
+    from shellcamp.pipeline.synthesis import Synthesis
+    from shellcamp.pipeline.tool_synthesis import ToolSynthesis
 
 app = typer.Typer()
 
@@ -39,7 +36,10 @@ def synth(
     axis: Annotated[
         list[str] | None, typer.Option(metavar="AXIS=VALUE,...", help="Draw only these values. Repeatable.")
     ] = None,
-    base_image: Annotated[str, typer.Option(help="What the tasks start from. It needs python3.")] = IMAGE,
+    base_image: Annotated[
+        str | None,
+        typer.Option(help="What the tasks start from. It needs python3. Default: python:3.13-bookworm."),
+    ] = None,
     review: Annotated[
         bool, typer.Option(help="Audit with the model's probes and a blind rollout too.")
     ] = True,
@@ -66,6 +66,14 @@ def synth(
     json: Json = False,
 ) -> None:
     """Have a model write tasks, and repair them until their audit finds no fault. It resumes."""
+    from shellcamp.factory.audit.records import AuditSettings
+    from shellcamp.factory.synth.axes import choose
+    from shellcamp.factory.synth.writing import IMAGE
+    from shellcamp.pipeline.recipe import load_recipe
+    from shellcamp.pipeline.synthesis import Order, synthesize
+    from shellcamp.pipeline.tool_family import ToolOrder
+    from shellcamp.pipeline.tool_synthesis import synthesize_tools
+
     target = folder or out
     if target is None or (folder and out):
         raise InputError("name one folder for the tasks: shellcamp tasks synth FOLDER")
@@ -75,7 +83,7 @@ def synth(
         raise InputError("synth needs a model; give --model NAME and --base-url http://HOST:PORT/v1")
     tiered = {"tiers": tiers, "attempts": attempts, "solver": solver, "solver_url": solver_url}
     tiered = {key: value for key, value in tiered.items() if value is not None}
-    terminal = {"axis": axis, "base_image": base_image != IMAGE, "no_review": not review, "repeats": repeats}
+    terminal = {"axis": axis, "base_image": base_image, "no_review": not review, "repeats": repeats}
     _refuse_others(kind := kind.strip().lower(), {"terminal": terminal, "tools": tiered | {"band": band}})
     common, target = {"count": count, "repairs": repairs, "budget": budget}, target.expanduser()
     result: Synthesis | ToolSynthesis
@@ -84,7 +92,7 @@ def synth(
             grown = ToolOrder.model_validate(common | tiered | {"bands": _bands(band or [])})
             result = synthesize_tools(target, given, grown, concurrency=concurrency, progress=progress)
         else:
-            own = {"axes": choose(axis or ()), "base_image": base_image, "review": review}
+            own = {"axes": choose(axis or ()), "base_image": base_image or IMAGE, "review": review}
             order, settings = Order.model_validate(common | own), AuditSettings(repeats=repeats)
             result = synthesize(target, given, order, settings, concurrency=concurrency, progress=progress)
     (print_json if json else _print)(result)
@@ -101,6 +109,8 @@ def _refuse_others(kind: str, options: Mapping[str, Mapping[str, object]]) -> No
 
 
 def _bands(texts: list[str]) -> list[tuple[float, float]]:
+    from shellcamp.factory.synth.methods import BANDS
+
     bands = list(BANDS)
     for text in texts:
         found = re.fullmatch(r"(\d)=(\d*\.?\d+)[-,](\d*\.?\d+)", "".join(text.split()))
@@ -113,6 +123,8 @@ def _bands(texts: list[str]) -> list[tuple[float, float]]:
 
 
 def _print(result: Synthesis | ToolSynthesis) -> None:
+    from shellcamp.factory.audit.showing import one_line
+
     for made in (each for each in result.tasks if each.result != "unfinished"):
         say(f"{made.task}: {made.result}" + f" (repairs: {made.repairs})" * bool(made.repairs))
         for line in (*made.reasons, *made.notes):

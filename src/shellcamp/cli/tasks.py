@@ -20,16 +20,6 @@ from shellcamp.cli.options import (
 from shellcamp.cli.printing import gigabytes, print_json, print_table, say
 from shellcamp.cli.progress import show_progress
 from shellcamp.core.errors import InputError
-from shellcamp.factory.curriculum.generate import (
-    EVERY_FAMILY,
-    FAMILIES,
-    IMAGE,
-    generate_tasks,
-    wanted_families,
-)
-from shellcamp.pipeline.prebuild import prebuild
-from shellcamp.pipeline.recipe import load_recipe
-from shellcamp.tasks.discover import load_tasks
 
 app = typer.Typer(help="List, build, make and check tasks.", no_args_is_help=True)
 
@@ -37,6 +27,8 @@ app = typer.Typer(help="List, build, make and check tasks.", no_args_is_help=Tru
 @app.command("list")
 def list_tasks(tasks: TaskSource, json: Json = False) -> None:
     """List tasks, and say why any cannot run."""
+    from shellcamp.tasks.discover import load_tasks
+
     found = load_tasks(tasks)
     if json:
         fields = {"family", "digest", "path", "image", "metadata", "refusal"}
@@ -60,6 +52,9 @@ def build(
     json: Json = False,
 ) -> None:
     """Pull or build the tasks' images ahead of their use. The same command again resumes."""
+    from shellcamp.pipeline.prebuild import prebuild
+    from shellcamp.pipeline.recipe import load_recipe
+
     given = overrides(sets, image, sandbox, no_pull, allow_env)
     settings = load_recipe(recipe, given | ({} if concurrency is None else {"sandbox.builds": concurrency}))
     with show_progress() as progress:
@@ -95,6 +90,14 @@ def generate(
     json: Json = False,
 ) -> None:
     """Write tasks of the built-in curriculum."""
+    from shellcamp.factory.curriculum.generate import (
+        EVERY_FAMILY,
+        FAMILIES,
+        IMAGE,
+        generate_tasks,
+        wanted_families,
+    )
+
     target = folder or out
     if target is None or (folder and out):
         raise InputError("name one folder for the tasks: shellcamp tasks generate FOLDER")

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from math import comb
+from statistics import NormalDist
 
 import numpy as np
-from scipy.special import ndtri, stdtrit
 
 
 def pass_at_k(attempts: int, passed: int, k: int) -> float:
@@ -23,7 +23,7 @@ def mean_interval(means: Sequence[float], rollouts: int) -> tuple[float, float] 
     # Wilson's interval, at the number of independent trials that would give the spread seen.
     variance = float(values.var()) / count
     size = min(mean * (1 - mean) / variance, rollouts) if variance > 1e-15 else count
-    z2 = float(ndtri(0.975)) ** 2
+    z2 = NormalDist().inv_cdf(0.975) ** 2
     centre = (mean + z2 / (2 * size)) / (1 + z2 / size)
     half = (z2 * (mean * (1 - mean) / size + z2 / (4 * size**2))) ** 0.5 / (1 + z2 / size)
     return max(0.0, min(mean, centre - half)), min(1.0, max(mean, centre + half))
@@ -44,5 +44,7 @@ def paired_interval(before: Sequence[float], after: Sequence[float]) -> tuple[fl
 
 
 def _t_interval(values: np.ndarray) -> tuple[float, float]:
+    from scipy.special import stdtrit  # Slow to import, and most reports do without it.
+
     half = stdtrit(len(values) - 1, 0.975) * values.std(ddof=1) / len(values) ** 0.5
     return float(values.mean() - half), float(values.mean() + half)
