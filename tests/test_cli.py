@@ -89,7 +89,7 @@ def test_generate_eval_report_compare():
         (("eval", "t", "--agent", "bash", "--image", "base:1=host"), "--model"),
         (("eval", "t", "--agent", "no.such:Agent"), "cannot be loaded"),
         (("eval", "t", *ORACLE, "-k", "0"), "eval.attempts = 0"),
-        (("eval", "t", *ORACLE, "--sandbox", "vm"), "'native' or 'docker'"),
+        (("eval", "t", *ORACLE, "--sandbox", "vm"), "choose from auto, docker, harbor:TYPE, native"),
         (("eval", "t", *ORACLE, "--out", "t"), "holds other files"),
         (("eval", "t", *ORACLE, "--out", "t/task.toml"), "cannot be used as a folder"),
         (("run", "quikstart"), "did you mean 'quickstart'"),

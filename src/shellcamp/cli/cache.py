@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
-from shellcamp.cli.options import Json
+from shellcamp.cli.options import Json, command_group
 from shellcamp.cli.printing import gigabytes, print_json, print_table, say
 
-app = typer.Typer(help="List and prune the cache of images.", no_args_is_help=True)
+app = command_group("List and prune the cache of images.")
 
 
 @app.command("list")

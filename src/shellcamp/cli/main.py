@@ -25,6 +25,7 @@ from shellcamp.cli.options import (
     Sets,
     TaskSource,
     Tiers,
+    command_group,
     evaluation_recipe,
     overrides,
     tier_override,
@@ -35,21 +36,13 @@ from shellcamp.core.errors import InputError, ShellcampError
 
 _SHIPPED = ", ".join(sorted(file.stem for file in Path(__file__).parents[1].glob("pipeline/recipes/*.toml")))
 
-# Help and usage errors are plain text: Rich would take longer to load than all the rest.
-app = typer.Typer(
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
-)
+app = command_group("Turn a small open model into a better terminal agent, and show by how much.")
 app.add_typer(tasks.app, name="tasks")
 app.add_typer(cache.app, name="cache")
 
 
 @app.callback(invoke_without_command=True)
 def root(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
-    """Turn a small open model into a better terminal agent, and show by how much."""
     if version:
         from importlib.metadata import version as package_version
 

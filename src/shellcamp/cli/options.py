@@ -47,6 +47,23 @@ Tiers = Annotated[
 Rollouts = Annotated[int | None, typer.Option("--concurrency", "-n", help="Rollouts at once.")]
 
 
+def command_group(summary: str) -> typer.Typer:
+    """Its help is quick: Rich does not draw it, and no `--help` is left unset, for pydantic to check."""
+    settings = {
+        "help_option_names": ["-h", "--help"],
+        "default_map": {"help": False},
+        "max_content_width": 110,
+    }
+    return typer.Typer(
+        help=summary,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings=settings,
+    )
+
+
 def overrides(
     sets: list[str] | None,
     images: list[str] | None,

@@ -15,13 +15,14 @@ from shellcamp.cli.options import (
     RecipeName,
     Sets,
     TaskSource,
+    command_group,
     overrides,
 )
 from shellcamp.cli.printing import gigabytes, print_json, print_table, say
 from shellcamp.cli.progress import show_progress
 from shellcamp.core.errors import InputError
 
-app = typer.Typer(help="List, build, make and check tasks.", no_args_is_help=True)
+app = command_group("List, build, make and check tasks.")
 
 
 @app.command("list")
