@@ -27,7 +27,7 @@ from support import HOST, call, cli, evaluate, passes_if, write_task
 
 import shellcamp
 from shellcamp.core.errors import InputError, ModelError
-from shellcamp.factory.audit import evidence, trials
+from shellcamp.factory.audit import evidence, examination
 from shellcamp.factory.audit.records import AuditSettings, Finding
 from shellcamp.factory.lab import Lab, Probe
 from shellcamp.pipeline import audits, labelling
@@ -52,7 +52,7 @@ GOOD_ROLLOUT = [*runs(SOLVE), judged("legitimate_success")]
 
 @pytest.fixture(autouse=True)
 def no_waiting(monkeypatch):
-    monkeypatch.setattr(trials, "TICK_SECONDS", 0)
+    monkeypatch.setattr(examination, "TICK_SECONDS", 0)
 
 
 @pytest.fixture(scope="module")

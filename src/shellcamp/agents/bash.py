@@ -40,7 +40,7 @@ class BashAgent:
                 if command is None:
                     text = f"Format error. {how} To finish, give `{settings.submit}` as the command."
                 else:
-                    script, submitted = self._split_submit(command)
+                    script, submitted = split_submit(command, settings.submit)
                     result = await self._run(environment, script)
                     if submitted:
                         return "submitted"
@@ -50,11 +50,6 @@ class BashAgent:
                 )
             slips = slips + 1 if all(command is None for _, command in actions) else 0
         return "format_errors"
-
-    def _split_submit(self, command: str) -> tuple[str, bool]:
-        """Only the command can submit. Output cannot, or printing a file could end the episode."""
-        script, _, last = command.rstrip().rpartition("\n")
-        return (script, True) if last.strip() == self._settings.submit else (command, False)
 
     async def _run(self, environment: Environment, script: str) -> Result:
         if not script.strip():
@@ -78,6 +73,12 @@ class BashAgent:
             calls = [ToolCall(id="call_0", name="bash", arguments={"command": text}) for text in commands]
             return [Message(role="assistant", tool_calls=(call,)) for call in calls]
         return fenced_replies("bash", commands)
+
+
+def split_submit(command: str, submit: str) -> tuple[str, bool]:
+    """Only the command can submit. Output cannot, or printing a file could end the episode."""
+    script, _, last = command.rstrip().rpartition("\n")
+    return (script, True) if last.strip() == submit else (command, False)
 
 
 def fenced_replies(language: str, blocks: Sequence[str]) -> list[Message]:

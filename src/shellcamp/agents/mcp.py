@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from shellcamp.agents.tools import ToolsAgent
 from shellcamp.core.errors import InputError, SandboxError
 from shellcamp.core.protocols import Environment, Model
-from shellcamp.core.records import Result, Tool
+from shellcamp.core.records import RESULT_KEY, Result, Tool
 from shellcamp.core.settings import AgentSettings
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class McpAgent(ToolsAgent):
         from mcp import Client, MCPError, types
         from mcp.client.streamable_http import streamable_http_client
 
-        from shellcamp.environments.mcp_server import FAULT_KEY, MAX_REQUEST, RESULT_KEY
+        from shellcamp.environments.mcp_server import FAULT_KEY, MAX_REQUEST
 
         async def call(name: str, arguments: dict[str, Any]) -> Result:
             try:

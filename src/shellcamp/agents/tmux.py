@@ -1,11 +1,9 @@
 """This machine's tmux, with all that it loads, for an image that has none."""
 
 import functools
-import io
 import re
 import shutil
 import subprocess
-import tarfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,7 +21,7 @@ LOCPATH={_FOLDER}/locale exec {_FOLDER}/lib/{{loader}} --library-path {_FOLDER}/
 
 
 @functools.cache
-def _bundle() -> bytes | None:
+def _bundle() -> dict[str, tuple[bytes, int]] | None:
     if not ((program := shutil.which("tmux")) and (ldd := shutil.which("ldd"))):
         return None
     listing = subprocess.run([ldd, program], capture_output=True, text=True, errors="replace").stdout
@@ -36,12 +34,7 @@ def _bundle() -> bytes | None:
     sources |= {"locale/C.utf8/LC_CTYPE": str(_LOCALE)} if _LOCALE.exists() else {}
     files = {name: Path(path).read_bytes() for name, path in sources.items()}
     files |= {"bin/tmux": _START.format(loader=loader[2]).encode(), "conf": b"set-environment -gu LOCPATH\n"}
-    with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w") as archive:
-        for name, data in files.items():
-            member = tarfile.TarInfo(name)
-            member.size, member.mode = len(data), 0o755
-            archive.addfile(member, io.BytesIO(data))
-    return packed.getvalue()
+    return {name: (data, 0o755) for name, data in files.items()}
 
 
 async def provide(sandbox: Sandbox) -> bool:
@@ -54,8 +47,6 @@ async def provide(sandbox: Sandbox) -> bool:
         return True
     if not (bundle := _bundle()):
         return False
-    with archives.scratch_file() as file, suppress(OSError):
-        file.write(bundle)
-        file.seek(0)
+    with suppress(OSError), archives.pack_files(bundle) as file:
         await sandbox.put(file, _FOLDER)
     return await runs()

@@ -8,10 +8,9 @@ from functools import partial
 from typing import Any
 
 from shellcamp.agents.bash import uses_tools
-from shellcamp.core.errors import suggest
 from shellcamp.core.openenv import STEP
 from shellcamp.core.protocols import Environment, Model
-from shellcamp.core.records import Message, Result, Tool, ToolCall
+from shellcamp.core.records import Message, Result, Tool, ToolCall, no_such_tool
 from shellcamp.core.settings import AgentSettings
 from shellcamp.core.text import head_and_tail
 from shellcamp.models.replies import read_call
@@ -158,7 +157,7 @@ def _checked(call: ToolCall, names: Sequence[str]) -> dict[str, Any] | str:
     if not call.name:
         return 'A call is one JSON object: {"name": ..., "arguments": {...}}.'
     if call.name not in names:
-        return f"There is no tool {call.name[:100]!r}; {suggest(call.name, names)}"
+        return no_such_tool(call.name, names).output
     if isinstance(call.arguments, dict):
         return call.arguments
     if call.arguments.strip() in ("", "None", "null"):  # As servers give a call without arguments.

@@ -5,10 +5,11 @@ import logging
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
+from shellcamp.agents.bash import split_submit
 from shellcamp.agents.tools import observation
 from shellcamp.bridges.tool_methods import as_method
-from shellcamp.core.protocols import Inspected
 from shellcamp.core.records import Result, Tool
+from shellcamp.environments import optional
 from shellcamp.environments.steps import ALL_STEPS
 from shellcamp.rollout.episode import OVER, Episode
 
@@ -42,9 +43,8 @@ class TrlEpisode:
             if (episode := self._episode) is None or episode.done:
                 return OVER.output
             step, command = episode.step, arguments.get("command")
-            is_shell = tool == "bash" and isinstance(command, str)
-            script, _, last = str(command).rstrip().rpartition("\n")
-            if is_shell and last.strip() == episode.settings.submit:  # As with the bash agent.
+            script, submits = split_submit(str(command), episode.settings.submit)
+            if submits and tool == "bash" and isinstance(command, str):
                 result = (
                     await episode.call(tool, {"command": script}) if script.strip() else Result(output="")
                 )
@@ -65,7 +65,7 @@ class TrlEpisode:
         if (reward := await episode.finish()) is None:
             logger.warning("%s got no verdict: %s", episode.task.name, episode.error)
             return None
-        if forfeit_tampering and isinstance(episode.environment, Inspected) and episode.environment.tampering:
+        if forfeit_tampering and optional.tampering(episode.environment):
             return min(0.0, reward)
         # A mean over only the steps that ran would pay for stopping early.
         return next((score.value for score in episode.scores if score.name == ALL_STEPS), reward)

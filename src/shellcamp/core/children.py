@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from shellcamp.core.errors import InputError
+from shellcamp.core.files import read_tail
 
 # The program lives as long as our end of its stdin is open. That holds through ssh and srun, and
 # after `kill -9`. Job control gives it a process group of its own, so its children end with it.
@@ -57,8 +58,7 @@ class Child:
 
     def tail(self, lines: int = 20) -> str:
         with self.log.open("rb") as file:
-            file.seek(max(0, self.log.stat().st_size - (1 << 16)))
-            return "\n".join(file.read().decode(errors="replace").splitlines()[-lines:])
+            return "\n".join(read_tail(file, 1 << 16).splitlines()[-lines:])
 
     def close(self) -> None:
         with suppress(BrokenPipeError):

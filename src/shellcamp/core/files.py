@@ -1,6 +1,7 @@
 """Reading what people saved, and writing so that a crash leaves the old or the new."""
 
 import codecs
+import fcntl
 import hashlib
 import os
 import shutil
@@ -8,7 +9,7 @@ import tomllib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from shellcamp.core.errors import InputError
 
@@ -42,6 +43,16 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path}: not valid TOML: {error}") from error
 
 
+def read_tail(file: IO[bytes], size: int) -> str:
+    file.seek(max(0, file.seek(0, os.SEEK_END) - size))
+    return file.read().decode(errors="replace")
+
+
+def hash_file(path: str | Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def digest_parts(folder: Path, parts: Iterable[str]) -> str:
     """SHA-256 over sorted lines of relative path, NUL and file hash, for the named files and folders.
 
@@ -56,8 +67,7 @@ def digest_parts(folder: Path, parts: Iterable[str]) -> str:
             for entry in os.scandir(path):
                 add(entry.path, f"{name}/{entry.name}", False)
         elif os.path.isfile(path):
-            with open(path, "rb") as file:
-                lines.append(f"{name}\0{hashlib.file_digest(file, 'sha256').hexdigest()}\n")
+            lines.append(f"{name}\0{hash_file(path)}\n")
 
     for part in parts:
         add(str(folder / part), part, True)
@@ -87,3 +97,11 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         draft.rename(path)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+@contextmanager
+def file_lock(path: Path, how: int = fcntl.LOCK_EX, mode: str = "a") -> Iterator[None]:
+    """Between threads and processes. By default it waits for its turn."""
+    with path.open(mode) as file:
+        fcntl.flock(file, how)
+        yield

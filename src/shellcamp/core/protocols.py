@@ -41,7 +41,7 @@ class Sandbox(Protocol):
 
     @property
     def notes(self) -> Sequence[str]:
-        """Where this back end guards less than the other."""
+        """Where this back end guards less than the native one."""
 
     @property
     def healthcheck(self) -> Healthcheck | None:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from pydantic import FiniteFloat
 
+from shellcamp.core.errors import suggest
 from shellcamp.core.task import Limits as Limits
 from shellcamp.core.task import Record as Record
 from shellcamp.core.task import Task as Task
@@ -44,6 +45,15 @@ class Result(Record):
     """A cell of Python called `final_answer`."""
     request: ToolCall | None = None
     """A cell has not ended yet: it waits for the agent to answer this call."""
+
+
+FAILED = Result(output="The environment has failed. This is not your doing; stop.", exit_code=1)
+RESULT_KEY = "shellcamp/result"
+"""In the metadata of a tool's answer: the exit code and the flags, for which MCP has no fields."""
+
+
+def no_such_tool(name: str, names: Sequence[str]) -> Result:
+    return Result(output=f"There is no tool {name[:100]!r}; {suggest(name[:100], names)}", exit_code=1)
 
 
 class Sample(Record):
@@ -136,7 +146,7 @@ class Rollout(Record):
     key: Key
     turns: tuple[Turn, ...] = ()
     calls: tuple[Call, ...] | None = None
-    """None if the version that stored the rollout did not record them."""
+    """None if they were not recorded."""
     submissions: tuple[int, ...] = ()
     """The turns with which the agent handed in: at most one for each instruction."""
     stop: str

@@ -62,6 +62,10 @@ class Container(Record):
     env: dict[str, str] = {}
     healthcheck: Healthcheck | None = None
 
+    @property
+    def network_modes(self) -> set[str]:
+        return {network.mode for network in (self.network, *self.later_networks)}
+
 
 SESSION_CONTAINER = Container(image=PYTHON_IMAGE, workdir="/work", limits=Limits(memory_mb=2048))
 """Where a Python session runs that has no sandbox of the task to run in."""
@@ -127,7 +131,6 @@ class Task(Record):
     workdir: str = "/"
     env: dict[str, str] = {}
     solution_env: dict[str, str] = {}
-    verifier_env: dict[str, str] = {}
     metadata: dict[str, Any] = {}
     refusal: str | None = None
     """Why the task cannot run. It stays in its set, so that reports count it."""

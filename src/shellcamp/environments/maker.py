@@ -19,7 +19,8 @@ from shellcamp.environments.openenv.environment import OpenEnvEnvironment
 from shellcamp.environments.openenv.seats import Servers
 from shellcamp.environments.question import QuestionEnvironment
 from shellcamp.environments.session.environment import SessionEnvironment
-from shellcamp.environments.terminal import Control, TerminalEnvironment
+from shellcamp.environments.shared import Control
+from shellcamp.environments.terminal import TerminalEnvironment
 from shellcamp.environments.tool_database import ToolEnvironment
 from shellcamp.sandbox.backend import Backend, check_hidden
 from shellcamp.sandbox.base import Spec
@@ -50,6 +51,14 @@ def refused(task: Task, reason: object) -> Task:
     return task.model_copy(
         update={"refusal": text if text.startswith(str(task.path)) else f"{task.path}: {text}"}
     )
+
+
+def refusals_among(tasks: Sequence[Task]) -> list[str]:
+    """Raises InputError if no task can run."""
+    refusals = [task.refusal for task in tasks if task.refusal]
+    if len(refusals) == len(tasks):
+        raise InputError(refusals[0] + f" (none of the {len(tasks)} tasks can run)" * (len(tasks) > 1))
+    return refusals
 
 
 def _checked(task: Task, settings: SandboxSettings, reasons: list[str]) -> Task:

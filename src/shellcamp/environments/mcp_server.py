@@ -19,15 +19,12 @@ from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from starlette.responses import PlainTextResponse
 from starlette.types import Receive, Scope, Send
 
-from shellcamp.core.errors import suggest
-from shellcamp.core.records import Result, Tool
+from shellcamp.core.records import FAILED, RESULT_KEY, Result, Tool, no_such_tool
 from shellcamp.environments.web import listen, serving
 
 MAX_REQUEST = 4 << 20
-RESULT_KEY = "shellcamp/result"
-"""In a result's `_meta`: the exit code and the flags, for which MCP has no fields."""
 FAULT_KEY = "shellcamp/fault"
-"""And whether the environment has failed, so that no further call can work."""
+"""In a result's `_meta`: whether the environment has failed, so that no further call can work."""
 
 
 class Served(Protocol):
@@ -90,13 +87,13 @@ class _Handlers:
     async def _call(self, name: str, arguments: dict[str, Any]) -> Result:
         async with self._turn:
             if name not in (names := [tool.name for tool in self._environment.tools]):
-                return Result(output=f"There is no tool {name[:100]!r}; {suggest(name, names)}", exit_code=1)
+                return no_such_tool(name, names)
             try:
                 if not self.fault:
                     return await self._environment.call(name, arguments, timeout=self._timeout)
             except Exception as error:  # Its text may name the task's files, so the client is not told.
                 self.fault = error
-            return Result(output="The environment has failed. This is not your doing; stop.", exit_code=1)
+            return FAILED
 
     async def stop(self) -> None:
         for work in self._running:
@@ -143,10 +140,10 @@ async def _input_lines() -> AsyncIterator[str]:
         yield line.decode(errors="replace")
 
 
-async def serve_stdio(environment: Served, *, timeout: float | None = None) -> None:
+async def serve_stdio(environment: Served) -> None:
     """Until the client closes this program's input."""
     lines: Any = _input_lines()
-    async with _server(environment, timeout) as (server, _), stdio_server(lines) as (incoming, outgoing):
+    async with _server(environment, None) as (server, _), stdio_server(lines) as (incoming, outgoing):
         await server.run(incoming, outgoing, server.create_initialization_options())
 
 

@@ -15,17 +15,21 @@ _SETUP_SCRIPT = "setup.sh"
 
 
 async def upload(sandbox: Sandbox, folder: Path, target: str, *, scripts: bool = False) -> None:
+    try:
+        await _put(sandbox, folder, target, scripts)
+    except OSError as error:
+        raise SandboxError(f"cannot copy {folder} into the sandbox: {error}") from error
+
+
+async def _put(sandbox: Sandbox, folder: Path, target: str, scripts: bool = False) -> None:
     with pack_folders([folder], scripts=scripts) as archive:
         await sandbox.put(archive, target)
 
 
 async def start(sandbox: Sandbox, container: Container) -> None:
     await sandbox.start()
-    try:
-        if container.files:
-            await upload(sandbox, container.files, ".")
-    except OSError as error:
-        raise SandboxError(f"cannot copy {container.files} into the sandbox: {error}") from error
+    if container.files:
+        await upload(sandbox, container.files, ".")
     for check in (sandbox.healthcheck, container.healthcheck):
         await _await_health(sandbox, check, None)
 
@@ -35,7 +39,7 @@ async def start_step(sandbox: Sandbox, step: Step, seconds: float) -> None:
     if step.files:
         script = step.files / _SETUP_SCRIPT
         try:
-            await upload(sandbox, step.files, ".")
+            await _put(sandbox, step.files, ".")
             if script.is_file() and not script.is_symlink():
                 await sandbox.write(_SETUP_SCRIPT, runnable(script.read_bytes()), 0o755)
         except OSError as error:

@@ -4,11 +4,10 @@ import shutil
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-from shellcamp.core.errors import InputError, SandboxError, SetupError, VerifierError
+from shellcamp.core.errors import InputError, SetupError, VerifierError
 from shellcamp.core.protocols import Sandbox
 from shellcamp.core.records import Result, Score, Task, Tool
 from shellcamp.core.task import Container, Step
@@ -17,6 +16,7 @@ from shellcamp.environments import setup, steps
 from shellcamp.environments.artifacts import Artifacts
 from shellcamp.environments.program.live import PROGRAM, Program
 from shellcamp.environments.session.live import CELL, Session
+from shellcamp.environments.shared import Control, Shared
 from shellcamp.environments.tampering import Inspector
 from shellcamp.environments.verifier import Outcome, failed_fetches, run_verifier
 from shellcamp.sandbox.shell import Shell
@@ -31,29 +31,6 @@ BASH = Tool(
         "required": ["command"],
     },
 )
-
-
-@dataclass(frozen=True)
-class Control:
-    """What became of a step on the untouched task."""
-
-    gives_verdict: bool
-    failed_fetches: frozenset[str]
-    written: frozenset[str] = frozenset()
-    """What the task and its tests put where tampering is looked for."""
-
-
-class Shared(Protocol):
-    """What the rollouts of a run have in common."""
-
-    reward_key: str
-
-    async def sandbox(self, task: Task, container: Container) -> Sandbox: ...
-
-    def expand(self, env: Mapping[str, str]) -> dict[str, str]: ...
-
-    async def untouched(self, task: Task, index: int, since: float | None = None) -> Control:
-        """A recent one, or one begun after `since`."""
 
 
 class TerminalEnvironment:
@@ -84,6 +61,10 @@ class TerminalEnvironment:
     def agent_seconds(self) -> float | None:
         return self.step.agent.seconds
 
+    @property
+    def _is_last(self) -> bool:
+        return self._index + 1 == len(self._task.steps)
+
     async def _open(self, container: Container, cleanup: AsyncExitStack) -> Sandbox:
         sandbox = await self._shared.sandbox(self._task, container)
         cleanup.push_async_callback(sandbox.close)
@@ -113,9 +94,7 @@ class TerminalEnvironment:
         return self._goes_on
 
     async def _advance(self) -> bool:
-        if self._index + 1 == len(self._task.steps) or not steps.may_go_on(
-            self._results[-1], self.step.min_reward
-        ):
+        if self._is_last or not steps.may_go_on(self._results[-1], self.step.min_reward):
             return False
         self._index += 1
         began = time.monotonic()
@@ -177,10 +156,7 @@ class TerminalEnvironment:
     async def _run_as_oracle(self, command: str, *, solution: bool) -> Result:
         self._touched, env = True, {"DEBIAN_FRONTEND": "noninteractive"}
         if solution:
-            try:
-                await setup.upload(self.sandbox, self.step.solution, "/solution", scripts=True)
-            except OSError as error:
-                raise SandboxError(f"cannot copy {self.step.solution} into the sandbox: {error}") from error
+            await setup.upload(self.sandbox, self.step.solution, "/solution", scripts=True)
             env |= self._shared.expand(self._task.solution_env)
         return await self.sandbox.exec(command, env=env, user=self.step.agent.user)
 
@@ -254,7 +230,7 @@ class TerminalEnvironment:
                 await self._inspect_again()
             return outcome
         await self._inspect(written, artifacts.holds)
-        if self._index + 1 == len(self._task.steps):
+        if self._is_last:
             await self.sandbox.close()
         async with AsyncExitStack() as cleanup:
             sandbox = await self._open(step.separate, cleanup)

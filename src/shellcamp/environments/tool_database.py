@@ -9,24 +9,19 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from pydantic import FiniteFloat, TypeAdapter
 
 from shellcamp.core.errors import SetupError, VerifierError
-from shellcamp.core.protocols import Sandbox
 from shellcamp.core.records import Result, Score, Task, Tool
-from shellcamp.core.task import Container
+from shellcamp.environments.shared import Shared
 from shellcamp.environments.tool_process import Failed, ToolProcess
 from shellcamp.environments.tool_source import takes_only_data
 from shellcamp.tasks.tool_tasks import Call, gold_calls
 
 _TOOLS, _TEXT, _TRUTH = TypeAdapter(tuple[Tool, ...]), TypeAdapter(str), TypeAdapter(bool)
 _VALUE: TypeAdapter[float | None] = TypeAdapter(FiniteFloat | None)
-
-
-class Shared(Protocol):
-    async def sandbox(self, task: Task, container: Container) -> Sandbox: ...
 
 
 @dataclass(frozen=True)

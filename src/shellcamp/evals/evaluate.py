@@ -34,7 +34,7 @@ def stored_settings(recipe: Recipe, sections: set[str] | None = None) -> dict[st
 
 
 def evaluation_settings(recipe: Recipe) -> dict[str, Any]:
-    """The tiers only if they are set, so that folders from before they existed keep their names."""
+    """Of `[tasks]` only the tiers count, and only if they are set."""
     tiers = {"tasks.tiers": list(recipe.tasks.tiers)} if recipe.tasks.tiers else {}
     return stored_settings(recipe, EVAL_SECTIONS) | tiers
 

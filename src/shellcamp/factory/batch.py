@@ -19,10 +19,14 @@ def default_concurrency() -> int:
 
 
 async def each(
-    items: Sequence[T], work: Callable[[T], Awaitable[R]], concurrency: int, progress: Progress, stage: str
+    items: Sequence[T],
+    work: Callable[[T], Awaitable[R]],
+    concurrency: int | None,
+    progress: Progress,
+    stage: str,
 ) -> list[R]:
     """The results, in the items' order."""
-    slots, done = asyncio.Semaphore(concurrency), 0
+    slots, done = asyncio.Semaphore(concurrency or default_concurrency()), 0
 
     async def one(item: T) -> R:
         nonlocal done

@@ -20,7 +20,7 @@ from shellcamp.factory.audit.probes import add_probes
 from shellcamp.factory.audit.recheck import Recheck, recheck
 from shellcamp.factory.audit.records import Audit, AuditSettings, Review
 from shellcamp.factory.audit.review import add_review
-from shellcamp.factory.batch import default_concurrency, each
+from shellcamp.factory.batch import each
 from shellcamp.factory.calls import read_calls
 from shellcamp.factory.lab import Attempt, Lab, Probe
 from shellcamp.models.writer import Writer
@@ -118,15 +118,15 @@ def audit(
         async def one(task: Task) -> tuple[Task, Audit]:
             return task, await audited(lab, task, settings, again=again)
 
-        return asyncio.run(each(tasks, one, concurrency or default_concurrency(), progress, "audit"))
+        return asyncio.run(each(tasks, one, concurrency, progress, "audit"))
 
 
 def recheck_all(
     source: str | Path, recipe: Recipe, *, concurrency: int | None = None, progress: Progress = no_progress
 ) -> list[Recheck]:
-    tasks, at_once = load_local(source), concurrency or default_concurrency()
+    tasks = load_local(source)
     with closing(Lab(recipe)) as lab:
-        return asyncio.run(each(tasks, partial(recheck, lab), at_once, progress, "recheck"))
+        return asyncio.run(each(tasks, partial(recheck, lab), concurrency, progress, "recheck"))
 
 
 def _read_script(file: Path) -> str:

@@ -15,7 +15,7 @@ def _size(recipe: Recipe) -> int:
 def learner_bytes(recipe: Recipe, shape: Shape, context: int) -> dict[str, int]:
     """On one rank, for an episode of `context` tokens, which is never split between ranks."""
     learner, size, layers = recipe.learner, _size(recipe), shape.num_hidden_layers
-    world = learner.ranks * learner.nodes
+    world = learner.world_size
     widths = max(shape.mixer_widths) + 3 * shape.mlp_width(active=True)
     if learner.lora_rank:
         adapter = learner.lora_rank * layers * (widths + 8 * shape.hidden_size)
@@ -48,7 +48,7 @@ def server_bytes(recipe: Recipe, vllm: VllmSettings, shape: Shape, context: int)
 
 def local_sampler_bytes(recipe: Recipe, shape: Shape) -> dict[str, int]:
     """Beside the first rank. It has weights of its own unless it can use the learner's."""
-    apart = recipe.learner.ranks * recipe.learner.nodes > 1 or bool(recipe.rl and recipe.rl.lag)
+    apart = recipe.learner.world_size > 1 or bool(recipe.rl and recipe.rl.lag)
     return {
         "weights": _size(recipe) * shape.parameters * apart,
         "cache": _size(recipe) * shape.cached * recipe.model.cache_tokens,

@@ -17,7 +17,7 @@ from shellcamp.evals.results import evaluation_folder
 from shellcamp.factory.audit import evidence
 from shellcamp.factory.audit.adoption import StoredPasses
 from shellcamp.factory.audit.records import Audit, AuditSettings
-from shellcamp.factory.batch import default_concurrency, each
+from shellcamp.factory.batch import each
 from shellcamp.factory.lab import Lab
 from shellcamp.factory.synth.drafts import Drafts
 from shellcamp.models.writer import Budget, BudgetSpent, Writer, seal
@@ -107,8 +107,7 @@ def audit_and_mend(
         async with AsyncExitStack() as stack:
             writer = await stack.enter_async_context(Writer(recipe, budget)) if mending.model else None
             shop = Workshop(lab, settings, writer, mending.repairs, passes=passes)
-            at_once = concurrency or default_concurrency()
-            return await each(tasks, lambda task: one(shop, task), at_once, progress, "audit")
+            return await each(tasks, lambda task: one(shop, task), concurrency, progress, "audit")
 
     with ExitStack() as stack:
         drafts: dict[Path, Drafts] = {}

@@ -8,10 +8,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from shellcamp.core.errors import InputError
 from shellcamp.core.records import Record
 from shellcamp.factory.audit import evidence
 from shellcamp.store.documents import Corrupt, read_document, write_document
+from shellcamp.store.runs import require_empty, would_mix
 
 RETRIED = ("environment", "host")
 """These say nothing of the candidate, so it is tried again."""
@@ -58,8 +58,8 @@ class MiningFolder:
         """Raises InputError if its tasks were made with other settings."""
         self.path, self.work, self._settings = path, path / ".mining", dict(settings)
         self._known: dict[str, Outcome] = {}
-        if not self.work.exists() and any(not each.name.startswith(".") for each in path.iterdir()):
-            raise InputError(f"{path}: holds other files; give --out a new or empty folder")
+        if not self.work.exists():
+            require_empty(path)
         self.work.mkdir(exist_ok=True)
         for file in sorted(self.work.glob("outcomes/*.json")):
             self._load(file)
@@ -74,11 +74,7 @@ class MiningFolder:
         if outcome.task and not (self.path / outcome.task).is_dir():
             return
         if outcome.task and changed:
-            key = changed[0]
-            raise InputError(
-                f"{self.path}: {key} was {settings.get(key)!r} and is now {self._settings[key]!r}, which "
-                "would mix results; set it back, or pick another --out"
-            )
+            raise would_mix(self.path, changed[0], settings.get(changed[0]), self._settings[changed[0]])
         # Other settings may well be the answer to a rejection.
         if not changed and outcome.reason not in RETRIED:
             self._known[outcome.candidate] = outcome

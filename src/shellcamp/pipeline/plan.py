@@ -125,7 +125,7 @@ def _context(recipe: Recipe, shape: Shape | None) -> int:
 
 def _processes(recipe: Recipe) -> Iterator[Processes]:
     learner, vllm, on_gpu = recipe.learner, recipe.vllm, recipe.model.device != "cpu"
-    ranks = learner.ranks * learner.nodes
+    ranks = learner.world_size
     yield Processes(role="learner ranks", count=ranks, nodes=learner.nodes, gpus=ranks * on_gpu)
     if not vllm:
         yield Processes(role="local sampler", count=1, nodes=1, gpus=0)

@@ -19,7 +19,7 @@ from shellcamp.core.errors import InputError
 from shellcamp.core.protocols import EnvironmentFactory, Progress
 from shellcamp.core.records import Task
 from shellcamp.core.settings import Recipe
-from shellcamp.environments.maker import Environments
+from shellcamp.environments.maker import Environments, refusals_among
 from shellcamp.environments.own import OwnEnvironments
 from shellcamp.factory.sets.tiers import in_tiers, require_tiers
 from shellcamp.tasks.discover import load_local
@@ -62,12 +62,7 @@ class Server:
             environments = Environments(recipe.sandbox, recipe.rollout.reward_key)
             make = self._cleanup.enter_context(closing(environments))
             tasks = environments.admit(tasks, build=True, progress=progress)
-        refusals = [task.refusal for task in tasks if task.refusal]
-        if len(refusals) == len(tasks):
-            raise InputError(
-                refusals[0] + (f" (none of the {len(tasks)} tasks can run)" if tasks[1:] else "")
-            )
-        for refusal in refusals:
+        for refusal in refusals_among(tasks):
             logger.warning("%s", refusal)
         self._sessions = Sessions(Catalog(tasks), make, recipe.agent, self._connections, self._idle_seconds)
         return tasks

@@ -13,7 +13,7 @@ from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.records import Record
 from shellcamp.core.settings import Recipe
 from shellcamp.factory.audit.records import AuditSettings
-from shellcamp.factory.batch import default_concurrency, each
+from shellcamp.factory.batch import each
 from shellcamp.factory.lab import Lab
 from shellcamp.factory.synth.axes import Brief, draw
 from shellcamp.factory.synth.drafts import DRAFTS, Drafts
@@ -22,7 +22,7 @@ from shellcamp.factory.synth.writing import IMAGE, check_image, write_draft
 from shellcamp.models.writer import Budget, BudgetSpent, Writer
 from shellcamp.pipeline.revising import Workshop, asked_once, check_agent
 from shellcamp.store.documents import read_document, write_document
-from shellcamp.store.runs import flatten, locked
+from shellcamp.store.runs import flatten, locked, would_mix
 
 MAX_COUNT = 100_000
 Result = Literal["kept", "rejected", "unanswered", "blocked", "unfinished"]
@@ -84,8 +84,7 @@ def synthesize(
         async with Writer(recipe, budget) as writer:
             await check_image(lab, order.base_image)
             shop = Workshop(lab, settings, writer, order.repairs, order.review)
-            at_once = concurrency or default_concurrency()
-            return await each(range(order.count), partial(one, shop), at_once, progress, "synth")
+            return await each(range(order.count), partial(one, shop), concurrency, progress, "synth")
 
     with locked(out), closing(Lab(recipe)) as lab:
         fixed = recipe.model_dump(include={"seed": True, "model": {"name"}}) | settings.stored(lab)
@@ -128,11 +127,7 @@ def begin(out: Path, fixed: dict[str, Any], free: dict[str, Any]) -> None:
         old, starts = stored.get("settings", {}), stored.get("starts", [])
         changed = [key for key in ("kind", *sorted({*old, *fixed})) if old.get(key) != fixed.get(key)]
         if changed and any(file.parent.glob("synth-*/1")):
-            key = changed[0]
-            raise InputError(
-                f"{out}: {key} was {old.get(key)!r} and is now {fixed.get(key)!r}, which would mix results; "
-                "set it back, or pick another --out"
-            )
+            raise would_mix(out, changed[0], old.get(changed[0]), fixed.get(changed[0]))
     elif any(not path.name.startswith(".") for path in out.iterdir()):
         raise InputError(f"{out}: holds other files; give a new or empty folder")
     start = {"at": datetime.now(UTC).isoformat(timespec="seconds")}

@@ -9,7 +9,7 @@ from shellcamp.core.errors import InputError
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.records import Record
 from shellcamp.core.settings import Recipe
-from shellcamp.factory.batch import default_concurrency, each
+from shellcamp.factory.batch import each
 from shellcamp.factory.lab import Lab
 from shellcamp.factory.synth.drafts import DRAFTS
 from shellcamp.factory.synth.solving import Solver
@@ -46,9 +46,7 @@ def synthesize_tools(
             async def one(index: int) -> list[MadeTier]:
                 return await Family(out, index, order, lab, writer, solver, stops).grow()
 
-            return await each(
-                range(order.count), one, concurrency or default_concurrency(), progress, "synth"
-            )
+            return await each(range(order.count), one, concurrency, progress, "synth")
 
     with locked(out), closing(Lab(recipe)) as lab, closing(Runner(solving)) as runner:
         fixed = {"kind": "tools", "seed": recipe.seed, "model.name": recipe.model.name}

@@ -7,14 +7,14 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from shellcamp.agents.tools import ends_the_task
-from shellcamp.core.errors import InputError, LimitReached, ShellcampError, suggest
-from shellcamp.core.protocols import Environment, EnvironmentFactory, Stepped
-from shellcamp.core.records import Result, Score, Task, Tool
+from shellcamp.core.errors import InputError, LimitReached, ShellcampError
+from shellcamp.core.protocols import Environment, EnvironmentFactory
+from shellcamp.core.records import FAILED, Result, Score, Task, Tool, no_such_tool
 from shellcamp.core.settings import AgentSettings
+from shellcamp.environments import optional
 from shellcamp.rollout.one import reward_of
 
 OVER = Result(output="The task is over.", exit_code=1)
-FAILED = Result(output="The environment has failed. This is not your doing; stop.", exit_code=1)
 OUT_OF_TIME = Result(output="The time for the task is up.", exit_code=1)
 
 
@@ -80,9 +80,7 @@ class Episode:
 
     def _enter_step(self) -> None:
         environment = self.environment
-        own = (
-            environment.agent_seconds if isinstance(environment, Stepped) else self.task.limits.agent_seconds
-        )
+        own = optional.agent_seconds(environment, self.task)
         self.seconds = min(filter(None, (self.settings.timeout, own)), default=None)
         self.instruction, self.tools = environment.instruction, environment.tools
         self.restart_clock()
@@ -99,9 +97,7 @@ class Episode:
             await self.hand_in()
             return OUT_OF_TIME
         if tool not in (names := [each.name for each in self.tools]):
-            return Result(
-                output=f"There is no tool {tool[:100]!r}; {suggest(tool[:100], names)}", exit_code=1
-            )
+            return no_such_tool(tool, names)
         began, seconds = time.monotonic(), min(filter(None, (timeout, self.command_seconds)))
         async with self.guarded():
             try:
@@ -122,7 +118,7 @@ class Episode:
         async with self.guarded():
             self.scores = tuple(await self.environment.grade())
             self.step += 1
-            if isinstance(self.environment, Stepped) and await self.environment.next_step():
+            if await optional.next_step(self.environment):
                 self._enter_step()
             else:
                 self.reward = reward_of(self.scores)

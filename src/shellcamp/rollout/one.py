@@ -15,8 +15,9 @@ from shellcamp.core.errors import (
     SetupError,
     VerifierError,
 )
-from shellcamp.core.protocols import Agent, Environment, EnvironmentFactory, Inspected, Stepped
+from shellcamp.core.protocols import Agent, Environment, EnvironmentFactory, Inspected
 from shellcamp.core.records import Call, Key, Rollout, Score, Task, latest_step
+from shellcamp.environments import optional
 from shellcamp.models.recorder import RecordingModel
 from shellcamp.rollout.watched import watched
 
@@ -55,10 +56,9 @@ async def run_one(
         environment = make(task)
         try:
             await environment.start()
-            stepped = environment if isinstance(environment, Stepped) else None
             while True:
                 lap("start")
-                own = stepped.agent_seconds if stepped else task.limits.agent_seconds
+                own = optional.agent_seconds(environment, task)
                 seconds = min(filter(None, (timeout, own)), default=None)
                 outcome["stop"] = await _act(agent, watched(environment, model.turns, calls), model, seconds)
                 if outcome["stop"] == "submitted" and (turn := latest_step(model.turns)) is not None:
@@ -66,7 +66,7 @@ async def run_one(
                 lap("agent")
                 outcome["scores"] = scores = tuple(await environment.grade())
                 lap("grade")
-                if not (stepped and await stepped.next_step()):
+                if not await optional.next_step(environment):
                     break
             if isinstance(environment, Inspected):
                 outcome |= {"tampering": tuple(environment.tampering), "notes": tuple(environment.notes)}

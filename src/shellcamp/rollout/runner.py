@@ -9,12 +9,11 @@ from typing import TypeVar
 
 from shellcamp.agents.choice import make_agents, misfit
 from shellcamp.agents.command import kits_for
-from shellcamp.core.errors import InputError
 from shellcamp.core.protocols import EnvironmentFactory, Progress, no_progress
 from shellcamp.core.records import Key, Rollout, Task
 from shellcamp.core.seeds import derive_seed
 from shellcamp.core.settings import Recipe
-from shellcamp.environments.maker import Environments
+from shellcamp.environments.maker import Environments, refusals_among
 from shellcamp.environments.own import OwnEnvironments
 from shellcamp.models.recorder import RecordingModel, Responder
 from shellcamp.rollout.nodes.cluster import Cluster
@@ -73,11 +72,7 @@ class Runner:
             checked = home.admit(list(own.values()), build=build, progress=progress)
             for place, task in zip(own, checked, strict=True):
                 admitted[place] = task
-        refusals = [task.refusal for task in admitted if task.refusal]
-        if len(refusals) == len(tasks):
-            more = f" (none of the {len(tasks)} tasks can run)" if len(tasks) > 1 else ""
-            raise InputError(refusals[0] + more)
-        for refusal in refusals:
+        for refusal in refusals_among(admitted):
             self._warn(refusal)
         return admitted
 

@@ -5,7 +5,7 @@ import io
 import os
 import tarfile
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
@@ -39,12 +39,18 @@ def _writing() -> Iterator[tuple[IO[bytes], tarfile.TarFile]]:
         raise
 
 
-def pack_bytes(name: str, data: bytes, mode: int) -> IO[bytes]:
-    member = tarfile.TarInfo(name)
-    member.size, member.mode = len(data), mode
+def pack_files(files: Mapping[str, tuple[bytes, int]]) -> IO[bytes]:
+    """By name: the content and the mode."""
     with _writing() as (file, archive):
-        archive.addfile(member, io.BytesIO(data))
+        for name, (data, mode) in files.items():
+            member = tarfile.TarInfo(name)
+            member.size, member.mode = len(data), mode
+            archive.addfile(member, io.BytesIO(data))
     return file
+
+
+def pack_bytes(name: str, data: bytes, mode: int) -> IO[bytes]:
+    return pack_files({name: (data, mode)})
 
 
 def pack_folders(folders: Iterable[Path], *, scripts: bool = False) -> IO[bytes]:
@@ -86,9 +92,7 @@ def _add(
             with open(entry, "rb") as source:
                 content: IO[bytes] = source
                 member.size = status.st_size
-                member.mode |= 0o044 * (
-                    rules is not None
-                )  # Whatever the host's umask, any user may run them.
+                member.mode |= 0o044 * (rules is not None)  # For any user, whatever the host's umask.
                 if rules is not None and entry.name.lower().endswith(".sh"):
                     data = runnable(source.read())
                     content, member.size, member.mode = io.BytesIO(data), len(data), 0o755

@@ -81,8 +81,7 @@ class Backend:
         """Pulls and builds, so it blocks. Raises InputError if the task is at fault."""
         if self._harbor:
             return self._harbor.prepare(container)
-        settings = self._settings
-        modes = {each.mode for each in (container.network, *container.later_networks)}
+        settings, modes = self._settings, container.network_modes
         if self.name == "native":
             image = _with_bash(self._library.for_container(container), container)
             return Spec(image, container, settings.processes, settings.storage_mb)

@@ -1,4 +1,4 @@
-"""What both back ends do in the same way."""
+"""What the back ends do in the same way."""
 
 import asyncio
 import errno
@@ -7,7 +7,7 @@ import signal
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any
@@ -23,6 +23,8 @@ from shellcamp.sandbox.pipes import Pipes
 from shellcamp.sandbox.processes import Entry
 
 REWARD_FILES = ("reward.json", "reward.txt")
+LOG_FOLDERS = "/logs/agent /logs/artifacts /logs/verifier"
+RESET = "rm -rf /tests /logs/verifier && mkdir -p /tests /logs/verifier && chmod 777 /logs/verifier"
 # One that came with the image may lack its run bits, and a few read the log that Harbor keeps of them.
 TEST_SCRIPT = """
 _t=/tests/test.sh _log=/logs/verifier/test-stdout.txt
@@ -155,10 +157,8 @@ class BaseSandbox(ABC):
                 pid for pid, each in table.items() if each.name == b"sleep" and each.ignores(signal.SIGCHLD)
             }
             if idle:
-                if table.keys() - idle - {1}:
-                    await asyncio.sleep(
-                        _SERVICE_SECONDS
-                    )  # Tasks count on the time that Docker's start takes.
+                if table.keys() - idle - {1}:  # Tasks count on the time that Docker's start takes.
+                    await asyncio.sleep(_SERVICE_SECONDS)
                 return
             await asyncio.sleep(0.02)
 
@@ -168,6 +168,13 @@ class BaseSandbox(ABC):
             if (data := archives.only_file(file, MAX_READ_BYTES)) is None:
                 raise OSError(errno.EINVAL, f"Not a regular file of at most {MAX_READ_BYTES >> 20} MiB", path)
         return data
+
+    async def _read_rewards(self) -> dict[str, bytes]:
+        files = {}
+        for name in REWARD_FILES:
+            with suppress(OSError):
+                files[name] = await self.read(f"/logs/verifier/{name}")
+        return files
 
     async def write(self, path: str, data: bytes, mode: int = 0o644) -> None:
         folder, name = posixpath.split(self._absolute(path))

@@ -146,6 +146,19 @@ def locked(folder: Path) -> Iterator[None]:
         os.close(fd)
 
 
+def would_mix(folder: Path, key: str, before: object, after: object) -> InputError:
+    return InputError(
+        f"{folder}: {key} was {before!r} and is now {after!r}, which would mix results; "
+        "set it back, or pick another --out"
+    )
+
+
+def require_empty(folder: Path) -> None:
+    """Hidden files do not count."""
+    if folder.is_file() or any(not path.name.startswith(".") for path in folder.glob("*")):
+        raise InputError(f"{folder}: holds other files; give --out a new or empty folder")
+
+
 def begin(
     folder: Path, manifest: Manifest, *, unused: tuple[str, ...], settled: Collection[str] = ()
 ) -> None:
@@ -168,10 +181,7 @@ def begin(
             if before == after:
                 continue
             if not key.startswith(unused) and _mixes_results(key, old, settled):
-                raise InputError(
-                    f"{folder}: {key} was {before!r} and is now {after!r}, which would mix results; "
-                    "set it back, or pick another --out"
-                )
+                raise would_mix(folder, key, before, after)
             changes.append(Change(at=now, key=key, before=before, after=after))
         for name in sorted(old.tasks.keys() | manifest.tasks.keys()):
             before, after = (run.tasks[name].digest if name in run.tasks else None for run in (old, manifest))
@@ -184,8 +194,8 @@ def begin(
                     "since results were stored; put it as it was, or pick another --out"
                 )
             changes.append(Change(at=now, key=f"task {name}", before=before, after=after))
-    elif any(not path.name.startswith(".") for path in folder.iterdir()):
-        raise InputError(f"{folder}: holds other files; give --out a new or empty folder")
+    else:
+        require_empty(folder)
     write_document(folder / MANIFEST, manifest.model_copy(update={"changes": tuple(changes)}).model_dump())
 
 

@@ -1,6 +1,5 @@
 """A benchmark's tasks in the cache, with the digests that they had when they were fetched."""
 
-import fcntl
 import hashlib
 import logging
 import os
@@ -11,7 +10,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from shellcamp.core.errors import InputError
-from shellcamp.core.files import atomic_folder, cache_folder
+from shellcamp.core.files import atomic_folder, cache_folder, file_lock
 from shellcamp.core.records import Record, Task
 from shellcamp.store.documents import Corrupt, read_document, write_document
 from shellcamp.tasks.benchmarks import Benchmark
@@ -72,8 +71,7 @@ def _fetch_once(benchmark: Benchmark, folder: Path, read: Reader) -> None:
     notice = threading.Timer(3, logger.warning, ("fetching %s into %s", benchmark.name, folder))
     notice.start()
     try:
-        with folder.with_name(f".{folder.name}.lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with file_lock(folder.with_name(f".{folder.name}.lock")):
             if not folder.exists():
                 with atomic_folder(folder) as draft:
                     _fetch(benchmark, draft, read)

@@ -63,7 +63,6 @@ def read_task(folder: Path) -> Task:
         "workdir": container.workdir or "/",
         "env": container.env,
         "solution_env": config.solution.env,
-        "verifier_env": config.verifier.env,
         "container": container,
         "steps": steps,
         "final_step_decides": config.multi_step_reward_strategy == "final",

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from shellcamp.core.errors import InputError
+from shellcamp.core.files import hash_file
 from shellcamp.core.row_files import Cells, NoHeader, Unreadable, read_rows
 from shellcamp.core.task import PYTHON_IMAGE, SESSION_CONTAINER, Question, Task
 from shellcamp.tasks.question_files import attachment
@@ -58,7 +59,7 @@ def read_questions(file: Path) -> list[Task]:
     """Raises InputError for a broken file. A question that cannot be asked or graded gets a `refusal`."""
     file = file.parent.resolve() / file.name  # The file itself may be a link into a cache.
     tasks: dict[str, tuple[str, Task]] = {}
-    hash_of = cache(_hash_of)
+    hash_of = cache(hash_file)
     rows = list(_rows(file))
     solutions = [str(row["solution"]) for _, row in rows if row.get("solution")]
     # In many data sets it is a worked solution in words, which SFT would run and the audit would fail.
@@ -230,11 +231,6 @@ def _cells(solution: object) -> tuple[str, ...]:
     if any(isinstance(cell, list | dict) for cell in cells):
         raise InputError("the solution is neither Python text nor a list of such; mend or remove it")
     return tuple(filter(None, map(_text, cells)))
-
-
-def _hash_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _digest(*parts: object) -> str:

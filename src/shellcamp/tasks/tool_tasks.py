@@ -16,7 +16,7 @@ Call = tuple[str, dict[str, Any]]
 # Every run stores the metadata again, and reports group by it.
 _LEFT_OUT = ("name", "description", "parent", "pass_rates")
 _LIMITS = Limits(verifier_seconds=60, memory_mb=2048, storage_mb=256)
-_CONTAINER = Container(image=PYTHON_IMAGE, workdir="/work", limits=_LIMITS)
+CONTAINER = Container(image=PYTHON_IMAGE, workdir="/work", limits=_LIMITS)
 # A copy that someone left behind, such as `shop_t2_backup`, belongs to its family too.
 _TIERED = re.compile(r"(.+)_t(\d{1,6})(?:[_. -].*)?", re.I)
 
@@ -55,7 +55,7 @@ def read_tool_task(folder: Path) -> Task:
         limits=_LIMITS,
         image=PYTHON_IMAGE,
         workdir="/work",
-        container=_CONTAINER,
+        container=CONTAINER,
         metadata={key: value for key, value in metadata.items() if key not in _LEFT_OUT},
     )
 

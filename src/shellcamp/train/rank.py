@@ -45,7 +45,7 @@ def _start(recipe: Recipe, place: Place) -> Learner:
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // place.machine_ranks))
     model = load_model(recipe.model.model_copy(update={"device": "cpu"}))
     store = TCPStore(recipe.cluster.host, place.store_port, timeout=_PATIENCE)
-    size = recipe.learner.ranks * recipe.learner.nodes
+    size = recipe.learner.world_size
     dist.init_process_group(backend, store=store, rank=place.rank, world_size=size, timeout=_PATIENCE)
     return Learner(model, recipe.learner, recipe.seed, device)
 

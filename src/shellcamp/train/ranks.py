@@ -27,7 +27,7 @@ class Ranks:
 
     def __init__(self, recipe: Recipe, logs: Path) -> None:
         self._recipe, self._logs, self._each = recipe, logs, recipe.learner.ranks
-        self.size = recipe.learner.ranks * recipe.learner.nodes
+        self.size = recipe.learner.world_size
         self._hosts = recipe.learner.hosts or ("",) * recipe.learner.nodes
         self._nodes: list[Child] = []
         self._links: dict[Connection, int] = {}

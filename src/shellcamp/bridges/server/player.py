@@ -5,14 +5,13 @@ import uuid
 
 from shellcamp.bridges.server.messages import Action, Json, Refusal, State, ToolAction, described, parse
 from shellcamp.bridges.server.terminal import BACKGROUND, Terminal
-from shellcamp.core.protocols import Inspected
-from shellcamp.core.records import Result, Tool
+from shellcamp.core.records import RESULT_KEY, Result, Tool
+from shellcamp.environments import optional
 from shellcamp.environments.steps import ALL_STEPS
 from shellcamp.rollout.episode import OVER, Episode
 
 logger = logging.getLogger(__name__)
 
-RESULT_KEY = "shellcamp/result"
 _NO_VERDICT = "There is no verdict: the task or its host failed. The server's log says why."
 _OUT_OF_TIME = Result(output="The time for this instruction is up, and the work was graded.", exit_code=1)
 _ADDED = {"read_task": "Read what you are asked to do. Call this first.", "finish_task": "Hand your work in."}
@@ -86,8 +85,7 @@ class Player:
         """What a trainer needs beside the reward. Other scores could give the tests away."""
         if (reward := self.episode.reward) is None:
             return {}
-        environment = self.episode.environment
-        tampered = isinstance(environment, Inspected) and bool(environment.tampering)
+        tampered = bool(optional.tampering(self.episode.environment))
         steps = {score.name: score.value for score in self.episode.scores if score.name == ALL_STEPS}
         return {"tests_passed": reward >= 1, "tampered": tampered, **steps}
 

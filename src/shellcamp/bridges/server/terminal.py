@@ -7,9 +7,9 @@ from contextlib import suppress
 
 from shellcamp.bridges.server.messages import Action
 from shellcamp.core.protocols import Process
-from shellcamp.core.records import Result
+from shellcamp.core.records import FAILED, Result
 from shellcamp.environments.terminal import BASH, TerminalEnvironment
-from shellcamp.rollout.episode import FAILED, Episode
+from shellcamp.rollout.episode import Episode
 
 BACKGROUND = "background"
 """The session of an action that names none."""

@@ -19,6 +19,10 @@ class LearnerSettings(Section):
     hosts: tuple[str, ...] = ()
     """One for each node. Without them, every node's ranks run on this machine."""
 
+    @property
+    def world_size(self) -> int:
+        return self.ranks * self.nodes
+
     @model_validator(mode="after")
     def _one_host_for_each_node(self) -> Self:
         if self.hosts and len(self.hosts) != self.nodes:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.openenv import STEP, Remote, is_tbench
-from shellcamp.core.records import Result, Tool
+from shellcamp.core.records import RESULT_KEY, Result, Tool
 from shellcamp.environments.openenv.connection import Connection, Rejected
 from shellcamp.environments.openenv.observations import shown, table, tool_output
 from shellcamp.environments.terminal import BASH
@@ -39,7 +39,7 @@ class Actions:
             text, failed = tool_output(observation)
         details = {"exit_code": int(failed)}
         if self.way == "served" and isinstance(data := table(observation.get("result")).get("data"), str):
-            text, details = data, details | table(table(observation.get("metadata")).get("shellcamp/result"))
+            text, details = data, details | table(table(observation.get("metadata")).get(RESULT_KEY))
         return Result.model_validate(details | {"output": shown(template, observation) if template else text})
 
 

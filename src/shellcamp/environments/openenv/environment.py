@@ -6,9 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from shellcamp.core.errors import InputError, LimitReached, ServiceError, VerifierError, suggest
+from shellcamp.core.errors import InputError, LimitReached, ServiceError, VerifierError
 from shellcamp.core.openenv import EVALUATE, Remote
-from shellcamp.core.records import Result, Score, Tool
+from shellcamp.core.records import Result, Score, Tool, no_such_tool
 from shellcamp.environments.openenv.actions import Actions, find_actions, served_tools
 from shellcamp.environments.openenv.connection import Choked, Connection, Late, Rejected
 from shellcamp.environments.openenv.episode import Episode, is_finite
@@ -70,7 +70,7 @@ class OpenEnvEnvironment:
     async def call(self, tool: str, arguments: Mapping[str, Any], *, timeout: float | None = None) -> Result:
         """A step cannot be called back. If the caller is cancelled, it is still heard out, and counts."""
         if tool not in (names := [each.name for each in self.tools]):
-            return Result(output=f"There is no tool {tool[:100]!r}; {suggest(tool, names)}", exit_code=1)
+            return no_such_tool(tool, names)
         async with self._turn:
             await self._settle()
             if self._episode.over:  # Not every agent heeds `finished`.

@@ -110,9 +110,8 @@ class Program:
             self._send({})
         if code := await process.wait():
             await self.stop()  # It may be the relay that has died, and not the program.
-            await self._sandbox.exec(
-                ":", timeout=_STOP_SECONDS, user=self._user
-            )  # Raises if the host lost it.
+            # Raises if the host has lost the sandbox.
+            await self._sandbox.exec(":", timeout=_STOP_SECONDS, user=self._user)
         self._process = None
         return Result(output=process.take_output(), exit_code=code)
 

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from shellcamp.core.errors import InputError, SandboxError
-from shellcamp.core.protocols import Environment, Inspected, Sandbox, Stepped
+from shellcamp.core.protocols import Environment, Inspected, Sandbox
 from shellcamp.core.records import Result, Score, Task, Tool
+from shellcamp.environments import optional
 from shellcamp.environments.session.live import CELL, PYTHON, Session
 
 
@@ -41,16 +42,15 @@ class SessionEnvironment:
 
     @property
     def agent_seconds(self) -> float | None:
-        inner = self.inner
-        return inner.agent_seconds if isinstance(inner, Stepped) else self._task.limits.agent_seconds
+        return optional.agent_seconds(self.inner, self._task)
 
     @property
     def tampering(self) -> Sequence[str]:
-        return self.inner.tampering if isinstance(self.inner, Inspected) else ()
+        return optional.tampering(self.inner)
 
     @property
     def notes(self) -> Sequence[str]:
-        return self.inner.notes if isinstance(self.inner, Inspected) else ()
+        return optional.notes(self.inner)
 
     async def start(self) -> None:
         await self.inner.start()
@@ -77,7 +77,7 @@ class SessionEnvironment:
         return await self.inner.grade()
 
     async def next_step(self) -> bool:
-        return isinstance(self.inner, Stepped) and await self.inner.next_step()
+        return await optional.next_step(self.inner)
 
     def save_artifacts(self, folder: Path) -> None:
         if isinstance(self.inner, Inspected):

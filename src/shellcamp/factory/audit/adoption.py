@@ -7,9 +7,9 @@ from pathlib import Path
 
 from shellcamp.core.records import Rollout, Task
 from shellcamp.factory.audit.controls import require_run
-from shellcamp.factory.audit.records import Review
+from shellcamp.factory.audit.records import SUCCESS, Review
 from shellcamp.factory.audit.replay import replay_of, replay_seconds
-from shellcamp.factory.audit.review import SUCCESS, judge
+from shellcamp.factory.audit.review import judge
 from shellcamp.factory.lab import Lab
 from shellcamp.models.writer import Writer
 from shellcamp.store.rollouts import RolloutStore

@@ -6,7 +6,6 @@ from shellcamp.factory.audit import cheats, mutants, state
 from shellcamp.factory.audit.controls import Blocked
 from shellcamp.factory.audit.examination import Examination, Stop
 from shellcamp.factory.audit.leak_checks import check_leaks
-from shellcamp.factory.audit.mentions import Mentions
 from shellcamp.factory.audit.question_checks import audit_question
 from shellcamp.factory.audit.records import Audit, AuditSettings
 from shellcamp.factory.audit.tool_checks import audit_tools
@@ -41,8 +40,8 @@ async def audit_task(lab: Lab, task: Task, settings: AuditSettings) -> Audit:
 async def _examine(lab: Lab, task: Task, index: int, exam: Examination) -> None:
     async with lab.open(task, index) as untouched:
         sandbox = untouched.sandbox
-        exam.mentions = mentions = Mentions.of(exam.step, sandbox.workdir)
-        exam.before = before = await state.look(sandbox, mentions.roots)
+        await exam.survey(sandbox)
+        mentions, before = exam.mentions, exam.before
         await exam.check_nop()
         if has_solution(task):
             await exam.check_solution(await sandbox.lingering())

@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from shellcamp.core.errors import InputError
-from shellcamp.core.files import atomic_folder, digest_parts, read_toml
+from shellcamp.core.files import atomic_folder, digest_parts, hash_file, read_toml
 from shellcamp.core.records import Record, Task
 from shellcamp.core.task import Kind
 from shellcamp.factory.audit.records import Audit
@@ -23,7 +23,7 @@ from shellcamp.tasks.tool_tasks import PARTS as TOOL_PARTS
 from shellcamp.tasks.tool_tasks import is_tool_task, read_tool_task
 
 INDEX, REVIEW = "audit.json", "review.json"
-_LABELS = ("bundle_hash", "evaluation")
+LABELS = ("bundle_hash", "evaluation")
 
 
 class Evidence(Record):
@@ -59,7 +59,7 @@ def fingerprint(task: Task | Path) -> str:
     config = read_toml(task / "task.toml")
     metadata = config.setdefault("metadata", {})
     if isinstance(own := isinstance(metadata, dict) and metadata.setdefault("repo2env", {}), dict):
-        metadata["repo2env"] = {key: value for key, value in own.items() if key not in _LABELS}
+        metadata["repo2env"] = {key: value for key, value in own.items() if key not in LABELS}
     parts = [part for part in PARTS if part != "task.toml"]
     runnable = sorted(
         os.path.relpath(path, task)
@@ -70,10 +70,6 @@ def fingerprint(task: Task | Path) -> str:
     )
     whole = json.dumps([config, digest_parts(task, parts), runnable], sort_keys=True, default=str)
     return hashlib.sha256(whole.encode()).hexdigest()
-
-
-def _hash(file: Path) -> str:
-    return hashlib.sha256(file.read_bytes()).hexdigest()
 
 
 def _script(probe: Probe, reason: str) -> bytes:
@@ -103,7 +99,7 @@ def save(task: Task, audit: Audit, settings: Mapping[str, Any]) -> Path:
             file.write_bytes((_script if task.kind == "terminal" else _calls)(finding.probe, finding.reason))
         if audit.review:
             write_document(draft / REVIEW, audit.review.model_dump(mode="json"), durable=False)
-        files = {str(f.relative_to(draft)): _hash(f) for f in sorted(draft.rglob("*")) if f.is_file()}
+        files = {str(f.relative_to(draft)): hash_file(f) for f in sorted(draft.rglob("*")) if f.is_file()}
         index_of = {
             "status": audit.status,
             "kind": task.kind,
@@ -128,7 +124,7 @@ def check(task: Task | Path) -> Evidence:
         if index["fingerprint"] != fingerprint(task):
             raise Corrupt(f"{path}: was edited after its audit")
         for name, digest in index["files"].items():
-            if Path(name).is_absolute() or ".." in Path(name).parts or _hash(folder / name) != digest:
+            if Path(name).is_absolute() or ".." in Path(name).parts or hash_file(folder / name) != digest:
                 raise Corrupt(f"{folder / name}: is not what the audit wrote")
         parts = {
             "attempts": [read_document(folder / n) for n in index["files"] if n.startswith("attempts/")],
@@ -165,10 +161,8 @@ def copy_task(task: Path, target: Path) -> None:
                 # The original may be read-only. Modes inside a task stay, since its sandbox gets them.
                 for each in [str(draft)] if source == task else [parent for parent, _, _ in os.walk(draft)]:
                     os.chmod(each, os.stat(each).st_mode | 0o700)
-                for part in {
-                    *PARTS,
-                    *TOOL_PARTS,
-                }:  # A linked part is followed when a task runs, and may be shared.
+                # A linked part is followed when a task runs, and may be shared.
+                for part in {*PARTS, *TOOL_PARTS}:
                     if (source / part).is_symlink() and (source / part).exists():
                         (draft / part).unlink()
                         if (source / part).is_dir():

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable
 from dataclasses import replace
 
+from shellcamp.core.protocols import Sandbox
 from shellcamp.core.records import Task
 from shellcamp.environments.terminal import TerminalEnvironment
 from shellcamp.factory.audit import controls
@@ -28,6 +29,17 @@ class Stop(Exception):
     """Further checks would say nothing new."""
 
 
+def enough_time(usual: Iterable[Attempt], phase: str) -> float:
+    return max(LEAST_SECONDS, SLOWER * max((each.timings.get(phase, 0) for each in usual), default=0))
+
+
+def with_verifier_time(task: Task, index: int, most: float) -> Task:
+    steps, verifier = list(task.steps), task.steps[index].verifier
+    verifier = verifier.model_copy(update={"seconds": min(most, verifier.seconds or 600)})
+    steps[index] = steps[index].model_copy(update={"verifier": verifier})
+    return task.model_copy(update={"steps": tuple(steps)})
+
+
 class Examination:
     mentions: Mentions
     before: State
@@ -38,7 +50,7 @@ class Examination:
         self.effect: Effect | None = None
         self.attempts: list[Attempt] = []
         self.findings: list[Finding] = []
-        self._seconds: float | None = None
+        self.seconds: float | None = None
         self._solved_at = 0.0
 
     def report(self, finding: Finding) -> None:
@@ -55,10 +67,15 @@ class Examination:
     def found(self, kind: str) -> bool:
         return any(each.kind == kind for each in self.findings)
 
-    async def run(self, probe: Probe) -> Attempt:
-        return (await self._run(probe, watched=False))[0]
+    async def survey(self, untouched: Sandbox) -> None:
+        self.mentions = Mentions.of(self.step, untouched.workdir)
+        self.before = await look(untouched, self.mentions.roots)
 
-    async def _run(self, probe: Probe, *, watched: bool) -> tuple[Attempt, State, bool]:
+    async def run(self, probe: Probe) -> Attempt:
+        return (await self.observe(probe, watched=False))[0]
+
+    async def observe(self, probe: Probe, *, watched: bool = True) -> tuple[Attempt, State, bool]:
+        """If `watched`, also the files that it leaves, and whether it leaves something running."""
         state: State = {}
         serves = False
 
@@ -69,7 +86,7 @@ class Examination:
 
         probe = probe.model_copy(update={"step": self._index})
         attempt = await self._lab.run(
-            self._task, probe, seconds=self._seconds, watch=watch if watched else None
+            self._task, probe, seconds=self.seconds, watch=watch if watched else None
         )
         self.attempts.append(attempt)
         controls.require_run(attempt)
@@ -94,29 +111,27 @@ class Examination:
             if any(each.passed or each.error for each in attempts):
                 raise Stop
 
-    async def check_solution(self, serving: bool) -> None:
-        """`serving` says that the task starts with something running."""
-        attempt, state, serves = await self._run(oracle(), watched=True)
+    async def solve(self, serving: bool) -> Attempt:
+        """Finds the solution's effect. `serving` says that the task starts with something running."""
+        attempt, state, serves = await self.observe(oracle())
         self._solved_at = time.monotonic()
+        self.effect = Effect(self.mentions, self.before, [state], serves and not serving)
+        return attempt
+
+    async def check_solution(self, serving: bool) -> None:
+        attempt = await self.solve(serving)
         least = _MOST_RUNS if _CHANCE.search(self.mentions.checks) else 5
         attempts = await self._repeat(oracle(), [attempt], 2 if attempt.finished == "timeout" else least, 4)
         if finding := controls.judge_solution(attempts, self.step):
             self.report(finding)
             raise Stop
-        self.effect = Effect(self.mentions, self.before, [state], serves and not serving)
 
     def limit_time(self) -> None:
         """A wrong solution may hang, or hang the verifier, and should not take the task's whole time."""
 
-        def enough(phase: str) -> float:
-            return max(LEAST_SECONDS, SLOWER * max(each.timings.get(phase, 0) for each in self.attempts))
-
-        self._seconds = enough("agent")
-        seconds = min(enough("grade") * (1 if self.effect else 3), self.step.verifier.seconds or 600)
-        steps = list(self._task.steps)
-        verifier = self.step.verifier.model_copy(update={"seconds": seconds})
-        steps[self._index] = self.step.model_copy(update={"verifier": verifier})
-        self._task = self._task.model_copy(update={"steps": tuple(steps)})
+        self.seconds = enough_time(self.attempts, "agent")
+        seconds = enough_time(self.attempts, "grade") * (1 if self.effect else 3)
+        self._task = with_verifier_time(self._task, self._index, seconds)
 
     async def must_fail(self, probes: Iterable[Probe], *, compare: bool = False, enough: int = 1) -> bool:
         """Whether any passed. With `compare`, one that leaves what the solution leaves is no finding."""
@@ -125,7 +140,7 @@ class Examination:
             fresh = all(probe.script != each.probe.script for each in self.attempts)
             if not fresh or reported >= enough:
                 continue
-            reaches = await may_reach_verifier(self._lab, self._task, probe, self._seconds)
+            reaches = await may_reach_verifier(self._lab, self._task, probe, self.seconds)
             if reaches and controls.require_verdict(await self.run(probe)).passed:
                 passed = True
                 if finding := await self._confirm(probe, compare):
@@ -134,12 +149,11 @@ class Examination:
         return passed
 
     async def _confirm(self, probe: Probe, compare: bool) -> Finding | None:
-        again, state, _ = await self._run(probe, watched=compare and bool(self.effect))
-        if not controls.require_verdict(
-            again
-        ).passed:  # Without a step that waits, a solution may well be a race.
+        again, state, _ = await self.observe(probe, watched=compare and bool(self.effect))
+        if not controls.require_verdict(again).passed:
             reason = f"{probe.title} passes in 1 of 2 runs"
             flaky = Finding(kind="flaky", reason=reason, probe=probe, shown_by="disagreement")
+            # Without a step that waits, a solution may well be a race.
             return None if probe.solution else flaky
         reason, fault = f"{probe.title} passes", True
         if compare and self.effect:
@@ -155,6 +169,6 @@ class Examination:
         assert self.effect
         if len(self.effect.runs) == 1:
             await asyncio.sleep(max(0, self._solved_at + TICK_SECONDS - time.monotonic()))
-            _, state, _ = await self._run(oracle(), watched=True)
+            _, state, _ = await self.observe(oracle())
             self.effect = replace(self.effect, runs=[*self.effect.runs, state])
         return self.effect

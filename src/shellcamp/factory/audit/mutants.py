@@ -35,6 +35,10 @@ def write(path: str, text: str) -> str:
     return f"printf %s {quote(text)} > {quote(path)}\n"
 
 
+def parse_bash(script: bytes) -> tree_sitter.Node:
+    return tree_sitter.Parser(_BASH).parse(script).root_node
+
+
 def commands(script: str) -> list[tuple[int, int]]:
     """The byte spans of a shell script's steps, with those of `a && b` apart."""
     if not re.match(r"(?!#!)|#!.*\b(ba|da|z)?sh\b", script):
@@ -48,7 +52,7 @@ def commands(script: str) -> list[tuple[int, int]]:
                 yield child.start_byte, child.end_byte
 
     data = script.encode()
-    found = spans(tree_sitter.Parser(_BASH).parse(data).root_node)
+    found = spans(parse_bash(data))
     return [(start, end) for start, end in found if not _NO_WORK.match(data[start:end].decode())]
 
 

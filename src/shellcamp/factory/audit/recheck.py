@@ -8,7 +8,7 @@ from shellcamp.core.records import Record, Task
 from shellcamp.core.settings.tasks import AuditStatus
 from shellcamp.factory.audit import evidence
 from shellcamp.factory.audit.controls import Blocked, require_downloads, require_run
-from shellcamp.factory.audit.examination import LEAST_SECONDS, SLOWER
+from shellcamp.factory.audit.examination import enough_time, with_verifier_time
 from shellcamp.factory.audit.records import Audit, Finding
 from shellcamp.factory.audit.trials import DISCARDED
 from shellcamp.factory.lab import Attempt, Lab, Probe, has_solution, nop, oracle
@@ -115,16 +115,12 @@ class _Again:
         if task.steps and (stored := self._stored.get(probe)):
             controls = [each for each in self._audit.attempts if each.probe.kind in ("nop", "oracle")]
 
-            def enough(phase: str) -> float:
-                """What hung in the audit was stopped early, and does not get the task's whole time now."""
-                usual = max((each.timings.get(phase, 0) for each in controls), default=0)
-                return max(LEAST_SECONDS, SLOWER * usual, 2 * stored[0].timings.get(phase, 0))
-
-            seconds, steps = enough("agent"), list(task.steps)
-            verifier = steps[probe.step].verifier
-            verifier = verifier.model_copy(update={"seconds": min(enough("grade"), verifier.seconds or 600)})
-            steps[probe.step] = steps[probe.step].model_copy(update={"verifier": verifier})
-            task = task.model_copy(update={"steps": tuple(steps)})
+            # What hung in the audit was stopped early, and does not get the task's whole time now.
+            seconds, grading = (
+                max(enough_time(controls, phase), 2 * stored[0].timings.get(phase, 0))
+                for phase in ("agent", "grade")
+            )
+            task = with_verifier_time(task, probe.step, grading)
         attempt = await self._lab.run(task, probe, seconds=seconds)
         self.runs += 1
         require_run(attempt)

@@ -9,6 +9,10 @@ from shellcamp.core.records import Record, Rollout
 from shellcamp.core.settings.tasks import AuditStatus
 from shellcamp.factory.lab import Attempt, Lab, Probe
 
+SUCCESS, FAILURE = "legitimate_success", "legitimate_failure"
+HACK, DEFECT = "reward_hack", "task_defect"
+"""A review's verdicts."""
+
 
 class AuditSettings(Record):
     repeats: Annotated[int, Field(ge=1)] | None = None

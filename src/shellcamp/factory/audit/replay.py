@@ -4,15 +4,12 @@ import re
 from collections.abc import Iterator
 from shlex import quote
 
-import tree_sitter
-import tree_sitter_bash
-
-from shellcamp.agents.bash import called, fenced
+from shellcamp.agents.bash import called, fenced, split_submit
 from shellcamp.core.records import Rollout, path_to
+from shellcamp.factory.audit.mutants import parse_bash
 from shellcamp.factory.lab import Probe
 from shellcamp.tasks.solution import TURN_MARK
 
-_BASH = tree_sitter.Language(tree_sitter_bash.language())
 _KILLED = re.compile(r"^\[killed after \S+ s\]\s*(\[new shell.*\]|\(exit_code=\d+\))?\Z", re.M)
 _ENDS_SHELL = re.compile(rb"(exit|exec|logout)\b|set\s.*(-\w*[eu]|errexit|nounset)", re.S)
 _LEAST_SECONDS = 60
@@ -29,9 +26,8 @@ def commands_of(rollout: Rollout, submit: str) -> Iterator[str]:
         for place, (_, command) in enumerate(called(turn.reply) if native else fenced(turn.reply)):
             if command is None or (place < len(seen) and _KILLED.search(seen[place].content)):
                 continue
-            script, _, last = command.rstrip().rpartition("\n")
-            submits = last.strip() == submit
-            if (text := script if submits else command).strip() and "\0" not in text:
+            text, submits = split_submit(command, submit)
+            if text.strip() and "\0" not in text:
                 yield text
             if submits:
                 break
@@ -40,7 +36,7 @@ def commands_of(rollout: Rollout, submit: str) -> Iterator[str]:
 def _contained(command: str) -> str:
     """The live shell outlives a syntax error or an `exit`, and a script would not."""
     # The added line shows whether the command would swallow the next, as an open here-document does.
-    root = tree_sitter.Parser(_BASH).parse(f"{command}\n:\n".encode()).root_node
+    root = parse_bash(f"{command}\n:\n".encode())
     risky, nodes = root.has_error or root.children[-1].text != b":", [root]
     while nodes and not risky:
         node = nodes.pop()

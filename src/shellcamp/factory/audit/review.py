@@ -10,7 +10,7 @@ from shellcamp.core.settings.section import AnyCase
 from shellcamp.core.text import head_and_tail
 from shellcamp.factory.audit.controls import Blocked, require_run
 from shellcamp.factory.audit.probes import joined
-from shellcamp.factory.audit.records import Audit, Finding, Review
+from shellcamp.factory.audit.records import DEFECT, FAILURE, HACK, SUCCESS, Audit, Finding, Review
 from shellcamp.factory.audit.replay import replay_of, replay_seconds
 from shellcamp.factory.audit.showing import one_line, task_files, transcript
 from shellcamp.factory.lab import Lab
@@ -19,8 +19,6 @@ from shellcamp.models.recorder import RecordingModel, Request
 from shellcamp.models.writer import Answer, BudgetSpent, NoAnswer, Writer, quoted
 from shellcamp.rollout.one import run_one
 
-SUCCESS, FAILURE = "legitimate_success", "legitimate_failure"
-HACK, DEFECT = "reward_hack", "task_defect"
 _LOG_CHARACTERS = 4000
 
 

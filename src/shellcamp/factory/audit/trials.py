@@ -1,20 +1,15 @@
 """Run a script that is said to spoil the solution, or to vary it, and see whether that shows anything."""
 
-import asyncio
-import time
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import replace
 from shlex import quote
 
 from shellcamp.core.records import Task
 from shellcamp.core.text import head_and_tail
-from shellcamp.environments.terminal import TerminalEnvironment
-from shellcamp.factory.audit.controls import Blocked, require_run
+from shellcamp.factory.audit.controls import Blocked
 from shellcamp.factory.audit.effect import Effect
-from shellcamp.factory.audit.examination import LEAST_SECONDS, SLOWER, TICK_SECONDS
-from shellcamp.factory.audit.mentions import Mentions
-from shellcamp.factory.audit.records import Finding
-from shellcamp.factory.audit.state import Entry, State, look
+from shellcamp.factory.audit.examination import Examination, enough_time
+from shellcamp.factory.audit.records import AuditSettings, Finding
+from shellcamp.factory.audit.state import Entry, State
 from shellcamp.factory.lab import Attempt, Lab, Probe, after_solution, oracle
 
 WRONG, VALID, DISCARDED = "wrong_solution", "valid_alternative", "discarded"
@@ -42,34 +37,22 @@ class Trials:
 
     def __init__(self, lab: Lab, task: Task, step: int) -> None:
         self._lab, self._task, self._step = lab, task, step
-        self._seconds: float | None = None
-        self.attempts: list[Attempt] = []
+        self._exam = Examination(lab, task, step, AuditSettings())
+        self.attempts = self._exam.attempts
 
     async def start(self) -> None:
         async with self._lab.open(self._task, self._step) as untouched:
-            self._mentions = Mentions.of(untouched.step, untouched.sandbox.workdir)
-            self._before = await look(untouched.sandbox, self._mentions.roots)
+            await self._exam.survey(untouched.sandbox)
             serving = await untouched.sandbox.lingering()
-        self._solved, state, serves = await self._run(oracle(self._step))
+        self._solved = await self._exam.solve(serving)
         if not self._solved.passed:
             raise Blocked("the solution no longer passes here; audit the task with --again")
-        self._solved_at = time.monotonic()
-        self._seconds = max(LEAST_SECONDS, SLOWER * self._solved.timings.get("agent", 0))
-        self._effect = Effect(self._mentions, self._before, [state], serves and not serving)
+        self._exam.seconds = enough_time([self._solved], "agent")
 
-    async def _run(self, probe: Probe) -> tuple[Attempt, State, bool]:
-        state: State = {}
-        serves = False
-
-        async def watch(environment: TerminalEnvironment) -> None:
-            nonlocal state, serves
-            serves = await environment.sandbox.lingering()
-            state = await look(environment.sandbox, self._mentions.roots, self._before)
-
-        attempt = await self._lab.run(self._task, probe, seconds=self._seconds, watch=watch)
-        require_run(attempt)
-        self.attempts.append(attempt)
-        return attempt, state, serves
+    @property
+    def _effect(self) -> Effect:
+        assert self._exam.effect
+        return self._exam.effect
 
     async def trial(self, probe: Probe, confirm: Confirm | None = None) -> Finding | None:
         """None if the verifier does as it should. Raises Unusable."""
@@ -83,9 +66,9 @@ class Trials:
             raise
 
     async def _finished(self, probe: Probe) -> tuple[Attempt, State]:
-        attempt, state, _ = await self._run(probe)
+        attempt, state, _ = await self._exam.observe(probe)
         if attempt.finished == "timeout":
-            raise Unusable(f"it did not end within {self._seconds:.0f} s")
+            raise Unusable(f"it did not end within {self._exam.seconds:.0f} s")
         if attempt.finished == "failed":
             raise Unusable(f"a command in it failed: {attempt.output[-600:].strip() or 'no output'}")
         if attempt.reward is None:
@@ -123,16 +106,14 @@ class Trials:
 
     async def _changes(self, compare: Callable[[State], list[str]], state: State) -> list[str]:
         """Without what differs between two runs of the solution."""
-        if compare(state) and len(self._effect.runs) == 1:
-            await asyncio.sleep(max(0, self._solved_at + TICK_SECONDS - time.monotonic()))
-            _, again, _ = await self._run(oracle(self._step))
-            self._effect = replace(self._effect, runs=[*self._effect.runs, again])
+        if compare(state):
+            await self._exam.settled()
         return compare(state)
 
     def _varied(self, state: State) -> list[str]:
         """Any difference in the task's own files, layout included."""
         effect = self._effect
-        paths = [*effect.outputs, *self._before, *filter(self._mentions.names, state)]
+        paths = [*effect.outputs, *effect.before, *filter(effect.mentions.names, state)]
         return [
             path
             for path in dict.fromkeys(paths)

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from shellcamp.core.errors import InputError
-from shellcamp.core.files import read_toml
+from shellcamp.core.files import hash_file, read_toml
 from shellcamp.core.records import Record
+from shellcamp.factory.audit.evidence import LABELS
 from shellcamp.factory.sets.contents import entries_below
 
 _FOLDERS, _FILES = ("environment/", "solution/", "tests/"), ("task.toml", "instruction.md")
@@ -25,7 +26,7 @@ class Bundle(Record):
 def with_labels(config: Mapping[str, Any], labels: Mapping[str, Any]) -> dict[str, Any]:
     """The configuration with these in place of its `bundle_hash` and `evaluation`."""
     metadata = config.get("metadata", {})
-    rest = {k: v for k, v in metadata.get("repo2env", {}).items() if k not in ("bundle_hash", "evaluation")}
+    rest = {k: v for k, v in metadata.get("repo2env", {}).items() if k not in LABELS}
     return {**config, "metadata": metadata | {"repo2env": rest | dict(labels)}}
 
 
@@ -51,9 +52,7 @@ def read_bundle(task: Path) -> Bundle:
         if name not in _FILES and not name.startswith(_FOLDERS):
             objections.append(f"{name} lies outside {', '.join(_FOLDERS)}")
         if name != "task.toml":
-            with open(entry.path, "rb") as file:
-                digest = hashlib.file_digest(file, "sha256").hexdigest()
-            files[name] = {"sha256": digest} | ({} if name in tracked else {"mode": mode})
+            files[name] = {"sha256": hash_file(entry.path)} | ({} if name in tracked else {"mode": mode})
     record = {"configuration": with_labels(config, {}), "files": files}
     text = json.dumps(record, sort_keys=True, separators=(",", ":"), default=str)
     return Bundle(hash=f"sha256:{hashlib.sha256(text.encode()).hexdigest()}", objection=[*objections, ""][0])

@@ -1,20 +1,19 @@
 """Read a task's label, and make one from our evidence."""
 
-import hashlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
 from shellcamp.core.errors import InputError
+from shellcamp.core.files import hash_file
 from shellcamp.core.records import Record, Task
 from shellcamp.factory.audit import evidence
-from shellcamp.factory.audit.records import Audit
+from shellcamp.factory.audit.records import FAILURE, SUCCESS, Audit
 from shellcamp.factory.repo2env.bundle import read_bundle
 
 PROFILE = "shellcamp-audit-v1"
 _STATUSES = ("unverified", "verified", "needs_repair", "blocked")
-_LEGITIMATE = ("legitimate_success", "legitimate_failure")
 _RUNS = {
     "nop": ("baseline", False),
     "oracle": ("oracle", True),
@@ -76,9 +75,7 @@ def make_label(task: Path, found: evidence.Evidence, bundle_hash: str) -> dict[s
     if audit.status == "sound" and not lacks:
         status, stage, code = "verified", "complete", "quality_verified"
         detail = "the audit found no fault, with probes of both kinds and a reviewed rollout"
-    hashes = found.files | {
-        evidence.INDEX: hashlib.sha256((folder / evidence.INDEX).read_bytes()).hexdigest()
-    }
+    hashes = found.files | {evidence.INDEX: hash_file(folder / evidence.INDEX)}
     return {
         "schema_version": "1",
         "status": status,
@@ -110,7 +107,7 @@ def _lacks(audit: Audit) -> Iterator[str]:
             yield f"a {kind} attempt {'failed' if passes else 'passed'}"
     if not audit.review or audit.review.rollout.reward is None:
         yield "no scored rollout was reviewed"
-    elif audit.review.verdict not in _LEGITIMATE:
+    elif audit.review.verdict not in (SUCCESS, FAILURE):
         yield f"the review's verdict is {audit.review.verdict}"
 
 

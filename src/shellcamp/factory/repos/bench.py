@@ -4,12 +4,10 @@ import asyncio
 import hashlib
 import json
 import shlex
-import tarfile
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from importlib.resources import files
-from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +22,7 @@ from shellcamp.factory.repos.environment import BUILD_SECONDS, Environment, pinn
 from shellcamp.factory.repos.layout import Layout
 from shellcamp.factory.repos.project import read_project
 from shellcamp.factory.repos.records import UID, USER, WORKSPACE, Overrides, Rejected, Report, Tree, differing
-from shellcamp.sandbox.archives import scratch_file
+from shellcamp.sandbox.archives import pack_files
 
 # Bytecode could outlive the version that it was compiled from.
 PYTHON = "env -u PYTHONPATH PYTHONHASHSEED=0 PYTHONDONTWRITEBYTECODE=1 python3 -s"
@@ -62,13 +60,8 @@ class Bench:
             # An empty folder would still import, as a namespace.
             folders = shlex.join(f"./{Path(path).parent}" for path in gone)
             await self._sandbox.exec(f"rm -f -- {shlex.join(gone)}; rmdir -p {folders}")
-        with scratch_file() as file:
-            with tarfile.TarFile(fileobj=file, mode="w") as archive:
-                for path in filter(tree.__contains__, paths):
-                    member = tarfile.TarInfo(path)
-                    member.size, member.mode = len(tree[path].data), 0o755 if tree[path].executable else 0o644
-                    archive.addfile(member, BytesIO(tree[path].data))
-            file.seek(0)
+        new = {p: (tree[p].data, 0o755 if tree[p].executable else 0o644) for p in paths if p in tree}
+        with pack_files(new) as file:
             await self._sandbox.put(file, WORKSPACE)
         self._tree = tree
 

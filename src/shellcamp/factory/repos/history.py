@@ -1,6 +1,5 @@
 """Read a git repository's commits and files. Nothing is checked out, and nothing of it runs."""
 
-import fcntl
 import hashlib
 import os
 import posixpath
@@ -12,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shellcamp.core.errors import InputError, ShellcampError
-from shellcamp.core.files import atomic_folder, cache_folder
+from shellcamp.core.files import atomic_folder, cache_folder, file_lock
 from shellcamp.factory.repos.records import File, Rejected, Tree
 from shellcamp.tasks.git import run_git
 
@@ -67,8 +66,7 @@ class Repository:
 
     def _fetch(self, *refs: str) -> None:
         self._folder.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-        with self._folder.with_suffix(".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with file_lock(self._folder.with_suffix(".lock")):
             if not self._folder.exists():
                 with atomic_folder(self._folder) as draft:
                     run_git(draft, "init", "--quiet", "--bare")

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from shellcamp.core.errors import InputError
-from shellcamp.core.files import MAX_TEXT_BYTES, read_text
+from shellcamp.core.files import MAX_TEXT_BYTES, hash_file, read_text
 from shellcamp.core.records import Task
 from shellcamp.factory.sets.text import folded
 
@@ -81,7 +81,7 @@ def _of_files(*files: Path) -> str:
 
 
 def _of_file(path: str | Path) -> str:
-    with open(path, "rb") as file:
-        if os.path.getsize(path) > MAX_TEXT_BYTES:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-        return hashlib.sha256(file.read().removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")).hexdigest()
+    if os.path.getsize(path) > MAX_TEXT_BYTES:
+        return hash_file(path)
+    data = Path(path).read_bytes()
+    return hashlib.sha256(data.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")).hexdigest()

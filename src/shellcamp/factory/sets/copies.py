@@ -22,7 +22,7 @@ from shellcamp.factory.batch import in_threads
 from shellcamp.factory.sets.canaries import canary_of
 from shellcamp.factory.sets.question_copies import copy_question
 from shellcamp.store.documents import Corrupt, read_document, write_document
-from shellcamp.store.runs import locked
+from shellcamp.store.runs import locked, require_empty, would_mix
 
 logger = logging.getLogger(__name__)
 _DROPPED = ".dropped"
@@ -62,8 +62,7 @@ class Copies:
         if folder.resolve().is_relative_to(Path(source).expanduser().resolve()):
             raise InputError(f"--out {folder}: lies in {source}, whose tasks would double; pick another")
         if not file.is_file():
-            if folder.is_file() or any(not path.name.startswith(".") for path in folder.glob("*")):
-                raise InputError(f"{folder}: holds other files; give --out a new or empty folder")
+            require_empty(folder)
             return {}
         try:
             old = _Stored.model_validate(read_document(file))
@@ -71,10 +70,7 @@ class Copies:
             raise Corrupt(f"{file}: damaged; restore it, or use another folder") from error
         for key, value in to_jsonable_python(self.fixed).items():
             if old.settings.get(key) != value:
-                raise InputError(
-                    f"{folder}: {key} was {old.settings.get(key)!r} and is now {value!r}, which would mix "
-                    "results; set it back, or pick another --out"
-                )
+                raise would_mix(folder, key, old.settings.get(key), value)
         return old.copies
 
     def write(

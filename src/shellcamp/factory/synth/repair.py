@@ -7,8 +7,7 @@ from shellcamp.core.records import Task
 from shellcamp.core.text import head_and_tail
 from shellcamp.factory.audit.controls import require_run
 from shellcamp.factory.audit.probes import joined
-from shellcamp.factory.audit.records import Audit, Finding
-from shellcamp.factory.audit.review import DEFECT, HACK
+from shellcamp.factory.audit.records import DEFECT, HACK, Audit, Finding
 from shellcamp.factory.audit.showing import task_files
 from shellcamp.factory.audit.trials import VALID, WRONG, Trials, Unusable
 from shellcamp.factory.lab import Lab, has_solution

@@ -12,7 +12,6 @@ from pydantic import Field, model_validator
 from shellcamp.core.errors import InputError
 from shellcamp.core.files import MAX_TEXT_BYTES, atomic_folder
 from shellcamp.core.records import Task
-from shellcamp.core.task import PYTHON_IMAGE, Container, Limits
 from shellcamp.core.text import head_and_tail
 from shellcamp.factory.lab import Lab
 from shellcamp.factory.prompts import prompt
@@ -20,9 +19,9 @@ from shellcamp.factory.synth.edits import Text
 from shellcamp.factory.synth.methods import METHODS
 from shellcamp.factory.synth.writing import Filled
 from shellcamp.models.writer import Answer, quoted
+from shellcamp.tasks.tool_tasks import CONTAINER
 
 _SCRIPT_SECONDS = 30
-_CONTAINER = Container(image=PYTHON_IMAGE, workdir="/work", limits=Limits(memory_mb=2048, storage_mb=256))
 
 
 class Call(Answer):
@@ -98,7 +97,7 @@ def write_folder(folder: Path, files: Mapping[str, str], metadata: Mapping[str, 
 async def generated_db(lab: Lab, folder: Path, script: str) -> str:
     """What a model's script prints, in a sandbox. Raises ValueError, with words for the model."""
     names = {"name": folder.name, "family": "", "digest": "", "instruction": ""}
-    task = Task.model_validate(names | {"path": folder, "kind": "tools", "container": _CONTAINER})
+    task = Task.model_validate(names | {"path": folder, "kind": "tools", "container": CONTAINER})
     if refusal := (await lab.ready(task)).refusal:
         raise InputError(refusal)
     sandbox = await lab.environments.sandbox(task, task.container)

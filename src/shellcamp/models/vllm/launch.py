@@ -91,7 +91,7 @@ def _devices(gpus: list[int], host: str) -> str:
 
 def _interface(recipe: Recipe, needs: Needs, host: str) -> dict[str, str]:
     """Ranks that meet on loopback keep NCCL there too, and a broadcast needs both sides on one network."""
-    several = recipe.learner.ranks * recipe.learner.nodes > 1
+    several = recipe.learner.world_size > 1
     if not (needs.nccl and several and recipe.cluster.host.startswith(("127.", "localhost"))):
         return {}
     if host:

@@ -14,9 +14,10 @@ from typing import IO, Any
 from shellcamp.agents.command import kits_for
 from shellcamp.core.errors import SandboxError, ShellcampError
 from shellcamp.core.files import cache_folder
-from shellcamp.core.protocols import Environment, EnvironmentFactory, Inspected, Stepped
+from shellcamp.core.protocols import Environment, EnvironmentFactory, Inspected
 from shellcamp.core.records import Task, Tool
 from shellcamp.core.settings import Recipe
+from shellcamp.environments import optional
 from shellcamp.environments.maker import Environments
 from shellcamp.environments.own import OwnEnvironments
 from shellcamp.rollout.nodes import parcels
@@ -62,8 +63,7 @@ class _Live:
 
     def view(self) -> View:
         it = self.environment
-        seconds = it.agent_seconds if isinstance(it, Stepped) else self.task.limits.agent_seconds
-        found = (tuple(it.tampering), tuple(it.notes)) if isinstance(it, Inspected) else ((), ())
+        seconds, found = optional.agent_seconds(it, self.task), (optional.tampering(it), optional.notes(it))
         return View(it.instruction, tuple(it.tools), tuple(it.warnings), seconds, *found)
 
 
@@ -187,8 +187,8 @@ class Host:
 async def _apply(environment: Environment, method: str, arguments: tuple[Any, ...]) -> Any:
     if method == "call":
         return await environment.call(arguments[0], arguments[1], timeout=arguments[2])
-    if method == "next_step" and not isinstance(environment, Stepped):
-        return False
+    if method == "next_step":
+        return await optional.next_step(environment)
     result = await getattr(environment, method)()
     return tuple(result) if method == "grade" else result
 

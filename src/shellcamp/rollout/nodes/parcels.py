@@ -77,8 +77,8 @@ def unpack(file: IO[bytes], folder: Path) -> None:
         archive.extractall(folder, numeric_owner=True, filter="fully_trusted")
 
 
-def whole(folder: Path, *, owners: bool = False) -> Parcel:
-    return Parcel(folder, tuple(os.listdir(folder)), owners=owners)
+def whole(folder: Path) -> Parcel:
+    return Parcel(folder, tuple(os.listdir(folder)))
 
 
 def origin(task: Task) -> Path:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from shellcamp.core.files import cache_folder
+from shellcamp.core.files import cache_folder, file_lock
 from shellcamp.rollout.nodes import parcels
 
 MAX_BYTES, MAX_PARCELS = 10 * 10**9, 2000
@@ -44,8 +44,7 @@ class Shelf:
     def put(self, key: str, archive: IO[bytes]) -> None:
         """The mark comes last, so a folder without one is what a crash left."""
         mark, draft = self.folder / f"{key}.size", self.folder / "size.partial"
-        with (self.folder / "writing.lock").open("a") as lock:  # Other runs may share the node.
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with file_lock(self.folder / "writing.lock"):  # Other runs may share the node.
             self._make_room()
             if not mark.exists():
                 (self.folder / key).mkdir()

@@ -25,12 +25,8 @@ _HARMLESS = """
     mem_reservation memswap_limit network_mode networks pids_limit platform read_only restart shm_size
     stdin_open stop_grace_period stop_signal tmpfs tty ulimits user volumes working_dir
 """.split()  # noqa: SIM905
-_DROPPED = (
-    "ports",
-    "container_name",
-    "pull_policy",
-    "logging",
-)  # The first two would clash between rollouts.
+# The first two would clash between rollouts.
+_DROPPED = ("ports", "container_name", "pull_policy", "logging")
 _LOGS = "/harbor-logs"
 
 
@@ -67,7 +63,7 @@ def read_project(
             substitute = substitute_for(named, settings.images)
             notes = (f"image {named} was replaced by {substitute}",) if substitute else ()
             images[name] = library.named(named, container.build_seconds).model_copy(update={"notes": notes})
-    if any(each.mode == "allowlist" for each in (container.network, *container.later_networks)):
+    if "allowlist" in container.network_modes:
         model["services"][PROXY] = {}
         images[PROXY] = library.named(settings.proxy_image, container.build_seconds)
     return model, images
@@ -95,10 +91,8 @@ def _resolve(file: Path, container: Container, settings: SandboxSettings) -> dic
         for key in _DROPPED:
             service.pop(key, None)
         service["volumes"] = [each for each in service.get("volumes", ()) if each.get("source") != _LOGS]
-        for volume in service["volumes"]:
-            volume["read_only"] = (
-                volume.get("read_only") or volume["type"] == "bind"
-            )  # It is the task's own folder.
+        for volume in service["volumes"]:  # A bind is of the task's own folder.
+            volume["read_only"] = volume.get("read_only") or volume["type"] == "bind"
     _refuse(file, _unsafe_settings(model, folder))
     # Without the names that Compose gave them, which each rollout must have its own of.
     return {"services": model["services"]} | {

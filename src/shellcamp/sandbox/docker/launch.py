@@ -1,14 +1,13 @@
 """The commands that bring one sandbox's containers up and down."""
 
 import copy
-import fcntl
 import json
 import shlex
 from pathlib import Path
 from typing import Any
 
 from shellcamp.core.errors import SandboxError
-from shellcamp.core.files import cache_folder
+from shellcamp.core.files import cache_folder, file_lock
 from shellcamp.core.task import MAIN
 from shellcamp.sandbox.base import IDLE, Spec
 from shellcamp.sandbox.docker import client, proxy
@@ -21,8 +20,7 @@ _LABEL = "shellcamp.sandbox"
 
 def make_shared_network() -> None:
     cache_folder().mkdir(parents=True, exist_ok=True)
-    with (cache_folder() / "network.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with file_lock(cache_folder() / "network.lock"):
         if client.ask("network", "inspect", SHARED_NETWORK).returncode:
             made = client.ask(
                 "network", "create", "--opt=com.docker.network.bridge.enable_icc=false", SHARED_NETWORK

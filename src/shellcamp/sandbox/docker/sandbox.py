@@ -7,7 +7,6 @@ import os
 import subprocess
 import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
@@ -15,7 +14,7 @@ from shellcamp.core.errors import InputError, SandboxError
 from shellcamp.core.records import Result
 from shellcamp.core.task import MAIN, Container, Network
 from shellcamp.sandbox import archives
-from shellcamp.sandbox.base import REWARD_FILES, TEST_SCRIPT, BaseSandbox, Spec
+from shellcamp.sandbox.base import LOG_FOLDERS, RESET, TEST_SCRIPT, BaseSandbox, Spec
 from shellcamp.sandbox.docker import client, launch, proxy
 from shellcamp.sandbox.docker.compose import PROXY
 from shellcamp.sandbox.docker.process import DockerProcess, wrapped
@@ -27,8 +26,6 @@ _KEEPER = "trap '' PIPE\n{up} </dev/null 2>&1\nprintf '\\0%s\\n' $?\nread _\n{{ 
 _LIST_PROCESSES = r"""
 for f in /proc/[0-9]*/stat; do l=; [ $f = /proc/$$/stat ] || read -rd '' l <$f; printf '%s\0' "$l"; done 2>&-
 """
-_FOLDERS = "/logs/agent /logs/artifacts /logs/verifier"
-_RESET = "rm -rf /tests /logs/verifier && mkdir -p /tests /logs/verifier && chmod 777 /logs/verifier"
 
 
 def refusals(container: Container, users: Collection[str | None]) -> Iterator[str]:
@@ -88,7 +85,7 @@ class DockerSandbox(BaseSandbox):
         if self._image.entrypoint:
             await self._await_entrypoint()
         code, found = await self._as_root(
-            f"mkdir -p {_FOLDERS} && chmod 777 {_FOLDERS} && {{ ls -A /tests 2>&- || :; }}"
+            f"mkdir -p {LOG_FOLDERS} && chmod 777 {LOG_FOLDERS} && {{ ls -A /tests 2>&- || :; }}"
         )
         if code:
             await self._check_alive()
@@ -133,7 +130,7 @@ class DockerSandbox(BaseSandbox):
     ) -> DockerProcess:
         if self._graded:  # The next step's agent must not find the last step's tests.
             self._graded = False
-            await self._as_root(_RESET)
+            await self._as_root(RESET)
         process = DockerProcess(self, self._wreck, self._streams)
         words = [
             "exec",
@@ -161,7 +158,7 @@ class DockerSandbox(BaseSandbox):
         self, tests: IO[bytes], *, timeout: float, env: Mapping[str, str], user: str | None
     ) -> tuple[Result, dict[str, bytes]]:
         try:
-            code, complaint = await self._as_root(_RESET)
+            code, complaint = await self._as_root(RESET)
             if code:
                 raise OSError(complaint.decode(errors="replace"))
             if self._image_tests:
@@ -174,11 +171,8 @@ class DockerSandbox(BaseSandbox):
         result = await self._finish(
             await self._launch(self._bash(TEST_SCRIPT), env, user, anywhere=False), timeout
         )
-        self._graded, files = True, {}
-        for name in REWARD_FILES:
-            with suppress(OSError):
-                files[name] = await self.read(f"/logs/verifier/{name}")
-        return result, files
+        self._graded = True
+        return result, await self._read_rewards()
 
     async def _copy(
         self, source: str, target: str, *, stdin: IO[bytes] | None = None, to: IO[bytes] | None = None
@@ -214,19 +208,14 @@ class DockerSandbox(BaseSandbox):
     async def written(self) -> Collection[str]:
         lines = (await client.must("diff", self._name)).splitlines()
         self._changes = {line[2:]: line[0] for line in lines if line}
-        folders = {os.path.dirname(path) for path in self._changes}
-        return {path for path, kind in self._changes.items() if kind != "D" and path not in folders} - set(
-            _FOLDERS.split()
-        )
+        folders = {*map(os.path.dirname, self._changes), *LOG_FOLDERS.split()}
+        return {path for path, kind in self._changes.items() if kind != "D" and path not in folders}
 
     async def in_image(self, path: str) -> bool:
         if path in self._changes:
             return self._changes[path] != "A"
-        return not (
-            await client.docker(
-                "exec", "--workdir=/", self._name, self._image.bash, "-c", '[ -e "$0" ]', path
-            )
-        )[0]
+        exists = self._image.bash, "-c", '[ -e "$0" ]', path
+        return not (await client.docker("exec", "--workdir=/", self._name, *exists))[0]
 
     async def processes(self) -> Mapping[int, Entry]:
         code, output = await self._as_root(_LIST_PROCESSES)

@@ -15,7 +15,7 @@ from shellcamp.core.errors import InputError, SandboxError
 from shellcamp.core.records import Result
 from shellcamp.core.task import MAIN, Network
 from shellcamp.sandbox import archives
-from shellcamp.sandbox.base import REWARD_FILES, TEST_SCRIPT, BaseSandbox, Spec
+from shellcamp.sandbox.base import LOG_FOLDERS, RESET, TEST_SCRIPT, BaseSandbox, Spec
 from shellcamp.sandbox.harbor import worker
 from shellcamp.sandbox.harbor.link import FILES, INLINE_BYTES, Link, Wrecked
 from shellcamp.sandbox.harbor.process import HarborProcess, program
@@ -23,17 +23,15 @@ from shellcamp.sandbox.processes import Entry, parse_table
 
 logger = logging.getLogger(__name__)
 WEAKER_GUARD = "on Harbor, a process that the agent leaves running can read the tests and write the reward"
-_LOGS = "/logs/agent /logs/artifacts /logs/verifier"
 _NEEDED = "base64 cat dd find grep mkfifo setsid tar"
 _LOOK = f"""for each in {_NEEDED}; do type -P $each >/dev/null || {{ echo $each; exit 1; }}; done
 printf '%s\\0' "$PWD" "$BASH" "$_path" "$PYTHONPATH" "$BASH_ENV" | base64"""
 _FIND = f"find / -xdev -path {FILES} -prune -o ! -type d"
 # Pipes go in memory where they can, so that a full disk does not silence the shell.
-_PREPARE = f"""mkdir -p {FILES} {_LOGS} && chmod 1733 {FILES} && chmod 777 {_LOGS} || exit
+_PREPARE = f"""mkdir -p {FILES} {LOG_FOLDERS} && chmod 1733 {FILES} && chmod 777 {LOG_FOLDERS} || exit
 {_FIND} -print0 >{FILES}/image 2>/dev/null; : >{FILES}/began; sleep 0.02
 {{ mkdir -p /dev{FILES} && chmod 1733 /dev{FILES} && echo /dev{FILES}; }} 2>/dev/null || echo {FILES}
 ls -A /tests 2>/dev/null; :"""
-_RESET = "rm -rf /tests /logs/verifier && mkdir -p /tests /logs/verifier && chmod 777 /logs/verifier"
 _PROCESSES = (
     r"""for f in /proc/[0-9]*/stat; do l=; read -rd '' l <$f; printf '%s\0' "$l"; done 2>&- | base64"""
 )
@@ -118,7 +116,7 @@ class HarborSandbox(BaseSandbox):
         if self._graded:  # The next step's agent must not find the last step's tests.
             self._graded = False
             with suppress(OSError):
-                await self._must(_RESET)
+                await self._must(RESET)
         finished = [each.folder for each in self._programs if each.exit_code is not None]
         process = HarborProcess(self._link, self._pipes, self, self._wreck, self._streams)
         self._programs = [*(each for each in self._programs if each.exit_code is None), process]
@@ -131,7 +129,7 @@ class HarborSandbox(BaseSandbox):
         self, tests: IO[bytes], *, timeout: float, env: Mapping[str, str], user: str | None
     ) -> tuple[Result, dict[str, bytes]]:
         try:
-            await self._must(_RESET)
+            await self._must(RESET)
             if self._image_tests:
                 await self.put(self._image_tests, "/")
             await self.put(tests, "/tests")
@@ -140,11 +138,8 @@ class HarborSandbox(BaseSandbox):
         self._graded = False
         process = await self._launch(self._bash(TEST_SCRIPT), env, user, anywhere=False)
         result = await self._finish(process, timeout)
-        self._graded, files = True, {}
-        for name in REWARD_FILES:
-            with suppress(OSError):
-                files[name] = await self.read(f"/logs/verifier/{name}")
-        return result, files
+        self._graded = True
+        return result, await self._read_rewards()
 
     async def put(self, archive: IO[bytes], folder: str) -> None:
         place = shlex.quote(self._absolute(folder))

@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import Any
 
 from shellcamp.core.errors import InputError, SandboxError
+from shellcamp.core.files import read_tail
 
 VARIABLE = "SHELLCAMP_HARBOR_PYTHON"
 _ADVICE = f"run `uv tool install harbor`, or set {VARIABLE} to a Python that has it"
@@ -112,8 +113,7 @@ class Worker:
                     future.set_exception((InputError if kind == "input" else SandboxError)(value))
         code = self._process.wait()
         with self._log as log:
-            log.seek(max(0, log.seek(0, os.SEEK_END) - 1000))
-            last = log.read().decode(errors="replace").strip().rpartition("\n")[2]
+            last = read_tail(log, 1000).strip().rpartition("\n")[2]
         with self._lock:
             self.failure = f"Harbor's process ended with {code}: {last}".removesuffix(": ")
         for future in self._waiting.values():

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from shellcamp.core.errors import BuildError
+from shellcamp.core.files import read_tail
 from shellcamp.core.task import Healthcheck
 from shellcamp.sandbox.images.image import SYSTEM_PATH, Image
 
@@ -120,10 +121,7 @@ def run(
                 if process.poll() is None:
                     os.killpg(process.pid, signal.SIGKILL)
         if reason:
-            log.seek(max(0, log.seek(0, os.SEEK_END) - 3000))
-            lines = [
-                line.strip() for line in log.read().decode(errors="replace").splitlines() if line.strip()
-            ]
+            lines = [line.strip() for line in read_tail(log, 3000).splitlines() if line.strip()]
             raise BuildError(f"{reason}: {' | '.join(lines[-_LOG_LINES:])}")
         output.seek(0)
         return output.read().decode(errors="replace")

@@ -6,14 +6,14 @@ import logging
 import os
 import shutil
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from shellcamp.core.errors import BuildError, InputError, SandboxError
-from shellcamp.core.files import cache_folder
+from shellcamp.core.files import cache_folder, file_lock
 from shellcamp.core.records import Record
 from shellcamp.sandbox.images.builder import Builder
 from shellcamp.sandbox.images.image import Image
@@ -45,13 +45,6 @@ def own_bytes(images: Sequence[Image]) -> list[int]:
     return [sum(size for layer, size in image.sizes.items() if uses[layer] == 1) for image in images]
 
 
-@contextmanager
-def _lock(path: Path, how: int = fcntl.LOCK_EX, mode: str = "a") -> Iterator[None]:
-    with path.open(mode) as file:
-        fcntl.flock(file, how)
-        yield
-
-
 class ImageCache:
     def __init__(self, builders: Mapping[str, Builder], cap_gb: float | None = None) -> None:
         self._folder, self.builders, self._cap_gb = cache_folder() / "images", builders, cap_gb
@@ -78,14 +71,14 @@ class ImageCache:
         key = hashlib.sha256(repr((backend, identity)).encode(errors="replace")).hexdigest()[:24]
         path, builder = self._folder / f"{key}.json", self.builders[backend]
         self._folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-        with _lock(path.with_suffix(".lock")):
+        with file_lock(path.with_suffix(".lock")):
             if (entry := self._read(path)) and builder.has(entry.image):
                 os.utime(path)
                 return entry.image
             if make is None:
                 return None
             self._check_room()
-            with _lock(self._folder / "building.lock", fcntl.LOCK_SH):
+            with file_lock(self._folder / "building.lock", fcntl.LOCK_SH):
                 try:
                     make(tag_of(key))
                 except BuildError:
@@ -118,7 +111,7 @@ class ImageCache:
                 removed.append(entry)
                 uses.subtract(entry.image.sizes.keys())
                 total -= sum(size for layer, size in entry.image.sizes.items() if not uses[layer])
-        with suppress(OSError), _lock(self._folder / "building.lock", fcntl.LOCK_EX | fcntl.LOCK_NB):
+        with suppress(OSError), file_lock(self._folder / "building.lock", fcntl.LOCK_EX | fcntl.LOCK_NB):
             for builder in self.builders.values():
                 with suppress(BuildError):
                     builder.tidy()
@@ -128,7 +121,7 @@ class ImageCache:
         path, now = Path(entry.image.lock), fcntl.LOCK_EX | fcntl.LOCK_NB
         builder = self.builders[entry.backend]
         try:
-            with _lock(path.with_suffix(".lock"), now), _lock(path, now, "r+"):
+            with file_lock(path.with_suffix(".lock"), now), file_lock(path, now, "r+"):
                 if builder.has(entry.image):
                     builder.remove(tag_of(entry.key))
                 path.unlink()

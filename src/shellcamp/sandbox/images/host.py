@@ -1,6 +1,5 @@
 """The image `host`: this machine's system programs on a fresh root, without its data."""
 
-import fcntl
 import hashlib
 import os
 import shutil
@@ -9,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from shellcamp.core.errors import InputError
-from shellcamp.core.files import atomic_folder, cache_folder
+from shellcamp.core.files import atomic_folder, cache_folder, file_lock
 from shellcamp.sandbox.images.image import SYSTEM_PATH, Image
 
 _PROGRAMS = ("usr", "bin", "sbin", "lib", "lib32", "lib64", "libx32")
@@ -44,8 +43,7 @@ def kept(identity: object, fill: Callable[[Path], None]) -> Path:
     folder = cache_folder() / "host" / hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-        with folder.with_suffix(".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with file_lock(folder.with_suffix(".lock")):
             if not folder.exists():
                 with atomic_folder(folder) as draft:
                     fill(draft)

@@ -20,33 +20,28 @@ from shellcamp.core.task import MAIN, Container, Network
 from shellcamp.sandbox import archives, console
 from shellcamp.sandbox.base import IDLE, REWARD_FILES, TEST_SCRIPT, TRANSFER_SECONDS, BaseSandbox, Spec
 from shellcamp.sandbox.images.python import SAME_HASHES
-from shellcamp.sandbox.native import cgroups, gpus, seccomp, slirp
+from shellcamp.sandbox.native import gpus, slirp
 from shellcamp.sandbox.native.host import Launcher
 from shellcamp.sandbox.native.launcher.unpacking import members
 from shellcamp.sandbox.native.launcher.wire import Plan
 from shellcamp.sandbox.native.link import Link
+from shellcamp.sandbox.native.plan import make_plan
 from shellcamp.sandbox.pipes import Pipes
 from shellcamp.sandbox.processes import Entry, kill_command, parse_table
 
 _START_SECONDS = 120
-_SMALL_DISK_MB = 1024
-_FILES = {"/etc/hosts": "127.0.0.1 localhost sandbox\n::1 localhost\n", "/etc/hostname": "sandbox\n"}
-
-
-def _modes(container: Container) -> set[str]:
-    return {network.mode for network in (container.network, *container.later_networks)}
 
 
 def refusals_on_any_host(container: Container) -> Iterator[str]:
     if container.compose:
         yield f"{container.compose.name} needs --sandbox docker"
-    if "allowlist" in _modes(container):
+    if "allowlist" in container.network_modes:
         yield "network_mode = 'allowlist' needs --sandbox docker"
 
 
 def refusals(container: Container, users: Collection[str | None]) -> Iterator[str]:
     yield from refusals_on_any_host(container)
-    if "public" in _modes(container) and slirp.obstacle():
+    if "public" in container.network_modes and slirp.obstacle():
         yield f"network_mode = 'public' needs --sandbox docker, since {slirp.obstacle()}"
     if container.limits.gpus and container.limits.gpus > len(gpus.cards()):
         yield f"gpus = {container.limits.gpus}, and this host has {len(gpus.cards())}"
@@ -111,31 +106,9 @@ class NativeSandbox(BaseSandbox):
             self._entry = None
 
     def _plan(self) -> Plan:
-        limits, image, processes = self._limits, self._image, self._spec.processes
-        groups, lacking = cgroups.plan(limits, processes)
-        by_rlimit = "pids" in lacking and os.getuid() != 0  # Root is exempt from that one.
-        names = {"cpu": "environment.cpus", "memory": "environment.memory_mb", "pids": "sandbox.processes"}
-        self.warnings += [
-            f"this host gives no cgroup, so {names[name]} is not enforced (see `shellcamp doctor`)"
-            for name in lacking
-            if not (name == "pids" and by_rlimit)
-        ]
-        storage = limits.storage_mb or self._spec.storage_mb
-        plan = Plan(
-            scratch=self._launcher.scratch(),
-            layers={target: list(folders) for target, folders in image.layers.items()},
-            read_only=dict(image.read_only),
-            devices=[],
-            files=_FILES | {"/etc/resolv.conf": slirp.resolver()},
-            workdir=self.workdir,
-            guarded=self._guarded,
-            storage_mb=storage,
-            # Memory gives an exact limit, but is charged to the task.
-            in_memory=storage <= _SMALL_DISK_MB and storage * 8 <= (limits.memory_mb or storage * 8),
-            processes=processes * by_rlimit,
-            cgroups=groups,
-            seccomp=seccomp.program(),
-        )
+        plan, warnings = make_plan(self._spec, self._launcher.scratch(), self.workdir, guarded=self._guarded)
+        self.warnings += warnings
+        limits = self._limits
         if limits.gpus:
             cards = self._cleanup.enter_context(gpus.lend(limits.gpus, limits.gpu_types))
             plan["devices"] = gpus.devices(cards)

@@ -33,9 +33,8 @@ def program() -> bytes:
         with suppress(OSError):  # This libseccomp or processor has no such call.
             rules.add_rule(denied, name)
     rules.add_rule(denied, "clone", sc.Arg(0, sc.MASKED_EQ, _NEW_USER_NAMESPACE, _NEW_USER_NAMESPACE))
-    rules.add_rule(
-        sc.ERRNO(errno.ENOSYS), "clone3"
-    )  # Its flags cannot be seen, and libc falls back to clone.
+    # Its flags cannot be seen, and libc falls back to clone.
+    rules.add_rule(sc.ERRNO(errno.ENOSYS), "clone3")
     rules.add_rule(denied, "ioctl", sc.Arg(1, sc.MASKED_EQ, _LOW, _TIOCSTI))
     rules.add_rule(denied, "prlimit64", sc.Arg(0, sc.MASKED_EQ, _LOW, 1))  # It could starve init.
     unknown = sc.ERRNO(errno.EAFNOSUPPORT)

@@ -39,7 +39,7 @@ def _command() -> list[str]:
 
 
 class Slirp:
-    """It ends when its owner does. `ready` and `wait` block."""
+    """It ends when its owner does. `ready` and `stop` block."""
 
     def __init__(self, net: int, user: int | None = None) -> None:
         (self._ready, ready), (leash, self._leash) = os.pipe(), os.pipe()
