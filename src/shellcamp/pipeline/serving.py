@@ -11,10 +11,10 @@ import signal
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 
-from shellcamp.bridges.server.access import is_loopback
 from shellcamp.bridges.server.catalog import Catalog
 from shellcamp.bridges.server.messages import MAX_MESSAGE
 from shellcamp.bridges.server.sessions import Sessions
+from shellcamp.core.addresses import is_loopback
 from shellcamp.core.errors import InputError
 from shellcamp.core.protocols import EnvironmentFactory, Progress
 from shellcamp.core.records import Task

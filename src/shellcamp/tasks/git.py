@@ -1,11 +1,11 @@
 """Get the files of one commit."""
 
 import os
-import re
 import shutil
 import subprocess
 from pathlib import Path
 
+from shellcamp.core.addresses import without_credentials
 from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.tasks.benchmarks import Benchmark
 
@@ -48,7 +48,7 @@ def _fetch_all(benchmark: Benchmark, folder: Path) -> None:
             f"{benchmark.manifest}: cannot fetch url = {benchmark.url!r} ({error}); check it, or bring a "
             f"clone at {benchmark.revision[:9]} and give its {benchmark.path!r} in place of {benchmark.name}"
         )
-        raise kind(re.sub(r"(?<=://)[^/@\s]+@", "", message)) from None
+        raise kind(without_credentials(message)) from None
     try:
         _git(folder, "cat-file", "-e", f"{benchmark.revision}^{{commit}}")
     except ShellcampError as error:

@@ -1,12 +1,12 @@
 """What an OpenEnv server says of itself over HTTP."""
 
 import importlib.util
-import ipaddress
 import os
 from collections.abc import Iterable
 from typing import Any
 from urllib.parse import urlsplit
 
+from shellcamp.core.addresses import is_loopback
 from shellcamp.core.errors import InputError, ServiceError, ShellcampError
 from shellcamp.core.openenv import Remote
 
@@ -23,13 +23,9 @@ def headers(remote: Remote) -> dict[str, str]:
     return {"Authorization": f"Bearer {token}"}
 
 
-def is_loopback(url: str) -> bool:
-    """A proxy for the internet is no way there."""
-    host = urlsplit(url).hostname or ""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+def may_use_proxy(url: str) -> bool:
+    """A proxy for the internet is no way to loopback."""
+    return not is_loopback(urlsplit(url).hostname or "")
 
 
 def forbidden(remote: Remote, status: int) -> InputError:
@@ -53,7 +49,7 @@ def ask(remote: Remote, route: str, body: object = None) -> Any:
             json=body,
             headers=headers(remote),
             timeout=SECONDS,
-            trust_env=not is_loopback(url),
+            trust_env=may_use_proxy(url),
             verify=url.startswith("https"),  # Loading the certificates takes longer than the request.
         )
     except (httpx.HTTPError, httpx.InvalidURL) as error:

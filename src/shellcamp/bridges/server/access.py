@@ -1,17 +1,12 @@
 """Who may use the server: whoever has the token, or without one, programs on this machine."""
 
 import base64
-import ipaddress
 import secrets
 from collections.abc import Mapping
 from contextlib import suppress
 from urllib.parse import urlsplit
 
-
-def is_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host.lower() == "localhost"
+from shellcamp.core.addresses import is_loopback
 
 
 def obstacle(headers: Mapping[bytes, bytes], token: str) -> tuple[int, str] | None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from shellcamp.core.errors import ServiceError
 from shellcamp.core.openenv import Remote
 from shellcamp.models.wire import encodable
-from shellcamp.tasks.openenv_http import forbidden, headers, is_loopback
+from shellcamp.tasks.openenv_http import forbidden, headers, may_use_proxy
 
 if TYPE_CHECKING:
     from websockets.asyncio.client import ClientConnection
@@ -56,7 +56,7 @@ class Connection:
             socket = await connect(
                 f"ws{remote.url.removeprefix('http')}/ws",
                 additional_headers=headers(remote),
-                proxy=None if is_loopback(remote.url) else True,
+                proxy=may_use_proxy(remote.url) or None,
                 compression=None,
                 max_size=MAX_MESSAGE_BYTES,
                 open_timeout=_OPEN_SECONDS,

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from shellcamp.core.addresses import without_credentials
 from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.files import atomic_folder, cache_folder, file_lock
 from shellcamp.factory.repos.records import File, Rejected, Tree
@@ -29,10 +30,6 @@ class Change:
     subject: str
 
 
-def _public(text: str) -> str:
-    return re.sub(r"(?<=://)[^/@\s]+@", "", text)
-
-
 def split_pull(source: str) -> tuple[str, int | None]:
     """A pull request's address is its repository's and a number."""
     hit = _PULL.fullmatch(source.strip())
@@ -45,7 +42,7 @@ class Repository:
         if not shutil.which("git"):
             raise ShellcampError("reading a repository needs git; install it")
         self._remote = source if _URL.match(source) else ""
-        self.url, self.name = _public(self._remote), _public(source)
+        self.url, self.name = without_credentials(self._remote), without_credentials(source)
         self._folder = Path(source).expanduser()
         if self._remote:
             self._folder = cache_folder() / "repos" / hashlib.sha256(self.url.encode()).hexdigest()[:16]
@@ -80,7 +77,9 @@ class Repository:
                     if self.url.startswith("file:") or "remote ref" in str(error)
                     else ShellcampError
                 )
-                raise kind(_public(f"{self.url}: cannot be fetched ({error}); check it")) from None
+                raise kind(
+                    without_credentials(f"{self.url}: cannot be fetched ({error}); check it")
+                ) from None
 
     def commit(self, revision: str) -> str:
         try:
