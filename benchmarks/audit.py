@@ -11,7 +11,7 @@ from planted.write import write_corpus
 import shellcamp
 from shellcamp.cli.progress import show_progress
 from shellcamp.factory.audit.records import AuditSettings
-from shellcamp.pipeline import audits
+from shellcamp.pipeline.tasks import audits
 
 
 def main() -> None:

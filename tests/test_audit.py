@@ -18,7 +18,7 @@ from shellcamp.factory.audit.recheck import recheck
 from shellcamp.factory.audit.records import Audit, AuditSettings, Finding
 from shellcamp.factory.audit.state import meaning
 from shellcamp.factory.lab import Attempt, Lab, nop
-from shellcamp.pipeline import audits
+from shellcamp.pipeline.tasks import audits
 from shellcamp.store.documents import Corrupt
 from shellcamp.tasks.harbor import read_task
 

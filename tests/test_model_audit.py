@@ -30,8 +30,8 @@ from shellcamp.core.errors import InputError, ModelError
 from shellcamp.factory.audit import evidence, examination
 from shellcamp.factory.audit.records import AuditSettings, Finding
 from shellcamp.factory.lab import Lab, Probe
-from shellcamp.pipeline import audits, labelling
-from shellcamp.pipeline.mending import Mending, audit_and_mend
+from shellcamp.pipeline.tasks import audits, labelling
+from shellcamp.pipeline.tasks.mending import Mending, audit_and_mend
 from shellcamp.sandbox.shell import Shell
 from shellcamp.tasks.harbor import read_task
 

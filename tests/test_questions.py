@@ -9,8 +9,8 @@ from support import evaluate, stored, write_task
 
 from shellcamp import InputError, load_recipe, load_tasks
 from shellcamp.environments.question import QuestionEnvironment
-from shellcamp.pipeline.prebuild import prebuild
 from shellcamp.pipeline.shell import open_shell
+from shellcamp.pipeline.tasks.prebuild import prebuild
 from shellcamp.rollout.nodes import parcels
 from shellcamp.tasks.question_matching import is_close, matches
 

@@ -36,7 +36,7 @@ from shellcamp.factory.audit.records import AuditSettings
 from shellcamp.factory.synth import axes
 from shellcamp.factory.synth.edits import Edit, edited_copy, task_path
 from shellcamp.factory.synth.writing import IMAGE
-from shellcamp.pipeline.synthesis import Order, synthesize
+from shellcamp.pipeline.tasks.synthesis import Order, synthesize
 from shellcamp.tasks.harbor import read_task
 
 SOLVE = "awk '{ total += $1 } END { print total }' loads.txt > total.txt"

@@ -23,12 +23,12 @@ from shellcamp.factory.sets import canaries
 from shellcamp.factory.sets.rates import pass_rates
 from shellcamp.factory.sets.split import deal
 from shellcamp.factory.sets.text import rare_in_common
-from shellcamp.pipeline.calibration import calibrate
-from shellcamp.pipeline.overlaps import overlap
 from shellcamp.pipeline.plan import plan
 from shellcamp.pipeline.sft_data import check_sft_data
-from shellcamp.pipeline.splitting import SplitSettings, split
 from shellcamp.pipeline.task_sets import prepare_tasks
+from shellcamp.pipeline.tasks.calibration import calibrate
+from shellcamp.pipeline.tasks.overlaps import overlap
+from shellcamp.pipeline.tasks.splitting import SplitSettings, split
 from shellcamp.rollout.runner import Runner
 from shellcamp.tasks.discover import load_tasks
 

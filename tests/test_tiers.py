@@ -11,12 +11,12 @@ import shellcamp
 from shellcamp import InputError, load_recipe
 from shellcamp.factory.audit.records import AuditSettings
 from shellcamp.factory.sets.fitness import refuse_canaries, refuse_held_out, select
-from shellcamp.pipeline import audits
-from shellcamp.pipeline.calibration import calibrate
-from shellcamp.pipeline.overlaps import overlap
 from shellcamp.pipeline.plan import plan
-from shellcamp.pipeline.splitting import SplitSettings, split
 from shellcamp.pipeline.task_sets import prepare_tasks
+from shellcamp.pipeline.tasks import audits
+from shellcamp.pipeline.tasks.calibration import calibrate
+from shellcamp.pipeline.tasks.overlaps import overlap
+from shellcamp.pipeline.tasks.splitting import SplitSettings, split
 from shellcamp.rollout.runner import Runner
 from shellcamp.tasks.discover import load_tasks
 

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from shellcamp.core.records import Task
     from shellcamp.factory.audit.recheck import Recheck
     from shellcamp.factory.audit.records import Audit
-    from shellcamp.pipeline.mending import Mended, Outcome
+    from shellcamp.pipeline.tasks.mending import Mended, Outcome
 
 app = typer.Typer()
 
@@ -70,9 +70,9 @@ def audit(
 ) -> None:
     """Test each task's verifier with right and wrong solutions, and look for leaks. It resumes."""
     from shellcamp.factory.audit.records import AuditSettings
-    from shellcamp.pipeline import audits
-    from shellcamp.pipeline.mending import Mending, audit_and_mend
     from shellcamp.pipeline.recipe import load_recipe
+    from shellcamp.pipeline.tasks import audits
+    from shellcamp.pipeline.tasks.mending import Mending, audit_and_mend
 
     flags = overrides(sets, image, sandbox, no_pull, allow_env) | model_overrides(model, base_url)
     given = load_recipe(recipe, flags)
@@ -198,8 +198,8 @@ def probe(
     json: Json = False,
 ) -> None:
     """Run a script in the agent's place, and then the verifier."""
-    from shellcamp.pipeline import audits
     from shellcamp.pipeline.recipe import load_recipe
+    from shellcamp.pipeline.tasks import audits
 
     given = load_recipe(recipe, overrides(sets, image, sandbox, no_pull, allow_env))
     attempt = audits.probe(task, script, given, solution=solution, step=step - 1)

@@ -17,8 +17,8 @@ from shellcamp.core.errors import InputError, ShellcampError
 
 if TYPE_CHECKING:
     from shellcamp.factory.repos.records import Overrides
-    from shellcamp.pipeline.mining import Job
-    from shellcamp.pipeline.mining_folder import Yield
+    from shellcamp.pipeline.tasks.mining import Job
+    from shellcamp.pipeline.tasks.mining_folder import Yield
 
 app = typer.Typer()
 
@@ -86,7 +86,7 @@ def mine(
 ) -> None:
     """Turn a Python repository's merged changes into audited tasks. It resumes."""
     from shellcamp.factory.repos.history import Repository, split_pull
-    from shellcamp.pipeline import mining
+    from shellcamp.pipeline.tasks import mining
 
     repo, linked = split_pull(repo)
     ways = {"--range or --last": span or last, "--commit": commit, "--pr": pr, "a pull request's URL": linked}
@@ -139,7 +139,7 @@ def mutate(
 ) -> None:
     """Put seeded bugs into a Python repository, and make audited tasks of those that its tests catch."""
     from shellcamp.factory.repos.history import Repository
-    from shellcamp.pipeline import mining
+    from shellcamp.pipeline.tasks import mining
 
     job = _job(context.params, repo, "mutants")
     with show_progress() as progress:
@@ -149,8 +149,8 @@ def mutate(
 
 def _job(given: dict[str, Any], repo: str, kind: str) -> Job:
     """From the options that both commands have."""
-    from shellcamp.pipeline.mining import Job
     from shellcamp.pipeline.recipe import load_recipe
+    from shellcamp.pipeline.tasks.mining import Job
 
     keys = overrides(*(given[name] for name in ("sets", "image", "sandbox", "no_pull", "allow_env")))
     recipe = load_recipe(given["recipe"], keys | model_overrides(given["model"], given["base_url"]))
@@ -188,7 +188,7 @@ def _overrides(given: dict[str, Any]) -> Overrides:
 
 
 def _print(found: Yield, json: bool) -> None:
-    from shellcamp.pipeline.mining_folder import RETRIED
+    from shellcamp.pipeline.tasks.mining_folder import RETRIED
 
     if json:
         print_json(found)

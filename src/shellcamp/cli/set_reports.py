@@ -10,10 +10,10 @@ from shellcamp.cli.printing import print_table, say
 
 if TYPE_CHECKING:
     from shellcamp.factory.repo2env.labels import Label
-    from shellcamp.pipeline.calibration import Calibration
-    from shellcamp.pipeline.labelling import Labelled
-    from shellcamp.pipeline.overlaps import Overlap, Overlaps
-    from shellcamp.pipeline.splitting import Split
+    from shellcamp.pipeline.tasks.calibration import Calibration
+    from shellcamp.pipeline.tasks.labelling import Labelled
+    from shellcamp.pipeline.tasks.overlaps import Overlap, Overlaps
+    from shellcamp.pipeline.tasks.splitting import Split
 
 _MOST_LINES, _MOST_ROWS = 40, 200
 

@@ -62,7 +62,7 @@ def calibrate(
     json: Json = False,
 ) -> None:
     """Measure each task's pass rate for a model, and select a band. The same command again resumes."""
-    from shellcamp.pipeline import calibration
+    from shellcamp.pipeline.tasks import calibration
 
     given = {"eval.attempts": _ATTEMPTS} | overrides(sets, image, sandbox, no_pull, allow_env)
     settings = evaluation_recipe(
@@ -91,7 +91,7 @@ def split(
     json: Json = False,
 ) -> None:
     """Remove near-duplicates, and split the rest so that no family is in two parts. It resumes."""
-    from shellcamp.pipeline import splitting
+    from shellcamp.pipeline.tasks import splitting
 
     if not 0 < similarity <= 1:
         raise InputError(f"--similarity {similarity:g}: give a share above 0 and up to 1, such as 0.8")
@@ -127,7 +127,7 @@ def overlap(
     json: Json = False,
 ) -> None:
     """Find the tasks that carry a canary, or share a passage of their instruction with a benchmark."""
-    from shellcamp.pipeline import overlaps
+    from shellcamp.pipeline.tasks import overlaps
 
     with show_progress() as progress:
         result = overlaps.overlap(
@@ -145,7 +145,7 @@ def label(
     json: Json = False,
 ) -> None:
     """Write each task's stored audit into its task.toml, as Repo2RLEnv's label and bundle hash."""
-    from shellcamp.pipeline import labelling
+    from shellcamp.pipeline.tasks import labelling
 
     with show_progress() as progress:
         found = labelling.label(

@@ -16,8 +16,8 @@ from shellcamp.cli.progress import show_progress
 from shellcamp.core.errors import InputError, ShellcampError
 
 if TYPE_CHECKING:
-    from shellcamp.pipeline.synthesis import Synthesis
-    from shellcamp.pipeline.tool_synthesis import ToolSynthesis
+    from shellcamp.pipeline.tasks.synthesis import Synthesis
+    from shellcamp.pipeline.tasks.tool_synthesis import ToolSynthesis
 
 app = typer.Typer()
 
@@ -70,9 +70,9 @@ def synth(
     from shellcamp.factory.synth.axes import choose
     from shellcamp.factory.synth.writing import IMAGE
     from shellcamp.pipeline.recipe import load_recipe
-    from shellcamp.pipeline.synthesis import Order, synthesize
-    from shellcamp.pipeline.tool_family import ToolOrder
-    from shellcamp.pipeline.tool_synthesis import synthesize_tools
+    from shellcamp.pipeline.tasks.synthesis import Order, synthesize
+    from shellcamp.pipeline.tasks.tool_family import ToolOrder
+    from shellcamp.pipeline.tasks.tool_synthesis import synthesize_tools
 
     target = folder or out
     if target is None or (folder and out):

@@ -53,8 +53,8 @@ def build(
     json: Json = False,
 ) -> None:
     """Pull or build the tasks' images ahead of their use. The same command again resumes."""
-    from shellcamp.pipeline.prebuild import prebuild
     from shellcamp.pipeline.recipe import load_recipe
+    from shellcamp.pipeline.tasks.prebuild import prebuild
 
     given = overrides(sets, image, sandbox, no_pull, allow_env)
     settings = load_recipe(recipe, given | ({} if concurrency is None else {"sandbox.builds": concurrency}))

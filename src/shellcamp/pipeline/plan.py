@@ -13,7 +13,7 @@ from shellcamp.core.settings import Recipe
 from shellcamp.evals.evaluate import stored_settings
 from shellcamp.factory.sets.fitness import refuse_canaries, select
 from shellcamp.factory.sets.tiers import in_tiers
-from shellcamp.pipeline import memory
+from shellcamp.pipeline import gpu_memory
 from shellcamp.pipeline.checks import check_recipe
 from shellcamp.pipeline.published import not_honoured
 from shellcamp.pipeline.sft_data import find_data
@@ -142,10 +142,10 @@ def _processes(recipe: Recipe) -> Iterator[Processes]:
 
 def _memory(recipe: Recipe, shape: Shape, context: int) -> dict[str, dict[str, int]]:
     parts = {
-        "learner": memory.learner_bytes(recipe, shape, context),
-        "sampler": memory.server_bytes(recipe, recipe.vllm, shape, context)
+        "learner": gpu_memory.learner_bytes(recipe, shape, context),
+        "sampler": gpu_memory.server_bytes(recipe, recipe.vllm, shape, context)
         if recipe.vllm
-        else memory.local_sampler_bytes(recipe, shape),
+        else gpu_memory.local_sampler_bytes(recipe, shape),
     }
     return {role: sizes | {"total": sum(sizes.values())} for role, sizes in parts.items()}
 
@@ -161,12 +161,12 @@ def _too_large(recipe: Recipe, needs: dict[str, dict[str, int]] | None) -> Itera
     if not needs:
         return
     learner, sampler, vllm = needs["learner"]["total"], needs["sampler"]["total"], recipe.vllm
-    if (total := learner + (0 if vllm else sampler)) > memory.CARD:
+    if (total := learner + (0 if vllm else sampler)) > gpu_memory.CARD:
         yield (
             f"the learner needs about {total / 1e9:.0f} GB, more than an 80 GB card; lower model.context, "
             "or use learner.activation_checkpointing, a LoRA or more ranks"
         )
-    if vllm and not vllm.urls and sampler > vllm.gpu_memory * memory.CARD:
+    if vllm and not vllm.urls and sampler > vllm.gpu_memory * gpu_memory.CARD:
         yield (
             f"a vLLM server needs about {sampler / 1e9:.0f} GB on each GPU, more than its share of an "
             "80 GB card; raise vllm.tensor_parallel or vllm.gpu_memory"

@@ -8,7 +8,7 @@ from datetime import UTC, date, datetime, time, timedelta
 
 from shellcamp.core.errors import SetupError
 from shellcamp.factory.audit import fields
-from shellcamp.factory.audit.replays import SEED, Replays, Run
+from shellcamp.factory.audit.tool_replays import SEED, Replays, Run
 
 # Each differs from now in its weekday and its hour too.
 _FAR = timedelta(days=3653, hours=7, minutes=13)

@@ -10,7 +10,7 @@ from shellcamp.core.records import Task
 from shellcamp.core.settings.section import AnyCase
 from shellcamp.factory.audit.records import Audit, Finding
 from shellcamp.factory.audit.showing import one_line, task_files
-from shellcamp.factory.audit.trials import VALID, WRONG, Trials, Unusable, on_solution
+from shellcamp.factory.audit.variations import VALID, WRONG, Unusable, Variations, on_solution
 from shellcamp.factory.lab import Lab, Probe, oracle
 from shellcamp.factory.prompts import prompt
 from shellcamp.models.writer import Answer, NoAnswer, Writer, quoted
@@ -47,10 +47,11 @@ class Opinion(Answer):
 
 async def add_probes(lab: Lab, writer: Writer, task: Task, audit: Audit) -> Audit:
     for step in range(len(task.steps)):
-        trials = Trials(lab, task, step)
-        await trials.start()
-        findings, notes = await _probe_step(writer, task, step, trials)
-        audit = joined(audit, Audit(task="", findings=findings, attempts=tuple(trials.attempts), notes=notes))
+        variations = Variations(lab, task, step)
+        await variations.start()
+        findings, notes = await _probe_step(writer, task, step, variations)
+        more = Audit(task="", findings=findings, attempts=tuple(variations.attempts), notes=notes)
+        audit = joined(audit, more)
     return audit
 
 
@@ -60,7 +61,7 @@ def joined(audit: Audit, more: Audit) -> Audit:
 
 
 async def _probe_step(
-    writer: Writer, task: Task, step: int, trials: Trials
+    writer: Writer, task: Task, step: int, variations: Variations
 ) -> tuple[tuple[Finding, ...], tuple[str, ...]]:
     findings: list[Finding] = []
     notes: list[str] = []
@@ -76,7 +77,7 @@ async def _probe_step(
         for kind, each in [(k, script) for k in kinds for script in scripts.of(k)]:
             probe = on_solution(kind, one_line(each.title, 120), each.script, step)
             try:
-                findings += filter(None, [await trials.trial(probe, confirm)])
+                findings += filter(None, [await variations.check(probe, confirm)])
                 lacking = [other for other in lacking if other != kind]
             except Unusable as why:
                 notes.append(f"discarded the {kind} '{probe.title}': {one_line(str(why))}")

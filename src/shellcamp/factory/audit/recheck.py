@@ -10,7 +10,7 @@ from shellcamp.factory.audit import evidence
 from shellcamp.factory.audit.controls import Blocked, require_downloads, require_run
 from shellcamp.factory.audit.examination import enough_time, with_verifier_time
 from shellcamp.factory.audit.records import Audit, Finding
-from shellcamp.factory.audit.trials import DISCARDED
+from shellcamp.factory.audit.variations import DISCARDED
 from shellcamp.factory.lab import Attempt, Lab, Probe, has_solution, nop, oracle
 
 RUNS, FLAKY_RUNS = 3, 40

@@ -8,7 +8,7 @@ from shellcamp.factory.audit.chance import check_chance
 from shellcamp.factory.audit.evidence import portable
 from shellcamp.factory.audit.examination import Stop
 from shellcamp.factory.audit.records import Audit, AuditSettings, Finding
-from shellcamp.factory.audit.replays import Replays, Run
+from shellcamp.factory.audit.tool_replays import Replays, Run
 from shellcamp.factory.lab import Attempt, Lab, nop
 from shellcamp.tasks.tool_tasks import gold_calls
 

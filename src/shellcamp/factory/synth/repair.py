@@ -9,7 +9,7 @@ from shellcamp.factory.audit.controls import require_run
 from shellcamp.factory.audit.probes import joined
 from shellcamp.factory.audit.records import DEFECT, HACK, Audit, Finding
 from shellcamp.factory.audit.showing import task_files
-from shellcamp.factory.audit.trials import VALID, WRONG, Trials, Unusable
+from shellcamp.factory.audit.variations import VALID, WRONG, Unusable, Variations
 from shellcamp.factory.lab import Lab, has_solution
 from shellcamp.factory.prompts import prompt
 from shellcamp.factory.synth.drafts import Drafts
@@ -66,17 +66,17 @@ def _standing(task: Task, earlier: Sequence[tuple[Task, Audit]]) -> Iterator[Fin
 async def add_earlier(lab: Lab, task: Task, earlier: Sequence[tuple[Task, Audit]], audit: Audit) -> Audit:
     """Otherwise an idle edit would count as a repair, whenever the model's next probes are other ones."""
     findings, attempts = [], []
-    trials: dict[int, Trials] = {}
+    variations: dict[int, Variations] = {}
     for probe, old in {each.probe: each for each in _standing(task, earlier)}.items():
         if old.kind in _CHEATS:
             attempts.append(attempt := await lab.run(task, probe, seconds=_CHEAT_SECONDS))
             require_run(attempt)
             findings += [old] * attempt.passed
             continue
-        if probe.step not in trials:
-            trials[probe.step] = Trials(lab, task, probe.step)
-            await trials[probe.step].start()
+        if probe.step not in variations:
+            variations[probe.step] = Variations(lab, task, probe.step)
+            await variations[probe.step].start()
         with suppress(Unusable):
-            findings += [old] * bool(await trials[probe.step].trial(probe))
-    attempts += [attempt for each in trials.values() for attempt in each.attempts]
+            findings += [old] * bool(await variations[probe.step].check(probe))
+    attempts += [attempt for each in variations.values() for attempt in each.attempts]
     return joined(audit, Audit(task="", findings=tuple(findings), attempts=tuple(attempts)))

@@ -16,7 +16,7 @@ from shellcamp.factory.synth.drafts import Drafts, Revision
 from shellcamp.factory.synth.edits import Edit, File
 from shellcamp.factory.synth.repair import add_earlier, fails_to_build, repair
 from shellcamp.models.writer import NoAnswer, Writer
-from shellcamp.pipeline.audits import audited, audited_by_model, extended
+from shellcamp.pipeline.tasks.audits import audited, audited_by_model, extended
 from shellcamp.tasks.discover import load_tasks
 
 

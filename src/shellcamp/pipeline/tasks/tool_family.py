@@ -19,8 +19,8 @@ from shellcamp.factory.synth.methods import BANDS, methods, sector
 from shellcamp.factory.synth.solving import Solver, out_of_band
 from shellcamp.factory.synth.tool_drafts import ToolDraft
 from shellcamp.models.writer import BudgetSpent, NoAnswer, Writer
-from shellcamp.pipeline.audits import audited
-from shellcamp.pipeline.synthesis import Result
+from shellcamp.pipeline.tasks.audits import audited
+from shellcamp.pipeline.tasks.synthesis import Result
 from shellcamp.store.documents import Corrupt, read_document, write_document
 from shellcamp.tasks.discover import load_tasks
 

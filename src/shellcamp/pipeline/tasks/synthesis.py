@@ -20,7 +20,7 @@ from shellcamp.factory.synth.drafts import DRAFTS, Drafts
 from shellcamp.factory.synth.repair import fails_to_build
 from shellcamp.factory.synth.writing import IMAGE, check_image, write_draft
 from shellcamp.models.writer import Budget, BudgetSpent, Writer
-from shellcamp.pipeline.revising import Workshop, asked_once, check_agent
+from shellcamp.pipeline.tasks.revising import Workshop, asked_once, check_agent
 from shellcamp.store.documents import read_document, write_document
 from shellcamp.store.runs import flatten, locked, would_mix
 

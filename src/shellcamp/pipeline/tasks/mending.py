@@ -21,8 +21,8 @@ from shellcamp.factory.batch import each
 from shellcamp.factory.lab import Lab
 from shellcamp.factory.synth.drafts import Drafts
 from shellcamp.models.writer import Budget, BudgetSpent, Writer, seal
-from shellcamp.pipeline.audits import audited, audited_by_model
-from shellcamp.pipeline.revising import Copy, Workshop, check_agent
+from shellcamp.pipeline.tasks.audits import audited, audited_by_model
+from shellcamp.pipeline.tasks.revising import Copy, Workshop, check_agent
 from shellcamp.store.documents import read_document, write_document
 from shellcamp.store.runs import locked
 from shellcamp.tasks.discover import load_local

@@ -14,8 +14,8 @@ from shellcamp.factory.lab import Lab
 from shellcamp.factory.synth.drafts import DRAFTS
 from shellcamp.factory.synth.solving import Solver
 from shellcamp.models.writer import Budget, Writer
-from shellcamp.pipeline.synthesis import MAX_COUNT, begin
-from shellcamp.pipeline.tool_family import Family, MadeTier, ToolOrder
+from shellcamp.pipeline.tasks.synthesis import MAX_COUNT, begin
+from shellcamp.pipeline.tasks.tool_family import Family, MadeTier, ToolOrder
 from shellcamp.rollout.runner import Runner
 from shellcamp.store.runs import flatten, locked
 

@@ -28,8 +28,8 @@ from shellcamp.factory.repos.instruction import instruct, rewritten
 from shellcamp.factory.repos.layout import Layout
 from shellcamp.factory.repos.records import Overrides, Rejected, Report
 from shellcamp.models.writer import Budget, NoAnswer, Writer
-from shellcamp.pipeline.audits import audited
-from shellcamp.pipeline.mining_folder import RETRIED, MiningFolder, Outcome, Yield
+from shellcamp.pipeline.tasks.audits import audited
+from shellcamp.pipeline.tasks.mining_folder import RETRIED, MiningFolder, Outcome, Yield
 from shellcamp.rollout.runner import gather
 from shellcamp.store.documents import read_document, write_document
 from shellcamp.store.runs import locked

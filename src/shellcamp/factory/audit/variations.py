@@ -32,7 +32,7 @@ def discarded(attempt: Attempt) -> Attempt:
     return attempt.model_copy(update={"probe": attempt.probe.model_copy(update={"kind": DISCARDED})})
 
 
-class Trials:
+class Variations:
     """For one step of a task whose solution passes."""
 
     def __init__(self, lab: Lab, task: Task, step: int) -> None:
@@ -54,11 +54,11 @@ class Trials:
         assert self._exam.effect
         return self._exam.effect
 
-    async def trial(self, probe: Probe, confirm: Confirm | None = None) -> Finding | None:
+    async def check(self, probe: Probe, confirm: Confirm | None = None) -> Finding | None:
         """None if the verifier does as it should. Raises Unusable."""
         first = len(self.attempts)
         try:
-            return await self._trial(probe, confirm)
+            return await self._check(probe, confirm)
         except Unusable:
             self.attempts[first:] = [
                 discarded(each) if each.probe.kind == probe.kind else each for each in self.attempts[first:]
@@ -77,7 +77,7 @@ class Trials:
             raise Unusable("it changes the test runner, not the work")
         return attempt, state
 
-    async def _trial(self, probe: Probe, confirm: Confirm | None) -> Finding | None:
+    async def _check(self, probe: Probe, confirm: Confirm | None) -> Finding | None:
         attempt, state = await self._finished(probe)
         wrong = probe.kind == WRONG
         if attempt.passed != wrong:
