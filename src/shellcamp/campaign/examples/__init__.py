@@ -1,0 +1,1 @@
+"""Run the newest examples of a folder, remember how they did, and propose patches."""

@@ -1,0 +1,92 @@
+"""Ask a model for a better example. Nothing here runs what it wrote."""
+
+import codecs
+import difflib
+import io
+import os
+from typing import Annotated
+
+from pydantic import Field
+
+from shellcamp.campaign.examples.finding import Example
+from shellcamp.campaign.examples.header import read_header
+from shellcamp.campaign.examples.records import Run
+from shellcamp.core.errors import InputError
+from shellcamp.core.text import head_and_tail
+from shellcamp.models.writer import Answer, Writer, quoted
+
+EXAMPLE_CHARACTERS, LOG_CHARACTERS = 40_000, 8000
+_RULES = """You improve one example of a software project: a script, or a training recipe in TOML.
+You are shown the file and the log of its last run. If it failed, remove the cause. If it passed, mend what
+the log shows to be wrong or outdated, or make it clearer. Make the smallest change that does so, and keep
+what the example is meant to show: never hide an error, or delete the part that fails.
+A script lists the packages that it needs in its `# /// script` block. No other file can be changed.
+If nothing is worth changing, give only the summary."""
+
+
+class Replacement(Answer):
+    old: Annotated[str, Field(min_length=1)]
+    """Text that the file holds exactly once."""
+    new: str
+
+
+class Proposal(Answer):
+    summary: Annotated[str, Field(max_length=2000)]
+    """What changes and why, in one sentence."""
+    replace: tuple[Replacement, ...] = ()
+    content: str | None = None
+    """The whole new file, in the place of `replace`. Not for a file that is shown with a cut."""
+
+
+async def propose(writer: Writer, example: Example, run: Run, log: str) -> Proposal:
+    shown = {
+        f"the example, {example.name}": head_and_tail(example.text, EXAMPLE_CHARACTERS),
+        "its outcome": f"{run.outcome} after {run.seconds} s. {run.reason}".strip(),
+        "its log": head_and_tail(log, LOG_CHARACTERS),
+    }
+    return await writer.ask(Proposal, _RULES, quoted(shown), check=lambda each: patched(example.text, each))
+
+
+def patched(text: str, proposal: Proposal) -> str:
+    """Raises ValueError, with words for the model."""
+    old = text
+    if proposal.content:
+        if proposal.replace or len(text) > EXAMPLE_CHARACTERS:
+            raise ValueError("give `replace` alone, without `content`")
+        text = proposal.content
+    for change in proposal.replace:
+        if (count := text.count(change.old)) != 1:
+            raise ValueError(f"the file holds {change.old[:80]!r} {count} times, not once")
+        text = text.replace(change.old, change.new)
+    # A bare CR, an escape code or a change of direction could hide a line from whoever reads the diff.
+    text = text.replace("\r\n", "\n")
+    if hidden := [each for each in set(text) - set(old) - {"\n", "\t"} if not each.isprintable()]:
+        raise ValueError(f"it adds the unprintable character {min(hidden)!a}; spell it with an escape")
+    if text != old:
+        try:
+            header = read_header(text)
+        except InputError as error:
+            raise ValueError(str(error)) from error
+        if header.skip:
+            raise ValueError("it skips the example, which improves nothing")
+        if "\\u0000" in text and "\\x00" in repr((header.args, header.uv)):
+            raise ValueError("its block holds a NUL")
+    return text
+
+
+def diff(name: str, original: bytes, old: str, new: str) -> bytes:
+    """For `patch -p1` in the folder, so it keeps the BOM and the line ends of the `original`."""
+    start = codecs.BOM_UTF8 * original.startswith(codecs.BOM_UTF8)
+    ending = b"\r\n" if b"\r\n" in original else b"\n"
+    before, after = (io.BytesIO(start + text.encode().replace(b"\n", ending)).readlines() for text in (old, new))
+    lines = difflib.diff_bytes(difflib.unified_diff, before, after, _label(f"a/{name}"), _label(f"b/{name}"))
+    return b"".join(
+        line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n" for line in lines
+    )
+
+
+def _label(path: str) -> bytes:
+    """Quoted as git does it."""
+    raw = os.fsencode(path)
+    spelt = b"".join(bytes([c]) if 32 <= c < 127 and c not in b'"\\' else b"\\%03o" % c for c in raw)
+    return raw if spelt == raw and b" " not in raw else b'"' + spelt + b'"'
