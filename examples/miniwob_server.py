@@ -1,6 +1,7 @@
 # /// script
 # requires-python = ">=3.11,<3.13"
 # dependencies = ["openenv==0.10.*", "browsergym-miniwob==0.14.3", "miniwob==1.1.*"]
+# tool.shellcamp.skip = "a server, which runs until it is stopped; see docs/miniwob.md"
 # ///
 """An OpenEnv server for BrowserGym's MiniWoB tasks, in the Chromium that is on PATH.
 

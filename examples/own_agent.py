@@ -5,6 +5,7 @@
 # ///
 """Your own agent: it adds numbers itself, and asks a model the rest. Optional arguments: MODEL BASE_URL."""
 
+import os
 import re
 import sys
 from pathlib import Path
@@ -21,18 +22,18 @@ class Adder:
         if found := re.search(r"(\d+) plus (\d+)", environment.instruction):
             answer = int(found[1]) + int(found[2])
         else:  # The turn is recorded, so this agent can be trained as it is.
-            reply = await model.reply([self.system, Message(role="user", content=environment.instruction)])
-            answer = reply.content
+            question = Message(role="user", content=environment.instruction)
+            answer = (await model.reply([self.system, question])).content
         await environment.call("final_answer", {"answer": answer})
         return "submitted"
 
 
 if __name__ == "__main__":
-    server = dict(zip(("model.name", "model.base_url"), sys.argv[1:], strict=False))
+    given = sys.argv[1:] or filter(None, map(os.getenv, ("SHELLCAMP_MODEL", "SHELLCAMP_BASE_URL")))
+    server = dict(zip(("model.name", "model.base_url"), given, strict=False))
     rows = ["question,answer", "What is 17 plus 25?,42", "What is 8 plus 9?,17"]
     rows += ["Which planet is the largest?,Jupiter"] if server else []
     with TemporaryDirectory() as folder:
         (tasks := Path(folder, "questions.csv")).write_text("\n".join(rows))
         recipe = load_recipe(None, {"agent.name": "__main__:Adder", **server})
-        report = evaluate(tasks, recipe, Path(folder, "out"))
-        print(f"passed {report.passed} of {report.attempts}")
+        print("passed {0.passed} of {0.attempts}".format(evaluate(tasks, recipe, Path(folder, "out"))))

@@ -44,7 +44,7 @@ def examples(
     sets: Sets = None,
     json: Json = False,
 ) -> None:
-    """Run the newest examples that have not run as they are now, and remember how they did."""
+    """Run the newest examples, and remember how they did. An edit makes one due again."""
     from shellcamp.campaign.examples.commands import Order, read_workload
     from shellcamp.campaign.examples.round import run_examples
     from shellcamp.pipeline.recipe import load_recipe
@@ -58,6 +58,11 @@ def examples(
         )
     image = [_anywhere(each) for each in image or ()]
     given = overrides(sets, image, sandbox, no_pull, allow_env)
+    try:  # Else a slip here would be remembered as each recipe's failure.
+        load_recipe(None, given)
+    except InputError as error:
+        if " is required" not in str(error):  # The recipe may have the rest of that table.
+            raise
     for_sandbox = {key: value for key, value in given.items() if key.startswith("sandbox.")}
     improver = load_recipe(None, for_sandbox | model_overrides(model, base_url))
     if improve and not uses_model(improver, model, base_url, None):
@@ -66,7 +71,9 @@ def examples(
     flags = [f"--{name}={value}" for name, values in passed_on.items() for value in values or ()]
     flags += ["--no-pull"] * no_pull
     order = Order(count, retry, timeout, whole, read_workload(workload or ()), tuple(flags))
-    done = run_examples(folder, memory, order, improver=improver if improve else None, tokens=budget, tell=note)
+    done = run_examples(
+        folder, memory, order, improver=improver if improve else None, tokens=budget, tell=note
+    )
     (print_json if json else _print)(done)
     if done.stopped:
         raise ShellcampError(done.stopped)
@@ -75,7 +82,9 @@ def examples(
 def _anywhere(image: str) -> str:
     """A recipe starts in another folder."""
     name, _, reference = (part.strip() for part in image.partition("="))
-    return f"{name}={os.path.abspath(reference)}" if reference != "host" and os.path.exists(reference) else image
+    return (
+        f"{name}={os.path.abspath(reference)}" if reference != "host" and os.path.exists(reference) else image
+    )
 
 
 def _print(done: "Round") -> None:
@@ -94,7 +103,10 @@ def _print(done: "Round") -> None:
     if done.patches:
         say("Patches to review:")
     for patch in done.patches:
-        say(f"  {patch.example}: {patch.outcome.replace('_', ' ')}" + f" ({patch.reason})" * bool(patch.reason))
+        say(
+            f"  {patch.example}: {patch.outcome.replace('_', ' ')}"
+            + f" ({patch.reason})" * bool(patch.reason)
+        )
         for line in filter(None, (patch.summary, patch.diff)):
             say(f"    {line}")
     say(f"{len(done.due)} more due. " * bool(done.due) + f"The summary is in {done.summary}")

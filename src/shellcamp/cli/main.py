@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from shellcamp.cli import cache, mcp, printing, results, serve, tasks
+from shellcamp.cli import cache, examples, mcp, printing, results, serve, tasks
 from shellcamp.cli.options import (
     AgentModel,
     AgentName,
@@ -135,7 +135,7 @@ def eval_command(
         raise ShellcampError(f"no rollout could be scored: {result.fault}")
 
 
-for command in (results.report, results.compare, results.export, mcp.mcp, serve.serve):
+for command in (results.report, results.compare, results.export, mcp.mcp, serve.serve, examples.examples):
     app.command()(command)
 
 

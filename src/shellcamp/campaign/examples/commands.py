@@ -96,9 +96,11 @@ def recipe_command(
     trains = recipe.sft or recipe.distill or recipe.rl
     if url or recipe.model.base_url or (not trains and recipe.agent.name in ("oracle", "nop")):
         if not (tasks := tasks or keys.get("tasks.held_out") or recipe.tasks.held_out):
-            raise InputError("it can only be evaluated, and names no tasks.held_out; add --workload tasks=DIR")
+            raise InputError(
+                "it can only be evaluated, and names no tasks.held_out; add --workload tasks=DIR"
+            )
         words = ["eval", tasks, f"--recipe={file}", *[f"--base-url={url}"] * bool(url)]
-        words += [] if order.whole else ["--set=tasks.limit=4", "--attempts=1"]
+        words += [] if order.whole else ["--attempts=1"]
     else:
         keys |= {"tasks.train" if trains else "tasks.held_out": tasks} if tasks else {}
         words = ["run", file, *["--smoke"] * (not order.whole)]

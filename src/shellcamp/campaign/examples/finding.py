@@ -13,7 +13,7 @@ from typing import Literal
 
 from shellcamp.campaign.examples.header import has_header
 from shellcamp.core.errors import InputError
-from shellcamp.core.files import MAX_TEXT_BYTES, read_text
+from shellcamp.core.files import MAX_TEXT_BYTES, cache_folder, read_text
 from shellcamp.core.settings import Recipe
 
 Kind = Literal["python", "shell", "recipe"]
@@ -40,7 +40,8 @@ class Example:
 def is_output(folder: Path) -> bool:
     """Written by a program, and perhaps large."""
     marks = ("pyvenv.cfg", "run.json", MARK)
-    return folder.name == "node_modules" or any(os.path.exists(folder / mark) for mark in marks)
+    known = folder.name == "node_modules" or folder == cache_folder()
+    return known or any(os.path.exists(folder / mark) for mark in marks)
 
 
 def find_examples(folder: Path, memory: Path) -> list[Example]:

@@ -19,7 +19,7 @@ _OWN_KEYS = {"skip": (str, bool), "args": (list,), "timeout": (int, float)}
 @dataclass(frozen=True)
 class Header:
     requirements: tuple[Requirement, ...] = ()
-    """Those that apply to this platform or another, without shellcamp."""
+    """All but shellcamp, which is never installed again."""
     shellcamp: Requirement | None = None
     python: SpecifierSet = field(default_factory=SpecifierSet)
     uv: dict[str, Any] = field(default_factory=dict)
@@ -77,6 +77,8 @@ def _table(text: str) -> dict[str, Any]:
         lines.append(line[1:].removeprefix(" "))
     if end is None:
         raise InputError("its `# /// script` block is not closed; end it with a line `# ///`")
+    if re.search(r"\\(u0000|U00000000)", "\n".join(lines[:end])):  # No command line can carry it.
+        raise InputError("its `# /// script` block holds a NUL; remove it")
     try:  # With the file's own line numbers.
         return tomllib.loads("\n" * text.count("\n", 0, opening.end()) + "\n".join(lines[:end]))
     except tomllib.TOMLDecodeError as error:

@@ -57,7 +57,9 @@ async def _improve(example: Example, folder: Path, memory: Memory, bench: Bench,
     result = await bench.run(example, text)
     write_atomic(tried, head_and_tail(result.output, 2 * KEPT_BYTES))
     outcome, reason = await _judge(result, example, run, bench)
-    return patch.model_copy(update={"outcome": outcome, "reason": reason, "diff": diff.name, "log": tried.name})
+    return patch.model_copy(
+        update={"outcome": outcome, "reason": reason, "diff": diff.name, "log": tried.name}
+    )
 
 
 async def _judge(result: Result, example: Example, run: Run, bench: Bench) -> tuple[str, str]:

@@ -69,7 +69,9 @@ class Memory:
         if os.path.lexists(self.summary) and not (
             self.summary.is_file() and _HEADING.encode() in self.summary.read_bytes()[:200]
         ):
-            raise InputError(f"{self.summary}: exists, and is not a summary of examples; move it, or {_OTHER}")
+            raise InputError(
+                f"{self.summary}: exists, and is not a summary of examples; move it, or {_OTHER}"
+            )
         if os.path.lexists(self.files) and not (
             self.files.is_dir() and ((self.files / MARK).exists() or not os.listdir(self.files))
         ):
@@ -138,7 +140,7 @@ class Memory:
 
 def _text(text: str) -> str:
     """No markup, and no escape codes."""
-    shown = "".join(each if each.isprintable() else " " for each in text.strip())
+    shown = "".join(each if each.isprintable() else " " for each in text).strip()
     return re.sub(r"[\\`*\[\]<>|&!~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", shown)
 
 

@@ -69,8 +69,6 @@ def patched(text: str, proposal: Proposal) -> str:
             raise ValueError(str(error)) from error
         if header.skip:
             raise ValueError("it skips the example, which improves nothing")
-        if "\\u0000" in text and "\\x00" in repr((header.args, header.uv)):
-            raise ValueError("its block holds a NUL")
     return text
 
 
@@ -78,7 +76,9 @@ def diff(name: str, original: bytes, old: str, new: str) -> bytes:
     """For `patch -p1` in the folder, so it keeps the BOM and the line ends of the `original`."""
     start = codecs.BOM_UTF8 * original.startswith(codecs.BOM_UTF8)
     ending = b"\r\n" if b"\r\n" in original else b"\n"
-    before, after = (io.BytesIO(start + text.encode().replace(b"\n", ending)).readlines() for text in (old, new))
+    before, after = (
+        io.BytesIO(start + text.encode().replace(b"\n", ending)).readlines() for text in (old, new)
+    )
     lines = difflib.diff_bytes(difflib.unified_diff, before, after, _label(f"a/{name}"), _label(f"b/{name}"))
     return b"".join(
         line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n" for line in lines

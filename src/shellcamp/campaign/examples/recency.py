@@ -1,5 +1,6 @@
 """Which examples changed last."""
 
+import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,12 +9,16 @@ from shellcamp.campaign.examples.finding import Example
 from shellcamp.core.errors import ShellcampError
 from shellcamp.tasks.git import run_git
 
+logger = logging.getLogger(__name__)
+
 
 def newest_first(examples: Sequence[Example], folder: Path) -> list[Example]:
     """What is not committed comes first, by file time. Files of one commit go by name."""
     try:
         ages = _ages(folder)
-    except (ShellcampError, OSError):  # No repository, no commit, or no git.
+    except (ShellcampError, OSError) as error:
+        if any(os.path.exists(each / ".git") for each in (folder, *folder.parents)):
+            logger.warning("the history cannot be read (%s), so file times order the examples", error)
         ages = {}
 
     def order(example: Example) -> tuple[int, int, str]:
@@ -32,10 +37,11 @@ def _ages(folder: Path) -> dict[Path, int]:
     root = Path(git("rev-parse", "--show-toplevel").removesuffix("\n"))
     plain = ("-z", "--no-renames")
     # No path starts with a slash. With -c, a merge lists the files that it changed itself.
-    listing = ("--format=/", "--name-only", "-c", "--root", "--no-relative", "--no-show-signature")
+    listing = ("--format=tformat:/", "--name-only", "-c", "--root", "--no-relative", "--no-show-signature")
     ages: dict[Path, int] = {}
     age, first = 0, False
-    for word in git("log", "--date-order", *listing, *plain, "--", ".").split("\0"):
+    commits = ("--date-order", "--ignore-missing", "HEAD")  # There may be none yet.
+    for word in git("log", *listing, *plain, *commits, "--", ".").split("\0"):
         if word == "/":
             age += 1
         elif word:

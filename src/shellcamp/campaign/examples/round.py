@@ -71,7 +71,9 @@ def run_examples(
 
 def _checked(folder: Path) -> Path:
     if not os.path.isdir(path := folder.expanduser()):
-        problem = "is a file; give its folder" if os.path.exists(path) else "no such folder; give one of examples"
+        problem = (
+            "is a file; give its folder" if os.path.exists(path) else "no such folder; give one of examples"
+        )
         raise InputError(f"{folder}: {problem}")
     if not os.access(path, os.R_OK | os.X_OK):
         raise InputError(f"{folder}: cannot be read; check its permissions")

@@ -74,8 +74,6 @@ def _command(example: Example, file: Path, order: Order, job: Job, memory: Memor
     if example.problem:
         raise InputError(example.problem)
     header, python = read_header(example.text), Path(sys.executable)
-    if any("\0" in each for each in header.args):
-        raise InputError("tool.shellcamp.args holds a NUL; remove it")
     copies.put(file, example.text)
     if header.requirements or header.python or header.shellcamp:
         imported = {name.partition(".")[0] for name in imports(example.text)}
@@ -89,7 +87,5 @@ def _command(example: Example, file: Path, order: Order, job: Job, memory: Memor
     settings = repr((example.digest, order.whole, order.workload, order.flags))
     out = memory.files / "runs" / hashlib.sha256(settings.encode()).hexdigest()[:12]
     job.write(os.fsencode(f"The run's folder is {out}\n"))
-    # For the modules that it names as `module:attribute`.
-    job.env["PYTHONPATH"] = os.pathsep.join(filter(None, [job.env.get("PYTHONPATH"), str(file.parent)]))
     found = commands.found_elsewhere(recipe, example.path.parent)
     return commands.recipe_command(recipe, order, found, str(python), str(file), str(out))

@@ -1,11 +1,11 @@
 """Run a model's version of an example in a sandbox. Its dependencies are installed there too."""
 
 import asyncio
-import ensurepip
 import os
 import posixpath
 import shlex
 import shutil
+import sysconfig
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -78,12 +78,14 @@ class Bench:
         shown[f"{_SHOWN}/own/shellcamp"] = str(packages.PACKAGE)
         if uv := shutil.which("uv"):
             shown[f"{_SHOWN}/uv"] = os.path.realpath(uv)
-        elif wheel := next(Path(ensurepip.__file__).parent.glob("_bundled/pip-*.whl"), None):
+        elif wheel := next(Path(sysconfig.get_path("stdlib")).glob("ensurepip/_bundled/pip-*.whl"), None):
             shown[f"{_SHOWN}/pip.whl"] = str(wheel)
         urls = [urlsplit(each.url) for each in header_or_none(example).requirements if each.url]
         named = [*self._order.workload.values(), *(unquote(u.path) for u in urls if u.scheme == "file")]
         if recipe := self._recipe(example):
-            named += (commands.paths_in(recipe) | commands.found_elsewhere(recipe, example.path.parent)).values()
+            named += (
+                commands.paths_in(recipe) | commands.found_elsewhere(recipe, example.path.parent)
+            ).values()
         home = Path(os.environ.get("HF_HOME") or Path.home() / ".cache/huggingface")
         for name in named:
             model = f"models--{name.replace('/', '--')}"
@@ -100,10 +102,12 @@ class Bench:
         except InputError:
             return None
 
-    async def _play(self, sandbox: Sandbox, header: Header, argv: list[str], cwd: str, seconds: float) -> Result:
+    async def _play(
+        self, sandbox: Sandbox, header: Header, argv: list[str], cwd: str, seconds: float
+    ) -> Result:
         sites = [f"{_SHOWN}/{number}" for number in range(len(packages.sites()))]
         env = self._allowed | self._order.env | {"HF_HUB_CACHE": f"{_SHOWN}/hub", "HF_HUB_OFFLINE": "1"}
-        env["PYTHONPATH"] = ":".join([_ADDED, f"{_SHOWN}/own", *sites, f"{_SHOWN}/pip.whl", cwd])
+        env["PYTHONPATH"] = ":".join([_ADDED, f"{_SHOWN}/own", *sites, f"{_SHOWN}/pip.whl"])
         env["PATH"] = f"{_ADDED}/bin:{sandbox.env['PATH']}"
         start = f'#!/bin/sh\nexec {_PYTHON} -P -m shellcamp "$@"\n'
         await sandbox.write(posixpath.join(PREFIX, "bin/shellcamp"), start.encode(), 0o755)
@@ -126,7 +130,9 @@ class Bench:
                 await sandbox.set_network(Network())
             said += result.output
             if result.exit_code:
-                return result.model_copy(update={"output": f"{said}\nits dependencies could not be installed\n"})
+                return result.model_copy(
+                    update={"output": f"{said}\nits dependencies could not be installed\n"}
+                )
         if "base_url" in self._order.workload:
             said += await self._connect(sandbox)
         result = await call(argv)
