@@ -65,7 +65,8 @@ def read_header(text: str) -> Header:
 def _table(text: str) -> dict[str, Any]:
     if not (opening := _OPENING.search(text)):
         return {}
-    lines, end = [], None
+    lines: list[str] = []
+    end = None
     for line in map(str.strip, text[opening.end() :].split("\n")):
         if line and not line.startswith("#"):
             break

@@ -1,6 +1,5 @@
 """The Python that a script runs on."""
 
-import fcntl
 import hashlib
 import importlib.metadata
 import os
@@ -20,7 +19,7 @@ from packaging.utils import canonicalize_name
 from shellcamp.campaign.examples.header import Header
 from shellcamp.campaign.examples.job import Job
 from shellcamp.core.errors import InputError
-from shellcamp.core.files import cache_folder
+from shellcamp.core.files import cache_folder, file_lock
 
 PACKAGE = Path(__file__).parents[2]
 _UNINSTALLED = "its dependencies could not be installed"
@@ -83,8 +82,7 @@ def python_for(header: Header, job: Job, *, with_shellcamp: bool) -> Path:
     digest = hashlib.sha256(repr((identity, pip_arguments(header))).encode()).hexdigest()[:16]
     venv = cache_folder() / "examples" / "environments" / digest
     venv.parent.mkdir(parents=True, exist_ok=True)
-    with venv.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with file_lock(venv.with_suffix(".lock")):
         if not (known := (venv / "ready").exists() and (venv / "bin/python").exists()):
             shutil.rmtree(venv, ignore_errors=True)
         local = "sources" in header.uv or any(each.url for each in header.requirements)

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import re
 import sys
 import sysconfig
 import time
@@ -18,6 +17,7 @@ from shellcamp.campaign.examples.job import Job
 from shellcamp.campaign.examples.memory import Memory
 from shellcamp.campaign.examples.packages import python_for
 from shellcamp.campaign.examples.records import Run, last_words
+from shellcamp.core.addresses import without_credentials
 from shellcamp.core.errors import InputError
 from shellcamp.pipeline.recipe import load_recipe
 
@@ -57,7 +57,7 @@ def run_example(example: Example, folder: Path, order: Order, memory: Memory) ->
         seconds=round(took, 2),
         at=at,
         log=log.name,
-        workload={key: re.sub(r"(?<=://)[^/@\s]+@", "", value) for key, value in order.workload.items()},
+        workload={key: without_credentials(value) for key, value in order.workload.items()},
     )
 
 
