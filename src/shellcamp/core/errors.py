@@ -40,6 +40,14 @@ class VerifierError(ShellcampError):
     """The verifier gave no verdict, and the agent is not to blame."""
 
 
+class NoSignal(ShellcampError):
+    """The model's attempts gave nothing to learn from."""
+
+
+class Diverged(ShellcampError):
+    """Training went wrong at these settings, though the host is sound."""
+
+
 class LimitReached(Exception):
     """The agent has used up a budget. It is stopped, then graded."""
 

@@ -71,7 +71,7 @@ class Trial(Record):
         return f"trials/{self.number:03d}"
 
     def gate(self, name: Rung) -> Gate | None:
-        """The last that ran. A benchmark score is confirmed by a second run."""
+        """The last of that name that ran."""
         return next((g for g in reversed(self.gates) if g.name == name and g.outcome != "blocked"), None)
 
 

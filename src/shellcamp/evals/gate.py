@@ -31,6 +31,13 @@ def compare(before: str | Path, after: str | Path) -> Verdict:
     return _gate(sides, pairs).model_copy(update={"kinds": kinds, "families": families})
 
 
+def paired_means(before: str | Path, after: str | Path) -> tuple[list[float], list[float]]:
+    """Of each task that was scored on both sides."""
+    old, new = (task_means(read_results(side).rows) for side in (before, after))
+    paired = sorted(old.keys() & new.keys())
+    return [old[task] for task in paired], [new[task] for task in paired]
+
+
 def _parts(
     sides: tuple[Results, Results], pairs: Mapping[str, str], part_of: Callable[[TaskEntry], str]
 ) -> dict[str, Verdict]:

@@ -29,8 +29,10 @@ def mean_interval(means: Sequence[float], rollouts: int) -> tuple[float, float] 
     return max(0.0, min(mean, centre - half)), min(1.0, max(mean, centre + half))
 
 
-def paired_interval(before: Sequence[float], after: Sequence[float]) -> tuple[float, float]:
-    """For the mean change per task.
+def paired_interval(
+    before: Sequence[float], after: Sequence[float], tail: float = 0.025
+) -> tuple[float, float]:
+    """For the mean change per task. `tail` is the chance that it misses on each side.
 
     One made-up win and one made-up loss join the differences, as in Bonett and Price's interval.
     Without them, two tasks that both improved would have no spread and prove a gain.
@@ -38,13 +40,13 @@ def paired_interval(before: Sequence[float], after: Sequence[float]) -> tuple[fl
     both = np.concatenate((before, after))
     span = max(1.0, float(both.max() - both.min()))
     differences = np.subtract(after, before)
-    low, high = _t_interval(np.append(differences, (span, -span)))
+    low, high = _t_interval(np.append(differences, (span, -span)), tail)
     mean = float(differences.mean())
     return max(-span, min(low, mean)), min(span, max(high, mean))
 
 
-def _t_interval(values: np.ndarray) -> tuple[float, float]:
+def _t_interval(values: np.ndarray, tail: float = 0.025) -> tuple[float, float]:
     from scipy.special import stdtrit  # Slow to import, and most reports do without it.
 
-    half = stdtrit(len(values) - 1, 0.975) * values.std(ddof=1) / len(values) ** 0.5
+    half = stdtrit(len(values) - 1, 1 - tail) * values.std(ddof=1) / len(values) ** 0.5
     return float(values.mean() - half), float(values.mean() + half)

@@ -57,7 +57,7 @@ def evaluate(
             raise InputError("model.base_url names a chat server, and [vllm] samples by tokens; remove one")
         check_servers(recipe.vllm)
     with closing(Runner(recipe)) as runner:
-        admitted = runner.admit(_chosen(tasks, recipe, held_out), progress=progress)
+        admitted = runner.admit(chosen_tasks(tasks, recipe, held_out), progress=progress)
         identity = model_identity(recipe.model.name, local=not recipe.model.base_url)
         folder = Path(out) if out else default_folder(Path(tasks), admitted, runner.recipe, identity)
         return asyncio.run(
@@ -65,7 +65,7 @@ def evaluate(
         )
 
 
-def _chosen(source: str | Path, recipe: Recipe, held_out: bool) -> list[Task]:
+def chosen_tasks(source: str | Path, recipe: Recipe, held_out: bool) -> list[Task]:
     share, tiers = recipe.tasks.held_out_share, recipe.tasks.tiers
     if held_out and not share:
         raise InputError("--held-out needs a share; give --recipe, or --set tasks.held_out_share=0.1")

@@ -29,7 +29,7 @@ def load_recipe(source: str | Path | None = None, overrides: Mapping[str, Any] |
     data = read_toml(_locate(source)) if source else {}
     for key, value in (overrides or {}).items():
         # TOML has no null, so `false` takes a table away.
-        _assign(data, key, None if value is False and key in _OPTIONAL else copy.deepcopy(value))
+        assign(data, key, None if value is False and key in _OPTIONAL else copy.deepcopy(value))
     try:
         return Recipe.model_validate(with_preset(data))
     except ValidationError as error:
@@ -92,7 +92,7 @@ def _locate(source: str | Path) -> Path:
     raise InputError(f"{source}: neither a file nor a recipe that ships; {suggest(str(source), known)}")
 
 
-def _assign(data: dict[str, Any], key: str, value: Any) -> None:
+def assign(data: dict[str, Any], key: str, value: Any) -> None:
     # An image's name may hold dots of its own.
     *tables, last = key.split(".", 2) if key.startswith("sandbox.images.") else key.split(".")
     for name in map(str.lower, tables) if "agent.kinds." in key else tables:  # A kind may be in any case.
@@ -102,17 +102,17 @@ def _assign(data: dict[str, Any], key: str, value: Any) -> None:
     data[last] = value
 
 
-def _keys(section: type[Section], prefix: str = "") -> dict[str, Any]:
+def keys_of(section: type[Section], prefix: str = "") -> dict[str, Any]:
     keys: dict[str, Any] = {}
     for name, field in section.model_fields.items():
         keys[prefix + name] = field.annotation
         for kind in (field.annotation, *typing.get_args(field.annotation)):
             if isinstance(kind, type) and issubclass(kind, Section):
-                keys |= _keys(kind, f"{prefix}{name}.")
+                keys |= keys_of(kind, f"{prefix}{name}.")
     return keys
 
 
-_OWN_KEYS = _keys(Recipe)
+_OWN_KEYS = keys_of(Recipe)
 _OPTIONAL = (
     "sft",
     "distill",
@@ -124,10 +124,10 @@ _OPTIONAL = (
     "tasks.generate",
     "tasks.openenv",
 )
-_KEYS = _OWN_KEYS | _keys(AgentSettings, "eval.agent.") | _keys(SamplingSettings, "eval.sampling.")
+_KEYS = _OWN_KEYS | keys_of(AgentSettings, "eval.agent.") | keys_of(SamplingSettings, "eval.sampling.")
 for _kind in typing.get_args(Kind):
     for _table in (f"agent.kinds.{_kind}", f"eval.agent.kinds.{_kind}"):
-        _KEYS |= {_table: dict} | _keys(AgentSettings, f"{_table}.")
+        _KEYS |= {_table: dict} | keys_of(AgentSettings, f"{_table}.")
 
 
 def _nearest(key: str) -> str:

@@ -2,10 +2,12 @@
 
 import asyncio
 import shutil
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
 from shellcamp.core.protocols import Progress, no_progress
+from shellcamp.core.records import Task
 from shellcamp.core.settings import Recipe
 from shellcamp.evals.evaluate import stored_settings, task_entries
 from shellcamp.pipeline.checks import check_recipe
@@ -21,8 +23,13 @@ from shellcamp.store.runs import MANIFEST, Manifest, begin, locked, read_manifes
 _GENERATED = "generated"
 
 
-def run(recipe: Recipe, out: str | Path, *, progress: Progress = no_progress) -> Outcome:
-    """Evaluate the base, train, evaluate and gate. Called again with the same `out`, it resumes."""
+def run(
+    recipe: Recipe, out: str | Path, *, kept_out: Sequence[Task] = (), progress: Progress = no_progress
+) -> Outcome:
+    """Evaluate the base, train, evaluate and gate. Called again with the same `out`, it resumes.
+
+    It refuses to train on a task of `kept_out`, as on one of its own held-out tasks.
+    """
     check_recipe(recipe)
     require_torch()
     out, runner = Path(out), Runner(recipe)
@@ -36,7 +43,7 @@ def run(recipe: Recipe, out: str | Path, *, progress: Progress = no_progress) ->
         begin(out, manifest.model_copy(update={"tasks": known}), unused=unused)
         if "" in unused:  # They may stem from other settings.
             shutil.rmtree(out / _GENERATED, ignore_errors=True)
-        sets = prepare_tasks(recipe, runner, out / _GENERATED, progress=progress)
+        sets = prepare_tasks(recipe, runner, out / _GENERATED, kept_out=kept_out, progress=progress)
         if recipe.sft and recipe.sft.data and "sft.data".startswith(unused):
             check_sft_data(recipe.sft, sets)  # Before the base is evaluated, which may take hours.
         entries = task_entries(sets.train)

@@ -82,7 +82,7 @@ class _HeldOut:
     """Knows a task by its digest, or by its instruction where no training task has the same one."""
 
     def __init__(self, tasks: TaskSets) -> None:
-        held_out = [*tasks.held_out, *tasks.unseen, *tasks.dev]
+        held_out = [*tasks.held_out, *tasks.unseen, *tasks.dev, *tasks.kept_out]
         shared = {"", *(_words([task.instruction]) for task in tasks.train)}
         self._trained = {task.digest for task in tasks.train}
         self._digests = {task.digest: task.name for task in held_out if task.digest}

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import closing
 
 from shellcamp.bridges.conversations import UNSCORED
-from shellcamp.core.errors import ShellcampError
+from shellcamp.core.errors import NoSignal, ShellcampError
 from shellcamp.core.protocols import Progress
 from shellcamp.core.seeds import derive_seed
 from shellcamp.core.settings import Recipe, SftSettings
@@ -104,7 +104,7 @@ async def distill_stage(
                 + tally.lines()[0]
             )
         if not len(examples):
-            raise ShellcampError(
+            raise NoSignal(
                 "[distill] found no success to train on; raise distill.attempts, use easier tasks, "
                 f"or teach more in [sft] first: {'. '.join(tally.lines())}"
             )

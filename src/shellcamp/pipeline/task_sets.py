@@ -28,6 +28,8 @@ class TaskSets:
     """From families that training never meets."""
     skipped: int
     """Training tasks that cannot run."""
+    kept_out: Sequence[Task] = ()
+    """Those that will judge the result later, and that the run must not meet."""
 
     @property
     def train(self) -> list[Task]:
@@ -35,7 +37,13 @@ class TaskSets:
 
 
 def prepare_tasks(
-    recipe: Recipe, runner: Runner, folder: Path, *, build: bool = True, progress: Progress = no_progress
+    recipe: Recipe,
+    runner: Runner,
+    folder: Path,
+    *,
+    build: bool = True,
+    kept_out: Sequence[Task] = (),
+    progress: Progress = no_progress,
 ) -> TaskSets:
     """Tasks are generated into `folder`, for each set that the recipe gives no path for."""
 
@@ -60,13 +68,20 @@ def prepare_tasks(
         name: select(in_tiers(more[name], tiers, s.path), recipe.tasks.audit, s.path, progress)
         for name, s in mixed.items()
     }
+    if train_tiers := recipe.tasks.train_tiers:
+        require_tiers(chain(found["train"], *more.values()), train_tiers, "training", "tasks.train_tiers")
+        found["train"] = in_tiers(found["train"], train_tiers, paths["train"], "tasks.train_tiers")
+        more = {
+            name: in_tiers(each, train_tiers, mixed[name].path, "tasks.train_tiers")
+            for name, each in more.items()
+        }
     # On the whole sets, so that a smoke run is refused where the full one would be.
     trained, gated = list(chain(found["train"], *more.values())), found["held_out"] + found["unseen"]
-    refuse_held_out(trained, "training", found["dev"] + gated)
+    refuse_held_out(trained, "training", [*found["dev"], *gated, *kept_out])
     refuse_held_out(found["dev"], "development", gated)
-    warn_of_relatives(trained, "training", found["dev"] + gated)
+    warn_of_relatives(trained, "training", [*found["dev"], *gated, *kept_out])
     warn_of_relatives(found["dev"], "development", gated)
-    refuse_canaries(trained, found["dev"] + gated, progress)
+    refuse_canaries(trained, [*found["dev"], *gated, *kept_out], progress)
     # Training builds its images as it goes, since a run may meet few of its tasks.
     sets = [(admitted(found["train"], False), 1.0)] + [
         (admitted(more[name], False, f"{name}/"), mixed[name].weight) for name in sorted(mixed)
@@ -75,7 +90,8 @@ def prepare_tasks(
         WeightedSet([task for task in tasks if not task.refusal], weight) for tasks, weight in sets if tasks
     ]
     dev, held_out, unseen = (admitted(found[name], build) for name in ("dev", "held_out", "unseen"))
-    return TaskSets(mix, dev, held_out, unseen, sum(bool(t.refusal) for tasks, _ in sets for t in tasks))
+    skipped = sum(bool(task.refusal) for tasks, _ in sets for task in tasks)
+    return TaskSets(mix, dev, held_out, unseen, skipped, kept_out)
 
 
 def task_sources(recipe: Recipe, folder: Path) -> dict[str, str]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
-from shellcamp.core.errors import ShellcampError
+from shellcamp.core.errors import Diverged, ShellcampError
 from shellcamp.core.records import Message, Rollout, count_breaks
 from shellcamp.core.task import Kind
 from shellcamp.train.groups import Group
@@ -32,7 +32,7 @@ class Faults:
         for name, level, diagnosis in _FAULTS:
             self._streaks[name] = self._streaks[name] + 1 if metrics.get(name, 0) > level else 0
             if self._streaks[name] >= PATIENCE:
-                raise ShellcampError(
+                raise (ShellcampError if name == "error_rate" else Diverged)(
                     f"stopped at step {step} with {name} = {metrics[name]:.3g}: "
                     f"in {PATIENCE} steps in a row {diagnosis}"
                 )

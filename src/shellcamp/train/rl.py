@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 
-from shellcamp.core.errors import ShellcampError
+from shellcamp.core.errors import NoSignal, ShellcampError
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.settings import RlSettings
 from shellcamp.rewards.payment import payment_metrics
@@ -152,5 +152,5 @@ def _explain_no_signal(groups: Sequence[Group], step: int) -> None:
         f"({passed} of {len(rollouts)} rollouts passed); raise rl.max_groups, or start anew with {advice}"
     )
     if step == 1:
-        raise ShellcampError(message)
+        raise NoSignal(message)
     logger.warning("%s", message)

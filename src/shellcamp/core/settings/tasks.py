@@ -81,6 +81,8 @@ class TaskSettings(Section):
     held_out_share: Annotated[float, Field(ge=0, lt=1)] = 0
     """Of the families of `train`, which are then evaluated and never trained on."""
     tiers: Tiers = ()
+    train_tiers: Tiers = ()
+    """Narrows the training tasks alone, so that scores stay comparable."""
     audit: Statuses = ()
     limit: PositiveInt | None = None
     generate: CurriculumSettings | None = None

@@ -13,20 +13,24 @@ def tier_of(task: Task) -> int | None:
     return tier if type(tier := task.metadata.get("tier")) is int else None
 
 
-def require_tiers(tasks: Iterable[Task], tiers: Collection[int], source: object) -> None:
+def require_tiers(
+    tasks: Iterable[Task], tiers: Collection[int], source: object, key: str = "tasks.tiers"
+) -> None:
     if tiers and all(tier_of(task) is None for task in tasks):
         raise InputError(
-            f"tasks.tiers = {list(tiers)}, but no task of {source} has a tier; "
-            "drop --tier, or --set 'tasks.tiers=[]'"
+            f"{key} = {list(tiers)}, but no task of {source} has a tier; "
+            f"{'drop --tier, or ' * (key == 'tasks.tiers')}--set '{key}=[]'"
         )
 
 
-def in_tiers(tasks: Sequence[Task], tiers: Collection[int], source: object) -> list[Task]:
+def in_tiers(
+    tasks: Sequence[Task], tiers: Collection[int], source: object, key: str = "tasks.tiers"
+) -> list[Task]:
     """A task without a tier stays, so that one recipe can mix kinds."""
     kept = [task for task in tasks if not tiers or tier_of(task) in (None, *tiers)]
     known = sorted({tier for task in tasks if (tier := tier_of(task)) is not None})
     if tiers and known and not set(known) & set(tiers):
-        raise InputError(f"tasks.tiers = {list(tiers)} selects no task of {source}, which has tiers {known}")
+        raise InputError(f"{key} = {list(tiers)} selects no task of {source}, which has tiers {known}")
     return kept
 
 

@@ -1,0 +1,150 @@
+"""A campaign file. docs/campaigns.md explains each key."""
+
+import copy
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    JsonValue,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+)
+
+from shellcamp.core.errors import InputError, suggest
+from shellcamp.core.files import read_toml
+from shellcamp.core.settings.section import AnyCase, Section
+from shellcamp.core.trials import Stage
+from shellcamp.pipeline.recipe import assign, keys_of
+from shellcamp.store.runs import flatten
+
+SHIPPED = Path(__file__).with_name("shipped")
+_BY_RECIPE_KEY = ("set", "vary")
+
+
+def _size(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    if not (found := re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([mb])\s*", value, re.I)):
+        raise ValueError('write it as a number of parameters, or like "135M" or "2B"')
+    return round(float(found[1]) * {"m": 1e6, "b": 1e9}[found[2].lower()])
+
+
+def _share(value: object) -> object:
+    """Leaderboards speak in percent, and reports in shares."""
+    if isinstance(value, str) and (found := re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*%\s*", value)):
+        return float(found[1]) / 100
+    if value == 1:
+        raise ValueError('no score is above 1; write "1%" if you mean that')
+    return value / 100 if isinstance(value, int | float) and value > 1 else value
+
+
+def _flat(table: object) -> object:
+    return flatten(table) if isinstance(table, dict) else table
+
+
+class Goal(Section):
+    model_size: Annotated[PositiveInt, BeforeValidator(_size)]
+    benchmark: Annotated[str, Field(pattern=r"\S")]
+    threshold: Annotated[float, Field(ge=0, lt=1), BeforeValidator(_share)]
+
+    def __str__(self) -> str:
+        size = f"{self.model_size / 1e9:g}B" if self.model_size >= 1e9 else f"{self.model_size / 1e6:g}M"
+        return f"a model of at most {size} parameters above {self.threshold * 100:g}% on {self.benchmark}"
+
+
+class Budget(Section):
+    trials: PositiveInt = 10
+    minutes: PositiveFloat | None = None
+
+
+class Proxy(Section):
+    tasks: str = ""
+    per_family: PositiveInt | None = None
+    attempts: PositiveInt | None = None
+
+
+class Benchmark(Section):
+    enabled: bool = True
+    attempts: PositiveInt | None = None
+
+
+class Gates(Section):
+    smoke: bool = True
+    dev: Proxy = Proxy()
+    held_out: Proxy = Proxy()
+    benchmark: Benchmark = Benchmark()
+    alpha: Annotated[float, Field(gt=0, le=0.1)] = 0.05
+    max_errors: Annotated[float, Field(ge=0, lt=1)] = 0.1
+
+
+class Planner(Section):
+    model: str = ""
+    base_url: str = ""
+    api_key_env: str = "OPENAI_API_KEY"
+    tokens: PositiveInt | None = None
+
+
+class Campaign(Section):
+    recipe: str
+    goal: Goal
+    stages: Annotated[
+        tuple[Annotated[Stage, AnyCase], ...], AfterValidator(lambda given: tuple(dict.fromkeys(given)))
+    ] = ()
+    images: tuple[str, ...] = ()
+    set: Annotated[dict[str, Any], BeforeValidator(_flat)] = {}
+    vary: Annotated[dict[str, Annotated[list[JsonValue], Field(min_length=1)]], BeforeValidator(_flat)] = {}
+    budget: Budget = Budget()
+    gates: Gates = Gates()
+    planner: Planner = Planner()
+
+
+def shipped() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(SHIPPED.glob("*.toml"))}
+
+
+def load_campaign(source: str | Path, overrides: Mapping[str, Any] | None = None) -> Campaign:
+    """`source` is a TOML file or a shipped campaign's name. `overrides` maps dotted keys to values."""
+    file = Path(source).expanduser()
+    if not file.is_file():
+        if str(source).lower() not in (known := shipped()):
+            raise InputError(
+                f"{source}: neither a file nor a campaign that ships; {suggest(str(source), known)}"
+            )
+        file = known[str(source).lower()]
+    data = read_toml(file)
+    for key, value in (overrides or {}).items():
+        table, _, rest = key.partition(".")
+        if table in _BY_RECIPE_KEY and rest and isinstance(given := _flat(data.get(table, {})), dict):
+            data[table] = given | {rest: value}
+        else:
+            assign(data, key, copy.deepcopy(value))
+    try:
+        campaign = Campaign.model_validate(data)
+    except ValidationError as error:
+        raise InputError(f"{source}: {_explain(error)}") from error
+    if bool(campaign.planner.model) != bool(campaign.planner.base_url):
+        raise InputError(f"{source}: a model plans only with both planner.model and planner.base_url")
+    beside = file.parent / campaign.recipe
+    return campaign.model_copy(update={"recipe": str(beside)}) if beside.is_file() else campaign
+
+
+def _explain(error: ValidationError) -> str:
+    # A misspelt key also leaves the right one missing.
+    first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+    key = ".".join(map(str, first["loc"]))
+    if first["type"] == "extra_forbidden":
+        table = key.rpartition(".")[0]
+        siblings = [valid for valid in keys_of(Campaign) if valid.rpartition(".")[0] == table]
+        hint = "" if table else "; a recipe's keys go in [set], or as --set set.KEY=VALUE"
+        return f"unknown key {key!r}{hint}; {suggest(key, siblings)}"
+    if first["type"] == "missing":
+        return f"{key} is required; see docs/campaigns.md"
+    if key.startswith("vary."):
+        return f"{key} = {first['input']!r}: give a list of the values that a trial may take"
+    return f"{key} = {first['input']!r}: {first['msg'].removeprefix('Value error, ')}"
