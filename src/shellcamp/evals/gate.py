@@ -22,8 +22,12 @@ MIN_FAMILY_TASKS = 10
 
 
 def compare(before: str | Path, after: str | Path) -> Verdict:
-    sides = read_results(before), read_results(after)
-    pairs = _pair_tasks(*sides)
+    return compare_results(read_results(before), read_results(after))
+
+
+def compare_results(before: Results, after: Results) -> Verdict:
+    sides = before, after
+    pairs = pair_tasks(*sides)
     kinds, families = _parts(sides, pairs, attrgetter("kind")), {}
     sizes = Counter(sides[1].tasks[name].family for name in pairs)
     if len(sizes) <= FEW_VALUES and min(sizes.values()) >= MIN_FAMILY_TASKS:
@@ -97,7 +101,7 @@ def _gate(sides: tuple[Results, Results], pairs: Mapping[str, str]) -> Verdict:
     )
 
 
-def _pair_tasks(before: Results, after: Results) -> dict[str, str]:
+def pair_tasks(before: Results, after: Results) -> dict[str, str]:
     """A task's name in `after` -> its name in `before`."""
     for side in (before, after):
         if side.jobs:

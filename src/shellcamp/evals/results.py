@@ -1,32 +1,19 @@
 """Read the outcomes in a folder, whether shellcamp or Harbor wrote it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from pathlib import Path
 
 from shellcamp.bridges.harbor_jobs import Job, find_jobs
 from shellcamp.core.errors import InputError
-from shellcamp.core.records import Record, count_breaks
+from shellcamp.store.index import Row as Row
+from shellcamp.store.index import StoredRow
 from shellcamp.store.rollouts import RolloutStore
-from shellcamp.store.runs import MANIFEST, TaskEntry, read_manifest
+from shellcamp.store.runs import MANIFEST, Manifest, TaskEntry, read_manifest
 
 STAGES = ("base", "sft", "distill", "rl")
-
-
-class Row(Record):
-    task: str
-    attempt: int
-    reward: float | None
-    stop: str
-    error: str | None
-    error_kind: str | None
-    turns: int | None = None
-    breaks: int | None = None
-    retries: int | None = None
-    tampering: tuple[str, ...] = ()
-    trial: Path | None = None
-    """The folder of a Harbor trial, whose result counts neither turns nor retries."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +48,8 @@ def read_results(source: str | Path) -> Results:
     if folder.name in (MANIFEST, "result.json") and folder.is_file():
         folder = folder.parent
     if (folder / MANIFEST).exists():
-        return _read_own(evaluation_folder(folder))
+        folder = evaluation_folder(folder)
+        return own_results(folder, read_manifest(folder), RolloutStore(folder / "rollouts").rows())
     if not (jobs := find_jobs(folder) if folder.is_dir() else []):
         what = f"holds no {MANIFEST} and no Harbor job" if folder.is_dir() else "no such folder"
         raise InputError(f"{folder}: {what}; give a folder that `eval`, `run` or Harbor wrote")
@@ -73,21 +61,13 @@ def read_results(source: str | Path) -> Results:
     return _pool(folder, parts) if len(parts) > 1 else parts.popitem()[1]
 
 
-def _read_own(folder: Path) -> Results:
-    manifest = read_manifest(folder)
+def own_results(folder: Path, manifest: Manifest, stored: Iterable[StoredRow]) -> Results:
     attempts = manifest.settings["eval.attempts"]
-    rows: list[Row] = []
-    warnings: set[str] = set()
-    notes: set[str] = set()
-    for each in RolloutStore(folder / "rollouts"):
-        if each.key.task in manifest.tasks and each.key.attempt < attempts:
-            outcome = each.model_dump(include={"reward", "stop", "error", "error_kind", "tampering"})
-            outcome |= {"turns": len(each.turns), "retries": len(each.earlier_errors)}
-            outcome["breaks"] = count_breaks(each.turns)
-            rows.append(Row(task=each.key.task, attempt=each.key.attempt, **outcome))
-            warnings.update(each.warnings)
-            notes.update(each.notes)
-    rows.sort(key=lambda row: (row.task, row.attempt))
+    rows = [row for row in stored if row.task in manifest.tasks and row.attempt < attempts]
+    rows.sort(key=attrgetter("attempt"))
+    rows.sort(key=attrgetter("task"))
+    warnings = {warning for row in rows for warning in row.warnings}
+    notes = {note for row in rows for note in row.notes}
     unfinished = len(manifest.tasks) * attempts - len(rows)
     reasons = [*manifest.label_reasons, *sorted(warnings)]
     if unfinished:
@@ -151,6 +131,6 @@ def _numbered(rows: Sequence[Row]) -> list[Row]:
     attempts: Counter[str] = Counter()
     numbered = []
     for row in sorted(rows, key=lambda row: row.task):
-        numbered.append(row.model_copy(update={"attempt": attempts[row.task]}))
+        numbered.append(replace(row, attempt=attempts[row.task]))
         attempts[row.task] += 1
     return numbered

@@ -10,13 +10,16 @@ from pydantic import ValidationError
 
 from shellcamp.core.records import Key, Rollout
 from shellcamp.store.documents import Corrupt, read_document, write_document
+from shellcamp.store.index import RolloutIndex, StoredRow
 
 logger = logging.getLogger(__name__)
+_DAMAGED = "%s is damaged, and counts as not run"
 
 
 class RolloutStore:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._index = RolloutIndex(folder)
         self.judgements = folder.with_name("judgements")
 
     def _path(self, key: Key) -> Path:
@@ -35,7 +38,16 @@ class RolloutStore:
         return self._folder.with_name("payments") / self._path(key).relative_to(self._folder)
 
     def put(self, rollout: Rollout) -> None:
-        write_document(self._path(rollout.key), rollout.model_dump(mode="json"), durable=False)
+        path = self._path(rollout.key)
+        write_document(path, rollout.model_dump(mode="json"), durable=False)
+        self._index.add(rollout, path)
+
+    def rows(self) -> list[StoredRow]:
+        """How each ended, in no set order. Far quicker than reading them."""
+        rows, damaged = self._index.read()
+        for path in damaged:
+            logger.warning(_DAMAGED, path)
+        return rows
 
     def get(self, key: Key) -> Rollout | None:
         return _read(self._path(key))
@@ -50,5 +62,5 @@ def _read(path: Path) -> Rollout | None:
     try:
         return Rollout.model_validate(read_document(path))
     except (Corrupt, ValidationError):
-        logger.warning("%s is damaged, and counts as not run", path)
+        logger.warning(_DAMAGED, path)
         return None

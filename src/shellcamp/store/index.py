@@ -1,0 +1,146 @@
+"""How each rollout in a folder ended, without opening every file.
+
+`rollouts.index` lies beside `rollouts/` and only grows. The files remain the truth: a line counts only
+while its file has the size and the time that the line gives, and any other file is read itself.
+"""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import astuple, dataclass, fields
+from pathlib import Path
+from types import GenericAlias
+from typing import Any, Literal
+
+from pydantic import TypeAdapter, ValidationError
+
+from shellcamp.core.records import Rollout, count_breaks
+from shellcamp.store.documents import Corrupt, read_document
+
+_FORMAT = 1
+
+
+# Not a Record: a page of the viewer makes 100,000, and those take five times as long.
+@dataclass(slots=True)
+class Row:
+    task: str
+    attempt: int
+    reward: float | None
+    stop: str
+    error: str | None
+    error_kind: str | None
+    turns: int | None = None
+    breaks: int | None = None
+    retries: int | None = None
+    tampering: tuple[str, ...] = ()
+    trial: Path | None = None
+    """The folder of a Harbor trial, whose result counts neither turns nor retries."""
+
+
+@dataclass(slots=True)
+class StoredRow(Row):
+    group: int | None = None
+    warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    file: str = ""
+    """Relative to the folder of rollouts."""
+    size: int = 0
+    written_ns: int = 0
+
+
+_LINE: TypeAdapter[Any] = TypeAdapter(GenericAlias(tuple, (Literal[1], *(f.type for f in fields(StoredRow)))))
+"""The format's version, then the fields in their order."""
+
+
+def _row(rollout: Rollout, file: str, stat: os.stat_result) -> StoredRow:
+    return StoredRow(
+        task=rollout.key.task,
+        attempt=rollout.key.attempt,
+        reward=rollout.reward,
+        stop=rollout.stop,
+        error=rollout.error,
+        error_kind=rollout.error_kind,
+        turns=len(rollout.turns),
+        breaks=count_breaks(rollout.turns),
+        retries=len(rollout.earlier_errors),
+        tampering=rollout.tampering,
+        group=rollout.key.group,
+        warnings=rollout.warnings,
+        notes=rollout.notes,
+        file=file,
+        size=stat.st_size,
+        written_ns=stat.st_mtime_ns,
+    )
+
+
+class RolloutIndex:
+    """Keep one to read a growing folder again: it opens only what has changed."""
+
+    def __init__(self, folder: Path, *, follow_links: bool = True) -> None:
+        self._folder, self._follow_links = folder, follow_links
+        self._path = folder.with_name(f"{folder.name}.index")
+        self._known: dict[str, StoredRow] = {}
+        self._offset = 0
+
+    def add(self, rollout: Rollout, path: Path) -> None:
+        """After `path` was written. A line that is lost only makes reading slower."""
+        with suppress(OSError), self._path.open("ab", buffering=0) as index:
+            row = _row(rollout, path.relative_to(self._folder).as_posix(), path.stat())
+            # The break comes first, so that a line which a crash cut short spoils no other.
+            index.write(b"\n" + json.dumps([_FORMAT, *astuple(row)], separators=(",", ":")).encode())
+
+    def read(self) -> tuple[list[StoredRow], list[Path]]:
+        """The rows in no set order, and the files that cannot be read. It writes nothing."""
+        self._load()
+        rows, damaged = [], []
+        for file, stat in self._files(str(self._folder), ""):
+            row = self._known.get(file)
+            if not (row and stat and row.written_ns == stat.st_mtime_ns and row.size == stat.st_size):
+                row = stat and self._open(file, stat)
+            if row:
+                rows.append(row)
+            else:
+                damaged.append(self._folder / file)
+        return rows, sorted(damaged)
+
+    def _load(self) -> None:
+        if not self._path.is_file() or (self._path.is_symlink() and not self._follow_links):
+            return
+        parse = _LINE.validator.validate_json
+        with suppress(OSError), self._path.open("rb") as index:
+            index.seek(self._offset)
+            for line in index:
+                if line.endswith(b"\n"):  # The last one may be half written.
+                    self._offset += len(line)
+                try:
+                    row = StoredRow(*parse(line)[1:])
+                except ValidationError:
+                    continue
+                self._known[row.file] = row
+
+    def _open(self, file: str, stat: os.stat_result) -> StoredRow | None:
+        with suppress(Corrupt, ValidationError, OSError, RecursionError):
+            self._known[file] = _row(Rollout.model_validate(read_document(self._folder / file)), file, stat)
+            return self._known[file]
+        return None
+
+    def _files(self, folder: str, prefix: str) -> Iterator[tuple[str, os.stat_result | None]]:
+        """None stands for what is no plain file."""
+        try:
+            # Through a descriptor, the kernel need not walk the whole path for each file.
+            fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | (0 if self._follow_links else os.O_NOFOLLOW))
+        except (FileNotFoundError, NotADirectoryError):
+            return
+        try:
+            for entry in list(os.scandir(fd)):
+                if (name := entry.name).endswith(".json"):
+                    try:
+                        stat = entry.stat() if entry.is_file(follow_symlinks=self._follow_links) else None
+                    except FileNotFoundError:
+                        continue
+                    yield prefix + name, stat
+                elif entry.is_dir(follow_symlinks=False):
+                    yield from self._files(f"{folder}/{name}", f"{prefix}{name}/")
+        finally:
+            os.close(fd)
