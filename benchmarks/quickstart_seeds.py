@@ -14,8 +14,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from shellcamp.evals.report import STAGES, read_results, task_means
+from shellcamp.evals.report import task_means
+from shellcamp.evals.results import read_results
 from shellcamp.evals.statistics import paired_interval
+
+STAGES = ("base", "sft", "rl")
 
 
 def run_seed(seed: int, folder: Path) -> dict[str, float]:
@@ -51,7 +54,7 @@ def figures(folders: Sequence[Path], kind: str, wanted: Callable[[dict[str, Any]
     for folder in folders:
         results = {stage: read_results(folder / kind / stage) for stage in STAGES}
         means = {stage: task_means(each.rows) for stage, each in results.items()}
-        tasks = {name for name, task in results["rl"].manifest.tasks.items() if wanted(task.metadata)}
+        tasks = {name for name, task in results["rl"].tasks.items() if wanted(task.metadata)}
         errors += sum(
             row.reward is None and row.task in tasks for each in results.values() for row in each.rows
         )
