@@ -41,6 +41,18 @@ def serving(argv, log):
             process.terminate()
 
 
+@contextmanager
+def in_memory(folder):
+    """If the host allows it. On a disk, Docker spends most of its time in fsync."""
+    folder.mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "tmpfs", folder], capture_output=True)
+    try:
+        yield
+    finally:
+        while not subprocess.run(["umount", "--lazy", folder], capture_output=True).returncode:
+            pass  # The daemon mounts the folder on itself once more.
+
+
 @pytest.fixture(scope="session")
 def debian():
     need("buildah")
@@ -88,7 +100,8 @@ def dockerd(docker_folder):
     if compose := shutil.which("docker-compose", path=f"{ROOT}/build/compose/bin"):
         (docker_folder / "cli-plugins").mkdir()
         (docker_folder / "cli-plugins/docker-compose").symlink_to(compose)
-    with serving([*argv, f"--host={os.environ['DOCKER_HOST']}"], docker_folder / "log") as daemon:
+    argv.append(f"--host={os.environ['DOCKER_HOST']}")
+    with in_memory(docker_folder / "data-root"), serving(argv, docker_folder / "log") as daemon:
         wait_until(
             lambda: daemon.poll() or not subprocess.run(["docker", "info"], capture_output=True).returncode
         )
