@@ -77,7 +77,7 @@ def test_calibrate_selects_a_band_and_reuses_its_rollouts(server):
     }
     assert names("band") == ["even"] and evidence.load(Path("band/even"))
     asked = len(server.requests)
-    shown = cli(*command, "-k", 2, "--set", "rollout.retries=0", "--out", "band", "--band", 0, 0).stdout
+    shown = cli(*command, "-k", 2, "--set", "rollout.retries=0", "--out", "band", "--band", "0-0").stdout
     assert "1 of 4 tasks are in the band from 0 to 0" in shown
     assert len(server.requests) == asked + 2 and len(stored(result["results"])) == 8
     assert names("band") == ["hard"] and evidence.load(Path("band/.dropped/1/even"))

@@ -17,6 +17,7 @@ from shellcamp.cli.options import (
     Images,
     Json,
     NoPull,
+    OneTask,
     RecipeName,
     Sets,
     TaskSource,
@@ -39,7 +40,8 @@ app = typer.Typer()
 def audit(
     tasks: TaskSource,
     repeats: Annotated[
-        int | None, typer.Option(min=1, help="Runs of the solution. Default: 5 to 20.")
+        int | None,
+        typer.Option(metavar="N", min=1, help="Runs of the solution in each audit. Default: 5 to 20."),
     ] = None,
     strict: Annotated[bool, typer.Option("--strict", help="Count warnings as faults.")] = False,
     first: Annotated[bool, typer.Option("--first", help="Stop at a task's first fault.")] = False,
@@ -55,9 +57,12 @@ def audit(
         list[Path] | None, typer.Option(metavar="RUN", help="Adopt from this folder of `eval`. Repeatable.")
     ] = None,
     repair: Annotated[bool, typer.Option("--repair", help="Have the model mend faulty tasks.")] = False,
-    repairs: Annotated[int | None, typer.Option(min=1, help="Most repairs of one task. Default: 3.")] = None,
+    repairs: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Most repairs of one task. Default: 3.")
+    ] = None,
     out: Annotated[
-        Path | None, typer.Option(help="For the copies of --adopt and --repair. Default: one under runs/.")
+        Path | None,
+        typer.Option(metavar="DIR", help="For the copies of --adopt and --repair. Default: one under runs/."),
     ] = None,
     concurrency: AtOnce = None,
     sandbox: Backend = None,
@@ -68,7 +73,7 @@ def audit(
     sets: Sets = None,
     json: Json = False,
 ) -> None:
-    """Test each task's verifier with right and wrong solutions, and look for leaks. It resumes."""
+    """Test verifiers with right and wrong solutions, and find leaks. It resumes."""
     from shellcamp.factory.audit.records import AuditSettings
     from shellcamp.pipeline.recipe import load_recipe
     from shellcamp.pipeline.tasks import audits
@@ -185,10 +190,12 @@ def _print_rechecks(found: Sequence[Recheck], json: bool) -> None:
 
 @app.command()
 def probe(
-    task: Annotated[str, typer.Argument(help="One task's folder.")],
-    script: Annotated[Path, typer.Argument(help="Bash, or calls as JSON, such as a finding's.")],
+    task: OneTask,
+    script: Annotated[
+        Path, typer.Argument(metavar="SCRIPT", help="Bash, or calls as JSON, such as a finding's.")
+    ],
     solution: Annotated[bool, typer.Option("--solution", help="Put the solution at /solution.")] = False,
-    step: Annotated[int, typer.Option(min=1, help="Solve the steps before this one first.")] = 1,
+    step: Annotated[int, typer.Option(metavar="N", min=1, help="Solve the steps before this one first.")] = 1,
     sandbox: Backend = None,
     image: Images = None,
     no_pull: NoPull = False,

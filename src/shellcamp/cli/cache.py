@@ -42,7 +42,9 @@ def list_images(json: Json = False) -> None:
 
 @app.command()
 def prune(
-    keep_gb: Annotated[float, typer.Option(min=0, help="Stop once the rest take this much.")] = 0,
+    keep_gb: Annotated[
+        float, typer.Option(metavar="X", min=0, help="Stop once the rest take this much.")
+    ] = 0,
     json: Json = False,
 ) -> None:
     """Remove cached images, the longest unused first. Those in use stay."""

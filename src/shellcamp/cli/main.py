@@ -12,15 +12,18 @@ from typing import Annotated
 import typer
 
 from shellcamp.cli import cache, examples, mcp, printing, results, serve, tasks
+from shellcamp.cli.model_options import AgentModel, BaseUrl
 from shellcamp.cli.options import (
-    AgentModel,
     AgentName,
     AllowEnv,
+    Attempts,
     Backend,
     Images,
     Json,
     NoPull,
+    OneTask,
     RecipeName,
+    ResultsOut,
     Rollouts,
     Sets,
     TaskSource,
@@ -52,8 +55,12 @@ def root(version: Annotated[bool, typer.Option("--version", help="Print the vers
 
 @app.command()
 def run(
-    recipe: Annotated[str, typer.Argument(help=f"A TOML file, or one that ships: {_SHIPPED}.")],
-    out: Annotated[Path | None, typer.Option(help="The run's folder. Default: runs/RECIPE.")] = None,
+    recipe: Annotated[
+        str, typer.Argument(metavar="RECIPE", help=f"A TOML file, or one that ships: {_SHIPPED}.")
+    ],
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The run's folder. Default: runs/RECIPE.")
+    ] = None,
     sets: Sets = None,
     image: Images = None,
     sandbox: Backend = None,
@@ -66,7 +73,7 @@ def run(
     ] = None,
     json: Json = False,
 ) -> None:
-    """Train and gate a model. The same command again resumes."""
+    """Train and gate a model. It resumes."""
     from shellcamp.pipeline import run as runs
     from shellcamp.pipeline.plan import plan
     from shellcamp.pipeline.recipe import load_recipe
@@ -107,14 +114,14 @@ def eval_command(
     tasks: TaskSource,
     agent: AgentName = None,
     model: AgentModel = None,
-    base_url: Annotated[str | None, typer.Option(help="An OpenAI-compatible chat server.")] = None,
-    attempts: Annotated[int | None, typer.Option("--attempts", "-k", help="Rollouts for each task.")] = None,
+    base_url: BaseUrl = None,
+    attempts: Attempts = None,
     tier: Tiers = None,
     held_out: Annotated[
         bool, typer.Option("--held-out", help="Only the families of tasks.held_out_share.")
     ] = False,
     concurrency: Rollouts = None,
-    out: Annotated[Path | None, typer.Option(help="The results' folder. Default: one under runs/.")] = None,
+    out: ResultsOut = None,
     sandbox: Backend = None,
     image: Images = None,
     no_pull: NoPull = False,
@@ -123,7 +130,7 @@ def eval_command(
     sets: Sets = None,
     json: Json = False,
 ) -> None:
-    """Run an agent on tasks and report its score. The same command again resumes."""
+    """Run an agent on tasks and report its score. It resumes."""
     from shellcamp.pipeline.evaluation import evaluate
 
     given = overrides(sets, image, sandbox, no_pull, allow_env) | tier_override(tier)
@@ -141,8 +148,10 @@ for command in (results.report, results.compare, results.export, mcp.mcp, serve.
 
 @app.command()
 def shell(
-    task: Annotated[str, typer.Argument(help="One task's folder.")],
-    user: Annotated[str | None, typer.Option(help="Default: the task's agent user.")] = None,
+    task: OneTask,
+    user: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Whose shell it is. Default: the task's agent user.")
+    ] = None,
     solve: Annotated[bool, typer.Option("--solve", help="Run the task's solution first.")] = False,
     grade: Annotated[bool, typer.Option("--grade", help="Run the verifier afterwards.")] = False,
     sandbox: Backend = None,

@@ -1,13 +1,22 @@
 """`shellcamp mcp`."""
 
 import json
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from shellcamp.cli import printing
-from shellcamp.cli.options import AllowEnv, Backend, Images, NoPull, RecipeName, Sets, TaskSource, overrides
+from shellcamp.cli.options import (
+    AllowEnv,
+    Backend,
+    Images,
+    NoPull,
+    RecipeName,
+    ResultsOut,
+    Sets,
+    TaskSource,
+    overrides,
+)
 
 
 def mcp(
@@ -15,10 +24,18 @@ def mcp(
     task: Annotated[str | None, typer.Option(metavar="NAME", help="Which, if there are several.")] = None,
     port: Annotated[
         int | None,
-        typer.Option(min=0, max=65535, help="Serve HTTP on loopback, not stdio. 0: any free port."),
+        typer.Option(
+            "--port",
+            metavar="PORT",
+            min=0,
+            max=65535,
+            help="Serve HTTP on loopback, not stdio. 0: any free port.",
+        ),
     ] = None,
-    out: Annotated[Path | None, typer.Option(help="The results' folder. Default: one under runs/.")] = None,
-    client: Annotated[str, typer.Option(help="A name for the client in the results.")] = "mcp-client",
+    out: ResultsOut = None,
+    client: Annotated[
+        str, typer.Option(metavar="NAME", help="A name for the client in the results.")
+    ] = "mcp-client",
     sandbox: Backend = None,
     image: Images = None,
     no_pull: NoPull = False,
@@ -26,7 +43,7 @@ def mcp(
     recipe: RecipeName = None,
     sets: Sets = None,
 ) -> None:
-    """Let an MCP client work on one task, and store its graded rollout. Each start is a new attempt."""
+    """Let an MCP client work on one task. Each start is a new attempt, which is graded and stored."""
     from shellcamp.pipeline.mcp_session import outlive_the_client, serve_task
     from shellcamp.pipeline.recipe import load_for_evaluation
 

@@ -1,4 +1,4 @@
-"""The options of commands that ask a model to write something."""
+"""The options that name a model."""
 
 from __future__ import annotations
 
@@ -11,8 +11,15 @@ from shellcamp.core.errors import InputError
 if TYPE_CHECKING:
     from shellcamp.core.settings import Recipe
 
-ModelName = Annotated[str | None, typer.Option("--model", help="The model on the server at --base-url.")]
-BaseUrl = Annotated[str | None, typer.Option("--base-url", help="An OpenAI-compatible chat server.")]
+AgentModel = Annotated[
+    str | None, typer.Option(metavar="NAME", help="A hub name, a checkpoint, or the model at --base-url.")
+]
+ModelName = Annotated[
+    str | None, typer.Option("--model", metavar="NAME", help="The model on the server at --base-url.")
+]
+BaseUrl = Annotated[
+    str | None, typer.Option("--base-url", metavar="URL", help="An OpenAI-compatible chat server.")
+]
 Tokens = Annotated[
     int | None,
     typer.Option("--budget", min=1, metavar="TOKENS", help="Most tokens, in and out, over all resumes."),

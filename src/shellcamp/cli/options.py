@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -20,31 +22,56 @@ Images = Annotated[
     typer.Option(
         "--image",
         metavar="NAME=REF",
-        help="Run image NAME (* for any) on REF: another image, a folder, a tarball or `host`.",
+        help="Run image NAME (* for any) on REF: another image, a folder, a tarball or `host`. Repeatable.",
     ),
 ]
-Backend = Annotated[str | None, typer.Option("--sandbox", help="native, docker, harbor:TYPE or auto.")]
+Backend = Annotated[
+    str | None,
+    typer.Option("--sandbox", metavar="NAME", help="auto (the default), native, docker or harbor:TYPE."),
+]
 NoPull = Annotated[bool, typer.Option("--no-pull", help="Ask no registry for images.")]
 AllowEnv = Annotated[
     list[str] | None, typer.Option(metavar="NAME", help="Let tasks read this host variable. Repeatable.")
 ]
 AtOnce = Annotated[
     int | None,
-    typer.Option("--concurrency", "-n", min=1, help="Tasks at once. Default: the cores and one more."),
+    typer.Option(
+        "--concurrency", "-n", metavar="N", min=1, help="Tasks at once. Default: the cores and one more."
+    ),
 ]
-RecipeName = Annotated[str | None, typer.Option("--recipe", help="Take the settings from this recipe.")]
+RecipeName = Annotated[
+    str | None, typer.Option("--recipe", metavar="RECIPE", help="Take the settings from this recipe.")
+]
 TaskSource = Annotated[
-    str, typer.Argument(help="A task, a folder of them, a question file, or a benchmark as name@version.")
+    str,
+    typer.Argument(
+        metavar="TASKS", help="A task, a folder of them, a question file, or a benchmark as name@version."
+    ),
 ]
+AGENTS = "bash, tmax, terminus-2, tools, mcp, code, browser, command, mini-swe-agent, smolagents, oracle, nop"
 AgentName = Annotated[
-    str | None,
-    typer.Option(help="bash, tmax, tools, mcp, code, command, terminus-2, oracle, nop or module:attribute."),
+    str | None, typer.Option(metavar="NAME", help=f"{AGENTS}, or module:attribute. Default: bash.")
 ]
-AgentModel = Annotated[str | None, typer.Option(help="A hub name, a checkpoint, or the server's model.")]
+OneTask = Annotated[str, typer.Argument(metavar="TASK", help="One task's folder.")]
+Attempts = Annotated[
+    int | None,
+    typer.Option(
+        "--attempts", "-k", metavar="N", help="Rollouts of each task. Default: eval 1, calibrate 8."
+    ),
+]
+Seed = Annotated[int, typer.Option(metavar="N", min=0, help="The same seed gives the same result.")]
+ResultsOut = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="The results' folder. Default: one under runs/.")
+]
+NewTasks = Annotated[Path | None, typer.Argument(metavar="DIR", help="Where to write the tasks.")]
+NewTasksOut = Annotated[Path | None, typer.Option(metavar="DIR", help="The same as the argument.")]
 Tiers = Annotated[
-    list[str] | None, typer.Option("--tier", metavar="N", help="Only these tiers, such as 0,2-4. Repeatable.")
+    list[str] | None,
+    typer.Option("--tier", metavar="TIERS", help="Only these tiers, such as 0,2-4. Repeatable."),
 ]
-Rollouts = Annotated[int | None, typer.Option("--concurrency", "-n", help="Rollouts at once.")]
+Rollouts = Annotated[
+    int | None, typer.Option("--concurrency", "-n", metavar="N", min=1, help="Rollouts at once. Default: 16.")
+]
 
 
 def command_group(summary: str) -> typer.Typer:
@@ -82,6 +109,17 @@ def overrides(
             raise InputError(f"--image {text!r}: write it as NAME=REF, such as ubuntu:24.04=host")
         values[f"sandbox.images.{name}"] = reference
     return values
+
+
+def new_tasks_folder(command: str, folder: Path | None, out: Path | None) -> Path:
+    if (target := folder or out) is None or (folder and out):
+        raise InputError(f"name one folder for the tasks: shellcamp tasks {command} DIR")
+    return target.expanduser()
+
+
+def parse_band(text: str) -> tuple[float, float] | None:
+    found = re.fullmatch(r"(\d*\.?\d+)[-,](\d*\.?\d+)", "".join(text.split()))
+    return (float(found[1]), float(found[2])) if found and float(found[1]) <= float(found[2]) <= 1 else None
 
 
 def tier_override(tiers: list[str] | None) -> dict[str, Any]:

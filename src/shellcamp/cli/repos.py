@@ -10,7 +10,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from shellcamp.cli.model_options import BaseUrl, ModelName, Tokens, model_overrides, uses_model
-from shellcamp.cli.options import AllowEnv, AtOnce, Backend, Images, Json, NoPull, RecipeName, Sets, overrides
+from shellcamp.cli.options import (
+    AllowEnv,
+    AtOnce,
+    Backend,
+    Images,
+    Json,
+    NoPull,
+    RecipeName,
+    Seed,
+    Sets,
+    overrides,
+)
 from shellcamp.cli.printing import print_json, say
 from shellcamp.cli.progress import show_progress
 from shellcamp.core.errors import InputError, ShellcampError
@@ -29,9 +40,13 @@ def _project(text: str, metavar: str, *names: str, **more: Any) -> Any:
 
 Words = list[str] | None
 Source = Annotated[str, typer.Argument(metavar="REPO", help="A git repository's folder or URL.")]
-Out = Annotated[Path | None, typer.Option(help="The tasks' folder. Default: one under tasks/.")]
-Repeats = Annotated[int, typer.Option(min=1, help="Runs of the solution in each task's audit.")]
-Base = Annotated[str, _project("The image to build on. Default: a slim one of a Python that fits.", "IMAGE")]
+Out = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="The tasks' folder. Default: one under tasks/.")
+]
+Repeats = Annotated[int, typer.Option(metavar="N", min=1, help="Runs of the solution in each audit.")]
+Base = Annotated[
+    str, _project("The image to build on. Default: a slim Python that fits.", "IMAGE", "--base-image")
+]
 Require = Annotated[Words, _project("Install this, in place of any of its name. Repeatable.", "REQUIREMENT")]
 Without = Annotated[Words, _project("Leave out this requirement. Repeatable.", "NAME")]
 Extras = Annotated[Words, _project("Also install this extra or group. Repeatable.", "NAME", "--extra")]
@@ -42,7 +57,7 @@ Sources = Annotated[Words, _project("A package's folder, or a module. Repeatable
 Tests = Annotated[Words, _project("A folder of tests. Repeatable.", "PATH")]
 Gpus = Annotated[int, _project("GPUs that the tests need.", "N", min=0)]
 Memory = Annotated[int, _project("Memory for the agent and for the tests.", "N", min=256)]
-Seconds = Annotated[float, _project("A test that takes longer is not used.", "N", min=0.1, max=3600)]
+Seconds = Annotated[float, _project("A test that takes longer is not used.", "SECONDS", min=0.1, max=3600)]
 
 
 @app.command()
@@ -51,14 +66,21 @@ def mine(
     repo: Source,
     out: Out = None,
     last: Annotated[
-        int | None, typer.Option(min=1, help="First-parent commits to try. Default: 300.")
+        int | None, typer.Option(metavar="N", min=1, help="First-parent commits to try. Default: 300.")
     ] = None,
-    span: Annotated[str | None, typer.Option("--range", help="OLDER..NEWER, or where --last ends.")] = None,
-    commit: Annotated[str | None, typer.Option(help="Only this commit, against its first parent.")] = None,
+    span: Annotated[
+        str | None, typer.Option("--range", metavar="RANGE", help="OLDER..NEWER, or where --last ends.")
+    ] = None,
+    commit: Annotated[
+        str | None, typer.Option(metavar="COMMIT", help="Only this commit, against its first parent.")
+    ] = None,
     pr: Annotated[
-        int | None, typer.Option(min=1, help="Only this pull request. REPO may be its URL.")
+        int | None, typer.Option(metavar="N", min=1, help="Only this pull request. REPO may be its URL.")
     ] = None,
-    limit: Annotated[int | None, typer.Option(min=1, help="Stop at this many tasks.")] = None,
+    limit: Annotated[
+        int | None,
+        typer.Option("--count", metavar="N", min=1, help="Tasks to make. Default: all that it can."),
+    ] = None,
     repeats: Repeats = 2,
     base: Base = "",
     require: Require = None,
@@ -109,9 +131,9 @@ def mutate(
     context: typer.Context,
     repo: Source,
     out: Out = None,
-    commit: Annotated[str, typer.Option(help="The commit to put bugs into.")] = "HEAD",
-    limit: Annotated[int, typer.Option("--count", "--limit", min=1, help="Tasks to make.")] = 100,
-    seed: Annotated[int, typer.Option(min=0)] = 0,
+    commit: Annotated[str, typer.Option(metavar="COMMIT", help="The commit to put bugs into.")] = "HEAD",
+    limit: Annotated[int, typer.Option("--count", metavar="N", min=1, help="Tasks to make.")] = 100,
+    seed: Seed = 0,
     repeats: Repeats = 2,
     base: Base = "",
     require: Require = None,
@@ -137,7 +159,7 @@ def mutate(
     sets: Sets = None,
     json: Json = False,
 ) -> None:
-    """Put seeded bugs into a Python repository, and make audited tasks of those that its tests catch."""
+    """Make audited tasks of bugs seeded into a Python repository. It resumes."""
     from shellcamp.factory.repos.history import Repository
     from shellcamp.pipeline.tasks import mining
 
@@ -171,7 +193,7 @@ def _overrides(given: dict[str, Any]) -> Overrides:
     values = {name: given[name] for name in Overrides.model_fields if given[name]}
     check_requirements(values.get("require", ()))
     if not re.fullmatch(r"[\w./:@-]*", given["base"]):
-        raise InputError(f"--base {given['base']!r}: give an image's name, such as python:3.12-slim")
+        raise InputError(f"--base-image {given['base']!r}: give an image's name, such as python:3.12-slim")
     for name in ("setup", "build"):
         for text in values.get(name, ()):
             if len(text.splitlines()) != 1 or text.rstrip().endswith("\\"):

@@ -8,11 +8,14 @@ import typer
 from shellcamp.cli import printing
 from shellcamp.cli.options import Json
 
-Results = Annotated[Path, typer.Argument(help="A folder that eval, run or Harbor wrote.")]
+_RESULTS = "A folder that eval, run or Harbor wrote."
+Run = Annotated[Path, typer.Argument(metavar="RUN", help=_RESULTS)]
+Before = Annotated[Path, typer.Argument(metavar="BEFORE", help=_RESULTS)]
+After = Annotated[Path, typer.Argument(metavar="AFTER", help=_RESULTS)]
 _ROWS = {"sft": "conversations", "dpo": "pairs", "atropos": "groups"}
 
 
-def report(run: Results, json: Json = False) -> None:
+def report(run: Run, json: Json = False) -> None:
     """Report on an evaluation, a run's last stage, or Harbor jobs."""
     from shellcamp.evals import report as reports
     from shellcamp.pipeline.outcome import read_outcome
@@ -28,7 +31,7 @@ def report(run: Results, json: Json = False) -> None:
         printing.print_outcome(read_outcome(run))
 
 
-def compare(before: Results, after: Results, json: Json = False) -> None:
+def compare(before: Before, after: After, json: Json = False) -> None:
     """Gate AFTER against BEFORE, paired by task."""
     from shellcamp.evals import gate
 
@@ -37,34 +40,40 @@ def compare(before: Results, after: Results, json: Json = False) -> None:
 
 def export(
     run: Annotated[
-        Path, typer.Argument(help="A folder that eval or run wrote, or a run's sft, distill or rl.")
+        Path,
+        typer.Argument(metavar="RUN", help="A folder that eval or run wrote, or a run's sft, distill or rl."),
     ],
-    format: Annotated[str, typer.Option(help="sft, dpo, atropos, model or atif.")],
+    format: Annotated[str, typer.Option(metavar="NAME", help="sft, dpo, atropos, model or atif.")],
     out: Annotated[
         str,
         typer.Option(
+            metavar="PATH",
             help="sft, dpo: a .jsonl or .parquet file. atropos: a .jsonl file, or a trajectory API's URL. "
-            "model, atif: a folder."
+            "model, atif: a folder.",
         ),
     ],
     per_task: Annotated[
-        int | None, typer.Option(help="sft, dpo: only the best N attempts or pairs of each task.")
+        int | None,
+        typer.Option(metavar="N", help="sft, dpo: only the best N attempts or pairs of each task."),
     ] = None,
     min_reward: Annotated[
-        float | None, typer.Option(help="sft: the least reward (default 1). dpo: that of a chosen attempt.")
+        float | None,
+        typer.Option(metavar="X", help="sft: the least reward (default 1). dpo: that of a chosen attempt."),
     ] = None,
     margin: Annotated[
-        float | None, typer.Option(help="dpo: the least gap between a pair's rewards (default: any).")
+        float | None,
+        typer.Option(metavar="X", help="dpo: the least gap between a pair's rewards (default: any)."),
     ] = None,
     group_size: Annotated[
-        int | None, typer.Option(help="atropos: cut or split every group to this many sequences.")
+        int | None,
+        typer.Option(metavar="N", help="atropos: cut or split every group to this many sequences."),
     ] = None,
     keep_flat: Annotated[
         bool, typer.Option("--keep-flat", help="atropos: keep groups whose scores are all the same.")
     ] = False,
     json: Json = False,
 ) -> None:
-    """Write training data, trajectories or merged weights for other tools."""
+    """Write training data, trajectories or weights for other tools."""
     from shellcamp.pipeline.exports import export as exports
     from shellcamp.pipeline.exports.model import ModelExport
     from shellcamp.pipeline.exports.source import DataExport

@@ -25,15 +25,26 @@ from shellcamp.cli.progress import show_progress
 
 def serve(
     tasks: TaskSource,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0: any free port.")] = 8000,
+    port: Annotated[
+        int,
+        typer.Option(
+            "--port", metavar="PORT", min=0, max=65535, help="The port to listen on. 0: any free one."
+        ),
+    ] = 8000,
     host: Annotated[
-        str, typer.Option(help="Any but loopback needs a token in $SHELLCAMP_SERVE_TOKEN.")
+        str,
+        typer.Option(
+            metavar="ADDRESS",
+            help="The address to listen on. Any but loopback needs a token in $SHELLCAMP_SERVE_TOKEN.",
+        ),
     ] = "127.0.0.1",
     max_connections: Annotated[
         int | None,
-        typer.Option(min=1, help="Sessions at once, each with a sandbox. Default: 512."),
+        typer.Option(metavar="N", min=1, help="Sessions at once, each with a sandbox. Default: 512."),
     ] = None,
-    idle_timeout: Annotated[float, typer.Option(help="Seconds of silence that end a session.")] = 900,
+    idle_timeout: Annotated[
+        float, typer.Option(metavar="SECONDS", help="Seconds of silence that end a session.")
+    ] = 900,
     tier: Tiers = None,
     sandbox: Backend = None,
     image: Images = None,
@@ -43,7 +54,7 @@ def serve(
     sets: Sets = None,
     as_json: Json = False,
 ) -> None:
-    """Offer tasks to OpenEnv's clients, with their tests and solutions hidden."""
+    """Offer tasks to OpenEnv's clients. Their tests and solutions stay hidden."""
     from shellcamp.pipeline.recipe import load_for_evaluation
     from shellcamp.pipeline.serving import Server
 

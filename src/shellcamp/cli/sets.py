@@ -8,23 +8,25 @@ from typing import Annotated
 import typer
 
 from shellcamp.cli import set_reports
-from shellcamp.cli.model_options import BaseUrl
+from shellcamp.cli.model_options import AgentModel, BaseUrl
 from shellcamp.cli.options import (
-    AgentModel,
     AgentName,
     AllowEnv,
     AtOnce,
+    Attempts,
     Backend,
     Images,
     Json,
     NoPull,
     RecipeName,
     Rollouts,
+    Seed,
     Sets,
     TaskSource,
     Tiers,
     evaluation_recipe,
     overrides,
+    parse_band,
     tier_override,
 )
 from shellcamp.cli.printing import print_json
@@ -41,15 +43,18 @@ def calibrate(
     agent: AgentName = None,
     model: AgentModel = None,
     base_url: BaseUrl = None,
-    attempts: Annotated[
-        int | None, typer.Option("--attempts", "-k", help=f"Rollouts for each task. Default: {_ATTEMPTS}.")
-    ] = None,
+    attempts: Attempts = None,
     band: Annotated[
-        tuple[float, float], typer.Option(metavar="LOW HIGH", help="The pass rates to select, ends included.")
-    ] = (0.1, 0.9),
-    out: Annotated[Path | None, typer.Option(help="Copy the selected tasks to this folder.")] = None,
+        str, typer.Option(metavar="LOW-HIGH", help="The pass rates to select, ends included.")
+    ] = "0.1-0.9",
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Copy the selected tasks to this folder.")
+    ] = None,
     results: Annotated[
-        Path | None, typer.Option(help="The evaluation's folder, as `eval --out`. Default: one under runs/.")
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="The evaluation's folder, as `eval --out`. Default: one under runs/."
+        ),
     ] = None,
     tier: Tiers = None,
     concurrency: Rollouts = None,
@@ -61,15 +66,17 @@ def calibrate(
     sets: Sets = None,
     json: Json = False,
 ) -> None:
-    """Measure each task's pass rate for a model, and select a band. The same command again resumes."""
+    """Measure each task's pass rate for a model, and select a band. It resumes."""
     from shellcamp.pipeline.tasks import calibration
 
+    if not (rates := parse_band(band)):
+        raise InputError(f"--band {band!r}: give two rates from 0 to 1, the lower first, as in 0.2-0.8")
     given = {"eval.attempts": _ATTEMPTS} | overrides(sets, image, sandbox, no_pull, allow_env)
     settings = evaluation_recipe(
         recipe, given | tier_override(tier), agent, model, base_url, attempts, concurrency
     )
     with show_progress() as progress:
-        result = calibration.calibrate(tasks, settings, band, out=out, results=results, progress=progress)
+        result = calibration.calibrate(tasks, settings, rates, out=out, results=results, progress=progress)
     (print_json if json else set_reports.print_calibration)(result)
 
 
@@ -77,20 +84,22 @@ def calibrate(
 def split(
     tasks: TaskSource,
     out: Annotated[
-        Path | None, typer.Option(help="Gets a folder for each part. Default: only report.")
+        Path | None, typer.Option(metavar="DIR", help="Gets a folder for each part. Default: only report.")
     ] = None,
-    shares: Annotated[str, typer.Option(help="The parts and their weights.")] = "train=8,dev=1,test=1",
-    seed: Annotated[int, typer.Option(min=0)] = 0,
+    shares: Annotated[
+        str, typer.Option(metavar="PART=WEIGHT,...", help="The parts and their weights.")
+    ] = "train=8,dev=1,test=1",
+    seed: Seed = 0,
     by: Annotated[
         str, typer.Option(metavar="KEY", help="The metadata that names a family, or `task` for none.")
     ] = "family",
     similarity: Annotated[
-        float, typer.Option(help="The share of wording that makes a near-duplicate.")
+        float, typer.Option(metavar="X", help="The share of wording that makes a near-duplicate.")
     ] = 0.8,
     concurrency: AtOnce = None,
     json: Json = False,
 ) -> None:
-    """Remove near-duplicates, and split the rest so that no family is in two parts. It resumes."""
+    """Remove near-duplicates, and split the rest by family. It resumes."""
     from shellcamp.pipeline.tasks import splitting
 
     if not 0 < similarity <= 1:
@@ -118,15 +127,19 @@ def parse_shares(text: str) -> dict[str, float]:
 @app.command()
 def overlap(
     tasks: TaskSource,
-    benchmark: Annotated[str, typer.Argument(help="A benchmark as name@version, or a folder of tasks.")],
+    benchmark: Annotated[
+        str, typer.Argument(metavar="BENCHMARK", help="A benchmark as name@version, or a folder of tasks.")
+    ],
     words: Annotated[
-        int, typer.Option(min=1, max=1000, help="The length of a run of words that counts.")
+        int, typer.Option(metavar="N", min=1, max=1000, help="The length of a run of words that counts.")
     ] = 13,
-    out: Annotated[Path | None, typer.Option(help="Copy the clean tasks to this folder.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Copy the clean tasks to this folder.")
+    ] = None,
     concurrency: AtOnce = None,
     json: Json = False,
 ) -> None:
-    """Find the tasks that carry a canary, or share a passage of their instruction with a benchmark."""
+    """Find tasks with a canary, or a passage from a benchmark."""
     from shellcamp.pipeline.tasks import overlaps
 
     with show_progress() as progress:
@@ -144,7 +157,7 @@ def label(
     concurrency: AtOnce = None,
     json: Json = False,
 ) -> None:
-    """Write each task's stored audit into its task.toml, as Repo2RLEnv's label and bundle hash."""
+    """Write stored audits into task.toml, as Repo2RLEnv's labels."""
     from shellcamp.pipeline.tasks import labelling
 
     with show_progress() as progress:

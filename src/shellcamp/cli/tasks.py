@@ -1,6 +1,5 @@
 """`shellcamp tasks ...`"""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -11,12 +10,18 @@ from shellcamp.cli.options import (
     Backend,
     Images,
     Json,
+    NewTasks,
+    NewTasksOut,
     NoPull,
     RecipeName,
+    Seed,
     Sets,
     TaskSource,
+    Tiers,
     command_group,
+    new_tasks_folder,
     overrides,
+    tier_override,
 )
 from shellcamp.cli.printing import gigabytes, print_json, print_table, say
 from shellcamp.cli.progress import show_progress
@@ -42,7 +47,10 @@ def list_tasks(tasks: TaskSource, json: Json = False) -> None:
 @app.command()
 def build(
     tasks: TaskSource,
-    concurrency: Annotated[int | None, typer.Option("--concurrency", "-n", help="Builds at once.")] = None,
+    concurrency: Annotated[
+        int | None,
+        typer.Option("--concurrency", "-n", metavar="N", min=1, help="Builds at once. Default: 2."),
+    ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count, and estimate the disk.")] = False,
     sandbox: Backend = None,
     image: Images = None,
@@ -52,7 +60,7 @@ def build(
     sets: Sets = None,
     json: Json = False,
 ) -> None:
-    """Pull or build the tasks' images ahead of their use. The same command again resumes."""
+    """Pull or build the tasks' images ahead of their use. It resumes."""
     from shellcamp.pipeline.recipe import load_recipe
     from shellcamp.pipeline.tasks.prebuild import prebuild
 
@@ -78,16 +86,21 @@ def build(
 
 @app.command()
 def generate(
-    folder: Annotated[Path | None, typer.Argument(help="Where to write the tasks.")] = None,
-    out: Annotated[Path | None, typer.Option(help="The same as FOLDER.")] = None,
-    count: Annotated[int, typer.Option(help="Tasks for each family.")] = 4,
-    split: Annotated[str, typer.Option(help="train, dev or test. They share no instruction.")] = "train",
-    seed: Annotated[int, typer.Option(min=0)] = 0,
+    folder: NewTasks = None,
+    out: NewTasksOut = None,
+    count: Annotated[int, typer.Option(metavar="N", help="Tasks for each family.")] = 4,
+    split: Annotated[
+        str, typer.Option(metavar="NAME", help="train, dev or test. They share no instruction.")
+    ] = "train",
+    seed: Seed = 0,
     kind: Annotated[
-        list[str] | None, typer.Option(help="terminal (the default), tools or question. Repeatable.")
+        list[str] | None,
+        typer.Option(metavar="NAME", help="terminal (the default), tools or question. Repeatable."),
     ] = None,
-    family: Annotated[list[str] | None, typer.Option(help="Only this family. Repeatable.")] = None,
-    tier: Annotated[list[int] | None, typer.Option(min=1, max=3, help="Only this tier. Repeatable.")] = None,
+    family: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Only this family. Repeatable.")
+    ] = None,
+    tier: Tiers = None,
     json: Json = False,
 ) -> None:
     """Write tasks of the built-in curriculum."""
@@ -98,17 +111,19 @@ def generate(
         generate_tasks,
         wanted_families,
     )
+    from shellcamp.pipeline.recipe import load_recipe
 
-    target = folder or out
-    if target is None or (folder and out):
-        raise InputError("name one folder for the tasks: shellcamp tasks generate FOLDER")
+    target = new_tasks_folder("generate", folder, out)
+    tiers = load_recipe(None, tier_override(tier)).tasks.tiers
     names = [
         name
         for name in wanted_families(family or (), kind or ())
-        if not tier or EVERY_FAMILY[name][0] in tier
+        if not tiers or EVERY_FAMILY[name][0] in tiers
     ]
     if not names:
-        raise InputError(f"--tier {tier} holds none of --family {family}; drop one of the two")
+        raise InputError(
+            f"--tier {','.join(tier or ())}: holds none of the families chosen; the tiers are 1 to 3"
+        )
     written = generate_tasks(target, count=count, split=split.lower(), seed=seed, families=names)
     if json:
         print_json({"path": target, "tasks": len(written), "families": names, "image": IMAGE})

@@ -37,10 +37,10 @@ def calibrate(
     low, high, attempts = *band, recipe.eval.attempts
     if not 0 <= low <= high <= 1:
         raise InputError(
-            f"--band {low:g} {high:g}: give two rates from 0 to 1, the lower first, as in 0.2 0.8"
+            f"--band {low:g}-{high:g}: give two rates from 0 to 1, the lower first, as in 0.2-0.8"
         )
     if not any(low <= passed / attempts <= high for passed in range(attempts + 1)):
-        raise InputError(f"--band {low:g} {high:g} holds no rate that -k {attempts} can give; raise -k")
+        raise InputError(f"--band {low:g}-{high:g} holds no rate that -k {attempts} can give; raise -k")
     copies = Copies(out, "calibration.json") if out else None
     tasks = {task.name: task for task in load_local(source)} if copies else {}
     if copies:
