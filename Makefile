@@ -2,28 +2,42 @@ PYTHON ?= $(shell scripts/find-python)
 BIN := .venv/bin
 SEEDS ?= 0 1 2
 STEPS ?= 36
+COMPILE ?= --compile-bytecode
 
 .PHONY: install system peers quickstart test test-slow test-user lint bench bench-turns bench-trials soak seeds
 .PHONY: bench-audit bench-serve miniwob warm rl-lag rl-ranks rl-ray rl-vllm test-gpu
+.PHONY: tools test-install ci ci-test ci-compile
 
 install: system .venv/installed
 
 system:
 	@PYTHON="$(PYTHON)" scripts/system-packages
 
-.venv/installed: pyproject.toml constraints.txt | system
-	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable '.[train,dev]'
-	@touch $@
+# Debian's Python makes no virtual environment until `system` has run. With any other, -j overlaps the two.
+CAN_VENV := $(shell $(PYTHON) -c 'import ensurepip' 2>/dev/null || echo system)
 
-peers: install .venv-harbor/installed .venv-peers/installed
-	@scripts/test-tools
-
-# The peers bring hundreds of packages, which uv installs many times as fast as pip.
+# uv installs many times as fast as pip.
 UV := .venv-uv/bin/uv
-$(UV): | system
+$(UV): | $(CAN_VENV)
 	$(PYTHON) -m venv .venv-uv
 	.venv-uv/bin/python -m pip install --quiet uv
+
+# uv reads none of pip's settings. So pip picks the build of torch, and does all if uv reaches no index.
+PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+.venv/torch: constraints.txt | $(CAN_VENV)
+	$(PYTHON) -m venv .venv
+	$(PIP_INSTALL) --no-compile --no-deps torch
+	@touch $@
+
+.venv/installed: pyproject.toml .venv/torch | $(UV)
+	$(UV) pip install --quiet --python .venv $(COMPILE) --constraints constraints.txt --editable '.[train,dev]' || \
+		$(PIP_INSTALL) --editable '.[train,dev]'
+	@touch $@
+
+peers: install .venv-harbor/installed .venv-peers/installed tools
+
+tools: system
+	@scripts/test-tools
 
 # Harbor needs a newer Python, and pins packages of its own.
 .venv-harbor/installed: pyproject.toml | $(UV)
@@ -47,13 +61,27 @@ miniwob: install $(UV)
 	UV=$(UV) PORT=$(PORT) scripts/with-miniwob \
 		$(BIN)/shellcamp run miniwob --out runs/miniwob --set tasks.openenv.url=http://127.0.0.1:$(PORT)
 
+TEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 3 --dist loadgroup --no-loadscope-reorder -m 'not slow'
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 3 --dist loadgroup --no-loadscope-reorder -m 'not slow'
+	$(TEST)
+
+# With -j, each step starts as soon as it can.
+ci: ci-test lint
+
+ci-test: peers ci-compile
+	$(TEST) --durations=30
+
+# Or each of pytest's workers would compile the same modules, at the same time.
+ci-compile: .venv/installed
+	$(BIN)/pytest -qq --collect-only
+
+test-install: system
+	PYTHON="$$(command -v $(PYTHON))" scripts/check-install
 
 test-slow: peers
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m slow
 
-lint: install
+lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
