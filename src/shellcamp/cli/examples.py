@@ -21,7 +21,7 @@ def examples(
     memory: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Default: one for each DIR, in ~/.local/state.")
     ] = None,
-    count: Annotated[int, typer.Option(min=1, help="How many to run.")] = 3,
+    count: Annotated[int, typer.Option(metavar="N", min=1, help="How many to run.")] = 3,
     retry: Annotated[bool, typer.Option("--retry", help="Run those that failed again, first.")] = False,
     timeout: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="For each. Default: its own, or 600.")
