@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -9,13 +10,39 @@ pytest_plugins = ["services", "peers"]
 LONGEST = ("test_compose", "test_crashes", "test_ranks", "test_ray", "test_real_model", "test_training")
 
 
+def values_of(item):
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    return {value for value in parameters if isinstance(value, str)}
+
+
+def group_of(item):
+    if {"backend", "docker", "dockerd", "registry"}.isdisjoint(item.fixturenames):
+        return item.module.__name__
+    return "native" if "native" in values_of(item) else "docker"
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Under `-n`, a file's tests stay together, and one worker alone starts Docker."""
-    items.sort(key=lambda item: item.module.__name__ not in LONGEST)  # Or the run would end on one worker.
+    """Under `-n`, a file's tests stay together, but for those of a back end, which share its images."""
+    # The longest first, or the run would end on one worker.
+    items.sort(
+        key=lambda item: (group_of(item) not in ("docker", "native"), item.module.__name__ not in LONGEST)
+    )
     for item in items:
-        docker = {"backend", "docker", "dockerd", "registry"} & set(item.fixturenames)
-        item.add_marker(pytest.mark.xdist_group("docker" if docker else item.module.__name__))
+        item.add_marker(pytest.mark.xdist_group(group_of(item)))
+        if any({"docker", *mark.args} <= values_of(item) for mark in item.iter_markers("slow_on_docker")):
+            item.add_marker(pytest.mark.slow)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Importing torch takes a third longer if Python looks for garbage meanwhile."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(autouse=True, scope="session")

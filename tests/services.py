@@ -5,7 +5,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import pytest
@@ -92,7 +92,7 @@ def docker_folder():
 
 
 @pytest.fixture(scope="session")
-def dockerd(docker_folder):
+def dockerd(docker_folder, request):
     if os.getuid() != 0:
         lacking("only root can start a private Docker daemon")
     argv = [need("dockerd", "docker"), "--iptables=false", "--ip-forward=false", "--bridge=none"]
@@ -101,7 +101,9 @@ def dockerd(docker_folder):
         (docker_folder / "cli-plugins").mkdir()
         (docker_folder / "cli-plugins/docker-compose").symlink_to(compose)
     argv.append(f"--host={os.environ['DOCKER_HOST']}")
-    with in_memory(docker_folder / "data-root"), serving(argv, docker_folder / "log") as daemon:
+    slow = any(item.get_closest_marker("slow") for item in request.session.items)
+    store = nullcontext() if slow else in_memory(docker_folder / "data-root")
+    with store, serving(argv, docker_folder / "log") as daemon:
         wait_until(
             lambda: daemon.poll() or not subprocess.run(["docker", "info"], capture_output=True).returncode
         )

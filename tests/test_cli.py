@@ -1,4 +1,5 @@
 import json
+import logging
 import re
 import signal
 import subprocess
@@ -11,6 +12,7 @@ from support import SHELLCAMP, cli, evaluate, running, wait_until, write_task
 
 import shellcamp
 from shellcamp import InputError, load_recipe, report
+from shellcamp.cli.main import main
 from shellcamp.pipeline.recipe import parse_override
 from shellcamp.store.runs import locked, read_manifest
 
@@ -104,17 +106,23 @@ def test_generate_eval_report_compare():
         (("tasks", "generate", "x", "--family", "copy-fil"), "did you mean 'copy-file'"),
     ],
 )
-def test_bad_input_gets_one_message(arguments, message):
+def test_bad_input_gets_one_message(arguments, message, monkeypatch, capfd):
     write_task("t")
-    done = cli(*arguments)
-    assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 1)
-    assert message in done.stderr
+    monkeypatch.setattr(sys, "argv", ["shellcamp", *arguments])
+    monkeypatch.setattr(logging.getLogger("shellcamp"), "handlers", [])
+    with pytest.raises(SystemExit) as ended:
+        main()
+    stdout, stderr = capfd.readouterr()
+    assert (ended.value.code, stdout, len(stderr.splitlines())) == (2, "", 1)
+    assert message in stderr
 
 
 def test_exit_status_says_whether_the_work_could_be_done(server):
     server.script = [(401, "no")]
     write_task("t", test="true")
     assert cli("eval", "t", *ORACLE).returncode == 0
+    done = cli("eval", "nowhere", *ORACLE)
+    assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 1)
     done = cli("eval", "t", "--image", "base:1=host", "--model", "m", "--base-url", server.url, "--json")
     assert (done.returncode, json.loads(done.stdout)["errors"]) == (1, 1) and "401" in done.stderr
 

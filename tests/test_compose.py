@@ -27,7 +27,7 @@ def leftovers():
     return [word for each in listings for word in subprocess.check_output(["docker", *each]).split()]
 
 
-@pytest.mark.parametrize("mode", ["public", "no-network"])
+@pytest.mark.parametrize("mode", [pytest.param("public", marks=pytest.mark.slow), "no-network"])
 def test_a_sidecar(docker, monkeypatch, outer_server, mode):
     for name in ("GIVEN", "KEPT", "KEPT_TOO"):
         monkeypatch.setenv(name, name.lower())

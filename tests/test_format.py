@@ -44,6 +44,7 @@ def test_the_images_settings_and_entrypoint(backend):
     assert rollout.reward == 1
 
 
+@pytest.mark.slow_on_docker
 def test_a_verifier_that_is_not_root_can_inspect_its_users_services(backend):
     config = {"agent": {"user": "nobody"}, "verifier": {"user": "nobody"}}
     test = passes_if("readlink /proc/$(cat /tmp/pid)/{exe,fd/0} && ! touch /x")
@@ -60,6 +61,7 @@ def test_an_entrypoint_that_ends_is_an_error(backend):
     assert rollout.reward is None and "ENTRYPOINT ended with 3: broken" in rollout.error
 
 
+@pytest.mark.slow_on_docker
 def test_host_variables_only_by_name(backend, monkeypatch):
     for name in ("GIVEN", "KEPT"):
         monkeypatch.setenv(name, name.lower())
@@ -75,6 +77,7 @@ def test_host_variables_only_by_name(backend, monkeypatch):
 
 
 @pytest.mark.parametrize("open_phase", ["agent", "verifier"])
+@pytest.mark.slow_on_docker("verifier")
 def test_a_network_mode_for_one_phase(backend, outer_server, open_phase):
     fetch = f"curl -sm 5 {outer_server.url}"
     expected = "hello," if open_phase == "agent" else ",hello"
@@ -90,6 +93,7 @@ def test_a_network_mode_for_one_phase(backend, outer_server, open_phase):
     )
 
 
+@pytest.mark.slow_on_docker
 def test_the_health_check_holds_the_agent_back(backend):
     check = {"command": "echo >> tries; [ $(wc -l < tries) = 3 ]", "interval_sec": 0.05, "retries": 3}
     task = {"solve": "cp tries seen", "test": passes_if("[ $(wc -l < seen) = 3 ]")}
@@ -183,6 +187,7 @@ def test_a_later_steps_failed_download_is_an_error_unless_the_agent_caused_it(co
 SEPARATE = {"environment_mode": "separate"}
 
 
+@pytest.mark.slow_on_docker
 def test_a_separate_verifier_gets_only_the_artifacts(backend):
     solve = """
         rm src/old; mkdir -p src/deep/__pycache__; touch src/{new,a.pyc,deep/b.pyc,deep/__pycache__/c} stray
@@ -279,6 +284,7 @@ def test_the_agent_is_told_of_skills_and_servers():
     assert "/skills" in task.instruction and "http://db:80/mcp" in task.instruction
 
 
+@pytest.mark.slow_on_docker
 def test_a_built_task_saved_on_windows_gives_the_same_rewards(backend):
     files = built("COPY make.sh /make.sh", "RUN bash /make.sh \\", "  && true") | {
         "environment/make.sh": "touch /made\ntrue\n"

@@ -61,6 +61,7 @@ def test_errors_are_retried_a_bounded_number_of_times():
     ],
     ids=["hang", "no reward", "no workdir", "no programs"],
 )
+@pytest.mark.slow_on_docker("touch input")
 def test_damage_by_the_agent_is_a_zero(backend, solve, test):
     rollout = grade(on=backend, solve=solve, test=test, config={"verifier": {"timeout_sec": 3}})
     assert (rollout.reward, rollout.error) == (0, None)
@@ -97,6 +98,7 @@ def test_a_fault_of_the_host_costs_one_try_of_one_rollout(monkeypatch):
 
 
 @pytest.mark.parametrize("agent", ["oracle", "bash"])
+@pytest.mark.slow_on_docker("oracle")
 def test_an_agent_out_of_time_is_stopped_but_not_its_services(backend, server, agent):
     solve = 'sleep 99 & echo $! >pid; python3 -c \'import os; os.system("sleep 4"); open("late", "w")\''
     test = "sleep 3; " + passes_if("kill -0 $(cat pid) && [ ! -f late ]")

@@ -154,6 +154,7 @@ def test_a_build_dies_with_its_owner(on):
     wait_until(lambda: not running(marker), 30)
 
 
+@pytest.mark.slow_on_docker
 def test_tasks_build_resumes_estimates_and_names_what_fails(on):
     def build(*more):
         return json.loads(cli("tasks", "build", "set", "--json", *flags(on), *more).stdout)
@@ -177,6 +178,7 @@ def test_tasks_build_resumes_estimates_and_names_what_fails(on):
     assert build("--dry-run")["estimate_bytes"] == pytest.approx(2 * size, rel=0.1)
 
 
+@pytest.mark.slow_on_docker
 def test_the_cache_can_be_listed_capped_and_pruned(on):
     def listed():
         return json.loads(cli("cache", "list", "--json").stdout)

@@ -91,7 +91,11 @@ def write_tensors(path, tensors):
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
-        ("qwen3_moe", {"lora_rank": 0, "ranks": 2, "activation_checkpointing": True}),
+        pytest.param(
+            "qwen3_moe",
+            {"lora_rank": 0, "ranks": 2, "activation_checkpointing": True},
+            marks=pytest.mark.slow,
+        ),
         ("qwen3_5", {"lora_rank": 3, "nodes": 2, "hosts": ("first", "second")}),
     ],
 )

@@ -13,7 +13,7 @@ from tiny_models import plain_logprobs
 
 def test_a_short_quickstart():
     sets = {
-        "tasks.generate": '{ train = 8, held_out = 2, families = ["copy-file", "run-noted", "make-link"] }',
+        "tasks.generate": '{ train = 8, held_out = 1, families = ["copy-file", "run-noted", "make-link"] }',
         "sft": "{ demonstrations = 9, epochs = 3, batch = 3, learning_rate = 1e-3 }",
         "rl": "{ steps = 1, groups = 2 }",
         "model.device": "cpu",

@@ -196,6 +196,13 @@ async def test_memory_limit(start):
     if sandbox.warnings:
         pytest.skip(sandbox.warnings[0])
     assert (await sandbox.exec("python3 -c 'x = b\"x\" * (200 << 20)'")).exit_code == 137
+
+
+@pytest.mark.slow_on_docker  # Without slow tests, the daemon has its store in memory.
+async def test_files_do_not_count_as_memory(start):
+    sandbox = await start(limits=Limits(memory_mb=64))
+    if sandbox.warnings:
+        pytest.skip(sandbox.warnings[0])
     assert (
         await sandbox.exec("head -c 200M /dev/zero > big && python3 -c 'x = b\"x\" * (20 << 20)'")
     ).exit_code == 0
