@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from shellcamp.cli import cache, examples, mcp, printing, results, serve, tasks
+from shellcamp.cli import cache, examples, mcp, printing, results, serve, tasks, view
 from shellcamp.cli.model_options import AgentModel, BaseUrl
 from shellcamp.cli.options import (
     AgentName,
@@ -142,7 +142,15 @@ def eval_command(
         raise ShellcampError(f"no rollout could be scored: {result.fault}")
 
 
-for command in (results.report, results.compare, results.export, mcp.mcp, serve.serve, examples.examples):
+for command in (
+    results.report,
+    results.compare,
+    results.export,
+    view.view,
+    mcp.mcp,
+    serve.serve,
+    examples.examples,
+):
     app.command()(command)
 
 

@@ -15,13 +15,24 @@ After = Annotated[Path, typer.Argument(metavar="AFTER", help=_RESULTS)]
 _ROWS = {"sft": "conversations", "dpo": "pairs", "atropos": "groups"}
 
 
-def report(run: Run, json: Json = False) -> None:
+def report(
+    run: Run,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write the pages of `view` into this one file.")
+    ] = None,
+    json: Json = False,
+) -> None:
     """Report on an evaluation, a run's last stage, or Harbor jobs."""
     from shellcamp.evals import report as reports
     from shellcamp.pipeline.outcome import read_outcome
     from shellcamp.store.runs import MANIFEST, read_manifest
 
     result = reports.report(run)
+    if html:
+        from shellcamp.viewer.single_file import write_report
+
+        write_report(run, html)
+        printing.note(f"The report is in {html}")
     if json:
         printing.print_json(result)
         return

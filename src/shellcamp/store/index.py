@@ -6,10 +6,10 @@ while its file has the size and the time that the line gives, and any other file
 
 import json
 import os
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import astuple, dataclass, fields
 from pathlib import Path
+from stat import S_ISDIR, S_ISREG
 from types import GenericAlias
 from typing import Any, Literal
 
@@ -49,7 +49,8 @@ class StoredRow(Row):
     written_ns: int = 0
 
 
-_LINE: TypeAdapter[Any] = TypeAdapter(GenericAlias(tuple, (Literal[1], *(f.type for f in fields(StoredRow)))))
+_TYPES: Any = GenericAlias(tuple, (Literal[1], *(field.type for field in fields(StoredRow))))
+_LINE = TypeAdapter[Any](_TYPES)
 """The format's version, then the fields in their order."""
 
 
@@ -93,16 +94,10 @@ class RolloutIndex:
     def read(self) -> tuple[list[StoredRow], list[Path]]:
         """The rows in no set order, and the files that cannot be read. It writes nothing."""
         self._load()
-        rows, damaged = [], []
-        for file, stat in self._files(str(self._folder), ""):
-            row = self._known.get(file)
-            if not (row and stat and row.written_ns == stat.st_mtime_ns and row.size == stat.st_size):
-                row = stat and self._open(file, stat)
-            if row:
-                rows.append(row)
-            else:
-                damaged.append(self._folder / file)
-        return rows, sorted(damaged)
+        rows: list[StoredRow] = []
+        damaged: list[str] = []
+        self._scan(str(self._folder), "", rows, damaged)
+        return rows, [self._folder / file for file in sorted(damaged)]
 
     def _load(self) -> None:
         if not self._path.is_file() or (self._path.is_symlink() and not self._follow_links):
@@ -125,22 +120,29 @@ class RolloutIndex:
             return self._known[file]
         return None
 
-    def _files(self, folder: str, prefix: str) -> Iterator[tuple[str, os.stat_result | None]]:
-        """None stands for what is no plain file."""
+    def _scan(self, folder: str, prefix: str, rows: list[StoredRow], damaged: list[str]) -> None:
+        follow, known = self._follow_links, self._known
         try:
             # Through a descriptor, the kernel need not walk the whole path for each file.
-            fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | (0 if self._follow_links else os.O_NOFOLLOW))
+            fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | (0 if follow else os.O_NOFOLLOW))
         except (FileNotFoundError, NotADirectoryError):
             return
         try:
-            for entry in list(os.scandir(fd)):
-                if (name := entry.name).endswith(".json"):
-                    try:
-                        stat = entry.stat() if entry.is_file(follow_symlinks=self._follow_links) else None
-                    except FileNotFoundError:
-                        continue
-                    yield prefix + name, stat
-                elif entry.is_dir(follow_symlinks=False):
-                    yield from self._files(f"{folder}/{name}", f"{prefix}{name}/")
+            for name in os.listdir(fd):
+                try:
+                    stat = os.stat(name, dir_fd=fd, follow_symlinks=follow and name.endswith(".json"))
+                except FileNotFoundError:
+                    continue
+                row = known.get(file := prefix + name)
+                if row and row.written_ns == stat.st_mtime_ns and row.size == stat.st_size:
+                    rows.append(row)
+                elif S_ISDIR(stat.st_mode):
+                    self._scan(f"{folder}/{name}", f"{file}/", rows, damaged)
+                elif not name.endswith(".json"):
+                    continue
+                elif S_ISREG(stat.st_mode) and (row := self._open(file, stat)):
+                    rows.append(row)
+                else:
+                    damaged.append(file)
         finally:
             os.close(fd)

@@ -1,0 +1,79 @@
+"""The pages over HTTP, on loopback only."""
+
+import errno
+import sys
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from socketserver import TCPServer
+from typing import Any
+from urllib.parse import urlsplit
+
+from shellcamp.core.addresses import is_loopback
+from shellcamp.core.errors import InputError
+from shellcamp.viewer.routes import POLICY, document, render
+from shellcamp.viewer.site import Site
+
+PORT = 8765
+
+
+class Viewer(ThreadingHTTPServer):
+    def __init__(self, root: Path, port: int | None = None) -> None:
+        """Without a port it takes the usual one, or any if that is in use."""
+        self.site, self._fixed = Site(root), port is not None
+        try:
+            super().__init__(("127.0.0.1", PORT if port is None else port), _Handler)
+        except OSError as error:
+            raise InputError(f"--port {port}: {error.strerror}; pick another, or leave it out") from error
+        self.url = f"http://127.0.0.1:{self.server_address[1]}/"
+
+    def server_bind(self) -> None:
+        try:
+            TCPServer.server_bind(self)  # HTTPServer's own would wait for a name server.
+        except OSError as error:
+            if self._fixed or error.errno != errno.EADDRINUSE:
+                raise
+            self.server_address = ("127.0.0.1", 0)
+            TCPServer.server_bind(self)
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        if not isinstance(sys.exception(), ConnectionError):  # A tab was closed.
+            super().handle_error(request, client_address)
+
+
+def _is_ours(host: str) -> bool:
+    """A web page can point a name of its own at loopback. Any port will do, for the sake of `ssh -L`."""
+    with suppress(ValueError):
+        return is_loopback(urlsplit(f"//{host}").hostname or "")
+    return False
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: Viewer
+    timeout = 60
+
+    def do_GET(self) -> None:
+        if _is_ours(self.headers.get("Host", "")):
+            status, title, content = render(self.server.site, self.path)
+            data = document(title, content, live=True).encode()
+        else:
+            status, data = 403, b"The viewer answers only as 127.0.0.1 or localhost."
+        self.send_response(status)
+        for name, value in {
+            "Content-Type": "text/html; charset=utf-8",
+            "Content-Length": str(len(data)),
+            "Content-Security-Policy": POLICY,
+            "Cross-Origin-Resource-Policy": "same-origin",
+            "X-Content-Type-Options": "nosniff",
+            "Referrer-Policy": "no-referrer",
+            "Cache-Control": "no-store",
+        }.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(data)
+
+    do_HEAD = do_GET
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """Open pages ask again every few seconds, which is no news."""
