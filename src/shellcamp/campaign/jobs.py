@@ -59,7 +59,9 @@ class Jobs:
         self.check_time()
         news, title = self._folder / ".job.json", f"trial {int(out.parent.name)} {out.name}"
         write_document(news, {}, durable=False)
-        env = {worker.VARIABLE: worker.Job(recipe=_dump(recipe), out=out, news=news, **more).model_dump_json()}
+        env = {
+            worker.VARIABLE: worker.Job(recipe=_dump(recipe), out=out, news=news, **more).model_dump_json()
+        }
         log, shown = out.with_name(f"{out.name}.log"), ["starting", 0, 1, ""]
         with closing(Child([sys.executable, "-m", worker.__name__], log, env=env)) as child:
             while True:

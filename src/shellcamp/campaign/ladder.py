@@ -12,7 +12,6 @@ from shellcamp.campaign.sets import Source
 from shellcamp.campaign.space import Space
 from shellcamp.core.errors import InputError
 from shellcamp.core.seeds import derive_seed
-from shellcamp.core.settings import Recipe
 from shellcamp.core.trials import Blocker, Findings, Gate, Rung, Trial
 from shellcamp.evals.gate import compare, paired_means
 from shellcamp.evals.report import Report, report
@@ -175,7 +174,8 @@ class Ladder:
             score, ci95 = result.mean_errors_as_zero, result.ci95_errors_as_zero
         else:  # They may be a whole benchmark too, but not the goal's.
             reasons = (f"these are the campaign's {TITLES[name]}, and not its benchmark", *reasons)
-        label, interval = "proxy" if reasons else "benchmark", " [{:.3f}, {:.3f}]".format(*ci95) if ci95 else ""
+        label = "proxy" if reasons else "benchmark"
+        interval = " [{:.3f}, {:.3f}]".format(*ci95) if ci95 else ""
         return Gate(
             name=name,
             outcome="passed" if passed else "failed",
@@ -202,9 +202,9 @@ class Ladder:
         source, out = self.sources[name], self.memory.folder / trial.folder / (name + "-again" * again)
         more = {**source.overrides, "seed": self.space.base.seed + again} | self._model(trial)
         changes = {k: v for k, v in trial.changes.items() if k.startswith(("agent.", "sampling.", "model."))}
-        recipe: Recipe = self.space.recipe(None, changes, **more)
+        recipe = self.space.recipe(None, changes, **more)
         known = report(out) if (out / MANIFEST).exists() else None
-        if not known or known.unfinished or known.errors or known.attempts != known.tasks * recipe.eval.attempts:
+        if not known or known.scored != known.tasks * recipe.eval.attempts or known.unfinished:
             self.jobs.evaluate(source, recipe, out, whole=whole)
         return self._refuse_errors(report(out))
 

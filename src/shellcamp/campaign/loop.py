@@ -15,7 +15,6 @@ from shellcamp.core.errors import InputError, ModelError
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.trials import Blocker, Standing, Stop, Trial
 from shellcamp.models.writer import BudgetSpent, NoAnswer
-from shellcamp.store.campaigns import Memory
 from shellcamp.store.runs import locked
 
 logger = logging.getLogger(__name__)

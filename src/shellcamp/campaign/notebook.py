@@ -10,7 +10,8 @@ from shellcamp.core.trials import Standing, Trial
 
 _COLUMNS = (
     *("trial", "began", "minutes", "start", "stage", "changes", "diagnosis", "outcome", "dev", "dev_gain"),
-    *("held_out", "held_out_gain", "held_out_bound", "benchmark", "label", "checkpoint", "hypothesis", "lesson"),
+    *("held_out", "held_out_gain", "held_out_bound", "benchmark", "label", "checkpoint"),
+    *("hypothesis", "lesson"),
 )
 
 
@@ -43,7 +44,8 @@ def _row(trial: Trial) -> tuple[object, ...]:
     strongest = whole or held or trial.gate("dev")
     return (
         *(trial.number, trial.began, round(trial.seconds / 60, 1)),
-        *(trial.start if trial.stage else None, trial.stage, changes_of(trial), trial.diagnosis, trial.outcome),
+        *(trial.start if trial.stage else None, trial.stage, changes_of(trial), trial.diagnosis),
+        trial.outcome,
         *(found and found.score, found and found.gain),
         *(held and held.score, held and held.verdict and held.verdict.delta, held and held.bound),
         *(whole and whole.score, strongest.label if strongest and strongest.score is not None else None),

@@ -1,4 +1,4 @@
-"""The default planner: diagnose the last run, and take the first remedy that memory does not speak against."""
+"""The default planner: diagnose the last run, and take a remedy that memory does not speak against."""
 
 import json
 from collections import Counter
@@ -38,8 +38,8 @@ def diagnose(past: Sequence[Past]) -> tuple[str, str]:
     if not last.stage:
         name = "untrained" if found.score else "too_hard"
         return name, f"The base model keeps the format, and scores {found.score:.3f}"
-    name = "progress" if helped(found) else "plateau"
-    return name, f"Trial {last.number} {'gained' if helped(found) else 'showed no gain, at'} {found.gain or 0:+.3f}"
+    name, verb = ("progress", "gained") if helped(found) else ("plateau", "showed no gain, at")
+    return name, f"Trial {last.number} {verb} {found.gain or 0:+.3f}"
 
 
 def plan(space: Space, past: Sequence[Past]) -> Proposal | None:

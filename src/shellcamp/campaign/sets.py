@@ -9,7 +9,6 @@ from shellcamp.campaign.settings import Proxy
 from shellcamp.campaign.space import Space
 from shellcamp.core.errors import InputError
 from shellcamp.core.records import Record, Task
-from shellcamp.core.settings import Recipe
 from shellcamp.factory.curriculum.generate import generate_tasks
 from shellcamp.pipeline.evaluation import chosen_tasks
 from shellcamp.tasks.discover import OPENENV
@@ -69,7 +68,7 @@ def _attempts(attempts: int | None) -> dict[str, Any]:
 
 
 def _generated(space: Space, gate: Proxy, split: str, folder: Path) -> str:
-    recipe: Recipe = space.recipe(None, {})
+    recipe = space.recipe(None, {})
     if not (plan := recipe.tasks.generate):
         return ""
     count = gate.per_family or plan.held_out

@@ -1,6 +1,5 @@
 """One run or evaluation in a process of its own, which frees its memory and can be stopped at any time."""
 
-import logging
 import os
 import time
 import traceback
@@ -67,7 +66,6 @@ def _refuse_a_proxy(source: Source, recipe: Recipe, progress: Progress) -> None:
 
 def main() -> None:
     job, last = Job.model_validate_json(os.environ.pop(VARIABLE)), 0.0
-    logging.basicConfig(format="warning: %(message)s")
 
     def progress(stage: str, done: int, total: int, note: str = "") -> None:
         nonlocal last
