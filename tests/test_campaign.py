@@ -16,7 +16,6 @@ from shellcamp import InputError
 from shellcamp.campaign import jobs, worker
 from shellcamp.campaign.loop import loop
 from shellcamp.campaign.settings import load_campaign
-from shellcamp.core.task import PYTHON_IMAGE
 from shellcamp.store.campaigns import Memory
 from shellcamp.store.runs import locked
 
@@ -70,7 +69,7 @@ def go(once=False, **keys):
     return loop(load_campaign("c.toml", keys), "out", once=once)
 
 
-def publish(monkeypatch, image=PYTHON_IMAGE):
+def publish(monkeypatch, image):
     """Its instructions differ from those of training, which would overlap it otherwise."""
     for index in range(3):
         config = {"environment": {"docker_image": image}}
@@ -83,7 +82,9 @@ def publish(monkeypatch, image=PYTHON_IMAGE):
     monkeypatch.setenv("SHELLCAMP_BENCHMARKS", os.getcwd())
 
 
-def test_a_gain_is_promoted_as_a_proxy_and_only_the_whole_benchmark_meets_the_goal(inline, monkeypatch):
+def test_a_gain_is_promoted_as_a_proxy_and_only_the_whole_benchmark_meets_the_goal(
+    inline, monkeypatch, registry_image
+):
     first = go(once=True, gates__smoke=True)
     assert [t.outcome for t in first.trials] == ["baseline", "promoted"] and first.stop is None
     assert [gate.name for gate in first.trials[1].gates] == ["smoke", "dev", "held_out"]
@@ -106,9 +107,10 @@ def test_a_gain_is_promoted_as_a_proxy_and_only_the_whole_benchmark_meets_the_go
     with pytest.raises(InputError, match=r"held-out tasks \(train\) have changed"):
         go(gates__held_out__tasks="train")
 
-    publish(monkeypatch)
-    substituted = go(gates__benchmark__enabled=True, **{f"set.sandbox.images.{PYTHON_IMAGE}": "host"})
+    publish(monkeypatch, registry_image)
+    substituted = go(gates__benchmark__enabled=True)
     assert not substituted.goal_met and "was replaced by host" in substituted.blockers[0].reason
+    Path("recipe.toml").write_text(Path("recipe.toml").read_text().replace('"*"', '"base:1"'))
     met = go(gates__benchmark__enabled=True)
     assert (met.goal_met, met.label, met.stop.reason, met.blockers) == (True, "benchmark", "goal", ())
     assert met.trials[1].gate("benchmark").folder == "trials/001/benchmark-again"

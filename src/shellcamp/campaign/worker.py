@@ -55,13 +55,11 @@ def _work(job: Job, progress: Progress) -> None:
 
 def _refuse_a_proxy(source: Source, recipe: Recipe, progress: Progress) -> None:
     tasks, trained = chosen_tasks(source.path, recipe, False), training_tasks(recipe.model.name, recipe)
-    if not (reasons := label_reasons(tasks, recipe, checkout_of(tasks), trained)):
+    if not label_reasons(tasks, recipe, checkout_of(tasks), trained):  # Else the images need not be fetched.
         with closing(Runner(recipe)) as runner:
-            admitted = runner.admit(tasks, progress=progress)
-        reasons = label_reasons(admitted, recipe, checkout_of(tasks), trained)
-        reasons += tuple(task.refusal for task in admitted if task.refusal)[:1]
-    if reasons:
-        raise InputError("; ".join(reasons))
+            tasks = runner.admit(tasks, progress=progress)
+    if reasons := label_reasons(tasks, recipe, checkout_of(tasks), trained):
+        raise InputError("; ".join([*reasons, *[task.refusal for task in tasks if task.refusal][:1]]))
 
 
 def main() -> None:
