@@ -82,9 +82,7 @@ def publish(monkeypatch, image):
     monkeypatch.setenv("SHELLCAMP_BENCHMARKS", os.getcwd())
 
 
-def test_a_gain_is_promoted_as_a_proxy_and_only_the_whole_benchmark_meets_the_goal(
-    inline, monkeypatch, registry_image
-):
+def test_a_gain_is_a_proxy_until_the_whole_benchmark_meets_the_goal(inline, monkeypatch, registry_image):
     first = go(once=True, gates__smoke=True)
     assert [t.outcome for t in first.trials] == ["baseline", "promoted"] and first.stop is None
     assert [gate.name for gate in first.trials[1].gates] == ["smoke", "dev", "held_out"]

@@ -15,7 +15,7 @@ from shellcamp.models.chat_api import public_url
 from shellcamp.pipeline.evaluation import model_identity
 from shellcamp.pipeline.shapes import find_shape
 from shellcamp.store.campaigns import MEMORY, Memory
-from shellcamp.store.runs import flatten, is_free
+from shellcamp.store.runs import flatten, is_free, require_empty, would_mix
 from shellcamp.tasks.benchmarks import find_benchmark
 
 _SETTLED = ("goal.", "gates.alpha", *(f"recipe.{table}" for table in EVAL_SECTIONS - {"sandbox"}))
@@ -32,16 +32,13 @@ def check_size(space: Space) -> None:
 
 
 def open_memory(space: Space, out: Path) -> Memory:
-    if not (out / MEMORY).exists() and any(not path.name.startswith(".") for path in out.iterdir()):
-        raise InputError(f"{out}: holds other files; give --out a new or empty folder")
+    if not (out / MEMORY).exists():
+        require_empty(out)
     memory, settings = Memory(out), _settings(space)
     for key in sorted(settings.keys() & memory.settings.keys()) if memory.best else ():
         before, after = memory.settings[key], settings[key]
         if before != after and key.startswith(_SETTLED) and not is_free(key.removeprefix("recipe.")):
-            raise InputError(
-                f"{out}: {key} was {before!r} and is now {after!r}, which would mix results; "
-                "set it back, or pick another --out"
-            )
+            raise would_mix(out, key, before, after)
     if settings != memory.settings:
         memory.record("settings", settings=settings, goal=str(space.campaign.goal))
     return memory

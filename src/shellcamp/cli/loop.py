@@ -19,18 +19,24 @@ _SHIPPED = ", ".join(sorted(file.stem for file in Path(__file__).parents[1].glob
 
 
 def loop(
-    campaign: Annotated[str, typer.Argument(help=f"A TOML file, or one that ships: {_SHIPPED}.")],
-    out: Annotated[Path | None, typer.Option(help="The campaign's folder. Default: runs/CAMPAIGN.")] = None,
+    campaign: Annotated[
+        str, typer.Argument(metavar="CAMPAIGN", help=f"A TOML file, or one that ships: {_SHIPPED}.")
+    ],
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The campaign's folder. Default: runs/CAMPAIGN.")
+    ] = None,
     once: Annotated[bool, typer.Option("--once", help="Stop after one trial, as for cron.")] = False,
     sets: Annotated[
         list[str] | None,
         typer.Option(
             "--set",
             metavar="KEY=VALUE",
-            help="Override a campaign key, or a recipe's as set.KEY. Repeatable.",
+            help="Override a key; a recipe's is set.KEY. Repeatable.",
         ),
     ] = None,
-    model: Annotated[str | None, typer.Option(help="The model at --base-url that plans the trials.")] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The model at --base-url that plans the trials.")
+    ] = None,
     base_url: BaseUrl = None,
     budget: Tokens = None,
     sandbox: Backend = None,

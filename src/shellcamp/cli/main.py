@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from shellcamp.cli import cache, examples, mcp, printing, results, serve, tasks, view
+from shellcamp.cli import cache, examples, loop, mcp, printing, results, serve, tasks, view
 from shellcamp.cli.model_options import AgentModel, BaseUrl
 from shellcamp.cli.options import (
     AgentName,
@@ -143,6 +143,7 @@ def eval_command(
 
 
 for command in (
+    loop.loop,
     results.report,
     results.compare,
     results.export,
