@@ -134,6 +134,9 @@ def test_nothing_outside_the_folder_is_shown():
     for target in ("/rollouts?at=first/rl", "/rollouts?at=first/sft", "/group?at=jobs/night&task=chess"):
         status, _, content = render(site, target)
         assert status == 200 and "SECRET" not in content
+    write_job("private/job", {"SECRET": [1]})[0].rename("private/trial")
+    Path("runs/jobs/night/linked__1234567").symlink_to(Path("private/trial").resolve())
+    assert "links out of" in (text := text_of("runs", "/?at=jobs/night")) and "SECRET" not in text
 
 
 @pytest.mark.parametrize("junk", [b"", b'{"format": 1, "ste', b'{"format": 1}', b"\xff\0"])
@@ -214,6 +217,15 @@ def test_the_single_file_keeps_to_its_size_and_may_be_written_again(monkeypatch)
     text = Path("report.html").read_text()
     assert len(text) < 115_000 and "<a>" in text
     assert {link[1:] for link in links(text)} == set(re.findall(r'<div id="([^"]*)"', text))
+
+
+def test_a_folder_without_one_score_has_a_single_file_too():
+    write_audits(Path("tasks"))
+    done = cli("report", "tasks", "--html", "audits.html", "--json")
+    assert json.loads(done.stdout) == {"html": "audits.html"}
+    assert "an empty file passes" in Path("audits.html").read_text()
+    with pytest.raises(InputError, match="holds no run"):
+        single_file.write_report(Path("tasks/fine"), Path("nothing.html"))
 
 
 def test_a_long_curve_keeps_its_spikes():

@@ -7,6 +7,7 @@ import typer
 
 from shellcamp.cli import printing
 from shellcamp.cli.options import Json
+from shellcamp.core.errors import InputError
 
 _RESULTS = "A folder that eval, run or Harbor wrote."
 Run = Annotated[Path, typer.Argument(metavar="RUN", help=_RESULTS)]
@@ -27,14 +28,20 @@ def report(
     from shellcamp.pipeline.outcome import read_outcome
     from shellcamp.store.runs import MANIFEST, read_manifest
 
-    result = reports.report(run)
+    try:
+        result = reports.report(run)
+    except InputError:
+        if not html or (run / MANIFEST).exists():
+            raise
+        result = None  # A campaign, audits or several runs have pages, but no one score.
     if html:
         from shellcamp.viewer.single_file import write_report
 
         write_report(run, html)
         printing.note(f"The report is in {html}")
     if json:
-        printing.print_json(result)
+        printing.print_json(result or {"html": html})
+    if json or not result:
         return
     printing.print_report(result, full=True)
     if (run / MANIFEST).exists() and read_manifest(run).kind == "run":

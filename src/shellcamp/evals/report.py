@@ -70,8 +70,8 @@ def task_means(rows: Sequence[Row], *, errors_as_zero: bool = False) -> dict[str
 
 
 def summarise(rows: Sequence[Row]) -> Summary:
-    means, strict = task_means(rows), task_means(rows, errors_as_zero=True)
-    rewards = [row.reward for row in rows if row.reward is not None]
+    rewards, means = [row.reward for row in rows if row.reward is not None], task_means(rows)
+    strict = means if len(rewards) == len(rows) else task_means(rows, errors_as_zero=True)
     return Summary(
         tasks=len(strict),
         attempts=len(rows),

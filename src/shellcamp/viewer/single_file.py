@@ -46,7 +46,10 @@ def write_report(folder: Path, file: Path) -> None:
     folder, file = folder.expanduser(), file.expanduser()
     if file.exists() and not (file.is_file() and _FOOTER.encode() in file.read_bytes()):
         raise InputError(f"--html {file}: exists, and is not a report of shellcamp; give another name")
-    title, pages = _pages(Site(folder.parent if folder.is_file() else folder, live=False))
+    site = Site(folder.parent if folder.is_file() else folder, live=False)
+    if site.kind(site.root) == "folder" and not site.found(site.root):
+        raise InputError(f"{folder}: holds no run, campaign, Harbor job or audit; give a folder with some")
+    title, pages = _pages(site)
     names = {url: f"page-{place}" for place, url in enumerate(pages)}
 
     def relink(hit: re.Match[str]) -> str:

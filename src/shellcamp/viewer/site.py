@@ -4,7 +4,6 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -134,11 +133,11 @@ class Site:
         return results.jobs[job] if job else results
 
     def _confined(self, results: Results) -> Results:
-        for row in results.rows:
-            for name in ("result.json", "config.json"):
-                if row.trial and not self.holds(row.trial / name):
-                    raise InputError(f"{row.trial}: links out of {self.root}; view a folder that holds both")
-        return replace(results, jobs={name: self._confined(job) for name, job in results.jobs.items()})
+        jobs = (job.folder for job in (results, *results.jobs.values()))
+        for folder in (*jobs, *(row.trial for row in results.rows if row.trial)):
+            if not (self.holds(folder / "result.json") and self.holds(folder / "config.json")):
+                raise InputError(f"{folder}: links out of {self.root}; view a folder that holds both")
+        return results
 
     def rows(self, folder: Path, job: str = "") -> Sequence[Row]:
         """An evaluation's by task, and a stage's by group."""
