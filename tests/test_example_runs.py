@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import shutil
 import signal
 import subprocess
@@ -183,6 +184,24 @@ def test_dependencies_are_installed_once_beside_shellcamp(installer):
     assert log(run("another").ran[0]) == "1.0\n"
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("installer", ["uv", "pip"], indirect=True)
+def test_another_python_is_found_on_the_path(installer):
+    mine = platform.python_version()
+    theirs = subprocess.getoutput("/usr/bin/python3 -V").removeprefix("Python ")
+    if (
+        theirs == mine
+        or not theirs.startswith("3.")
+        or subprocess.getoutput("/usr/bin/python3 -c 'import ensurepip'")
+    ):
+        pytest.skip("this host has no second Python with venv")
+    asks = block(f'requires-python = "=={theirs}"') + "import platform\nprint(platform.python_version())"
+    write({"a.py": asks, "b.py": block('requires-python = ">=4"')})
+    none, found = run().ran
+    assert not none.ok and "Python >=4" in none.reason
+    assert found.ok and log(found).splitlines()[-1] == theirs
+
+
 @pytest.mark.parametrize(
     ("text", "reason"),
     [
@@ -247,14 +266,16 @@ def test_a_file_of_another_is_never_written(name, content):
 
 def test_the_command_line(monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(Path("state").resolve()))
-    write({"a.sh": r"printf '<b>|\033]0;x\a'; exit 1"})
+    for name, value in {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}.items():
+        monkeypatch.setenv(name, value)
+    write({"a.sh": block('tool.shellcamp.args = ["é"]') + r"printf $1'<b>|\033]0;x\a'; exit 1"})
     done = cli("examples", "ex", "--json")
     report = json.loads(done.stdout)
     assert done.returncode == 0 and [(each["example"], each["ok"]) for each in report["ran"]] == [
         ("a.sh", False)
     ]
     assert Path(report["memory"]).is_relative_to(Path("state").resolve())
-    assert r"| exit 1: \<b\>\| \]0;x |" in Path(report["summary"]).read_text()
+    assert r"| exit 1: é\<b\>\| \]0;x |" in Path(report["summary"]).read_text()
     assert outcomes(run("new/folder/memory.md")) == [("a.sh", False)]
     assert not run(report["memory"]).ran
 

@@ -64,7 +64,8 @@ def reason_to_skip(header: Header, order: Order) -> str:
 
 
 def script_command(example: Example, header: Header, order: Order, python: str, file: str) -> list[str]:
-    args = [_PLACE.sub(lambda hit: order.workload.get(hit[1], hit[0]), each) for each in header.args]
+    words = (os.fsdecode(each.encode()) for each in header.args)  # The locale may lack their letters.
+    args = [_PLACE.sub(lambda hit: order.workload.get(hit[1], hit[0]), each) for each in words]
     if example.kind == "python":
         return [python, file, *args]
     first = example.text.partition("\n")[0]

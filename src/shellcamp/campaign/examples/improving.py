@@ -43,7 +43,7 @@ async def _improve(example: Example, folder: Path, memory: Memory, bench: Bench,
     patch = Patch(example=example.name, digest=example.digest, model=writer.name, outcome="unchanged")
     original = example.path.read_bytes()
     try:
-        said = log.read_text(errors="replace") if log.is_file() else "(lost)"
+        said = log.read_text("utf-8", "replace") if log.is_file() else "(lost)"
         proposal = await patches.propose(writer, example, run, said)
     except NoAnswer as error:
         return patch.model_copy(update={"outcome": "no_answer", "reason": str(error)})

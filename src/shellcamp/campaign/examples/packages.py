@@ -99,16 +99,18 @@ def python_for(header: Header, job: Job, *, with_shellcamp: bool) -> Path:
 
 def _with_uv(uv: str, venv: Path, header: Header, job: Job) -> bool:
     """Through a block of the same place, so that all of `[tool.uv]` holds."""
+    python = sys.executable if fits_this_python(header) else header.python
+    if not venv.exists() and job.run([uv, "venv", "--quiet", "--no-project", f"--python={python}", venv]):
+        raise InputError(f"uv could not make an environment on Python {python}")
     settings = dict(header.uv)
     if isinstance(sources := settings.get("sources"), dict):
         settings["sources"] = {name: each for name, each in sources.items() if name.lower() != "shellcamp"}
     table = {"dependencies": list(map(str, header.requirements)), "tool": {"uv": settings}}
     text = tomli_w.dumps(table | ({"requires-python": str(header.python)} if header.python else {}))
     block = job.cwd / f".{venv.name}.py"
-    block.write_text("".join(f"# {line}\n" for line in ("/// script", *text.splitlines(), "///")))
-    python = [f"--python={sys.executable}"] * fits_this_python(header)
+    block.write_text("".join(f"# {line}\n" for line in ("/// script", *text.splitlines(), "///")), "utf-8")
     try:
-        return not job.run([uv, "sync", "--active", *python, "--script", block], {"VIRTUAL_ENV": str(venv)})
+        return not job.run([uv, "sync", "--active", "--script", block], {"VIRTUAL_ENV": str(venv)})
     finally:
         block.unlink(missing_ok=True)
 

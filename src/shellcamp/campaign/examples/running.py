@@ -40,13 +40,13 @@ def run_example(example: Example, folder: Path, order: Order, memory: Memory) ->
                 argv = _command(example, file, order, job, memory)
                 code = job.run(argv)
             except InputError as error:
-                reason = os.fsencode(str(error).replace(f"{file}: ", "")).decode(errors="replace")
+                reason = str(error).replace(f"{file}: ", "").encode(errors="backslashreplace").decode()
                 job.write(f"error: {reason}\n".encode())
         took = time.monotonic() - began
     if job.timed_out:
         reason = f"it did not end in {seconds:g} s"
     elif code:
-        reason = f"exit {code}: {last_words(log.read_text(errors='replace'))}".removesuffix(": ")
+        reason = f"exit {code}: {last_words(log.read_text('utf-8', 'replace'))}".removesuffix(": ")
     return Run(
         example=example.name,
         digest=example.digest,
