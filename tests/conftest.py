@@ -7,7 +7,10 @@ from support import FakeServer, private_cache
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["SHELLCAMP_PULL"] = "0"  # Tests ask no registry but their own.
 pytest_plugins = ["services", "peers"]
-LONGEST = ("test_compose", "test_crashes", "test_ranks", "test_ray", "test_real_model", "test_training")
+LONGEST = {
+    f"test_{name}"
+    for name in ("campaign", "compose", "crashes", "ranks", "ray", "real_model", "training", "trl", "vllm")
+}
 
 
 def values_of(item):

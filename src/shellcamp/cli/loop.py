@@ -45,7 +45,7 @@ def loop(
     allow_env: AllowEnv = None,
     json: Json = False,
 ) -> None:
-    """Run trials towards a goal, and keep what helps. The same command again goes on."""
+    """Run trials towards a goal, and keep what helps. It resumes."""
     from shellcamp.campaign import loop as rounds
     from shellcamp.campaign.settings import load_campaign
     from shellcamp.pipeline.recipe import parse_override
