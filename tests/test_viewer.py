@@ -62,8 +62,7 @@ def test_every_link_leads_to_a_page_and_nothing_is_written():
         "/group",
         "/compare",
     }
-    faults = {target: content for target, (_, content) in pages.items() if "notice bad" in content}
-    assert all("have no task in common" in content for content in faults.values())
+    assert not [target for target, (status, page) in pages.items() if status != 200 or "notice bad" in page]
     assert files_in("runs") == before
 
 

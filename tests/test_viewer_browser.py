@@ -150,7 +150,7 @@ async def test_audit_findings(page, url):
     await shows(page, "needs repair", "weak_tests: an empty file passes", "sound")
     await follow(page, "weak")
     await page.locator("summary", has_text="an empty file").click()
-    await shows(page, ": > /app/done", "1 check passed")
+    await shows(page, ": > /app/done", "1 check passed", "(oracle), 2 times")
 
 
 async def test_curves_and_counts_follow_a_running_run(page):

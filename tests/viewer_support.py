@@ -132,7 +132,7 @@ def write_harbor(folder):
 def write_audits(folder):
     empty = Probe(kind="empty", title="an empty file", script=": > /app/done")
     finding = Finding(kind="weak_tests", reason="an empty file passes", probe=empty)
-    runs = (Attempt(probe=oracle(), reward=1), Attempt(probe=empty, reward=1, log="1 check passed"))
+    runs = (*[Attempt(probe=oracle(), reward=1)] * 2, Attempt(probe=empty, reward=1, log="1 check passed"))
     for name, findings in (("fine", ()), ("weak", (finding,))):
         (task,) = load_tasks(write_task(folder / name))
         evidence.save(task, Audit(task=name, has_solution=True, findings=findings, attempts=runs), {})

@@ -1,6 +1,6 @@
 """The evidence of `tasks audit`: what was found, and the runs that show it."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -79,13 +79,29 @@ def _finding(request: Request, finding: Finding) -> Node:
     )
 
 
-def _attempt(request: Request, file: Path) -> Node:
-    attempt = Attempt.model_validate(read_document(request.site.file(file)))
+def _runs(request: Request, files: Sequence[Path]) -> Iterator[Node]:
+    """The controls are run many times, so those that ended alike share a line."""
+    alike = defaultdict(list)
+    for file in files:
+        try:
+            attempt = Attempt.model_validate(read_document(file))
+        except (InputError, OSError, ValueError):
+            yield notice(f"{file.name} is damaged", tone="bad")
+            continue
+        alike[attempt.probe.title, attempt.probe.kind, attempt.reward].append(attempt)
+    for (what, kind, reward), runs in alike.items():
+        parts = [_attempt(request, run) for run in runs]
+        if len(runs) > 1:
+            parts = [fold(f"Run {place}", part) for place, part in enumerate(parts, 1)]
+        times = f", {len(runs)} times" * (len(runs) > 1)
+        yield fold((reward_badge(reward), " ", what, quiet(f" ({kind}){times}")), parts)
+
+
+def _attempt(request: Request, attempt: Attempt) -> Node:
     texts = {"Script": attempt.probe.script, "Output": attempt.output, "Verifier log": attempt.log}
     texts |= {"Error": attempt.error or "", "Tampering": "\n".join(attempt.tampering)}
     parts = [(h("p", quiet(name)), block(request, text, "log")) for name, text in texts.items() if text]
-    title = reward_badge(attempt.reward), " ", attempt.probe.title, quiet(f" ({attempt.probe.kind})")
-    return fold(title, parts or h("p", quiet("It printed nothing.")))
+    return parts or h("p", quiet("It printed nothing."))
 
 
 def _review(request: Request) -> Node:
@@ -108,6 +124,6 @@ def audit(request: Request) -> Page:
         (notice(note, tone="") for note in one.notes),
         section("Findings", (_finding(request, finding) for finding in one.findings)),
         section("A model's try", guarded(_review, request)),
-        section("Runs", (guarded(_attempt, request, file) for file in files)),
+        section("Runs", _runs(request, files)),
     )
     return Page(one.task, body, "audit", live=False)

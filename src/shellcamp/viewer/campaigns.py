@@ -32,12 +32,17 @@ def _link(request: Request, text: Node, folder: str, view: str = "", **query: st
 
 
 def _gate(request: Request, gate: Gate, trials: Sequence[Trial]) -> Sequence[Node]:
-    rival = next((trial.gate(gate.name) for trial in trials if trial.number == gate.against), None)
+    rival = next((trial for trial in trials if trial.number == gate.against), None)
     # A campaign asks more than the interval does, so the gate's outcome stands for the verdict.
     change: Node = gain(gate.verdict, gate=False) if gate.verdict else None
-    if change and rival and rival.folder:
-        before = request.site.address(request.folder / rival.folder)
-        change = _link(request, change, gate.folder, "compare", before=before)
+    if change and rival:
+        # The base model is scored on a gate's tasks only once a trial gets there, and has no record of it.
+        own = rival.gate(gate.name)
+        before = request.folder / (own.folder if own and own.folder else f"{rival.folder}/{gate.name}")
+        if before.is_dir():
+            change = _link(request, change, gate.folder, "compare", before=request.site.address(before))
+    if gate.verdict and (count := gate.verdict.errors_before + gate.verdict.errors_after):
+        change = join(change, " ", badge(join("errors: ", count), "warn"))
     scored = gate.score is not None
     return (
         _link(request, _GATES[gate.name], gate.folder),

@@ -76,7 +76,8 @@ def curve(
     for level in (low, (low + high) / 2, high):
         marks.append(h("line.grid", x1=0, x2="100%", y1=f"{y(level)}%", y2=f"{y(level)}%"))
         marks.append(h("text.y", short(level), x=-8, y=f"{y(level)}%"))
-    marks.append(h("text", f"{unit} {first:.0f}", x=0, y="100%", dy=17))
+    kind = "text" if last > first else "text.middle"
+    marks.append(h(kind, f"{unit} {first:.0f}", x=f"{x(first)}%", y="100%", dy=17))
     if last > first:
         marks.append(h("text.end", f"{last:.0f}", x="100%", y="100%", dy=17))
     for at, (bottom, top) in spans.items():

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from shellcamp.core.errors import InputError
 from shellcamp.core.records import Verdict
 from shellcamp.evals.gate import compare_results, pair_tasks
 from shellcamp.evals.report import task_means
@@ -24,13 +25,22 @@ def _evaluations(site: Site, folder: Path, depth: int = 4) -> Iterator[Path]:
             yield from _evaluations(site, path, depth - 1)
 
 
+def _task_names(site: Site, folder: Path) -> set[str]:
+    """Without their organisation, which Harbor may leave out."""
+    try:
+        tasks = site.results(folder).tasks if site.kind(folder) == "harbor" else site.manifest(folder).tasks
+    except (InputError, OSError):
+        return set()
+    return {name.rpartition("/")[2] for name in tasks}
+
+
 def _choice(request: Request) -> Page:
-    site = request.site
-    others = [path for path in _evaluations(site, site.root) if path != request.folder]
+    site, own = request.site, _task_names(request.site, request.folder)
+    others = [p for p in _evaluations(site, site.root) if p != request.folder and own & _task_names(site, p)]
     others.sort(key=lambda path: path.parent != request.folder.parent)
     shown, pager = request.paged(others)
     rows = [(request.link(site.name(path), "compare", before=site.address(path)),) for path in shown]
-    none = notice("There is no other evaluation here. View a folder that holds both.", tone="")
+    none = notice("No other evaluation here has these tasks. View a folder that holds both.", tone="")
     return Page(f"Compare {request.folder.name}", (table(("With, as the earlier one",), rows) or none, pager))
 
 

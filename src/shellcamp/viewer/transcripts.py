@@ -34,7 +34,7 @@ def _message(request: Request, message: Message, *marks: Node, output: bool = Fa
         parts.append(h("div.call", h("code", call.name), block(request, text)))
     content, who = join(parts) or quiet("empty"), _ROLES["tool" if output else message.role]
     if message.role == "system":
-        return h(f"div.message.{message.role}", fold(join(who, quiet(" ", message.content[:60])), content))
+        return h(f"div.message.{message.role}", fold(join(who, quiet(" ", message.content[:200])), content))
     return h(f"div.message.{message.role}", h("div.who", who, marks), content)
 
 
