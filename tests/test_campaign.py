@@ -162,7 +162,7 @@ def test_two_loops_cannot_collide_and_other_files_are_left_alone():
         go()
 
 
-def test_a_killed_campaign_goes_on_with_its_trial_and_repeats_none():
+def test_a_killed_campaign_goes_on_with_its_trial_and_repeats_none(inline):
     command = [*SHELLCAMP, "loop", "c.toml", "--out", "out", "--set", "budget.trials=1", "--json"]
     with subprocess.Popen(command) as process:
         try:
@@ -172,9 +172,9 @@ def test_a_killed_campaign_goes_on_with_its_trial_and_repeats_none():
     wait_until(lambda: not running("shellcamp.campaign.worker"))
     before = Path("out/memory.jsonl").read_bytes()
     kept = {file: file.stat().st_mtime_ns for file in Path("out").rglob("rollouts/*.json")}
-    standing = json.loads(subprocess.check_output(command))
-    assert [trial["outcome"] for trial in standing["trials"]] == ["baseline", "promoted"]
-    assert Path("out/memory.jsonl").read_bytes().startswith(before) and standing["uses"]["held_out"] == 1
+    standing = go(budget__trials=1)
+    assert [trial.outcome for trial in standing.trials] == ["baseline", "promoted"]
+    assert Path("out/memory.jsonl").read_bytes().startswith(before) and standing.uses["held_out"] == 1
     assert all(file.stat().st_mtime_ns == time for file, time in kept.items())
 
 

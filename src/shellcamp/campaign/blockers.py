@@ -45,9 +45,8 @@ def _gpus_here(recipe: Recipe) -> int:
 
 
 def _of_sandboxes(recipe: Recipe, images: tuple[str, ...]) -> Iterator[Blocker]:
-    obstacle = {"native": native_obstacle, "docker": docker_obstacle}.get(choose(recipe.sandbox.backend))
-    remote = recipe.rollout.environment or recipe.tasks.openenv
-    if obstacle and not remote and (problem := obstacle()):
+    backend = "" if recipe.rollout.environment or recipe.tasks.openenv else choose(recipe.sandbox.backend)
+    if problem := native_obstacle() if backend == "native" else backend == "docker" and docker_obstacle():
         yield Blocker(name="sandbox", reason=problem, action="run `shellcamp doctor`, and do as it says")
         return
     for image in images:

@@ -72,11 +72,12 @@ class Ladder:
         return self.save(trial, outcome=outcome, lesson=lesson)
 
     def _train(self, trial: Trial) -> Trial:
-        assert trial.stage
+        stage = trial.stage
+        assert stage
         folder, seed = self.memory.folder / trial.folder, derive_seed(self.space.base.seed, trial.number)
         # A new seed gives the trial an order of its own, and new tasks if they are generated.
         more = {**self.sources["dev"].overrides, "seed": seed} | self._model(self.memory.trials[trial.start])
-        recipe = self.space.recipe(trial.stage, trial.changes, **more)
+        recipe = self.space.recipe(stage, trial.changes, **more)
         kept_out = [
             (source, self.space.recipe(None, {}, **source.overrides))
             for name, source in self.sources.items()
@@ -89,12 +90,12 @@ class Ladder:
         if trial.findings:
             return trial
         self.jobs.run(recipe, folder / "run", kept_out)
-        for stage in ("base", trial.stage):
-            self._refuse_errors(report(folder / "run" / "eval" / stage))
-        checkpoint = StageStore(folder / "run" / trial.stage).result()
+        for side in ("base", stage):
+            self._refuse_errors(report(folder / "run" / "eval" / side))
+        checkpoint = StageStore(folder / "run" / stage).result()
         if not checkpoint:
             raise JobFailed("diverged", "no step was fit to keep")
-        found = findings.of_run(folder / "run", trial.stage)
+        found = findings.of_run(folder / "run", stage)
         return self.save(trial, findings=found, checkpoint=str(checkpoint.relative_to(self.memory.folder)))
 
     def _judge(self, trial: Trial) -> Trial:

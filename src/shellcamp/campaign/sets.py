@@ -55,8 +55,8 @@ def held_out_source(space: Space, folder: Path) -> Source | None:
 
 
 def benchmark_source(space: Space) -> Source:
-    overrides = _attempts(space.campaign.gates.benchmark.attempts) | {"tasks.tiers": []}
-    return Source(path=space.campaign.goal.benchmark, overrides=overrides)
+    overrides = _attempts(space.campaign.gates.benchmark.attempts)
+    return Source(path=space.campaign.goal.benchmark, overrides=overrides | {"tasks.tiers": ()})
 
 
 def digest(tasks: list[Task]) -> str:
