@@ -16,6 +16,7 @@ from shellcamp import InputError
 from shellcamp.campaign import jobs, worker
 from shellcamp.campaign.loop import loop
 from shellcamp.campaign.settings import load_campaign
+from shellcamp.core.errors import ShellcampError
 from shellcamp.store.campaigns import Memory
 from shellcamp.store.runs import locked
 
@@ -126,10 +127,16 @@ def test_without_held_out_tasks_the_development_tasks_promote_with_the_same_allo
     assert gates[2].bound < gates[2].verdict.ci95[0] and standing.label == "proxy"
     assert standing.blockers[0].name == "held-out tasks"
 
+    lines = Path("out/memory.jsonl").read_text().splitlines(keepends=True)
+    verdict = next(index for index, line in enumerate(lines) if '"outcome": "promoted"' in line)
+    Path("out/memory.jsonl").write_text("".join(lines[:verdict]))  # As if killed just before it.
+    again = go(once=True, set__tasks__held_out="", gates__dev__attempts=4)
+    assert (again.trials[1].gates, again.uses) == (gates, standing.uses)
+
 
 def test_training_on_a_held_out_task_is_refused_and_the_trial_stays_open(inline):
     shutil.copytree("held_out/left0", "train/copy")
-    with pytest.raises(InputError, match="is also training task"):
+    with pytest.raises(InputError, match=r"^trial 1 \(sft, with no change\): .*is also training task"):
         go()
     assert Memory(Path("out")).trials[-1].outcome == "running"
     standing = go(set__sft__epochs=1, budget__minutes=1e-9)
@@ -152,6 +159,15 @@ def test_rollouts_without_a_verdict_stop_the_campaign_and_blame_no_trial(inline)
         and "2 of 8 rollouts had no verdict" in standing.stop.explanation
     )
     assert [trial.outcome for trial in standing.trials] == ["running"]
+
+
+def test_a_failure_to_read_the_tasks_is_recorded_as_a_blocker(monkeypatch):
+    def fail(*_):
+        raise ShellcampError("the server is out")
+
+    monkeypatch.setattr("shellcamp.campaign.sets.chosen_tasks", fail)
+    standing = go()
+    assert (standing.stop.reason, standing.blockers[0].reason) == ("infrastructure", "the server is out")
 
 
 def test_two_loops_cannot_collide_and_other_files_are_left_alone():

@@ -10,11 +10,12 @@ import pytest
 import tomli_w
 
 from shellcamp import InputError
-from shellcamp.campaign import asking, notebook, opening, rules
+from shellcamp.campaign import asking, notebook, opening, rules, sets
 from shellcamp.campaign.history import history
 from shellcamp.campaign.settings import load_campaign, shipped
 from shellcamp.campaign.space import Space
 from shellcamp.core.trials import Findings, Gate, Trial
+from shellcamp.pipeline.smoke import cut_down
 from shellcamp.store import journal
 from shellcamp.store.campaigns import Memory
 from shellcamp.store.documents import Corrupt
@@ -145,6 +146,7 @@ def test_a_campaign_may_be_saved_in_other_ways():
         ({"vary": {"tasks.held_out": ["easy"]}}, "no trial may change this"),
         ({"vary": {"eval.attempts": [2]}}, "no trial may change this"),
         ({"vary": {"distill.tasks": [2]}}, "no trial has its stage"),
+        ({"vary": {"agent.search_url": ["http://u:p@127.0.0.1"]}}, "no trial may change an address"),
         ({"set": {"tasks": {"limit": 5}}}, "tasks.limit"),
         ({"planner": {"model": "m"}}, "planner.base_url"),
     ],
@@ -152,6 +154,46 @@ def test_a_campaign_may_be_saved_in_other_ways():
 def test_bad_campaigns_are_named(keys, said):
     with pytest.raises(InputError, match=said):
         opening.check_size(space_of(**keys))
+
+
+@pytest.mark.parametrize("key", ["eval.agent.max_turns", "eval.sampling.max_tokens"])
+def test_an_evaluation_setting_can_be_neither_added_nor_dropped_once_there_is_a_score(key):
+    plain, changed = space_of(), space_of(set={key: 9})
+    for out, first, second in ((Path("a"), plain, changed), (Path("b"), changed, plain)):
+        baseline = Trial(number=0, hypothesis="", outcome="baseline")
+        opening.open_memory(first, out).record("trial", trial=baseline.model_dump())
+        opening.open_memory(first, out)
+        with pytest.raises(InputError, match=f"{key} was .* would mix results"):
+            opening.open_memory(second, out)
+
+
+def test_a_stop_within_a_trial_does_not_excuse_the_errors_of_its_training():
+    memory, stop = Memory(Path()), {"reason": "infrastructure", "explanation": ""}
+    for outcome, halted_after in (("running", None), ("rejected", 0)):
+        memory.record("trial", trial=Trial(number=0, hypothesis="", outcome=outcome).model_dump())
+        memory.record("stop", stop=stop)
+        assert memory.halted_after == halted_after
+
+
+def test_the_development_tasks_of_an_openenv_server_are_never_its_held_out_seeds():
+    served = {"url": "http://127.0.0.1:1", "train": "0-9", "dev": "10-19", "held_out": "20-29"}
+    space = space_of(set={"tasks": {"generate": False, "dev": "openenv", "openenv": served}})
+    assert sets.dev_source(space, Path()).overrides["tasks.openenv.held_out"] == "10-19"
+
+
+def test_a_smoke_run_gets_the_sandboxs_options_and_the_memory_does_not():
+    space = space_of(set={"sandbox": {"backend": "harbor:e2b", "options": {"token": "hush"}}})
+    assert cut_down(space.recipe("rl", {})).sandbox.options == {"token": "hush"}
+    assert "hush" not in json.dumps(opening.open_memory(space, Path("out")).settings)
+
+
+def test_a_share_needs_training_tasks():
+    with pytest.raises(InputError, match=r"share of tasks\.train"):
+        sets.dev_source(space_of(set={"tasks.held_out_share": 0.1}), Path())
+
+
+def test_an_empty_table_turns_its_part_on():
+    assert load_campaign("cpu", {"set": {"vllm": {}}, "set.seed": 1}).set == {"vllm": {}, "seed": 1}
 
 
 def test_a_journal_cut_at_any_byte_loses_only_its_last_line():

@@ -86,7 +86,7 @@ class Ladder:
         if self.space.campaign.gates.smoke and not trial.gates:
             self.jobs.run(cut_down(recipe), folder / "smoke", kept_out)
             trial = self.save(trial, Gate(name="smoke", outcome="passed", explanation="Two steps ran."))
-            shutil.rmtree(folder / "smoke")
+        shutil.rmtree(folder / "smoke", ignore_errors=True)
         if trial.findings:
             return trial
         self.jobs.run(recipe, folder / "run", kept_out)
@@ -105,7 +105,7 @@ class Ladder:
         if not trial.gate("dev"):
             trial = self.save(trial, self._compare("dev", trial, best, sides, decides=False))
         dev = trial.gate("dev")
-        if not dev or dev.outcome == "failed" or trial.gate("held_out"):
+        if not dev or dev.outcome == "failed" or dev.bound is not None or trial.gate("held_out"):
             return trial
         if "held_out" not in self.blockers:
             try:

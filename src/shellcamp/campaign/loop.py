@@ -11,7 +11,7 @@ from shellcamp.campaign.jobs import JobFailed, Jobs, OutOfTime
 from shellcamp.campaign.ladder import Ladder
 from shellcamp.campaign.settings import Campaign
 from shellcamp.campaign.space import Space
-from shellcamp.core.errors import InputError, ModelError
+from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.trials import Blocker, Standing, Stop, Trial
 from shellcamp.models.writer import BudgetSpent, NoAnswer
@@ -39,16 +39,24 @@ def loop(
                 stop = _rounds(ladder, once, progress)
         except OutOfTime as error:
             stop = Stop(reason="budget", explanation=str(error))
-        except (JobFailed, ModelError, InputError) as error:
+        except ShellcampError as error:
             bad_input = isinstance(error, InputError) or getattr(error, "fault", "") == "input"
-            found.append(Blocker(name="input" if bad_input else "host", reason=str(error), action=_MEND))
-            stop = Stop(reason="blocked" if bad_input else "infrastructure", explanation=str(error))
+            reason = _in_trial(memory.trials) * isinstance(error, JobFailed) + str(error)
+            found.append(Blocker(name="input" if bad_input else "host", reason=reason, action=_MEND))
+            stop = Stop(reason="blocked" if bad_input else "infrastructure", explanation=reason)
             if bad_input:
-                raise InputError(str(error)) from error
+                raise InputError(reason) from error
         finally:
             ladder.jobs.note()
             _remember(ladder, found, stop)
         return memory.standing()
+
+
+def _in_trial(trials: list[Trial]) -> str:
+    """The cause may be a value in [vary], of which the run's own message knows nothing."""
+    if not trials or (trial := trials[-1]).outcome != "running" or not trial.stage or trial.findings:
+        return ""
+    return f"trial {trial.number} ({trial.stage}, with {notebook.changes_of(trial) or 'no change'}): "
 
 
 def _remember(ladder: Ladder, found: list[Blocker], stop: Stop | None) -> None:

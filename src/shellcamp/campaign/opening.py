@@ -20,6 +20,8 @@ from shellcamp.tasks.benchmarks import find_benchmark
 
 _SETTLED = ("goal.", "gates.alpha", *(f"recipe.{table}" for table in EVAL_SECTIONS - {"sandbox"}))
 """Once a score is known, a change to these would mix results or move the goal."""
+_OPEN = ("recipe.eval.agent.", "recipe.eval.sampling.", "recipe.agent.kinds.", "recipe.agent.options.")
+"""These tables hold only the keys that were set. Any other new key comes from a later version."""
 
 
 def check_size(space: Space) -> None:
@@ -35,8 +37,9 @@ def open_memory(space: Space, out: Path) -> Memory:
     if not (out / MEMORY).exists():
         require_empty(out)
     memory, settings = Memory(out), _settings(space)
-    for key in sorted(settings.keys() & memory.settings.keys()) if memory.best else ():
-        before, after = memory.settings[key], settings[key]
+    added_or_dropped = {key for key in settings.keys() ^ memory.settings.keys() if key.startswith(_OPEN)}
+    for key in sorted(settings.keys() & memory.settings.keys() | added_or_dropped) if memory.best else ():
+        before, after = memory.settings.get(key), settings.get(key)
         if before != after and key.startswith(_SETTLED) and not is_free(key.removeprefix("recipe.")):
             raise would_mix(out, key, before, after)
     if settings != memory.settings:

@@ -30,11 +30,13 @@ def dev_source(space: Space, folder: Path) -> Source:
     gate, tasks = space.campaign.gates.dev, space.base.tasks
     overrides = _attempts(gate.attempts)
     if tasks.held_out_share:
+        if not tasks.train:
+            raise InputError("tasks.held_out_share is a share of tasks.train; set that, or drop the share")
         if gate.tasks:
             raise InputError("tasks.held_out_share gives the development tasks; drop it, or gates.dev.tasks")
         return Source(path=tasks.train, share=True, overrides=overrides | {"tasks.held_out": ""})
     path = gate.tasks or tasks.dev or _generated(space, gate, "dev", folder / "dev")
-    if not path and tasks.openenv and tasks.openenv.dev:
+    if path in ("", OPENENV) and tasks.openenv and tasks.openenv.dev:
         path, overrides["tasks.openenv.held_out"] = OPENENV, tasks.openenv.dev
     if not path:
         raise InputError(

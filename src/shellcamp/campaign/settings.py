@@ -25,6 +25,7 @@ from shellcamp.store.runs import flatten
 
 SHIPPED = Path(__file__).with_name("shipped")
 _BY_RECIPE_KEY = ("set", "vary")
+_SWITCHES = ("vllm", "ray")
 
 
 def _size(value: object) -> object:
@@ -45,7 +46,10 @@ def _share(value: object) -> object:
 
 
 def _flat(table: object) -> object:
-    return flatten(table) if isinstance(table, dict) else table
+    """An empty table is kept where it turns a part on, as [set.vllm] does."""
+    if not isinstance(table, dict):
+        return table
+    return {key: {} for key in _SWITCHES if table.get(key) == {}} | flatten(table)
 
 
 class Goal(Section):

@@ -53,6 +53,8 @@ class Space:
         for key, values in self.campaign.vary.items():
             if not key.startswith(_MAY_VARY) or key == "rl.eval_every":
                 raise InputError(f"[vary] {key}: no trial may change this; docs/campaigns.md lists what may")
+            if key.endswith("_url"):  # Values are stored and shown, and an address may hold a password.
+                raise InputError(f"[vary] {key}: no trial may change an address; give it in [set]")
             if key == "tasks.train" and self.base.tasks.held_out_share:
                 raise InputError(f"[vary] {key}: would change tasks.held_out_share's tasks; vary tasks.mix")
             if not (stages := [stage for stage in self.stages if _concerns(key, stage)]):

@@ -57,7 +57,8 @@ def loop(
     given |= {f"set.{k}": v for k, v in overrides(None, image, sandbox, no_pull, allow_env).items()}
     planner = {"planner.model": model, "planner.base_url": base_url, "planner.tokens": budget}
     settings = load_campaign(campaign, given | {k: v for k, v in planner.items() if v is not None})
-    folder = out or Path("runs", Path(campaign).stem)
+    file = Path(campaign).expanduser()
+    folder = out or Path("runs", file.stem if file.is_file() else campaign.lower())
     with show_progress() as progress:
         standing = rounds.loop(settings, folder, once=once, progress=progress)
     if json:

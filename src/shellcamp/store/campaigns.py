@@ -57,8 +57,9 @@ class Memory:
             self.blockers = tuple(map(Blocker.model_validate, entry["blockers"]))
         elif event == "stop":
             self.stop = Stop.model_validate(entry["stop"])
-            if self.stop.reason == "infrastructure":
-                self.halted_after = max(self._trials, default=None)
+            if self.stop.reason == "infrastructure":  # A stop within a trial is not one after it.
+                ended = (trial.number for trial in self.trials if trial.outcome != "running")
+                self.halted_after = max(ended, default=None)
         elif event == "resume":
             self.stop = None
 
