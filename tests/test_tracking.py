@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from shellcamp import InputError
 from shellcamp.core.errors import ShellcampError
 from shellcamp.core.settings import TrackingSettings
 from shellcamp.store.tracking import tracking
@@ -95,7 +94,7 @@ def test_numbers_arrive_and_a_resumed_run_is_the_same_run(read, capsys, caplog):
 def test_a_missing_package_is_an_error_before_anything_is_written(monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     settings = TrackingSettings(to=("tensorboard", "wandb"))
-    with pytest.raises(InputError, match="`wandb` extra"), tracking(settings, OUT, {}):
+    with pytest.raises(ShellcampError, match="`wandb` extra"), tracking(settings, OUT, {}):
         pass
     assert not OUT.exists()
 

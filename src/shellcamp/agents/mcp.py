@@ -6,7 +6,8 @@ from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any
 
 from shellcamp.agents.tools import ToolsAgent
-from shellcamp.core.errors import InputError, SandboxError
+from shellcamp.core.errors import SandboxError
+from shellcamp.core.extras import require_extra
 from shellcamp.core.protocols import Environment, Model
 from shellcamp.core.records import RESULT_KEY, Result, Tool
 from shellcamp.core.settings import AgentSettings
@@ -16,8 +17,7 @@ if TYPE_CHECKING:
 
 
 def require_mcp() -> None:
-    if importlib.util.find_spec("mcp") is None:
-        raise InputError("MCP needs the package mcp; install shellcamp with its `mcp` extra")
+    require_extra("mcp", "MCP", "mcp")
 
 
 def serve_mcp(

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO
 
 from shellcamp.core.errors import InputError
+from shellcamp.core.extras import require_extra
 
 MAX_LINE = 64 << 20
 MAX_DOCUMENT = 512 << 20
@@ -156,13 +157,10 @@ def _problem(error: Exception) -> str:
 
 
 def _parquet(path: Path) -> Rows:
-    try:
-        import pyarrow
-        from pyarrow import parquet
-    except ImportError as error:
-        raise InputError(
-            f"{path}: Parquet needs pyarrow; install shellcamp with its `train` extra"
-        ) from error
+    require_extra("train", f"{path}: Parquet", "pyarrow")
+    import pyarrow
+    from pyarrow import parquet
+
     try:
         with parquet.ParquetFile(path) as file:
             rows = (row for batch in file.iter_batches(batch_size=32) for row in batch.to_pylist())

@@ -2,14 +2,14 @@
 
 import asyncio
 import hashlib
-import importlib.util
 import re
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, closing
 from pathlib import Path
 
 from shellcamp.agents.choice import WITHOUT_MODEL, needs_model
-from shellcamp.core.errors import InputError, ShellcampError
+from shellcamp.core.errors import InputError
+from shellcamp.core.extras import require_extra
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.records import Task
 from shellcamp.core.settings import ModelSettings, Recipe
@@ -100,9 +100,7 @@ def model_identity(name: str, *, local: bool = True) -> dict[str, str]:
 
 
 def require_torch() -> None:
-    for package in ("torch", "transformers", "peft"):
-        if importlib.util.find_spec(package) is None:
-            raise ShellcampError(f"local models need {package}; install shellcamp with its `train` extra")
+    require_extra("train", "a local model", "torch", "transformers", "peft")
 
 
 @asynccontextmanager

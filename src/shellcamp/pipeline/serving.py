@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import importlib.util
 import logging
 import os
 import re
@@ -16,6 +15,7 @@ from shellcamp.bridges.server.messages import MAX_MESSAGE
 from shellcamp.bridges.server.sessions import Sessions
 from shellcamp.core.addresses import is_loopback
 from shellcamp.core.errors import InputError
+from shellcamp.core.extras import require_extra
 from shellcamp.core.protocols import EnvironmentFactory, Progress
 from shellcamp.core.records import Task
 from shellcamp.core.settings import Recipe
@@ -35,11 +35,7 @@ class Server:
     """Checks what it can, and takes the port, before any image is built."""
 
     def __init__(self, host: str, port: int, connections: int | None, idle_seconds: float) -> None:
-        for package in ("fastapi", "uvicorn", "websockets"):
-            if importlib.util.find_spec(package) is None:
-                raise InputError(
-                    f"serve needs the package {package}; install shellcamp with its `openenv` extra"
-                )
+        require_extra("openenv", "serve", "fastapi", "uvicorn", "websockets")
         from shellcamp.environments.web import listen
 
         if not 0 < idle_seconds < float("inf"):

@@ -1,6 +1,5 @@
 """A copy of each step's metrics for Trackio, W&B or TensorBoard. The run's folder remains the record."""
 
-import importlib.util
 import logging
 import math
 import re
@@ -12,7 +11,8 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from shellcamp.core.errors import InputError, ShellcampError
+from shellcamp.core.errors import ShellcampError
+from shellcamp.core.extras import require_extra
 from shellcamp.core.settings import TrackingSettings
 from shellcamp.store.documents import read_document, write_document
 
@@ -24,11 +24,7 @@ _Send = Callable[[str, int, dict[str, float]], None]
 
 def require_trackers(settings: TrackingSettings) -> None:
     for name in settings.to:
-        if importlib.util.find_spec(name) is None:
-            raise InputError(
-                f"tracking.to names {name!r}, which is not installed; "
-                f"install shellcamp with its `{name}` extra, or take it off the list"
-            )
+        require_extra(name, "tracking.to", name)
 
 
 @contextmanager

@@ -1,13 +1,13 @@
 """What an OpenEnv server says of itself over HTTP."""
 
-import importlib.util
 import os
 from collections.abc import Iterable
 from typing import Any
 from urllib.parse import urlsplit
 
 from shellcamp.core.addresses import is_loopback
-from shellcamp.core.errors import InputError, ServiceError, ShellcampError
+from shellcamp.core.errors import InputError, ServiceError
+from shellcamp.core.extras import require_extra
 from shellcamp.core.openenv import Remote
 
 SECONDS = 60
@@ -79,6 +79,5 @@ def action_schema(remote: Remote) -> dict[str, Any]:
 def check_reachable(remotes: Iterable[Remote]) -> None:
     """One message before any work, and not one for each rollout."""
     for remote in {remote.url: remote for remote in remotes}.values():
-        if importlib.util.find_spec("websockets") is None:
-            raise ShellcampError("OpenEnv tasks need websockets; install shellcamp with its `openenv` extra")
+        require_extra("openenv", "an OpenEnv task", "websockets")
         action_schema(remote)

@@ -17,7 +17,9 @@ def _pypdf() -> str:
     """It is pure Python, so it runs from a zip file under any image's interpreter."""
     spec = importlib.util.find_spec("pypdf")
     if spec is None or spec.origin is None:
-        raise InputError("reading a PDF needs pypdf, which is missing; run `make install`")
+        raise InputError(
+            "reading a PDF needs pypdf, which is missing; install shellcamp with its dependencies"
+        )
     folder, packed = Path(spec.origin).parent, io.BytesIO()
     with zipfile.ZipFile(packed, "w") as archive:
         for path in sorted(folder.rglob("*.py")):

@@ -10,7 +10,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
-from shellcamp.core.errors import InputError
+from shellcamp.core.errors import InputError, ShellcampError
+from shellcamp.core.extras import require_extra
 from shellcamp.models.wire import encodable
 from shellcamp.pipeline.exports.source import Source
 
@@ -87,14 +88,15 @@ def _adds_a_shape(
 
 def _parquet(rows: Iterator[Row], file: IO[bytes]) -> int:
     """Each message and tool is a JSON value, since a struct would gain the keys of all the others."""
-    try:
-        import pyarrow
-        from pyarrow import json_, parquet
-    except ImportError as error:
-        raise InputError("Parquet needs pyarrow 19 or later; install it, or end --out in .jsonl") from error
+    require_extra("train", "Parquet, unlike .jsonl,", "pyarrow")
+    import pyarrow
+    from pyarrow import parquet
+
+    if not hasattr(pyarrow, "json_"):
+        raise ShellcampError("Parquet needs pyarrow 19 or later; upgrade it, or end --out in .jsonl")
     first, count = next(rows), 0
     types = {
-        list: pyarrow.list_(json_()),
+        list: pyarrow.list_(pyarrow.json_()),
         str: pyarrow.string(),
         int: pyarrow.int64(),
         float: pyarrow.float64(),

@@ -1,7 +1,6 @@
 """All that is asked of Ray: which nodes there are, one object on each, and calls to it."""
 
 import asyncio
-import importlib.util
 import logging
 import os
 import signal
@@ -12,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shellcamp.core.errors import SandboxError, ShellcampError
+from shellcamp.core.extras import require_extra
 
 _CALLS_AT_ONCE = 100_000  # The driver keeps the real bound.
 
@@ -31,8 +31,7 @@ def _ray() -> Any:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     # Else Ray finds its address by routing to a public DNS server. A driver has its own node's.
     os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
-    if importlib.util.find_spec("ray") is None:
-        raise ShellcampError("[ray] in a recipe needs Ray; install shellcamp with its `ray` extra")
+    require_extra("ray", "[ray] in a recipe", "ray")
     import ray
 
     return ray
