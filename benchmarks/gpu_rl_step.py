@@ -1,4 +1,4 @@
-"""Rollouts per second of an RL step on a GPU, beside TRL's GRPOTrainer. The method is in docs/results.md.
+"""Rollouts per second of an RL step on a GPU, beside TRL's GRPOTrainer. The method is in docs/speed.md.
 
 The weights are random, in the shape of a real model, so only a tokenizer is downloaded. Such a model
 solves nothing, so the reward is a hash of the reply, and no sandbox runs on either side.

@@ -1,6 +1,6 @@
 """The learner on a CPU: beside a plain transformers step, as a share of the peak, and with and without trees.
 
-The method is in docs/learner.md.
+The method is in docs/speed.md.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Peak memory of one learner step on one long episode, half of it trained. See docs/learner.md.
+"""Peak memory of one learner step on one long episode, half of it trained. See docs/speed.md.
 
 The model has Qwen3.5's architecture and random weights. Each length runs in a fresh process.
 """

@@ -1,4 +1,4 @@
-"""Rollouts per second of a whole RL step, beside TRL's GRPOTrainer. The method is in docs/results.md.
+"""Rollouts per second of a whole RL step, beside TRL's GRPOTrainer. The method is in docs/speed.md.
 
 Both sides start from the quickstart's SFT adapter, meet the same one-turn tasks in the same order,
 and are graded in the same sandboxes. Each timing runs alone, in a process of its own.

@@ -1,7 +1,7 @@
 """Rollouts per second of RL on six-turn episodes with slow commands, beside TRL's `environment_factory`.
 
 Both sides start from one adapter that calls tools, and run the same commands in the same sandboxes.
-Each timing runs alone, in a process of its own. The method is in docs/results.md.
+Each timing runs alone, in a process of its own. The method is in docs/speed.md.
 """
 
 import argparse

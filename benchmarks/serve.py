@@ -1,4 +1,4 @@
-"""`shellcamp serve` under load, beside `openenv` servers that isolate nothing. See docs/serve.md."""
+"""`shellcamp serve` under load, beside `openenv` servers that isolate nothing. See docs/speed.md."""
 
 import argparse
 import asyncio

@@ -1,4 +1,4 @@
-"""The oracle on a folder of tool tasks, against a plain replay in one process. See docs/tool-tasks.md."""
+"""The oracle on a folder of tool tasks, against a plain replay in one process. See docs/speed.md."""
 
 import argparse
 import asyncio

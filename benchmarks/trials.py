@@ -1,4 +1,4 @@
-"""Oracle trials per second, beside Harbor on Docker. The method is in docs/results.md.
+"""Oracle trials per second, beside Harbor on Docker. The method is in docs/speed.md.
 
 It uses the Docker daemon that `docker` reaches. Each timing runs alone.
 """
