@@ -10,10 +10,10 @@ import pytest
 from shellcamp import Recipe
 from shellcamp.pipeline.recipe import keys_of
 
-ROOT = Path(__file__).resolve().parents[1]
-sys.path.append(str(ROOT / "scripts"))
-import cli_reference  # noqa: E402
+sys.path.append(str(Path(__file__).parents[1] / "scripts"))
+import cli_reference
 
+ROOT = Path(__file__).resolve().parents[1]
 README, RECIPES = ROOT / "README.md", ROOT / "docs/recipes.md"
 PAGES = {path: path.read_text() for path in (README, *sorted(ROOT.glob("docs/*.md")))}
 OPTIONS = {
