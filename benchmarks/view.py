@@ -70,7 +70,7 @@ def read_every_file(place: Path, count: int) -> float:
     return time.perf_counter() - started
 
 
-def open_pages(folder: Path, count: int, at: str) -> dict[str, float]:
+def open_pages(folder: Path, count: int, at: str, *, only_first: bool = False) -> dict[str, float]:
     """In a new process, which has read nothing yet."""
     command = [sys.executable, "-m", "shellcamp", "view", str(folder), "--port=0", "--json"]
     with httpx.Client(timeout=600, trust_env=False) as client:
@@ -86,14 +86,25 @@ def open_pages(folder: Path, count: int, at: str) -> dict[str, float]:
                 assert process.stdout
                 url = json.loads(process.stdout.readline())["url"]
                 seconds = {"start": time.perf_counter() - started, "first_page": page("", f"{count:,}")}
+                seconds["start_and_first_page"] = sum(seconds.values())
+                if only_first:
+                    return seconds
                 return seconds | {
-                    "start_and_first_page": sum(seconds.values()),
                     "filter": page(f"rollouts?at={at}&reward=failed&stop=submitted&page=2", "51 to 100 of"),
                     "search_with_hits": page(f"rollouts?at={at}&text=notes.txt", "50 found"),
                     "search_without": page(f"rollouts?at={at}&text={MISSING_TEXT}", ">0 found"),
                 }
             finally:
                 process.terminate()
+
+
+def measure(folder: Path, count: int, at: str) -> dict[str, float]:
+    """Each side goes twice, as the kernel may have dropped the files from its cache before the first."""
+    first = open_pages(folder, count, at, only_first=True)["start_and_first_page"]
+    seconds = {"first_try": first} | open_pages(folder, count, at)
+    return seconds | {
+        key: read_every_file(folder / at, count) for key in ("every_file_first_try", "every_file")
+    }
 
 
 def main() -> None:
@@ -108,7 +119,7 @@ def main() -> None:
             if not (folder := (options.keep or Path(temporary)) / f"{name}-{count}").exists():
                 write_folder(folder, count, rl=name == "rl")
                 os.sync()  # Or writing would go on while reading is timed.
-            cases[name] = open_pages(folder, count, at) | {"every_file": read_every_file(folder / at, count)}
+            cases[name] = measure(folder, count, at)
     slower = max(cases.values(), key=lambda case: case["start_and_first_page"])
     ours, peer = slower["start_and_first_page"], slower["every_file"]
     if options.json:

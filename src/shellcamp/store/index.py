@@ -128,7 +128,7 @@ class RolloutIndex:
         except (FileNotFoundError, NotADirectoryError):
             return
         try:
-            for name in os.listdir(fd):
+            for name in sorted(os.listdir(fd)):  # Near the order of writing, which is kinder to caches.
                 try:
                     stat = os.stat(name, dir_fd=fd, follow_symlinks=follow and name.endswith(".json"))
                 except FileNotFoundError:
