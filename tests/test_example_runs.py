@@ -160,6 +160,49 @@ def test_what_is_an_example():
         run(folder="ex/tasks/one")
 
 
+def test_scripts_of_agents_and_tasks_never_run_on_the_host():
+    write({"run/run.json": '{"format": 1}', "jobs/j/t__1/result.json": '{"trial_name": "t__1"}'})
+    theirs = ["run/artifacts/a.sh", "jobs/j/t__1/artifacts/a.sh", "jobs/j/t__2/agent/a.sh"]
+    write(dict.fromkeys([*theirs, "jobs/j/t__2/trial.log", "own/a.sh"], "true"))
+    write({"own/run.json": '{"epochs": 1}', "own/result.json": "{}"})
+    write_task("ex/task")
+    assert names() == ["own/a.sh"]
+    for folder in ("run", "task/tests", *(Path(name).parent for name in theirs)):
+        with pytest.raises(InputError, match="only run in a sandbox"):
+            run(folder=Path("ex", folder))
+
+
+def test_a_failure_stays_listed_while_its_example_is_skipped():
+    write({"a.sh": block('tool.shellcamp.args = ["{model}"]') + "exit 3"})
+    (failed,) = run(workload={"model": "m"}).ran
+    later = run(retry=True)
+    assert not later.ran and later.failures == (failed,)
+    assert "| a.sh | exit 3 |" in Path(later.summary).read_text()
+
+
+def test_a_recipe_in_another_encoding_is_reported():
+    write({"r.toml": b"# caf\xe9\n[model]\nname = 'm'"})
+    (ran,) = run().ran
+    assert "not UTF-8" in ran.reason
+
+
+def test_a_recipe_that_scores_nothing_has_failed():
+    write_task("ex/t")
+    write({"t/tests/test.sh": "true", "r.toml": "[agent]\nname = 'nop'\n[tasks]\nheld_out = 't'"})
+    (ran,) = run(flags=("--image=*=host",)).ran
+    assert (ran.ok, ran.exit_code) == (False, 0) and "no rollout could be scored" in ran.reason, log(ran)
+
+
+def test_a_path_in_set_starts_where_the_user_stands(server):
+    server.script = [{"content": "4"}]
+    write({"r.toml": "[agent]\nname = 'tools'\nmax_turns = 1", "../q.csv": "question,answer\n2+2?,4\n"})
+    Path("local").mkdir()
+    flags = ("--set=model.name=local", "--set=tasks.held_out=q.csv")
+    (ran,) = run(flags=flags, workload={"base_url": server.url}).ran
+    assert ran.ok, log(ran)
+    assert server.requests[0]["model"] == str(Path("local").resolve())
+
+
 def test_an_example_finds_its_files_and_shellcamp_and_leaves_nothing():
     script = """import helper, pathlib, shellcamp
 pathlib.Path(__file__).with_name("beside").touch()
@@ -182,6 +225,8 @@ def test_dependencies_are_installed_once_beside_shellcamp(installer):
     assert first.ok and log(first).endswith("\n1.0\n")
     assert ("Successfully installed" in log(first)) == (installer == "pip")
     assert log(run("another").ran[0]) == "1.0\n"
+    write({"a.py": Path("ex/a.py").read_text(), "wheels/none": ""}, "other")
+    assert "could not be installed" in run("third", "other").ran[0].reason
 
 
 @pytest.mark.slow
@@ -357,6 +402,13 @@ def test_a_spent_budget_loses_no_run(server):
     assert outcomes(done) == [("a.sh", False)] and "raise --budget" in done.stopped and not server.requests
     (patch,) = run(improver=recipe).patches
     assert patch.outcome == "no_answer" and "unprintable" in patch.reason
+
+
+def test_a_diff_applies_to_a_file_with_mixed_line_ends():
+    write({"a.sh": (original := b"a\r\nb\nc\r\n")})
+    Path("p").write_bytes(diff("a.sh", original, "a\nb\nc\n", "a\nb\nd\n"))
+    git("-C", "ex", "apply", "../p")
+    assert Path("ex/a.sh").read_bytes() == b"a\r\nb\r\nd\r\n"
 
 
 def test_a_diff_names_an_odd_file_as_git_does():

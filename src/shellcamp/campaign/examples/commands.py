@@ -77,7 +77,7 @@ def given_keys(order: Order) -> dict[str, object]:
     sets = [flag.removeprefix("--set=") for flag in order.flags if flag.startswith("--set=")]
     keys = {"model": "model.name", "base_url": "model.base_url"}
     named = {keys[key]: value for key, value in order.workload.items() if key in keys}
-    return named | dict(map(parse_override, sets))
+    return dict(map(parse_override, sets)) | named
 
 
 def paths_in(recipe: Recipe) -> dict[str, str]:
@@ -106,7 +106,8 @@ def recipe_command(
         keys |= {"tasks.train" if trains else "tasks.held_out": tasks} if tasks else {}
         words = ["run", file, *["--smoke"] * (not order.whole)]
     sets = [f"--set={key}={value}" for key, value in keys.items()]
-    return [python, "-P", "-m", "shellcamp", *words, f"--out={out}", *sets, *order.flags]
+    # The last --set of a key counts, and the user's may hold a path that starts elsewhere.
+    return [python, "-P", "-m", "shellcamp", *words, f"--out={out}", *order.flags, *sets]
 
 
 def found_elsewhere(recipe: Recipe, beside: Path) -> dict[str, str]:

@@ -7,6 +7,7 @@ import re
 import tomllib
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -39,9 +40,21 @@ class Example:
 
 def is_output(folder: Path) -> bool:
     """Written by a program, and perhaps large."""
-    marks = ("pyvenv.cfg", "run.json", MARK)
-    known = folder.name == "node_modules" or folder == cache_folder()
-    return known or any(os.path.exists(folder / mark) for mark in marks)
+    known = folder.name == "node_modules" or folder == cache_folder() or holds_results(folder)
+    return known or any(os.path.exists(folder / mark) for mark in ("pyvenv.cfg", MARK))
+
+
+def holds_results(folder: Path) -> bool:
+    """A run, a stage or a Harbor trial. The scripts in it may be an agent's."""
+    if any(os.path.exists(folder / mark) for mark in ("rollouts.index", "trial.log")):
+        return True
+    # These are common names, so the content decides.
+    for name, key in (("run.json", b'"format":'), ("result.json", b'"trial_name":')):
+        if os.path.isfile(folder / name):
+            with suppress(OSError), (folder / name).open("rb") as file:
+                if key in file.read(4096):
+                    return True
+    return False
 
 
 def find_examples(folder: Path, memory: Path) -> list[Example]:
@@ -87,9 +100,10 @@ def _read(path: Path, kind: Kind, folder: Path) -> Example:
         text, problem = read_text(path), ""
         content = text.encode()
     except InputError as error:
-        text, problem = "", str(error).removeprefix(f"{path}: ")
+        problem = str(error).removeprefix(f"{path}: ")
         readable = os.access(path, os.R_OK) and path.stat().st_size <= MAX_TEXT_BYTES
         content = path.read_bytes() if readable else problem.encode()
+        text = content.decode(errors="replace") if readable else ""  # Enough to tell what it is.
     return Example(name, path, kind, text, hashlib.sha256(content).hexdigest(), problem)
 
 

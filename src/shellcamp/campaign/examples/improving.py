@@ -64,7 +64,7 @@ async def _improve(example: Example, folder: Path, memory: Memory, bench: Bench,
 
 async def _judge(result: Result, example: Example, run: Run, bench: Bench) -> tuple[str, str]:
     """The sandbox lacks much that the host has, which is no fault of the patch."""
-    if not result.exit_code:
+    if not (result.exit_code or result.timed_out):
         return "passed", ""
     words = last_words(result.output)
     if _NO_SANDBOX in result.output[-2000:]:

@@ -64,8 +64,8 @@ def _source(requirement: Requirement, header: Header) -> str:
     return ""
 
 
-def python_for(header: Header, job: Job, *, with_shellcamp: bool) -> Path:
-    """Raises InputError if there can be none. The job's folder is a copy of the script's."""
+def python_for(header: Header, job: Job, folder: Path, *, with_shellcamp: bool) -> Path:
+    """Raises InputError if there can be none. The job's folder is a copy of `folder`, the script's."""
     fits = fits_this_python(header)
     if with_shellcamp and not fits:
         raise InputError(
@@ -78,14 +78,16 @@ def python_for(header: Header, job: Job, *, with_shellcamp: bool) -> Path:
     if fits and (enough or not header.requirements):
         return Path(sys.executable)
     uv = shutil.which("uv")
-    identity = (sys.executable, bool(uv), with_shellcamp, str(header.python), header.uv)
+    local = "sources" in header.uv or any(each.url for each in header.requirements)
+    # The same relative path means other packages in another folder.
+    place = str(folder) if local or "find-links" in header.uv else ""
+    identity = (sys.executable, bool(uv), with_shellcamp, str(header.python), header.uv, place)
     digest = hashlib.sha256(repr((identity, pip_arguments(header))).encode()).hexdigest()[:16]
     venv = cache_folder() / "examples" / "environments" / digest
     venv.parent.mkdir(parents=True, exist_ok=True)
     with file_lock(venv.with_suffix(".lock")):
         if not (known := (venv / "ready").exists() and (venv / "bin/python").exists()):
             shutil.rmtree(venv, ignore_errors=True)
-        local = "sources" in header.uv or any(each.url for each in header.requirements)
         if local or not known:  # A path may hold something else by now.
             (venv / "ready").unlink(missing_ok=True)
             if not (_with_uv(uv, venv, header, job) if uv else _with_pip(venv, header, job)):

@@ -79,6 +79,8 @@ def diff(name: str, original: bytes, old: str, new: str) -> bytes:
     before, after = (
         io.BytesIO(start + text.encode().replace(b"\n", ending)).readlines() for text in (old, new)
     )
+    if original.replace(b"\r\n", b"\n") == start + old.encode():  # It may mix both line ends.
+        before = io.BytesIO(original).readlines()
     lines = difflib.diff_bytes(difflib.unified_diff, before, after, _label(f"a/{name}"), _label(f"b/{name}"))
     return b"".join(
         line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n" for line in lines

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from shellcamp.campaign.examples.commands import Order, reason_to_skip
-from shellcamp.campaign.examples.finding import Example, find_examples
+from shellcamp.campaign.examples.finding import Example, find_examples, holds_results
 from shellcamp.campaign.examples.improving import improve
 from shellcamp.campaign.examples.memory import Memory, default_memory
 from shellcamp.campaign.examples.recency import newest_first
@@ -42,11 +42,11 @@ def run_examples(
 
     def keep(entry: Entry, entries: list[Entry]) -> None:
         memory.record(entry)
-        memory.write_summary(examples)
+        memory.write_summary(found)
         entries.append(entry)
 
     with memory.held():
-        memory.write_summary(examples)
+        memory.write_summary(found)
         for example in _due(examples, memory, order.retry)[: order.count]:
             tell(f"running {example.name}")
             keep(run_example(example, folder, order, memory), ran)
@@ -58,7 +58,7 @@ def run_examples(
                 stopped = str(error)
         return Round(
             ran=tuple(_located(each, memory) for each in ran),
-            failures=tuple(_located(each, memory) for each in memory.failures(examples)),
+            failures=tuple(_located(each, memory) for each in memory.failures(found)),
             patches=tuple(_located(each, memory) for each in patches),
             skipped=tuple(Skip(example=name, reason=reason) for name, reason in skipped.items()),
             due=tuple(each.name for each in _due(examples, memory, False)),
@@ -79,7 +79,15 @@ def _checked(folder: Path) -> Path:
         raise InputError(f"{folder}: cannot be read; check its permissions")
     if (path / "task.toml").exists():
         raise InputError(f"{folder}: is a task, whose scripts only run in a sandbox; use `shellcamp eval`")
-    return path.resolve()
+    path = path.resolve()
+    for place in (path, *path.parents):
+        task = all(os.path.exists(place / name) for name in ("task.toml", "instruction.md"))
+        if task or holds_results(place):
+            raise InputError(
+                f"{folder}: belongs to the {'task' if task else 'results'} in {place}, whose scripts only "
+                "run in a sandbox; give a folder of your own examples"
+            )
+    return path
 
 
 def _due(examples: list[Example], memory: Memory, retry: bool) -> list[Example]:

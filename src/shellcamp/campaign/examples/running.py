@@ -19,6 +19,7 @@ from shellcamp.campaign.examples.packages import python_for
 from shellcamp.campaign.examples.records import Run, last_words
 from shellcamp.core.addresses import without_credentials
 from shellcamp.core.errors import InputError
+from shellcamp.evals.results import read_results
 from shellcamp.pipeline.recipe import load_recipe
 
 
@@ -47,6 +48,8 @@ def run_example(example: Example, folder: Path, order: Order, memory: Memory) ->
         reason = f"it did not end in {seconds:g} s"
     elif code:
         reason = f"exit {code}: {last_words(log.read_text('utf-8', 'replace'))}".removesuffix(": ")
+    elif not reason and example.kind == "recipe":
+        reason = _unscored(_run_folder(example, order, memory))
     return Run(
         example=example.name,
         digest=example.digest,
@@ -59,6 +62,20 @@ def run_example(example: Example, folder: Path, order: Order, memory: Memory) ->
         log=log.name,
         workload={key: without_credentials(value) for key, value in order.workload.items()},
     )
+
+
+def _run_folder(example: Example, order: Order, memory: Memory) -> Path:
+    """The same recipe resumes in the same folder, and other settings would be refused there."""
+    settings = repr((example.digest, order.whole, order.workload, order.flags))
+    return memory.files / "runs" / hashlib.sha256(settings.encode()).hexdigest()[:12]
+
+
+def _unscored(out: Path) -> str:
+    """Where the tasks are to blame for that, `eval` and `run` end with 0."""
+    with suppress(InputError):
+        if (rows := read_results(out).rows) and all(row.reward is None for row in rows):
+            return f"no rollout could be scored: {(rows[0].error or '')[:300]}"
+    return ""
 
 
 def _environment(order: Order, cwd: Path) -> dict[str, str]:
@@ -78,14 +95,12 @@ def _command(example: Example, file: Path, order: Order, job: Job, memory: Memor
     if header.requirements or header.python or header.shellcamp:
         imported = {name.partition(".")[0] for name in imports(example.text)}
         needed = bool(header.shellcamp) or "shellcamp" in imported or example.kind == "recipe"
-        python = python_for(header, job, with_shellcamp=needed)
+        python = python_for(header, job, example.path.parent, with_shellcamp=needed)
     job.env["PATH"] = f"{python.parent}{os.pathsep}{job.env['PATH']}"
     if example.kind != "recipe":
         return commands.script_command(example, header, order, str(python), str(file))
     recipe = load_recipe(file, commands.given_keys(order))
-    # The same recipe resumes in the same folder, and other settings would be refused there.
-    settings = repr((example.digest, order.whole, order.workload, order.flags))
-    out = memory.files / "runs" / hashlib.sha256(settings.encode()).hexdigest()[:12]
+    out = _run_folder(example, order, memory)
     job.write(os.fsencode(f"The run's folder is {out}\n"))
     found = commands.found_elsewhere(recipe, example.path.parent)
     return commands.recipe_command(recipe, order, found, str(python), str(file), str(out))
