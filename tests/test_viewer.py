@@ -19,10 +19,15 @@ from test_harbor_jobs import graded, write_job
 from viewer_support import rollout, viewing, write_audits, write_evaluation, write_everything, write_run
 
 from shellcamp import InputError, Message, Turn
+from shellcamp.campaign.examples.commands import Order
+from shellcamp.campaign.examples.round import run_examples
+from shellcamp.store.documents import write_document
 from shellcamp.store.rollouts import RolloutStore
+from shellcamp.store.runs import Manifest
 from shellcamp.viewer import lists, single_file
 from shellcamp.viewer.charts import curve
 from shellcamp.viewer.markup import h
+from shellcamp.viewer.pages import reward_badge
 from shellcamp.viewer.routes import render
 from shellcamp.viewer.site import Site
 
@@ -225,6 +230,44 @@ def test_a_folder_without_one_score_has_a_single_file_too():
     assert "an empty file passes" in Path("audits.html").read_text()
     with pytest.raises(InputError, match="holds no run"):
         single_file.write_report(Path("tasks/fine"), Path("nothing.html"))
+
+
+def test_a_run_that_has_just_begun_has_pages_and_a_single_file():
+    settings = {"model.base_url": "http://me:SECRET@localhost/v1"}
+    write_document(Path("run/run.json"), Manifest(kind="run", settings=settings).model_dump())
+    Path("run/rl").mkdir()
+    assert "training stage" in text_of("run", "/?at=rl")
+    assert cli("report", "run", "--html", "run.html").returncode == 0
+    text = Path("run.html").read_text()
+    assert "Nothing has been evaluated yet" in text and "http://localhost/v1" in text and "SECRET" not in text
+    Path("run/notes.txt").touch()
+    with pytest.raises(InputError, match="is not a folder"):
+        single_file.write_report(Path("run/notes.txt"), Path("notes.html"))
+
+
+def test_a_run_is_not_taken_for_an_evaluation_without_rollouts():
+    write_run(Path("runs/a"))
+    for target in ("/rollouts?at=a", "/compare?at=a&before=a/eval/base"):
+        assert "Choose one of its stages" in text_of("runs", target)
+
+
+def test_a_memory_of_examples_is_no_campaign():
+    write_evaluation(Path("runs/one"), 1)
+    Path("ex").mkdir()
+    run_examples(Path("ex"), Path("runs/memory.jsonl"), Order())
+    assert "/?at=one" in links(render(Site(Path("runs")), "/")[2])
+
+
+def test_one_agent_of_a_harbor_job_can_be_compared():
+    write_job("jobs/two", {"t": [graded(n) | {"agent_info": {"name": name}} for n, name in enumerate("ab")]})
+    write_job("jobs/one", {"t": [0]})
+    pages = crawl("jobs")
+    assert {status for status, _ in pages.values()} == {200}
+    assert "+1.000" in pages["/compare?at=two&before=one&job=b"][1]
+
+
+def test_a_near_pass_does_not_read_as_one():
+    assert ">0.99996<" in reward_badge(0.99996)
 
 
 def test_a_long_curve_keeps_its_spikes():

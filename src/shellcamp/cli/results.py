@@ -25,15 +25,18 @@ def report(
 ) -> None:
     """Report on an evaluation, a run's last stage, or Harbor jobs."""
     from shellcamp.evals import report as reports
+    from shellcamp.evals.results import evaluated_stages
     from shellcamp.pipeline.outcome import read_outcome
     from shellcamp.store.runs import MANIFEST, read_manifest
 
     try:
         result = reports.report(run)
     except InputError:
-        if not html or (run / MANIFEST).exists():
+        if not html or evaluated_stages(run / "eval"):
             raise
-        result = None  # A campaign, audits or several runs have pages, but no one score.
+        if (run / MANIFEST).exists() and read_manifest(run).kind == "eval":
+            raise
+        result = None  # A campaign, audits, several runs or a new one have pages, but no one score.
     if html:
         from shellcamp.viewer.single_file import write_report
 

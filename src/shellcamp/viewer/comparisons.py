@@ -25,17 +25,20 @@ def _evaluations(site: Site, folder: Path, depth: int = 4) -> Iterator[Path]:
             yield from _evaluations(site, path, depth - 1)
 
 
-def _task_names(site: Site, folder: Path) -> set[str]:
-    """Without their organisation, which Harbor may leave out."""
+def _task_names(site: Site, folder: Path, job: str = "") -> set[str]:
+    """Without their organisation, which Harbor may leave out. Several agents together cannot be compared."""
     try:
-        tasks = site.results(folder).tasks if site.kind(folder) == "harbor" else site.manifest(folder).tasks
+        harbor = site.results(folder, job) if site.kind(folder) == "harbor" else None
+        if harbor and harbor.jobs:
+            return set()
+        tasks = harbor.tasks if harbor else site.manifest(folder).tasks
     except (InputError, OSError):
         return set()
     return {name.rpartition("/")[2] for name in tasks}
 
 
 def _choice(request: Request) -> Page:
-    site, own = request.site, _task_names(request.site, request.folder)
+    site, own = request.site, _task_names(request.site, request.folder, request["job"])
     others = [p for p in _evaluations(site, site.root) if p != request.folder and own & _task_names(site, p)]
     others.sort(key=lambda path: path.parent != request.folder.parent)
     shown, pager = request.paged(others)
@@ -48,7 +51,7 @@ def compare(request: Request) -> Page:
     if not request["before"]:
         return _choice(request)
     site = request.site
-    before, after = site.results(site.folder(request["before"])), site.results(request.folder)
+    before, after = site.results(site.folder(request["before"])), site.results(request.folder, request["job"])
     if request["task"]:
         return _on_task(request, before, after)
     verdict = compare_results(before, after)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl, urlencode
 
+from shellcamp.core.addresses import without_credentials
 from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.records import Verdict
 from shellcamp.evals.report import Summary, label_for, summarise
@@ -152,7 +153,10 @@ def result_cells(results: Results) -> tuple[Node, ...]:
 def reward_badge(reward: float | None) -> Html:
     if reward is None:
         return badge("error", "warn")
-    return badge(f"{reward:.4g}", "good" if reward >= 1 else "bad" if reward <= 0 else "")
+    text = f"{reward:.4g}"
+    if text == "1" and reward < 1:  # It did not pass.
+        text = str(reward)
+    return badge(text, "good" if reward >= 1 else "bad" if reward <= 0 else "")
 
 
 def status_badge(status: str) -> Html:
@@ -180,5 +184,6 @@ def damage(files: Sequence[Path]) -> Node:
 
 
 def settings_fold(settings: Mapping[str, object]) -> Html:
-    rows = [(h("code", key), h("code", str(value))) for key, value in settings.items() if value is not None]
+    shown = {key: without_credentials(str(value)) for key, value in settings.items() if value is not None}
+    rows = [(h("code", key), h("code", value)) for key, value in shown.items()]
     return h("section", fold("Settings", table(("Key", "Value"), rows)))

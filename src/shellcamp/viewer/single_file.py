@@ -7,6 +7,7 @@ from pathlib import Path
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.files import write_atomic
+from shellcamp.store.runs import MANIFEST
 from shellcamp.viewer.markup import Html, h, join
 from shellcamp.viewer.pages import Request
 from shellcamp.viewer.routes import document, render
@@ -46,7 +47,8 @@ def write_report(folder: Path, file: Path) -> None:
     folder, file = folder.expanduser(), file.expanduser()
     if file.exists() and not (file.is_file() and _FOOTER.encode() in file.read_bytes()):
         raise InputError(f"--html {file}: exists, and is not a report of shellcamp; give another name")
-    site = Site(folder.parent if folder.is_file() else folder, live=False)
+    stands_for_folder = folder.name in (MANIFEST, "result.json") and folder.is_file()
+    site = Site(folder.parent if stands_for_folder else folder, live=False)
     if site.kind(site.root) == "folder" and not site.found(site.root):
         raise InputError(f"{folder}: holds no run, campaign, Harbor job or audit; give a folder with some")
     title, pages = _pages(site)

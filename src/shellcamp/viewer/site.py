@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar
 
 from shellcamp.bridges.harbor_trials import read_object
 from shellcamp.core.errors import InputError
-from shellcamp.evals.results import Results, Row, own_results, read_results
+from shellcamp.evals.results import STAGES, Results, Row, own_results, read_results
 from shellcamp.store.campaigns import MEMORY
 from shellcamp.store.index import RolloutIndex, StoredRow
 from shellcamp.store.runs import MANIFEST, Manifest, read_manifest
@@ -68,14 +68,16 @@ class Site:
         return [folder / n for n in sorted(names) if n == ".audit" or not (n[0] == "." or n in _SKIPPED)]
 
     def kind(self, folder: Path) -> Kind:
-        if self.has(folder / MEMORY):
+        # `examples` may have a memory of the same name, with its logs beside it.
+        if self.has(folder / MEMORY) and not os.path.isdir(folder / f"{MEMORY}.files"):
             return "campaign"
         if self.has(folder / MANIFEST):
             try:
                 return self.manifest(folder).kind
             except (InputError, OSError):  # Its page says what is wrong.
                 return "eval" if os.path.isdir(folder / "rollouts") else "run"
-        if self.has(folder / METRICS) or os.path.isdir(folder / "rollouts"):
+        begun = folder.name in STAGES and self.has(folder.parent / MANIFEST)
+        if begun or self.has(folder / METRICS) or os.path.isdir(folder / "rollouts"):
             return "stage"
         if self.has(folder / AUDIT):
             return "audit"
@@ -122,7 +124,9 @@ class Site:
 
         def read() -> Results:
             if os.path.lexists(folder / MANIFEST):
-                return own_results(folder, self.manifest(folder), self.stored(folder)[0])
+                if (manifest := self.manifest(folder)).kind == "run":
+                    raise NotFound(f"{self.name(folder)} is a run. Choose one of its stages.")
+                return own_results(folder, manifest, self.stored(folder)[0])
             if self.kind(folder) != "harbor":
                 raise NotFound(f"{self.name(folder)} is neither an evaluation nor a Harbor job.")
             return self._confined(read_results(folder))
