@@ -7,7 +7,7 @@ while its file has the size and the time that the line gives, and any other file
 import json
 import os
 from contextlib import suppress
-from dataclasses import astuple, dataclass, fields
+from dataclasses import astuple, dataclass, field, fields
 from pathlib import Path
 from stat import S_ISDIR, S_ISREG
 from types import GenericAlias
@@ -43,13 +43,14 @@ class StoredRow(Row):
     group: int | None = None
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
-    file: str = ""
+    # Equal outcomes are equal, wherever and whenever they were stored.
+    file: str = field(default="", compare=False)
     """Relative to the folder of rollouts."""
-    size: int = 0
-    written_ns: int = 0
+    size: int = field(default=0, compare=False)
+    written_ns: int = field(default=0, compare=False)
 
 
-_TYPES: Any = GenericAlias(tuple, (Literal[1], *(field.type for field in fields(StoredRow))))
+_TYPES: Any = GenericAlias(tuple, (Literal[1], *(each.type for each in fields(StoredRow))))
 _LINE = TypeAdapter[Any](_TYPES)
 """The format's version, then the fields in their order."""
 
