@@ -1,5 +1,6 @@
 import gc
 import os
+import tempfile
 
 import pytest
 from support import FakeServer, private_cache
@@ -11,6 +12,13 @@ LONGEST = {
     f"test_{name}"
     for name in ("campaign", "compose", "crashes", "ranks", "ray", "real_model", "training", "trl", "vllm")
 }
+
+
+def pytest_configure(config):
+    """Trackio fixes its folder on import, and any test of TRL may be the first to import it."""
+    folder = tempfile.TemporaryDirectory(prefix="trackio-")
+    config.add_cleanup(folder.cleanup)
+    os.environ["TRACKIO_DIR"] = folder.name
 
 
 def values_of(item):

@@ -17,7 +17,7 @@ OUT = Path("my run")
 @pytest.fixture(autouse=True)
 def offline(monkeypatch, tmp_path_factory):
     home = tmp_path_factory.getbasetemp() / "trackers"
-    for name in ("TRACKIO_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+    for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         monkeypatch.setenv(name, str(home / name))
     for name in ("TRACKIO_SPACE_ID", "TRACKIO_SERVER_URL", "TRACKIO_WEBHOOK_URL"):
         monkeypatch.delenv(name, raising=False)
