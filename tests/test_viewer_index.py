@@ -3,6 +3,7 @@
 import json
 import os
 import random
+from dataclasses import astuple
 from pathlib import Path
 
 import pytest
@@ -52,11 +53,11 @@ def test_only_files_that_the_index_does_not_vouch_for_are_opened(monkeypatch):
     monkeypatch.setattr(index, "read_document", lambda path: opened.append(path.name[0]) or read(path))
     for task in "abc":
         store.put(Rollout(key=Key(task=task), stop="s", reward=1, tampering=("x",), warnings=("w",)))
-    indexed = sorted(store.rows(), key=lambda row: row.task)
+    indexed = sorted(map(astuple, store.rows()))  # `==` on rows leaves out file, size and time.
     assert not opened
     lines = INDEX.read_bytes().split(b"\n")
     INDEX.write_bytes(b"\n".join([lines[1], b"\0\0\xff", lines[2].replace(b"[1,", b"[2,"), b"[1]", lines[3]]))
-    assert sorted(RolloutStore(FOLDER).rows(), key=lambda row: row.task) == indexed
+    assert sorted(map(astuple, RolloutStore(FOLDER).rows())) == indexed
     assert opened == ["b"]
 
 
