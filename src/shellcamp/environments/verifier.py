@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -10,25 +9,11 @@ from shellcamp.core.errors import SandboxError, VerifierError
 from shellcamp.core.protocols import Sandbox
 from shellcamp.core.task import Step
 from shellcamp.core.text import head_and_tail
+from shellcamp.environments.downloads import blocking_downloads
+from shellcamp.environments.downloads import failed_fetches as failed_fetches
 from shellcamp.sandbox.archives import pack_folders
 
 _LOG_CHARACTERS = 16_000
-_FETCH_FAILURES = {
-    "apt": r"^E: (Failed to fetch|Unable to (locate package|fetch)|Package .* has no installation)",
-    "pip": r"^ERROR: (No matching distribution|Could not (find a version|install packages due to an OS))",
-    "uv": r"^\W*(error: )?(Failed to (download|fetch)|Request failed after)",
-    "npm": r"^npm (ERR!|error) (network|code (EAI_AGAIN|ENOTFOUND|ETIMEDOUT|ECONNRE))",
-}
-# Tests also use these on the agent's own services.
-_CLIENTS = {
-    "curl": r"curl: \((?:5|6|7|28|35|56|60)\) (.*)",
-    "wget": r"^wget: unable to resolve host (.*)",
-    "git": r"^fatal: unable to access '(https?://[^/]*)",
-}
-_OUTSIDE = re.compile(r"(?<![\w.-])[\w-]+\.[\w.-]*[a-z]{2}", re.I)
-_TESTS_RAN = re.compile(
-    r"\b\d+ (passed|failed|passing|failing|errors? in)\b|^Ran \d+ tests?|^(--- )?(FAIL|PASS)(ED)?\b", re.M
-)
 
 
 @dataclass(frozen=True)
@@ -58,17 +43,8 @@ async def run_verifier(sandbox: Sandbox, step: Step, env: Mapping[str, str]) -> 
         raise VerifierError(
             f"{error}; its output:\n{head_and_tail(log, 4000)}" if log else str(error)
         ) from error
-    stalled = not any(values.values()) and not _TESTS_RAN.search(result.output)
-    return Outcome(values, log, failed_fetches(result.output) if stalled else frozenset())
-
-
-def failed_fetches(log: str) -> frozenset[str]:
-    tools = {tool for tool, pattern in _FETCH_FAILURES.items() if re.search(pattern, log, re.M)}
-    for tool, pattern in _CLIENTS.items():
-        for hit in re.finditer(pattern, log, re.M):
-            if _OUTSIDE.search(hit[1][:300]) or "command not found" in log[hit.end() : hit.end() + 2000]:
-                tools.add(tool)
-    return frozenset(tools)
+    earned = any(values.values())
+    return Outcome(values, log, frozenset() if earned else blocking_downloads(result.output))
 
 
 def parse_rewards(files: dict[str, bytes]) -> dict[str, float]:
