@@ -181,7 +181,7 @@ def test_a_failure_stays_listed_while_its_example_is_skipped():
 
 
 def test_a_recipe_in_another_encoding_is_reported():
-    write({"r.toml": b"# caf\xe9\n[model]\nname = 'm'"})
+    write({"r.toml": b"# caf\x81\n[model]\nname = 'm'"})
     (ran,) = run().ran
     assert "not UTF-8" in ran.reason
 
@@ -257,7 +257,7 @@ def test_another_python_is_found_on_the_path(installer):
         (block("dependencies = [1 2]"), "line 2"),
         (block("tool.shellcamp.skp = true"), "did you mean 'skip'"),
         ("# /// script\nprint()", "is not closed"),
-        (b"print('\xe9')", "not UTF-8"),
+        (b"print('\x81')", "not UTF-8"),
     ],
 )
 def test_a_fault_of_the_file_is_its_failure(text, reason):

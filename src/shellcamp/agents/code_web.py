@@ -18,6 +18,7 @@ import httpx
 
 from shellcamp.core import clock
 from shellcamp.core.errors import InputError, ServiceError
+from shellcamp.core.files import decode
 from shellcamp.core.settings import AgentSettings
 from shellcamp.models.wire import encodable
 
@@ -130,7 +131,7 @@ def _page_text(url: httpx.URL, response: httpx.Response, body: bytes) -> str:
         text = body[:MAX_BYTES].decode(encoding, errors="replace")
     except LookupError:
         text = body[:MAX_BYTES].decode(errors="replace")
-    text = encodable(text).removeprefix("\ufeff").replace("\r\n", "\n")
+    text = decode(encodable(text).encode())
     text = _Page(url).text_of(text) if "html" in kind else text
     return text + f"\n[cut after {MAX_BYTES >> 20} MiB]" * (len(body) > MAX_BYTES)
 

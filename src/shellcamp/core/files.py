@@ -1,8 +1,8 @@
 """Reading what people saved, and writing so that a crash leaves the old or the new."""
 
-import codecs
 import fcntl
 import hashlib
+import math
 import os
 import shutil
 import tomllib
@@ -11,9 +11,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+import charset_normalizer
+
 from shellcamp.core.errors import InputError
 
 MAX_TEXT_BYTES = 8 << 20
+MAX_FOLDER_DEPTH = 250
+MAX_NESTING = 100
+TOO_DEEP = f"nested more than {MAX_NESTING} levels deep; flatten it"
+NOT_TEXT = "not UTF-8, UTF-16 or Windows-1252; save the file as UTF-8"
+_ENCODINGS = ["utf_8", "utf_32", "utf_16", "cp1252"]
+"""In order of preference. Nearly any bytes are valid Windows-1252, so it comes last."""
 
 
 def cache_folder() -> Path:
@@ -21,26 +29,67 @@ def cache_folder() -> Path:
     return Path(os.environ.get("SHELLCAMP_CACHE") or base / "shellcamp").resolve()
 
 
-def read_text(path: Path) -> str:
-    """UTF-8, or UTF-16 with a BOM, with any line ends."""
+def encoding_of(data: bytes) -> str:
+    """Name the codec that turns these bytes into text without a byte order mark.
+
+    The first encoding that fits is taken, however odd the text looks, since code and short files often
+    look odd. If none fits the answer is UTF-8, and decoding then shows where the fault lies.
+    """
+    matches = charset_normalizer.from_bytes(
+        data, cp_isolation=_ENCODINGS, threshold=math.inf, steps=1, chunk_size=16, preemptive_behaviour=False
+    )
+    best = min(matches, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
+    if best is None:
+        return "utf_8"
+    return "utf_8_sig" if best.encoding == "utf_8" and best.bom else best.encoding
+
+
+def decode(data: bytes, errors: str = "strict") -> str:
+    """Turn bytes that a person saved into text, with a line feed at the end of each line."""
+    return data.decode(encoding_of(data), errors).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def without_bom(data: bytes) -> bytes:
+    """Give text that has a byte order mark as plain UTF-8, and any other bytes as they are."""
+    encoding = encoding_of(data)
+    return data if encoding in ("utf_8", "cp1252") else data.decode(encoding).encode()
+
+
+def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
+    """Read a text file of at most `limit` bytes, however it was saved."""
     try:
-        if path.stat().st_size > MAX_TEXT_BYTES:
-            raise InputError(f"{path}: larger than the limit of {MAX_TEXT_BYTES >> 20} MiB")
-        data = path.read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        if path.stat().st_size > limit:
+            raise InputError(f"{path}: larger than the limit of {limit >> 20} MiB")
+        return decode(path.read_bytes())
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror})") from error
     except UnicodeDecodeError as error:
-        raise InputError(f"{path}: byte {error.start} is not UTF-8; save the file as UTF-8") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        raise InputError(f"{path}: byte {error.start} is {NOT_TEXT}") from error
 
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(read_text(path))
+        table = tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path}: not valid TOML: {error}") from error
+    except RecursionError:
+        raise InputError(f"{path}: {TOO_DEEP}") from None
+    check_nesting(table, path)
+    return table
+
+
+def check_nesting(value: object, place: object) -> None:
+    """Refuse parsed data whose lists and tables lie so deep that later code would run out of stack."""
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        # YAML's aliases can name one list many times, so each is visited once.
+        containers = {id(item): item for item in level if isinstance(item, dict | list)}.values()
+        if not containers:
+            return
+        level = [
+            child for item in containers for child in (item.values() if isinstance(item, dict) else item)
+        ]
+    raise InputError(f"{place}: {TOO_DEEP}")
 
 
 def read_tail(file: IO[bytes], size: int) -> str:
@@ -64,6 +113,11 @@ def digest_parts(folder: Path, parts: Iterable[str]) -> str:
         if os.path.islink(path) and not follow:
             lines.append(f"{name}\0{hashlib.sha256(os.fsencode(os.readlink(path))).hexdigest()}\n")
         elif os.path.isdir(path):
+            if name.count("/") > MAX_FOLDER_DEPTH:
+                top = folder / name.partition("/")[0]
+                raise InputError(
+                    f"{top}: its folders are nested more than {MAX_FOLDER_DEPTH} deep; flatten them"
+                )
             for entry in os.scandir(path):
                 add(entry.path, f"{name}/{entry.name}", False)
         elif os.path.isfile(path):

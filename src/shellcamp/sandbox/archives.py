@@ -1,6 +1,5 @@
 """Tar archives, which is how files enter and leave every sandbox."""
 
-import codecs
 import io
 import os
 import tarfile
@@ -13,7 +12,7 @@ from typing import IO, TYPE_CHECKING
 
 from pathspec import GitIgnoreSpec
 
-from shellcamp.core.files import read_text
+from shellcamp.core.files import read_text, without_bom
 
 if not TYPE_CHECKING and not hasattr(tarfile, "data_filter"):  # Debian 12's Python is older than the filters.
     from backports import tarfile
@@ -106,9 +105,7 @@ def _ignored(name: str, rules: Sequence[tuple[str, GitIgnoreSpec]]) -> bool:
 
 def runnable(script: bytes) -> bytes:
     """Undo what an editor did to a script, so that it still runs."""
-    if script.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        script = script.decode("utf-16", errors="replace").encode()
-    script = script.removeprefix(codecs.BOM_UTF8)
+    script = without_bom(script)
     if b"\n" not in script:
         return script.replace(b"\r", b"\n")
     # A script whose first line ends in a bare LF means the carriage returns that it holds.

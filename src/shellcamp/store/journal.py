@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shellcamp.core.errors import InputError
+from shellcamp.core.files import without_bom
 from shellcamp.store.documents import FORMAT, Corrupt, parse_document
 
 _TORN = "torn"
@@ -56,7 +57,7 @@ def _line(event: str, content: Mapping[str, Any]) -> str:
 
 
 def _lines(data: bytes) -> list[tuple[int, bytes]]:
-    numbered = enumerate(data.removeprefix(b"\xef\xbb\xbf").splitlines(), 1)
+    numbered = enumerate(without_bom(data).splitlines(), 1)
     # A power cut can leave zeros where the last line should be.
     return [(number, kept) for number, line in numbered if (kept := line.strip(b"\0 \t"))]
 

@@ -14,7 +14,7 @@ from typing import Literal
 
 from shellcamp.campaign.examples.header import has_header
 from shellcamp.core.errors import InputError
-from shellcamp.core.files import MAX_TEXT_BYTES, cache_folder, read_text
+from shellcamp.core.files import MAX_TEXT_BYTES, cache_folder, decode, read_text
 from shellcamp.core.settings import Recipe
 
 Kind = Literal["python", "shell", "recipe"]
@@ -90,7 +90,7 @@ def _kind(path: Path) -> Kind | None:
     if path.suffix or not os.access(path, os.R_OK):
         return _KINDS.get(path.suffix.lower())
     with path.open("rb") as file:
-        found = re.match(rb"(?:\xef\xbb\xbf)?#!.*\b(?:(python|uv run)|(?:ba)?sh\b)", file.readline(200))
+        found = re.match(r"#!.*\b(?:(python|uv run)|(?:ba)?sh\b)", decode(file.read(200), "replace"))
     return ("python" if found[1] else "shell") if found else None
 
 

@@ -1,6 +1,5 @@
 """Ask a model for a better example. Nothing here runs what it wrote."""
 
-import codecs
 import difflib
 import io
 import os
@@ -12,6 +11,7 @@ from shellcamp.campaign.examples.finding import Example
 from shellcamp.campaign.examples.header import read_header
 from shellcamp.campaign.examples.records import Run
 from shellcamp.core.errors import InputError
+from shellcamp.core.files import decode, encoding_of
 from shellcamp.core.text import head_and_tail
 from shellcamp.models.writer import Answer, Writer, quoted
 
@@ -74,12 +74,12 @@ def patched(text: str, proposal: Proposal) -> str:
 
 def diff(name: str, original: bytes, old: str, new: str) -> bytes:
     """For `patch -p1` in the folder, so it keeps the BOM and the line ends of the `original`."""
-    start = codecs.BOM_UTF8 * original.startswith(codecs.BOM_UTF8)
+    encoding = "utf_8_sig" if encoding_of(original) == "utf_8_sig" else "utf_8"
     ending = b"\r\n" if b"\r\n" in original else b"\n"
     before, after = (
-        io.BytesIO(start + text.encode().replace(b"\n", ending)).readlines() for text in (old, new)
+        io.BytesIO(text.encode(encoding).replace(b"\n", ending)).readlines() for text in (old, new)
     )
-    if original.replace(b"\r\n", b"\n") == start + old.encode():  # It may mix both line ends.
+    if decode(original, "replace") == old:  # It may mix both line ends, or be in another encoding.
         before = io.BytesIO(original).readlines()
     lines = difflib.diff_bytes(difflib.unified_diff, before, after, _label(f"a/{name}"), _label(f"b/{name}"))
     return b"".join(

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from shellcamp.core.files import decode
 from shellcamp.core.task import Step
 
 MAX_FILE_BYTES = 1 << 20
@@ -52,7 +53,7 @@ def read_folders(folders: Iterable[Path]) -> dict[str, str]:
         for file in sorted(folder.rglob("*")):
             small = file.is_file() and not file.is_symlink() and file.stat().st_size <= MAX_FILE_BYTES
             if small and (text := as_text(file.read_bytes())):
-                found[str(file.relative_to(folder))] = text.removeprefix("\ufeff").replace("\r\n", "\n")
+                found[str(file.relative_to(folder))] = decode(text.encode())
     return found
 
 

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from shellcamp.core.files import decode
 from shellcamp.core.records import Rollout
 from shellcamp.core.text import head_and_tail
 from shellcamp.factory.audit.mentions import MAX_FILE_BYTES, as_text
@@ -35,7 +36,7 @@ def task_files(task: Path) -> dict[str, str]:
         if text is None:
             listed.append(f"{name} ({size} bytes)")
         else:
-            shown[name] = head_and_tail(text.removeprefix("\ufeff").replace("\r\n", "\n"), FILE_CHARACTERS)
+            shown[name] = head_and_tail(decode(text.encode()), FILE_CHARACTERS)
             room -= len(shown[name]) + len(name) + 50
     if len(listed) > _MOST_LISTED:
         listed[_MOST_LISTED:] = [f"and {len(listed) - _MOST_LISTED} more"]

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from shellcamp.factory.repos.records import WORKSPACE, Rejected, Tree, differing, text_of, with_texts
-from shellcamp.factory.repos.syntax import definitions, lines_of, owner, prose_lines, span
+from shellcamp.factory.repos.syntax import definitions, lines_of, owner, prose_lines, source_of, span
 
 _EDITOR = f'''\
 #!/bin/bash
@@ -173,7 +173,7 @@ def _stray_prose(patch: Patch) -> Iterator[Hunk]:
 def _unbound(text: str) -> set[str]:
     """Global names that are read and never bound, built-in ones among them."""
     with warnings.catch_warnings(action="ignore"):
-        tables = [top := symtable.symtable(text.removeprefix("\ufeff"), "", "exec")]
+        tables = [top := symtable.symtable(source_of(text), "", "exec")]
     for table in tables:
         tables += table.get_children()
     read = {each.get_name() for table in tables for each in table.get_symbols() if each.is_global()}

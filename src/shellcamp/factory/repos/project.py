@@ -15,8 +15,9 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 
 from shellcamp.core.errors import InputError
+from shellcamp.core.files import decode
 from shellcamp.factory.repos.layout import Layout
-from shellcamp.factory.repos.records import Overrides, Rejected, Tree, text_of
+from shellcamp.factory.repos.records import Overrides, Rejected, Tree
 from shellcamp.factory.repos.syntax import parse
 
 _TESTING = ("test", "tests", "testing")
@@ -66,7 +67,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _text(tree: Tree, path: str) -> str:
-    return text_of(tree, path).removeprefix("\ufeff").replace("\r\n", "\n")
+    return decode(tree[path].data, "replace") if path in tree else ""
 
 
 def _pyproject(text: str, found: _Declared) -> None:

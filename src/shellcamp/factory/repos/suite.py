@@ -9,7 +9,7 @@ from functools import cached_property
 from re import findall
 
 from shellcamp.factory.repos.records import Tree, file_of, function_of, text_of, with_texts
-from shellcamp.factory.repos.syntax import Function, lines_of, parse, span, words_of
+from shellcamp.factory.repos.syntax import Function, lines_of, parse, source_of, span, words_of
 
 
 def _is_test(node: ast.AST) -> bool:
@@ -38,7 +38,7 @@ class Module:
     """Its tests go by pytest's ids, without the file and the parameters."""
 
     def __init__(self, text: str) -> None:
-        self._text, self._lines, self._body = text, lines_of(text.removeprefix("\ufeff")), parse(text).body
+        self._text, self._lines, self._body = text, lines_of(source_of(text)), parse(text).body
         self._bodies: dict[ast.stmt, list[ast.stmt]] = {}
         """Each class's, by its first statement."""
         self._classes = {node.name: node for node in self._body if isinstance(node, ast.ClassDef)}

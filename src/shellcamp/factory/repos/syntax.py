@@ -6,10 +6,16 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator
 
+from shellcamp.core.files import without_bom
 from shellcamp.factory.repos.records import Rejected
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Definition = Function | ast.ClassDef
+
+
+def source_of(text: str) -> str:
+    """Give a file's text as Python's parser wants it. The tree keeps a byte order mark, which it refuses."""
+    return without_bom(text.encode(errors="surrogateescape")).decode(errors="surrogateescape")
 
 
 def lines_of(text: str) -> list[str]:
@@ -26,7 +32,7 @@ def parse(text: str) -> ast.Module:
     """Callers share the result, and must not change it."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            return ast.parse(text.removeprefix("\ufeff"))
+            return ast.parse(source_of(text))
     except (SyntaxError, ValueError, RecursionError) as error:
         raise Rejected("unreadable", f"a file is not Python that this host's can read: {error}") from error
 

@@ -1,6 +1,5 @@
 """The marks by which benchmarks ask not to be trained on. Only their form is here, or we would carry one."""
 
-import codecs
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -84,6 +83,7 @@ def _files(task: Path) -> Iterator[str]:
 def _chunks(path: str) -> Iterator[bytes]:
     # What cannot be read cannot reach a model either.
     with suppress(PermissionError), open(path, "rb") as file:
-        wide, before = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)), b""
+        before = b""
         while chunk := file.read(_CHUNK):
-            yield (before := before[-_LONGEST:] + (chunk.replace(b"\0", b"") if wide else chunk))
+            # Without its zeros, a canary in UTF-16 reads like any other.
+            yield (before := before[-_LONGEST:] + chunk.replace(b"\0", b""))

@@ -1,6 +1,5 @@
 """What a task holds, in a form that a new name or another editor does not change."""
 
-import codecs
 import hashlib
 import os
 from collections.abc import Iterable, Iterator
@@ -8,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from shellcamp.core.errors import InputError
-from shellcamp.core.files import MAX_TEXT_BYTES, hash_file, read_text
+from shellcamp.core.files import MAX_TEXT_BYTES, hash_file, read_text, without_bom
 from shellcamp.core.records import Task
 from shellcamp.factory.sets.text import folded
 
@@ -84,4 +83,4 @@ def _of_file(path: str | Path) -> str:
     if os.path.getsize(path) > MAX_TEXT_BYTES:
         return hash_file(path)
     data = Path(path).read_bytes()
-    return hashlib.sha256(data.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")).hexdigest()
+    return hashlib.sha256(without_bom(data).replace(b"\r\n", b"\n")).hexdigest()

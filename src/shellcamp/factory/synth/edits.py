@@ -10,7 +10,7 @@ import tomli_w
 from pydantic import AfterValidator, Field
 
 from shellcamp.core.errors import InputError
-from shellcamp.core.files import read_text, read_toml
+from shellcamp.core.files import decode, read_text, read_toml
 from shellcamp.core.records import Task
 from shellcamp.factory.audit.mentions import MAX_FILE_BYTES, as_text
 from shellcamp.models.writer import Answer
@@ -141,10 +141,12 @@ def _apply(edit: Edit, folder: Path) -> None:
 def _write(file: Path, content: str) -> None:
     old = _text(file)
     # It is what keeps a benchmark's task out of training.
-    if lost := [line for line in _CANARY.findall(old or "") if line.strip("\ufeff \r") not in content]:
+    if lost := [
+        line for line in _CANARY.findall(decode((old or "").encode())) if line.strip() not in content
+    ]:
         raise ValueError(f"{file.name} must keep its line {lost[0].strip()!r}")
     if file.suffix == ".sh":  # Harbor runs these as they are.
-        content = content.removeprefix("\ufeff").replace("\r\n", "\n")
+        content = decode(content.encode())
         content = content if content.startswith("#!") else f"#!/bin/bash\n{content}"
     runs = content.startswith("#!") or (old is not None and os.access(file, os.X_OK))
     file.parent.mkdir(parents=True, exist_ok=True)
