@@ -17,6 +17,7 @@ from shellcamp.tasks.harbor import read_task
 from shellcamp.tasks.openenv import remote_tasks
 from shellcamp.tasks.question_files import question_files
 from shellcamp.tasks.questions import NotQuestions, read_questions
+from shellcamp.tasks.terminal_bench import TASK_FILE, is_terminal_bench_task, read_terminal_bench_task
 from shellcamp.tasks.tool_tasks import is_tool_task, read_tool_task
 
 logger = logging.getLogger(__name__)
@@ -49,7 +50,7 @@ def load_tasks(source: str | Path, progress: Progress = no_progress) -> list[Tas
     if is_url(source):
         return load_set(source, None)
     root = Path(source).expanduser()
-    if root.name == "task.toml" and root.is_file():
+    if root.name in ("task.toml", TASK_FILE) and root.is_file():
         root = root.parent
     if is_benchmark(root):
         return load_benchmark(
@@ -95,6 +96,8 @@ def _read_below(root: Path, progress: Progress, *, questions: bool = True) -> li
 
 
 def _read_folder(folder: Path) -> Task:
+    if not os.path.lexists(folder / "task.toml"):
+        return read_terminal_bench_task(folder)
     return read_tool_task(folder) if is_tool_task(folder) else read_task(folder)
 
 
@@ -105,7 +108,7 @@ def _places(root: Path) -> Iterator[tuple[Path, bool]]:
         real = os.path.realpath(parent)
         if real in seen:
             folders.clear()
-        elif "task.toml" in files:
+        elif "task.toml" in files or is_terminal_bench_task(Path(parent)):
             folders.clear()
             yield Path(parent), False
         else:

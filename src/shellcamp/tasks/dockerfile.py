@@ -1,7 +1,9 @@
 """Find the images that a Dockerfile names. Building it is the builder's job."""
 
+import json
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 
 _HEREDOC = re.compile(r"""(?<!\S)\d*<<-?(["']?)(\w+)\1(?=[\s>|;&]|$)""")
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?-([^}]*))?\})")
@@ -61,3 +63,18 @@ def images_in(text: str) -> list[str]:
     names: dict[str, str] = {}
     replace_images(text, lambda name: names.setdefault(name, name))
     return list(names)
+
+
+def last_argument(text: str, instruction: str) -> list[str]:
+    """Return the words that the last stage's CMD or ENTRYPOINT runs, or none if it sets none."""
+    argument = ""
+    for part in _instructions(text):
+        name, _, rest = " ".join(part.replace("\\\n", "").split(None, 1)).partition(" ")
+        if name.upper() == "FROM":
+            argument = ""
+        elif name.upper() == instruction:
+            argument = rest.strip()
+    with suppress(ValueError):
+        if isinstance(words := json.loads(argument), list):
+            return [str(word) for word in words]
+    return ["/bin/sh", "-c", argument] if argument else []
