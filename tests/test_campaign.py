@@ -135,6 +135,7 @@ def test_without_held_out_tasks_the_development_tasks_promote_with_the_same_allo
 
 
 def test_training_on_a_held_out_task_is_refused_and_the_trial_stays_open(inline):
+    shutil.rmtree("train")
     shutil.copytree("held_out/left0", "train/copy")
     with pytest.raises(InputError, match=r"^trial 1 \(sft, with no change\): .*is also training task"):
         go()

@@ -17,6 +17,7 @@ from shellcamp import InputError, ShellcampError
 from shellcamp.core.protocols import no_progress
 from shellcamp.core.seeds import derive_seed
 from shellcamp.engine.chat import load_chat
+from shellcamp.factory.sets.held_out import HeldOutIndex
 from shellcamp.pipeline.exports.export import export
 from shellcamp.pipeline.sft_data import check_sft_data
 from shellcamp.pipeline.supervised import distill_stage, sft_stage
@@ -54,7 +55,7 @@ class Watched:
 
 def task_sets():
     train, held_out = (load_tasks(name) if Path(name).exists() else [] for name in ("train", "held_out"))
-    return TaskSets([WeightedSet(train, 1)], [], held_out, [], 0)
+    return TaskSets([WeightedSet(train, 1)], [], held_out, [], 0, protected=[HeldOutIndex(held_out, train)])
 
 
 def run(model, out="out", *, stop_after=None, skip_after=None, **sections):
@@ -200,16 +201,16 @@ def test_a_teachers_rollouts_are_rendered_for_the_student(teacher, tiny):
 
 def test_attempts_at_held_out_tasks_are_refused(teacher):
     shutil.copytree("solved/b", "held_out/renamed")
-    with pytest.raises(InputError, match=r"teacher/rollouts/b\..*held-out task 'renamed'"):
+    with pytest.raises(InputError, match=r"teacher/rollouts/b\..*at 'renamed'"):
         check(data="teacher")
     Path("held_out/renamed/tests/new").touch()
-    with pytest.raises(InputError, match="held-out task 'renamed'"):
+    with pytest.raises(InputError, match=r"held-out task .* at 'renamed'"):
         check(data="teacher")
     shutil.copytree("solved/b", "train/b")  # The same words on other files are another task.
     assert check(data="teacher")["usable"] == 1
     shutil.copytree("solved/a", "held_out/long")
     write_rows(f"Your task:\n{Path('solved/a/instruction.md').read_text().upper()}\nBe quick.")
-    with pytest.raises(InputError, match=r"data\.jsonl:1: is an attempt at held-out task 'long'"):
+    with pytest.raises(InputError, match=r"held-out task \(data\.jsonl:1 at 'long'"):
         check(data="data.jsonl")
 
 

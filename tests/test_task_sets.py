@@ -251,10 +251,9 @@ def prepared(**keys):
     [
         ({"instruction": f"<!-- {CANARY} -->\nDo it."}, "bad/instruction.md: carries a benchmark's canary"),
         ({"solve": "echo " + GUID.replace("abcd", "ffff")}, "solve.sh: carries a benchmark's canary"),
-        ({"instruction": "HOLD\u00a0 \uff54his.", "start": "a\r\n"}, "held/one is also training task .*bad"),
     ],
 )
-def test_run_refuses_a_canary_or_a_held_out_task_before_building(place, bad, message, monkeypatch):
+def test_run_refuses_a_canary_before_building(place, bad, message, monkeypatch):
     for folder in ("train", "more"):
         for index in range(3):
             task(f"{folder}/fine{index}", "Hold this.")

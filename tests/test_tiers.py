@@ -10,7 +10,8 @@ from lockers import write_lockers
 import shellcamp
 from shellcamp import InputError, load_recipe
 from shellcamp.factory.audit.records import AuditSettings
-from shellcamp.factory.sets.fitness import refuse_canaries, refuse_held_out, select
+from shellcamp.factory.sets.fitness import refuse_canaries, select
+from shellcamp.factory.sets.held_out import refuse_held_out
 from shellcamp.pipeline.plan import plan
 from shellcamp.pipeline.task_sets import prepare_tasks
 from shellcamp.pipeline.tasks import audits

@@ -136,13 +136,6 @@ def test_rl_stops_when_nothing_gives_signal(guesser):
     assert len(stored("out/rl")) == 8 * 8
 
 
-def test_a_held_out_task_in_training_is_refused(guesser):
-    write_recipe(guesser)
-    write_task("train/renamed", instruction="left", files={"environment/held_out3": ""})
-    with pytest.raises(InputError, match=r"left3 is also training task .*renamed"):
-        run()
-
-
 async def test_a_half_written_checkpoint_is_never_used(tmp_path):
     async def whole(folder):
         (folder / "weights").write_text("whole")

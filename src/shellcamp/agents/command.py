@@ -52,9 +52,7 @@ def kit_for(settings: AgentSettings) -> Kit:
 
 def kits_for(recipe: Recipe) -> list[Kit]:
     """Those of training and of evaluation, which share their sandboxes' plans."""
-    agents = [
-        each.for_kind("terminal") for each in (recipe.agent, recipe.agent.overridden(recipe.eval.agent))
-    ]
+    agents = [agent.for_kind("terminal") for agent in recipe.eval.agents(recipe.agent)]
     return list(dict.fromkeys(kit_for(each) for each in agents if each.name in OUTSIDE))
 
 

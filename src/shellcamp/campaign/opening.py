@@ -10,7 +10,7 @@ from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.records import Task
 from shellcamp.core.trials import Rung
 from shellcamp.evals.evaluate import EVAL_SECTIONS, stored_settings
-from shellcamp.factory.sets.fitness import refuse_held_out
+from shellcamp.factory.sets.held_out import refuse_held_out
 from shellcamp.models.chat_api import public_url
 from shellcamp.pipeline.evaluation import model_identity
 from shellcamp.pipeline.shapes import find_shape

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from shellcamp.core.records import Verdict
     from shellcamp.evals.report import Report, Summary
-    from shellcamp.pipeline.outcome import Outcome
+    from shellcamp.pipeline.outcome import Outcome, SetOutcome
 
 
 def plain(text: object) -> str:
@@ -177,19 +177,30 @@ def print_verdict(verdict: Verdict) -> None:
 
 
 def print_outcome(outcome: Outcome) -> None:
+    for name, scores in outcome.sets.items():
+        if not scores.stages:
+            continue
+        if list(outcome.sets) != ["held_out"]:
+            say(f"Held-out set: {name}")
+        _print_stages(scores)
+        _print_label(list(scores.stages.values())[-1])
+    if outcome.unseen:
+        means = ", ".join(f"{stage} {_number(report.mean)}" for stage, report in outcome.unseen.items())
+        say(f"On families never trained on: {means}")
+    for reason, count in outcome.left_out.items():
+        say(f"Left out of training, as {reason}: {count}")
+    if outcome.checkpoint:
+        say(f"Checkpoint: {outcome.checkpoint}")
+
+
+def _print_stages(scores: SetOutcome) -> None:
     rows = []
-    for stage, report in outcome.stages.items():
-        gate = outcome.gates.get(stage)
+    for stage, report in scores.stages.items():
+        gate = scores.gates.get(stage)
         rows.append((stage, *_score(report), _gain(gate)))
-        if any(each.kinds or each.families for each in outcome.gates.values()):
-            key = "kind" if any(each.kinds for each in outcome.gates.values()) else "family"
+        if any(verdict.kinds or verdict.families for verdict in scores.gates.values()):
+            key = "kind" if any(verdict.kinds for verdict in scores.gates.values()) else "family"
             gains = (gate.kinds or gate.families) if gate else {}
             for name, part in report.breakdown.get(key, {}).items():
                 rows.append((f"  {name}", *_score(part), _gain(gains.get(name))))
     print_table(("stage", *_SCORE_HEADERS, "gain and gate"), rows)
-    if outcome.unseen:
-        means = ", ".join(f"{stage} {_number(report.mean)}" for stage, report in outcome.unseen.items())
-        say(f"On families never trained on: {means}")
-    _print_label(list(outcome.stages.values())[-1])
-    if outcome.checkpoint:
-        say(f"Checkpoint: {outcome.checkpoint}")

@@ -21,8 +21,7 @@ class OwnEnvironments:
 
     def __call__(self, task: Task) -> Environment:
         environment = self._make(task)
-        agent = self._recipe.agent
-        agents = agent, agent.overridden(self._recipe.eval.agent)
+        agents = self._recipe.eval.agents(self._recipe.agent)
         if all(each.for_kind(task.kind).name != "code" for each in agents):  # Another may know its class.
             return environment
         return SessionEnvironment(environment, task, partial(self._sandbox, task))

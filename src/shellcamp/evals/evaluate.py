@@ -22,7 +22,7 @@ from shellcamp.store.runs import Manifest, TaskEntry, begin, flatten, locked, ta
 from shellcamp.tasks.checkouts import checkout_of
 
 EVAL_SECTIONS = {"seed", "model", "sampling", "agent", "sandbox", "rollout", "eval"}
-_AGENT_FILES = re.compile(r"(eval\.)?agent\.(kinds\.\w+\.)?files")
+_AGENT_FILES = re.compile(r"(eval\.(sets\.[\w-]+\.)?)?agent\.(kinds\.\w+\.)?files")
 
 
 def stored_settings(recipe: Recipe, sections: set[str] | None = None) -> dict[str, Any]:

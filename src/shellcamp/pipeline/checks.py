@@ -8,7 +8,6 @@ from shellcamp.core.errors import InputError
 from shellcamp.core.settings import Recipe
 from shellcamp.evals.evaluate import stored_settings
 from shellcamp.models.vllm import checks as vllm
-from shellcamp.pipeline.recipe import for_evaluation
 from shellcamp.store.tracking import require_trackers
 from shellcamp.train.rewards import TrainingReward
 
@@ -25,7 +24,8 @@ def check_recipe(recipe: Recipe) -> None:
             raise InputError(f"{key} = {name!r} uses no model; use `eval`, or an agent such as 'bash'")
     if recipe.tasks.audit and not (recipe.tasks.train or recipe.tasks.mix):
         raise InputError("tasks.audit selects among tasks.train and tasks.mix; set one of them, or drop it")
-    make_agents(for_evaluation(recipe).agent)
+    for agent in recipe.eval.agents(recipe.agent):
+        make_agents(agent)
     if (
         recipe.sft
         and recipe.sft.demonstrations

@@ -8,28 +8,53 @@ from shellcamp.evals.gate import compare
 from shellcamp.evals.report import Report, report
 from shellcamp.evals.results import STAGES, evaluated_stages
 from shellcamp.store.checkpoints import StageStore
+from shellcamp.store.runs import held_out_folders, read_manifest
+
+
+class SetOutcome(Record):
+    """The scores on one held-out set."""
+
+    stages: dict[str, Report]
+    gates: dict[str, Verdict]
+    """Each stage against the one before it."""
 
 
 class Outcome(Record):
     path: Path
     stages: dict[str, Report]
+    """The scores on the first held-out set."""
     unseen: dict[str, Report]
     """The same stages on families that training never met."""
     gates: dict[str, Verdict]
-    """Each stage against the one before it."""
+    """Each stage against the one before it, on the first held-out set."""
+    sets: dict[str, SetOutcome]
+    """Every held-out set by name, the first included. That of `[tasks]` is called `held_out`."""
+    left_out: dict[str, int]
+    """How many tasks were kept from training, by the reason."""
     checkpoint: Path | None
     """The last stage's, whatever its gate said."""
 
 
 def read_outcome(folder: Path) -> Outcome:
-    stages, unseen = (
-        {stage: report(parent / stage) for stage in evaluated_stages(parent)}
-        for parent in (folder / "eval", folder / "unseen")
-    )
+    manifest = read_manifest(folder)
+    sets = {name: _read_set(parent) for name, parent in held_out_folders(folder, manifest.sets).items()}
+    first = sets[manifest.sets[0]]
     return Outcome(
         path=folder,
-        stages=stages,
-        unseen=unseen,
-        gates={after: compare(stages[before].path, stages[after].path) for before, after in pairwise(stages)},
+        stages=first.stages,
+        unseen=_reports(folder / "unseen"),
+        gates=first.gates,
+        sets=sets,
+        left_out=manifest.left_out,
         checkpoint=next(filter(None, (StageStore(folder / stage).result() for stage in STAGES[::-1])), None),
     )
+
+
+def _reports(parent: Path) -> dict[str, Report]:
+    return {stage: report(parent / stage) for stage in evaluated_stages(parent)}
+
+
+def _read_set(parent: Path) -> SetOutcome:
+    stages = _reports(parent)
+    gates = {after: compare(stages[before].path, stages[after].path) for before, after in pairwise(stages)}
+    return SetOutcome(stages=stages, gates=gates)

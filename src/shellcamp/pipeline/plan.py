@@ -11,14 +11,16 @@ from shellcamp.core.openenv import is_url
 from shellcamp.core.records import Record
 from shellcamp.core.settings import Recipe
 from shellcamp.evals.evaluate import stored_settings
+from shellcamp.factory.sets.choice import matching
 from shellcamp.factory.sets.fitness import refuse_canaries, select
 from shellcamp.factory.sets.tiers import in_tiers
 from shellcamp.pipeline import gpu_memory
 from shellcamp.pipeline.checks import check_recipe
 from shellcamp.pipeline.published import not_honoured
+from shellcamp.pipeline.recipe import for_evaluation
 from shellcamp.pipeline.sft_data import find_data
 from shellcamp.pipeline.shapes import Shape, find_shape
-from shellcamp.pipeline.task_sets import prepare_tasks, task_sources
+from shellcamp.pipeline.task_sets import limit_of, prepare_tasks, task_sources
 from shellcamp.rollout.runner import Runner
 from shellcamp.tasks.benchmarks import find_benchmark, is_benchmark
 from shellcamp.tasks.discover import OPENENV, load_set
@@ -82,32 +84,44 @@ def _count_tasks(recipe: Recipe, runner: Runner, folder: Path) -> tuple[dict[str
 
     That knows no tiers or families, so its count is before `tasks.tiers`, and its held-out share a guess.
     """
-    tasks, mixed = recipe.tasks, [each.path for each in recipe.tasks.mix.values()]
-    if not any(map(is_benchmark, (tasks.train, tasks.dev, tasks.held_out, *mixed))):
+    tasks, named = recipe.tasks, recipe.eval.sets
+    mixed = [mixed.path for mixed in tasks.mix.values()]
+    others = [*(("train", path) for path in mixed), *((name, named[name].path) for name in named)]
+    if not any(map(is_benchmark, (tasks.train, tasks.dev, tasks.held_out, *(path for _, path in others)))):
         sets = prepare_tasks(recipe, runner, folder, build=False)
-        return {name: len(getattr(sets, name)) for name in _SETS}, sets.skipped
-    counts, skipped, uses = dict.fromkeys(_SETS, 0), 0, dict[str, str]()
-    for name, path in [*task_sources(recipe, folder).items(), *(("train", path) for path in mixed)]:
+        counts = {name: len(getattr(sets, name)) for name in _SETS}
+        return counts | {name: len(sets.named[name]) for name in named}, sets.skipped
+    counts, skipped, uses = dict.fromkeys([*_SETS, *named], 0), 0, dict[str, str]()
+    for name, path in [*task_sources(recipe, folder).items(), *others]:
         if not path:
             continue
-        other = uses.setdefault(path.lower() if is_benchmark(path) else path, name)
-        if other != name and not (is_url(path) or path == OPENENV):  # A server has a set for each.
+        use = "held_out" if name in named else name
+        other = uses.setdefault(path.lower() if is_benchmark(path) else path, use)
+        if other != use and not (is_url(path) or path == OPENENV):  # A server has a set for each.
             raise InputError(f"{path!r} gives both the {other} and the {name} tasks; choose others for one")
         trained = name == "train" and path in (tasks.train, *mixed)
         usable, refused = _count(path, name, runner, trained)
         held = round(usable * tasks.held_out_share) if path == tasks.train else 0
         for part, count in ((name, usable - held), ("held_out", held)):
-            counts[part] += min(count, tasks.limit or count)
+            counts[part] += min(count, limit_of(recipe, part) or count)
         skipped += refused if name == "train" else 0
     return counts, skipped
 
 
-def _count(source: str, use: str, runner: Runner, trained: bool) -> tuple[int, int]:
+def _count(source: str, name: str, runner: Runner, trained: bool) -> tuple[int, int]:
     if is_benchmark(source):
         return find_benchmark(Path(source).expanduser()).tasks, 0
-    tasks = in_tiers(load_set(source, runner.recipe.tasks.openenv, use), runner.recipe.tasks.tiers, source)
+    recipe = runner.recipe
+    if named := recipe.eval.sets.get(name):
+        tasks = matching(
+            load_set(source, recipe.tasks.openenv), named.select, source, f"eval.sets.{name}.select"
+        )
+        runner = runner.with_agent(for_evaluation(recipe, name))
+    else:
+        tasks = load_set(source, recipe.tasks.openenv, name)
+    tasks = in_tiers(tasks, recipe.tasks.tiers, source)
     if trained:
-        tasks = select(tasks, runner.recipe.tasks.audit, source)
+        tasks = select(tasks, recipe.tasks.audit, source)
         refuse_canaries(tasks)
     tasks = runner.admit(tasks, build=False)
     refused = sum(bool(task.refusal) for task in tasks)
@@ -151,7 +165,9 @@ def _memory(recipe: Recipe, shape: Shape, context: int) -> dict[str, dict[str, i
 
 
 def _tokens(recipe: Recipe, context: int, tasks: dict[str, int]) -> dict[str, int]:
-    episodes = {"episode": 1, "evaluation": (tasks["held_out"] + tasks["unseen"]) * recipe.eval.attempts}
+    evaluated = ("held_out", "unseen", *recipe.eval.sets)
+    rollouts = sum(tasks[name] * for_evaluation(recipe, name).eval.attempts for name in evaluated)
+    episodes = {"episode": 1, "evaluation": rollouts}
     if rl := recipe.rl:
         episodes |= {"rl_step": rl.groups * rl.group_size, "rl": rl.groups * rl.group_size * rl.steps}
     return {name: count * context for name, count in episodes.items()}

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from shellcamp.core.errors import InputError, suggest
 from shellcamp.core.files import read_toml
 from shellcamp.core.settings import AgentSettings, Recipe, SamplingSettings, Section
+from shellcamp.core.settings.agent import HeldOutSettings
 from shellcamp.core.settings.reward import PartSettings
 from shellcamp.core.settings.tasks import OpenEnvFamily
 from shellcamp.core.task import Kind
@@ -49,13 +50,22 @@ def load_recipe(source: str | Path | None = None, overrides: Mapping[str, Any] |
         raise InputError(f"{where}{key} = {first['input']!r}: {problem}") from error
 
 
-def for_evaluation(recipe: Recipe) -> Recipe:
-    """With `eval.agent` and `eval.sampling` moved into the tables that they override."""
+def for_evaluation(recipe: Recipe, name: str = "") -> Recipe:
+    """Move `eval.agent` and `eval.sampling` into the tables that they override.
+
+    If `name` is one of `[eval.sets]`, that set's own settings are applied on top.
+    """
+    agent, sampling = recipe.agent.overridden(recipe.eval.agent), recipe.eval.sampling
+    attempts = recipe.eval.attempts
+    if named := recipe.eval.sets.get(name):
+        agent, sampling = agent.overridden(named.agent), sampling | named.sampling
+        attempts = named.attempts or attempts
+    rest = {"agent": {}, "sampling": {}, "sets": {}, "attempts": attempts}
     return recipe.model_copy(
         update={
-            "agent": recipe.agent.overridden(recipe.eval.agent),
-            "sampling": recipe.sampling.model_copy(update=recipe.eval.sampling),
-            "eval": recipe.eval.model_copy(update={"agent": {}, "sampling": {}}),
+            "agent": agent,
+            "sampling": recipe.sampling.model_copy(update=sampling),
+            "eval": recipe.eval.model_copy(update=rest),
         }
     )
 
@@ -136,6 +146,10 @@ def _nearest(key: str) -> str:
         return suggest(key, [f"{table}.{field}" for field in PartSettings.model_fields])
     if table.startswith("tasks.openenv.families."):
         return suggest(key, [f"{table}.{field}" for field in OpenEnvFamily.model_fields])
+    if table.startswith("eval.sets."):
+        own = ".".join(key.split(".")[:3]) + "."
+        known = keys_of(HeldOutSettings, own) | keys_of(AgentSettings, f"{own}agent.")
+        return suggest(key, known | keys_of(SamplingSettings, f"{own}sampling."))
     misplaced = [valid for valid in _OWN_KEYS if valid.endswith(f".{name}")]
     if misplaced and table in ("", *_KEYS):
         return f"did you mean {' or '.join(map(repr, misplaced))}?"

@@ -28,7 +28,7 @@ def run(
 ) -> Outcome:
     """Evaluate the base, train, evaluate and gate. Called again with the same `out`, it resumes.
 
-    It refuses to train on a task of `kept_out`, as on one of its own held-out tasks.
+    Copies of the tasks of `kept_out` are left out of training, as those of its own held-out tasks are.
     """
     check_recipe(recipe)
     require_torch()
@@ -37,10 +37,11 @@ def run(
         manifest = Manifest(
             kind="run", settings=stored_settings(runner.recipe) | model_identity(recipe.model.name)
         )
-        known = read_manifest(out).tasks if (out / MANIFEST).exists() else {}
+        stored = read_manifest(out) if (out / MANIFEST).exists() else manifest
+        known = stored.tasks
         unused = _unused_settings(out)
         # Settings first, so that a refused change generates nothing into the folder.
-        begin(out, manifest.model_copy(update={"tasks": known}), unused=unused)
+        begin(out, stored.model_copy(update={"kind": "run", "settings": manifest.settings}), unused=unused)
         if "" in unused:  # They may stem from other settings.
             shutil.rmtree(out / _GENERATED, ignore_errors=True)
         sets = prepare_tasks(recipe, runner, out / _GENERATED, kept_out=kept_out, progress=progress)
@@ -48,7 +49,8 @@ def run(
             check_sft_data(recipe.sft, sets)  # Before the base is evaluated, which may take hours.
         entries = task_entries(sets.train)
         settled = () if "tasks.train" in unused or "" in unused else entries.keys() | known.keys()
-        begin(out, manifest.model_copy(update={"tasks": entries}), unused=unused, settled=settled)
+        found = {"tasks": entries, "sets": tuple(sets.gated), "left_out": dict(sets.left_out)}
+        begin(out, manifest.model_copy(update=found), unused=unused, settled=settled)
         from shellcamp.pipeline.stages import run_stages
 
         asyncio.run(run_stages(runner, sets, out, progress))

@@ -1,20 +1,19 @@
 """The conversations of `sft.data` that may be trained on. Needs no torch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from shellcamp.bridges.chat_data import SUFFIXES, read_conversations
 from shellcamp.bridges.conversations import Conversation
 from shellcamp.core.errors import InputError
+from shellcamp.core.records import Task
 from shellcamp.core.row_files import Unreadable
 from shellcamp.core.settings import SftSettings
 from shellcamp.factory.sets.canaries import canary_in
 from shellcamp.pipeline.task_sets import TaskSets
 from shellcamp.train.tally import Tally
-
-_DISTINCT = 80
-"""An instruction of this many characters is not part of another text by chance."""
 
 
 def find_data(settings: SftSettings) -> list[Path]:
@@ -26,7 +25,7 @@ def find_data(settings: SftSettings) -> list[Path]:
 
 
 def conversations(settings: SftSettings, tasks: TaskSets, tally: Tally) -> Iterator[Conversation]:
-    held_out = _HeldOut(tasks)
+    trained = {task.digest for task in tasks.train}
     for path in find_data(settings):
         before = tally.read
         for found in read_conversations(path):
@@ -34,8 +33,9 @@ def conversations(settings: SftSettings, tasks: TaskSets, tally: Tally) -> Itera
             if isinstance(found, Unreadable):
                 tally.drop("cannot be read", f"{found.place}: {found.problem}")
                 continue
-            held_out.refuse(found)
-            if flaw := _flaw(found, settings.min_reward):
+            if task := _held_out_task(found, tasks, trained):
+                tally.drop("is an attempt at a held-out task", f"{found.origin.place} at {task.name!r}")
+            elif flaw := _flaw(found, settings.min_reward):
                 tally.drop(flaw, found.origin.place)
             else:
                 yield found
@@ -78,39 +78,12 @@ def nothing_to_train_on(tally: Tally) -> InputError:
     return InputError(f"sft.data has nothing to train on; mend or replace it: {'. '.join(tally.lines())}")
 
 
-class _HeldOut:
-    """Knows a task by its digest, or by its instruction where no training task has the same one."""
-
-    def __init__(self, tasks: TaskSets) -> None:
-        held_out = [*tasks.held_out, *tasks.unseen, *tasks.dev, *tasks.kept_out]
-        shared = {"", *(_words([task.instruction]) for task in tasks.train)}
-        self._trained = {task.digest for task in tasks.train}
-        self._digests = {task.digest: task.name for task in held_out if task.digest}
-        self._texts = {
-            text: task.name for task in held_out if (text := _words([task.instruction])) not in shared
-        }
-
-    def refuse(self, conversation: Conversation) -> None:
-        origin = conversation.origin
-        name = self._digests.get(origin.task_digest)
-        if not name and not (origin.task_digest and origin.task_digest in self._trained):
-            name = self._by_instruction(conversation)
-        if name:
-            raise InputError(
-                f"{origin.place}: is an attempt at held-out task {name!r}, so training on it would void "
-                "the evaluation; take it out of sft.data, or hold out other tasks"
-            )
-
-    def _by_instruction(self, conversation: Conversation) -> str | None:
-        opening = []
-        for message in conversation.messages:
-            if message.role == "assistant":
-                break
-            opening.append(message.content)
-        whole = _words(opening)
-        within = (name for text, name in self._texts.items() if len(text) >= _DISTINCT and text in whole)
-        return self._texts.get(_words(opening[-1:])) or next(within, None)
-
-
-def _words(texts: Sequence[str]) -> str:
-    return " ".join(word for text in texts for word in text.lower().split())
+def _held_out_task(conversation: Conversation, tasks: TaskSets, trained: Collection[str]) -> Task | None:
+    """Return the held-out task that a conversation attempts. `trained` has the training tasks' digests."""
+    digest = conversation.origin.task_digest
+    if digest and digest in trained:
+        return None
+    opening = takewhile(lambda message: message.role != "assistant", conversation.messages)
+    prompts = [message.content for message in opening]
+    found = (index.with_digest(digest) or index.asked_in(prompts) for index in tasks.protected)
+    return next(filter(None, found), None)

@@ -28,10 +28,13 @@ def cut_down(recipe: Recipe) -> Recipe:
     data["sandbox"]["options"] = recipe.sandbox.options  # No dump holds them.
     for name, caps in _CAPS.items():
         _cap(data[name], caps)
-    for name in ("agent", "sampling"):
-        _cap(data["eval"][name], _CAPS[name])
-    for kind in [*data["agent"]["kinds"].values(), *data["eval"]["agent"].get("kinds", {}).values()]:
-        _cap(kind, _CAPS["agent"])
+    named_sets = data["eval"]["sets"].values()
+    for named in named_sets:
+        _cap(named, _CAPS["tasks"] | _CAPS["eval"])
+    for table in (data, data["eval"], *named_sets):
+        _cap(table["sampling"], _CAPS["sampling"])
+        for agent in (table["agent"], *table["agent"].get("kinds", {}).values()):
+            _cap(agent, _CAPS["agent"])
     _cap(data["tasks"]["generate"], {"train": 1, "held_out": 1})
     for name, values in _FIXED.items():
         if data[name]:

@@ -21,7 +21,7 @@ from shellcamp.pipeline.supervised import distill_stage, sft_stage
 from shellcamp.pipeline.task_sets import TaskSets
 from shellcamp.rollout.runner import Runner
 from shellcamp.store.checkpoints import StageStore, step_of
-from shellcamp.store.runs import MANIFEST, read_manifest
+from shellcamp.store.runs import MANIFEST, held_out_folders, read_manifest
 from shellcamp.store.tracking import Track, tracking
 from shellcamp.train.groups import GroupSource
 from shellcamp.train.local import follow_locally
@@ -83,7 +83,7 @@ class _Stages:
 
         async def on_dev(checkpoint: Path) -> float | None:
             tasks = [task for task in self.tasks.dev if not task.refusal]
-            report = await self._report(tasks, self.out / "dev" / checkpoint.name, checkpoint)
+            report = await self._report(tasks, self.out / "dev" / checkpoint.name, checkpoint, "dev")
             # A mean over the few that an outage left could displace the best checkpoint.
             if report.errors > _MOST_DEV_ERRORS * report.attempts:
                 logger.warning("%s is not ranked: %d of its rollouts were errors", checkpoint, report.errors)
@@ -100,20 +100,28 @@ class _Stages:
         return best
 
     async def _evaluate(self, stage: str, checkpoint: Path | None) -> None:
-        for kind, tasks in (("eval", self.tasks.held_out), ("unseen", self.tasks.unseen)):
+        sets = self.tasks.gated | {"unseen": self.tasks.unseen}
+        parents = held_out_folders(self.out, list(self.tasks.gated)) | {"unseen": self.out / "unseen"}
+        for name, tasks in sets.items():
             if tasks:
-                folder = self.out / kind / stage
+                folder = parents[name] / stage
                 _set_aside_if_outdated(folder, checkpoint)
-                if (report := await self._report(tasks, folder, checkpoint)).fault:
+                if (report := await self._report(tasks, folder, checkpoint, name)).fault:
                     raise ShellcampError(f"no rollout could be scored: {report.fault}")
-                self.track(kind, {"step": step_of(checkpoint) if checkpoint else 0, stage: report.mean})
+                step = step_of(checkpoint) if checkpoint else 0
+                self.track(parents[name].name, {"step": step, stage: report.mean})
 
-    async def _report(self, tasks: Sequence[Task], folder: Path, checkpoint: Path | None) -> Report:
-        recipe, title = self.runner.recipe, f"{folder.parent.name} {folder.name}"
+    async def _report(
+        self, tasks: Sequence[Task], folder: Path, checkpoint: Path | None, name: str
+    ) -> Report:
+        """Evaluate the policy on the set called `name`, with that set's settings."""
+        recipe = self.runner.recipe
+        title = f"{name if name in recipe.eval.sets else folder.parent.name} {folder.name}"
         identity = await asyncio.to_thread(
             model_identity, str(checkpoint) if checkpoint else recipe.model.name
         )
-        runner, model = self.runner.with_agent(for_evaluation(recipe)), nullcontext(self.policy.responder)
+        runner = self.runner.with_agent(for_evaluation(recipe, name))
+        model = nullcontext(self.policy.responder)
         return await evaluate_tasks(tasks, runner, model, identity, folder, self.progress, title)
 
 

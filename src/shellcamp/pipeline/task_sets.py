@@ -1,7 +1,7 @@
 """The tasks of a run: read or generated, selected, and checked before any image is built."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 
@@ -10,12 +10,18 @@ from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.records import Task
 from shellcamp.core.settings import Recipe
 from shellcamp.factory.curriculum.generate import choose_families, generate_tasks, wanted_families
-from shellcamp.factory.sets.fitness import refuse_canaries, refuse_held_out, select
+from shellcamp.factory.sets.choice import matching
+from shellcamp.factory.sets.fitness import refuse_canaries, select
+from shellcamp.factory.sets.held_out import HeldOutIndex, refuse_held_out, without_copies
 from shellcamp.factory.sets.split import hold_out
 from shellcamp.factory.sets.tiers import in_tiers, require_tiers, warn_of_relatives
+from shellcamp.pipeline.recipe import for_evaluation
 from shellcamp.rollout.runner import Runner
 from shellcamp.tasks.discover import OPENENV, load_set
 from shellcamp.train.order import WeightedSet, interleave
+
+HELD_OUT = "held_out"
+"""The name of the set that `[tasks]` holds out, as opposed to those of `[eval.sets]`."""
 
 
 @dataclass(frozen=True)
@@ -28,12 +34,22 @@ class TaskSets:
     """From families that training never meets."""
     skipped: int
     """Training tasks that cannot run."""
-    kept_out: Sequence[Task] = ()
-    """Those that will judge the result later, and that the run must not meet."""
+    named: Mapping[str, Sequence[Task]] = field(default_factory=dict)
+    """The sets of `[eval.sets]`."""
+    protected: Sequence[HeldOutIndex] = ()
+    """Every set that training must not meet, whole, whatever limit its evaluation has."""
+    left_out: Mapping[str, int] = field(default_factory=dict)
+    """How many tasks were kept from training, by the reason."""
 
     @property
     def train(self) -> list[Task]:
-        return [task for each in self.mix for task in each.tasks]
+        return [task for weighted in self.mix for task in weighted.tasks]
+
+    @property
+    def gated(self) -> dict[str, Sequence[Task]]:
+        """The held-out sets by name, each of which gets a score and a gate."""
+        own = {HELD_OUT: self.held_out} if self.held_out else {}
+        return own | dict(self.named)
 
 
 def prepare_tasks(
@@ -45,53 +61,82 @@ def prepare_tasks(
     kept_out: Sequence[Task] = (),
     progress: Progress = no_progress,
 ) -> TaskSets:
-    """Tasks are generated into `folder`, for each set that the recipe gives no path for."""
+    """Read, select and check a run's tasks. A set that has no path is generated into `folder`.
 
-    def admitted(tasks: list[Task], build: bool, prefix: str = "") -> list[Task]:
-        tasks = _limited(tasks, recipe)
-        named = [task.model_copy(update={"name": prefix + task.name}) for task in tasks] if prefix else tasks
-        return runner.admit(named, build=build, progress=progress) if named else []
+    Training must not meet the tasks of `kept_out` either, which will judge its result later.
+    """
+    settings, paths = recipe.tasks, task_sources(recipe, folder)
+    training, evaluated = _read_sets(recipe, paths)
+    sources = {"": paths["train"]} | {name: mixed.path for name, mixed in settings.mix.items()}
+    for name, source in sources.items():
+        if name or settings.train:
+            training[name] = select(training[name], settings.audit, source, progress)
+    if tiers := settings.train_tiers:
+        require_tiers(chain(*training.values()), tiers, "training", "tasks.train_tiers")
+        for name, source in sources.items():
+            training[name] = in_tiers(training[name], tiers, source, "tasks.train_tiers")
 
-    paths, mixed = task_sources(recipe, folder), recipe.tasks.mix
-    openenv, tiers = recipe.tasks.openenv, recipe.tasks.tiers
+    # The checks come before any limit, so that a smoke run is refused where the full one would be.
+    dev, candidates = evaluated["dev"], list(chain(*training.values()))
+    gated = [task for name, tasks in evaluated.items() if name != "dev" for task in tasks]
+    protected = [HeldOutIndex(tasks, candidates) for tasks in (*evaluated.values(), kept_out) if tasks]
+    training = {name: without_copies(tasks, protected, sources[name]) for name, tasks in training.items()}
+    trained = list(chain(*training.values()))
+    left_out = {"copies of held-out tasks": len(candidates) - len(trained)}
+    refuse_held_out(dev, "development", gated)
+    warn_of_relatives(trained, "training", [*dev, *gated, *kept_out])
+    warn_of_relatives(dev, "development", gated)
+    refuse_canaries(trained, [*dev, *gated, *kept_out], progress)
+
+    mix, skipped = [], 0
+    for name in sorted(training):
+        tasks = limited(training[name], settings.limit, recipe.seed)
+        if name:
+            tasks = [task.model_copy(update={"name": f"{name}/{task.name}"}) for task in tasks]
+        if tasks:
+            # Training builds its images as it goes, since a run may meet few of its tasks.
+            usable = [task for task in runner.admit(tasks, build=False) if not task.refusal]
+            mix.append(WeightedSet(usable, settings.mix[name].weight if name else 1))
+            skipped += len(tasks) - len(usable)
+    for name, tasks in evaluated.items():
+        if tasks := limited(tasks, limit_of(recipe, name), recipe.seed):
+            evaluator = runner.with_agent(for_evaluation(recipe, name))
+            evaluated[name] = evaluator.admit(tasks, build=build, progress=progress)
+    return TaskSets(
+        mix,
+        evaluated["dev"],
+        evaluated[HELD_OUT],
+        evaluated["unseen"],
+        skipped,
+        named={name: evaluated[name] for name in recipe.eval.sets},
+        protected=protected,
+        left_out={reason: count for reason, count in left_out.items() if count},
+    )
+
+
+def _read_sets(
+    recipe: Recipe, paths: Mapping[str, str]
+) -> tuple[dict[str, list[Task]], dict[str, list[Task]]]:
+    """Return the training sets and the evaluated ones by name. `tasks.train` has the empty name."""
+    settings, openenv = recipe.tasks, recipe.tasks.openenv
     found = {name: load_set(path, openenv, name) if path else [] for name, path in paths.items()}
-    more = {name: load_set(s.path, openenv, "train") for name, s in mixed.items()}
-    if share := recipe.tasks.held_out_share:  # First, so that no selection moves a family.
-        found["train"], found["held_out"] = hold_out(found["train"], share, paths["train"])
-    require_tiers(chain(*found.values(), *more.values()), tiers, "the recipe")
-    found = {
-        name: in_tiers(tasks, tiers, paths[name] or "the held-out share") for name, tasks in found.items()
-    }
-    if recipe.tasks.train:
-        found["train"] = select(found["train"], recipe.tasks.audit, recipe.tasks.train, progress)
-    more = {
-        name: select(in_tiers(more[name], tiers, s.path), recipe.tasks.audit, s.path, progress)
-        for name, s in mixed.items()
-    }
-    if train_tiers := recipe.tasks.train_tiers:
-        require_tiers(chain(found["train"], *more.values()), train_tiers, "training", "tasks.train_tiers")
-        found["train"] = in_tiers(found["train"], train_tiers, paths["train"], "tasks.train_tiers")
-        more = {
-            name: in_tiers(each, train_tiers, mixed[name].path, "tasks.train_tiers")
-            for name, each in more.items()
-        }
-    # On the whole sets, so that a smoke run is refused where the full one would be.
-    trained, gated = list(chain(found["train"], *more.values())), found["held_out"] + found["unseen"]
-    refuse_held_out(trained, "training", [*found["dev"], *gated, *kept_out])
-    refuse_held_out(found["dev"], "development", gated)
-    warn_of_relatives(trained, "training", [*found["dev"], *gated, *kept_out])
-    warn_of_relatives(found["dev"], "development", gated)
-    refuse_canaries(trained, [*found["dev"], *gated, *kept_out], progress)
-    # Training builds its images as it goes, since a run may meet few of its tasks.
-    sets = [(admitted(found["train"], False), 1.0)] + [
-        (admitted(more[name], False, f"{name}/"), mixed[name].weight) for name in sorted(mixed)
-    ]
-    mix = [
-        WeightedSet([task for task in tasks if not task.refusal], weight) for tasks, weight in sets if tasks
-    ]
-    dev, held_out, unseen = (admitted(found[name], build) for name in ("dev", "held_out", "unseen"))
-    skipped = sum(bool(task.refusal) for tasks, _ in sets for task in tasks)
-    return TaskSets(mix, dev, held_out, unseen, skipped, kept_out)
+    mixed = {name: load_set(mixed.path, openenv, "train") for name, mixed in settings.mix.items()}
+    if share := settings.held_out_share:  # This comes first, so that no selection moves a family.
+        found["train"], found[HELD_OUT] = hold_out(found["train"], share, paths["train"])
+    sources = {name: path or "the held-out share" for name, path in paths.items()}
+    for name, named in recipe.eval.sets.items():
+        tasks = load_set(named.path, openenv, HELD_OUT)
+        found[name] = matching(tasks, named.select, named.path, f"eval.sets.{name}.select")
+        sources[name] = named.path
+    require_tiers(chain(*found.values(), *mixed.values()), settings.tiers, "the recipe")
+    found = {name: in_tiers(tasks, settings.tiers, sources[name]) for name, tasks in found.items()}
+    mixed = {name: in_tiers(tasks, settings.tiers, settings.mix[name].path) for name, tasks in mixed.items()}
+    return {"": found.pop("train")} | mixed, found
+
+
+def limit_of(recipe: Recipe, name: str) -> int | None:
+    named = recipe.eval.sets.get(name)
+    return named.limit if named and named.limit else recipe.tasks.limit
 
 
 def task_sources(recipe: Recipe, folder: Path) -> dict[str, str]:
@@ -109,9 +154,11 @@ def task_sources(recipe: Recipe, folder: Path) -> dict[str, str]:
             "[tasks.generate]; drop those, or set it to 0"
         )
     trains = bool((recipe.sft and recipe.sft.demonstrations) or recipe.distill or recipe.rl)
+    needs_held_out = not share and not recipe.eval.sets
     if tasks.openenv and tasks.openenv.has_servers:
-        for name, wanted in (("train", trains), ("dev", selects), ("held_out", not share)):
-            paths[name] = paths[name] or OPENENV * wanted
+        for name, wanted in (("train", trains), ("dev", selects), ("held_out", needs_held_out)):
+            if wanted and not paths[name]:
+                paths[name] = OPENENV
     if plan := tasks.generate:
         unseen = choose_families(plan.unseen)
         trained = [name for name in wanted_families(plan.families, plan.kinds) if name not in unseen]
@@ -125,17 +172,19 @@ def task_sources(recipe: Recipe, folder: Path) -> dict[str, str]:
             ("held_out", trained, plan.split, plan.held_out),
             ("unseen", unseen, plan.split, plan.held_out),
         ):
-            if families and not paths[name]:
+            if families and count and not paths[name]:
                 generate_tasks(folder / name, count=count, split=split, seed=recipe.seed, families=families)
                 paths[name] = str(folder / name)
-    for name, needed in (("train", trains and not tasks.mix), ("dev", selects), ("held_out", not share)):
+    for name, needed in (("train", trains and not tasks.mix), ("dev", selects), ("held_out", needs_held_out)):
         if needed and not paths[name]:
-            raise InputError(f"the recipe has no {name} tasks; set tasks.{name}, or add [tasks.generate]")
+            generate = "raise tasks.generate.held_out" if tasks.generate else "add [tasks.generate]"
+            raise InputError(f"the recipe has no {name} tasks; set tasks.{name}, or {generate}")
     return paths
 
 
-def _limited(tasks: list[Task], recipe: Recipe) -> list[Task]:
-    if not recipe.tasks.limit:
+def limited(tasks: list[Task], limit: int | None, seed: int) -> list[Task]:
+    """Keep at most `limit` tasks, spread over the families."""
+    if not limit:
         return tasks
-    kept = {task.name for task in interleave(tasks, recipe.seed)[: recipe.tasks.limit]}
+    kept = {task.name for task in interleave(tasks, seed)[:limit]}
     return [task for task in tasks if task.name in kept]

@@ -3,7 +3,7 @@
 import fcntl
 import hashlib
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
@@ -32,6 +32,7 @@ FREE_SETTINGS = (
     "learner.ranks",
     "distill.checkpoint_every",
     "eval.attempts",
+    "eval.sets",  # Each set's own folder guards them.
     "learner.micro_batch_tokens",
     "model.api_key_env",
     "model.base_url",
@@ -100,12 +101,21 @@ class Manifest(Record):
     kind: Literal["eval", "run"]
     settings: dict[str, Any]
     tasks: dict[str, TaskEntry] = {}
+    sets: tuple[str, ...] = ("held_out",)
+    """The names of a run's held-out sets, in order."""
+    left_out: dict[str, int] = {}
+    """How many tasks a run kept from training, by the reason."""
     benchmark: str | None = None
     scaffold: str = ""
     """A hash of the agent's source file."""
     label_reasons: tuple[str, ...] = ()
     changes: tuple[Change, ...] = ()
     version: str = version("shellcamp")
+
+
+def held_out_folders(run: Path, names: Sequence[str]) -> dict[str, Path]:
+    """Return the folder that holds each set's evaluations. The first set's is `eval`."""
+    return {name: run / (f"eval-{name}" if place else "eval") for place, name in enumerate(names)}
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -1,5 +1,9 @@
 """Everything that a recipe can set. docs/recipes.md explains each key."""
 
+from typing import Any
+
+from pydantic import model_validator
+
 from shellcamp.core.settings.agent import AgentSettings as AgentSettings
 from shellcamp.core.settings.agent import EvalSettings as EvalSettings
 from shellcamp.core.settings.learner import LearnerSettings as LearnerSettings
@@ -39,3 +43,11 @@ class Recipe(Section):
     ray: RaySettings | None = None
     cluster: ClusterSettings = ClusterSettings()
     tracking: TrackingSettings = TrackingSettings()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _named_sets_replace_the_generated_one(cls, given: Any) -> Any:
+        match given:
+            case {"eval": {"sets": named}, "tasks": {"generate": dict(generate)} as tasks} if named:
+                return given | {"tasks": {**tasks, "generate": {"held_out": 0} | generate}}
+        return given

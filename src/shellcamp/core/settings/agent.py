@@ -1,6 +1,7 @@
 """The agent, and how it is evaluated."""
 
 import json
+import re
 import shlex
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
@@ -76,7 +77,46 @@ def _some_keys_of(section: type[Section]) -> AfterValidator:
     return AfterValidator(lambda table: section.model_validate(table).model_dump(exclude_unset=True))
 
 
+AgentKeys = Annotated[dict[str, Any], _some_keys_of(AgentSettings)]
+SamplingKeys = Annotated[dict[str, Any], _some_keys_of(SamplingSettings)]
+
+
+def _set_name(name: str) -> str:
+    if not re.fullmatch(r"[\w-]{1,64}", name, re.ASCII):
+        raise ValueError("a set's name becomes a folder's; use up to 64 letters, digits, - and _")
+    if name in ("train", "dev", "held_out", "unseen"):
+        raise ValueError("the run has a set of this name already; choose another")
+    return name
+
+
+class HeldOutSettings(Section):
+    """A named held-out set. What it does not set comes from `[eval]` and `[tasks]`."""
+
+    path: Annotated[str, Field(pattern=r"\S")]
+    """A folder of tasks, a question file or a benchmark."""
+    select: Names = ()
+    """Globs of task names. With any, only the tasks that match one are evaluated."""
+    limit: PositiveInt | None = None
+    """The most tasks to evaluate, in place of `tasks.limit`."""
+    attempts: PositiveInt | None = None
+    """Rollouts for each task, in place of `eval.attempts`."""
+    agent: AgentKeys = {}
+    """Keys that override `[agent]` and `[eval.agent]`."""
+    sampling: SamplingKeys = {}
+    """Keys that override `[sampling]` and `[eval.sampling]`."""
+
+
 class EvalSettings(Section):
     attempts: PositiveInt = 1
-    agent: Annotated[dict[str, Any], _some_keys_of(AgentSettings)] = {}
-    sampling: Annotated[dict[str, Any], _some_keys_of(SamplingSettings)] = {}
+    """Rollouts for each held-out task."""
+    agent: AgentKeys = {}
+    """Keys that override `[agent]` in evaluations."""
+    sampling: SamplingKeys = {}
+    """Keys that override `[sampling]` in evaluations."""
+    sets: dict[Annotated[str, AfterValidator(_set_name)], HeldOutSettings] = {}
+    """Held-out sets by name, each with its own score and gate."""
+
+    def agents(self, trained: AgentSettings) -> list[AgentSettings]:
+        """Return the settings of the agent in training, in evaluation, and on each named set."""
+        evaluated = trained.overridden(self.agent)
+        return [trained, evaluated, *(evaluated.overridden(named.agent) for named in self.sets.values())]

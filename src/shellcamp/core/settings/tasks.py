@@ -33,7 +33,8 @@ Tiers = Annotated[
 
 class CurriculumSettings(Section):
     train: PositiveInt = 40
-    held_out: PositiveInt = 8
+    held_out: Count = 8
+    """Held-out tasks of each family. It defaults to 0 in a recipe that has `[eval.sets]`."""
     split: Annotated[Literal["dev", "test"], AnyCase] = "test"
     kinds: tuple[Annotated[Literal["terminal", "tools", "question"], AnyCase], ...] = ()
     families: tuple[str, ...] = ()

@@ -13,7 +13,9 @@ from shellcamp.factory.sets.text import Grams, rare_in_common, similarity, word_
 
 TEMPLATE = 5
 """Wording that more tasks than this share is a template's, and says nothing of any one of them."""
-_LEAST_OWN_PAIRS, _LEAST_OWN_SHARE = 10, 0.5
+LEAST_OWN_PAIRS = 10
+"""Fewer word pairs than this may be shared by chance."""
+_LEAST_OWN_SHARE = 0.5
 _MOST_COMPARED = 32  # A whole set may share its files and tests.
 _BEST_FIRST = ("sound", "unproven", None, "blocked", "needs_repair")
 
@@ -60,7 +62,7 @@ def _alike(tasks: Sequence[Task], pairs: dict[str, Grams], least: float) -> Iter
     for first, second, count, share in rare_in_common([pairs[name] for name in names], TEMPLATE):
         one, other = names[first], names[second]
         # The members of a family are meant to be alike.
-        if count >= _LEAST_OWN_PAIRS and share >= _LEAST_OWN_SHARE and family[one] != family[other]:
+        if count >= LEAST_OWN_PAIRS and share >= _LEAST_OWN_SHARE and family[one] != family[other]:
             near[one].add(other)
             near[other].add(one)
     kept: set[str] = set()

@@ -1,7 +1,7 @@
 """Which tasks may be trained on."""
 
 import logging
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Sequence
 
 from shellcamp.core.errors import InputError
@@ -10,7 +10,6 @@ from shellcamp.core.records import Task
 from shellcamp.factory.audit import evidence
 from shellcamp.factory.batch import in_threads
 from shellcamp.factory.sets.canaries import canary_guids, canary_of
-from shellcamp.factory.sets.contents import start_of, wording
 
 logger = logging.getLogger(__name__)
 
@@ -44,29 +43,6 @@ def _status(task: Task) -> tuple[str, str]:
         return evidence.check(task).audit.status, ""
     except InputError as error:
         return "void", str(error)
-
-
-def refuse_held_out(used: Sequence[Task], use: str, held_out: Sequence[Task]) -> None:
-    """The same instruction on the same files is the same instance, whatever it is named."""
-    by_wording, starts = defaultdict(list), {}
-    for task in held_out:
-        by_wording[wording(task)].append(task)
-    for task in used:
-        if task.refusal or (text := wording(task)) not in by_wording:
-            continue
-        if text not in starts:  # Files are read only where the words agree.
-            starts[text] = {start_of(each): each for each in by_wording[text] if not each.refusal}
-        if twin := starts[text].get(start_of(task)):
-            if task.remote:
-                raise InputError(
-                    f"held-out task {twin.name} is also a {use} task; give tasks.openenv.train, dev and "
-                    "held_out seeds or splits that do not overlap"
-                )
-            raise InputError(f"held-out task {_place(twin)} is also {use} task {_place(task)}; remove one")
-
-
-def _place(task: Task) -> str:
-    return f"{task.name} of {task.path}" if task.kind == "question" else str(task.path)
 
 
 def refuse_canaries(
