@@ -199,15 +199,17 @@ def test_a_teachers_rollouts_are_rendered_for_the_student(teacher, tiny):
         run(tiny(), "plain", sft={"data": "teacher"})
 
 
-def test_attempts_at_held_out_tasks_are_refused(teacher):
+def test_attempts_at_held_out_tasks_are_left_out(teacher):
+    def held_out_attempts():
+        return check(data="teacher")["dropped"].get("is an attempt at a held-out task", {}).get("first")
+
     shutil.copytree("solved/b", "held_out/renamed")
-    with pytest.raises(InputError, match=r"teacher/rollouts/b\..*at 'renamed'"):
-        check(data="teacher")
+    (place,) = held_out_attempts()
+    assert place.startswith("teacher/rollouts/b.") and place.endswith("at 'renamed'")
     Path("held_out/renamed/tests/new").touch()
-    with pytest.raises(InputError, match=r"held-out task .* at 'renamed'"):
-        check(data="teacher")
+    assert held_out_attempts() == [place]
     shutil.copytree("solved/b", "train/b")  # The same words on other files are another task.
-    assert check(data="teacher")["usable"] == 1
+    assert held_out_attempts() is None
     shutil.copytree("solved/a", "held_out/long")
     write_rows(f"Your task:\n{Path('solved/a/instruction.md').read_text().upper()}\nBe quick.")
     with pytest.raises(InputError, match=r"held-out task \(data\.jsonl:1 at 'long'"):
