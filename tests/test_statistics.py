@@ -7,6 +7,7 @@ from scipy.stats import binom, binomtest
 
 from shellcamp import InputError, Rollout, compare, report
 from shellcamp.core.records import Key
+from shellcamp.evals.gate import least_gain
 from shellcamp.evals.statistics import mean_interval, paired_interval, pass_at_k
 from shellcamp.store.rollouts import RolloutStore
 from shellcamp.store.runs import Manifest, TaskEntry, begin
@@ -87,6 +88,25 @@ def test_an_interrupted_evaluation_says_so():
 )
 def test_gate(before, after, verdict):
     assert compare(results("a", [[r] for r in before]), results("b", [[r] for r in after])).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "verdict"),
+    [
+        ([[1, 1, 0, 0]] * 12, [[1, None, None, None]] * 12, "inconclusive"),
+        ([[1, 1, 0, 0]] * 12, [[1, 1, None, None]] * 12, "inconclusive"),
+        ([[0]] * 6 + [[1]] * 54, [[1]] * 54 + [[None]] * 6, "inconclusive"),
+        ([[1, 0, 0, 0]] * 30, [[1, 1, 1, None]] * 30, "pass"),
+        ([[1, None, None, None]] * 30, [[1, 1, 1, 1]] * 30, "inconclusive"),  # Older errors are no zeros.
+    ],
+)
+def test_failures_that_became_errors_are_no_gain(before, after, verdict):
+    assert compare(results("a", before), results("b", after)).verdict == verdict
+
+
+def test_a_campaign_goes_by_the_gain_with_the_newer_errors_as_zeros():
+    sides = results("a", [[1, 1, 0, 0]] * 3), results("b", [[1, None, None, None]] * 3)
+    assert least_gain(*sides, lambda old, new: np.mean(new) - np.mean(old)) == -0.25
 
 
 def test_only_shared_tasks_are_compared():

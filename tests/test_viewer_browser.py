@@ -139,7 +139,7 @@ async def test_a_campaign_leads_to_its_gates_and_runs(page, url):
 
 async def test_a_harbor_job_and_its_trial(page, url):
     await page.goto(f"{url}?at=jobs/night")
-    await shows(page, "chores@1, errors as zero", "0.250", "no verdict", "ApiError: no credit", "proxy")
+    await shows(page, "chores@1, errors as zero", "0.250", "no verdict", "ApiError", "no credit", "proxy")
     await follow(page, "chess")
     await follow(page, "Attempt 0")
     await shows(page, "Grading", "stockfish --best", "e2e4", "test_move PASSED")

@@ -2,7 +2,9 @@
 
 import shutil
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from shellcamp.campaign import findings
@@ -13,7 +15,7 @@ from shellcamp.campaign.space import Space
 from shellcamp.core.errors import InputError
 from shellcamp.core.seeds import derive_seed
 from shellcamp.core.trials import Blocker, Findings, Gate, Rung, Trial
-from shellcamp.evals.gate import compare, paired_means
+from shellcamp.evals.gate import compare, least_gain
 from shellcamp.evals.report import Report, report
 from shellcamp.pipeline.shapes import find_shape
 from shellcamp.pipeline.smoke import cut_down
@@ -133,12 +135,16 @@ class Ladder:
             raise JobFailed("host", f"{sides[1]}: {verdict.explanation}")
         text = f" Against trial {best.number} that is {verdict.delta:+.3f}"
         text += " [{:+.3f}, {:+.3f}]".format(*verdict.ci95)
-        passed = verdict.delta > 0
         if decides:
-            bound = lower_bound(*paired_means(*sides), use, self.space.campaign.gates.alpha)
+            alpha = self.space.campaign.gates.alpha
+            bound = least_gain(sides[0], sides[1], partial(lower_bound, use=use, alpha=alpha))
             passed = bound > 0 and verdict.verdict == "pass"
             text += f", and at least {bound:+.3f} allowing for {use} comparison{'s' * (use > 1)}"
             text += f", but {verdict.explanation}" if bound > 0 and not passed else ""
+        else:
+            passed = least_gain(sides[0], sides[1], lambda old, new: fmean(new) - fmean(old)) > 0
+            if verdict.delta > 0 and not passed:
+                text += ", but no gain with its errors as zeros"
         gate = self._gate(name, report(sides[1]), passed, text + ".")
         return gate.model_copy(update={"against": best.number, "verdict": verdict, "bound": bound})
 

@@ -1,9 +1,15 @@
 """Shortening long output."""
 
+_CUT = "\n[... output cut ...]\n"
 
-def head_and_tail(text: str, limit: int) -> str:
-    """Keep `limit` characters, half from each end, and say that the rest was cut."""
+
+def head_and_tail(text: str, limit: int, *, between: str = "") -> str:
+    """Keep `limit` characters, half from each end, and say that the rest was cut.
+
+    `between` is a line of the middle that is kept too.
+    """
     if len(text) <= limit:
         return text
     half = limit // 2
-    return f"{text[:half]}\n[... output cut ...]\n{text[len(text) - half :]}"
+    middle = f"{_CUT}{between}{_CUT}" if between else _CUT
+    return f"{text[:half]}{middle}{text[len(text) - half :]}"

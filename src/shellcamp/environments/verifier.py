@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from shellcamp.core.errors import SandboxError, VerifierError
+from shellcamp.core.logs import shorten_log
 from shellcamp.core.protocols import Sandbox
 from shellcamp.core.task import Step
-from shellcamp.core.text import head_and_tail
 from shellcamp.environments.downloads import blocking_downloads
 from shellcamp.environments.downloads import failed_fetches as failed_fetches
 from shellcamp.sandbox.archives import pack_folders
@@ -34,14 +34,14 @@ async def run_verifier(sandbox: Sandbox, step: Step, env: Mapping[str, str]) -> 
     with tests:
         await sandbox.set_network(step.verifier.network)
         result, files = await sandbox.verify(tests, timeout=seconds, env=env, user=step.verifier.user)
-    log = head_and_tail(result.output.strip(), _LOG_CHARACTERS)
+    log = shorten_log(result.output.strip(), _LOG_CHARACTERS)
     try:
         if result.timed_out:
             raise ValueError(f"tests/test.sh ran past its {seconds:g} s")
         values = parse_rewards(files)
     except ValueError as error:
         raise VerifierError(
-            f"{error}; its output:\n{head_and_tail(log, 4000)}" if log else str(error)
+            f"{error}; its output:\n{shorten_log(log, 4000)}" if log else str(error)
         ) from error
     earned = any(values.values())
     return Outcome(values, log, frozenset() if earned else blocking_downloads(result.output))

@@ -1,7 +1,7 @@
 """Is one evaluation better than another? Paired by task."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
@@ -19,6 +19,8 @@ from shellcamp.store.runs import TaskEntry
 MAX_UNPAIRED_SHARE = 0.1
 """Errors may pick out the hard tasks, so too many tasks scored on one side alone allow no claim."""
 MIN_FAMILY_TASKS = 10
+Measure = Callable[[Sequence[float], Sequence[float]], float]
+"""A figure for the gain from one list of task means to another."""
 
 
 def compare(before: str | Path, after: str | Path) -> Verdict:
@@ -35,11 +37,23 @@ def compare_results(before: Results, after: Results) -> Verdict:
     return _gate(sides, pairs).model_copy(update={"kinds": kinds, "families": families})
 
 
-def paired_means(before: str | Path, after: str | Path) -> tuple[list[float], list[float]]:
-    """Of each task that was scored on both sides."""
-    old, new = (task_means(read_results(side).rows) for side in (before, after))
-    paired = sorted(old.keys() & new.keys())
-    return [old[task] for task in paired], [new[task] for task in paired]
+def least_gain(before: str | Path, after: str | Path, measure: Measure) -> float:
+    """Measure the gain with the newer side's errors left out and as zeros, and return the lesser.
+
+    A decision that goes by the gain must go by this, or turning failures into errors would pass for one.
+    """
+    sides = read_results(before), read_results(after)
+    pairs = pair_tasks(*sides)
+    return min(measure(*_paired_means(sides, pairs, errors_as_zero=zero)) for zero in (False, True))
+
+
+def _paired_means(
+    sides: tuple[Results, Results], pairs: Mapping[str, str], *, errors_as_zero: bool = False
+) -> tuple[list[float], list[float]]:
+    """Return both sides' means, paired by task. Only the newer side's errors can count as zero."""
+    old, new = task_means(sides[0].rows), task_means(sides[1].rows, errors_as_zero=errors_as_zero)
+    paired = [(name, twin) for name, twin in sorted(pairs.items()) if name in new and twin in old]
+    return [old[twin] for _, twin in paired], [new[name] for name, _ in paired]
 
 
 def _parts(
@@ -64,17 +78,20 @@ def _parts(
 
 
 def _gate(sides: tuple[Results, Results], pairs: Mapping[str, str]) -> Verdict:
-    old = task_means(sides[0].rows)
-    new = {pairs.get(task, task): mean for task, mean in task_means(sides[1].rows).items()}
-    paired, scored = sorted(old.keys() & new.keys()), old.keys() | new.keys()
-    first, second = [old[task] for task in paired], [new[task] for task in paired]
+    first, second = _paired_means(sides, pairs)
+    paired = len(first)
+    scored = len(task_means(sides[0].rows)) + len(task_means(sides[1].rows)) - paired
     total = len(sides[0].tasks) + len(sides[1].tasks) - len(pairs)
     interval = paired_interval(first, second) if paired else None
     verdict: Literal["pass", "fail", "inconclusive"] = "inconclusive"
-    if interval is None or len(scored) - len(paired) > MAX_UNPAIRED_SHARE * len(scored):
-        explanation = f"only {len(paired)} of {len(scored)} scored tasks were scored on both sides"
+    if interval is None or scored - paired > MAX_UNPAIRED_SHARE * scored:
+        explanation = f"only {paired} of {scored} scored tasks were scored on both sides"
     elif interval[0] > 0:
-        verdict, explanation = "pass", "the interval lies above zero"
+        low, high = paired_interval(*_paired_means(sides, pairs, errors_as_zero=True))
+        if low > 0:
+            verdict, explanation = "pass", "the interval lies above zero"
+        else:
+            explanation = f"with the newer side's errors as zeros the interval is [{low:+.3f}, {high:+.3f}]"
     elif interval[1] < 0:
         verdict, explanation = "fail", "the interval lies below zero"
     else:
@@ -89,10 +106,10 @@ def _gate(sides: tuple[Results, Results], pairs: Mapping[str, str]) -> Verdict:
         after=fmean(second) if paired else None,
         delta=fmean(second) - fmean(first) if paired else None,
         ci95=interval,
-        tasks=len(paired),
-        unpaired=total - len(paired),
-        better=sum(new[task] > old[task] for task in paired),
-        worse=sum(new[task] < old[task] for task in paired),
+        tasks=paired,
+        unpaired=total - paired,
+        better=sum(new > old for old, new in zip(first, second, strict=True)),
+        worse=sum(new < old for old, new in zip(first, second, strict=True)),
         errors_before=errors[0],
         errors_after=errors[1],
         label=label_for(reasons),

@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import fmean
 
 from shellcamp.core.records import Record
+from shellcamp.evals.causes import ErrorCause, error_causes
 from shellcamp.evals.facets import facets
 from shellcamp.evals.results import Results, Row, read_results
 from shellcamp.evals.statistics import mean_interval, pass_at_k
@@ -43,6 +44,7 @@ class Report(Summary):
     pass_at_k_errors_as_zero: dict[int, float]
     stops: dict[str, int]
     error_kinds: dict[str, int]
+    error_causes: tuple[ErrorCause, ...]
     breakdown: dict[str, dict[str, Summary]]
     jobs: dict[str, "Report"]
     """The parts, where the figures pool several Harbor jobs or agents."""
@@ -137,6 +139,7 @@ def _report(results: Results) -> Report:
         pass_at_k_errors_as_zero=_pass_rates(tries, errors_as_zero=True),
         stops=dict(Counter(row.stop for row in rows).most_common()),
         error_kinds=dict(Counter(r.error_kind or "unknown" for r in rows if r.reward is None).most_common()),
+        error_causes=error_causes(rows),
         breakdown=_breakdown(results),
         jobs={name: _report(job) for name, job in results.jobs.items()},
         rollouts=tuple(rows),

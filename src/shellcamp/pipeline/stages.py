@@ -88,7 +88,7 @@ class _Stages:
             if report.errors > _MOST_DEV_ERRORS * report.attempts:
                 logger.warning("%s is not ranked: %d of its rollouts were errors", checkpoint, report.errors)
                 return None
-            return report.mean
+            return report.mean_errors_as_zero  # As at the gate, failures that became errors are no gain.
 
         await RlLoop(
             source, settings, temperature, self.trainer, self.policy, store, self.progress, on_dev

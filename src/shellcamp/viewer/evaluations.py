@@ -2,8 +2,8 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import islice
 
+from shellcamp.evals.causes import error_causes
 from shellcamp.evals.facets import facets
 from shellcamp.evals.report import summarise, task_means
 from shellcamp.evals.results import Results, Row
@@ -135,7 +135,7 @@ def _task_cells(rows: Sequence[Row]) -> Sequence[Node]:
 def endings(request: Request, rows: Sequence[Row]) -> Node:
     stops = Counter(row.stop for row in rows).most_common()
     failed = [row for row in rows if row.reward is None]
-    causes = Counter((row.error_kind or "unknown", (row.error or "")[:300]) for row in failed).most_common()
+    causes = [(cause.kind, cause.cause, cause.count) for cause in error_causes(failed)[:10]]
     tampered = sum(1 for row in rows if row.tampering)
     return (
         section(
@@ -150,7 +150,7 @@ def endings(request: Request, rows: Sequence[Row]) -> Node:
         ),
         section(
             "Errors",
-            table(("Kind", "Message", "#Rollouts"), ((*cause, n) for cause, n in islice(causes, 10))),
+            table(("Kind", "Cause", "#Rollouts"), causes),
             h("p", request.link("Every rollout without a verdict", "rollouts", reward="error"))
             if failed
             else None,

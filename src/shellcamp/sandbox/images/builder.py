@@ -14,10 +14,12 @@ from typing import Any, Protocol
 
 from shellcamp.core.errors import BuildError
 from shellcamp.core.files import read_tail
+from shellcamp.core.logs import fatal_line
 from shellcamp.core.task import Healthcheck
 from shellcamp.sandbox.images.image import SYSTEM_PATH, Image
 
 _LOG_LINES = 12
+_SEARCHED_BYTES = 200_000
 _TIED_TO_OWNER = [program, "--pdeathsig=KILL"] if (program := shutil.which("setpriv")) else []
 
 
@@ -121,10 +123,17 @@ def run(
                 if process.poll() is None:
                     os.killpg(process.pid, signal.SIGKILL)
         if reason:
-            lines = [line.strip() for line in read_tail(log, 3000).splitlines() if line.strip()]
-            raise BuildError(f"{reason}: {' | '.join(lines[-_LOG_LINES:])}")
+            raise BuildError(f"{reason}: {_last_lines(read_tail(log, _SEARCHED_BYTES))}")
         output.seek(0)
         return output.read().decode(errors="replace")
+
+
+def _last_lines(log: str) -> str:
+    """Join the last lines of a log, after its fatal line if that came earlier."""
+    lines = [line.strip() for line in log[-3000:].splitlines() if line.strip()][-_LOG_LINES:]
+    if (fatal := fatal_line(log)) != fatal_line("\n".join(lines)):
+        lines.insert(0, fatal)
+    return " | ".join(lines)
 
 
 _running: set[int] = set()

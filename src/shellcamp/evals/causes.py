@@ -1,0 +1,63 @@
+"""Group the rollouts that have no verdict by the cause of their error."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+
+from shellcamp.core.logs import fatal_line
+from shellcamp.core.records import Record
+from shellcamp.store.index import Row
+
+_HEADLINE_CHARACTERS = 300
+_START_OF_LOG = re.compile(r"; its output:|: (?:Hit|Get|Ign|Err):\d|: Reading package lists|:?\n")
+_INCIDENTAL = re.compile(r"\b(?=\w*\d)\w{8,}\b|\d{4,}|\d+\.\d+|(?<=line )\d+|(?<=process )\d+|\d+ m?s\b")
+"""Ids, ports, line numbers and times differ between errors of one cause. Status and exit codes do not."""
+_FOLDERS = re.compile(r"(?<![\w:/])/\S*/")
+
+
+class ErrorCause(Record):
+    """Errors of one kind whose messages differ only in the task, ids and times."""
+
+    kind: str
+    cause: str
+    """What failed and the fatal line of its log, as the first of the rollouts has them."""
+    count: int
+    tasks: tuple[str, ...]
+    """The tasks of those rollouts, or the folders of Harbor's trials."""
+
+
+def error_causes(rows: Iterable[Row]) -> tuple[ErrorCause, ...]:
+    """Return the causes of the errors among `rows`, the most frequent first."""
+    groups: dict[tuple[str, str], list[Row]] = defaultdict(list)
+    shown: dict[tuple[str, str], str] = {}
+    for row in rows:
+        if row.reward is not None:
+            continue
+        kind = row.error_kind or "unknown"
+        headline, fatal = _summarise((row.error or "").removeprefix(f"{kind}: "))
+        key = kind, _general_form(f"{_FOLDERS.sub('', headline)} {fatal}", row.task)
+        groups[key].append(row)
+        shown.setdefault(key, f"{headline}: {fatal}" if fatal else headline)
+    causes = [
+        ErrorCause(
+            kind=key[0],
+            cause=shown[key],
+            count=len(members),
+            tasks=tuple(dict.fromkeys(row.trial.name if row.trial else row.task for row in members)),
+        )
+        for key, members in groups.items()
+    ]
+    return tuple(sorted(causes, key=lambda cause: -cause.count))
+
+
+def _summarise(error: str) -> tuple[str, str]:
+    """Split an error into what failed and the fatal line of the log that follows, if there is one."""
+    lines = error.strip().replace(" | ", "\n")  # The error of a build has its log on one line.
+    headline = _START_OF_LOG.split(lines, maxsplit=1)[0]
+    return headline[:_HEADLINE_CHARACTERS], fatal_line(lines[len(headline) :])
+
+
+def _general_form(text: str, task: str) -> str:
+    for name in (task, task.rpartition("/")[2]):
+        text = re.sub(rf"(?<![\w-]){re.escape(name)}(?![\w-])", "", text)
+    return _INCIDENTAL.sub("", text)
