@@ -37,8 +37,14 @@ class Space:
         self.stages = campaign.stages or tuple(stage for stage in STAGES if getattr(self.base, stage))
         if not self.stages:
             raise InputError(f"{campaign.recipe}: trains nothing; give the campaign `stages`, such as ['rl']")
-        if self.base.tasks.limit:
-            raise InputError("tasks.limit would cut the gates' tasks too; give [gates] smaller sets instead")
+        for key in ("limit", "select"):
+            if getattr(self.base.tasks, key):
+                raise InputError(f"tasks.{key} would cut the gates' tasks too; give [gates] smaller sets")
+        if self.base.eval.sets:
+            raise InputError(
+                "eval.sets would show every trial the held-out tasks; name them in [gates], "
+                "and put `eval.sets = {}` in the campaign's [set]"
+            )
         if plan := self.base.tasks.generate:
             unseen = choose_families(plan.unseen)
             trained = [name for name in wanted_families(plan.families, plan.kinds) if name not in unseen]

@@ -16,12 +16,15 @@ from shellcamp.cli.options import (
     Backend,
     Images,
     Json,
+    Limit,
     NoPull,
     OneTask,
     RecipeName,
     Sets,
+    TaskGlobs,
     TaskSource,
     overrides,
+    with_choice,
 )
 from shellcamp.cli.printing import print_json, say
 from shellcamp.cli.progress import show_progress
@@ -39,6 +42,8 @@ app = typer.Typer()
 @app.command()
 def audit(
     tasks: TaskSource,
+    globs: TaskGlobs = None,
+    limit: Limit = None,
     repeats: Annotated[
         int | None,
         typer.Option(metavar="N", min=1, help="Runs of the solution in each audit. Default: 5 to 20."),
@@ -80,7 +85,7 @@ def audit(
     from shellcamp.pipeline.tasks.mending import Mending, audit_and_mend
 
     flags = overrides(sets, image, sandbox, no_pull, allow_env) | model_overrides(model, base_url)
-    given = load_recipe(recipe, flags)
+    given = load_recipe(recipe, with_choice(flags, globs, limit))
     settings = AuditSettings(repeats=repeats, strict=strict, first=first)
     mending = Mending(
         model=uses_model(given, model, base_url, budget),

@@ -20,18 +20,21 @@ from shellcamp.cli.options import (
     Backend,
     Images,
     Json,
+    Limit,
     NoPull,
     OneTask,
     RecipeName,
     ResultsOut,
     Rollouts,
     Sets,
+    TaskGlobs,
     TaskSource,
     Tiers,
     command_group,
     evaluation_recipe,
     overrides,
     tier_override,
+    with_choice,
 )
 from shellcamp.cli.plans import print_plan
 from shellcamp.cli.progress import show_progress
@@ -112,6 +115,8 @@ def _write_job(file: Path, script: str) -> None:
 @app.command("eval")
 def eval_command(
     tasks: TaskSource,
+    globs: TaskGlobs = None,
+    limit: Limit = None,
     agent: AgentName = None,
     model: AgentModel = None,
     base_url: BaseUrl = None,
@@ -134,7 +139,8 @@ def eval_command(
     from shellcamp.pipeline.evaluation import evaluate
 
     given = overrides(sets, image, sandbox, no_pull, allow_env) | tier_override(tier)
-    settings = evaluation_recipe(recipe, given, agent, model, base_url, attempts, concurrency)
+    given = with_choice(given, globs, limit, held_out=held_out)
+    settings = evaluation_recipe(recipe, given, agent, model, base_url, attempts, concurrency, tasks)
     with show_progress() as progress:
         result = evaluate(tasks, settings, out, held_out=held_out, progress=progress)
     (printing.print_json if json else printing.print_report)(result)

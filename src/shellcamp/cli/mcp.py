@@ -10,18 +10,22 @@ from shellcamp.cli.options import (
     AllowEnv,
     Backend,
     Images,
+    Limit,
     NoPull,
     RecipeName,
     ResultsOut,
     Sets,
+    TaskGlobs,
     TaskSource,
     overrides,
+    with_choice,
 )
 
 
 def mcp(
     tasks: TaskSource,
-    task: Annotated[str | None, typer.Option(metavar="NAME", help="Which, if there are several.")] = None,
+    globs: TaskGlobs = None,
+    limit: Limit = None,
     port: Annotated[
         int | None,
         typer.Option(
@@ -51,10 +55,11 @@ def mcp(
         print(json.dumps({"url": url, "token": token}), flush=True)
         printing.note("Send the token as `Authorization: Bearer TOKEN`. Ctrl-C grades the work and ends.")
 
-    settings = load_for_evaluation(recipe, overrides(sets, image, sandbox, no_pull, allow_env))
+    given = with_choice(overrides(sets, image, sandbox, no_pull, allow_env), globs, limit)
+    settings = load_for_evaluation(recipe, given)
     if port is None:
         outlive_the_client()
-    rollout, folder = serve_task(tasks, task, settings, out, client=client, port=port, announce=announce)
+    rollout, folder = serve_task(tasks, settings, out, client=client, port=port, announce=announce)
     if rollout:
         printing.note(f"{rollout.key.task}: reward {rollout.reward:g} ({rollout.stop}). Results: {folder}")
     else:

@@ -69,6 +69,14 @@ Tiers = Annotated[
     list[str] | None,
     typer.Option("--tier", metavar="TIERS", help="Only these tiers, such as 0,2-4. Repeatable."),
 ]
+TaskGlobs = Annotated[
+    list[str] | None,
+    typer.Option("--task", metavar="GLOB", help="Only the tasks whose names match. Repeatable."),
+]
+Limit = Annotated[
+    int | None, typer.Option("--limit", metavar="N", min=1, help="At most N tasks, spread over the families.")
+]
+_TRAINING_ONLY = ("tasks.audit", "tasks.generate", "tasks.train_tiers")
 Rollouts = Annotated[
     int | None, typer.Option("--concurrency", "-n", metavar="N", min=1, help="Rollouts at once. Default: 16.")
 ]
@@ -126,6 +134,33 @@ def tier_override(tiers: list[str] | None) -> dict[str, Any]:
     return {"tasks.tiers": ",".join(tiers)} if tiers else {}
 
 
+def with_choice(
+    given: dict[str, Any], globs: list[str] | None, limit: int | None, *, held_out: bool = False
+) -> dict[str, Any]:
+    """Add `--task` and `--limit` to the overrides of a command that takes TASKS.
+
+    An override that chooses tasks only for `run` is refused, since it would have no effect.
+    """
+    for key, value in given.items():
+        table = ".".join(key.split(".")[:2])
+        chooses_in_a_set = table == "eval.sets" and key.split(".")[3:] in (["select"], ["limit"])
+        if value and (table in _TRAINING_ONLY or chooses_in_a_set):
+            raise InputError(
+                f"--set {key}: chooses tasks only for `run`; drop it, and use TASKS, --task or --limit"
+            )
+        if value and key == "tasks.held_out_share" and not held_out:
+            raise InputError(f"--set {key}: chooses tasks only for `run` and `eval --held-out`; drop it")
+    flags = {"tasks.select": globs, "tasks.limit": limit}
+    return given | {key: value for key, value in flags.items() if value}
+
+
+def choosing_recipe(globs: list[str] | None, limit: int | None) -> Recipe:
+    """Return a recipe that only chooses tasks, for a command that has no `--recipe`."""
+    from shellcamp.pipeline.recipe import load_recipe
+
+    return load_recipe(None, with_choice({}, globs, limit))
+
+
 def evaluation_recipe(
     recipe: str | None,
     given: dict[str, Any],
@@ -134,6 +169,7 @@ def evaluation_recipe(
     base_url: str | None,
     attempts: int | None,
     concurrency: int | None,
+    tasks: str = "",
 ) -> Recipe:
     from shellcamp.pipeline.recipe import load_for_evaluation
 
@@ -147,4 +183,4 @@ def evaluation_recipe(
     given = given | {key: value for key, value in flags.items() if value is not None}
     if base_url and not any(key.split(".")[0] == "vllm" for key in given):
         given["vllm"] = False  # The recipe's servers make way for the one that is named.
-    return load_for_evaluation(recipe, given)
+    return load_for_evaluation(recipe, given, tasks)

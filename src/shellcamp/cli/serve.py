@@ -12,19 +12,24 @@ from shellcamp.cli.options import (
     Backend,
     Images,
     Json,
+    Limit,
     NoPull,
     RecipeName,
     Sets,
+    TaskGlobs,
     TaskSource,
     Tiers,
     overrides,
     tier_override,
+    with_choice,
 )
 from shellcamp.cli.progress import show_progress
 
 
 def serve(
     tasks: TaskSource,
+    globs: TaskGlobs = None,
+    limit: Limit = None,
     port: Annotated[
         int,
         typer.Option(
@@ -64,7 +69,7 @@ def serve(
             print(json.dumps({"url": server.url, "tasks": len(served)}), flush=True)
 
     given = overrides(sets, image, sandbox, no_pull, allow_env) | tier_override(tier)
-    settings = load_for_evaluation(recipe, given)
+    settings = load_for_evaluation(recipe, with_choice(given, globs, limit))
     with closing(Server(host, port, max_connections, idle_timeout)) as server:
         with show_progress() as progress:
             served = server.load(tasks, settings, progress)

@@ -17,17 +17,21 @@ from shellcamp.cli.options import (
     Backend,
     Images,
     Json,
+    Limit,
     NoPull,
     RecipeName,
     Rollouts,
     Seed,
     Sets,
+    TaskGlobs,
     TaskSource,
     Tiers,
+    choosing_recipe,
     evaluation_recipe,
     overrides,
     parse_band,
     tier_override,
+    with_choice,
 )
 from shellcamp.cli.printing import print_json
 from shellcamp.cli.progress import show_progress
@@ -40,6 +44,8 @@ _ATTEMPTS = 8
 @app.command()
 def calibrate(
     tasks: TaskSource,
+    globs: TaskGlobs = None,
+    limit: Limit = None,
     agent: AgentName = None,
     model: AgentModel = None,
     base_url: BaseUrl = None,
@@ -73,7 +79,13 @@ def calibrate(
         raise InputError(f"--band {band!r}: give two rates from 0 to 1, the lower first, as in 0.2-0.8")
     given = {"eval.attempts": _ATTEMPTS} | overrides(sets, image, sandbox, no_pull, allow_env)
     settings = evaluation_recipe(
-        recipe, given | tier_override(tier), agent, model, base_url, attempts, concurrency
+        recipe,
+        with_choice(given | tier_override(tier), globs, limit),
+        agent,
+        model,
+        base_url,
+        attempts,
+        concurrency,
     )
     with show_progress() as progress:
         result = calibration.calibrate(tasks, settings, rates, out=out, results=results, progress=progress)
@@ -83,6 +95,8 @@ def calibrate(
 @app.command()
 def split(
     tasks: TaskSource,
+    globs: TaskGlobs = None,
+    limit: Limit = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Gets a folder for each part. Default: only report.")
     ] = None,
@@ -107,7 +121,14 @@ def split(
     key = by.strip().lower().removeprefix("metadata.")
     settings = splitting.SplitSettings(shares=parse_shares(shares), seed=seed, by=key, similarity=similarity)
     with show_progress() as progress:
-        result = splitting.split(tasks, settings, out, concurrency=concurrency, progress=progress)
+        result = splitting.split(
+            tasks,
+            settings,
+            out,
+            choice=choosing_recipe(globs, limit),
+            concurrency=concurrency,
+            progress=progress,
+        )
     (print_json if json else set_reports.print_split)(result)
 
 
@@ -130,6 +151,8 @@ def overlap(
     benchmark: Annotated[
         str, typer.Argument(metavar="BENCHMARK", help="A benchmark as name@version, or a folder of tasks.")
     ],
+    globs: TaskGlobs = None,
+    limit: Limit = None,
     words: Annotated[
         int, typer.Option(metavar="N", min=1, max=1000, help="The length of a run of words that counts.")
     ] = 13,
@@ -144,7 +167,13 @@ def overlap(
 
     with show_progress() as progress:
         result = overlaps.overlap(
-            tasks, benchmark, words=words, out=out, concurrency=concurrency, progress=progress
+            tasks,
+            benchmark,
+            words=words,
+            out=out,
+            choice=choosing_recipe(globs, limit),
+            concurrency=concurrency,
+            progress=progress,
         )
     (print_json if json else set_reports.print_overlaps)(result)
 
@@ -152,6 +181,8 @@ def overlap(
 @app.command()
 def label(
     tasks: TaskSource,
+    globs: TaskGlobs = None,
+    limit: Limit = None,
     replace: Annotated[bool, typer.Option("--replace", help="Overwrite other tools' labels too.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be written.")] = False,
     concurrency: AtOnce = None,
@@ -162,7 +193,12 @@ def label(
 
     with show_progress() as progress:
         found = labelling.label(
-            tasks, replace=replace, dry_run=dry_run, concurrency=concurrency, progress=progress
+            tasks,
+            choice=choosing_recipe(globs, limit),
+            replace=replace,
+            dry_run=dry_run,
+            concurrency=concurrency,
+            progress=progress,
         )
     if json:
         print_json({"tasks": found, "dry_run": dry_run})

@@ -10,18 +10,22 @@ from shellcamp.cli.options import (
     Backend,
     Images,
     Json,
+    Limit,
     NewTasks,
     NewTasksOut,
     NoPull,
     RecipeName,
     Seed,
     Sets,
+    TaskGlobs,
     TaskSource,
     Tiers,
+    choosing_recipe,
     command_group,
     new_tasks_folder,
     overrides,
     tier_override,
+    with_choice,
 )
 from shellcamp.cli.printing import gigabytes, print_json, print_table, say
 from shellcamp.cli.progress import show_progress
@@ -31,11 +35,12 @@ app = command_group("List, build, make and check tasks.")
 
 
 @app.command("list")
-def list_tasks(tasks: TaskSource, json: Json = False) -> None:
+def list_tasks(tasks: TaskSource, globs: TaskGlobs = None, limit: Limit = None, json: Json = False) -> None:
     """List tasks, and say why any cannot run."""
+    from shellcamp.pipeline.choice import choose
     from shellcamp.tasks.discover import load_tasks
 
-    found = load_tasks(tasks)
+    found = choose(load_tasks(tasks), choosing_recipe(globs, limit), tasks)
     if json:
         fields = {"family", "digest", "path", "image", "metadata", "refusal"}
         print_json({"tasks": [{"task": task.name} | task.model_dump(include=fields) for task in found]})
@@ -47,6 +52,8 @@ def list_tasks(tasks: TaskSource, json: Json = False) -> None:
 @app.command()
 def build(
     tasks: TaskSource,
+    globs: TaskGlobs = None,
+    limit: Limit = None,
     concurrency: Annotated[
         int | None,
         typer.Option("--concurrency", "-n", metavar="N", min=1, help="Builds at once. Default: 2."),
@@ -64,10 +71,10 @@ def build(
     from shellcamp.pipeline.recipe import load_recipe
     from shellcamp.pipeline.tasks.prebuild import prebuild
 
-    given = overrides(sets, image, sandbox, no_pull, allow_env)
+    given = with_choice(overrides(sets, image, sandbox, no_pull, allow_env), globs, limit)
     settings = load_recipe(recipe, given | ({} if concurrency is None else {"sandbox.builds": concurrency}))
     with show_progress() as progress:
-        result = prebuild(tasks, settings.sandbox, dry_run=dry_run, progress=progress)
+        result = prebuild(tasks, settings.sandbox, choice=settings, dry_run=dry_run, progress=progress)
     if json:
         print_json(result)
         return

@@ -16,11 +16,11 @@ from shellcamp.core.settings import ModelSettings, Recipe
 from shellcamp.evals.evaluate import evaluate_tasks, evaluation_settings
 from shellcamp.evals.report import Report
 from shellcamp.factory.sets.split import hold_out
-from shellcamp.factory.sets.tiers import in_tiers, require_tiers
 from shellcamp.models.chat_api import ChatResponder
 from shellcamp.models.recorder import Responder
 from shellcamp.models.vllm.checks import check_servers
-from shellcamp.pipeline.recipe import for_evaluation
+from shellcamp.pipeline.choice import choose
+from shellcamp.pipeline.recipe import for_evaluation, set_named_by
 from shellcamp.rollout.runner import Runner
 from shellcamp.store.runs import is_free
 from shellcamp.tasks.discover import load_set
@@ -46,7 +46,7 @@ def evaluate(
 
     With `held_out`, only on the families that `tasks.held_out_share` keeps from training.
     """
-    recipe = for_evaluation(recipe)
+    recipe = for_evaluation(recipe, set_named_by(recipe, tasks))
     if recipe.agent.name in WITHOUT_MODEL:
         agent = recipe.agent.model_copy(update={"kinds": {}})
         recipe = recipe.model_copy(update={"agent": agent, "model": ModelSettings(), "vllm": None})
@@ -66,13 +66,12 @@ def evaluate(
 
 
 def chosen_tasks(source: str | Path, recipe: Recipe, held_out: bool) -> list[Task]:
-    share, tiers = recipe.tasks.held_out_share, recipe.tasks.tiers
+    share = recipe.tasks.held_out_share
     if held_out and not share:
         raise InputError("--held-out needs a share; give --recipe, or --set tasks.held_out_share=0.1")
     tasks = load_set(source, recipe.tasks.openenv, "train" if held_out else "held_out")
     tasks = hold_out(tasks, share, source)[1] if held_out else tasks
-    require_tiers(tasks, tiers, source)
-    return in_tiers(tasks, tiers, source)
+    return choose(tasks, recipe, source)
 
 
 def default_folder(source: Path, tasks: Sequence[Task], recipe: Recipe, identity: dict[str, str]) -> Path:

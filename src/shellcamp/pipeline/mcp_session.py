@@ -10,11 +10,12 @@ from pathlib import Path
 
 from shellcamp.agents.mcp import require_mcp
 from shellcamp.agents.visitor import Visitor
-from shellcamp.core.errors import InputError, ShellcampError, suggest
+from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.protocols import no_progress
 from shellcamp.core.records import Key, Rollout, Task
 from shellcamp.core.settings import ModelSettings, Recipe
 from shellcamp.evals.evaluate import evaluate_tasks
+from shellcamp.pipeline.choice import choose
 from shellcamp.pipeline.evaluation import default_folder
 from shellcamp.rollout.runner import Runner
 from shellcamp.store.rollouts import RolloutStore
@@ -42,7 +43,6 @@ def outlive_the_client() -> None:
 
 def serve_task(
     source: str,
-    name: str | None,
     recipe: Recipe,
     out: Path | None,
     *,
@@ -56,7 +56,7 @@ def serve_task(
     """
     require_mcp()
     tasks = load_set(source, recipe.tasks.openenv)
-    chosen = _chosen(tasks, name, source)
+    chosen = _chosen(tasks, recipe, source)
     with closing(Runner(_for_a_client(recipe, client))) as runner:
         (task,) = runner.admit([chosen])
         tasks = runner.admit(tasks, build=False) if len(tasks) > 1 else [task]
@@ -82,14 +82,13 @@ def serve_task(
     return rollout, folder
 
 
-def _chosen(tasks: Sequence[Task], name: str | None, source: str) -> Task:
-    by_name = {task.name: task for task in tasks}
-    if name is None and len(tasks) > 1:
-        raise InputError(f"{source}: holds {len(tasks)} tasks; name one, such as --task {tasks[0].name}")
-    if name is not None and name not in by_name:
-        hint = suggest(name, by_name) if len(tasks) <= 20 else "`shellcamp tasks list` shows the names"
-        raise InputError(f"--task {name!r}: is not in {source}; {hint}")
-    return tasks[0] if name is None else by_name[name]
+def _chosen(tasks: Sequence[Task], recipe: Recipe, source: str) -> Task:
+    """Return the one task that the recipe chooses. A task's whole name wins over other matches."""
+    chosen = choose(tasks, recipe, source)
+    chosen = [task for task in chosen if (task.name,) == recipe.tasks.select] or chosen
+    if len(chosen) > 1:
+        raise InputError(f"{source}: holds {len(chosen)} tasks; name one, such as --task {chosen[0].name}")
+    return chosen[0]
 
 
 def _for_a_client(recipe: Recipe, client: str) -> Recipe:

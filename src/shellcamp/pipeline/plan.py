@@ -11,16 +11,16 @@ from shellcamp.core.openenv import is_url
 from shellcamp.core.records import Record
 from shellcamp.core.settings import Recipe
 from shellcamp.evals.evaluate import stored_settings
-from shellcamp.factory.sets.choice import matching
 from shellcamp.factory.sets.fitness import refuse_canaries, select
 from shellcamp.factory.sets.tiers import in_tiers
 from shellcamp.pipeline import gpu_memory
 from shellcamp.pipeline.checks import check_recipe
+from shellcamp.pipeline.choice import matching, require_matches
 from shellcamp.pipeline.published import not_honoured
 from shellcamp.pipeline.recipe import for_evaluation
 from shellcamp.pipeline.sft_data import find_data
 from shellcamp.pipeline.shapes import Shape, find_shape
-from shellcamp.pipeline.task_sets import limit_of, prepare_tasks, task_sources
+from shellcamp.pipeline.task_sets import globs_of, limit_of, prepare_tasks, task_sources
 from shellcamp.rollout.runner import Runner
 from shellcamp.tasks.benchmarks import find_benchmark, is_benchmark
 from shellcamp.tasks.discover import OPENENV, load_set
@@ -82,7 +82,7 @@ def plan(recipe: Recipe, *, scheduled: bool = False) -> Plan:
 def _count_tasks(recipe: Recipe, runner: Runner, folder: Path) -> tuple[dict[str, int], int]:
     """And how many training tasks cannot run. A benchmark is only counted, from its manifest.
 
-    That knows no tiers or families, so its count is before `tasks.tiers`, and its held-out share a guess.
+    That knows no names, tiers or families, so its count is before any of them chooses.
     """
     tasks, named = recipe.tasks, recipe.eval.sets
     mixed = [mixed.path for mixed in tasks.mix.values()]
@@ -112,14 +112,11 @@ def _count(source: str, name: str, runner: Runner, trained: bool) -> tuple[int, 
     if is_benchmark(source):
         return find_benchmark(Path(source).expanduser()).tasks, 0
     recipe = runner.recipe
+    tasks = load_set(source, recipe.tasks.openenv, "held_out" if name in recipe.eval.sets else name)
     if named := recipe.eval.sets.get(name):
-        tasks = matching(
-            load_set(source, recipe.tasks.openenv), named.select, source, f"eval.sets.{name}.select"
-        )
+        require_matches(tasks, named.select, source, f"eval.sets.{name}.select")
         runner = runner.with_agent(for_evaluation(recipe, name))
-    else:
-        tasks = load_set(source, recipe.tasks.openenv, name)
-    tasks = in_tiers(tasks, recipe.tasks.tiers, source)
+    tasks = in_tiers(matching(tasks, globs_of(recipe, name), source), recipe.tasks.tiers, source)
     if trained:
         tasks = select(tasks, recipe.tasks.audit, source)
         refuse_canaries(tasks)

@@ -70,10 +70,29 @@ def for_evaluation(recipe: Recipe, name: str = "") -> Recipe:
     )
 
 
-def load_for_evaluation(source: str | Path | None, overrides: Mapping[str, Any]) -> Recipe:
-    """An override of an agent or sampling key also wins over the recipe's value for evaluation."""
+def set_named_by(recipe: Recipe, tasks: str | Path) -> str:
+    """Return the name of the first of `[eval.sets]` whose path is `tasks`, or "" if there is none."""
+    wanted = Path(tasks).expanduser().resolve()
+    paths = {name: Path(named.path).expanduser().resolve() for name, named in recipe.eval.sets.items()}
+    return next((name for name, path in paths.items() if path == wanted), "")
+
+
+def load_for_evaluation(source: str | Path | None, overrides: Mapping[str, Any], tasks: str = "") -> Recipe:
+    """An override of an agent or sampling key also wins over the recipe's value for evaluation.
+
+    If `tasks` is the path of one of `[eval.sets]`, that set's agent, sampling and attempts apply.
+    """
     mirrored = {f"eval.{key}": value for key, value in overrides.items() if key.split(".")[0] in _EVALUATED}
-    return for_evaluation(load_recipe(source, mirrored | dict(overrides)))
+    given = mirrored | dict(overrides)
+    recipe = load_recipe(source, given)
+    if name := set_named_by(recipe, tasks) if tasks else "":
+        own = {
+            f"eval.sets.{name}.{key.removeprefix('eval.')}": value
+            for key, value in given.items()
+            if key.startswith(("eval.agent", "eval.sampling", "eval.attempts"))
+        }
+        recipe = load_recipe(source, own | given)
+    return for_evaluation(recipe, name)
 
 
 def parse_override(text: str) -> tuple[str, Any]:

@@ -21,8 +21,7 @@ from shellcamp.core.records import Task
 from shellcamp.core.settings import Recipe
 from shellcamp.environments.maker import Environments, refusals_among
 from shellcamp.environments.own import OwnEnvironments
-from shellcamp.factory.sets.tiers import in_tiers, require_tiers
-from shellcamp.tasks.discover import load_local
+from shellcamp.pipeline.choice import load_chosen
 
 logger = logging.getLogger(__name__)
 
@@ -48,9 +47,7 @@ class Server:
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self._listener.getsockname()[1]}"
 
     def load(self, source: str, recipe: Recipe, progress: Progress) -> Sequence[Task]:
-        tasks = load_local(source, progress)
-        require_tiers(tasks, recipe.tasks.tiers, source)
-        tasks = in_tiers(tasks, recipe.tasks.tiers, source)
+        tasks = load_chosen(source, recipe, progress)
         make: EnvironmentFactory
         if recipe.rollout.environment:
             make = OwnEnvironments(recipe)

@@ -10,15 +10,15 @@ from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.records import Task
 from shellcamp.core.settings import Recipe
 from shellcamp.factory.curriculum.generate import choose_families, generate_tasks, wanted_families
-from shellcamp.factory.sets.choice import matching
 from shellcamp.factory.sets.fitness import refuse_canaries, select
 from shellcamp.factory.sets.held_out import HeldOutIndex, refuse_held_out, without_copies
 from shellcamp.factory.sets.split import hold_out
 from shellcamp.factory.sets.tiers import in_tiers, require_tiers, warn_of_relatives
+from shellcamp.pipeline.choice import limited, matching, require_matches
 from shellcamp.pipeline.recipe import for_evaluation
 from shellcamp.rollout.runner import Runner
 from shellcamp.tasks.discover import OPENENV, load_set
-from shellcamp.train.order import WeightedSet, interleave
+from shellcamp.train.order import WeightedSet
 
 HELD_OUT = "held_out"
 """The name of the set that `[tasks]` holds out, as opposed to those of `[eval.sets]`."""
@@ -125,13 +125,22 @@ def _read_sets(
         found["train"], found[HELD_OUT] = hold_out(found["train"], share, paths["train"])
     sources = {name: path or "the held-out share" for name, path in paths.items()}
     for name, named in recipe.eval.sets.items():
-        tasks = load_set(named.path, openenv, HELD_OUT)
-        found[name] = matching(tasks, named.select, named.path, f"eval.sets.{name}.select")
-        sources[name] = named.path
+        found[name], sources[name] = load_set(named.path, openenv, HELD_OUT), named.path
+        require_matches(found[name], named.select, named.path, f"eval.sets.{name}.select")
+    require_matches(chain(*found.values(), *mixed.values()), settings.select, "the recipe", "tasks.select")
     require_tiers(chain(*found.values(), *mixed.values()), settings.tiers, "the recipe")
-    found = {name: in_tiers(tasks, settings.tiers, sources[name]) for name, tasks in found.items()}
-    mixed = {name: in_tiers(tasks, settings.tiers, settings.mix[name].path) for name, tasks in mixed.items()}
+
+    def chosen(tasks: list[Task], globs: Sequence[str], source: str) -> list[Task]:
+        return in_tiers(matching(tasks, globs, source), settings.tiers, source)
+
+    found = {name: chosen(tasks, globs_of(recipe, name), sources[name]) for name, tasks in found.items()}
+    mixed = {name: chosen(tasks, settings.select, settings.mix[name].path) for name, tasks in mixed.items()}
     return {"": found.pop("train")} | mixed, found
+
+
+def globs_of(recipe: Recipe, name: str) -> Sequence[str]:
+    named = recipe.eval.sets.get(name)
+    return named.select if named and named.select else recipe.tasks.select
 
 
 def limit_of(recipe: Recipe, name: str) -> int | None:
@@ -180,11 +189,3 @@ def task_sources(recipe: Recipe, folder: Path) -> dict[str, str]:
             generate = "raise tasks.generate.held_out" if tasks.generate else "add [tasks.generate]"
             raise InputError(f"the recipe has no {name} tasks; set tasks.{name}, or {generate}")
     return paths
-
-
-def limited(tasks: list[Task], limit: int | None, seed: int) -> list[Task]:
-    """Keep at most `limit` tasks, spread over the families."""
-    if not limit:
-        return tasks
-    kept = {task.name for task in interleave(tasks, seed)[:limit]}
-    return [task for task in tasks if task.name in kept]

@@ -85,6 +85,7 @@ def paths_in(recipe: Recipe) -> dict[str, str]:
     tasks = recipe.tasks
     paths = {"model.name": recipe.model.name, "tasks.train": tasks.train, "tasks.dev": tasks.dev}
     paths |= {f"tasks.mix.{name}.path": each.path for name, each in tasks.mix.items()}
+    paths |= {f"eval.sets.{name}.path": named.path for name, named in recipe.eval.sets.items()}
     return {key: value for key, value in (paths | {"tasks.held_out": tasks.held_out}).items() if value}
 
 

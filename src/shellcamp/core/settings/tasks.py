@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, PositiveFloat, PositiveInt
 
 from shellcamp.core.openenv import Play, server_url
+from shellcamp.core.settings.agent import Names
 from shellcamp.core.settings.section import AnyCase, Count, Section
 
 AuditStatus = Literal["sound", "needs_repair", "unproven", "blocked"]
@@ -85,6 +86,9 @@ class TaskSettings(Section):
     train_tiers: Tiers = ()
     """Narrows the training tasks alone, so that scores stay comparable."""
     audit: Statuses = ()
+    select: Names = ()
+    """Globs of task names. With any, only the tasks that match one are taken."""
     limit: PositiveInt | None = None
+    """The most tasks to take from each set, spread over its families."""
     generate: CurriculumSettings | None = None
     openenv: OpenEnvSettings | None = None

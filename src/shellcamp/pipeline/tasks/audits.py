@@ -24,6 +24,7 @@ from shellcamp.factory.batch import each
 from shellcamp.factory.calls import read_calls
 from shellcamp.factory.lab import Attempt, Lab, Probe
 from shellcamp.models.writer import Writer
+from shellcamp.pipeline.choice import load_chosen
 from shellcamp.tasks.discover import load_local
 from shellcamp.tasks.harbor import PARTS
 
@@ -112,7 +113,7 @@ def audit(
     concurrency: int | None = None,
     progress: Progress = no_progress,
 ) -> list[tuple[Task, Audit]]:
-    tasks = load_local(source)
+    tasks = load_chosen(source, recipe)
     with closing(Lab(recipe)) as lab:
 
         async def one(task: Task) -> tuple[Task, Audit]:
@@ -124,7 +125,7 @@ def audit(
 def recheck_all(
     source: str | Path, recipe: Recipe, *, concurrency: int | None = None, progress: Progress = no_progress
 ) -> list[Recheck]:
-    tasks = load_local(source)
+    tasks = load_chosen(source, recipe)
     with closing(Lab(recipe)) as lab:
         return asyncio.run(each(tasks, partial(recheck, lab), concurrency, progress, "recheck"))
 

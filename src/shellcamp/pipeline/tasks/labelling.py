@@ -7,14 +7,15 @@ from typing import Literal
 from shellcamp.core.errors import InputError
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.records import Record, Task
+from shellcamp.core.settings import Recipe
 from shellcamp.core.settings.tasks import AuditStatus
 from shellcamp.factory.audit import evidence
 from shellcamp.factory.batch import in_threads
 from shellcamp.factory.repo2env.bundle import read_bundle
 from shellcamp.factory.repo2env.editing import write_labels
 from shellcamp.factory.repo2env.labels import PROFILE, Label, make_label, read_label, stored_label
+from shellcamp.pipeline.choice import load_chosen
 from shellcamp.tasks.checkouts import checkout_of
-from shellcamp.tasks.discover import load_local
 
 
 class Labelled(Record):
@@ -31,11 +32,12 @@ def label(
     *,
     replace: bool = False,
     dry_run: bool = False,
+    choice: Recipe | None = None,
     concurrency: int | None = None,
     progress: Progress = no_progress,
 ) -> list[Labelled]:
     """With `replace`, another tool's label gives way too."""
-    tasks = load_local(source, progress)
+    tasks = load_chosen(source, choice, progress)
     if other := next((task for task in tasks if task.kind != "terminal"), None):
         raise InputError(f"{other.path}: is of the kind {other.kind!r}; labels are for Harbor tasks alone")
     if not dry_run and (checkout := checkout_of(tasks)):

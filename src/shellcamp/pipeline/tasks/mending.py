@@ -21,11 +21,11 @@ from shellcamp.factory.batch import each
 from shellcamp.factory.lab import Lab
 from shellcamp.factory.synth.drafts import Drafts
 from shellcamp.models.writer import Budget, BudgetSpent, Writer, seal
+from shellcamp.pipeline.choice import load_chosen
 from shellcamp.pipeline.tasks.audits import audited, audited_by_model
 from shellcamp.pipeline.tasks.revising import Copy, Workshop, check_agent
 from shellcamp.store.documents import read_document, write_document
 from shellcamp.store.runs import locked
-from shellcamp.tasks.discover import load_local
 
 _ORIGIN = "origin.json"
 
@@ -74,7 +74,7 @@ def audit_and_mend(
         raise InputError("--adopt needs rollouts; add --model and --base-url, or --adopt-from RUN")
     if mending.model:
         check_agent(recipe)
-    tasks = load_local(source, progress)
+    tasks = load_chosen(source, recipe, progress)
     if (mending.model or mending.adopt) and (other := next((t for t in tasks if t.kind != "terminal"), None)):
         raise InputError(
             f"{other.path}: is of the kind {other.kind!r}, and a model's checks, --adopt and --repair "

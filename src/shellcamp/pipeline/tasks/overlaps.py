@@ -5,11 +5,13 @@ from pathlib import Path
 from shellcamp.core.errors import InputError
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.records import Record, Task
+from shellcamp.core.settings import Recipe
 from shellcamp.factory.batch import in_threads
 from shellcamp.factory.sets.canaries import canary_guids, canary_of
 from shellcamp.factory.sets.contents import wording
 from shellcamp.factory.sets.copies import Copies, folder_names
 from shellcamp.factory.sets.overlap import GramIndex, Passage
+from shellcamp.pipeline.choice import load_chosen
 from shellcamp.tasks.discover import load_local
 
 
@@ -39,6 +41,7 @@ def overlap(
     *,
     words: int = 13,
     out: Path | None = None,
+    choice: Recipe | None = None,
     concurrency: int | None = None,
     progress: Progress = no_progress,
 ) -> Overlaps:
@@ -47,7 +50,7 @@ def overlap(
     if copies:
         copies.check(source)
         copies.check(benchmark)
-    unseen, tasks = load_local(benchmark), load_local(source, progress)
+    unseen, tasks = load_local(benchmark), load_chosen(source, choice, progress)
     unread = {task.path for task in (*tasks, *unseen) if not wording(task)}
     if not any(map(wording, unseen)):
         raise InputError(f"{unseen[0].refusal} (no instruction of {benchmark} can be read)")

@@ -9,14 +9,14 @@ from statistics import fmean
 from shellcamp.core.errors import InputError
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.records import Record, Task
-from shellcamp.core.settings import SandboxSettings
+from shellcamp.core.settings import Recipe, SandboxSettings
 from shellcamp.environments.maker import Environments
+from shellcamp.pipeline.choice import load_chosen
 from shellcamp.sandbox.backend import open_cache
 from shellcamp.sandbox.base import Spec
 from shellcamp.sandbox.images.cache import own_bytes, total_bytes
 from shellcamp.sandbox.images.image import Image
 from shellcamp.sandbox.images.library import NotCached
-from shellcamp.tasks.discover import load_local
 
 
 class Built(Record):
@@ -33,11 +33,16 @@ class Built(Record):
 
 
 def prebuild(
-    source: str, settings: SandboxSettings, *, dry_run: bool = False, progress: Progress = no_progress
+    source: str,
+    settings: SandboxSettings,
+    *,
+    choice: Recipe | None = None,
+    dry_run: bool = False,
+    progress: Progress = no_progress,
 ) -> Built:
     cache = open_cache()
     with closing(Environments(settings)) as environments:
-        tasks = environments.admit(load_local(source), build=False, progress=progress)
+        tasks = environments.admit(load_chosen(source, choice), build=False, progress=progress)
         failures = {task.name: task.refusal for task in tasks if task.refusal}
         ready = _cached([task for task in tasks if not task.refusal], settings)
         left = [task for task in tasks if task.name not in ready and not task.refusal]

@@ -7,10 +7,11 @@ from pathlib import Path
 from shellcamp.core.errors import InputError
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.records import Record
+from shellcamp.core.settings import Recipe
 from shellcamp.factory.sets.copies import Copies, folder_names
 from shellcamp.factory.sets.duplicates import Removal, duplicates
 from shellcamp.factory.sets.split import EACH_ALONE, deal, families
-from shellcamp.tasks.discover import load_local
+from shellcamp.pipeline.choice import load_chosen
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +42,7 @@ def split(
     settings: SplitSettings,
     out: Path | None,
     *,
+    choice: Recipe | None = None,
     concurrency: int | None = None,
     progress: Progress = no_progress,
 ) -> Split:
@@ -49,7 +51,7 @@ def split(
     copies = Copies(out, "split.json", {f"--{key}": value for key, value in settings}) if out else None
     if copies:
         copies.check(source)
-    found = load_local(source, progress)
+    found = load_chosen(source, choice, progress)
     removed = [Removal(task=t.name, kind="broken", reason=t.refusal) for t in found if t.refusal]
     if not (tasks := {task.name: task for task in found if not task.refusal}):
         raise InputError(f"{removed[0].reason} (none of the {len(found)} tasks can run)")
