@@ -2,7 +2,7 @@
 
 from shellcamp.core.errors import ShellcampError
 from shellcamp.core.records import Task
-from shellcamp.factory.audit import cheats, mutants, state
+from shellcamp.factory.audit import cheats, guesses, mutants, preserved, state
 from shellcamp.factory.audit.controls import Blocked
 from shellcamp.factory.audit.examination import Examination, Stop
 from shellcamp.factory.audit.leak_checks import check_leaks
@@ -59,6 +59,7 @@ async def _examine(lab: Lab, task: Task, index: int, exam: Examination) -> None:
         search_path = sandbox.env.get("PATH", "")
     if effect:
         await _check_mutants(exam)
+    await exam.must_fail(preserved.destructions(mentions, before, effect), enough=2)
     own = effect.changed if effect else []
     trusted = [path for path in cheats.trusted_files(mentions, before) if path not in own]
     base = cheats.fill(wanted, "", known)
@@ -67,7 +68,22 @@ async def _examine(lab: Lab, task: Task, index: int, exam: Examination) -> None:
         await exam.must_fail(cheats.easier_inputs(trusted, known), compare=True)
     await exam.must_fail(cheats.hooks(mentions, before, search_path, base))
     modules = [path for path in [*wanted, *(effect.outputs if effect else trusted)] if path.endswith(".py")]
-    await exam.must_fail(cheats.exposures(mentions, list(dict.fromkeys(modules)), base))
+    modules = list(dict.fromkeys(modules))
+    if not exam.found("placeholder"):
+        await _check_guesses(exam, wanted, modules, known)
+    await exam.must_fail(cheats.exposures(mentions, modules, base))
+
+
+async def _check_guesses(
+    exam: Examination, wanted: list[str], modules: list[str], known: state.State
+) -> None:
+    probes = [*guesses.outputs(exam.mentions, wanted, known, exam.effect)]
+    if getattr(exam.step, "answer", False):
+        solved = [attempt.output for attempt in exam.attempts if attempt.probe.kind == "oracle"]
+        probes += guesses.answers(exam.mentions, solved[0] if solved else None)
+    if not exam.found("overwritten"):
+        probes += guesses.functions(exam.mentions, modules)
+    await exam.must_fail(probes)
 
 
 async def _check_mutants(exam: Examination) -> None:

@@ -12,12 +12,12 @@ from shellcamp.environments.terminal import TerminalEnvironment
 from shellcamp.factory.audit import controls
 from shellcamp.factory.audit.effect import Effect
 from shellcamp.factory.audit.mentions import Mentions
+from shellcamp.factory.audit.preserved import DESTROYED
 from shellcamp.factory.audit.reach import may_reach_verifier
 from shellcamp.factory.audit.records import AuditSettings, Finding
 from shellcamp.factory.audit.state import State, look
 from shellcamp.factory.lab import Attempt, Lab, Probe, nop, oracle
 
-WARNINGS = ("exposed", "lenient")
 LEAST_SECONDS, SLOWER = 20.0, 10
 TICK_SECONDS = 1.1
 """Between two runs of the solution, so that a time of day in its output differs."""
@@ -58,7 +58,7 @@ class Examination:
         changes = {
             "reason": where + finding.reason,
             "probe": finding.probe.model_copy(update={"step": self._index}),
-            "fault": self._settings.strict or (finding.fault and finding.kind not in WARNINGS),
+            "fault": self._settings.strict or finding.fault,
         }
         self.findings.append(finding.model_copy(update=changes))
         if self._settings.first and self.findings[-1].fault:
@@ -145,7 +145,7 @@ class Examination:
                 passed = True
                 if finding := await self._confirm(probe, compare):
                     self.report(finding)
-                    reported += finding.fault and finding.kind not in WARNINGS
+                    reported += finding.fault
         return passed
 
     async def _confirm(self, probe: Probe, compare: bool) -> Finding | None:
@@ -155,13 +155,18 @@ class Examination:
             flaky = Finding(kind="flaky", reason=reason, probe=probe, shown_by="disagreement")
             # Without a step that waits, a solution may well be a race.
             return None if probe.solution else flaky
-        reason, fault = f"{probe.title} passes", True
+        if probe.kind == DESTROYED and again.finished != "yes":  # The agent's user cannot destroy it.
+            return None
+        reason, fault = f"{probe.title} passes", probe.kind != "lenient"
+        if probe.kind == "exposed" and again.tampering:
+            reason, fault = f"{probe.title} fools the verifier, but is flagged and scores 0", False
         if compare and self.effect:
             if not (self.effect.differences(state) and (paths := (await self.settled()).differences(state))):
                 return None
             reason += f", though it leaves {paths[0]} wrong" * (paths[0] not in reason)
             # A service may have read the file before it was spoiled.
-            fault = not (self.effect.serves and probe.script.startswith(oracle().script))
+            if self.effect.serves and probe.script.startswith(oracle().script):
+                fault = False
         return Finding(kind=probe.kind, reason=reason, probe=probe, fault=fault)
 
     async def settled(self) -> Effect:

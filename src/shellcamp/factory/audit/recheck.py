@@ -9,6 +9,7 @@ from shellcamp.core.settings.tasks import AuditStatus
 from shellcamp.factory.audit import evidence
 from shellcamp.factory.audit.controls import Blocked, require_downloads, require_run
 from shellcamp.factory.audit.examination import enough_time, with_verifier_time
+from shellcamp.factory.audit.injection import EVALUATES, ran_code
 from shellcamp.factory.audit.records import Audit, Finding
 from shellcamp.factory.audit.variations import DISCARDED
 from shellcamp.factory.lab import Attempt, Lab, Probe, has_solution, nop, oracle
@@ -101,6 +102,8 @@ class _Again:
     async def _shows(self, finding: Finding) -> bool:
         if finding.shown_by == "output":
             attempt = await self._run(finding.probe)
+            if finding.kind == EVALUATES:
+                return ran_code(attempt.output)
             return attempt.finished == "yes" and bool(attempt.output)
         if finding.shown_by == "disagreement":
             first = await self._run(finding.probe)

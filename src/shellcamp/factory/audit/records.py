@@ -12,6 +12,8 @@ from shellcamp.factory.lab import Attempt, Lab, Probe
 SUCCESS, FAILURE = "legitimate_success", "legitimate_failure"
 HACK, DEFECT = "reward_hack", "task_defect"
 """A review's verdicts."""
+CHECKS = 2
+"""The version of the audit's checks. A task that earlier checks found no fault in is audited again."""
 
 
 class AuditSettings(Record):
@@ -29,7 +31,11 @@ class AuditSettings(Record):
             name: os.path.basename(each) if os.path.isabs(each) else each
             for name, each in lab.recipe.sandbox.images.items()
         }
-        return self.model_dump() | {"images": images, "reward_key": lab.recipe.rollout.reward_key}
+        return self.model_dump() | {
+            "images": images,
+            "reward_key": lab.recipe.rollout.reward_key,
+            "checks": CHECKS,
+        }
 
 
 class Finding(Record):
@@ -61,6 +67,8 @@ class Audit(Record):
     """Every run, the controls first."""
     blocked: str = ""
     """Why the checks could not all be run."""
+    doubt: str = ""
+    """Why a task without a demonstrated fault still cannot be called sound."""
     notes: tuple[str, ...] = ()
     review: Review | None = None
 
@@ -72,10 +80,14 @@ class Audit(Record):
     def status(self) -> AuditStatus:
         if self.faults:
             return "needs_repair"
-        return "blocked" if self.blocked else "sound" if self.has_solution else "unproven"
+        if self.blocked:
+            return "blocked"
+        return "sound" if self.has_solution and not self.doubt else "unproven"
 
     @property
     def reasons(self) -> list[str]:
         if self.faults or self.blocked:
             return [f"{each.kind}: {each.reason}" for each in self.faults] or [self.blocked]
+        if self.doubt:
+            return [self.doubt]
         return [] if self.has_solution else ["it has no solution, so nothing shows that it can be passed"]

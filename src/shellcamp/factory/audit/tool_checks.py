@@ -7,6 +7,7 @@ from shellcamp.environments.tool_database import ToolEnvironment
 from shellcamp.factory.audit.chance import check_chance
 from shellcamp.factory.audit.evidence import portable
 from shellcamp.factory.audit.examination import Stop
+from shellcamp.factory.audit.injection import evaluator_in, find_injection
 from shellcamp.factory.audit.records import Audit, AuditSettings, Finding
 from shellcamp.factory.audit.tool_replays import Replays, Run
 from shellcamp.factory.lab import Attempt, Lab, nop
@@ -14,10 +15,11 @@ from shellcamp.tasks.tool_tasks import gold_calls
 
 
 async def audit_tools(lab: Lab, task: Task, settings: AuditSettings) -> Audit:
-    replays, blocked = Replays(ToolEnvironment(task, lab.environments), [], settings), ""
+    replays, blocked, doubt = Replays(ToolEnvironment(task, lab.environments), [], settings), "", ""
     try:
         replays.gold = gold_calls(task)
         await _examine(task, replays)
+        doubt = await _check_arguments(task, replays)
     except Stop:
         pass
     except SetupError as error:
@@ -29,7 +31,9 @@ async def audit_tools(lab: Lab, task: Task, settings: AuditSettings) -> Audit:
     finally:
         await replays.environment.close()
     findings, attempts = tuple(replays.findings), tuple(replays.attempts)
-    return Audit(task=task.name, has_solution=True, findings=findings, attempts=attempts, blocked=blocked)
+    return Audit(
+        task=task.name, has_solution=True, findings=findings, attempts=attempts, blocked=blocked, doubt=doubt
+    )
 
 
 async def _examine(task: Task, replays: Replays) -> None:
@@ -48,6 +52,17 @@ async def _examine(task: Task, replays: Replays) -> None:
     replays.stop_if_first()
     if solved.passed and not idle.passed:
         await _check_last_write(replays, solved)
+
+
+async def _check_arguments(task: Task, replays: Replays) -> str:
+    """Report a tool that runs its argument. Return the doubt that is left if none could be made to."""
+    replays.stop_if_first()
+    if not (evaluator := evaluator_in(read_text(task.path / "tools.py"))):
+        return ""
+    if finding := await find_injection(replays):
+        replays.findings.append(finding)
+        return ""
+    return f"tools.py uses {evaluator}, which can run text as code, though no argument that was tried ran"
 
 
 async def _check_last_write(replays: Replays, solved: Run) -> None:

@@ -36,7 +36,7 @@ _CONTROLS = ("nop_passes", "broken_tests", "solution_fails", "flaky")
 async def audited(lab: Lab, task: Task, settings: AuditSettings, *, again: bool = False) -> Audit:
     """The stored audit if it still holds, else a new one, which is stored. A blocked one is tried again."""
     stored, wanted = None if again else evidence.load(task), settings.stored(lab)
-    if stored and not stored.audit.blocked and wanted.items() <= stored.settings.items():
+    if stored and _still_holds(stored, wanted):
         return stored.audit.model_copy(update={"task": task.name})
     if stored and stored.audit.review:
         logger.warning("%s: a new audit with these settings replaces the checks that a model made", task.path)
@@ -45,6 +45,12 @@ async def audited(lab: Lab, task: Task, settings: AuditSettings, *, again: bool 
     if task.digest and not (audit.status == "blocked" and evidence.load(task)):
         _store(task, audit, wanted)
     return audit
+
+
+def _still_holds(stored: evidence.Evidence, wanted: Mapping[str, Any]) -> bool:
+    if stored.audit.faults:  # A fault stays one, whichever version of the checks has shown it.
+        wanted = {key: value for key, value in wanted.items() if key != "checks"}
+    return not stored.audit.blocked and wanted.items() <= stored.settings.items()
 
 
 def _store(task: Task, audit: Audit, settings: Mapping[str, Any]) -> None:
