@@ -16,7 +16,7 @@ from shellcamp.core.task import Container
 from shellcamp.sandbox.backend import Backend
 
 ROOT = Path(__file__).parent.parent
-PATH = f"{os.environ['PATH']}:/usr/sbin:{ROOT}/build/compose/bin"
+PATH = f"{os.environ['PATH']}:/usr/sbin:{ROOT}/build/compose/bin:{ROOT}/build/llama.cpp/bin"
 
 
 def lacking(reason):
