@@ -64,9 +64,10 @@ def private_cache(folder):
         patch.setenv("SHELLCAMP_CACHE", str(folder))
         yield
         open_cache().builders["native"].tidy()
-        for entry in open_cache().entries():  # An ordinary user cannot just delete the layers.
-            if entry.backend == "native":
-                open_cache().builders["native"].remove(entry.image.id)
+        # An ordinary user cannot just delete the layers.
+        native = [entry.image.id for entry in open_cache().entries() if entry.backend == "native"]
+        for image in dict.fromkeys(native):
+            open_cache().builders["native"].remove(image)
 
 
 def stored(folder):

@@ -47,6 +47,17 @@ def benchmark(own_folder, tmp_path, monkeypatch):
     publish()
 
 
+@pytest.fixture
+def remote(monkeypatch):
+    """Make the manifest name the repository as a server's. The ssh program runs its command here."""
+    Path("ssh").write_text('#!/bin/sh\nfor command; do :; done\neval "$command"\n')
+    Path("ssh").chmod(0o755)
+    monkeypatch.setenv("GIT_SSH", str(Path("ssh").resolve()))
+    url = f"localhost:{Path('a repo').resolve()}"
+    commit(url=url)
+    return url
+
+
 def cached():
     return list(Path("cache/benchmarks").glob("[!.]*")) + list(Path("cache/benchmarks").glob(".*.partial"))
 
@@ -56,7 +67,7 @@ def reasons(tasks, trained=(), **settings):
 
 
 @pytest.mark.parametrize("protocol", ["0", "2"])  # The old one refuses a commit that no branch ends in.
-def test_the_pinned_revision_is_fetched_as_it_is_and_then_kept(protocol, monkeypatch):
+def test_the_pinned_revision_is_fetched_as_it_is_and_then_kept(protocol, monkeypatch, remote):
     expected = [(task.name, task.digest) for task in load_tasks("a repo/tasks")]
     write_task("a repo/tasks/a", instruction="Something newer.")
     git("commit", "-am", "Change a task")
@@ -68,12 +79,36 @@ def test_the_pinned_revision_is_fetched_as_it_is_and_then_kept(protocol, monkeyp
     assert load_tasks(NAME.upper()) == load_tasks(MANIFEST) == load_tasks(NAME)
 
 
-def test_processes_that_start_together_fetch_once(monkeypatch):
+def test_processes_that_start_together_fetch_once(monkeypatch, remote):
     monkeypatch.setenv("GIT_TRACE", str(Path("trace").resolve()))
     command = [*SHELLCAMP, "tasks", "list", NAME, "--json"]
     started = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(4)]
     assert [len(json.loads(each.communicate()[0])["tasks"]) for each in started] == [3] * 4
     assert Path("trace").read_text().count("built-in: git fetch") == len(cached()) == 1
+
+
+def test_a_server_sends_only_the_included_paths(remote, monkeypatch):
+    git("config", "uploadpack.allowFilter", "true")
+    git("config", "uploadpack.allowAnySHA1InWant", "true")
+    commit(url=remote, include=["a", "c"], tasks=2, proxy="they are only some")
+    lose("tasks/b/instruction.md")  # Asking for it would fail.
+    tasks = load_tasks(NAME)
+    assert [(task.name, task.refusal) for task in tasks] == [("a", None), ("c", None)]
+    assert reasons(tasks) == ("they are only some",)
+
+
+def test_a_copy_that_lacks_a_file_loses_only_that_task():
+    Path("a repo/tasks/b/tests/large.bin").write_text("large")
+    commit()
+    lose("tasks/b/tests/large.bin")
+    refusals = {task.name: task.refusal for task in load_tasks(NAME)}
+    assert "large.bin: missing from this copy" in refusals.pop("b")
+    assert refusals == {"a": None, "c": None}
+
+
+def lose(path):
+    blob = git("rev-parse", f"HEAD:{path}")
+    Path("a repo/.git/objects", blob[:2], blob[2:]).unlink()
 
 
 def test_a_manifest_may_be_saved_in_other_ways():

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.protocols import Environment, Model
-from shellcamp.core.records import Message, Result, ToolCall
+from shellcamp.core.records import FINAL_ANSWER, Message, Result, ToolCall
 from shellcamp.core.settings import AgentSettings
 from shellcamp.core.text import head_and_tail
 
@@ -13,6 +13,10 @@ _SYSTEM = (
     "You are working in a Linux shell. {how} You then see the output and the exit code. "
     "The shell keeps its state, and commands get no input. "
     "When the task is done, give `{submit}` as a command, alone on the last line."
+)
+_HOW_TO_ANSWER = (
+    " This task wants an answer. Give it as `{submit} ANSWER`, with nothing but the number or the words that"
+    " were asked for. Without one, the output of your last command is your answer."
 )
 _HOW_TOOLS = "In each reply, call the bash tool with a command."
 _HOW_FENCED = "In each reply, write exactly one ```bash code block, which is run."
@@ -26,23 +30,34 @@ class BashAgent:
     async def run(self, environment: Environment, model: Model) -> str:
         settings, native = self._settings, uses_tools(self._settings, model.native_tools)
         how = _HOW_TOOLS if native else _HOW_FENCED
-        system = (
-            _SYSTEM.format(how=how, submit=settings.submit) if settings.system is None else settings.system
-        )
+        wants_answer = any(tool.name == FINAL_ANSWER.name for tool in environment.tools)
+        tools = [tool for tool in environment.tools if tool.name != FINAL_ANSWER.name]
+        system = settings.system
+        if system is None:
+            template = _SYSTEM + _HOW_TO_ANSWER if wants_answer else _SYSTEM
+            system = template.format(how=how, submit=settings.submit)
         messages = [Message(role="system", content=system)] if system else []
         messages.append(Message(role="user", content=environment.instruction))
-        slips = 0
+        slips, last_output = 0, ""
         while slips < settings.max_format_errors:
-            reply = await model.reply(messages, environment.tools if native else ())
+            reply = await model.reply(messages, tools if native else ())
             messages.append(reply)
             actions = called(reply) if native else fenced(reply)
             for call_id, command in actions:
                 if command is None:
                     text = f"Format error. {how} To finish, give `{settings.submit}` as the command."
                 else:
+                    answer = ""
+                    if wants_answer:
+                        command, answer = split_answer(command, settings.submit)
                     script, submitted = split_submit(command, settings.submit)
                     result = await self._run(environment, script)
+                    if script.strip():
+                        last_output = result.output
                     if submitted:
+                        if wants_answer:
+                            answer = await self._expand(environment, answer) if answer else last_output
+                            await environment.call(FINAL_ANSWER.name, {"answer": answer})
                         return "submitted"
                     text = self._observe(result)
                 messages.append(
@@ -55,6 +70,13 @@ class BashAgent:
         if not script.strip():
             return Result(output="")
         return await environment.call("bash", {"command": script}, timeout=self._settings.command_timeout)
+
+    async def _expand(self, environment: Environment, answer: str) -> str:
+        """Read quotes, variables and `$(...)` in an answer as the shell does, unless it cannot."""
+        if not re.search(r"""["'`]|\$[A-Za-z_({]""", answer):
+            return answer
+        result = await self._run(environment, f"builtin echo {answer}")
+        return answer if result.exit_code else result.output
 
     def _observe(self, result: Result) -> str:
         lines = [head_and_tail(result.output.rstrip("\n"), self._settings.max_output)]
@@ -79,6 +101,14 @@ def split_submit(command: str, submit: str) -> tuple[str, bool]:
     """Only the command can submit. Output cannot, or printing a file could end the episode."""
     script, _, last = command.rstrip().rpartition("\n")
     return (script, True) if last.strip() == submit else (command, False)
+
+
+def split_answer(command: str, submit: str) -> tuple[str, str]:
+    """Take the answer off a last line `submit ANSWER`. Return the command that is left, and the answer."""
+    script, _, last = command.rstrip().rpartition("\n")
+    if found := re.fullmatch(rf"\s*{re.escape(submit)}\s+(.+)", last):
+        return f"{script}\n{submit}", found[1]
+    return command, ""
 
 
 def fenced_replies(language: str, blocks: Sequence[str]) -> list[Message]:

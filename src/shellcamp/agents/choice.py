@@ -16,7 +16,7 @@ from shellcamp.core.errors import InputError, suggest
 from shellcamp.core.plugins import build_object
 from shellcamp.core.protocols import Agent
 from shellcamp.core.settings import AgentSettings
-from shellcamp.core.task import Kind
+from shellcamp.core.task import Kind, Task
 
 WITHOUT_MODEL = ("oracle", "nop")
 _BUILT_IN: dict[str, Callable[[AgentSettings], Agent]] = {
@@ -67,3 +67,13 @@ def misfit(settings: AgentSettings, kind: Kind) -> str | None:
         f"the agent {name!r} needs a shell, which a task of the kind {kind!r} has not; "
         f"use --agent {better}, or set agent.kinds.{kind}.name = {better!r}"
     )
+
+
+def cannot_answer(settings: AgentSettings, task: Task) -> str | None:
+    """Why the agent would fail a terminal task that is graded by its answer or by its output."""
+    name = settings.for_kind(task.kind).name
+    if task.wants_answer and name in ("tmax", "terminus-2", *OUTSIDE):
+        return f"the agent {name!r} has no way to hand in an answer; use --agent bash"
+    if any(step.references for step in task.steps) and name in ("code", "terminus-2", *OUTSIDE):
+        return f"the task is graded by one command's output, which {name!r} does not give; use --agent bash"
+    return None

@@ -2,6 +2,7 @@
 
 import fcntl
 import hashlib
+import json
 import math
 import os
 import shutil
@@ -76,6 +77,25 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path}: {TOO_DEEP}") from None
     check_nesting(table, path)
     return table
+
+
+def read_json(path: Path) -> Any:
+    """Read a JSON document, however it was saved."""
+    try:
+        value = json.loads(read_text(path))
+    except ValueError as error:
+        raise InputError(f"{path}: not valid JSON: {error}") from error
+    except RecursionError:
+        raise InputError(f"{path}: {TOO_DEEP}") from None
+    check_nesting(value, path)
+    return value
+
+
+def read_inside(folder: Path, name: str) -> str:
+    """Read a file that someone else's data names. The name must not lead out of the folder."""
+    if "\0" in name or not (folder / name).resolve().is_relative_to(folder.resolve()):
+        raise InputError(f"{folder}: {name!r} lies outside this folder; name a file inside it")
+    return read_text(folder / name)
 
 
 def check_nesting(value: object, place: object) -> None:

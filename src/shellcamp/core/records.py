@@ -48,6 +48,11 @@ class Result(Record):
 
 
 FAILED = Result(output="The environment has failed. This is not your doing; stop.", exit_code=1)
+FINAL_ANSWER = Tool(
+    name="final_answer",
+    description="Give the answer and finish: only a number, a few words, or a list with commas.",
+    parameters={"type": "object", "properties": {"answer": {"type": "string"}}, "required": ["answer"]},
+)
 RESULT_KEY = "shellcamp/result"
 """In the metadata of a tool's answer: the exit code and the flags, for which MCP has no fields."""
 
@@ -147,6 +152,8 @@ class Rollout(Record):
     turns: tuple[Turn, ...] = ()
     calls: tuple[Call, ...] | None = None
     """None if they were not recorded."""
+    last_result: Result | None = None
+    """The output and exit code of the agent's last command, or of the oracle's solution."""
     submissions: tuple[int, ...] = ()
     """The turns with which the agent handed in: at most one for each instruction."""
     stop: str

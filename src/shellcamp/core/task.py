@@ -26,6 +26,8 @@ class Network(Record):
 class Limits(Record):
     agent_seconds: float | None = None
     verifier_seconds: float = 600
+    max_turns: int | None = None
+    """How many replies the task allows the model. The agent's own limit holds where that is lower."""
     network: bool = False
     cpus: float | None = None
     memory_mb: int | None = None
@@ -92,6 +94,16 @@ class Hook(Record):
     user: str | None = None
 
 
+class References(Record):
+    """Commands that do what a task asks. The agent is graded by whether it has the effect of one of them."""
+
+    commands: tuple[str, ...]
+    undecidable: str = ""
+    """Why the effect cannot tell right from wrong, if that is known. Such a task gets no verdict."""
+    lax_state: str = ""
+    """A command that describes the files as the benchmark's own, laxer rule sees them."""
+
+
 class Step(Record):
     """An instruction and its verdict. Most tasks have one, without a name."""
 
@@ -109,6 +121,14 @@ class Step(Record):
     separate: Container | None = None
     """The verifier's own sandbox."""
     min_reward: dict[str, float] = {}
+    setup: tuple[str, ...] = ()
+    """Scripts that run before the agent starts, and leave no file of their own behind."""
+    shell_setup: str = ""
+    """A command that runs in the agent's own shell before it starts, to set a variable or a directory."""
+    answer: bool = False
+    """Whether the agent must hand in an answer, which the tests then get."""
+    references: References | None = None
+    """These take the place of the tests."""
 
 
 class Question(Record):
@@ -125,6 +145,8 @@ class Task(Record):
     digest: str
     instruction: str
     path: Path
+    origin: Path | None = None
+    """The folder in another format that `path` was converted from."""
     kind: Kind = "terminal"
     limits: Limits = Limits()
     image: str = ""
@@ -150,6 +172,11 @@ class Task(Record):
         return tuple(
             dict.fromkeys(name for each in self.containers for name in (each.image, *each.bases) if name)
         )
+
+    @property
+    def wants_answer(self) -> bool:
+        """Whether it is a terminal task that ends in an answer."""
+        return any(step.answer for step in self.steps)
 
     def with_time_of_at_least(self, agent: float, verifier: float) -> "Task":
         def raised(phase: Phase, least: float) -> Phase:

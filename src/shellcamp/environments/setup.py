@@ -3,12 +3,14 @@
 import asyncio
 import shlex
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from shellcamp.core.errors import InputError, SandboxError, SetupError
 from shellcamp.core.protocols import Sandbox
 from shellcamp.core.task import Container, Healthcheck, Step
 from shellcamp.core.text import head_and_tail
+from shellcamp.environments.downloads import failed_fetches
 from shellcamp.sandbox.archives import pack_folders, runnable
 
 _SETUP_SCRIPT = "setup.sh"
@@ -51,6 +53,26 @@ async def start_step(sandbox: Sandbox, step: Step, seconds: float) -> None:
                     f"{script} exited with {result.exit_code}:\n{head_and_tail(result.output, 2000)}"
                 )
     await _await_health(sandbox, step.healthcheck, user)
+
+
+async def run_scripts(sandbox: Sandbox, scripts: Sequence[str], seconds: float) -> list[str]:
+    """Run a task's set-up scripts, and describe those that failed.
+
+    The task goes on after a failure, because such scripts often end in a command that fails harmlessly.
+    """
+    failures = []
+    for script in scripts:
+        result = await sandbox.exec(f"$BASH -c {shlex.quote(script)}", timeout=seconds)
+        if result.timed_out:
+            raise SetupError(f"the task's set-up ran past its {seconds:g} s")
+        if result.exit_code:
+            failure = (
+                f"the task's set-up exited with {result.exit_code}: {head_and_tail(result.output, 2000)}"
+            )
+            if failed_fetches(result.output):
+                raise SetupError(failure)
+            failures.append(failure)
+    return failures
 
 
 async def check_user(sandbox: Sandbox, user: str | None) -> None:

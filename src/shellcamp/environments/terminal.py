@@ -2,26 +2,33 @@
 
 import shutil
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any
 
 from shellcamp.core.errors import InputError, SetupError, VerifierError
 from shellcamp.core.protocols import Sandbox
-from shellcamp.core.records import Result, Score, Task, Tool
+from shellcamp.core.records import FINAL_ANSWER, Result, Score, Task, Tool
 from shellcamp.core.task import Container, Step
 from shellcamp.core.text import head_and_tail
 from shellcamp.environments import setup, steps
 from shellcamp.environments.artifacts import Artifacts
+from shellcamp.environments.effects import EffectGrader, list_files
 from shellcamp.environments.program.live import PROGRAM, Program
 from shellcamp.environments.session.live import CELL, Session
 from shellcamp.environments.shared import Control, Shared
 from shellcamp.environments.tampering import Inspector
 from shellcamp.environments.verifier import Outcome, failed_fetches, run_verifier
+from shellcamp.models.wire import encodable
 from shellcamp.sandbox.shell import Shell
 
-_PROBE = "/solution/probe.sh"
+_PROBE, _SOLVE = "/solution/probe.sh", "/solution/solve.sh"
+ANSWER_VARIABLE = "SHELLCAMP_ANSWER"
+"""The tests find the agent's answer in this variable. It is not set if the agent gave none."""
+MAX_ANSWER_CHARACTERS = 20_000
+_BEFORE_ANSWER = "\n[the answer]\n"
+_SETUP_SECONDS = 120
 BASH = Tool(
     name="bash",
     description="Run a command in a live bash shell, and get its output and exit code.",
@@ -34,10 +41,11 @@ BASH = Tool(
 
 
 class TerminalEnvironment:
-    tools = (BASH,)
-
     def __init__(self, task: Task, shared: Shared) -> None:
         self._task, self._shared = task, shared
+        self.tools = (BASH, FINAL_ANSWER) if task.wants_answer else (BASH,)
+        self._answer: str | None = None
+        self._last_command, self._last_result = "", Result(output="")
         self._cleanup = AsyncExitStack()
         self._index, self._touched, self._goes_on = 0, False, False
         self._session = Session(self, self._place)
@@ -72,6 +80,14 @@ class TerminalEnvironment:
         self.warnings += [each for each in sandbox.warnings if each not in self.warnings]
         return sandbox
 
+    @asynccontextmanager
+    async def _fresh_sandbox(self) -> AsyncIterator[Sandbox]:
+        """Start another sandbox, in the state in which the agent got its own."""
+        async with AsyncExitStack() as cleanup:
+            sandbox = await self._open(self._task.container, cleanup)
+            await setup.run_scripts(sandbox, self.step.setup, _SETUP_SECONDS)
+            yield sandbox
+
     async def start(self) -> None:
         self.sandbox = await self._open(self._task.container, self._cleanup)
         await self._enter_step()
@@ -79,6 +95,7 @@ class TerminalEnvironment:
     async def _enter_step(self) -> None:
         step, container = self.step, self._task.container
         await self.sandbox.set_network(container.network)
+        self._remarks += await setup.run_scripts(self.sandbox, step.setup, _SETUP_SECONDS)
         if not self._touched:
             await setup.check_user(self.sandbox, step.agent.user)
         await setup.start_step(self.sandbox, step, container.build_seconds)
@@ -87,6 +104,10 @@ class TerminalEnvironment:
         await self._inspector.accept()
         await self.sandbox.set_network(step.agent.network)
         self._shell = Shell(self.sandbox, step.agent.user)
+        if step.shell_setup:
+            await self._shell.run(step.shell_setup, _SETUP_SECONDS)
+        if step.references:
+            self._files_before = await list_files(self.sandbox)
         self._program = Program(self.sandbox, step.agent.user, step.instruction)
         await self._session.drop()  # Like the shell, it is new in each step, whose user may differ.
 
@@ -131,17 +152,32 @@ class TerminalEnvironment:
                 said = head_and_tail(result.output, 2000)
                 self._remarks.append(f"the agent program ended with {result.exit_code}: {said}")
             return result
+        if tool == FINAL_ANSWER.name and self.step.answer:
+            return self._hand_in(arguments.get("answer"))
         command = arguments.get("command")
         if tool != BASH.name or not isinstance(command, str):
             return Result(output="The only tool is bash(command), where command is a string.", exit_code=2)
+        return await self._run_in_shell(command, timeout)
+
+    async def _run_in_shell(self, command: str, timeout: float | None = None) -> Result:
         self._touched = True
-        return await self._shell.run(command, timeout)
+        self._last_command, self._last_result = command, await self._shell.run(command, timeout)
+        return self._last_result
+
+    def _hand_in(self, answer: object) -> Result:
+        """Keep the answer for the tests. The result never tells whether it is right."""
+        if answer is None:
+            return Result(output="final_answer takes one argument, `answer`.", exit_code=1)
+        self._answer = encodable(str(answer)).replace("\0", "").strip()[:MAX_ANSWER_CHARACTERS]
+        return Result(output='"Answer recorded."')
 
     async def solve(self) -> Result:
+        if self.step.references:  # A folder /solution would change what `ls /` prints.
+            return await self._run_in_shell(self.step.references.commands[0])
         solution = self.step.solution
         if not (solution / "solve.sh").is_file():
             raise InputError(f"{solution / 'solve.sh'}: missing, so the oracle has nothing to run")
-        result = await self._run_as_oracle("/solution/solve.sh", solution=True)
+        result = await self._run_as_oracle(_SOLVE, solution=True)
         if result.exit_code:
             self._remarks.append(
                 f"solve.sh exited with {result.exit_code}: {head_and_tail(result.output, 2000)}"
@@ -150,6 +186,10 @@ class TerminalEnvironment:
 
     async def run_script(self, script: str, *, solution: bool) -> Result:
         """Run bash in the solution's place. Without `solution` it has only what an agent has."""
+        if self.step.references:
+            if solution:
+                script = script.replace(_SOLVE, self.step.references.commands[0])
+            return await self._run_in_shell(script)
         await self.sandbox.write(_PROBE, script.encode(errors="surrogateescape"), 0o755)
         return await self._run_as_oracle(f"$BASH {_PROBE}", solution=solution)
 
@@ -158,7 +198,14 @@ class TerminalEnvironment:
         if solution:
             await setup.upload(self.sandbox, self.step.solution, "/solution", scripts=True)
             env |= self._shared.expand(self._task.solution_env)
-        return await self.sandbox.exec(command, env=env, user=self.step.agent.user)
+        if not self.step.answer:
+            return await self.sandbox.exec(command, env=env, user=self.step.agent.user)
+        # The answer is what the script prints on stdout, so that is kept apart from its stderr.
+        command = f'answer=$({command}); code=$?; printf %s "{_BEFORE_ANSWER}$answer"; exit $code'
+        result = await self.sandbox.exec(command, env=env, user=self.step.agent.user)
+        errors, _, answer = result.output.rpartition(_BEFORE_ANSWER)
+        self._hand_in(answer)
+        return result.model_copy(update={"output": errors + answer if result.exit_code else answer})
 
     async def interact(self, user: str | None = None) -> int:
         self._touched = True
@@ -167,6 +214,9 @@ class TerminalEnvironment:
     async def grade(self) -> Sequence[Score]:
         """The scores of the steps so far."""
         await self._program.stop()  # At a limit, it is still waiting for its reply.
+        if self.step.references:
+            grader = EffectGrader(self.step.references, self._fresh_sandbox)
+            return await grader.grade(self.sandbox, self._files_before, self._last_command, self._last_result)
         outcome = await self._judge()
         values = dict(outcome.values)
         if (key := self._shared.reward_key) in values:
@@ -220,6 +270,8 @@ class TerminalEnvironment:
         await artifacts.collect(self.sandbox, written)
         self._remarks += artifacts.remarks
         env = self._shared.expand(step.verifier.env)
+        if self._answer is not None:
+            env[ANSWER_VARIABLE] = self._answer
         if step.separate is None:
             self.notes += [each for each in self.sandbox.notes if each not in self.notes]
             await self._inspect(written, lambda _: True)

@@ -137,7 +137,8 @@ class TrlTasks:
         for task in (task for task in tasks if not task.refusal):
             dialect = task.remote.dialect if task.remote else ""
             own = task.kind == "tools" or dialect == "own_tools" or self._recipe.rollout.environment
-            alike[task.kind, dialect, task.name if own else task.family if task.remote else ""].append(task)
+            group = task.name if own else task.family if task.remote else ""
+            alike[task.kind, dialect, task.wants_answer, group].append(task)
 
         async def probe(some: list[Task]) -> None:
             for index, task in enumerate(some):

@@ -16,10 +16,10 @@ from shellcamp.core.errors import (
     VerifierError,
 )
 from shellcamp.core.protocols import Agent, Environment, EnvironmentFactory, Inspected
-from shellcamp.core.records import Call, Key, Rollout, Score, Task, latest_step
+from shellcamp.core.records import Key, Rollout, Score, Task, latest_step
 from shellcamp.environments import optional
 from shellcamp.models.recorder import RecordingModel
-from shellcamp.rollout.watched import watched
+from shellcamp.rollout.watched import Activity, watched
 
 _KINDS = {
     InputError: "task",
@@ -42,13 +42,18 @@ async def run_one(
 ) -> Rollout:
     """Never raises for a fault of this rollout: that is an error, with no reward."""
     outcome: dict[str, Any] = {"stop": "error", "submissions": []}
-    calls: list[Call] = []
+    activity = Activity()
     timings: dict[str, float] = {}
     clock = time.monotonic()
 
     def lap(phase: str) -> None:
         nonlocal clock
         timings[phase], clock = round(timings.get(phase, 0) + time.monotonic() - clock, 4), time.monotonic()
+
+    def record() -> Rollout:
+        calls, last_result = tuple(activity.calls), activity.last_result
+        turns = tuple(model.turns)
+        return Rollout(key=key, turns=turns, calls=calls, last_result=last_result, timings=timings, **outcome)
 
     try:
         if task.refusal:
@@ -60,7 +65,9 @@ async def run_one(
                 lap("start")
                 own = optional.agent_seconds(environment, task)
                 seconds = min(filter(None, (timeout, own)), default=None)
-                outcome["stop"] = await _act(agent, watched(environment, model.turns, calls), model, seconds)
+                outcome["stop"] = await _act(
+                    agent, watched(environment, model.turns, activity), model, seconds
+                )
                 if outcome["stop"] == "submitted" and (turn := latest_step(model.turns)) is not None:
                     outcome["submissions"].append(turn)
                 lap("agent")
@@ -77,14 +84,14 @@ async def run_one(
             await environment.close()
             lap("close")
         outcome["reward"] = reward_of(scores)
-        return Rollout(key=key, turns=tuple(model.turns), calls=tuple(calls), timings=timings, **outcome)
+        return record()
     except Exception as error:
         kind = next((name for cls, name in _KINDS.items() if isinstance(error, cls)), "code")
         reason = f"{type(error).__name__}: {error}" if kind == "code" else str(error)
         outcome |= {"reward": None, "error": reason, "error_kind": kind}
         if kind == "code":  # What the user's code handed back may be the fault.
             outcome |= {"stop": "error", "scores": ()}
-        return Rollout(key=key, turns=tuple(model.turns), calls=tuple(calls), timings=timings, **outcome)
+        return record()
 
 
 async def _act(agent: Agent, environment: Environment, model: RecordingModel, seconds: float | None) -> str:

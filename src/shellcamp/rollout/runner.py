@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import TypeVar
 
-from shellcamp.agents.choice import make_agents, misfit
+from shellcamp.agents.choice import cannot_answer, make_agents, misfit
 from shellcamp.agents.command import kits_for
 from shellcamp.core.protocols import EnvironmentFactory, Progress, no_progress
 from shellcamp.core.records import Key, Rollout, Task
@@ -85,6 +85,7 @@ class Runner:
             return task
         own = self.recipe.rollout.environment  # It may give any task a shell.
         reason = None if own or task.refusal else misfit(self.recipe.agent, task.kind)
+        reason = reason or (None if task.refusal else cannot_answer(self.recipe.agent, task))
         return task.model_copy(update={"refusal": reason}) if reason else task
 
     def prefetch(self, tasks: Iterable[Task]) -> None:
@@ -126,6 +127,8 @@ class Runner:
         errors = [*stored.earlier_errors, stored.error or ""] if stored else []
         tried: list[object] = []
         agent, limits = self.agents[task.kind], recipe.agent.for_kind(task.kind)
+        if task.limits.max_turns:
+            limits = limits.model_copy(update={"max_turns": min(limits.max_turns, task.limits.max_turns)})
         async with self._slots:
             for left in range(recipe.rollout.retries, -1, -1):
                 model = RecordingModel(responder, recipe.sampling, limits, seed)

@@ -18,6 +18,9 @@ _FIXES = {
     "revision": "give a full commit id, since a branch or a tag can move",
     "path": "give a folder inside the repository, such as 'tasks'",
     "tasks": "give the number of tasks, without quotes",
+    "include": "give a list of the folders or files below `path` to fetch",
+    "split": "give the name of a split of AgentBench or InterCode-ALFA, such as 'test'",
+    "proxy": "give the reason why a score on these tasks is only a proxy",
 }
 
 
@@ -30,10 +33,22 @@ class Benchmark(BaseModel):
     path: Annotated[str, Field(pattern=r"^[^\x00-\x1f]*$")] = "."
     tasks: Annotated[int, Field(gt=0)]
 
+    include: list[Annotated[str, Field(pattern=r"^[^/\x00-\x1f][^\x00-\x1f]*$")]] = []
+    """If given, only these parts of `path` are fetched."""
+    split: str = ""
+    """For a benchmark that is converted: which of its splits this is."""
+    proxy: str = ""
+    """Why a score on these tasks only stands in for the score of the benchmark that they resemble."""
+
     @property
-    def content(self) -> tuple[str, str, int]:
+    def content(self) -> tuple[object, ...]:
         """What makes it this benchmark. The URL is not part of that, so a mirror may serve it."""
-        return self.revision, self.path, self.tasks
+        return self.revision, self.path, self.tasks, *filter(None, (self.include, self.split, self.proxy))
+
+    @property
+    def fetched_paths(self) -> list[str]:
+        """The paths within the repository that the benchmark needs."""
+        return [str(PurePosixPath(self.path, part)) for part in self.include] or [self.path]
 
 
 def is_benchmark(source: str | Path) -> bool:
@@ -69,6 +84,18 @@ def find_benchmark(source: str | Path) -> Benchmark:
     return benchmark
 
 
+def terminal_bench_subset(name: str) -> list[str]:
+    """Give the names of the tasks in a subset of Terminal-Bench's first format. `all` gives none."""
+    manifests = {
+        known.partition("@")[2]: file
+        for known, file in _manifests(SHIPPED).items()
+        if known.startswith("terminal-bench-1@")
+    }
+    if name.lower() not in manifests:
+        raise InputError(f"Terminal-Bench has no subset {name!r}; {suggest(name, manifests)}")
+    return _read(manifests[name.lower()]).include
+
+
 def _manifests(folder: Path) -> dict[str, Path]:
     files = (path for path in sorted(folder.iterdir()) if path.suffix.lower() == ".toml")
     return {path.stem.lower(): path for path in files if NAME.fullmatch(path.stem)}
@@ -87,6 +114,9 @@ def _read(file: Path) -> Benchmark:
     path, url = PurePosixPath(benchmark.path), benchmark.url
     if path.is_absolute() or ".." in path.parts:
         raise InputError(f"{file}: path = {benchmark.path!r}; {_FIXES['path']}")
+    for part in benchmark.include:
+        if ".." in PurePosixPath(part).parts:
+            raise InputError(f"{file}: include has {part!r}; {_FIXES['include']}")
     if not re.match(r"[^/]*:", url):  # As git tells a folder from a URL.
         url = str(file.resolve().parent / os.path.expanduser(url))
     return benchmark.model_copy(

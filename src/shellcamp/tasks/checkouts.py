@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+import shutil
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,8 +14,10 @@ from shellcamp.core.errors import InputError
 from shellcamp.core.files import atomic_folder, cache_folder, file_lock
 from shellcamp.core.records import Record, Task
 from shellcamp.store.documents import Corrupt, read_document, write_document
+from shellcamp.tasks import conversion
 from shellcamp.tasks.benchmarks import Benchmark
 from shellcamp.tasks.git import check_out
+from shellcamp.tasks.terminal_bench import is_terminal_bench_task
 
 logger = logging.getLogger(__name__)
 _RECORD, _FILES = "digests.json", "files"
@@ -26,6 +29,10 @@ class Checkout(Record):
     files: Path
     digests: dict[str, str]
     """By each task's folder within `files`."""
+    missing: tuple[str, ...] = ()
+    """The files whose content the repository lacked."""
+    proxy: str = ""
+    """The manifest's reason why a score on these tasks is only a proxy."""
 
     def differences(self, tasks: Sequence[Task]) -> list[str]:
         """How the tasks fall short of the whole, unaltered benchmark."""
@@ -44,7 +51,8 @@ class Checkout(Record):
 
 def load_benchmark(benchmark: Benchmark, read: Reader) -> list[Task]:
     """Fetch it, unless the cache has it. `read` gives the tasks below a folder."""
-    key = hashlib.sha256(repr(benchmark.content).encode()).hexdigest()[:12]
+    content = (*benchmark.content, conversion.VERSION) if benchmark.split else benchmark.content
+    key = hashlib.sha256(repr(content).encode()).hexdigest()[:12]
     folder = cache_folder() / "benchmarks" / f"{benchmark.name}-{key}"
     if not folder.exists():
         _fetch_once(benchmark, folder, read)
@@ -53,14 +61,26 @@ def load_benchmark(benchmark: Benchmark, read: Reader) -> list[Task]:
         raise InputError(f"{folder}: its tasks are gone; delete the folder to fetch {benchmark.name} again")
     if differences := checkout.differences(tasks):
         logger.warning("%s; delete %s to fetch it again", "; ".join(differences), folder)
-    return tasks
+    return [_refused_if_incomplete(task, checkout) for task in tasks]
+
+
+def _refused_if_incomplete(task: Task, checkout: Checkout) -> Task:
+    for name in checkout.missing:
+        if (checkout.files / name).is_relative_to(_source(task)):
+            refusal = f"{checkout.files / name}: missing from this copy of {checkout.name}; fetch a whole one"
+            return task.model_copy(update={"refusal": refusal})
+    return task
+
+
+def _source(task: Task) -> Path:
+    return (task.origin or task.path).resolve()
 
 
 def checkout_of(tasks: Sequence[Task]) -> Checkout | None:
     """The benchmark in whose files any of the tasks lie."""
     root = (cache_folder() / "benchmarks").resolve()
     for task in tasks:
-        if root in (path := task.path.resolve()).parents:
+        if root in (path := _source(task)).parents:
             return _read_checkout(root / path.relative_to(root).parts[0])
     return None
 
@@ -81,8 +101,11 @@ def _fetch_once(benchmark: Benchmark, folder: Path, read: Reader) -> None:
 
 def _fetch(benchmark: Benchmark, folder: Path, read: Reader) -> None:
     files = folder.resolve() / _FILES
-    check_out(benchmark, files)
+    missing = check_out(benchmark, files)
     _refuse_outward_links(benchmark, files)
+    if (converted := conversion.convert(files / benchmark.path, benchmark.split)) is not None:
+        shutil.rmtree(files)
+        conversion.write_tasks(converted, files / benchmark.path)
     tasks = read(files / benchmark.path)
     if len(tasks) != benchmark.tasks:
         raise InputError(
@@ -90,7 +113,7 @@ def _fetch(benchmark: Benchmark, folder: Path, read: Reader) -> None:
             f"{len(tasks)} at this revision; correct the count, the path or the revision"
         )
     record = {"name": benchmark.name, "revision": benchmark.revision, "digests": _digests(tasks, files)}
-    write_document(folder / _RECORD, record)
+    write_document(folder / _RECORD, record | {"missing": missing, "proxy": benchmark.proxy})
 
 
 def _refuse_outward_links(benchmark: Benchmark, files: Path) -> None:
@@ -104,12 +127,13 @@ def _refuse_outward_links(benchmark: Benchmark, files: Path) -> None:
                 "use a revision without it"
             )
         # Deeper inside a task, links stay links.
-        if place.is_dir() and not place.is_symlink() and not (place.parent / "task.toml").exists():
+        inside_task = (place.parent / "task.toml").exists() or is_terminal_bench_task(place.parent)
+        if place.is_dir() and not place.is_symlink() and not inside_task:
             places += place.iterdir()
 
 
 def _digests(tasks: Sequence[Task], files: Path) -> dict[str, str]:
-    return {os.path.relpath(task.path.resolve(), files): task.digest for task in tasks}
+    return {os.path.relpath(_source(task), files): task.digest for task in tasks}
 
 
 def _read_checkout(folder: Path) -> Checkout:

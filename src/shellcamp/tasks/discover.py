@@ -11,7 +11,8 @@ from shellcamp.core.openenv import is_url
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.records import Task
 from shellcamp.core.settings.tasks import OpenEnvSettings
-from shellcamp.tasks.benchmarks import find_benchmark, is_benchmark
+from shellcamp.tasks import conversion
+from shellcamp.tasks.benchmarks import find_benchmark, is_benchmark, terminal_bench_subset
 from shellcamp.tasks.checkouts import load_benchmark
 from shellcamp.tasks.harbor import read_task
 from shellcamp.tasks.openenv import remote_tasks
@@ -52,6 +53,8 @@ def load_tasks(source: str | Path, progress: Progress = no_progress) -> list[Tas
     root = Path(source).expanduser()
     if root.name in ("task.toml", TASK_FILE) and root.is_file():
         root = root.parent
+    if tasks := _read_checkout(root, progress):
+        return tasks
     if is_benchmark(root):
         return load_benchmark(
             find_benchmark(root), lambda folder: _read_below(folder, progress, questions=False)
@@ -68,6 +71,27 @@ def load_tasks(source: str | Path, progress: Progress = no_progress) -> list[Tas
             "give a question file itself, or make tasks with `shellcamp tasks generate`"
         )
     return tasks
+
+
+def _read_checkout(source: Path, progress: Progress) -> list[Task]:
+    """Read a checkout of a benchmark that is known by its layout. `FOLDER@SPLIT` names one of its splits."""
+    folder, split = source, ""
+    if not source.exists() and "@" in source.name:
+        name, _, split = source.name.rpartition("@")
+        folder = source.parent / name
+    if not folder.is_dir():
+        return []
+    if (converted := conversion.convert(folder, split)) is not None:
+        return _read_below(conversion.cached_folder(converted), progress)
+    # A checkout of Terminal-Bench has templates of tasks beside `tasks`.
+    for root in (folder / "tasks", folder):
+        if (split or (folder / "terminal_bench").is_dir()) and any(
+            map(is_terminal_bench_task, root.glob("*/"))
+        ):
+            chosen = terminal_bench_subset(split or "all")
+            tasks = _read_below(root, progress)
+            return [task for task in tasks if not chosen or task.name in chosen]
+    return []
 
 
 def _read_below(root: Path, progress: Progress, *, questions: bool = True) -> list[Task]:

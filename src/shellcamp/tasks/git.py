@@ -1,6 +1,7 @@
 """Get the files of one commit."""
 
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -13,29 +14,66 @@ from shellcamp.tasks.benchmarks import Benchmark
 _OPTIONS = ("core.autocrlf=false", "core.eol=lf", "core.attributesFile=/dev/null", "core.hooksPath=/dev/null")
 # Set inside a git hook, where they would point every command at the user's own repository.
 _LOCATIONS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR")
+_ALTERNATES = ".git/objects/info/alternates"
 _LFS_POINTER = b"version https://git-lfs"
 
 
-def check_out(benchmark: Benchmark, folder: Path) -> None:
-    """Fill the new `folder` with the revision's files, without their history."""
+def check_out(benchmark: Benchmark, folder: Path) -> list[str]:
+    """Fill the new `folder` with the files that the benchmark needs, without their history.
+
+    Return the paths whose content the repository lacks, as copies that leave out large files do.
+    """
     if not shutil.which("git"):
         raise ShellcampError(f"fetching {benchmark.name} needs git; install it")
     folder.mkdir()
-    revision = benchmark.revision
-    _git(folder, "init", "--quiet", *["--object-format=sha256"] * (len(revision) == 64))
+    options = ["--object-format=sha256"] if len(benchmark.revision) == 64 else []
+    _git(folder, "init", "--quiet", *options)
     _git(folder, "remote", "add", "--", "origin", benchmark.url)
+    _bring_commit(benchmark, folder)
+    listed = _git(folder, "ls-tree", "-rz", "--name-only", benchmark.revision, "--", *benchmark.fetched_paths)
+    names = list(filter(None, listed.split("\0")))
+    if benchmark.fetched_paths != ["."]:
+        _git(folder, "sparse-checkout", "set", "--no-cone", *map(_pattern, benchmark.fetched_paths))
+    failure = None
     try:
-        _git(folder, "fetch", "--quiet", "--depth=1", "origin", revision)
-    except ShellcampError:
-        _fetch_all(benchmark, folder)  # Not every server gives out a commit by its id.
-    _git(folder, "checkout", "--quiet", "--detach", revision)
+        _git(folder, "checkout", "--quiet", "--detach", benchmark.revision)
+    except ShellcampError as error:  # git still writes every file that it has.
+        failure = error
+    missing = [name for name in names if not os.path.lexists(folder / name)]
+    if failure and not (missing and _borrows_objects(folder)):
+        raise failure
     for name in filter(None, _git(folder, "ls-files", "-z", ":(attr:filter=lfs)").split("\0")):
         file = folder / name
-        if file.is_relative_to(folder / benchmark.path) and file.is_file() and not file.is_symlink():
+        if file.is_file() and not file.is_symlink():
             with file.open("rb") as content:
                 if content.read(len(_LFS_POINTER)) == _LFS_POINTER:
                     raise ShellcampError(f"{benchmark.name}: {name} is in Git LFS; run `git lfs install`")
     shutil.rmtree(folder / ".git")
+    return missing
+
+
+def _pattern(path: str) -> str:
+    """Write a path as a pattern of a sparse checkout that matches nothing else."""
+    return "/" + re.sub(r"([*?[\\ ])", r"\\\1", path)
+
+
+def _borrows_objects(folder: Path) -> bool:
+    return (folder / _ALTERNATES).exists()
+
+
+def _bring_commit(benchmark: Benchmark, folder: Path) -> None:
+    """Make the revision readable in `folder`. A server sends the content of files only as it is needed."""
+    source = Path(_git(folder, "ls-remote", "--get-url", "origin").strip().removeprefix("file://"))
+    try:
+        if source.is_absolute() and source.is_dir():
+            # git refuses to send from a repository that lacks files, so its objects are read in place.
+            objects = _git(source, "rev-parse", "--path-format=absolute", "--git-path", "objects")
+            (folder / _ALTERNATES).write_text(objects)
+            _git(folder, "cat-file", "-e", f"{benchmark.revision}^{{commit}}")
+        else:
+            _git(folder, "fetch", "--quiet", "--depth=1", "--filter=blob:none", "origin", benchmark.revision)
+    except ShellcampError:
+        _fetch_all(benchmark, folder)  # Not every server gives out a commit by its id.
 
 
 def _fetch_all(benchmark: Benchmark, folder: Path) -> None:

@@ -55,6 +55,7 @@ def read_task(folder: Path) -> Task:
     limits = {
         "agent_seconds": None if max(seconds) == float("inf") else max(seconds),
         "verifier_seconds": steps[-1].verifier.seconds,
+        "max_turns": config.shellcamp.max_turns,
     }
     details = {
         "instruction": steps[0].instruction,
@@ -134,7 +135,8 @@ def _step(config: TaskFile, table: StepTable, root: Path) -> Step:
     agent, verifier = config.agent, config.verifier
     separate, bundled = _separate_verifier(config, table, root, folder)
     tests = () if bundled else tuple(dict.fromkeys(each / "tests" for each in (root, folder)))
-    if not bundled and not any((each / "test.sh").is_file() for each in tests):
+    own = config.shellcamp
+    if not (bundled or own.references or any((each / "test.sh").is_file() for each in tests)):
         raise InputError(f"{folder / 'tests/test.sh'}: missing; every task needs this file")
     baseline = config.environment.baseline
     return Step(
@@ -161,6 +163,10 @@ def _step(config: TaskFile, table: StepTable, root: Path) -> Step:
         artifacts=(*config.artifacts, *table.artifacts),
         separate=separate,
         min_reward=table.min_reward if isinstance(table.min_reward, dict) else {"reward": table.min_reward},
+        setup=own.setup,
+        shell_setup=own.shell_setup,
+        answer=own.answer,
+        references=own.references,
     )
 
 

@@ -12,11 +12,12 @@ from pydantic import (
     ConfigDict,
     Field,
     PositiveFloat,
+    PositiveInt,
     model_validator,
 )
 
 from shellcamp.core.settings.section import AnyCase, Count
-from shellcamp.core.task import MAIN, Artifact, Healthcheck, Hook, Network
+from shellcamp.core.task import MAIN, Artifact, Healthcheck, Hook, Network, References
 
 
 def _host(entry: str) -> str:
@@ -175,7 +176,19 @@ class Solution(Table):
     env: Variables = {}
 
 
+class ShellcampTable(Table):
+    """The table `[shellcamp]`, for what Harbor's format cannot say."""
+
+    model_config = ConfigDict(extra="forbid")
+    max_turns: PositiveInt | None = None
+    setup: tuple[str, ...] = ()
+    shell_setup: str = ""
+    answer: bool = False
+    references: References | None = None
+
+
 class TaskFile(Table):
+    shellcamp: ShellcampTable = ShellcampTable()
     task: Identity = Identity()
     metadata: dict[str, Any] = {}
     agent: AgentTable = AgentTable()
@@ -190,4 +203,6 @@ class TaskFile(Table):
     def _check_steps(self) -> Self:
         if len({step.name.lower() for step in self.steps}) < len(self.steps):
             raise ValueError("two steps have the same name")
+        if self.steps and self.shellcamp.model_fields_set - {"max_turns"}:
+            raise ValueError("a task with steps can set only max_turns in [shellcamp]")
         return self

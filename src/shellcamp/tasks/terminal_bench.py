@@ -26,8 +26,6 @@ from shellcamp.tasks.harbor import read_task
 from shellcamp.tasks.terminal_bench_compose import copy_part, read_yaml, write_environment
 
 TASK_FILE = "task.yaml"
-ORIGIN = "converted_from"
-"""The key of `Task.metadata` that holds the folder which a task was converted from."""
 _TEST_SCRIPT = Path(__file__).with_name("terminal_bench_test.sh")
 _BUILD_SECONDS = 3600
 """The format sets no limit on a build."""
@@ -75,10 +73,10 @@ def read_terminal_bench_task(folder: Path) -> Task:
     """
     folder = folder.resolve()
     config = read_yaml(folder / TASK_FILE, TaskYaml)
-    metadata = _metadata(config) | {ORIGIN: str(folder)}
+    metadata = _metadata(config)
     digest = digest_parts(folder, ["."])
     try:
-        return read_task(_converted(folder, config, digest)).model_copy(update={"metadata": metadata})
+        return read_task(_converted(folder, config, digest)).model_copy(update={"origin": folder})
     except InputError as error:
         return Task(
             name=folder.name,

@@ -1,0 +1,91 @@
+"""Convert InterCode-ALFA's requests to terminal tasks that are graded by their effect.
+
+A request gets one turn. Its two gold commands become the task's references, which
+`environments/effects.py` compares the agent's command with.
+"""
+
+import re
+from pathlib import Path
+
+import tomli_w
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
+from shellcamp.core.errors import InputError
+from shellcamp.core.files import read_inside, read_json, read_toml
+from shellcamp.tasks.dockerfile import images_in
+
+SPLITS = ("strict", "all")
+UNDECIDABLE = Path(__file__).with_name("alfa_undecidable.toml")
+_COPIED = re.compile(r"^COPY\s+(\S+)\s", re.M)
+# The benchmark's own rule sees git's status, and the content of new files that have a dot in their path.
+_LAX_STATE = (
+    "cd / && git status --short | tee >(sed -n 's/^?? \\(.*[.].*\\)/\\1/p' | xargs -r md5sum 2>&1) | sort"
+)
+
+
+class Request(BaseModel):
+    """One row of a set."""
+
+    query: str
+    gold: str
+    gold2: str = ""
+    difficulty: int | None = None
+
+
+def find_data(folder: Path) -> Path | None:
+    """Find `src/icalfa/assets`, if the folder is that or a checkout of InterCode-ALFA."""
+    for place in (folder, folder / "assets", folder / "src" / "icalfa" / "assets"):
+        if any(place.glob("datasets/nl2bash_fs_*.json")):
+            return place
+    return None
+
+
+def convert(data: Path, split: str) -> dict[str, dict[str, str]]:
+    """Give the files of each task in a split, by the task's name."""
+    undecidable = {name: reason for reason, names in read_toml(UNDECIDABLE).items() for name in names}
+    tasks = {}
+    for file in sorted(data.glob("datasets/nl2bash_fs_*.json")):
+        file_system = file.stem.removeprefix("nl2bash_fs_")
+        environment = _environment(data / "docker", file_system)
+        for number, request in enumerate(_read_requests(file)):
+            name = f"alfa-{file_system}-{number:03d}"
+            if split == "all" or name not in undecidable:
+                tasks[name] = environment | _task_files(request, file_system, undecidable.get(name, ""))
+    return tasks
+
+
+def _read_requests(file: Path) -> list[Request]:
+    try:
+        return TypeAdapter(list[Request]).validate_python(read_json(file))
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(f"{file}: {'.'.join(map(str, first['loc']))}: {first['msg']}") from error
+
+
+def _environment(folder: Path, file_system: str) -> dict[str, str]:
+    dockerfile = read_inside(folder, f"nl2bash{file_system}.Dockerfile")
+    if any(image.startswith("alpine") for image in images_in(dockerfile)):
+        # Sandboxes need bash and grading needs GNU find, so these files go on the other sets' Ubuntu.
+        dockerfile = read_inside(folder, "nl2bash4.Dockerfile").replace("fs_4.sh", f"fs_{file_system}.sh")
+    copied = {Path(name).name: read_inside(folder, name) for name in _COPIED.findall(dockerfile)}
+    return {f"environment/{name}": text for name, text in (copied | {"Dockerfile": dockerfile}).items()}
+
+
+def _task_files(request: Request, file_system: str, undecidable: str) -> dict[str, str]:
+    metadata: dict[str, object] = {"source": "intercode-alfa", "set": file_system}
+    if request.difficulty is not None:
+        metadata["difficulty"] = request.difficulty
+    commands = list(dict.fromkeys(filter(None, (request.gold, request.gold2))))
+    config = {
+        "metadata": metadata,
+        "environment": {"workdir": "/", "build_timeout_sec": 1800, "network_mode": "no-network"},
+        "shellcamp": {
+            "max_turns": 1,
+            "references": {"commands": commands, "undecidable": undecidable, "lax_state": _LAX_STATE},
+        },
+    }
+    return {
+        "task.toml": tomli_w.dumps(config),
+        "instruction.md": request.query,
+        "solution/solve.sh": f"#!/bin/bash\n{request.gold}\n",
+    }

@@ -1,0 +1,69 @@
+"""Write the benchmarks that keep their tasks as rows of a file out as task folders.
+
+Audits, exports and Ray nodes all work on a task's files, so a converted task is an ordinary folder in the
+cache. Its `[shellcamp]` table holds what Harbor's format cannot say.
+"""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Protocol
+
+from shellcamp.core.errors import InputError, suggest
+from shellcamp.core.files import atomic_folder, cache_folder, file_lock
+from shellcamp.tasks import agentbench, alfa
+
+VERSION = 1
+"""Raise this whenever a converter's output changes, so that cached benchmarks are converted again."""
+TaskFiles = Mapping[str, Mapping[str, str]]
+"""For each task's name, the text of each of its files."""
+
+
+class Converter(Protocol):
+    """A module that reads one benchmark's layout."""
+
+    @property
+    def SPLITS(self) -> tuple[str, ...]:
+        """The names of its splits, with the default first."""
+
+    def find_data(self, folder: Path) -> Path | None:
+        """Find the benchmark's data, if the folder has its layout."""
+
+    def convert(self, data: Path, split: str) -> TaskFiles:
+        """Give the files of each task in a split."""
+
+
+CONVERTERS: tuple[Converter, ...] = (agentbench, alfa)
+
+
+def convert(folder: Path, split: str = "") -> TaskFiles | None:
+    """Convert a split of the benchmark in a folder. The result is None if no converter knows its layout."""
+    for converter in CONVERTERS:
+        if data := converter.find_data(folder):
+            split = split.lower() or converter.SPLITS[0]
+            if split not in converter.SPLITS:
+                raise InputError(f"{folder}: there is no split {split!r}; {suggest(split, converter.SPLITS)}")
+            if not (tasks := converter.convert(data, split)):
+                raise InputError(f"{data}: the split {split!r} has no tasks; give a whole checkout")
+            return tasks
+    return None
+
+
+def write_tasks(tasks: TaskFiles, folder: Path) -> None:
+    """Write each task into a folder of its name."""
+    for name, files in tasks.items():
+        for path, text in files.items():
+            (folder / name / path).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name / path).write_text(text, encoding="utf-8", errors="replace")
+
+
+def cached_folder(tasks: TaskFiles) -> Path:
+    """Give a folder in the cache that holds these tasks. It is named after their content."""
+    folder = cache_folder() / "converted" / hashlib.sha256(ascii(tasks).encode()).hexdigest()[:16]
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with file_lock(folder.with_name(f".{folder.name}.lock")):
+            if not folder.exists():
+                with atomic_folder(folder) as draft:
+                    write_tasks(tasks, draft)
+    return folder
