@@ -111,4 +111,6 @@ def test_there_is_no_answer_after_eight_rounds(server):
 
 def test_an_agent_that_cannot_answer_is_refused(server):
     with pytest.raises(InputError, match="no way to hand in an answer"):
-        evaluate(write_checkout({"count": ROWS["count"]}), "tmax", model__name="m", model__base_url=server.url)
+        evaluate(
+            write_checkout({"count": ROWS["count"]}), "tmax", model__name="m", model__base_url=server.url
+        )

@@ -74,7 +74,8 @@ class EffectGrader:
             effect = await self._observe(sandbox, before, command, result)
         except VerifierError as error:  # Listing worked before the agent began.
             damage = f"the agent broke the sandbox: {error}"
-        differences, lax_scores = [], []
+        differences: list[str] = []
+        lax_scores: list[Score] = []
         for reference_command in self._references.commands:
             reference = await self._run_reference(reference_command)
             if self._references.lax_state and not lax_scores:

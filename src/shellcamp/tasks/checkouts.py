@@ -36,6 +36,10 @@ class Checkout(Record):
 
     def differences(self, tasks: Sequence[Task]) -> list[str]:
         """How the tasks fall short of the whole, unaltered benchmark."""
+        return [*self.edits(tasks), self.proxy] if self.proxy else self.edits(tasks)
+
+    def edits(self, tasks: Sequence[Task]) -> list[str]:
+        """How the tasks differ from those that were fetched."""
         now, then = _digests(tasks, self.files), self.digests
         places = {
             "were left out": then.keys() - now.keys(),
@@ -59,8 +63,8 @@ def load_benchmark(benchmark: Benchmark, read: Reader) -> list[Task]:
     checkout = _read_checkout(folder)
     if not (tasks := read(checkout.files / benchmark.path)):
         raise InputError(f"{folder}: its tasks are gone; delete the folder to fetch {benchmark.name} again")
-    if differences := checkout.differences(tasks):
-        logger.warning("%s; delete %s to fetch it again", "; ".join(differences), folder)
+    if edits := checkout.edits(tasks):
+        logger.warning("%s; delete %s to fetch it again", "; ".join(edits), folder)
     return [_refused_if_incomplete(task, checkout) for task in tasks]
 
 
