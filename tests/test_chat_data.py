@@ -77,6 +77,13 @@ def parts(text):
         with_reply(content="Why.</think>", function_call=CALL),
         with_reply(content=[{"type": "thinking", "thinking": "Why."}], tool_calls=json.dumps([CALL])),
         with_reply(content=None, reasoning="Why.", tool_calls=[{"function": CALL}]),
+        *(
+            sharegpt(("function_call", f"<think>\nWhy.\n</think>\n\n{calls}"), ("observation", "a"))
+            for body in (json.dumps(CALL), json.dumps([CALL]))
+            for calls in (body, f"<tool_call>\n{body}\n</tool_call>")
+        ),
+        sharegpt(("gpt", "<think>Why.</think>"), ("tool_call", json.dumps(CALL)), ("tool_response", "a")),
+        with_reply(role="function_call", content=CALL, reasoning_content="Why."),
         sharegpt(
             ("gpt", f"<think>Why.</think><tool_call>\n{json.dumps(CALL)}\n</tool_call>"),
             ("tool", "<tool_response>\na\n</tool_response>"),
@@ -95,6 +102,67 @@ def test_sharegpt_calls_and_replies_that_are_only_context():
     for row in (split, with_reply(content="a", weight=0), with_reply(content="a", weight="0")):
         (found,) = read(json.dumps(row))
         assert found.untrained & {2, 4} == {2}
+
+
+def test_sharegpt_calls_in_one_message_or_several_are_one_reply():
+    tagged = f"<tool_call>{json.dumps(CALL)}</tool_call>"
+    for turns in ([f"Look.{tagged}{tagged}"], [f"Look.{tagged}", json.dumps(CALL)]):
+        (found,) = read(json.dumps(sharegpt(*(("function_call", text) for text in turns), ("tool", "a"))))
+        reply = found.messages[2]
+        assert reply.content == "Look." and [call.id for call in reply.tool_calls] == ["call_0", "call_1"]
+    (prose,) = read(json.dumps(sharegpt(("function_call", "<think>Why.</think>I would rather not."))))
+    assert "a tool call is 'I would rather not.'" in prose.problem
+
+
+KEYS = {"keystrokes": "echo 'é' > a && cat <a\n", "duration": 0.1}
+TERMINUS_PROMPT = "Give your analysis, plan and commands."
+TERMINUS_JSON = [
+    {"analysis": "No file.\nNone.", "plan": "Write.", "commands": [KEYS, KEYS], "task_complete": False},
+    {"analysis": "", "plan": "Wait.", "commands": [], "task_complete": False},
+    {"analysis": "Done.", "plan": "", "commands": [], "task_complete": True},
+]
+
+
+def terminus_trace(parser):
+    """As Harbor stores one by default, after a first reply that could not be parsed."""
+
+    def step(message, output, *calls):
+        calls = [{"tool_call_id": "c", "function_name": name, "arguments": keys} for name, keys in calls]
+        observation = {"results": [{"content": output}]}
+        return {"source": "agent", "message": message, "tool_calls": calls, "observation": observation}
+
+    steps = [
+        {"source": "user", "message": TERMINUS_PROMPT},
+        step("Plan: {oops", "Previous response had parsing errors:\nERROR"),
+        step("Analysis: No file.\nNone.\nPlan: Write.", "$", ("bash_command", KEYS), ("bash_command", KEYS)),
+        step("Plan: Wait.", "$"),
+        step("Analysis: Done.", "Sure?", ("mark_task_complete", {})),
+    ]
+    return json.dumps({"agent": {"name": "terminus-2", "extra": {"parser": parser}}, "steps": steps})
+
+
+def test_terminus_replies_are_rebuilt_as_the_model_wrote_them():
+    (found,) = read(terminus_trace("json"))
+    assert [message.role for message in found.messages] == ["user", *["assistant", "user"] * 4]
+    assert found.messages[1].content == "Plan: {oops" and found.untrained == {1}
+    assert [json.loads(message.content) for message in found.messages[3::2]] == TERMINUS_JSON
+    assert not any(message.tool_calls for message in found.messages)
+    (found,) = read(terminus_trace("xml"))
+    assert (
+        found.messages[3].content.count(f'<keystrokes duration="0.1">{KEYS["keystrokes"]}</keystrokes>') == 2
+    )
+    assert found.messages[7].content.endswith("<task_complete>true</task_complete>\n</response>")
+
+
+def test_terminus_replies_in_chat_rows_are_known_by_their_prompt_and_calls():
+    reply = 'Analysis: Done.\n<tool_call>{"name": "mark_task_complete", "arguments": {}}</tool_call>'
+    rows = [
+        [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
+        for prompt in (TERMINUS_PROMPT, "Use your tools.")
+    ]
+    terminus, other = read("\n".join(map(json.dumps, rows)))
+    assert json.loads(terminus.messages[1].content) == TERMINUS_JSON[2]
+    assert other.messages[1].tool_calls[0].name == "mark_task_complete"
 
 
 LINE = json.dumps(ROW, ensure_ascii=False)

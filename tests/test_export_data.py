@@ -70,6 +70,18 @@ def test_sft_takes_the_best_distinct_honest_attempts():
     assert result.dropped["tampered with the tests"] == 1
 
 
+def test_no_row_to_imitate_holds_a_reply_that_is_empty_or_was_cut_short():
+    copy = Message(role="assistant", content="the the")
+    late_cut = [turn("a"), turn("the the", 0, truncated=True), turn("b", 1)]
+    copied_cut = [turn("the the", truncated=True), turn("c", None, Message(role="user"), copy, ASK)]
+    whole = [turn("long"), turn("but", 0), turn("quite", 1), turn("whole", 2)]
+    store([(1, late_cut), (1, [turn(""), turn("d", 0)]), (1, copied_cut), (1, whole), (0, late_cut[:2])])
+    assert [said(row["messages"]) for row in rows("sft")] == ["long but quite whole", "a"]
+    assert rows("sft")[1]["messages"][-1] == {"role": "assistant", "content": "a"}
+    (pair,) = rows("dpo")
+    assert (said(pair["chosen"]), said(pair["rejected"])) == ("long but quite whole", "a the the")
+
+
 @pytest.mark.parametrize("name", ["a.jsonl", "a.PARQUET"])
 def test_our_reader_gets_back_every_branch_with_each_reply_trained_once(name):
     other = Message(role="user", content="Sum it up.")
@@ -89,7 +101,7 @@ def test_our_reader_gets_back_every_branch_with_each_reply_trained_once(name):
     store([(1, turns := calling(ADD, {"n": None, "m": [1.5]}, reasoning="Hm."))], task="u")
     export("out", "sft", name)
     first, second, third = read_conversations(Path(name))
-    assert [each.content for each in first.messages[1::2]] == ["a", "b", "cut"] and first.untrained == {5}
+    assert [each.content for each in first.messages[1::2]] == ["a", "b"] and not first.untrained
     assert [each.content for each in second.messages[1::2]] == ["a", "summary"] and second.untrained == {1}
     assert third.messages == [each for one in turns for each in (*one.messages, one.reply)]
     assert third.tools == (ADD,)

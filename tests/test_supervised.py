@@ -244,6 +244,24 @@ def test_distillation_trains_on_its_own_clean_successes(guesser):
         run(guesser, "other", distill={"attempts": 2})
 
 
+@pytest.mark.parametrize("begun", [False, True], ids=["new", "begun by 0.1.0"])
+def test_distillation_leaves_out_cut_replies_unless_it_has_begun_with_them(guesser, begun, monkeypatch):
+    write_task("train/any", instruction="left", test=passes_if("true"))
+    settings = {"attempts": 1, "epochs": 2, "batch": 1, "checkpoint_every": 1}
+    with pytest.raises(Interrupted):
+        run(guesser, distill=settings, stop_after=0)
+    (rollout,) = store = StageStore(Path("out/distill")).rollouts
+    good = rollout.turns[0]
+    cut = good.model_copy(update={"truncated": True})
+    store.put(rollout.model_copy(update={"turns": (cut, good.model_copy(update={"parent": 0}))}))
+    if begun:
+        with monkeypatch.context() as patch, pytest.raises(Interrupted):
+            patch.setattr("shellcamp.train.distill._flawed_turns", lambda rollout: ())
+            run(guesser, distill=settings, stop_after=1)
+    (*_, (example,)), _ = run(guesser, distill=settings)
+    assert tuple(trained(example)) == good.sampled_ids * (2 if begun else 1)
+
+
 def test_distillation_stops_when_most_rollouts_err_and_then_tries_them_again(guesser):
     for name, test in (("a", passes_if("true")), ("b", "true"), ("c", "true")):
         write_task(f"train/{name}", instruction="left", test=test)

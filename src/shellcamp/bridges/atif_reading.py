@@ -5,6 +5,7 @@ from typing import Any
 
 from shellcamp.bridges.chat_rows import fields, items, read_tools, reply_of, text_of
 from shellcamp.bridges.conversations import Conversation, Origin, flaw_of
+from shellcamp.bridges.terminus_replies import restore_terminus_replies
 from shellcamp.core.records import Message, ToolCall
 from shellcamp.models.wire import read_arguments
 
@@ -23,10 +24,11 @@ def read_trajectory(value: object, origin: Origin) -> Iterator[Conversation]:
         reward = reward if origin.reward is None else origin.reward
         flaw = origin.flaw or flaw_of(reward, extra.get("tampering"))
         origin = Origin(origin.place, str(extra.get("task_digest") or ""), reward, flaw)
-    tools = read_tools(fields(root.get("agent", {}), "`agent`").get("tool_definitions"))
-    conversation = Conversation(origin, tools=tools)
+    agent = fields(root.get("agent", {}), "`agent`")
+    conversation = Conversation(origin, tools=read_tools(agent.get("tool_definitions")))
     for number, step in enumerate(items(root.get("steps"), "`steps`"), 1):
         _add_step(conversation, fields(step, f"step {number}"), f"step {number}")
+    restore_terminus_replies(conversation, agent)
     yield conversation
     for nested in items(root.get("subagent_trajectories"), "`subagent_trajectories`"):
         yield from read_trajectory(nested, origin)

@@ -5,15 +5,20 @@ import re
 from typing import Any
 
 from shellcamp.bridges.conversations import Conversation, Origin
+from shellcamp.bridges.terminus_replies import restore_terminus_replies
 from shellcamp.core.records import Message, Tool, ToolCall
 from shellcamp.models.replies import parse_reply
 from shellcamp.models.wire import encodable, read_arguments
 
+_CALLERS = ("function_call", "tool_call")
+"""Roles whose message is one or more calls, as LLaMA-Factory and ms-swift write them."""
 _ROLES: dict[str, Any] = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "model", "function_call"), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation", "function_response", "ipython"), "tool"),
+    **dict.fromkeys(("assistant", "gpt", "model", *_CALLERS), "assistant"),
+    **dict.fromkeys(
+        ("tool", "function", "observation", "function_response", "tool_response", "ipython"), "tool"
+    ),
 }
 _COLUMNS = ("messages", "conversations", "conversation")
 _RESPONSE = re.compile(r"<tool_response>\n?(.*?)\n?</tool_response>", re.S)
@@ -97,20 +102,39 @@ def read_row(value: object, place: str) -> Conversation:
             messages.append(Message(role="system", content=text_of(row["system"])))
         if (weight := _decoded(wire.get("weight", 1))) not in (0, 1):
             raise ValueError(f"message {index + 1} has the weight {weight!r:.60}; use 0 or 1")
+        if _speaker(wire) in _CALLERS and messages and messages[-1].role == "assistant":
+            read = [_joined(messages.pop(), read[0])]
         if index < len(context) or not weight:
             conversation.untrained.add(len(messages))
         messages += read
+    restore_terminus_replies(conversation, {"name": row.get("agent")})
     return conversation
 
 
+def _speaker(wire: dict[str, Any]) -> str:
+    return str(wire.get("role") or wire.get("from") or "").strip().lower()
+
+
+def _joined(first: Message, second: Message) -> Message:
+    """Make one reply of two, where a data set gives the text and each call a message of its own."""
+    calls = [*first.tool_calls, *second.tool_calls]
+    if len({call.id for call in calls}) < len(calls):
+        calls = [call.model_copy(update={"id": f"call_{index}"}) for index, call in enumerate(calls)]
+    return Message(
+        role="assistant",
+        content=f"{first.content}\n\n{second.content}".strip(),
+        reasoning=f"{first.reasoning}\n\n{second.reasoning}".strip(),
+        tool_calls=tuple(calls),
+    )
+
+
 def _messages(wire: dict[str, Any], tools: tuple[Tool, ...], what: str) -> list[Message]:
-    speaker = str(wire.get("role") or wire.get("from") or "").strip().lower()
+    speaker = _speaker(wire)
     if speaker not in _ROLES:
         raise ValueError(f"{what} has the role {speaker!r:.60}; use system, user, assistant or tool")
     role, content = _ROLES[speaker], wire.get("content", wire.get("value"))
-    if speaker == "function_call":
-        calls = _decoded(content)
-        wire, content = {"tool_calls": calls if isinstance(calls, list) else [calls]}, ""
+    if speaker in _CALLERS:
+        return [_calling_reply(wire, content, tools)]
     if role == "assistant":
         return [_reply(wire, content, tools)]
     if content is None and role != "tool":
@@ -129,6 +153,22 @@ def _is_part(value: object) -> bool:
     return isinstance(value, dict) and str(value.get("type")).endswith(
         ("text", "image", "image_url", "audio")
     )
+
+
+def _calling_reply(wire: dict[str, Any], content: object, tools: tuple[Tool, ...]) -> Message:
+    """Read a call or a list of calls as JSON, which may follow reasoning and may stand in tags."""
+    calls, text, reasoning = _decoded(content), "", ""
+    if isinstance(calls, str):
+        reply = _reply(wire, content, tools)
+        reasoning = reply.reasoning
+        if not reply.tool_calls:
+            calls = _decoded(reply.content)
+        else:  # One pair of tags may hold a whole list.
+            calls, text = _decoded(reply.tool_calls[0].arguments), reply.content
+            if len(reply.tool_calls) > 1 or reply.tool_calls[0].name or not isinstance(calls, list):
+                return reply
+    listed = calls if isinstance(calls, list) else [calls]
+    return _reply(wire | {"tool_calls": listed, "reasoning": wire.get("reasoning") or reasoning}, text, tools)
 
 
 def _reply(wire: dict[str, Any], content: object, tools: tuple[Tool, ...]) -> Message:

@@ -50,6 +50,7 @@ def from_rollout(rollout: Rollout, origin: Origin, *, asides: bool = True) -> It
     """
     lines: list[Conversation] = []
     histories: list[tuple[list[Message], tuple[Tool, ...]]] = []
+    cut_off = {turn.reply.content for turn in rollout.turns if turn.truncated} - {""}
     for turn in rollout.turns:
         before, tools = ([], turn.tools) if turn.parent is None else histories[turn.parent]
         messages = [*before, *turn.messages, turn.reply]
@@ -62,7 +63,10 @@ def from_rollout(rollout: Rollout, origin: Origin, *, asides: bool = True) -> It
         )
         if (line := next(fits, None)) is None:
             lines.append(line := Conversation(origin, tools=tools))
-        line.untrained.update(range(len(line.messages), len(asked)))
+        for index in range(len(line.messages), len(asked)):
+            line.untrained.add(index)
+            if asked[index].role == "assistant" and asked[index].content in cut_off:  # A copy of one.
+                line.cut_short.add(index)
         line.messages = messages
         if turn.truncated:
             line.cut_short.add(len(asked))

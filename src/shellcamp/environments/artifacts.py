@@ -1,5 +1,7 @@
 """Files that a task takes out of the agent's sandbox: to keep, and for a separate verifier."""
 
+import errno
+import os
 import posixpath
 import shlex
 import tarfile
@@ -7,7 +9,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import IO
 
-from shellcamp.core.errors import VerifierError
+from shellcamp.core.errors import SandboxError, VerifierError
 from shellcamp.core.protocols import Sandbox
 from shellcamp.core.task import Artifact, Step
 from shellcamp.sandbox import archives
@@ -15,10 +17,23 @@ from shellcamp.sandbox import archives
 ALWAYS = "/logs/artifacts"
 
 
+async def _take(sandbox: Sandbox, artifact: Artifact, source: str) -> tuple[IO[bytes], list[str]]:
+    """Copy an artifact out as an archive, and list the unsafe entries that were left out."""
+    with archives.scratch_file() as raw:
+        try:
+            await sandbox.get(source, raw, service=artifact.service)
+        except OSError as error:
+            if os.fstat(raw.fileno()).st_size >= archives.MAX_BYTES:  # Docker gives no reason.
+                raise OSError(errno.EFBIG, "File too large") from error
+            raise
+        return archives.sift(raw, posixpath.basename(source), artifact.exclude)
+
+
 class Artifacts:
     def __init__(self, step: Step) -> None:
         self._step = step
         self._taken: list[tuple[Artifact, IO[bytes]]] = []
+        self._missing: list[str] = []
         self.remarks: list[str] = []
 
     async def collect(self, sandbox: Sandbox, written: Collection[str]) -> None:
@@ -36,23 +51,40 @@ class Artifacts:
         for artifact in wanted:
             source = posixpath.normpath(posixpath.join(sandbox.workdir, artifact.source))
             try:
-                with archives.scratch_file() as raw:
-                    await sandbox.get(source, raw, service=artifact.service)
-                    archive, unsafe = archives.sift(raw, posixpath.basename(source), artifact.exclude)
+                archive, unsafe = await _take(sandbox, artifact, source)
             except (OSError, tarfile.TarError, KeyError) as error:
-                self.remarks.append(
-                    f"artifact {source} was not collected ({getattr(error, 'strerror', None) or error})"
-                )
+                self._note_failure(source, error)
                 continue
             self._taken.append((artifact.model_copy(update={"source": source}), archive))
             if unsafe:
                 self.remarks.append(f"artifact {source}: left out {', '.join(unsafe[:10])} as unsafe")
+
+    def _note_failure(self, source: str, error: Exception) -> None:
+        """A separate verifier must never grade its image's copy in place of what the agent left."""
+        remark = f"artifact {source} was not collected ({getattr(error, 'strerror', None) or error})"
+        self.remarks.append(remark)
+        if self._step.separate is None:
+            return
+        code = getattr(error, "errno", None)
+        if code == errno.EFBIG:
+            raise SandboxError(
+                f"artifact {source} is larger than the limit of {archives.MAX_BYTES >> 20} MiB, so it "
+                "cannot be graded; have the task name only the files that its verifier needs"
+            ) from error
+        if code == errno.ENOSPC:
+            raise SandboxError(f"{remark}; make room, or set SHELLCAMP_CACHE") from error
+        if code not in (errno.ENOENT, errno.ENOTDIR):
+            raise VerifierError(remark) from error
+        if source != ALWAYS:
+            self._missing.append(source)
 
     def holds(self, path: str) -> bool:
         return any(f"{path}/".startswith(f"{artifact.source}/") for artifact, _ in self._taken)
 
     async def restore(self, sandbox: Sandbox) -> None:
         """Each goes back to its path, in place of what the image has there."""
+        for source in self._missing:
+            await sandbox.exec(f"rm -rf -- {shlex.quote(source)}", user="0")
         for artifact, archive in sorted(self._taken, key=lambda each: len(each[0].source)):
             path = shlex.quote(artifact.source)
             await sandbox.exec(f"shopt -s dotglob; [ -L {path} ] || rm -rf -- {path}/*", user="0")

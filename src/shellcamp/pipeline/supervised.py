@@ -2,14 +2,15 @@
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import closing
 
 from shellcamp.bridges.conversations import UNSCORED
 from shellcamp.core.errors import NoSignal, ShellcampError
 from shellcamp.core.protocols import Progress
+from shellcamp.core.records import Task
 from shellcamp.core.seeds import derive_seed
-from shellcamp.core.settings import Recipe, SftSettings
+from shellcamp.core.settings import DistillSettings, Recipe, SftSettings
 from shellcamp.engine.chat import Chat
 from shellcamp.pipeline.sft_data import check_sft_data, conversations, nothing_to_train_on
 from shellcamp.pipeline.task_sets import TaskSets
@@ -94,8 +95,9 @@ async def distill_stage(
         # Once training has begun, a second try at an error would change the set under it.
         if not store.latest():
             await attempt(chosen, settings.attempts, runner, policy.responder, store.rollouts, progress)
+        every_reply = _began_with_every_reply(chosen, settings, store)
         for task in chosen:
-            for example in successes(task, settings, store.rollouts, tally):
+            for example in successes(task, settings, store.rollouts, tally, every_reply=every_reply):
                 examples.add(example)
             await asyncio.sleep(0)
         if tally.dropped(UNSCORED) > tally.read / 2:
@@ -110,6 +112,17 @@ async def distill_stage(
             )
 
     await _stage("distill", recipe, collect, trainer, policy, store, progress)
+
+
+def _began_with_every_reply(tasks: Sequence[Task], settings: DistillSettings, store: StageStore) -> bool:
+    """Release 0.1.0 trained on flawed replies too. A stage that it left half done ends on the same data."""
+    if not store.latest():
+        return False
+    with closing(ExampleFile(store.path(0).parent)) as examples:
+        for task in tasks:
+            for example in successes(task, settings, store.rollouts, Tally(), every_reply=True):
+                examples.add(example)
+        return bool(store.resume().get("data") == examples.digest)
 
 
 async def _stage(

@@ -1,5 +1,6 @@
 """Tar archives, which is how files enter and leave every sandbox."""
 
+import errno
 import io
 import os
 import tarfile
@@ -12,7 +13,7 @@ from typing import IO, TYPE_CHECKING
 
 from pathspec import GitIgnoreSpec
 
-from shellcamp.core.files import read_text, without_bom
+from shellcamp.core.files import cache_folder, read_text, without_bom
 
 if not TYPE_CHECKING and not hasattr(tarfile, "data_filter"):  # Debian 12's Python is older than the filters.
     from backports import tarfile
@@ -23,12 +24,13 @@ _IGNORE_FILE = ".harborignore"
 
 
 def scratch_file() -> IO[bytes]:
-    return tempfile.TemporaryFile()
+    """Open a nameless file in the cache. The system's temporary folder often lies in memory."""
+    (folder := cache_folder()).mkdir(parents=True, exist_ok=True)
+    return tempfile.TemporaryFile(dir=folder)
 
 
 @contextmanager
-def _writing() -> Iterator[tuple[IO[bytes], tarfile.TarFile]]:
-    file = os.fdopen(os.memfd_create("archive"), "w+b") if hasattr(os, "memfd_create") else scratch_file()
+def _writing(file: IO[bytes]) -> Iterator[tuple[IO[bytes], tarfile.TarFile]]:
     try:
         with tarfile.TarFile(fileobj=file, mode="w", format=tarfile.GNU_FORMAT) as archive:
             yield file, archive
@@ -40,7 +42,8 @@ def _writing() -> Iterator[tuple[IO[bytes], tarfile.TarFile]]:
 
 def pack_files(files: Mapping[str, tuple[bytes, int]]) -> IO[bytes]:
     """By name: the content and the mode."""
-    with _writing() as (file, archive):
+    in_memory = os.fdopen(os.memfd_create("archive"), "w+b") if hasattr(os, "memfd_create") else None
+    with _writing(in_memory or scratch_file()) as (file, archive):
         for name, (data, mode) in files.items():
             member = tarfile.TarInfo(name)
             member.size, member.mode = len(data), mode
@@ -52,12 +55,21 @@ def pack_bytes(name: str, data: bytes, mode: int) -> IO[bytes]:
     return pack_files({name: (data, mode)})
 
 
+def pack_file(path: Path) -> IO[bytes]:
+    """Pack a file of the host, or what a link leads to, without reading it into memory."""
+    with _writing(scratch_file()) as (file, archive), path.open("rb") as content:
+        member = tarfile.TarInfo(path.name)
+        member.size, member.mode = os.fstat(content.fileno()).st_size, 0o644
+        archive.addfile(member, content)
+    return file
+
+
 def pack_folders(folders: Iterable[Path], *, scripts: bool = False) -> IO[bytes]:
     """Later folders lie over earlier ones. Links stay links, so a task cannot pull in the host's files.
 
     `scripts` is for tests and solutions: it mends their shell scripts and obeys .harborignore.
     """
-    with _writing() as (file, archive):
+    with _writing(scratch_file()) as (file, archive):
         for folder in folders:
             _add(archive, str(folder), "", [] if scripts else None)
     return file
@@ -147,7 +159,7 @@ def sift(file: IO[bytes], name: str, exclude: Sequence[str] = ()) -> tuple[IO[by
                 new.size = content.seek(0, os.SEEK_END)
                 content.seek(0)
             if copy.tell() + new.size > MAX_BYTES:
-                raise OSError(f"larger than {MAX_BYTES >> 30} GiB")
+                raise OSError(errno.EFBIG, "File too large")
             target.addfile(new, content)
     copy.seek(0)
     return copy, unsafe

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from shellcamp.core.errors import InputError
+from shellcamp.core.files import MAX_FOLDER_DEPTH, TOO_DEEP
 from shellcamp.core.openenv import is_url
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.records import Task
@@ -105,9 +106,10 @@ def _read_below(root: Path, progress: Progress, *, questions: bool = True) -> li
         except NotQuestions as error:  # A set of any kind may describe itself in a metadata.jsonl.
             tasks = []
             others.append(error)
-        except (InputError, OSError) as error:
+        except (InputError, OSError, RecursionError) as error:
             name = place.resolve().name if place.is_dir() else where
-            tasks = [Task(name=name, family=name, digest="", instruction="", path=place, refusal=str(error))]
+            refusal = f"{place}: {TOO_DEEP}" if isinstance(error, RecursionError) else str(error)
+            tasks = [Task(name=name, family=name, digest="", instruction="", path=place, refusal=refusal)]
         found += [(f"{where}/{task.name}" if task.kind == "question" else where, task) for task in tasks]
         progress("read", done, len(places))
     if others and not found:
@@ -131,6 +133,9 @@ def _places(root: Path) -> Iterator[tuple[Path, bool]]:
     for parent, folders, files in os.walk(root, followlinks=True):
         real = os.path.realpath(parent)
         if real in seen:
+            folders.clear()
+        elif parent.count(os.sep) - str(root).count(os.sep) > MAX_FOLDER_DEPTH:
+            logger.warning("left out what lies more than %d folders below %s", MAX_FOLDER_DEPTH, root)
             folders.clear()
         elif "task.toml" in files or is_terminal_bench_task(Path(parent)):
             folders.clear()

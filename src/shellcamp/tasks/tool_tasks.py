@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from shellcamp.core.errors import InputError
-from shellcamp.core.files import MAX_TEXT_BYTES, digest_parts, read_text, read_toml
+from shellcamp.core.files import MAX_TEXT_BYTES, check_nesting, digest_parts, read_text, read_toml
 from shellcamp.core.task import PYTHON_IMAGE, Container, Limits, Task
 
 PARTS = ("task.toml", "instruction.md", "db.json", "tools.py", "gold.json")
@@ -81,6 +81,7 @@ def _read_gold(file: Path) -> list[Call]:
         calls = json.loads(read_text(file))
     except (ValueError, RecursionError) as error:
         raise InputError(f"{file}: not valid JSON ({error}); {shape}") from error
+    check_nesting(calls, file)
     if not isinstance(calls, list):
         raise InputError(f"{file}: not a list; {shape}")
     for number, call in enumerate(calls, 1):

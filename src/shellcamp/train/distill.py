@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from shellcamp.bridges.conversations import UNSCORED, flaw_of
+from shellcamp.bridges.conversations import UNSCORED, flaw_of, reply_flaw
 from shellcamp.core.protocols import Progress
-from shellcamp.core.records import Example, Key, Task
+from shellcamp.core.records import Example, Key, Rollout, Task
 from shellcamp.core.settings import DistillSettings
 from shellcamp.models.recorder import Responder
 from shellcamp.rollout.runner import Runner, gather
@@ -34,8 +34,19 @@ async def attempt(
     await gather(run(task, number) for task in tasks for number in range(attempts))
 
 
-def successes(task: Task, settings: DistillSettings, store: RolloutStore, tally: Tally) -> Iterator[Example]:
-    """The first few that differ. Without a cap, the easiest tasks would make up most of the data."""
+def _flawed_turns(rollout: Rollout) -> list[int]:
+    """Find the replies that were cut short, empty or malformed. The attempt succeeded in spite of them."""
+    turns = enumerate(rollout.turns)
+    return [index for index, turn in turns if reply_flaw(turn.reply, cut_short=turn.truncated)]
+
+
+def successes(
+    task: Task, settings: DistillSettings, store: RolloutStore, tally: Tally, *, every_reply: bool = False
+) -> Iterator[Example]:
+    """Give the first few that differ. Without a cap, the easiest tasks would make up most of the data.
+
+    Flawed replies are only context, unless `every_reply` is set.
+    """
     kept: list[list[tuple[int, ...]]] = []
     for number in range(settings.attempts):
         tally.read += 1
@@ -46,7 +57,7 @@ def successes(task: Task, settings: DistillSettings, store: RolloutStore, tally:
             tally.drop(flaw, place)
         elif (rollout.reward or 0) < settings.min_reward:
             tally.drop("failed", place)
-        elif not (examples := to_examples(rollout, 1)):
+        elif not (examples := to_examples(rollout, 1, skip=() if every_reply else _flawed_turns(rollout))):
             tally.drop("has no reply to train on", place)
         elif (ids := [example.ids for example in examples]) in kept:
             tally.drop("repeats another success", place)

@@ -1,18 +1,21 @@
 """Rollouts to training examples. Only recorded ids are used, never text."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from shellcamp.core.records import Example, Rollout, path_to
 
 
-def to_examples(rollout: Rollout, weight: float, echo: float = 0) -> list[Example]:
+def to_examples(
+    rollout: Rollout, weight: float, echo: float = 0, skip: Collection[int] = ()
+) -> list[Example]:
     """One example for each branch. Each sampled token gets `weight` in exactly one of them.
 
-    Likewise, each token that the environment added after a reply gets `echo`.
+    Likewise, each token that the environment added after a reply gets `echo`. The turns whose indices are in
+    `skip` are only context.
     """
     turns = rollout.turns
     parents = {turn.parent for turn in turns}
-    trained: set[int] = set()
+    trained = set(skip)
     examples = []
     for leaf in (index for index in range(len(turns)) if index not in parents):
         path = path_to(turns, leaf)

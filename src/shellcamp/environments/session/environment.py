@@ -11,6 +11,7 @@ from shellcamp.core.protocols import Environment, Inspected, Sandbox
 from shellcamp.core.records import Result, Score, Task, Tool
 from shellcamp.environments import optional
 from shellcamp.environments.session.live import CELL, PYTHON, Session
+from shellcamp.sandbox.archives import pack_file
 
 
 class SessionEnvironment:
@@ -89,10 +90,11 @@ class SessionEnvironment:
 
 async def _attach(sandbox: Sandbox, file: Path) -> None:
     try:
-        data = await asyncio.to_thread(file.read_bytes)
+        archive = await asyncio.to_thread(pack_file, file)
     except OSError as error:
         raise InputError(f"{file}: the attachment cannot be read ({error.strerror}); restore it") from error
     try:
-        await sandbox.write(file.name, data)
+        with archive:
+            await sandbox.put(archive, ".")
     except OSError as error:
         raise SandboxError(f"cannot copy {file} into the sandbox: {error}") from error

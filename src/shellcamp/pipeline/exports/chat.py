@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from shellcamp.pipeline.exports.source import DataExport, Entry, Source, Unfit
 
 _ROUNDING = 1e-9
 """0.7 - 0.2 is a little less than 0.5."""
+_UNSOUND = "reply that is empty or was cut short"
 _MALFORMED = "has a malformed tool call, which a chat row cannot hold"
 
 
@@ -23,13 +24,17 @@ class _Facts:
     replies: bytes
     malformed: bool
     teaches: bool
+    whole: bool
+    """No reply is empty or was cut short."""
 
 
 def export_sft(source: Source, out: Path, per_task: int | None = None, min_reward: float = 1) -> DataExport:
     def rows() -> Iterator[Row]:
-        for task, entries in source.index(lambda rollout: _facts(_lines(rollout))).items():
+        for task, entries in source.index(_facts_for_sft).items():
             kept: set[bytes] = set()
-            for entry in sorted(entries, key=lambda each: each.rank):
+            for entry in sorted(
+                entries, key=lambda entry: (-entry.reward, not entry.facts.whole, entry.rank)
+            ):
                 if flaw := _unfit_to_imitate(entry, min_reward):
                     source.drop(flaw, [entry])
                 elif (mark := entry.facts.prompt + entry.facts.replies) in kept:
@@ -45,16 +50,32 @@ def export_sft(source: Source, out: Path, per_task: int | None = None, min_rewar
 
 
 def _chat_rows(source: Source, entry: Entry[_Facts]) -> Iterator[Row]:
-    weighted = False
-    for line in _lines(source.load(entry)):
+    for line in map(_sound_start, _lines(source.load(entry))):
         if trained := _trained(line):
             messages = _wire(line.messages)
             for index, message in enumerate(messages):
                 if message["role"] == "assistant" and index not in trained:
-                    message["weight"], weighted = 0, True
+                    message["weight"] = 0
             yield {"messages": messages, "tools": _schemas(line.tools)}
-    if weighted:
-        source.tally.change("a copied, empty or cut reply has `weight` 0, which TRL ignores", entry.place)
+    if not entry.facts.whole:
+        source.tally.change(f"ends before its first {_UNSOUND}", entry.place)
+
+
+def _first_unsound(line: Conversation) -> int | None:
+    """Find the first reply that is empty or was cut short, be it the model's own or a copy."""
+    for index, message in enumerate(line.messages):
+        is_empty = not (message.content or message.tool_calls)
+        if message.role == "assistant" and (is_empty or index in line.cut_short):
+            return index
+    return None
+
+
+def _sound_start(line: Conversation) -> Conversation:
+    """Keep the replies before the first unsound one, since TRL trains on every reply that a row holds."""
+    if (end := _first_unsound(line)) is None:
+        return line
+    last = max((index for index in _trained(line) if index < end), default=-1)
+    return replace(line, messages=line.messages[: last + 1])
 
 
 def export_dpo(
@@ -102,6 +123,8 @@ def _pairs(
         )
         if flaw := _unfit_to_imitate(better, min_reward):
             source.drop(flaw, [better])
+        elif not better.facts.whole:
+            source.drop(f"has a {_UNSOUND}, which must not be the chosen side", [better])
         elif (index := next(partners, None)) is None:
             gap = f"by --margin {margin:g} or more" if margin else "and differs"
             source.drop(f"no attempt with the same prompt is left that scored less {gap}", [better])
@@ -119,28 +142,34 @@ def _unfit_to_imitate(entry: Entry[_Facts], min_reward: float | None) -> str:
         return f"scored below --min-reward {min_reward:g}"
     if entry.facts.malformed:
         return _MALFORMED
-    return "" if entry.facts.teaches else "has only replies that are empty or were cut short"
+    return "" if entry.facts.teaches else f"has nothing to learn from before its first {_UNSOUND}"
 
 
 def _lines(rollout: Rollout, *, asides: bool = True) -> list[Conversation]:
     return list(from_rollout(rollout, Origin(""), asides=asides))
 
 
+def _facts_for_sft(rollout: Rollout) -> _Facts:
+    lines = _lines(rollout)
+    return _facts(lines, [_sound_start(line) for line in lines])
+
+
 def _facts_of_one_line(rollout: Rollout) -> _Facts:
     if len(lines := _lines(rollout, asides=False)) != 1:
         raise Unfit("rewrote its history, so no one conversation shows the attempt")
-    return _facts(lines)
+    return _facts(lines, lines)
 
 
-def _facts(lines: Sequence[Conversation]) -> _Facts:
-    """Attempts that differ only in the ids of calls, or in what commands printed, are the same."""
+def _facts(lines: Sequence[Conversation], exported: Sequence[Conversation]) -> _Facts:
+    """Attempts are the same if their `exported` parts differ only in ids, or in what commands printed."""
     first = lines[0]
-    replies = [message for line in lines for message in line.messages if message.role == "assistant"]
+    replies = [message for line in exported for message in line.messages if message.role == "assistant"]
     return _Facts(
         prompt=_digest(first.messages[: _first_reply(first)], first.tools),
         replies=_digest(replies, ()),
         malformed=any(isinstance(call.arguments, str) for reply in replies for call in reply.tool_calls),
-        teaches=any(map(_trained, lines)),
+        teaches=any(map(_trained, exported)),
+        whole=all(_first_unsound(line) is None for line in lines),
     )
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from shellcamp.core.errors import BuildError, InputError
-from shellcamp.core.files import read_text
+from shellcamp.core.files import check_nesting, read_text
 from shellcamp.core.settings import SandboxSettings
 from shellcamp.core.task import MAIN, Container
 from shellcamp.sandbox.docker import client
@@ -73,8 +73,9 @@ def _resolve(file: Path, container: Container, settings: SandboxSettings) -> dic
     folder = file.parent.resolve()
     try:
         raw = yaml.safe_load(text := read_text(file))
+        check_nesting(raw, file)
         _refuse(file, _unsafe_sources(raw, folder))
-    except (yaml.YAMLError, AttributeError, TypeError, KeyError) as error:
+    except (yaml.YAMLError, RecursionError, AttributeError, TypeError, KeyError) as error:
         raise InputError(f"{file}: not a Compose file ({' '.join(str(error).split())})") from error
     with tempfile.TemporaryDirectory() as temporary:
         Path(temporary, "main.yaml").write_text(f"services: {{{MAIN}: {{image: {MAIN}}}}}")

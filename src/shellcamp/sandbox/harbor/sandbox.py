@@ -35,10 +35,13 @@ ls -A /tests 2>/dev/null; :"""
 _PROCESSES = (
     r"""for f in /proc/[0-9]*/stat; do l=; read -rd '' l <$f; printf '%s\0' "$l"; done 2>&- | base64"""
 )
+_ERRNOS = {44: errno.ENOENT, 45: errno.EFBIG}
+"""By the exit status of our scripts. tar dies of signal 25 when its archive reaches the limit."""
 # A small archive comes with the answer, which saves two round trips.
 _PACK = f"""[ -e "$path" ] || exit 44; path=$(readlink -f -- "$path"); ulimit -f {archives.MAX_BYTES >> 10}
 name=${{path##*/}}; tar -cf $to -C "${{path%/*}}/" -- "${{name:-.}}" 2>/dev/null
-(($? < 2)) || {{ rm -f $to; exit 1; }}; (($(wc -c <$to) > 500000)) || {{ base64 <$to; rm $to; }}"""
+code=$?; ((code < 2)) || {{ rm -f $to; exit $((code == 128 + 25 ? 45 : 1)); }}
+(($(wc -c <$to) > 500000)) || {{ base64 <$to; rm $to; }}"""
 
 
 class HarborSandbox(BaseSandbox):
@@ -98,7 +101,7 @@ class HarborSandbox(BaseSandbox):
     async def _must(self, script: str) -> str:
         code, output = await self._link.run(script)
         if code:
-            raise OSError(errno.ENOENT if code == 44 else errno.EIO, output.strip() or f"exit status {code}")
+            raise OSError(_ERRNOS.get(code, errno.EIO), output.strip() or f"exit status {code}")
         return output
 
     async def _check_alive(self) -> None:
