@@ -87,6 +87,9 @@ class Sandbox(Protocol):
     async def written(self) -> Collection[str]:
         """The files and links that differ from the image's."""
 
+    async def touched(self) -> Collection[str]:
+        """Every path that may differ from the image's, folders too. A removed path or its folder is one."""
+
     async def in_image(self, path: str) -> bool: ...
 
     async def lingering(self) -> bool:

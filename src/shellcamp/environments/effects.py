@@ -7,6 +7,7 @@ their type, mode, owner, link target and content. Their times do not count.
 
 import json
 import os
+import posixpath
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
@@ -23,13 +24,11 @@ LAX_MATCH = "lax_match"
 _LAX_CHARACTERS = 1000
 _REFERENCE_SECONDS = 10
 _SCRATCH = "/logs/.effects"
-_LIST_FILES = (
-    r"find / -xdev \( -path /dev -o -path /proc -o -path /sys -o -path /logs \) -prune -o "
-    r"-printf '%p\0%y %m %U:%G %l\0%s\0%C@\0'"
-)
+_NOT_COMPARED = ("/dev/", "/proc/", "/sys/", "/logs/")
+_DESCRIBE = rf"""cd {_SCRATCH}
+xargs -0 sh -c 'find "$@" -maxdepth 1 -printf "%p\0%y %m %U:%G %l\0"' sh <paths >kinds
+xargs -0 sh -c 'find "$@" -maxdepth 0 -type f -exec sha256sum -z {{}} +' sh <paths >sums"""
 FreshSandbox = Callable[[], AbstractAsyncContextManager[Sandbox]]
-Listing = Mapping[str, tuple[str, str, str]]
-"""For each path: its type, mode, owner and link target as one text; its size; and when it last changed."""
 
 
 @dataclass(frozen=True)
@@ -67,12 +66,12 @@ class EffectGrader:
     def __init__(self, references: References, fresh_sandbox: FreshSandbox) -> None:
         self._references, self._fresh_sandbox = references, fresh_sandbox
 
-    async def grade(self, sandbox: Sandbox, before: Listing, command: str, result: Result) -> list[Score]:
-        """Score the agent's sandbox, which was listed as `before` when the agent got it."""
+    async def grade(self, sandbox: Sandbox, command: str, result: Result) -> list[Score]:
+        """Score the agent's sandbox, given its last command and what that gave back."""
         effect: Effect | None = None
         try:
-            effect = await self._observe(sandbox, before, command, result)
-        except VerifierError as error:  # Listing worked before the agent began.
+            effect = await self._observe(sandbox, command, result)
+        except VerifierError as error:  # If the image is to blame, the reference fails in the same way.
             damage = f"the agent broke the sandbox: {error}"
         differences: list[str] = []
         lax_scores: list[Score] = []
@@ -95,31 +94,20 @@ class EffectGrader:
 
     async def _run_reference(self, command: str) -> Effect:
         async with self._fresh_sandbox() as sandbox:
-            before = await list_files(sandbox)
             result = await Shell(sandbox).run(command, _REFERENCE_SECONDS)
-            return await self._observe(sandbox, before, command, result)
+            return await self._observe(sandbox, command, result)
 
-    async def _observe(self, sandbox: Sandbox, before: Listing, command: str, result: Result) -> Effect:
-        after = await list_files(sandbox)
-        changes = dict.fromkeys(before.keys() - after.keys(), "removed")
-        touched = {path: entry for path, entry in after.items() if entry != before.get(path)}
-        files = {path for path, (attributes, _, _) in touched.items() if attributes.startswith("f")}
-        digests = await _content_digests(sandbox, files)
-        # A file that kept its mode and its size may only have been touched, or written again as it was.
-        doubtful = {path for path in files if path in before and before[path][:2] == after[path][:2]}
-        old_digests: Mapping[str, str] = {}
-        if doubtful:
-            async with self._fresh_sandbox() as untouched:
-                old_digests = await _content_digests(untouched, doubtful)
-        for path, (attributes, _, _) in touched.items():
-            if path in files:
-                if path not in old_digests or old_digests[path] != digests.get(path):
-                    changes[path] = f"`{attributes.strip()}` with the content {digests.get(path)}"
-            elif path not in before or before[path][0] != attributes:
-                changes[path] = f"`{attributes.strip()}`"
+    async def _observe(self, sandbox: Sandbox, command: str, result: Result) -> Effect:
+        paths = ["/", *(path for path in await sandbox.touched() if _is_compared(path))]
+        after = await _describe(sandbox, paths)
         lax_state = ""
         if self._references.lax_state:
             lax_state = (await sandbox.exec(self._references.lax_state, timeout=60)).output
+        async with self._fresh_sandbox() as untouched:
+            before = await _describe(untouched, paths)
+        changes = {path: state for path, state in after.items() if state != before.get(path)}
+        removed = before.keys() - after.keys()
+        changes |= {path: "removed" for path in removed if posixpath.dirname(path) not in removed}
         return Effect(command, result, changes, lax_state)
 
 
@@ -136,28 +124,26 @@ def _lax_match(effect: Effect | None, reference: Effect) -> Score:
     return Score(name=LAX_MATCH, value=None, explanation=kept)
 
 
-async def list_files(sandbox: Sandbox) -> Listing:
-    """List the whole root file system. Raises VerifierError if the sandbox cannot do that."""
-    fields = await _output_fields(sandbox, _LIST_FILES)
-    if not fields or len(fields) % 4:
-        raise VerifierError("the sandbox's files cannot be listed; its image needs GNU find")
-    return dict(zip(fields[::4], zip(fields[1::4], fields[2::4], fields[3::4], strict=True), strict=True))
+def _is_compared(path: str) -> bool:
+    return not f"{path}/".startswith(_NOT_COMPARED)
 
 
-async def _content_digests(sandbox: Sandbox, paths: Collection[str]) -> dict[str, str]:
-    if not paths:
-        return {}
-    lines = await _output_fields(sandbox, "xargs -0 sha256sum --zero", stdin=os.fsencode("\0".join(paths)))
-    return {line[66:]: line[:16] for line in lines}  # Each line is 64 digits, two spaces and the path.
+async def _describe(sandbox: Sandbox, paths: Collection[str]) -> dict[str, str]:
+    """Give the state of those paths that exist, and of the entries of those that are folders.
 
-
-async def _output_fields(sandbox: Sandbox, command: str, stdin: bytes = b"") -> list[str]:
-    """Run a command whose output is NUL-ended fields. It goes through a file, since long output is cut."""
+    The answers come through files, since a command's output is cut if it is long.
+    """
     try:
-        await sandbox.write(f"{_SCRATCH}/in", stdin)
-        await sandbox.exec(f"{command} < {_SCRATCH}/in > {_SCRATCH}/out", timeout=300, user="root")
-        output = await sandbox.read(f"{_SCRATCH}/out")
+        await sandbox.write(f"{_SCRATCH}/paths", os.fsencode("\0".join(paths)))
+        await sandbox.exec(_DESCRIBE, timeout=300, user="root")
+        kinds = os.fsdecode(await sandbox.read(f"{_SCRATCH}/kinds")).split("\0")[:-1]
+        sums = os.fsdecode(await sandbox.read(f"{_SCRATCH}/sums")).split("\0")[:-1]
     except OSError as error:
         raise VerifierError(f"the sandbox's files cannot be examined: {error}") from error
-    await sandbox.exec(f"rm -r {_SCRATCH}", timeout=60, user="root")
-    return os.fsdecode(output).split("\0")[:-1]
+    states = {path: f"`{kind.strip()}`" for path, kind in zip(kinds[::2], kinds[1::2], strict=False)}
+    if "/" not in states:
+        raise VerifierError("the sandbox's files cannot be listed, which needs GNU find and xargs")
+    for line in sums:
+        digest, _, path = line.partition("  ")
+        states[path] = f"{states.get(path)} with the content {digest[:16]}"
+    return {path: state for path, state in states.items() if _is_compared(path)}

@@ -14,7 +14,7 @@ from shellcamp.core.task import Container, Step
 from shellcamp.core.text import head_and_tail
 from shellcamp.environments import setup, steps
 from shellcamp.environments.artifacts import Artifacts
-from shellcamp.environments.effects import EffectGrader, list_files
+from shellcamp.environments.effects import EffectGrader
 from shellcamp.environments.program.live import PROGRAM, Program
 from shellcamp.environments.session.live import CELL, Session
 from shellcamp.environments.shared import Control, Shared
@@ -106,8 +106,6 @@ class TerminalEnvironment:
         self._shell = Shell(self.sandbox, step.agent.user)
         if step.shell_setup:
             await self._shell.run(step.shell_setup, _SETUP_SECONDS)
-        if step.references:
-            self._files_before = await list_files(self.sandbox)
         self._program = Program(self.sandbox, step.agent.user, step.instruction)
         await self._session.drop()  # Like the shell, it is new in each step, whose user may differ.
 
@@ -216,7 +214,7 @@ class TerminalEnvironment:
         await self._program.stop()  # At a limit, it is still waiting for its reply.
         if self.step.references:
             grader = EffectGrader(self.step.references, self._fresh_sandbox)
-            return await grader.grade(self.sandbox, self._files_before, self._last_command, self._last_result)
+            return await grader.grade(self.sandbox, self._last_command, self._last_result)
         outcome = await self._judge()
         values = dict(outcome.values)
         if (key := self._shared.reward_key) in values:

@@ -205,9 +205,13 @@ class DockerSandbox(BaseSandbox):
             f"{launch.container_name(self._name, service)}:{self._absolute(path)}", "-", to=archive
         )
 
-    async def written(self) -> Collection[str]:
+    async def touched(self) -> Collection[str]:
         lines = (await client.must("diff", self._name)).splitlines()
         self._changes = {line[2:]: line[0] for line in lines if line}
+        return self._changes.keys()
+
+    async def written(self) -> Collection[str]:
+        await self.touched()
         folders = {*map(os.path.dirname, self._changes), *LOG_FOLDERS.split()}
         return {path for path, kind in self._changes.items() if kind != "D" and path not in folders}
 

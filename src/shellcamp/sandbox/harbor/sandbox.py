@@ -26,7 +26,8 @@ WEAKER_GUARD = "on Harbor, a process that the agent leaves running can read the 
 _NEEDED = "base64 cat dd find grep mkfifo setsid tar"
 _LOOK = f"""for each in {_NEEDED}; do type -P $each >/dev/null || {{ echo $each; exit 1; }}; done
 printf '%s\\0' "$PWD" "$BASH" "$_path" "$PYTHONPATH" "$BASH_ENV" | base64"""
-_FIND = f"find / -xdev -path {FILES} -prune -o ! -type d"
+_FIND_ALL = f"find / -xdev -path {FILES} -prune -o"
+_FIND = f"{_FIND_ALL} ! -type d"
 # Pipes go in memory where they can, so that a full disk does not silence the shell.
 _PREPARE = f"""mkdir -p {FILES} {LOG_FOLDERS} && chmod 1733 {FILES} && chmod 777 {LOG_FOLDERS} || exit
 {_FIND} -print0 >{FILES}/image 2>/dev/null; : >{FILES}/began; sleep 0.02
@@ -173,9 +174,15 @@ class HarborSandbox(BaseSandbox):
     async def written(self) -> Collection[str]:
         """No provider tells, so this goes by the times of change."""
         with suppress(OSError):
-            answer = await self._must(f"{_FIND} -cnewer {FILES}/began -print0 2>/dev/null | base64")
-            self._changed = set(os.fsdecode(_decoded(answer)).split("\0")) - {""}
+            self._changed = await self._newer(_FIND)
         return self._changed
+
+    async def touched(self) -> Collection[str]:
+        return await self._newer(_FIND_ALL)
+
+    async def _newer(self, find: str) -> set[str]:
+        answer = await self._must(f"{find} -cnewer {FILES}/began -print0 2>/dev/null | base64")
+        return set(os.fsdecode(_decoded(answer)).split("\0")) - {""}
 
     async def in_image(self, path: str) -> bool:
         word = shlex.quote(posixpath.normpath(path))

@@ -209,6 +209,9 @@ class NativeSandbox(BaseSandbox):
     async def written(self) -> Collection[str]:
         return set(await self._link.call("written"))
 
+    async def touched(self) -> Collection[str]:
+        return set(await self._link.call("touched"))
+
     async def in_image(self, path: str) -> bool:
         target = max(
             (each for each in self._image.layers if PurePosixPath(path).is_relative_to(each)), key=len

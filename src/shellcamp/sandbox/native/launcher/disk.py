@@ -49,6 +49,9 @@ class Disk:
         kinds = (stat.S_IFREG, stat.S_IFLNK)
         return [path for path, status in self._entries() if stat.S_IFMT(status.st_mode) in kinds]
 
+    def touched(self) -> list[str]:
+        return [path for path, _ in self._entries()]
+
     def outgrows_limit(self) -> bool:
         """Is it over the limit and still growing? A walk is dear, so the host's free space decides when."""
         free, now = self._host_free(), time.monotonic()

@@ -115,6 +115,9 @@ class _Init:
     def written(self, _: list[int]) -> list[str]:
         return self._disk.written()
 
+    def touched(self, _: list[int]) -> list[str]:
+        return self._disk.touched()
+
     def unpack(self, fds: list[int], members: list[unpacking.Member], folder: str) -> None:
         unpacking.unpack(fds[0], members, self._root, folder)
 
