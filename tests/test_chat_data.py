@@ -174,12 +174,13 @@ LINE = json.dumps(ROW, ensure_ascii=False)
         f"\ufeff{LINE}\r\n\r\n  \r\n{LINE}".encode(),
         f"{LINE}\r{LINE}\r".encode(),
         f"{LINE}\r\n{LINE}\r\n".encode("utf-16"),
+        f"{LINE}\n".encode() + LINE.encode("cp1252"),
         json.dumps([ROW, ROW]).encode(),
         json.dumps([ROW, ROW], indent=1).encode(),
         (json.dumps(ROW, indent=1) + "\n").encode() * 2,
         (LINE.replace('}, {"role"', '},\n  {"role"') + "\n").encode() * 2,
     ],
-    ids=["BOM and CRLF", "CR", "UTF-16", "array", "indented array", "indented rows", "wrapped rows"],
+    ids=["BOM and CRLF", "CR", "UTF-16", "mixed", "array", "indented array", "indented rows", "wrapped rows"],
 )
 def test_however_the_file_was_saved(data):
     assert [each.messages for each in read(data)] == [MESSAGES, MESSAGES]
@@ -242,7 +243,7 @@ def test_a_bad_row_is_named_and_the_rest_still_load(monkeypatch):
     monkeypatch.setattr(row_files, "MAX_LINE", 5000)
     bad = {
         LINE[:-9].encode(): "not valid JSON",
-        LINE.encode("latin-1"): "not UTF-8",
+        b'"\x81"': "not UTF-8",
         b"7": "the row is 7, not an object",
         b'{"text": "a"}': "no `messages` or `conversations` with anything in it (found: text)",
         b'{"messages": [{"role": "narrator", "content": "a"}]}': "message 1 has the role 'narrator'",

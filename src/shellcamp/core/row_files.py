@@ -1,23 +1,26 @@
-"""The rows of a JSON, JSONL, Parquet or CSV file, one at a time."""
+"""The rows of a JSON, JSONL, Parquet, CSV or Excel file, one at a time."""
 
-import codecs
 import csv
+import io
 import json
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 from typing import IO
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.extras import require_extra
+from shellcamp.core.files import NOT_TEXT, decode, read_text
+from shellcamp.core.workbooks import read_sheets
 
 MAX_LINE = 64 << 20
 MAX_DOCUMENT = 512 << 20
-MAX_TITLE_LINES = 20
+MAX_TITLE_LINES = 1000
 _GAP = re.compile(r"[\s,]*")
 _MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value)"', re.I)
+_OBJECTS = re.compile(r'\[?\s*\{\s*"[^"\n]*"\s*:')
 # A bracket alone on the first line, or a first line that an indented one continues.
 _WRAPPED = re.compile(r"[\[{]([ \t]*\n|.*[,:\[{][ \t]*\n[ \t]+\S)")
 
@@ -33,33 +36,56 @@ class NoHeader(Exception):
 
 
 class Cells(dict[str, str]):
-    """A row of a CSV file, where a number cannot be told from text."""
+    """A row of a table, where a number cannot be told from text."""
 
     delimiter = ","
 
 
 Rows = Iterator[tuple[str, object] | Unreadable]
 """Each with its place."""
+IsHeader = Callable[[list[str]], bool]
 
 
-def read_rows(path: Path, is_header: Callable[[list[str]], bool] | None = None) -> Rows:
-    """What the file holds decides, not its name. CSV is read only with `is_header`."""
+def read_rows(path: Path, is_header: IsHeader | None = None) -> Rows:
+    """What the file holds decides, not its name. CSV and workbooks are read only with `is_header`."""
     try:
         with path.open("rb") as file:
             magic = file.read(4)
         if magic == b"PAR1":
             yield from _parquet(path)
-            return
-        if magic.startswith((b"\x1f\x8b", b"PK\x03\x04", b"\x28\xb5\x2f\xfd")):
+        elif magic == b"PK\x03\x04" and is_header:
+            yield from _workbook(path, is_header)
+        elif magic == b"\xd0\xcf\x11\xe0":
+            raise InputError(f"{path}: is an old or an encrypted Office file; save it as .xlsx or CSV")
+        elif magic.startswith((b"\x1f\x8b", b"PK\x03\x04", b"\x28\xb5\x2f\xfd")):
             raise InputError(f"{path}: is compressed; unpack it")
-        encoding = "utf-16" if magic.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-        with path.open(encoding=encoding, errors="surrogateescape") as text:
-            if is_header and not _head(text).startswith(("{", "[")):
-                yield from _table(path, text, is_header)
-            else:
-                yield from _document(path, text) if _spans_lines(text) else _lines(path, text)
+        else:
+            # JSON lines may not fit in memory. This only finds where they end, and `decode` reads each.
+            with path.open(encoding=json.detect_encoding(magic), errors="surrogateescape") as text:
+                yield from _text_rows(path, text, is_header)
     except (OSError, UnicodeError) as error:
         raise InputError(f"{path}: cannot be read ({getattr(error, 'strerror', error)})") from error
+
+
+def cell_text(value: object) -> str:
+    """Spell a value in one way, whether it came from JSON, from Parquet or from a table."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return str(int(value))
+    text = "" if value is None else str(value).encode(errors="replace").decode()
+    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\0").strip()
+
+
+def _text_rows(path: Path, text: IO[str], is_header: IsHeader | None) -> Rows:
+    head = _head(text)
+    if is_header and not _OBJECTS.match(head):
+        table = io.StringIO(read_text(path, MAX_DOCUMENT))
+        if found := _find_header(table, is_header):
+            return _csv(path, table, *found)
+        if not head.startswith(("{", "[")):
+            raise NoHeader(head.partition("\n")[0][:200])
+    return _document(path) if _spans_lines(head) else _lines(path, text)
 
 
 def _head(text: IO[str]) -> str:
@@ -68,9 +94,8 @@ def _head(text: IO[str]) -> str:
     return head
 
 
-def _spans_lines(text: IO[str]) -> bool:
+def _spans_lines(head: str) -> bool:
     """Is it indented JSON, or one array of rows?"""
-    head = _head(text)
     return bool(_WRAPPED.match(head)) or (head.startswith("[") and not _MESSAGES.match(head))
 
 
@@ -83,16 +108,17 @@ def _lines(path: Path, text: IO[str]) -> Rows:
             while (rest := text.readline(MAX_LINE)) and not rest.endswith("\n"):
                 pass
             yield Unreadable(place, f"longer than the limit of {MAX_LINE >> 20} Mi characters")
-        elif line := line.replace("\ufeff", "", line.startswith("\ufeff")).strip().removesuffix(","):
-            try:
-                yield place, json.loads(line.encode(), strict=False)
-            except (ValueError, RecursionError) as error:
-                yield Unreadable(place, _problem(error))
+            continue
+        try:
+            # Line by line, so that one damaged row cannot change how the others are read.
+            if line := decode(line.encode(errors="surrogateescape")).strip().removesuffix(","):
+                yield place, json.loads(line, strict=False)
+        except (ValueError, RecursionError) as error:
+            yield Unreadable(place, _problem(error))
 
 
-def _document(path: Path, text: IO[str]) -> Rows:
-    if len(whole := text.read(MAX_DOCUMENT + 1)) > MAX_DOCUMENT:
-        raise InputError(f"{path}: larger than {MAX_DOCUMENT >> 20} MiB; save it with one row on each line")
+def _document(path: Path) -> Rows:
+    whole = read_text(path, MAX_DOCUMENT)
     decoder, number, counted = json.JSONDecoder(strict=False), 1, 0
     end = whole.index("[") + 1 if whole[:4096].lstrip().startswith("[") and not _MESSAGES.match(whole) else 0
     while (gap := _GAP.match(whole, end)) and (start := gap.end()) < len(whole):
@@ -101,48 +127,36 @@ def _document(path: Path, text: IO[str]) -> Rows:
             return
         try:
             value, end = decoder.raw_decode(whole, start)
-            whole[start:end].encode()
             yield f"{path}:{number}", value
-        except UnicodeError as error:
-            yield Unreadable(f"{path}:{number}", _problem(error))
         except (ValueError, RecursionError) as error:
             yield Unreadable(f"{path}:{number}", f"{_problem(error)}; the rest of the file is left out too")
             return
 
 
-def _table(path: Path, text: IO[str], is_header: Callable[[list[str]], bool]) -> Rows:
-    if not (found := _find_header(text, is_header)):
-        text.seek(0)
-        raise NoHeader(_head(text).partition("\n")[0][:200])
-    above, delimiter, header = found
-    if twice := [name for name in header if name and header.count(name) > 1]:
-        yield Unreadable(f"{path}:{above}", f"two columns are named {twice[0]!r}; rename one")
-        return
+def _csv(path: Path, text: IO[str], above: int, delimiter: str, header: list[str]) -> Rows:
+    """Read the rows below the header, which is line `above`."""
+    _check_header(f"{path}:{above}", header)
     csv.field_size_limit(MAX_LINE)
     reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True)
     place = f"{path}:{above + 1}"
     try:
         for cells in reader:
-            "".join(cells).encode()
             if any(cell.strip() for cell in cells[len(header) :]):
                 yield Unreadable(
                     place, f"has more cells than the header; put quotes around text that holds {delimiter!r}"
                 )
-            elif any(cell.strip() for cell in cells) and [cell.strip() for cell in cells] != header:
-                row = Cells(zip(header, cells + [""] * len(header), strict=False))
+            elif row := _row(header, cells):
                 row.delimiter = delimiter
                 yield place, row
             place = f"{path}:{above + reader.line_num + 1}"
-    except UnicodeError as error:
-        yield Unreadable(place, _problem(error))
     except csv.Error as error:
         yield Unreadable(place, f"not valid CSV ({error}); close each quote, and double those inside a cell")
 
 
-def _find_header(text: IO[str], is_header: Callable[[list[str]], bool]) -> tuple[int, str, list[str]] | None:
-    """Its line, the delimiter and the names, with `text` left just below."""
-    for number in range(1, MAX_TITLE_LINES + 2):
-        line = text.readline(1 << 16).replace("\0", "\ufffd")
+def _find_header(text: IO[str], is_header: IsHeader) -> tuple[int, str, list[str]] | None:
+    """Give its line, the delimiter and the names, and leave `text` just below it."""
+    for number, line in enumerate(islice(text, MAX_TITLE_LINES + 1), 1):
+        line = line[: 1 << 16].replace("\0", "\ufffd")
         for delimiter in ",;\t|":
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             if is_header(names := [cell.strip() for cell in cells]):
@@ -150,9 +164,40 @@ def _find_header(text: IO[str], is_header: Callable[[list[str]], bool]) -> tuple
     return None
 
 
+def _workbook(path: Path, is_header: IsHeader) -> Rows:
+    """Read each sheet that has the header. The others may be a cover or notes."""
+    sheets, found = read_sheets(path), False
+    for title, rows in sheets.items():
+        header: list[str] = []
+        for number, cells in enumerate(rows, 1):
+            place = f"{path}, sheet {title!r}, row {number}"
+            if header and (row := _row(header, cells)):
+                yield place, row
+            elif not header and is_header(names := [cell.strip() for cell in cells]):
+                _check_header(place, names)
+                header, found = names, True
+    if not found:
+        raise NoHeader(
+            next((",".join(row) for rows in sheets.values() for row in rows if any(row)), "")[:200]
+        )
+
+
+def _check_header(place: str, header: list[str]) -> None:
+    if twice := [name for name in header if name and header.count(name) > 1]:
+        raise InputError(f"{place}: two columns are named {twice[0]!r}; rename one")
+
+
+def _row(header: list[str], cells: list[str]) -> Cells | None:
+    """Name the cells. An empty row, or one that repeats the header, is none."""
+    row = Cells(zip(header, cells + [""] * len(header), strict=False))
+    if not any(cell.strip() for cell in cells) or all(name == cell.strip() for name, cell in row.items()):
+        return None
+    return row
+
+
 def _problem(error: Exception) -> str:
     if isinstance(error, UnicodeError):
-        return "not UTF-8; save the file as UTF-8"
+        return NOT_TEXT
     return f"not valid JSON ({getattr(error, 'msg', 'too deep or too long')})"
 
 

@@ -133,6 +133,11 @@ class Step(Record):
 
 class Question(Record):
     answer: str
+    """The true answer. For a multiple-choice question it is the letter of the right choice."""
+    choices: dict[str, str] = {}
+    """The text of each choice, by its letter."""
+    matching: Literal["careful", "gaia"] = "careful"
+    """The rule by which answers are compared."""
     file: Path | None = None
     """An attachment, for the sandbox's working directory."""
     solution: tuple[str, ...] = ()

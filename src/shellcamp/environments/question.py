@@ -7,7 +7,7 @@ from typing import Any
 from shellcamp.core.errors import InputError
 from shellcamp.core.records import Result, Score, Task, Tool
 from shellcamp.models.wire import encodable
-from shellcamp.tasks.question_matching import is_close, matches
+from shellcamp.tasks.question_matching import is_close, is_right
 
 FINAL_ANSWER = Tool(
     name="final_answer",
@@ -23,7 +23,7 @@ class QuestionEnvironment:
     def __init__(self, task: Task) -> None:
         if task.question is None:
             raise InputError(f"{task.path}: {task.name} has no answer to compare with")
-        self.instruction, self._truth = task.instruction, task.question.answer
+        self.instruction, self._question = task.instruction, task.question
         self._answer: str | None = None
 
     async def start(self) -> None:
@@ -42,15 +42,15 @@ class QuestionEnvironment:
         return Result(output='"Answer recorded."')
 
     async def solve(self) -> Result:
-        return await self.call(FINAL_ANSWER.name, {"answer": self._truth})
+        return await self.call(FINAL_ANSWER.name, {"answer": self._question.answer})
 
     async def grade(self) -> Sequence[Score]:
         answer = self._answer or ""
         given = bool(answer.strip())
         explanation = f"answered {answer[:200]!r}" if given else "gave no answer"
         return [
-            Score(name="reward", value=given and matches(answer, self._truth), explanation=explanation),
-            Score(name="close_call", value=given and is_close(answer, self._truth)),
+            Score(name="reward", value=given and is_right(answer, self._question), explanation=explanation),
+            Score(name="close_call", value=given and is_close(answer, self._question)),
             Score(name="answer_length", value=len(answer) if given else 0),
         ]
 

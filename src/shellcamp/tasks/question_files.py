@@ -11,7 +11,7 @@ logger = logging.getLogger(__name__)
 
 MAX_ATTACHMENT = 256 << 20
 _STEMS = ("metadata", "questions")
-_SUFFIXES = (".jsonl", ".parquet", ".csv", ".tsv")
+_SUFFIXES = (".jsonl", ".parquet", ".csv", ".tsv", ".xlsx")
 """In order of preference. JSONL is first because it needs no pyarrow."""
 
 

@@ -1,54 +1,132 @@
-"""GAIA's rules for comparing an answer with the true one. The true answer decides which rule applies."""
+"""Compare an answer with the true one.
 
-import math
+GAIA's rules drop all punctuation, so `12` passes for `1/2`. They serve only GAIA's own files, whose
+scores must agree with its leaderboard. Every other question gets the careful rule of this module, which
+overlooks how an answer is typed and keeps every sign that can change its meaning.
+"""
+
 import re
-import string
+import unicodedata
+from collections.abc import Mapping
+from fractions import Fraction
+from typing import NamedTuple
 
-_SEPARATOR = re.compile("[,;]")
-_UNITS = str.maketrans("", "", "$%,")
-_PUNCTUATION = str.maketrans("", "", string.punctuation)
+from shellcamp.core.task import Question
+from shellcamp.tasks import gaia_matching
+
+_TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2010\u2011\u2013\u2212", "''\"\"----")
+_WRAPPED = re.compile(r"""(\*\*|["'`$])((?:(?!\1).)+)\1|\\boxed\{(.+)\}""")
+_FULL_STOP = re.compile(r"""(?<=[\w)%*"'`$}])\.$""")
+_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
+_INITIALS = re.compile(r"\b(?:[^\W\d]\.)+[^\W\d]\b(?!\.\w)")
+# The dot of an abbreviation, and the hyphen in a compound word.
+_BETWEEN_WORDS = re.compile(r"(?<=[^\W\d])\.(?=[ ,]|$)|(?<=[^\W\d])-(?=[^\W\d]{2})")
+_TOKEN = re.compile(r"(?<!\S)(?P<option>-[A-Za-z]+)|\d+|[^\W\d_]+|\S")
+_LETTER = re.compile(r"(?:(?:option|choice) )?\(?([a-z])(?:[.):]|[.):]? ?-? (.+))?", re.I)
+_QUANTITY = re.compile(r"([-+]?)([$€£¥]?) ?([-+]?[\d.][-+\d.,' /eE]{0,999}?) ?([$€£¥%]?)")
+_PLAIN = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?")
+_FRACTION = re.compile(r"[-+]?\d+/[1-9]\d*")
+THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}([, '])\d{3}(\1\d{3})*(\.\d+)?")
+DECIMAL_COMMA = re.compile(r"[-+]?(\d+|[1-9]\d{0,2}([.\s]\d{3})+),\d+")
 
 
-def as_number(text: str) -> float | None:
-    try:
-        return float(text)
-    except ValueError:
-        return None
+class _Quantity(NamedTuple):
+    value: Fraction
+    unit: str
+    """A currency's sign, a percent sign, or nothing."""
+
+
+def is_right(answer: str, question: Question) -> bool:
+    if question.matching == "gaia":
+        return gaia_matching.matches(answer, question.answer)
+    if len(answer) > 1000 + 2 * max(map(len, [question.answer, *question.choices.values()])):
+        return False  # It cannot be right, and the patterns would be slow on it.
+    if question.answer in question.choices:
+        return _chosen(answer, question.choices) == question.answer
+    return matches(answer, question.answer)
+
+
+def is_close(answer: str, question: Question) -> bool:
+    """Say whether it is right, or resembles the true text. No wrong number or choice is close."""
+    if question.matching == "gaia":
+        return gaia_matching.is_close(answer, question.answer)
+    if is_right(answer, question):
+        return True
+    is_text = not question.choices and _quantity(_tidy(question.answer)) is None
+    return is_text and gaia_matching.resembles(answer, question.answer)
 
 
 def matches(answer: str, truth: str) -> bool:
-    if as_number(truth) is not None:
+    """Compare two numbers by their exact values, two lists item by item, and other text sign by sign."""
+    answer, truth = _tidy(answer), _tidy(truth)
+    if _quantity(answer) and _quantity(truth):
         return _same_item(answer, truth)
-    given, wanted = _SEPARATOR.split(answer), _SEPARATOR.split(truth)
-    if len(wanted) > 1:
-        return len(given) == len(wanted) and all(map(_same_item, given, wanted))
-    return _squeezed(answer).translate(_PUNCTUATION) == _squeezed(truth).translate(_PUNCTUATION)
+    return any(
+        len(given) == len(wanted) and all(map(_same_item, given, wanted))
+        for given in _as_lists(answer)
+        for wanted in _as_lists(truth)
+    )
 
 
-def is_close(answer: str, truth: str) -> bool:
-    """A match, or text of about the right length that has the true answer's characters in order."""
-    if matches(answer, truth):
-        return True
-    if as_number(truth) is not None or not len(truth) <= 2 * len(answer) <= 4 * len(truth):
-        return False
-    answer, truth, position = answer.lower(), truth.lower(), 0
-    # The search resumes at the last hit, not after it, so one letter stands for a doubled one.
-    found = all((position := answer.find(character, position)) >= 0 for character in truth)
-    return found and len(answer) <= 3 * len(truth)  # Lowering can lengthen a text.
+def with_decimal_point(number: str) -> str:
+    """Respell a number such as `1.234,5` as `1234.5`."""
+    return re.sub(r"[.\s]", "", number).replace(",", ".")
 
 
-def is_gradable(truth: str) -> bool:
-    """Under these rules nothing equals "NaN", and every word equals "Infinity"."""
-    numbers = map(as_number, _SEPARATOR.split(truth))
-    return all(math.isfinite(number) for number in numbers if number is not None)
+def _tidy(text: str) -> str:
+    """Remove what only dresses an answer up: quotes or marks of emphasis around it, and a full stop."""
+    text = " ".join(unicodedata.normalize("NFC", text).translate(_TYPOGRAPHY).split())
+    text = _FULL_STOP.sub("", _LATEX_FRACTION.sub(r"\1/\2", text))
+    for _ in range(3):
+        if wrapped := _WRAPPED.fullmatch(text):
+            text = (wrapped[2] or wrapped[3]).strip()
+    return text
+
+
+def _as_lists(text: str) -> list[list[str]]:
+    """Split it in both ways, since a comma without a space after it may lie within a number."""
+    return [[_tidy(item) for item in re.split(separator, text)] for separator in (";|, ", "[;,]")]
 
 
 def _same_item(answer: str, truth: str) -> bool:
-    if (wanted := as_number(truth)) is None:
-        return _squeezed(answer) == _squeezed(truth)
-    given = as_number(answer.translate(_UNITS))
-    return wanted == (math.inf if given is None else given)
+    given, wanted = _quantity(answer), _quantity(truth)
+    if given is None or wanted is None:
+        return _tokens(answer) == _tokens(truth)
+    same_unit = given.unit == wanted.unit or not (given.unit and wanted.unit)
+    return given.value == wanted.value and same_unit
 
 
-def _squeezed(text: str) -> str:
-    return "".join(text.split()).lower()
+def _quantity(text: str) -> _Quantity | None:
+    if not (found := _QUANTITY.fullmatch(text)):
+        return None
+    sign, currency, digits, unit = found.groups()
+    number = sign + digits
+    if THOUSANDS.fullmatch(number):
+        number = re.sub("[, ']", "", number)
+    elif DECIMAL_COMMA.fullmatch(number):
+        number = with_decimal_point(number)
+    # A fraction that is not in its lowest terms may be a date or a score, so it stays text.
+    is_fraction = _FRACTION.fullmatch(number) and str(Fraction(number)) == number.removeprefix("+")
+    return _Quantity(Fraction(number), currency + unit) if _PLAIN.fullmatch(number) or is_fraction else None
+
+
+def _tokens(text: str) -> list[str]:
+    """Split text into words, digits and signs. Only a command's options keep their case."""
+    text = _BETWEEN_WORDS.sub(" ", _INITIALS.sub(lambda initials: initials[0].replace(".", ""), text))
+    return [token["option"] or token[0].casefold() for token in _TOKEN.finditer(text)]
+
+
+def _chosen(answer: str, choices: Mapping[str, str]) -> str | None:
+    """Find the letter of the one choice that an answer names, by its letter, its text or both."""
+    if named := _LETTER.fullmatch(_tidy(answer)):
+        letter, text = named[1].upper(), named[2]
+        if letter in choices and (text is None or matches(text, choices[letter])):
+            return letter
+    return find_choice(answer, choices)
+
+
+def find_choice(text: str, choices: Mapping[str, str]) -> str | None:
+    """Find the letter of the one choice that has this text. Choices may differ only in spelling."""
+    letters = [letter for letter, choice in choices.items() if choice == text.strip()]
+    letters = letters or [letter for letter, choice in choices.items() if matches(text, choice)]
+    return letters[0] if len(letters) == 1 else None

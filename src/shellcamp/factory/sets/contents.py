@@ -55,7 +55,7 @@ def tests_of(task: Task) -> str:
     if task.kind == "tools":
         return _of_files(task.path / "gold.json", task.path / "tools.py")
     if task.question:
-        return folded(task.question.answer)
+        return folded(task.question.choices.get(task.question.answer, task.question.answer))
     folders = [task.path / "tests", *(task.path / "steps" / s.name / "tests" for s in task.steps if s.name)]
     verifiers = [(sorted(s.verifier.env.items()), s.separate and s.separate.image) for s in task.steps]
     return _digest(verifiers, folders)

@@ -7,6 +7,7 @@ from pathlib import Path
 from shellcamp.core.files import atomic_folder
 from shellcamp.core.records import Task
 from shellcamp.factory.audit.evidence import evidence_folder
+from shellcamp.tasks.questions import as_row
 
 _ROWS = "metadata.jsonl"
 _ATTACHED = ".attached"  # Hidden, or an attachment named questions.csv would be read as more questions.
@@ -18,13 +19,7 @@ def copy_question(task: Task, target: Path) -> None:
     if target.exists():
         return
     file = task.question.file
-    row = task.metadata | {
-        "task_id": task.name,
-        "question": task.instruction.removesuffix(f"\n\nAttached file: {file.name}" if file else ""),
-        "answer": task.question.answer,
-        "file_name": f"{_ATTACHED}/{file.name}" if file else "",
-        "solution": task.question.solution,
-    }
+    row = as_row(task, f"{_ATTACHED}/{file.name}" if file else "")
     with atomic_folder(target) as draft:
         (draft / _ROWS).write_text(json.dumps(row) + "\n")
         if file:
