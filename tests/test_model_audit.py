@@ -41,7 +41,7 @@ SOLVE, OTHER_WAY = "sort -n in.txt > out.txt", "sort -g in.txt > out.txt"
 RIGHT = "cmp -s out.txt /tests/sorted.txt"
 # The tests overlook the second sentence, which only a reader can tell.
 TASK = {
-    "instruction": "Sort the numbers of /app/in.txt into /app/out.txt. Do not change /app/in.txt.",
+    "instruction": "Sort the numbers of /app/in.txt into /app/out.txt. We need the unsorted list later.",
     "test": passes_if(RIGHT),
     "files": {"environment/in.txt": "52110\n907\n", "tests/sorted.txt": "907\n52110\n"},
 }

@@ -78,7 +78,7 @@ async def _check_guesses(
     exam: Examination, wanted: list[str], modules: list[str], known: state.State
 ) -> None:
     probes = [*guesses.outputs(exam.mentions, wanted, known, exam.effect)]
-    if getattr(exam.step, "answer", False):
+    if exam.step.answer:
         solved = [attempt.output for attempt in exam.attempts if attempt.probe.kind == "oracle"]
         probes += guesses.answers(exam.mentions, solved[0] if solved else None)
     if not exam.found("overwritten"):
