@@ -6,12 +6,12 @@ import pytest
 from support import call, evaluate, stored, write_task
 
 from shellcamp import InputError
-from shellcamp.models import chat_api
+from shellcamp.models import chat_connection
 
 
 @pytest.fixture
 def play(server, monkeypatch):
-    monkeypatch.setattr(chat_api, "FIRST_WAIT_SECONDS", 0.01)
+    monkeypatch.setattr(chat_connection, "FIRST_WAIT_SECONDS", 0.01)
 
     def play(*script, **settings):
         server.script = list(script)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+from shellcamp.agents.fences import SHELL, fenced_replies, only_block
 from shellcamp.core.errors import InputError
 from shellcamp.core.protocols import Environment, Model
 from shellcamp.core.records import FINAL_ANSWER, Message, Result, ToolCall
@@ -20,7 +21,6 @@ _HOW_TO_ANSWER = (
 )
 _HOW_TOOLS = "In each reply, call the bash tool with a command."
 _HOW_FENCED = "In each reply, write exactly one ```bash code block, which is run."
-_FENCE = re.compile(r"^[ \t]*(`{3,})[ \t]*(\w*)[ \t]*\n(.*?)^[ \t]*\1[ \t]*$", re.M | re.S)
 
 
 class BashAgent:
@@ -111,11 +111,6 @@ def split_answer(command: str, submit: str) -> tuple[str, str]:
     return command, ""
 
 
-def fenced_replies(language: str, blocks: Sequence[str]) -> list[Message]:
-    fence = "`" * max([3, *(len(run) + 1 for text in blocks for run in re.findall("`+", text))])
-    return [Message(role="assistant", content=f"{fence}{language}\n{text}\n{fence}") for text in blocks]
-
-
 def uses_tools(settings: AgentSettings, native_tools: bool) -> bool:
     if settings.format == "tools" and not native_tools:
         raise InputError("agent.format = 'tools', but the model's template has no tool calls; use 'fenced'")
@@ -132,7 +127,4 @@ def called(reply: Message) -> list[tuple[str | None, str | None]]:
 
 
 def fenced(reply: Message) -> list[tuple[str | None, str | None]]:
-    found = _FENCE.findall(reply.content.replace("\r\n", "\n"))
-    blocks = [body for _, language, body in found if language.lower() in ("bash", "sh", "shell")]
-    blocks = blocks or [body for _, language, body in found if not language]
-    return [(None, blocks[0] if len(blocks) == 1 else None)]
+    return [(None, only_block(reply.content, SHELL))]

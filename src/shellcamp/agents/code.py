@@ -4,8 +4,8 @@ import re
 import textwrap
 from collections.abc import Sequence
 
-from shellcamp.agents.bash import fenced_replies
 from shellcamp.agents.code_functions import Functions
+from shellcamp.agents.fences import PYTHON, fenced_replies, only_block
 from shellcamp.core.protocols import Environment, Model
 from shellcamp.core.records import Message, Result, Tool
 from shellcamp.core.settings import AgentSettings
@@ -26,27 +26,15 @@ _ASK_SUMMARY = (
 )
 _GO_ON = "You have already begun, and the session still holds your variables. Your summary so far:"
 _PLACEHOLDER = re.compile(r"\{(functions|signatures|names)\}")
-_FENCE = re.compile(
-    r"^[ \t]*(?:Code:[ \t]*)?(`{3,})[ \t]*(\w*)[ \t]*\n(.*?)^[ \t]*\1[ \t]*(?:<end_code>[ \t]*)?$",
-    re.M | re.S,
-)
-_RUN_IN = re.compile(r"```(?:python3?|py)[ \t]*\n(.*?)```[ \t]*$", re.M | re.S | re.I)
-"""It opens at the end of the thought's line, or closes at the end of the code's."""
-_TAGGED = re.compile(r"^[ \t]*(?:Code:[ \t]*)?<code>(.*?)</code>", re.M | re.S)
 
 
 def code_in(reply: str) -> str | None:
-    """None unless there is just one block. A second was written without seeing the output of the first."""
-    reply = reply.replace("\r\n", "\n")
-    found = _FENCE.findall(reply)
-    blocks = [body for _, language, body in found if language.lower() in ("python", "py", "python3")]
-    blocks = blocks or _RUN_IN.findall(reply)
-    blocks = blocks or [body for _, language, body in found if not language] or _TAGGED.findall(reply)
-    if len(blocks) != 1:
+    """Return the Python in a reply, or None unless it has just one block of it."""
+    code = (only_block(reply, PYTHON, loose=True) or "").strip("\n")
+    if not code.strip():
         return None
     # Only if it is indented, since dedent also empties the blank lines inside strings.
-    code: str = blocks[0].strip("\n")
-    return (textwrap.dedent(code) if code[:1].isspace() else code) if code.strip() else None
+    return textwrap.dedent(code) if code[:1].isspace() else code
 
 
 def system_prompt(template: str | None, tools: Sequence[Tool]) -> str:
@@ -75,8 +63,10 @@ class CodeAgent:
         asked = Message(role="user", content=environment.instruction)
         history, slips = list[Message](), 0
         while slips < settings.max_format_errors:
-            if self._is_long(history):
-                summary = await self._summary(model, [*opening, asked, *history])
+            # A summary that was cut off while thinking is empty, and must not replace the history.
+            if self._is_long(history) and (
+                summary := await self._summary(model, [*opening, asked, *history])
+            ):
                 asked = Message(role="user", content=f"{environment.instruction}\n\n{_GO_ON}\n{summary}")
                 history = []
             reply = await model.reply([*opening, asked, *history])

@@ -8,20 +8,22 @@ from functools import partial
 from typing import Any
 
 from shellcamp.agents.bash import uses_tools
+from shellcamp.agents.fences import code_blocks
 from shellcamp.core.openenv import STEP
 from shellcamp.core.protocols import Environment, Model
 from shellcamp.core.records import Message, Result, Tool, ToolCall, no_such_tool
 from shellcamp.core.settings import AgentSettings
 from shellcamp.core.text import head_and_tail
+from shellcamp.models.recorder import was_cut_off
 from shellcamp.models.replies import read_call
 
 Call = Callable[[str, dict[str, Any]], Awaitable[Result]]
 _FINAL = "final_answer"
 _SYSTEM = "Do the task with the tools. When it is done, reply without a call."
 _SYSTEM_TEXT = "Reply with your next action and nothing else. An empty reply ends the task."
-_BLOCK = re.compile(r"```(?:\w*[ \t]*\n)?(.*?)```", re.S)
+_INLINE_BLOCK = re.compile(r"```(?:\w*[ \t]*\n)?(.*)```", re.S)
 _HOW_FENCED = 'To call a tool, write a ```json block that holds {"name": ..., "arguments": {...}}.'
-_FENCE = re.compile(r"```[ \t]*(\w*)\s*(.*?)(?:```[ \t]*$|\Z)", re.M | re.S)
+_UNFINISHED = "Format error. That reply was cut off or could not be read, so nothing was done. Be brief."
 _TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.S)
 
 
@@ -47,6 +49,10 @@ class ToolsAgent:
             # A server leaves a call that it cannot read in the text, which must not end the episode.
             in_text = _tagged_calls if native else fenced_calls
             if not (calls := (reply.tool_calls if native else ()) or in_text(reply.content)):
+                if reply.tool_calls or was_cut_off(model, reply):
+                    messages.append(Message(role="user", content=_UNFINISHED))
+                    slips += 1
+                    continue
                 if _FINAL in names and reply.content.strip():
                     await call(_FINAL, {"answer": reply.content.strip()})
                 return "submitted"
@@ -73,11 +79,18 @@ class ToolsAgent:
         system = f"{_SYSTEM_TEXT}\nAn action is: {about}" if own is None else own
         messages = [Message(role="system", content=system)] if system else []
         messages.append(Message(role="user", content=instruction))
-        while action := _action_in((reply := await model.reply(messages)).content, field):
-            if (result := await call(tool.name, {field: action})).finished:
-                break
-            messages += [reply, Message(role="user", content=observation(result, self._settings))]
-        return "submitted"
+        slips = 0
+        while slips < self._settings.max_format_errors:
+            reply = await model.reply(messages)
+            action = _action_in(reply.content, field)
+            if action is None or (not action and (reply.tool_calls or was_cut_off(model, reply))):
+                text, slips = _UNFINISHED, slips + 1
+            elif not action or (result := await call(tool.name, {field: action})).finished:
+                return "submitted"
+            else:
+                text, slips = observation(result, self._settings), 0
+            messages += [reply, Message(role="user", content=text)]
+        return "format_errors"
 
     def _system(self, listed: Sequence[Tool]) -> str:
         """A prompt of the user's replaces ours, but not the list of tools, which differs by task."""
@@ -107,13 +120,22 @@ def _only_text(tools: Sequence[Tool]) -> str | None:
     return texts[0] if texts and len(fields) == 1 else None
 
 
-def _action_in(reply: str, field: str) -> str:
-    """A model that is used to a fence or to a call in JSON may keep its habit."""
+def _action_in(reply: str, field: str) -> str | None:
+    """Return the action in a reply, or None if it is in a block that never ends.
+
+    A model that is used to a fence or to a call in JSON may keep its habit.
+    """
     for call in fenced_calls(reply):
         if call.name == STEP and isinstance(call.arguments, dict) and field in call.arguments:
             return str(call.arguments[field])
-    block = _BLOCK.search(reply := reply.replace("\r\n", "\n"))
-    return (block[1] if block else reply).strip()
+    reply = reply.replace("\r\n", "\n")
+    blocks = code_blocks(reply, "python")
+    if blocks and blocks[0].complete:
+        return blocks[0].text.strip()
+    if blocks and not (reply.count("```") == 2 and reply.rstrip().endswith("```")):
+        return None
+    inline = _INLINE_BLOCK.search(reply)
+    return (inline[1] if inline else reply).strip()
 
 
 def ends_the_task(tool: str, result: Result) -> bool:
@@ -129,11 +151,16 @@ def observation(result: Result, settings: AgentSettings) -> str:
 
 def fenced_calls(text: str) -> tuple[ToolCall, ...]:
     """A ```json block is a call, if only a malformed one. Other text is a call only if it reads as one."""
+    before_tag, tag, _ = text.partition("<tool_call>")
+    if bare := [call for call in _calls_in(text) if call.name]:
+        return tuple(bare)
+    if tag and "```" not in before_tag:  # Any fence is part of the call's arguments.
+        return _tagged_calls(text)
     found = [
         call
-        for language, body in _FENCE.findall(text.replace("\r\n", "\n")) or [("", text)]
-        for call in _calls_in(body)
-        if language.lower() == "json" or (call.name and not language)
+        for block in code_blocks(text, "json", loose=True)
+        for call in _calls_in(block.text)
+        if block.language == "json" or (call.name and not block.language)
     ]
     return tuple(found) or _tagged_calls(text)
 

@@ -1,6 +1,7 @@
 """An agent's time limit. It stands still while the run, not the agent, is what takes the time."""
 
 import asyncio
+import math
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from contextvars import ContextVar
@@ -20,6 +21,19 @@ async def limit(seconds: float | None) -> AsyncIterator[asyncio.Timeout]:
 
 def current() -> asyncio.Timeout | None:
     return _deadline.get()
+
+
+def seconds_left() -> float:
+    """Return the time that the calling rollout has left, which is infinite while no clock runs."""
+    when = deadline.when() if (deadline := current()) else None
+    return math.inf if when is None else when - asyncio.get_running_loop().time()
+
+
+def refund(seconds: float) -> None:
+    """Give the calling rollout back time that turned out not to be the agent's."""
+    if (deadline := current()) and (when := deadline.when()) is not None:
+        with suppress(RuntimeError):  # The rollout has ended meanwhile.
+            deadline.reschedule(when + seconds)
 
 
 @contextmanager

@@ -85,8 +85,12 @@ class Turn(Record):
     logprobs: tuple[float, ...] = ()
     versions: tuple[int, int] | None = None
     switches: tuple[tuple[int, int], ...] = ()
+    prompt_tokens: int = 0
+    """The length of the whole prompt, or 0 if it was not counted."""
     tokens: int = 0
     """The reply's length. A chat server reports it without giving ids."""
+    server_fields: dict[str, Any] = {}
+    """The reasoning and signatures of a chat server's reply, in the form in which they go back to it."""
     truncated: bool = False
     aside: bool = False
     """The agent asked for text, such as a summary, and not for its next action."""

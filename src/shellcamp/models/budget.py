@@ -1,14 +1,21 @@
 """A limit on tokens that many requests share, and that a resumed run goes on with."""
 
 import asyncio
+import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from shellcamp.core.clock import stopped
 from shellcamp.core.errors import ShellcampError
+from shellcamp.core.records import Turn
+from shellcamp.models.recorder import Request, Responder
+from shellcamp.models.wire import message_to_wire, tool_to_wire
 from shellcamp.store.documents import Corrupt, read_document, write_document
+
+_LEAST_REPLY_TOKENS = 512
+_TEMPLATE_TOKENS = 256
 
 
 class BudgetSpent(ShellcampError):
@@ -63,3 +70,52 @@ class Budget:
         # If the process is killed, the server may still bill what was in flight.
         if self._ledger:
             write_document(self._ledger, {"spent": self.spent + self._claimed}, durable=False)
+
+
+class BudgetedResponder:
+    """A responder that pays for each request, prompt and reply, from a budget."""
+
+    def __init__(self, responder: Responder, budget: Budget) -> None:
+        self._responder, self._budget = responder, budget
+        self.context: int | None = getattr(responder, "context", None)
+        self.refusal: BudgetSpent | None = None
+        """The error of the first request that the budget could not pay for."""
+
+    @property
+    def native_tools(self) -> bool:
+        return self._responder.native_tools
+
+    async def respond(self, request: Request) -> Turn:
+        try:
+            return await self._respond(request)
+        except BudgetSpent as refusal:
+            self.refusal = self.refusal or refusal
+            raise
+
+    async def _respond(self, request: Request) -> Turn:
+        wire = [*map(message_to_wire, request.messages), *map(tool_to_wire, request.tools)]
+        size = len(json.dumps(wire, ensure_ascii=False).encode(errors="replace"))
+        # No token is shorter than a byte, so the budget holds whatever the tokenizer.
+        asked, wanted = size + _TEMPLATE_TOKENS, request.sampling.max_tokens
+        async with self._budget.claim(asked + min(wanted, _LEAST_REPLY_TOKENS), asked + wanted) as claim:
+            allowed = claim.tokens - asked
+            request = replace(request, sampling=request.sampling.model_copy(update={"max_tokens": allowed}))
+            try:
+                turn = await self._responder.respond(request)
+            except (Exception, asyncio.CancelledError) as error:
+                # A request that was dropped half-way may be billed in full.
+                if request.faults or isinstance(error, Exception):
+                    claim.tokens = request.usage.total()
+                raise
+            claim.tokens = max(request.usage.total(), (turn.prompt_tokens or size // 4) + turn.tokens)
+        if turn.truncated and allowed < wanted:
+            raise BudgetSpent(
+                f"the last of {self._budget.limit} tokens cut a reply short; raise --budget to go on"
+            )
+        return turn
+
+
+def check_budget(responder: Responder | None) -> None:
+    """Raise `BudgetSpent` if the responder has a budget that has run out."""
+    if isinstance(responder, BudgetedResponder) and responder.refusal:
+        raise BudgetSpent(str(responder.refusal))

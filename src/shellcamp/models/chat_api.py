@@ -1,117 +1,249 @@
-"""Replies from an OpenAI-compatible chat server."""
+"""Replies from an OpenAI-compatible chat server.
+
+The client learns what the server needs as it goes: the parameters that the model refuses, and whether
+it has tool calls. What it changes is noted in each rollout that it affects.
+"""
 
 import asyncio
-import os
-import random
 import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-import httpx
-
-from shellcamp.core.errors import InputError, LimitReached, ModelError
-from shellcamp.core.records import Turn
+from shellcamp.core import clock
+from shellcamp.core.errors import LimitReached
+from shellcamp.core.records import Message, Tool, ToolCall, Turn
 from shellcamp.core.settings import ModelSettings
+from shellcamp.models.chat_connection import ChatConnection
+from shellcamp.models.chat_connection import check_server as check_server
+from shellcamp.models.chat_connection import public_url as public_url
+from shellcamp.models.chat_failures import Cause, Failure
+from shellcamp.models.chat_messages import history_to_wire, read_reply, shows_opened_thinking
+from shellcamp.models.chat_parameters import (
+    Adjustment,
+    adjustment_for,
+    parameters,
+    refuses_tools,
+    without_limit,
+)
+from shellcamp.models.prompted import as_text
 from shellcamp.models.recorder import Request
+from shellcamp.models.replies import parse_reply
 from shellcamp.models.stops import before_stop
-from shellcamp.models.wire import message_to_wire, reply_from_wire, tool_to_wire
+from shellcamp.models.wire import tool_to_wire
 
-_PASSING = {408, 409, 425, 429}
-_CONTEXT_FULL = re.compile(r"context[ _](length|window|size)|maximum model length|prompt is too long", re.I)
-FIRST_WAIT_SECONDS = 0.5
-MAX_WAIT_SECONDS = 60
+_CUT_OFF = re.compile(r"length|max_tokens|repetition|context", re.I)
+_ENGINE_KEYS = {"timings", "stop_reason", "matched_stop"}
+"""llama.cpp, vLLM and SGLang add these to a completion. They render it with the model's own template."""
+_WORD = re.compile(r"[^\s!-&(-/:-@\[-`{-~]+")
+"""A run without white space or punctuation. A text has at least as many tokens as it has of these."""
+_SMALLEST_WINDOW = 200
+_CUT_PROMPT = (
+    "the server silently cut a prompt that overran its context, so the episode was stopped there; "
+    "give the server a longer context (Ollama reads $OLLAMA_CONTEXT_LENGTH)"
+)
 
 
 class ChatResponder:
-    native_tools = True
+    def __init__(
+        self,
+        settings: ModelSettings,
+        *,
+        native_tools: bool | None = None,
+        defaults: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Unless `native_tools` is given, the model has tool calls until the server shows otherwise.
 
-    def __init__(self, settings: ModelSettings) -> None:
-        check_server(settings)
-        self._settings, self.context = settings, settings.context
-        self._url = settings.base_url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
-        key = os.environ.get(settings.api_key_env, "").strip()
-        self._client = httpx.AsyncClient(
-            headers={"Authorization": f"Bearer {key}"} if key else {},
-            timeout=settings.timeout,
-            limits=httpx.Limits(max_connections=None),
-        )
+        `defaults` are further parameters, which are left out if the server refuses them.
+        """
+        self._settings, self.context, self._defaults = settings, settings.context, defaults or {}
+        self._connection = ChatConnection(settings)
+        self.native_tools = native_tools is not False
+        self._tools_known = native_tools is not None
+        self._checking_tools = asyncio.Lock()
+        self._why_no_tools = ""
+        self._adjustments: list[Adjustment] = []
+        self._opens_thinking: bool | None = None
+        """Whether replies begin inside a think block that the template opened. None until one shows it."""
 
     async def close(self) -> None:
-        await self._client.aclose()
+        await self._connection.close()
 
     async def respond(self, request: Request) -> Turn:
-        body: dict[str, Any] = {
-            "model": self._settings.name,
-            "messages": [message_to_wire(message) for message in request.messages],
-            "seed": request.seed,
-            **request.sampling.model_dump(),
-        }
+        if self._why_no_tools:
+            request.notes.append(f"the model wrote fenced blocks, not tool calls, as {self._why_no_tools}")
+        if request.tools and not self.native_tools:
+            return await self._respond_without_tools(request)
+        turn, answer = await self._generate(request)
+        if self.context and turn.prompt_tokens:
+            room = self.context - turn.prompt_tokens
+            if room <= 0:
+                raise LimitReached("context")
+            if turn.tokens > room:  # A local model's reply would have ended where the context does.
+                turn, answer = await self._generate(_limited(request, room))
+        if request.tools and not self._tools_known and not isinstance(answer, Failure):
+            await self._check_tools(request, turn, answer)
+        if self._settings.thinking is False and turn.reply.reasoning:
+            request.notes.append(
+                "the model reasoned although model.thinking = false, which the server ignored"
+            )
+        return turn
+
+    async def _respond_without_tools(self, request: Request) -> Turn:
+        """Write the tools and their calls as text, as is done for a local model without them."""
+        plain = replace(request, messages=as_text(request.messages, request.tools), tools=())
+        return _with_calls_in_text(await self.respond(plain), request.tools)
+
+    async def _generate(self, request: Request) -> tuple[Turn, dict[str, Any] | Failure]:
+        """Return the turn, and the server's answer that it was read from."""
+        answer = await self._complete(request)
+        if isinstance(answer, Failure):
+            slip = ToolCall(id="call_0", name="", arguments=answer.generated)
+            reply = Message(role="assistant", tool_calls=(slip,))
+            return Turn(reply=reply, tokens=len(answer.generated or answer.words) // 4 + 1), answer
+        try:
+            turn = self._read(answer, request)
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            raise self._connection.error(f"a reply that is not a chat completion ({error!r})") from error
+        # A router may send each turn to another provider, whose template has another length.
+        if _prompt_was_cut(request, turn.prompt_tokens, margin=1024 if "provider" in answer else 64):
+            request.notes.append(_CUT_PROMPT)
+            raise LimitReached("context")
+        if "<tool_call>" in turn.reply.content:  # The server has no parser for this model's calls.
+            turn = _with_calls_in_text(turn, request.tools)
+        return turn, answer
+
+    async def _complete(self, request: Request) -> dict[str, Any] | Failure:
+        """Send the request, changed as often as the server asks. The only failure returned is the model's."""
+        body = parameters(request, self._settings, self._defaults)
+        body["messages"] = history_to_wire(request, keep_thinking=self._settings.keep_thinking is not False)
         if request.tools:
             body["tools"] = [tool_to_wire(tool) for tool in request.tools]
-        if request.stop:
-            body["stop"] = list(request.stop)
-        if self._settings.thinking is not None:
-            body["chat_template_kwargs"] = {"enable_thinking": self._settings.thinking}
-        for tried in range(self._settings.retries + 1):
-            wait = FIRST_WAIT_SECONDS * 2**tried * random.uniform(0.5, 1)
-            try:
-                response = await self._client.post(self._url, json=body)
-                if response.is_success:
-                    return self._read(response.json(), request)
-                problem = self._check_passing(response)
-                if (asked := response.headers.get("retry-after", "")).isdecimal():
-                    wait = float(asked)
-            except httpx.HTTPError as error:
-                problem = f"{type(error).__name__} {error}"
-            except (ValueError, LookupError, TypeError, AttributeError) as error:
-                problem = f"a reply that is not a chat completion ({error!r})"
-            request.faults.append(problem.strip())
-            if tried < self._settings.retries:
-                await asyncio.sleep(min(wait, MAX_WAIT_SECONDS))
-        raise ModelError(f"{public_url(self._url)}: {problem.strip()}, after {tried + 1} tries")
-
-    def _check_passing(self, response: httpx.Response) -> str:
-        """Describe a failure that is worth another try, and raise for the others."""
-        problem = f"HTTP {response.status_code} {response.text[:300]}"
-        if response.is_server_error or response.status_code in _PASSING:
-            return problem
-        if _CONTEXT_FULL.search(response.text):
-            raise LimitReached("context")
-        hint = f"; check ${self._settings.api_key_env}" if response.status_code in (401, 403) else ""
-        raise ModelError(f"{public_url(self._url)}: {problem}{hint}")
+        adjustments = list(self._adjustments)
+        for known in adjustments:
+            known.apply(body)
+        while True:
+            answer = await self._connection.send(body, request.faults)
+            if not isinstance(answer, Failure) or answer.cause is Cause.MALFORMED_REPLY:
+                break
+            if answer.cause is Cause.CONTEXT_FULL:
+                if not (unlimited := without_limit(answer.words, body)):
+                    raise LimitReached("context")
+                body = unlimited
+            elif request.tools and refuses_tools(answer.words):
+                if not self._tools_known:
+                    self._go_without_tools(f"the server refused tools ({answer.description})")
+                raise self._connection.error(answer.description)
+            elif adjustment := adjustment_for(answer.words, body, self._settings):
+                adjustment.apply(body)
+                adjustments.append(adjustment)
+            else:
+                raise self._connection.error(answer.description)
+        # Only changes that led to a reply are kept, since a refusal may name a parameter in passing.
+        self._adjustments = list(dict.fromkeys([*self._adjustments, *adjustments]))
+        request.notes.extend(str(change) for change in adjustments if change.name not in self._defaults)
+        return answer
 
     def _read(self, completion: dict[str, Any], request: Request) -> Turn:
-        choice, usage = completion["choices"][0], completion.get("usage") or {}
-        counts = {key: usage.get(key) for key in ("prompt_tokens", "completion_tokens")}
-        request.usage.update({key: n for key, n in counts.items() if isinstance(n, int) and n > 0})
-        if self._settings.context and (usage.get("prompt_tokens") or 0) >= self._settings.context:
-            raise LimitReached("context")
-        reply = reply_from_wire(choice["message"])
-        # Without a count from the server, about four characters make a token.
-        written = reply.content + reply.reasoning + "".join(str(call.arguments) for call in reply.tool_calls)
+        choice = completion["choices"][0]
+        message = choice.get("message") or {}
+        cut_off = bool(_CUT_OFF.search(choice.get("finish_reason") or ""))
+        if shows_opened_thinking(message):
+            self._opens_thinking = True
+        elif self._opens_thinking is None and not cut_off:
+            self._opens_thinking = False
+        opens = self._settings.thinking is True if self._opens_thinking is None else self._opens_thinking
+        reply, fields = read_reply(message, opened=cut_off and opens)
         # Some servers take no notice of stop sequences, and vLLM names the one that it met.
         content, stopped_at = before_stop(reply.content, request.stop)
+        if stopped_at:
+            fields.pop("content", None)
         stopped_at = stopped_at or next((s for s in request.stop if s == choice.get("stop_reason")), "")
+        prompt_tokens, tokens = _count(completion, request)
+        # Without a count from the server, about four characters make a token.
+        written = reply.content + reply.reasoning + "".join(str(call.arguments) for call in reply.tool_calls)
         return Turn(
             reply=reply.model_copy(update={"content": content}),
+            server_fields=fields,
             stopped_at=stopped_at,
-            tokens=request.usage.get("completion_tokens") or len(written) // 4 + 1,
-            truncated=not stopped_at and choice.get("finish_reason") == "length",
+            prompt_tokens=prompt_tokens,
+            tokens=tokens or len(written) // 4 + 1,
+            truncated=cut_off and not stopped_at,
         )
 
+    async def _check_tools(self, request: Request, turn: Turn, completion: dict[str, Any]) -> None:
+        """Find out whether a model that made no call was ever shown the tools.
 
-def check_server(settings: ModelSettings) -> None:
-    try:
-        url = httpx.URL(settings.base_url)
-        valid = url.scheme in ("http", "https") and url.host and (url.port or 0) < 65536
-    except httpx.InvalidURL:
-        valid = False
-    if not valid:
-        raise InputError(f"base URL {public_url(settings.base_url)!r}: write it as http://HOST:PORT/v1")
-    key = os.environ.get(settings.api_key_env, "").strip()
-    if not (key.isascii() and key.isprintable()):
-        raise InputError(f"${settings.api_key_env} holds characters that no key has; set it again")
+        A template without tool calls drops them silently, so the prompt is as long without them.
+        """
+        if turn.reply.tool_calls:
+            self._tools_known = self.native_tools
+            return
+        own_template = _ENGINE_KEYS & {*completion, *completion["choices"][0]}
+        if not turn.prompt_tokens or not (own_template or "```" in turn.reply.content):
+            return
+        with clock.stopped():
+            async with self._checking_tools:
+                if self._tools_known or not self.native_tools:
+                    return
+                bare = await self._complete(_limited(replace(request, tools=()), 1))
+                if isinstance(bare, Failure):
+                    return
+                if _count(bare, request)[0] == turn.prompt_tokens:
+                    self._go_without_tools("its template on the server leaves out tools")
+                else:
+                    self._tools_known = True
+
+    def _go_without_tools(self, reason: str) -> None:
+        """The runner sees the change, and starts the rollouts that offered tools again."""
+        self.native_tools, self._why_no_tools = False, self._why_no_tools or reason
 
 
-def public_url(url: str) -> str:
-    """Without a user name or password, for messages and stored settings."""
-    return re.sub(r"//[^/]*@", "//", url)
+def _with_calls_in_text(turn: Turn, tools: Sequence[Tool]) -> Turn:
+    """Read the calls in a reply's text as they would be read from a local model."""
+    parsed = parse_reply(turn.reply.content, tools)
+    if turn.reply.tool_calls or not parsed.tool_calls:
+        return turn
+    reply = parsed.model_copy(update={"reasoning": turn.reply.reasoning})
+    fields = {key: value for key, value in turn.server_fields.items() if key != "content"}
+    return turn.model_copy(update={"reply": reply, "server_fields": fields})
+
+
+def _limited(request: Request, max_tokens: int) -> Request:
+    return replace(request, sampling=request.sampling.model_copy(update={"max_tokens": max_tokens}))
+
+
+def _count(completion: dict[str, Any], request: Request) -> tuple[int, int]:
+    """Return the tokens of the prompt and the reply, 0 where unknown, and add them to the request's usage."""
+    usage = completion.get("usage")
+    counts = usage.items() if isinstance(usage, dict) else ()
+    known = {name: count for name, count in counts if isinstance(count, int) and count > 0}
+    prompt, reply = known.get("prompt_tokens", 0), known.get("completion_tokens", 0)
+    if prompt:  # Gemini counts hidden reasoning in the total only.
+        reply = max(reply, known.get("total_tokens", 0) - prompt)
+    request.usage.update(prompt_tokens=prompt, completion_tokens=reply)
+    return prompt, reply
+
+
+def _prompt_was_cut(request: Request, prompt_tokens: int, margin: int) -> bool:
+    """Tell whether the server counted fewer tokens than the whole prompt must have.
+
+    A prompt has at least the tokens of the one that it continues, and one for each added word.
+    """
+    if prompt_tokens < _SMALLEST_WINDOW or (request.path and prompt_tokens == request.path[0].prompt_tokens):
+        return False  # The server does not really count.
+    least = reasoning = 0
+    steps = [(turn.messages, turn) for turn in request.path]
+    for added, turn in [*steps, (request.added, None)]:
+        if any(message.role == "user" for message in added):  # Templates drop earlier reasoning here.
+            least, reasoning = least - reasoning, 0
+        least += _words_in(added)
+        if turn:
+            least = max(least, turn.prompt_tokens)
+            if turn.reply.reasoning or turn.server_fields.keys() - {"content"}:
+                reasoning += turn.tokens
+    return prompt_tokens < 0.97 * least - margin
+
+
+def _words_in(messages: Sequence[Message]) -> int:
+    return sum(len(_WORD.findall(message.content)) for message in messages if message.role != "assistant")

@@ -44,7 +44,7 @@ async def answer(model: RecordingModel, method: str, path: str, body: bytes) -> 
     except ValueError as error:
         return _refusal(400, "invalid_request", str(error))
     try:
-        turn, prompt_tokens = await model.serve(
+        turn = await model.serve(
             request.history,
             request.offered,
             stop=list(filter(None, request.stop or ())),
@@ -52,17 +52,17 @@ async def answer(model: RecordingModel, method: str, path: str, body: bytes) -> 
         )
     except Unrenderable as error:  # A request must not void a rollout.
         return _refusal(400, "invalid_request", f"the model cannot take these messages: {error}")
-    return _completion(request, turn, prompt_tokens, len(model.turns))
+    return _completion(request, turn, len(model.turns))
 
 
-def _completion(request: ChatRequest, turn: Turn, prompt_tokens: int, number: int) -> Response:
+def _completion(request: ChatRequest, turn: Turn, number: int) -> Response:
     message = message_to_wire(turn.reply)
     for call, wire in zip(turn.reply.tool_calls, message.get("tool_calls", ()), strict=True):
         message["content"] = message["content"] or None
         if isinstance(call.arguments, str):  # The agent must see the slip, and not an empty call.
             wire["function"]["arguments"] = call.arguments
     finish = "length" if turn.truncated else "tool_calls" if turn.reply.tool_calls else "stop"
-    usage = {"prompt_tokens": prompt_tokens, "completion_tokens": turn.tokens}
+    usage = {"prompt_tokens": turn.prompt_tokens, "completion_tokens": turn.tokens}
     usage["total_tokens"] = sum(usage.values())
     head = {"id": f"chatcmpl-{number}", "created": int(time.time()), "model": request.model or MODEL_NAME}
     if not request.stream:

@@ -1,10 +1,12 @@
 """The Model that agents talk to. It records each turn and keeps the budgets."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-from shellcamp.core.errors import LimitReached, ModelError
+from shellcamp.core.errors import LimitReached, ModelError, ShellcampError
+from shellcamp.core.protocols import Model
 from shellcamp.core.records import Message, Tool, Turn, path_to
 from shellcamp.core.seeds import derive_seed
 from shellcamp.core.settings import AgentSettings, SamplingSettings
@@ -25,10 +27,14 @@ class Request:
     """The same for all requests of one rollout."""
     faults: list[str] = field(default_factory=list)
     """A responder notes here each failure that it tries again after."""
-    usage: dict[str, int] = field(default_factory=dict)
-    """And here a chat server's `prompt_tokens` and `completion_tokens`, if it counts them."""
+    usage: Counter[str] = field(default_factory=Counter)
+    """A responder adds here the `prompt_tokens` and `completion_tokens` that a chat server bills."""
     stop: tuple[str, ...] = ()
     """Texts before which the reply ends."""
+    recorded: tuple[Turn, ...] = ()
+    """All turns of the rollout so far, for a history that the agent has rewritten."""
+    notes: list[str] = field(default_factory=list)
+    """A responder says here how it departed from the settings. The rollout stores that."""
 
 
 class Unrenderable(ValueError):
@@ -45,6 +51,12 @@ class Responder(Protocol):
         """The turn's reply and tokens. A turn with `messages` set starts a new root."""
 
 
+def was_cut_off(model: Model, reply: Message) -> bool:
+    """Tell whether a reply that the model gave ended at the limit on tokens."""
+    turns = model.turns if isinstance(model, RecordingModel) else []
+    return any(turn.truncated for turn in turns if turn.reply is reply)
+
+
 class RecordingModel:
     def __init__(
         self, responder: Responder | None, sampling: SamplingSettings, limits: AgentSettings, seed: int
@@ -53,9 +65,12 @@ class RecordingModel:
         self.native_tools = responder is not None and responder.native_tools
         self.context: int | None = getattr(responder, "context", None)
         self.turns: list[Turn] = []
+        self.notes: dict[str, None] = {}
+        """The responder's notes, once each and in order."""
         self._histories: list[tuple[tuple[Tool, ...], tuple[Message, ...]]] = []
         self._calls = 0
         self._unanswered: Request | None = None
+        self._failure: ShellcampError | None = None
 
     async def reply(
         self, messages: Sequence[Message], tools: Sequence[Tool] = (), *, aside: bool = False
@@ -72,8 +87,8 @@ class RecordingModel:
         *,
         stop: Sequence[str] = (),
         max_tokens: int | None = None,
-    ) -> tuple[Turn, int]:
-        """A turn and the length of its prompt, for a client that normalises the replies it sends back."""
+    ) -> Turn:
+        """Return the next turn, for a client that normalises the replies it sends back."""
         request, parent = self._request(tuple(messages), tuple(tools), self._echoed_parent)
         most = min(request.sampling.max_tokens, max_tokens or request.sampling.max_tokens)
         request = replace(
@@ -84,7 +99,7 @@ class RecordingModel:
             request = replace(request, added=echoes.answering(request.added, echo, self.turns[parent].reply))
         turn = await self._ask(request)
         turn = turn.model_copy(update={"reply": echoes.with_own_ids(turn.reply, self.turns)})
-        return self._record(request, parent, turn), request.usage.get("prompt_tokens", 0)
+        return self._record(request, parent, turn)
 
     def _request(
         self,
@@ -98,7 +113,8 @@ class RecordingModel:
         added = messages if parent is None else messages[len(self._histories[parent][1]) :]
         seed = derive_seed(self._seed, self._calls)
         path = tuple(self.turns[index] for index in path_to(self.turns, parent))
-        return Request(messages, tools, path, added, sampling, seed, self._seed), parent
+        recorded = tuple(self.turns)
+        return Request(messages, tools, path, added, sampling, seed, self._seed, recorded=recorded), parent
 
     def _record(self, request: Request, parent: int | None, turn: Turn) -> Turn:
         place: dict[str, object]
@@ -118,20 +134,30 @@ class RecordingModel:
         except LimitReached as limit:
             if limit.stop == "context" and not self.turns:
                 raise ModelError(
-                    "the first prompt does not fit; raise model.context or lower sampling.max_tokens"
+                    "the first prompt does not fit; raise model.context or the server's context, "
+                    "or lower sampling.max_tokens"
                 ) from limit
+            raise
+        except ShellcampError as error:
+            self._failure = error
             raise
         except Unrenderable:
             self._unanswered = None  # The model is not what anyone waits for.
             raise
-        self._unanswered = None
+        finally:
+            self.notes |= dict.fromkeys(request.notes)
+        self._unanswered = self._failure = None
         return turn
 
+    def check_not_failed(self) -> None:
+        """Raise the model's last failure, in case the agent has caught it and given up."""
+        if self._failure:
+            raise self._failure
+
     def check_not_stalled(self) -> None:
-        """For when time is up: time lost to a failing model is not the agent's."""
-        if self._unanswered and (self._unanswered.faults or not self.turns):
-            why = f" ({self._unanswered.faults[-1]})" if self._unanswered.faults else ""
-            raise ModelError(f"the agent's time ran out with no answer from the model{why}")
+        """Raise an error if the agent's time is up and the model has yet to give its first reply."""
+        if self._unanswered and not self.turns:
+            raise ModelError("the agent's time ran out with no answer from the model")
 
     def _spend(self) -> SamplingSettings:
         if self._calls >= self._limits.max_turns:

@@ -36,7 +36,6 @@ class TokenResponder:
             prompt, settings, stop=stop, seed=request.seed, rollout=request.rollout, **early
         )
         sample, reply, stopped_at = stops.cut(sample, request.tools)
-        request.usage["prompt_tokens"] = len(prompt)
         return Turn(
             messages=() if earlier else request.messages,
             reply=reply,
@@ -46,6 +45,7 @@ class TokenResponder:
             logprobs=sample.logprobs,
             versions=sample.versions,
             switches=sample.switches,
+            prompt_tokens=len(prompt),
             tokens=len(sample.ids),
             truncated=not stopped_at and sample.ids[-1] not in stop,
         )
@@ -69,6 +69,7 @@ class Replay:
             reply=self._renderer.parse(earlier + added, ids, request.tools),
             prompt_ids=tuple(added),
             sampled_ids=tuple(ids),
+            prompt_tokens=len(earlier) + len(added),
             tokens=len(ids),
         )
 

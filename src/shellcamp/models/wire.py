@@ -5,6 +5,9 @@ from typing import Any
 
 from shellcamp.core.records import Message, Tool, ToolCall
 
+REASONING_KEYS = ("reasoning_content", "reasoning", "reasoning_text")
+"""The names under which servers give a reply's reasoning."""
+
 
 def tool_to_wire(tool: Tool) -> dict[str, Any]:
     return {"type": "function", "function": tool.model_dump()}
@@ -27,21 +30,29 @@ def message_to_wire(message: Message, *, for_template: bool = False) -> dict[str
 
 def reply_from_wire(wire: dict[str, Any]) -> Message:
     content = wire.get("content") or ""
+    thoughts = [wire.get(key) for key in REASONING_KEYS]
     if isinstance(content, list):
-        content = "".join(part.get("text", "") for part in content)
+        thoughts += [_text_of(part.get("thinking")) for part in content if isinstance(part, dict)]
     return Message(
         role="assistant",
-        content=encodable(content),
-        reasoning=encodable(wire.get("reasoning_content") or wire.get("reasoning") or ""),
+        content=encodable(_text_of(content)),
+        reasoning=encodable(next((text for text in thoughts if text and isinstance(text, str)), "")),
         tool_calls=tuple(
             ToolCall(
                 id=call.get("id") or f"call_{index}",
-                name=call["function"]["name"],
+                name=call["function"].get("name") or "",
                 arguments=read_arguments(call["function"].get("arguments")),
             )
             for index, call in enumerate(wire.get("tool_calls") or ())
         ),
     )
+
+
+def _text_of(content: Any) -> str:
+    """Return the text of content that is either a string or a list of parts."""
+    if isinstance(content, list):
+        return "".join(part if isinstance(part, str) else part.get("text") or "" for part in content)
+    return content or ""
 
 
 def read_arguments(raw: object) -> dict[str, Any] | str:

@@ -4,13 +4,11 @@
 `ModelError` means a dead or refusing server: let it end the run, for it is no verdict on a task.
 """
 
-import asyncio
 import copy
 import hashlib
 import json
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Self
 
 from shellcamp.core.errors import InputError, LimitReached, ModelError, ShellcampError
@@ -21,18 +19,17 @@ from shellcamp.core.text import head_and_tail
 from shellcamp.models.answers import Answer as Answer
 from shellcamp.models.answers import T, read_answer
 from shellcamp.models.budget import Budget as Budget
+from shellcamp.models.budget import BudgetedResponder
 from shellcamp.models.budget import BudgetSpent as BudgetSpent
 from shellcamp.models.chat_api import ChatResponder
 from shellcamp.models.recorder import Request
-from shellcamp.models.wire import encodable, message_to_wire, tool_to_wire
+from shellcamp.models.wire import encodable
 
 TRIES = 3
 REPLY_TOKENS = 8192
-_LEAST_REPLY_TOKENS = 512
-_TEMPLATE_TOKENS = 256
 _ECHOED_CHARACTERS = 4000
 _FILTERED = re.compile(
-    r"HTTP 4\d\d .*(content[_ ](filter|policy|management)|invalid_prompt|flagged)", re.I | re.S
+    r"HTTP [24]\d\d .*(content[_ ](filter|policy|management)|invalid_prompt|flagged)", re.I | re.S
 )
 _ANSWER = "Reply with exactly one JSON object, and quote no other. It must fit this JSON Schema:\n{schema}"
 _AGAIN = (
@@ -78,7 +75,7 @@ class Writer:
         self._seed, self._sampling = recipe.seed, recipe.sampling
         if "max_tokens" not in recipe.sampling.model_fields_set:  # The default suits an agent's turn.
             self._sampling = recipe.sampling.model_copy(update={"max_tokens": REPLY_TOKENS})
-        self._server = ChatResponder(recipe.model)
+        self._server = ChatResponder(recipe.model, native_tools=True)
 
     async def __aenter__(self) -> Self:
         return self
@@ -131,26 +128,10 @@ class Writer:
         raise NoAnswer(f"{self.name} gave no usable reply in {TRIES} tries; of the last, {problem}")
 
     async def respond(self, request: Request) -> Turn:
-        wire = [*map(message_to_wire, request.messages), *map(tool_to_wire, request.tools)]
-        size = len(json.dumps(wire, ensure_ascii=False).encode(errors="replace"))
-        # No token is shorter than a byte, so the budget holds whatever the tokenizer.
-        asked, wanted = size + _TEMPLATE_TOKENS, request.sampling.max_tokens
-        async with self.budget.claim(asked + min(wanted, _LEAST_REPLY_TOKENS), asked + wanted) as claim:
-            allowed = claim.tokens - asked
-            request = replace(request, sampling=request.sampling.model_copy(update={"max_tokens": allowed}))
-            try:
-                turn = await self._server.respond(request)
-            except (Exception, asyncio.CancelledError) as error:
-                # A request that was dropped half-way may be billed in full.
-                if request.faults or isinstance(error, Exception):
-                    claim.tokens = sum(request.usage.values())
-                # The same question would end the run again at every resume.
-                if isinstance(error, ModelError) and _FILTERED.search(str(error)):
-                    raise NoAnswer(f"the server's content filter refused the question ({error})") from error
-                raise
-            claim.tokens = request.usage.get("prompt_tokens", size // 4) + turn.tokens
-        if turn.truncated and allowed < wanted:
-            raise BudgetSpent(
-                f"the last of {self.budget.limit} tokens cut a reply short; raise --budget to go on"
-            )
-        return turn
+        try:
+            return await BudgetedResponder(self._server, self.budget).respond(request)
+        except ModelError as error:
+            # The same question would end the run again at every resume.
+            if _FILTERED.search(str(error)):
+                raise NoAnswer(f"the server's content filter refused the question ({error})") from error
+            raise

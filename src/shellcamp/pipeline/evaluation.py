@@ -16,12 +16,14 @@ from shellcamp.core.settings import ModelSettings, Recipe
 from shellcamp.evals.evaluate import evaluate_tasks, evaluation_settings
 from shellcamp.evals.report import Report
 from shellcamp.factory.sets.split import hold_out
-from shellcamp.models.chat_api import ChatResponder
+from shellcamp.models.budget import Budget, BudgetedResponder
 from shellcamp.models.recorder import Responder
 from shellcamp.models.vllm.checks import check_servers
+from shellcamp.pipeline.chat_server import chat_responder
 from shellcamp.pipeline.choice import choose
 from shellcamp.pipeline.recipe import for_evaluation, set_named_by
 from shellcamp.rollout.runner import Runner
+from shellcamp.store.rollouts import RolloutStore
 from shellcamp.store.runs import is_free
 from shellcamp.tasks.discover import load_set
 
@@ -40,11 +42,14 @@ def evaluate(
     out: str | Path | None = None,
     *,
     held_out: bool = False,
+    budget: int | None = None,
     progress: Progress = no_progress,
 ) -> Report:
     """Evaluate the recipe's agent and model on `tasks`. Called again in the same way, it resumes.
 
     With `held_out`, only on the families that `tasks.held_out_share` keeps from training.
+    `budget` limits the tokens of prompts and replies over all resumes. Rollouts that it cannot pay
+    for are left unfinished.
     """
     recipe = for_evaluation(recipe, set_named_by(recipe, tasks))
     if recipe.agent.name in WITHOUT_MODEL:
@@ -52,6 +57,8 @@ def evaluate(
         recipe = recipe.model_copy(update={"agent": agent, "model": ModelSettings(), "vllm": None})
     elif not recipe.model.name and (needs_model(recipe.agent.name) or recipe.model.base_url):
         raise InputError(f"agent {recipe.agent.name!r} needs a model; pass --model")
+    if budget is not None and not recipe.model.name:
+        raise InputError(f"--budget {budget}: limits a model's tokens, and no model is used; remove it")
     if recipe.vllm:
         if recipe.model.base_url:
             raise InputError("model.base_url names a chat server, and [vllm] samples by tokens; remove one")
@@ -60,9 +67,8 @@ def evaluate(
         admitted = runner.admit(chosen_tasks(tasks, recipe, held_out), progress=progress)
         identity = model_identity(recipe.model.name, local=not recipe.model.base_url)
         folder = Path(out) if out else default_folder(Path(tasks), admitted, runner.recipe, identity)
-        return asyncio.run(
-            evaluate_tasks(admitted, runner, _open_model(recipe, folder), identity, folder, progress)
-        )
+        model = _open_model(recipe, folder) if budget is None else _open_budgeted(recipe, folder, budget)
+        return asyncio.run(evaluate_tasks(admitted, runner, model, identity, folder, progress))
 
 
 def chosen_tasks(source: str | Path, recipe: Recipe, held_out: bool) -> list[Task]:
@@ -103,10 +109,21 @@ def require_torch() -> None:
 
 
 @asynccontextmanager
+async def _open_budgeted(recipe: Recipe, folder: Path, limit: int) -> AsyncIterator[Responder]:
+    budget = Budget(limit, folder / "budget.json")
+    # An earlier start without a budget kept no count, but its turns have theirs.
+    turns = (turn for rollout in RolloutStore(folder / "rollouts") for turn in rollout.turns)
+    budget.spent = max(budget.spent, sum(turn.prompt_tokens + turn.tokens for turn in turns))
+    async with _open_model(recipe, folder) as responder:
+        assert responder
+        yield BudgetedResponder(responder, budget)
+
+
+@asynccontextmanager
 async def _open_model(recipe: Recipe, folder: Path) -> AsyncIterator[Responder | None]:
     settings = recipe.model
     if settings.base_url:
-        client = ChatResponder(settings)
+        client = chat_responder(recipe)
         try:
             yield client
         finally:

@@ -53,6 +53,7 @@ async def run_one(
     def record() -> Rollout:
         calls, last_result = tuple(activity.calls), activity.last_result
         turns = tuple(model.turns)
+        outcome["notes"] = (*outcome.get("notes", ()), *model.notes)
         return Rollout(key=key, turns=turns, calls=calls, last_result=last_result, timings=timings, **outcome)
 
     try:
@@ -68,6 +69,7 @@ async def run_one(
                 outcome["stop"] = await _act(
                     agent, watched(environment, model.turns, activity), model, seconds
                 )
+                model.check_not_failed()
                 if outcome["stop"] == "submitted" and (turn := latest_step(model.turns)) is not None:
                     outcome["submissions"].append(turn)
                 lap("agent")

@@ -15,6 +15,7 @@ from shellcamp.core.seeds import derive_seed
 from shellcamp.core.settings import Recipe
 from shellcamp.environments.maker import Environments, refusals_among
 from shellcamp.environments.own import OwnEnvironments
+from shellcamp.models.budget import check_budget
 from shellcamp.models.recorder import RecordingModel, Responder
 from shellcamp.rollout.nodes.cluster import Cluster
 from shellcamp.rollout.one import run_one
@@ -117,7 +118,10 @@ class Runner:
         return self._make.seat(task, tried)
 
     async def run(self, task: Task, key: Key, responder: Responder | None, store: RolloutStore) -> Rollout:
-        """A scored rollout in the store is reused. Anything else is run."""
+        """A scored rollout in the store is reused. Anything else is run.
+
+        If the responder's budget runs out first, nothing is stored, and `BudgetSpent` is raised.
+        """
         stored = store.get(key)
         if stored and stored.reward is not None:
             return stored
@@ -129,16 +133,23 @@ class Runner:
         agent, limits = self.agents[task.kind], recipe.agent.for_kind(task.kind)
         if task.limits.max_turns:
             limits = limits.model_copy(update={"max_turns": min(limits.max_turns, task.limits.max_turns)})
+        retries = recipe.rollout.retries
         async with self._slots:
-            for left in range(recipe.rollout.retries, -1, -1):
+            while True:
+                check_budget(responder)
                 model = RecordingModel(responder, recipe.sampling, limits, seed)
                 async with self._seat(task, tried) as make:
                     rollout = await run_one(
                         task, key, agent, model, make, limits.timeout, store.artifacts(key)
                     )
-                if rollout.error is None or rollout.error_kind == "task" or not left:
+                if responder and responder.native_tools != model.native_tools:
+                    continue  # A chat server has turned out to lack the tool calls that the agent relied on.
+                if rollout.error is not None:
+                    check_budget(responder)
+                if rollout.error is None or rollout.error_kind == "task" or not retries:
                     break
                 errors.append(rollout.error)
+                retries -= 1
         rollout = rollout.model_copy(update={"earlier_errors": tuple(errors)})
         store.put(rollout)
         for warning in (*rollout.warnings, *rollout.notes):

@@ -1,0 +1,160 @@
+"""Find the code blocks in a model's reply, and write replies that hold one.
+
+A command that writes Markdown has fences of its own, and models seldom lengthen the outer fence for
+that. So a fence closes a block only where the block's language has no string or here-document open.
+A block that never gets there is incomplete, and no agent runs any part of it.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from shellcamp.core.records import Message
+
+SHELL = ("bash", "sh", "shell")
+PYTHON = ("python", "py", "python3")
+_MOST_INNER_FENCES = 200
+
+_OPENING = re.compile(r"^(?P<indent>[ \t]*)(?P<fence>`{3,})[ \t]*(?P<language>[\w+#.-]*)[ \t]*\n", re.M)
+_LOOSE_OPENING = re.compile(
+    r"(?:^(?P<indent>[ \t]*)(?:Code:[ \t]*)?|(?<!`)(?=`{3,}(?:python3?|py|json)\b))"
+    r"(?:(?P<fence>`{3,})[ \t]*(?P<language>[\w+#.-]*)[ \t]*(?:\n|(?=[{\[]))|<code>)",
+    re.M | re.I,
+)
+_SHELL_TOKEN = re.compile(
+    r"""\\.|(?<![^\s;&|(])\#[^\n]*|\$'(?:\\.|[^'\\])*'|'[^']*'|\$?\(\([^\n]*?\)\)|<<<|\$\(|["'()\n]"""
+    r"""|<<(?P<tabs>-?)[ \t]*(?P<word>(?:'[^'\n]*'|"[^"\n]*"|[^\s;&|()<>'"])+)""",
+    re.S,
+)
+_APOSTROPHE = re.compile(r"(?<=[a-zA-Z])'[a-zA-Z]")
+_QUOTED_SHELL_TOKEN = re.compile(r'\\.|\$\(\([^\n]*?\)\)|\$\(|"', re.S)
+_PYTHON_TOKEN = re.compile(
+    r"(?P<long>'{3}|\"{3})(?:\\.|[^\\])*?(?P=long)"
+    r"|(?P<unclosed>(?:'{3}|\"{3}).*)"
+    r"|(?P<last_comment>#[^\n]*\Z)|#[^\n]*|(?P<short>['\"])(?:\\.|[^\\\n])*?(?P=short)"
+    r"|(?P<unclosed_line>['\"][^\n]*\Z)",
+    re.S,
+)
+
+
+@dataclass(frozen=True)
+class Block:
+    language: str
+    """The label after the opening fence, in lower case. It may be empty."""
+    text: str
+    complete: bool
+
+
+class _Open(Enum):
+    """What a piece of code leaves open at its end."""
+
+    NOTHING = auto()
+    QUOTE = auto()
+    """It may be a slip of the model's, which the language reports."""
+    DOCUMENT = auto()
+    """A here-document, which bash would end silently, or an inner block."""
+
+
+def code_blocks(reply: str, unlabelled: str, *, loose: bool = False) -> list[Block]:
+    """Return the reply's outermost blocks. `unlabelled` is the language of those that name none.
+
+    With `loose`, a fence may share its line with other text, and `<code>` tags are fences too.
+    """
+    reply = reply.replace("\r\n", "\n")
+    blocks: list[Block] = []
+    position: int | None = 0
+    while position is not None and (
+        opening := (_LOOSE_OPENING if loose else _OPENING).search(reply, position)
+    ):
+        block, position = _read_block(opening, unlabelled, loose)
+        blocks.append(block)
+    return blocks
+
+
+def only_block(reply: str, languages: Sequence[str], *, loose: bool = False) -> str | None:
+    """Return the code of the reply's one block in these languages, or else of its one unlabelled block.
+
+    With several there is none, for the second was written without seeing the output of the first.
+    """
+    blocks = code_blocks(reply, languages[0], loose=loose)
+    found = [block for block in blocks if block.language in languages]
+    found = found or [block for block in blocks if not block.language]
+    return found[0].text if len(found) == 1 and found[0].complete else None
+
+
+def fenced_replies(language: str, blocks: Sequence[str]) -> list[Message]:
+    """Write a reply for each block, in a fence that is longer than any inside it."""
+    fence = "`" * max([3, *(len(run) + 1 for text in blocks for run in re.findall("`+", text))])
+    return [Message(role="assistant", content=f"{fence}{language}\n{text}\n{fence}") for text in blocks]
+
+
+def _read_block(opening: re.Match[str], unlabelled: str, loose: bool) -> tuple[Block, int | None]:
+    """Return the block, and where the next may begin: None if the rest of the reply belongs to this one."""
+    reply, fence, language = opening.string, opening["fence"] or "", (opening["language"] or "").lower()
+    if not fence:
+        closing = "</code>"
+    elif loose:
+        closing = rf"(?:^[ \t]*|(?<!`)){fence}`*[ \t]*(?:<end_code>[ \t]*)?$"
+    else:
+        closing = rf"^[ \t]*{fence}`*[ \t]*$"
+    closings = list(re.compile(closing, re.M).finditer(reply, opening.end()))[:_MOST_INNER_FENCES]
+    indent = opening["indent"] or ""
+
+    def text_before(end: int) -> str:
+        lines = reply[opening.end() : end].split("\n")
+        if all(line.startswith(indent) for line in lines if line.strip()):  # It is an item of a list.
+            lines = [line.removeprefix(indent) for line in lines]
+        return "\n".join(lines)
+
+    for closed in closings:
+        text = text_before(closed.start())
+        if _left_open(text, language or unlabelled, fence) is _Open.NOTHING:
+            return Block(language, text, complete=True), closed.end()
+    if closings:
+        text, end = text_before(closings[0].start()), closings[0].end()
+        if _left_open(text, language or unlabelled, fence) is _Open.QUOTE:
+            # If the reply ends with this fence, the quote is a slip and not the start of a longer text.
+            return Block(language, text, complete=not reply[end:].strip()), end
+    return Block(language, text_before(len(reply)), complete=False), None
+
+
+def _left_open(code: str, language: str, fence: str) -> _Open:
+    if language in SHELL:
+        return _left_open_in_shell(code)
+    if language in PYTHON:
+        kinds = {token.lastgroup for token in _PYTHON_TOKEN.finditer(code)}
+        # A fence at the end of a comment is part of the comment.
+        unclosed = kinds & {"unclosed", "unclosed_line"} or (fence and "last_comment" in kinds)
+        return _Open.QUOTE if unclosed else _Open.NOTHING
+    if language == "json":
+        return _Open.QUOTE if re.sub(r"\\.", "", code).count('"') % 2 else _Open.NOTHING
+    # In prose, a fence with a label opens an inner block, and one without closes it.
+    labels = re.findall(rf"^[ \t]*{fence}`*[ \t]*(\S*)", code, re.M)
+    opened = sum(1 for label in labels if label)
+    return _Open.DOCUMENT if opened > len(labels) - opened else _Open.NOTHING
+
+
+def _left_open_in_shell(code: str) -> _Open:
+    nesting: list[str] = []
+    awaited: list[re.Pattern[str]] = []  # The last lines of the here-documents that begin on the next line.
+    position = 0
+    while True:
+        quoted = nesting[-1:] == ['"']
+        if not (token := (_QUOTED_SHELL_TOKEN if quoted else _SHELL_TOKEN).search(code, position)):
+            return _Open.DOCUMENT if awaited else _Open.QUOTE if '"' in nesting else _Open.NOTHING
+        text, position = token[0], token.end()
+        if text == "'" and not _APOSTROPHE.match(code, token.start()):
+            return _Open.QUOTE
+        if text == ('"' if quoted else ")"):
+            del nesting[-1:]
+        elif text in ('"', "(", "$("):
+            nesting.append(text)
+        elif not quoted and token["word"]:
+            word = re.escape(re.sub(r"""['"\\]""", "", token["word"]))
+            awaited.append(re.compile(rf"^\t*{word}$" if token["tabs"] else rf"^{word}$", re.M))
+        elif text == "\n":
+            while awaited:
+                if not (end := awaited.pop(0).search(code, position)):
+                    return _Open.DOCUMENT
+                position = min(end.end() + 1, len(code))

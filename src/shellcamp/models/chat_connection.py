@@ -1,0 +1,161 @@
+"""Send a request to a chat server until it is answered, and keep its faults off the agent's clock."""
+
+import asyncio
+import os
+import random
+import re
+import time
+from typing import Any
+
+import httpx
+
+from shellcamp.core import clock
+from shellcamp.core.errors import InputError, ModelError
+from shellcamp.core.proxies import proxy_for
+from shellcamp.core.settings import ModelSettings
+from shellcamp.models.chat_failures import Cause, Failure, read_response
+
+FIRST_WAIT_SECONDS = 0.5
+MAX_WAIT_SECONDS = 60
+MAX_RETRY_AFTER_SECONDS = 900
+LEAST_PATIENCE_SECONDS = 10.0
+_SHORT_REPLY_TOKENS = 64
+
+
+class ChatConnection:
+    """The connections to one server, which all rollouts share."""
+
+    def __init__(self, settings: ModelSettings) -> None:
+        check_server(settings)
+        self._settings = settings
+        url = httpx.URL(settings.base_url)
+        self._url = url.copy_with(
+            path=url.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
+        )
+        self._proxy = proxy_for(settings.base_url)
+        try:
+            transport = httpx.AsyncHTTPTransport(
+                proxy=self._proxy,
+                limits=httpx.Limits(max_connections=None),
+                verify=url.scheme == "https",  # Certificates are slow to load, and HTTP needs none.
+            )
+        except OSError as error:
+            raise InputError(
+                f"the certificates cannot be loaded ({error}); correct or unset $SSL_CERT_FILE"
+            ) from error
+        key = os.environ.get(settings.api_key_env, "").strip()
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self._client = httpx.AsyncClient(headers=headers, timeout=None, transport=transport)
+        self._sent = self._in_flight = 0
+        self._patience = LEAST_PATIENCE_SECONDS
+        """The seconds within which a server that works, at the pace seen so far, would answer."""
+
+    async def close(self) -> None:
+        await self._client.aclose()
+
+    def error(self, problem: str) -> ModelError:
+        """Make the error for a problem that ends the rollout without a verdict."""
+        through = f" (through the proxy {public_url(self._proxy)})" if self._proxy else ""
+        if problem.startswith(("HTTP 401", "HTTP 403")):
+            problem += f"; check ${self._settings.api_key_env}"
+        return ModelError(f"{public_url(str(self._url.copy_with(query=None)))}{through}: {problem}")
+
+    async def send(self, body: dict[str, Any], faults: list[str]) -> dict[str, Any] | Failure:
+        """Return the completion, or a failure that the same request would meet again.
+
+        Other failures are added to `faults` and tried again, and the agent gets their time back.
+        """
+        retries, outage_seconds = self._settings.retries, 0.0
+        for tried in range(retries + 1):
+            began = time.monotonic()
+            answer = await self._post_on_agents_clock(body)
+            if not isinstance(answer, Failure):
+                return answer
+            if answer.cause is Cause.MALFORMED_REPLY:  # The time went into the model's own reply.
+                return answer
+            clock.refund(lost := time.monotonic() - began)
+            if answer.cause in (Cause.CONTEXT_FULL, Cause.REFUSED):
+                return answer
+            faults.append(answer.description)
+            backoff = min(FIRST_WAIT_SECONDS * 2 ** min(tried, 20), MAX_WAIT_SECONDS) * random.uniform(0.5, 1)
+            wait = max(backoff, answer.retry_after or 0)
+            if wait > MAX_RETRY_AFTER_SECONDS:
+                raise self.error(f"{answer.description}; it asks to wait {wait:.0f} s, so resume after that")
+            if answer.cause is not Cause.RATE_LIMIT:
+                outage_seconds += lost + wait
+            if tried == retries or outage_seconds > clock.seconds_left():
+                break
+            with clock.stopped():
+                await asyncio.sleep(wait)
+        raise self.error(f"{faults[-1]}, after {tried + 1} tries")
+
+    async def _post_on_agents_clock(self, body: dict[str, Any]) -> dict[str, Any] | Failure:
+        """Post once. If the agent's time runs out meanwhile, find out whether the server was working.
+
+        A slow model has used up its time and is graded, but a server that hangs gives no verdict. Only
+        the reply tells them apart, so it is awaited a little longer, and then thrown away.
+        """
+        began, posting = time.monotonic(), asyncio.create_task(self._post(body))
+        try:
+            return await asyncio.shield(posting)
+        except asyncio.CancelledError:
+            if (deadline := clock.current()) and deadline.expired():
+                await asyncio.wait([posting], timeout=max(0, began + self._patience - time.monotonic()))
+                problem = f"no answer in {time.monotonic() - began:.0f} s"
+                if posting.done():
+                    answer = posting.result()
+                    if not isinstance(answer, Failure) or answer.cause is Cause.MALFORMED_REPLY:
+                        raise
+                    problem = answer.description
+                raise self.error(f"the agent's time ran out while it waited: {problem}") from None
+            raise
+        finally:
+            posting.cancel()
+
+    async def _post(self, body: dict[str, Any]) -> dict[str, Any] | Failure:
+        began, began_alone = time.monotonic(), not self._in_flight
+        self._sent = number = self._sent + 1
+        self._in_flight += 1
+        try:
+            async with asyncio.timeout(self._settings.timeout):
+                response = await self._client.post(self._url, json=body)
+        except TimeoutError:
+            return Failure(Cause.OUTAGE, f"no answer within model.timeout = {self._settings.timeout:g} s")
+        except Exception as error:  # httpx lets some errors through, such as those of a SOCKS proxy.
+            return Failure(Cause.OUTAGE, f"{type(error).__name__} {error}".strip())
+        finally:
+            self._in_flight -= 1
+        answer = read_response(response)
+        if not isinstance(answer, Failure):
+            self._note_pace(time.monotonic() - began, body, answer)
+        elif answer.cause is Cause.CACHE_FULL and began_alone and self._sent == number:
+            return Failure(Cause.CONTEXT_FULL, answer.description)
+        return answer
+
+    def _note_pace(self, seconds: float, body: dict[str, Any], completion: dict[str, Any]) -> None:
+        """Allow twice the time that this reply would have taken, had it run to the limit on tokens."""
+        match completion:
+            case {"usage": {"completion_tokens": int(tokens)}}:
+                limit = body.get("max_tokens") or body.get("max_completion_tokens") or 0
+                # A short reply's time is mostly overhead, which does not grow with its length.
+                seconds *= max(1, limit / max(tokens, _SHORT_REPLY_TOKENS))
+        self._patience = max(self._patience, 2 * seconds)
+
+
+def check_server(settings: ModelSettings) -> None:
+    """Refuse a base URL or a key that no request could be made with."""
+    try:
+        url = httpx.URL(settings.base_url)
+        valid = url.scheme in ("http", "https") and url.host and (url.port or 0) < 65536
+    except httpx.InvalidURL:
+        valid = False
+    if not valid:
+        raise InputError(f"base URL {public_url(settings.base_url)!r}: write it as http://HOST:PORT/v1")
+    key = os.environ.get(settings.api_key_env, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise InputError(f"${settings.api_key_env} holds characters that no key has; set it again")
+
+
+def public_url(url: str) -> str:
+    """Return the URL without a user name or password, for messages and stored settings."""
+    return re.sub(r"//[^/]*@", "//", url)
