@@ -131,3 +131,10 @@ def test_a_first_prompt_that_does_not_fit_is_an_error(play):
 def test_a_malformed_url_is_bad_input(play, url):
     with pytest.raises(InputError, match="http://HOST:PORT"):
         play(model__base_url=url)
+
+
+def test_a_server_that_refuses_tools_gets_fenced_blocks(play, server):
+    refusal = 400, '{"error": {"message": "library/m:latest does not support tools"}}'
+    rollout = play(refusal, {"content": "```bash\ntouch done\nsubmit\n```"}, rollout__retries=0)
+    assert (rollout.reward, rollout.earlier_errors) == (1, ()) and "not support tools" in str(rollout.notes)
+    assert ["tools" in request for request in server.requests] == [True, False]

@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from shellcamp.cli import cache, examples, loop, mcp, printing, results, serve, tasks, view
-from shellcamp.cli.model_options import AgentModel, BaseUrl
+from shellcamp.cli.model_options import AgentModel, BaseUrl, Tokens
 from shellcamp.cli.options import (
     AgentName,
     AllowEnv,
@@ -120,6 +120,7 @@ def eval_command(
     agent: AgentName = None,
     model: AgentModel = None,
     base_url: BaseUrl = None,
+    budget: Tokens = None,
     attempts: Attempts = None,
     tier: Tiers = None,
     held_out: Annotated[
@@ -142,8 +143,13 @@ def eval_command(
     given = with_choice(given, globs, limit, held_out=held_out)
     settings = evaluation_recipe(recipe, given, agent, model, base_url, attempts, concurrency, tasks)
     with show_progress() as progress:
-        result = evaluate(tasks, settings, out, held_out=held_out, progress=progress)
+        result = evaluate(tasks, settings, out, held_out=held_out, budget=budget, progress=progress)
     (printing.print_json if json else printing.print_report)(result)
+    if budget and result.unfinished:
+        raise ShellcampError(
+            f"{budget} tokens do not pay for the {result.unfinished} rollouts that are left; "
+            "raise --budget to go on"
+        )
     if result.fault:
         raise ShellcampError(f"no rollout could be scored: {result.fault}")
 

@@ -14,6 +14,7 @@ from shellcamp.core.records import Key, Task
 from shellcamp.core.settings import Recipe
 from shellcamp.evals.label import label_reasons, training_tasks
 from shellcamp.evals.report import Report, report
+from shellcamp.models.budget import BudgetSpent
 from shellcamp.models.chat_api import public_url
 from shellcamp.models.recorder import Responder
 from shellcamp.rollout.runner import Runner, gather
@@ -86,9 +87,10 @@ async def evaluate_tasks(
 
         async def run(task: Task, key: Key, responder: Responder | None) -> None:
             nonlocal done
-            await runner.run(task, key, responder, store)
-            done += 1
-            progress(stage, done, len(wanted))
+            with suppress(BudgetSpent):  # The report counts the rollout as unfinished.
+                await runner.run(task, key, responder, store)
+                done += 1
+                progress(stage, done, len(wanted))
 
         progress(stage, done, len(wanted))
         if left:
