@@ -66,6 +66,8 @@ VERDICTS = {  # A true answer, the answers that are right, and those that are wr
     "2,5": (["2.5", "2, 5"], ["25", "2,05", "5,2"]),
     "1,200; 3": (["1200, 3", "1,200, 3"], ["1200", "3, 1200", "12003"]),
     "a, b": (["A,B", "a; b", "'a', 'b'"], ["b, a", "ab", "a, b, c", "a"]),
+    "15/03/2024": (["2024-03-15", "March 15, 2024", "15.03.2024"], ["2024-03-16", "15032024"]),
+    "01/02/2024": (["01/02/2024"], ["2024-02-01", "2024-01-02", "02/01/2024"]),
     "10:30": (["10:30"], ["1030", "10.30"]),
     "St. Louis": (["st louis", '"St. Louis."'], ["Louis", "not St. Louis"]),
     "U.S.A.": (["USA", "u.s.a"], ["US"]),
@@ -225,6 +227,15 @@ def test_a_workbooks_cells_read_as_they_are_shown_or_are_refused():
         book.active.append([f"{number}?", value])
         book.active.cell(number, 2).number_format = style
     book.save("q.xlsx")
+    book.active["C1"], book.active["C2"], book.active["D1"], book.active["D3"] = (
+        "level",
+        "#N/A",
+        "context",
+        "#N/A",
+    )
+    book.save("more.xlsx")
+    labelled, in_context, *_ = load_tasks("more.xlsx")
+    assert (labelled.metadata, labelled.refusal) == ({}, None) and "D3 holds the error" in in_context.refusal
     *read, half, error, formula = load_tasks("q.xlsx")
     assert [task.question.answer for task in read] == ["0.3", "7%", "2024-01-02", "9:05"]
     assert "B6 holds a part of a date" in half.refusal and "#DIV/0!" in error.refusal
@@ -242,9 +253,11 @@ def test_files_saved_in_any_way_read_as_the_clean_one():
             out.write(rng.choice(["", "\n", "Quiz\n" * 30, "[Draft] Quiz,\n", "{v2}\n", '"Quiz\n', "[1]\n"]))
             writer = csv.writer(out, delimiter=delimiter, lineterminator=rng.choice(["\n", "\n\n"]))
             writer.writerows([rows[0], *(row.values() for row in rows), [""] * 3])
-            text = out.getvalue()
+            text = out.getvalue() + rng.choice(["", "```\n", f"{delimiter * 2}8\n"])
         else:
-            text = "\n" + "\n\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
+            lines = "\n\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
+            text = rng.choice([lines, json.dumps(rows, indent=1)])
+            text = rng.choice(["\n{}", "// Exported\n# today\n{}", "```json\n{}\n```\n"]).format(text)
         text = text.replace("\n", rng.choice(["\n", "\r\n", "\r"]))
         Path("saved").write_bytes(text.encode(rng.choice(["utf-8", "utf-8-sig", "utf-16", "cp1252"])))
         assert meaning("saved") == clean, text

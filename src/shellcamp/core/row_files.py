@@ -18,7 +18,9 @@ from shellcamp.core.workbooks import read_sheets
 MAX_LINE = 64 << 20
 MAX_DOCUMENT = 512 << 20
 MAX_TITLE_LINES = 1000
-_GAP = re.compile(r"[\s,]*")
+_NOTES = re.compile(r"(?:\s*(?:```|//|#).*)*\s*")
+"""Blank lines, comments and Markdown's fences, which stand around JSON that was pasted or exported."""
+_GAP = re.compile(r"(?:[\s,]+|(?:```|//|#).*)*")
 _MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value)"', re.I)
 _OBJECTS = re.compile(r'\[?\s*\{\s*"[^"\n]*"\s*:')
 # A bracket alone on the first line, or a first line that an indented one continues.
@@ -89,9 +91,15 @@ def _text_rows(path: Path, text: IO[str], is_header: IsHeader | None) -> Rows:
 
 
 def _head(text: IO[str]) -> str:
-    head = text.read(4096).lstrip()
+    head = text.read(1 << 16)
     text.seek(0)
-    return head
+    return head[_start(head) :]
+
+
+def _start(text: str) -> int:
+    """Find where the data begins."""
+    notes = _NOTES.match(text)
+    return notes.end() if notes else 0
 
 
 def _spans_lines(head: str) -> bool:
@@ -111,7 +119,8 @@ def _lines(path: Path, text: IO[str]) -> Rows:
             continue
         try:
             # Line by line, so that one damaged row cannot change how the others are read.
-            if line := decode(line.encode(errors="surrogateescape")).strip().removesuffix(","):
+            line = decode(line.encode(errors="surrogateescape")).strip().removesuffix(",")
+            if _start(line) < len(line):
                 yield place, json.loads(line, strict=False)
         except (ValueError, RecursionError) as error:
             yield Unreadable(place, _problem(error))
@@ -120,10 +129,12 @@ def _lines(path: Path, text: IO[str]) -> Rows:
 def _document(path: Path) -> Rows:
     whole = read_text(path, MAX_DOCUMENT)
     decoder, number, counted = json.JSONDecoder(strict=False), 1, 0
-    end = whole.index("[") + 1 if whole[:4096].lstrip().startswith("[") and not _MESSAGES.match(whole) else 0
+    end = _start(whole)
+    if whole.startswith("[", end) and not _MESSAGES.match(whole, end):
+        end += 1
     while (gap := _GAP.match(whole, end)) and (start := gap.end()) < len(whole):
         number, counted = number + whole.count("\n", counted, start), start
-        if whole[start] == "]" and not whole[start + 1 :].strip():
+        if whole[start] == "]" and _NOTES.fullmatch(whole, start + 1):
             return
         try:
             value, end = decoder.raw_decode(whole, start)
@@ -145,7 +156,7 @@ def _csv(path: Path, text: IO[str], above: int, delimiter: str, header: list[str
                 yield Unreadable(
                     place, f"has more cells than the header; put quotes around text that holds {delimiter!r}"
                 )
-            elif row := _row(header, cells):
+            elif cells != ["```"] and (row := _row(header, cells)):
                 row.delimiter = delimiter
                 yield place, row
             place = f"{path}:{above + reader.line_num + 1}"

@@ -8,6 +8,8 @@ overlooks how an answer is typed and keeps every sign that can change its meanin
 import re
 import unicodedata
 from collections.abc import Mapping
+from contextlib import suppress
+from datetime import date, datetime
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -26,6 +28,10 @@ _LETTER = re.compile(r"(?:(?:option|choice) )?\(?([a-z])(?:[.):]|[.):]? ?-? (.+)
 _QUANTITY = re.compile(r"([-+]?)([$€£¥]?) ?([-+]?[\d.][-+\d.,' /eE]{0,999}?) ?([$€£¥%]?)")
 _PLAIN = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?")
 _FRACTION = re.compile(r"[-+]?\d+/[1-9]\d*")
+_DATE_FORMATS = (
+    *("%Y-%m-%d", "%Y/%m/%d", "%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d-%b-%Y"),
+    *("%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y"),
+)
 THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}([, '])\d{3}(\1\d{3})*(\.\d+)?")
 DECIMAL_COMMA = re.compile(r"[-+]?(\d+|[1-9]\d{0,2}([.\s]\d{3})+),\d+")
 
@@ -57,10 +63,12 @@ def is_close(answer: str, question: Question) -> bool:
 
 
 def matches(answer: str, truth: str) -> bool:
-    """Compare two numbers by their exact values, two lists item by item, and other text sign by sign."""
+    """Compare numbers and dates by their exact values, lists item by item, and other text sign by sign."""
     answer, truth = _tidy(answer), _tidy(truth)
     if _quantity(answer) and _quantity(truth):
         return _same_item(answer, truth)
+    if (day := _date(truth)) and day == _date(answer):
+        return True
     return any(
         len(given) == len(wanted) and all(map(_same_item, given, wanted))
         for given in _as_lists(answer)
@@ -108,6 +116,17 @@ def _quantity(text: str) -> _Quantity | None:
     # A fraction that is not in its lowest terms may be a date or a score, so it stays text.
     is_fraction = _FRACTION.fullmatch(number) and str(Fraction(number)) == number.removeprefix("+")
     return _Quantity(Fraction(number), currency + unit) if _PLAIN.fullmatch(number) or is_fraction else None
+
+
+def _date(text: str) -> date | None:
+    """Read a date that can mean only one day, which `01/02/2024` cannot. Spreadsheets respell dates."""
+    if not re.search(r"\d{4}", text):
+        return None
+    days = set()
+    for pattern in _DATE_FORMATS:
+        with suppress(ValueError):
+            days.add(datetime.strptime(text, pattern).date())
+    return days.pop() if len(days) == 1 else None
 
 
 def _tokens(text: str) -> list[str]:

@@ -141,6 +141,8 @@ def _key(column: str) -> str:
 
 
 _KEYS = {column: [_key(name) for name in names] for column, names in COLUMNS.items()}
+_CONTENT_KEYS = {*_KEYS["question"], *_KEYS["answer"], *CONTEXT}
+"""A table's row with none of these is a total, a line of units or a note."""
 
 
 def _lacking(names: Iterable[str]) -> list[str]:
@@ -184,7 +186,10 @@ def _keyed(file: Path, rows: Sequence[tuple[str, dict[str, Any]]]) -> Iterator[t
         for name, value in row.items():
             if _key(name) and not _is_empty(value) and keyed[_key(name)] != value:
                 raise InputError(f"{place}: two columns are named like {name!r}, and differ; rename one")
-        yield place, {key: value for key, value in keyed.items() if key not in passed_over}
+        if isinstance(row, Cells) and keyed.keys().isdisjoint(_CONTENT_KEYS):
+            logger.warning("%s: has neither a question nor an answer, so it is left out", place)
+        else:
+            yield place, {key: value for key, value in keyed.items() if key not in passed_over}
 
 
 def _layout(
@@ -265,7 +270,8 @@ def _task(
         choices = Choices({})
     # Rows may ask the same of different choices.
     name = cell_text(_pick(row, "id")) or f"q-{_digest(text, attached, *choices.by_label.values())[:12]}"
-    metadata = {key: _label(row[key]) for key in LABELS if isinstance(row.get(key), str | int | float)}
+    labels = {key: row[key] for key in LABELS if isinstance(row.get(key), str | int | float)}
+    metadata = {key: _label(value) for key, value in labels.items() if not isinstance(value, FaultyCell)}
     task = Task(
         name=name,
         family=str(metadata.get("family", name)),
@@ -280,7 +286,7 @@ def _task(
         container=SESSION_CONTAINER,
     )
     try:
-        _check_question(row, text)
+        _check_question(row, text, [written, *choices.by_label.values()])
         path = attachment(file, attached) if attached else None
         answer = _answer(row, layout)
         if choices.by_label:
@@ -301,9 +307,9 @@ def _task(
     return task.model_copy(update={"instruction": text, "question": question, "digest": digest})
 
 
-def _check_question(row: Mapping[str, Any], text: str) -> None:
-    for cell in (_pick(row, "question"), _pick(row, "answer")):
-        if isinstance(cell, FaultyCell):
+def _check_question(row: Mapping[str, Any], text: str, answers: Sequence[str]) -> None:
+    for cell in row.values():
+        if isinstance(cell, FaultyCell) and (cell in text or cell in answers):
             raise InputError(cell)
     if not text or isinstance(_pick(row, "question"), list | dict):
         raise InputError("the question is empty, or is not text; write it as one string")
