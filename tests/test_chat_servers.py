@@ -3,13 +3,14 @@
 import asyncio
 import json
 import socket
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import httpx
 import pytest
 
 from shellcamp import InputError, Result, Score, Task, Tool, load_recipe
 from shellcamp.agents.choice import make_agent
+from shellcamp.core.errors import ModelError
 from shellcamp.core.proxies import proxy_for
 from shellcamp.core.records import Key, Message
 from shellcamp.core.settings import ModelSettings
@@ -165,6 +166,7 @@ FULL, SLIP, LIMIT = Cause.CONTEXT_FULL, Cause.MALFORMED_REPLY, Cause.RATE_LIMIT
         (529, "Overloaded", Cause.OUTAGE),
         (402, "This request requires more credits: the prompt exceeds what you can afford", Cause.REFUSED),
         (429, "insufficient_quota", Cause.REFUSED),
+        (400, "top_k: Input should be greater than 0", Cause.REFUSED),
         (400, "Failed to parse tools: bad schema", Cause.REFUSED),
         (500, "error parsing tool call: raw='echo the prompt is too long', err=invalid character 'e'", SLIP),
         (500, "Failed to parse input at pos 19: rate limit", SLIP),
@@ -278,6 +280,41 @@ async def test_a_silently_cut_prompt_is_a_full_context(kept):
     rollout, commands, _ = await play(answer)
     assert (rollout.stop, rollout.reward, len(commands)) == ("context", 0, 4)
     assert "silently cut" in rollout.notes[0]
+
+
+async def test_a_prompt_that_stops_growing_was_cut():
+    rollout, _, _ = await play(*(bash("ls", {"prompt_tokens": count}) for count in (1990, 2046, 2040)))
+    assert (rollout.stop, len(rollout.turns)) == ("context", 2)
+
+
+async def test_an_agent_cannot_turn_a_servers_failure_into_a_zero():
+    class GivesUp:
+        async def run(self, environment, model):
+            with suppress(Exception):
+                await model.reply([Message(role="user", content="?")])
+
+    async with chat_server(lambda _: refuse(401, "No.")) as url:
+        recipe = load_recipe(None, {"model.name": "m", "model.base_url": url})
+        model = RecordingModel(responder := chat_responder(recipe), recipe.sampling, recipe.agent, 0)
+        rollout = await run_one(TASK, Key(task="t"), GivesUp(), model, lambda _: Shell(), None)
+        await responder.close()
+    assert (rollout.reward, rollout.error_kind) == (None, "model")
+
+
+async def test_calls_that_a_server_left_in_the_text_are_run():
+    written = json.dumps({"name": "bash", "arguments": {"command": "solve"}})
+    rollout, _, requests = await play(say(f"<tool_call>{written}</tool_call>"), bash("submit"))
+    assert rollout.reward == 1 and requests[1]["messages"][-1]["role"] == "tool"
+
+
+async def test_a_full_shared_cache_is_a_full_context_only_for_a_request_that_ran_alone():
+    full = refuse(500, "Context size has been exceeded.")
+    async with chat_server(lambda _: full) as url:
+        connection = chat_connection.ChatConnection(ModelSettings(base_url=url, retries=0))
+        together = await asyncio.gather(*(connection.send({}, []) for _ in "ab"), return_exceptions=True)
+        alone = await connection.send({}, [])
+        await connection.close()
+    assert [type(answer) for answer in together] == [ModelError] * 2 and alone.cause is FULL
 
 
 async def test_a_template_that_drops_earlier_reasoning_cuts_nothing():
@@ -447,5 +484,5 @@ async def test_a_request_goes_through_the_proxy(proxies):
     with socket.socket() as unanswered:
         unanswered.bind(("127.0.0.1", 0))
         proxies(all_proxy=f"socks://127.0.0.1:{unanswered.getsockname()[1]}")
-        with pytest.raises(Exception, match=r"through the proxy socks5://.*ConnectError"):
+        with pytest.raises(ModelError, match=r"through the proxy socks5://.*ConnectError"):
             await ask()

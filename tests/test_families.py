@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 from itertools import chain
 
 import pytest
@@ -308,3 +309,17 @@ async def test_a_model_is_sampled_trained_saved_and_loaded_with_its_family(templ
     (saved / "rendering.json").write_text('{"format": 1, "family": 3}')
     with pytest.raises(InputError, match=r"rendering\.json: damaged"):
         load_chat(ModelSettings(name=str(saved)))
+
+
+def test_a_model_on_the_hub_is_rendered_as_it_was_trained(tiny, tmp_path, monkeypatch):
+    from huggingface_hub import constants
+
+    repository, commit = tmp_path / "models--me--trained", "0" * 40
+    snapshot = shutil.copytree(tiny(), repository / "snapshots" / commit)
+    load_chat(ModelSettings(name=str(snapshot), thinking=False, keep_thinking=False)).save(snapshot)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    style = load_chat(ModelSettings(name="me/trained")).style
+    assert (style.thinking, style.keep_thinking) == (False, False)

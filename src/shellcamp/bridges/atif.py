@@ -96,8 +96,9 @@ def _observe(step: Json, message: Message) -> None:
 
 def _sampling(turn: Turn, index: int, prompt: Sequence[int]) -> Json:
     metrics: Json = {"completion_tokens": turn.tokens}
+    if turn.prompt_tokens or turn.sampled_ids:
+        metrics["prompt_tokens"] = turn.prompt_tokens or len(prompt)
     if turn.sampled_ids:
-        metrics["prompt_tokens"] = len(prompt)
         metrics["prompt_token_ids"] = list(prompt)
         metrics["completion_token_ids"] = list(turn.sampled_ids)
     if turn.logprobs:

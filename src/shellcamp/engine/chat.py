@@ -53,6 +53,9 @@ def _style(settings: ModelSettings, name: str) -> Style:
     folder: str | None = name
     while folder and not Path(folder, _STYLE).is_file():
         folder = base_of(folder)
+    if not Path(name).is_dir():
+        with suppress(OSError):  # Only a model that was exported and then uploaded has the file.
+            folder = str(Path(transformers.utils.cached_file(name, _STYLE)).parent)
     try:
         stored = Style.model_validate(read_document(Path(folder, _STYLE))) if folder else Style()
     except (Corrupt, ValidationError) as error:

@@ -105,8 +105,7 @@ class ChatResponder:
             turn = self._read(answer, request)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise self._connection.error(f"a reply that is not a chat completion ({error!r})") from error
-        # A router may send each turn to another provider, whose template has another length.
-        if _prompt_was_cut(request, turn.prompt_tokens, margin=1024 if "provider" in answer else 64):
+        if _prompt_was_cut(request, turn.prompt_tokens, routed="provider" in answer):
             request.notes.append(_CUT_PROMPT)
             raise LimitReached("context")
         if "<tool_call>" in turn.reply.content:  # The server has no parser for this model's calls.
@@ -225,10 +224,11 @@ def _count(completion: dict[str, Any], request: Request) -> tuple[int, int]:
     return prompt, reply
 
 
-def _prompt_was_cut(request: Request, prompt_tokens: int, margin: int) -> bool:
+def _prompt_was_cut(request: Request, prompt_tokens: int, *, routed: bool) -> bool:
     """Tell whether the server counted fewer tokens than the whole prompt must have.
 
     A prompt has at least the tokens of the one that it continues, and one for each added word.
+    A router may send each turn to a provider with another template, so its counts get a wide margin.
     """
     if prompt_tokens < _SMALLEST_WINDOW or (request.path and prompt_tokens == request.path[0].prompt_tokens):
         return False  # The server does not really count.
@@ -242,7 +242,11 @@ def _prompt_was_cut(request: Request, prompt_tokens: int, margin: int) -> bool:
             least = max(least, turn.prompt_tokens)
             if turn.reply.reasoning or turn.server_fields.keys() - {"content"}:
                 reasoning += turn.tokens
-    return prompt_tokens < 0.97 * least - margin
+    if routed:
+        return prompt_tokens < least - 1024
+    # A count that was rising and now stands still has met the server's window.
+    previous = request.path[-1].prompt_tokens if request.path else 0
+    return prompt_tokens < 0.97 * least - 64 or 1024 <= prompt_tokens <= previous < least
 
 
 def _words_in(messages: Sequence[Message]) -> int:

@@ -70,7 +70,10 @@ _CONTEXT_FULL = _any_of(
     r"too many (input |prompt )?tokens|reduce the length of the (messages|prompt|input)",
     r"`inputs`.{0,40}must (be <=|have less than)|request_too_large|string_above_max_length",
 )
-_NOT_THE_PROMPT = _any_of(r"deadline|time(d )?out|cancel|memory|\balloc|credit|quota")
+_NOT_THE_PROMPT = _any_of(
+    r"deadline|time(d )?out|cancel|memory|\balloc|credit|quota",
+    r"input should be",  # This is how pydantic refuses the value of any parameter.
+)
 _RATE_LIMIT = _any_of(r"rate[ _-]?limit|too many requests|throttl|tokens per (min|day)|resource_exhausted")
 _NO_CREDIT = _any_of(r"insufficient_quota")
 _FAILED_FINISH = _any_of(r"error|abort|cancel|fail|timeout|insufficient|overload|malformed|unexpected_tool")

@@ -3,12 +3,11 @@
 import os
 from collections.abc import Iterable
 from typing import Any
-from urllib.parse import urlsplit
 
-from shellcamp.core.addresses import is_loopback
 from shellcamp.core.errors import InputError, ServiceError
 from shellcamp.core.extras import require_extra
 from shellcamp.core.openenv import Remote
+from shellcamp.core.proxies import proxy_for
 
 SECONDS = 60
 _ABSENT = (400, 404, 405, 501)
@@ -21,11 +20,6 @@ def headers(remote: Remote) -> dict[str, str]:
     if not (token and token.isascii() and token.isprintable()):
         raise InputError("the variable that tasks.openenv.token_env names holds no token; export it")
     return {"Authorization": f"Bearer {token}"}
-
-
-def may_use_proxy(url: str) -> bool:
-    """A proxy for the internet is no way to loopback."""
-    return not is_loopback(urlsplit(url).hostname or "")
 
 
 def forbidden(remote: Remote, status: int) -> InputError:
@@ -49,8 +43,10 @@ def ask(remote: Remote, route: str, body: object = None) -> Any:
             json=body,
             headers=headers(remote),
             timeout=SECONDS,
-            trust_env=may_use_proxy(url),
-            verify=url.startswith("https"),  # Loading the certificates takes longer than the request.
+            proxy=proxy_for(url),
+            trust_env=False,
+            # Loading the certificates takes longer than the request.
+            verify=url.startswith("https") and httpx.create_ssl_context(),
         )
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         reason = str(error) or type(error).__name__

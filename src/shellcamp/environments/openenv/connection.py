@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from shellcamp.core.errors import ServiceError
 from shellcamp.core.openenv import Remote
+from shellcamp.core.proxies import proxy_for
 from shellcamp.models.wire import encodable
-from shellcamp.tasks.openenv_http import forbidden, headers, may_use_proxy
+from shellcamp.tasks.openenv_http import forbidden, headers
 
 if TYPE_CHECKING:
     from websockets.asyncio.client import ClientConnection
@@ -56,7 +57,7 @@ class Connection:
             socket = await connect(
                 f"ws{remote.url.removeprefix('http')}/ws",
                 additional_headers=headers(remote),
-                proxy=may_use_proxy(remote.url) or None,
+                proxy=proxy_for(remote.url),
                 compression=None,
                 max_size=MAX_MESSAGE_BYTES,
                 open_timeout=_OPEN_SECONDS,
@@ -69,7 +70,7 @@ class Connection:
             raise (Full if status in (429, 503) else ServiceError)(
                 f"{remote.url}/ws: HTTP {status}"
             ) from None
-        except (OSError, WebSocketException) as error:
+        except (OSError, WebSocketException, ImportError) as error:  # SOCKS needs the package python-socks.
             raise ServiceError(f"{remote.url}: cannot connect ({str(error) or 'timed out'})") from None
         return cls(remote.url, socket)
 
