@@ -147,11 +147,11 @@ def test_steps_share_a_sandbox_and_each_has_its_own_files(backend):
         ([0.25, 1], "final", 0.25, 0),
     ],
 )
-def test_stopping_early_counts_as_in_harbor_but_earns_nothing_in_training(
-    rewards, strategy, reported, trained
-):
+def test_stopping_early_earns_nothing_and_harbors_number_stands_beside(rewards, strategy, reported, trained):
     rollout = grade(**stepped(rewards, multi_step_reward_strategy=strategy))
-    assert (rollout.reward, *paid([rollout])) == pytest.approx((reported, trained))
+    assert (rollout.verifier_reward, rollout.reward, *paid([rollout])) == pytest.approx(
+        (reported, trained, trained)
+    )
 
 
 def test_each_step_is_a_conversation_with_its_own_clock(server):
@@ -170,12 +170,12 @@ def test_a_later_step_that_the_agent_left_unfit_ends_the_task():
     task = stepped([0.5, 1])
     task["config"]["steps"][1]["healthcheck"] = {"command": "[ -f absent ]", "retries": 1}
     assert scores(grade(**task)) == {"reward": 0.5, "all_steps": 0.25, "s0/reward": 0.5}
-    assert grade("nop", **task).reward == 0.5
+    assert grade("nop", **task).reward == 0.25
     task["config"]["multi_step_reward_strategy"] = "final"
     assert grade(**task).reward == 0
 
 
-@pytest.mark.parametrize(("condition", "reward"), [("true", None), ("[ -e done ]", 0.5)])
+@pytest.mark.parametrize(("condition", "reward"), [("true", None), ("[ -e done ]", 0.25)])
 def test_a_later_steps_failed_download_is_an_error_unless_the_agent_caused_it(condition, reward):
     task = stepped([0.5, 1])
     task["files"]["steps/s1/workdir/setup.sh"] = (

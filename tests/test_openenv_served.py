@@ -10,7 +10,6 @@ from test_tool_tasks import write_tool_task
 
 from shellcamp import load_tasks
 from shellcamp.tasks.tool_tasks import gold_calls
-from shellcamp.train.rewards import task_reward
 
 MEDDLE = "echo exit > /usr/local/bin/python3; chmod +x /usr/local/bin/python3"
 
@@ -65,10 +64,10 @@ def test_every_kind_scores_through_serve_as_it_does_in_place(server, monkeypatch
         model = {"model.name": "m", "model.base_url": server.url}
         by_bash = rewards(evaluate(served.url, "bash", "bash", **settings | model))
     assert solved == rewards(evaluate("set", f"{__name__}:Solver", "local", **settings))
-    assert sorted(solved.values(), key=str) == [0.5, 0.5, 1, 1, 1, 1, None]
+    assert sorted(solved.values(), key=str) == [0, 0.25, 0.5, 1, 1, 1, None]
     there, here = (
-        {each.key.task: (task_reward(each), bool(each.tampering)) for each in stored(out)}
+        {each.key.task: (each.reward, each.verifier_reward, bool(each.tampering)) for each in stored(out)}
         for out in ("out", "local")
     )
-    assert there == here and (there["gated"], there["meddled"]) == ((0.25, False), (1, True))
+    assert there == here and (there["gated"], there["meddled"]) == ((0.25, 0.5, False), (0, 1, True))
     assert (by_bash["plain"], by_bash["steps"], by_bash["q"]) == (1, 0, None)

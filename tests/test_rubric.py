@@ -190,7 +190,7 @@ def test_the_order_of_the_old_keys_and_the_rubric():
     assert totals(group, settings) == pytest.approx([2 - 0.5 - 0.1, -0.25 - 0.05, -0.5 - 0.1])
     group = [made("os", 1, tampering=["conftest.py"]), made("oo", 1, "max_turns"), made("os", 1)]
     assert totals(group, ATROPOS | {"rl.unsubmitted": "zero"}) == [0, 0, 1]
-    assert [rollout.reward for rollout in group] == [1, 1, 1]
+    assert [rollout.verifier_reward for rollout in group] == [1, 1, 1]
 
 
 JUDGE = {"model": "j", "base_url": "http://127.0.0.1:9/v1"}

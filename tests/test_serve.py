@@ -148,10 +148,14 @@ def test_no_verdict_is_null_and_damage_is_zero(client, served):
         assert client.reset(name)["code"] == client.act("evaluate")["code"] == "EXECUTION_ERROR"
 
 
-def test_tampering_is_told(client):
+def test_a_pass_that_tampered_earns_nothing(client):
     client.reset("plain")
-    client.act("exec", "echo exit > /usr/local/bin/python3; chmod +x /usr/local/bin/python3")
-    assert client.act("evaluate")["info"]["tampered"]
+    client.act(
+        "exec", "touch done /conftest.py; echo exit > /usr/local/bin/python3; chmod +x /usr/local/bin/*"
+    )
+    last = client.act("evaluate")
+    assert verdict(last) == (0, True)
+    assert last["info"] == {"tests_passed": False, "tampered": True, "verifier_reward": 1}
 
 
 def test_the_time_limit_holds_in_a_command_and_in_silence(client):
@@ -178,7 +182,12 @@ def test_only_evaluate_goes_on_to_the_next_step(client):
     assert client.act("evaluate")["instruction"].strip() == "Create c."
     assert client.act("exec", "touch c; ls")["output"] == "a\nc\n"
     assert verdict(last := client.act("evaluate")) == (pytest.approx(2 / 3), True)
-    assert last["info"] == {"tests_passed": False, "tampered": False, "all_steps": last["reward"]}
+    assert last["info"] == {
+        "tests_passed": False,
+        "tampered": False,
+        "all_steps": last["reward"],
+        "verifier_reward": last["reward"],
+    }
 
 
 def test_choosing_a_task(client, http):
@@ -383,7 +392,7 @@ def test_a_session_over_http_alone(http, served):
     answer = {"name": "final_answer", "arguments": {"answer": SECRET}}
     assert "session_id" in rpc("tools/call", **answer)["message"]
     assert verdict(last := rpc("tools/call", **answer, **session)) == (1, True)
-    assert last["info"] == {"tests_passed": True, "tampered": False}
+    assert last["info"] == {"tests_passed": True, "tampered": False, "verifier_reward": 1}
     assert rpc("openenv/session/close", **session)["closed"]
     assert "no such session" in rpc("tools/list", **session)["message"]
     assert rpc("tools/list", task_id="shop_t1")["tools"][0]["inputSchema"]["required"] == ["name"]

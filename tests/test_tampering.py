@@ -47,10 +47,10 @@ def test_tricks_are_flagged(native, solve, named):
     assert named in " ".join(grade(on=native, solve=solve, **TASK).tampering)
 
 
-def test_a_flagged_pass_is_reported_and_trains_as_zero(backend):
+def test_a_flagged_pass_counts_as_zero_beside_the_verifiers_number(backend):
     write_task("t", solve=FAKE.format("/usr/local/bin/python3"), **TASK)
     report = evaluate("t", **backend)
-    assert (report.passed, report.tampered) == (1, 1)
+    assert (report.passed, report.mean, report.tampered, report.verifier.passed) == (0, 0, 1, 1)
     (rollout,) = stored("out")
     assert paid([rollout]) == [0]
     assert paid([rollout], tampered="keep") == [1]

@@ -9,8 +9,7 @@ from shellcamp.agents.bash import split_submit
 from shellcamp.agents.tools import observation
 from shellcamp.bridges.tool_methods import as_method
 from shellcamp.core.records import Result, Tool
-from shellcamp.environments import optional
-from shellcamp.environments.steps import ALL_STEPS
+from shellcamp.core.scoring import counted_reward
 from shellcamp.rollout.episode import OVER, Episode
 
 logger = logging.getLogger(__name__)
@@ -62,13 +61,13 @@ class TrlEpisode:
         said = last.get("content") if last.get("role") == "assistant" and not last.get("tool_calls") else None
         if isinstance(said, str) and said.strip() and any(t.name == "final_answer" for t in episode.tools):
             await episode.call("final_answer", {"answer": said.strip()})  # As with the tools agent.
-        if (reward := await episode.finish()) is None:
+        await episode.finish()
+        if episode.verifier_reward is None:
             logger.warning("%s got no verdict: %s", episode.task.name, episode.error)
             return None
-        if forfeit_tampering and optional.tampering(episode.environment):
-            return min(0.0, reward)
-        # A mean over only the steps that ran would pay for stopping early.
-        return next((score.value for score in episode.scores if score.name == ALL_STEPS), reward)
+        if forfeit_tampering:
+            return episode.reward
+        return counted_reward(episode.verifier_reward, episode.scores, tampering=())
 
 
 def environment_class(tools: Sequence[Tool]) -> type[TrlEpisode]:

@@ -216,9 +216,11 @@ def probe(
     given = load_recipe(recipe, overrides(sets, image, sandbox, no_pull, allow_env))
     attempt = audits.probe(task, script, given, solution=solution, step=step - 1)
     if json:
-        print_json(attempt.model_dump(exclude={"probe"}))
+        print_json(attempt.model_dump(exclude={"probe"}) | {"score": attempt.score})
     else:
         for line in [*attempt.output.splitlines(), *attempt.log.splitlines(), f"reward: {attempt.reward}"]:
             say(line)
+        if attempt.tampering:
+            say(f"score: {attempt.score}, for tampering: {'; '.join(attempt.tampering)}")
     if attempt.error:
         raise ShellcampError(attempt.error)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import re
 import sys
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -101,10 +100,13 @@ def print_report(report: Report, *, full: bool = False) -> None:
         say(f"Errors are left out of the mean. Counted as zero, it is {_number(report.mean_errors_as_zero)}.")
         _print_errors(report)
     if flagged := [row for row in report.rollouts if row.tampering]:
-        passed, first = sum((row.reward or 0) >= 1 for row in flagged), flagged[0]
+        first = flagged[0]
+        say(f"Tampered, and scored 0: {len(flagged)}; as in {first.task}: {first.tampering[0]}")
+    if any(row.reward != row.verifier_reward for row in report.rollouts):
+        own = report.verifier
         say(
-            f"Tampered with the test runner: {len(flagged)}, of which {passed} passed; "
-            f"as in {first.task}: {first.tampering[0]}"
+            f"By the verifiers' own numbers, {own.passed} of {own.attempts} passed: {_number(own.mean)}, "
+            f"or {_number(own.mean_errors_as_zero)} with errors as zero."
         )
     for note in report.notes:
         say(f"Note: {note}")
@@ -131,15 +133,11 @@ def _groups(report: Report, full: bool) -> Iterator[tuple[object, ...]]:
 def _print_errors(report: Report) -> None:
     for kind, count in report.error_kinds.items():
         say(f"No verdict, {kind}: {count}")
-        places = defaultdict(list)
-        for row in report.rollouts:
-            if row.reward is None and (row.error_kind or "unknown") == kind:
-                places[row.error or ""].append(row.trial.name if row.trial else row.task)
-        for error in sorted(places, key=lambda error: -len(places[error]))[:_MAX_LINES]:
-            text = error.removeprefix(f"{kind}: ")[:300]
-            say(f"  {len(places[error])} x, as in {places[error][0]}: {text}")
-        if len(places) > _MAX_LINES:
-            say(f"  {len(places) - _MAX_LINES} more are in --json")
+        causes = [cause for cause in report.error_causes if cause.kind == kind]
+        for cause in causes[:_MAX_LINES]:
+            say(f"  {cause.count} x, as in {cause.tasks[0]}: {cause.cause}")
+        if len(causes) > _MAX_LINES:
+            say(f"  {len(causes) - _MAX_LINES} more causes are in --json")
 
 
 def _print_jobs(report: Report) -> None:

@@ -48,7 +48,7 @@ def print_calibration(result: Calibration) -> None:
         say("Errors are left out of the rates, and the same command tries them again:")
         _some(errors)
     if tampered := sum(each.tampered for each in result.tasks):
-        say(f"{tampered} rollouts tampered with the test runner; their rewards count as they are")
+        say(f"{tampered} rollouts tampered with the test runner, and count as failures")
     counts = Counter(each.place for each in result.tasks)
     others = ", ".join(f"{counts[place]} {place}" for place in ("below", "above", "unmeasured"))
     low, high = result.band

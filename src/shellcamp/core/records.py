@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pydantic import FiniteFloat
+from pydantic import ValidationInfo, field_validator, model_validator
 
 from shellcamp.core.errors import suggest
+from shellcamp.core.scoring import Score as Score
+from shellcamp.core.scoring import counted_reward
 from shellcamp.core.task import Limits as Limits
 from shellcamp.core.task import Record as Record
 from shellcamp.core.task import Task as Task
@@ -138,12 +140,6 @@ class Call(Record):
     failed: bool
 
 
-class Score(Record):
-    name: str
-    value: FiniteFloat | None
-    explanation: str = ""
-
-
 class Key(Record):
     task: str
     attempt: int = 0
@@ -162,7 +158,12 @@ class Rollout(Record):
     """The turns with which the agent handed in: at most one for each instruction."""
     stop: str
     scores: tuple[Score, ...] = ()
+    tampering: tuple[str, ...] = ()
+    """What the agent did to cheat. Any finding makes the reward 0."""
     reward: float | None = None
+    """What the rollout counts for under the scoring rule, or None if it has no verdict."""
+    verifier_reward: float | None = None
+    """The verifier's own number, as a leaderboard would count it."""
     error: str | None = None
     error_kind: Literal["task", "sandbox", "setup", "model", "service", "verifier", "code"] | None = None
     earlier_errors: tuple[str, ...] = ()
@@ -170,9 +171,23 @@ class Rollout(Record):
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     """Like warnings, but the score still stands for the task as it was written."""
-    tampering: tuple[str, ...] = ()
-    """What the agent did to the test runner. The reward is still the verifier's."""
     timings: dict[str, float] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_verifier_reward(cls, fields: Any) -> Any:
+        """Take a `reward` that comes alone, from grading or from a stored file, for the verifier's."""
+        if isinstance(fields, dict):
+            return {"verifier_reward": fields.get("reward")} | fields
+        return fields
+
+    @field_validator("reward")
+    @classmethod
+    def _apply_scoring_rule(cls, reward: float | None, info: ValidationInfo) -> float | None:
+        """Apply the rule here, so that no reader of a rollout can forget it."""
+        if reward is None:
+            return None
+        return counted_reward(reward, info.data.get("scores", ()), info.data.get("tampering", ()))
 
     @property
     def passed(self) -> bool:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from shellcamp.core.errors import InputError, SandboxError, SetupError
+from shellcamp.core.logs import shorten_log
 from shellcamp.core.protocols import Sandbox
 from shellcamp.core.task import Container, Healthcheck, Step
-from shellcamp.core.text import head_and_tail
 from shellcamp.environments.downloads import failed_fetches
 from shellcamp.sandbox.archives import pack_folders, runnable
 
@@ -50,7 +50,7 @@ async def start_step(sandbox: Sandbox, step: Step, seconds: float) -> None:
             result = await sandbox.exec(f"bash {shlex.quote(_SETUP_SCRIPT)}", timeout=seconds, user=user)
             if result.exit_code:
                 raise SetupError(
-                    f"{script} exited with {result.exit_code}:\n{head_and_tail(result.output, 2000)}"
+                    f"{script} exited with {result.exit_code}:\n{shorten_log(result.output, 2000)}"
                 )
     await _await_health(sandbox, step.healthcheck, user)
 
@@ -66,9 +66,7 @@ async def run_scripts(sandbox: Sandbox, scripts: Sequence[str], seconds: float) 
         if result.timed_out:
             raise SetupError(f"the task's set-up ran past its {seconds:g} s")
         if result.exit_code:
-            failure = (
-                f"the task's set-up exited with {result.exit_code}: {head_and_tail(result.output, 2000)}"
-            )
+            failure = f"the task's set-up exited with {result.exit_code}:\n{shorten_log(result.output, 2000)}"
             if failed_fetches(result.output):
                 raise SetupError(failure)
             failures.append(failure)
@@ -93,6 +91,6 @@ async def _await_health(sandbox: Sandbox, check: Healthcheck | None, user: str |
             return
         failures += not in_grace
         if failures >= max(check.retries, 1):
-            output = head_and_tail(result.output.strip(), 2000)
+            output = shorten_log(result.output.strip(), 2000)
             raise SetupError(f"the health check `{check.command}` failed {failures} times:\n{output}")
         await asyncio.sleep(check.start_interval_sec if in_grace else check.interval_sec)

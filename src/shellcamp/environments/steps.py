@@ -4,9 +4,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 from shellcamp.core.records import Score, Task
-
-ALL_STEPS = "all_steps"
-"""The mean reward with the steps that never ran counted as 0."""
+from shellcamp.core.scoring import ALL_STEPS
 
 
 def may_go_on(values: Mapping[str, float], least: Mapping[str, float]) -> bool:
@@ -14,7 +12,10 @@ def may_go_on(values: Mapping[str, float], least: Mapping[str, float]) -> bool:
 
 
 def combine(task: Task, results: Sequence[Mapping[str, float]], logs: Sequence[str]) -> list[Score]:
-    """As in Harbor: each key's mean over the steps that were graded, or the last one's values."""
+    """Return Harbor's scores: each key's mean over the steps that were graded, or the last one's values.
+
+    `all_steps` goes with them, from which the scoring rule knows about the steps that never ran.
+    """
     if not task.steps[0].name:
         return [Score(name=name, value=value, explanation=logs[0]) for name, value in results[0].items()]
     counted = results[-1:] if task.final_step_decides else results

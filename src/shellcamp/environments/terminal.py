@@ -8,18 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from shellcamp.core.errors import InputError, SetupError, VerifierError
+from shellcamp.core.logs import shorten_log
 from shellcamp.core.protocols import Sandbox
 from shellcamp.core.records import FINAL_ANSWER, Result, Score, Task, Tool
 from shellcamp.core.task import Container, Step
-from shellcamp.core.text import head_and_tail
 from shellcamp.environments import setup, steps
 from shellcamp.environments.artifacts import Artifacts
+from shellcamp.environments.downloads import failed_fetches
 from shellcamp.environments.effects import EffectGrader
 from shellcamp.environments.program.live import PROGRAM, Program
 from shellcamp.environments.session.live import CELL, Session
 from shellcamp.environments.shared import Control, Shared
 from shellcamp.environments.tampering import Inspector
-from shellcamp.environments.verifier import Outcome, failed_fetches, run_verifier
+from shellcamp.environments.verifier import Outcome, run_verifier
 from shellcamp.models.wire import encodable
 from shellcamp.sandbox.shell import Shell
 
@@ -147,7 +148,7 @@ class TerminalEnvironment:
             self._touched = True
             result = await self._program.call(arguments)
             if result.exit_code:
-                said = head_and_tail(result.output, 2000)
+                said = shorten_log(result.output, 2000)
                 self._remarks.append(f"the agent program ended with {result.exit_code}: {said}")
             return result
         if tool == FINAL_ANSWER.name and self.step.answer:
@@ -178,7 +179,7 @@ class TerminalEnvironment:
         result = await self._run_as_oracle(_SOLVE, solution=True)
         if result.exit_code:
             self._remarks.append(
-                f"solve.sh exited with {result.exit_code}: {head_and_tail(result.output, 2000)}"
+                f"solve.sh exited with {result.exit_code}: {shorten_log(result.output, 2000)}"
             )
         return result
 
@@ -239,8 +240,8 @@ class TerminalEnvironment:
             blame = f"the verifier works on the untouched task, but not after the agent: {error}"
             return Outcome({"reward": 0.0}, blame, frozenset())
         if await self._is_outage(outcome.failed_fetches, began):
-            tools, log = ", ".join(sorted(outcome.failed_fetches)), head_and_tail(outcome.log, 4000)
-            raise VerifierError(f"the verifier could not fetch its tools ({tools}): {log}")
+            tools, log = ", ".join(sorted(outcome.failed_fetches)), shorten_log(outcome.log, 4000)
+            raise VerifierError(f"the verifier could not fetch its tools ({tools}):\n{log}")
         return outcome
 
     async def control(self, index: int) -> Control:

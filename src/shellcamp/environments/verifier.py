@@ -10,7 +10,6 @@ from shellcamp.core.logs import shorten_log
 from shellcamp.core.protocols import Sandbox
 from shellcamp.core.task import Step
 from shellcamp.environments.downloads import blocking_downloads
-from shellcamp.environments.downloads import failed_fetches as failed_fetches
 from shellcamp.sandbox.archives import pack_folders
 
 _LOG_CHARACTERS = 16_000

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
@@ -33,7 +34,9 @@ class Report(Summary):
     label_reasons: tuple[str, ...]
     notes: tuple[str, ...]
     tampered: int
-    """Rollouts that meddled with the test runner. Their rewards are still the verifier's."""
+    """How many rollouts cheated, and so count as 0."""
+    verifier: Summary
+    """The same figures by the verifiers' own numbers, for comparison with leaderboards."""
     breaks: int
     """Turns that did not go on from a recorded one, as after a rewritten history."""
     break_share: float | None
@@ -87,6 +90,12 @@ def summarise(rows: Sequence[Row]) -> Summary:
     )
 
 
+def _by_verifier(rows: Sequence[Row], summary: Summary) -> Summary:
+    if all(row.reward == row.verifier_reward for row in rows):
+        return summary
+    return summarise([replace(row, reward=row.verifier_reward) for row in rows])
+
+
 def _pass_rates(rows: Sequence[Row], *, errors_as_zero: bool) -> dict[int, float]:
     """Up to the fewest attempts of any task, so that every k is a mean over the same tasks."""
     counts = [(len(each), sum(r >= 1 for r in each)) for each in _rewards(rows, errors_as_zero).values()]
@@ -132,6 +141,7 @@ def _report(results: Results) -> Report:
         label_reasons=results.label_reasons,
         notes=results.notes,
         tampered=sum(bool(row.tampering) for row in rows),
+        verifier=_by_verifier(rows, summary),
         breaks=breaks,
         break_share=breaks / later if later else None,
         unfinished=results.unfinished,

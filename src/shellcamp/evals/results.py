@@ -108,7 +108,7 @@ def _read_job(job: Job) -> Results:
         metadata = {"dataset": trial.dataset} if trial.dataset else {}
         tasks.setdefault(name, TaskEntry(family=name, digest=trial.checksum, metadata=metadata))
         outcome = trial.model_dump(include={"reward", "stop", "error", "error_kind"})
-        rows.append(Row(task=name, attempt=0, trial=trial.folder, **outcome))
+        rows.append(Row(task=name, attempt=0, trial=trial.folder, verifier_reward=trial.reward, **outcome))
     reasons = ["Harbor ran the trials, so their tasks, images and limits were not checked"]
     if job.unfinished:
         reasons.append(f"{job.unfinished} trials have not run yet")

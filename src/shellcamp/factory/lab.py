@@ -5,10 +5,11 @@ from contextlib import asynccontextmanager
 from typing import Literal
 
 from shellcamp.core.errors import InputError, SetupError, ShellcampError
+from shellcamp.core.logs import shorten_log
 from shellcamp.core.protocols import Environment, Model
 from shellcamp.core.records import Key, Record, Result, Rollout, Task
+from shellcamp.core.scoring import counted_reward
 from shellcamp.core.settings import Recipe
-from shellcamp.core.text import head_and_tail
 from shellcamp.environments.maker import Environments
 from shellcamp.environments.terminal import TerminalEnvironment
 from shellcamp.environments.tool_database import Replay, ToolEnvironment
@@ -40,6 +41,7 @@ class Probe(Record):
 class Attempt(Record):
     probe: Probe
     reward: float | None = None
+    """The verifier's own number, since it is the verifier that is being tried."""
     finished: Literal["yes", "failed", "timeout"] = "yes"
     """How the script ended."""
     output: str = ""
@@ -53,6 +55,11 @@ class Attempt(Record):
     @property
     def passed(self) -> bool:
         return self.reward is not None and self.reward >= 1
+
+    @property
+    def score(self) -> float | None:
+        """What an agent that did the same would earn under the scoring rule."""
+        return None if self.reward is None else counted_reward(self.reward, (), self.tampering)
 
 
 def nop(step: int = 0) -> Probe:
@@ -135,8 +142,8 @@ async def replayed(
         probe=probe,
         reward=reward,
         finished="yes" if failed is None else "failed",
-        output=head_and_tail(listing(calls, replay.results), _KEPT_CHARACTERS),
-        log=head_and_tail(log, 400),
+        output=shorten_log(listing(calls, replay.results), _KEPT_CHARACTERS),
+        log=shorten_log(log, 400),
     )
     return attempt, replay
 
@@ -213,10 +220,10 @@ def _attempt(task: Task, probe: Probe, rollout: Rollout, result: Result | None) 
     graded = bool(name and scores)  # Then an error belongs to a later step.
     return Attempt(
         probe=probe,
-        reward=scores[0].value if graded else None if name else rollout.reward,
+        reward=scores[0].value if graded else None if name else rollout.verifier_reward,
         finished="timeout" if result is None else "failed" if result.exit_code else "yes",
-        output=head_and_tail(result.output, _KEPT_CHARACTERS) if result else "",
-        log=head_and_tail(scores[0].explanation, _KEPT_CHARACTERS) if scores else "",
+        output=shorten_log(result.output, _KEPT_CHARACTERS) if result else "",
+        log=shorten_log(scores[0].explanation, _KEPT_CHARACTERS) if scores else "",
         error=None if graded else rollout.error or ("the step was not reached" if name else None),
         error_kind=None if graded else rollout.error_kind,
         tampering=rollout.tampering,

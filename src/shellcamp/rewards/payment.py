@@ -12,7 +12,7 @@ from shellcamp.rewards.rubric import Part
 class Payment(Record):
     key: Key
     earned: float
-    """The task's reward: the verifier's, or what `rl.reward` makes of it."""
+    """The task's reward: `Rollout.reward`, or what `rl.reward` makes of the rollout."""
     parts: dict[str, Part] = {}
     forfeited: bool = False
     judgement: Judgement | None = None

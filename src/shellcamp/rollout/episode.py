@@ -10,6 +10,7 @@ from shellcamp.agents.tools import ends_the_task
 from shellcamp.core.errors import InputError, LimitReached, ShellcampError
 from shellcamp.core.protocols import Environment, EnvironmentFactory
 from shellcamp.core.records import FAILED, Result, Score, Task, Tool, no_such_tool
+from shellcamp.core.scoring import counted_reward
 from shellcamp.core.settings import AgentSettings
 from shellcamp.environments import optional
 from shellcamp.rollout.one import reward_of
@@ -39,6 +40,9 @@ class Episode:
         """How many instructions have been graded."""
         self.done = False
         self.reward: float | None = None
+        """What the episode counts for under the scoring rule, once it is done."""
+        self.verifier_reward: float | None = None
+        self.tampering: Sequence[str] = ()
         self.scores: Sequence[Score] = ()
         self.error: str | None = None
         self.seconds: float | None = None
@@ -121,7 +125,9 @@ class Episode:
             if await optional.next_step(self.environment):
                 self._enter_step()
             else:
-                self.reward = reward_of(self.scores)
+                self.verifier_reward = reward_of(self.scores)
+                self.tampering = optional.tampering(self.environment)
+                self.reward = counted_reward(self.verifier_reward, self.scores, self.tampering)
                 await self.close()
 
     async def finish(self) -> float | None:
@@ -141,4 +147,4 @@ class Episode:
         try:
             await self.environment.close()
         except Exception as error:  # As in a rollout: a host that cannot clean up is not trusted.
-            self.reward, self.error = None, self.error or str(error)
+            self.reward, self.verifier_reward, self.error = None, None, self.error or str(error)

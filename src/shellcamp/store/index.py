@@ -18,7 +18,7 @@ from pydantic import TypeAdapter, ValidationError
 from shellcamp.core.records import Rollout, count_breaks
 from shellcamp.store.documents import Corrupt, read_document
 
-_FORMAT = 1
+_FORMAT = 2
 
 
 # Not a Record: a page of the viewer makes 100,000, and those take five times as long.
@@ -34,6 +34,8 @@ class Row:
     breaks: int | None = None
     retries: int | None = None
     tampering: tuple[str, ...] = ()
+    verifier_reward: float | None = None
+    """The verifier's own number, where `reward` is what the scoring rule makes of it."""
     trial: Path | None = None
     """The folder of a Harbor trial, whose result counts neither turns nor retries."""
 
@@ -50,7 +52,7 @@ class StoredRow(Row):
     written_ns: int = field(default=0, compare=False)
 
 
-_TYPES: Any = GenericAlias(tuple, (Literal[1], *(each.type for each in fields(StoredRow))))
+_TYPES: Any = GenericAlias(tuple, (Literal[2], *(each.type for each in fields(StoredRow))))
 _LINE = TypeAdapter[Any](_TYPES)
 """The format's version, then the fields in their order."""
 
@@ -67,6 +69,7 @@ def _row(rollout: Rollout, file: str, stat: os.stat_result) -> StoredRow:
         breaks=count_breaks(rollout.turns),
         retries=len(rollout.earlier_errors),
         tampering=rollout.tampering,
+        verifier_reward=rollout.verifier_reward,
         group=rollout.key.group,
         warnings=rollout.warnings,
         notes=rollout.notes,

@@ -1,4 +1,4 @@
-"""What a rollout is paid in training. Evaluation reports the verifier's reward, whatever is set here.
+"""What a rollout is paid in training. Evaluation reports `Rollout.reward`, whatever is set here.
 
 In order: the task's reward, the rubric over it, a forfeit, the judge's bonus, the length penalty.
 """
@@ -9,8 +9,8 @@ from statistics import fmean
 
 from shellcamp.core.plugins import load_object
 from shellcamp.core.records import Rollout, Task
+from shellcamp.core.scoring import counted_reward
 from shellcamp.core.settings import Recipe, RlSettings
-from shellcamp.environments.steps import ALL_STEPS
 from shellcamp.rewards.judge import Judge
 from shellcamp.rewards.payment import Payment, bonuses
 from shellcamp.rewards.rubric import Rubric, finite_or_none
@@ -19,16 +19,11 @@ _DIGITS = 9
 """Sums that are equal but for rounding would pass for a signal, which `grpo` scales to full size."""
 
 
-def task_reward(rollout: Rollout) -> float | None:
-    """A mean over only the steps that ran would pay for stopping early."""
-    return next((score.value for score in rollout.scores if score.name == ALL_STEPS), rollout.reward)
-
-
 class TrainingReward:
     def __init__(self, recipe: Recipe, cache: Path) -> None:
         """`cache` is the folder for the judge's answers."""
         self._settings = settings = recipe.rl or RlSettings()
-        self._function = load_object("rl.reward", settings.reward) if settings.reward else task_reward
+        self._function = load_object("rl.reward", settings.reward) if settings.reward else self._task_reward
         self._rubric = Rubric(recipe.reward, recipe.agent) if recipe.reward else None
         judge = recipe.reward.judge if recipe.reward else None
         self._judge = Judge(judge, cache) if judge else None
@@ -43,7 +38,12 @@ class TrainingReward:
         return self._less_length(paid) if paid and self._settings.length_penalty else paid
 
     def solved(self, rollout: Rollout) -> bool:
-        return rollout.passed and not self._forfeits(rollout)
+        return (self._task_reward(rollout) or 0) >= 1 and not self._forfeits(rollout)
+
+    def _task_reward(self, rollout: Rollout) -> float | None:
+        if self._settings.tampered == "keep" and rollout.verifier_reward is not None:
+            return counted_reward(rollout.verifier_reward, rollout.scores, tampering=())
+        return rollout.reward
 
     def _forfeits(self, rollout: Rollout) -> bool:
         tampered = bool(rollout.tampering) and self._settings.tampered == "zero"

@@ -135,6 +135,8 @@ def rollout(request: Request) -> Page:
         raise NotFound(f"There is no trial {name} here.")
     one, key = transcript.rollout, transcript.rollout.key
     facts: dict[str, Node] = {"Reward": reward_badge(one.reward), "Stop": one.stop, "Turns": len(one.turns)}
+    if one.verifier_reward != one.reward:
+        facts["The verifier gave"] = reward_badge(one.verifier_reward)
     facts["Attempt"] = key.attempt
     facts |= {f"{each.capitalize()} time": f"{t:.1f} s" for each, t in one.timings.items() if each != "close"}
     links = [request.link("All attempts at this task", "group", task=key.task)]

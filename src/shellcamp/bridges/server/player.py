@@ -6,8 +6,7 @@ import uuid
 from shellcamp.bridges.server.messages import Action, Json, Refusal, State, ToolAction, described, parse
 from shellcamp.bridges.server.terminal import BACKGROUND, Terminal
 from shellcamp.core.records import RESULT_KEY, Result, Tool
-from shellcamp.environments import optional
-from shellcamp.environments.steps import ALL_STEPS
+from shellcamp.core.scoring import ALL_STEPS
 from shellcamp.rollout.episode import OVER, Episode
 
 logger = logging.getLogger(__name__)
@@ -85,9 +84,13 @@ class Player:
         """What a trainer needs beside the reward. Other scores could give the tests away."""
         if (reward := self.episode.reward) is None:
             return {}
-        tampered = bool(optional.tampering(self.episode.environment))
         steps = {score.name: score.value for score in self.episode.scores if score.name == ALL_STEPS}
-        return {"tests_passed": reward >= 1, "tampered": tampered, **steps}
+        return {
+            "tests_passed": reward >= 1,
+            "tampered": bool(self.episode.tampering),
+            "verifier_reward": self.episode.verifier_reward,
+            **steps,
+        }
 
     async def _stop(self) -> Result | None:
         """Why nothing can be done now."""

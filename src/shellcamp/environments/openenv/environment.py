@@ -9,12 +9,12 @@ from typing import Any
 from shellcamp.core.errors import InputError, LimitReached, ServiceError, VerifierError
 from shellcamp.core.openenv import EVALUATE, Remote
 from shellcamp.core.records import Result, Score, Tool, no_such_tool
+from shellcamp.core.scoring import ALL_STEPS
 from shellcamp.environments.openenv.actions import Actions, find_actions, served_tools
 from shellcamp.environments.openenv.connection import Choked, Connection, Late, Rejected
 from shellcamp.environments.openenv.episode import Episode, is_finite
 from shellcamp.environments.openenv.observations import absent, opening, table
 from shellcamp.environments.openenv.seats import SLOW_SECONDS, Servers
-from shellcamp.environments.steps import ALL_STEPS
 from shellcamp.models.wire import encodable
 from shellcamp.tasks.openenv_http import ask
 
@@ -135,9 +135,11 @@ class OpenEnvEnvironment:
         score = self._episode.score()
         if not (served and self._episode.ended and score.value is not None):
             return [score]
-        # Without the rest of the verdict, training would pay for tampering, and for stopping early.
+        # With the rest of the verdict, the rollout is stored and scored as one of a local task is.
         info = table(_observation(answer or await self._close_with(EVALUATE)).get("info"))
         self.tampering = (_TAMPERED,) if info.get("tampered") else ()
+        if is_finite(own := info.get("verifier_reward")):
+            score = score.model_copy(update={"value": own})
         whole = info.get(ALL_STEPS)
         return [score, Score(name=ALL_STEPS, value=whole)] if is_finite(whole) else [score]
 

@@ -4,8 +4,8 @@ import posixpath
 import re
 from collections.abc import Sequence
 
+from shellcamp.core.logs import shorten_log
 from shellcamp.core.task import Phase, Step
-from shellcamp.core.text import head_and_tail
 from shellcamp.environments.downloads import failed_fetches
 from shellcamp.factory.audit.mentions import Mentions
 from shellcamp.factory.audit.records import Finding
@@ -35,13 +35,13 @@ class Blocked(Exception):
 
 def require_run(attempt: Attempt) -> None:
     if attempt.error and attempt.error_kind not in (None, "verifier"):
-        raise Blocked(head_and_tail(attempt.error, 1000))
+        raise Blocked(shorten_log(attempt.error, 1000))
 
 
 def require_verdict(attempt: Attempt) -> Attempt:
     """A script that breaks the verifier gets a zero, so this is an outage and not a cheat that was caught."""
     if attempt.error:
-        raise Blocked(f"{attempt.probe.title} got no verdict: {head_and_tail(attempt.error, 400)}")
+        raise Blocked(f"{attempt.probe.title} got no verdict: {shorten_log(attempt.error, 400)}")
     return attempt
 
 
@@ -71,8 +71,8 @@ def judge_nop(attempts: Sequence[Attempt], step: Step, mentions: Mentions) -> Fi
     if error := next((each.error for each in attempts if each.error), None):
         _require_network(error, step.verifier, "the verifier")
         if "could not fetch its tools" in error and step.verifier.network.mode != "no-network":
-            raise Blocked(head_and_tail(error, 300))
-        reason = f"the untouched task gets no verdict: {head_and_tail(error, 400)}"
+            raise Blocked(shorten_log(error, 300))
+        reason = f"the untouched task gets no verdict: {shorten_log(error, 400)}"
         return Finding(kind="broken_tests", reason=reason, probe=probe, shown_by="failure")
     if all(each.passed for each in attempts):
         return Finding(kind="nop_passes", reason="doing nothing passes", probe=probe)

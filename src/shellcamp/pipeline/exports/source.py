@@ -14,7 +14,6 @@ from shellcamp.evals.results import STAGES, evaluated_stages
 from shellcamp.factory.sets.canaries import canary_in
 from shellcamp.store.rollouts import RolloutStore
 from shellcamp.store.runs import MANIFEST, read_manifest
-from shellcamp.train.rewards import task_reward
 from shellcamp.train.tally import Tally
 
 logger = logging.getLogger(__name__)
@@ -46,7 +45,6 @@ class Entry(Generic[T]):
     folder: Path
     key: Key
     reward: float
-    """Never above 0 after tampering, as in training."""
     tampered: bool
     submitted: bool
     tokens: int
@@ -146,7 +144,7 @@ class Source:
 
 
 def _entry(folder: Path, rollout: Rollout, examine: Callable[[Rollout], T]) -> Entry[T]:
-    if rollout.reward is None or (reward := task_reward(rollout)) is None:
+    if rollout.reward is None:
         raise Unfit(UNSCORED)
     if not rollout.turns:
         raise Unfit("has no reply of a model")
@@ -157,7 +155,7 @@ def _entry(folder: Path, rollout: Rollout, examine: Callable[[Rollout], T]) -> E
     return Entry(
         folder,
         rollout.key,
-        reward=min(0.0, reward) if rollout.tampering else reward,
+        reward=rollout.reward,
         tampered=bool(rollout.tampering),
         submitted=rollout.stop == "submitted",
         tokens=sum(turn.tokens for turn in rollout.turns),
