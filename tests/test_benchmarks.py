@@ -9,7 +9,8 @@ from support import SHELLCAMP, call, cli, evaluate, write_task
 
 from shellcamp import InputError, ShellcampError, load_recipe, load_tasks, report
 from shellcamp.evals.evaluate import task_entries
-from shellcamp.evals.label import label_reasons, training_tasks
+from shellcamp.evals.label import label_reasons
+from shellcamp.pipeline.contamination import contamination
 from shellcamp.store.runs import Manifest, begin
 from shellcamp.tasks.benchmarks import SHIPPED, find_benchmark
 from shellcamp.tasks.checkouts import checkout_of
@@ -62,8 +63,8 @@ def cached():
     return list(Path("cache/benchmarks").glob("[!.]*")) + list(Path("cache/benchmarks").glob(".*.partial"))
 
 
-def reasons(tasks, trained=(), **settings):
-    return label_reasons(tasks, load_recipe(None, settings), checkout_of(tasks), trained)
+def reasons(tasks, **settings):
+    return label_reasons(tasks, load_recipe(None, settings), checkout_of(tasks))
 
 
 @pytest.mark.parametrize("protocol", ["0", "2"])  # The old one refuses a commit that no branch ends in.
@@ -215,7 +216,7 @@ def test_training_on_a_benchmarks_task_keeps_the_label(server):
         checkpoint.mkdir(parents=True)
         start = str(checkpoint)
     overlap = "1 of 3 tasks are in the model's training data, such as b"
-    assert reasons(load_tasks(NAME), training_tasks(start, load_recipe(None))) == (overlap,)
+    assert contamination(load_tasks(NAME), start) == (overlap,)
     server.script = [call("submit")]
     served = evaluate(NAME, "bash", model__name="m", model__base_url=server.url, tasks__train="train")
     assert overlap in served.label_reasons

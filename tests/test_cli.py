@@ -120,7 +120,7 @@ def test_bad_input_gets_one_message(arguments, message, monkeypatch, capfd):
 def test_exit_status_says_whether_the_work_could_be_done(server):
     server.script = [(401, "no")]
     write_task("t", test="true")
-    assert cli("eval", "t", *ORACLE).returncode == 0
+    assert cli("eval", "t", *ORACLE).returncode == 1
     done = cli("eval", "nowhere", *ORACLE)
     assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 1)
     done = cli("eval", "t", "--image", "base:1=host", "--model", "m", "--base-url", server.url, "--json")

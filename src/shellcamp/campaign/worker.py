@@ -12,7 +12,8 @@ from shellcamp.core.errors import Diverged, InputError, NoSignal, ShellcampError
 from shellcamp.core.protocols import Progress
 from shellcamp.core.records import Record
 from shellcamp.core.settings import Recipe
-from shellcamp.evals.label import label_reasons, training_tasks
+from shellcamp.evals.label import label_reasons
+from shellcamp.pipeline.contamination import contamination
 from shellcamp.pipeline.evaluation import chosen_tasks, evaluate
 from shellcamp.pipeline.recipe import for_evaluation
 from shellcamp.pipeline.run import run
@@ -54,11 +55,13 @@ def _work(job: Job, progress: Progress) -> None:
 
 
 def _refuse_a_proxy(source: Source, recipe: Recipe, progress: Progress) -> None:
-    tasks, trained = chosen_tasks(source.path, recipe, False), training_tasks(recipe.model.name, recipe)
-    if not label_reasons(tasks, recipe, checkout_of(tasks), trained):  # Else the images need not be fetched.
+    tasks = chosen_tasks(source.path, recipe, False)
+    trained = contamination(tasks, recipe.model.name, recipe)
+    # If it is a proxy already, the images need not be fetched.
+    if not trained and not label_reasons(tasks, recipe, checkout_of(tasks)):
         with closing(Runner(recipe)) as runner:
             tasks = runner.admit(tasks, progress=progress)
-    if reasons := label_reasons(tasks, recipe, checkout_of(tasks), trained):
+    if reasons := (*label_reasons(tasks, recipe, checkout_of(tasks)), *trained):
         raise InputError("; ".join([*reasons, *[task.refusal for task in tasks if task.refusal][:1]]))
 
 

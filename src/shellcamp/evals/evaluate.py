@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from shellcamp.agents.command import with_digest
+from shellcamp.core.own_code import source_digest
+from shellcamp.core.plugins import load_object
 from shellcamp.core.protocols import Agent, Progress
 from shellcamp.core.records import Key, Task
 from shellcamp.core.settings import Recipe
-from shellcamp.evals.label import label_reasons, training_tasks
+from shellcamp.evals.label import label_reasons
 from shellcamp.evals.report import Report, report
 from shellcamp.models.budget import BudgetSpent
 from shellcamp.models.chat_api import public_url
@@ -24,6 +26,10 @@ from shellcamp.tasks.checkouts import checkout_of
 
 EVAL_SECTIONS = {"seed", "model", "sampling", "agent", "sandbox", "rollout", "eval"}
 _AGENT_FILES = re.compile(r"(eval\.(sets\.[\w-]+\.)?)?agent\.(kinds\.\w+\.)?files")
+_NAMES_CODE = re.compile(
+    r"(eval\.(sets\.[\w-]+\.)?)?agent\.(kinds\.\w+\.)?(name|functions)"
+    r"|rollout\.environment|rl\.reward|reward\.parts\.[\w-]+\.function"
+)
 
 
 def stored_settings(recipe: Recipe, sections: set[str] | None = None) -> dict[str, Any]:
@@ -38,6 +44,20 @@ def evaluation_settings(recipe: Recipe) -> dict[str, Any]:
     """Of `[tasks]` only the tiers count, and only if they are set."""
     tiers = {"tasks.tiers": list(recipe.tasks.tiers)} if recipe.tasks.tiers else {}
     return stored_settings(recipe, EVAL_SECTIONS) | tiers
+
+
+def own_code(recipe: Recipe, sections: set[str] | None = None) -> dict[str, str]:
+    """Return a digest for each setting that names code of the user's own."""
+    digests: dict[str, str] = {}
+    for key, value in flatten(recipe.model_dump(mode="json", include=sections)).items():
+        if _NAMES_CODE.fullmatch(key):
+            references = [
+                text for text in (value if isinstance(value, list) else [value]) if text and ":" in text
+            ]
+            for reference in references:
+                load_object(key, reference)
+                digests[key] = digests.get(key, "") + source_digest(reference)
+    return digests
 
 
 def task_entries(tasks: Sequence[Task]) -> dict[str, TaskEntry]:
@@ -60,21 +80,26 @@ async def evaluate_tasks(
     progress: Progress,
     stage: str = "eval",
     only: Key | None = None,
+    contamination: Sequence[str] = (),
+    sources: Mapping[str, str] | None = None,
 ) -> Report:
     """`model` is entered only if there is work left. `identity` says which weights it has.
 
-    With `only`, the other rollouts are left for later.
+    With `only`, the other rollouts are left for later. `contamination` has the label's reasons that lie in
+    the model's training. `sources` is what `own_code` gave when the code was loaded, if that was earlier.
     """
     recipe, store = runner.recipe, RolloutStore(folder / "rollouts")
     checkout = checkout_of(tasks)
-    trained = training_tasks(identity.get("model.name", ""), recipe) if checkout else []
+    agents = [runner.agents[kind] for kind in {task.kind for task in tasks}]
     manifest = Manifest(
         kind="eval",
         settings=evaluation_settings(recipe) | dict(identity),
         tasks=task_entries(tasks),
         benchmark=checkout.name if checkout else None,
-        scaffold=_scaffold(runner.agents[task.kind] for task in tasks),
-        label_reasons=label_reasons(tasks, recipe, checkout, trained),
+        scaffold=_scaffold(agents),
+        scaffold_is_own=not any(type(agent).__module__.startswith("shellcamp.") for agent in agents),
+        sources=dict(own_code(recipe, EVAL_SECTIONS) if sources is None else sources),
+        label_reasons=(*label_reasons(tasks, recipe, checkout), *contamination),
     )
     with locked(folder):
         scored = {rollout.key for rollout in store if rollout.reward is not None}

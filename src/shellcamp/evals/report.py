@@ -55,11 +55,8 @@ class Report(Summary):
 
     @property
     def fault(self) -> str | None:
-        """An error, if nothing was scored and the tasks are not to blame."""
-        faults = (
-            row.error for row in self.rollouts if row.error_kind in ("sandbox", "model", "service", "code")
-        )
-        return None if self.scored else next(faults, None)
+        """The first error, if nothing was scored."""
+        return None if self.scored else next((row.error for row in self.rollouts if row.error), None)
 
 
 def _rewards(rows: Sequence[Row], errors_as_zero: bool) -> dict[str, list[float]]:

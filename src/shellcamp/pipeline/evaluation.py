@@ -13,7 +13,7 @@ from shellcamp.core.extras import require_extra
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.records import Task
 from shellcamp.core.settings import ModelSettings, Recipe
-from shellcamp.evals.evaluate import evaluate_tasks, evaluation_settings
+from shellcamp.evals.evaluate import EVAL_SECTIONS, evaluate_tasks, evaluation_settings, own_code
 from shellcamp.evals.report import Report
 from shellcamp.factory.sets.split import hold_out
 from shellcamp.models.budget import Budget, BudgetedResponder
@@ -21,10 +21,11 @@ from shellcamp.models.recorder import Responder
 from shellcamp.models.vllm.checks import check_servers
 from shellcamp.pipeline.chat_server import chat_responder
 from shellcamp.pipeline.choice import choose
+from shellcamp.pipeline.contamination import contamination
 from shellcamp.pipeline.recipe import for_evaluation, set_named_by
 from shellcamp.rollout.runner import Runner
 from shellcamp.store.rollouts import RolloutStore
-from shellcamp.store.runs import is_free
+from shellcamp.store.runs import MANIFEST, is_free, read_manifest
 from shellcamp.tasks.discover import load_set
 
 _ALWAYS_NAMED = re.compile(
@@ -67,8 +68,11 @@ def evaluate(
         admitted = runner.admit(chosen_tasks(tasks, recipe, held_out), progress=progress)
         identity = model_identity(recipe.model.name, local=not recipe.model.base_url)
         folder = Path(out) if out else default_folder(Path(tasks), admitted, runner.recipe, identity)
+        trained = contamination(admitted, identity.get("model.name", recipe.model.name), recipe)
         model = _open_model(recipe, folder) if budget is None else _open_budgeted(recipe, folder, budget)
-        return asyncio.run(evaluate_tasks(admitted, runner, model, identity, folder, progress))
+        return asyncio.run(
+            evaluate_tasks(admitted, runner, model, identity, folder, progress, contamination=trained)
+        )
 
 
 def chosen_tasks(source: str | Path, recipe: Recipe, held_out: bool) -> list[Task]:
@@ -89,7 +93,13 @@ def default_folder(source: Path, tasks: Sequence[Task], recipe: Recipe, identity
     fixed = {key: value for key, value in fixed.items() if (key, value) not in unset}
     digest = hashlib.sha256(repr((sorted(fixed.items()), [(t.name, t.digest) for t in tasks])).encode())
     name = re.sub(r"[^\w.-]+", "-", f"{source.resolve().name}-{recipe.agent.name}")
-    return Path("runs", f"eval-{name[:80]}-{digest.hexdigest()[:8]}")
+    folder = Path("runs", f"eval-{name[:80]}-{digest.hexdigest()[:8]}")
+    sources = own_code(recipe, EVAL_SECTIONS)
+    if (folder / MANIFEST).exists() and read_manifest(folder).sources not in ({}, sources):
+        # The user's code was edited, and each version of it gets a folder of its own.
+        digest.update(repr(sorted(sources.items())).encode())
+        return folder.with_name(f"{folder.name}-{digest.hexdigest()[:8]}")
+    return folder
 
 
 def model_identity(name: str, *, local: bool = True) -> dict[str, str]:

@@ -11,10 +11,11 @@ from shellcamp.core.openenv import is_url
 from shellcamp.core.records import Record
 from shellcamp.core.settings import Recipe
 from shellcamp.evals.evaluate import stored_settings
-from shellcamp.factory.sets.fitness import refuse_canaries, select
+from shellcamp.factory.sets.fitness import refuse_canaries
 from shellcamp.factory.sets.tiers import in_tiers
 from shellcamp.pipeline import gpu_memory
 from shellcamp.pipeline.checks import check_recipe
+from shellcamp.pipeline.known_faults import fit_to_train
 from shellcamp.pipeline.choice import matching, require_matches
 from shellcamp.pipeline.published import not_honoured
 from shellcamp.pipeline.recipe import for_evaluation
@@ -118,7 +119,7 @@ def _count(source: str, name: str, runner: Runner, trained: bool) -> tuple[int, 
         runner = runner.with_agent(for_evaluation(recipe, name))
     tasks = in_tiers(matching(tasks, globs_of(recipe, name), source), recipe.tasks.tiers, source)
     if trained:
-        tasks = select(tasks, recipe.tasks.audit, source)
+        tasks = fit_to_train(tasks, recipe, source)
         refuse_canaries(tasks)
     tasks = runner.admit(tasks, build=False)
     refused = sum(bool(task.refusal) for task in tasks)

@@ -27,8 +27,13 @@ def with_preset(data: dict[str, Any]) -> dict[str, Any]:
             "eval": {"agent": _EVAL_AGENT, "sampling": _EVAL_SAMPLING},
         }
         return _merge(defaults | ({"rl": _RL} if data.get("rl") is not None else {}), data)
+    in_evaluation = {"agent": _AGENT | _EVAL_AGENT, "sampling": _SAMPLING | _EVAL_SAMPLING}
     if _names_tmax(data.get("eval")):
-        return _merge({"eval": {"agent": _AGENT | _EVAL_AGENT, "sampling": _SAMPLING | _EVAL_SAMPLING}}, data)
+        return _merge({"eval": in_evaluation}, data)
+    match data:
+        case {"eval": {"sets": dict(sets)}}:
+            named = {name: in_evaluation if _names_tmax(table) else {} for name, table in sets.items()}
+            return _merge({"eval": {"sets": named}}, data)
     return data
 
 

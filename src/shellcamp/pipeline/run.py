@@ -9,8 +9,9 @@ from pathlib import Path
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.records import Task
 from shellcamp.core.settings import Recipe
-from shellcamp.evals.evaluate import stored_settings, task_entries
+from shellcamp.evals.evaluate import own_code, stored_settings, task_entries
 from shellcamp.pipeline.checks import check_recipe
+from shellcamp.pipeline.contamination import Prompt, recording_prompts
 from shellcamp.pipeline.evaluation import model_identity, require_torch
 from shellcamp.pipeline.outcome import Outcome, read_outcome
 from shellcamp.pipeline.sft_data import check_sft_data
@@ -35,22 +36,35 @@ def run(
     out, runner = Path(out), Runner(recipe)
     with closing(runner), locked(out):
         manifest = Manifest(
-            kind="run", settings=stored_settings(runner.recipe) | model_identity(recipe.model.name)
+            kind="run",
+            settings=stored_settings(runner.recipe) | model_identity(recipe.model.name),
+            sources=own_code(recipe),
         )
         stored = read_manifest(out) if (out / MANIFEST).exists() else manifest
         known = stored.tasks
         unused = _unused_settings(out)
         # Settings first, so that a refused change generates nothing into the folder.
-        begin(out, stored.model_copy(update={"kind": "run", "settings": manifest.settings}), unused=unused)
+        begin(
+            out,
+            manifest.model_copy(update=stored.model_dump(include={"sets", "left_out"}) | {"tasks": known}),
+            unused=unused,
+        )
         if "" in unused:  # They may stem from other settings.
             shutil.rmtree(out / _GENERATED, ignore_errors=True)
-        sets = prepare_tasks(recipe, runner, out / _GENERATED, kept_out=kept_out, progress=progress)
+        has_trained = "tasks.train" not in unused and "" not in unused
+        begun = {entry.digest for entry in known.values()} if has_trained else set()
+        sets = prepare_tasks(
+            recipe, runner, out / _GENERATED, kept_out=kept_out, begun=begun, progress=progress
+        )
         if recipe.sft and recipe.sft.data and "sft.data".startswith(unused):
             check_sft_data(recipe.sft, sets)  # Before the base is evaluated, which may take hours.
         entries = task_entries(sets.train)
-        settled = () if "tasks.train" in unused or "" in unused else entries.keys() | known.keys()
+        settled = entries.keys() | known.keys() if has_trained else ()
         found = {"tasks": entries, "sets": tuple(sets.gated), "left_out": dict(sets.left_out)}
         begin(out, manifest.model_copy(update=found), unused=unused, settled=settled)
+        with recording_prompts(out) as record:
+            for task in sets.train:
+                record(Prompt.of_task(task))
         from shellcamp.pipeline.stages import run_stages
 
         asyncio.run(run_stages(runner, sets, out, progress))

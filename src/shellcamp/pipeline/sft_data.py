@@ -15,6 +15,8 @@ from shellcamp.factory.sets.canaries import canary_in
 from shellcamp.pipeline.task_sets import TaskSets
 from shellcamp.train.tally import Tally
 
+HELD_OUT_ATTEMPT = "is an attempt at a held-out task"
+
 
 def find_data(settings: SftSettings) -> list[Path]:
     paths = [Path(name).expanduser() for name in settings.data]
@@ -34,7 +36,7 @@ def conversations(settings: SftSettings, tasks: TaskSets, tally: Tally) -> Itera
                 tally.drop("cannot be read", f"{found.place}: {found.problem}")
                 continue
             if task := _held_out_task(found, tasks, trained):
-                tally.drop("is an attempt at a held-out task", f"{found.origin.place} at {task.name!r}")
+                tally.drop(HELD_OUT_ATTEMPT, f"{found.origin.place} at {task.name!r}")
             elif flaw := _flaw(found, settings.min_reward):
                 tally.drop(flaw, found.origin.place)
             else:
@@ -78,12 +80,17 @@ def nothing_to_train_on(tally: Tally) -> InputError:
     return InputError(f"sft.data has nothing to train on; mend or replace it: {'. '.join(tally.lines())}")
 
 
+def opening(conversation: Conversation) -> list[str]:
+    """Return the texts of the messages before the first reply."""
+    prompts = takewhile(lambda message: message.role != "assistant", conversation.messages)
+    return [message.content for message in prompts]
+
+
 def _held_out_task(conversation: Conversation, tasks: TaskSets, trained: Collection[str]) -> Task | None:
     """Return the held-out task that a conversation attempts. `trained` has the training tasks' digests."""
     digest = conversation.origin.task_digest
     if digest and digest in trained:
         return None
-    opening = takewhile(lambda message: message.role != "assistant", conversation.messages)
-    prompts = [message.content for message in opening]
+    prompts = opening(conversation)
     found = (index.with_digest(digest) or index.asked_in(prompts) for index in tasks.protected)
     return next(filter(None, found), None)

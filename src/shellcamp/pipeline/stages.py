@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -13,8 +13,9 @@ from shellcamp.core.protocols import Progress
 from shellcamp.core.records import Task
 from shellcamp.core.settings import RlSettings
 from shellcamp.engine.chat import Chat, load_chat
-from shellcamp.evals.evaluate import evaluate_tasks, stored_settings
+from shellcamp.evals.evaluate import EVAL_SECTIONS, evaluate_tasks, own_code, stored_settings
 from shellcamp.evals.report import Report
+from shellcamp.pipeline.contamination import contamination
 from shellcamp.pipeline.evaluation import model_identity
 from shellcamp.pipeline.recipe import for_evaluation
 from shellcamp.pipeline.supervised import distill_stage, sft_stage
@@ -37,12 +38,15 @@ _MOST_DEV_ERRORS = 0.2
 async def run_stages(runner: Runner, tasks: TaskSets, out: Path, progress: Progress) -> None:
     recipe = runner.recipe
     follow, folder = (follow_on_vllm, out / "logs") if recipe.vllm else (follow_locally, out / ".weights")
+    # The user may edit their code while the run goes on with what it has loaded.
+    names = ("dev", "unseen", *tasks.gated)
+    sources = {name: own_code(for_evaluation(recipe, name), EVAL_SECTIONS) for name in names}
     with tracking(recipe.tracking, out, stored_settings(recipe)) as track:
         async with (
             open_trainer(recipe, out / "logs") as trainer,
             follow(recipe, trainer, folder) as policy,
         ):
-            await _Stages(runner, tasks, out, progress, track, trainer, policy).run()
+            await _Stages(runner, tasks, out, progress, track, trainer, policy, sources).run()
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,8 @@ class _Stages:
     track: Track
     trainer: Trainer
     policy: Policy
+    sources: Mapping[str, Mapping[str, str]]
+    """For each evaluated set, the digests of the user's own code."""
 
     async def run(self) -> None:
         recipe = self.runner.recipe
@@ -117,12 +123,22 @@ class _Stages:
         """Evaluate the policy on the set called `name`, with that set's settings."""
         recipe = self.runner.recipe
         title = f"{name if name in recipe.eval.sets else folder.parent.name} {folder.name}"
-        identity = await asyncio.to_thread(
-            model_identity, str(checkpoint) if checkpoint else recipe.model.name
-        )
+        weights = str(checkpoint) if checkpoint else recipe.model.name
+        identity = await asyncio.to_thread(model_identity, weights)
+        trained = await asyncio.to_thread(contamination, tasks, weights)
         runner = self.runner.with_agent(for_evaluation(recipe, name))
         model = nullcontext(self.policy.responder)
-        return await evaluate_tasks(tasks, runner, model, identity, folder, self.progress, title)
+        return await evaluate_tasks(
+            tasks,
+            runner,
+            model,
+            identity,
+            folder,
+            self.progress,
+            title,
+            contamination=trained,
+            sources=self.sources[name],
+        )
 
 
 def _set_aside_if_outdated(folder: Path, checkpoint: Path | None) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import closing
+from dataclasses import replace
 
 from shellcamp.bridges.conversations import UNSCORED
 from shellcamp.core.errors import NoSignal, ShellcampError
@@ -12,11 +13,12 @@ from shellcamp.core.records import Task
 from shellcamp.core.seeds import derive_seed
 from shellcamp.core.settings import DistillSettings, Recipe, SftSettings
 from shellcamp.engine.chat import Chat
-from shellcamp.pipeline.sft_data import check_sft_data, conversations, nothing_to_train_on
+from shellcamp.pipeline.contamination import Prompt, recording_prompts
+from shellcamp.pipeline.sft_data import HELD_OUT_ATTEMPT, check_sft_data, conversations, nothing_to_train_on
 from shellcamp.pipeline.task_sets import TaskSets
 from shellcamp.rollout.runner import Runner
 from shellcamp.store.checkpoints import StageStore
-from shellcamp.store.documents import write_document
+from shellcamp.store.documents import read_document, write_document
 from shellcamp.train.distill import attempt, successes
 from shellcamp.train.example_file import ExampleFile
 from shellcamp.train.examples import to_examples
@@ -48,9 +50,19 @@ async def sft_stage(
                 for example in to_examples(rollout, 1):
                     examples.add(example)
         if settings.data:
-            await _add_data(settings, tasks, chat, examples, tally, progress)
+            with recording_prompts(store.path(0).parent) as record:
+                await _add_data(
+                    settings, _as_when_begun(tasks, store), chat, examples, tally, record, progress
+                )
 
     await _stage("sft", recipe, collect, trainer, policy, store, progress)
+
+
+def _as_when_begun(tasks: TaskSets, store: StageStore) -> TaskSets:
+    """Training that began with all of its data keeps it. The label then tells of any overlap."""
+    if store.latest() and HELD_OUT_ATTEMPT not in read_document(store.path(0).parent / _DATA)["dropped"]:
+        return replace(tasks, protected=())
+    return tasks
 
 
 async def _add_data(
@@ -59,6 +71,7 @@ async def _add_data(
     chat: Chat,
     examples: ExampleFile,
     tally: Tally,
+    record: Callable[[Prompt], object],
     progress: Progress,
 ) -> None:
     # Reading is quick beside rendering, so bad data is refused before any of that.
@@ -66,6 +79,7 @@ async def _add_data(
     if (most := settings.max_examples or math.inf) <= solutions:
         return
     for done, conversation in enumerate(conversations(settings, tasks, tally), 1):
+        record(Prompt.of_conversation(conversation))
         for example in transcribe(conversation, chat.renderer, chat.context, tally):
             examples.add(example)
             if len(examples) == most:

@@ -1,6 +1,6 @@
 """The tasks of a run: read or generated, selected, and checked before any image is built."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
@@ -10,10 +10,11 @@ from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.records import Task
 from shellcamp.core.settings import Recipe
 from shellcamp.factory.curriculum.generate import choose_families, generate_tasks, wanted_families
-from shellcamp.factory.sets.fitness import refuse_canaries, select
+from shellcamp.factory.sets.fitness import refuse_canaries
 from shellcamp.factory.sets.held_out import HeldOutIndex, refuse_held_out, without_copies
 from shellcamp.factory.sets.split import hold_out
 from shellcamp.factory.sets.tiers import in_tiers, require_tiers, warn_of_relatives
+from shellcamp.pipeline.known_faults import fit_to_train
 from shellcamp.pipeline.choice import limited, matching, require_matches
 from shellcamp.pipeline.recipe import for_evaluation
 from shellcamp.rollout.runner import Runner
@@ -59,18 +60,23 @@ def prepare_tasks(
     *,
     build: bool = True,
     kept_out: Sequence[Task] = (),
+    begun: Collection[str] = (),
     progress: Progress = no_progress,
 ) -> TaskSets:
     """Read, select and check a run's tasks. A set that has no path is generated into `folder`.
 
-    Training must not meet the tasks of `kept_out` either, which will judge its result later.
+    Training must not meet the tasks of `kept_out` either, which will judge its result later. `begun` has
+    the digests of the tasks that the run has begun to train on. They stay, so that it can resume.
     """
     settings, paths = recipe.tasks, task_sources(recipe, folder)
     training, evaluated = _read_sets(recipe, paths)
     sources = {"": paths["train"]} | {name: mixed.path for name, mixed in settings.mix.items()}
+    unfit = 0
     for name, source in sources.items():
-        if name or settings.train:
-            training[name] = select(training[name], settings.audit, source, progress)
+        if name or settings.train:  # A generated task has no audit.
+            kept = fit_to_train(training[name], recipe, source, begun, progress)
+            unfit += len(training[name]) - len(kept)
+            training[name] = kept
     if tiers := settings.train_tiers:
         require_tiers(chain(*training.values()), tiers, "training", "tasks.train_tiers")
         for name, source in sources.items():
@@ -80,9 +86,14 @@ def prepare_tasks(
     dev, candidates = evaluated["dev"], list(chain(*training.values()))
     gated = [task for name, tasks in evaluated.items() if name != "dev" for task in tasks]
     protected = [HeldOutIndex(tasks, candidates) for tasks in (*evaluated.values(), kept_out) if tasks]
-    training = {name: without_copies(tasks, protected, sources[name]) for name, tasks in training.items()}
+    training = {
+        name: without_copies(tasks, protected, sources[name], begun) for name, tasks in training.items()
+    }
     trained = list(chain(*training.values()))
-    left_out = {"copies of held-out tasks": len(candidates) - len(trained)}
+    left_out = {
+        "not chosen by tasks.audit" if settings.audit else "known to need repair": unfit,
+        "copies of held-out tasks": len(candidates) - len(trained),
+    }
     refuse_held_out(dev, "development", gated)
     warn_of_relatives(trained, "training", [*dev, *gated, *kept_out])
     warn_of_relatives(dev, "development", gated)

@@ -19,6 +19,8 @@ from shellcamp.core.records import Task, Tool
 from shellcamp.core.settings import Recipe, RlSettings
 from shellcamp.environments.maker import Environments
 from shellcamp.environments.own import OwnEnvironments
+from shellcamp.pipeline.known_faults import fit_to_train
+from shellcamp.pipeline.choice import choose
 from shellcamp.rollout.episode import Episode
 from shellcamp.rollout.runner import gather
 from shellcamp.tasks.discover import load_set
@@ -38,9 +40,12 @@ class TrlTasks:
         self._recipe = recipe = recipe or Recipe()
         if recipe.ray:
             raise InputError("TRL's sandboxes run on the trainer's machine; take [ray] out of the recipe")
-        found = (
-            load_set(tasks, recipe.tasks.openenv, "train") if isinstance(tasks, str | Path) else list(tasks)
-        )
+        if isinstance(tasks, str | Path):
+            found = fit_to_train(
+                choose(load_set(tasks, recipe.tasks.openenv, "train"), recipe, tasks), recipe, tasks
+            )
+        else:
+            found = list(tasks)
         if len({task.name for task in found}) < len(found):
             raise InputError("two tasks have the same name; rename one")
         self._shared = Environments(recipe.sandbox, recipe.rollout.reward_key)

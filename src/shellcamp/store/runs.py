@@ -4,18 +4,19 @@ import fcntl
 import hashlib
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args, get_origin
 
 from pydantic import ValidationError
+from pydantic_core import to_jsonable_python
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.records import Record, Task
-from shellcamp.core.settings import Recipe
+from shellcamp.core.settings import Recipe, Section
 from shellcamp.store.documents import Corrupt, read_document, write_document
 
 MANIFEST = "run.json"
@@ -108,6 +109,10 @@ class Manifest(Record):
     benchmark: str | None = None
     scaffold: str = ""
     """A hash of the agent's source file."""
+    scaffold_is_own: bool = False
+    """That file is the user's, so an upgrade of shellcamp does not change it."""
+    sources: dict[str, str] = {}
+    """For each setting that names the user's own code, a digest of that code."""
     label_reasons: tuple[str, ...] = ()
     changes: tuple[Change, ...] = ()
     version: str = version("shellcamp")
@@ -184,15 +189,19 @@ def begin(
             raise InputError(f"{folder}: was written by `{old.kind}`; pick another --out")
         now = datetime.now(UTC).isoformat(timespec="seconds")
         changes += old.changes
-        # A setting that is newer than the folder had its default.
-        defaults = _defaults(old.settings)
-        for key in sorted(old.settings.keys() | manifest.settings.keys()):
-            before, after = old.settings.get(key, defaults.get(key)), manifest.settings.get(key)
-            if before == after:
-                continue
+        for key, before, after in changed_settings(old.settings, manifest.settings):
             if not key.startswith(unused) and _mixes_results(key, old, settled):
                 raise would_mix(folder, key, before, after)
             changes.append(Change(at=now, key=key, before=before, after=after))
+        for key, before, after in _changed_sources(old, manifest):
+            if not key.startswith(unused) and not is_free(key):
+                raise InputError(
+                    f"{folder}: the code of {key} = {manifest.settings[key]!r} was edited since results "
+                    "were stored, which would mix results; put it as it was, or pick another --out"
+                )
+            changes.append(Change(at=now, key=f"code of {key}", before=before, after=after))
+        if old.scaffold != manifest.scaffold:
+            changes.append(Change(at=now, key="scaffold", before=old.scaffold, after=manifest.scaffold))
         for name in sorted(old.tasks.keys() | manifest.tasks.keys()):
             before, after = (run.tasks[name].digest if name in run.tasks else None for run in (old, manifest))
             if before == after:
@@ -209,18 +218,62 @@ def begin(
     write_document(folder / MANIFEST, manifest.model_copy(update={"changes": tuple(changes)}).model_dump())
 
 
-def _defaults(stored: Collection[str]) -> dict[str, Any]:
-    """Those of an optional table count where the folder had that table."""
-    defaults = flatten(Recipe().model_dump(mode="json"))
-    for table in [key for key, value in defaults.items() if value is None]:
-        if any(key.startswith(f"{table}.") for key in stored):
-            given: dict[str, Any] = {}
-            for name in reversed(table.split(".")):
-                given = {name: given}
-            with suppress(ValidationError):  # It has keys without a default.
-                filled = flatten(Recipe.model_validate(given).model_dump(mode="json"))
-                defaults |= {key: value for key, value in filled.items() if key.startswith(f"{table}.")}
-    return defaults
+def changed_settings(stored: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
+    """Yield each flat recipe key that differs, with its value before and after.
+
+    A key that is newer than the stored settings had its default. One that recipes no longer have
+    is no change.
+    """
+    before, after = (dict(_defaults(Recipe, "", keys)) | dict(keys) for keys in (stored, now))
+    for key in sorted(stored.keys() | now.keys()):
+        if before.get(key) != after.get(key) and (key in now or not _is_retired(key)):
+            yield key, before.get(key), after.get(key)
+
+
+def _defaults(section: type[Section], prefix: str, keys: Collection[str]) -> Iterator[tuple[str, Any]]:
+    """Yield the default of every key in the tables that `keys` show to be present."""
+    for name, field in section.model_fields.items():
+        key, inner = prefix + name, _section_in(field.annotation)
+        below = [other.removeprefix(f"{key}.") for other in keys if other.startswith(f"{key}.")]
+        if inner and get_origin(field.annotation) is dict:
+            for entry in {
+                rest.rpartition(".")[0] for rest in below if rest.rpartition(".")[2] in inner.model_fields
+            }:
+                yield from _defaults(inner, f"{key}.{entry}.", keys)
+        elif inner and (below or field.default is not None):
+            yield from _defaults(inner, f"{key}.", keys)
+        elif not field.is_required() and not below:
+            default = to_jsonable_python(field.get_default(call_default_factory=True))
+            yield from flatten({key: default}).items()
+
+
+def _section_in(annotation: Any) -> type[Section] | None:
+    """Return the class of a table, whether it is plain, optional, or one of several by name."""
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        return annotation
+    return next(filter(None, map(_section_in, get_args(annotation))), None)
+
+
+def _is_retired(key: str) -> bool:
+    """Whether a stored key is one that its table no longer has."""
+    section: type[Section] | None = Recipe
+    names = key.split(".")
+    while section and names:
+        if not (field := section.model_fields.get(names.pop(0))):
+            return section is not Recipe and key != "model.weights"
+        if get_origin(field.annotation) is dict:  # The names in such a table are the user's.
+            return False
+        section = _section_in(field.annotation)
+    return False
+
+
+def _changed_sources(old: Manifest, new: Manifest) -> Iterator[tuple[str, str, str]]:
+    for key, digest in new.sources.items():
+        if old.sources.get(key, digest) != digest:
+            yield key, old.sources[key], digest
+    # A folder may have only the hash of the agent's file.
+    if not old.sources and new.scaffold_is_own and old.scaffold not in ("", new.scaffold):
+        yield "agent.name", old.scaffold, new.scaffold
 
 
 def _mixes_results(key: str, old: Manifest, settled: Collection[str]) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 from shellcamp.evals.gate import compare_results
 from shellcamp.evals.report import summarise
 from shellcamp.evals.results import STAGES
-from shellcamp.store.runs import MANIFEST
+from shellcamp.store.runs import held_out_folders, MANIFEST
 from shellcamp.viewer.charts import Point, curve
 from shellcamp.viewer.evaluations import endings
 from shellcamp.viewer.lists import group_table
@@ -112,6 +112,17 @@ def _scores(request: Request, title: str, folders: Sequence[Path], *, gates: boo
     return section(title, table(("Stage", *SCORE_HEADERS, "Gain and gate" * gates), rows))
 
 
+def _held_out(request: Request) -> Node:
+    """Show the scores on each held-out set. Each has a label of its own, and the page's is the first set's."""
+    site, sections = request.site, []
+    for name, parent in held_out_folders(request.folder, site.manifest(request.folder).sets).items():
+        folders = evaluations_in(site, parent)
+        title = "Held-out tasks" if name == "held_out" else f"Held-out tasks: {name}"
+        label = _label(site, folders) if sections and folders else None
+        sections.append((_scores(request, title, folders), label))
+    return sections
+
+
 def _development(site: Site, folders: Sequence[Path]) -> Node:
     points: list[Point] = []
     spans = {}
@@ -164,7 +175,7 @@ def run(request: Request) -> Page:
     body = (
         guarded(_model, request),
         _label(site, held_out or dev),
-        _scores(request, "Development tasks" if in_campaign else "Held-out tasks", held_out),
+        _scores(request, "Development tasks", held_out) if in_campaign else guarded(_held_out, request),
         _charts("Learning", [*curves, guarded(_development, site, dev)]),
         (_health("Health of RL", metrics) for stage, metrics in stages.items() if stage.name == "rl"),
         section("Training", table(("Stage", "#Steps", "#Rollouts", "#Passed", "#Errors", ""), rows)),

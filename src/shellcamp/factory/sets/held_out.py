@@ -6,7 +6,7 @@ wording that a template gives to many tasks.
 """
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -95,11 +95,11 @@ class HeldOutIndex:
                 return Copy(original, "exact")
         if task.remote:  # A server's tasks have only a placeholder for an instruction.
             return None
-        if same_words and self._is_benchmark:
-            return Copy(same_words[0], "near")
+        if self._is_benchmark and (asked := self.asked_in([instructions(task)])):
+            return Copy(asked, "near")
         pairs = word_pairs(instructions(task))
         for place in self._own.similar(self._without_template(pairs), self._least_shared):
-            if self._is_benchmark or not _from_one_template(task, self._tasks[place]):
+            if not _from_one_template(task, self._tasks[place]):
                 return Copy(self._tasks[place], "near")
         for place in self._whole.similar(pairs):
             original = self._tasks[place]
@@ -149,13 +149,26 @@ class HeldOutIndex:
         return self._starts[key]
 
 
-def without_copies(tasks: Sequence[Task], held_out: Sequence[HeldOutIndex], source: object) -> list[Task]:
-    """Leave out the training tasks that copy a held-out one, and say how many those were."""
+def without_copies(
+    tasks: Sequence[Task], held_out: Sequence[HeldOutIndex], source: object, begun: Collection[str] = ()
+) -> list[Task]:
+    """Leave out the training tasks that copy a held-out one, and say how many those were.
+
+    `begun` has the digests of tasks that training has used already. Near copies among them stay.
+    """
     kept, copies = [], []
     for task in tasks:
-        if copy := next(filter(None, (index.original_of(task) for index in held_out)), None):
+        copy = next(filter(None, (index.original_of(task) for index in held_out)), None)
+        if not copy:
+            kept.append(task)
+        elif task.digest not in begun:
             copies.append((task, copy))
+        elif copy.kind == "exact":
+            raise copy_refused(task, "training", copy.original)
         else:
+            logger.warning(
+                "this run has trained on %s, a near copy of held-out %s", task.name, copy.original.name
+            )
             kept.append(task)
     if not copies:
         return kept

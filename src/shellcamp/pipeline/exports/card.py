@@ -34,7 +34,8 @@ _SECTIONS = (
 )
 _PRIVATE = re.compile(r"(^|[._])(url|env|hosts|command|install|reset|device|weights)($|\.)")
 _PATH_KEYS = re.compile(
-    r"model\.name|sft\.data|tasks\.(train|dev|held_out|mix\..*\.path)|sandbox\.images\..*"
+    r"model\.name|sft\.data|tasks\.(train|dev|held_out|mix\..*\.path)|eval\.sets\.[\w-]+\.path"
+    r"|sandbox\.images\..*"
 )
 _URL = re.compile(r"\w[\w+.-]*://\S*")
 _PATH = re.compile(r"(?<![\w.-])(?:~\w*|\.\.?)?/(?:[^\s/]+/+)*(?=[^\s/])")
@@ -115,7 +116,9 @@ def _scores(checkpoint: Path, manifest: Manifest, stages: tuple[str, ...]) -> It
     )
     rows: list[tuple[str, str, Report]] = []
     evaluated = False
-    for tasks, reports in (("held out", outcome.stages), ("unseen families", outcome.unseen)):
+    titles = {name: "held out" if name == "held_out" else f"held out as {_text(name)}" for name in outcome.sets}
+    scored = {titles[name]: scores.stages for name, scores in outcome.sets.items()}
+    for tasks, reports in (scored | {"unseen families": outcome.unseen}).items():
         for stage in filter(reports.__contains__, stages):
             if stage != stages[-1]:
                 rows.append((stage, tasks, reports[stage]))
@@ -136,12 +139,14 @@ def _scores(checkpoint: Path, manifest: Manifest, stages: tuple[str, ...]) -> It
             f"{each.errors} | {each.label} |"
         )
     yield "\nMeans and intervals are over tasks. An error is an attempt that got no verdict.\n"
-    for stage in filter(outcome.gates.__contains__, stages if evaluated else stages[:-1]):
-        gate = outcome.gates[stage]
-        yield (
-            f"- Gain of {stage} over the stage before, paired by task: {_number(gate.delta)} "
-            f"{_interval(gate.ci95)}, {gate.verdict}."
-        )
+    for name, scores in outcome.sets.items():
+        where = f" on {_text(name)}" if len(outcome.sets) > 1 else ""
+        for stage in filter(scores.gates.__contains__, stages if evaluated else stages[:-1]):
+            gate = scores.gates[stage]
+            yield (
+                f"- Gain of {stage} over the stage before{where}, paired by task: {_number(gate.delta)} "
+                f"{_interval(gate.ci95)}, {gate.verdict}."
+            )
     if reasons := dict.fromkeys(reason for *_, each in rows for reason in each.label_reasons):
         yield "\nA score labelled proxy is not a benchmark result. The reasons:\n"
         yield from (f"- {_text(_without_paths(reason, manifest.settings))}" for reason in reasons)

@@ -22,7 +22,7 @@ from shellcamp.factory.synth.writing import IMAGE, check_image, write_draft
 from shellcamp.models.writer import Budget, BudgetSpent, Writer
 from shellcamp.pipeline.tasks.revising import Workshop, asked_once, check_agent
 from shellcamp.store.documents import read_document, write_document
-from shellcamp.store.runs import flatten, locked, would_mix
+from shellcamp.store.runs import changed_settings, flatten, locked, would_mix
 
 MAX_COUNT = 100_000
 Result = Literal["kept", "rejected", "unanswered", "blocked", "unfinished"]
@@ -125,7 +125,7 @@ def begin(out: Path, fixed: dict[str, Any], free: dict[str, Any]) -> None:
     if file.exists():
         stored = read_document(file)
         old, starts = stored.get("settings", {}), stored.get("starts", [])
-        changed = [key for key in ("kind", *sorted({*old, *fixed})) if old.get(key) != fixed.get(key)]
+        changed = sorted((key for key, _, _ in changed_settings(old, fixed)), key=lambda key: key != "kind")
         if changed and any(file.parent.glob("synth-*/1")):
             raise would_mix(out, changed[0], old.get(changed[0]), fixed.get(changed[0]))
     elif any(not path.name.startswith(".") for path in out.iterdir()):
