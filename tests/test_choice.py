@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import tomli_w
-from support import HOST, cli
+from support import HOST
 from test_task_sets import audited, prepared, task
 from typer.main import get_command
 from typer.testing import CliRunner

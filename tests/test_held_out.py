@@ -4,13 +4,16 @@ import json
 import shutil
 from pathlib import Path
 
+import httpx
 import pytest
 from support import cli, stored
 from test_task_sets import prepared, prose, recipe, task
 from test_training import run, write_recipe
+from viewer_support import viewing
 
 from shellcamp import InputError
 from shellcamp.factory.sets import held_out
+from shellcamp.pipeline.exports.card import model_card
 from shellcamp.pipeline.plan import plan
 from shellcamp.pipeline.sft_data import check_sft_data
 from shellcamp.pipeline.smoke import cut_down
@@ -50,6 +53,10 @@ def test_each_set_has_its_own_settings_score_and_gate(guesser, caplog):
     assert outcome.left_out == {"copies of held-out tasks": 1} and "leaves out 1 of the 5" in caplog.text
     shown = cli("report", "out").stdout
     assert "Held-out set: left" in shown and "as copies of held-out tasks: 1" in shown
+    card = model_card(outcome.checkpoint)
+    assert "| 2 held out as left |" in card and "over the stage before on right" in card
+    with viewing(Path()) as url:
+        assert "Held-out tasks: left" in httpx.get(f"{url}?at=out").text
     with pytest.raises(InputError, match=r"eval-left/base: agent.max_turns was 2 and is now 3"):
         run(rl=None, **{"eval.sets.left.agent.max_turns": 3})
 
@@ -69,6 +76,10 @@ def test_dry_runs_and_smoke_runs_cover_every_set():
     assert planned.tokens["evaluation"] == 5 * 3 * 100
     small = cut_down(whole).eval.sets["mine"]
     assert (small.limit, small.attempts, small.agent) == (4, 1, {"max_turns": 4})
+    assert (
+        recipe(eval__sets__t={"path": "held", "agent": {"name": "tmax"}}).eval.sets["t"].sampling["top_p"]
+        == 0.95
+    )
     keys["tasks__generate"]["held_out"] = 2
     assert list(prepared(**keys, eval__sets__mine=named).gated) == ["held_out", "mine"]
 

@@ -1,7 +1,6 @@
 """Choose among tasks by their names, their tiers and their number. Every command chooses through here."""
 
-import logging
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -9,10 +8,6 @@ from shellcamp.core.errors import InputError, suggest
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.records import Task
 from shellcamp.core.settings import Recipe
-from shellcamp.factory.audit import evidence
-from shellcamp.factory.batch import in_threads
-from shellcamp.factory.repo2env.labels import read_label
-from shellcamp.factory.sets.fitness import select
 from shellcamp.factory.sets.tiers import in_tiers, require_tiers
 from shellcamp.tasks.discover import load_local
 from shellcamp.train.order import interleave

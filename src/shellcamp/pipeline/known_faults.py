@@ -1,11 +1,9 @@
 """Choose training tasks by their audits. By default, those that are known to need repair are left out."""
 
 import logging
-from collections.abc import Collection, Iterable, Sequence
-from fnmatch import fnmatchcase
-from pathlib import Path
+from collections.abc import Collection
 
-from shellcamp.core.errors import InputError, suggest
+from shellcamp.core.errors import InputError
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.records import Task
 from shellcamp.core.settings import Recipe
@@ -13,9 +11,6 @@ from shellcamp.factory.audit import evidence
 from shellcamp.factory.batch import in_threads
 from shellcamp.factory.repo2env.labels import read_label
 from shellcamp.factory.sets.fitness import select
-from shellcamp.factory.sets.tiers import in_tiers, require_tiers
-from shellcamp.tasks.discover import load_local
-from shellcamp.train.order import interleave
 
 logger = logging.getLogger(__name__)
 
@@ -69,5 +64,3 @@ def _needs_repair(task: Task) -> bool:
         return found.audit.status == "needs_repair"
     label = read_label(task, None)
     return bool(label and label.status == "needs_repair" and label.standing != "void")
-
-

@@ -15,8 +15,8 @@ from shellcamp.factory.sets.fitness import refuse_canaries
 from shellcamp.factory.sets.tiers import in_tiers
 from shellcamp.pipeline import gpu_memory
 from shellcamp.pipeline.checks import check_recipe
-from shellcamp.pipeline.known_faults import fit_to_train
 from shellcamp.pipeline.choice import matching, require_matches
+from shellcamp.pipeline.known_faults import fit_to_train
 from shellcamp.pipeline.published import not_honoured
 from shellcamp.pipeline.recipe import for_evaluation
 from shellcamp.pipeline.sft_data import find_data

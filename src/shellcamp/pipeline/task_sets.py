@@ -14,8 +14,8 @@ from shellcamp.factory.sets.fitness import refuse_canaries
 from shellcamp.factory.sets.held_out import HeldOutIndex, refuse_held_out, without_copies
 from shellcamp.factory.sets.split import hold_out
 from shellcamp.factory.sets.tiers import in_tiers, require_tiers, warn_of_relatives
-from shellcamp.pipeline.known_faults import fit_to_train
 from shellcamp.pipeline.choice import limited, matching, require_matches
+from shellcamp.pipeline.known_faults import fit_to_train
 from shellcamp.pipeline.recipe import for_evaluation
 from shellcamp.rollout.runner import Runner
 from shellcamp.tasks.discover import OPENENV, load_set

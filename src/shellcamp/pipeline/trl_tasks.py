@@ -19,8 +19,8 @@ from shellcamp.core.records import Task, Tool
 from shellcamp.core.settings import Recipe, RlSettings
 from shellcamp.environments.maker import Environments
 from shellcamp.environments.own import OwnEnvironments
-from shellcamp.pipeline.known_faults import fit_to_train
 from shellcamp.pipeline.choice import choose
+from shellcamp.pipeline.known_faults import fit_to_train
 from shellcamp.rollout.episode import Episode
 from shellcamp.rollout.runner import gather
 from shellcamp.tasks.discover import load_set

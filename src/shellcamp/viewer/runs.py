@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from shellcamp.core.errors import InputError
 from shellcamp.evals.gate import compare_results
 from shellcamp.evals.report import summarise
 from shellcamp.evals.results import STAGES
-from shellcamp.store.runs import held_out_folders, MANIFEST
+from shellcamp.store.runs import MANIFEST, held_out_folders
 from shellcamp.viewer.charts import Point, curve
 from shellcamp.viewer.evaluations import endings
 from shellcamp.viewer.lists import group_table
@@ -113,9 +114,13 @@ def _scores(request: Request, title: str, folders: Sequence[Path], *, gates: boo
 
 
 def _held_out(request: Request) -> Node:
-    """Show the scores on each held-out set. Each has a label of its own, and the page's is the first set's."""
-    site, sections = request.site, []
-    for name, parent in held_out_folders(request.folder, site.manifest(request.folder).sets).items():
+    """Show the scores on each held-out set. The page's label is the first set's, and others show theirs."""
+    site = request.site
+    names: Sequence[str] = ("held_out",)
+    with suppress(InputError):  # The page says elsewhere that run.json is damaged.
+        names = site.manifest(request.folder).sets
+    sections: list[Node] = []
+    for name, parent in held_out_folders(request.folder, names).items():
         folders = evaluations_in(site, parent)
         title = "Held-out tasks" if name == "held_out" else f"Held-out tasks: {name}"
         label = _label(site, folders) if sections and folders else None
@@ -175,7 +180,7 @@ def run(request: Request) -> Page:
     body = (
         guarded(_model, request),
         _label(site, held_out or dev),
-        _scores(request, "Development tasks", held_out) if in_campaign else guarded(_held_out, request),
+        _scores(request, "Development tasks", held_out) if in_campaign else _held_out(request),
         _charts("Learning", [*curves, guarded(_development, site, dev)]),
         (_health("Health of RL", metrics) for stage, metrics in stages.items() if stage.name == "rl"),
         section("Training", table(("Stage", "#Steps", "#Rollouts", "#Passed", "#Errors", ""), rows)),

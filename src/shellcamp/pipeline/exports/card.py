@@ -116,7 +116,9 @@ def _scores(checkpoint: Path, manifest: Manifest, stages: tuple[str, ...]) -> It
     )
     rows: list[tuple[str, str, Report]] = []
     evaluated = False
-    titles = {name: "held out" if name == "held_out" else f"held out as {_text(name)}" for name in outcome.sets}
+    titles = {
+        name: "held out" if name == "held_out" else f"held out as {_text(name)}" for name in outcome.sets
+    }
     scored = {titles[name]: scores.stages for name, scores in outcome.sets.items()}
     for tasks, reports in (scored | {"unseen families": outcome.unseen}).items():
         for stage in filter(reports.__contains__, stages):
