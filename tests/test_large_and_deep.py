@@ -8,6 +8,7 @@ import pytest
 from support import evaluate, grade, passes_if, write_task
 
 from shellcamp import load_tasks
+from shellcamp.factory.sets.canaries import find_canary
 from shellcamp.sandbox import archives
 
 SEPARATE = {"artifacts": ["/app/data"], "verifier": {"environment_mode": "separate"}}
@@ -27,9 +28,10 @@ def test_an_absurdly_nested_task_is_refused_by_name_and_the_rest_run():
     Path("set/gold/gold.json").write_text(gold)
     write_task("set/folders")
     try:
-        subprocess.run(["mkdir", "-p", "set/folders/tests" + "/d" * 1200, "set" + "/d" * 1200], check=True)
+        subprocess.run(["mkdir", "-p", "set/folders/notes" + "/d" * 1200, "set" + "/d" * 1200], check=True)
         refusals = {task.name: task.refusal for task in load_tasks("set")}
         report = evaluate("set")
+        assert find_canary(Path("set/folders")) is None
     finally:
         subprocess.run(["rm", "-rf", "set"], check=True)  # Python's own removal would overflow its stack.
     assert refusals.pop("fine") is None and len(refusals) == 5

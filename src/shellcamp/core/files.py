@@ -8,7 +8,7 @@ import os
 import shutil
 import tomllib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -122,22 +122,31 @@ def hash_file(path: str | Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def _check_depth(folder: Path) -> None:
+    """Refuse folders that lie so deep that copying or packing them would run out of stack."""
+    level = [str(folder)]
+    for _ in range(MAX_FOLDER_DEPTH + 1):
+        below = []
+        for parent in level:
+            with suppress(OSError):  # What cannot be listed is reported by whoever needs it.
+                below += [entry.path for entry in os.scandir(parent) if entry.is_dir(follow_symlinks=False)]
+        if not (level := below):
+            return
+    raise InputError(f"{folder}: its folders are nested more than {MAX_FOLDER_DEPTH} deep; flatten them")
+
+
 def digest_parts(folder: Path, parts: Iterable[str]) -> str:
     """SHA-256 over sorted lines of relative path, NUL and file hash, for the named files and folders.
 
     A part may be a link, and is then followed. Links further down count as their text.
     """
+    _check_depth(folder)
     lines = []
 
     def add(path: str, name: str, follow: bool) -> None:
         if os.path.islink(path) and not follow:
             lines.append(f"{name}\0{hashlib.sha256(os.fsencode(os.readlink(path))).hexdigest()}\n")
         elif os.path.isdir(path):
-            if name.count("/") > MAX_FOLDER_DEPTH:
-                top = folder / name.partition("/")[0]
-                raise InputError(
-                    f"{top}: its folders are nested more than {MAX_FOLDER_DEPTH} deep; flatten them"
-                )
             for entry in os.scandir(path):
                 add(entry.path, f"{name}/{entry.name}", False)
         elif os.path.isfile(path):

@@ -18,7 +18,7 @@ from shellcamp.core.workbooks import read_sheets
 MAX_LINE = 64 << 20
 MAX_DOCUMENT = 512 << 20
 MAX_TITLE_LINES = 1000
-_NOTES = re.compile(r"(?:\s*(?:```|//|#).*)*\s*")
+_NOTES = re.compile(r"(?:\s*(?:```|//|#).*$)*\s*", re.M)
 """Blank lines, comments and Markdown's fences, which stand around JSON that was pasted or exported."""
 _GAP = re.compile(r"(?:[\s,]+|(?:```|//|#).*)*")
 _MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value)"', re.I)

@@ -27,12 +27,19 @@ def wording(task: Task) -> str:
 
 def entries_below(folder: str | Path) -> Iterator[os.DirEntry[str]]:
     """All but the folders, in a fixed order. No link below `folder` is followed."""
+    waiting = _last_first(folder)  # A stack, since a refused task may be too deep for recursion.
+    while waiting:
+        entry = waiting.pop()
+        if entry.is_dir(follow_symlinks=False):
+            waiting += _last_first(entry.path)
+        else:
+            yield entry
+
+
+def _last_first(folder: str | Path) -> list[os.DirEntry[str]]:
     with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
-        for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-            if entry.is_dir(follow_symlinks=False):
-                yield from entries_below(entry.path)
-            else:
-                yield entry
+        return sorted(os.scandir(folder), key=lambda entry: entry.name, reverse=True)
+    return []
 
 
 def start_of(task: Task) -> str:
