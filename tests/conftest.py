@@ -7,6 +7,7 @@ from support import FakeServer, private_cache
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["SHELLCAMP_PULL"] = "0"  # Tests ask no registry but their own.
+os.environ["SHELLCAMP_ALLOW_INDEXES"] = "0"  # Nor do they look up the package indexes of this host.
 pytest_plugins = ["services", "peers"]
 LONGEST = {
     f"test_{name}"

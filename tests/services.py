@@ -154,10 +154,11 @@ async def open_sandbox():
 
 
 @pytest.fixture
-def outer_server():
+def outer_server(monkeypatch):
     """On an address of this host that is not its loopback, so that it stands for the outside."""
     addresses = subprocess.check_output(["hostname", "-I"], text=True).split()
     with FakeServer(next(each for each in addresses if "." in each)) as running:
+        monkeypatch.setenv("SHELLCAMP_ALLOW_HOSTS", running.url)  # The address may be a private one.
         yield running
 
 

@@ -85,7 +85,8 @@ s.sendto(b"x", (sys.argv[1], {listener.getsockname()[1]}))
         assert "Errno" in (await sandbox.exec(f"python3 -c 'from socket import *; socket({kind})'")).output
 
 
-def test_apt_installs_a_package_and_that_is_no_tampering(native):
+def test_apt_installs_a_package_and_that_is_no_tampering(native, monkeypatch):
+    monkeypatch.delenv("SHELLCAMP_ALLOW_INDEXES")
     solve = "apt-get update -qq && apt-get install -y -qq --reinstall jq python3-pytest python-is-python3"
     config = {"environment": {"network_mode": "public"}}
     rollout = grade(

@@ -5,12 +5,14 @@ import functools
 import os
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 from shellcamp.core.errors import BuildError, InputError, ShellcampError
 from shellcamp.core.protocols import Sandbox
 from shellcamp.core.settings import SandboxSettings
-from shellcamp.core.task import MAIN, Container
+from shellcamp.core.task import MAIN, PYTHON_IMAGE, Container
+from shellcamp.sandbox import network
 from shellcamp.sandbox.base import Spec
 from shellcamp.sandbox.docker import client, compose, launch
 from shellcamp.sandbox.docker import sandbox as docker
@@ -59,8 +61,9 @@ def choose(backend: str) -> str:
     return "docker" if native_obstacle() and not docker_obstacle() else "native"
 
 
-def open_cache(cap_gb: float | None = None) -> ImageCache:
-    return ImageCache({"native": Buildah(), "docker": DockerBuilder()}, cap_gb)
+def open_cache(settings: SandboxSettings | None = None) -> ImageCache:
+    settings = settings or SandboxSettings()
+    return ImageCache({"native": Buildah(settings), "docker": DockerBuilder()}, settings.cache_gb)
 
 
 class Backend:
@@ -68,9 +71,8 @@ class Backend:
         """With `look_only` nothing is pulled or built, and `prepare` raises for what is not cached."""
         self.name, self._settings = choose(settings.backend), settings
         builder = "native" if self.name == "native" else "docker"
-        self._library = Library(builder, open_cache(settings.cache_gb), settings, look_only=look_only)
+        self._library = Library(builder, open_cache(settings), settings, look_only=look_only)
         self._harbor = Provider(settings, self._library) if self.name.startswith("harbor:") else None
-        self._has_network = False
 
     def refusals(self, container: Container, users: Collection[str | None]) -> list[str]:
         if self._harbor:
@@ -84,14 +86,27 @@ class Backend:
         settings, modes = self._settings, container.network_modes
         if self.name == "native":
             image = _with_bash(self._library.for_container(container), container)
-            return Spec(image, container, settings.processes, settings.storage_mb)
-        if not self._has_network and (container.compose or modes != {"no-network"}):
-            launch.make_shared_network()
-            self._has_network = True
+            allowed = self._allowed if "public" in modes else ()
+            return Spec(image, container, settings.processes, settings.storage_mb, allowed=allowed)
         if container.compose or "allowlist" in modes:
             project, services = compose.read_project(container, self._library, settings)
-            return Spec(services[MAIN], container, settings.processes, project=project, services=services)
-        return Spec(self._library.for_container(container), container, settings.processes)
+            spec = Spec(services[MAIN], container, settings.processes, project=project, services=services)
+        else:
+            spec = Spec(self._library.for_container(container), container, settings.processes)
+        if modes == {"no-network"}:
+            return spec
+        # The host's own Python needs no download, but only a daemon on this machine can mount it.
+        name = PYTHON_IMAGE if client.is_on_this_host() else settings.proxy_image
+        network_image = self._library.for_container(Container(image=name))
+        return replace(spec, allowed=(*self._allowed, *self._docker_rules), network_image=network_image)
+
+    @functools.cached_property
+    def _allowed(self) -> tuple[network.Rule, ...]:
+        return network.allowed_by(self._settings)
+
+    @functools.cached_property
+    def _docker_rules(self) -> list[network.Rule]:
+        return launch.shared_network_rules()
 
     def make(self, spec: Spec) -> Sandbox:
         if self._harbor:

@@ -19,6 +19,7 @@ from shellcamp.core.task import MAIN, Container
 from shellcamp.sandbox import archives
 from shellcamp.sandbox.images.image import Image
 from shellcamp.sandbox.images.python import SAME_HASHES
+from shellcamp.sandbox.network import Rule
 from shellcamp.sandbox.pipes import Pipes
 from shellcamp.sandbox.processes import Entry
 
@@ -52,10 +53,15 @@ class Spec:
     project: dict[str, Any] | None = None
     """A Compose model, whose images are in `services`."""
     services: Mapping[str, Image] = field(default_factory=dict)
+    allowed: tuple[Rule, ...] = ()
+    """The firewall's rules that come before those that close the private ranges."""
+    network_image: Image | None = None
+    """On Docker, the image of the containers that hold the network and its firewall."""
 
     @property
     def images(self) -> list[Image]:
-        return list(self.services.values()) or [self.image]
+        own = list(self.services.values()) or [self.image]
+        return [*own, self.network_image] if self.network_image else own
 
     def showing(self, folders: Mapping[str, str]) -> "Spec":
         """With more of the host's folders, read-only in the main container."""

@@ -52,6 +52,8 @@ FREE_SETTINGS = (
     "rollout.concurrency",
     "rollout.retries",
     "sandbox.allow_env",
+    "sandbox.allow_hosts",
+    "sandbox.allow_indexes",
     "sandbox.builds",
     "sandbox.cache_gb",
     "sandbox.pull",

@@ -6,12 +6,22 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt
 
+from shellcamp.core.addresses import host_and_port, without_credentials
 from shellcamp.core.errors import suggest
 from shellcamp.core.settings.section import AnyCase, Count, Section
 
 
-def _host_pulls() -> bool:
-    return os.environ.get("SHELLCAMP_PULL", "").strip().lower() not in ("0", "false", "no", "off")
+def _is_on(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() not in ("0", "false", "no", "off")
+
+
+def _hosts_of_variable() -> tuple[str, ...]:
+    return tuple(os.environ.get("SHELLCAMP_ALLOW_HOSTS", "").replace(",", " ").split())
+
+
+def _host(entry: str) -> str:
+    host_and_port(entry)
+    return without_credentials(entry)
 
 
 def _backend(name: str) -> str:
@@ -30,10 +40,16 @@ class SandboxSettings(Section):
     options: dict[str, Any] = Field(default={}, exclude=True, repr=False)
     """For a type of Harbor's. They may hold credentials, so they are never stored."""
     images: dict[str, str] = {}
-    pull: bool = Field(default_factory=_host_pulls)
+    pull: bool = Field(default_factory=lambda: _is_on("SHELLCAMP_PULL"))
     builds: PositiveInt = 2
     cache_gb: PositiveFloat | None = None
     allow_env: tuple[str, ...] = ()
+    allow_hosts: tuple[Annotated[str, AfterValidator(_host)], ...] = Field(
+        default_factory=_hosts_of_variable, validate_default=True
+    )
+    """Private hosts that a `public` network may reach: names, IPv4 addresses or ranges, or `HOST:PORT`."""
+    allow_indexes: bool = Field(default_factory=lambda: _is_on("SHELLCAMP_ALLOW_INDEXES"))
+    """Whether a `public` network may reach the private package indexes and proxies that the host uses."""
     processes: Annotated[int, Field(ge=16)] = 2048
     storage_mb: PositiveInt = 10240
     proxy_image: str = "python:3.13-slim"

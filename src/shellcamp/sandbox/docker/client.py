@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 from collections.abc import Mapping
 from typing import IO, Any
 
@@ -42,6 +43,11 @@ def facts() -> dict[str, Any]:
         reason = " ".join(found.get("ServerErrors") or [answer.stderr.strip()])
         raise SandboxError(f"the Docker daemon does not answer ({reason})")
     return found
+
+
+def is_on_this_host() -> bool:
+    """Say whether the daemon sees this machine's files, which one in a virtual machine does not."""
+    return sys.platform == "linux" and facts().get("Name") == os.uname().nodename
 
 
 def has_compose() -> bool:

@@ -242,10 +242,10 @@ class DockerSandbox(BaseSandbox):
         if public == self._public or self._wrecked:
             return
         if self._on_none:
-            await client.must("network", "disconnect", "none", self._name)
+            await client.must("network", "disconnect", "none", launch.network_container(self._name, MAIN))
         self._public, self._on_none = public, False
         for service in launch.networked(self._spec):
-            container = launch.container_name(self._name, service)
+            container = launch.network_container(self._name, service)
             await client.must(
                 "network", "connect" if public else "disconnect", launch.SHARED_NETWORK, container
             )

@@ -5,7 +5,9 @@ import json
 import os
 import re
 import resource
+import shlex
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Mapping
@@ -14,24 +16,28 @@ from pathlib import Path
 
 from shellcamp.core.errors import BuildError
 from shellcamp.core.files import cache_folder
+from shellcamp.core.settings import SandboxSettings
+from shellcamp.sandbox import network
 from shellcamp.sandbox.images import builder
 from shellcamp.sandbox.images.image import Image
 from shellcamp.sandbox.native import slirp
 from shellcamp.sandbox.native.host import Launcher, find_program
+from shellcamp.sandbox.native.launcher import firewall
 
 _LOOPBACK = re.compile(r"(localhost|127(\.\d+){3})(:\d+)?/")
 # A build's "host" network is a namespace of ours, so it reaches no more than a sandbox does. Its processes
 # have one too, in which all are killed when the owner's end of stdin closes.
 _OUTSIDE = (
-    'ln -s /proc/$$ "$TMPDIR/process"; read _; exec unshare --pid --fork --mount-proc sh -c "$0" sh "$@"'
+    '{install_firewall} || exit; ln -s /proc/$$ "$TMPDIR/process"; read _; '
+    'exec unshare --pid --fork --mount-proc sh -c "$0" sh "$@"'
 )
 _INSIDE = 'exec 3<&0; { read _ <&3; kill -9 -1; } & "$@" </dev/null 3<&-; exit'
 _OVERLAY_HOSTS = {"ext2/ext3", "xfs", "btrfs", "tmpfs", "zfs", "f2fs"}
 
 
 class Buildah:
-    def __init__(self) -> None:
-        self._root = cache_folder() / "buildah"
+    def __init__(self, settings: SandboxSettings) -> None:
+        self._root, self._settings = cache_folder() / "buildah", settings
 
     @functools.cached_property
     def _driver(self) -> str:
@@ -94,14 +100,15 @@ class Buildah:
         if runc := find_program("runc"):  # crun refuses a host with both versions of cgroups.
             argv.append(f"--runtime={runc}")
         argv += [f"--volume={source}:{target}:ro" for target, source in mounts.items()]
-        argv += ["--network=host", f"--dns={slirp.NAMESERVER}", *build.options(tag)]
+        # A raw socket would pass the firewall by.
+        argv += ["--network=host", "--cap-drop=NET_RAW", f"--dns={slirp.NAMESERVER}", *build.options(tag)]
         rootless = Launcher.shared().rootless
         wrapper = [*self._command, "unshare", "--"] * rootless + [
             "unshare",
             "--net",
             "sh",
             "-c",
-            _OUTSIDE,
+            _OUTSIDE.format(install_firewall=self._firewall_command()),
             _INSIDE,
         ]
         with ExitStack() as stack:
@@ -120,6 +127,12 @@ class Buildah:
             builder.run(
                 [*wrapper, *argv], build.seconds, env=_environment() | {"TMPDIR": folder}, started=connect
             )
+
+    def _firewall_command(self) -> str:
+        # For `ADD URL`, buildah itself asks the host's name servers.
+        resolvers = [network.allow(f"{address}/32", network.DNS_PORT) for address in slirp.host_nameservers()]
+        rules = network.firewall_rules([*network.allowed_by(self._settings), *resolvers])
+        return shlex.join([sys.executable, "-ISB", firewall.__file__, *rules])
 
     def describe(self, tag: str) -> Image:
         facts = json.loads(self._run("inspect", "--type=image", tag))

@@ -1,7 +1,8 @@
-"""What the launcher is told of a sandbox: its files and its limits."""
+"""What the launcher is told of a sandbox: its files, its limits and its firewall."""
 
 import os
 
+from shellcamp.sandbox import network
 from shellcamp.sandbox.base import Spec
 from shellcamp.sandbox.native import cgroups, seccomp, slirp
 from shellcamp.sandbox.native.launcher.wire import Plan
@@ -36,5 +37,6 @@ def make_plan(spec: Spec, scratch: str, workdir: str, *, guarded: bool) -> tuple
         processes=processes * by_rlimit,
         cgroups=groups,
         seccomp=seccomp.program(),
+        firewall=network.firewall_rules(spec.allowed),
     )
     return plan, warnings

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
@@ -23,13 +24,21 @@ def obstacle() -> str | None:
 
 
 @functools.cache
-def resolver() -> str:
-    """The content of /etc/resolv.conf inside."""
-    lines = []
+def _host_resolver() -> str:
     with suppress(OSError):
-        lines = Path("/etc/resolv.conf").read_text().splitlines()
-    kept = [line for line in lines if line.startswith(("search", "options"))]
+        return Path("/etc/resolv.conf").read_text()
+    return ""
+
+
+def resolver() -> str:
+    """Return the content of /etc/resolv.conf inside a sandbox."""
+    kept = [line for line in _host_resolver().splitlines() if line.startswith(("search", "options"))]
     return "\n".join([f"nameserver {NAMESERVER}", *kept, ""])
+
+
+def host_nameservers() -> list[str]:
+    """Return the IPv4 addresses of the host's name servers."""
+    return re.findall(r"^nameserver\s+(\d+(?:\.\d+){3})\b", _host_resolver(), re.MULTILINE)
 
 
 @functools.cache

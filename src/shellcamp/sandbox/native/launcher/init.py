@@ -14,7 +14,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from . import jobs, kernel, mounts, unpacking, users, warm, wire
+from . import firewall, jobs, kernel, mounts, unpacking, users, warm, wire
 from .disk import Disk
 
 _WATCH_SECONDS = 0.25
@@ -34,6 +34,7 @@ def run(
     try:
         kernel.unshare(kernel.NEWNS | kernel.NEWNET | kernel.NEWIPC | kernel.NEWUTS)
         mounts.loopback(maps)
+        firewall.install(plan["firewall"])
         handles = [os.open(f"/proc/self/ns/{name}", os.O_RDONLY) for name in ("net", "user")]
         uppers, in_memory = mounts.build(plan, scratch, host)
         nesting.enter(kernel.NEWNS)

@@ -30,6 +30,7 @@ class Plan(TypedDict):
     processes: int
     cgroups: list[Cgroup]
     seccomp: bytes
+    firewall: list[str]
 
 
 def send(channel: socket.socket, message: Any, fds: Sequence[int] = ()) -> None:
