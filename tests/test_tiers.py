@@ -64,8 +64,9 @@ def test_a_share_of_the_families_is_held_out_whatever_the_tiers(corpus, caplog):
         sets(train="set", held_out_share=0.5, tiers=[4])
     with pytest.raises(InputError, match=r"replaces tasks\.held_out"):
         sets(train="set", held_out="set", held_out_share=0.5)
-    sets(train="set/p_t0", held_out="set/p_t1_backup")
-    assert "both training and held-out tiers, such as p_t0 and p_t1_backup" in caplog.text
+    assert {name[0] for name in sets(train="set", held_out="set/p_t1_backup")[0]} == set("qrs")
+    with pytest.raises(InputError, match="near copy of a held-out task, such as p_t0 of p_t1_backup"):
+        sets(train="set/p_t0", held_out="set/p_t1_backup")
 
 
 def test_a_split_keeps_a_familys_tiers_and_strays_together(corpus):

@@ -95,7 +95,6 @@ def prepare_tasks(
         "copies of held-out tasks": len(candidates) - len(trained),
     }
     refuse_held_out(dev, "development", gated)
-    warn_of_relatives(trained, "training", [*dev, *gated, *kept_out])
     warn_of_relatives(dev, "development", gated)
     refuse_canaries(trained, [*dev, *gated, *kept_out], progress)
 

@@ -18,6 +18,7 @@ from shellcamp.core.records import Task
 from shellcamp.factory.sets.contents import instructions, start_of, tests_of, wording
 from shellcamp.factory.sets.duplicates import LEAST_OWN_PAIRS, TEMPLATE
 from shellcamp.factory.sets.text import Grams, folded, word_pairs
+from shellcamp.factory.sets.tiers import lineages
 from shellcamp.tasks.checkouts import checkout_of
 
 logger = logging.getLogger(__name__)
@@ -70,6 +71,7 @@ class HeldOutIndex:
         self._tasks = [task for task in tasks if wording(task)]
         self._is_benchmark = checkout_of(tasks) is not None
         self._by_digest = {task.digest: task for task in tasks if task.digest}
+        self._lineages = lineages(tasks)
         self._by_wording: dict[str, list[Task]] = {}
         for task in self._tasks:
             self._by_wording.setdefault(wording(task), []).append(task)
@@ -95,6 +97,8 @@ class HeldOutIndex:
                 return Copy(original, "exact")
         if task.remote:  # A server's tasks have only a placeholder for an instruction.
             return None
+        if lineages([task]) and task.family in self._lineages:
+            return Copy(self._lineages[task.family], "near")
         if self._is_benchmark and (asked := self.asked_in([instructions(task)])):
             return Copy(asked, "near")
         pairs = word_pairs(instructions(task))
@@ -173,8 +177,14 @@ def without_copies(
     if not copies:
         return kept
     task, copy = copies[0]
-    if task.remote or not kept:
+    if task.remote or (not kept and copy.kind == "exact"):
         raise copy_refused(task, "training", copy.original)
+    if not kept:
+        raise InputError(
+            f"every task of {source} is a copy or a near copy of a held-out task, such as {task.name} of "
+            f"{copy.original.name}; use tasks.held_out_share or `shellcamp tasks split`, or give the tasks "
+            "of one template the same metadata.family"
+        )
     exact = sum(copy.kind == "exact" for _, copy in copies)
     logger.warning(
         "training leaves out %d of the %d tasks of %s as copies of held-out tasks (%d exact, %d near), "

@@ -34,13 +34,16 @@ def in_tiers(
     return kept
 
 
+def lineages(tasks: Iterable[Task]) -> dict[str, Task]:
+    """Return one task of each family whose members are tiers of one tool task.
+
+    A family that is given as `metadata.family` is a template's, and its tasks are distinct.
+    """
+    return {task.family: task for task in tasks if task.kind == "tools" and "family" not in task.metadata}
+
+
 def warn_of_relatives(used: Iterable[Task], use: str, held_out: Iterable[Task]) -> None:
-    """`metadata.family` names a template, whose tasks are distinct. Without it, a family is one lineage."""
-
-    def by_family(tasks: Iterable[Task]) -> dict[str, Task]:
-        return {t.family: t for t in tasks if t.kind == "tools" and "family" not in t.metadata}
-
-    one, other = by_family(used), by_family(held_out)
+    one, other = lineages(used), lineages(held_out)
     if shared := sorted(one.keys() & other.keys()):
         logger.warning(
             "%d families have both %s and held-out tiers, such as %s and %s, so the gate will flatter the "

@@ -78,7 +78,8 @@ class Source:
         stages = [stage for stage in TRAINING if not (sampled and stage == "sft")]
         self.folders = [path / stage for stage in stages] if self._whole_run else [path]
         whole = path.resolve()
-        in_run = whole.parent.name in ("eval", "unseen", "dev") and (whole.parent.parent / MANIFEST).exists()
+        kind = whole.parent.name.partition("-")[0]  # A named set's folder is eval-NAME.
+        in_run = kind in ("eval", "unseen", "dev") and (whole.parent.parent / MANIFEST).exists()
         self._held_out = in_run or bool(self.manifest.benchmark)
 
     def index(self, examine: Callable[[Rollout], T]) -> dict[str, list[Entry[T]]]:
