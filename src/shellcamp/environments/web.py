@@ -29,7 +29,10 @@ def listen(host: str, port: int) -> socket.socket:
 async def serving(app: Any, listener: socket.socket, **options: Any) -> AsyncIterator[None]:
     """`app` speaks ASGI, and `options` are uvicorn's."""
     quiet: dict[str, Any] = {"lifespan": "off", "log_config": None, "access_log": False}
-    config = uvicorn.Config(app, backlog=_BACKLOG, timeout_graceful_shutdown=1, **quiet, **options)
+    # With proxy headers, a client on loopback could give any address as its own.
+    config = uvicorn.Config(
+        app, backlog=_BACKLOG, timeout_graceful_shutdown=1, proxy_headers=False, **quiet, **options
+    )
     config.load()
     web = uvicorn.Server(config)
     web.lifespan = config.lifespan_class(config)

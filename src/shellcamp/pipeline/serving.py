@@ -3,16 +3,16 @@
 import asyncio
 import gc
 import logging
-import os
-import re
 import resource
 import signal
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 
+from shellcamp.bridges.server.access import TOKEN
 from shellcamp.bridges.server.catalog import Catalog
 from shellcamp.bridges.server.messages import MAX_MESSAGE
 from shellcamp.bridges.server.sessions import Sessions
+from shellcamp.core.access import read_token
 from shellcamp.core.addresses import is_loopback
 from shellcamp.core.errors import InputError
 from shellcamp.core.extras import require_extra
@@ -25,7 +25,6 @@ from shellcamp.pipeline.choice import load_chosen
 
 logger = logging.getLogger(__name__)
 
-TOKEN = "SHELLCAMP_SERVE_TOKEN"
 CONNECTIONS = 512
 _FILES_EACH, _FILES_SPARE = 12, 128
 
@@ -86,14 +85,12 @@ class Server:
 
 
 def _token(host: str) -> str:
-    token = os.environ.get(TOKEN, "").strip()
+    token = read_token(TOKEN)
     if not token and not is_loopback(host):
         raise InputError(
             f"--host {host!r}: other machines could run commands here, so a token is needed; "
             f"set {TOKEN}, for example to the output of `openssl rand -hex 16`"
         )
-    if not re.fullmatch(r"[!-~]*", token):
-        raise InputError(f"{TOKEN}: no header can carry it; use ASCII without spaces")
     return token
 
 

@@ -1,26 +1,26 @@
-"""The pages over HTTP, on loopback only."""
+"""The pages over HTTP, on loopback only, for their owner or for whoever has the token."""
 
 import errno
 import sys
-from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from socketserver import TCPServer
 from typing import Any
-from urllib.parse import urlsplit
 
-from shellcamp.core.addresses import is_loopback
+from shellcamp.core.access import has_token, is_from_owner, names_loopback, read_token
 from shellcamp.core.errors import InputError
 from shellcamp.viewer.routes import POLICY, document, render
 from shellcamp.viewer.site import Site
 
 PORT = 8765
+TOKEN = "SHELLCAMP_VIEW_TOKEN"
 
 
 class Viewer(ThreadingHTTPServer):
     def __init__(self, root: Path, port: int | None = None) -> None:
         """Without a port it takes the usual one, or any if that is in use."""
         self.site, self._fixed = Site(root), port is not None
+        self.token = read_token(TOKEN)
         try:
             super().__init__(("127.0.0.1", PORT if port is None else port), _Handler)
         except OSError as error:
@@ -41,24 +41,27 @@ class Viewer(ThreadingHTTPServer):
             super().handle_error(request, client_address)
 
 
-def _is_ours(host: str) -> bool:
-    """A web page can point a name of its own at loopback. Any port will do, for the sake of `ssh -L`."""
-    with suppress(ValueError):
-        return is_loopback(urlsplit(f"//{host}").hostname or "")
-    return False
-
-
 class _Handler(BaseHTTPRequestHandler):
     server: Viewer
     timeout = 60
 
+    def _page(self) -> tuple[int, str]:
+        if not names_loopback(self.headers.get("Host", "")):  # Any port will do, for the sake of `ssh -L`.
+            return 403, "The viewer answers only as 127.0.0.1 or localhost."
+        if not is_from_owner(self.client_address, self.connection.getsockname()):
+            if not self.server.token:
+                return 403, f"The viewer answers only the user who started it. To share it, set ${TOKEN}."
+            if not has_token(self.headers.get("Authorization", "").encode(), self.server.token):
+                return 401, "Give the viewer's token as the password, with any user name."
+        status, title, content = render(self.server.site, self.path)
+        return status, document(title, content, live=True)
+
     def do_GET(self) -> None:
-        if _is_ours(self.headers.get("Host", "")):
-            status, title, content = render(self.server.site, self.path)
-            data = document(title, content, live=True).encode()
-        else:
-            status, data = 403, b"The viewer answers only as 127.0.0.1 or localhost."
+        status, text = self._page()
+        data = text.encode()
         self.send_response(status)
+        if status == 401:
+            self.send_header("WWW-Authenticate", 'Basic realm="shellcamp"')
         for name, value in {
             "Content-Type": "text/html; charset=utf-8",
             "Content-Length": str(len(data)),

@@ -1,34 +1,25 @@
-"""Who may use the server: whoever has the token, or without one, programs on this machine."""
+"""Who may use the server: whoever has the token, or without one, its owner's programs on this machine."""
 
-import base64
-import secrets
 from collections.abc import Mapping
-from contextlib import suppress
-from urllib.parse import urlsplit
+from typing import Any
 
-from shellcamp.core.addresses import is_loopback
+from shellcamp.core.access import has_token, is_from_owner, names_loopback
+
+TOKEN = "SHELLCAMP_SERVE_TOKEN"
 
 
-def obstacle(headers: Mapping[bytes, bytes], token: str) -> tuple[int, str] | None:
-    """An HTTP status and its reason, for a request that may not pass."""
+def obstacle(scope: Mapping[str, Any], token: str) -> tuple[int, str] | None:
+    """Return an HTTP status and its reason, for an ASGI request that may not pass."""
+    headers = dict(scope["headers"])
     if token:
-        if secrets.compare_digest(_given(headers.get(b"authorization", b"")), token.encode()):
+        if has_token(headers.get(b"authorization", b""), token):
             return None
         return 401, "Send Authorization: Bearer TOKEN, or use the address http://token:TOKEN@HOST:PORT."
     # A web page can reach loopback. It then names its origin, or else has pointed a name of its own here.
     host, origin = (headers.get(name, b"").decode("latin-1").lower() for name in (b"host", b"origin"))
     from_page = origin not in ("", f"http://{host}") or headers.get(b"sec-fetch-site", b"none") != b"none"
-    with suppress(ValueError):
-        if not from_page and is_loopback(urlsplit(f"//{host}").hostname or ""):
-            return None
-    return 403, "Without a token, this server takes no requests from web pages, nor for other host names."
-
-
-def _given(header: bytes) -> bytes:
-    scheme, _, value = header.partition(b" ")
-    if scheme.lower() == b"bearer":
-        return value.strip()
-    with suppress(ValueError):
-        if scheme.lower() == b"basic":  # Clients that take no headers make this from the address.
-            return base64.b64decode(value).partition(b":")[2]
-    return b""
+    if from_page or not names_loopback(host):
+        return 403, "Without a token, this server takes no requests from web pages, nor for other host names."
+    if not (scope["client"] and is_from_owner(scope["client"], scope["server"])):
+        return 403, f"This server answers only the user who started it. To share it, start it with ${TOKEN}."
+    return None

@@ -44,7 +44,7 @@ def make_app(sessions: Sessions, token: str) -> ASGIApp:
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         path, is_http = scope["path"].rstrip("/"), scope["type"] == "http"
-        obstacle = None if is_http and path == "/health" else access.obstacle(dict(scope["headers"]), token)
+        obstacle = None if is_http and path == "/health" else access.obstacle(scope, token)
         if is_http:
             await (_Reply({"detail": obstacle[1]}, obstacle[0]) if obstacle else http)(scope, receive, send)
         elif obstacle or path not in ("/ws", "/mcp"):
