@@ -205,3 +205,34 @@ def test_the_cache_can_be_listed_capped_and_pruned(on):
 def test_a_cache_whose_path_no_overlay_takes(tmp_path, tiny_root):
     with private_cache(tmp_path / "a, b: c"):
         assert evaluate(write_built("t", "RUN touch /x"), sandbox__images={"*": str(tiny_root)}).passed == 1
+
+
+def test_a_substitute_keeps_the_settings_of_the_image_that_it_replaces(on):
+    root, known = on["sandbox__images"]["base:1"], "ghcr.io/laude-institute/t-bench/ubuntu-24-04:20250624"
+    wanted = {known: "/app", "my.base:1": "/my work a $b"}
+    for number, (name, found) in enumerate(wanted.items()):
+        test = passes_if(f"""[ "$PWD${{WORDS:+ $WORDS}}" = '{found}' ] && [ -f note ]""")
+        files = {
+            "task.toml": "",
+            "environment/Dockerfile": f"FROM {name}\nCOPY note .",
+            "environment/note": "",
+        }
+        write_task(f"set/built{number}", test=test, files=files)
+        files = {"task.toml": f"environment.docker_image = '{name}'", "environment/note": ""}
+        write_task(f"set/named{number}", test=test, files=files)
+    given = {"sandbox.image_settings.my.base:1.workdir": "/my work"}
+    given["sandbox.image_settings.my.base:1.env.WORDS"] = "a $b"
+    assert evaluate("set", "nop", **on | {"sandbox__images": {"*": root}} | given).passed == 4
+
+
+def test_one_cached_image_can_be_built_again(on):
+    for name in ("one", "two"):
+        write_built(f"set/{name}", f"RUN echo {name} $RANDOM$RANDOM > /stamp")
+
+    def build(*options):
+        done = cli("tasks", "build", "set", *flags(on), "--json", *options)
+        assert done.returncode == 0, done.stderr
+        return {Path(entry.name).name: entry.image.id for entry in open_cache().entries()}
+
+    before, after = build(), build("--task", "one", "--rebuild")
+    assert [name for name in before if before[name] != after[name]] == ["one"]

@@ -95,15 +95,20 @@ def test_the_client_s_settings_and_a_typed_solution_act():
     client = {
         "build": "image",
         "working_dir": "/srv",
+        "volumes": [*CLIENT["volumes"], "./data:/data"],
         "environment": {"COLOUR": "red"},
         "command": "sh -c 'echo $$COLOUR > /tmp/served; sleep infinity'",
         "deploy": {"resources": {"limits": {"memory": "0.5G"}}},
     }
-    typed = [{"command": "cd /srv", "block": True}, {"command": "grep -x red /tmp/served && cp /seed done"}]
+    typed = [
+        {"command": "cd /srv", "block": True},
+        {"command": "grep -x red /tmp/served && cp /seed /data/more . && touch done"},
+    ]
     files = {
         "Dockerfile": None,
         "image/Dockerfile": "FROM base:1\nCOPY seed /seed",
         "image/seed": "x",
+        "data/more": "x",
         "solution.sh": None,
         "solution.yaml": json.dumps(typed),
     }

@@ -18,6 +18,7 @@ from shellcamp.cli.options import (
     Json,
     Limit,
     NoPull,
+    OfflineVerifiers,
     OneTask,
     RecipeName,
     Sets,
@@ -74,6 +75,7 @@ def audit(
     image: Images = None,
     no_pull: NoPull = False,
     allow_env: AllowEnv = None,
+    offline_verifiers: OfflineVerifiers = False,
     recipe: RecipeName = None,
     sets: Sets = None,
     json: Json = False,
@@ -84,7 +86,9 @@ def audit(
     from shellcamp.pipeline.tasks import audits
     from shellcamp.pipeline.tasks.mending import Mending, audit_and_mend
 
-    flags = overrides(sets, image, sandbox, no_pull, allow_env) | model_overrides(model, base_url)
+    flags = overrides(sets, image, sandbox, no_pull, allow_env, offline_verifiers) | model_overrides(
+        model, base_url
+    )
     given = load_recipe(recipe, with_choice(flags, globs, limit))
     settings = AuditSettings(repeats=repeats, strict=strict, first=first)
     mending = Mending(
@@ -205,6 +209,7 @@ def probe(
     image: Images = None,
     no_pull: NoPull = False,
     allow_env: AllowEnv = None,
+    offline_verifiers: OfflineVerifiers = False,
     recipe: RecipeName = None,
     sets: Sets = None,
     json: Json = False,
@@ -213,7 +218,7 @@ def probe(
     from shellcamp.pipeline.recipe import load_recipe
     from shellcamp.pipeline.tasks import audits
 
-    given = load_recipe(recipe, overrides(sets, image, sandbox, no_pull, allow_env))
+    given = load_recipe(recipe, overrides(sets, image, sandbox, no_pull, allow_env, offline_verifiers))
     attempt = audits.probe(task, script, given, solution=solution, step=step - 1)
     if json:
         print_json(attempt.model_dump(exclude={"probe"}) | {"score": attempt.score})

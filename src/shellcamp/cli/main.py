@@ -22,6 +22,7 @@ from shellcamp.cli.options import (
     Json,
     Limit,
     NoPull,
+    OfflineVerifiers,
     OneTask,
     RecipeName,
     ResultsOut,
@@ -69,6 +70,7 @@ def run(
     sandbox: Backend = None,
     no_pull: NoPull = False,
     allow_env: AllowEnv = None,
+    offline_verifiers: OfflineVerifiers = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the recipe and print the plan.")] = False,
     smoke: Annotated[bool, typer.Option("--smoke", help="Two steps of every stage.")] = False,
     slurm: Annotated[
@@ -83,7 +85,7 @@ def run(
     from shellcamp.pipeline.slurm import slurm_script
     from shellcamp.pipeline.smoke import cut_down
 
-    given = overrides(sets, image, sandbox, no_pull, allow_env)
+    given = overrides(sets, image, sandbox, no_pull, allow_env, offline_verifiers)
     settings = load_recipe(recipe, given)
     settings = cut_down(settings) if smoke else settings
     folder = out or Path("runs", Path(recipe).stem + ("-smoke" if smoke else ""))
@@ -132,6 +134,7 @@ def eval_command(
     image: Images = None,
     no_pull: NoPull = False,
     allow_env: AllowEnv = None,
+    offline_verifiers: OfflineVerifiers = False,
     recipe: RecipeName = None,
     sets: Sets = None,
     json: Json = False,
@@ -139,7 +142,7 @@ def eval_command(
     """Run an agent on tasks and report its score. It resumes."""
     from shellcamp.pipeline.evaluation import evaluate
 
-    given = overrides(sets, image, sandbox, no_pull, allow_env) | tier_override(tier)
+    given = overrides(sets, image, sandbox, no_pull, allow_env, offline_verifiers) | tier_override(tier)
     given = with_choice(given, globs, limit, held_out=held_out)
     settings = evaluation_recipe(recipe, given, agent, model, base_url, attempts, concurrency, tasks)
     with show_progress() as progress:

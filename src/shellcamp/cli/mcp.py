@@ -12,6 +12,7 @@ from shellcamp.cli.options import (
     Images,
     Limit,
     NoPull,
+    OfflineVerifiers,
     RecipeName,
     ResultsOut,
     Sets,
@@ -44,6 +45,7 @@ def mcp(
     image: Images = None,
     no_pull: NoPull = False,
     allow_env: AllowEnv = None,
+    offline_verifiers: OfflineVerifiers = False,
     recipe: RecipeName = None,
     sets: Sets = None,
 ) -> None:
@@ -55,7 +57,7 @@ def mcp(
         print(json.dumps({"url": url, "token": token}), flush=True)
         printing.note("Send the token as `Authorization: Bearer TOKEN`. Ctrl-C grades the work and ends.")
 
-    given = with_choice(overrides(sets, image, sandbox, no_pull, allow_env), globs, limit)
+    given = with_choice(overrides(sets, image, sandbox, no_pull, allow_env, offline_verifiers), globs, limit)
     settings = load_for_evaluation(recipe, given)
     if port is None:
         outlive_the_client()

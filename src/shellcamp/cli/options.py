@@ -30,6 +30,10 @@ Backend = Annotated[
     typer.Option("--sandbox", metavar="NAME", help="auto (the default), native, docker or harbor:TYPE."),
 ]
 NoPull = Annotated[bool, typer.Option("--no-pull", help="Ask no registry for images.")]
+OfflineVerifiers = Annotated[
+    bool,
+    typer.Option("--offline-verifiers", help="Prepare verifiers' downloads, and grade with the network off."),
+]
 AllowEnv = Annotated[
     list[str] | None, typer.Option(metavar="NAME", help="Let tasks read this host variable. Repeatable.")
 ]
@@ -105,11 +109,13 @@ def overrides(
     backend: str | None = None,
     no_pull: bool = False,
     allow_env: list[str] | None = None,
+    offline_verifiers: bool = False,
 ) -> dict[str, Any]:
     from shellcamp.pipeline.recipe import parse_override
 
     values = dict(map(parse_override, sets or ()))
     flags = {"backend": backend, "pull": False if no_pull else None, "allow_env": allow_env or None}
+    flags["offline_verifiers"] = offline_verifiers or None
     values |= {f"sandbox.{key}": value for key, value in flags.items() if value is not None}
     for text in images or ():
         name, _, reference = (part.strip() for part in text.partition("="))

@@ -14,6 +14,7 @@ from shellcamp.cli.options import (
     Json,
     Limit,
     NoPull,
+    OfflineVerifiers,
     RecipeName,
     Sets,
     TaskGlobs,
@@ -55,6 +56,7 @@ def serve(
     image: Images = None,
     no_pull: NoPull = False,
     allow_env: AllowEnv = None,
+    offline_verifiers: OfflineVerifiers = False,
     recipe: RecipeName = None,
     sets: Sets = None,
     as_json: Json = False,
@@ -68,7 +70,7 @@ def serve(
         if as_json:
             print(json.dumps({"url": server.url, "tasks": len(served)}), flush=True)
 
-    given = overrides(sets, image, sandbox, no_pull, allow_env) | tier_override(tier)
+    given = overrides(sets, image, sandbox, no_pull, allow_env, offline_verifiers) | tier_override(tier)
     settings = load_for_evaluation(recipe, with_choice(given, globs, limit))
     with closing(Server(host, port, max_connections, idle_timeout)) as server:
         with show_progress() as progress:

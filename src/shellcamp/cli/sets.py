@@ -19,6 +19,7 @@ from shellcamp.cli.options import (
     Json,
     Limit,
     NoPull,
+    OfflineVerifiers,
     RecipeName,
     Rollouts,
     Seed,
@@ -68,6 +69,7 @@ def calibrate(
     image: Images = None,
     no_pull: NoPull = False,
     allow_env: AllowEnv = None,
+    offline_verifiers: OfflineVerifiers = False,
     recipe: RecipeName = None,
     sets: Sets = None,
     json: Json = False,
@@ -77,7 +79,9 @@ def calibrate(
 
     if not (rates := parse_band(band)):
         raise InputError(f"--band {band!r}: give two rates from 0 to 1, the lower first, as in 0.2-0.8")
-    given = {"eval.attempts": _ATTEMPTS} | overrides(sets, image, sandbox, no_pull, allow_env)
+    given = {"eval.attempts": _ATTEMPTS} | overrides(
+        sets, image, sandbox, no_pull, allow_env, offline_verifiers
+    )
     settings = evaluation_recipe(
         recipe,
         with_choice(given | tier_override(tier), globs, limit),

@@ -14,6 +14,7 @@ from shellcamp.cli.options import (
     NewTasks,
     NewTasksOut,
     NoPull,
+    OfflineVerifiers,
     RecipeName,
     Seed,
     Sets,
@@ -59,10 +60,14 @@ def build(
         typer.Option("--concurrency", "-n", metavar="N", min=1, help="Builds at once. Default: 2."),
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count, and estimate the disk.")] = False,
+    rebuild: Annotated[
+        bool, typer.Option("--rebuild", help="Pull or build the images again, even if they are cached.")
+    ] = False,
     sandbox: Backend = None,
     image: Images = None,
     no_pull: NoPull = False,
     allow_env: AllowEnv = None,
+    offline_verifiers: OfflineVerifiers = False,
     recipe: RecipeName = None,
     sets: Sets = None,
     json: Json = False,
@@ -71,10 +76,12 @@ def build(
     from shellcamp.pipeline.recipe import load_recipe
     from shellcamp.pipeline.tasks.prebuild import prebuild
 
-    given = with_choice(overrides(sets, image, sandbox, no_pull, allow_env), globs, limit)
+    given = with_choice(overrides(sets, image, sandbox, no_pull, allow_env, offline_verifiers), globs, limit)
     settings = load_recipe(recipe, given | ({} if concurrency is None else {"sandbox.builds": concurrency}))
     with show_progress() as progress:
-        result = prebuild(tasks, settings.sandbox, choice=settings, dry_run=dry_run, progress=progress)
+        result = prebuild(
+            tasks, settings.sandbox, choice=settings, dry_run=dry_run, rebuild=rebuild, progress=progress
+        )
     if json:
         print_json(result)
         return

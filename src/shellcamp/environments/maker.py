@@ -13,8 +13,9 @@ from shellcamp.core.errors import InputError, SandboxError
 from shellcamp.core.protocols import Environment, Progress, Sandbox
 from shellcamp.core.records import Task
 from shellcamp.core.settings import SandboxSettings
-from shellcamp.core.task import SESSION_CONTAINER, Container
+from shellcamp.core.task import SESSION_CONTAINER, Container, Step
 from shellcamp.environments import host_variables
+from shellcamp.environments.offline.layers import Layer, Layers
 from shellcamp.environments.openenv.environment import OpenEnvEnvironment
 from shellcamp.environments.openenv.seats import Servers
 from shellcamp.environments.question import QuestionEnvironment
@@ -27,7 +28,7 @@ from shellcamp.sandbox.base import Spec
 from shellcamp.sandbox.images import builder
 from shellcamp.sandbox.images.image import Image
 from shellcamp.sandbox.images.kit import Kit, mounts
-from shellcamp.sandbox.images.library import substitute_for
+from shellcamp.sandbox.images.substitutes import substitute_for
 from shellcamp.sandbox.native.sandbox import refusals_on_any_host
 from shellcamp.tasks.openenv_http import check_reachable
 
@@ -117,6 +118,8 @@ class Environments:
         self._specs: dict[Path, Future[list[Spec]]] = {}
         self._controls: dict[tuple[Path, int], _Latest] = {}
         self._servers = Servers()
+        self._layer_maker = Layers(self.backend, settings, look_only=look_only)
+        self._layers: dict[tuple[Path, str], Layer] = {}
 
     def __call__(self, task: Task) -> Environment:
         if task.remote:
@@ -146,6 +149,8 @@ class Environments:
             return task
         users = [phase.user for step in task.steps for phase in (step.agent, step.verifier)]
         reasons = [reason for each in task.containers for reason in self.backend.refusals(each, users)]
+        if self._settings.offline_verifiers and task.steps and self.backend.name.startswith("harbor:"):
+            reasons.append("--offline-verifiers needs --sandbox native or docker")
         return _checked(task, self._settings, reasons)
 
     def prepare(self, task: Task) -> Future[list[Spec]]:
@@ -164,6 +169,10 @@ class Environments:
             self.backend.prepare(each.model_copy(update={"env": self.expand(each.env)}))
             for each in task.containers
         ]
+        for step in task.steps if self._settings.offline_verifiers else ():
+            spec = specs[task.containers.index(step.separate or task.container)]
+            layer = self._layer_maker.prepare(step, spec, self.expand(step.verifier.env))
+            self._layers[task.path, step.name] = layer
         for kit in self._kits if task.kind == "terminal" else ():
             specs[0] = specs[0].showing(mounts(kit))
         check_hidden(task.path, specs[0].image)
@@ -184,6 +193,9 @@ class Environments:
     async def sandbox(self, task: Task, container: Container) -> Sandbox:
         return self.backend.make((await self._await_specs(task))[task.containers.index(container)])
 
+    def verifier_layer(self, task: Task, step: Step) -> Layer | None:
+        return self._layers.get((task.path, step.name))
+
     async def untouched(self, task: Task, index: int, since: float | None = None) -> Control:
         control = self._controls.setdefault((task.path, index), _Latest())
         async with control.lock:
@@ -199,6 +211,7 @@ class Environments:
 
     def close(self) -> None:
         """Give up the builds that nothing waits for any more."""
+        self._layer_maker.close()
         self._builds.shutdown(wait=False, cancel_futures=True)
         while not all(future.done() for future in self._specs.values()):
             builder.interrupt()

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from shellcamp.core.protocols import Sandbox
-from shellcamp.core.task import Container, Task
+from shellcamp.core.task import Container, Step, Task
+from shellcamp.environments.offline.layers import Layer
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,9 @@ class Shared(Protocol):
     async def sandbox(self, task: Task, container: Container) -> Sandbox: ...
 
     def expand(self, env: Mapping[str, str]) -> dict[str, str]: ...
+
+    def verifier_layer(self, task: Task, step: Step) -> Layer | None:
+        """Return what stands in for the verifier's network, or None if it keeps its network."""
 
     async def untouched(self, task: Task, index: int, since: float | None = None) -> Control:
         """A recent one, or one begun after `since`."""

@@ -276,7 +276,7 @@ class TerminalEnvironment:
             await self._inspect(written, lambda _: True)
             # A session that looks idle may have threads at work.
             lingering = self._touched and (self._session.used or await self.sandbox.lingering())
-            outcome = await run_verifier(self.sandbox, step, env)
+            outcome = await self._run_verifier(self.sandbox, step, env)
             if lingering:  # What is left running may have waited for the tests to start.
                 await self._inspect_again()
             return outcome
@@ -286,7 +286,15 @@ class TerminalEnvironment:
         async with AsyncExitStack() as cleanup:
             sandbox = await self._open(step.separate, cleanup)
             await artifacts.restore(sandbox)
+            return await self._run_verifier(sandbox, step, env)
+
+    async def _run_verifier(self, sandbox: Sandbox, step: Step, env: Mapping[str, str]) -> Outcome:
+        layer = self._shared.verifier_layer(self._task, step)
+        if layer is None:
             return await run_verifier(sandbox, step, env)
+        outcome = await run_verifier(sandbox, layer.applied_to(step), {**env, **layer.env})
+        self.warnings += [warning for warning in layer.warnings(outcome) if warning not in self.warnings]
+        return outcome
 
     async def _inspect(self, written: Collection[str], matters: Callable[[str], bool]) -> None:
         if self._touched:

@@ -1,5 +1,6 @@
 """Run a Harbor task's tests and read their verdict."""
 
+import asyncio
 import json
 import math
 from collections.abc import Mapping
@@ -27,7 +28,7 @@ async def run_verifier(sandbox: Sandbox, step: Step, env: Mapping[str, str]) -> 
     """The exit code of test.sh is ignored, as in Harbor. Raises VerifierError for no verdict."""
     seconds = step.verifier.seconds or 600
     try:
-        tests = pack_folders(step.tests, scripts=True)
+        tests = await asyncio.to_thread(pack_folders, step.tests, scripts=True)
     except OSError as error:
         raise SandboxError(f"cannot read the tests: {error}") from error
     with tests:

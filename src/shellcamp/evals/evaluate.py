@@ -32,9 +32,13 @@ _NAMES_CODE = re.compile(
 )
 
 
+_URL_KEYS = ("_url", "sandbox.pip_index", "sandbox.proxy", "sandbox.python_mirror")
+"""How the keys end whose values may hold credentials."""
+
+
 def stored_settings(recipe: Recipe, sections: set[str] | None = None) -> dict[str, Any]:
     settings = flatten(recipe.model_dump(mode="json", include=sections))
-    urls = [key for key, value in settings.items() if key.endswith("_url") and isinstance(value, str)]
+    urls = [key for key, value in settings.items() if key.endswith(_URL_KEYS) and isinstance(value, str)]
     for key in filter(_AGENT_FILES.fullmatch, settings):
         settings[key] = list(map(with_digest, settings[key]))
     return settings | {key: public_url(settings[key]) for key in urls}

@@ -1,6 +1,7 @@
 """Choose a back end, ready what a task needs of it, and make its sandboxes."""
 
 import asyncio
+import copy
 import functools
 import os
 from collections.abc import Collection
@@ -22,6 +23,7 @@ from shellcamp.sandbox.images.cache import ImageCache
 from shellcamp.sandbox.images.host import host_image
 from shellcamp.sandbox.images.image import Image
 from shellcamp.sandbox.images.library import Library
+from shellcamp.sandbox.indexes import index_variables, proxy_variables
 from shellcamp.sandbox.native import sandbox as native
 from shellcamp.sandbox.native.buildah import Buildah
 
@@ -81,6 +83,13 @@ class Backend:
 
     def prepare(self, container: Container) -> Spec:
         """Pulls and builds, so it blocks. Raises InputError if the task is at fault."""
+        return _with_indexes(self._prepare(container), self._settings)
+
+    def forget(self, container: Container) -> None:
+        """Have the next `prepare` pull or build the container's images again."""
+        self._library.forget(container)
+
+    def _prepare(self, container: Container) -> Spec:
         if self._harbor:
             return self._harbor.prepare(container)
         settings, modes = self._settings, container.network_modes
@@ -112,6 +121,22 @@ class Backend:
         if self._harbor:
             return self._harbor.make(spec)
         return native.NativeSandbox(spec) if self.name == "native" else docker.DockerSandbox(spec)
+
+
+def _with_indexes(spec: Spec, settings: SandboxSettings) -> Spec:
+    """Give the variables to each container of a sandbox that has a network. The task's own values win."""
+    modes = spec.container.network_modes
+    if modes == {"no-network"}:
+        return spec
+    variables = index_variables(settings)
+    if "allowlist" not in modes:  # An allowlist has a proxy of its own.
+        variables |= proxy_variables(settings, spec.services)
+    project = copy.deepcopy(spec.project)
+    for service in project["services"].values() if project else ():
+        literal = {name: value.replace("$", "$$") for name, value in variables.items()}
+        service["environment"] = literal | service.get("environment", {})
+    container = spec.container.model_copy(update={"env": variables | spec.container.env})
+    return replace(spec, container=container, project=project)
 
 
 def _with_bash(image: Image, container: Container) -> Image:

@@ -112,6 +112,7 @@ def allowed_by(settings: SandboxSettings) -> tuple[Rule, ...]:
         if not (networks := _look_up(host)):
             raise InputError(f"sandbox.allow_hosts: {host!r} has no IPv4 address; correct it, or remove it")
         rules += [allow(network, port) for network in networks]
+    rules += _allow_urls(filter(None, (settings.pip_index, settings.proxy, settings.python_mirror)))
     if settings.allow_indexes:
         rules += _allow_urls(_urls_of_host())
     return tuple(rules)

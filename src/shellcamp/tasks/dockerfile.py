@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 _HEREDOC = re.compile(r"""(?<!\S)\d*<<-?(["']?)(\w+)\1(?=[\s>|;&]|$)""")
@@ -32,8 +32,12 @@ def _instructions(text: str) -> Iterator[str]:
 
 
 def replace_images(
-    text: str, replace: Callable[[str], str], arguments: Mapping[str, str] | None = None
+    text: str,
+    replace: Callable[[str], str],
+    arguments: Mapping[str, str] | None = None,
+    first_lines: Callable[[str], Sequence[str]] = lambda name: (),
 ) -> str:
+    """Swap each image's name. `first_lines` gives the instructions to add after a FROM of that image."""
     values: dict[str, str] = {}
     stages, parts = {"scratch"}, []
 
@@ -50,6 +54,8 @@ def replace_images(
                 values.setdefault(name, (arguments or {}).get(name, expand(default)))
         elif hit := _FROM.match(part):
             part = part[: hit.start(1)] + swap(hit[1]) + part[hit.end(1) :]
+            if expand(hit[1]).lower() not in stages and (lines := first_lines(expand(hit[1]))):
+                part = "\n".join([part.rstrip(), *lines, ""])
             stages.add((hit[2] or "scratch").lower())
         elif hit := _FLAGS.match(part):
             part = (

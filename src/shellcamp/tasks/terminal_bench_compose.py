@@ -34,6 +34,8 @@ _HARNESS_VARIABLES = {
 _LOG_VOLUME = re.compile(r"T_BENCH_TASK_(AGENT_)?LOGS_PATH")
 _WITHOUT_EFFECT = {"container_name", "expose", "init", "platform", "ports", "restart", "stdin_open", "tty"}
 """Keys that change nothing for an agent that works inside a lone container."""
+_OWN_FILES = re.compile(r"(\./[^:$]+):(/[^:$]*)(:rw)?")
+"""A writable volume of the task's own files. Each rollout needs a copy of those, which COPY gives it."""
 _IDLE = re.compile(r"((/\S+/)?(ba)?sh -c )?(sleep infinity|tail -f /dev/null)|(/\S+/)?(ba)?sh")
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*([bkmg]?)b?", re.I)
 _MEGABYTES = {"": 2**-20, "b": 2**-20, "k": 2**-10, "m": 1, "g": 1024}
@@ -145,12 +147,13 @@ def write_environment(folder: Path, target: Path) -> dict[str, Any]:
 def _fits_a_dockerfile(client: _Service) -> bool:
     unknown = set(client.model_extra or ()) - _WITHOUT_EFFECT
     devices = client.deploy.resources.reservations.model_extra
-    return not (unknown or client.volumes or devices or (client.build and client.build.model_extra))
+    other_volumes = [volume for volume in client.volumes if not _OWN_FILES.fullmatch(str(volume))]
+    return not (unknown or other_volumes or devices or (client.build and client.build.model_extra))
 
 
 def _inside(folder: Path, path: Path) -> Path:
     if not path.exists() or not path.resolve().is_relative_to(folder):
-        raise InputError(f"{path}: missing, or outside the task; correct `build` in {_COMPOSE_FILE}")
+        raise InputError(f"{path}: missing, or outside the task; correct it in {_COMPOSE_FILE}")
     return path.resolve()
 
 
@@ -185,7 +188,13 @@ def _write_lone_client(folder: Path, client: _Service, target: Path) -> None:
     else:
         target.mkdir()
         dockerfile = f"FROM {client.image}\n"
-    added = [f"USER {client.user}"] if client.user else []
+    added = []
+    for number, volume in enumerate(client.volumes):
+        source, destination = str(volume).split(":")[:2]
+        copy_part(_inside(folder, folder / source), target / f".volume-{number}")
+        added.append(f"COPY {json.dumps([f'.volume-{number}', destination])}")
+    if client.user:
+        added.append(f"USER {client.user}")
     if entrypoint := _entrypoint(client, dockerfile):
         added.append(f"ENTRYPOINT {json.dumps(entrypoint)}")
     (target / "Dockerfile").unlink(missing_ok=True)

@@ -3,10 +3,11 @@
 import os
 import re
 from typing import Annotated, Any
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt
 
-from shellcamp.core.addresses import host_and_port, without_credentials
+from shellcamp.core.addresses import host_and_port, is_loopback, without_credentials
 from shellcamp.core.errors import suggest
 from shellcamp.core.settings.section import AnyCase, Count, Section
 
@@ -35,11 +36,36 @@ def _backend(name: str) -> str:
     return first.lower()
 
 
+def _server_url(url: str) -> str:
+    parts = urlsplit(url)
+    if url and (parts.scheme not in ("http", "https") or not parts.hostname or re.search(r"\s", url)):
+        raise ValueError("give a URL that starts with http:// or https://")
+    if is_loopback(parts.hostname or ""):
+        raise ValueError("a sandbox has its own loopback; give this machine's address on its network")
+    return url
+
+
+ServerUrl = Annotated[str, AfterValidator(_server_url)]
+
+
+class ImageSettings(Section):
+    """What a substitute image should have, in place of the settings of the image that it replaces."""
+
+    workdir: Annotated[str, Field(pattern=r"^(/[^\x00-\x1f]*)?$")] = ""
+    """The working directory, as an absolute path."""
+    env: dict[
+        Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], Annotated[str, Field(pattern=r"^[^\x00-\x1f]*$")]
+    ] = {}
+    """Environment variables, which are added to the substitute's own."""
+
+
 class SandboxSettings(Section):
     backend: Annotated[str, AfterValidator(_backend)] = "auto"
     options: dict[str, Any] = Field(default={}, exclude=True, repr=False)
     """For a type of Harbor's. They may hold credentials, so they are never stored."""
     images: dict[str, str] = {}
+    image_settings: dict[str, ImageSettings] = {}
+    """The settings of each substitute, by the name of the image that it replaces, or `*`."""
     pull: bool = Field(default_factory=lambda: _is_on("SHELLCAMP_PULL"))
     builds: PositiveInt = 2
     cache_gb: PositiveFloat | None = None
@@ -53,6 +79,14 @@ class SandboxSettings(Section):
     processes: Annotated[int, Field(ge=16)] = 2048
     storage_mb: PositiveInt = 10240
     proxy_image: str = "python:3.13-slim"
+    offline_verifiers: bool = False
+    """Whether to download what verifiers install ahead of time, and to grade with the network off."""
+    pip_index: ServerUrl = ""
+    """The package index that pip and uv use in every build and every sandbox with a public network."""
+    proxy: ServerUrl = ""
+    """The HTTP proxy, for apt and all other programs, of the same builds and sandboxes."""
+    python_mirror: ServerUrl = ""
+    """The mirror from which uv downloads a Python that an image lacks."""
 
 
 class RolloutSettings(Section):

@@ -38,13 +38,18 @@ def prebuild(
     *,
     choice: Recipe | None = None,
     dry_run: bool = False,
+    rebuild: bool = False,
     progress: Progress = no_progress,
 ) -> Built:
     cache = open_cache()
     with closing(Environments(settings)) as environments:
         tasks = environments.admit(load_chosen(source, choice), build=False, progress=progress)
         failures = {task.name: task.refusal for task in tasks if task.refusal}
-        ready = _cached([task for task in tasks if not task.refusal], settings)
+        usable = [task for task in tasks if not task.refusal]
+        ready = {} if rebuild else _cached(usable, settings)
+        if rebuild and not dry_run:
+            for container in (container for task in usable for container in task.containers):
+                environments.backend.forget(container)
         left = [task for task in tasks if task.name not in ready and not task.refusal]
         cached, others = len(ready), [entry.image for entry in cache.entries()]
         work = defaultdict(list)  # The questions of one file share their image.

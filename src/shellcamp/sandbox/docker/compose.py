@@ -16,7 +16,8 @@ from shellcamp.core.task import MAIN, Container
 from shellcamp.sandbox.docker import client
 from shellcamp.sandbox.images import builder
 from shellcamp.sandbox.images.image import Image
-from shellcamp.sandbox.images.library import Library, substitute_for
+from shellcamp.sandbox.images.library import Library
+from shellcamp.sandbox.images.substitutes import substitute_for
 
 PROXY = "shellcamp-proxy"
 _HARMLESS = """

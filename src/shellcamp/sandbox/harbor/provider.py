@@ -20,7 +20,8 @@ from shellcamp.sandbox.harbor import worker
 from shellcamp.sandbox.harbor.sandbox import HarborSandbox
 from shellcamp.sandbox.images import host
 from shellcamp.sandbox.images.image import Image
-from shellcamp.sandbox.images.library import Library, named_substitute, substitute_for
+from shellcamp.sandbox.images.library import Library
+from shellcamp.sandbox.images.substitutes import named_substitute, substitute_for
 from shellcamp.tasks.dockerfile import replace_images
 
 _ONLY_HERE = re.compile(rf"host|{PYTHON_IMAGE}|[/.~].*|.*\.(tar(\.\w+)?|tgz)")

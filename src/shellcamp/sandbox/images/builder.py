@@ -30,10 +30,14 @@ class Build:
     seconds: float = 600
     arguments: Mapping[str, str] = field(default_factory=dict)
     target: str = ""
+    fresh: bool = False
+    """Whether to repeat instructions whose layers the builder has kept."""
 
     def options(self, tag: str) -> list[str]:
         words = [f"--build-arg={name}={value}" for name, value in self.arguments.items()]
         words += [f"--target={self.target}"] * bool(self.target)
+        if self.fresh:
+            words.append("--no-cache")
         return [*words, "--force-rm", f"--tag={tag}", f"--file={self.dockerfile}", str(self.context)]
 
 

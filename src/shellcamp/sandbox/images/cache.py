@@ -31,6 +31,10 @@ class Entry(Record):
     used: float = 0
 
 
+def _key(backend: str, identity: object) -> str:
+    return hashlib.sha256(repr((backend, identity)).encode(errors="replace")).hexdigest()[:24]
+
+
 def tag_of(key: str) -> str:
     return f"localhost/shellcamp:{key}"
 
@@ -68,7 +72,7 @@ class ImageCache:
         self, backend: str, identity: object, name: str, make: Callable[[str], None] | None
     ) -> Image | None:
         """`make` gets a tag, and runs once however many ask at a time. Without it, a miss is None."""
-        key = hashlib.sha256(repr((backend, identity)).encode(errors="replace")).hexdigest()[:24]
+        key = _key(backend, identity)
         path, builder = self._folder / f"{key}.json", self.builders[backend]
         self._folder.mkdir(parents=True, exist_ok=True, mode=0o700)
         with file_lock(path.with_suffix(".lock")):
@@ -91,6 +95,12 @@ class ImageCache:
             if self._cap_gb:
                 self.prune(self._cap_gb)  # This one is locked, so it stays.
             return image.model_copy(update={"lock": str(path)})
+
+    def remove(self, backend: str, identity: object) -> None:
+        """Remove one image, if the cache has it. Raise BuildError if it is in use."""
+        entry = self._read(self._folder / f"{_key(backend, identity)}.json")
+        if entry and not self._remove(entry):
+            raise BuildError(f"the image of {entry.name} is in use; try again when that run has ended")
 
     def _check_room(self) -> None:
         if self.free_bytes() < _RESERVE_BYTES:
@@ -125,6 +135,8 @@ class ImageCache:
                 if builder.has(entry.image):
                     builder.remove(tag_of(entry.key))
                 path.unlink()
+                if entry.image.attachments:
+                    shutil.rmtree(entry.image.attachments, ignore_errors=True)
                 return True
         except (BuildError, SandboxError) as error:
             logger.warning("cannot remove the image of %s: %s", entry.name, error)

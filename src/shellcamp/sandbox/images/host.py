@@ -38,9 +38,9 @@ def skeleton() -> Path:
     return kept(identity, lambda draft: _fill(draft, config))
 
 
-def kept(identity: object, fill: Callable[[Path], None]) -> Path:
+def kept(identity: object, fill: Callable[[Path], None], parent: Path | None = None) -> Path:
     """A folder in the cache, which is filled once however many ask for it."""
-    folder = cache_folder() / "host" / hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+    folder = (parent or cache_folder() / "host") / hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
         with file_lock(folder.with_suffix(".lock")):

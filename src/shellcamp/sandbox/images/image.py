@@ -4,6 +4,7 @@ import fcntl
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 from shellcamp.core.errors import SandboxError
 from shellcamp.core.task import Healthcheck, Record
@@ -34,6 +35,11 @@ class Image(Record):
     """A file that is locked while the image must not be pruned."""
     notes: tuple[str, ...] = ()
     """How it differs from what the task named."""
+
+    @property
+    def attachments(self) -> Path | None:
+        """The folder for what was prepared on this image, which is pruned with it."""
+        return Path(self.lock).with_suffix("") if self.lock else None
 
     def is_kept(self) -> bool:
         return not self.lock or os.path.exists(self.lock)

@@ -26,6 +26,7 @@ from shellcamp.sandbox.images.python import LEFT_OUT
 
 logger = logging.getLogger(__name__)
 FOLDER = "/opt/shellcamp-agent"
+_GIVE_A_VENV = "give agent.python a virtual environment that has the agent"
 _FACTS = (
     "import json, os, sys, sysconfig; p = sysconfig.get_paths(); print(json.dumps("
     "[os.path.realpath(sys.executable), p['stdlib'], p['purelib'], sys.platlibdir]))"
@@ -99,7 +100,7 @@ def _interpreter(kit: Kit) -> str:
     return str(path)
 
 
-def _run(key: str, argv: list[str], env: dict[str, str] | None = None) -> str:
+def _run(key: str, argv: list[str], env: dict[str, str] | None = None, fix: str = _GIVE_A_VENV) -> str:
     try:
         done = subprocess.run(
             argv, env=env, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", umask=0o022
@@ -108,7 +109,7 @@ def _run(key: str, argv: list[str], env: dict[str, str] | None = None) -> str:
         raise InputError(f"{key}: {argv[0]} cannot be run ({error.strerror})") from error
     if done.returncode:
         said = " ".join(done.stderr.strip().splitlines()[-2:])[-500:]
-        raise InputError(f"{key}: {said}; give agent.python a virtual environment that has the agent")
+        raise InputError(f"{key}: {said}; {fix}")
     return done.stdout
 
 
@@ -121,6 +122,26 @@ def _facts(python: str) -> tuple[str, str, str, str]:
     return program, library, site, libraries
 
 
+def _installer(key: str, program: str, scratch: str, *, for_uv: list[str], for_pip: list[str]) -> list[str]:
+    """Return the start of a command that installs packages, with the options of the tool that it uses."""
+    if uv := shutil.which("uv"):
+        return [uv, "pip", "install", f"--python={program}", *for_uv]
+    _run(key, [program, "-m", "venv", scratch])  # This environment may have no pip.
+    return [f"{scratch}/bin/python", "-m", "pip", "--disable-pip-version-check", "install", *for_pip]
+
+
+def install_static(requirement: str, machine: str, folder: Path, env: dict[str, str]) -> None:
+    """Unpack a package's wheel for Linux with musl into `folder`. None of its code runs on the host."""
+    for_uv = [f"--python-platform={machine}-unknown-linux-musl"]
+    for_pip = [f"--platform=musllinux_1_1_{machine}"]
+    with tempfile.TemporaryDirectory() as scratch:
+        install = _installer(requirement, sys.executable, scratch, for_uv=for_uv, for_pip=for_pip)
+        install += ["--quiet", "--no-deps", "--only-binary=:all:", f"--target={folder}", "--", requirement]
+        _run(
+            requirement, install, os.environ | env, "check the host's package index, or set sandbox.pip_index"
+        )
+
+
 @functools.cache
 def _try_to_install(packages: tuple[str, ...], program: str) -> Path | InputError:
     """A failure is kept too, or each task would wait for it anew."""
@@ -129,11 +150,7 @@ def _try_to_install(packages: tuple[str, ...], program: str) -> Path | InputErro
         with tempfile.TemporaryDirectory() as scratch:
             key = f"agent.packages = {list(packages)}"
             logger.warning("installing %s into the cache, once", " ".join(packages))
-            if uv := shutil.which("uv"):
-                install = [uv, "pip", "install", f"--python={program}", "--compile-bytecode"]
-            else:  # This environment may have no pip.
-                _run(key, [program, "-m", "venv", scratch])
-                install = [f"{scratch}/bin/python", "-m", "pip", "--disable-pip-version-check", "install"]
+            install = _installer(key, program, scratch, for_uv=["--compile-bytecode"], for_pip=[])
             _run(key, [*install, "--quiet", f"--target={draft}", "--", *packages])
         draft.chmod(0o755)
 

@@ -20,6 +20,15 @@ from shellcamp.sandbox.archives import runnable
 from shellcamp.sandbox.images import builder, host, python
 from shellcamp.sandbox.images.cache import ImageCache
 from shellcamp.sandbox.images.image import Image
+from shellcamp.sandbox.images.substitutes import (
+    as_instructions,
+    inherited_settings,
+    named_substitute,
+    plain_name,
+    substitute_for,
+    with_settings,
+)
+from shellcamp.sandbox.indexes import index_variables, proxy_variables
 from shellcamp.tasks.dockerfile import replace_images
 
 _REFERENCE = re.compile(r"\w[\w.-]*(:\d+(?=/))?(/\w[\w.-]*)*(:\w[\w.-]*)?(@sha256:[0-9a-f]{64})?", re.A)
@@ -30,23 +39,6 @@ class NotCached(Exception):
     """Raised by a library that only looks."""
 
 
-def _plain(name: str) -> str:
-    name = re.sub(r"^(docker\.io/)(library/)?|^library/", "", name)
-    return name.removesuffix(":latest")
-
-
-def named_substitute(name: str, substitutes: Mapping[str, str]) -> str | None:
-    """`ubuntu` also stands for `docker.io/library/ubuntu:latest`."""
-    return substitutes.get(name) or next(
-        (ref for key, ref in substitutes.items() if _plain(key) == _plain(name)), None
-    )
-
-
-def substitute_for(name: str, substitutes: Mapping[str, str]) -> str | None:
-    """`*` stands for the images that would have to be pulled, which the built-in one is not."""
-    return named_substitute(name, substitutes) or (None if name == PYTHON_IMAGE else substitutes.get("*"))
-
-
 class Library:
     """Its methods block. Any number of threads may call them."""
 
@@ -55,8 +47,17 @@ class Library:
     ) -> None:
         self._backend, self._settings, self._look_only = backend, settings, look_only
         self._builder, self._cache = cache.builders[backend], cache
+        self._stale: set[Path] = set()
+        self._rebuilt: set[str] = set()
         self._named: dict[tuple[str, bool], tuple[Image | BuildError, float]] = {}
         self._pythons: dict[bool, Image] = {}
+
+    def forget(self, container: Container) -> None:
+        """Remove a container's image from the cache, and have its next build repeat every instruction."""
+        self._cache.remove(self._backend, plain_name(container.image))
+        self._named.clear()
+        for file in filter(None, (container.dockerfile, container.compose)):
+            self._stale.add(file.parent.resolve())
 
     def for_container(self, container: Container) -> Image:
         dockerfile, name = container.dockerfile, container.image
@@ -91,7 +92,7 @@ class Library:
             self._named[name, stored] = known, time.monotonic()
         if not isinstance(known, Image):
             raise BuildError(str(known))
-        return known
+        return with_settings(known, inherited_settings(name, self._settings))
 
     def _find(self, name: str, substitutes: Mapping[str, str], seconds: float, stored: bool) -> Image:
         # A name alone never reaches the host's files: only the user's mapping does.
@@ -112,7 +113,9 @@ class Library:
         if reference.startswith(("/", ".", "~")) or re.search(r"\.(tar(\.\w+)?|tgz)$", reference):
             raise BuildError(f"--image {name}={reference}: no such folder or tarball")
         rest = {
-            key: value for key, value in substitutes.items() if key != "*" and _plain(key) != _plain(name)
+            key: value
+            for key, value in substitutes.items()
+            if key != "*" and plain_name(key) != plain_name(name)
         }
         return self._find(reference, rest, seconds, stored)
 
@@ -136,12 +139,12 @@ class Library:
             raise BuildError(f"{name!r} is not the name of an image; {advice}")
         if image := self._builder.local(name):
             return image
-        if image := self._cache.get(self._backend, _plain(name), name, None):
+        if image := self._cache.get(self._backend, plain_name(name), name, None):
             return image
         if not self._settings.pull or self._look_only:
             raise BuildError(f"image {name!r} is not cached, and pulling is off; {advice}")
         try:
-            return self._get(_plain(name), name, lambda tag: self._builder.pull(name, tag, seconds))
+            return self._get(plain_name(name), name, lambda tag: self._builder.pull(name, tag, seconds))
         except BuildError as error:
             raise BuildError(f"image {name!r} cannot be pulled ({error}); {advice}") from error
 
@@ -174,9 +177,12 @@ class Library:
             bases.append(self.named(name, build.seconds, stored=True))
             return bases[-1].id
 
+        def inherited(name: str) -> list[str]:
+            return as_instructions(inherited_settings(name, self._settings))
+
         try:
             source = read_text(build.dockerfile)
-            text = replace_images(source, base, build.arguments)
+            text = replace_images(source, base, build.arguments, inherited)
             on_host = any(each.on_host for each in bases)
             runs = sorted(
                 os.path.relpath(file, build.context)
@@ -191,6 +197,11 @@ class Library:
                 build.target,
             )
             name = str(build.context.parent if build.context.name == "environment" else build.context)
+            if not self._stale.isdisjoint([build.context.resolve(), *build.context.resolve().parents]):
+                build = replace(build, fresh=True)
+                if repr(identity) not in self._rebuilt:  # Several tasks may share the image.
+                    self._rebuilt.add(repr(identity))
+                    self._cache.remove(self._backend, identity)
             image = self._get(identity, name, lambda tag: self._build(build, text, bases, tag))
         except BuildError as error:
             raise BuildError(f"{build.dockerfile} did not build: {error}") from error
@@ -201,6 +212,10 @@ class Library:
             for each in bases:
                 stack.enter_context(each.in_use())
             folder, context = Path(stack.enter_context(tempfile.TemporaryDirectory())), build.context
+            # As arguments these reach every RUN, but neither the image nor its name in the cache.
+            indexes = index_variables(self._settings)
+            declarations = [f"ARG {name}" for name in indexes]
+            text = replace_images(text, lambda name: name, build.arguments, lambda _: declarations)
             (folder / "Dockerfile").write_text(text, encoding="utf-8")
             # If an editor converted the Dockerfile, it did the scripts too. Else their bytes are meant.
             if runnable(raw := build.dockerfile.read_bytes()) != raw:
@@ -210,8 +225,9 @@ class Library:
                         script.write_bytes(runnable(script.read_bytes()))
             allowed = set(self._settings.allow_env) & os.environ.keys()
             proxies = {name: os.environ[name] for name in allowed if name.lower() in _PROXY_VARIABLES}
+            proxies |= proxy_variables(self._settings)
             staged = replace(build, dockerfile=folder / "Dockerfile", context=context)
-            staged = replace(staged, arguments={**proxies, **build.arguments})
+            staged = replace(staged, arguments={**proxies, **indexes, **build.arguments})
             self._builder.build(staged, tag, host.bound() if any(each.on_host for each in bases) else {})
 
 

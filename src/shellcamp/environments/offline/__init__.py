@@ -1,0 +1,1 @@
+"""Verifiers that need no network: what they download is fetched once, before any rollout starts."""

@@ -1,0 +1,61 @@
+"""Which image stands in for the one that a task names, and which settings it takes over from that one."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import TypeVar
+
+from shellcamp.core.settings import SandboxSettings
+from shellcamp.core.settings.rollout import ImageSettings
+from shellcamp.core.task import PYTHON_IMAGE
+from shellcamp.sandbox.images.image import Image
+
+_Value = TypeVar("_Value")
+_TERMINAL_BENCH_BASE = re.compile(r"(.*/)?laude-institute/t-bench/(ubuntu-24-04|python-3-13)([:@].*)?")
+"""Terminal-Bench's two base images. Both set `WORKDIR /app`, and no variable that a task depends on."""
+
+
+def plain_name(name: str) -> str:
+    """Drop the default registry and the default tag from an image's name."""
+    name = re.sub(r"^(docker\.io/)(library/)?|^library/", "", name)
+    return name.removesuffix(":latest")
+
+
+def named_substitute(name: str, table: Mapping[str, _Value]) -> _Value | None:
+    """Look an image up by name. The key `ubuntu` also stands for `docker.io/library/ubuntu:latest`."""
+    return table.get(name) or next(
+        (value for key, value in table.items() if plain_name(key) == plain_name(name)), None
+    )
+
+
+def substitute_for(name: str, table: Mapping[str, _Value]) -> _Value | None:
+    """The key `*` stands for the images that would have to be pulled, which the built-in one is not."""
+    return named_substitute(name, table) or (None if name == PYTHON_IMAGE else table.get("*"))
+
+
+def inherited_settings(name: str, settings: SandboxSettings) -> ImageSettings:
+    """Return what a substitute takes over from the image `name`. The user's values win over known ones."""
+    if substitute_for(name, settings.images) is None:
+        return ImageSettings()
+    given = substitute_for(name, settings.image_settings) or ImageSettings()
+    if not given.workdir and _TERMINAL_BENCH_BASE.fullmatch(name):
+        return ImageSettings(workdir="/app", env=given.env)
+    return given
+
+
+def with_settings(image: Image, settings: ImageSettings) -> Image:
+    """Apply the settings to an image that is run as it is."""
+    changes = {"workdir": settings.workdir or image.workdir, "env": image.env | settings.env}
+    return image.model_copy(update=changes)
+
+
+def as_instructions(settings: ImageSettings) -> list[str]:
+    """Write the settings as Dockerfile instructions, for an image that a build starts from."""
+    lines = [f"ENV {name}={_quoted(value)}" for name, value in settings.env.items()]
+    if settings.workdir:
+        lines.append(f"WORKDIR {_quoted(settings.workdir)}")
+    return lines
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("$", r"\$")
