@@ -30,7 +30,7 @@ def assert_exact(network, prompt, drawn, temperature=1.0):
     assert drawn.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
-@pytest.mark.parametrize("kind", [*TREE, "wide", *FLAT])
+@pytest.mark.parametrize("kind", [*TREE, "wide", "ungrouped", *FLAT])
 @on_each_device
 async def test_logprobs_are_those_of_plain_transformers(tiny, kind, device):
     network, plain = load(tiny(kind), device).network, plain_model(tiny(kind))

@@ -24,6 +24,7 @@ FLAT = ("gemma2", "qwen3_5_text")  # A sliding window with capped logits; recurr
 CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
 on_each_device = pytest.mark.parametrize("device", ["cpu", CUDA])
 _EXTRA = {
+    "ungrouped": {"num_key_value_heads": 4},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
     "gemma2": {"sliding_window": 8, "final_logit_softcapping": 3.0},
     "qwen3_5_text": {
@@ -85,7 +86,7 @@ def save_tiny(folder, kind):
         network = _with_vision_tower(shape)
     else:
         config = transformers.AutoConfig.for_model(
-            "qwen2" if kind == "wide" else kind, **shape | _EXTRA.get(kind, {})
+            {"wide": "qwen2", "ungrouped": "llama"}.get(kind, kind), **shape | _EXTRA.get(kind, {})
         )
         network = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():  # Norms start at 1 and biases at 0, which would hide one that is left out.

@@ -16,7 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import embedding_bag, pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 
 NAME = "shellcamp_tree"
@@ -101,19 +101,56 @@ class Tiles:
 
 
 @dataclass(frozen=True)
+class Singles:
+    """Tokens that each attend alone. It suits a model in which every query head has its own key head.
+
+    A tile would copy such a model's many values, and then multiply each token with its neighbours' keys too.
+    Here the values are summed where they lie, as the rows of an embedding bag.
+    """
+
+    paths: list[Tensor]
+    value_rows: list[Tensor]  # [heads, length] for each token: rows of the pool, seen as [rows, depth]
+
+    @staticmethod
+    def plan(paths: Sequence[Slots], heads: int) -> "Singles":
+        """`paths` gives each token's ancestors and itself, as slots."""
+        slots = [torch.from_numpy(path) for path in paths]
+        value_heads = torch.arange(heads, 2 * heads)[:, None]
+        return Singles(slots, [path * 2 * heads + value_heads for path in slots])
+
+    def attend(self, query: Tensor, pairs: Tensor, scale: float) -> Tensor:
+        """The shapes are those of `Tiles.attend`."""
+        _, heads, depth = query.shape
+        keys, rows = pairs[:, :heads], pairs.view(-1, depth)
+        outputs = []
+        for scaled, path, value_rows in zip(query.float() * scale, self.paths, self.value_rows, strict=True):
+            scores = keys.index_select(0, path).float().mul_(scaled).sum(-1).T  # [heads, length]
+            weights = scores.softmax(-1).to(pairs.dtype)
+            outputs.append(embedding_bag(value_rows, rows, mode="sum", per_sample_weights=weights))
+        return torch.stack(outputs)
+
+
+@dataclass(frozen=True)
 class Strips:
     """Tiles that follow the sequences. A CPU pays for every masked key, and little for one more call."""
 
-    parts: list[tuple[slice, Tiles]]
+    parts: list[tuple[slice, Tiles | Singles]]
 
     @staticmethod
     def plan(paths: Sequence[Slots], network: Any) -> "Strips":
         """A long run of one sequence's tokens is tiled alone. The tokens between runs share small tiles."""
         _, chain_of = chains(paths)
-        lengths, parts, start = Counter(chain_of), [], 0
+        lengths, start = Counter(chain_of), 0
+        parts: list[tuple[slice, Tiles | Singles]] = []
+        heads = network.config.num_attention_heads
         for run, tokens in groupby(chain_of, lambda chain: chain if lengths[chain] >= _RUN else None):
             span = slice(start, start := start + len(list(tokens)))
-            parts.append((span, Tiles.plan(paths[span], _SMALL if run is None else LARGEST_TILE, network)))
+            if run is not None:
+                parts.append((span, Tiles.plan(paths[span], LARGEST_TILE, network)))
+            elif heads == network.config.num_key_value_heads:
+                parts.append((span, Singles.plan(paths[span], heads)))
+            else:
+                parts.append((span, Tiles.plan(paths[span], _SMALL, network)))
         return Strips(parts)
 
     def attend(self, query: Tensor, pairs: Tensor, scale: float) -> Tensor:

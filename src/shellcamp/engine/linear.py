@@ -4,6 +4,7 @@ PyTorch sends fp32 products to MKL, which takes about twice as long on AMD proce
 lays out the weights anew at each call. The precision is the same.
 """
 
+from functools import cache
 from types import MethodType
 from typing import Any
 
@@ -16,11 +17,16 @@ _SMALLEST = 1 << 16  # Weights in a layer. Below this, setting up the call costs
 def _suits(weight: Tensor) -> bool:
     return (
         weight.device.type == "cpu"
-        and weight.dtype == torch.float32
         and weight.numel() >= _SMALLEST
         and torch.backends.mkldnn.is_available()
         and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+        and (weight.dtype == torch.float32 or _has_bfloat16())
     )
+
+
+@cache
+def _has_bfloat16() -> bool:
+    return bool(torch.cpu._is_avx512_bf16_supported())
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -94,7 +100,12 @@ def speed_up_training(network: nn.Module) -> None:
         linear = getattr(layer, "base_layer", layer)
         if type(linear) is not nn.Linear or ".lora_" in name:
             continue
-        if _suits(linear.weight) or (linear.weight.is_cuda and _adapter(layer)):
+        weight = linear.weight
+        if _adapter(layer):
+            faster = weight.is_cuda or _suits(weight)
+        else:  # PyTorch itself sends products in bfloat16 to oneDNN.
+            faster = weight.dtype == torch.float32 and _suits(weight)
+        if faster:
             layer.forward = MethodType(_forward, layer)
 
 
