@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from support import call, evaluate, stored
+from support import call, cli, evaluate, stored
 
 from shellcamp import InputError, load_tasks
 
@@ -85,6 +85,12 @@ def test_the_oracle_passes_and_doing_nothing_fails():
     assert rewards("oracle") == dict.fromkeys(ROWS, 1)
     assert rewards("nop") == dict.fromkeys(ROWS, 0)
     assert {rollout.last_result.output for rollout in stored("oracle")} == {"3", "cat", "bash", ""}
+
+
+def test_the_report_gives_the_best_constant_answer():
+    report = evaluate(write_checkout(ROWS | {"again": ROWS["count"]}), "nop")
+    assert (report.mean, report.floor_answer, report.floor) == (0, "3", 2 / 5)
+    assert "always answering '3' would score 0.400" in cli("report", "out").stdout
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,8 @@ import pytest
 from support import call, evaluate, stored
 
 from shellcamp import load_tasks
+from shellcamp.evals.paper_rule import paper_score
+from shellcamp.tasks import alfa
 
 SETUP = "mkdir /box; printf 'b\\na\\n' > /box/list; echo old > /box/note; mkdir /box/empty"
 
@@ -59,3 +61,35 @@ def test_the_oracle_leaves_nothing_of_its_own_behind(native):
     assert len(load_tasks(f"{checkout}@all")) == 2
     assert evaluate(checkout, "oracle", "oracle", **native).mean == 1
     assert evaluate(checkout, "nop", "nop", **native).mean == 0
+
+
+def test_the_papers_rule_is_laxer_and_is_only_computed_afterwards(server, native, monkeypatch):
+    from shellcamp.engine import embedding
+
+    monkeypatch.setattr(alfa, "_LAX_STATE", "ls /box")  # The image has no git.
+    golds = ["cat /box/list", "sort /box/list", "echo hello", "cat /box/list; rm /box/note", "true"]
+    server.script = [call("cat /box/list")]
+    checkout = write_checkout(*((gold, "") for gold in golds))
+    report = evaluate(checkout, "bash", model__name="m", model__base_url=server.url, **native)
+    assert [row.reward for row in report.rollouts] == [1, 0, 0, 0, None]
+
+    def same_words(model, pairs):
+        return [float(set(ours.split()) == set(theirs.split())) for ours, theirs in pairs]
+
+    monkeypatch.setattr(embedding, "similarities", same_words)
+    assert paper_score(report.path).mean == 2 / 5
+
+
+def test_a_text_is_most_similar_to_itself(tmp_path):
+    import transformers
+    from tiny_models import make_tokenizer
+
+    from shellcamp.engine.embedding import similarities
+
+    tokenizer = make_tokenizer()
+    shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.BertConfig(vocab_size=len(tokenizer), initializer_range=1.0, **shape)
+    transformers.BertModel(config).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    same, other = similarities(str(tmp_path), [("a file", "a file"), ("a file", "the folder")])
+    assert same == pytest.approx(1, abs=1e-5) and other < same - 1e-3

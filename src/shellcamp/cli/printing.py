@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from shellcamp.core.records import Verdict
+    from shellcamp.evals.paper_rule import PaperScore
     from shellcamp.evals.report import Report, Summary
     from shellcamp.pipeline.outcome import Outcome, SetOutcome
 
@@ -89,6 +90,7 @@ def print_report(report: Report, *, full: bool = False) -> None:
     print_table(
         ("", "tasks", *_SCORE_HEADERS), [("all", report.tasks, *_score(report)), *_groups(report, full)]
     )
+    _print_floor(report)
     say("Stops: " + ", ".join(f"{stop} {count}" for stop, count in report.stops.items()))
     if report.breaks:
         say(f"History breaks: {report.breaks}, which is {report.break_share:.1%} of the turns after a first")
@@ -112,6 +114,16 @@ def print_report(report: Report, *, full: bool = False) -> None:
         say(f"Note: {note}")
     _print_label(report)
     say(f"Results: {report.path}")
+
+
+def _print_floor(report: Report) -> None:
+    if report.floor is not None and report.floor_answer is not None:
+        say(f"Floor: always answering {report.floor_answer[:60]!r} would score {_number(report.floor)}.")
+
+
+def print_paper_score(score: PaperScore) -> None:
+    """Print InterCode-ALFA's score by the rule of its paper."""
+    say(f"By the paper's lax rule: {_number(score.mean)} {_interval(score.ci95)} on {score.tasks} requests")
 
 
 def _groups(report: Report, full: bool) -> Iterator[tuple[object, ...]]:
@@ -181,7 +193,9 @@ def print_outcome(outcome: Outcome) -> None:
         if list(outcome.sets) != ["held_out"]:
             say(f"Held-out set: {name}")
         _print_stages(scores)
-        _print_label(list(scores.stages.values())[-1])
+        last = list(scores.stages.values())[-1]
+        _print_floor(last)
+        _print_label(last)
     if outcome.unseen:
         means = ", ".join(f"{stage} {_number(report.mean)}" for stage, report in outcome.unseen.items())
         say(f"On families never trained on: {means}")

@@ -21,10 +21,14 @@ def report(
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write the pages of `view` into this one file.")
     ] = None,
+    paper_rule: Annotated[
+        bool, typer.Option("--paper-rule", help="For InterCode-ALFA: also score by its paper's lax rule.")
+    ] = False,
     json: Json = False,
 ) -> None:
     """Report on an evaluation, a run's last stage, or Harbor jobs."""
     from shellcamp.evals import report as reports
+    from shellcamp.evals.paper_rule import paper_score
     from shellcamp.evals.results import evaluated_stages
     from shellcamp.pipeline.outcome import read_outcome
     from shellcamp.store.runs import MANIFEST, read_manifest
@@ -42,11 +46,16 @@ def report(
 
         write_report(run, html)
         printing.note(f"The report is in {html}")
-    if json:
+    paper = paper_score(result.path) if result and paper_rule else None
+    if json and result and paper:
+        printing.print_json(result.model_dump(mode="json") | {"paper_rule": paper.model_dump()})
+    elif json:
         printing.print_json(result or {"html": html})
     if json or not result:
         return
     printing.print_report(result, full=True)
+    if paper:
+        printing.print_paper_score(paper)
     if (run / MANIFEST).exists() and read_manifest(run).kind == "run":
         printing.say("")
         printing.print_outcome(read_outcome(run))

@@ -14,6 +14,7 @@ from shellcamp.core.plugins import load_object
 from shellcamp.core.protocols import Agent, Progress
 from shellcamp.core.records import Key, Task
 from shellcamp.core.settings import Recipe
+from shellcamp.evals.floor import record_floor
 from shellcamp.evals.label import label_reasons
 from shellcamp.evals.report import Report, report
 from shellcamp.models.budget import BudgetSpent
@@ -125,4 +126,6 @@ async def evaluate_tasks(
         if left:
             async with model as responder:
                 await gather(run(task, key, responder) for task, key in left)
+        if only is None:
+            await record_floor(tasks, runner, folder)
         return report(folder)

@@ -30,6 +30,9 @@ class Report(Summary):
     benchmark: str | None
     headline: float | None
     """For a named benchmark it counts errors as zero, as leaderboards do. Otherwise it is `mean`."""
+    floor: float | None
+    """For a set with answers: the score of always giving `floor_answer`, the best constant answer."""
+    floor_answer: str | None
     label: str
     label_reasons: tuple[str, ...]
     notes: tuple[str, ...]
@@ -134,6 +137,8 @@ def _report(results: Results) -> Report:
         path=results.folder,
         benchmark=results.benchmark,
         headline=None if results.jobs else summary.mean_errors_as_zero if results.benchmark else summary.mean,
+        floor=results.floor.score if results.floor else None,
+        floor_answer=results.floor.answer if results.floor else None,
         label=label_for(results.label_reasons),
         label_reasons=results.label_reasons,
         notes=results.notes,

@@ -8,12 +8,22 @@ from pathlib import Path
 
 from shellcamp.bridges.harbor_jobs import Job, find_jobs
 from shellcamp.core.errors import InputError
+from shellcamp.core.records import Record
+from shellcamp.store.documents import read_document
 from shellcamp.store.index import Row as Row
 from shellcamp.store.index import StoredRow
 from shellcamp.store.rollouts import RolloutStore
 from shellcamp.store.runs import MANIFEST, Manifest, TaskEntry, read_manifest
 
 STAGES = ("base", "sft", "distill", "rl")
+FLOOR = "floor.json"
+
+
+class Floor(Record):
+    """The best constant answer of a set, and the score of an agent that always gives it."""
+
+    answer: str
+    score: float
 
 
 @dataclass(frozen=True)
@@ -26,6 +36,7 @@ class Results:
     benchmark: str | None = None
     harbor: bool = False
     notes: tuple[str, ...] = ()
+    floor: Floor | None = None
     jobs: Mapping[str, "Results"] = field(default_factory=dict)
     """The parts, where the rows pool several jobs or several agents."""
 
@@ -82,6 +93,7 @@ def own_results(folder: Path, manifest: Manifest, stored: Iterable[StoredRow]) -
         tuple(reasons),
         manifest.benchmark,
         notes=tuple(sorted(notes)),
+        floor=Floor(**read_document(folder / FLOOR)) if (folder / FLOOR).exists() else None,
     )
 
 

@@ -55,6 +55,7 @@ def evaluation(request: Request) -> Page:
     parts = (
         label_line(results.label_reasons),
         _headline(results),
+        _floor(results),
         h("nav.actions", links),
         damage(site.stored(folder)[1]) if own else None,
         (notice(note, tone="") for note in results.notes),
@@ -63,6 +64,12 @@ def evaluation(request: Request) -> Page:
         settings_fold(own.settings) if own else None,
     )
     return Page(title, parts, "evaluation" if own else "Harbor job")
+
+
+def _floor(results: Results) -> Node:
+    if not (floor := results.floor):
+        return None
+    return notice(f"Floor: always answering {floor.answer[:60]!r} would score {floor.score:.3f}.", tone="")
 
 
 def _headline(results: Results) -> Node:
