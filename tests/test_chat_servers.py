@@ -38,7 +38,7 @@ def say(content, finish="stop", usage=None, **message):
 def bash(command, usage=None, signature=None, **message):
     function = {"name": "bash", "arguments": json.dumps({"command": command})}
     call = {"id": "c", "type": "function", "function": function} | (signature or {})
-    return say(message.pop("content", None), "tool_calls", usage, tool_calls=[call], **message)
+    return say(message.pop("content", ""), "tool_calls", usage, tool_calls=[call], **message)
 
 
 def refuse(status, message, headers=None, **error):
@@ -401,6 +401,11 @@ async def test_a_refused_parameter_is_changed_once_and_noted(name, message, inst
     rollout, _, requests = await play(answer, sampling__temperature=0.5, model__thinking=False)
     assert (rollout.reward, len(requests)) == (1, 4) and instead.items() <= requests[-1].items()
     assert f"refused {name}," in str(rollout.notes) and "model.thinking = false" in str(rollout.notes)
+
+
+async def test_empty_content_beside_a_call_becomes_null_where_it_is_refused():
+    rollout, _, requests = await play(bash("ls"), refuse(400, "text content blocks must be non-empty"), DONE)
+    assert rollout.reward == 1 and [replies(body)[0]["content"] for body in requests[1:]] == ["", None]
 
 
 async def test_a_limit_above_the_models_is_lowered():

@@ -38,7 +38,7 @@ def read_reply(wire: dict[str, Any], *, opened: bool) -> tuple[Message, dict[str
         {key: call[key] for key in SIGNATURE_KEYS if call.get(key)} for call in wire.get("tool_calls") or ()
     ]
     thought, answer, finished = split_reasoning(reply.content, opened=opened and not reply.reasoning)
-    if answer != wire.get("content", ""):
+    if answer != (wire.get("content") or ""):
         fields["content"] = wire["content"]
     if answer != reply.content:
         reasoning = "\n\n".join(filter(None, (reply.reasoning, thought)))

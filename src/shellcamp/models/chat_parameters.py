@@ -14,6 +14,8 @@ WHOLE_DISTRIBUTION = {"top_k": -1, "min_p": 0, "repetition_penalty": 1}
 """llama.cpp and vLLM narrow the sampling by default, which the local sampler never does."""
 _LIMITS = ("max_tokens", "max_completion_tokens")
 _MESSAGE_KEYS = (*REASONING_KEYS, *SIGNATURE_KEYS)
+_EMPTY_CONTENT = "the empty content beside a call"
+"""Some templates fail on null there, and some hosted services refuse an empty string."""
 _OPTIONAL = ("top_p", "temperature", "seed", "stop", "chat_template_kwargs", "reasoning_effort")
 _OTHER_NAMES = {
     "chat_template_kwargs": "enable_thinking",
@@ -51,6 +53,11 @@ class Adjustment:
     def apply(self, body: dict[str, Any]) -> None:
         if self.name in _MESSAGE_KEYS:
             body["messages"] = [_without(message, self.name) for message in body["messages"]]
+        elif self.name == _EMPTY_CONTENT:
+            body["messages"] = [
+                message | {"content": None} if _has_empty_content(message) else message
+                for message in body["messages"]
+            ]
         elif self.name in body:
             value = body.pop(self.name)
             if self.new_name:
@@ -86,6 +93,8 @@ def adjustment_for(words: str, body: dict[str, Any], settings: ModelSettings) ->
     limit = next((name for name in _LIMITS if name in body), "")
     if limit and (highest := _HIGHEST_LIMIT.search(words)) and 0 < int(highest[1]) < body[limit]:
         return Adjustment(limit, highest=int(highest[1]))
+    if re.search(r"empty|blank", words, re.I) and any(map(_has_empty_content, body["messages"])):
+        return Adjustment(_EMPTY_CONTENT)
     if not _REFUSAL.search(words):
         return None
     for key in _MESSAGE_KEYS:
@@ -121,6 +130,10 @@ def without_limit(words: str, body: dict[str, Any]) -> dict[str, Any] | None:
 
 def _names(words: str, name: str) -> bool:
     return bool(re.search(rf"\b({name}|{_OTHER_NAMES.get(name, name)})\b", words, re.I))
+
+
+def _has_empty_content(message: dict[str, Any]) -> bool:
+    return message["content"] == "" and "tool_calls" in message
 
 
 def _without(message: dict[str, Any], key: str) -> dict[str, Any]:
