@@ -124,9 +124,10 @@ def _locate(source: str | Path) -> Path:
 
 def assign(data: dict[str, Any], key: str, value: Any) -> None:
     # An image's name may hold dots of its own.
-    *tables, last = key.split(".", 2) if key.startswith("sandbox.images.") else key.split(".")
-    if hit := re.fullmatch(r"(sandbox)\.(image_settings)\.(.+)\.(workdir|env(?:\.\w+)?)", key):
-        *tables, last = [hit[1], hit[2], hit[3], *hit[4].split(".")]
+    parts = key.split(".", 2) if key.startswith("sandbox.images.") else key.split(".")
+    if hit := re.fullmatch(r"sandbox\.image_settings\.(.+)\.(workdir|env(?:\.\w+)?)", key):
+        parts = ["sandbox", "image_settings", hit[1], *hit[2].split(".")]
+    *tables, last = parts
     for name in map(str.lower, tables) if "agent.kinds." in key else tables:  # A kind may be in any case.
         data = data.setdefault(name, {})
         if not isinstance(data, dict):
