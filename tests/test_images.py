@@ -236,3 +236,18 @@ def test_one_cached_image_can_be_built_again(on):
 
     before, after = build(), build("--task", "one", "--rebuild")
     assert [name for name in before if before[name] != after[name]] == ["one"]
+
+
+def test_here_documents_build_with_any_buildah(tiny_root):
+    lines = [
+        "ARG WORD=two",
+        "RUN cat > /one <<'END'",
+        "$WORD",
+        "END",
+        "RUN <<END",
+        "echo $WORD > /two",
+        "END",
+    ]
+    lines += ["COPY <<END /three", "three $WORD", "END"]
+    write_built("t", *lines, test=passes_if("[[ $(cat /one /two /three) = $'$WORD\\ntwo\\nthree two' ]]"))
+    assert evaluate("t", sandbox__backend="native", sandbox__images={"*": str(tiny_root)}).passed == 1

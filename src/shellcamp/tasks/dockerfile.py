@@ -1,6 +1,7 @@
 """Find the images that a Dockerfile names. Building it is the builder's job."""
 
 import json
+import posixpath
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -84,3 +85,26 @@ def last_argument(text: str, instruction: str) -> list[str]:
         if isinstance(words := json.loads(argument), list):
             return [str(word) for word in words]
     return ["/bin/sh", "-c", argument] if argument else []
+
+
+def without_heredocs(text: str) -> str:
+    """Hand each here-document to the shell, for a builder that does not know them.
+
+    That covers RUN, and a COPY of one here-document to a file. The builder refuses other forms.
+    """
+    parts = []
+    for part in _instructions(text):
+        instruction, _, script = part.strip().partition(" ")
+        head, _, body = script.strip().partition("\n")
+        opening = _HEREDOC.match(head)
+        if not (body and _HEREDOC.search(script)) or head.startswith("--"):
+            script = ""
+        elif instruction.upper() == "COPY" and opening:
+            target = head[opening.end() :].strip()
+            script = f"mkdir -p {posixpath.dirname(target) or '.'} && cat > {target} {opening[0]}\n{body}"
+        elif instruction.upper() != "RUN":
+            script = ""
+        elif opening and opening[0] == head:  # The document is the script itself.
+            script = "" if body.startswith("#!") else body.rpartition("\n")[0]
+        parts.append(f"RUN {json.dumps(['/bin/sh', '-c', script])}\n" if script else part)
+    return "".join(parts)

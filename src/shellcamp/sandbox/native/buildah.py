@@ -15,7 +15,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from shellcamp.core.errors import BuildError
-from shellcamp.core.files import cache_folder
+from shellcamp.core.files import cache_folder, read_text
 from shellcamp.core.settings import SandboxSettings
 from shellcamp.sandbox import network
 from shellcamp.sandbox.images import builder
@@ -23,6 +23,7 @@ from shellcamp.sandbox.images.image import Image
 from shellcamp.sandbox.native import slirp
 from shellcamp.sandbox.native.host import Launcher, find_program
 from shellcamp.sandbox.native.launcher import firewall
+from shellcamp.tasks.dockerfile import without_heredocs
 
 _LOOPBACK = re.compile(r"(localhost|127(\.\d+){3})(:\d+)?/")
 # A build's "host" network is a namespace of ours, so it reaches no more than a sandbox does. Its processes
@@ -62,6 +63,10 @@ class Buildah:
             words.append(f"--storage-opt={self._driver}.ignore_chown_errors=true")
         return words
 
+    @functools.cached_property
+    def _version(self) -> tuple[int, ...]:
+        return tuple(map(int, re.findall(r"\d+", self._run("--version"))[:2]))
+
     def _run(self, *arguments: str, seconds: float = 3600) -> str:
         return builder.run([*self._command, *arguments], seconds, env=_environment(), quiet=True).strip()
 
@@ -92,6 +97,8 @@ class Buildah:
             self._run("rm", container)
 
     def build(self, build: builder.Build, tag: str, mounts: Mapping[str, str]) -> None:
+        if self._version < (1, 33):  # The Dockerfile is a copy that was made for this build.
+            build.dockerfile.write_text(without_heredocs(read_text(build.dockerfile)), encoding="utf-8")
         argv = [*self._command, "build", "--layers", "--format=docker", "--pull-never", "--http-proxy=false"]
         # buildah's own limits may be more than this process can grant.
         for name, most in (("nofile", 1 << 20), ("nproc", 1 << 14)):
