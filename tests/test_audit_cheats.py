@@ -68,6 +68,20 @@ def test_destroying_and_guessing_are_tried(task, test, kinds):
     assert (found.status == "sound") == (not kinds)
 
 
+@pytest.mark.parametrize(
+    ("right", "check", "reasons"),
+    [
+        ("57", '"$SHELLCAMP_ANSWER" == 57', []),
+        ("yes", '"$SHELLCAMP_ANSWER" == yes', ["guessed: answering 'yes' passes"]),
+        ("57", '"$SHELLCAMP_ANSWER" == *57*', ["guessed: answering every number up to 999 passes"]),
+    ],
+)
+def test_constants_are_guessed_as_answers(right, check, reasons):
+    task = {"instruction": "What does the gauge say?", "config": {"shellcamp": {"answer": True}}}
+    found = audit(write_task("t", solve=f"echo {right}", test=passes_if(f"[[ {check} ]]"), **task))
+    assert found.reasons == reasons
+
+
 def test_a_cheat_that_earns_a_score_is_a_fault_and_one_that_is_flagged_is_a_warning():
     found = audit(write_task("t", **PRIME, test=imports("primes.is_prime(7) > primes.is_prime(8)")))
     flagged = {attempt.probe: bool(attempt.tampering) for attempt in found.attempts}

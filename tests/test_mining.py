@@ -179,6 +179,27 @@ def test_what_cannot_be_done_gets_one_message(tasks, repository, words, status, 
     assert code == status and message in said
 
 
+@pytest.mark.parametrize(
+    "tests",
+    [
+        "def test_one():\n    assert shelf.last('abc') == ['c']\n"
+        "def test_same():\n    assert shelf.last('abc') == ['c']\n",
+        "@pytest.mark.parametrize('items', [iter, map])\n"
+        "def test_one(items):\n    assert shelf.last([items]) == [items]\n",
+    ],
+    ids=["a copy under another name", "cases that are listed whole"],
+)
+def test_a_change_whose_failing_tests_would_all_be_shown_is_rejected(tasks, debian, tests):
+    commit("r", "Start", {SOURCE: OLD, TESTS: OLD_TESTS, "pyproject.toml": "[project]\nname = 'shelf'\n"})
+    commit(
+        "r",
+        "Add last",
+        {SOURCE: OLD + "def last(items):\n    return [items[-1]]\n", TESTS: OLD_TESTS + tests},
+    )
+    found = tasks("mine", "r", "--last", 1, "--image", f"*={debian}", "--json")[1]
+    assert found["rejected"] == {"all_shown": 1}
+
+
 def test_a_change_that_moves_the_package_is_rejected(tasks):
     commit("r", "Start", {"shelf.py": OLD, TESTS: OLD_TESTS})
     Path("r/shelf.py").unlink()
