@@ -96,6 +96,7 @@ def test_gate(before, after, verdict):
         ([[1, 1, 0, 0]] * 12, [[1, None, None, None]] * 12, "inconclusive"),
         ([[1, 1, 0, 0]] * 12, [[1, 1, None, None]] * 12, "inconclusive"),
         ([[0]] * 6 + [[1]] * 54, [[1]] * 54 + [[None]] * 6, "inconclusive"),
+        ([[1, 1, 0, 0]] * 30, [[1, 1, 0, 0]] + [[1, 1]] * 29, "inconclusive"),  # It is unfinished.
         ([[1, 0, 0, 0]] * 30, [[1, 1, 1, None]] * 30, "pass"),
         ([[1, None, None, None]] * 30, [[1, 1, 1, 1]] * 30, "inconclusive"),  # Older errors are no zeros.
     ],

@@ -51,9 +51,20 @@ def _paired_means(
     sides: tuple[Results, Results], pairs: Mapping[str, str], *, errors_as_zero: bool = False
 ) -> tuple[list[float], list[float]]:
     """Return both sides' means, paired by task. Only the newer side's errors can count as zero."""
-    old, new = task_means(sides[0].rows), task_means(sides[1].rows, errors_as_zero=errors_as_zero)
+    old, new = (
+        task_means(sides[0].rows),
+        _strict_means(sides[1]) if errors_as_zero else task_means(sides[1].rows),
+    )
     paired = [(name, twin) for name, twin in sorted(pairs.items()) if name in new and twin in old]
     return [old[twin] for _, twin in paired], [new[name] for name, _ in paired]
+
+
+def _strict_means(results: Results) -> dict[str, float]:
+    """Count errors as zeros, and unfinished rollouts too, since those that pass tend to finish first."""
+    rewards: dict[str, list[float]] = {name: [] for name in results.tasks}
+    for row in results.rows:
+        rewards[row.task].append(row.reward or 0.0)
+    return {name: sum(values) / max(len(values), results.attempts, 1) for name, values in rewards.items()}
 
 
 def _parts(
@@ -91,7 +102,7 @@ def _gate(sides: tuple[Results, Results], pairs: Mapping[str, str]) -> Verdict:
         if low > 0:
             verdict, explanation = "pass", "the interval lies above zero"
         else:
-            explanation = f"with the newer side's errors as zeros the interval is [{low:+.3f}, {high:+.3f}]"
+            explanation = f"with the newer side's missing scores as zeros, it is [{low:+.3f}, {high:+.3f}]"
     elif interval[1] < 0:
         verdict, explanation = "fail", "the interval lies below zero"
     else:

@@ -37,6 +37,8 @@ class Results:
     harbor: bool = False
     notes: tuple[str, ...] = ()
     floor: Floor | None = None
+    attempts: int = 0
+    """How many rollouts each task is to get, or 0 if that is not known."""
     jobs: Mapping[str, "Results"] = field(default_factory=dict)
     """The parts, where the rows pool several jobs or several agents."""
 
@@ -93,6 +95,7 @@ def own_results(folder: Path, manifest: Manifest, stored: Iterable[StoredRow]) -
         tuple(reasons),
         manifest.benchmark,
         notes=tuple(sorted(notes)),
+        attempts=attempts,
         floor=Floor(**read_document(folder / FLOOR)) if (folder / FLOOR).exists() else None,
     )
 
