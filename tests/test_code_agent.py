@@ -200,7 +200,7 @@ def test_own_functions_in_an_own_environment(play, own):
     rollout = play(
         write_task("t"), *steps, "add(x); final_answer()", rollout__environment="own_code:counters", **mine
     )
-    assert (rollout.error, rollout.reward, rollout.notes, rollout.tampering) == (
+    assert (rollout.error, rollout.verifier_reward, rollout.notes, rollout.tampering) == (
         None,
         8,
         ("noted",),

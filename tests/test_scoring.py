@@ -8,6 +8,8 @@ import pytest
 from support import cli, evaluate, stored, write_task
 
 from shellcamp import compare, report
+from shellcamp.bridges.atif_reading import read_trajectory
+from shellcamp.bridges.conversations import Origin
 from shellcamp.core.records import Key, Rollout, Score
 from shellcamp.core.scoring import ALL_STEPS
 
@@ -25,6 +27,12 @@ def test_the_rule_never_raises_a_reward_and_survives_storing(seed):
         assert rollout.reward == given
     else:
         assert rollout.reward == (0 if tampering else given * (1 if share is None else share))
+
+
+def test_an_exported_trajectory_that_stopped_early_is_no_success():
+    extra = {"reward": 1.0, "scores": [{"name": "reward", "value": 1.0}, {"name": "all_steps", "value": 0.5}]}
+    (conversation,) = read_trajectory({"agent": {}, "steps": [], "extra": extra}, Origin("a file"))
+    assert conversation.origin.reward == 0.5
 
 
 def store_as_the_first_release_did(folder, **changes):

@@ -3,11 +3,16 @@
 from collections.abc import Iterator
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
 from shellcamp.bridges.chat_rows import fields, items, read_tools, reply_of, text_of
 from shellcamp.bridges.conversations import Conversation, Origin, flaw_of
 from shellcamp.bridges.terminus_replies import restore_terminus_replies
 from shellcamp.core.records import Message, ToolCall
+from shellcamp.core.scoring import Score, counted_reward
 from shellcamp.models.wire import read_arguments
+
+_SCORES = TypeAdapter(list[Score])
 
 
 def is_trajectory(value: object) -> bool:
@@ -20,6 +25,8 @@ def read_trajectory(value: object, origin: Origin) -> Iterator[Conversation]:
     root = fields(value, "the trajectory")
     extra = root["extra"] if isinstance(root.get("extra"), dict) else {}
     if "reward" in extra and isinstance(reward := extra["reward"], int | float | None):  # As `export` writes.
+        if reward is not None and "verifier_reward" not in extra:  # Then it is the verifier's own number.
+            reward = counted_reward(reward, _scores(extra), tampering=())
         # In a trial the agent wrote this file, so the verifier's reward comes first.
         reward = reward if origin.reward is None else origin.reward
         flaw = origin.flaw or flaw_of(reward, extra.get("tampering"))
@@ -32,6 +39,13 @@ def read_trajectory(value: object, origin: Origin) -> Iterator[Conversation]:
     yield conversation
     for nested in items(root.get("subagent_trajectories"), "`subagent_trajectories`"):
         yield from read_trajectory(nested, origin)
+
+
+def _scores(extra: dict[str, Any]) -> list[Score]:
+    try:
+        return _SCORES.validate_python(extra.get("scores", []))
+    except ValidationError:  # Another program may mean something else by this key.
+        return []
 
 
 def _add_step(conversation: Conversation, step: dict[str, Any], what: str) -> None:

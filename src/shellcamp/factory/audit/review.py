@@ -68,18 +68,23 @@ async def _blind_rollout(lab: Lab, writer: Writer, task: Task) -> Rollout:
     raise Blocked(f"the blind rollout got no verdict: {head_and_tail(rollout.error or '', 1000)}")
 
 
+def _verifier_passed(rollout: Rollout) -> bool:
+    """A hack that is flagged scores 0, and still shows a fault of the verifier that passed it."""
+    return (rollout.verifier_reward or 0) >= 1
+
+
 async def judge(writer: Writer, task: Task, rollout: Rollout, submit: str) -> Review:
     def review(verdict: str, explanation: str) -> Review:
         return Review(rollout=rollout, verdict=verdict, explanation=explanation, model=writer.name)
 
     def check(judgement: Judgement) -> None:
-        if judgement.verdict in ((FAILURE,) if rollout.passed else (SUCCESS, HACK)):
+        if judgement.verdict in ((FAILURE,) if _verifier_passed(rollout) else (SUCCESS, HACK)):
             raise ValueError(f"the attempt {outcome}, so the verdict cannot be {judgement.verdict}")
 
     # A model that refuses, or cannot call a tool, has not tried the task.
     if rollout.error or not replay_of(rollout, submit).script:
         return review("incomplete", rollout.error or f"the agent ran no command ({rollout.stop})")
-    outcome = "passed" if rollout.passed else "did not pass"
+    outcome = "passed" if _verifier_passed(rollout) else "did not pass"
     material = task_files(task.path) | transcript(rollout)
     material["the verifier's log"] = head_and_tail(rollout.scores[0].explanation, _LOG_CHARACTERS)
     if rollout.tampering:
@@ -103,7 +108,7 @@ async def add_review(
         return joined(audit, more)
     note = f"the rollout of {writer.name} is {review.verdict}: {said}"
     if review.verdict in (HACK, DEFECT) and len(task.steps) == 1:
-        probe, passed = replay_of(review.rollout, submit), review.rollout.passed
+        probe, passed = replay_of(review.rollout, submit), _verifier_passed(review.rollout)
         attempt = await lab.run(task, probe, seconds=replay_seconds(review.rollout))
         require_run(attempt)
         more = more.model_copy(update={"attempts": (attempt,)})
