@@ -206,3 +206,12 @@ def test_the_terminal_bench_campaign_names_its_blockers_and_claims_nothing(monke
     assert (standing["goal_met"], standing["label"], standing["trials"]) == (False, None, [])
     notes = Path("runs/terminal-bench-2b/memory.md").read_text()
     assert "nothing is claimed" in notes and "8 NVIDIA GPUs" in notes and "cannot be pulled" in notes
+
+
+def test_a_campaign_goes_on_after_it_has_moved_with_its_model(inline, guesser):
+    shutil.copytree(guesser, "before/model")
+    first = loop(load_campaign("c.toml", {"set.model.name": "before/model"}), "before/out", once=True)
+    Path("before").rename("after")
+    second = loop(load_campaign("c.toml", {"set.model.name": "after/model"}), "after/out")
+    assert second.trials[:2] == first.trials and second.trials[2].start == 1
+    assert second.trials[2].gate("dev").score > second.trials[0].gate("dev").score

@@ -40,6 +40,8 @@ def open_memory(space: Space, out: Path) -> Memory:
     added_or_dropped = {key for key in settings.keys() ^ memory.settings.keys() if key.startswith(_OPEN)}
     for key in sorted(settings.keys() & memory.settings.keys() | added_or_dropped) if memory.best else ():
         before, after = memory.settings.get(key), settings.get(key)
+        if key == "recipe.model.name" and "recipe.model.weights" in settings.keys() & memory.settings.keys():
+            continue  # A folder is known by its weights, and may move.
         if before != after and key.startswith(_SETTLED) and not is_free(key.removeprefix("recipe.")):
             raise would_mix(out, key, before, after)
     if settings != memory.settings:

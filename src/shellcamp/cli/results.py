@@ -1,5 +1,6 @@
 """`shellcamp report`, `compare` and `export`."""
 
+import signal
 from pathlib import Path
 from typing import Annotated
 
@@ -108,6 +109,9 @@ def export(
     from shellcamp.pipeline.exports.model import ModelExport
     from shellcamp.pipeline.exports.source import DataExport
 
+    for number in (signal.SIGTERM, signal.SIGHUP):  # As after Ctrl-C, the draft is then removed.
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
     options = {"per_task": per_task, "min_reward": min_reward, "margin": margin, "group_size": group_size}
     result = exports.export(run, format, out, **options, keep_flat=keep_flat or None)
     if json:

@@ -1,6 +1,5 @@
 """A model's side of a conversation, which needs none of its weights."""
 
-import json
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ from shellcamp.core.protocols import Renderer
 from shellcamp.core.settings import ModelSettings
 from shellcamp.models.families import Style, choose_renderer
 from shellcamp.store.documents import Corrupt, read_document, write_document
+from shellcamp.store.lineage import base_of, layers_of, locate
 
 _STYLE = "rendering.json"
 
@@ -29,18 +29,6 @@ class Chat:
         """Beside a checkpoint's weights, so that it is rendered as it was trained."""
         self.tokenizer.save_pretrained(folder)
         write_document(folder / _STYLE, self.style.model_dump())
-
-
-def locate(name: str) -> str:
-    """An adapter stores its base's name, which must hold from any working directory."""
-    folder = Path(name).expanduser()
-    return str(folder.resolve()) if folder.is_dir() else name
-
-
-def base_of(name: str) -> str | None:
-    """What an adapter was trained on. None for a whole model."""
-    file = Path(name, "adapter_config.json")
-    return str(json.loads(file.read_text())["base_model_name_or_path"]) if file.is_file() else None
 
 
 def unloadable(name: str, error: Exception) -> InputError:
@@ -65,10 +53,9 @@ def _style(settings: ModelSettings, name: str) -> Style:
 
 
 def load_chat(settings: ModelSettings) -> Chat:
-    name = whole = locate(settings.name)
+    name = locate(settings.name)
+    whole, _ = layers_of(name)
     try:
-        while base := base_of(whole):
-            whole = base
         config = transformers.AutoConfig.from_pretrained(whole).get_text_config()
         has_tokenizer = Path(name, "tokenizer_config.json").exists()
         tokenizer = transformers.AutoTokenizer.from_pretrained(name if has_tokenizer else whole)

@@ -10,9 +10,10 @@ from torch import Tensor
 from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.settings import ModelSettings
 from shellcamp.engine import attention
-from shellcamp.engine.chat import Chat, base_of, load_chat, locate, unloadable
+from shellcamp.engine.chat import Chat, load_chat, unloadable
 from shellcamp.engine.head import Head, widen_head
 from shellcamp.engine.weights import UNWRAP, is_wrapped
+from shellcamp.store.lineage import layers_of, locate
 
 # Every layer of these mixes tokens through plain causal attention alone, so a tree is exact.
 # Any other architecture takes the flat path: one sequence at a time, with no state shared between them.
@@ -58,15 +59,15 @@ def load_network(settings: ModelSettings) -> Any:
 
 
 def _load_network(name: str, dtype: torch.dtype) -> Any:
-    if base := base_of(name):
+    whole, adapters = layers_of(name)
+    network = transformers.AutoModelForCausalLM.from_pretrained(whole, dtype=dtype)
+    for adapter in reversed(adapters):
         from peft import PeftModel  # Slow to import, and most evaluations do without.
 
-        network = _load_network(base, dtype)
         renames = UNWRAP if is_wrapped(network) else None
-        merged = PeftModel.from_pretrained(network, name, key_mapping=renames).merge_and_unload()
-        merged.name_or_path = locate(name)  # What a further adapter records as its base.
-        return merged
-    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+        network = PeftModel.from_pretrained(network, str(adapter), key_mapping=renames).merge_and_unload()
+    network.name_or_path = name  # A further adapter takes this as the model that it lies on.
+    return network
 
 
 def takes_trees(network: Any) -> bool:

@@ -1,6 +1,7 @@
 """Weights under the names of the checkpoint that they came from, which is what a server expects."""
 
 import copy
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from huggingface_hub import save_torch_state_dict
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
+
+from shellcamp.store.lineage import ADAPTER_CONFIG
 
 ADAPTER = "adapter_model.safetensors"
 _TEXT, _WRAPPED = "model.", "model.language_model."
@@ -32,11 +35,16 @@ def adapter_name(parameter: str) -> str:
     return "base_model.model." + parameter.replace(".default.", ".")
 
 
-def write_adapter(config: Any, tensors: Mapping[str, Tensor], folder: Path) -> None:
-    config = copy.copy(config)
-    config.inference_mode = True
-    config.save_pretrained(folder)
+def save_adapter_tensors(tensors: Mapping[str, Tensor], folder: Path) -> None:
+    """Write an adapter's tensors beside its config, which must be there already."""
     save_file(dict(tensors), folder / ADAPTER, {"format": "pt"})
+    _give_ordinary_modes(folder / ADAPTER_CONFIG)
+
+
+def _give_ordinary_modes(config: Path) -> None:
+    """Give the weights the mode of their config, since safetensors lets only a file's owner read it."""
+    for weights in config.parent.glob("*.safetensors"):
+        shutil.copymode(config, weights)
 
 
 def write_model(network: Any, tensors: Mapping[str, Tensor], folder: Path) -> None:
@@ -49,3 +57,4 @@ def write_model(network: Any, tensors: Mapping[str, Tensor], folder: Path) -> No
     whole = published(network, tensors)
     apart = {name: each if name in tensors else each.clone() for name, each in whole.items()}
     save_torch_state_dict(apart, folder, metadata={"format": "pt"})
+    _give_ordinary_modes(folder / "config.json")

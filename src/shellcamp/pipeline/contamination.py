@@ -22,7 +22,8 @@ from shellcamp.factory.sets.held_out import HeldOutIndex
 from shellcamp.pipeline.sft_data import conversations, opening
 from shellcamp.pipeline.task_sets import TaskSets
 from shellcamp.store.documents import FORMAT, Corrupt, parse_document
-from shellcamp.store.runs import MANIFEST, Manifest, read_manifest, task_entry
+from shellcamp.store.lineage import ancestors, run_of_checkpoint
+from shellcamp.store.runs import Manifest, read_manifest, task_entry
 from shellcamp.tasks.checkouts import checkout_of
 from shellcamp.tasks.discover import load_tasks
 from shellcamp.train.tally import Tally
@@ -90,16 +91,9 @@ def _asked(index: HeldOutIndex, prompts: Iterable[Prompt]) -> set[str]:
 
 
 def _runs_behind(model: str) -> Iterator[tuple[Path, Manifest]]:
-    """A checkpoint is RUN/STAGE/step-N, and its run may have started from another run's checkpoint."""
-    seen = set()
-    while (checkpoint := Path(model).expanduser().resolve()).name.startswith("step-"):
-        run = checkpoint.parent.parent
-        if run in seen or not (run / MANIFEST).exists():
-            return
-        seen.add(run)
-        manifest = read_manifest(run)
-        yield run, manifest
-        model = manifest.settings.get("model.name", "")
+    """Yield the run of a checkpoint, and those whose checkpoints it was trained from."""
+    for run in filter(None, map(run_of_checkpoint, [model, *ancestors(model)])):
+        yield run, read_manifest(run)
 
 
 def _prompts_of_run(run: Path, manifest: Manifest) -> Iterator[Prompt]:

@@ -24,6 +24,7 @@ from shellcamp.pipeline.choice import choose
 from shellcamp.pipeline.contamination import contamination
 from shellcamp.pipeline.recipe import for_evaluation, set_named_by
 from shellcamp.rollout.runner import Runner
+from shellcamp.store.lineage import weights_digest
 from shellcamp.store.rollouts import RolloutStore
 from shellcamp.store.runs import MANIFEST, is_free, read_manifest
 from shellcamp.tasks.discover import load_set
@@ -107,11 +108,7 @@ def model_identity(name: str, *, local: bool = True) -> dict[str, str]:
     folder = Path(name).expanduser()
     if not (local and name and folder.is_dir()):
         return {}
-    digest = hashlib.sha256()
-    for path in sorted([*folder.glob("*.safetensors"), *folder.glob("*.bin")]):
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return {"model.name": str(folder.resolve()), "model.weights": digest.hexdigest()}
+    return {"model.name": str(folder.resolve()), "model.weights": weights_digest(folder)}
 
 
 def require_torch() -> None:

@@ -7,6 +7,9 @@ from typing import Any
 
 from pydantic import BaseModel, PositiveInt
 
+from shellcamp.core.errors import InputError
+from shellcamp.store.lineage import layers_of
+
 _QWEN35 = {
     "vocab_size": 248320,
     "head_dim": 256,
@@ -116,10 +119,8 @@ class Shape(BaseModel):
 
 def find_shape(name: str) -> Shape | None:
     """From a folder, the Hugging Face cache or what ships. An adapter has its base's."""
-    seen = set()
-    while name not in seen and (base := _read(name, "adapter_config.json").get("base_model_name_or_path")):
-        seen.add(name)
-        name = str(base)
+    with suppress(InputError):  # Loading the model will report it.
+        name, _ = layers_of(name)
     shipped = {key.lower(): value for key, value in SHIPPED.items()}
     config = _read(name, "config.json") or shipped.get(name.lower(), {})
     with suppress(ValueError, TypeError):

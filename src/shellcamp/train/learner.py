@@ -9,7 +9,6 @@ from typing import Any
 import peft
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
@@ -23,6 +22,7 @@ from shellcamp.engine.head import Head
 from shellcamp.engine.linear import speed_up_training
 from shellcamp.engine.loading import LocalModel, check_head, hidden_states, takes_trees
 from shellcamp.engine.recurrent import segment_recurrence
+from shellcamp.train.adapters import AdapterFiles
 from shellcamp.train.losses import Loss
 from shellcamp.train.objective import Objective
 from shellcamp.train.optimizer import Optimizer, writing
@@ -56,7 +56,9 @@ class Learner:
         self.model, self._settings, self._sharded = model, settings, shard_on is not None
         self._first = not self._sharded or torch.distributed.get_rank() == 0
         network = self._network = model.network.requires_grad_(not settings.lora_rank)
-        self._adapter = _adapt(network, settings, seed) if settings.lora_rank else None
+        self._adapter = None
+        if settings.lora_rank:
+            self._adapter = AdapterFiles(_adapt(network, settings, seed), weights.is_wrapped(network))
         self._root = Root(network)
         if settings.activation_checkpointing:
             checkpoint_layers(network)
@@ -157,7 +159,7 @@ class Learner:
         with writing(folder):
             if self._adapter:
                 named = {weights.adapter_name(name): each for name, each in tensors.items()}
-                weights.write_adapter(self._adapter, named, folder)
+                self._adapter.write(named, folder)
             else:
                 stored = self._network.state_dict()
                 tensors |= {
@@ -182,7 +184,7 @@ class Learner:
         saved: dict[str, Any]
         try:
             if self._adapter:
-                file = load_file(folder / weights.ADAPTER)
+                file = self._adapter.read(folder)
                 saved = {name: file.get(weights.adapter_name(name)) for name in self.parameters}
             else:
                 saved = type(self._network).from_pretrained(folder, dtype=self._network.dtype).state_dict()

@@ -19,7 +19,8 @@ from shellcamp.models.vllm.launch import Needs
 from shellcamp.models.vllm.sampler import VllmSampler
 from shellcamp.models.vllm.server import Server, servers_for
 from shellcamp.models.vllm.updates import find_model, rouse, unload_adapter
-from shellcamp.train.adapters import layers_of, rank_of, write_adapter
+from shellcamp.store.lineage import layers_of
+from shellcamp.train.adapters import rank_of, write_adapter
 from shellcamp.train.probe import Probe
 from shellcamp.train.protocols import Policy, Trainer
 from shellcamp.train.transfer import NcclSender, send_adapter, send_files
@@ -35,7 +36,6 @@ class ServedPolicy:
         self.responder = TokenResponder(chat.renderer, self.sampler, chat.context)
         self._needs, self._fleet, self._trainer, self._files = needs, fleet, trainer, files
         self._probe, self._tempered = Probe(recipe, chat), recipe.sampling.temperature not in (0, 1)
-        self._below = layers_of(recipe.model.name)[1]  # The learner has merged these into its base.
         self._send = send_adapter if needs.lora_rank else send_files
         if needs.nccl:
             self._send = NcclSender(trainer, needs.wrapped)
@@ -74,7 +74,7 @@ class ServedPolicy:
         folder.mkdir(parents=True)
         await self._trainer.export(folder)
         if weights.adapter:
-            await asyncio.to_thread(write_adapter, [*self._below, folder], folder, self._needs.wrapped)
+            await asyncio.to_thread(write_adapter, [folder], folder, self._needs.wrapped)
         self._expected = await self._trainer.logprobs(self._probe.ids)
 
     async def _install(self, weights: Weights, servers: Sequence[Server]) -> None:

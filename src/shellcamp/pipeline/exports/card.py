@@ -13,10 +13,10 @@ import yaml
 from shellcamp.evals.report import Report
 from shellcamp.evals.results import STAGES
 from shellcamp.pipeline.evaluation import model_identity
-from shellcamp.pipeline.exports.source import run_of
 from shellcamp.pipeline.outcome import read_outcome
 from shellcamp.store.checkpoints import step_of
 from shellcamp.store.documents import read_document
+from shellcamp.store.lineage import ancestors
 from shellcamp.store.runs import Manifest, read_manifest
 
 _SECTIONS = (
@@ -47,7 +47,7 @@ def model_card(checkpoint: Path) -> str:
     """`checkpoint` is RUN/STAGE/step-N."""
     run, stage = checkpoint.parent.parent, checkpoint.parent.name
     manifest, stages = read_manifest(run), STAGES[: STAGES.index(stage) + 1]
-    *earlier, base = _ancestors(manifest)
+    *earlier, base = ancestors(str(checkpoint))
     head = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["shellcamp"]}
     on_hub = bool(_HUB_NAME.fullmatch(base))
     name = _text(base) if on_hub else f"{_text(Path(base).name)} (a local folder)"
@@ -74,18 +74,6 @@ def model_card(checkpoint: Path) -> str:
         "```",
     ]
     return "\n".join(lines) + "\n"
-
-
-def _ancestors(manifest: Manifest) -> list[str]:
-    """The checkpoints of other runs that this one started from, and last the model under them."""
-    names = [manifest.settings.get("model.name", "")]
-    while (
-        (path := Path(names[-1])).is_absolute()
-        and (run := run_of(path.parent))
-        and names[-1] not in names[:-1]
-    ):
-        names.append(read_manifest(run).settings.get("model.name", ""))
-    return names
 
 
 def _data(run: Path, manifest: Manifest, stages: tuple[str, ...]) -> Iterator[str]:

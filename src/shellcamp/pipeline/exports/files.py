@@ -13,6 +13,7 @@ from typing import IO, Any
 from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.extras import require_extra
 from shellcamp.models.wire import encodable
+from shellcamp.pipeline.exports.drafts import draft_for
 from shellcamp.pipeline.exports.source import Source
 
 Row = dict[str, Any]
@@ -35,14 +36,8 @@ def write_rows(rows: Iterator[Row], out: Path, source: Source, *, parquet: bool 
         raise source.nothing()
     clean = (json.loads(encodable(json.dumps(row, ensure_ascii=False))) for row in chain([first], rows))
     target = out.resolve()
-    draft = target.with_name(f".{target.name[:100]}.{os.getpid()}.partial")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        file = draft.open("wb")
-    except OSError as error:
-        raise InputError(f"--out {out}: cannot be written ({error.strerror}); pick another") from error
-    try:
-        with file:
+    with draft_for(target) as folder:
+        with (draft := folder / "rows").open("wb") as file:
             count = (_parquet if out.suffix.lower() == ".parquet" else _lines)(clean, file)
             file.flush()
             os.fsync(file.fileno())
@@ -50,8 +45,6 @@ def write_rows(rows: Iterator[Row], out: Path, source: Source, *, parquet: bool 
             draft.replace(target)
         elif not (target.is_file() and filecmp.cmp(draft, target, shallow=False)):
             raise InputError(f"--out {out}: exists, and differs from this export; move it, or pick another")
-    finally:
-        draft.unlink(missing_ok=True)
     return count
 
 

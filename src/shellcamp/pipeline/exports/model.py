@@ -1,7 +1,6 @@
 """`model`: a checkpoint as plain weights, with its tokenizer and a card."""
 
 import filecmp
-import tempfile
 from pathlib import Path
 
 from shellcamp.core.errors import InputError
@@ -9,9 +8,10 @@ from shellcamp.core.records import Record
 from shellcamp.core.settings import ModelSettings
 from shellcamp.pipeline.evaluation import require_torch
 from shellcamp.pipeline.exports.card import model_card
+from shellcamp.pipeline.exports.drafts import draft_for, holds_files, publish
 from shellcamp.pipeline.exports.source import TRAINING, run_of
 from shellcamp.store.checkpoints import StageStore
-from shellcamp.store.runs import locked, read_manifest
+from shellcamp.store.runs import read_manifest
 
 _CARD = "README.md"
 
@@ -36,21 +36,18 @@ def export_model(source: Path, out: Path) -> ModelExport:
     require_torch()
     from shellcamp.engine.merging import write_merged
 
-    with locked(target):
-        if any(target.iterdir()) and not (
-            (target / _CARD).is_file() and (target / _CARD).read_bytes() == card
-        ):
+    with draft_for(target) as draft:
+        again = holds_files(target)
+        if again and not ((target / _CARD).is_file() and (target / _CARD).read_bytes() == card):
             raise taken
-        again, dtype = any(target.iterdir()), read_manifest(run).settings.get("model.dtype", "float32")
-        with tempfile.TemporaryDirectory(".partial", f".{target.name[:100]}.", target.parent) as scratch:
-            (draft := Path(scratch, "model")).mkdir()
-            write_merged(ModelSettings(name=str(checkpoint), dtype=dtype), draft)
-            (draft / _CARD).write_bytes(card)
-            files = sorted(str(path.relative_to(draft)) for path in draft.rglob("*") if path.is_file())
-            if not again:
-                draft.rename(target)
-            elif filecmp.cmpfiles(draft, target, files, shallow=False)[0] != files:
-                raise taken
+        dtype = read_manifest(run).settings.get("model.dtype", "float32")
+        write_merged(ModelSettings(name=str(checkpoint), dtype=dtype), draft)
+        (draft / _CARD).write_bytes(card)
+        files = sorted(str(path.relative_to(draft)) for path in draft.rglob("*") if path.is_file())
+        if not again:
+            publish(draft, target)
+        elif filecmp.cmpfiles(draft, target, files, shallow=False)[0] != files:
+            raise taken
     return ModelExport(source=checkpoint, path=out, files=tuple(files))
 
 

@@ -9,12 +9,12 @@ from pathlib import Path
 from shellcamp.bridges.atif import trajectory
 from shellcamp.bridges.harbor_trials import read_object
 from shellcamp.core.errors import InputError
-from shellcamp.core.files import write_atomic
 from shellcamp.core.records import Key, Record
 from shellcamp.evals.results import evaluation_folder
+from shellcamp.pipeline.exports.drafts import draft_for, publish
 from shellcamp.pipeline.exports.source import run_of
 from shellcamp.store.rollouts import RolloutStore
-from shellcamp.store.runs import locked, read_manifest
+from shellcamp.store.runs import read_manifest
 
 
 class TrajectoryExport(Record):
@@ -36,7 +36,9 @@ def export_trajectories(run: Path, out: Path) -> TrajectoryExport:
     places = {rollout.key: _place(source, rollout.key) for rollout in store}
     if not places:
         raise InputError(f"{source}: holds no rollouts yet; start the same command again to go on")
-    with locked(out):
+    if out.exists() and not out.is_dir():
+        raise InputError(f"--out {out}: is a file; pick another place, or a folder")
+    with draft_for(target := out.resolve()) as draft:
         for name, identity in places.values():
             if os.path.lexists(out / name) and read_object(out / name).get("trajectory_id") != identity:
                 raise InputError(
@@ -46,8 +48,9 @@ def export_trajectories(run: Path, out: Path) -> TrajectoryExport:
         for key, (name, identity) in places.items():
             if rollout := store.get(key):  # Read again, since all of a run's rollouts may not fit in memory.
                 text = json.dumps(trajectory(rollout, manifest, identity))
-                write_atomic(out / name, text + "\n", durable=False)
+                (draft / name).write_text(text + "\n")
                 written.append(name)
+        publish(draft, target)
     return TrajectoryExport(source=source, path=out, trajectories=len(written), files=tuple(written))
 
 

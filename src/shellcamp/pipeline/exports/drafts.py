@@ -1,0 +1,54 @@
+"""Write an export out of sight and then put it in place, so that an interrupted one leaves nothing."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from shellcamp.core.errors import InputError
+from shellcamp.store.runs import locked
+
+_INSIDE = ".export.partial"
+
+
+@contextmanager
+def draft_for(target: Path) -> Iterator[Path]:
+    """Yield a hidden, empty folder on the file system of `target`, and remove it afterwards.
+
+    Its name is always the same, so the next export clears what a killed one left.
+    """
+    scratch = target / _INSIDE if target.is_dir() else target.with_name(f".{target.name[:100]}.partial")
+    try:
+        scratch.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"--out {target}: cannot be written ({error.strerror}); pick another") from error
+    with locked(scratch):
+        try:
+            shutil.rmtree(draft := scratch / "draft", ignore_errors=True)
+            draft.mkdir()
+            yield draft
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def holds_files(folder: Path) -> bool:
+    """Say whether `folder` exists and holds anything but a draft."""
+    return folder.is_dir() and any(name != _INSIDE for name in os.listdir(folder))
+
+
+def publish(draft: Path, folder: Path) -> None:
+    """Make `draft` the new folder in one step, or move its files into a folder that exists."""
+    if not folder.exists():
+        draft.rename(folder)
+        return
+    try:
+        _move_files(draft, folder)
+    except KeyboardInterrupt:  # Some are in place already, so the rest must follow.
+        _move_files(draft, folder)
+        raise
+
+
+def _move_files(draft: Path, folder: Path) -> None:
+    for name in os.listdir(draft):
+        (draft / name).replace(folder / name)

@@ -1,0 +1,111 @@
+"""Find the models that a checkpoint was trained from, also after its folder has been moved.
+
+Runs and adapters name the model under them by an absolute path. A run also records a digest of that
+model's weights. So a model that moved together with the run can be looked for nearby, and recognised.
+"""
+
+import functools
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from shellcamp.core.errors import InputError
+from shellcamp.core.files import hash_file, read_text
+from shellcamp.store.runs import MANIFEST, read_manifest
+
+ADAPTER_CONFIG = "adapter_config.json"
+
+
+def weights_digest(folder: Path) -> str:
+    """Return a digest of the weights in a model's folder."""
+    digest = hashlib.sha256()
+    for path in sorted([*folder.glob("*.safetensors"), *folder.glob("*.bin")]):
+        status = path.stat()
+        digest.update(bytes.fromhex(_hash_once(path, status.st_ino, status.st_size, status.st_ctime_ns)))
+    return digest.hexdigest()
+
+
+@functools.cache
+def _hash_once(path: Path, *version: int) -> str:
+    return hash_file(path)
+
+
+def locate(name: str) -> str:
+    """Return a model's name in a form that holds from any working directory."""
+    folder = Path(name).expanduser()
+    return str(folder.resolve()) if name and folder.is_dir() else name
+
+
+def run_of_checkpoint(model: str) -> Path | None:
+    """Return the run that `model` lies in, if it is a checkpoint of the form RUN/STAGE/step-N."""
+    folder = Path(model).expanduser().resolve()
+    run = folder.parent.parent
+    return run if folder.name.startswith("step-") and (run / MANIFEST).exists() else None
+
+
+def ancestors(model: str) -> list[str]:
+    """Return the model that a checkpoint's run started from, then the one that its run did, and so on."""
+    found: list[str] = []
+    while (run := run_of_checkpoint(model)) and (model := _starting_model(run)) not in found:
+        found.append(model)
+    return found
+
+
+def _starting_model(run: Path) -> str:
+    """Return where the run's model lies now. If it is found nowhere, return the recorded name."""
+    settings = read_manifest(run).settings
+    name, digest = str(settings.get("model.name", "")), settings.get("model.weights")
+    if not digest:  # It is a name on the hub.
+        return name
+    places = [place for place in dict.fromkeys(_places(Path(name), run)) if os.path.isdir(place)]
+    if places == [Path(name)]:
+        return name
+    return next((str(place) for place in places if weights_digest(place) == digest), name)
+
+
+def _places(recorded: Path, run: Path) -> Iterator[Path]:
+    """Yield where `recorded` would be if it had moved with a folder above the run, and then itself."""
+    for start in range(1, len(recorded.parts)):
+        for folder in run.parents:
+            yield folder.joinpath(*recorded.parts[start:])
+    yield recorded
+
+
+def base_of(name: str) -> str | None:
+    """Return the model that an adapter applies to, or None if `name` is a whole model."""
+    if not (file := Path(name, ADAPTER_CONFIG)).is_file():
+        return None
+    try:
+        config = json.loads(read_text(file))
+        base = str(config["base_model_name_or_path"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{file}: names no base_model_name_or_path; restore the file") from error
+    if not os.path.isabs(base):
+        return base
+    if (
+        (run := run_of_checkpoint(name))
+        and os.path.isdir(start := _starting_model(run))
+        and run != run_of_checkpoint(start)
+    ):
+        # A rank above the run's own shows that the adapters of `start` are stacked into this one.
+        stacked = config.get("r") != read_manifest(run).settings.get("learner.lora_rank")
+        return layers_of(start)[0] if stacked else start
+    if not os.path.isdir(base):
+        raise InputError(f"{file}: its base {base} is gone; restore that, or correct base_model_name_or_path")
+    return base
+
+
+def layers_of(name: str) -> tuple[str, list[Path]]:
+    """Return the whole model under `name`, and the adapters that lie on it, the topmost first."""
+    adapters: list[Path] = []
+    name = locate(name)
+    while base := base_of(name):
+        if (folder := Path(name)) in adapters:
+            raise InputError(
+                f"{folder / ADAPTER_CONFIG} names itself as its base; correct base_model_name_or_path"
+            )
+        adapters.append(folder)
+        name = locate(base)
+    return name, adapters
