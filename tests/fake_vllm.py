@@ -198,11 +198,7 @@ class _Handler(BaseHTTPRequestHandler):
         route = path.removeprefix("/v1").strip("/")
         server.calls += [self.path] * (route != "health")
         try:
-            if (
-                server.key
-                and path.startswith("/v1")
-                and self.headers["authorization"] != f"Bearer {server.key}"
-            ):
+            if server.key and route != "health" and self.headers["authorization"] != f"Bearer {server.key}":
                 raise Refusal(401, "Unauthorized")
             if route in _DEV and not server.dev:
                 raise Refusal(404, "Not Found")

@@ -387,6 +387,14 @@ print(tinydep.VERSION, os.getenv("A_SECRET"), os.path.exists(".env"))"""
     assert Path("ex/my a.py").read_bytes() == b"\xef\xbb\xbf" + new.replace("\n", "\r\n").encode()
 
 
+def test_the_model_is_not_sent_the_secrets_in_a_log(server, monkeypatch):
+    monkeypatch.setenv("SERVICE_API_KEY", "hunter2-key")
+    monkeypatch.setenv("DATABASE", "postgres://me:hunter2@db/x")
+    write({"a.sh": 'echo "seen $SERVICE_API_KEY $DATABASE"; exit 1'})
+    run(improver=improver(server, {}))
+    assert "seen *** postgres://db/x" in str(server.requests) and "hunter2" not in str(server.requests)
+
+
 def test_a_patch_is_blamed_only_for_what_the_original_does_better(server):
     write({"host.sh": f"ls {Path.cwd()}", "fine.sh": "true", "same.sh": "true"})
     recipe = improver(server, {}, {"content": "exit 4"})

@@ -122,6 +122,13 @@ def test_a_build_reaches_the_network_but_not_the_hosts_loopback(native, server, 
     assert evaluate("t", **native).passed == 1
 
 
+def test_what_a_build_writes_below_a_volume_is_kept(on):
+    write_built(
+        "t", "volume /data", "RUN mkdir -p /data && echo x > /data/kept", test=passes_if("[ -s /data/kept ]")
+    )
+    assert evaluate("t", "nop", **on).passed == 1
+
+
 def test_an_image_is_built_once_whoever_asks_and_wherever_the_task_lies(on):
     for name in ("set/a", "set/b", "moved/c"):
         write_built(name, "RUN echo $RANDOM$RANDOM > /stamp", test=f"cat /stamp; {passes_if('true')}")

@@ -29,8 +29,8 @@ def start(open_sandbox):
 
 
 def test_the_host_image_with_mounts_and_data_below_usr():
-    write_task("t", solve='[ -z "$(ls /usr/src)" ] && ! touch /usr/bin/new && touch done')
-    script = 'mount -t tmpfs none /usr/src && touch /usr/src/secret && exec "$@"'
+    write_task("t", solve='[ -z "$(ls /usr/src)$(ls /usr/local/etc)" ] && ! touch /usr/bin/new && touch done')
+    script = 'for d in /usr/src /usr/local/etc; do mount -t tmpfs none $d; touch $d/secret; done && exec "$@"'
     arguments = ["eval", "t", "--agent", "oracle", "--image", "base:1=host", "--json"]
     output = subprocess.check_output(["unshare", "-rm", "sh", "-c", script, "sh", *SHELLCAMP, *arguments])
     assert json.loads(output)["passed"] == 1

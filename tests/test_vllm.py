@@ -4,12 +4,15 @@ import asyncio
 import base64
 import os
 import pickle
+import pkgutil
 import queue
 import signal
 import threading
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+import fastapi
+import httpx
 import pytest
 import torch
 import transformers
@@ -259,6 +262,22 @@ async def test_ours_are_restarted_a_few_times_and_end_with_the_run(tiny, program
             await ask(policy)
 
 
+async def test_a_server_of_ours_asks_for_its_key_on_every_route(tiny, program, monkeypatch):
+    async with following(recipe_for(tiny(), 0, {"command": program.command})):
+        (fake,) = program.started
+    # vLLM imports the class by this name, and adds it to its FastAPI app.
+    monkeypatch.syspath_prepend(fake.env["PYTHONPATH"].split(os.pathsep)[0])
+    monkeypatch.setenv("VLLM_API_KEY", key := fake.env["VLLM_API_KEY"])
+    app = fastapi.FastAPI()
+    app.add_middleware(pkgutil.resolve_name(fake.argv[fake.argv.index("--middleware") + 1]))
+    app.post("/{route}")(lambda route: route)
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://server") as client:
+        for given, expected in ((key, 200), (key[:-1], 401), ("", 401)):
+            reply = await client.post("/collective_rpc", headers={"Authorization": f"Bearer {given}"})
+            assert reply.status_code == expected
+        assert (await client.post("/health")).status_code == 200
+
+
 async def test_a_failed_start_says_why(tiny, program):
     program.failure = "ValueError: no such kernel"
     with pytest.raises(ShellcampError, match=r"(?s)vllm-0\.log.*no such kernel"):
@@ -401,7 +420,8 @@ async def test_the_broadcast_keeps_to_vllms_handshake(serve, wrapped, monkeypatc
     monkeypatch.setattr(nccl, "Communicator", Wire)
     monkeypatch.setattr(Wire, "made", [])
     monkeypatch.setattr(FakeVllm, "nccl", Wire, raising=False)
-    fakes = serve(wrapped), serve(wrapped)
+    monkeypatch.setenv("VLLM_API_KEY", "s3cret")
+    fakes = serve(wrapped, key="s3cret"), serve(wrapped, key="s3cret")
     async with on(*fakes, rank=0, vllm={"transfer": "nccl"}, model={"device": "auto"}) as (trainer, policy):
         send_weights = trainer.send_weights
         trainer.send_weights = lambda send: send_weights(pickle.loads(pickle.dumps(send)))

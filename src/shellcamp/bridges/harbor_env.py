@@ -68,6 +68,7 @@ class Native(BaseEnvironment):  # type: ignore[misc]
 
     async def start(self, force_build: bool) -> None:
         changes: dict[str, Any] = {"network": Network(mode=self.network_policy.network_mode.value)}
+        changes["later_networks"] = (Network(mode="public"),)  # Harbor may open it in any phase.
         changes |= {"image": ""} if force_build and self._container.dockerfile else {}
         spec = await asyncio.to_thread(self._backend.prepare, self._container.model_copy(update=changes))
         check_hidden(Path(self.environment_dir).resolve(), spec.image)

@@ -66,6 +66,16 @@ def replace_images(
     return "".join(parts)
 
 
+def without_early_volumes(text: str) -> str:
+    """Leave out each VOLUME that a RUN follows. Older builders silently drop what that RUN writes there."""
+    parts = list(_instructions(text))
+    last_run = max(
+        (index for index, part in enumerate(parts) if re.match(r"\s*RUN\s", part, re.I)), default=0
+    )
+    early = [part for part in parts[:last_run] if not re.match(r"\s*VOLUME\s", part, re.I)]
+    return "".join(early + parts[last_run:])
+
+
 def images_in(text: str) -> list[str]:
     names: dict[str, str] = {}
     replace_images(text, lambda name: names.setdefault(name, name))

@@ -4,7 +4,7 @@ import base64
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
@@ -27,6 +27,8 @@ class Broadcast:
     """How many each URL has."""
     weights: Sequence[tuple[str, str, tuple[int, ...]]]
     timeout: float
+    keys: dict[str, str] = field(repr=False)
+    """The API key of each URL, or an empty string."""
 
     def __call__(self, tensors: Iterator[tuple[str, Tensor]]) -> None:
         group = _groups.pop(self.group, None)
@@ -79,8 +81,9 @@ class Broadcast:
                 each.result()
 
     def _post(self, url: str, route: str, body: Any) -> None:
+        headers = {"Authorization": f"Bearer {self.keys[url]}"} if self.keys[url] else {}
         try:
-            reply = httpx.post(url + route, json=body, timeout=self.timeout, trust_env=False)
+            reply = httpx.post(url + route, json=body, headers=headers, timeout=self.timeout, trust_env=False)
         except httpx.HTTPError as error:
             raise ShellcampError(f"vLLM at {url}{route}: {type(error).__name__} {error}") from error
         if not reply.is_success:

@@ -54,8 +54,9 @@ class NcclSender:
         described = await self._trainer.describe_weights()
         named = [(served_name(name, self._wrapped), dtype, shape) for name, dtype, shape in described]
         urls = {server.url: workers[server] for server in servers}
+        keys = {server.url: server.key for server in servers}
         try:
-            await self._trainer.send_weights(Broadcast(self._group, urls, named, servers[0].timeout))
+            await self._trainer.send_weights(Broadcast(self._group, urls, named, servers[0].timeout, keys))
         except ShellcampError as error:
             if all([await server.healthy() for server in servers]):
                 raise ShellcampError(

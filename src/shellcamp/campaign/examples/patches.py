@@ -3,6 +3,7 @@
 import difflib
 import io
 import os
+import re
 from typing import Annotated
 
 from pydantic import Field
@@ -10,12 +11,14 @@ from pydantic import Field
 from shellcamp.campaign.examples.finding import Example
 from shellcamp.campaign.examples.header import read_header
 from shellcamp.campaign.examples.records import Run
+from shellcamp.core.addresses import without_credentials
 from shellcamp.core.errors import InputError
 from shellcamp.core.files import decode, encoding_of
 from shellcamp.core.text import head_and_tail
 from shellcamp.models.writer import Answer, Writer, quoted
 
 EXAMPLE_CHARACTERS, LOG_CHARACTERS = 40_000, 8000
+_SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL", re.I)
 _RULES = """You improve one example of a software project: a script, or a training recipe in TOML.
 You are shown the file and the log of its last run. If it failed, remove the cause. If it passed, mend what
 the log shows to be wrong or outdated, or make it clearer. Make the smallest change that does so, and keep
@@ -41,10 +44,18 @@ class Proposal(Answer):
 async def propose(writer: Writer, example: Example, run: Run, log: str) -> Proposal:
     shown = {
         f"the example, {example.name}": head_and_tail(example.text, EXAMPLE_CHARACTERS),
-        "its outcome": f"{run.outcome} after {run.seconds} s. {run.reason}".strip(),
-        "its log": head_and_tail(log, LOG_CHARACTERS),
+        "its outcome": f"{run.outcome} after {run.seconds} s. {_without_secrets(run.reason)}".strip(),
+        "its log": head_and_tail(_without_secrets(log), LOG_CHARACTERS),
     }
     return await writer.ask(Proposal, _RULES, quoted(shown), check=lambda each: patched(example.text, each))
+
+
+def _without_secrets(text: str) -> str:
+    """Hide the secrets among the host's variables, which an example may print, and passwords in URLs."""
+    secrets = [value for name, value in os.environ.items() if _SECRET_NAME.search(name) and len(value) >= 8]
+    for secret in sorted(secrets, key=len, reverse=True):
+        text = text.replace(secret, "***")
+    return without_credentials(text)
 
 
 def patched(text: str, proposal: Proposal) -> str:

@@ -140,7 +140,7 @@ def _environment(recipe: Recipe, needs: Needs) -> dict[str, str]:
     env |= {name: os.environ[name] for name in ("HF_HOME", "HF_HUB_OFFLINE") if name in os.environ}
     if needs.lora_rank:
         env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
-    # No key guards these routes, so they exist only where they are needed.
+    # These routes can call into the workers, so they exist only where they are needed.
     if needs.training and (recipe.vllm.share_gpu or not needs.lora_rank):
         env["VLLM_SERVER_DEV_MODE"] = "1"
     return env

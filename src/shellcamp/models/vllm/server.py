@@ -13,13 +13,16 @@ import httpx
 
 from shellcamp.core.children import Child, free_port
 from shellcamp.core.errors import InputError, ModelError, ShellcampError
+from shellcamp.core.files import write_atomic
 from shellcamp.core.settings import Recipe
+from shellcamp.models.vllm import key_guard
 from shellcamp.models.vllm.checks import root_url
 from shellcamp.models.vllm.launch import MODEL, Launch, Needs, launches
 
 START_SECONDS = 3600  # It may have to download the model, and compile.
 POLL_SECONDS = 0.5
 _IDLE_SECONDS = 2  # vLLM closes an idle connection after 5, and a request must not meet that moment.
+_GUARD_MODULE = "shellcamp_key_guard"
 _tls = cache(ssl.create_default_context)  # Slow to make.
 _ports: set[int] = set()  # A starting server has not bound its port yet.
 
@@ -47,8 +50,8 @@ class Server:
         """The name under which it serves its whole model."""
         self.life = 0
         """Rises whenever it may have lost what it was given."""
-        self._key = secrets.token_hex(16) if self.launch else os.environ.get("VLLM_API_KEY", "").strip()
-        if not (self._key.isascii() and self._key.isprintable()):
+        self.key = secrets.token_hex(16) if self.launch else os.environ.get("VLLM_API_KEY", "").strip()
+        if not (self.key.isascii() and self.key.isprintable()):
             raise InputError("$VLLM_API_KEY holds characters that no key has; set it again")
         self._log = log
         self._child: Child | None = None
@@ -76,7 +79,7 @@ class Server:
 
     def _connect(self) -> httpx.AsyncClient:
         return httpx.AsyncClient(
-            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+            headers={"Authorization": f"Bearer {self.key}"} if self.key else {},
             limits=httpx.Limits(keepalive_expiry=_IDLE_SECONDS),
             verify=_tls(),
             trust_env=False,  # A proxy for the internet is no way to a node of the cluster.
@@ -114,9 +117,18 @@ class Server:
             pass
         _ports.add(port)
         launch, self.url = self.launch, f"http://{self.launch.address}:{port}"
-        argv, env = [*launch.argv, "--port", str(port)], launch.env | {"VLLM_API_KEY": self._key}
+        argv, env = [*launch.argv, "--port", str(port)], launch.env | {"VLLM_API_KEY": self.key}
+        argv += ["--middleware", f"{_GUARD_MODULE}.{key_guard.KeyGuard.__name__}"]
+        inherited = "" if launch.host else os.environ.get("PYTHONPATH", "")
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, (str(self._copy_guard()), inherited)))
         self._child = Child(argv, self._log, env=env, host=launch.host, launcher=launch.launcher)
         return self._child
+
+    def _copy_guard(self) -> Path:
+        """Put the middleware in a folder beside the log, which every host can see, and return that folder."""
+        folder = self._log.resolve().with_name(".vllm-guard")
+        write_atomic(folder / f"{_GUARD_MODULE}.py", Path(key_guard.__file__).read_text(), durable=False)
+        return folder
 
     def last_words(self) -> str:
         """The end of a message."""

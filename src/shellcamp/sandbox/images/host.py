@@ -12,7 +12,7 @@ from shellcamp.core.files import atomic_folder, cache_folder, file_lock
 from shellcamp.sandbox.images.image import SYSTEM_PATH, Image
 
 _PROGRAMS = ("usr", "bin", "sbin", "lib", "lib32", "lib64", "libx32")
-_DATA = ("/usr/src", "/usr/local/src")
+_DATA = ("/usr/src", "/usr/local/src", "/usr/local/etc", "/usr/local/var")
 # What programs need in order to start. The rest of /etc is the host's data.
 _CONFIG = ("alternatives", "ld.so.cache", "os-release", "protocols", "services", "ssl/certs")
 _OWN_CONFIG = {

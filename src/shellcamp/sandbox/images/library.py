@@ -29,7 +29,7 @@ from shellcamp.sandbox.images.substitutes import (
     with_settings,
 )
 from shellcamp.sandbox.indexes import index_variables, proxy_variables
-from shellcamp.tasks.dockerfile import replace_images
+from shellcamp.tasks.dockerfile import replace_images, without_early_volumes
 
 _REFERENCE = re.compile(r"\w[\w.-]*(:\d+(?=/))?(/\w[\w.-]*)*(:\w[\w.-]*)?(@sha256:[0-9a-f]{64})?", re.A)
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "no_proxy")
@@ -181,7 +181,7 @@ class Library:
             return as_instructions(inherited_settings(name, self._settings))
 
         try:
-            source = read_text(build.dockerfile)
+            source = without_early_volumes(read_text(build.dockerfile))
             text = replace_images(source, base, build.arguments, inherited)
             on_host = any(each.on_host for each in bases)
             runs = sorted(
