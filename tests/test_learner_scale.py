@@ -21,6 +21,7 @@ from shellcamp.core.settings import LearnerSettings, SamplingSettings
 from shellcamp.engine import branches, frugal, head, recurrent
 from shellcamp.engine.sampler import LocalSampler
 from shellcamp.train import objective
+from shellcamp.train.adapters import served_name
 from shellcamp.train.learner import Learner
 from shellcamp.train.losses import cross_entropy
 
@@ -153,10 +154,11 @@ def test_qwen3_5_as_published_trains_and_exports_under_its_own_names(tiny, tmp_p
     expected = pytest.approx(learner.logprobs(ids), abs=1e-4)
     assert plain_logprobs(plain_model(base), ids).tolist() != expected
     (file,) = tmp_path.glob("*.safetensors")
-    assert sorted(load_file(file)) == sorted(name for name, _, _ in learner.describe_weights())
+    described = {name for name, _, _ in learner.describe_weights()}
+    assert set(load_file(file)) == described | {served_name(name, True) for name in described}
     text = {name for name in load_file(base / "model.safetensors") if ".visual." not in name}
     if rank:
-        adapted = {name.removeprefix("base_model.model.").split(".lora_")[0] for name in load_file(file)}
+        adapted = {name.removeprefix("base_model.model.").split(".lora_")[0] for name in described}
         assert {f"model.language_{name}.weight" for name in adapted} < text
         plain = peft.PeftModel.from_pretrained(plain_model(base), tmp_path)
     else:

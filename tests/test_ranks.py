@@ -26,6 +26,7 @@ from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.records import Example
 from shellcamp.core.settings import LearnerSettings, Recipe
 from shellcamp.train import channel
+from shellcamp.train.adapters import served_name
 from shellcamp.train.learner import Learner
 from shellcamp.train.losses import cross_entropy
 from shellcamp.train.nccl import Communicator
@@ -151,7 +152,8 @@ async def test_two_ranks_train_as_one_process_does(tiny, tmp_path, monkeypatch, 
             await trainer.send_weights(give_up)
         await trainer.send_weights(partial(write_tensors, tmp_path / "sent"))
         sent, (file,) = load_file(tmp_path / "sent"), (tmp_path / "last").glob("*.safetensors")
-        torch.testing.assert_close(sent, load_file(file), rtol=0, atol=0)
+        renamed = {served_name(name, kind == "qwen3_5"): tensor for name, tensor in sent.items()}
+        torch.testing.assert_close(sent | renamed, load_file(file), rtol=0, atol=0)
         described = [(name, "float32", tuple(each.shape)) for name, each in sent.items()]
         assert sorted(await trainer.describe_weights()) == sorted(described)
 
