@@ -109,7 +109,7 @@ def test_the_keys_of_a_kind_count_wherever_those_of_the_agent_do():
     keys = {"timeout": 1, "search_url": "http://me:secret@127.0.0.1/"}
     recipe = load_recipe(None, {"agent.kinds.terminal": keys})
     task = shellcamp.Task(name="t", family="t", digest="", instruction="", path=Path())
-    assert "had their time cut" in "".join(_departures([task], recipe, ()))
+    assert "had their time cut" in "".join(_departures([task], recipe))
     assert "secret" not in str(stored_settings(recipe))
 
 
