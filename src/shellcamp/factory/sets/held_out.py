@@ -91,12 +91,12 @@ class HeldOutIndex:
         """Return the held-out task that a training task copies, if there is one."""
         if task.refusal:
             return None
-        same_words = self._by_wording.get(wording(task), [])
-        for original in same_words:
+        if task.remote:  # A server gives the instruction only once an episode starts.
+            twin = self.with_digest(task.digest)
+            return Copy(twin, "exact") if twin else None
+        for original in self._by_wording.get(wording(task), []):
             if self._same_start(task, original):
                 return Copy(original, "exact")
-        if task.remote:  # A server's tasks have only a placeholder for an instruction.
-            return None
         if lineages([task]) and task.family in self._lineages:
             return Copy(self._lineages[task.family], "near")
         if self._is_benchmark and (asked := self.asked_in([instructions(task)])):
