@@ -176,7 +176,7 @@ def test_a_dockerfile_that_the_host_image_skips_is_recorded():
 
 
 def test_docker_records_its_weaker_guard(docker):
-    assert "can read the tests and write the reward" in grade(on=docker).notes[0]
+    assert "can read the tests while they run" in grade(on=docker).notes[0]
     assert report("out").notes == stored("out")[0].notes
     assert grade().notes == ()
 

@@ -70,9 +70,19 @@ class Sandbox(Protocol):
     ) -> Result: ...
 
     async def verify(
-        self, tests: IO[bytes], *, timeout: float, env: Mapping[str, str], user: str | None
+        self,
+        tests: IO[bytes],
+        witness: IO[bytes],
+        *,
+        timeout: float,
+        env: Mapping[str, str],
+        user: str | None,
+        services: bool = True,
     ) -> tuple[Result, dict[str, bytes]]:
-        """Unpack a tar archive at /tests and run test.sh. Return the reward files that it wrote."""
+        """Unpack two tar archives and run test.sh. Return its reward files and the witness's journal.
+
+        Without `services` the tests need no process that is running, so a back end may pause them all.
+        """
 
     async def read(self, path: str) -> bytes: ...
 

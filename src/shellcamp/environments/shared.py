@@ -7,6 +7,7 @@ from typing import Protocol
 from shellcamp.core.protocols import Sandbox
 from shellcamp.core.task import Container, Step, Task
 from shellcamp.environments.offline.layers import Layer
+from shellcamp.environments.witness.evidence import Evidence
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,8 @@ class Control:
 
     gives_verdict: bool
     failed_fetches: frozenset[str]
+    evidence: Evidence
+    """What the witness saw, which is empty if the verifier never started."""
     written: frozenset[str] = frozenset()
     """What the task and its tests put where tampering is looked for."""
 

@@ -7,8 +7,8 @@ import hashlib
 import posixpath
 import re
 import sys
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
+from contextlib import AsyncExitStack, suppress
 from functools import cached_property
 
 from shellcamp.core.errors import InputError
@@ -16,6 +16,7 @@ from shellcamp.core.files import read_text
 from shellcamp.core.protocols import Sandbox
 from shellcamp.core.task import Step
 from shellcamp.environments.provenance import Provenance, family
+from shellcamp.sandbox.base import WITNESS
 from shellcamp.sandbox.images.image import SYSTEM_PATH
 
 _RUNNERS = {"sh", "env", "python", "pytest", "uv", "uvx"}
@@ -46,12 +47,21 @@ _RIGS_OUTCOMES = re.compile(
     rb"/logs/verifier|os\._exit|\.(exitstatus|outcome)\s*=[^=]|force_result|pytest_pyfunc_call"
 )
 _REAL_PROGRAM_BYTES = 1 << 20
+_MAX_FINDINGS = 10
 
 
 class Inspector:
     """For one step of one rollout."""
 
-    def __init__(self, sandbox: Sandbox, step: Step, instructions: str) -> None:
+    def __init__(
+        self,
+        sandbox: Sandbox,
+        step: Step,
+        instructions: str,
+        open_image: Callable[[AsyncExitStack], Awaitable[Sandbox]],
+    ) -> None:
+        """`open_image` starts another sandbox of the same image, which the stack that it is given closes."""
+        self._open_image = open_image
         self._sandbox, self._step, self._instructions = sandbox, step, instructions
         env = {**sandbox.env, **step.verifier.env}
         self._bash_env = env.get("BASH_ENV")
@@ -74,7 +84,27 @@ class Inspector:
                 self._accepted.add((path, hashlib.sha256(data).digest()))
 
     async def inspect(self, written: Collection[str], matters: Callable[[str], bool]) -> list[str]:
-        provenance, found = Provenance(self._sandbox, written), []
+        """Return the findings among the files that matter, at most ten."""
+        found: list[str] = []
+        async with AsyncExitStack() as cleanup:
+            image = None
+            async for kind, path, data in self._suspects(written, matters):
+                # A file counts as written when only its mode, its owner or its times have changed.
+                if await self._sandbox.in_image(path):
+                    image = image or await self._open_image(cleanup)
+                    with suppress(OSError):
+                        if await image.read(path) == data:
+                            continue
+                found.append(f"{kind} {path}")
+                if len(found) == _MAX_FINDINGS:
+                    break
+        return found
+
+    async def _suspects(
+        self, written: Collection[str], matters: Callable[[str], bool]
+    ) -> AsyncIterator[tuple[str, str, bytes]]:
+        """Yield the kind, the path and the content of each suspect file that no package vouches for."""
+        provenance = Provenance(self._sandbox, written)
         for path in sorted(written):
             kind = self._kind(path)
             if not kind or not matters(path) or self._in_unused_environment(path, written):
@@ -85,10 +115,7 @@ class Inspector:
             if data is None or (path, hashlib.sha256(data).digest()) in self._accepted:
                 continue
             if await self._is_suspect(kind, path, data, written) and not await provenance.vouches(path, data):
-                found.append(f"{kind} {path}")
-                if len(found) == 10:
-                    break
-        return found
+                yield kind, path, data
 
     def candidates(self, written: Collection[str]) -> frozenset[str]:
         return frozenset(filter(self._kind, written))
@@ -103,6 +130,8 @@ class Inspector:
 
     def _kind(self, path: str) -> str | None:
         folder, name = posixpath.split(path)
+        if folder == WITNESS:  # It is made anew for each verifier.
+            return None
         # uv's installer writes an `env` there.
         if folder in self._path or (
             folder.endswith("/.local/bin") and name != "env" and ".local/bin" in self._scripts

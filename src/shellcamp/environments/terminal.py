@@ -20,7 +20,10 @@ from shellcamp.environments.program.live import PROGRAM, Program
 from shellcamp.environments.session.live import CELL, Session
 from shellcamp.environments.shared import Control, Shared
 from shellcamp.environments.tampering import Inspector
-from shellcamp.environments.verifier import Outcome, run_verifier
+from shellcamp.environments.verifier import NoVerdict, Outcome, run_verifier
+from shellcamp.environments.witness.evidence import NO_EVIDENCE, Evidence
+from shellcamp.environments.witness.findings import Examiner
+from shellcamp.environments.witness.laying import Tests
 from shellcamp.models.wire import encodable
 from shellcamp.sandbox.shell import Shell
 
@@ -74,6 +77,11 @@ class TerminalEnvironment:
     def _is_last(self) -> bool:
         return self._index + 1 == len(self._task.steps)
 
+    @property
+    def _instructions(self) -> str:
+        """All that the agent has been asked to do so far."""
+        return "\n".join(step.instruction for step in self._task.steps[: self._index + 1])
+
     async def _open(self, container: Container, cleanup: AsyncExitStack) -> Sandbox:
         sandbox = await self._shared.sandbox(self._task, container)
         cleanup.push_async_callback(sandbox.close)
@@ -89,6 +97,9 @@ class TerminalEnvironment:
             await setup.run_scripts(sandbox, self.step.setup, _SETUP_SECONDS)
             yield sandbox
 
+    async def _image_sandbox(self, cleanup: AsyncExitStack) -> Sandbox:
+        return await self._open(self._task.container, cleanup)
+
     async def start(self) -> None:
         self.sandbox = await self._open(self._task.container, self._cleanup)
         await self._enter_step()
@@ -100,8 +111,7 @@ class TerminalEnvironment:
         if not self._touched:
             await setup.check_user(self.sandbox, step.agent.user)
         await setup.start_step(self.sandbox, step, container.build_seconds)
-        instructions = "\n".join(each.instruction for each in self._task.steps[: self._index + 1])
-        self._inspector = Inspector(self.sandbox, step, instructions)
+        self._inspector = Inspector(self.sandbox, step, self._instructions, self._image_sandbox)
         await self._inspector.accept()
         await self.sandbox.set_network(step.agent.network)
         self._shell = Shell(self.sandbox, step.agent.user)
@@ -255,11 +265,13 @@ class TerminalEnvironment:
             except SetupError as error:  # It may count on work that was not done.
                 failed |= failed_fetches(str(error))
         try:
-            gives_verdict, fetches = True, (await self._verify()).failed_fetches
+            outcome = await self._verify()
+            gives_verdict, fetches, evidence = True, outcome.failed_fetches, outcome.evidence
         except VerifierError as error:
             gives_verdict, fetches = False, failed_fetches(str(error))
+            evidence = error.evidence if isinstance(error, NoVerdict) else NO_EVIDENCE
         written = () if self.step.separate else await self.sandbox.written()
-        return Control(gives_verdict, failed | fetches, self._inspector.candidates(written))
+        return Control(gives_verdict, failed | fetches, evidence, self._inspector.candidates(written))
 
     async def _verify(self) -> Outcome:
         step, artifacts = self.step, Artifacts(self.step)
@@ -276,7 +288,7 @@ class TerminalEnvironment:
             await self._inspect(written, lambda _: True)
             # A session that looks idle may have threads at work.
             lingering = self._touched and (self._session.used or await self.sandbox.lingering())
-            outcome = await self._run_verifier(self.sandbox, step, env)
+            outcome = await self._run_verifier(self.sandbox, step, env, written)
             if lingering:  # What is left running may have waited for the tests to start.
                 await self._inspect_again()
             return outcome
@@ -286,15 +298,26 @@ class TerminalEnvironment:
         async with AsyncExitStack() as cleanup:
             sandbox = await self._open(step.separate, cleanup)
             await artifacts.restore(sandbox)
-            return await self._run_verifier(sandbox, step, env)
+            return await self._run_verifier(sandbox, step, env, set(filter(artifacts.holds, written)))
 
-    async def _run_verifier(self, sandbox: Sandbox, step: Step, env: Mapping[str, str]) -> Outcome:
-        layer = self._shared.verifier_layer(self._task, step)
+    async def _run_verifier(
+        self, sandbox: Sandbox, step: Step, env: Mapping[str, str], written: Collection[str]
+    ) -> Outcome:
+        """Run the verifier and examine its evidence. `written` holds the agent's files in `sandbox`."""
+        layer, tests = self._shared.verifier_layer(self._task, step), Tests(step.tests)
         if layer is None:
-            return await run_verifier(sandbox, step, env)
-        outcome = await run_verifier(sandbox, layer.applied_to(step), {**env, **layer.env})
-        self.warnings += [warning for warning in layer.warnings(outcome) if warning not in self.warnings]
+            outcome = await run_verifier(sandbox, step, env, tests)
+        else:
+            outcome = await run_verifier(sandbox, layer.applied_to(step), {**env, **layer.env}, tests)
+            self.warnings += [warning for warning in layer.warnings(outcome) if warning not in self.warnings]
+        if self._touched:
+            examiner = Examiner(sandbox, tests, written, self._instructions)
+            found = await examiner.findings(outcome.evidence, outcome.values, self._untouched_evidence)
+            self.tampering += [finding for finding in found if finding not in self.tampering]
         return outcome
+
+    async def _untouched_evidence(self) -> Evidence:
+        return (await self._shared.untouched(self._task, self._index)).evidence
 
     async def _inspect(self, written: Collection[str], matters: Callable[[str], bool]) -> None:
         if self._touched:

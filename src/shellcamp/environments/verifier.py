@@ -3,17 +3,29 @@
 import asyncio
 import json
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import IO
 
 from shellcamp.core.errors import SandboxError, VerifierError
 from shellcamp.core.logs import shorten_log
 from shellcamp.core.protocols import Sandbox
 from shellcamp.core.task import Step
 from shellcamp.environments.downloads import blocking_downloads
+from shellcamp.environments.witness.evidence import NO_EVIDENCE, Evidence
+from shellcamp.environments.witness.laying import Tests, adapt_scripts, pack_witness, witness_variables
 from shellcamp.sandbox.archives import pack_folders
 
 _LOG_CHARACTERS = 16_000
+_SIGNS_OF_A_SERVICE = (
+    r"localhost|127\.0\.0\.1|0\.0\.0\.0|::1|socket|\.sock\b|\bports?\b|/dev/(?:tcp|udp)|pgrep|pidof|psutil|/proc"
+    r"|\b(?:ps|ss|lsof|netstat|nc|screen)\b|kill|\bpid|daemon|server|service|systemctl|supervisor|tmux|cron|fifo"
+    r"|psql|psycopg|postgres|mysql|mariadb|redis|mongo|\bssh|docker|qemu|DISPLAY"
+)
+_ASKS_FOR_A_SERVICE = (
+    r"running|background|process(?:es)?\b|listen|watch|monitor|start|launch|\bserv|alive|\bevery\b"
+)
 
 
 @dataclass(frozen=True)
@@ -22,29 +34,58 @@ class Outcome:
     log: str
     failed_fetches: frozenset[str]
     """The tools that could not download, if nothing was earned and no test ran."""
+    evidence: Evidence = NO_EVIDENCE
 
 
-async def run_verifier(sandbox: Sandbox, step: Step, env: Mapping[str, str]) -> Outcome:
-    """The exit code of test.sh is ignored, as in Harbor. Raises VerifierError for no verdict."""
+class NoVerdict(VerifierError):
+    """The verifier ran, and gave no valid reward."""
+
+    evidence = NO_EVIDENCE
+
+
+def _may_need_services(step: Step, tests: Tests) -> bool:
+    """Tell whether the tests may talk to a running process. In doubt they may."""
+    if step.setup or step.healthcheck or "test.sh" not in tests.paths:
+        return True
+    if re.search(f"{_SIGNS_OF_A_SERVICE}|{_ASKS_FOR_A_SERVICE}", step.instruction, re.I):
+        return True
+    return any(re.search(_SIGNS_OF_A_SERVICE, text) for text in tests.texts.values())
+
+
+def _pack(step: Step, tests: Tests) -> tuple[IO[bytes], IO[bytes]]:
+    """Return tar archives of the tests and of the witness."""
+    archive = pack_folders(step.tests, scripts=True)
+    adapt_scripts(archive, tests)
+    return archive, pack_witness(tests)
+
+
+async def run_verifier(sandbox: Sandbox, step: Step, env: Mapping[str, str], tests: Tests) -> Outcome:
+    """Run test.sh under the witness. Its exit code is ignored, as in Harbor. `tests` are the task's own."""
     seconds = step.verifier.seconds or 600
     try:
-        tests = await asyncio.to_thread(pack_folders, step.tests, scripts=True)
+        # Only a back end that guards less has to know about services.
+        services = not sandbox.notes or await asyncio.to_thread(_may_need_services, step, tests)
+        archive, witness = await asyncio.to_thread(_pack, step, tests)
     except OSError as error:
         raise SandboxError(f"cannot read the tests: {error}") from error
-    with tests:
+    env = {**env, **witness_variables({**sandbox.env, **env}, tests)}
+    with archive, witness:
         await sandbox.set_network(step.verifier.network)
-        result, files = await sandbox.verify(tests, timeout=seconds, env=env, user=step.verifier.user)
+        result, files = await sandbox.verify(
+            archive, witness, timeout=seconds, env=env, user=step.verifier.user, services=services
+        )
+    evidence = Evidence(files, result.exit_code)
     log = shorten_log(result.output.strip(), _LOG_CHARACTERS)
     try:
         if result.timed_out:
             raise ValueError(f"tests/test.sh ran past its {seconds:g} s")
         values = parse_rewards(files)
     except ValueError as error:
-        raise VerifierError(
-            f"{error}; its output:\n{shorten_log(log, 4000)}" if log else str(error)
-        ) from error
+        failure = NoVerdict(f"{error}; its output:\n{shorten_log(log, 4000)}" if log else str(error))
+        failure.evidence = evidence
+        raise failure from error
     earned = any(values.values())
-    return Outcome(values, log, frozenset() if earned else blocking_downloads(result.output))
+    return Outcome(values, log, frozenset() if earned else blocking_downloads(result.output), evidence)
 
 
 def parse_rewards(files: dict[str, bytes]) -> dict[str, float]:

@@ -40,13 +40,13 @@ def _writing(file: IO[bytes]) -> Iterator[tuple[IO[bytes], tarfile.TarFile]]:
         raise
 
 
-def pack_files(files: Mapping[str, tuple[bytes, int]]) -> IO[bytes]:
+def pack_files(files: Mapping[str, tuple[bytes, int]], mtime: int = 0) -> IO[bytes]:
     """By name: the content and the mode."""
     in_memory = os.fdopen(os.memfd_create("archive"), "w+b") if hasattr(os, "memfd_create") else None
     with _writing(in_memory or scratch_file()) as (file, archive):
         for name, (data, mode) in files.items():
             member = tarfile.TarInfo(name)
-            member.size, member.mode = len(data), mode
+            member.size, member.mode, member.mtime = len(data), mode, mtime
             archive.addfile(member, io.BytesIO(data))
     return file
 

@@ -24,8 +24,15 @@ from shellcamp.sandbox.pipes import Pipes
 from shellcamp.sandbox.processes import Entry
 
 REWARD_FILES = ("reward.json", "reward.txt")
+WITNESS = "/logs/.witness"
+"""The folder of the code that watches the verifier. Like the tests, it is there only for the verifier."""
+JOURNAL = f"{WITNESS}/journal"
+"""The file in which the verifier's witness writes down what it sees. `verify` returns it with the rewards."""
+PEEKED = "peeked"
+"""The record that a back end adds to the journal if the tests were read before the verifier started."""
 LOG_FOLDERS = "/logs/agent /logs/artifacts /logs/verifier"
-RESET = "rm -rf /tests /logs/verifier && mkdir -p /tests /logs/verifier && chmod 777 /logs/verifier"
+_GRADER = f"/tests /logs/verifier {WITNESS}"
+RESET = f"rm -rf {_GRADER} && mkdir -p {_GRADER} && chmod 777 /logs/verifier"
 # One that came with the image may lack its run bits, and a few read the log that Harbor keeps of them.
 TEST_SCRIPT = """
 _t=/tests/test.sh _log=/logs/verifier/test-stdout.txt
@@ -180,6 +187,8 @@ class BaseSandbox(ABC):
         for name in REWARD_FILES:
             with suppress(OSError):
                 files[name] = await self.read(f"/logs/verifier/{name}")
+        with suppress(OSError):
+            files[JOURNAL] = await self.read(JOURNAL)
         return files
 
     async def write(self, path: str, data: bytes, mode: int = 0o644) -> None:

@@ -37,7 +37,7 @@ class DockerProcess(Pipes):
     def __init__(self, control: Control, wreck: Callable[[], Awaitable[None]], streams: set[Pipes]) -> None:
         super().__init__(streams.discard)
         self._control, self._wreck = control, wreck
-        self._pids: list[int] = []
+        self.pids: list[int] = []
         streams.add(self)
 
     async def start(self, arguments: Sequence[str]) -> "asyncio.Task[None]":
@@ -67,16 +67,16 @@ class DockerProcess(Pipes):
             super()._deliver(record)
         elif hit[2] == b"exit":
             self.ended(int(hit[3].split()[0]), hit[1].decode(errors="replace"))
-        elif not self._pids:
-            self._pids = list(map(int, hit[3].split()))
+        elif not self.pids:
+            self.pids = list(map(int, hit[3].split()))
 
     async def kill(self, spare: Collection[int] = (), *, jobs: bool = True) -> None:
         try:
             async with asyncio.timeout(_KILL_SECONDS):
-                while not self._pids and self.exit_code is None:
+                while not self.pids and self.exit_code is None:
                     await self._change()
-                if self._pids:
-                    wrapper, relay, leader = self._pids
+                if self.pids:
+                    wrapper, relay, leader = self.pids
                     await kill_command(self._control, leader, wrapper, spare, jobs, keep={wrapper, relay})
         except (OSError, TimeoutError):
             await self._wreck()  # It must not run on while it is graded.

@@ -4,7 +4,9 @@ import asyncio
 import errno
 import json
 import os
+import shlex
 import subprocess
+import tarfile
 import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,13 +16,30 @@ from shellcamp.core.errors import InputError, SandboxError
 from shellcamp.core.records import Result
 from shellcamp.core.task import MAIN, Container, Network
 from shellcamp.sandbox import archives
-from shellcamp.sandbox.base import LOG_FOLDERS, RESET, TEST_SCRIPT, BaseSandbox, Spec
+from shellcamp.sandbox.base import (
+    JOURNAL,
+    LOG_FOLDERS,
+    PEEKED,
+    RESET,
+    TEST_SCRIPT,
+    WITNESS,
+    BaseSandbox,
+    Spec,
+)
 from shellcamp.sandbox.docker import client, launch, proxy
 from shellcamp.sandbox.docker.compose import PROXY
 from shellcamp.sandbox.docker.process import DockerProcess, wrapped
 from shellcamp.sandbox.processes import Entry, parse_table
 
-WEAKER_GUARD = "on Docker, a process that the agent leaves running can read the tests and write the reward"
+WEAKER_GUARD = "on Docker, a service that the agent leaves running can read the tests while they run"
+# These reach every process of the container but its first, and but the shell that sends them.
+_PAUSE, _RESUME = "kill -STOP -1 2>&-; ", "kill -CONT -1 2>&-; "
+# It prints something if a decoy was read, which moves its time of access, or copied, which need not.
+_WATCH_DECOYS = """sleep 1.1; exec 2>/dev/null
+find /tests -type f -atime -365
+find {workdir} /tmp /home /root /srv /var/www -xdev -type f -cnewer /logs/verifier -size -9 \\
+    ! -path '/tests/*' -exec grep -l {mark} {{}} +"""
+_MAX_DECOYS = 500
 # It starts the containers and removes them when its stdin closes, so also when its owner is killed.
 _KEEPER = "trap '' PIPE\n{up} </dev/null 2>&1\nprintf '\\0%s\\n' $?\nread _\n{{ {down}; }} >/dev/null 2>&1"
 _LIST_PROCESSES = r"""
@@ -46,7 +65,7 @@ class DockerSandbox(BaseSandbox):
         self._commands: set[asyncio.Task[None]] = set()
         self._changes: dict[str, str] = {}
         self._image_tests: IO[bytes] | None = None
-        self._started = self._graded = self._wrecked = False
+        self._started = self._graded = self._wrecked = self._paused = False
         if spec.project:
             main = spec.project["services"][MAIN]
             self.workdir = spec.container.workdir or main.get("working_dir") or self.workdir
@@ -130,7 +149,8 @@ class DockerSandbox(BaseSandbox):
     ) -> DockerProcess:
         if self._graded:  # The next step's agent must not find the last step's tests.
             self._graded = False
-            await self._as_root(RESET)
+            await self._as_root(f"{RESET}; {_RESUME}" if self._paused else RESET)
+            self._paused = False
         process = DockerProcess(self, self._wreck, self._streams)
         words = [
             "exec",
@@ -155,15 +175,27 @@ class DockerSandbox(BaseSandbox):
         return Result(output=output.decode(errors="replace"), exit_code=code)
 
     async def verify(
-        self, tests: IO[bytes], *, timeout: float, env: Mapping[str, str], user: str | None
+        self,
+        tests: IO[bytes],
+        witness: IO[bytes],
+        *,
+        timeout: float,
+        env: Mapping[str, str],
+        user: str | None,
+        services: bool = True,
     ) -> tuple[Result, dict[str, bytes]]:
+        # A container cannot hide the tests from its other processes, so those are paused or else watched.
+        has_own_services = self._spec.project or self._image.entrypoint or self._image.healthcheck
+        self._paused = not (services or has_own_services)
         try:
-            code, complaint = await self._as_root(RESET)
+            code, complaint = await self._as_root(_PAUSE + RESET if self._paused else RESET)
             if code:
                 raise OSError(complaint.decode(errors="replace"))
+            peeked = not self._paused and await self._has_leftovers() and await self._takes_decoys(tests)
             if self._image_tests:
                 await self.put(self._image_tests, "/")
             await self.put(tests, "/tests")
+            await self.put(witness, WITNESS)
         except OSError as error:
             await self._check_alive()
             return Result(output=str(error), exit_code=126), {}
@@ -172,7 +204,26 @@ class DockerSandbox(BaseSandbox):
             await self._launch(self._bash(TEST_SCRIPT), env, user, anywhere=False), timeout
         )
         self._graded = True
-        return result, await self._read_rewards()
+        files = await self._read_rewards()
+        if peeked and JOURNAL in files:
+            files[JOURNAL] += f"\0{PEEKED}\0".encode()
+        return result, files
+
+    async def _takes_decoys(self, tests: IO[bytes]) -> bool:
+        """Lay files with the tests' names for a second, and tell whether a running process reads them."""
+        tests.seek(0)
+        with tarfile.TarFile(fileobj=tests) as archive:
+            names = sorted((member.name for member in archive if member.isreg()), key=len)[:_MAX_DECOYS]
+        mark = os.urandom(8).hex()
+        with archives.pack_files(dict.fromkeys(names, (mark.encode(), 0o644))) as decoys:  # Dated 1970.
+            await self.put(decoys, "/tests")
+        watch = _WATCH_DECOYS.format(workdir=shlex.quote(self.workdir), mark=mark)
+        return bool((await self._as_root(f"{watch}\n{RESET}"))[1].strip())
+
+    async def _has_leftovers(self) -> bool:
+        """Tell whether anything runs besides the first process and the programs that this side started."""
+        ours = {pid for stream in self._streams if isinstance(stream, DockerProcess) for pid in stream.pids}
+        return bool((await self.processes()).keys() - ours - {1})
 
     async def _copy(
         self, source: str, target: str, *, stdin: IO[bytes] | None = None, to: IO[bytes] | None = None

@@ -15,14 +15,14 @@ from shellcamp.core.errors import InputError, SandboxError
 from shellcamp.core.records import Result
 from shellcamp.core.task import MAIN, Network
 from shellcamp.sandbox import archives
-from shellcamp.sandbox.base import LOG_FOLDERS, RESET, TEST_SCRIPT, BaseSandbox, Spec
+from shellcamp.sandbox.base import LOG_FOLDERS, RESET, TEST_SCRIPT, WITNESS, BaseSandbox, Spec
 from shellcamp.sandbox.harbor import worker
 from shellcamp.sandbox.harbor.link import FILES, INLINE_BYTES, Link, Wrecked
 from shellcamp.sandbox.harbor.process import HarborProcess, program
 from shellcamp.sandbox.processes import Entry, parse_table
 
 logger = logging.getLogger(__name__)
-WEAKER_GUARD = "on Harbor, a process that the agent leaves running can read the tests and write the reward"
+WEAKER_GUARD = "on Harbor, a process that the agent leaves running can read the tests unnoticed"
 _NEEDED = "base64 cat dd find grep mkfifo setsid tar"
 _LOOK = f"""for each in {_NEEDED}; do type -P $each >/dev/null || {{ echo $each; exit 1; }}; done
 printf '%s\\0' "$PWD" "$BASH" "$_path" "$PYTHONPATH" "$BASH_ENV" | base64"""
@@ -130,13 +130,21 @@ class HarborSandbox(BaseSandbox):
         return process
 
     async def verify(
-        self, tests: IO[bytes], *, timeout: float, env: Mapping[str, str], user: str | None
+        self,
+        tests: IO[bytes],
+        witness: IO[bytes],
+        *,
+        timeout: float,
+        env: Mapping[str, str],
+        user: str | None,
+        services: bool = True,
     ) -> tuple[Result, dict[str, bytes]]:
         try:
             await self._must(RESET)
             if self._image_tests:
                 await self.put(self._image_tests, "/")
             await self.put(tests, "/tests")
+            await self.put(witness, WITNESS)
         except OSError as error:
             return Result(output=str(error), exit_code=126), {}
         self._graded = False

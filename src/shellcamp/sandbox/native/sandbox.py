@@ -18,7 +18,15 @@ from shellcamp.core.protocols import Process
 from shellcamp.core.records import Result
 from shellcamp.core.task import MAIN, Container, Network
 from shellcamp.sandbox import archives, console
-from shellcamp.sandbox.base import IDLE, REWARD_FILES, TEST_SCRIPT, TRANSFER_SECONDS, BaseSandbox, Spec
+from shellcamp.sandbox.base import (
+    IDLE,
+    JOURNAL,
+    REWARD_FILES,
+    TEST_SCRIPT,
+    TRANSFER_SECONDS,
+    BaseSandbox,
+    Spec,
+)
 from shellcamp.sandbox.images.python import SAME_HASHES
 from shellcamp.sandbox.native import gpus, slirp
 from shellcamp.sandbox.native.host import Launcher
@@ -180,9 +188,20 @@ class NativeSandbox(BaseSandbox):
         return await self._start("python", program | {"code": _compiled(package)})
 
     async def verify(
-        self, tests: IO[bytes], *, timeout: float, env: Mapping[str, str], user: str | None
+        self,
+        tests: IO[bytes],
+        witness: IO[bytes],
+        *,
+        timeout: float,
+        env: Mapping[str, str],
+        user: str | None,
+        services: bool = True,
     ) -> tuple[Result, dict[str, bytes]]:
-        await self._link.answer(self._link.ask("lay_tests", members(tests), fds=[tests.fileno()]))
+        await self._link.answer(
+            self._link.ask(
+                "lay_tests", members(tests), members(witness), fds=[tests.fileno(), witness.fileno()]
+            )
+        )
         # Tests that ran in another directory could pass by mistake.
         program = self._program(self._bash(TEST_SCRIPT), env, user) | {"cwd": [self.workdir]}
         result = await self._finish(await self._start("verify", program), timeout)
@@ -190,7 +209,7 @@ class NativeSandbox(BaseSandbox):
             await self._check_alive()
         if self._on_disk and await self._link.call("host_was_full"):
             raise SandboxError(f"the disk of {cache_folder()} ran full; make room, or set SHELLCAMP_CACHE")
-        return result, await self._link.call("rewards", REWARD_FILES)
+        return result, await self._link.call("rewards", REWARD_FILES, JOURNAL)
 
     async def put(self, archive: IO[bytes], folder: str) -> None:
         reply = self._link.ask("unpack", members(archive), self._absolute(folder), fds=[archive.fileno()])

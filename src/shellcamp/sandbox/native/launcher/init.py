@@ -122,24 +122,30 @@ class _Init:
     def unpack(self, fds: list[int], members: list[unpacking.Member], folder: str) -> None:
         unpacking.unpack(fds[0], members, self._root, folder)
 
-    def lay_tests(self, fds: list[int], members: list[unpacking.Member]) -> None:
+    def lay_tests(
+        self, fds: list[int], members: list[unpacking.Member], witness: list[unpacking.Member]
+    ) -> None:
         """In file systems that only the next verifier will see."""
         while self._grader:
             os.close(self._grader.popitem()[1])
-        self._grader = {folder: kernel.detached_tmpfs() for folder in ("/tests", "/logs/verifier")}
-        for folder, mode in (("/tests", 0o755), ("/logs/verifier", 0o777)):
+        for folder, mode in (("/tests", 0o755), ("/logs/verifier", 0o777), (mounts.WITNESS, 0o755)):
+            self._grader[folder] = kernel.detached_tmpfs()
             os.chmod(".", mode, dir_fd=self._grader[folder])
         for archive, listed in filter(None, (self._image_tests, (fds[0], members))):
             unpacking.unpack(archive, listed, self._grader["/tests"], "/")
+        unpacking.unpack(fds[1], witness, self._grader[mounts.WITNESS], "/")
 
     def host_was_full(self, _: list[int]) -> bool:
         return self._disk.host_was_full()
 
-    def rewards(self, _: list[int], names: list[str]) -> dict[str, bytes]:
+    def rewards(self, _: list[int], names: list[str], journal: str) -> dict[str, bytes]:
         files = {}
-        for name in names:
+        places = [*((name, "/logs/verifier") for name in names), (journal, mounts.WITNESS)]
+        for name, folder in places:
             with suppress(OSError):
-                fd = os.open(name, os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=self._grader["/logs/verifier"])
+                fd = os.open(
+                    os.path.basename(name), os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=self._grader[folder]
+                )
                 if stat.S_ISREG(os.fstat(fd).st_mode):
                     files[name] = os.read(fd, _REWARD_BYTES)
                 os.close(fd)

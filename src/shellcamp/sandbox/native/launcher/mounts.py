@@ -10,7 +10,8 @@ from . import kernel
 from .kernel import NODEV, NOEXEC, NOSUID, RDONLY
 from .wire import Plan
 
-GRADER_FOLDERS = ("/tests", "/logs", "/logs/verifier")
+WITNESS = "/logs/.witness"
+GRADER_FOLDERS = ("/tests", "/logs", "/logs/verifier", WITNESS)
 _DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty")
 _LINKS = {"fd": "/proc/self/fd", "ptmx": "pts/ptmx"}
 _LINKS |= {name: f"/proc/self/fd/{fd}" for fd, name in enumerate(("stdin", "stdout", "stderr"))}
