@@ -144,7 +144,7 @@ def test_a_close_call_is_paid_but_does_not_pass_and_long_answers_cost(play):
     assert (report.passed, report.mean, payment.parts["correctness"].value) == (0, 0, 0.5)
     assert payment.total > 0.5
     for length, cost in ((2000, 0), (3500, 0.15), (9000, 0.3)):
-        report, payment = play(question("a"), "tools", "a" + "." * (length - 1))
+        report, payment = play(question("a" * length), "tools", "a" * length)
         assert (report.mean, payment.total) == (1, pytest.approx(1 - cost))
     assert values(play(question("a"), "tools", " ")[1]) == dict.fromkeys(PERFECT, 0)
 
