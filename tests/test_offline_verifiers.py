@@ -50,6 +50,7 @@ def test_the_downloads_of_a_script_are_found():
         WheelRequest(False, "python3", ("/srv/.",), optional=True),
     ]
     assert not downloads_of("pip install --index-url http://localhost:8080/simple own; curl localhost")
+    assert downloads_of("pytest", **{"test_it.py": "run(['bash', '/tests/unused.sh'])"}).wheels
 
 
 @pytest.mark.parametrize(

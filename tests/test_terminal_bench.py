@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from support import evaluate, stored
+from support import call, evaluate, stored
 
 from shellcamp.tasks.discover import load_tasks
 
@@ -118,6 +118,16 @@ def test_the_client_s_settings_and_a_typed_solution_act():
     assert rewards("nop", "idle") == {"one": 0}
 
 
+def test_tests_in_the_same_shell_see_its_variables_but_cannot_be_steered_by_them(server):
+    test = f"""[ "$MODE$PYTEST_ADDOPTS" = $'a b\\nc' ] && touch done; {CHECK}"""
+    write_first_format("set/same", test=test, config={"run_tests_in_same_shell": True})
+    write_first_format("set/apart", test=test)
+    command = call("export MODE=$'a b\\nc' PYTEST_ADDOPTS=--collect-only")
+    server.script = [command, call("submit")] * 2
+    model = {"model__name": "m", "model__base_url": server.url, "rollout__concurrency": 1}
+    assert rewards("bash", **model) == {"same": 1, "apart": 0}
+
+
 def test_the_tests_and_the_solution_enter_an_image_only_by_name():
     tests = {"tests/data": "x"}
     write_first_format("set/all", files=tests | {"Dockerfile": "FROM base:1\nCOPY . /app\nRUN echo tests"})
@@ -133,7 +143,6 @@ def test_a_task_that_cannot_run_is_refused_by_name_and_the_rest_run():
         "several": ({"services": {"db": {"image": "base:1"}}}, "needs --sandbox docker"),
         "lacks-a-file": ({"files": {"Dockerfile": "FROM base:1\nCOPY big.bin /"}}, "big.bin"),
         "pointer": ({"files": {"tests/big.bin": "version https://git-lfs.example/v1\n"}}, "big.bin"),
-        "same-shell": ({"config": {"run_tests_in_same_shell": True}}, "run_tests_in_same_shell"),
         "parser": ({"config": {"parser_name": "junit"}}, "parser_name = 'junit'"),
         "no-yaml": ({"files": {"task.yaml": "instruction: [oops"}}, "not valid YAML"),
         "no-tests": ({"files": {"run-tests.sh": None}}, "run-tests.sh: missing"),

@@ -17,6 +17,7 @@ from shellcamp.environments.artifacts import Artifacts
 from shellcamp.environments.downloads import failed_fetches
 from shellcamp.environments.effects import EffectGrader
 from shellcamp.environments.program.live import PROGRAM, Program
+from shellcamp.environments.same_shell import SAME_SHELL, exported_variables
 from shellcamp.environments.session.live import CELL, Session
 from shellcamp.environments.shared import Control, Shared
 from shellcamp.environments.tampering import Inspector
@@ -281,6 +282,8 @@ class TerminalEnvironment:
         await artifacts.collect(self.sandbox, written)
         self._remarks += artifacts.remarks
         env = self._shared.expand(step.verifier.env)
+        if self._task.metadata.get(SAME_SHELL) is True and self._touched:
+            env = {**await exported_variables(self._shell), **env}
         if self._answer is not None:
             env[ANSWER_VARIABLE] = self._answer
         if step.separate is None:

@@ -90,7 +90,10 @@ def read_terminal_bench_task(folder: Path) -> Task:
 
 
 def _metadata(config: TaskYaml) -> dict[str, Any]:
-    return config.model_dump(include={"difficulty", "category", "tags"})
+    metadata = config.model_dump(include={"difficulty", "category", "tags"})
+    if config.run_tests_in_same_shell:
+        metadata["run_tests_in_same_shell"] = True
+    return metadata
 
 
 def _converted(folder: Path, config: TaskYaml, digest: str) -> Path:
@@ -104,7 +107,7 @@ def _converted(folder: Path, config: TaskYaml, digest: str) -> Path:
     target = cache_folder() / "converted" / key / folder.name
     if target.exists():
         return target
-    _check_supported(folder, config, files)
+    _check_supported(folder, files)
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as scratch:
         draft = Path(scratch, folder.name)
@@ -117,12 +120,7 @@ def _converted(folder: Path, config: TaskYaml, digest: str) -> Path:
     return target
 
 
-def _check_supported(folder: Path, config: TaskYaml, files: list[Path]) -> None:
-    if config.run_tests_in_same_shell:
-        raise InputError(
-            f"{folder / TASK_FILE}: run_tests_in_same_shell = true would let the agent control the "
-            "verifier's shell, so no back end here runs it; set it to false if the tests need no shell state"
-        )
+def _check_supported(folder: Path, files: list[Path]) -> None:
     if not (folder / "run-tests.sh").is_file():
         raise InputError(f"{folder / 'run-tests.sh'}: missing; every task needs this file")
     if (folder / "tests/test.sh").exists():

@@ -77,11 +77,20 @@ class Downloads:
 
 
 def find_downloads(tests: Sequence[Path], workdir: str, env: Mapping[str, str]) -> Downloads:
-    """Read test.sh and the scripts that it names. Raise InputError for a package that cannot be prepared."""
+    """Read test.sh and the scripts that it or the Python tests name.
+
+    Raise InputError for a package that cannot be prepared.
+    """
     scripts = {
         str(file.relative_to(folder)): file for folder in tests for file in sorted(folder.rglob("*.sh"))
     }
     waiting = [scripts.pop("test.sh")] if "test.sh" in scripts else []
+    modules = [file.read_bytes() for folder in tests for file in folder.glob("*.py") if file.is_file()]
+    waiting += [
+        scripts.pop(name)
+        for name in list(scripts)
+        if any(f"tests/{name}".encode() in module for module in modules)
+    ]
     reader = _Reader(workdir, env)
     while waiting:
         file = waiting.pop(0)
