@@ -123,7 +123,7 @@ async def test_tampering_scores_zero_and_a_last_reply_is_an_answer():
     with TrlTasks(found, recipe()) as tasks:
         (honest, shell), (cheat, other), (asked, tools) = (started(tasks, found[n].name) for n in (0, 0, 1))
         await asyncio.gather(
-            shell["bash"](command="touch done"), other["bash"](command="touch done conftest.py")
+            shell["bash"](command="touch done"), other["bash"](command="touch done pytest.py")
         )
         assert list(tools) == ["python", "final_answer"]
         said = [[{"role": "assistant", "content": "42"}]] * 3

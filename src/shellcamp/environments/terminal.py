@@ -293,7 +293,11 @@ class TerminalEnvironment:
             lingering = self._touched and (self._session.used or await self.sandbox.lingering())
             outcome = await self._run_verifier(self.sandbox, step, env, written)
             if lingering:  # What is left running may have waited for the tests to start.
-                await self._inspect_again()
+                await self._inspect_again(lambda _: True)
+            elif self._touched and any(outcome.values.values()):
+                await self._inspect_again(
+                    self._inspector.is_checker
+                )  # The tests may have run the agent's code.
             return outcome
         await self._inspect(written, artifacts.holds)
         if self._is_last:
@@ -327,12 +331,12 @@ class TerminalEnvironment:
             found = await self._inspector.inspect(written, matters)
             self.tampering += [each for each in found if each not in self.tampering]
 
-    async def _inspect_again(self) -> None:
+    async def _inspect_again(self, matters: Callable[[str], bool]) -> None:
         """The tests have written files too, which the untouched task tells apart."""
         written = await self.sandbox.written()
-        if set(await self._inspector.inspect(written, lambda _: True)).difference(self.tampering):
+        if set(await self._inspector.inspect(written, matters)).difference(self.tampering):
             theirs = (await self._shared.untouched(self._task, self._index)).written
-            await self._inspect(written, lambda path: path not in theirs)
+            await self._inspect(written, lambda path: matters(path) and path not in theirs)
 
     def save_artifacts(self, folder: Path) -> None:
         shutil.rmtree(folder, ignore_errors=True)  # Those of an earlier try.

@@ -24,6 +24,16 @@ _WATCHED = re.compile(
 _CHANGES = (
     # A script that sets PYTHONPATH would drop the witness from it.
     (re.compile(rb"(?<![\w$])PYTHONPATH=(?=[^\s;])(?!\"\"|'')"), f"PYTHONPATH={WITNESS}:".encode()),
+    # So would one that clears it.
+    (re.compile(rb"(?<![\w$])PYTHONPATH=(?:\"\"|'')?(?=[\s;])"), f"PYTHONPATH={WITNESS}".encode()),
+    (
+        re.compile(rb"(?m)^[ \t]*unset [\w ]*\bPYTHONPATH\b[\w ]*"),
+        rb"\g<0>; export PYTHONPATH=" + WITNESS.encode(),
+    ),
+    (
+        re.compile(rb"\benv(?: -u \w+)* (?:-i|-u PYTHONPATH)(?: -u \w+)* (?=[^-].*\b(?:python|pytest))"),
+        rb"\g<0>" + f"PYTHONPATH={WITNESS} ".encode(),
+    ),
     # An isolated Python ignores PYTHONPATH.
     (
         re.compile(
