@@ -70,7 +70,7 @@ def test_the_papers_rule_is_laxer_and_is_only_computed_afterwards(server, native
     golds = ["cat /box/list", "sort /box/list", "echo hello", "cat /box/list; rm /box/note", "true"]
     server.script = [call("cat /box/list")]
     checkout = write_checkout(*((gold, "") for gold in golds))
-    report = evaluate(checkout, "bash", model__name="m", model__base_url=server.url, **native)
+    report = evaluate(f"{checkout}@all", "bash", model__name="m", model__base_url=server.url, **native)
     assert [row.reward for row in report.rollouts] == [1, 0, 0, 0, None]
 
     def same_words(model, pairs):

@@ -68,6 +68,10 @@ class EffectGrader:
 
     async def grade(self, sandbox: Sandbox, command: str, result: Result) -> list[Score]:
         """Score the agent's sandbox, given its last command and what that gave back."""
+        async with self._fresh_sandbox() as self._untouched:
+            return await self._compare(sandbox, command, result)
+
+    async def _compare(self, sandbox: Sandbox, command: str, result: Result) -> list[Score]:
         effect: Effect | None = None
         try:
             effect = await self._observe(sandbox, command, result)
@@ -103,8 +107,7 @@ class EffectGrader:
         lax_state = ""
         if self._references.lax_state:
             lax_state = (await sandbox.exec(self._references.lax_state, timeout=60)).output
-        async with self._fresh_sandbox() as untouched:
-            before = await _describe(untouched, paths)
+        before = await _describe(self._untouched, paths)
         changes = {path: state for path, state in after.items() if state != before.get(path)}
         removed = before.keys() - after.keys()
         changes |= {path: "removed" for path in removed if posixpath.dirname(path) not in removed}

@@ -49,8 +49,11 @@ def convert(data: Path, split: str) -> dict[str, dict[str, str]]:
         environment = _environment(data / "docker", file_system)
         for number, request in enumerate(_read_requests(file)):
             name = f"alfa-{file_system}-{number:03d}"
+            grading = (
+                {"undecidable": undecidable.get(name, ""), "lax_state": _LAX_STATE} if split == "all" else {}
+            )
             if split == "all" or name not in undecidable:
-                tasks[name] = environment | _task_files(request, file_system, undecidable.get(name, ""))
+                tasks[name] = environment | _task_files(request, file_system, grading)
     return tasks
 
 
@@ -71,7 +74,7 @@ def _environment(folder: Path, file_system: str) -> dict[str, str]:
     return {f"environment/{name}": text for name, text in (copied | {"Dockerfile": dockerfile}).items()}
 
 
-def _task_files(request: Request, file_system: str, undecidable: str) -> dict[str, str]:
+def _task_files(request: Request, file_system: str, grading: dict[str, str]) -> dict[str, str]:
     metadata: dict[str, object] = {"source": "intercode-alfa", "set": file_system}
     if request.difficulty is not None:
         metadata["difficulty"] = request.difficulty
@@ -81,7 +84,7 @@ def _task_files(request: Request, file_system: str, undecidable: str) -> dict[st
         "environment": {"workdir": "/", "build_timeout_sec": 1800, "network_mode": "no-network"},
         "shellcamp": {
             "max_turns": 1,
-            "references": {"commands": commands, "undecidable": undecidable, "lax_state": _LAX_STATE},
+            "references": {"commands": commands, **grading},
         },
     }
     return {
