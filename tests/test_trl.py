@@ -116,6 +116,17 @@ async def test_no_verdict_steps_order_and_closing(caplog):
         TrlTasks("set/refused", recipe())
 
 
+async def test_submit_hands_in_the_answer_of_a_terminal_task():
+    write_task("t", test=passes_if('[ "$SHELLCAMP_ANSWER" = 42 ]'), config={"shellcamp": {"answer": True}})
+    with TrlTasks("t", recipe()) as tasks:
+        episodes = []
+        for command in ("echo 42\nsubmit", "submit $((6 * 7))", "echo 42\nsubmit 41"):
+            episode, tools = started(tasks, "t")
+            await tools["bash"](command=command)
+            episodes.append(episode)
+        assert tasks.reward(environments=episodes, completions=[[]] * 3) == [1, 1, 0]
+
+
 async def test_tampering_scores_zero_and_a_last_reply_is_an_answer():
     Path("q.csv").write_text("question,answer\nWhat is 6 times 7?,42\n")
     test = "python3 -m pytest --version\n" + passes_if("[ -f done ]")

@@ -1,7 +1,8 @@
 """The bash agent: a command, its output, and again until the model submits."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 
 from shellcamp.agents.fences import SHELL, fenced_replies, only_block
 from shellcamp.core.errors import InputError
@@ -56,7 +57,7 @@ class BashAgent:
                         last_output = result.output
                     if submitted:
                         if wants_answer:
-                            answer = await self._expand(environment, answer) if answer else last_output
+                            answer = await read_answer(answer, last_output, partial(self._run, environment))
                             await environment.call(FINAL_ANSWER.name, {"answer": answer})
                         return "submitted"
                     text = self._observe(result)
@@ -70,13 +71,6 @@ class BashAgent:
         if not script.strip():
             return Result(output="")
         return await environment.call("bash", {"command": script}, timeout=self._settings.command_timeout)
-
-    async def _expand(self, environment: Environment, answer: str) -> str:
-        """Read quotes, variables and `$(...)` in an answer as the shell does, unless it cannot."""
-        if not re.search(r"""["'`]|\$[A-Za-z_({]""", answer):
-            return answer
-        result = await self._run(environment, f"builtin echo {answer}")
-        return answer if result.exit_code else result.output
 
     def _observe(self, result: Result) -> str:
         lines = [head_and_tail(result.output.rstrip("\n"), self._settings.max_output)]
@@ -109,6 +103,20 @@ def split_answer(command: str, submit: str) -> tuple[str, str]:
     if found := re.fullmatch(rf"\s*{re.escape(submit)}\s+(.+)", last):
         return f"{script}\n{submit}", found[1]
     return command, ""
+
+
+async def read_answer(given: str, last_output: str, run: Callable[[str], Awaitable[Result]]) -> str:
+    """Give the answer that `submit GIVEN` hands in. Without one, it is the output of the last command.
+
+    `run` runs a command in the agent's shell, which reads the quotes, variables and `$(...)` of the answer.
+    What the shell cannot read, such as a lone apostrophe, is taken as it stands.
+    """
+    if not given:
+        return last_output
+    if not re.search(r"""["'`]|\$[A-Za-z_({]""", given):
+        return given
+    result = await run(f"builtin echo {given}")
+    return given if result.exit_code else result.output
 
 
 def uses_tools(settings: AgentSettings, native_tools: bool) -> bool:

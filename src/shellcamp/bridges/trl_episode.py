@@ -5,10 +5,10 @@ import logging
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
-from shellcamp.agents.bash import split_submit
+from shellcamp.agents.bash import read_answer, split_answer, split_submit
 from shellcamp.agents.tools import observation
 from shellcamp.bridges.tool_methods import as_method
-from shellcamp.core.records import Result, Tool
+from shellcamp.core.records import FINAL_ANSWER, Result, Tool
 from shellcamp.core.scoring import counted_reward
 from shellcamp.rollout.episode import OVER, Episode
 
@@ -21,13 +21,14 @@ class TrlEpisode:
     def __init__(self, start: Callable[[str], Awaitable[Episode]], loop: asyncio.AbstractEventLoop) -> None:
         self._start, self._loop = start, loop
         self._episode: Episode | None = None
+        self._last_output = ""
         self._in_turn = asyncio.Lock()  # TRL makes all calls of a reply at once.
 
     def reset(self, task: str, **_: Any) -> str:
         async def restart() -> str:
             if self._episode:
                 await self._episode.close()
-            self._episode = await self._start(task)
+            self._episode, self._last_output = await self._start(task), ""
             return self._episode.instruction
 
         return asyncio.run_coroutine_threadsafe(restart(), self._loop).result()
@@ -42,17 +43,32 @@ class TrlEpisode:
             if (episode := self._episode) is None or episode.done:
                 return OVER.output
             step, command = episode.step, arguments.get("command")
-            script, submits = split_submit(str(command), episode.settings.submit)
-            if submits and tool == "bash" and isinstance(command, str):
-                result = (
-                    await episode.call(tool, {"command": script}) if script.strip() else Result(output="")
-                )
-                if episode.step == step:
-                    await episode.hand_in()
+            if tool == "bash" and isinstance(command, str):
+                result = await self._run_command(episode, command)
             else:
                 result = await episode.call(tool, arguments)
             after = OVER.output if episode.done else episode.instruction if episode.step > step else ""
             return f"{observation(result, episode.settings)}\n\n{after}".strip()
+
+    async def _run_command(self, episode: Episode, command: str) -> Result:
+        """Run a command, and hand the work in if its last line submits, as the bash agent does."""
+
+        async def run(script: str) -> Result:
+            return await episode.call("bash", {"command": script})
+
+        step, answer, result = episode.step, "", Result(output="")
+        if episode.task.wants_answer:
+            command, answer = split_answer(command, episode.settings.submit)
+        script, submits = split_submit(command, episode.settings.submit)
+        if script.strip():
+            result = await run(script)
+            self._last_output = result.output
+        if submits and episode.task.wants_answer:
+            answer = await read_answer(answer, self._last_output, run)
+            await episode.call(FINAL_ANSWER.name, {"answer": answer})
+        if submits and episode.step == step:
+            await episode.hand_in()
+        return result
 
     async def _grade(self, completion: Any, *, forfeit_tampering: bool) -> float | None:
         if (episode := self._episode) is None:

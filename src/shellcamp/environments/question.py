@@ -5,15 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shellcamp.core.errors import InputError
-from shellcamp.core.records import Result, Score, Task, Tool
+from shellcamp.core.records import FINAL_ANSWER, Result, Score, Task, Tool
 from shellcamp.models.wire import encodable
 from shellcamp.tasks.question_matching import is_close, is_right
-
-FINAL_ANSWER = Tool(
-    name="final_answer",
-    description="Give the answer and finish: only a number, a few words, or a list with commas.",
-    parameters={"type": "object", "properties": {"answer": {"type": "string"}}, "required": ["answer"]},
-)
 
 
 class QuestionEnvironment:
