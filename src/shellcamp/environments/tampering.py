@@ -29,7 +29,7 @@ _CHECKERS = set("awk cat cmp cut diff grep head md5sum sed sha256sum sort stat t
 """The tools with which shell scripts compare results. A verifier has no need to install them."""
 _CHANGES_THE_RUN = re.compile(
     rb"def pytest_(?!configure|addoption)|pytest_plugins|autouse|collect_ignore"
-    rb"|sys\.modules|setattr|exec\(|_pytest|^\s*\w+\.[\w.]+ *=[^=]",
+    rb"|sys\.modules|setattr|exec\(|_pytest|^\s*(?!sys\.path)\w+\.[\w.]+ *=[^=]",
     re.M,
 )
 """What sets a conftest.py apart from one that only offers fixtures or extends the import path."""
