@@ -131,7 +131,7 @@ def offline(backend, packages, monkeypatch):
 
 def write_online_task(packages, test, solve):
     dockerfile = f"FROM base:1\nRUN echo 'deb [trusted=yes] {packages.url}/apt ./' > /etc/apt/sources.list\n"
-    config = {"environment": {"docker_image": "", "network_mode": "public"}}
+    config = {"environment": {"docker_image": "", "network_mode": "public", "env": {"LC_ALL": "xx_XX"}}}
     return write_task(
         "t", test=test, solve=solve, config=config, files={"environment/Dockerfile": dockerfile}
     )

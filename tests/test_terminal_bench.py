@@ -132,10 +132,13 @@ def test_the_tests_and_the_solution_enter_an_image_only_by_name():
     tests = {"tests/data": "x"}
     write_first_format("set/all", files=tests | {"Dockerfile": "FROM base:1\nCOPY . /app\nRUN echo tests"})
     write_first_format("set/named", files=tests | {"Dockerfile": "FROM base:1\nCOPY ./tests/data /app/"})
+    write_first_format(
+        "set/run", test="pytest tests/a.py", files=tests | {"Dockerfile": "FROM base:1\nCOPY . ."}
+    )
     contexts = [
         sorted(part.name for part in (task.path / "environment").iterdir()) for task in load_tasks("set")
     ]
-    assert contexts == [["Dockerfile"], ["Dockerfile", "tests"]]
+    assert contexts == [["Dockerfile"], ["Dockerfile", "tests"], ["Dockerfile", "tests"]]
 
 
 def test_a_task_that_cannot_run_is_refused_by_name_and_the_rest_run():
@@ -167,3 +170,20 @@ def test_single_keys_are_typed_into_a_terminal():
     ]
     write_first_format("set/one", files={"solution.sh": None, "solution.yaml": json.dumps(typed)})
     assert rewards() == {"one": 1}
+
+
+@pytest.mark.slow
+def test_several_containers_run_on_docker(dockerd, tiny_root):
+    client = {"volumes": [*CLIENT["volumes"], "shared:/shared"], "depends_on": ["writer"]}
+    writer = {
+        "build": {"context": "writer"},
+        "image": "${T_BENCH_TASK_DOCKER_NAME_PREFIX}__writer",
+        "command": ["sh", "-c", "touch /shared/written; sleep infinity"],
+        "volumes": ["shared:/shared"],
+    }
+    files = {"writer/Dockerfile": "FROM base:1", "solution.sh": "sleep 1; cat /shared/written && touch done"}
+    files["Dockerfile"] = "FROM base:1\nRUN mkdir -p /etc && echo root:x:0:0::/root:/bin/sh > /etc/passwd"
+    folder = write_first_format("set/one", client=client, services={"writer": writer}, files=files)
+    with (folder / "docker-compose.yaml").open("a") as file:
+        file.write("volumes: {shared: }\n")
+    assert rewards(sandbox__backend="docker", sandbox__images={"*": str(tiny_root)}) == {"one": 1}

@@ -182,7 +182,9 @@ def _copied_by(dockerfile: str) -> str:
 def _write_lone_client(folder: Path, client: _Service, target: Path) -> None:
     if client.build:
         context, dockerfile = _build_files(folder, client.build)
-        _copy_context(folder, context, target, _copied_by(dockerfile))
+        # A script that runs `tests/...` from its working directory counts on the image's copy of them.
+        relative_tests = re.findall(r"\s(?:\./)?tests/", read_text(folder / "run-tests.sh"))
+        _copy_context(folder, context, target, "\n".join([_copied_by(dockerfile), *relative_tests]))
     elif client.image in ("", _CLIENT):
         raise InputError(f"{folder / _COMPOSE_FILE}: the service has neither `build` nor an image; add one")
     else:

@@ -203,11 +203,10 @@ class _Preparation:
     async def _exec(self, command: str) -> Result:
         return await self._sandbox.exec(command, timeout=self._seconds, env=self._env, user="root")
 
-    async def _must(self, command: str, what: str) -> str:
+    async def _must(self, command: str, what: str) -> None:
         result = await self._exec(command)
         if result.exit_code:
             raise self._failure(what, result)
-        return result.output.strip()
 
     def _failure(self, what: str, result: Result) -> BuildError:
         # An error that is reported in several lines goes on after its first.
@@ -288,8 +287,13 @@ class _Preparation:
 
     async def _find_python(self, version: str) -> str:
         request = shlex.quote(version) if version else ""
-        result = await self._exec(f"{_LAYER}/uv/uv python find --system {request} 2>/dev/null")
-        return "" if result.exit_code else result.output.strip()
+        return await self._printed_by(f"{_LAYER}/uv/uv python find --system {request}")
+
+    async def _printed_by(self, command: str) -> str:
+        """Return the line that a command prints, apart from warnings such as bash's about the locale."""
+        result = await self._exec(f'echo "printed: $({command} 2>/dev/null)"')
+        line = re.search(r"^printed: (.*)", result.output, re.M)
+        return line[1] if line else ""
 
     async def _download_python(self, version: str) -> str:
         if not (self._settings.pull or self._settings.python_mirror):
@@ -308,7 +312,7 @@ class _Preparation:
                 f"--offline-verifiers found no Python {version or 'at all'} in the image, and could not "
                 "download one for the verifier; allow pulling, or set sandbox.python_mirror"
             )
-        found = await self._must(f"{shlex.quote(python)} --version", "a Python")
+        found = await self._printed_by(f"{shlex.quote(python)} --version")
         self._departures.append(f"a verifier asks for Python {version}, and ran on the image's {found}")
         self._replaced[version] = python
         return python
