@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 
 import torch
-from transformers import AutoModel, AutoTokenizer
+from transformers import AutoModel, AutoTokenizer, logging
 
 from shellcamp.core.errors import ShellcampError
 
 
 def similarities(model_name: str, pairs: Sequence[Sequence[str]]) -> list[float]:
     """Give the cosine between the two texts of each pair. A text's embedding is that of its first token."""
+    logging.disable_progress_bar()
     try:
         tokenizer = AutoTokenizer.from_pretrained(model_name)
         model = AutoModel.from_pretrained(model_name, dtype=torch.float32).eval()
