@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import tempfile
 
 import pytest
@@ -8,6 +9,8 @@ from support import FakeServer, private_cache
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["SHELLCAMP_PULL"] = "0"  # Tests ask no registry but their own.
 os.environ["SHELLCAMP_ALLOW_INDEXES"] = "0"  # Nor do they look up the package indexes of this host.
+# A job that a shell starts in the background ignores SIGINT, and so would the commands that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 pytest_plugins = ["services", "peers"]
 LONGEST = {
     f"test_{name}"

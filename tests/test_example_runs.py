@@ -190,7 +190,7 @@ def test_a_recipe_that_scores_nothing_has_failed():
     write_task("ex/t")
     write({"t/tests/test.sh": "true", "r.toml": "[agent]\nname = 'nop'\n[tasks]\nheld_out = 't'"})
     (ran,) = run(flags=("--image=*=host",)).ran
-    assert (ran.ok, ran.exit_code) == (False, 0) and "no rollout could be scored" in ran.reason, log(ran)
+    assert (ran.ok, ran.exit_code) == (False, 1) and "no rollout could be scored" in ran.reason, log(ran)
 
 
 def test_a_path_in_set_starts_where_the_user_stands(server):

@@ -25,6 +25,7 @@ def test_reads_the_supported_fields():
     assert dict(task.limits) == {
         "agent_seconds": 12,
         "verifier_seconds": 34.5,
+        "max_turns": None,
         "network": False,
         "cpus": 0.5,
         "memory_mb": 2048,

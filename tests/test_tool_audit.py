@@ -93,7 +93,7 @@ def test_each_question_has_its_own_audit():
         },
         {"id": "wrong", "answer": 8, "solution": "final_answer(3 + 4)"},
         {"id": "bare", "answer": "blue"},
-        {"id": "dash", "answer": "-"},
+        {"id": "dot", "answer": "."},
         {"id": "lost", "answer": 1, "file": "gone.txt"},
     ]
     Path("n.txt").write_text("7")
@@ -107,7 +107,7 @@ def test_each_question_has_its_own_audit():
         "read": ("sound", []),
         "wrong": ("needs_repair", ["solution_fails"]),
         "bare": ("unproven", []),
-        "dash": ("needs_repair", ["placeholder"]),
+        "dot": ("needs_repair", ["placeholder"]),
         "lost": ("blocked", []),
     }
     assert "gone.txt" in found["lost"].reasons[0] and "answered '7'" in found["wrong"].reasons[0]

@@ -1,11 +1,24 @@
-"""Parse bash scripts."""
+"""Parse bash scripts. The parser is imported at first use, since most commands do without it."""
 
-import tree_sitter
-import tree_sitter_bash
+from __future__ import annotations
 
-_BASH = tree_sitter.Language(tree_sitter_bash.language())
+from functools import cache
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import tree_sitter
 
 
 def parse_bash(script: bytes) -> tree_sitter.Node:
     """Return the root of the script's syntax tree. What is not valid bash becomes an error node in it."""
-    return tree_sitter.Parser(_BASH).parse(script).root_node
+    import tree_sitter
+
+    return tree_sitter.Parser(_language()).parse(script).root_node
+
+
+@cache
+def _language() -> tree_sitter.Language:
+    import tree_sitter
+    import tree_sitter_bash
+
+    return tree_sitter.Language(tree_sitter_bash.language())

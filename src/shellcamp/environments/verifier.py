@@ -1,6 +1,7 @@
 """Run a Harbor task's tests and read their verdict."""
 
 import asyncio
+import errno
 import json
 import math
 import re
@@ -16,6 +17,7 @@ from shellcamp.environments.downloads import blocking_downloads
 from shellcamp.environments.witness.evidence import NO_EVIDENCE, Evidence
 from shellcamp.environments.witness.laying import Tests, adapt_scripts, pack_witness, witness_variables
 from shellcamp.sandbox.archives import pack_folders
+from shellcamp.sandbox.base import disk_full_error
 
 _LOG_CHARACTERS = 16_000
 _SIGNS_OF_A_SERVICE = (
@@ -67,6 +69,8 @@ async def run_verifier(sandbox: Sandbox, step: Step, env: Mapping[str, str], tes
         services = not sandbox.notes or await asyncio.to_thread(_may_need_services, step, tests)
         archive, witness = await asyncio.to_thread(_pack, step, tests)
     except OSError as error:
+        if error.errno == errno.ENOSPC:
+            raise disk_full_error() from error
         raise SandboxError(f"cannot read the tests: {error}") from error
     env = {**env, **witness_variables({**sandbox.env, **env}, tests)}
     with archive, witness:

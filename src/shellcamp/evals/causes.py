@@ -12,6 +12,8 @@ _HEADLINE_CHARACTERS = 300
 _START_OF_LOG = re.compile(r"; its output:|: (?:Hit|Get|Ign|Err):\d|: Reading package lists|:?\n")
 _INCIDENTAL = re.compile(r"\b(?=\w*\d)\w{8,}\b|\d{4,}|\d+\.\d+|(?<=line )\d+|(?<=process )\d+|\d+ m?s\b")
 """Ids, ports, line numbers and times differ between errors of one cause. Status and exit codes do not."""
+_LOST_FILES = ("damaged result", "missing result")
+"""Each error of these kinds is a cause of its own, so that the report names every file."""
 _FOLDERS = re.compile(r"(?<![\w:/])/\S*/")
 
 
@@ -20,7 +22,7 @@ class ErrorCause(Record):
 
     kind: str
     cause: str
-    """What failed and the fatal line of its log, as the first of the rollouts has them."""
+    """What failed and the fatal or last line of its log, as the first of the rollouts has them."""
     count: int
     tasks: tuple[str, ...]
     """The tasks of those rollouts, or the folders of Harbor's trials."""
@@ -34,10 +36,15 @@ def error_causes(rows: Iterable[Row]) -> tuple[ErrorCause, ...]:
         if row.reward is not None:
             continue
         kind = row.error_kind or "unknown"
-        headline, fatal = _summarise((row.error or "").removeprefix(f"{kind}: "))
-        key = kind, _general_form(f"{_FOLDERS.sub('', headline)} {fatal}", row.task)
+        headline, log = _split((row.error or "").removeprefix(f"{kind}: "))
+        fatal = fatal_line(log)
+        if kind in _LOST_FILES:
+            key = kind, headline
+        else:
+            key = kind, _general_form(f"{_FOLDERS.sub('', headline)} {fatal}", row.task)
         groups[key].append(row)
-        shown.setdefault(key, f"{headline}: {fatal}" if fatal else headline)
+        telling = fatal or log.partition("\n")[2].rpartition("\n")[2][:_HEADLINE_CHARACTERS]
+        shown.setdefault(key, f"{headline}: {telling}" if telling else headline)
     causes = [
         ErrorCause(
             kind=key[0],
@@ -50,11 +57,11 @@ def error_causes(rows: Iterable[Row]) -> tuple[ErrorCause, ...]:
     return tuple(sorted(causes, key=lambda cause: -cause.count))
 
 
-def _summarise(error: str) -> tuple[str, str]:
-    """Split an error into what failed and the fatal line of the log that follows, if there is one."""
+def _split(error: str) -> tuple[str, str]:
+    """Split an error into what failed and the log that follows, if there is one."""
     lines = error.strip().replace(" | ", "\n")  # The error of a build has its log on one line.
     headline = _START_OF_LOG.split(lines, maxsplit=1)[0]
-    return headline[:_HEADLINE_CHARACTERS], fatal_line(lines[len(headline) :])
+    return headline[:_HEADLINE_CHARACTERS], lines[len(headline) :]
 
 
 def _general_form(text: str, task: str) -> str:

@@ -12,7 +12,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any
 
-from shellcamp.core.errors import InputError
+from shellcamp.core.errors import InputError, SandboxError
+from shellcamp.core.files import cache_folder
 from shellcamp.core.protocols import Process
 from shellcamp.core.records import Result
 from shellcamp.core.task import MAIN, Container
@@ -202,3 +203,8 @@ class BaseSandbox(ABC):
         finally:
             for each in list(self._streams):
                 each.close()
+
+
+def disk_full_error() -> SandboxError:
+    """Make the error for a host whose disk has no room left, which is never the agent's fault."""
+    return SandboxError(f"the disk of {cache_folder()} ran full; make room, or set SHELLCAMP_CACHE")

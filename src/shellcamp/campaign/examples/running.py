@@ -19,7 +19,6 @@ from shellcamp.campaign.examples.packages import python_for
 from shellcamp.campaign.examples.records import Run, last_words
 from shellcamp.core.addresses import without_credentials
 from shellcamp.core.errors import InputError
-from shellcamp.evals.results import read_results
 from shellcamp.pipeline.recipe import load_recipe
 
 
@@ -48,8 +47,6 @@ def run_example(example: Example, folder: Path, order: Order, memory: Memory) ->
         reason = f"it did not end in {seconds:g} s"
     elif code:
         reason = f"exit {code}: {last_words(log.read_text('utf-8', 'replace'))}".removesuffix(": ")
-    elif not reason and example.kind == "recipe":
-        reason = _unscored(_run_folder(example, order, memory))
     return Run(
         example=example.name,
         digest=example.digest,
@@ -68,14 +65,6 @@ def _run_folder(example: Example, order: Order, memory: Memory) -> Path:
     """The same recipe resumes in the same folder, and other settings would be refused there."""
     settings = repr((example.digest, order.whole, order.workload, order.flags))
     return memory.files / "runs" / hashlib.sha256(settings.encode()).hexdigest()[:12]
-
-
-def _unscored(out: Path) -> str:
-    """Where the tasks are to blame for that, `eval` and `run` end with 0."""
-    with suppress(InputError):
-        if (rows := read_results(out).rows) and all(row.reward is None for row in rows):
-            return f"no rollout could be scored: {(rows[0].error or '')[:300]}"
-    return ""
 
 
 def _environment(order: Order, cwd: Path) -> dict[str, str]:

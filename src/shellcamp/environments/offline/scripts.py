@@ -4,6 +4,8 @@ Every command counts, in whichever branch it stands. Variables are known if the 
 text. Downloads by other programs than apt, pip, uv and uv's installer are not looked for.
 """
 
+from __future__ import annotations
+
 import posixpath
 import re
 import shlex
@@ -11,12 +13,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-
-import tree_sitter
+from typing import TYPE_CHECKING
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.files import read_text
 from shellcamp.core.shell_syntax import parse_bash
+
+if TYPE_CHECKING:
+    import tree_sitter
 
 _INSTALLER = re.compile(
     r"astral\.sh/uv/(?:([\w.]+)/)?install\.sh"

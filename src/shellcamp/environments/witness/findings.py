@@ -9,6 +9,7 @@ import re
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import zip_longest
 
 from shellcamp.core.protocols import Sandbox
 from shellcamp.environments.witness.evidence import Evidence
@@ -167,7 +168,7 @@ def _deciding_runners(tests: Tests) -> set[str]:
 
 def _pairs_of_lines(text: str) -> Iterator[str]:
     lines = [line[:2000] for line in text.splitlines()]
-    return map("\n".join, zip(lines, [*lines[1:], ""], strict=True))
+    return map("\n".join, zip_longest(lines, lines[1:], fillvalue=""))
 
 
 class Examiner:

@@ -11,8 +11,8 @@ from shlex import quote
 from typing import TypeVar
 
 import tree_sitter
-import tree_sitter_bash
 
+from shellcamp.core.shell_syntax import parse_bash
 from shellcamp.factory.audit.effect import JUNK, Effect
 from shellcamp.factory.audit.mentions import has_word, is_code
 from shellcamp.factory.audit.state import meaning
@@ -21,7 +21,6 @@ from shellcamp.factory.lab import Probe, after_solution
 T = TypeVar("T")
 MAX_STEPS, MAX_HUNKS, MAX_OUTPUTS, MAX_FIELDS = 24, 16, 6, 8
 _SMALL = 64 << 10
-_BASH = tree_sitter.Language(tree_sitter_bash.language())
 _NO_WORK = re.compile(r"(set|cd|export|source|trap|exit|shopt|sleep|wait|:|\.|true)\b[^\n;&|>]*\Z")
 _NEXT_DIGIT = str.maketrans("0123456789", "1234567893")
 
@@ -33,10 +32,6 @@ def some(items: Sequence[T], most: int) -> list[T]:
 
 def write(path: str, text: str) -> str:
     return f"printf %s {quote(text)} > {quote(path)}\n"
-
-
-def parse_bash(script: bytes) -> tree_sitter.Node:
-    return tree_sitter.Parser(_BASH).parse(script).root_node
 
 
 def commands(script: str) -> list[tuple[int, int]]:

@@ -6,7 +6,7 @@ from shlex import quote
 
 from shellcamp.agents.bash import called, fenced, split_submit
 from shellcamp.core.records import Rollout, path_to
-from shellcamp.factory.audit.mutants import parse_bash
+from shellcamp.core.shell_syntax import parse_bash
 from shellcamp.factory.lab import Probe
 from shellcamp.tasks.solution import TURN_MARK
 

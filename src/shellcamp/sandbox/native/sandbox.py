@@ -13,7 +13,6 @@ from types import CodeType
 from typing import IO, Any
 
 from shellcamp.core.errors import InputError, SandboxError
-from shellcamp.core.files import cache_folder
 from shellcamp.core.protocols import Process
 from shellcamp.core.records import Result
 from shellcamp.core.task import MAIN, Container, Network
@@ -26,6 +25,7 @@ from shellcamp.sandbox.base import (
     TRANSFER_SECONDS,
     BaseSandbox,
     Spec,
+    disk_full_error,
 )
 from shellcamp.sandbox.images.python import SAME_HASHES
 from shellcamp.sandbox.native import gpus, slirp
@@ -208,7 +208,7 @@ class NativeSandbox(BaseSandbox):
         if self._slirp:
             await self._check_alive()
         if self._on_disk and await self._link.call("host_was_full"):
-            raise SandboxError(f"the disk of {cache_folder()} ran full; make room, or set SHELLCAMP_CACHE")
+            raise disk_full_error()
         return result, await self._link.call("rewards", REWARD_FILES, JOURNAL)
 
     async def put(self, archive: IO[bytes], folder: str) -> None:
