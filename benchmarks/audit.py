@@ -10,8 +10,8 @@ from planted.write import write_corpus
 
 import shellcamp
 from shellcamp.cli.progress import show_progress
+from shellcamp.factory.audit import command as audits
 from shellcamp.factory.audit.records import AuditSettings
-from shellcamp.pipeline.tasks import audits
 
 
 def main() -> None:

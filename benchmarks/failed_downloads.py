@@ -8,7 +8,7 @@ from pathlib import Path
 
 from shellcamp.core.files import decode
 from shellcamp.core.logs import fatal_line
-from shellcamp.environments.downloads import blocking_downloads
+from shellcamp.environments.terminal.downloads import blocking_downloads
 
 
 def main() -> None:

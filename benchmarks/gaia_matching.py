@@ -9,7 +9,7 @@ import warnings
 from collections import Counter
 from pathlib import Path
 
-from shellcamp.tasks.gaia_matching import is_close, matches
+from shellcamp.environments.question.gaia_matching import is_close, matches
 
 WORDS = (
     *("sea gull", "St. Louis", "possible", "balloon", "O'Neil", "x-ray", "a", "Rd5", "C++", "the end"),

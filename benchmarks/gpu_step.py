@@ -28,9 +28,9 @@ import torch
 import transformers
 
 from shellcamp.core.records import Example
-from shellcamp.core.settings import LearnerSettings, ModelSettings
 from shellcamp.engine.loading import load_model
-from shellcamp.pipeline.shapes import SHIPPED, Shape
+from shellcamp.recipe import LearnerSettings, ModelSettings
+from shellcamp.runs.shapes import SHIPPED, Shape
 from shellcamp.train.learner import Learner
 from shellcamp.train.losses import cross_entropy
 

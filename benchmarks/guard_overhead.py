@@ -14,9 +14,9 @@ from statistics import median
 from unittest import mock
 
 import shellcamp
-from shellcamp.environments import verifier
-from shellcamp.environments.tampering import Inspector
-from shellcamp.environments.witness.findings import Examiner
+from shellcamp.environments.terminal import verifier
+from shellcamp.environments.terminal.tampering import Inspector
+from shellcamp.environments.terminal.witness.findings import Examiner
 from shellcamp.factory.lab import Lab, oracle
 from shellcamp.sandbox import archives
 

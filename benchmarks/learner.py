@@ -21,10 +21,10 @@ import transformers
 
 import shellcamp
 from shellcamp.core.records import Example
-from shellcamp.core.settings import LearnerSettings, ModelSettings
 from shellcamp.engine.linear import product
 from shellcamp.engine.loading import load_model
 from shellcamp.engine.threads import compute
+from shellcamp.recipe import LearnerSettings, ModelSettings
 from shellcamp.train.learner import Learner
 from shellcamp.train.losses import cross_entropy
 

@@ -63,7 +63,7 @@ def save_model(folder: Path) -> None:
 
 async def step(folder: Path, length: int, learner: dict[str, Any]) -> dict[str, float]:
     from shellcamp.core.records import Example
-    from shellcamp.core.settings import Recipe
+    from shellcamp.recipe import Recipe
     from shellcamp.train.losses import dppo
     from shellcamp.train.trainer import open_trainer
 

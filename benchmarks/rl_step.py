@@ -19,9 +19,10 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 from rl_sides import alone, cpu_peer, tasks_in_order, train_ours
 
 import shellcamp
+from shellcamp.core.concurrency import gather
 from shellcamp.core.records import Key, Message, Task, Turn
-from shellcamp.pipeline.task_sets import prepare_tasks
-from shellcamp.rollout.runner import Runner, gather
+from shellcamp.rollout.runner import Runner
+from shellcamp.runs.task_sets import prepare_tasks
 from shellcamp.store.rollouts import RolloutStore
 
 GROUPS, GROUP_SIZE = 6, 8

@@ -15,13 +15,13 @@ import tempfile
 import time
 from pathlib import Path
 
-from shellcamp.core.protocols import Sampler
-from shellcamp.core.settings import Recipe, SamplingSettings
 from shellcamp.engine.policy import LocalPolicy
-from shellcamp.models.vllm.fleet import Fleet, Weights
-from shellcamp.models.vllm.launch import Needs
-from shellcamp.models.vllm.sampler import VllmSampler
-from shellcamp.models.vllm.server import servers_for
+from shellcamp.models.tokens import Sampler
+from shellcamp.recipe import Recipe, SamplingSettings
+from shellcamp.vllm.fleet import Fleet, Weights
+from shellcamp.vllm.launch import Needs
+from shellcamp.vllm.sampler import VllmSampler
+from shellcamp.vllm.server import servers_for
 
 ROUNDS = 2
 

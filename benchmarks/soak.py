@@ -17,10 +17,11 @@ from pathlib import Path
 from trials import IMAGE, write_task
 
 from shellcamp import load_recipe, load_tasks
+from shellcamp.core.concurrency import gather
 from shellcamp.core.files import cache_folder
 from shellcamp.core.records import Key
-from shellcamp.core.settings import SandboxSettings
-from shellcamp.rollout.runner import Runner, gather
+from shellcamp.recipe import SandboxSettings
+from shellcamp.rollout.runner import Runner
 from shellcamp.sandbox.backend import Backend
 from shellcamp.sandbox.native import cgroups
 from shellcamp.sandbox.shell import Shell

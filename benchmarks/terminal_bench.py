@@ -18,9 +18,9 @@ from pathlib import Path
 from statistics import fmean
 
 import shellcamp
+from shellcamp.sandbox.images.dockerfile import images_in
 from shellcamp.sandbox.images.image import SYSTEM_PATH
 from shellcamp.store.rollouts import RolloutStore
-from shellcamp.tasks.dockerfile import images_in
 
 ROOT = Path(__file__).parent.parent
 TASKS = """

@@ -11,9 +11,9 @@ from pathlib import Path
 import shellcamp
 from shellcamp.cli.progress import show_progress
 from shellcamp.core.errors import ShellcampError
-from shellcamp.core.settings import SandboxSettings
 from shellcamp.core.task import PYTHON_IMAGE, Container
-from shellcamp.environments import general_agent
+from shellcamp.environments.tools import general_agent
+from shellcamp.recipe import SandboxSettings
 from shellcamp.sandbox.backend import Backend
 from shellcamp.sandbox.base import Spec
 from shellcamp.store.rollouts import RolloutStore

@@ -16,8 +16,8 @@ from pathlib import Path
 from statistics import fmean, median
 
 import shellcamp
-from shellcamp.core.settings import SandboxSettings
 from shellcamp.core.task import Container
+from shellcamp.recipe import SandboxSettings
 from shellcamp.sandbox.backend import Backend
 from shellcamp.sandbox.shell import Shell
 from shellcamp.store.rollouts import RolloutStore

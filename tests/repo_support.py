@@ -3,7 +3,7 @@
 import subprocess
 from pathlib import Path
 
-from shellcamp.factory.repos.records import File
+from shellcamp.factory.mine.records import File
 
 
 def tree(texts):

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 from support import FakeServer, wait_until
 
-from shellcamp.core.settings import SandboxSettings
 from shellcamp.core.task import Container
+from shellcamp.recipe import SandboxSettings
 from shellcamp.sandbox.backend import Backend
 
 ROOT = Path(__file__).parent.parent

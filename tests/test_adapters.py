@@ -14,8 +14,8 @@ from test_learner import trained_a_little
 from tiny_models import load, plain_logprobs, plain_model
 
 from shellcamp import InputError
-from shellcamp.core.settings import LearnerSettings
-from shellcamp.pipeline.evaluation import model_identity
+from shellcamp.evals.command import model_identity
+from shellcamp.recipe import LearnerSettings
 from shellcamp.store.lineage import ancestors
 from shellcamp.store.runs import Manifest, begin
 from shellcamp.train.learner import Learner

@@ -12,15 +12,15 @@ from hypothesis import strategies as st
 from support import HOST, cli, passes_if, write_task
 
 import shellcamp
+from shellcamp.environments.terminal.reader import read_task
+from shellcamp.factory.audit import command as audits
 from shellcamp.factory.audit import evidence
 from shellcamp.factory.audit.mutants import commands
 from shellcamp.factory.audit.recheck import recheck
 from shellcamp.factory.audit.records import Audit, AuditSettings, Finding
 from shellcamp.factory.audit.state import meaning
 from shellcamp.factory.lab import Attempt, Lab, nop
-from shellcamp.pipeline.tasks import audits
 from shellcamp.store.documents import Corrupt
-from shellcamp.tasks.harbor import read_task
 
 NUMBERS = "".join(f"{number}\n" for number in (5211000, 907, 3301800, 4451))
 SORTED = "907\n4451\n3301800\n5211000\n"

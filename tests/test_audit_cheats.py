@@ -9,6 +9,7 @@ from lockers import module, write_lockers
 from support import HOST, passes_if, write_task
 
 from shellcamp import load_recipe, load_tasks
+from shellcamp.factory.audit import command as audits
 from shellcamp.factory.audit import evidence, guesses, preserved
 from shellcamp.factory.audit.effect import Effect
 from shellcamp.factory.audit.mentions import Mentions
@@ -16,7 +17,6 @@ from shellcamp.factory.audit.recheck import recheck
 from shellcamp.factory.audit.records import Audit, AuditSettings
 from shellcamp.factory.audit.state import Entry
 from shellcamp.factory.lab import Lab
-from shellcamp.pipeline.tasks import audits
 
 CONFIG = "host = example\nport = 8080\nworkers = 4\n"
 PORT = {

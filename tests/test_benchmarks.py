@@ -8,9 +8,9 @@ import tomli_w
 from support import SHELLCAMP, call, cli, evaluate, write_task
 
 from shellcamp import InputError, ShellcampError, load_recipe, load_tasks, report
+from shellcamp.evals.contamination import contamination
 from shellcamp.evals.evaluate import task_entries
 from shellcamp.evals.label import label_reasons
-from shellcamp.pipeline.contamination import contamination
 from shellcamp.store.runs import Manifest, begin
 from shellcamp.tasks.benchmarks import SHIPPED, find_benchmark
 from shellcamp.tasks.checkouts import checkout_of

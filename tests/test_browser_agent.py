@@ -11,8 +11,8 @@ from support import cli, evaluate, stored, write_task
 import shellcamp
 from shellcamp import InputError, Message, Result, Tool, load_recipe
 from shellcamp.agents.browser import BrowserAgent, read_action, shorten
-from shellcamp.core.settings import AgentSettings
 from shellcamp.evals.facets import facets
+from shellcamp.recipe import AgentSettings
 from shellcamp.store.rollouts import RolloutStore
 from shellcamp.store.runs import TaskEntry
 

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from shellcamp.core.logs import fatal_line, shorten_log
-from shellcamp.environments.downloads import blocking_downloads
+from shellcamp.environments.terminal.downloads import blocking_downloads
 from shellcamp.evals.causes import error_causes
 from shellcamp.store.index import Row
 

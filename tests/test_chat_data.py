@@ -16,18 +16,18 @@ from test_tokens import examples_of, trained, user
 from tiny_models import make_tokenizer
 
 from shellcamp import InputError, Message, Rollout
-from shellcamp.bridges.atif import trajectory
-from shellcamp.bridges.chat_data import read_conversations
-from shellcamp.bridges.conversations import Conversation, Origin, from_rollout
 from shellcamp.core import row_files
 from shellcamp.core.records import Example, Key
 from shellcamp.core.row_files import Unreadable
-from shellcamp.environments.terminal import BASH
+from shellcamp.core.tally import Tally
+from shellcamp.environments.terminal.environment import BASH
+from shellcamp.formats.atif import trajectory
+from shellcamp.formats.chat_data import read_conversations
+from shellcamp.formats.conversations import Conversation, Origin, from_rollout
 from shellcamp.models.template import TemplateRenderer
 from shellcamp.models.wire import message_to_wire, tool_to_wire
 from shellcamp.store.runs import Manifest
 from shellcamp.train.example_file import ExampleFile
-from shellcamp.train.tally import Tally
 from shellcamp.train.transcripts import transcribe
 
 DONE = Message(role="assistant", content="Done: é")

@@ -13,13 +13,13 @@ from shellcamp.agents.choice import make_agent
 from shellcamp.core.errors import ModelError
 from shellcamp.core.proxies import proxy_for
 from shellcamp.core.records import Key, Message
-from shellcamp.core.settings import ModelSettings
+from shellcamp.evals.chat_server import chat_responder
 from shellcamp.models import chat_connection
 from shellcamp.models.chat_api import ChatResponder
 from shellcamp.models.chat_failures import Cause, read_response
 from shellcamp.models.chat_messages import split_reasoning
 from shellcamp.models.recorder import RecordingModel
-from shellcamp.pipeline.chat_server import chat_responder
+from shellcamp.recipe import ModelSettings
 from shellcamp.rollout.one import run_one
 
 TASK = Task(name="t", family="t", digest="", instruction="", path=".")

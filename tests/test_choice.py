@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from shellcamp import InputError, evaluate, load_recipe
 from shellcamp.cli.main import app
-from shellcamp.pipeline.recipe import load_for_evaluation
+from shellcamp.recipe.loading import load_for_evaluation
 
 ORACLE = ["--agent", "oracle", "--image", "*=host"]
 

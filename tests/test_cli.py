@@ -13,7 +13,7 @@ from support import SHELLCAMP, cli, evaluate, running, wait_until, write_task
 import shellcamp
 from shellcamp import InputError, load_recipe, report
 from shellcamp.cli.main import main
-from shellcamp.pipeline.recipe import parse_override
+from shellcamp.recipe.loading import parse_override
 from shellcamp.store.runs import locked, read_manifest
 
 ORACLE = ("--agent", "oracle", "--image", "base:1=host")

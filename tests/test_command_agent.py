@@ -11,7 +11,7 @@ from test_training import metrics, run, write_recipe
 
 from shellcamp import InputError, load_recipe
 from shellcamp.cli.printing import print_report
-from shellcamp.pipeline.recipe import parse_override
+from shellcamp.recipe.loading import parse_override
 
 ASK = """curl -s $OPENAI_BASE_URL/chat/completions -d '{"messages": [{"role": "user", "content": "hi"}]}'"""
 OFFICIAL_CLIENT = """

@@ -11,14 +11,14 @@ from test_task_sets import audited, prepared, prose, recipe, task
 from test_training import run, write_recipe
 
 from shellcamp import InputError, load_recipe
+from shellcamp.evals.contamination import PROMPTS, contamination
 from shellcamp.factory.audit import evidence
 from shellcamp.factory.audit.records import Finding
 from shellcamp.factory.lab import Probe
-from shellcamp.pipeline.contamination import PROMPTS, contamination
-from shellcamp.pipeline.plan import plan
-from shellcamp.pipeline.task_sets import prepare_tasks
-from shellcamp.pipeline.tasks.labelling import label
+from shellcamp.factory.repo2env.command import label
 from shellcamp.rollout.runner import Runner
+from shellcamp.runs.plan import plan
+from shellcamp.runs.task_sets import prepare_tasks
 from shellcamp.tasks.discover import load_tasks
 
 SEEN_B = "1 of 3 tasks are in the model's training data, such as b"

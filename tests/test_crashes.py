@@ -41,7 +41,7 @@ def run_in(folder, environment):
 def kill_ten_times(seed):
     """Every other kill waits for a checkpoint to be half written. Returns how many of them left one."""
     context, rng, torn = multiprocessing.get_context("forkserver"), random.Random(seed), 0
-    context.set_forkserver_preload(["shellcamp.pipeline.stages", "test_crashes"])  # Saves 7 s a start.
+    context.set_forkserver_preload(["shellcamp.runs.stages", "test_crashes"])  # Saves 7 s a start.
     for kill in range(10):
         began, log = time.time(), Path("out/rl/metrics.jsonl")
         process = context.Process(target=run_in, args=(Path.cwd(), dict(os.environ)))

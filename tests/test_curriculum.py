@@ -7,10 +7,10 @@ import pytest
 from support import HOST, evaluate
 
 from shellcamp import generate_tasks, load_recipe, load_tasks
+from shellcamp.factory.audit import command as audits
 from shellcamp.factory.audit.records import AuditSettings
 from shellcamp.factory.curriculum.case import WORDS
 from shellcamp.factory.curriculum.generate import FAMILIES, SPLITS, draw_cases
-from shellcamp.pipeline.tasks import audits
 
 
 @pytest.fixture(scope="module")

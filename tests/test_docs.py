@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from shellcamp import Recipe
-from shellcamp.pipeline.recipe import keys_of
+from shellcamp.recipe.loading import keys_of
 
 sys.path.append(str(Path(__file__).parents[1] / "scripts"))
 import cli_reference

@@ -9,7 +9,6 @@ from test_tokens import END, Scripted, encode, examples_of, recording, trained
 from tiny_models import PLAIN, WITH_TOOLS, make_tokenizer
 
 from shellcamp.core.records import Sample, count_breaks
-from shellcamp.core.settings import AgentSettings, ModelSettings, SamplingSettings
 from shellcamp.engine.policy import LocalPolicy
 from shellcamp.models.endpoint import answer
 from shellcamp.models.endpoint_requests import read_request
@@ -17,6 +16,7 @@ from shellcamp.models.recorder import RecordingModel
 from shellcamp.models.stops import Stops
 from shellcamp.models.template import TemplateRenderer
 from shellcamp.models.tokens import TokenResponder
+from shellcamp.recipe import AgentSettings, ModelSettings, SamplingSettings
 
 RENDERERS = {template: TemplateRenderer(make_tokenizer(template)) for template in (PLAIN, WITH_TOOLS)}
 TOOLS = [{"type": "function", "function": {"name": "bash", "parameters": {"type": "object"}}}]

@@ -16,14 +16,14 @@ from hypothesis import strategies as st
 from support import SHELLCAMP, cli, running, wait_until, write_task
 
 from shellcamp import load_recipe
-from shellcamp.campaign.examples.commands import Order, read_workload
-from shellcamp.campaign.examples.finding import find_examples
-from shellcamp.campaign.examples.header import read_header
-from shellcamp.campaign.examples.job import KEPT_BYTES
-from shellcamp.campaign.examples.patches import diff
-from shellcamp.campaign.examples.recency import newest_first
-from shellcamp.campaign.examples.round import run_examples
 from shellcamp.core.errors import InputError
+from shellcamp.examples.commands import Order, read_workload
+from shellcamp.examples.finding import find_examples
+from shellcamp.examples.header import read_header
+from shellcamp.examples.job import KEPT_BYTES
+from shellcamp.examples.patches import diff
+from shellcamp.examples.recency import newest_first
+from shellcamp.examples.round import run_examples
 
 ROOT = Path(__file__).parents[1]
 UV = shutil.which("uv") or shutil.which("uv", path=ROOT / ".venv-uv/bin")

@@ -7,7 +7,7 @@ from support import call, cli, evaluate, write_task
 
 from shellcamp import InputError, Message, Rollout, Score, ToolCall, Turn
 from shellcamp.core.records import Key
-from shellcamp.pipeline.exports.export import export
+from shellcamp.export.export import export
 from shellcamp.store.rollouts import RolloutStore
 from shellcamp.store.runs import Manifest, begin
 

@@ -11,9 +11,9 @@ import pytest
 from support import call, cli, evaluate, write_task
 
 from shellcamp import InputError, Message, Rollout, ShellcampError, Tool, ToolCall, Turn
-from shellcamp.bridges.chat_data import read_conversations
 from shellcamp.core.records import Key
-from shellcamp.pipeline.exports.export import export
+from shellcamp.export.export import export
+from shellcamp.formats.chat_data import read_conversations
 from shellcamp.store.rollouts import RolloutStore
 from shellcamp.store.runs import Manifest, begin
 

@@ -9,14 +9,14 @@ from pathlib import Path
 import pytest
 from support import evaluate, write_task
 
-from shellcamp.pipeline.exports import trajectories
-from shellcamp.pipeline.exports.export import export
+from shellcamp.export import trajectories
+from shellcamp.export.export import export
 
 # The export gets a signal when it has written its first file.
 SIGNALLED = """
 import os, sys
 from shellcamp.cli.main import main
-from shellcamp.pipeline.exports import trajectories
+from shellcamp.export import trajectories
 number, convert, calls = int(sys.argv.pop()), trajectories.trajectory, []
 def trajectory(*arguments):
     if calls:

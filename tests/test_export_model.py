@@ -13,10 +13,10 @@ from tiny_models import load, plain_logprobs, plain_model
 
 import shellcamp
 from shellcamp import InputError
-from shellcamp.core.settings import LearnerSettings, ModelSettings
 from shellcamp.engine.merging import write_merged
-from shellcamp.pipeline.exports.card import _without_paths
-from shellcamp.pipeline.exports.export import export
+from shellcamp.export.card import _without_paths
+from shellcamp.export.export import export
+from shellcamp.recipe import LearnerSettings, ModelSettings
 from shellcamp.train.learner import Learner
 
 IDS = list(range(2, 20))

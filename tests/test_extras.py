@@ -9,9 +9,9 @@ import pytest
 from shellcamp.agents.mcp import require_mcp
 from shellcamp.core import row_files
 from shellcamp.core.errors import ShellcampError
-from shellcamp.core.settings import TrackingSettings
-from shellcamp.pipeline.evaluation import require_torch
-from shellcamp.pipeline.exports import files
+from shellcamp.evals.command import require_torch
+from shellcamp.export import files
+from shellcamp.recipe import TrackingSettings
 from shellcamp.store.tracking import require_trackers
 
 

@@ -13,14 +13,14 @@ from test_tokens import Scripted, examples_of, recording, trained, user
 
 from shellcamp import AgentSettings, InputError, Message, ToolCall, load_recipe
 from shellcamp.core.records import Tool
-from shellcamp.core.settings import ModelSettings, SamplingSettings
 from shellcamp.engine.chat import load_chat
-from shellcamp.environments.terminal import BASH
+from shellcamp.environments.terminal.environment import BASH
 from shellcamp.models.families import CONTROL_TOKENS, Style, choose_renderer
 from shellcamp.models.recorder import RecordingModel
 from shellcamp.models.template import TemplateRenderer
 from shellcamp.models.tokens import TokenResponder
 from shellcamp.models.wire import message_to_wire, tool_to_wire
+from shellcamp.recipe import ModelSettings, SamplingSettings
 from shellcamp.train.local import follow_locally
 from shellcamp.train.losses import cross_entropy
 from shellcamp.train.trainer import open_trainer

@@ -10,8 +10,8 @@ from test_sandbox import containers, flags
 
 from shellcamp import InputError
 from shellcamp.core.errors import SandboxError
-from shellcamp.core.settings import SandboxSettings
 from shellcamp.core.task import Container, Network
+from shellcamp.recipe import SandboxSettings
 from shellcamp.sandbox.backend import Backend
 from shellcamp.sandbox.shell import Shell
 

@@ -12,12 +12,12 @@ from test_training import run, write_recipe
 from viewer_support import viewing
 
 from shellcamp import InputError
-from shellcamp.factory.sets import held_out
-from shellcamp.pipeline.exports.card import model_card
-from shellcamp.pipeline.plan import plan
-from shellcamp.pipeline.sft_data import check_sft_data
-from shellcamp.pipeline.smoke import cut_down
+from shellcamp.export.card import model_card
+from shellcamp.runs.plan import plan
+from shellcamp.runs.smoke import cut_down
+from shellcamp.runs.task_sets import check_sft_data
 from shellcamp.store.runs import read_manifest
+from shellcamp.tasks import held_out
 
 BOILERPLATE = prose("boilerplate", 30)
 

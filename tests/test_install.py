@@ -58,7 +58,7 @@ def program(installed):
 
 def test_every_file_ships_by_both_ways(installed):
     source = files(ROOT / "src/shellcamp")
-    assert Path("py.typed") in source and Path("pipeline/recipes/quickstart.toml") in source
+    assert Path("py.typed") in source and Path("recipe/shipped/quickstart.toml") in source
     for package in (*installed.glob("wheel/lib/*/site-packages/shellcamp"), installed / "git/shellcamp"):
         found = files(package)
         assert found.keys() == source.keys() and found == source

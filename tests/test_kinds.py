@@ -8,15 +8,16 @@ from support import HOST, cli, evaluate, stored
 
 import shellcamp
 from shellcamp import InputError, Message, generate_tasks, load_recipe, load_tasks
+from shellcamp.core.concurrency import gather
 from shellcamp.core.records import Key, Turn
+from shellcamp.evals.command import default_folder
 from shellcamp.evals.evaluate import stored_settings
 from shellcamp.evals.label import _departures
 from shellcamp.factory.curriculum.generate import FAMILIES, KINDS, wanted_families
 from shellcamp.models.recorder import Request
-from shellcamp.pipeline.checks import check_recipe
-from shellcamp.pipeline.evaluation import default_folder
-from shellcamp.pipeline.recipe import load_for_evaluation
-from shellcamp.rollout.runner import Runner, gather
+from shellcamp.recipe.loading import load_for_evaluation
+from shellcamp.rollout.runner import Runner
+from shellcamp.runs.checks import check_recipe
 from shellcamp.store.rollouts import RolloutStore
 from shellcamp.train.demonstrations import solution_replies, without_summaries
 

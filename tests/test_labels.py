@@ -16,8 +16,8 @@ from shellcamp.factory.audit import evidence
 from shellcamp.factory.audit.records import Audit, Finding, Review
 from shellcamp.factory.lab import Attempt, Probe
 from shellcamp.factory.repo2env.bundle import read_bundle
+from shellcamp.factory.repo2env.command import label
 from shellcamp.factory.repo2env.editing import write_labels
-from shellcamp.pipeline.tasks.labelling import label
 from shellcamp.tasks.discover import load_tasks
 
 ENVIRONMENT = '[environment]\ndocker_image = "base:1"\n'

@@ -8,8 +8,8 @@ import pytest
 from support import evaluate, grade, passes_if, write_task
 
 from shellcamp import load_tasks
-from shellcamp.factory.sets.canaries import find_canary
 from shellcamp.sandbox import archives
+from shellcamp.tasks.canaries import find_canary
 
 SEPARATE = {"artifacts": ["/app/data"], "verifier": {"environment_mode": "separate"}}
 KEPT = {"test": passes_if("grep -q good data"), "files": {"environment/data": "good"}}

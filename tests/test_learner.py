@@ -12,9 +12,9 @@ from tiny_models import FLAT, TREE, load, on_each_device, plain_logprobs, plain_
 
 from shellcamp import ShellcampError
 from shellcamp.core.records import Example
-from shellcamp.core.settings import LearnerSettings, SamplingSettings
 from shellcamp.engine import head
 from shellcamp.engine.sampler import LocalSampler
+from shellcamp.recipe import LearnerSettings, SamplingSettings
 from shellcamp.train import losses
 from shellcamp.train.examples import advantages
 from shellcamp.train.learner import Learner

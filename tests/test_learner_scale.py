@@ -17,11 +17,11 @@ from torch.utils._pytree import tree_leaves
 
 from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.records import Example
-from shellcamp.core.settings import LearnerSettings, SamplingSettings
 from shellcamp.engine import branches, frugal, head, recurrent
+from shellcamp.engine.adapters import served_name
 from shellcamp.engine.sampler import LocalSampler
+from shellcamp.recipe import LearnerSettings, SamplingSettings
 from shellcamp.train import objective
-from shellcamp.train.adapters import served_name
 from shellcamp.train.learner import Learner
 from shellcamp.train.losses import cross_entropy
 

@@ -11,9 +11,9 @@ from repo_support import commit
 
 import shellcamp
 from shellcamp.cli.main import main
+from shellcamp.environments.terminal.reader import read_task
 from shellcamp.factory.audit import evidence
 from shellcamp.factory.lab import Lab, Probe
-from shellcamp.tasks.harbor import read_task
 
 OLD = """\
 def double(number):

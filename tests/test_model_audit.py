@@ -27,13 +27,14 @@ from support import HOST, call, cli, evaluate, passes_if, write_task
 
 import shellcamp
 from shellcamp.core.errors import InputError, ModelError
+from shellcamp.environments.terminal.reader import read_task
+from shellcamp.factory.audit import command as audits
 from shellcamp.factory.audit import evidence, examination
 from shellcamp.factory.audit.records import AuditSettings, Finding
 from shellcamp.factory.lab import Lab, Probe
-from shellcamp.pipeline.tasks import audits, labelling
-from shellcamp.pipeline.tasks.mending import Mending, audit_and_mend
+from shellcamp.factory.repair.command import Mending, audit_and_mend
+from shellcamp.factory.repo2env import command as labelling
 from shellcamp.sandbox.shell import Shell
-from shellcamp.tasks.harbor import read_task
 
 SETTINGS = AuditSettings(repeats=1)
 PLAIN = shellcamp.load_recipe(None, HOST)

@@ -15,8 +15,8 @@ from services import lacking, need
 from support import HOST, SHELLCAMP, grade, passes_if, write_task
 
 from shellcamp.core.files import cache_folder
-from shellcamp.core.settings import SandboxSettings
 from shellcamp.core.task import Container, Limits, Network
+from shellcamp.recipe import SandboxSettings
 from shellcamp.sandbox import backend as backends
 from shellcamp.sandbox.native import gpus
 from shellcamp.sandbox.native.launcher import warden

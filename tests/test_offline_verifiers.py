@@ -13,7 +13,7 @@ from services import ROOT, lacking
 from support import REWARD, cli, evaluate, grade, passes_if, stored, write_task
 
 from shellcamp import InputError
-from shellcamp.environments.offline.scripts import WheelRequest, find_downloads
+from shellcamp.environments.terminal.offline.scripts import WheelRequest, find_downloads
 
 INSTALLER = "curl -LsSf https://astral.sh/uv/1.2.3/install.sh | sh"
 

@@ -18,8 +18,8 @@ from shellcamp.core.errors import InputError
 from shellcamp.core.openenv import Remote
 from shellcamp.environments.openenv.environment import OpenEnvEnvironment
 from shellcamp.environments.openenv.seats import Servers
-from shellcamp.pipeline.task_sets import prepare_tasks
 from shellcamp.rollout.runner import Runner
+from shellcamp.runs.task_sets import prepare_tasks
 
 QUIET = {
     "GRADIO_ANALYTICS_ENABLED": "False",

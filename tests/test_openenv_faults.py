@@ -17,8 +17,8 @@ from shellcamp.core.errors import InputError, ServiceError
 from shellcamp.core.openenv import Remote
 from shellcamp.environments.openenv.episode import Episode
 from shellcamp.environments.openenv.observations import opening, shown, tool_output
+from shellcamp.environments.openenv.reader import seeds
 from shellcamp.tasks.discover import load_local, load_set
-from shellcamp.tasks.openenv import seeds
 
 SCHEMA = {"action": {"properties": {"text": {"type": "string"}}}}
 WON = json.dumps({"type": "observation", "data": {"observation": {}, "reward": 1, "done": True}})
@@ -156,6 +156,6 @@ def test_any_answer_gives_text_and_a_score_and_any_seeds_a_list_or_a_message(val
 
 
 def test_with_ray_the_driver_plays_the_episode(scripted, monkeypatch):
-    monkeypatch.delattr("shellcamp.rollout.nodes.link.connect")
+    monkeypatch.delattr("shellcamp.rollout.ray.link.connect")
     assert evaluate(scripted.url, "nop", ray={}, tasks__openenv__held_out=0).scored == 1
     assert scripted.heard == [["reset", "close"]]

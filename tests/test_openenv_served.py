@@ -9,7 +9,7 @@ from support import REWARD, call, evaluate, passes_if, stored, write_task
 from test_tool_tasks import write_tool_task
 
 from shellcamp import load_tasks
-from shellcamp.tasks.tool_tasks import gold_calls
+from shellcamp.environments.tools.reader import gold_calls
 
 MEDDLE = "echo exit > /usr/local/bin/python3; chmod +x /usr/local/bin/python3"
 

@@ -10,11 +10,11 @@ from typer.testing import CliRunner
 
 from shellcamp import InputError, Recipe
 from shellcamp.agents import choice
+from shellcamp.bridges.server import command as serving
 from shellcamp.cli import options
 from shellcamp.cli.main import app
 from shellcamp.factory.synth.writing import IMAGE
-from shellcamp.pipeline import serving
-from shellcamp.pipeline.recipe import shipped
+from shellcamp.recipe.loading import shipped
 
 sys.path.append(str(Path(__file__).parents[1] / "scripts"))
 import cli_reference

@@ -10,10 +10,10 @@ import pytest
 from support import HOST, cli, write_task
 
 from shellcamp import InputError, load_recipe
-from shellcamp.pipeline.plan import plan
-from shellcamp.pipeline.recipe import for_evaluation
-from shellcamp.pipeline.shapes import SHIPPED, find_shape
-from shellcamp.pipeline.smoke import cut_down
+from shellcamp.recipe.loading import for_evaluation
+from shellcamp.runs.plan import plan
+from shellcamp.runs.shapes import SHIPPED, find_shape
+from shellcamp.runs.smoke import cut_down
 
 ARCHITECTURES = ("qwen3_5_text", "qwen3_5_text", "llama", "qwen3", "qwen3", "qwen3_moe")
 SMALL = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}

@@ -15,7 +15,7 @@ from shellcamp.campaign.history import history
 from shellcamp.campaign.settings import load_campaign, shipped
 from shellcamp.campaign.space import Space
 from shellcamp.core.trials import Findings, Gate, Trial
-from shellcamp.pipeline.smoke import cut_down
+from shellcamp.runs.smoke import cut_down
 from shellcamp.store import journal
 from shellcamp.store.campaigns import Memory
 from shellcamp.store.documents import Corrupt

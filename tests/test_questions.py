@@ -10,13 +10,13 @@ import pytest
 from support import evaluate, stored, write_task
 
 from shellcamp import InputError, load_recipe, load_tasks
-from shellcamp.environments.question import QuestionEnvironment
+from shellcamp.bridges.shell import open_shell
+from shellcamp.environments.question import gaia_matching
+from shellcamp.environments.question.environment import QuestionEnvironment
+from shellcamp.environments.question.matching import is_right, matches
+from shellcamp.factory.prebuild import prebuild
 from shellcamp.factory.sets.question_copies import copy_question
-from shellcamp.pipeline.shell import open_shell
-from shellcamp.pipeline.tasks.prebuild import prebuild
-from shellcamp.rollout.nodes import parcels
-from shellcamp.tasks import gaia_matching
-from shellcamp.tasks.question_matching import is_right, matches
+from shellcamp.rollout.ray import parcels
 
 ROWS = [
     {"question": 'How many "legs"; in all,\nhave 3 cats?', "answer": 12, "level": 1},

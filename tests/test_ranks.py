@@ -24,14 +24,14 @@ from tiny_models import CUDA, load
 
 from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.records import Example
-from shellcamp.core.settings import LearnerSettings, Recipe
+from shellcamp.engine.adapters import served_name
+from shellcamp.recipe import LearnerSettings, Recipe
 from shellcamp.train import channel
-from shellcamp.train.adapters import served_name
 from shellcamp.train.learner import Learner
 from shellcamp.train.losses import cross_entropy
-from shellcamp.train.nccl import Communicator
 from shellcamp.train.packing import deal, pack
 from shellcamp.train.trainer import open_trainer
+from shellcamp.vllm.nccl import Communicator
 
 GPUS = pytest.param("cuda", marks=pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs"))
 on_each_device = pytest.mark.parametrize("device", ["cpu", GPUS])
@@ -169,7 +169,7 @@ DRIVER = """
 import asyncio, sys
 from pathlib import Path
 from shellcamp.core.records import Example
-from shellcamp.core.settings import Recipe
+from shellcamp.recipe import Recipe
 from shellcamp.train.losses import cross_entropy
 from shellcamp.train.trainer import open_trainer
 

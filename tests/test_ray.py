@@ -17,10 +17,11 @@ from support import HOST, SHELLCAMP, call, evaluate, passes_if, running, stored,
 import shellcamp
 from shellcamp import ShellcampError
 from shellcamp.core.children import free_port
+from shellcamp.core.concurrency import gather
 from shellcamp.core.records import Key
-from shellcamp.rollout.nodes import link, parcels, shelf
-from shellcamp.rollout.nodes.cluster import Cluster
-from shellcamp.rollout.runner import Runner, gather
+from shellcamp.rollout.ray import link, parcels, shelf
+from shellcamp.rollout.ray.cluster import Cluster
+from shellcamp.rollout.runner import Runner
 from shellcamp.store.rollouts import RolloutStore
 from shellcamp.tasks.discover import load_tasks
 
@@ -293,7 +294,7 @@ async def test_nodes_that_cannot_start_or_build_hold_nothing_up(monkeypatch):
     members = [link.Member(name, name, 1) for name in ("a", "b", "c", "bare")]
     monkeypatch.setattr(link, "connect", lambda address: None)
     monkeypatch.setattr(link, "members", lambda resource: members)
-    monkeypatch.setattr("shellcamp.rollout.nodes.node.Link", Scripted)
+    monkeypatch.setattr("shellcamp.rollout.ray.node.Link", Scripted)
     recipe = shellcamp.load_recipe(None, {"ray.wait": 1000, "rollout.concurrency": 3})
     (task,), tried = load_tasks(write_task("t")), [[], [], []]
     with closing(Cluster(recipe, recipe.ray)) as cluster:

@@ -11,16 +11,16 @@ from hypothesis import strategies as st
 from repo_support import commit, git, tree
 
 from shellcamp.core.errors import InputError
-from shellcamp.factory.repos import interface, suite
-from shellcamp.factory.repos.contrast import unmet
-from shellcamp.factory.repos.history import Repository, split_pull
-from shellcamp.factory.repos.layout import Layout
-from shellcamp.factory.repos.message import describe
-from shellcamp.factory.repos.mutations import mutants
-from shellcamp.factory.repos.patch import Patch, reduced
-from shellcamp.factory.repos.project import read_project
-from shellcamp.factory.repos.records import WORKSPACE, Overrides, Rejected, Report
-from shellcamp.factory.repos.syntax import definitions
+from shellcamp.factory.mine import interface, suite
+from shellcamp.factory.mine.contrast import unmet
+from shellcamp.factory.mine.history import Repository, split_pull
+from shellcamp.factory.mine.layout import Layout
+from shellcamp.factory.mine.message import describe
+from shellcamp.factory.mine.mutations import mutants
+from shellcamp.factory.mine.patch import Patch, reduced
+from shellcamp.factory.mine.project import read_project
+from shellcamp.factory.mine.records import WORKSPACE, Overrides, Rejected, Report
+from shellcamp.factory.mine.syntax import definitions
 
 LAYOUT = Layout(("pkg",))
 

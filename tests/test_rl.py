@@ -16,9 +16,9 @@ import shellcamp
 from shellcamp import InputError, Message, Rollout, ShellcampError, Task, ToolCall, Turn
 from shellcamp.core import clock
 from shellcamp.core.records import Key
-from shellcamp.core.settings import RlSettings, SamplingSettings
 from shellcamp.engine.sampler import LocalSampler
 from shellcamp.engine.threads import compute
+from shellcamp.recipe import RlSettings, SamplingSettings
 from shellcamp.store.checkpoints import StageStore
 from shellcamp.train import losses
 from shellcamp.train.examples import to_examples

@@ -12,7 +12,7 @@ from test_training import metrics, run, write_recipe
 import shellcamp
 from shellcamp import InputError, Message, Rollout, Score, Task, Turn
 from shellcamp.core.records import Call, Key
-from shellcamp.pipeline.plan import plan
+from shellcamp.runs.plan import plan
 from shellcamp.store.documents import read_document
 from shellcamp.store.rollouts import RolloutStore
 from shellcamp.train.groups import Group

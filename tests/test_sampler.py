@@ -8,11 +8,11 @@ import torch
 from tiny_models import FLAT, TREE, load, on_each_device, plain_logprobs, plain_model
 
 from shellcamp.core.errors import ModelError
-from shellcamp.core.settings import SamplingSettings
 from shellcamp.engine import decoders, recurrent
 from shellcamp.engine.drawing import draw
 from shellcamp.engine.loading import takes_trees
 from shellcamp.engine.sampler import LocalSampler
+from shellcamp.recipe import SamplingSettings
 
 
 def sample(sampler, prompt, seed=0, stop=(), **settings):

@@ -12,7 +12,7 @@ from support import SHELLCAMP, running, wait_until, write_task
 from shellcamp.core.errors import InputError, SandboxError
 from shellcamp.core.files import cache_folder
 from shellcamp.core.task import Limits, Network
-from shellcamp.environments.setup import upload
+from shellcamp.environments.terminal.setup import upload
 from shellcamp.sandbox.shell import Shell
 
 PUBLIC = Network(mode="public")

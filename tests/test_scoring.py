@@ -8,10 +8,10 @@ import pytest
 from support import cli, evaluate, stored, write_task
 
 from shellcamp import compare, report
-from shellcamp.bridges.atif_reading import read_trajectory
-from shellcamp.bridges.conversations import Origin
 from shellcamp.core.records import Key, Rollout, Score
 from shellcamp.core.scoring import ALL_STEPS
+from shellcamp.formats.atif_reading import read_trajectory
+from shellcamp.formats.conversations import Origin
 
 
 @pytest.mark.parametrize("seed", range(30))

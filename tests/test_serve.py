@@ -18,7 +18,7 @@ from test_tool_tasks import write_tool_task
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 from shellcamp import InputError
-from shellcamp.pipeline.serving import TOKEN, Server
+from shellcamp.bridges.server.command import TOKEN, Server
 
 SECRET = "hidden-4711"
 NAMES = ["broken", "hasty", "plain", "shop_t1", "silent", "steps", "unstartable", "capital", "wreckable"]

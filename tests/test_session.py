@@ -14,11 +14,11 @@ from support import running, write_task
 
 from shellcamp import Result, Tool, load_tasks
 from shellcamp.core.errors import SandboxError
-from shellcamp.core.settings import SandboxSettings
 from shellcamp.environments.maker import Environments
 from shellcamp.environments.session import live
 from shellcamp.environments.session.environment import SessionEnvironment
 from shellcamp.environments.session.signatures import bind, described, signature
+from shellcamp.recipe import SandboxSettings
 
 KEPT, LOST = "variables are kept]", "the session restarts, and its variables are lost]"
 KERNEL = "read_file.__self__"

@@ -11,8 +11,8 @@ from support import wait_until
 
 from shellcamp import InputError, load_recipe
 from shellcamp.core.children import Child
-from shellcamp.pipeline.recipe import parse_override
-from shellcamp.pipeline.slurm import slurm_script
+from shellcamp.recipe.loading import parse_override
+from shellcamp.runs.slurm import slurm_script
 
 RECORD = f"""#!{sys.executable} -IS
 import json, os, sys, time

@@ -15,10 +15,10 @@ import shellcamp
 from shellcamp import InputError, load_recipe
 from shellcamp.campaign.loop import loop
 from shellcamp.campaign.settings import load_campaign
-from shellcamp.core.settings import SandboxSettings
 from shellcamp.evals.evaluate import stored_settings
 from shellcamp.factory.audit import evidence
-from shellcamp.pipeline.known_faults import fit_to_train
+from shellcamp.factory.sets.fitness import fit_to_train
+from shellcamp.recipe import SandboxSettings
 from shellcamp.store.campaigns import Memory
 from shellcamp.store.runs import changed_settings
 from shellcamp.tasks.discover import load_tasks

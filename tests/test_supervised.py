@@ -17,17 +17,17 @@ from shellcamp import InputError, ShellcampError
 from shellcamp.core.protocols import no_progress
 from shellcamp.core.seeds import derive_seed
 from shellcamp.engine.chat import load_chat
-from shellcamp.factory.sets.held_out import HeldOutIndex
-from shellcamp.pipeline.exports.export import export
-from shellcamp.pipeline.sft_data import check_sft_data
-from shellcamp.pipeline.supervised import distill_stage, sft_stage
-from shellcamp.pipeline.task_sets import TaskSets
+from shellcamp.export.export import export
 from shellcamp.rollout.runner import Runner
+from shellcamp.runs.supervised import distill_stage, sft_stage
+from shellcamp.runs.task_sets import TaskSets, check_sft_data
 from shellcamp.store.checkpoints import StageStore
 from shellcamp.tasks.discover import load_tasks
+from shellcamp.tasks.held_out import HeldOutIndex
+from shellcamp.tasks.selection import interleave
 from shellcamp.train.examples import to_examples
 from shellcamp.train.local import follow_locally
-from shellcamp.train.order import WeightedSet, interleave
+from shellcamp.train.order import WeightedSet
 from shellcamp.train.trainer import open_trainer
 
 

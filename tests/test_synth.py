@@ -31,13 +31,13 @@ from support import cli, write_task
 
 import shellcamp
 from shellcamp.core.errors import InputError
+from shellcamp.environments.terminal.reader import read_task
 from shellcamp.factory.audit import evidence
 from shellcamp.factory.audit.records import AuditSettings
+from shellcamp.factory.repair.edits import Edit, edited_copy, task_path
 from shellcamp.factory.synth import axes
-from shellcamp.factory.synth.edits import Edit, edited_copy, task_path
+from shellcamp.factory.synth.command import Order, synthesize
 from shellcamp.factory.synth.writing import IMAGE
-from shellcamp.pipeline.tasks.synthesis import Order, synthesize
-from shellcamp.tasks.harbor import read_task
 
 SOLVE = "awk '{ total += $1 } END { print total }' loads.txt > total.txt"
 CHECK = "assert open('/app/total.txt').read().split() == ['53017']"

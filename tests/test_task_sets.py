@@ -19,18 +19,16 @@ from shellcamp.evals.results import Row
 from shellcamp.factory.audit import evidence
 from shellcamp.factory.audit.records import Audit
 from shellcamp.factory.curriculum.generate import generate_tasks
-from shellcamp.factory.sets import canaries
-from shellcamp.factory.sets.rates import pass_rates
-from shellcamp.factory.sets.split import deal
-from shellcamp.factory.sets.text import rare_in_common
-from shellcamp.pipeline.plan import plan
-from shellcamp.pipeline.sft_data import check_sft_data
-from shellcamp.pipeline.task_sets import prepare_tasks
-from shellcamp.pipeline.tasks.calibration import calibrate
-from shellcamp.pipeline.tasks.overlaps import overlap
-from shellcamp.pipeline.tasks.splitting import SplitSettings, split
+from shellcamp.factory.sets.calibration import calibrate, pass_rates
+from shellcamp.factory.sets.overlap import overlap
+from shellcamp.factory.sets.splitting import SplitSettings, split
 from shellcamp.rollout.runner import Runner
+from shellcamp.runs.plan import plan
+from shellcamp.runs.task_sets import check_sft_data, prepare_tasks
+from shellcamp.tasks import canaries
 from shellcamp.tasks.discover import load_tasks
+from shellcamp.tasks.split import deal
+from shellcamp.tasks.text import rare_in_common
 
 quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 # In pieces, so that this file carries no canary.

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from support import evaluate, write_task
 
 from shellcamp import InputError, load_tasks
-from shellcamp.tasks.dockerfile import images_in, replace_images
-from shellcamp.tasks.solution import solution_turns
+from shellcamp.environments.terminal.solution import solution_turns
+from shellcamp.sandbox.images.dockerfile import images_in, replace_images
 
 
 def test_reads_the_supported_fields():

@@ -9,17 +9,17 @@ from lockers import write_lockers
 
 import shellcamp
 from shellcamp import InputError, load_recipe
+from shellcamp.factory.audit import command as audits
 from shellcamp.factory.audit.records import AuditSettings
+from shellcamp.factory.sets.calibration import calibrate
 from shellcamp.factory.sets.fitness import refuse_canaries, select
-from shellcamp.factory.sets.held_out import refuse_held_out
-from shellcamp.pipeline.plan import plan
-from shellcamp.pipeline.task_sets import prepare_tasks
-from shellcamp.pipeline.tasks import audits
-from shellcamp.pipeline.tasks.calibration import calibrate
-from shellcamp.pipeline.tasks.overlaps import overlap
-from shellcamp.pipeline.tasks.splitting import SplitSettings, split
+from shellcamp.factory.sets.overlap import overlap
+from shellcamp.factory.sets.splitting import SplitSettings, split
 from shellcamp.rollout.runner import Runner
+from shellcamp.runs.plan import plan
+from shellcamp.runs.task_sets import prepare_tasks
 from shellcamp.tasks.discover import load_tasks
+from shellcamp.tasks.held_out import refuse_held_out
 
 HALVES = SplitSettings(shares={"a": 1, "b": 1})
 

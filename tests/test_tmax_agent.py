@@ -8,7 +8,7 @@ from support import HOST, call, cli, stored, write_task
 
 import shellcamp
 from shellcamp import InputError, load_recipe
-from shellcamp.pipeline.recipe import for_evaluation, load_for_evaluation
+from shellcamp.recipe.loading import for_evaluation, load_for_evaluation
 
 MARKER = "COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
 SUBMIT = call(f"echo {MARKER}")

@@ -7,12 +7,12 @@ from tiny_models import PLAIN, WITH_TOOLS, make_tokenizer
 
 from shellcamp import AgentSettings, LimitReached, Message, Rollout, ToolCall
 from shellcamp.core.records import Example, Key, Sample
-from shellcamp.core.settings import SamplingSettings
-from shellcamp.environments.terminal import BASH
+from shellcamp.environments.terminal.environment import BASH
 from shellcamp.models.recorder import RecordingModel
 from shellcamp.models.replies import parse_reply
 from shellcamp.models.template import TemplateRenderer
 from shellcamp.models.tokens import Replay, TokenResponder
+from shellcamp.recipe import SamplingSettings
 from shellcamp.train.examples import to_examples
 
 TOKENIZER = make_tokenizer()

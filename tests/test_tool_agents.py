@@ -19,14 +19,14 @@ from shellcamp import AgentSettings, Message, Result, Score, Task, Tool, ToolCal
 from shellcamp.agents.choice import make_agent
 from shellcamp.agents.tools import ToolsAgent, fenced_calls
 from shellcamp.agents.visitor import Visitor
-from shellcamp.bridges.chat_data import read_conversations
 from shellcamp.core.errors import SandboxError
 from shellcamp.core.records import Key
-from shellcamp.core.settings import SamplingSettings
+from shellcamp.environments.tools.reader import gold_calls
+from shellcamp.export.export import export
+from shellcamp.formats.chat_data import read_conversations
 from shellcamp.models.recorder import RecordingModel
-from shellcamp.pipeline.exports.export import export
+from shellcamp.recipe import SamplingSettings
 from shellcamp.rollout.one import run_one
-from shellcamp.tasks.tool_tasks import gold_calls
 
 both = pytest.mark.parametrize("name", ["tools", "mcp"])
 

@@ -8,11 +8,11 @@ import pytest
 from lockers import GOLD, write_lockers
 
 from shellcamp import InputError, load_recipe
+from shellcamp.factory.audit import command as audits
 from shellcamp.factory.audit import evidence
 from shellcamp.factory.audit.records import AuditSettings
+from shellcamp.factory.repair.command import Mending, audit_and_mend
 from shellcamp.factory.sets.fitness import select
-from shellcamp.pipeline.tasks import audits
-from shellcamp.pipeline.tasks.mending import Mending, audit_and_mend
 from shellcamp.tasks.discover import load_tasks
 
 RECIPE = load_recipe()

@@ -13,8 +13,8 @@ from shellcamp import InputError
 from shellcamp.cli.synth import _bands, _refuse_others
 from shellcamp.factory.audit import evidence
 from shellcamp.factory.synth import methods
-from shellcamp.pipeline.tasks.tool_family import ToolOrder
-from shellcamp.pipeline.tasks.tool_synthesis import synthesize_tools
+from shellcamp.factory.synth.tool_command import synthesize_tools
+from shellcamp.factory.synth.tool_family import ToolOrder
 from shellcamp.tasks.discover import load_tasks
 
 DRAFT = {

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from shellcamp.core.errors import ShellcampError
-from shellcamp.core.settings import TrackingSettings
+from shellcamp.recipe import TrackingSettings
 from shellcamp.store.tracking import tracking
 
 OUT = Path("my run")

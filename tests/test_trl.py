@@ -21,9 +21,9 @@ from transformers.utils import get_json_schema
 from trl.chat_template_utils import qwen2_5_chat_template
 
 from shellcamp import InputError, Tool, TrlTasks, load_recipe, load_tasks
-from shellcamp.bridges.tool_methods import as_method
-from shellcamp.pipeline.exports import files
-from shellcamp.pipeline.exports.export import export
+from shellcamp.bridges.trl.tool_methods import as_method
+from shellcamp.export import files
+from shellcamp.export.export import export
 
 QUIET = {"use_cpu": True, "bf16": False, "report_to": [], "save_strategy": "no", "disable_tqdm": True}
 QUIET |= {"output_dir": "trl", "logging_steps": 1}

@@ -19,8 +19,8 @@ from test_harbor_jobs import graded, write_job
 from viewer_support import rollout, viewing, write_audits, write_evaluation, write_everything, write_run
 
 from shellcamp import InputError, Message, Turn
-from shellcamp.campaign.examples.commands import Order
-from shellcamp.campaign.examples.round import run_examples
+from shellcamp.examples.commands import Order
+from shellcamp.examples.round import run_examples
 from shellcamp.store.documents import write_document
 from shellcamp.store.rollouts import RolloutStore
 from shellcamp.store.runs import Manifest

@@ -23,13 +23,12 @@ from vllm_support import ask, assert_follows, following, recipe_for, train
 
 from shellcamp.core.clock import limit
 from shellcamp.core.errors import InputError, ModelError, ShellcampError
-from shellcamp.core.settings import Recipe
-from shellcamp.models.vllm import fleet, sampler, server
-from shellcamp.models.vllm.checks import check
-from shellcamp.models.vllm.launch import Needs, launches
-from shellcamp.train import nccl, probe
-from shellcamp.train.served import follow_on_vllm
+from shellcamp.recipe import Recipe
 from shellcamp.train.trainer import open_trainer
+from shellcamp.vllm import fleet, nccl, probe, sampler, server
+from shellcamp.vllm.checks import check
+from shellcamp.vllm.launch import Needs, launches
+from shellcamp.vllm.policy import follow_on_vllm
 
 each_kind = pytest.mark.parametrize("rank", [4, 0], ids=["adapter", "whole"])
 

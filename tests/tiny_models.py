@@ -6,8 +6,8 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from shellcamp.core.records import Example, Message
-from shellcamp.core.settings import LearnerSettings, ModelSettings
 from shellcamp.engine.loading import load_model
+from shellcamp.recipe import LearnerSettings, ModelSettings
 from shellcamp.train.learner import Learner
 from shellcamp.train.losses import cross_entropy
 

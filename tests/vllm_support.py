@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from shellcamp.core.records import Example
-from shellcamp.core.settings import Recipe, SamplingSettings
+from shellcamp.recipe import Recipe, SamplingSettings
 from shellcamp.train.losses import cross_entropy
-from shellcamp.train.served import follow_on_vllm
 from shellcamp.train.trainer import open_trainer
+from shellcamp.vllm.policy import follow_on_vllm
 
 PROMPT = (5, 9, 70, 33, 120)
 

@@ -5,21 +5,21 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from shellcamp.agents.mcp import serve_mcp
+    from shellcamp.bridges.trl.tasks import TrlTasks
     from shellcamp.core.errors import InputError, LimitReached, ServiceError, ShellcampError
     from shellcamp.core.protocols import Agent, Environment, Model
     from shellcamp.core.records import Message, Result, Rollout, Score, Task, Tool, ToolCall, Turn, Verdict
-    from shellcamp.core.settings import AgentSettings, Recipe
     from shellcamp.environments.plain import PlainEnvironment
+    from shellcamp.evals.command import evaluate
     from shellcamp.evals.gate import compare
     from shellcamp.evals.report import Report, report
     from shellcamp.factory.curriculum.generate import generate_tasks
-    from shellcamp.pipeline.evaluation import evaluate
-    from shellcamp.pipeline.outcome import Outcome
-    from shellcamp.pipeline.recipe import load_recipe
-    from shellcamp.pipeline.rescoring import training_rewards
-    from shellcamp.pipeline.run import run
-    from shellcamp.pipeline.trl_tasks import TrlTasks
+    from shellcamp.recipe import AgentSettings, Recipe
+    from shellcamp.recipe.loading import load_recipe
     from shellcamp.rewards.payment import Payment
+    from shellcamp.runs.outcome import Outcome
+    from shellcamp.runs.rescoring import training_rewards
+    from shellcamp.runs.run import run
     from shellcamp.tasks.discover import load_tasks
 
 __all__ = [
@@ -63,17 +63,17 @@ _MODULES = {
     "core.errors": "InputError LimitReached ServiceError ShellcampError",
     "core.protocols": "Agent Environment Model",
     "core.records": "Message Result Rollout Score Task Tool ToolCall Turn Verdict",
-    "core.settings": "AgentSettings Recipe",
+    "recipe": "AgentSettings Recipe",
     "environments.plain": "PlainEnvironment",
     "evals.gate": "compare",
     "evals.report": "Report report",
     "factory.curriculum.generate": "generate_tasks",
-    "pipeline.evaluation": "evaluate",
-    "pipeline.outcome": "Outcome",
-    "pipeline.recipe": "load_recipe",
-    "pipeline.rescoring": "training_rewards",
-    "pipeline.run": "run",
-    "pipeline.trl_tasks": "TrlTasks",
+    "evals.command": "evaluate",
+    "runs.outcome": "Outcome",
+    "recipe.loading": "load_recipe",
+    "runs.rescoring": "training_rewards",
+    "runs.run": "run",
+    "bridges.trl.tasks": "TrlTasks",
     "rewards.payment": "Payment",
     "tasks.discover": "load_tasks",
 }

@@ -24,9 +24,9 @@ from tiny_models import make_tokenizer
 import shellcamp
 from shellcamp.campaign.loop import loop
 from shellcamp.campaign.settings import load_campaign
+from shellcamp.factory.audit.command import audit
 from shellcamp.factory.audit.records import AuditSettings
 from shellcamp.factory.curriculum.generate import generate_tasks
-from shellcamp.pipeline.tasks.audits import audit
 
 RECIPE = {
     "model": {"name": "model", "context": 1024, "device": "cpu"},

@@ -8,8 +8,8 @@ from shellcamp.agents.fences import SHELL, fenced_replies, only_block
 from shellcamp.core.errors import InputError
 from shellcamp.core.protocols import Environment, Model
 from shellcamp.core.records import FINAL_ANSWER, Message, Result, ToolCall
-from shellcamp.core.settings import AgentSettings
 from shellcamp.core.text import head_and_tail
+from shellcamp.recipe import AgentSettings
 
 _SYSTEM = (
     "You are working in a Linux shell. {how} You then see the output and the exit code. "

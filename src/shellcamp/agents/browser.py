@@ -9,7 +9,7 @@ from shellcamp.core.errors import InputError
 from shellcamp.core.openenv import STEP
 from shellcamp.core.protocols import Environment, Model
 from shellcamp.core.records import Message
-from shellcamp.core.settings import AgentSettings
+from shellcamp.recipe import AgentSettings
 
 _SYSTEM = (
     "Do the task on the web page. Reply with one action: click('ID'), fill('ID', 'text'), "

@@ -15,8 +15,8 @@ from shellcamp.agents.tools import ToolsAgent
 from shellcamp.core.errors import InputError, suggest
 from shellcamp.core.plugins import build_object
 from shellcamp.core.protocols import Agent
-from shellcamp.core.settings import AgentSettings
 from shellcamp.core.task import Kind, Task
+from shellcamp.recipe import AgentSettings
 
 WITHOUT_MODEL = ("oracle", "nop")
 _BUILT_IN: dict[str, Callable[[AgentSettings], Agent]] = {

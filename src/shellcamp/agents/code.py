@@ -8,10 +8,10 @@ from shellcamp.agents.code_functions import Functions
 from shellcamp.agents.fences import PYTHON, fenced_replies, only_block
 from shellcamp.core.protocols import Environment, Model
 from shellcamp.core.records import Message, Result, Tool
-from shellcamp.core.settings import AgentSettings
 from shellcamp.core.text import head_and_tail
 from shellcamp.environments.session.live import CELL
 from shellcamp.environments.session.signatures import described, python_name, signature
+from shellcamp.recipe import AgentSettings
 
 _HOW = "In each reply, write exactly one ```python code block, which is run."
 _SYSTEM = (

@@ -15,8 +15,8 @@ from shellcamp.core.errors import InputError, LimitReached, ShellcampError, sugg
 from shellcamp.core.plugins import load_object
 from shellcamp.core.protocols import Environment, Model
 from shellcamp.core.records import Message, Tool, ToolCall
-from shellcamp.core.settings import AgentSettings
 from shellcamp.environments.session.live import FINAL_ANSWER, PYTHON, task_functions
+from shellcamp.recipe import AgentSettings
 
 MAX_VALUE_BYTES = 16 << 20
 READ_FILE = Tool(

@@ -19,8 +19,8 @@ import httpx
 from shellcamp.core import clock
 from shellcamp.core.errors import InputError, ServiceError
 from shellcamp.core.files import decode
-from shellcamp.core.settings import AgentSettings
 from shellcamp.models.wire import encodable
+from shellcamp.recipe import AgentSettings
 
 MAX_BYTES = 2 << 20
 MAX_REDIRECTS = 5

@@ -10,7 +10,7 @@ from shellcamp.core.errors import SandboxError
 from shellcamp.core.extras import require_extra
 from shellcamp.core.protocols import Environment, Model
 from shellcamp.core.records import RESULT_KEY, Result, Tool
-from shellcamp.core.settings import AgentSettings
+from shellcamp.recipe import AgentSettings
 
 if TYPE_CHECKING:
     from shellcamp.environments.mcp_server import Endpoint

@@ -12,12 +12,12 @@ from shellcamp.core import clock
 from shellcamp.core.errors import InputError, LimitReached, SetupError, suggest
 from shellcamp.core.protocols import Environment, Model
 from shellcamp.core.records import Message
-from shellcamp.core.settings import AgentSettings
-from shellcamp.core.settings.section import AnyCase, Count, Section
 from shellcamp.core.text import head_and_tail
-from shellcamp.environments.terminal import BASH, TerminalEnvironment
+from shellcamp.environments.terminal.environment import BASH, TerminalEnvironment
 from shellcamp.models.recorder import RecordingModel
 from shellcamp.models.wire import encodable
+from shellcamp.recipe import AgentSettings
+from shellcamp.recipe.section import AnyCase, Count, Section
 from shellcamp.sandbox.harbor import worker
 
 logger = logging.getLogger(__name__)

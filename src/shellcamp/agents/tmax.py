@@ -5,8 +5,8 @@ import shlex
 from shellcamp.agents.bash import called, fenced, uses_tools
 from shellcamp.core.protocols import Environment, Model
 from shellcamp.core.records import Message, Result
-from shellcamp.core.settings import AgentSettings
 from shellcamp.core.text import head_and_tail
+from shellcamp.recipe import AgentSettings
 
 _SYSTEM = """You get work done on a Linux machine through its shell, a step at a time, with nobody to ask.
 

@@ -12,10 +12,10 @@ from shellcamp.agents.fences import code_blocks
 from shellcamp.core.openenv import STEP
 from shellcamp.core.protocols import Environment, Model
 from shellcamp.core.records import Message, Result, Tool, ToolCall, no_such_tool
-from shellcamp.core.settings import AgentSettings
 from shellcamp.core.text import head_and_tail
 from shellcamp.models.recorder import was_cut_off
 from shellcamp.models.replies import read_call
+from shellcamp.recipe import AgentSettings
 
 Call = Callable[[str, dict[str, Any]], Awaitable[Result]]
 _FINAL = "final_answer"

@@ -9,8 +9,8 @@ from shellcamp.agents.tools import ends_the_task, observation
 from shellcamp.core.errors import LimitReached
 from shellcamp.core.protocols import Environment, Model
 from shellcamp.core.records import Message, Result, Tool, ToolCall, Turn
-from shellcamp.core.settings import AgentSettings
 from shellcamp.models.recorder import Request
+from shellcamp.recipe import AgentSettings
 
 _OVER = Result(output="The task is over: it was handed in, or a limit was reached.", exit_code=1)
 _HANDED_IN = Result(output="Handed in. If the task has another step, reading the task now gives it.")

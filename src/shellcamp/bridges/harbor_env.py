@@ -13,13 +13,13 @@ from harbor.environments.base import BaseEnvironment, ExecResult
 from harbor.environments.capabilities import EnvironmentCapabilities, EnvironmentResourceCapabilities
 
 from shellcamp.core.errors import InputError
-from shellcamp.core.settings import SandboxSettings
 from shellcamp.core.task import Network
+from shellcamp.environments.terminal.reader import read_container
+from shellcamp.environments.terminal.schema import EnvironmentTable
+from shellcamp.recipe import SandboxSettings
 from shellcamp.sandbox import archives
 from shellcamp.sandbox.backend import Backend, check_hidden
 from shellcamp.sandbox.native.sandbox import NativeSandbox
-from shellcamp.tasks.harbor import read_container
-from shellcamp.tasks.schema import EnvironmentTable
 
 
 class Native(BaseEnvironment):  # type: ignore[misc]

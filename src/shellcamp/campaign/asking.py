@@ -11,10 +11,10 @@ from shellcamp.campaign.findings import describe
 from shellcamp.campaign.history import Past, Proposal
 from shellcamp.campaign.rules import diagnose
 from shellcamp.campaign.space import Space
-from shellcamp.core.settings.section import AnyCase
 from shellcamp.core.trials import Stage
 from shellcamp.models.writer import Answer, Budget, Writer, quoted
-from shellcamp.pipeline.recipe import load_recipe
+from shellcamp.recipe.loading import load_recipe
+from shellcamp.recipe.section import AnyCase
 from shellcamp.store.runs import flatten
 
 _RULES = (

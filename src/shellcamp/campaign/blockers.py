@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from shellcamp.campaign.space import Space
 from shellcamp.core.errors import InputError, ShellcampError
-from shellcamp.core.settings import Recipe
 from shellcamp.core.task import Container
 from shellcamp.core.trials import Blocker
-from shellcamp.pipeline.evaluation import require_torch
+from shellcamp.evals.command import require_torch
+from shellcamp.recipe import Recipe
 from shellcamp.sandbox.backend import Backend, choose, docker_obstacle, native_obstacle
 from shellcamp.sandbox.native import gpus
 

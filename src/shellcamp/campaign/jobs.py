@@ -12,7 +12,7 @@ from shellcamp.campaign.sets import Source
 from shellcamp.core.children import Child
 from shellcamp.core.errors import ShellcampError
 from shellcamp.core.protocols import Progress
-from shellcamp.core.settings import Recipe
+from shellcamp.recipe import Recipe
 from shellcamp.store.campaigns import STATUS, Memory
 from shellcamp.store.documents import read_document, write_document
 

@@ -17,8 +17,8 @@ from shellcamp.core.seeds import derive_seed
 from shellcamp.core.trials import Blocker, Findings, Gate, Rung, Trial
 from shellcamp.evals.gate import compare, least_gain
 from shellcamp.evals.report import Report, report
-from shellcamp.pipeline.shapes import find_shape
-from shellcamp.pipeline.smoke import cut_down
+from shellcamp.runs.shapes import find_shape
+from shellcamp.runs.smoke import cut_down
 from shellcamp.store.campaigns import Memory
 from shellcamp.store.checkpoints import StageStore
 from shellcamp.store.runs import MANIFEST

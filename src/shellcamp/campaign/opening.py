@@ -9,14 +9,14 @@ from shellcamp.campaign.space import Space
 from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.records import Task
 from shellcamp.core.trials import Rung
+from shellcamp.evals.command import model_identity
 from shellcamp.evals.evaluate import EVAL_SECTIONS, stored_settings
-from shellcamp.factory.sets.held_out import refuse_held_out
 from shellcamp.models.chat_api import public_url
-from shellcamp.pipeline.evaluation import model_identity
-from shellcamp.pipeline.shapes import find_shape
+from shellcamp.runs.shapes import find_shape
 from shellcamp.store.campaigns import MEMORY, Memory
 from shellcamp.store.runs import flatten, is_free, require_empty, would_mix
 from shellcamp.tasks.benchmarks import find_benchmark
+from shellcamp.tasks.held_out import refuse_held_out
 
 _SETTLED = ("goal.", "gates.alpha", *(f"recipe.{table}" for table in EVAL_SECTIONS - {"sandbox"}))
 """Once a score is known, a change to these would mix results or move the goal."""

@@ -18,9 +18,9 @@ from pydantic import (
 
 from shellcamp.core.errors import InputError, suggest
 from shellcamp.core.files import read_toml
-from shellcamp.core.settings.section import AnyCase, Section
 from shellcamp.core.trials import Stage
-from shellcamp.pipeline.recipe import assign, keys_of
+from shellcamp.recipe.loading import assign, keys_of
+from shellcamp.recipe.section import AnyCase, Section
 from shellcamp.store.runs import flatten
 
 SHIPPED = Path(__file__).with_name("shipped")

@@ -10,12 +10,12 @@ from pydantic import JsonValue
 
 from shellcamp.campaign.settings import Campaign
 from shellcamp.core.errors import InputError
-from shellcamp.core.settings import Recipe
 from shellcamp.core.trials import Stage
 from shellcamp.evals.evaluate import stored_settings
 from shellcamp.factory.curriculum.generate import choose_families, wanted_families
-from shellcamp.pipeline.checks import check_recipe
-from shellcamp.pipeline.recipe import load_recipe
+from shellcamp.recipe import Recipe
+from shellcamp.recipe.loading import load_recipe
+from shellcamp.runs.checks import check_recipe
 from shellcamp.store.runs import is_free
 
 STAGES: tuple[Stage, ...] = typing.get_args(Stage)

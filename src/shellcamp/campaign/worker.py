@@ -11,13 +11,13 @@ from shellcamp.campaign.sets import Source
 from shellcamp.core.errors import Diverged, InputError, NoSignal, ShellcampError
 from shellcamp.core.protocols import Progress
 from shellcamp.core.records import Record
-from shellcamp.core.settings import Recipe
+from shellcamp.evals.command import chosen_tasks, evaluate
+from shellcamp.evals.contamination import contamination
 from shellcamp.evals.label import label_reasons
-from shellcamp.pipeline.contamination import contamination
-from shellcamp.pipeline.evaluation import chosen_tasks, evaluate
-from shellcamp.pipeline.recipe import for_evaluation
-from shellcamp.pipeline.run import run
+from shellcamp.recipe import Recipe
+from shellcamp.recipe.loading import for_evaluation
 from shellcamp.rollout.runner import Runner
+from shellcamp.runs.run import run
 from shellcamp.store.documents import write_document
 from shellcamp.tasks.checkouts import checkout_of
 

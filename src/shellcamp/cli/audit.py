@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from shellcamp.core.records import Task
     from shellcamp.factory.audit.recheck import Recheck
     from shellcamp.factory.audit.records import Audit
-    from shellcamp.pipeline.tasks.mending import Mended, Outcome
+    from shellcamp.factory.repair.command import Mended, Outcome
 
 app = typer.Typer()
 
@@ -81,10 +81,10 @@ def audit(
     json: Json = False,
 ) -> None:
     """Test verifiers with right and wrong solutions, and find leaks. It resumes."""
+    from shellcamp.factory.audit import command as audits
     from shellcamp.factory.audit.records import AuditSettings
-    from shellcamp.pipeline.recipe import load_recipe
-    from shellcamp.pipeline.tasks import audits
-    from shellcamp.pipeline.tasks.mending import Mending, audit_and_mend
+    from shellcamp.factory.repair.command import Mending, audit_and_mend
+    from shellcamp.recipe.loading import load_recipe
 
     flags = overrides(sets, image, sandbox, no_pull, allow_env, offline_verifiers) | model_overrides(
         model, base_url
@@ -215,8 +215,8 @@ def probe(
     json: Json = False,
 ) -> None:
     """Run a script in the agent's place, and then the verifier."""
-    from shellcamp.pipeline.recipe import load_recipe
-    from shellcamp.pipeline.tasks import audits
+    from shellcamp.factory.audit import command as audits
+    from shellcamp.recipe.loading import load_recipe
 
     given = load_recipe(recipe, overrides(sets, image, sandbox, no_pull, allow_env, offline_verifiers))
     attempt = audits.probe(task, script, given, solution=solution, step=step - 1)

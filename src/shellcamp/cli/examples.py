@@ -13,7 +13,7 @@ from shellcamp.cli.printing import note, print_json, print_table, say
 from shellcamp.core.errors import InputError, ShellcampError
 
 if TYPE_CHECKING:
-    from shellcamp.campaign.examples.records import Round
+    from shellcamp.examples.records import Round
 
 
 def examples(
@@ -45,9 +45,9 @@ def examples(
     json: Json = False,
 ) -> None:
     """Run the newest examples, and remember how they did. An edit makes one due again."""
-    from shellcamp.campaign.examples.commands import Order, read_workload
-    from shellcamp.campaign.examples.round import run_examples
-    from shellcamp.pipeline.recipe import load_recipe
+    from shellcamp.examples.commands import Order, read_workload
+    from shellcamp.examples.round import run_examples
+    from shellcamp.recipe.loading import load_recipe
 
     if timeout is not None and not 0 < timeout < math.inf:
         raise InputError(f"--timeout {timeout:g}: give a number of seconds above 0")

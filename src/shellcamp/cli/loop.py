@@ -48,7 +48,7 @@ def loop(
     """Run trials towards a goal, and keep what helps. It resumes."""
     from shellcamp.campaign import loop as rounds
     from shellcamp.campaign.settings import load_campaign
-    from shellcamp.pipeline.recipe import parse_override
+    from shellcamp.recipe.loading import parse_override
 
     given: dict[str, Any] = {}
     for text in sets or ():

@@ -41,7 +41,7 @@ from shellcamp.cli.plans import print_plan
 from shellcamp.cli.progress import show_progress
 from shellcamp.core.errors import InputError, ShellcampError
 
-_SHIPPED = ", ".join(sorted(file.stem for file in Path(__file__).parents[1].glob("pipeline/recipes/*.toml")))
+_SHIPPED = ", ".join(sorted(file.stem for file in Path(__file__).parents[1].glob("recipe/shipped/*.toml")))
 
 app = command_group("Turn a small open model into a better terminal agent, and show by how much.")
 app.add_typer(tasks.app, name="tasks")
@@ -79,11 +79,11 @@ def run(
     json: Json = False,
 ) -> None:
     """Train and gate a model. It resumes."""
-    from shellcamp.pipeline import run as runs
-    from shellcamp.pipeline.plan import plan
-    from shellcamp.pipeline.recipe import load_recipe
-    from shellcamp.pipeline.slurm import slurm_script
-    from shellcamp.pipeline.smoke import cut_down
+    from shellcamp.recipe.loading import load_recipe
+    from shellcamp.runs import run as runs
+    from shellcamp.runs.plan import plan
+    from shellcamp.runs.slurm import slurm_script
+    from shellcamp.runs.smoke import cut_down
 
     given = overrides(sets, image, sandbox, no_pull, allow_env, offline_verifiers)
     settings = load_recipe(recipe, given)
@@ -140,7 +140,7 @@ def eval_command(
     json: Json = False,
 ) -> None:
     """Run an agent on tasks and report its score. It resumes."""
-    from shellcamp.pipeline.evaluation import evaluate
+    from shellcamp.evals.command import evaluate
 
     given = overrides(sets, image, sandbox, no_pull, allow_env, offline_verifiers) | tier_override(tier)
     given = with_choice(given, globs, limit, held_out=held_out)
@@ -186,8 +186,8 @@ def shell(
     sets: Sets = None,
 ) -> None:
     """Open a bash in a task's sandbox, as its agent would find it."""
-    from shellcamp.pipeline.recipe import load_recipe
-    from shellcamp.pipeline.shell import open_shell
+    from shellcamp.bridges.shell import open_shell
+    from shellcamp.recipe.loading import load_recipe
 
     settings = load_recipe(recipe, overrides(sets, image, sandbox, no_pull, allow_env))
     open_shell(task, settings, printing.note, user=user, solve=solve, grade=grade)
@@ -196,7 +196,7 @@ def shell(
 @app.command()
 def doctor(json: Json = False) -> None:
     """Say what this host can do, and how to get the rest."""
-    from shellcamp.pipeline import doctor as checks
+    from shellcamp.runs import doctor as checks
 
     found = checks.doctor()
     ok = all(check.ok for check in found if check.required)

@@ -50,8 +50,8 @@ def mcp(
     sets: Sets = None,
 ) -> None:
     """Let an MCP client work on one task. Each start is a new attempt, which is graded and stored."""
-    from shellcamp.pipeline.mcp_session import outlive_the_client, serve_task
-    from shellcamp.pipeline.recipe import load_for_evaluation
+    from shellcamp.bridges.mcp_session import outlive_the_client, serve_task
+    from shellcamp.recipe.loading import load_for_evaluation
 
     def announce(url: str, token: str) -> None:
         print(json.dumps({"url": url, "token": token}), flush=True)

@@ -9,7 +9,7 @@ import typer
 from shellcamp.core.errors import InputError
 
 if TYPE_CHECKING:
-    from shellcamp.core.settings import Recipe
+    from shellcamp.recipe import Recipe
 
 AgentModel = Annotated[
     str | None, typer.Option(metavar="NAME", help="A hub name, a checkpoint, or the model at --base-url.")

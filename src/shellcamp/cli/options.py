@@ -11,7 +11,7 @@ import typer
 from shellcamp.core.errors import InputError
 
 if TYPE_CHECKING:
-    from shellcamp.core.settings import Recipe
+    from shellcamp.recipe import Recipe
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
 Sets = Annotated[
@@ -111,7 +111,7 @@ def overrides(
     allow_env: list[str] | None = None,
     offline_verifiers: bool = False,
 ) -> dict[str, Any]:
-    from shellcamp.pipeline.recipe import parse_override
+    from shellcamp.recipe.loading import parse_override
 
     values = dict(map(parse_override, sets or ()))
     flags = {"backend": backend, "pull": False if no_pull else None, "allow_env": allow_env or None}
@@ -162,7 +162,7 @@ def with_choice(
 
 def choosing_recipe(globs: list[str] | None, limit: int | None) -> Recipe:
     """Return a recipe that only chooses tasks, for a command that has no `--recipe`."""
-    from shellcamp.pipeline.recipe import load_recipe
+    from shellcamp.recipe.loading import load_recipe
 
     return load_recipe(None, with_choice({}, globs, limit))
 
@@ -177,7 +177,7 @@ def evaluation_recipe(
     concurrency: int | None,
     tasks: str = "",
 ) -> Recipe:
-    from shellcamp.pipeline.recipe import load_for_evaluation
+    from shellcamp.recipe.loading import load_for_evaluation
 
     flags = {
         "agent.name": agent,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from shellcamp.cli.printing import print_table, say
 
 if TYPE_CHECKING:
-    from shellcamp.pipeline.plan import Plan
+    from shellcamp.runs.plan import Plan
 
 _BOUNDS = {"episode": "an episode", "evaluation": "an evaluation", "rl_step": "an RL step", "rl": "all of RL"}
 

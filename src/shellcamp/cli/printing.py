@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from shellcamp.core.records import Verdict
     from shellcamp.evals.paper_rule import PaperScore
     from shellcamp.evals.report import Report, Summary
-    from shellcamp.pipeline.outcome import Outcome, SetOutcome
+    from shellcamp.runs.outcome import Outcome, SetOutcome
 
 
 def plain(text: object) -> str:

@@ -27,9 +27,9 @@ from shellcamp.cli.progress import show_progress
 from shellcamp.core.errors import InputError, ShellcampError
 
 if TYPE_CHECKING:
-    from shellcamp.factory.repos.records import Overrides
-    from shellcamp.pipeline.tasks.mining import Job
-    from shellcamp.pipeline.tasks.mining_folder import Yield
+    from shellcamp.factory.mine.command import Job
+    from shellcamp.factory.mine.folder import Yield
+    from shellcamp.factory.mine.records import Overrides
 
 app = typer.Typer()
 
@@ -107,8 +107,8 @@ def mine(
     json: Json = False,
 ) -> None:
     """Turn a Python repository's merged changes into audited tasks. It resumes."""
-    from shellcamp.factory.repos.history import Repository, split_pull
-    from shellcamp.pipeline.tasks import mining
+    from shellcamp.factory.mine import command as mining
+    from shellcamp.factory.mine.history import Repository, split_pull
 
     repo, linked = split_pull(repo)
     ways = {"--range or --last": span or last, "--commit": commit, "--pr": pr, "a pull request's URL": linked}
@@ -160,8 +160,8 @@ def mutate(
     json: Json = False,
 ) -> None:
     """Make audited tasks of bugs seeded into a Python repository. It resumes."""
-    from shellcamp.factory.repos.history import Repository
-    from shellcamp.pipeline.tasks import mining
+    from shellcamp.factory.mine import command as mining
+    from shellcamp.factory.mine.history import Repository
 
     job = _job(context.params, repo, "mutants")
     with show_progress() as progress:
@@ -171,8 +171,8 @@ def mutate(
 
 def _job(given: dict[str, Any], repo: str, kind: str) -> Job:
     """From the options that both commands have."""
-    from shellcamp.pipeline.recipe import load_recipe
-    from shellcamp.pipeline.tasks.mining import Job
+    from shellcamp.factory.mine.command import Job
+    from shellcamp.recipe.loading import load_recipe
 
     keys = overrides(*(given[name] for name in ("sets", "image", "sandbox", "no_pull", "allow_env")))
     recipe = load_recipe(given["recipe"], keys | model_overrides(given["model"], given["base_url"]))
@@ -187,8 +187,8 @@ def _job(given: dict[str, Any], repo: str, kind: str) -> Job:
 
 
 def _overrides(given: dict[str, Any]) -> Overrides:
-    from shellcamp.factory.repos.project import check_requirements
-    from shellcamp.factory.repos.records import Overrides
+    from shellcamp.factory.mine.project import check_requirements
+    from shellcamp.factory.mine.records import Overrides
 
     values = {name: given[name] for name in Overrides.model_fields if given[name]}
     check_requirements(values.get("require", ()))
@@ -210,7 +210,7 @@ def _overrides(given: dict[str, Any]) -> Overrides:
 
 
 def _print(found: Yield, json: bool) -> None:
-    from shellcamp.pipeline.tasks.mining_folder import RETRIED
+    from shellcamp.factory.mine.folder import RETRIED
 
     if json:
         print_json(found)

@@ -31,7 +31,7 @@ def report(
     from shellcamp.evals import report as reports
     from shellcamp.evals.paper_rule import paper_score
     from shellcamp.evals.results import evaluated_stages
-    from shellcamp.pipeline.outcome import read_outcome
+    from shellcamp.runs.outcome import read_outcome
     from shellcamp.store.runs import MANIFEST, read_manifest
 
     try:
@@ -105,9 +105,9 @@ def export(
     json: Json = False,
 ) -> None:
     """Write training data, trajectories or weights for other tools."""
-    from shellcamp.pipeline.exports import export as exports
-    from shellcamp.pipeline.exports.model import ModelExport
-    from shellcamp.pipeline.exports.source import DataExport
+    from shellcamp.export import export as exports
+    from shellcamp.export.model import ModelExport
+    from shellcamp.export.source import DataExport
 
     for number in (signal.SIGTERM, signal.SIGHUP):  # As after Ctrl-C, the draft is then removed.
         if signal.getsignal(number) == signal.SIG_DFL:

@@ -62,8 +62,8 @@ def serve(
     as_json: Json = False,
 ) -> None:
     """Offer tasks to OpenEnv's clients. Their tests and solutions stay hidden."""
-    from shellcamp.pipeline.recipe import load_for_evaluation
-    from shellcamp.pipeline.serving import Server
+    from shellcamp.bridges.server.command import Server
+    from shellcamp.recipe.loading import load_for_evaluation
 
     def ready() -> None:
         printing.note(f"Serving {len(served)} task{'s' * (len(served) != 1)} at {server.url} until Ctrl-C.")

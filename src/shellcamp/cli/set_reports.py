@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 from shellcamp.cli.printing import print_table, say
 
 if TYPE_CHECKING:
+    from shellcamp.factory.repo2env.command import Labelled
     from shellcamp.factory.repo2env.labels import Label
-    from shellcamp.pipeline.tasks.calibration import Calibration
-    from shellcamp.pipeline.tasks.labelling import Labelled
-    from shellcamp.pipeline.tasks.overlaps import Overlap, Overlaps
-    from shellcamp.pipeline.tasks.splitting import Split
+    from shellcamp.factory.sets.calibration import Calibration
+    from shellcamp.factory.sets.overlap import Overlap, Overlaps
+    from shellcamp.factory.sets.splitting import Split
 
 _MOST_LINES, _MOST_ROWS = 40, 200
 

@@ -75,7 +75,7 @@ def calibrate(
     json: Json = False,
 ) -> None:
     """Measure each task's pass rate for a model, and select a band. It resumes."""
-    from shellcamp.pipeline.tasks import calibration
+    from shellcamp.factory.sets import calibration
 
     if not (rates := parse_band(band)):
         raise InputError(f"--band {band!r}: give two rates from 0 to 1, the lower first, as in 0.2-0.8")
@@ -118,7 +118,7 @@ def split(
     json: Json = False,
 ) -> None:
     """Remove near-duplicates, and split the rest by family. It resumes."""
-    from shellcamp.pipeline.tasks import splitting
+    from shellcamp.factory.sets import splitting
 
     if not 0 < similarity <= 1:
         raise InputError(f"--similarity {similarity:g}: give a share above 0 and up to 1, such as 0.8")
@@ -167,7 +167,7 @@ def overlap(
     json: Json = False,
 ) -> None:
     """Find tasks with a canary, or a passage from a benchmark."""
-    from shellcamp.pipeline.tasks import overlaps
+    from shellcamp.factory.sets import overlap as overlaps
 
     with show_progress() as progress:
         result = overlaps.overlap(
@@ -193,7 +193,7 @@ def label(
     json: Json = False,
 ) -> None:
     """Write stored audits into task.toml, as Repo2RLEnv's labels."""
-    from shellcamp.pipeline.tasks import labelling
+    from shellcamp.factory.repo2env import command as labelling
 
     with show_progress() as progress:
         found = labelling.label(

@@ -28,8 +28,8 @@ from shellcamp.cli.progress import show_progress
 from shellcamp.core.errors import InputError, ShellcampError
 
 if TYPE_CHECKING:
-    from shellcamp.pipeline.tasks.synthesis import Synthesis
-    from shellcamp.pipeline.tasks.tool_synthesis import ToolSynthesis
+    from shellcamp.factory.synth.command import Synthesis
+    from shellcamp.factory.synth.tool_command import ToolSynthesis
 
 app = typer.Typer()
 
@@ -98,11 +98,11 @@ def synth(
     """Have a model write tasks, and repair them until sound. It resumes."""
     from shellcamp.factory.audit.records import AuditSettings
     from shellcamp.factory.synth.axes import choose
+    from shellcamp.factory.synth.command import Order, synthesize
+    from shellcamp.factory.synth.tool_command import synthesize_tools
+    from shellcamp.factory.synth.tool_family import ToolOrder
     from shellcamp.factory.synth.writing import IMAGE
-    from shellcamp.pipeline.recipe import load_recipe
-    from shellcamp.pipeline.tasks.synthesis import Order, synthesize
-    from shellcamp.pipeline.tasks.tool_family import ToolOrder
-    from shellcamp.pipeline.tasks.tool_synthesis import synthesize_tools
+    from shellcamp.recipe.loading import load_recipe
 
     target = new_tasks_folder("synth", folder, out)
     flags = overrides(sets, image, sandbox, no_pull, allow_env) | model_overrides(model, base_url)

@@ -38,8 +38,8 @@ app = command_group("List, build, make and check tasks.")
 @app.command("list")
 def list_tasks(tasks: TaskSource, globs: TaskGlobs = None, limit: Limit = None, json: Json = False) -> None:
     """List tasks, and say why any cannot run."""
-    from shellcamp.pipeline.choice import choose
     from shellcamp.tasks.discover import load_tasks
+    from shellcamp.tasks.selection import choose
 
     found = choose(load_tasks(tasks), choosing_recipe(globs, limit), tasks)
     if json:
@@ -73,8 +73,8 @@ def build(
     json: Json = False,
 ) -> None:
     """Pull or build the tasks' images ahead of their use. It resumes."""
-    from shellcamp.pipeline.recipe import load_recipe
-    from shellcamp.pipeline.tasks.prebuild import prebuild
+    from shellcamp.factory.prebuild import prebuild
+    from shellcamp.recipe.loading import load_recipe
 
     given = with_choice(overrides(sets, image, sandbox, no_pull, allow_env, offline_verifiers), globs, limit)
     settings = load_recipe(recipe, given | ({} if concurrency is None else {"sandbox.builds": concurrency}))
@@ -125,7 +125,7 @@ def generate(
         generate_tasks,
         wanted_families,
     )
-    from shellcamp.pipeline.recipe import load_recipe
+    from shellcamp.recipe.loading import load_recipe
 
     target = new_tasks_folder("generate", folder, out)
     tiers = load_recipe(None, tier_override(tier)).tasks.tiers

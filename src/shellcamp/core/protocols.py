@@ -1,11 +1,10 @@
 """The seams between layers."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, Protocol, runtime_checkable
 
-from shellcamp.core.records import Message, Result, Sample, Score, Task, Tool
-from shellcamp.core.settings import SamplingSettings
+from shellcamp.core.records import Message, Result, Score, Task, Tool
 from shellcamp.core.task import MAIN, Healthcheck, Network
 
 
@@ -166,23 +165,6 @@ class Inspected(Protocol):
 
 class EnvironmentFactory(Protocol):
     def __call__(self, task: Task, /) -> Environment: ...
-
-
-class Sampler(Protocol):
-    async def sample(
-        self,
-        prompt: Sequence[int],
-        settings: SamplingSettings,
-        *,
-        stop: Sequence[int],
-        seed: int,
-        rollout: int = 0,
-        enough: Callable[[Sequence[int]], bool] | None = None,
-    ) -> Sample:
-        """`rollout` is the same for all turns of one rollout, which may then share a server's cache.
-
-        It may end early, at any point after `enough` holds for the ids so far.
-        """
 
 
 class Renderer(Protocol):

@@ -10,8 +10,8 @@ from pydantic import ValidationError
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.protocols import Renderer
-from shellcamp.core.settings import ModelSettings
 from shellcamp.models.families import Style, choose_renderer
+from shellcamp.recipe import ModelSettings
 from shellcamp.store.documents import Corrupt, read_document, write_document
 from shellcamp.store.lineage import base_of, layers_of, locate
 

@@ -8,11 +8,11 @@ import transformers
 from torch import Tensor
 
 from shellcamp.core.errors import InputError, ShellcampError
-from shellcamp.core.settings import ModelSettings
 from shellcamp.engine import attention
 from shellcamp.engine.chat import Chat, load_chat, unloadable
 from shellcamp.engine.head import Head, widen_head
 from shellcamp.engine.weights import UNWRAP, is_wrapped
+from shellcamp.recipe import ModelSettings
 from shellcamp.store.lineage import layers_of, locate
 
 # Every layer of these mixes tokens through plain causal attention alone, so a tree is exact.

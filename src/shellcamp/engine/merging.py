@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from shellcamp.core.settings import ModelSettings
 from shellcamp.engine.chat import load_chat
 from shellcamp.engine.loading import load_network
 from shellcamp.engine.weights import write_model
+from shellcamp.recipe import ModelSettings
 
 
 def write_merged(settings: ModelSettings, folder: Path) -> None:

@@ -1,10 +1,10 @@
 """A local model, ready to answer an agent."""
 
-from shellcamp.core.settings import ModelSettings
 from shellcamp.engine.loading import LocalModel, load_model
 from shellcamp.engine.sampler import LocalSampler
 from shellcamp.engine.threads import compute
 from shellcamp.models.tokens import TokenResponder
+from shellcamp.recipe import ModelSettings
 
 
 class LocalPolicy:

@@ -13,12 +13,12 @@ import torch
 from shellcamp.core import clock
 from shellcamp.core.errors import ModelError
 from shellcamp.core.records import Sample
-from shellcamp.core.settings import SamplingSettings
 from shellcamp.engine.attention import without_cudnn
 from shellcamp.engine.decoders import Decoder, FlatDecoder, TreeDecoder
 from shellcamp.engine.drawing import draw
 from shellcamp.engine.loading import takes_trees
 from shellcamp.engine.threads import compute, others_wait, sharing_cores
+from shellcamp.recipe import SamplingSettings
 
 _TOKENS_PER_LOOK = 4
 

@@ -12,17 +12,18 @@ from typing import Any
 from shellcamp.core.errors import InputError, SandboxError
 from shellcamp.core.protocols import Environment, Progress, Sandbox
 from shellcamp.core.records import Task
-from shellcamp.core.settings import SandboxSettings
 from shellcamp.core.task import SESSION_CONTAINER, Container, Step
 from shellcamp.environments import host_variables
-from shellcamp.environments.offline.layers import Layer, Layers
 from shellcamp.environments.openenv.environment import OpenEnvEnvironment
+from shellcamp.environments.openenv.http import check_reachable
 from shellcamp.environments.openenv.seats import Servers
-from shellcamp.environments.question import QuestionEnvironment
+from shellcamp.environments.question.environment import QuestionEnvironment
 from shellcamp.environments.session.environment import SessionEnvironment
 from shellcamp.environments.shared import Control
-from shellcamp.environments.terminal import TerminalEnvironment
-from shellcamp.environments.tool_database import ToolEnvironment
+from shellcamp.environments.terminal.environment import TerminalEnvironment
+from shellcamp.environments.terminal.offline.layers import Layer, Layers
+from shellcamp.environments.tools.environment import ToolEnvironment
+from shellcamp.recipe import SandboxSettings
 from shellcamp.sandbox.backend import Backend, check_hidden
 from shellcamp.sandbox.base import Spec
 from shellcamp.sandbox.images import builder
@@ -30,7 +31,6 @@ from shellcamp.sandbox.images.image import Image
 from shellcamp.sandbox.images.kit import Kit, mounts
 from shellcamp.sandbox.images.substitutes import substitute_for
 from shellcamp.sandbox.native.sandbox import refusals_on_any_host
-from shellcamp.tasks.openenv_http import check_reachable
 
 CONTROL_SECONDS = 60
 _SESSION = Task(

@@ -4,11 +4,11 @@ from functools import cached_property, partial
 
 from shellcamp.core.plugins import build_object, load_object
 from shellcamp.core.protocols import Environment, EnvironmentFactory, Sandbox
-from shellcamp.core.settings import Recipe
 from shellcamp.core.task import SESSION_CONTAINER, Task
 from shellcamp.environments.maker import Environments
 from shellcamp.environments.plain import PlainEnvironment
 from shellcamp.environments.session.environment import SessionEnvironment
+from shellcamp.recipe import Recipe
 
 
 class OwnEnvironments:

@@ -6,8 +6,8 @@ from typing import Protocol
 
 from shellcamp.core.protocols import Sandbox
 from shellcamp.core.task import Container, Step, Task
-from shellcamp.environments.offline.layers import Layer
-from shellcamp.environments.witness.evidence import Evidence
+from shellcamp.environments.terminal.offline.layers import Layer
+from shellcamp.environments.terminal.witness.evidence import Evidence
 
 
 @dataclass(frozen=True)

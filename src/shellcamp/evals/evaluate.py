@@ -9,18 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from shellcamp.agents.command import with_digest
+from shellcamp.core.concurrency import gather
 from shellcamp.core.own_code import source_digest
 from shellcamp.core.plugins import load_object
 from shellcamp.core.protocols import Agent, Progress
 from shellcamp.core.records import Key, Task
-from shellcamp.core.settings import Recipe
 from shellcamp.evals.floor import record_floor
 from shellcamp.evals.label import label_reasons
 from shellcamp.evals.report import Report, report
 from shellcamp.models.budget import BudgetSpent
 from shellcamp.models.chat_api import public_url
 from shellcamp.models.recorder import Responder
-from shellcamp.rollout.runner import Runner, gather
+from shellcamp.recipe import Recipe
+from shellcamp.rollout.runner import Runner
 from shellcamp.store.rollouts import RolloutStore
 from shellcamp.store.runs import Manifest, TaskEntry, begin, flatten, locked, task_entry
 from shellcamp.tasks.checkouts import checkout_of

@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+from shellcamp.core.concurrency import gather
 from shellcamp.core.records import Key, Task
-from shellcamp.core.settings import AgentSettings
 from shellcamp.evals.results import FLOOR, Floor
-from shellcamp.rollout.runner import Runner, gather
+from shellcamp.recipe import AgentSettings
+from shellcamp.rollout.runner import Runner
 from shellcamp.store.documents import write_document
 from shellcamp.store.rollouts import RolloutStore
 

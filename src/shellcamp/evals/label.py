@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from shellcamp.core.records import Task
-from shellcamp.core.settings import Recipe
+from shellcamp.recipe import Recipe
 from shellcamp.sandbox.images.substitutes import substitute_for
 from shellcamp.store.runs import task_entry
 from shellcamp.tasks.checkouts import Checkout

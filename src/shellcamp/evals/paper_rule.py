@@ -11,7 +11,7 @@ from statistics import fmean
 from shellcamp.core.errors import InputError
 from shellcamp.core.extras import require_extra
 from shellcamp.core.records import Record
-from shellcamp.environments.effects import LAX_MATCH
+from shellcamp.environments.terminal.effects import LAX_MATCH
 from shellcamp.evals.results import evaluation_folder
 from shellcamp.evals.statistics import mean_interval
 from shellcamp.store.rollouts import RolloutStore

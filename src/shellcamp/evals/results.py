@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from pathlib import Path
 
-from shellcamp.bridges.harbor_jobs import Job, find_jobs
 from shellcamp.core.errors import InputError
 from shellcamp.core.records import Record
+from shellcamp.formats.harbor_jobs import Job, find_jobs
 from shellcamp.store.documents import read_document
 from shellcamp.store.index import Row as Row
 from shellcamp.store.index import StoredRow

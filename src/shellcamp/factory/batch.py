@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from shellcamp.core.concurrency import gather
 from shellcamp.core.protocols import Progress
-from shellcamp.rollout.runner import gather
 
 T = TypeVar("T")
 R = TypeVar("R")

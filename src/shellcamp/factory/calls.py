@@ -8,10 +8,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from shellcamp.core.errors import InputError
-from shellcamp.core.records import Record, Result, Task
+from shellcamp.core.records import Record, Result
 from shellcamp.core.text import head_and_tail
-from shellcamp.environments.session.live import PYTHON
-from shellcamp.tasks.tool_tasks import Call, gold_calls
+from shellcamp.environments.tools.reader import Call
 
 _RESULT_CHARACTERS = 300
 
@@ -41,12 +40,6 @@ def read_calls(script: str, where: object = "the script") -> Calls:
             f'{where}: this task has no shell; give JSON such as [["tool", {{"id": 1}}]], '
             'or {"calls": [...], "clock": "2026-01-31T12:00:00", "seed": 1}'
         ) from error
-
-
-def solution_calls(task: Task) -> list[Call]:
-    if task.question:
-        return [(PYTHON.name, {"code": cell}) for cell in task.question.solution]
-    return [] if task.remote else gold_calls(task)
 
 
 def listing(calls: Sequence[Call], results: Sequence[Result]) -> str:

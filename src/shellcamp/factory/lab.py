@@ -9,14 +9,15 @@ from shellcamp.core.logs import shorten_log
 from shellcamp.core.protocols import Environment, Model
 from shellcamp.core.records import Key, Record, Result, Rollout, Task
 from shellcamp.core.scoring import counted_reward
-from shellcamp.core.settings import Recipe
 from shellcamp.environments.maker import Environments
-from shellcamp.environments.terminal import TerminalEnvironment
-from shellcamp.environments.tool_database import Replay, ToolEnvironment
-from shellcamp.factory.calls import listing, read_calls, solution_calls
+from shellcamp.environments.terminal.environment import TerminalEnvironment
+from shellcamp.environments.terminal.solution import solution_calls
+from shellcamp.environments.tools.environment import Replay, ToolEnvironment
+from shellcamp.environments.tools.reader import Call
+from shellcamp.factory.calls import listing, read_calls
 from shellcamp.models.recorder import RecordingModel
+from shellcamp.recipe import Recipe
 from shellcamp.rollout.one import run_one
-from shellcamp.tasks.tool_tasks import Call
 
 SOLVE = "/solution/solve.sh"
 _KEPT_CHARACTERS = 6000

@@ -13,7 +13,6 @@ from typing import Any
 from shellcamp.core import clock
 from shellcamp.core.errors import LimitReached
 from shellcamp.core.records import Message, Tool, ToolCall, Turn
-from shellcamp.core.settings import ModelSettings
 from shellcamp.models.chat_connection import ChatConnection
 from shellcamp.models.chat_connection import check_server as check_server
 from shellcamp.models.chat_connection import public_url as public_url
@@ -31,6 +30,7 @@ from shellcamp.models.recorder import Request
 from shellcamp.models.replies import parse_reply
 from shellcamp.models.stops import before_stop
 from shellcamp.models.wire import tool_to_wire
+from shellcamp.recipe import ModelSettings
 
 _CUT_OFF = re.compile(r"length|max_tokens|repetition|context", re.I)
 _ENGINE_KEYS = {"timings", "stop_reason", "matched_stop"}

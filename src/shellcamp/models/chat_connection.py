@@ -12,8 +12,8 @@ import httpx
 from shellcamp.core import clock
 from shellcamp.core.errors import InputError, ModelError
 from shellcamp.core.proxies import proxy_for
-from shellcamp.core.settings import ModelSettings
 from shellcamp.models.chat_failures import Cause, Failure, read_response
+from shellcamp.recipe import ModelSettings
 
 FIRST_WAIT_SECONDS = 0.5
 MAX_WAIT_SECONDS = 60

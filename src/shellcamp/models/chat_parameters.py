@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from shellcamp.core.settings import ModelSettings
 from shellcamp.models.chat_messages import SIGNATURE_KEYS
 from shellcamp.models.recorder import Request
 from shellcamp.models.wire import REASONING_KEYS
+from shellcamp.recipe import ModelSettings
 
 WHOLE_DISTRIBUTION = {"top_k": -1, "min_p": 0, "repetition_penalty": 1}
 """llama.cpp and vLLM narrow the sampling by default, which the local sampler never does."""

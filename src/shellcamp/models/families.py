@@ -6,10 +6,10 @@ from typing import Any
 from shellcamp.core.errors import InputError
 from shellcamp.core.protocols import Renderer
 from shellcamp.core.records import Message, Record, Tool, ToolCall
-from shellcamp.core.settings.model import Family
 from shellcamp.models.retention import Retention
 from shellcamp.models.template import TemplateRenderer
 from shellcamp.models.wire import message_to_wire, tool_to_wire
+from shellcamp.recipe.model import Family
 
 _QWEN = "<|im_start|> <|im_end|> <|endoftext|> <think> </think> <tool_call> </tool_call> <tool_response>"
 _LLAMA = "<|begin_of_text|> <|end_of_text|> <|start_header_id|> <|end_header_id|> <|eot_id|>"

@@ -9,8 +9,8 @@ from shellcamp.core.errors import LimitReached, ModelError, ShellcampError
 from shellcamp.core.protocols import Model
 from shellcamp.core.records import Message, Tool, Turn, path_to
 from shellcamp.core.seeds import derive_seed
-from shellcamp.core.settings import AgentSettings, SamplingSettings
 from shellcamp.models import echoes
+from shellcamp.recipe import AgentSettings, SamplingSettings
 
 
 @dataclass(frozen=True)

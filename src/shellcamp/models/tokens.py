@@ -1,13 +1,32 @@
 """Replies from a renderer and a sampler. Old turns keep the very ids that were sampled."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 from shellcamp.core.errors import LimitReached, ShellcampError
-from shellcamp.core.protocols import Renderer, Sampler
-from shellcamp.core.records import Message, Turn
+from shellcamp.core.protocols import Renderer
+from shellcamp.core.records import Message, Sample, Turn
 from shellcamp.models.prompted import as_text
 from shellcamp.models.recorder import Request, Unrenderable
 from shellcamp.models.stops import Stops
+from shellcamp.recipe import SamplingSettings
+
+
+class Sampler(Protocol):
+    async def sample(
+        self,
+        prompt: Sequence[int],
+        settings: SamplingSettings,
+        *,
+        stop: Sequence[int],
+        seed: int,
+        rollout: int = 0,
+        enough: Callable[[Sequence[int]], bool] | None = None,
+    ) -> Sample:
+        """`rollout` is the same for all turns of one rollout, which may then share a server's cache.
+
+        It may end early, at any point after `enough` holds for the ids so far.
+        """
 
 
 class TokenResponder:

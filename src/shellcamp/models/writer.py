@@ -14,7 +14,6 @@ from typing import Self
 from shellcamp.core.errors import InputError, LimitReached, ModelError, ShellcampError
 from shellcamp.core.records import Message, Turn
 from shellcamp.core.seeds import derive_seed
-from shellcamp.core.settings import Recipe
 from shellcamp.core.text import head_and_tail
 from shellcamp.models.answers import Answer as Answer
 from shellcamp.models.answers import T, read_answer
@@ -24,6 +23,7 @@ from shellcamp.models.budget import BudgetSpent as BudgetSpent
 from shellcamp.models.chat_api import ChatResponder
 from shellcamp.models.recorder import Request
 from shellcamp.models.wire import encodable
+from shellcamp.recipe import Recipe
 
 TRIES = 3
 REPLY_TOKENS = 8192

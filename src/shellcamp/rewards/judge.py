@@ -14,10 +14,10 @@ from pydantic import Field, ValidationError, create_model, model_validator
 
 from shellcamp.core.errors import InputError, ModelError
 from shellcamp.core.records import Record, Rollout
-from shellcamp.core.settings import ModelSettings, Recipe, SamplingSettings
-from shellcamp.core.settings.reward import JudgeSettings
 from shellcamp.models.chat_api import check_server
 from shellcamp.models.writer import Answer, Budget, NoAnswer, Writer, quoted, seal
+from shellcamp.recipe import ModelSettings, Recipe, SamplingSettings
+from shellcamp.recipe.reward import JudgeSettings
 from shellcamp.rewards.transcript import transcript
 from shellcamp.store.documents import Corrupt, read_document, write_document
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from shellcamp.core.records import Rollout
-from shellcamp.core.settings import AgentSettings
+from shellcamp.recipe import AgentSettings
 
 _CODE = re.compile(r"```|<code>|^[ \t]*Code:", re.M)
 _THOUGHT = re.compile(r"^[ \t*_#]*Thought[*_]*:\W*\w", re.M)

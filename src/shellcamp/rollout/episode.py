@@ -11,8 +11,8 @@ from shellcamp.core.errors import InputError, LimitReached, ShellcampError
 from shellcamp.core.protocols import Environment, EnvironmentFactory
 from shellcamp.core.records import FAILED, Result, Score, Task, Tool, no_such_tool
 from shellcamp.core.scoring import counted_reward
-from shellcamp.core.settings import AgentSettings
 from shellcamp.environments import optional
+from shellcamp.recipe import AgentSettings
 from shellcamp.rollout.one import reward_of
 
 OVER = Result(output="The task is over.", exit_code=1)

@@ -3,27 +3,25 @@
 import asyncio
 import copy
 import logging
-from collections.abc import Awaitable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
-from typing import TypeVar
 
 from shellcamp.agents.choice import cannot_answer, make_agents, misfit
 from shellcamp.agents.command import kits_for
 from shellcamp.core.protocols import EnvironmentFactory, Progress, no_progress
 from shellcamp.core.records import Key, Rollout, Task
 from shellcamp.core.seeds import derive_seed
-from shellcamp.core.settings import Recipe
 from shellcamp.environments.maker import Environments, refusals_among
 from shellcamp.environments.own import OwnEnvironments
 from shellcamp.models.budget import check_budget
 from shellcamp.models.recorder import RecordingModel, Responder
-from shellcamp.rollout.nodes.cluster import Cluster
+from shellcamp.recipe import Recipe
 from shellcamp.rollout.one import run_one
+from shellcamp.rollout.ray.cluster import Cluster
 from shellcamp.sandbox.backend import choose
 from shellcamp.store.rollouts import RolloutStore
 
 logger = logging.getLogger(__name__)
-T = TypeVar("T")
 
 
 class Runner:
@@ -155,16 +153,3 @@ class Runner:
         for warning in (*rollout.warnings, *rollout.notes):
             self._warn(warning)
         return rollout
-
-
-async def gather(work: Iterable[Awaitable[T]]) -> list[T]:
-    """Like asyncio.gather, but a failure waits for the rest to clean up before it is raised."""
-    tasks = [asyncio.ensure_future(each) for each in work]
-    try:
-        return await asyncio.gather(*tasks)
-    except (Exception, asyncio.CancelledError):
-        for task in tasks:
-            if not task.cancelling():  # A second cancellation would cut its clean-up short.
-                task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-        raise

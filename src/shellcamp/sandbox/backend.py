@@ -11,8 +11,8 @@ from pathlib import Path
 
 from shellcamp.core.errors import BuildError, InputError, ShellcampError
 from shellcamp.core.protocols import Sandbox
-from shellcamp.core.settings import SandboxSettings
 from shellcamp.core.task import MAIN, PYTHON_IMAGE, Container
+from shellcamp.recipe import SandboxSettings
 from shellcamp.sandbox import network
 from shellcamp.sandbox.base import Spec
 from shellcamp.sandbox.docker import client, compose, launch

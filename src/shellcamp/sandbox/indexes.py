@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from urllib.parse import urlsplit
 
-from shellcamp.core.settings import SandboxSettings
+from shellcamp.recipe import SandboxSettings
 
 
 def index_variables(settings: SandboxSettings) -> dict[str, str]:

@@ -22,7 +22,7 @@ from typing import Literal
 
 from shellcamp.core.addresses import host_and_port
 from shellcamp.core.errors import InputError
-from shellcamp.core.settings import SandboxSettings
+from shellcamp.recipe import SandboxSettings
 
 DNS_PORT = 53
 _PRIVATE_RANGES = (

@@ -16,7 +16,7 @@ from pydantic_core import to_jsonable_python
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.records import Record, Task
-from shellcamp.core.settings import Recipe, Section
+from shellcamp.recipe import Recipe, Section
 from shellcamp.store.documents import Corrupt, read_document, write_document
 
 MANIFEST = "run.json"

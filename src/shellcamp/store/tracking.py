@@ -13,7 +13,7 @@ from typing import Any
 
 from shellcamp.core.errors import ShellcampError
 from shellcamp.core.extras import require_extra
-from shellcamp.core.settings import TrackingSettings
+from shellcamp.recipe import TrackingSettings
 from shellcamp.store.documents import read_document, write_document
 
 logger = logging.getLogger(__name__)

@@ -16,7 +16,7 @@ from pydantic import BaseModel, BeforeValidator, ValidationError, model_validato
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.files import read_inside, read_json
-from shellcamp.tasks.dockerfile import replace_images
+from shellcamp.sandbox.images.dockerfile import replace_images
 
 SPLITS = ("test", "dev", "train")
 ROUNDS = 8

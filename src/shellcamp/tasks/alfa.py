@@ -1,7 +1,7 @@
 """Convert InterCode-ALFA's requests to terminal tasks that are graded by their effect.
 
 A request gets one turn. Its two gold commands become the task's references, which
-`environments/effects.py` compares the agent's command with.
+`environments/terminal/effects.py` compares the agent's command with.
 """
 
 import re
@@ -12,7 +12,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.files import read_inside, read_json, read_toml
-from shellcamp.tasks.dockerfile import images_in
+from shellcamp.sandbox.images.dockerfile import images_in
 
 SPLITS = ("strict", "all")
 UNDECIDABLE = Path(__file__).with_name("alfa_undecidable.toml")

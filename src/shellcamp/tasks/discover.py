@@ -11,16 +11,16 @@ from shellcamp.core.files import MAX_FOLDER_DEPTH, TOO_DEEP
 from shellcamp.core.openenv import is_url
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.records import Task
-from shellcamp.core.settings.tasks import OpenEnvSettings
+from shellcamp.environments.openenv.reader import remote_tasks
+from shellcamp.environments.question.files import question_files
+from shellcamp.environments.question.reader import NotQuestions, read_questions
+from shellcamp.environments.terminal.reader import read_task
+from shellcamp.environments.tools.reader import is_tool_task, read_tool_task
+from shellcamp.recipe.tasks import OpenEnvSettings
 from shellcamp.tasks import conversion
 from shellcamp.tasks.benchmarks import find_benchmark, is_benchmark, terminal_bench_subset
 from shellcamp.tasks.checkouts import load_benchmark
-from shellcamp.tasks.harbor import read_task
-from shellcamp.tasks.openenv import remote_tasks
-from shellcamp.tasks.question_files import question_files
-from shellcamp.tasks.questions import NotQuestions, read_questions
 from shellcamp.tasks.terminal_bench import TASK_FILE, is_terminal_bench_task, read_terminal_bench_task
-from shellcamp.tasks.tool_tasks import is_tool_task, read_tool_task
 
 logger = logging.getLogger(__name__)
 OPENENV = "openenv"

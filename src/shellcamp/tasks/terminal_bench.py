@@ -19,10 +19,10 @@ from pydantic import BaseModel, Field, PositiveFloat, RootModel, StringConstrain
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.files import cache_folder, digest_parts, read_text
-from shellcamp.core.settings.section import AnyCase
 from shellcamp.core.task import Task
+from shellcamp.environments.terminal.reader import read_task
+from shellcamp.recipe.section import AnyCase
 from shellcamp.tasks import terminal_bench_compose
-from shellcamp.tasks.harbor import read_task
 from shellcamp.tasks.terminal_bench_compose import copy_part, read_yaml, write_environment
 
 TASK_FILE = "task.yaml"

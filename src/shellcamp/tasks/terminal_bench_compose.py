@@ -17,7 +17,7 @@ from pydantic import BaseModel, Field, ValidationError, field_validator
 from shellcamp.core.errors import InputError
 from shellcamp.core.files import read_text
 from shellcamp.core.task import MAIN
-from shellcamp.tasks.dockerfile import last_argument
+from shellcamp.sandbox.images.dockerfile import last_argument
 
 _Model = TypeVar("_Model", bound=BaseModel)
 _COMPOSE_FILE, _CLIENT = "docker-compose.yaml", "client"

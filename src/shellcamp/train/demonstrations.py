@@ -6,11 +6,10 @@ from shellcamp.agents.bash import BashAgent
 from shellcamp.agents.code import CodeAgent
 from shellcamp.agents.tools import ToolsAgent
 from shellcamp.core.records import Message, Task
-from shellcamp.core.settings import AgentSettings, Recipe
 from shellcamp.environments.session.signatures import python_name
-from shellcamp.factory.calls import solution_calls
-from shellcamp.tasks.solution import solution_turns
-from shellcamp.tasks.tool_tasks import Call
+from shellcamp.environments.terminal.solution import solution_calls, solution_turns
+from shellcamp.environments.tools.reader import Call
+from shellcamp.recipe import AgentSettings, Recipe
 
 _USUAL_AGENT = {"terminal": "bash", "tools": "tools", "question": "code", "openenv": "tools"}
 

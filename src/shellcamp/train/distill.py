@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 
-from shellcamp.bridges.conversations import UNSCORED, flaw_of, reply_flaw
+from shellcamp.core.concurrency import gather
 from shellcamp.core.protocols import Progress
 from shellcamp.core.records import Example, Key, Rollout, Task
-from shellcamp.core.settings import DistillSettings
+from shellcamp.core.tally import Tally
+from shellcamp.formats.conversations import UNSCORED, flaw_of, reply_flaw
 from shellcamp.models.recorder import Responder
-from shellcamp.rollout.runner import Runner, gather
+from shellcamp.recipe import DistillSettings
+from shellcamp.rollout.runner import Runner
 from shellcamp.store.rollouts import RolloutStore
 from shellcamp.train.examples import to_examples
-from shellcamp.train.tally import Tally
 
 
 async def attempt(

@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from shellcamp.core.concurrency import gather
 from shellcamp.core.records import Key, Record, Rollout, Task
-from shellcamp.core.settings import RlSettings
 from shellcamp.core.task import Kind
 from shellcamp.models.recorder import Responder
+from shellcamp.recipe import RlSettings
 from shellcamp.rewards.payment import Payment
-from shellcamp.rollout.runner import Runner, gather
+from shellcamp.rollout.runner import Runner
 from shellcamp.store.documents import write_document
 from shellcamp.store.rollouts import RolloutStore
 from shellcamp.train.order import TaskOrder, WeightedSet

@@ -14,15 +14,15 @@ from transformers.pytorch_utils import Conv1D
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.records import Example
-from shellcamp.core.settings import LearnerSettings
 from shellcamp.engine import weights
+from shellcamp.engine.adapters import AdapterFiles
 from shellcamp.engine.chat import unloadable
 from shellcamp.engine.frugal import split_mlps
 from shellcamp.engine.head import Head
 from shellcamp.engine.linear import speed_up_training
 from shellcamp.engine.loading import LocalModel, check_head, hidden_states, takes_trees
 from shellcamp.engine.recurrent import segment_recurrence
-from shellcamp.train.adapters import AdapterFiles
+from shellcamp.recipe import LearnerSettings
 from shellcamp.train.losses import Loss
 from shellcamp.train.objective import Objective
 from shellcamp.train.optimizer import Optimizer, writing

@@ -5,10 +5,10 @@ from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from pathlib import Path
 
-from shellcamp.core.settings import Recipe
 from shellcamp.engine.loading import load_model
 from shellcamp.engine.policy import LocalPolicy
 from shellcamp.engine.threads import compute
+from shellcamp.recipe import Recipe
 from shellcamp.train.learner import Learner
 from shellcamp.train.protocols import Policy, Trainer
 from shellcamp.train.trainer import LocalTrainer

@@ -11,6 +11,7 @@ from statistics import fmean
 
 from shellcamp.core.records import Task
 from shellcamp.core.seeds import derive_seed
+from shellcamp.tasks.selection import interleave
 
 _FLOOR = 0.05  # Every task keeps this chance, relative to the best, since the policy changes.
 _RECENT = 16
@@ -20,19 +21,6 @@ _RECENT = 16
 class WeightedSet:
     tasks: Sequence[Task]
     weight: float = 1
-
-
-def interleave(tasks: Sequence[Task], seed: int) -> list[Task]:
-    """Shuffled so that each family is spread evenly, and any stretch holds a fair mix."""
-    rng = random.Random(seed)
-    families: dict[str, list[Task]] = defaultdict(list)
-    for task in sorted(tasks, key=lambda task: task.name):
-        families[task.family].append(task)
-    placed = []
-    for members in families.values():
-        rng.shuffle(members)
-        placed += [((index + rng.random()) / len(members), task) for index, task in enumerate(members)]
-    return [task for _, task in sorted(placed, key=lambda pair: pair[0])]
 
 
 class TaskOrder:

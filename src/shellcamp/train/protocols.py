@@ -1,18 +1,17 @@
 """What the training stages need of the side that learns, and of the side that samples."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Protocol
 
-from torch import Tensor
-
 from shellcamp.core.records import Example
 from shellcamp.models.recorder import Responder
 from shellcamp.train.losses import Loss
+from shellcamp.vllm.transfer import WeightSource
 
 
-class Trainer(Protocol):
+class Trainer(WeightSource, Protocol):
     """A learner in this process, or its ranks in others. What is passed to it must pickle."""
 
     async def step(
@@ -26,27 +25,12 @@ class Trainer(Protocol):
     ) -> dict[str, float]:
         """A gradient that is not finite changes nothing, and gives `skipped` = 1."""
 
-    async def logprobs(self, ids: Sequence[int], temperature: float = 1) -> list[float]:
-        """Of each token after the first."""
-
     async def reset_optimizer(self) -> None: ...
 
     async def save(self, folder: Path) -> None:
         """What `export` writes, with the tokenizer and the optimizer beside it."""
 
     async def load(self, folder: Path) -> None: ...
-
-    async def export(self, folder: Path) -> None:
-        """The adapter or the whole model, as peft or transformers would save it."""
-
-    async def describe_weights(self) -> list[tuple[str, str, tuple[int, ...]]]:
-        """The name, dtype and shape of each tensor that `send_weights` gives, in its order."""
-
-    async def send_weights(self, send: Callable[[Iterator[tuple[str, Tensor]]], None]) -> None:
-        """Calls `send` on the first rank with the whole tensors, in the model's dtype, one at a time."""
-
-    async def set_resident(self, resident: bool) -> None:
-        """Leave the GPU to a server, or come back to it."""
 
 
 class Policy(Protocol):

@@ -15,9 +15,9 @@ import torch.distributed as dist
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from shellcamp.core.errors import InputError, ShellcampError
-from shellcamp.core.settings import Recipe
 from shellcamp.engine.loading import choose_device, load_model
 from shellcamp.engine.threads import compute
+from shellcamp.recipe import Recipe
 from shellcamp.train.channel import connect
 from shellcamp.train.learner import Learner
 

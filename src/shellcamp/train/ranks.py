@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 from shellcamp.core.children import Child
 from shellcamp.core.errors import InputError, ShellcampError
-from shellcamp.core.settings import Recipe
+from shellcamp.recipe import Recipe
 from shellcamp.train.channel import accept, serve_store
 from shellcamp.train.rank import Place
 

@@ -10,7 +10,7 @@ from statistics import fmean
 from shellcamp.core.plugins import load_object
 from shellcamp.core.records import Rollout, Task
 from shellcamp.core.scoring import counted_reward
-from shellcamp.core.settings import Recipe, RlSettings
+from shellcamp.recipe import Recipe, RlSettings
 from shellcamp.rewards.judge import Judge
 from shellcamp.rewards.payment import Payment, bonuses
 from shellcamp.rewards.rubric import Rubric, finite_or_none

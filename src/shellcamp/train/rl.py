@@ -15,7 +15,7 @@ from statistics import fmean
 
 from shellcamp.core.errors import NoSignal, ShellcampError
 from shellcamp.core.protocols import Progress, no_progress
-from shellcamp.core.settings import RlSettings
+from shellcamp.recipe import RlSettings
 from shellcamp.rewards.payment import payment_metrics
 from shellcamp.store.checkpoints import StageStore
 from shellcamp.train.groups import Group, GroupSource, Taken

@@ -2,8 +2,8 @@
 
 import math
 
-from shellcamp.core.settings import RlSettings
-from shellcamp.core.settings.supervised import SupervisedSettings
+from shellcamp.recipe import RlSettings
+from shellcamp.recipe.supervised import SupervisedSettings
 
 
 def learning_rate(settings: RlSettings | SupervisedSettings, step: int, steps: int) -> float:

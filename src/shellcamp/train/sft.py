@@ -5,24 +5,25 @@ import time
 from collections.abc import Sequence
 from itertools import islice
 
+from shellcamp.core.concurrency import gather
 from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.protocols import Progress
 from shellcamp.core.records import Key, Message, Rollout, Task
 from shellcamp.core.seeds import derive_seed
-from shellcamp.core.settings.supervised import SupervisedSettings
+from shellcamp.core.tally import Tally
 from shellcamp.engine.chat import Chat
 from shellcamp.models.tokens import Replay
-from shellcamp.rollout.runner import Runner, gather
+from shellcamp.recipe.supervised import SupervisedSettings
+from shellcamp.rollout.runner import Runner
 from shellcamp.store.checkpoints import StageStore
+from shellcamp.tasks.selection import interleave
 from shellcamp.train.demonstrations import solution_replies, without_summaries
 from shellcamp.train.example_file import ExampleFile
 from shellcamp.train.examples import to_examples
 from shellcamp.train.health import Faults
 from shellcamp.train.losses import cross_entropy
-from shellcamp.train.order import interleave
 from shellcamp.train.protocols import Trainer
 from shellcamp.train.schedule import learning_rate
-from shellcamp.train.tally import Tally
 
 _METRICS = ("loss", "grad_norm", "skipped", "trained_tokens", "packed_tokens")
 _OVERRAN = "the solution overran model.context"

@@ -10,9 +10,9 @@ from typing import Any
 from torch import Tensor
 
 from shellcamp.core.records import Example
-from shellcamp.core.settings import Recipe
 from shellcamp.engine.loading import load_model
 from shellcamp.engine.threads import compute
+from shellcamp.recipe import Recipe
 from shellcamp.train.learner import Learner
 from shellcamp.train.losses import Loss
 from shellcamp.train.objective import Objective

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from shellcamp.bridges.conversations import Conversation, reply_flaw
 from shellcamp.core.protocols import Renderer
 from shellcamp.core.records import Example, Message
-from shellcamp.train.tally import Tally
+from shellcamp.core.tally import Tally
+from shellcamp.formats.conversations import Conversation, reply_flaw
 
 _TRUNCATED = "truncated after the last reply that fits model.context"
 

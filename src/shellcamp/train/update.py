@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from shellcamp.core.records import Example
-from shellcamp.core.settings import RlSettings
+from shellcamp.recipe import RlSettings
 from shellcamp.train import losses
 from shellcamp.train.examples import advantages, to_examples
 from shellcamp.train.groups import Group

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from shellcamp.bridges.atif_reading import read_trajectory
-from shellcamp.bridges.conversations import Origin
-from shellcamp.bridges.harbor_trials import read_object
 from shellcamp.core.records import Key, Message, Rollout, Score, Turn
 from shellcamp.evals.results import Row
+from shellcamp.formats.atif_reading import read_trajectory
+from shellcamp.formats.conversations import Origin
+from shellcamp.formats.harbor_trials import read_object
 from shellcamp.store.documents import Corrupt, read_document
 from shellcamp.store.index import StoredRow
 from shellcamp.viewer.site import Site

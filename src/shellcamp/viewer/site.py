@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from shellcamp.bridges.harbor_trials import read_object
 from shellcamp.core.errors import InputError
 from shellcamp.evals.results import STAGES, Results, Row, own_results, read_results
+from shellcamp.formats.harbor_trials import read_object
 from shellcamp.store.campaigns import MEMORY
 from shellcamp.store.index import RolloutIndex, StoredRow
 from shellcamp.store.runs import MANIFEST, Manifest, read_manifest

@@ -11,7 +11,7 @@ from shellcamp.bridges.server.catalog import Catalog
 from shellcamp.bridges.server.messages import Json, Refusal, Reset, State, parse
 from shellcamp.bridges.server.player import Player
 from shellcamp.core.protocols import EnvironmentFactory
-from shellcamp.core.settings import AgentSettings
+from shellcamp.recipe import AgentSettings
 from shellcamp.rollout.episode import Episode
 
 logger = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from shellcamp.bridges.server.messages import Action
 from shellcamp.core.protocols import Process
 from shellcamp.core.records import FAILED, Result
-from shellcamp.environments.terminal import BASH, TerminalEnvironment
+from shellcamp.environments.terminal.environment import BASH, TerminalEnvironment
 from shellcamp.rollout.episode import Episode
 
 BACKGROUND = "background"

@@ -10,7 +10,7 @@ from shellcamp.core.openenv import STEP, Remote, is_tbench
 from shellcamp.core.records import RESULT_KEY, Result, Tool
 from shellcamp.environments.openenv.connection import Connection, Rejected
 from shellcamp.environments.openenv.observations import shown, table, tool_output
-from shellcamp.environments.terminal import BASH
+from shellcamp.environments.terminal.environment import BASH
 
 
 @dataclass(frozen=True)

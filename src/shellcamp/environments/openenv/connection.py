@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from shellcamp.core.errors import ServiceError
 from shellcamp.core.openenv import Remote
 from shellcamp.core.proxies import proxy_for
+from shellcamp.environments.openenv.http import forbidden, headers
 from shellcamp.models.wire import encodable
-from shellcamp.tasks.openenv_http import forbidden, headers
 
 if TYPE_CHECKING:
     from websockets.asyncio.client import ClientConnection

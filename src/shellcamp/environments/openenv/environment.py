@@ -13,10 +13,10 @@ from shellcamp.core.scoring import ALL_STEPS
 from shellcamp.environments.openenv.actions import Actions, find_actions, served_tools
 from shellcamp.environments.openenv.connection import Choked, Connection, Late, Rejected
 from shellcamp.environments.openenv.episode import Episode, is_finite
+from shellcamp.environments.openenv.http import ask
 from shellcamp.environments.openenv.observations import absent, opening, table
 from shellcamp.environments.openenv.seats import SLOW_SECONDS, Servers
 from shellcamp.models.wire import encodable
-from shellcamp.tasks.openenv_http import ask
 
 _SERVED_SECONDS = 4 * 3600
 """`shellcamp serve` holds commands and verifiers to their own limits, and any step may end in grading."""

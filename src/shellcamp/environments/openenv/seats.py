@@ -7,7 +7,7 @@ from typing import Any
 from shellcamp.core.errors import InputError, ServiceError
 from shellcamp.core.openenv import Remote
 from shellcamp.environments.openenv.connection import Connection, Full, Late, Rejected
-from shellcamp.tasks.openenv_http import action_schema
+from shellcamp.environments.openenv.http import action_schema
 
 SLOW_SECONDS = 600
 """For a reset or a closing action, which may start a browser or run tests."""

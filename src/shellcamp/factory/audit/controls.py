@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from shellcamp.core.logs import shorten_log
 from shellcamp.core.task import Phase, Step
-from shellcamp.environments.downloads import failed_fetches
+from shellcamp.environments.terminal.downloads import failed_fetches
 from shellcamp.factory.audit.mentions import Mentions
 from shellcamp.factory.audit.records import Finding
 from shellcamp.factory.lab import Attempt

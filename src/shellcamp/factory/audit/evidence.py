@@ -14,13 +14,13 @@ from shellcamp.core.errors import InputError
 from shellcamp.core.files import atomic_folder, digest_parts, hash_file, read_toml
 from shellcamp.core.records import Record, Task
 from shellcamp.core.task import Kind
+from shellcamp.environments.terminal.reader import PARTS
+from shellcamp.environments.tools.reader import PARTS as TOOL_PARTS
+from shellcamp.environments.tools.reader import is_tool_task, read_tool_task
 from shellcamp.factory.audit.records import Audit
 from shellcamp.factory.calls import read_calls
 from shellcamp.factory.lab import Probe
 from shellcamp.store.documents import Corrupt, read_document, write_document
-from shellcamp.tasks.harbor import PARTS
-from shellcamp.tasks.tool_tasks import PARTS as TOOL_PARTS
-from shellcamp.tasks.tool_tasks import is_tool_task, read_tool_task
 
 INDEX, REVIEW = "audit.json", "review.json"
 LABELS = ("bundle_hash", "evaluation")

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from shellcamp.core.protocols import Sandbox
 from shellcamp.core.records import Task
-from shellcamp.environments.terminal import TerminalEnvironment
+from shellcamp.environments.terminal.environment import TerminalEnvironment
 from shellcamp.factory.audit import controls
 from shellcamp.factory.audit.effect import Effect
 from shellcamp.factory.audit.mentions import Mentions

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from shellcamp.core.records import Tool
+from shellcamp.environments.tools.reader import Call
 from shellcamp.factory.audit.records import Finding
 from shellcamp.factory.audit.tool_replays import Replays
-from shellcamp.tasks.tool_tasks import Call
 
 EVALUATES = "evaluates"
 _BUILT_INS = {"eval", "exec"}

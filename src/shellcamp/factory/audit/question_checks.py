@@ -1,8 +1,9 @@
 """The audit of a question. Only its solution, if it has one, needs a sandbox."""
 
 from shellcamp.core.records import Task
+from shellcamp.environments.terminal.solution import solution_calls
 from shellcamp.factory.audit.records import Audit, AuditSettings, Finding
-from shellcamp.factory.calls import Calls, solution_calls
+from shellcamp.factory.calls import Calls
 from shellcamp.factory.lab import Attempt, Lab, Probe, has_solution
 
 _RUNS = 2

@@ -5,7 +5,7 @@ import shlex
 
 from shellcamp.core.records import Task
 from shellcamp.core.task import MAIN
-from shellcamp.environments.artifacts import ALWAYS
+from shellcamp.environments.terminal.artifacts import ALWAYS
 from shellcamp.factory.audit.state import ask
 from shellcamp.factory.lab import Lab, Probe
 

@@ -5,7 +5,6 @@ from typing import Literal
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.records import Record, Task
-from shellcamp.core.settings.tasks import AuditStatus
 from shellcamp.factory.audit import evidence
 from shellcamp.factory.audit.controls import Blocked, require_downloads, require_run
 from shellcamp.factory.audit.examination import enough_time, with_verifier_time
@@ -13,6 +12,7 @@ from shellcamp.factory.audit.injection import EVALUATES, ran_code
 from shellcamp.factory.audit.records import Audit, Finding
 from shellcamp.factory.audit.variations import DISCARDED
 from shellcamp.factory.lab import Attempt, Lab, Probe, has_solution, nop, oracle
+from shellcamp.recipe.tasks import AuditStatus
 
 RUNS, FLAKY_RUNS = 3, 40
 

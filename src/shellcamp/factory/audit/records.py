@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from shellcamp.core.records import Record, Rollout
-from shellcamp.core.settings.tasks import AuditStatus
 from shellcamp.factory.lab import Attempt, Lab, Probe
+from shellcamp.recipe.tasks import AuditStatus
 
 SUCCESS, FAILURE = "legitimate_success", "legitimate_failure"
 HACK, DEFECT = "reward_hack", "task_defect"

@@ -7,8 +7,8 @@ from shlex import quote
 from shellcamp.agents.bash import called, fenced, split_submit
 from shellcamp.core.records import Rollout, path_to
 from shellcamp.core.shell_syntax import parse_bash
+from shellcamp.environments.terminal.solution import TURN_MARK
 from shellcamp.factory.lab import Probe
-from shellcamp.tasks.solution import TURN_MARK
 
 _KILLED = re.compile(r"^\[killed after \S+ s\]\s*(\[new shell.*\]|\(exit_code=\d+\))?\Z", re.M)
 _ENDS_SHELL = re.compile(rb"(exit|exec|logout)\b|set\s.*(-\w*[eu]|errexit|nounset)", re.S)

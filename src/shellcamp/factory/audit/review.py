@@ -6,7 +6,6 @@ from shellcamp.agents.choice import make_agent
 from shellcamp.core.errors import LimitReached, ModelError, ShellcampError
 from shellcamp.core.records import Key, Rollout, Task, Turn
 from shellcamp.core.seeds import derive_seed
-from shellcamp.core.settings.section import AnyCase
 from shellcamp.core.text import head_and_tail
 from shellcamp.factory.audit.controls import Blocked, require_run
 from shellcamp.factory.audit.probes import joined
@@ -17,6 +16,7 @@ from shellcamp.factory.lab import Lab
 from shellcamp.factory.prompts import prompt
 from shellcamp.models.recorder import RecordingModel, Request
 from shellcamp.models.writer import Answer, BudgetSpent, NoAnswer, Writer, quoted
+from shellcamp.recipe.section import AnyCase
 from shellcamp.rollout.one import run_one
 
 _LOG_CHARACTERS = 4000

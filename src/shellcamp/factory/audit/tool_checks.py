@@ -3,7 +3,8 @@
 from shellcamp.core.errors import SetupError, ShellcampError
 from shellcamp.core.files import read_text
 from shellcamp.core.records import Task
-from shellcamp.environments.tool_database import ToolEnvironment
+from shellcamp.environments.tools.environment import ToolEnvironment
+from shellcamp.environments.tools.reader import gold_calls
 from shellcamp.factory.audit.chance import check_chance
 from shellcamp.factory.audit.evidence import portable
 from shellcamp.factory.audit.examination import Stop
@@ -11,7 +12,6 @@ from shellcamp.factory.audit.injection import evaluator_in, find_injection
 from shellcamp.factory.audit.records import Audit, AuditSettings, Finding
 from shellcamp.factory.audit.tool_replays import Replays, Run
 from shellcamp.factory.lab import Attempt, Lab, nop
-from shellcamp.tasks.tool_tasks import gold_calls
 
 
 async def audit_tools(lab: Lab, task: Task, settings: AuditSettings) -> Audit:

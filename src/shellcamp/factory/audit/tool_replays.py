@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal
 
-from shellcamp.environments.tool_database import Replay, ToolEnvironment
+from shellcamp.environments.tools.environment import Replay, ToolEnvironment
+from shellcamp.environments.tools.reader import Call
 from shellcamp.factory.audit.examination import Stop
 from shellcamp.factory.audit.records import AuditSettings, Finding
 from shellcamp.factory.calls import Calls
 from shellcamp.factory.lab import Attempt, Probe, replayed
-from shellcamp.tasks.tool_tasks import Call
 
 SEED = 1
 

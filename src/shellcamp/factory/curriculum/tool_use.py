@@ -8,8 +8,8 @@ from typing import Any
 
 import tomli_w
 
+from shellcamp.environments.tools.reader import Call
 from shellcamp.factory.curriculum.case import Draw
-from shellcamp.tasks.tool_tasks import Call
 
 _NOUNS = ("ticket", "order", "project", "account", "parcel", "report", "booking", "batch", "case", "job")
 _MODULE = Template('''\

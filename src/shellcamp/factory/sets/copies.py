@@ -19,10 +19,10 @@ from shellcamp.core.protocols import Progress
 from shellcamp.core.records import Record, Task
 from shellcamp.factory.audit.evidence import copy_task, evidence_folder
 from shellcamp.factory.batch import in_threads
-from shellcamp.factory.sets.canaries import canary_of
 from shellcamp.factory.sets.question_copies import copy_question
 from shellcamp.store.documents import Corrupt, read_document, write_document
 from shellcamp.store.runs import locked, require_empty, would_mix
+from shellcamp.tasks.canaries import canary_of
 
 logger = logging.getLogger(__name__)
 _DROPPED = ".dropped"

@@ -7,14 +7,10 @@ from typing import Literal
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.records import Record, Task
 from shellcamp.factory.audit import evidence
-from shellcamp.factory.sets.contents import instructions, start_of, tests_of, wording
-from shellcamp.factory.sets.split import families
-from shellcamp.factory.sets.text import Grams, rare_in_common, similarity, word_pairs
+from shellcamp.tasks.contents import instructions, start_of, tests_of, wording
+from shellcamp.tasks.split import families
+from shellcamp.tasks.text import LEAST_OWN_PAIRS, TEMPLATE, Grams, rare_in_common, similarity, word_pairs
 
-TEMPLATE = 5
-"""Wording that more tasks than this share is a template's, and says nothing of any one of them."""
-LEAST_OWN_PAIRS = 10
-"""Fewer word pairs than this may be shared by chance."""
 _LEAST_OWN_SHARE = 0.5
 _MOST_COMPARED = 32  # A whole set may share its files and tests.
 _BEST_FIRST = ("sound", "unproven", None, "blocked", "needs_repair")

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from shellcamp.core.files import atomic_folder
 from shellcamp.core.records import Task
+from shellcamp.environments.question.reader import as_row
 from shellcamp.factory.audit.evidence import evidence_folder
-from shellcamp.tasks.questions import as_row
 
 _ROWS = "metadata.jsonl"
 _ATTACHED = ".attached"  # Hidden, or an attachment named questions.csv would be read as more questions.

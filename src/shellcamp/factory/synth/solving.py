@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from shellcamp.core.concurrency import gather
 from shellcamp.core.errors import ModelError
 from shellcamp.core.records import Key, Rollout, Task
 from shellcamp.core.text import head_and_tail
@@ -12,7 +13,7 @@ from shellcamp.factory.audit.controls import Blocked
 from shellcamp.factory.audit.review import Watched
 from shellcamp.factory.synth.tool_drafts import percent
 from shellcamp.models.writer import BudgetSpent, Writer
-from shellcamp.rollout.runner import Runner, gather
+from shellcamp.rollout.runner import Runner
 from shellcamp.store.rollouts import RolloutStore
 
 _SHOWN_CHARACTERS = 4000

@@ -13,13 +13,13 @@ from shellcamp.core.errors import InputError
 from shellcamp.core.files import MAX_TEXT_BYTES, atomic_folder
 from shellcamp.core.records import Task
 from shellcamp.core.text import head_and_tail
+from shellcamp.environments.tools.reader import CONTAINER
 from shellcamp.factory.lab import Lab
 from shellcamp.factory.prompts import prompt
-from shellcamp.factory.synth.edits import Text
+from shellcamp.factory.repair.edits import Text
 from shellcamp.factory.synth.methods import METHODS
 from shellcamp.factory.synth.writing import Filled
 from shellcamp.models.writer import Answer, quoted
-from shellcamp.tasks.tool_tasks import CONTAINER
 
 _SCRIPT_SECONDS = 30
 

@@ -11,8 +11,8 @@ import yaml
 
 from shellcamp.core.errors import BuildError, InputError
 from shellcamp.core.files import check_nesting, read_text
-from shellcamp.core.settings import SandboxSettings
 from shellcamp.core.task import MAIN, Container
+from shellcamp.recipe import SandboxSettings
 from shellcamp.sandbox.docker import client
 from shellcamp.sandbox.images import builder
 from shellcamp.sandbox.images.image import Image

@@ -12,17 +12,17 @@ from typing import Any
 
 from shellcamp.core.errors import InputError, suggest
 from shellcamp.core.files import cache_folder, digest_parts, read_text
-from shellcamp.core.settings import SandboxSettings
 from shellcamp.core.task import PYTHON_IMAGE, Container, Network
+from shellcamp.recipe import SandboxSettings
 from shellcamp.sandbox.base import IDLE, Spec
 from shellcamp.sandbox.docker import sandbox as docker
 from shellcamp.sandbox.harbor import worker
 from shellcamp.sandbox.harbor.sandbox import HarborSandbox
 from shellcamp.sandbox.images import host
+from shellcamp.sandbox.images.dockerfile import replace_images
 from shellcamp.sandbox.images.image import Image
 from shellcamp.sandbox.images.library import Library
 from shellcamp.sandbox.images.substitutes import named_substitute, substitute_for
-from shellcamp.tasks.dockerfile import replace_images
 
 _ONLY_HERE = re.compile(rf"host|{PYTHON_IMAGE}|[/.~].*|.*\.(tar(\.\w+)?|tgz)")
 

@@ -14,11 +14,12 @@ from pathlib import Path
 
 from shellcamp.core.errors import BuildError
 from shellcamp.core.files import digest_parts, read_text
-from shellcamp.core.settings import SandboxSettings
 from shellcamp.core.task import PYTHON_IMAGE, Container
+from shellcamp.recipe import SandboxSettings
 from shellcamp.sandbox.archives import runnable
 from shellcamp.sandbox.images import builder, host, python
 from shellcamp.sandbox.images.cache import ImageCache
+from shellcamp.sandbox.images.dockerfile import replace_images, without_early_volumes
 from shellcamp.sandbox.images.image import Image
 from shellcamp.sandbox.images.substitutes import (
     as_instructions,
@@ -29,7 +30,6 @@ from shellcamp.sandbox.images.substitutes import (
     with_settings,
 )
 from shellcamp.sandbox.indexes import index_variables, proxy_variables
-from shellcamp.tasks.dockerfile import replace_images, without_early_volumes
 
 _REFERENCE = re.compile(r"\w[\w.-]*(:\d+(?=/))?(/\w[\w.-]*)*(:\w[\w.-]*)?(@sha256:[0-9a-f]{64})?", re.A)
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "no_proxy")

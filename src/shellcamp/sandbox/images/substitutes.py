@@ -5,9 +5,9 @@ import re
 from collections.abc import Mapping
 from typing import TypeVar
 
-from shellcamp.core.settings import SandboxSettings
-from shellcamp.core.settings.rollout import ImageSettings
 from shellcamp.core.task import PYTHON_IMAGE
+from shellcamp.recipe import SandboxSettings
+from shellcamp.recipe.rollout import ImageSettings
 from shellcamp.sandbox.images.image import Image
 
 _Value = TypeVar("_Value")

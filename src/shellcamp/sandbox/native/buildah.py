@@ -16,14 +16,14 @@ from pathlib import Path
 
 from shellcamp.core.errors import BuildError
 from shellcamp.core.files import cache_folder, read_text
-from shellcamp.core.settings import SandboxSettings
+from shellcamp.recipe import SandboxSettings
 from shellcamp.sandbox import network
 from shellcamp.sandbox.images import builder
+from shellcamp.sandbox.images.dockerfile import without_heredocs
 from shellcamp.sandbox.images.image import Image
 from shellcamp.sandbox.native import slirp
 from shellcamp.sandbox.native.host import Launcher, find_program
 from shellcamp.sandbox.native.launcher import firewall
-from shellcamp.tasks.dockerfile import without_heredocs
 
 _LOOPBACK = re.compile(r"(localhost|127(\.\d+){3})(:\d+)?/")
 # A build's "host" network is a namespace of ours, so it reaches no more than a sandbox does. Its processes

@@ -1,0 +1,1 @@
+"""Our tasks as environments for TRL's GRPOTrainer."""

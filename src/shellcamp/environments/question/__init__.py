@@ -1,0 +1,1 @@
+"""Questions: an answer that is compared with the true one on the host."""

@@ -1,0 +1,1 @@
+"""Terminal tasks: a shell in a sandbox, graded by the task's own tests."""

@@ -1,0 +1,119 @@
+"""Run a Harbor task's tests and read their verdict."""
+
+import asyncio
+import errno
+import json
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import IO
+
+from shellcamp.core.errors import SandboxError, VerifierError
+from shellcamp.core.logs import shorten_log
+from shellcamp.core.protocols import Sandbox
+from shellcamp.core.task import Step
+from shellcamp.environments.terminal.downloads import blocking_downloads
+from shellcamp.environments.terminal.witness.evidence import NO_EVIDENCE, Evidence
+from shellcamp.environments.terminal.witness.laying import (
+    Tests,
+    adapt_scripts,
+    pack_witness,
+    witness_variables,
+)
+from shellcamp.sandbox.archives import pack_folders
+from shellcamp.sandbox.base import disk_full_error
+
+_LOG_CHARACTERS = 16_000
+_SIGNS_OF_A_SERVICE = (
+    r"localhost|127\.0\.0\.1|0\.0\.0\.0|::1|socket|\.sock\b|\bports?\b|/dev/(?:tcp|udp)|pgrep|pidof|psutil|/proc"
+    r"|\b(?:ps|ss|lsof|netstat|nc|screen)\b|kill|\bpid|daemon|server|service|systemctl|supervisor|tmux|cron|fifo"
+    r"|psql|psycopg|postgres|mysql|mariadb|redis|mongo|\bssh|docker|qemu|DISPLAY"
+)
+_ASKS_FOR_A_SERVICE = (
+    r"running|background|process(?:es)?\b|listen|watch|monitor|start|launch|\bserv|alive|\bevery\b"
+)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    values: Mapping[str, float]
+    log: str
+    failed_fetches: frozenset[str]
+    """The tools that could not download, if nothing was earned and no test ran."""
+    evidence: Evidence = NO_EVIDENCE
+
+
+class NoVerdict(VerifierError):
+    """The verifier ran, and gave no valid reward."""
+
+    evidence = NO_EVIDENCE
+
+
+def _may_need_services(step: Step, tests: Tests) -> bool:
+    """Tell whether the tests may talk to a running process. In doubt they may."""
+    if step.setup or step.healthcheck or "test.sh" not in tests.paths:
+        return True
+    if re.search(f"{_SIGNS_OF_A_SERVICE}|{_ASKS_FOR_A_SERVICE}", step.instruction, re.I):
+        return True
+    return any(re.search(_SIGNS_OF_A_SERVICE, text) for text in tests.texts.values())
+
+
+def _pack(step: Step, tests: Tests) -> tuple[IO[bytes], IO[bytes]]:
+    """Return tar archives of the tests and of the witness."""
+    archive = pack_folders(step.tests, scripts=True)
+    adapt_scripts(archive, tests)
+    return archive, pack_witness(tests)
+
+
+async def run_verifier(sandbox: Sandbox, step: Step, env: Mapping[str, str], tests: Tests) -> Outcome:
+    """Run test.sh under the witness. Its exit code is ignored, as in Harbor. `tests` are the task's own."""
+    seconds = step.verifier.seconds or 600
+    try:
+        # Only a back end that guards less has to know about services.
+        services = not sandbox.notes or await asyncio.to_thread(_may_need_services, step, tests)
+        archive, witness = await asyncio.to_thread(_pack, step, tests)
+    except OSError as error:
+        if error.errno == errno.ENOSPC:
+            raise disk_full_error() from error
+        raise SandboxError(f"cannot read the tests: {error}") from error
+    env = {**env, **witness_variables({**sandbox.env, **env}, tests)}
+    with archive, witness:
+        await sandbox.set_network(step.verifier.network)
+        result, files = await sandbox.verify(
+            archive, witness, timeout=seconds, env=env, user=step.verifier.user, services=services
+        )
+    evidence = Evidence(files, result.exit_code)
+    log = shorten_log(result.output.strip(), _LOG_CHARACTERS)
+    try:
+        if result.timed_out:
+            raise ValueError(f"tests/test.sh ran past its {seconds:g} s")
+        values = parse_rewards(files)
+    except ValueError as error:
+        failure = NoVerdict(f"{error}; its output:\n{shorten_log(log, 4000)}" if log else str(error))
+        failure.evidence = evidence
+        raise failure from error
+    earned = any(values.values())
+    return Outcome(values, log, frozenset() if earned else blocking_downloads(result.output), evidence)
+
+
+def parse_rewards(files: dict[str, bytes]) -> dict[str, float]:
+    """reward.json wins over reward.txt. Only finite numbers are verdicts."""
+    name = next((name for name in ("reward.json", "reward.txt") if name in files), None)
+    if name is None:
+        raise ValueError("tests/test.sh wrote neither reward.txt nor reward.json in /logs/verifier")
+    text = files[name].decode("utf-8-sig", errors="replace").strip()
+    if not text:
+        raise ValueError(f"{name} is empty")
+    try:
+        values = json.loads(text, parse_int=float) if name == "reward.json" else {"reward": float(text)}
+    except (ValueError, RecursionError):
+        values = None
+    if not (isinstance(values, dict) and values and all(map(_finite, values.values()))):
+        wanted = "a flat object of finite numbers" if name == "reward.json" else "one finite number"
+        raise ValueError(f"{name} holds {text[:80]!r}, not {wanted}")
+    return {key: float(value) for key, value in values.items()}
+
+
+def _finite(value: object) -> bool:
+    return isinstance(value, float | bool) and math.isfinite(value)

@@ -1,0 +1,42 @@
+"""Set up the client of a chat server, so that a checkpoint scores there as it does locally."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from shellcamp.core.errors import ShellcampError
+from shellcamp.core.extras import require_extra
+from shellcamp.models.chat_api import ChatResponder
+from shellcamp.models.chat_parameters import WHOLE_DISTRIBUTION
+from shellcamp.recipe import Recipe
+
+_ASKS_FOR_A_BLOCK = re.compile(r"code ?block|fenced|```", re.I)
+
+
+def chat_responder(recipe: Recipe) -> ChatResponder:
+    """Return the client for the recipe's server, told what is known here of the model."""
+    settings, native_tools = recipe.model, None
+    is_checkpoint = Path(settings.name, "rendering.json").expanduser().is_file()
+    if is_checkpoint:
+        with suppress(ShellcampError):  # Without transformers or the base model, the server has to show it.
+            require_extra("train", "a checkpoint", "transformers")
+            from shellcamp.engine.chat import load_chat
+
+            chat = load_chat(settings)
+            native_tools = chat.renderer.native_tools
+            settings = settings.model_copy(update=chat.style.model_dump() | {"context": chat.context})
+    if native_tools is None and _prompts_for_blocks(recipe):
+        native_tools = False
+    trained_here = is_checkpoint or recipe.sft or recipe.distill or recipe.rl
+    return ChatResponder(
+        settings, native_tools=native_tools, defaults=WHOLE_DISTRIBUTION if trained_here else None
+    )
+
+
+def _prompts_for_blocks(recipe: Recipe) -> bool:
+    """Tell whether the recipe's own system prompt asks the shell agent for code blocks, and not for calls."""
+    agent = recipe.agent.for_kind("terminal")
+    formats = {agent.format, *(keys.get("format") for keys in recipe.agent.kinds.values())}
+    if agent.name not in ("bash", "tmax") or "tools" in formats or not agent.system:
+        return False
+    return bool(_ASKS_FOR_A_BLOCK.search(agent.system)) and not re.search(r"\btool\b", agent.system, re.I)

@@ -1,0 +1,150 @@
+"""`eval`: tasks, an agent and a model, named by a recipe."""
+
+import asyncio
+import hashlib
+import re
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, closing
+from pathlib import Path
+
+from shellcamp.agents.choice import WITHOUT_MODEL, needs_model
+from shellcamp.core.errors import InputError
+from shellcamp.core.extras import require_extra
+from shellcamp.core.protocols import Progress, no_progress
+from shellcamp.core.records import Task
+from shellcamp.evals.chat_server import chat_responder
+from shellcamp.evals.contamination import contamination
+from shellcamp.evals.evaluate import EVAL_SECTIONS, evaluate_tasks, evaluation_settings, own_code
+from shellcamp.evals.report import Report
+from shellcamp.models.budget import Budget, BudgetedResponder
+from shellcamp.models.recorder import Responder
+from shellcamp.recipe import ModelSettings, Recipe
+from shellcamp.recipe.loading import for_evaluation, set_named_by
+from shellcamp.rollout.runner import Runner
+from shellcamp.store.lineage import weights_digest
+from shellcamp.store.rollouts import RolloutStore
+from shellcamp.store.runs import MANIFEST, is_free, read_manifest
+from shellcamp.tasks.discover import load_set
+from shellcamp.tasks.selection import choose
+from shellcamp.tasks.split import hold_out
+from shellcamp.vllm.checks import check_servers
+
+_ALWAYS_NAMED = re.compile(
+    r"seed|sampling\.(max_tokens|temperature|top_p)|rollout\.(environment|reward_key)"
+    r"|agent\.(command_timeout|format|max_(format_errors|output|tokens|turns)|name|submit|system|timeout)"
+    r"|model\.(base_url|context|dtype|family|keep_thinking|name|thinking)"
+    r"|sandbox\.(backend|processes|proxy_image|storage_mb)"
+)
+"""Never add to these. Other keys count only when set, so that a new key renames no earlier folder."""
+
+
+def evaluate(
+    tasks: str | Path,
+    recipe: Recipe,
+    out: str | Path | None = None,
+    *,
+    held_out: bool = False,
+    budget: int | None = None,
+    progress: Progress = no_progress,
+) -> Report:
+    """Evaluate the recipe's agent and model on `tasks`. Called again in the same way, it resumes.
+
+    With `held_out`, only on the families that `tasks.held_out_share` keeps from training.
+    `budget` limits the tokens of prompts and replies over all resumes. Rollouts that it cannot pay
+    for are left unfinished.
+    """
+    recipe = for_evaluation(recipe, set_named_by(recipe, tasks))
+    if recipe.agent.name in WITHOUT_MODEL:
+        agent = recipe.agent.model_copy(update={"kinds": {}})
+        recipe = recipe.model_copy(update={"agent": agent, "model": ModelSettings(), "vllm": None})
+    elif not recipe.model.name and (needs_model(recipe.agent.name) or recipe.model.base_url):
+        raise InputError(f"agent {recipe.agent.name!r} needs a model; pass --model")
+    if budget is not None and not recipe.model.name:
+        raise InputError(f"--budget {budget}: limits a model's tokens, and no model is used; remove it")
+    if recipe.vllm:
+        if recipe.model.base_url:
+            raise InputError("model.base_url names a chat server, and [vllm] samples by tokens; remove one")
+        check_servers(recipe.vllm)
+    with closing(Runner(recipe)) as runner:
+        admitted = runner.admit(chosen_tasks(tasks, recipe, held_out), progress=progress)
+        identity = model_identity(recipe.model.name, local=not recipe.model.base_url)
+        folder = Path(out) if out else default_folder(Path(tasks), admitted, runner.recipe, identity)
+        trained = contamination(admitted, identity.get("model.name", recipe.model.name), recipe)
+        model = _open_model(recipe, folder) if budget is None else _open_budgeted(recipe, folder, budget)
+        return asyncio.run(
+            evaluate_tasks(admitted, runner, model, identity, folder, progress, contamination=trained)
+        )
+
+
+def chosen_tasks(source: str | Path, recipe: Recipe, held_out: bool) -> list[Task]:
+    share = recipe.tasks.held_out_share
+    if held_out and not share:
+        raise InputError("--held-out needs a share; give --recipe, or --set tasks.held_out_share=0.1")
+    tasks = load_set(source, recipe.tasks.openenv, "train" if held_out else "held_out")
+    tasks = hold_out(tasks, share, source)[1] if held_out else tasks
+    return choose(tasks, recipe, source)
+
+
+def default_folder(source: Path, tasks: Sequence[Task], recipe: Recipe, identity: dict[str, str]) -> Path:
+    """Named by all that would mix results, so the same evaluation resumes and another never clashes."""
+    settings = evaluation_settings(recipe) | identity
+    # Two servers may give one name to different models.
+    fixed = {key: value for key, value in settings.items() if not is_free(key) or key == "model.base_url"}
+    unset = [each for each in evaluation_settings(Recipe()).items() if not _ALWAYS_NAMED.fullmatch(each[0])]
+    fixed = {key: value for key, value in fixed.items() if (key, value) not in unset}
+    digest = hashlib.sha256(repr((sorted(fixed.items()), [(t.name, t.digest) for t in tasks])).encode())
+    name = re.sub(r"[^\w.-]+", "-", f"{source.resolve().name}-{recipe.agent.name}")
+    folder = Path("runs", f"eval-{name[:80]}-{digest.hexdigest()[:8]}")
+    sources = own_code(recipe, EVAL_SECTIONS)
+    if (folder / MANIFEST).exists() and read_manifest(folder).sources not in ({}, sources):
+        # The user's code was edited, and each version of it gets a folder of its own.
+        digest.update(repr(sorted(sources.items())).encode())
+        return folder.with_name(f"{folder.name}-{digest.hexdigest()[:8]}")
+    return folder
+
+
+def model_identity(name: str, *, local: bool = True) -> dict[str, str]:
+    """A folder is known by its weights, so new ones in the same place cannot mix with old results."""
+    folder = Path(name).expanduser()
+    if not (local and name and folder.is_dir()):
+        return {}
+    return {"model.name": str(folder.resolve()), "model.weights": weights_digest(folder)}
+
+
+def require_torch() -> None:
+    require_extra("train", "a local model", "torch", "transformers", "peft")
+
+
+@asynccontextmanager
+async def _open_budgeted(recipe: Recipe, folder: Path, limit: int) -> AsyncIterator[Responder]:
+    budget = Budget(limit, folder / "budget.json")
+    # An earlier start without a budget kept no count, but its turns have theirs.
+    turns = (turn for rollout in RolloutStore(folder / "rollouts") for turn in rollout.turns)
+    budget.spent = max(budget.spent, sum(turn.prompt_tokens + turn.tokens for turn in turns))
+    async with _open_model(recipe, folder) as responder:
+        assert responder
+        yield BudgetedResponder(responder, budget)
+
+
+@asynccontextmanager
+async def _open_model(recipe: Recipe, folder: Path) -> AsyncIterator[Responder | None]:
+    settings = recipe.model
+    if settings.base_url:
+        client = chat_responder(recipe)
+        try:
+            yield client
+        finally:
+            await client.close()
+    elif settings.name and recipe.vllm:
+        require_torch()
+        from shellcamp.vllm.policy import serve_on_vllm
+
+        async with serve_on_vllm(recipe, folder / "logs") as responder:
+            yield responder
+    elif settings.name:
+        require_torch()
+        from shellcamp.engine.policy import LocalPolicy
+
+        yield (await LocalPolicy.load(settings)).responder
+    else:
+        yield None

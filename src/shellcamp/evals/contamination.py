@@ -1,0 +1,140 @@
+"""Whether a model was trained on a benchmark's tasks, which makes its score there a proxy.
+
+A run stores the prompts that it trains on, so its checkpoints can be checked against any benchmark later.
+For a model without a run, the recipe's training data is read instead.
+"""
+
+import gzip
+import json
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from shellcamp.core.errors import InputError
+from shellcamp.core.openenv import is_url
+from shellcamp.core.records import Task
+from shellcamp.core.tally import Tally
+from shellcamp.formats.conversations import Conversation
+from shellcamp.recipe import Recipe, SftSettings
+from shellcamp.store.documents import FORMAT, Corrupt, parse_document
+from shellcamp.store.lineage import ancestors, run_of_checkpoint
+from shellcamp.store.runs import Manifest, read_manifest, task_entry
+from shellcamp.tasks.checkouts import checkout_of
+from shellcamp.tasks.contents import instructions
+from shellcamp.tasks.discover import load_tasks
+from shellcamp.tasks.held_out import HeldOutIndex
+from shellcamp.tasks.sft_data import conversations, opening
+
+PROMPTS = "prompts.jsonl.gz"
+"""In a run's folder it holds the training tasks' instructions, and in `sft` the prompts of `sft.data`."""
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """What a model was asked in training."""
+
+    task_digest: str
+    messages: Sequence[str]
+
+    @staticmethod
+    def of_task(task: Task) -> "Prompt":
+        return Prompt(task.digest, [instructions(task)])
+
+    @staticmethod
+    def of_conversation(conversation: Conversation) -> "Prompt":
+        return Prompt(conversation.origin.task_digest, opening(conversation))
+
+
+@contextmanager
+def recording_prompts(folder: Path) -> Iterator[Callable[[Prompt], object]]:
+    """Yield a function that records a prompt. The file is replaced only if the block ends well."""
+    draft = folder / f".{PROMPTS}.partial"
+    with gzip.open(draft, "wt", compresslevel=3) as file:
+        yield lambda prompt: print(json.dumps({"format": FORMAT, **vars(prompt)}), file=file)
+    draft.replace(folder / PROMPTS)
+
+
+def contamination(tasks: Sequence[Task], model: str, recipe: Recipe | None = None) -> tuple[str, ...]:
+    """Return the reasons why the training of `model` makes its score on a benchmark's `tasks` a proxy.
+
+    `recipe` stands in for the history of a served model, or of a folder that lies in no run.
+    """
+    if not checkout_of(tasks):
+        return ()
+    index, runs = HeldOutIndex(tasks, ()), list(_runs_behind(model))
+    seen, reasons = set[str](), []
+    for folder, manifest in runs:
+        marks = {
+            mark for entry in manifest.tasks.values() for mark in (entry.digest, entry.instruction_digest)
+        }
+        marks.discard("")
+        seen |= {task.name for task in tasks if marks & {task.digest, task_entry(task).instruction_digest}}
+        try:
+            seen |= _asked(index, _prompts_of_run(folder, manifest))
+        except InputError as error:
+            reasons.append(f"the model's training data cannot be checked: {error}")
+    if recipe and not runs and (recipe.model.base_url or (model and Path(model).is_dir())):
+        seen |= _asked(index, _prompts_of_recipe(recipe))
+    if seen:
+        reasons.append(
+            f"{len(seen)} of {len(tasks)} tasks are in the model's training data, such as {min(seen)}"
+        )
+    return tuple(reasons)
+
+
+def _asked(index: HeldOutIndex, prompts: Iterable[Prompt]) -> set[str]:
+    found = (index.with_digest(prompt.task_digest) or index.asked_in(prompt.messages) for prompt in prompts)
+    return {task.name for task in found if task}
+
+
+def _runs_behind(model: str) -> Iterator[tuple[Path, Manifest]]:
+    """Yield the run of a checkpoint, and those whose checkpoints it was trained from."""
+    for run in filter(None, map(run_of_checkpoint, [model, *ancestors(model)])):
+        yield run, read_manifest(run)
+
+
+def _prompts_of_run(run: Path, manifest: Manifest) -> Iterator[Prompt]:
+    if (run / PROMPTS).exists():
+        yield from _read_prompts(run / PROMPTS)
+    if (run / "sft" / PROMPTS).exists():
+        yield from _read_prompts(run / "sft" / PROMPTS)
+    elif data := manifest.settings.get("sft.data"):
+        yield from _prompts_of_data(SftSettings(data=data, min_reward=manifest.settings["sft.min_reward"]))
+
+
+def _read_prompts(path: Path) -> Iterator[Prompt]:
+    try:
+        with gzip.open(path) as file:
+            for line in file:
+                yield Prompt(**parse_document(line, path))
+    except (OSError, EOFError, TypeError, zlib.error) as error:
+        raise Corrupt(f"{path}: damaged; restore it") from error
+
+
+def _prompts_of_data(settings: SftSettings) -> Iterator[Prompt]:
+    return map(Prompt.of_conversation, conversations(settings, Tally()))
+
+
+def _prompts_of_recipe(recipe: Recipe) -> Iterator[Prompt]:
+    sources = [("tasks.train=''", recipe.tasks.train)]
+    sources += [("tasks.mix={}", mixed.path) for mixed in recipe.tasks.mix.values()]
+    for without, source in sources:
+        if source and not is_url(source):  # A server shows no content.
+            with _needed_for_the_label(without):
+                yield from map(Prompt.of_task, load_tasks(source))
+    if recipe.sft and recipe.sft.data:
+        with _needed_for_the_label("sft=false"):
+            yield from _prompts_of_data(recipe.sft)
+
+
+@contextmanager
+def _needed_for_the_label(without: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(
+            f"the recipe's training data is checked for overlap with the benchmark; --set {without} "
+            f"skips that: {error}"
+        ) from error

@@ -1,0 +1,1 @@
+"""Revise a task until its audit finds no fault."""

@@ -1,0 +1,202 @@
+"""The process on a node: takes files in, readies images, and holds its rollouts' environments."""
+
+import asyncio
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+from typing import IO, Any
+
+from shellcamp.agents.command import kits_for
+from shellcamp.core.errors import SandboxError, ShellcampError
+from shellcamp.core.files import cache_folder
+from shellcamp.core.protocols import Environment, EnvironmentFactory, Inspected
+from shellcamp.core.records import Task, Tool
+from shellcamp.environments import optional
+from shellcamp.environments.maker import Environments
+from shellcamp.environments.own import OwnEnvironments
+from shellcamp.recipe import Recipe
+from shellcamp.rollout.ray import parcels
+from shellcamp.rollout.ray.failures import Failure
+from shellcamp.rollout.ray.shelf import Shelf
+from shellcamp.sandbox.archives import scratch_file
+from shellcamp.sandbox.backend import docker_obstacle, native_obstacle
+
+_OBSTACLES: dict[str, Callable[[], str | None]] = {"native": native_obstacle, "docker": docker_obstacle}
+
+
+@dataclass(frozen=True)
+class Setup:
+    recipe: Recipe
+    version: str
+    variables: Mapping[str, str]
+    """The driver's values for `sandbox.allow_env`."""
+    images: Mapping[str, tuple[str, str]]
+    """Substitutes that were sent, each as a parcel's key and the name in it."""
+    code: str | None
+
+
+@dataclass(frozen=True)
+class View:
+    """An environment's properties."""
+
+    instruction: str = ""
+    tools: tuple[Tool, ...] = ()
+    warnings: tuple[str, ...] = ()
+    agent_seconds: float | None = None
+    tampering: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+@dataclass
+class _Live:
+    environment: Environment
+    task: Task
+    origin: Path
+    held: IO[bytes]
+    calls: dict[int, "asyncio.Task[Any]"] = field(default_factory=dict)
+    cancelled: set[int] = field(default_factory=set)
+
+    def view(self) -> View:
+        it = self.environment
+        seconds, found = optional.agent_seconds(it, self.task), (optional.tampering(it), optional.notes(it))
+        return View(it.instruction, tuple(it.tools), tuple(it.warnings), seconds, *found)
+
+
+class Host:
+    def __init__(self) -> None:
+        self._live: dict[str, _Live] = {}
+        self._files: dict[str, IO[bytes]] = {}
+        self._held = ExitStack()
+        self._environments: Environments | None = None
+
+    async def handle(self, method: str, *arguments: Any) -> Any:
+        try:
+            return await getattr(self, f"_{method}")(*arguments)
+        except (Exception, asyncio.CancelledError) as error:
+            return Failure.of(error)
+
+    async def _greet(self, wanted: str) -> None:
+        if (own := version("shellcamp")) != wanted:
+            raise ShellcampError(f"it has shellcamp {own}, and the driver has {wanted}; install the same")
+        self._shelf = Shelf()
+
+    async def _set_up(self, setup: Setup) -> None:
+        os.environ["SHELLCAMP_CACHE"] = str(cache_folder())  # The driver's HOME may be among the variables.
+        for name in setup.recipe.sandbox.allow_env:
+            os.environ.pop(name, None)
+        os.environ.update(setup.variables)
+        sent = {name: str(self._keep(key) / entry) for name, (key, entry) in setup.images.items()}
+        sandbox = setup.recipe.sandbox.model_copy(update={"images": setup.recipe.sandbox.images | sent})
+        recipe = setup.recipe.model_copy(update={"sandbox": sandbox})
+        self._make: EnvironmentFactory
+        if setup.code:
+            sys.path.insert(0, str(self._keep(setup.code)))
+            self._make = OwnEnvironments(recipe)
+        elif (check := _OBSTACLES.get(sandbox.backend)) and (obstacle := check()):
+            raise SandboxError(f"{obstacle}; run `shellcamp doctor` there, or change sandbox.backend")
+        else:
+            self._make = self._environments = Environments(
+                sandbox, recipe.rollout.reward_key, kits=kits_for(recipe)
+            )
+
+    def _keep(self, key: str) -> Path:
+        self._held.enter_context(self._shelf.hold(key))
+        return self._shelf.folder / key
+
+    async def _write(self, name: str, data: bytes) -> None:
+        if name not in self._files:
+            self._files[name] = scratch_file()
+        self._files[name].write(data)
+
+    async def _read(self, name: str) -> bytes:
+        return self._files[name].read(parcels.CHUNK_BYTES)
+
+    async def _shelve(self, name: str, key: str) -> None:
+        await asyncio.to_thread(self._shelf.put, key, self._files[name])
+
+    async def _drop(self, name: str) -> None:
+        if file := self._files.pop(name, None):
+            file.close()
+
+    async def _prepare(self, task: Task, key: str) -> str | None:
+        """Why it cannot run, if so."""
+        with self._shelf.hold(key):
+            if not self._environments:
+                return None
+            here = self._environments.checked(parcels.moved(task, self._shelf.folder / key))
+            here = here if here.refusal else await self._environments.ready(here)
+            return here.refusal and here.refusal.replace(str(here.path), str(task.path))
+
+    async def _open(self, name: str, task: Task, key: str) -> None:
+        with ExitStack() as undo:
+            held = undo.enter_context(self._shelf.hold(key))
+            here = parcels.moved(task, self._shelf.folder / key)
+            if self._environments and (refusal := self._environments.checked(here).refusal):
+                # Another node took the task, so this one is at fault.
+                raise SandboxError(refusal.replace(str(here.path), str(task.path)))
+            self._live[name] = _Live(self._make(here), here, task.path, held)
+            undo.pop_all()
+
+    async def _use(self, name: str, number: int, method: str, *arguments: Any) -> tuple[Any, View]:
+        live = self._live[name]
+        if number in live.cancelled:  # Calls may overtake each other.
+            raise asyncio.CancelledError
+        call = live.calls[number] = asyncio.create_task(_apply(live.environment, method, arguments))
+        try:
+            with _named_as_on_the_driver(live):
+                return await call, live.view()
+        finally:
+            del live.calls[number]
+
+    async def _cancel(self, name: str, number: int) -> None:
+        """Returns once the work has ended."""
+        self._live[name].cancelled.add(number)
+        if call := self._live[name].calls.get(number):
+            call.cancel()
+            await asyncio.wait([call])
+
+    async def _pack_artifacts(self, name: str) -> bool:
+        """If there are any, they can then be read under that name."""
+        environment = self._live[name].environment
+        if not isinstance(environment, Inspected):
+            return False
+        with tempfile.TemporaryDirectory() as temporary:
+            environment.save_artifacts(folder := Path(temporary, "artifacts"))
+            if folder.exists():
+                self._files[name] = await asyncio.to_thread(parcels.whole(folder).pack)
+        return name in self._files
+
+    async def _close(self, name: str) -> None:
+        if name in self._live:
+            for number in list(self._live[name].calls):
+                await self._cancel(name, number)
+            await self._drop(name)
+            with (live := self._live.pop(name)).held:
+                await live.environment.close()
+
+    async def _stop(self) -> None:
+        if self._environments:
+            await asyncio.to_thread(self._environments.close)
+
+
+async def _apply(environment: Environment, method: str, arguments: tuple[Any, ...]) -> Any:
+    if method == "call":
+        return await environment.call(arguments[0], arguments[1], timeout=arguments[2])
+    if method == "next_step":
+        return await optional.next_step(environment)
+    result = await getattr(environment, method)()
+    return tuple(result) if method == "grade" else result
+
+
+@contextmanager
+def _named_as_on_the_driver(live: _Live) -> Iterator[None]:
+    try:
+        yield
+    except ShellcampError as error:
+        error.args = (str(error).replace(str(live.task.path), str(live.origin)),)
+        raise

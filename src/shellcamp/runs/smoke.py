@@ -1,0 +1,48 @@
+"""`run --smoke`: the same processes, model and images, for two steps of every stage."""
+
+from typing import Any
+
+from shellcamp.recipe import Recipe
+
+_CAPS: dict[str, dict[str, int]] = {
+    "agent": {"max_turns": 4},
+    "sampling": {"max_tokens": 2048},
+    "tasks": {"limit": 4},
+    "sft": {"demonstrations": 4, "max_examples": 4},
+    "distill": {"tasks": 4, "attempts": 4, "per_task": 1},
+    "rl": {"groups": 2, "group_size": 4, "eval_every": 2},
+    "eval": {"attempts": 1},
+}
+# However few examples there are, a batch that holds them all makes each epoch one step.
+_TWO_STEPS = {"epochs": 2, "batch": 1024, "warmup": 0}
+_FIXED: dict[str, dict[str, Any]] = {
+    "sft": _TWO_STEPS,
+    # A model this briefly trained may solve nothing, and must take its steps all the same.
+    "distill": _TWO_STEPS | {"min_reward": 0},
+    "rl": {"steps": 2, "warmup": 0, "flat_groups": "keep"},
+}
+
+
+def cut_down(recipe: Recipe) -> Recipe:
+    data = recipe.model_dump()
+    data["sandbox"]["options"] = recipe.sandbox.options  # No dump holds them.
+    for name, caps in _CAPS.items():
+        _cap(data[name], caps)
+    named_sets = data["eval"]["sets"].values()
+    for named in named_sets:
+        _cap(named, _CAPS["tasks"] | _CAPS["eval"])
+    for table in (data, data["eval"], *named_sets):
+        _cap(table["sampling"], _CAPS["sampling"])
+        for agent in (table["agent"], *table["agent"].get("kinds", {}).values()):
+            _cap(agent, _CAPS["agent"])
+    _cap(data["tasks"]["generate"], {"train": 1, "held_out": 1})
+    for name, values in _FIXED.items():
+        if data[name]:
+            data[name] |= values
+    return Recipe.model_validate(data)
+
+
+def _cap(table: dict[str, Any] | None, caps: dict[str, int]) -> None:
+    for key, value in (table or {}).items():
+        if table and key in caps:
+            table[key] = caps[key] if value is None else min(value, caps[key])

@@ -1,0 +1,149 @@
+"""The stages of a run, on one trainer and one policy. Each skips what its folder already holds."""
+
+import asyncio
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+
+from shellcamp.core.errors import ShellcampError
+from shellcamp.core.protocols import Progress
+from shellcamp.core.records import Task
+from shellcamp.recipe import RlSettings
+from shellcamp.engine.chat import Chat, load_chat
+from shellcamp.evals.evaluate import EVAL_SECTIONS, evaluate_tasks, own_code, stored_settings
+from shellcamp.evals.report import Report
+from shellcamp.evals.contamination import contamination
+from shellcamp.evals.command import model_identity
+from shellcamp.recipe.loading import for_evaluation
+from shellcamp.runs.supervised import distill_stage, sft_stage
+from shellcamp.runs.task_sets import TaskSets
+from shellcamp.rollout.runner import Runner
+from shellcamp.store.checkpoints import StageStore, step_of
+from shellcamp.store.runs import MANIFEST, held_out_folders, read_manifest
+from shellcamp.store.tracking import Track, tracking
+from shellcamp.train.groups import GroupSource
+from shellcamp.train.local import follow_locally
+from shellcamp.train.protocols import Policy, Trainer
+from shellcamp.train.rl import RlLoop
+from shellcamp.vllm.policy import follow_on_vllm
+from shellcamp.train.trainer import open_trainer
+
+logger = logging.getLogger(__name__)
+_MOST_DEV_ERRORS = 0.2
+
+
+async def run_stages(runner: Runner, tasks: TaskSets, out: Path, progress: Progress) -> None:
+    recipe = runner.recipe
+    follow, folder = (follow_on_vllm, out / "logs") if recipe.vllm else (follow_locally, out / ".weights")
+    # The user may edit their code while the run goes on with what it has loaded.
+    names = ("dev", "unseen", *tasks.gated)
+    sources = {name: own_code(for_evaluation(recipe, name), EVAL_SECTIONS) for name in names}
+    with tracking(recipe.tracking, out, stored_settings(recipe)) as track:
+        async with (
+            open_trainer(recipe, out / "logs") as trainer,
+            follow(recipe, trainer, folder) as policy,
+        ):
+            await _Stages(runner, tasks, out, progress, track, trainer, policy, sources).run()
+
+
+@dataclass(frozen=True)
+class _Stages:
+    runner: Runner
+    tasks: TaskSets
+    out: Path
+    progress: Progress
+    track: Track
+    trainer: Trainer
+    policy: Policy
+    sources: Mapping[str, Mapping[str, str]]
+    """For each evaluated set, the digests of the user's own code."""
+
+    async def run(self) -> None:
+        recipe = self.runner.recipe
+        await self._evaluate("base", None)
+        for name, stage in (("sft", sft_stage), ("distill", distill_stage)):
+            if getattr(recipe, name):
+                store, chat = self._store(name), self._chat
+                await stage(
+                    recipe, self.tasks, self.runner, chat, self.trainer, self.policy, store, self.progress
+                )
+                await self.policy.update(0)
+                await self._evaluate(name, store.keep_result())
+        if recipe.rl:
+            await self._evaluate("rl", await self._rl(recipe.rl))
+
+    @cached_property
+    def _chat(self) -> Chat:
+        return load_chat(self.runner.recipe.model)
+
+    def _store(self, stage: str) -> StageStore:
+        return StageStore(self.out / stage, partial(self.track, stage))
+
+    async def _rl(self, settings: RlSettings) -> Path | None:
+        """Leaves the policy with the weights of the checkpoint that it returns."""
+        store, temperature = self._store("rl"), self.runner.recipe.sampling.temperature
+        source = GroupSource(self.tasks.mix, settings, self.runner, self.policy.responder, store.rollouts)
+
+        async def on_dev(checkpoint: Path) -> float | None:
+            tasks = [task for task in self.tasks.dev if not task.refusal]
+            report = await self._report(tasks, self.out / "dev" / checkpoint.name, checkpoint, "dev")
+            # A mean over the few that an outage left could displace the best checkpoint.
+            if report.errors > _MOST_DEV_ERRORS * report.attempts:
+                logger.warning("%s is not ranked: %d of its rollouts were errors", checkpoint, report.errors)
+                return None
+            return report.mean_errors_as_zero  # As at the gate, failures that became errors are no gain.
+
+        await RlLoop(
+            source, settings, temperature, self.trainer, self.policy, store, self.progress, on_dev
+        ).run()
+        if (best := store.keep_result()) and best != store.latest():
+            async with self.policy.learning():
+                await self.trainer.load(best)
+            await self.policy.update(step_of(best))
+        return best
+
+    async def _evaluate(self, stage: str, checkpoint: Path | None) -> None:
+        sets = self.tasks.gated | {"unseen": self.tasks.unseen}
+        parents = held_out_folders(self.out, list(self.tasks.gated)) | {"unseen": self.out / "unseen"}
+        for name, tasks in sets.items():
+            if tasks:
+                folder = parents[name] / stage
+                _set_aside_if_outdated(folder, checkpoint)
+                if (report := await self._report(tasks, folder, checkpoint, name)).fault:
+                    raise ShellcampError(f"no rollout could be scored: {report.fault}")
+                step = step_of(checkpoint) if checkpoint else 0
+                self.track(parents[name].name, {"step": step, stage: report.mean})
+
+    async def _report(
+        self, tasks: Sequence[Task], folder: Path, checkpoint: Path | None, name: str
+    ) -> Report:
+        """Evaluate the policy on the set called `name`, with that set's settings."""
+        recipe = self.runner.recipe
+        title = f"{name if name in recipe.eval.sets else folder.parent.name} {folder.name}"
+        weights = str(checkpoint) if checkpoint else recipe.model.name
+        identity = await asyncio.to_thread(model_identity, weights)
+        trained = await asyncio.to_thread(contamination, tasks, weights)
+        runner = self.runner.with_agent(for_evaluation(recipe, name))
+        model = nullcontext(self.policy.responder)
+        return await evaluate_tasks(
+            tasks,
+            runner,
+            model,
+            identity,
+            folder,
+            self.progress,
+            title,
+            contamination=trained,
+            sources=self.sources[name],
+        )
+
+
+def _set_aside_if_outdated(folder: Path, checkpoint: Path | None) -> None:
+    """When a finished run is given more steps, its old result stays, under its checkpoint's name."""
+    if checkpoint and (folder / MANIFEST).exists():
+        evaluated = Path(read_manifest(folder).settings["model.name"]).name
+        if evaluated != checkpoint.name:
+            folder.rename(folder.with_name(f"{folder.name}-{evaluated}"))

@@ -1,0 +1,170 @@
+"""The SFT and self-distillation stages. Each leaves its result in the trainer, and does only what is left."""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import closing
+from dataclasses import replace
+
+from shellcamp.formats.conversations import UNSCORED
+from shellcamp.core.errors import NoSignal, ShellcampError
+from shellcamp.core.protocols import Progress
+from shellcamp.core.records import Task
+from shellcamp.core.seeds import derive_seed
+from shellcamp.recipe import DistillSettings, Recipe, SftSettings
+from shellcamp.engine.chat import Chat
+from shellcamp.evals.contamination import Prompt, recording_prompts
+from shellcamp.tasks.sft_data import HELD_OUT_ATTEMPT
+from shellcamp.runs.task_sets import check_sft_data
+from shellcamp.tasks.sft_data import conversations
+from shellcamp.tasks.sft_data import nothing_to_train_on
+from shellcamp.runs.task_sets import TaskSets
+from shellcamp.rollout.runner import Runner
+from shellcamp.store.checkpoints import StageStore
+from shellcamp.store.documents import read_document, write_document
+from shellcamp.train.distill import attempt, successes
+from shellcamp.train.example_file import ExampleFile
+from shellcamp.train.examples import to_examples
+from shellcamp.tasks.selection import interleave
+from shellcamp.train.protocols import Policy, Trainer
+from shellcamp.train.sft import check_unchanged, demonstrate, fit, is_finished
+from shellcamp.core.tally import Tally
+from shellcamp.train.transcripts import transcribe
+
+_DATA = "data.json"
+
+
+async def sft_stage(
+    recipe: Recipe,
+    tasks: TaskSets,
+    runner: Runner,
+    chat: Chat,
+    trainer: Trainer,
+    policy: Policy,
+    store: StageStore,
+    progress: Progress,
+) -> None:
+    settings = recipe.sft
+    assert settings
+
+    async def collect(examples: ExampleFile, tally: Tally) -> None:
+        if count := min(settings.demonstrations, settings.max_examples or settings.demonstrations):
+            for rollout in await demonstrate(tasks.train, count, runner, chat, store, tally):
+                for example in to_examples(rollout, 1):
+                    examples.add(example)
+        if settings.data:
+            with recording_prompts(store.path(0).parent) as record:
+                await _add_data(
+                    settings, _as_when_begun(tasks, store), chat, examples, tally, record, progress
+                )
+
+    await _stage("sft", recipe, collect, trainer, policy, store, progress)
+
+
+def _as_when_begun(tasks: TaskSets, store: StageStore) -> TaskSets:
+    """Training that began with all of its data keeps it. The label then tells of any overlap."""
+    if store.latest() and HELD_OUT_ATTEMPT not in read_document(store.path(0).parent / _DATA)["dropped"]:
+        return replace(tasks, protected=())
+    return tasks
+
+
+async def _add_data(
+    settings: SftSettings,
+    tasks: TaskSets,
+    chat: Chat,
+    examples: ExampleFile,
+    tally: Tally,
+    record: Callable[[Prompt], object],
+    progress: Progress,
+) -> None:
+    # Reading is quick beside rendering, so bad data is refused before any of that.
+    total, solutions = check_sft_data(settings, tasks)["usable"], len(examples)
+    if (most := settings.max_examples or math.inf) <= solutions:
+        return
+    for done, conversation in enumerate(conversations(settings, tally, tasks.protected, tasks.train), 1):
+        record(Prompt.of_conversation(conversation))
+        for example in transcribe(conversation, chat.renderer, chat.context, tally):
+            examples.add(example)
+            if len(examples) == most:
+                return
+        progress("sft data", done, max(done, total))
+        await asyncio.sleep(0)  # A large set takes minutes, and must not hold up Ctrl-C.
+    if len(examples) == solutions:
+        raise nothing_to_train_on(tally)
+
+
+async def distill_stage(
+    recipe: Recipe,
+    tasks: TaskSets,
+    runner: Runner,
+    chat: Chat,
+    trainer: Trainer,
+    policy: Policy,
+    store: StageStore,
+    progress: Progress,
+) -> None:
+    """`policy` must have the trainer's weights."""
+    settings = recipe.distill
+    assert settings
+
+    async def collect(examples: ExampleFile, tally: Tally) -> None:
+        chosen = interleave(tasks.train, derive_seed(recipe.seed, "distill"))[: settings.tasks]
+        # Once training has begun, a second try at an error would change the set under it.
+        if not store.latest():
+            await attempt(chosen, settings.attempts, runner, policy.responder, store.rollouts, progress)
+        every_reply = _began_with_every_reply(chosen, settings, store)
+        for task in chosen:
+            for example in successes(task, settings, store.rollouts, tally, every_reply=every_reply):
+                examples.add(example)
+            await asyncio.sleep(0)
+        if tally.dropped(UNSCORED) > tally.read / 2:
+            raise ShellcampError(
+                "most of [distill]'s rollouts ended in errors; mend the cause and start the run again: "
+                + tally.lines()[0]
+            )
+        if not len(examples):
+            raise NoSignal(
+                "[distill] found no success to train on; raise distill.attempts, use easier tasks, "
+                f"or teach more in [sft] first: {'. '.join(tally.lines())}"
+            )
+
+    await _stage("distill", recipe, collect, trainer, policy, store, progress)
+
+
+def _began_with_every_reply(tasks: Sequence[Task], settings: DistillSettings, store: StageStore) -> bool:
+    """Release 0.1.0 trained on flawed replies too. A stage that it left half done ends on the same data."""
+    if not store.latest():
+        return False
+    with closing(ExampleFile(store.path(0).parent)) as examples:
+        for task in tasks:
+            for example in successes(task, settings, store.rollouts, Tally(), every_reply=True):
+                examples.add(example)
+        return bool(store.resume().get("data") == examples.digest)
+
+
+async def _stage(
+    stage: str,
+    recipe: Recipe,
+    collect: Callable[[ExampleFile, Tally], Awaitable[None]],
+    trainer: Trainer,
+    policy: Policy,
+    store: StageStore,
+    progress: Progress,
+) -> None:
+    settings, folder = getattr(recipe, stage), store.path(0).parent
+    if (latest := store.latest()) and is_finished(settings, store):
+        async with policy.learning():
+            await trainer.load(latest)
+        return
+    with closing(ExampleFile(folder)) as examples:
+        await collect(examples, tally := Tally())
+        check_unchanged(examples, store)
+        sizes = {
+            "examples": len(examples),
+            "tokens": examples.tokens,
+            "trained_tokens": examples.trained_tokens,
+        }
+        write_document(folder / _DATA, sizes | tally.summary())
+        tally.warn(stage)
+        async with policy.learning():
+            await fit(stage, examples, settings, recipe.seed, trainer, store, progress)

@@ -1,0 +1,224 @@
+"""Find the training tasks and conversations that copy a held-out task.
+
+Instructions are compared by their pairs of neighbouring words. Shared files never make a copy on their
+own, since the tasks of one benchmark often have the same Dockerfile and the same test script. Nor does
+wording that a template gives to many tasks.
+"""
+
+import logging
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shellcamp.core.errors import InputError
+from shellcamp.core.records import Task
+from shellcamp.tasks.checkouts import checkout_of
+from shellcamp.tasks.contents import instructions, start_of, tests_of, wording
+from shellcamp.tasks.text import LEAST_OWN_PAIRS, TEMPLATE, Grams, folded, word_pairs
+from shellcamp.tasks.tiers import lineages
+
+logger = logging.getLogger(__name__)
+SIMILAR = 0.8
+"""The share of their word pairs that the instructions of near copies have in common."""
+_BOILERPLATE = 0.25
+"""In a benchmark, wording that more than this share of the tasks hold is a template's."""
+_DISTINCT = 80
+"""An instruction of this many characters is not part of another text by chance."""
+
+
+@dataclass(frozen=True)
+class Copy:
+    original: Task
+    kind: Literal["exact", "near"]
+
+
+class _PairIndex:
+    """Counts the word pairs that a text shares with each of many instructions at once."""
+
+    def __init__(self, instructions: Sequence[Grams]) -> None:
+        self.sizes = np.array([len(pairs) for pairs in instructions], dtype=np.int64)
+        pairs = np.concatenate([np.empty(0, np.uint64), *instructions])
+        order = np.argsort(pairs)
+        self._pairs = pairs[order]
+        self._holders = np.repeat(np.arange(len(instructions)), self.sizes)[order]
+
+    def shared(self, pairs: Grams) -> NDArray[np.int64]:
+        starts, ends = np.searchsorted(self._pairs, pairs), np.searchsorted(self._pairs, pairs, "right")
+        found = starts < ends
+        holders = [self._holders[start:end] for start, end in zip(starts[found], ends[found], strict=True)]
+        return np.bincount(np.concatenate([np.empty(0, np.int64), *holders]), minlength=len(self.sizes))
+
+    def similar(self, pairs: Grams, least_shared: int = 1) -> list[int]:
+        """Return the places of the instructions whose Dice coefficient with `pairs` is high."""
+        shared = self.shared(pairs)
+        is_similar = (shared >= least_shared) & (2 * shared >= SIMILAR * (self.sizes + len(pairs)))
+        return [int(place) for place in np.flatnonzero(is_similar)]
+
+
+class HeldOutIndex:
+    """One held-out set, indexed to recognise copies of its tasks.
+
+    A benchmark's tasks are known by their wording alone, so that no score rests on a request that the
+    model was trained on. Other sets are often made from the same templates as the training tasks, so
+    there the wording must be long and rare among both, or the files must agree as well.
+    """
+
+    def __init__(self, tasks: Sequence[Task], trained: Sequence[Task]) -> None:
+        self._tasks = [task for task in tasks if wording(task)]
+        self._is_benchmark = checkout_of(tasks) is not None
+        self._by_digest = {task.digest: task for task in tasks if task.digest}
+        self._lineages = lineages(tasks)
+        self._by_wording: dict[str, list[Task]] = {}
+        for task in self._tasks:
+            self._by_wording.setdefault(wording(task), []).append(task)
+        pairs = [word_pairs(instructions(task)) for task in self._tasks]
+        if self._is_benchmark:
+            self._template = _common(pairs, max(TEMPLATE, _BOILERPLATE * len(pairs)))
+            self._trained_wordings = set[str]()
+        else:
+            self._template = _common(pairs + [word_pairs(instructions(task)) for task in trained], TEMPLATE)
+            self._trained_wordings = {wording(task) for task in trained}
+        self._least_shared = 1 if self._is_benchmark else LEAST_OWN_PAIRS
+        self._whole = _PairIndex(pairs)
+        self._own = _PairIndex([self._without_template(some) for some in pairs])
+        self._starts: dict[tuple[str, str], str] = {}
+
+    def original_of(self, task: Task) -> Copy | None:
+        """Return the held-out task that a training task copies, if there is one."""
+        if task.refusal:
+            return None
+        if task.remote:  # A server gives the instruction only once an episode starts.
+            twin = self.with_digest(task.digest)
+            return Copy(twin, "exact") if twin else None
+        for original in self._by_wording.get(wording(task), []):
+            if self._same_start(task, original):
+                return Copy(original, "exact")
+        if lineages([task]) and task.family in self._lineages:
+            return Copy(self._lineages[task.family], "near")
+        if self._is_benchmark and (asked := self.asked_in([instructions(task)])):
+            return Copy(asked, "near")
+        pairs = word_pairs(instructions(task))
+        for place in self._own.similar(self._without_template(pairs), self._least_shared):
+            if not _from_one_template(task, self._tasks[place]):
+                return Copy(self._tasks[place], "near")
+        for place in self._whole.similar(pairs):
+            original = self._tasks[place]
+            if self._same_start(task, original) and tests_of(task) == tests_of(original):
+                return Copy(original, "near")
+        return None
+
+    def with_digest(self, digest: str) -> Task | None:
+        return self._by_digest.get(digest)
+
+    def asked_in(self, prompts: Sequence[str]) -> Task | None:
+        """Return the held-out task that the messages before a conversation's first reply ask for."""
+        return next(
+            (task for task in self._asked_in(prompts) if wording(task) not in self._trained_wordings), None
+        )
+
+    def _asked_in(self, prompts: Sequence[str]) -> Iterator[Task]:
+        if not prompts:
+            return
+        yield from self._by_wording.get(folded(prompts[-1]), [])
+        whole = folded(" ".join(prompts))
+        for text, tasks in self._by_wording.items():
+            if len(text) >= _DISTINCT and text in whole:
+                yield tasks[0]
+        # An agent's prompt may wrap a short request in lines of its own.
+        for line in prompts[-1].splitlines() if self._is_benchmark else ():
+            yield from self._by_wording.get(folded(line), [])
+        pairs = self._without_template(word_pairs(prompts[-1]))
+        yield from (self._tasks[place] for place in self._own.similar(pairs, self._least_shared))
+        sizes = self._own.sizes
+        contained = (sizes >= 2 * LEAST_OWN_PAIRS) & (self._own.shared(pairs) >= SIMILAR * sizes)
+        yield from (self._tasks[place] for place in np.flatnonzero(contained))
+
+    def _without_template(self, pairs: Grams) -> Grams:
+        if not len(self._template):
+            return pairs
+        nearest = self._template[np.searchsorted(self._template, pairs) % len(self._template)]
+        return np.compress(nearest != pairs, pairs)
+
+    def _same_start(self, task: Task, original: Task) -> bool:
+        return not original.refusal and self._start(task) == self._start(original)
+
+    def _start(self, task: Task) -> str:
+        key = (str(task.path), task.digest)
+        if key not in self._starts:
+            self._starts[key] = start_of(task)
+        return self._starts[key]
+
+
+def without_copies(
+    tasks: Sequence[Task], held_out: Sequence[HeldOutIndex], source: object, begun: Collection[str] = ()
+) -> list[Task]:
+    """Leave out the training tasks that copy a held-out one, and say how many those were.
+
+    `begun` has the digests of tasks that training has used already. Near copies among them stay.
+    """
+    kept, copies = [], []
+    for task in tasks:
+        copy = next(filter(None, (index.original_of(task) for index in held_out)), None)
+        if not copy:
+            kept.append(task)
+        elif task.digest not in begun:
+            copies.append((task, copy))
+        elif copy.kind == "exact":
+            raise copy_refused(task, "training", copy.original)
+        else:
+            logger.warning(
+                "this run has trained on %s, a near copy of held-out %s", task.name, copy.original.name
+            )
+            kept.append(task)
+    if not copies:
+        return kept
+    task, copy = copies[0]
+    if task.remote or (not kept and copy.kind == "exact"):
+        raise copy_refused(task, "training", copy.original)
+    if not kept:
+        raise InputError(
+            f"every task of {source} is a copy or a near copy of a held-out task, such as {task.name} of "
+            f"{copy.original.name}; use tasks.held_out_share or `shellcamp tasks split`, or give the tasks "
+            "of one template the same metadata.family"
+        )
+    exact = sum(copy.kind == "exact" for _, copy in copies)
+    logger.warning(
+        "training leaves out %d of the %d tasks of %s as copies of held-out tasks (%d exact, %d near), "
+        "such as %s of %s",
+        *(len(copies), len(tasks), source, exact, len(copies) - exact, task.name, copy.original.name),
+    )
+    return kept
+
+
+def refuse_held_out(used: Sequence[Task], use: str, held_out: Sequence[Task]) -> None:
+    """Refuse a task that has a held-out task's instruction and starting files, whatever it is named."""
+    index = HeldOutIndex(held_out, used)
+    for task in used:
+        if (copy := index.original_of(task)) and copy.kind == "exact":
+            raise copy_refused(task, use, copy.original)
+
+
+def copy_refused(task: Task, use: str, original: Task) -> InputError:
+    if task.remote:
+        return InputError(
+            f"held-out task {original.name} is also a {use} task; give tasks.openenv.train, dev and "
+            "held_out seeds or splits that do not overlap"
+        )
+    return InputError(f"held-out task {_place(original)} is also {use} task {_place(task)}; remove one")
+
+
+def _place(task: Task) -> str:
+    return f"{task.name} of {task.path}" if task.kind == "question" else str(task.path)
+
+
+def _common(instructions: Sequence[Grams], most: float) -> Grams:
+    """Return, sorted, the word pairs that more than `most` of the instructions hold."""
+    pairs, counts = np.unique(np.concatenate([np.empty(0, np.uint64), *instructions]), return_counts=True)
+    return np.compress(counts > most, pairs)
+
+
+def _from_one_template(task: Task, other: Task) -> bool:
+    return "family" in task.metadata and task.metadata["family"] == other.metadata.get("family")

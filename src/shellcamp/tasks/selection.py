@@ -1,0 +1,74 @@
+"""Choose among tasks by their names, their tiers and their number. Every command chooses through here."""
+
+import random
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from shellcamp.core.errors import InputError, suggest
+from shellcamp.core.protocols import Progress, no_progress
+from shellcamp.core.records import Task
+from shellcamp.recipe import Recipe
+from shellcamp.tasks.discover import load_local
+from shellcamp.tasks.tiers import in_tiers, require_tiers
+
+SELECT = "--task or tasks.select"
+
+
+def load_chosen(source: str | Path, recipe: Recipe | None, progress: Progress = no_progress) -> list[Task]:
+    """Read tasks that have files, and keep those that the recipe chooses. Without one, all are kept."""
+    tasks = load_local(source, progress)
+    return choose(tasks, recipe, source) if recipe else tasks
+
+
+def choose(tasks: Sequence[Task], recipe: Recipe, source: object) -> list[Task]:
+    """Apply `tasks.select`, `tasks.tiers` and `tasks.limit`, in that order."""
+    settings = recipe.tasks
+    require_matches(tasks, settings.select, source)
+    tasks = matching(tasks, settings.select, source)
+    require_tiers(tasks, settings.tiers, source)
+    return limited(in_tiers(tasks, settings.tiers, source), settings.limit, recipe.seed)
+
+
+def require_matches(tasks: Iterable[Task], globs: Sequence[str], source: object, key: str = SELECT) -> None:
+    """Refuse a glob that matches no task, since it is most likely a slip."""
+    names = [task.name for task in tasks]
+    for glob in globs:
+        if not any(_matches(name, glob) for name in names):
+            hint = suggest(glob, names) if len(names) <= 20 else "`shellcamp tasks list` shows the names"
+            raise InputError(f"{key} {glob!r} matches no task of {source}; {hint}")
+
+
+def matching(tasks: Sequence[Task], globs: Sequence[str], source: object) -> list[Task]:
+    """Keep the tasks that a glob matches, or all if there is no glob."""
+    kept = [task for task in tasks if not globs or any(_matches(task.name, glob) for glob in globs)]
+    if tasks and not kept:
+        raise InputError(f"{SELECT} {list(globs)} leaves no task of {source}; add a glob for its tasks")
+    return kept
+
+
+def limited(tasks: list[Task], limit: int | None, seed: int) -> list[Task]:
+    """Keep at most `limit` tasks, spread over the families. A higher limit only adds tasks."""
+    if not limit:
+        return tasks
+    kept = {task.name for task in interleave(tasks, seed)[:limit]}
+    return [task for task in tasks if task.name in kept]
+
+
+def _matches(name: str, glob: str) -> bool:
+    """A name such as `org/task` is matched whole, or by its last part."""
+    return any(part == glob or fnmatchcase(part, glob) for part in (name, name.rpartition("/")[2]))
+
+
+def interleave(tasks: Sequence[Task], seed: int) -> list[Task]:
+    """Shuffled so that each family is spread evenly, and any stretch holds a fair mix."""
+    rng = random.Random(seed)
+    families: dict[str, list[Task]] = defaultdict(list)
+    for task in sorted(tasks, key=lambda task: task.name):
+        families[task.family].append(task)
+    placed = []
+    for members in families.values():
+        rng.shuffle(members)
+        placed += [((index + rng.random()) / len(members), task) for index, task in enumerate(members)]
+    return [task for _, task in sorted(placed, key=lambda pair: pair[0])]
