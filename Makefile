@@ -4,7 +4,7 @@ SEEDS ?= 0 1 2
 STEPS ?= 36
 COMPILE ?= --compile-bytecode
 
-.PHONY: install system peers quickstart test test-slow test-user lint bench bench-turns bench-trials soak seeds
+.PHONY: install system peers quickstart test test-quick test-slow test-user lint bench bench-turns bench-trials soak seeds
 .PHONY: bench-audit bench-serve miniwob warm rl-lag rl-ranks rl-ray rl-vllm test-gpu
 .PHONY: tools test-install ci ci-test ci-compile
 
@@ -46,7 +46,7 @@ tools: system
 	@touch $@
 
 # OpenEnv needs an older MCP than Harbor and shellcamp do.
-.venv-peers/installed: tests/peer-requirements.txt | $(UV)
+.venv-peers/installed: tests/support/peer-requirements.txt | $(UV)
 	$(PYTHON) -m venv --without-pip .venv-peers
 	$(UV) pip install --quiet --python .venv-peers --requirements $<
 	@touch $@
@@ -61,15 +61,18 @@ miniwob: install $(UV)
 	UV=$(UV) PORT=$(PORT) scripts/with-miniwob \
 		$(BIN)/shellcamp run miniwob --out runs/miniwob --set tasks.openenv.url=http://127.0.0.1:$(PORT)
 
-TEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 3 --dist loadgroup --no-loadscope-reorder -m 'not slow'
+TEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --dist loadgroup --no-loadscope-reorder
 test: install
-	$(TEST)
+	$(TEST) -n 3 -m 'not slow'
 
-# With -j, each step starts as soon as it can.
-ci: ci-test lint
+test-quick: .venv/installed
+	$(TEST) -n 2 --quick --timeout 60
+
+# With -j, each step starts as soon as it can. The two steps of tests make up `test` between them.
+ci: ci-test test-quick lint
 
 ci-test: peers ci-compile
-	$(TEST) --durations=30
+	$(TEST) -n 3 -m 'heavy and not slow' --durations=30
 
 # Or each of pytest's workers would compile the same modules, at the same time.
 ci-compile: .venv/installed
@@ -105,8 +108,9 @@ bench-audit: install
 
 # The sandbox tests once more, as an ordinary user. It needs root.
 test-user: peers
-	cd tests && ../$(BIN)/python as_user.py 1 -m pytest -q -p no:cacheprovider -k "not docker" \
-		test_sandbox.py test_native.py test_grading.py test_format.py test_images.py test_tampering.py
+	$(BIN)/python tests/support/programs/as_user.py 1 -m pytest -q -p no:cacheprovider -k "not docker" \
+		$(addprefix tests/sandbox/,test_conformance.py native images) \
+		$(addprefix tests/environments/terminal/,test_grading.py test_format.py test_tampering.py)
 
 soak: install
 	$(BIN)/python benchmarks/soak.py

@@ -1,0 +1,210 @@
+"""Campaign files, the planners and the notebook. Nothing is trained here."""
+
+import asyncio
+import csv
+import json
+import random
+from pathlib import Path
+
+import pytest
+import tomli_w
+
+from shellcamp import InputError
+from shellcamp.campaign import asking, notebook, opening, rules, sets
+from shellcamp.campaign.history import history
+from shellcamp.campaign.settings import load_campaign, shipped
+from shellcamp.campaign.space import Space
+from shellcamp.core.trials import Findings, Gate, Trial
+from shellcamp.runs.smoke import cut_down
+from shellcamp.store.campaigns import Memory
+
+GOAL = {"model_size": "2B", "benchmark": "terminal-bench@2.0", "threshold": 40}
+GAINED = {"score": 0.5, "gain": 0.2, "gain_ci95": (0.1, 0.3)}
+EASY, HARD = {"tasks.train_tiers": [1]}, {"tasks.train_tiers": [2, 3]}
+LEVEL = {"score": 0.5, "gain": 0.0, "gain_ci95": (-0.1, 0.1)}
+
+
+def space_of(**keys):
+    Path("c.toml").write_text(tomli_w.dumps({"recipe": "quickstart", "goal": GOAL} | keys))
+    return Space(load_campaign("c.toml"))
+
+
+@pytest.fixture(scope="module")
+def space():
+    return Space(load_campaign("cpu"))
+
+
+def past(space, *runs, base=None):
+    """Each run is a stage, its changes and its findings, and starts from the one before."""
+    trials = [Trial(number=0, hypothesis="", findings=Findings(**base or {"score": 0.1}))]
+    for number, (stage, changes, found) in enumerate(runs, 1):
+        mark = space.fingerprint(number - 1, stage, changes)
+        plan = {"start": number - 1, "stage": stage, "changes": changes, "fingerprint": mark}
+        trials.append(Trial(number=number, hypothesis="", findings=Findings(**found), **plan))
+    return history(trials)
+
+
+@pytest.mark.parametrize(
+    ("runs", "diagnosis", "stage", "changes"),
+    [
+        ([("rl", {}, GAINED | {"format_share": 0.4})], "format_errors", "sft", {}),
+        ([("sft", {}, GAINED)], "progress", "rl", {}),
+        ([("rl", {}, GAINED | {"flat_share": 0.8, "pass_rate": 0.9})], "too_easy", "rl", HARD),
+        ([("rl", {}, GAINED | {"flat_share": 0.8, "pass_rate": 0.1})], "too_hard", "rl", EASY),
+        ([("rl", {}, {"failure": "no_signal"})], "too_hard", "rl", EASY),
+        ([("rl", {}, {"failure": "diverged"})], "diverged", "rl", {"rl.learning_rate": 1.5e-4}),
+        ([("rl", {}, LEVEL)], "plateau", "distill", {}),
+        ([("sft", {}, GAINED), ("rl", {}, LEVEL), ("distill", {}, LEVEL)], "plateau", "sft", {}),
+        ([("rl", {"rl.order": "signal"}, GAINED)], "progress", "rl", {"rl.order": "signal"}),
+    ],
+)
+def test_the_rules_act_on_their_diagnosis(space, runs, diagnosis, stage, changes):
+    plan = rules.plan(space, past(space, *runs))
+    assert (plan.diagnosis, plan.stage, plan.changes) == (diagnosis, stage, changes)
+    assert plan.hypothesis.endswith(".") and ", so " in plan.hypothesis
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_no_trial_comes_twice_and_the_rules_run_out(space, seed):
+    rng, trials = random.Random(seed), [Trial(number=0, hypothesis="", findings=Findings(score=0.6))]
+    while plan := rules.plan(space, history(trials)):
+        found = rng.choice([LEVEL, LEVEL | {"flat_share": 0.9, "pass_rate": 0.9}, {"failure": "diverged"}])
+        mark = space.fingerprint(plan.start, plan.stage, plan.changes)
+        trials.append(Trial(number=len(trials), fingerprint=mark, findings=Findings(**found), **vars(plan)))
+        assert not space.objection(plan.stage, plan.changes) and len(trials) < 40
+    assert len({(t.stage, json.dumps(t.changes)) for t in trials}) == len(trials) > 10
+
+
+def test_a_seed_a_speed_setting_or_another_stages_key_make_no_new_trial(space):
+    same = Space(load_campaign("cpu", {"set.seed": 5, "set.rollout.concurrency": 3, "set.sft.epochs": 9}))
+    longer = Space(load_campaign("cpu", {"set.rl.steps": 99}))
+    assert space.fingerprint(1, "rl", {}) == same.fingerprint(1, "rl", {}) != longer.fingerprint(1, "rl", {})
+    assert space.tidy("rl", {"sft.learning_rate": 4e-4, "tasks.train_tiers": []}) == {}
+
+
+def test_a_model_plans_within_the_allowed_changes_and_sees_no_held_out_result(server):
+    space = space_of(vary={"rl.steps": [5]}, planner={"model": "m", "base_url": server.url})
+    gate = Gate(name="held_out", outcome="passed", explanation="0.987", score=0.987)
+    trials = [
+        Trial(number=0, hypothesis="", findings=Findings(score=0.1)),
+        Trial(
+            number=1,
+            stage="rl",
+            hypothesis="h",
+            fingerprint=space.fingerprint(0, "rl", {}),
+            findings=Findings(**GAINED),
+            gates=(gate,),
+            outcome="promoted",
+            lesson="0.987",
+        ),
+    ]
+    plans = [
+        {"start": 0, "stage": "rl", "changes": {"tasks.held_out": "easy"}},
+        {"start": 0, "stage": "rl", "changes": {"rl.steps": 36}},
+        {"start": 1, "stage": "RL", "changes": {"rl": {"steps": 5}}},
+    ]
+    server.script = [{"content": json.dumps(plan | {"hypothesis": "Go on."})} for plan in plans]
+    plan = asyncio.run(asking.ask(space, history(trials), Path("tokens.json")))
+    assert (plan.start, plan.stage, plan.changes, plan.planner) == (1, "rl", {"rl.steps": 5}, "m")
+    said = json.dumps(server.requests)
+    assert "may not vary" in said and "trial 1 did just that" in said and "0.500" in said
+    assert "0.987" not in said and "promoted" not in said
+
+
+@pytest.mark.parametrize("name", shipped())
+def test_shipped_campaigns_are_valid_and_their_models_small_enough(name):
+    space = Space(load_campaign(name.upper()))
+    opening.check_size(space)
+    assert space.campaign.goal.benchmark == "terminal-bench@2.0"
+
+
+@pytest.mark.parametrize("threshold", [0.4, 40, "40%", " 40 % "])
+def test_a_goal_may_be_written_in_several_ways(threshold):
+    goal = space_of(goal=GOAL | {"threshold": threshold, "model_size": "2b"}).campaign.goal
+    assert str(goal) == "a model of at most 2B parameters above 40% on terminal-bench@2.0"
+
+
+def test_a_campaign_may_be_saved_in_other_ways():
+    text = shipped()["cpu"].read_text().replace('"sft"', '"SFT"').replace("\n", "\r\n\r\n")
+    Path("c.toml").write_bytes(text.encode("utf-8-sig"))
+    assert load_campaign("c.toml") == load_campaign("cpu")
+
+
+@pytest.mark.parametrize(
+    ("keys", "said"),
+    [
+        ({"budget": {"trails": 3}}, "unknown key 'budget.trails'; did you mean 'budget.trials'"),
+        ({"goal": {"model_size": "2B", "threshold": 0.4}}, "goal.benchmark is required"),
+        ({"goal": GOAL | {"model_size": "big"}}, "goal.model_size = 'big'"),
+        ({"goal": GOAL | {"threshold": 1}}, "no score is above 1"),
+        ({"goal": GOAL | {"model_size": "100M"}}, "goal.model_size is 100,000,000"),
+        ({"vary": {"rl.steps": 5}}, "give a list"),
+        ({"vary": {"rl.stepz": [5]}}, "did you mean 'rl.steps'"),
+        ({"vary": {"rl.steps": [5, -1]}}, "rl.steps = -1"),
+        ({"vary": {"tasks.held_out": ["easy"]}}, "no trial may change this"),
+        ({"vary": {"eval.attempts": [2]}}, "no trial may change this"),
+        ({"vary": {"distill.tasks": [2]}}, "no trial has its stage"),
+        ({"vary": {"agent.search_url": ["http://u:p@127.0.0.1"]}}, "no trial may change an address"),
+        ({"set": {"tasks": {"limit": 5}}}, "tasks.limit"),
+        ({"planner": {"model": "m"}}, "planner.base_url"),
+    ],
+)
+def test_bad_campaigns_are_named(keys, said):
+    with pytest.raises(InputError, match=said):
+        opening.check_size(space_of(**keys))
+
+
+@pytest.mark.parametrize("key", ["eval.agent.max_turns", "eval.sampling.max_tokens"])
+def test_an_evaluation_setting_can_be_neither_added_nor_dropped_once_there_is_a_score(key):
+    plain, changed = space_of(), space_of(set={key: 9})
+    for out, first, second in ((Path("a"), plain, changed), (Path("b"), changed, plain)):
+        baseline = Trial(number=0, hypothesis="", outcome="baseline")
+        opening.open_memory(first, out).record("trial", trial=baseline.model_dump())
+        opening.open_memory(first, out)
+        with pytest.raises(InputError, match=f"{key} was .* would mix results"):
+            opening.open_memory(second, out)
+
+
+def test_a_stop_within_a_trial_does_not_excuse_the_errors_of_its_training():
+    memory, stop = Memory(Path()), {"reason": "infrastructure", "explanation": ""}
+    for outcome, halted_after in (("running", None), ("rejected", 0)):
+        memory.record("trial", trial=Trial(number=0, hypothesis="", outcome=outcome).model_dump())
+        memory.record("stop", stop=stop)
+        assert memory.halted_after == halted_after
+
+
+def test_the_development_tasks_of_an_openenv_server_are_never_its_held_out_seeds():
+    served = {"url": "http://127.0.0.1:1", "train": "0-9", "dev": "10-19", "held_out": "20-29"}
+    space = space_of(set={"tasks": {"generate": False, "dev": "openenv", "openenv": served}})
+    assert sets.dev_source(space, Path()).overrides["tasks.openenv.held_out"] == "10-19"
+
+
+def test_a_smoke_run_gets_the_sandboxs_options_and_the_memory_does_not():
+    space = space_of(set={"sandbox": {"backend": "harbor:e2b", "options": {"token": "hush"}}})
+    assert cut_down(space.recipe("rl", {})).sandbox.options == {"token": "hush"}
+    assert "hush" not in json.dumps(opening.open_memory(space, Path("out")).settings)
+
+
+def test_a_share_needs_training_tasks():
+    with pytest.raises(InputError, match=r"share of tasks\.train"):
+        sets.dev_source(space_of(set={"tasks.held_out_share": 0.1}), Path())
+
+
+def test_an_empty_table_turns_its_part_on():
+    assert load_campaign("cpu", {"set": {"vllm": {}}, "set.seed": 1}).set == {"vllm": {}, "seed": 1}
+
+
+def test_a_models_words_stay_text_in_the_notebook():
+    memory, texts = (
+        Memory(Path()),
+        ["=1+1", " @SUM(A1)", "\t-2+3", '"=A1"', "a,=b\n+c", "\x1b[31m<b>![x](//h)"],
+    )
+    for number, text in enumerate(texts):
+        memory.record("trial", trial=Trial(number=number, hypothesis=text, lesson=text).model_dump())
+    notebook.write(Path(), memory.standing())
+    with Path("results.tsv").open(newline="") as file:
+        rows = list(csv.DictReader(file, delimiter="\t"))
+    expected = ["'=1+1", "'@SUM(A1)", "'-2+3", '\'"=A1"', "a,=b +c", "[31m<b>![x](//h)"]
+    assert [row["hypothesis"] for row in rows] == [row["lesson"] for row in rows] == expected
+    assert '"a,=b +c"' in Path("results.tsv").read_text() and notebook.cell(-0.25) == "-0.25"
+    assert r"[31m\<b\>![x]\(//h)" in Path("memory.md").read_text()

@@ -1,0 +1,31 @@
+"""No test runs the benchmarks and scripts whole, so a move in the package could break them unseen."""
+
+import ast
+import runpy
+from pathlib import Path
+
+import pytest
+
+from tests.support.evaluation import evaluate
+from tests.support.files import ROOT
+from tests.support.tasks import write_task
+
+pytestmark = pytest.mark.heavy
+
+
+def test_their_imports_from_the_package_exist():
+    files = [*ROOT.glob("benchmarks/**/*.py"), *ROOT.glob("scripts/*.py")]
+    nodes = [(file, node) for file in files for node in ast.walk(ast.parse(file.read_text()))]
+    ours = [(f, n) for f, n in nodes if isinstance(n, ast.ImportFrom) and n.module.startswith("shellcamp")]
+    assert len(ours) > 50
+    for file, node in ours:
+        exec(compile(ast.Module([node], []), str(file), "exec"), {})
+
+
+def test_the_figures_of_several_seeds_are_read_from_a_runs_folder():
+    write_task(Path("task"))
+    for stage, agent in (("base", "nop"), ("sft", "nop"), ("rl", "oracle")):
+        evaluate("task", agent, out=f"run/eval/{stage}")
+    figures = runpy.run_path(str(ROOT / "benchmarks/quickstart_seeds.py"))["figures"]
+    found = figures([Path("run")], "eval", lambda _: True)
+    assert [found[key] for key in ("tasks", "base", "sft", "rl", "rl_gain", "errors")] == [1, 0, 0, 1, 1, 0]

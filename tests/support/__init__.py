@@ -1,0 +1,1 @@
+"""The helpers and fixtures that several test modules share."""

@@ -1,0 +1,54 @@
+"""Start processes and servers, and wait for what they do."""
+
+import subprocess
+import sys
+import threading
+import time
+import uuid
+from contextlib import contextmanager
+
+SHELLCAMP = [sys.executable, "-m", "shellcamp"]
+
+
+def cli(*arguments):
+    """Run the `shellcamp` command to its end, and return the completed process."""
+    return subprocess.run([*SHELLCAMP, *map(str, arguments)], capture_output=True, text=True, timeout=300)
+
+
+def wait_until(condition, seconds=120):
+    """Wait until a function returns something true, and fail if that takes too long."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.005)
+
+
+def running(marker):
+    """Tell whether any process has a command line that matches a regular expression."""
+    return subprocess.run(["pgrep", "-f", marker], capture_output=True).returncode == 0
+
+
+@contextmanager
+def background_process(argv, log):
+    """Run a program until the block ends, with its output in the file `log`."""
+    with open(log, "w") as file, subprocess.Popen(argv, stdout=file, stderr=file) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+
+
+@contextmanager
+def served_by_thread(server):
+    """Have an HTTP server answer from a thread until the block ends, and close it then."""
+    with server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
+def unique_sleep():
+    """Return a long `sleep` command that no other process has, so that `running` can look for it."""
+    return f"sleep 600.{uuid.uuid4().int % 10**9}"
