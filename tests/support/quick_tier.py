@@ -62,9 +62,15 @@ class QuickTier:
         items[:] = quick
 
     @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(self):
+        return self.fail_if_refused((yield))
+
+    @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self):
-        """Fail a test that was refused something, even if a thread or the product hid the refusal."""
-        report = yield
+        return self.fail_if_refused((yield))
+
+    def fail_if_refused(self, report):
+        """Fail a file or a test that was refused something, even if the product hid the refusal."""
         if self.refusal and not report.failed:
             report.outcome, report.longrepr = "failed", self.refusal
         self.refusal = None
