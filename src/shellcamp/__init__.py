@@ -15,9 +15,9 @@ if TYPE_CHECKING:
     from shellcamp.evals.report import Report, report
     from shellcamp.factory.curriculum.generate import generate_tasks
     from shellcamp.recipe import AgentSettings, Recipe
-    from shellcamp.recipe.loading import load_recipe
     from shellcamp.rewards.payment import Payment
     from shellcamp.runs.outcome import Outcome
+    from shellcamp.runs.recipes import load_recipe
     from shellcamp.runs.rescoring import training_rewards
     from shellcamp.runs.run import run
     from shellcamp.tasks.discover import load_tasks
@@ -70,7 +70,7 @@ _MODULES = {
     "factory.curriculum.generate": "generate_tasks",
     "evals.command": "evaluate",
     "runs.outcome": "Outcome",
-    "recipe.loading": "load_recipe",
+    "runs.recipes": "load_recipe",
     "runs.rescoring": "training_rewards",
     "runs.run": "run",
     "bridges.trl.tasks": "TrlTasks",

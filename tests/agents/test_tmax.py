@@ -7,7 +7,8 @@ import pytest
 
 import shellcamp
 from shellcamp import load_recipe
-from shellcamp.recipe.loading import for_evaluation, load_for_evaluation
+from shellcamp.recipe.loading import for_evaluation
+from shellcamp.runs.recipes import load_for_evaluation
 from tests.support.chat_server import call
 from tests.support.evaluation import HOST, dotted, observations, stored
 from tests.support.processes import cli

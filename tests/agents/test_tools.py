@@ -15,7 +15,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 import shellcamp
 from shellcamp import AgentSettings, Message, Result, Score, Tool, ToolCall, Turn, serve_mcp
-from shellcamp.agents.choice import make_agent
+from shellcamp.agents.spec import make_agent
 from shellcamp.agents.tools import ToolsAgent, fenced_calls
 from shellcamp.agents.visitor import Visitor
 from shellcamp.core.errors import SandboxError
@@ -25,7 +25,7 @@ from shellcamp.export.export import export
 from shellcamp.formats.chat_data import read_conversations
 from shellcamp.models.recorder import RecordingModel
 from shellcamp.recipe import SamplingSettings
-from shellcamp.rollout.one import run_one
+from shellcamp.rollout.play import run_one
 from tests.support.evaluation import evaluate, stored
 from tests.support.processes import SHELLCAMP, wait_until
 from tests.support.tasks import BLANK_TASK, passes_if, write_task

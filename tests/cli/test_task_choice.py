@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from shellcamp import InputError, evaluate, load_recipe
 from shellcamp.cli.main import app
-from shellcamp.recipe.loading import load_for_evaluation
+from shellcamp.runs.recipes import load_for_evaluation
 from tests.support.audits import audited
 from tests.support.evaluation import HOST
 from tests.support.task_sets import prepared, task

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+from shellcamp.train.demonstrations import solution_replies, without_summaries
 
 import shellcamp
 from shellcamp import InputError, Message, generate_tasks, load_recipe, load_tasks
@@ -14,11 +15,10 @@ from shellcamp.evals.evaluate import stored_settings
 from shellcamp.evals.label import _departures
 from shellcamp.factory.curriculum.generate import FAMILIES, KINDS, wanted_families
 from shellcamp.models.recorder import Request
-from shellcamp.recipe.loading import load_for_evaluation
 from shellcamp.rollout.runner import Runner
 from shellcamp.runs.checks import check_recipe
+from shellcamp.runs.recipes import load_for_evaluation
 from shellcamp.store.rollouts import RolloutStore
-from shellcamp.train.demonstrations import solution_replies, without_summaries
 from tests.support.evaluation import HOST, evaluate, stored
 from tests.support.processes import cli
 from tests.support.tasks import BLANK_TASK

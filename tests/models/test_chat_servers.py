@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 from shellcamp import InputError, Result, Score, Tool, load_recipe
-from shellcamp.agents.choice import make_agent
+from shellcamp.agents.spec import make_agent
 from shellcamp.core.errors import ModelError
 from shellcamp.core.proxies import proxy_for
 from shellcamp.core.records import Key, Message
@@ -20,7 +20,7 @@ from shellcamp.models.chat_failures import Cause, read_response
 from shellcamp.models.chat_messages import split_reasoning
 from shellcamp.models.recorder import RecordingModel
 from shellcamp.recipe import ModelSettings
-from shellcamp.rollout.one import run_one
+from shellcamp.rollout.play import run_one
 from tests.support.evaluation import dotted
 from tests.support.tasks import BLANK_TASK
 

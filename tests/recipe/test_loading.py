@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from shellcamp import InputError, load_recipe
-from shellcamp.recipe.loading import load_for_evaluation, parse_override
+from shellcamp.recipe.loading import parse_override
+from shellcamp.runs.recipes import load_for_evaluation
 
 
 def test_recipe_files_and_overrides():

@@ -1,13 +1,14 @@
 """The bash agent: a command, its output, and again until the model submits."""
 
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from functools import partial
 
-from shellcamp.agents.fences import SHELL, fenced_replies, only_block
-from shellcamp.core.errors import InputError
-from shellcamp.core.protocols import Environment, Model
-from shellcamp.core.records import FINAL_ANSWER, Message, Result, ToolCall
+from shellcamp.agents.shell import SHELL_KEYS, ShellAgent, ShellRules, demonstrate_commands
+from shellcamp.agents.spec import AgentSpec
+from shellcamp.agents.tools import ToolCaller
+from shellcamp.core.protocols import Environment
+from shellcamp.core.records import FINAL_ANSWER, Result
 from shellcamp.core.text import head_and_tail
 from shellcamp.recipe import AgentSettings
 
@@ -24,71 +25,71 @@ _HOW_TOOLS = "In each reply, call the bash tool with a command."
 _HOW_FENCED = "In each reply, write exactly one ```bash code block, which is run."
 
 
-class BashAgent:
-    def __init__(self, settings: AgentSettings) -> None:
-        self._settings = settings
+class Submitter:
+    """Runs commands, and hands the work in when a command's last line says so."""
 
-    async def run(self, environment: Environment, model: Model) -> str:
-        settings, native = self._settings, uses_tools(self._settings, model.native_tools)
-        how = _HOW_TOOLS if native else _HOW_FENCED
-        wants_answer = any(tool.name == FINAL_ANSWER.name for tool in environment.tools)
-        tools = [tool for tool in environment.tools if tool.name != FINAL_ANSWER.name]
-        system = settings.system
-        if system is None:
-            template = _SYSTEM + _HOW_TO_ANSWER if wants_answer else _SYSTEM
-            system = template.format(how=how, submit=settings.submit)
-        messages = [Message(role="system", content=system)] if system else []
-        messages.append(Message(role="user", content=environment.instruction))
-        slips, last_output = 0, ""
-        while slips < settings.max_format_errors:
-            reply = await model.reply(messages, tools if native else ())
-            messages.append(reply)
-            actions = called(reply) if native else fenced(reply)
-            for call_id, command in actions:
-                if command is None:
-                    text = f"Format error. {how} To finish, give `{settings.submit}` as the command."
-                else:
-                    answer = ""
-                    if wants_answer:
-                        command, answer = split_answer(command, settings.submit)
-                    script, submitted = split_submit(command, settings.submit)
-                    result = await self._run(environment, script)
-                    if script.strip():
-                        last_output = result.output
-                    if submitted:
-                        if wants_answer:
-                            answer = await read_answer(answer, last_output, partial(self._run, environment))
-                            await environment.call(FINAL_ANSWER.name, {"answer": answer})
-                        return "submitted"
-                    text = self._observe(result)
-                messages.append(
-                    Message(role="tool" if call_id else "user", content=text, tool_call_id=call_id)
-                )
-            slips = slips + 1 if all(command is None for _, command in actions) else 0
-        return "format_errors"
+    def __init__(self, call: ToolCaller, submit: str, *, wants_answer: bool) -> None:
+        """`call` uses one of the environment's tools. `submit` is the line that submits."""
+        self._call, self._submit, self._wants_answer = call, submit, wants_answer
+        self._last_output = ""
 
-    async def _run(self, environment: Environment, script: str) -> Result:
-        if not script.strip():
-            return Result(output="")
-        return await environment.call("bash", {"command": script}, timeout=self._settings.command_timeout)
+    async def run(self, command: str) -> tuple[Result, bool]:
+        """Run all but a last line that submits. Return the result, and whether there was such a line."""
+        answer = ""
+        if self._wants_answer:
+            command, answer = split_answer(command, self._submit)
+        script, submits = split_submit(command, self._submit)
+        result = Result(output="")
+        if script.strip():
+            result = await self._bash(script)
+            self._last_output = result.output
+        if submits and self._wants_answer:
+            answer = await read_answer(answer, self._last_output, self._bash)
+            await self._call(FINAL_ANSWER.name, {"answer": answer})
+        return result, submits
 
-    def _observe(self, result: Result) -> str:
-        lines = [head_and_tail(result.output.rstrip("\n"), self._settings.max_output)]
+    async def _bash(self, script: str) -> Result:
+        return await self._call("bash", {"command": script})
+
+
+class _BashRules(ShellRules):
+    def __init__(self, settings: AgentSettings, environment: Environment, *, native: bool) -> None:
+        super().__init__(settings, environment, native=native)
+        self._how = _HOW_TOOLS if native else _HOW_FENCED
+        self._wants_answer = any(tool.name == FINAL_ANSWER.name for tool in environment.tools)
+        call = partial(environment.call, timeout=settings.command_timeout)
+        self._submitter = Submitter(call, settings.submit, wants_answer=self._wants_answer)
+
+    def system_prompt(self) -> str:
+        template = _SYSTEM + _HOW_TO_ANSWER if self._wants_answer else _SYSTEM
+        return template.format(how=self._how, submit=self.settings.submit)
+
+    def format_error(self) -> str:
+        return f"Format error. {self._how} To finish, give `{self.settings.submit}` as the command."
+
+    async def execute(self, command: str) -> str | None:
+        result, submitted = await self._submitter.run(command)
+        if submitted:
+            return None
+        lines = [head_and_tail(result.output.rstrip("\n"), self.settings.max_output)]
         if result.timed_out:
-            lines.append(f"[killed after {self._settings.command_timeout:g} s]")
+            lines.append(f"[killed after {self.settings.command_timeout:g} s]")
         else:
             lines.append(f"[exit {result.exit_code}]")
         if result.restarted:
             lines.append("[new shell, with the earlier directory and exports]")
-        return "\n".join(filter(None, lines))
+        return "\n".join(line for line in lines if line)
 
-    def demonstrate(self, commands: Sequence[str], native_tools: bool) -> list[Message]:
-        """The replies that make this agent run the commands, a turn for each, and submit."""
-        commands = [*commands[:-1], f"{commands[-1]}\n{self._settings.submit}"]
-        if uses_tools(self._settings, native_tools):
-            calls = [ToolCall(id="call_0", name="bash", arguments={"command": text}) for text in commands]
-            return [Message(role="assistant", tool_calls=(call,)) for call in calls]
-        return fenced_replies("bash", commands)
+
+class BashAgent(ShellAgent):
+    """Runs each command in one live shell. Only a command's last line can submit."""
+
+    rules = _BashRules
+
+
+BASH = AgentSpec(
+    BashAgent, SHELL_KEYS, needs="shell", demonstrate=demonstrate_commands, user_messages_are_output=True
+)
 
 
 def split_submit(command: str, submit: str) -> tuple[str, bool]:
@@ -117,22 +118,3 @@ async def read_answer(given: str, last_output: str, run: Callable[[str], Awaitab
         return given
     result = await run(f"builtin echo {given}")
     return given if result.exit_code else result.output
-
-
-def uses_tools(settings: AgentSettings, native_tools: bool) -> bool:
-    if settings.format == "tools" and not native_tools:
-        raise InputError("agent.format = 'tools', but the model's template has no tool calls; use 'fenced'")
-    return native_tools and settings.format != "fenced"
-
-
-def called(reply: Message) -> list[tuple[str | None, str | None]]:
-    """Each call's id and its command, which is None if the call is malformed."""
-    actions: list[tuple[str | None, str | None]] = []
-    for call in reply.tool_calls:
-        command = call.arguments.get("command") if isinstance(call.arguments, dict) else None
-        actions.append((call.id, command if call.name == "bash" and isinstance(command, str) else None))
-    return actions or [(None, None)]
-
-
-def fenced(reply: Message) -> list[tuple[str | None, str | None]]:
-    return [(None, only_block(reply.content, SHELL))]

@@ -4,6 +4,7 @@ import ast
 import re
 import warnings
 
+from shellcamp.agents.spec import LOOP_KEYS, AgentSpec
 from shellcamp.agents.tools import observation
 from shellcamp.core.errors import InputError
 from shellcamp.core.openenv import STEP
@@ -62,6 +63,9 @@ class BrowserAgent:
                 text, slips = _FORMAT, slips + 1
             messages.append(Message(role="user", content=text))
         return "format_errors"
+
+
+BROWSER = AgentSpec(BrowserAgent, LOOP_KEYS, needs="browser")
 
 
 def shorten(text: str) -> str:

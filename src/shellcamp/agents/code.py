@@ -6,9 +6,11 @@ from collections.abc import Sequence
 
 from shellcamp.agents.code_functions import Functions
 from shellcamp.agents.fences import PYTHON, fenced_replies, only_block
+from shellcamp.agents.spec import LOOP_KEYS, AgentSpec
 from shellcamp.core.protocols import Environment, Model
-from shellcamp.core.records import Message, Result, Tool
+from shellcamp.core.records import Message, Result, Task, Tool
 from shellcamp.core.text import head_and_tail
+from shellcamp.environments.kind import kind_of, offers
 from shellcamp.environments.session.live import CELL
 from shellcamp.environments.session.signatures import described, python_name, signature
 from shellcamp.recipe import AgentSettings
@@ -103,8 +105,27 @@ class CodeAgent:
         last = Message(role="user", content=f"{messages[-1].content}\n\n{_ASK_SUMMARY}")
         return (await model.reply([*messages[:-1], last], aside=True)).content.strip()
 
-    def demonstrate(self, cells: Sequence[str]) -> list[Message]:
-        """The replies that make this agent run the cells, a turn for each, and end."""
-        if "final_answer(" not in cells[-1]:
-            cells = [*cells[:-1], f"{cells[-1]}\nfinal_answer()"]
-        return fenced_replies("python", cells)
+
+def _demonstrate(settings: AgentSettings, task: Task, native_tools: bool) -> list[Message]:
+    """Write the replies that make the code agent carry out the task's solution, a cell a turn, and end."""
+    cells = []
+    for name, arguments in kind_of(task).solution(task):
+        if offers(task, "python"):
+            cells.append(arguments["code"])
+        else:
+            given = ", ".join(f"{key}={value!r}" for key, value in arguments.items())
+            cells.append(f"{python_name(name)}({given})")
+    if cells and "final_answer(" not in cells[-1]:
+        cells[-1] += "\nfinal_answer()"
+    return fenced_replies("python", cells)
+
+
+CODE = AgentSpec(
+    CodeAgent,
+    LOOP_KEYS | {"functions", "compact_after", "search_url", "search_key_env", "fetch_hosts"},
+    demonstrate=_demonstrate,
+    runs_single_commands=False,
+    user_messages_are_output=True,
+    runs_python=True,
+    asks_for_thought=lambda settings: settings.system is None or "Thought:" in settings.system,
+)

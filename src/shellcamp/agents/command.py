@@ -8,9 +8,11 @@ import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-from shellcamp.agents.bash import uses_tools
+from shellcamp.agents.spec import AgentSpec
+from shellcamp.agents.tools import uses_tools
 from shellcamp.core import clock
 from shellcamp.core.errors import InputError, LimitReached, ProgramError
 from shellcamp.core.protocols import Environment, Model
@@ -18,7 +20,7 @@ from shellcamp.core.records import Result
 from shellcamp.environments.program.live import PROGRAM
 from shellcamp.models.endpoint import MODEL_NAME, answer
 from shellcamp.models.recorder import RecordingModel
-from shellcamp.recipe import AgentSettings, Recipe
+from shellcamp.recipe import AgentSettings
 from shellcamp.sandbox.images.kit import Kit
 
 logger = logging.getLogger(__name__)
@@ -31,7 +33,6 @@ _PRESETS = {
     "smolagents": ("smolagents[openai]==1.26.*", "smolagents"),
 }
 """Each one's requirement, and the modules that take its start-up time. Its script is in programs/."""
-OUTSIDE = ("command", *_PRESETS)
 _WARM_UP = "import os; os.environ['LITELLM_LOCAL_MODEL_COST_MAP'] = 'True'; import {}, openai.resources.chat"
 _HINT = "check that it sends its requests to $OPENAI_BASE_URL"
 _START_SECONDS = 600
@@ -48,12 +49,6 @@ def kit_for(settings: AgentSettings) -> Kit:
     if settings.python:
         return Kit(settings.python, warm_up=_WARM_UP.format(modules))
     return Kit(packages=settings.packages or (requirement,))
-
-
-def kits_for(recipe: Recipe) -> list[Kit]:
-    """Those of training and of evaluation, which share their sandboxes' plans."""
-    agents = [agent.for_kind("terminal") for agent in recipe.eval.agents(recipe.agent)]
-    return list(dict.fromkeys(kit_for(each) for each in agents if each.name in OUTSIDE))
 
 
 def _walk(path: Path, name: str) -> Iterator[tuple[str, Path]]:
@@ -157,3 +152,19 @@ class CommandAgent:
         if not self._warned:
             self._warned = True
             logger.warning("agent.command ended without asking the model, and is graded; %s", _HINT)
+
+
+COMMAND = AgentSpec(
+    CommandAgent,
+    frozenset({"command", "files", "packages", "python"}),
+    needs="sandbox",
+    hands_in_answers=False,
+    runs_single_commands=False,
+    kit=kit_for,
+)
+MINI_SWE_AGENT = SMOLAGENTS = replace(
+    COMMAND,
+    keys=frozenset(
+        {"files", "packages", "python", "format", "command_timeout", "max_format_errors", "max_output"}
+    ),
+)

@@ -3,9 +3,10 @@
 import importlib.util
 import json
 from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from shellcamp.agents.tools import ToolsAgent
+from shellcamp.agents.tools import TOOLS, ToolsAgent
 from shellcamp.core.errors import SandboxError
 from shellcamp.core.extras import require_extra
 from shellcamp.core.protocols import Environment, Model
@@ -82,3 +83,6 @@ class McpAgent(ToolsAgent):
                 for each in (await client.list_tools()).tools
             ]
             return await self.work(instruction, tools, call, model)
+
+
+MCP = replace(TOOLS, make=McpAgent)

@@ -8,12 +8,13 @@ from typing import Annotated, Any, Literal
 from pydantic import PositiveInt, ValidationError
 
 from shellcamp.agents import tmux
+from shellcamp.agents.spec import AgentSpec
 from shellcamp.core import clock
 from shellcamp.core.errors import InputError, LimitReached, SetupError, suggest
 from shellcamp.core.protocols import Environment, Model
 from shellcamp.core.records import Message
 from shellcamp.core.text import head_and_tail
-from shellcamp.environments.terminal.environment import BASH, TerminalEnvironment
+from shellcamp.environments.terminal.environment import BASH, TerminalEnvironment, local_terminal
 from shellcamp.models.recorder import RecordingModel
 from shellcamp.models.wire import encodable
 from shellcamp.recipe import AgentSettings
@@ -50,12 +51,13 @@ class TerminusAgent:
         worker.find_python()
 
     async def run(self, environment: Environment, model: Model) -> str:
-        if not (isinstance(environment, TerminalEnvironment) and isinstance(model, RecordingModel)):
+        terminal = local_terminal(environment)
+        if not (terminal and isinstance(model, RecordingModel)):
             raise InputError("terminus-2 needs a terminal task that this machine runs, so not [ray]")
         options = self._options
         if model.context and model.context < 32_000:  # Harbor's 8,000 would have it summarise at every turn.
             options = {"proactive_summarization_threshold": model.context // 4} | options
-        session = _Session(environment, model, options, self._seconds)
+        session = _Session(environment, terminal, model, options, self._seconds)
         try:
             try:
                 with clock.stopped():  # As in Harbor, set-up has its own time.
@@ -69,6 +71,15 @@ class TerminusAgent:
             session.close()
 
 
+TERMINUS = AgentSpec(
+    TerminusAgent,
+    frozenset({"options", "command_timeout"}),
+    needs="sandbox",
+    hands_in_answers=False,
+    runs_single_commands=False,
+)
+
+
 def _crashed(reason: object) -> str:
     logger.warning("Terminus-2 stopped early: %s", head_and_tail(str(reason), 300))
     return "crashed"
@@ -78,10 +89,16 @@ class _Session:
     """One instruction. Faults of the model or the sandbox are raised here, unseen by Terminus-2."""
 
     def __init__(
-        self, environment: TerminalEnvironment, model: RecordingModel, options: dict[str, Any], seconds: float
+        self,
+        environment: Environment,
+        terminal: TerminalEnvironment,
+        model: RecordingModel,
+        options: dict[str, Any],
+        seconds: float,
     ) -> None:
         self._environment, self._model, self._options, self._seconds = environment, model, options, seconds
-        self._sandbox, self._user = environment.sandbox, environment.step.agent.user
+        self._sandbox, self._phase = terminal.sandbox, terminal.step.agent
+        self._user = self._phase.user
         self._worker, self._name = worker.shared(), os.urandom(8).hex()
         self._replies: dict[tuple[str, ...], Message] = {}
         self._overflows, self._alive = 0, True
@@ -90,7 +107,7 @@ class _Session:
         return await self._worker.call("terminus.step", name=self._name, answer=answer)
 
     async def set_up(self) -> None:
-        offline = self._environment.step.agent.network.mode == "no-network"
+        offline = self._phase.network.mode == "no-network"
         if not await tmux.provide(self._sandbox) and offline and not self._model.turns:
             raise InputError(
                 "terminus-2 needs tmux, and the task has no network to install it; "

@@ -2,9 +2,10 @@
 
 import shlex
 
-from shellcamp.agents.bash import called, fenced, uses_tools
-from shellcamp.core.protocols import Environment, Model
-from shellcamp.core.records import Message, Result
+from shellcamp.agents.shell import SHELL_KEYS, ShellAgent, ShellRules, demonstrate_commands
+from shellcamp.agents.spec import AgentSpec, Defaults
+from shellcamp.core.protocols import Environment
+from shellcamp.core.records import Result
 from shellcamp.core.text import head_and_tail
 from shellcamp.recipe import AgentSettings
 
@@ -32,52 +33,72 @@ _SAVE = (
 _TAKE_STDERR = f"{{ command -p cat {_STDERR}; command -p rm -f {_STDERR}; }} 2>/dev/null"
 
 
-class TmaxAgent:
-    def __init__(self, settings: AgentSettings) -> None:
-        self._settings = settings
+class _TmaxRules(ShellRules):
+    def __init__(self, settings: AgentSettings, environment: Environment, *, native: bool) -> None:
+        super().__init__(settings, environment, native=native)
+        self._how = _HOW_TOOLS if native else _HOW_FENCED
         self._marker = settings.submit.removeprefix("echo ").strip("'\" ") or settings.submit
+        self._has_state = False
 
-    async def run(self, environment: Environment, model: Model) -> str:
-        settings, native = self._settings, uses_tools(self._settings, model.native_tools)
-        words = {"how": _HOW_TOOLS if native else _HOW_FENCED, "submit": settings.submit}
-        system = settings.system
-        if system is None:
-            system = _SYSTEM.format(**words, seconds=settings.command_timeout)
-        messages = [Message(role="system", content=system)] if system else []
-        messages.append(Message(role="user", content=environment.instruction))
-        slips, first = 0, True
-        while slips < settings.max_format_errors:
-            reply = await model.reply(messages, environment.tools if native else ())
-            messages.append(reply)
-            actions = called(reply) if native else fenced(reply)
-            for call_id, command in actions:
-                text = _SLIP.format(**words)
-                if command is not None:
-                    result, first = await self._run(environment, command, first), False
-                    if self._marker in result.output:
-                        return "submitted"
-                    text = self._observe(result)
-                messages.append(
-                    Message(role="tool" if call_id else "user", content=text, tool_call_id=call_id)
-                )
-            slips = slips + 1 if all(command is None for _, command in actions) else 0
-        return "format_errors"
+    def system_prompt(self) -> str:
+        settings = self.settings
+        return _SYSTEM.format(how=self._how, submit=settings.submit, seconds=settings.command_timeout)
 
-    async def _run(self, environment: Environment, command: str, first: bool) -> Result:
+    def format_error(self) -> str:
+        return _SLIP.format(how=self._how, submit=self.settings.submit)
+
+    async def execute(self, command: str) -> str | None:
+        result = await self._run(command)
+        return None if self._marker in result.output else self._observe(result)
+
+    async def _run(self, command: str) -> Result:
         """The live shell only starts the new ones, so nothing that a command sets can reach it."""
-        script = f"{'' if first else _RESTORE}builtin eval -- {shlex.quote(command)} </dev/null{_SAVE}"
+        restore = _RESTORE if self._has_state else ""
+        self._has_state = True
+        script = f"{restore}builtin eval -- {shlex.quote(command)} </dev/null{_SAVE}"
         # Piped, since an argument's length is limited. Without a usable /tmp, the two streams mix.
         launch = (
             f"printf %s {shlex.quote(script)} | {{ {{ true >{_STDERR}; }} 2>/dev/null && exec 2>{_STDERR}; "
             'exec -a bash "$BASH" --noprofile --norc; }'
         )
-        seconds = self._settings.command_timeout
-        result = await environment.call("bash", {"command": launch}, timeout=seconds)
-        errors = await environment.call("bash", {"command": _TAKE_STDERR}, timeout=seconds)
+        seconds = self.settings.command_timeout
+        result = await self.environment.call("bash", {"command": launch}, timeout=seconds)
+        errors = await self.environment.call("bash", {"command": _TAKE_STDERR}, timeout=seconds)
         return result.model_copy(update={"output": "\n".join(filter(None, (result.output, errors.output)))})
 
     def _observe(self, result: Result) -> str:
-        text = head_and_tail(result.output.rstrip(), self._settings.max_output) or "(no output)"
+        text = head_and_tail(result.output.rstrip(), self.settings.max_output) or "(no output)"
         if result.timed_out:
-            text += f"\n[killed after {self._settings.command_timeout:g} s]"
+            text += f"\n[killed after {self.settings.command_timeout:g} s]"
         return f"{text}\n\n(exit_code={result.exit_code})"
+
+
+class TmaxAgent(ShellAgent):
+    """Runs each command in a new bash. It submits when any output holds the marker."""
+
+    rules = _TmaxRules
+
+
+TMAX = AgentSpec(
+    TmaxAgent,
+    SHELL_KEYS,
+    needs="shell",
+    demonstrate=demonstrate_commands,
+    hands_in_answers=False,
+    user_messages_are_output=True,
+    defaults=Defaults(
+        agent={
+            "submit": "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT",
+            "max_turns": 64,
+            "max_tokens": 65536,
+            "max_format_errors": 1,
+            "max_output": 10_000,
+            "command_timeout": 120.0,
+        },
+        sampling={"temperature": 1.0, "top_p": 1.0, "max_tokens": 16384},
+        eval_agent={"max_format_errors": 64},
+        eval_sampling={"temperature": 0.7, "top_p": 0.95},
+        model={"keep_thinking": True},
+        rl={"unsubmitted": "zero", "min_agent_seconds": 86400.0, "min_verifier_seconds": 600.0},
+    ),
+)

@@ -7,17 +7,19 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from shellcamp.agents.bash import uses_tools
 from shellcamp.agents.fences import code_blocks
+from shellcamp.agents.spec import LOOP_KEYS, AgentSpec
+from shellcamp.core.errors import InputError
 from shellcamp.core.openenv import STEP
 from shellcamp.core.protocols import Environment, Model
-from shellcamp.core.records import Message, Result, Tool, ToolCall, no_such_tool
+from shellcamp.core.records import Message, Result, Task, Tool, ToolCall, no_such_tool
 from shellcamp.core.text import head_and_tail
+from shellcamp.environments.kind import kind_of
 from shellcamp.models.recorder import was_cut_off
 from shellcamp.models.replies import read_call
 from shellcamp.recipe import AgentSettings
 
-Call = Callable[[str, dict[str, Any]], Awaitable[Result]]
+ToolCaller = Callable[[str, dict[str, Any]], Awaitable[Result]]
 _FINAL = "final_answer"
 _SYSTEM = "Do the task with the tools. When it is done, reply without a call."
 _SYSTEM_TEXT = "Reply with your next action and nothing else. An empty reply ends the task."
@@ -35,13 +37,12 @@ class ToolsAgent:
         call = partial(environment.call, timeout=self._settings.command_timeout)
         return await self.work(environment.instruction, environment.tools, call, model)
 
-    async def work(self, instruction: str, tools: Sequence[Tool], call: Call, model: Model) -> str:
+    async def work(self, instruction: str, tools: Sequence[Tool], call: ToolCaller, model: Model) -> str:
         native, names = uses_tools(self._settings, model.native_tools), [tool.name for tool in tools]
         if not native and (field := _only_text(tools)):
             return await self._work_in_text(instruction, tools[0], field, call, model)
         system = self._system(() if native else tools)
-        messages = [Message(role="system", content=system)] if system else []
-        messages.append(Message(role="user", content=instruction))
+        messages = opening_messages(system, instruction)
         slips = 0
         while slips < self._settings.max_format_errors:
             reply = await model.reply(messages, tools if native else ())
@@ -72,13 +73,14 @@ class ToolsAgent:
                 messages.append(Message(role="user", content="\n\n".join(texts)))
         return "format_errors"
 
-    async def _work_in_text(self, instruction: str, tool: Tool, field: str, call: Call, model: Model) -> str:
+    async def _work_in_text(
+        self, instruction: str, tool: Tool, field: str, call: ToolCaller, model: Model
+    ) -> str:
         """The reply is the action, with nothing around it: a small model has no tokens for JSON."""
         about = tool.parameters["properties"][field].get("description") or field
         own = self._settings.system
         system = f"{_SYSTEM_TEXT}\nAn action is: {about}" if own is None else own
-        messages = [Message(role="system", content=system)] if system else []
-        messages.append(Message(role="user", content=instruction))
+        messages = opening_messages(system, instruction)
         slips = 0
         while slips < self._settings.max_format_errors:
             reply = await model.reply(messages)
@@ -99,18 +101,38 @@ class ToolsAgent:
         lines += [json.dumps(tool.model_dump(), ensure_ascii=False) for tool in listed]
         return "\n".join(filter(None, lines))
 
-    def demonstrate(self, calls: Sequence[tuple[str, dict[str, Any]]], native_tools: bool) -> list[Message]:
-        """The replies that make this agent make the calls, a turn for each, and finish."""
-        replies = []
-        for name, arguments in calls:
-            if uses_tools(self._settings, native_tools):
-                call = ToolCall(id="call_0", name=name, arguments=arguments)
-                replies.append(Message(role="assistant", tool_calls=(call,)))
-            else:
-                body = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
-                replies.append(Message(role="assistant", content=f"```json\n{body}\n```"))
-        ended = bool(calls) and calls[-1][0] == _FINAL
-        return replies if ended else [*replies, Message(role="assistant", content="Done.")]
+
+def demonstrate_calls(settings: AgentSettings, task: Task, native_tools: bool) -> list[Message]:
+    """Write the replies that make the tools agent carry out the task's solution, and finish."""
+    calls, replies = kind_of(task).solution(task), []
+    for name, arguments in calls:
+        if uses_tools(settings, native_tools):
+            call = ToolCall(id="call_0", name=name, arguments=arguments)
+            replies.append(Message(role="assistant", tool_calls=(call,)))
+        else:
+            body = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
+            replies.append(Message(role="assistant", content=f"```json\n{body}\n```"))
+    if calls and calls[-1][0] != _FINAL:
+        replies.append(Message(role="assistant", content="Done."))
+    return replies
+
+
+TOOLS = AgentSpec(
+    ToolsAgent, LOOP_KEYS | {"format"}, demonstrate=demonstrate_calls, user_messages_are_output=True
+)
+
+
+def opening_messages(system: str, instruction: str) -> list[Message]:
+    """Start a conversation. An empty system prompt is left out."""
+    asked = Message(role="user", content=instruction)
+    return [Message(role="system", content=system), asked] if system else [asked]
+
+
+def uses_tools(settings: AgentSettings, native_tools: bool) -> bool:
+    """Tell whether the model is to act by tool calls, and not by code blocks."""
+    if settings.format == "tools" and not native_tools:
+        raise InputError("agent.format = 'tools', but the model's template has no tool calls; use 'fenced'")
+    return native_tools and settings.format != "fenced"
 
 
 def _only_text(tools: Sequence[Tool]) -> str | None:

@@ -69,7 +69,7 @@ def serve_task(
         runner.recipe = runner.recipe.model_copy(update={"eval": attempts})
 
         async def attend() -> bool:
-            visitor = Visitor(runner.recipe.agent.for_kind(task.kind))
+            visitor = Visitor(runner.recipe.agent_for(task.kind))
             runner.agents = dict.fromkeys(runner.agents, visitor)
             work = evaluate_tasks(tasks, runner, nullcontext(visitor), {}, folder, no_progress, only=key)
             return await _attend(visitor, asyncio.create_task(work), port, announce)

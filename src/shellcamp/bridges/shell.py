@@ -6,9 +6,12 @@ from contextlib import closing
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.protocols import no_progress
+from shellcamp.core.task import Task
+from shellcamp.environments.kind import offers
 from shellcamp.environments.maker import Environments
-from shellcamp.environments.terminal.environment import TerminalEnvironment
+from shellcamp.environments.terminal.environment import local_terminal
 from shellcamp.recipe import Recipe
+from shellcamp.rollout.episode import Episode
 from shellcamp.tasks.discover import load_local
 
 
@@ -17,30 +20,28 @@ def open_shell(
 ) -> None:
     """With `grade`, each step of the task gets a shell in turn."""
 
-    async def work(environment: TerminalEnvironment) -> None:
-        try:
-            await environment.start()
-            while True:
-                say(
-                    "\n".join(
-                        [*(f"warning: {each}" for each in environment.warnings), environment.instruction]
-                    )
-                )
+    async def work(task: Task, environments: Environments) -> None:
+        async with Episode(task, environments) as episode:
+            while not episode.done:
+                terminal = local_terminal(episode.environment)
+                assert terminal, "the task offers a sandbox"
+                say("\n".join([*(f"warning: {text}" for text in terminal.warnings), terminal.instruction]))
                 if solve:
-                    say((await environment.solve()).output)
-                await environment.interact(user)
+                    say((await terminal.solve()).output)
+                await terminal.interact(user)
                 if not grade:
-                    return
-                scores = await environment.grade()
-                say("\n".join([scores[0].explanation, *(f"{each.name}: {each.value}" for each in scores)]))
-                say("\n".join(f"tampering: {each}" for each in environment.tampering))
-                if not await environment.next_step():
-                    return
-        finally:
-            await environment.close()
+                    break
+                step = episode.step
+                await episode.hand_in()
+                if episode.step > step:
+                    values = [f"{score.name}: {score.value}" for score in episode.scores]
+                    say("\n".join([episode.scores[0].explanation, *values]))
+                    say("\n".join(f"tampering: {finding}" for finding in terminal.tampering))
+        if episode.exception:
+            raise episode.exception
 
     tasks = load_local(source)
-    if not (terminal := [task for task in tasks if task.kind == "terminal"]):
+    if not (terminal := [task for task in tasks if offers(task, "sandbox")]):
         raise InputError(
             f"{source}: a task of the kind {tasks[0].kind!r} has no shell; "
             "try it with `shellcamp eval --agent oracle`, or from an MCP client with `shellcamp mcp`"
@@ -51,4 +52,4 @@ def open_shell(
         (task,) = environments.admit(tasks, build=True, progress=no_progress)
         if task.refusal:
             raise InputError(task.refusal)
-        asyncio.run(work(TerminalEnvironment(task, environments)))
+        asyncio.run(work(task, environments))

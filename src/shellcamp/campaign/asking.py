@@ -13,8 +13,8 @@ from shellcamp.campaign.rules import diagnose
 from shellcamp.campaign.space import Space
 from shellcamp.core.trials import Stage
 from shellcamp.models.writer import Answer, Budget, Writer, quoted
-from shellcamp.recipe.loading import load_recipe
 from shellcamp.recipe.section import AnyCase
+from shellcamp.runs.recipes import load_recipe
 from shellcamp.store.runs import flatten
 
 _RULES = (

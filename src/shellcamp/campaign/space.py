@@ -14,8 +14,8 @@ from shellcamp.core.trials import Stage
 from shellcamp.evals.evaluate import stored_settings
 from shellcamp.factory.curriculum.generate import choose_families, wanted_families
 from shellcamp.recipe import Recipe
-from shellcamp.recipe.loading import load_recipe
 from shellcamp.runs.checks import check_recipe
+from shellcamp.runs.recipes import load_recipe
 from shellcamp.store.runs import is_free
 
 STAGES: tuple[Stage, ...] = typing.get_args(Stage)

@@ -84,7 +84,7 @@ def audit(
     from shellcamp.factory.audit import command as audits
     from shellcamp.factory.audit.records import AuditSettings
     from shellcamp.factory.repair.command import Mending, audit_and_mend
-    from shellcamp.recipe.loading import load_recipe
+    from shellcamp.runs.recipes import load_recipe
 
     flags = overrides(sets, image, sandbox, no_pull, allow_env, offline_verifiers) | model_overrides(
         model, base_url
@@ -216,7 +216,7 @@ def probe(
 ) -> None:
     """Run a script in the agent's place, and then the verifier."""
     from shellcamp.factory.audit import command as audits
-    from shellcamp.recipe.loading import load_recipe
+    from shellcamp.runs.recipes import load_recipe
 
     given = load_recipe(recipe, overrides(sets, image, sandbox, no_pull, allow_env, offline_verifiers))
     attempt = audits.probe(task, script, given, solution=solution, step=step - 1)

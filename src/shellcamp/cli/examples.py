@@ -47,7 +47,7 @@ def examples(
     """Run the newest examples, and remember how they did. An edit makes one due again."""
     from shellcamp.examples.commands import Order, read_workload
     from shellcamp.examples.round import run_examples
-    from shellcamp.recipe.loading import load_recipe
+    from shellcamp.runs.recipes import load_recipe
 
     if timeout is not None and not 0 < timeout < math.inf:
         raise InputError(f"--timeout {timeout:g}: give a number of seconds above 0")

@@ -79,9 +79,9 @@ def run(
     json: Json = False,
 ) -> None:
     """Train and gate a model. It resumes."""
-    from shellcamp.recipe.loading import load_recipe
     from shellcamp.runs import run as runs
     from shellcamp.runs.plan import plan
+    from shellcamp.runs.recipes import load_recipe
     from shellcamp.runs.slurm import slurm_script
     from shellcamp.runs.smoke import cut_down
 
@@ -187,7 +187,7 @@ def shell(
 ) -> None:
     """Open a bash in a task's sandbox, as its agent would find it."""
     from shellcamp.bridges.shell import open_shell
-    from shellcamp.recipe.loading import load_recipe
+    from shellcamp.runs.recipes import load_recipe
 
     settings = load_recipe(recipe, overrides(sets, image, sandbox, no_pull, allow_env))
     open_shell(task, settings, printing.note, user=user, solve=solve, grade=grade)

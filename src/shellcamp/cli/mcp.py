@@ -51,7 +51,7 @@ def mcp(
 ) -> None:
     """Let an MCP client work on one task. Each start is a new attempt, which is graded and stored."""
     from shellcamp.bridges.mcp_session import outlive_the_client, serve_task
-    from shellcamp.recipe.loading import load_for_evaluation
+    from shellcamp.runs.recipes import load_for_evaluation
 
     def announce(url: str, token: str) -> None:
         print(json.dumps({"url": url, "token": token}), flush=True)

@@ -162,7 +162,7 @@ def with_choice(
 
 def choosing_recipe(globs: list[str] | None, limit: int | None) -> Recipe:
     """Return a recipe that only chooses tasks, for a command that has no `--recipe`."""
-    from shellcamp.recipe.loading import load_recipe
+    from shellcamp.runs.recipes import load_recipe
 
     return load_recipe(None, with_choice({}, globs, limit))
 
@@ -177,7 +177,7 @@ def evaluation_recipe(
     concurrency: int | None,
     tasks: str = "",
 ) -> Recipe:
-    from shellcamp.recipe.loading import load_for_evaluation
+    from shellcamp.runs.recipes import load_for_evaluation
 
     flags = {
         "agent.name": agent,

@@ -172,7 +172,7 @@ def mutate(
 def _job(given: dict[str, Any], repo: str, kind: str) -> Job:
     """From the options that both commands have."""
     from shellcamp.factory.mine.command import Job
-    from shellcamp.recipe.loading import load_recipe
+    from shellcamp.runs.recipes import load_recipe
 
     keys = overrides(*(given[name] for name in ("sets", "image", "sandbox", "no_pull", "allow_env")))
     recipe = load_recipe(given["recipe"], keys | model_overrides(given["model"], given["base_url"]))

@@ -63,7 +63,7 @@ def serve(
 ) -> None:
     """Offer tasks to OpenEnv's clients. Their tests and solutions stay hidden."""
     from shellcamp.bridges.server.command import Server
-    from shellcamp.recipe.loading import load_for_evaluation
+    from shellcamp.runs.recipes import load_for_evaluation
 
     def ready() -> None:
         printing.note(f"Serving {len(served)} task{'s' * (len(served) != 1)} at {server.url} until Ctrl-C.")

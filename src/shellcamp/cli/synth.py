@@ -102,7 +102,7 @@ def synth(
     from shellcamp.factory.synth.tool_command import synthesize_tools
     from shellcamp.factory.synth.tool_family import ToolOrder
     from shellcamp.factory.synth.writing import IMAGE
-    from shellcamp.recipe.loading import load_recipe
+    from shellcamp.runs.recipes import load_recipe
 
     target = new_tasks_folder("synth", folder, out)
     flags = overrides(sets, image, sandbox, no_pull, allow_env) | model_overrides(model, base_url)

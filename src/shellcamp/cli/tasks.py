@@ -74,7 +74,7 @@ def build(
 ) -> None:
     """Pull or build the tasks' images ahead of their use. It resumes."""
     from shellcamp.factory.prebuild import prebuild
-    from shellcamp.recipe.loading import load_recipe
+    from shellcamp.runs.recipes import load_recipe
 
     given = with_choice(overrides(sets, image, sandbox, no_pull, allow_env, offline_verifiers), globs, limit)
     settings = load_recipe(recipe, given | ({} if concurrency is None else {"sandbox.builds": concurrency}))
@@ -125,7 +125,7 @@ def generate(
         generate_tasks,
         wanted_families,
     )
-    from shellcamp.recipe.loading import load_recipe
+    from shellcamp.runs.recipes import load_recipe
 
     target = new_tasks_folder("generate", folder, out)
     tiers = load_recipe(None, tier_override(tier)).tasks.tiers

@@ -147,6 +147,10 @@ class Key(Record):
     """The group's place in an RL run's task order."""
 
 
+ErrorKind = Literal["task", "sandbox", "setup", "model", "service", "verifier", "code"]
+"""Whose fault it is that a rollout has no verdict."""
+
+
 class Rollout(Record):
     key: Key
     turns: tuple[Turn, ...] = ()
@@ -165,7 +169,7 @@ class Rollout(Record):
     verifier_reward: float | None = None
     """The verifier's own number, as a leaderboard would count it."""
     error: str | None = None
-    error_kind: Literal["task", "sandbox", "setup", "model", "service", "verifier", "code"] | None = None
+    error_kind: ErrorKind | None = None
     earlier_errors: tuple[str, ...] = ()
     """Errors of the tries that this one replaced."""
     warnings: tuple[str, ...] = ()

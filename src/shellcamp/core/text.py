@@ -1,5 +1,7 @@
 """Shortening long output."""
 
+import unicodedata
+
 _CUT = "\n[... output cut ...]\n"
 
 
@@ -13,3 +15,8 @@ def head_and_tail(text: str, limit: int, *, between: str = "") -> str:
     half = limit // 2
     middle = f"{_CUT}{between}{_CUT}" if between else _CUT
     return f"{text[:half]}{middle}{text[len(text) - half :]}"
+
+
+def folded(text: str) -> str:
+    """The same for texts that differ only in letter case, spacing or Unicode form."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())

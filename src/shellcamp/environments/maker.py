@@ -1,50 +1,34 @@
-"""Makes an environment for each rollout, and holds what they share: images and controls."""
+"""Check that tasks can run here, build their images, and make an environment for each rollout."""
 
 import asyncio
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from shellcamp.core.errors import InputError, SandboxError
 from shellcamp.core.protocols import Environment, Progress, Sandbox
 from shellcamp.core.records import Task
-from shellcamp.core.task import SESSION_CONTAINER, Container, Step
+from shellcamp.core.task import SESSION_CONTAINER, Container
 from shellcamp.environments import host_variables
-from shellcamp.environments.openenv.environment import OpenEnvEnvironment
-from shellcamp.environments.openenv.http import check_reachable
-from shellcamp.environments.openenv.seats import Servers
-from shellcamp.environments.question.environment import QuestionEnvironment
+from shellcamp.environments.kind import all_kinds, kind_of, offers
 from shellcamp.environments.session.environment import SessionEnvironment
-from shellcamp.environments.shared import Control
-from shellcamp.environments.terminal.environment import TerminalEnvironment
-from shellcamp.environments.terminal.offline.layers import Layer, Layers
-from shellcamp.environments.tools.environment import ToolEnvironment
 from shellcamp.recipe import SandboxSettings
 from shellcamp.sandbox.backend import Backend, check_hidden
 from shellcamp.sandbox.base import Spec
 from shellcamp.sandbox.images import builder
 from shellcamp.sandbox.images.image import Image
-from shellcamp.sandbox.images.kit import Kit, mounts
+from shellcamp.sandbox.images.kit import Kit
 from shellcamp.sandbox.images.substitutes import substitute_for
 from shellcamp.sandbox.native.sandbox import refusals_on_any_host
 
-CONTROL_SECONDS = 60
 _SESSION = Task(
     name="session", family="", digest="", instruction="", path=Path("openenv:"), container=SESSION_CONTAINER
 )
 """Stands for all remote tasks. Only the code agent needs a sandbox for them."""
-
-
-@dataclass
-class _Latest:
-    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
-    began: float = 0
-    ended: float = 0
-    outcome: Control | None = None
 
 
 def refused(task: Task, reason: object) -> Task:
@@ -73,7 +57,7 @@ def _checked(task: Task, settings: SandboxSettings, reasons: list[str]) -> Task:
 
 def checked_for_anywhere(task: Task, settings: SandboxSettings) -> Task:
     """What can be told of a task that will run on another machine."""
-    if task.refusal or task.remote:
+    if task.refusal or kind_of(task).on_server:
         return task
     containers = task.containers if settings.backend == "native" else []
     reasons = [reason for each in containers for reason in refusals_on_any_host(each)]
@@ -101,7 +85,38 @@ def built(tasks: Sequence[Task], prepare: Callable[[Task], Future[Any]], progres
     return admitted
 
 
-class Environments:
+class EnvironmentMaker(ABC):
+    """Gives tasks their environments on this machine. The defaults suit a maker that needs no images."""
+
+    @abstractmethod
+    def __call__(self, task: Task) -> Environment:
+        """Make the environment of one rollout."""
+
+    def checked(self, task: Task) -> Task:
+        """Return the task, with a `refusal` if it cannot run here. Nothing is built."""
+        return task
+
+    def admit(self, tasks: Sequence[Task], *, build: bool, progress: Progress) -> list[Task]:
+        """Check the tasks, and with `build` wait for their images. Those that fail come back refused."""
+        return list(tasks)
+
+    def prepare(self, task: Task) -> Future[list[Spec]]:
+        """Start on the task's images. The result has a spec for each of its containers."""
+        nothing: Future[list[Spec]] = Future()
+        nothing.set_result([])
+        return nothing
+
+    async def ready(self, task: Task) -> Task:
+        """Wait for the task's images. If they cannot be had, it comes back refused."""
+        return task
+
+    def close(self) -> None:  # noqa: B027
+        """Give up the builds that nothing waits for any more."""
+
+
+class Environments(EnvironmentMaker):
+    """Makes the built-in environments of a run, and builds their images a few at a time."""
+
     def __init__(
         self,
         settings: SandboxSettings,
@@ -110,55 +125,43 @@ class Environments:
         look_only: bool = False,
         kits: Sequence[Kit] = (),
     ) -> None:
-        """`kits` are what outside agents bring into the sandboxes of terminal tasks."""
-        self._kits = kits
-        self.backend, self.reward_key = Backend(settings, look_only=look_only), reward_key
-        self._settings = settings
+        """The arguments are explained in `Sandboxes`, which is how each kind's opener sees this object."""
+        self.settings, self.reward_key, self.look_only, self.kits = settings, reward_key, look_only, kits
+        self.backend = Backend(settings, look_only=look_only)
         self._builds = ThreadPoolExecutor(settings.builds, "shellcamp-build")
         self._specs: dict[Path, Future[list[Spec]]] = {}
-        self._controls: dict[tuple[Path, int], _Latest] = {}
-        self._servers = Servers()
-        self._layer_maker = Layers(self.backend, settings, look_only=look_only)
-        self._layers: dict[tuple[Path, str], Layer] = {}
+        self._openers = {name: kind.opener(self) for name, kind in all_kinds().items()}
 
     def __call__(self, task: Task) -> Environment:
-        if task.remote:
-            remote = OpenEnvEnvironment(task.remote, self._servers)
-            return SessionEnvironment(remote, task, lambda: self.sandbox(_SESSION, SESSION_CONTAINER))
-        if task.kind == "question":
-            return self._with_session(QuestionEnvironment(task), task)
-        if task.kind == "tools":
-            return self._with_session(ToolEnvironment(task, self), task)
-        return TerminalEnvironment(task, self)
-
-    def _with_session(self, environment: Environment, task: Task) -> Environment:
-        return SessionEnvironment(environment, task, lambda: self.sandbox(task, task.container))
+        environment = self._openers[task.kind].open(task)
+        if offers(task, "sandbox"):  # The code agent's Python runs there.
+            return environment
+        owner = _SESSION if kind_of(task).on_server else task
+        return SessionEnvironment(environment, task, lambda: self.sandbox(owner, owner.container))
 
     def expand(self, env: Mapping[str, str]) -> dict[str, str]:
-        return host_variables.expand(env, self._settings.allow_env)
+        return host_variables.expand(env, self.settings.allow_env)
 
     def admit(self, tasks: Sequence[Task], *, build: bool, progress: Progress) -> list[Task]:
-        """Those that cannot run come back refused."""
         admitted = [self.checked(task) for task in tasks]
-        if build:
-            check_reachable(task.remote for task in admitted if task.remote and not task.refusal)
-        return built(admitted, self.prepare, progress) if build else admitted
+        if not build:
+            return admitted
+        for name, opener in self._openers.items():
+            opener.check_reachable([task for task in admitted if task.kind == name and not task.refusal])
+        return built(admitted, self.prepare, progress)
 
     def checked(self, task: Task) -> Task:
-        if task.refusal or task.remote:
+        if task.refusal or kind_of(task).on_server:
             return task
         users = [phase.user for step in task.steps for phase in (step.agent, step.verifier)]
         reasons = [reason for each in task.containers for reason in self.backend.refusals(each, users)]
-        if self._settings.offline_verifiers and task.steps and self.backend.name.startswith("harbor:"):
-            reasons.append("--offline-verifiers needs --sandbox native or docker")
-        return _checked(task, self._settings, reasons)
+        reasons += self._openers[task.kind].refusals(task)
+        return _checked(task, self.settings, reasons)
 
     def prepare(self, task: Task) -> Future[list[Spec]]:
-        """A Spec for each of its containers. Made once, unless pruned since or failed by the host."""
-        if task.remote:
-            nothing: Future[list[Spec]] = Future()
-            nothing.set_result([])
-            return nothing
+        """The specs are made once, unless their images were pruned since or the host failed."""
+        if kind_of(task).on_server:
+            return super().prepare(task)
         known = self._specs.get(task.path)
         if known is None or (known.done() and not _still_holds(known)):
             known = self._specs[task.path] = self._builds.submit(self._prepare, task)
@@ -169,12 +172,7 @@ class Environments:
             self.backend.prepare(each.model_copy(update={"env": self.expand(each.env)}))
             for each in task.containers
         ]
-        for step in task.steps if self._settings.offline_verifiers else ():
-            spec = specs[task.containers.index(step.separate or task.container)]
-            layer = self._layer_maker.prepare(step, spec, self.expand(step.verifier.env))
-            self._layers[task.path, step.name] = layer
-        for kit in self._kits if task.kind == "terminal" else ():
-            specs[0] = specs[0].showing(mounts(kit))
+        specs = self._openers[task.kind].prepare(task, specs)
         check_hidden(task.path, specs[0].image)
         return specs
 
@@ -193,25 +191,9 @@ class Environments:
     async def sandbox(self, task: Task, container: Container) -> Sandbox:
         return self.backend.make((await self._await_specs(task))[task.containers.index(container)])
 
-    def verifier_layer(self, task: Task, step: Step) -> Layer | None:
-        return self._layers.get((task.path, step.name))
-
-    async def untouched(self, task: Task, index: int, since: float | None = None) -> Control:
-        control = self._controls.setdefault((task.path, index), _Latest())
-        async with control.lock:
-            expired = time.monotonic() >= control.ended + CONTROL_SECONDS
-            if control.outcome is None or expired or control.began < (since or control.began):
-                began, environment = time.monotonic(), TerminalEnvironment(task, self)
-                try:
-                    control.outcome = await environment.control(index)
-                finally:
-                    await environment.close()
-                control.began, control.ended = began, time.monotonic()
-            return control.outcome
-
     def close(self) -> None:
-        """Give up the builds that nothing waits for any more."""
-        self._layer_maker.close()
+        for opener in self._openers.values():
+            opener.close()
         self._builds.shutdown(wait=False, cancel_futures=True)
         while not all(future.done() for future in self._specs.values()):
             builder.interrupt()

@@ -1,19 +1,23 @@
 """The user's own environments. Where the code agent works on one, it gets a sandbox for its session."""
 
+from collections.abc import Collection
 from functools import cached_property, partial
 
 from shellcamp.core.plugins import build_object, load_object
 from shellcamp.core.protocols import Environment, EnvironmentFactory, Sandbox
 from shellcamp.core.task import SESSION_CONTAINER, Task
-from shellcamp.environments.maker import Environments
+from shellcamp.environments.maker import EnvironmentMaker, Environments
 from shellcamp.environments.plain import PlainEnvironment
 from shellcamp.environments.session.environment import SessionEnvironment
 from shellcamp.recipe import Recipe
 
 
-class OwnEnvironments:
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
+class OwnEnvironments(EnvironmentMaker):
+    """Makes the environments that `rollout.environment` names."""
+
+    def __init__(self, recipe: Recipe, with_python: Collection[str]) -> None:
+        """The user's callable gets the `recipe`. `with_python` has the kinds whose agent runs Python."""
+        self._sandbox_settings, self._with_python = recipe.sandbox, with_python
         key, reference = "rollout.environment", recipe.rollout.environment
         self._make: EnvironmentFactory = load_object(key, reference)
         if not (isinstance(self._make, type) and issubclass(self._make, PlainEnvironment)):
@@ -21,14 +25,13 @@ class OwnEnvironments:
 
     def __call__(self, task: Task) -> Environment:
         environment = self._make(task)
-        agents = self._recipe.eval.agents(self._recipe.agent)
-        if all(each.for_kind(task.kind).name != "code" for each in agents):  # Another may know its class.
+        if task.kind not in self._with_python:
             return environment
         return SessionEnvironment(environment, task, partial(self._sandbox, task))
 
     @cached_property
     def _sandboxes(self) -> Environments:
-        return Environments(self._recipe.sandbox)
+        return Environments(self._sandbox_settings)
 
     async def _sandbox(self, task: Task) -> Sandbox:
         bare = task.model_copy(update={"container": SESSION_CONTAINER, "steps": ()})

@@ -4,6 +4,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from shellcamp.agents.spec import spec_of
 from shellcamp.core.errors import ShellcampError
 from shellcamp.core.extras import require_extra
 from shellcamp.models.chat_api import ChatResponder
@@ -35,8 +36,8 @@ def chat_responder(recipe: Recipe) -> ChatResponder:
 
 def _prompts_for_blocks(recipe: Recipe) -> bool:
     """Tell whether the recipe's own system prompt asks the shell agent for code blocks, and not for calls."""
-    agent = recipe.agent.for_kind("terminal")
+    agent = recipe.agent_for("terminal")
     formats = {agent.format, *(keys.get("format") for keys in recipe.agent.kinds.values())}
-    if agent.name not in ("bash", "tmax") or "tools" in formats or not agent.system:
+    if spec_of(agent).needs != "shell" or "tools" in formats or not agent.system:
         return False
     return bool(_ASKS_FOR_A_BLOCK.search(agent.system)) and not re.search(r"\btool\b", agent.system, re.I)

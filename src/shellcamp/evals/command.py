@@ -7,7 +7,8 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, closing
 from pathlib import Path
 
-from shellcamp.agents.choice import WITHOUT_MODEL, needs_model
+from shellcamp.agents.defaults import with_agent_defaults
+from shellcamp.agents.spec import spec_of
 from shellcamp.core.errors import InputError
 from shellcamp.core.extras import require_extra
 from shellcamp.core.protocols import Progress, no_progress
@@ -18,7 +19,7 @@ from shellcamp.evals.evaluate import EVAL_SECTIONS, evaluate_tasks, evaluation_s
 from shellcamp.evals.report import Report
 from shellcamp.models.budget import Budget, BudgetedResponder
 from shellcamp.models.recorder import Responder
-from shellcamp.recipe import ModelSettings, Recipe
+from shellcamp.recipe import AgentSettings, ModelSettings, Recipe
 from shellcamp.recipe.loading import for_evaluation, set_named_by
 from shellcamp.rollout.runner import Runner
 from shellcamp.store.lineage import weights_digest
@@ -53,12 +54,12 @@ def evaluate(
     `budget` limits the tokens of prompts and replies over all resumes. Rollouts that it cannot pay
     for are left unfinished.
     """
-    recipe = for_evaluation(recipe, set_named_by(recipe, tasks))
-    if recipe.agent.name in WITHOUT_MODEL:
+    recipe = for_evaluation(with_agent_defaults(recipe), set_named_by(recipe, tasks))
+    if spec_of(recipe.agent).uses_model is False:  # Such an agent takes every kind of task.
         agent = recipe.agent.model_copy(update={"kinds": {}})
         recipe = recipe.model_copy(update={"agent": agent, "model": ModelSettings(), "vllm": None})
-    elif not recipe.model.name and (needs_model(recipe.agent.name) or recipe.model.base_url):
-        raise InputError(f"agent {recipe.agent.name!r} needs a model; pass --model")
+    if not recipe.agent.kinds:  # Then this can be told before a benchmark is fetched.
+        _require_model(recipe.model, recipe.agent)
     if budget is not None and not recipe.model.name:
         raise InputError(f"--budget {budget}: limits a model's tokens, and no model is used; remove it")
     if recipe.vllm:
@@ -66,7 +67,10 @@ def evaluate(
             raise InputError("model.base_url names a chat server, and [vllm] samples by tokens; remove one")
         check_servers(recipe.vllm)
     with closing(Runner(recipe)) as runner:
-        admitted = runner.admit(chosen_tasks(tasks, recipe, held_out), progress=progress)
+        chosen = chosen_tasks(tasks, recipe, held_out)
+        for kind in dict.fromkeys(task.kind for task in chosen):
+            _require_model(recipe.model, recipe.agent_for(kind))
+        admitted = runner.admit(chosen, progress=progress)
         identity = model_identity(recipe.model.name, local=not recipe.model.base_url)
         folder = Path(out) if out else default_folder(Path(tasks), admitted, runner.recipe, identity)
         trained = contamination(admitted, identity.get("model.name", recipe.model.name), recipe)
@@ -74,6 +78,11 @@ def evaluate(
         return asyncio.run(
             evaluate_tasks(admitted, runner, model, identity, folder, progress, contamination=trained)
         )
+
+
+def _require_model(model: ModelSettings, agent: AgentSettings) -> None:
+    if not model.name and (spec_of(agent).uses_model or model.base_url):
+        raise InputError(f"agent {agent.name!r} needs a model; pass --model")
 
 
 def chosen_tasks(source: str | Path, recipe: Recipe, held_out: bool) -> list[Task]:

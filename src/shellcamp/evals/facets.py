@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
+from shellcamp.environments.kind import kind_named
 from shellcamp.store.runs import TaskEntry
 
 CURRICULUM_KEYS = ("kind", "level", "tier", "turns", "family")
@@ -16,7 +17,7 @@ def facets(tasks: Mapping[str, TaskEntry]) -> dict[str, dict[str, set[str]]]:
     mixed = len({task.kind for task in tasks.values()}) > 1
     for name, task in tasks.items():
         metadata = task.metadata | ({"kind": task.kind} if mixed else {})
-        if task.kind == "openenv":  # Its family comes from the recipe or the server.
+        if kind_named(task.kind).on_server:  # Its family comes from the recipe or the server.
             metadata = {"family": task.family} | metadata
         for key, value in metadata.items():
             for item in value if isinstance(value, list) else [value]:

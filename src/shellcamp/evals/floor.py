@@ -6,6 +6,7 @@ from pathlib import Path
 
 from shellcamp.core.concurrency import gather
 from shellcamp.core.records import Key, Task
+from shellcamp.environments.kind import kind_of
 from shellcamp.evals.results import FLOOR, Floor
 from shellcamp.recipe import AgentSettings
 from shellcamp.rollout.runner import Runner
@@ -15,7 +16,8 @@ from shellcamp.store.rollouts import RolloutStore
 
 async def record_floor(tasks: Sequence[Task], runner: Runner, folder: Path) -> None:
     """Write the floor of these tasks into their evaluation's folder, if any of them has an answer."""
-    answers = [task.question.answer for task in tasks if task.question]
+    known = (kind_of(task).true_answer(task) for task in tasks)
+    answers = [answer for answer in known if answer is not None]
     answers += await _solutions_answers(tasks, runner, folder)
     counts = Counter(" ".join(answer.lower().split()) for answer in answers)
     if counts:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from shellcamp.core.records import Task
+from shellcamp.environments.kind import kind_of
 from shellcamp.recipe import Recipe
 from shellcamp.sandbox.images.substitutes import substitute_for
 from shellcamp.store.runs import task_entry
@@ -18,7 +19,7 @@ def label_reasons(tasks: Sequence[Task], recipe: Recipe, checkout: Checkout | No
         reasons.append(f"tasks.tiers = {list(recipe.tasks.tiers)} chose among the tasks")
     if any(task.metadata.get("source") == "shellcamp-curriculum" for task in tasks):
         reasons.append("the built-in curriculum is far easier than Terminal-Bench")
-    if any(task.remote for task in tasks):
+    if any(kind_of(task).on_server for task in tasks):
         reasons.append("an OpenEnv server graded them, by rules that cannot be checked from here")
     return (*reasons, *_substitutions(tasks, recipe))
 
@@ -26,7 +27,7 @@ def label_reasons(tasks: Sequence[Task], recipe: Recipe, checkout: Checkout | No
 def _departures(tasks: Sequence[Task], recipe: Recipe) -> Iterator[str]:
     cut: dict[str, list[Task]] = {}
     for task in tasks:
-        timeout = recipe.agent.for_kind(task.kind).timeout
+        timeout = recipe.agent_for(task.kind).timeout
         if timeout and timeout < (task.limits.agent_seconds or float("inf")):
             cut.setdefault(f"had their time cut by agent.timeout = {timeout}", []).append(task)
     affected = {"cannot run here": [task for task in tasks if task.refusal], **cut}

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from shellcamp.agents.spec import spec_of
 from shellcamp.core.errors import InputError, suggest
 from shellcamp.core.openenv import is_url
 from shellcamp.examples.finding import Example
@@ -96,7 +97,7 @@ def recipe_command(
     keys = dict(found) | ({"model.name": model} if (model := order.workload.get("model")) else {})
     tasks, url = order.workload.get("tasks"), order.workload.get("base_url")
     trains = recipe.sft or recipe.distill or recipe.rl
-    if url or recipe.model.base_url or (not trains and recipe.agent.name in ("oracle", "nop")):
+    if url or recipe.model.base_url or (not trains and spec_of(recipe.agent).uses_model is False):
         if not (tasks := tasks or keys.get("tasks.held_out") or recipe.tasks.held_out):
             raise InputError(
                 "it can only be evaluated, and names no tasks.held_out; add --workload tasks=DIR"

@@ -19,7 +19,7 @@ from shellcamp.examples.job import Job
 from shellcamp.examples.memory import Memory
 from shellcamp.examples.packages import python_for
 from shellcamp.examples.records import Run, last_words
-from shellcamp.recipe.loading import load_recipe
+from shellcamp.runs.recipes import load_recipe
 
 
 def header_or_none(example: Example) -> Header:

@@ -21,7 +21,7 @@ from shellcamp.examples.finding import Example
 from shellcamp.examples.header import Header, read_header
 from shellcamp.examples.running import header_or_none
 from shellcamp.recipe import Recipe, SandboxSettings
-from shellcamp.recipe.loading import load_recipe
+from shellcamp.runs.recipes import load_recipe
 from shellcamp.sandbox import archives
 from shellcamp.sandbox.backend import Backend
 from shellcamp.sandbox.images.python import PREFIX

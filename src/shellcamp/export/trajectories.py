@@ -5,16 +5,18 @@ import json
 import os
 import re
 from pathlib import Path
+from typing import Any
 
+from shellcamp.agents.spec import built_in_agents, spec_named
 from shellcamp.core.errors import InputError
-from shellcamp.core.records import Key, Record
+from shellcamp.core.records import Key, Record, Rollout
 from shellcamp.evals.results import evaluation_folder
 from shellcamp.export.drafts import draft_for, publish
 from shellcamp.export.source import run_of
-from shellcamp.formats.atif import trajectory
+from shellcamp.formats.atif import agent_name, trajectory
 from shellcamp.formats.harbor_trials import read_object
 from shellcamp.store.rollouts import RolloutStore
-from shellcamp.store.runs import read_manifest
+from shellcamp.store.runs import Manifest, read_manifest
 
 
 class TrajectoryExport(Record):
@@ -47,7 +49,7 @@ def export_trajectories(run: Path, out: Path) -> TrajectoryExport:
         written = []
         for key, (name, identity) in places.items():
             if rollout := store.get(key):  # Read again, since all of a run's rollouts may not fit in memory.
-                text = json.dumps(trajectory(rollout, manifest, identity))
+                text = json.dumps(_trajectory(rollout, manifest, identity))
                 (draft / name).write_text(text + "\n")
                 written.append(name)
         publish(draft, target)
@@ -62,3 +64,9 @@ def _place(source: Path, key: Key) -> tuple[str, str]:
     )
     stem = "-".join(str(part) for part in (words or None, task, key.group, key.attempt) if part is not None)
     return f"{stem}.json", f"{run}-{stem}"
+
+
+def _trajectory(rollout: Rollout, manifest: Manifest, identity: str) -> dict[str, Any]:
+    name = agent_name(rollout, manifest)
+    are_output = name in built_in_agents() and spec_named(name).user_messages_are_output
+    return trajectory(rollout, manifest, identity, user_messages_are_output=are_output)

@@ -9,15 +9,16 @@ from shellcamp.core.logs import shorten_log
 from shellcamp.core.protocols import Environment, Model
 from shellcamp.core.records import Key, Record, Result, Rollout, Task
 from shellcamp.core.scoring import counted_reward
+from shellcamp.environments.kind import kind_of, offers
 from shellcamp.environments.maker import Environments
-from shellcamp.environments.terminal.environment import TerminalEnvironment
-from shellcamp.environments.terminal.solution import solution_calls
+from shellcamp.environments.terminal.environment import TerminalEnvironment, local_terminal
 from shellcamp.environments.tools.environment import Replay, ToolEnvironment
 from shellcamp.environments.tools.reader import Call
 from shellcamp.factory.calls import listing, read_calls
 from shellcamp.models.recorder import RecordingModel
 from shellcamp.recipe import Recipe
-from shellcamp.rollout.one import run_one
+from shellcamp.rollout.episode import Episode, with_retries
+from shellcamp.rollout.play import run_one
 
 SOLVE = "/solution/solve.sh"
 _KEPT_CHARACTERS = 6000
@@ -76,9 +77,8 @@ def after_solution(kind: str, title: str, script: str, step: int = 0) -> Probe:
 
 
 def has_solution(task: Task) -> bool:
-    if task.kind != "terminal":
-        return task.kind == "tools" or bool(task.question and task.question.solution)
-    return bool(task.steps) and all((step.solution / "solve.sh").is_file() for step in task.steps)
+    """Tell whether the task comes with a way to solve it."""
+    return kind_of(task).has_solution(task)
 
 
 class _Prober:
@@ -89,14 +89,14 @@ class _Prober:
         self.result: Result | None = None
 
     async def run(self, environment: Environment, model: Model) -> str:
-        assert isinstance(environment, TerminalEnvironment)
+        terminal = _terminal_of(environment)
         self._step += 1
         if self._step < self._probe.step:
-            await environment.solve()
+            await terminal.solve()
         elif self._step == self._probe.step:
-            self.result = await _apply(environment, self._probe)
+            self.result = await _apply(terminal, self._probe)
             if self._watch:
-                await self._watch(environment)
+                await self._watch(terminal)
         return "submitted"
 
 
@@ -149,6 +149,12 @@ async def replayed(
     return attempt, replay
 
 
+def _terminal_of(environment: Environment) -> TerminalEnvironment:
+    terminal = local_terminal(environment)
+    assert terminal, "only a Harbor task is probed with a script"
+    return terminal
+
+
 async def _apply(environment: TerminalEnvironment, probe: Probe) -> Result:
     if not probe.script:
         return Result(output="")
@@ -170,41 +176,50 @@ class Lab:
     @asynccontextmanager
     async def open(self, task: Task, step: int = 0) -> AsyncIterator[TerminalEnvironment]:
         """The task as the agent would find it."""
-        environment = TerminalEnvironment(task, self.environments)
-        try:
-            await environment.start()
-            for _ in range(step):
-                await environment.solve()
-                await environment.grade()
-                if not await environment.next_step():
-                    raise InputError(f"{task.path}: the solution does not get as far as step {step + 1}")
-            yield environment
-        finally:
-            await environment.close()
+        async with Episode(task, self.environments) as episode:
+            while episode.step < step and not episode.done:
+                await episode.environment.solve()
+                await episode.hand_in()
+            if episode.exception:
+                raise episode.exception
+            if episode.done:
+                raise InputError(f"{task.path}: the solution does not get as far as step {step + 1}")
+            yield _terminal_of(episode.environment)
 
     async def run(
         self, task: Task, probe: Probe, *, seconds: float | None = None, watch: Watcher | None = None
     ) -> Attempt:
         """`watch` is called between the script and the verifier. A fault of the host is tried again."""
-        if task.kind == "tools":
+        if offers(task, "database"):
             return await self._replay(task, probe)
-        recipe = self.recipe
-        for _ in range(recipe.rollout.retries + 1):
+        recipe, kind = self.recipe, kind_of(task)
+        settings = recipe.agent_for(task.kind)
+        result: Result | None = None
+
+        async def attempt() -> Rollout:
+            nonlocal result
             agent: _Prober | _Caller = _Prober(probe, watch)
-            if task.kind == "question":
-                calls = [*(solution_calls(task) if probe.solution else ()), *read_calls(probe.script).calls]
-                agent = _Caller(calls, recipe.agent.for_kind(task.kind).command_timeout)
-            model = RecordingModel(None, recipe.sampling, recipe.agent, 0)
+            if not kind.harbor_format:
+                solution = kind.solution(task) if probe.solution else []
+                agent = _Caller([*solution, *read_calls(probe.script).calls], settings.command_timeout)
+            model = RecordingModel(None, recipe.sampling, settings, 0)
             rollout = await run_one(task, Key(task=task.name), agent, model, self.environments, seconds)
-            if rollout.error_kind not in ("sandbox", "setup"):
-                break
-        return _attempt(task, probe, rollout, agent.result)
+            result = agent.result
+            return rollout
+
+        # A verifier that gives no verdict is something that the audit has found, so it is not retried.
+        rollout, _ = await with_retries(
+            attempt,
+            recipe.rollout.retries,
+            is_final=lambda tried: tried.error_kind not in ("sandbox", "setup"),
+        )
+        return _attempt(task, probe, rollout, result)
 
     async def _replay(self, task: Task, probe: Probe) -> Attempt:
         environment = ToolEnvironment(task, self.environments)
         try:
             await environment.start(for_replays=True)
-            return (await replayed(environment, probe, solution_calls(task)))[0]
+            return (await replayed(environment, probe, kind_of(task).solution(task)))[0]
         except (ShellcampError, OSError) as error:
             kind = "verifier" if isinstance(error, SetupError) else "sandbox"  # The task's code also grades.
             return Attempt(probe=probe, error=str(error), error_kind=kind)

@@ -8,23 +8,37 @@ from shellcamp.models.wire import tool_to_wire
 from shellcamp.store.runs import Manifest
 
 Json = dict[str, Any]
-_WITHOUT_USER = ("bash", "tmax", "tools", "mcp", "code")
-"""These agents have no user to talk to: what they send after a reply is its output."""
 
 
-def trajectory(rollout: Rollout, manifest: Manifest, identity: str) -> Json:
-    """ATIF is a line and turns form a tree: the last turn's line is the main one, and the rest nest in it."""
+def agent_name(rollout: Rollout, manifest: Manifest) -> str:
+    """Return the name of the agent that played a stored rollout."""
+    task, settings = manifest.tasks.get(rollout.key.task), manifest.settings
+    of_kind = settings.get(f"agent.kinds.{task.kind if task else 'terminal'}.name")
+    return str(of_kind or settings.get("agent.name", "unknown"))
+
+
+def trajectory(
+    rollout: Rollout, manifest: Manifest, identity: str, *, user_messages_are_output: bool
+) -> Json:
+    """Convert a rollout. ATIF is a line and turns form a tree, so the other lines nest in the last turn's.
+
+    With `user_messages_are_output`, what the agent sent as the user after a reply is an observation.
+    """
     turns = rollout.turns
     parents = {turn.parent for turn in turns}
     leaves = [index for index in reversed(range(len(turns))) if index not in parents]
     told: set[int] = set()
     task = manifest.tasks.get(rollout.key.task)
-    agent = _agent(manifest, task.kind if task else "terminal")
+    agent = {"name": agent_name(rollout, manifest), "version": manifest.version}
+    if model := manifest.settings.get("model.name"):
+        agent["model_name"] = model
+    output_roles = ("tool", "user") if user_messages_are_output else ("tool",)
     leaves.sort(key=lambda index: turns[index].aside)  # A sub-call may be the last turn.
     main, *branches = [
-        _line(turns, path_to(turns, leaf), told, agent) | {"trajectory_id": f"{identity}-turn-{leaf}"}
+        _line(turns, path_to(turns, leaf), told, agent, output_roles)
+        | {"trajectory_id": f"{identity}-turn-{leaf}"}
         for leaf in leaves
-    ] or [_line((), (), told, agent)]
+    ] or [_line((), (), told, agent, output_roles)]
     if not turns:  # A trajectory needs a step.
         main["steps"] = [{"step_id": 1, "source": "agent", "message": "", "llm_call_count": 0}]
         main["notes"] = "No model replied in this rollout."
@@ -41,14 +55,9 @@ def trajectory(rollout: Rollout, manifest: Manifest, identity: str) -> Json:
     }
 
 
-def _agent(manifest: Manifest, kind: str) -> Json:
-    settings = manifest.settings
-    name = settings.get(f"agent.kinds.{kind}.name") or settings.get("agent.name", "unknown")
-    model = settings.get("model.name")
-    return {"name": name, "version": manifest.version} | ({"model_name": model} if model else {})
-
-
-def _line(turns: Sequence[Turn], path: Sequence[int], told: set[int], agent: Json) -> Json:
+def _line(
+    turns: Sequence[Turn], path: Sequence[int], told: set[int], agent: Json, output_roles: Sequence[str]
+) -> Json:
     """Turns in `told` are already in another line. Marked as copies, they are not trained on twice."""
     if path and (tools := turns[path[0]].tools):
         agent = agent | {"tool_definitions": [tool_to_wire(tool) for tool in tools]}
@@ -57,8 +66,7 @@ def _line(turns: Sequence[Turn], path: Sequence[int], told: set[int], agent: Jso
     for index in path:
         turn, copied = turns[index], index in told
         for message in turn.messages:
-            output = message.role == "tool" or (message.role == "user" and agent["name"] in _WITHOUT_USER)
-            if output and steps and steps[-1]["source"] == "agent":
+            if message.role in output_roles and steps and steps[-1]["source"] == "agent":
                 _observe(steps[-1], message)
             else:
                 steps.append(_step(message, copied=copied or message.role == "assistant"))

@@ -44,6 +44,26 @@ class Recipe(Section):
     cluster: ClusterSettings = ClusterSettings()
     tracking: TrackingSettings = TrackingSettings()
 
+    @property
+    def phases(self) -> list[str]:
+        """The phases that may each have another agent: "train", "eval", and the names of `[eval.sets]`."""
+        return ["train", "eval", *self.eval.sets]
+
+    def agent_for(self, kind: str, phase: str = "train") -> AgentSettings:
+        """Return the settings of the agent that works on one kind of task in one of the `phases`.
+
+        From weakest to strongest, the tables are `[agent]`, `[eval.agent]` and a set's `agent`, and then
+        the `kinds.KIND` tables of those three. A recipe from `load_recipe` holds its agents' defaults.
+        """
+        return self.agent_table(phase).for_kind(kind)
+
+    def agent_table(self, phase: str) -> AgentSettings:
+        """Return `[agent]` as one of the `phases` overrides it, with the tables of kinds still apart."""
+        if phase == "train":
+            return self.agent
+        evaluated = self.agent.overridden(self.eval.agent)
+        return evaluated if phase == "eval" else evaluated.overridden(self.eval.sets[phase].agent)
+
     @model_validator(mode="before")
     @classmethod
     def _named_sets_replace_the_generated_one(cls, given: Any) -> Any:

@@ -64,8 +64,10 @@ class AgentSettings(Section):
     kinds: dict[Annotated[Kind, AnyCase], Annotated[dict[str, Any], AfterValidator(_keys_of_a_kind)]] = {}
     """For each kind of task, the keys that differ."""
 
-    def for_kind(self, kind: Kind) -> Self:
-        return self.model_copy(update=self.kinds.get(kind, {}) | {"kinds": {}})
+    def for_kind(self, kind: str) -> Self:
+        """Return these settings with the table of one kind of task applied."""
+        own = next((keys for name, keys in self.kinds.items() if name == kind), {})
+        return self.model_copy(update=own | {"kinds": {}})
 
     def overridden(self, keys: dict[str, Any]) -> Self:
         """A kind's table is changed key by key, not replaced."""
@@ -84,7 +86,7 @@ SamplingKeys = Annotated[dict[str, Any], _some_keys_of(SamplingSettings)]
 def _set_name(name: str) -> str:
     if not re.fullmatch(r"[\w-]{1,64}", name, re.ASCII):
         raise ValueError("a set's name becomes a folder's; use up to 64 letters, digits, - and _")
-    if name in ("train", "dev", "held_out", "unseen"):
+    if name in ("train", "dev", "held_out", "unseen", "eval"):
         raise ValueError("the run has a set of this name already; choose another")
     return name
 
@@ -115,8 +117,3 @@ class EvalSettings(Section):
     """Keys that override `[sampling]` in evaluations."""
     sets: dict[Annotated[str, AfterValidator(_set_name)], HeldOutSettings] = {}
     """Held-out sets by name, each with its own score and gate."""
-
-    def agents(self, trained: AgentSettings) -> list[AgentSettings]:
-        """Return the settings of the agent in training, in evaluation, and on each named set."""
-        evaluated = trained.overridden(self.agent)
-        return [trained, evaluated, *(evaluated.overridden(named.agent) for named in self.sets.values())]

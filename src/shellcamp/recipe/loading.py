@@ -15,25 +15,23 @@ from shellcamp.core.files import read_toml
 from shellcamp.core.task import Kind
 from shellcamp.recipe import AgentSettings, Recipe, SamplingSettings, Section
 from shellcamp.recipe.agent import HeldOutSettings
-from shellcamp.recipe.presets import with_preset
 from shellcamp.recipe.reward import PartSettings
 from shellcamp.recipe.tasks import OpenEnvFamily
 
 SHIPPED = Path(__file__).with_name("shipped")
-_EVALUATED = ("agent", "sampling")
 _WRONG_TYPE = {"tuple_type": 'must be a list, such as ["a", "b"]'} | dict.fromkeys(
     ("dict_type", "model_type"), "must be a table; set a key inside it"
 )
 
 
-def load_recipe(source: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Recipe:
-    """`source` is a TOML file or a shipped recipe's name. `overrides` maps dotted keys to values."""
+def read_recipe(source: str | Path | None, overrides: Mapping[str, Any] | None) -> Recipe:
+    """Read and validate a recipe as it is written. `load_recipe` then adds its agents' defaults."""
     data = read_toml(_locate(source)) if source else {}
     for key, value in (overrides or {}).items():
         # TOML has no null, so `false` takes a table away.
         assign(data, key, None if value is False and key in _OPTIONAL else copy.deepcopy(value))
     try:
-        return Recipe.model_validate(with_preset(data))
+        return Recipe.model_validate(data)
     except ValidationError as error:
         # A misspelt key also leaves the right one missing.
         first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
@@ -56,15 +54,13 @@ def for_evaluation(recipe: Recipe, name: str = "") -> Recipe:
 
     If `name` is one of `[eval.sets]`, that set's own settings are applied on top.
     """
-    agent, sampling = recipe.agent.overridden(recipe.eval.agent), recipe.eval.sampling
-    attempts = recipe.eval.attempts
+    sampling, attempts = recipe.eval.sampling, recipe.eval.attempts
     if named := recipe.eval.sets.get(name):
-        agent, sampling = agent.overridden(named.agent), sampling | named.sampling
-        attempts = named.attempts or attempts
+        sampling, attempts = sampling | named.sampling, named.attempts or attempts
     rest = {"agent": {}, "sampling": {}, "sets": {}, "attempts": attempts}
     return recipe.model_copy(
         update={
-            "agent": agent,
+            "agent": recipe.agent_table(name if named else "eval"),
             "sampling": recipe.sampling.model_copy(update=sampling),
             "eval": recipe.eval.model_copy(update=rest),
         }
@@ -76,24 +72,6 @@ def set_named_by(recipe: Recipe, tasks: str | Path) -> str:
     wanted = Path(tasks).expanduser().resolve()
     paths = {name: Path(named.path).expanduser().resolve() for name, named in recipe.eval.sets.items()}
     return next((name for name, path in paths.items() if path == wanted), "")
-
-
-def load_for_evaluation(source: str | Path | None, overrides: Mapping[str, Any], tasks: str = "") -> Recipe:
-    """An override of an agent or sampling key also wins over the recipe's value for evaluation.
-
-    If `tasks` is the path of one of `[eval.sets]`, that set's agent, sampling and attempts apply.
-    """
-    mirrored = {f"eval.{key}": value for key, value in overrides.items() if key.split(".")[0] in _EVALUATED}
-    given = mirrored | dict(overrides)
-    recipe = load_recipe(source, given)
-    if name := set_named_by(recipe, tasks) if tasks else "":
-        own = {
-            f"eval.sets.{name}.{key.removeprefix('eval.')}": value
-            for key, value in given.items()
-            if key.startswith(("eval.agent", "eval.sampling", "eval.attempts"))
-        }
-        recipe = load_recipe(source, own | given)
-    return for_evaluation(recipe, name)
 
 
 def parse_override(text: str) -> tuple[str, Any]:

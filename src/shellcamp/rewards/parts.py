@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
+from shellcamp.agents.spec import spec_of
 from shellcamp.core.records import Rollout
 from shellcamp.recipe import AgentSettings
 
@@ -59,7 +60,7 @@ def _correctness(episode: Episode) -> float:
 def _format(episode: Episode) -> float:
     """The share of replies that the agent could act on. Where a thought is asked for, it is half."""
     agent, rollout = episode.agent, episode.rollout
-    asked = agent.name == "code" and (agent.system is None or "Thought:" in agent.system)
+    asked = spec_of(agent).asks_for_thought(agent)
 
     def form(index: int) -> float:
         usable = episode.whole(index) and (index in episode.failed or index in rollout.submissions)

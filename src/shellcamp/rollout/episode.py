@@ -1,150 +1,226 @@
-"""One try at one task, driven from outside: by a client of ours, or by another trainer."""
+"""The episode driver: start an environment, let someone act, grade, go to the next step, and close.
 
-import asyncio
+Everything that plays a task goes through `Episode`: a rollout of an agent, a client of `serve`, TRL, the
+audit and a person in `shellcamp shell`. `with_retries` is the one rule for trying again.
+
+    async with Episode(task, make) as episode:
+        while not episode.done:
+            async with episode.guarded():
+                ...  # Act on episode.environment.
+            await episode.hand_in()
+"""
+
 import time
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
-from typing import Any
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
+from typing import Protocol, Self, TypeVar
 
-from shellcamp.agents.tools import ends_the_task
-from shellcamp.core.errors import InputError, LimitReached, ShellcampError
-from shellcamp.core.protocols import Environment, EnvironmentFactory
-from shellcamp.core.records import FAILED, Result, Score, Task, Tool, no_such_tool
+from shellcamp.core.errors import (
+    InputError,
+    ModelError,
+    SandboxError,
+    ServiceError,
+    SetupError,
+    VerifierError,
+)
+from shellcamp.core.protocols import EnvironmentFactory
+from shellcamp.core.records import ErrorKind, Score, Task
 from shellcamp.core.scoring import counted_reward
-from shellcamp.environments import optional
-from shellcamp.recipe import AgentSettings
-from shellcamp.rollout.one import reward_of
+from shellcamp.environments.wrapper import EnvironmentWrapper
 
-OVER = Result(output="The task is over.", exit_code=1)
-OUT_OF_TIME = Result(output="The time for the task is up.", exit_code=1)
+_ERROR_KINDS: dict[type[Exception], ErrorKind] = {
+    InputError: "task",
+    SandboxError: "sandbox",
+    SetupError: "setup",
+    ModelError: "model",
+    ServiceError: "service",
+    VerifierError: "verifier",
+}
+"""Any other exception is a fault in somebody's code."""
 
 
 class Episode:
-    """Its methods never raise for a fault of the task or the host: that ends it, with `error` and no reward.
+    """One try at one task.
 
-    `error` and `scores` may quote the tests and name the host's files, so they are not for the agent.
-    Use it from one task at a time.
+    Its methods never raise for a fault of the task or the host. Such a fault ends the episode, with an
+    `error` and no reward. `error` and `scores` may quote the tests and name the host's files, so they
+    must not be shown to the agent. Use an episode from one asyncio task at a time.
     """
 
-    environment: Environment
+    environment: EnvironmentWrapper
 
     def __init__(
-        self, task: Task, make: EnvironmentFactory, settings: AgentSettings, *, wall_clock: bool = True
+        self,
+        task: Task,
+        make: EnvironmentFactory,
+        timeout: float | None = None,
+        artifacts: Path | None = None,
     ) -> None:
-        """Without `wall_clock`, only the time in calls counts: for agents that wait for a whole batch."""
-        self.task, self.settings = task, settings.for_kind(task.kind)
-        self._make, self._wall_clock = make, wall_clock
-        self.instruction = task.instruction
-        self.tools: Sequence[Tool] = ()
+        """`timeout` shortens the task's time for each step. `artifacts` is the folder to keep them in."""
+        self.task = task
+        self._make, self._timeout, self._artifacts = make, timeout, artifacts
+        self._is_open = False
         self.step = 0
         """How many instructions have been graded."""
-        self.done = False
-        self.reward: float | None = None
-        """What the episode counts for under the scoring rule, once it is done."""
-        self.verifier_reward: float | None = None
-        self.tampering: Sequence[str] = ()
-        self.scores: Sequence[Score] = ()
-        self.error: str | None = None
         self.seconds: float | None = None
         """The agent's time for the present instruction."""
-        self._began, self._in_calls = 0.0, 0.0
-        self._open = False
-        self._closing: asyncio.Future[None] | None = None
+        self.done = False
+        self.scores: Sequence[Score] = ()
+        self.verifier_reward: float | None = None
+        """The verifier's own number. It is None until the last step is graded, and after an error."""
+        self.tampering: Sequence[str] = ()
+        self.warnings: Sequence[str] = ()
+        self.notes: Sequence[str] = ()
+        self.exception: Exception | None = None
+        """The fault that ended the episode."""
+        self.timings: dict[str, float] = {}
+        """The seconds spent in each phase, over all steps."""
 
     @property
-    def seconds_left(self) -> float | None:
-        if self.seconds is None or self.done:
+    def reward(self) -> float | None:
+        """What the episode counts for under the scoring rule, or None if it has no verdict."""
+        if self.verifier_reward is None:
             return None
-        return max(0, self.seconds - (time.monotonic() - self._began if self._wall_clock else self._in_calls))
+        return counted_reward(self.verifier_reward, self.scores, self.tampering)
 
     @property
-    def command_seconds(self) -> float:
-        left = self.seconds_left
-        most = self.settings.command_timeout
-        return most if left is None else min(max(left, 0.001), most)  # To some tools, 0 is no limit.
+    def error_kind(self) -> ErrorKind | None:
+        """Whose fault ended the episode, if one did."""
+        if self.exception is None:
+            return None
+        return next((kind for cls, kind in _ERROR_KINDS.items() if isinstance(self.exception, cls)), "code")
+
+    @property
+    def error(self) -> str | None:
+        """The message of the fault that ended the episode, if one did."""
+        if self.error_kind == "code":
+            return f"{type(self.exception).__name__}: {self.exception}"
+        return None if self.exception is None else str(self.exception)
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self.start()
+        except BaseException:  # It was cancelled, and `__aexit__` will not be called.
+            await self.close()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
 
     @asynccontextmanager
     async def guarded(self) -> AsyncIterator[None]:
-        """For work on `environment`. A fault in it ends the episode."""
+        """Do work on `environment`. A fault in it ends the episode, and is not raised."""
         try:
             yield
         except Exception as error:
-            self.error = (
-                str(error) if isinstance(error, ShellcampError) else f"{type(error).__name__}: {error}"
-            )
+            self.fail(error)
             await self.close()
 
+    def fail(self, error: Exception) -> None:
+        """Take the verdict away. Of several faults, the first is kept."""
+        self.exception, self.verifier_reward = self.exception or error, None
+
+    @contextmanager
+    def timed(self, phase: str) -> Iterator[None]:
+        """Add the time that the block takes to `timings`."""
+        began = time.monotonic()
+        try:
+            yield
+        finally:
+            self.timings[phase] = round(self.timings.get(phase, 0) + time.monotonic() - began, 4)
+
     async def start(self) -> None:
+        """Make the environment, and ready the first instruction."""
         async with self.guarded():
             if self.task.refusal:
                 raise InputError(self.task.refusal)
-            self.environment, self._open = self._make(self.task), True
-            await self.environment.start()
+            with self.timed("start"):
+                self.environment = EnvironmentWrapper(self._make(self.task), self.task)
+                self._is_open = True
+                await self.environment.start()
             self._enter_step()
 
     def _enter_step(self) -> None:
-        environment = self.environment
-        own = optional.agent_seconds(environment, self.task)
-        self.seconds = min(filter(None, (self.settings.timeout, own)), default=None)
-        self.instruction, self.tools = environment.instruction, environment.tools
-        self.restart_clock()
-
-    def restart_clock(self) -> None:
-        """For an agent that gets its instruction late."""
-        self._began, self._in_calls = time.monotonic(), 0
-
-    async def call(self, tool: str, arguments: Mapping[str, Any], timeout: float | None = None) -> Result:
-        """It hands the work in by itself after a final answer, or when the time is up."""
-        if self.done:
-            return OVER
-        if self.seconds_left == 0:
-            await self.hand_in()
-            return OUT_OF_TIME
-        if tool not in (names := [each.name for each in self.tools]):
-            return no_such_tool(tool, names)
-        began, seconds = time.monotonic(), min(filter(None, (timeout, self.command_seconds)))
-        async with self.guarded():
-            try:
-                result = await self.environment.call(tool, arguments, timeout=seconds)
-            except LimitReached:  # The agent's doing, so it is graded.
-                await self.hand_in()
-                return OVER
-            self._in_calls += time.monotonic() - began
-            if ends_the_task(tool, result) or self.seconds_left == 0:
-                await self.hand_in()
-            return result
-        return FAILED
+        limits = (self._timeout, self.environment.agent_seconds)
+        self.seconds = min((seconds for seconds in limits if seconds), default=None)
 
     async def hand_in(self) -> None:
-        """Grade the present instruction. Afterwards there is the next one, or it is done and closed."""
+        """Grade the present instruction. Then there is a next one, or the episode is done and closed."""
         if self.done:
             return
         async with self.guarded():
-            self.scores = tuple(await self.environment.grade())
+            with self.timed("grade"):
+                self.scores = tuple(await self.environment.grade())
             self.step += 1
-            if await optional.next_step(self.environment):
+            with self.timed("start"):
+                goes_on = await self.environment.next_step()
+            if goes_on:
                 self._enter_step()
             else:
-                self.verifier_reward = reward_of(self.scores)
-                self.tampering = optional.tampering(self.environment)
-                self.reward = counted_reward(self.verifier_reward, self.scores, self.tampering)
+                self._conclude()
                 await self.close()
 
-    async def finish(self) -> float | None:
-        """Hand in every instruction that is left. None is no verdict."""
-        while not self.done:
-            await self.hand_in()
-        return self.reward
+    def _conclude(self) -> None:
+        environment = self.environment
+        if self._artifacts:
+            environment.save_artifacts(self._artifacts)
+        self.tampering, self.notes = tuple(environment.tampering), tuple(environment.notes)
+        self.warnings = tuple(environment.warnings)
+        self.verifier_reward = reward_of(self.scores)
 
     async def close(self) -> None:
-        """Without grading. It may be called again, and goes on although its caller is cancelled."""
+        """End the episode without grading. It may be called more than once."""
         self.done = True
-        if self._open:
-            self._closing = self._closing or asyncio.ensure_future(self._close())
-            await asyncio.shield(self._closing)
-
-    async def _close(self) -> None:
+        if not self._is_open:
+            return
+        self._is_open = False
         try:
-            await self.environment.close()
-        except Exception as error:  # As in a rollout: a host that cannot clean up is not trusted.
-            self.reward, self.verifier_reward, self.error = None, None, self.error or str(error)
+            with self.timed("close"):
+                await self.environment.close()
+        except Exception as error:  # A host that cannot clean up is not trusted.
+            self.fail(error)
+
+
+def reward_of(scores: Sequence[Score]) -> float:
+    """Return the value of the score named `reward`, or of the only score."""
+    chosen = [score for score in scores if score.name == "reward"] or scores
+    if len(chosen) != 1:
+        names = ", ".join(score.name for score in scores) or "none"
+        raise InputError(
+            f"the verifier gave several scores ({names}); set rollout.reward_key to the one to use"
+        )
+    if chosen[0].value is None:
+        raise VerifierError(chosen[0].explanation or "the verifier gave no verdict")
+    return chosen[0].value
+
+
+class Try(Protocol):
+    """An episode or a rollout, as far as the rule for retries looks at it."""
+
+    @property
+    def error(self) -> str | None: ...
+
+    @property
+    def error_kind(self) -> ErrorKind | None: ...
+
+
+T = TypeVar("T", bound=Try)
+
+
+async def with_retries(
+    attempt: Callable[[], Awaitable[T]], retries: int, *, is_final: Callable[[T], bool] = lambda _: False
+) -> tuple[T, list[str]]:
+    """Try again after an error, at most `retries` times. Return the last try, and the errors before it.
+
+    A fault of the task itself would only come again, so it is never retried. Nor is a try that `is_final`.
+    """
+    earlier_errors: list[str] = []
+    while True:
+        tried = await attempt()
+        if tried.error is None or tried.error_kind == "task" or is_final(tried):
+            return tried, earlier_errors
+        if len(earlier_errors) == retries:
+            return tried, earlier_errors
+        earlier_errors.append(tried.error)

@@ -1,15 +1,17 @@
 """What makes a recipe unfit for `run`, though each of its keys is valid."""
 
+import re
 from pathlib import Path
 
-from shellcamp.agents.choice import WITHOUT_MODEL, make_agents
-from shellcamp.agents.command import OUTSIDE
+from shellcamp.agents.spec import spec_named, spec_of
 from shellcamp.core.errors import InputError
-from shellcamp.recipe import Recipe
+from shellcamp.environments.kind import all_kinds
 from shellcamp.evals.evaluate import stored_settings
-from shellcamp.vllm import checks as vllm
+from shellcamp.recipe import Recipe
+from shellcamp.rollout.making import make_agents
 from shellcamp.store.tracking import require_trackers
 from shellcamp.train.rewards import TrainingReward
+from shellcamp.vllm import checks as vllm
 
 
 def check_recipe(recipe: Recipe) -> None:
@@ -20,18 +22,14 @@ def check_recipe(recipe: Recipe) -> None:
     if recipe.model.base_url:
         raise InputError("model.base_url: a chat server can be evaluated but not trained; use `eval`")
     for key, name in stored_settings(recipe, {"agent", "eval"}).items():
-        if key.endswith(".name") and name in WITHOUT_MODEL:
+        if re.search(r"(agent|kinds\.\w+)\.name$", key) and spec_named(name).uses_model is False:
             raise InputError(f"{key} = {name!r} uses no model; use `eval`, or an agent such as 'bash'")
     if recipe.tasks.audit and not (recipe.tasks.train or recipe.tasks.mix):
         raise InputError("tasks.audit selects among tasks.train and tasks.mix; set one of them, or drop it")
-    for agent in recipe.eval.agents(recipe.agent):
-        make_agents(agent)
-    if (
-        recipe.sft
-        and recipe.sft.demonstrations
-        and (name := recipe.agent.for_kind("terminal").name) in (*OUTSIDE, "terminus-2")
-    ):
-        raise InputError(f"the agent {name!r} cannot replay solutions; set sft.data, or drop [sft]")
+    for phase in recipe.phases:
+        make_agents(recipe, phase)
+    if recipe.sft and recipe.sft.demonstrations:
+        _check_demonstrations(recipe)
     require_trackers(recipe.tracking)
     if recipe.vllm:
         vllm.check(recipe)
@@ -44,3 +42,13 @@ def check_recipe(recipe: Recipe) -> None:
         raise InputError("sampling.temperature = 0 makes a group's rollouts equal; set it above 0 for RL")
     if recipe.rl.max_groups < recipe.rl.groups:
         raise InputError(f"rl.max_groups = {recipe.rl.max_groups} is below rl.groups; raise it")
+
+
+def _check_demonstrations(recipe: Recipe) -> None:
+    """Refuse an agent that would be asked to replay solutions, and cannot."""
+    for name, kind in all_kinds().items():
+        agent = recipe.agent_for(name)
+        spec = spec_of(agent)
+        fits = spec.needs is None or spec.needs in kind.abilities
+        if fits and not kind.on_server and not spec.demonstrate:
+            raise InputError(f"the agent {agent.name!r} cannot replay solutions; set sft.data, or drop [sft]")

@@ -9,22 +9,21 @@ from typing import Any
 from shellcamp.core.errors import InputError
 from shellcamp.core.openenv import is_url
 from shellcamp.core.records import Record
-from shellcamp.recipe import Recipe
 from shellcamp.evals.evaluate import stored_settings
-from shellcamp.factory.sets.fitness import refuse_canaries
-from shellcamp.tasks.tiers import in_tiers
+from shellcamp.factory.sets.fitness import fit_to_train, refuse_canaries
+from shellcamp.recipe import Recipe
+from shellcamp.recipe.loading import for_evaluation
+from shellcamp.rollout.runner import Runner
 from shellcamp.runs import gpu_memory
 from shellcamp.runs.checks import check_recipe
-from shellcamp.tasks.selection import matching, require_matches
-from shellcamp.factory.sets.fitness import fit_to_train
 from shellcamp.runs.published import not_honoured
-from shellcamp.recipe.loading import for_evaluation
-from shellcamp.tasks.sft_data import find_data
 from shellcamp.runs.shapes import Shape, find_shape
 from shellcamp.runs.task_sets import globs_of, limit_of, prepare_tasks, task_sources
-from shellcamp.rollout.runner import Runner
 from shellcamp.tasks.benchmarks import find_benchmark, is_benchmark
 from shellcamp.tasks.discover import OPENENV, load_set
+from shellcamp.tasks.selection import matching, require_matches
+from shellcamp.tasks.sft_data import find_data
+from shellcamp.tasks.tiers import in_tiers
 
 _SETS = ("train", "dev", "held_out", "unseen")
 

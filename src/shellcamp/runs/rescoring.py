@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
 
+from shellcamp.core.concurrency import gather
 from shellcamp.core.errors import InputError
 from shellcamp.core.records import Task
 from shellcamp.recipe import Recipe
 from shellcamp.recipe.loading import for_evaluation
 from shellcamp.rewards.payment import Payment
-from shellcamp.core.concurrency import gather
 from shellcamp.store.rollouts import RolloutStore
 from shellcamp.store.runs import read_manifest
 from shellcamp.tasks.discover import load_tasks

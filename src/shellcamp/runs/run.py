@@ -8,15 +8,14 @@ from pathlib import Path
 
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.records import Task
-from shellcamp.recipe import Recipe
-from shellcamp.evals.evaluate import own_code, stored_settings, task_entries
-from shellcamp.runs.checks import check_recipe
-from shellcamp.evals.contamination import Prompt, recording_prompts
 from shellcamp.evals.command import model_identity, require_torch
-from shellcamp.runs.outcome import Outcome, read_outcome
-from shellcamp.runs.task_sets import check_sft_data
-from shellcamp.runs.task_sets import prepare_tasks
+from shellcamp.evals.contamination import Prompt, recording_prompts
+from shellcamp.evals.evaluate import own_code, stored_settings, task_entries
+from shellcamp.recipe import Recipe
 from shellcamp.rollout.runner import Runner
+from shellcamp.runs.checks import check_recipe
+from shellcamp.runs.outcome import Outcome, read_outcome
+from shellcamp.runs.task_sets import check_sft_data, prepare_tasks
 from shellcamp.store.checkpoints import StageStore
 from shellcamp.store.rollouts import RolloutStore
 from shellcamp.store.runs import MANIFEST, Manifest, begin, locked, read_manifest

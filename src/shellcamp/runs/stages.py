@@ -11,16 +11,16 @@ from pathlib import Path
 from shellcamp.core.errors import ShellcampError
 from shellcamp.core.protocols import Progress
 from shellcamp.core.records import Task
-from shellcamp.recipe import RlSettings
 from shellcamp.engine.chat import Chat, load_chat
+from shellcamp.evals.command import model_identity
+from shellcamp.evals.contamination import contamination
 from shellcamp.evals.evaluate import EVAL_SECTIONS, evaluate_tasks, own_code, stored_settings
 from shellcamp.evals.report import Report
-from shellcamp.evals.contamination import contamination
-from shellcamp.evals.command import model_identity
+from shellcamp.recipe import RlSettings
 from shellcamp.recipe.loading import for_evaluation
+from shellcamp.rollout.runner import Runner
 from shellcamp.runs.supervised import distill_stage, sft_stage
 from shellcamp.runs.task_sets import TaskSets
-from shellcamp.rollout.runner import Runner
 from shellcamp.store.checkpoints import StageStore, step_of
 from shellcamp.store.runs import MANIFEST, held_out_folders, read_manifest
 from shellcamp.store.tracking import Track, tracking
@@ -28,8 +28,8 @@ from shellcamp.train.groups import GroupSource
 from shellcamp.train.local import follow_locally
 from shellcamp.train.protocols import Policy, Trainer
 from shellcamp.train.rl import RlLoop
-from shellcamp.vllm.policy import follow_on_vllm
 from shellcamp.train.trainer import open_trainer
+from shellcamp.vllm.policy import follow_on_vllm
 
 logger = logging.getLogger(__name__)
 _MOST_DEV_ERRORS = 0.2

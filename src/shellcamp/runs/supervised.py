@@ -6,29 +6,26 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
 
-from shellcamp.formats.conversations import UNSCORED
 from shellcamp.core.errors import NoSignal, ShellcampError
 from shellcamp.core.protocols import Progress
 from shellcamp.core.records import Task
 from shellcamp.core.seeds import derive_seed
-from shellcamp.recipe import DistillSettings, Recipe, SftSettings
+from shellcamp.core.tally import Tally
 from shellcamp.engine.chat import Chat
 from shellcamp.evals.contamination import Prompt, recording_prompts
-from shellcamp.tasks.sft_data import HELD_OUT_ATTEMPT
-from shellcamp.runs.task_sets import check_sft_data
-from shellcamp.tasks.sft_data import conversations
-from shellcamp.tasks.sft_data import nothing_to_train_on
-from shellcamp.runs.task_sets import TaskSets
+from shellcamp.formats.conversations import UNSCORED
+from shellcamp.recipe import DistillSettings, Recipe, SftSettings
 from shellcamp.rollout.runner import Runner
+from shellcamp.runs.task_sets import TaskSets, check_sft_data
 from shellcamp.store.checkpoints import StageStore
 from shellcamp.store.documents import read_document, write_document
+from shellcamp.tasks.selection import interleave
+from shellcamp.tasks.sft_data import HELD_OUT_ATTEMPT, conversations, nothing_to_train_on
 from shellcamp.train.distill import attempt, successes
 from shellcamp.train.example_file import ExampleFile
 from shellcamp.train.examples import to_examples
-from shellcamp.tasks.selection import interleave
 from shellcamp.train.protocols import Policy, Trainer
 from shellcamp.train.sft import check_unchanged, demonstrate, fit, is_finished
-from shellcamp.core.tally import Tally
 from shellcamp.train.transcripts import transcribe
 
 _DATA = "data.json"

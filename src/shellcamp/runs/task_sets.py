@@ -4,39 +4,24 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.records import Task
-from shellcamp.recipe import Recipe
+from shellcamp.core.tally import Tally
 from shellcamp.factory.curriculum.generate import choose_families, generate_tasks, wanted_families
-from shellcamp.factory.sets.fitness import refuse_canaries
-from shellcamp.tasks.held_out import HeldOutIndex, refuse_held_out, without_copies
-from shellcamp.tasks.split import hold_out
-from shellcamp.tasks.tiers import in_tiers, require_tiers, warn_of_relatives
-from shellcamp.tasks.selection import limited, matching, require_matches
-from shellcamp.factory.sets.fitness import fit_to_train
+from shellcamp.factory.sets.fitness import fit_to_train, refuse_canaries
+from shellcamp.recipe import Recipe, SftSettings
 from shellcamp.recipe.loading import for_evaluation
 from shellcamp.rollout.runner import Runner
 from shellcamp.tasks.discover import OPENENV, load_set
-from shellcamp.train.order import WeightedSet
-
-from collections.abc import Collection, Iterator
-from itertools import takewhile
-from pathlib import Path
+from shellcamp.tasks.held_out import HeldOutIndex, refuse_held_out, without_copies
+from shellcamp.tasks.selection import limited, matching, require_matches
 from shellcamp.tasks.sft_data import conversations, nothing_to_train_on
-from typing import Any
-
-from shellcamp.core.errors import InputError
-from shellcamp.core.records import Task
-from shellcamp.core.row_files import Unreadable
-from shellcamp.core.tally import Tally
-from shellcamp.formats.chat_data import SUFFIXES, read_conversations
-from shellcamp.formats.conversations import Conversation
-from shellcamp.recipe import SftSettings
-from collections.abc import Sequence
-from shellcamp.tasks.held_out import HeldOutIndex
-from shellcamp.tasks.canaries import canary_in
+from shellcamp.tasks.split import hold_out
+from shellcamp.tasks.tiers import in_tiers, require_tiers, warn_of_relatives
+from shellcamp.train.order import WeightedSet
 
 HELD_OUT = "held_out"
 """The name of the set that `[tasks]` holds out, as opposed to those of `[eval.sets]`."""

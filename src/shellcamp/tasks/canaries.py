@@ -8,8 +8,9 @@ from functools import lru_cache
 from pathlib import Path
 
 from shellcamp.core.records import Record, Task
+from shellcamp.environments.digests import entries_below
+from shellcamp.environments.kind import kind_of
 from shellcamp.environments.terminal.reader import PARTS
-from shellcamp.tasks.contents import entries_below
 
 _TAIL = rb"-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{12}"
 # Each pattern starts with a literal, which lets `re` skip through a file. They are for lower-case text.
@@ -48,12 +49,13 @@ def find_canary(task: Path, known: Collection[str] = ()) -> Canary | None:
 
 def canary_of(task: Task, known: Collection[str] = ()) -> Canary | None:
     """A canary anywhere in a file of questions marks them all."""
-    if task.kind != "question":
+    kind = kind_of(task)
+    if kind.has_folder:
         return find_canary(task.path, known)
     # The file may hide it by compression or by escapes.
     if (guid := canary_in(task.instruction.encode(errors="replace"), known)) is not None:
         return Canary(file=task.path, guid=guid)
-    files = filter(None, (task.path, task.question.file if task.question else None))
+    files = [file for file in (task.path, *kind.attachments(task)) if file.is_file()]
     return next(filter(None, (_in_shared(f, f.stat().st_mtime_ns, frozenset(known)) for f in files)), None)
 
 

@@ -3,19 +3,18 @@
 import logging
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.files import MAX_FOLDER_DEPTH, TOO_DEEP
 from shellcamp.core.openenv import is_url
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.records import Task
+from shellcamp.environments.kind import all_kinds, kind_of
 from shellcamp.environments.openenv.reader import remote_tasks
-from shellcamp.environments.question.files import question_files
 from shellcamp.environments.question.reader import NotQuestions, read_questions
-from shellcamp.environments.terminal.reader import read_task
-from shellcamp.environments.tools.reader import is_tool_task, read_tool_task
 from shellcamp.recipe.tasks import OpenEnvSettings
 from shellcamp.tasks import conversion
 from shellcamp.tasks.benchmarks import find_benchmark, is_benchmark, terminal_bench_subset
@@ -25,6 +24,13 @@ from shellcamp.tasks.terminal_bench import TASK_FILE, is_terminal_bench_task, re
 logger = logging.getLogger(__name__)
 OPENENV = "openenv"
 """As a source: the servers of the recipe's [tasks.openenv]."""
+
+
+class _Place(NamedTuple):
+    """A task's folder or a file of tasks, with the function that reads it."""
+
+    path: Path
+    read: Callable[[Path], list[Task]]
 
 
 def load_set(source: str | Path, openenv: OpenEnvSettings | None, use: str = "held_out") -> list[Task]:
@@ -75,7 +81,10 @@ def load_tasks(source: str | Path, progress: Progress = no_progress) -> list[Tas
 
 
 def _read_checkout(source: Path, progress: Progress) -> list[Task]:
-    """Read a checkout of a benchmark that is known by its layout. `FOLDER@SPLIT` names one of its splits."""
+    """Read a checkout of a benchmark that is known by its layout, or return nothing if `source` is none.
+
+    `FOLDER@SPLIT` names one of the benchmark's splits.
+    """
     folder, split = source, ""
     if not source.exists() and "@" in source.name:
         name, _, split = source.name.rpartition("@")
@@ -84,25 +93,28 @@ def _read_checkout(source: Path, progress: Progress) -> list[Task]:
         return []
     if (converted := conversion.convert(folder, split)) is not None:
         return _read_below(conversion.cached_folder(converted), progress)
-    # A checkout of Terminal-Bench has templates of tasks beside `tasks`.
-    for root in (folder / "tasks", folder):
-        if (split or (folder / "terminal_bench").is_dir()) and any(
-            map(is_terminal_bench_task, root.glob("*/"))
-        ):
-            chosen = terminal_bench_subset(split or "all")
-            tasks = _read_below(root, progress)
-            return [task for task in tasks if not chosen or task.name in chosen]
+    if split or (folder / "terminal_bench").is_dir():
+        return _read_terminal_bench(folder, split or "all", progress)
+    return []
+
+
+def _read_terminal_bench(checkout: Path, subset: str, progress: Progress) -> list[Task]:
+    """Read only the folder `tasks` if there is one, since templates of tasks lie beside it."""
+    for root in (checkout / "tasks", checkout):
+        if any(map(is_terminal_bench_task, root.glob("*/"))):
+            names = terminal_bench_subset(subset)
+            return [task for task in _read_below(root, progress) if not names or task.name in names]
     return []
 
 
 def _read_below(root: Path, progress: Progress, *, questions: bool = True) -> list[Task]:
-    places = [place for place, is_file in _places(root) if questions or not is_file]
+    places = [place for place in _places(root) if questions or place.path.is_dir()]
     found: list[tuple[str, Task]] = []
     others: list[NotQuestions] = []
-    for done, place in enumerate(places, 1):
+    for done, (place, read) in enumerate(places, 1):
         where = str(place.relative_to(root))
         try:
-            tasks = [_read_folder(place)] if place.is_dir() else read_questions(place)
+            tasks = read(place)
         except NotQuestions as error:  # A set of any kind may describe itself in a metadata.jsonl.
             tasks = []
             others.append(error)
@@ -110,7 +122,7 @@ def _read_below(root: Path, progress: Progress, *, questions: bool = True) -> li
             name = place.resolve().name if place.is_dir() else where
             refusal = f"{place}: {TOO_DEEP}" if isinstance(error, RecursionError) else str(error)
             tasks = [Task(name=name, family=name, digest="", instruction="", path=place, refusal=refusal)]
-        found += [(f"{where}/{task.name}" if task.kind == "question" else where, task) for task in tasks]
+        found += [(where if kind_of(task).has_folder else f"{where}/{task.name}", task) for task in tasks]
         progress("read", done, len(places))
     if others and not found:
         raise others[0]
@@ -121,26 +133,31 @@ def _read_below(root: Path, progress: Progress, *, questions: bool = True) -> li
     return [task if uses[task.name] == 1 else task.model_copy(update={"name": name}) for name, task in found]
 
 
-def _read_folder(folder: Path) -> Task:
-    if not os.path.lexists(folder / "task.toml"):
-        return read_terminal_bench_task(folder)
-    return read_tool_task(folder) if is_tool_task(folder) else read_task(folder)
-
-
-def _places(root: Path) -> Iterator[tuple[Path, bool]]:
-    """Task folders and question files, each with whether it is a file."""
+def _places(root: Path) -> Iterator[_Place]:
+    """Yield the task folders and the files of tasks below `root`."""
     seen = set()
     for parent, folders, files in os.walk(root, followlinks=True):
-        real = os.path.realpath(parent)
+        real, folder = os.path.realpath(parent), Path(parent)
         if real in seen:
             folders.clear()
         elif parent.count(os.sep) - str(root).count(os.sep) > MAX_FOLDER_DEPTH:
             logger.warning("left out what lies more than %d folders below %s", MAX_FOLDER_DEPTH, root)
             folders.clear()
-        elif "task.toml" in files or is_terminal_bench_task(Path(parent)):
+        elif read := _reader_of(folder, files):
             folders.clear()
-            yield Path(parent), False
+            yield _Place(folder, read)
         else:
             folders[:] = sorted(name for name in folders if not name.startswith("."))
-            yield from ((file, True) for file in question_files(Path(parent), files))
+            for kind in all_kinds().values():
+                yield from (_Place(file, kind.read) for file in kind.task_files(folder, files))
         seen.add(real)
+
+
+def _reader_of(folder: Path, files: Collection[str]) -> Callable[[Path], list[Task]] | None:
+    """Return the function that reads this folder, or None if it is not a task."""
+    for kind in reversed(all_kinds().values()):
+        if kind.is_task_folder(folder, files):
+            return kind.read
+    if is_terminal_bench_task(folder):
+        return lambda path: [read_terminal_bench_task(path)]
+    return None

@@ -15,9 +15,11 @@ from numpy.typing import NDArray
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.records import Task
+from shellcamp.core.text import folded
+from shellcamp.environments.kind import kind_of
 from shellcamp.tasks.checkouts import checkout_of
 from shellcamp.tasks.contents import instructions, start_of, tests_of, wording
-from shellcamp.tasks.text import LEAST_OWN_PAIRS, TEMPLATE, Grams, folded, word_pairs
+from shellcamp.tasks.text import LEAST_OWN_PAIRS, TEMPLATE, Grams, word_pairs
 from shellcamp.tasks.tiers import lineages
 
 logger = logging.getLogger(__name__)
@@ -90,7 +92,7 @@ class HeldOutIndex:
         """Return the held-out task that a training task copies, if there is one."""
         if task.refusal:
             return None
-        if task.remote:  # A server gives the instruction only once an episode starts.
+        if kind_of(task).on_server:  # A server gives the instruction only once an episode starts.
             twin = self.with_digest(task.digest)
             return Copy(twin, "exact") if twin else None
         for original in self._by_wording.get(wording(task), []):
@@ -176,7 +178,7 @@ def without_copies(
     if not copies:
         return kept
     task, copy = copies[0]
-    if task.remote or (not kept and copy.kind == "exact"):
+    if kind_of(task).on_server or (not kept and copy.kind == "exact"):
         raise copy_refused(task, "training", copy.original)
     if not kept:
         raise InputError(
@@ -202,7 +204,7 @@ def refuse_held_out(used: Sequence[Task], use: str, held_out: Sequence[Task]) ->
 
 
 def copy_refused(task: Task, use: str, original: Task) -> InputError:
-    if task.remote:
+    if kind_of(task).on_server:
         return InputError(
             f"held-out task {original.name} is also a {use} task; give tasks.openenv.train, dev and "
             "held_out seeds or splits that do not overlap"
@@ -211,7 +213,7 @@ def copy_refused(task: Task, use: str, original: Task) -> InputError:
 
 
 def _place(task: Task) -> str:
-    return f"{task.name} of {task.path}" if task.kind == "question" else str(task.path)
+    return str(task.path) if kind_of(task).has_folder else f"{task.name} of {task.path}"
 
 
 def _common(instructions: Sequence[Grams], most: float) -> Grams:

@@ -6,7 +6,8 @@ from typing import Any
 from shellcamp.core.errors import InputError, suggest
 from shellcamp.core.records import Task
 from shellcamp.core.seeds import derive_seed
-from shellcamp.tasks.text import folded
+from shellcamp.core.text import folded
+from shellcamp.environments.kind import kind_of
 
 EACH_ALONE = "task"
 
@@ -15,7 +16,7 @@ def families(tasks: Sequence[Task], key: str) -> dict[str, str]:
     """By each task's name. `key` is a dotted one of the metadata. A task without it is its own family."""
     values = {task.name: "" if key == EACH_ALONE else _value(task.metadata, key) for task in tasks}
     if key == "family":  # A tool task's is in its folder's name.
-        values |= {task.name: folded(task.family) for task in tasks if task.kind == "tools"}
+        values |= {task.name: folded(task.family) for task in tasks if kind_of(task).families_are_tiers}
     if key not in ("family", EACH_ALONE) and not any(values.values()):
         known = {EACH_ALONE, *(name for task in tasks for name in task.metadata)}
         raise InputError(f"--by {key}: no task has this key in its [metadata]; {suggest(key, known)}")

@@ -14,11 +14,6 @@ _WORD = re.compile(r"\w+")
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
-def folded(text: str) -> str:
-    """The same for texts that differ only in letter case, spacing or Unicode form."""
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
-
-
 def words(text: str) -> list[str]:
     if not text.isascii():  # In scripts without spaces, a character stands for a word.
         text = _UNSPACED.sub(r" \1 ", unicodedata.normalize("NFKC", text))

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.records import Task
+from shellcamp.environments.kind import kind_of
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +40,11 @@ def lineages(tasks: Iterable[Task]) -> dict[str, Task]:
 
     A family that is given as `metadata.family` is a template's, and its tasks are distinct.
     """
-    return {task.family: task for task in tasks if task.kind == "tools" and "family" not in task.metadata}
+    return {
+        task.family: task
+        for task in tasks
+        if kind_of(task).families_are_tiers and "family" not in task.metadata
+    }
 
 
 def warn_of_relatives(used: Iterable[Task], use: str, held_out: Iterable[Task]) -> None:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from itertools import islice
 
+from shellcamp.agents.spec import spec_of
 from shellcamp.core.concurrency import gather
 from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.protocols import Progress
@@ -13,11 +14,11 @@ from shellcamp.core.seeds import derive_seed
 from shellcamp.core.tally import Tally
 from shellcamp.engine.chat import Chat
 from shellcamp.models.tokens import Replay
+from shellcamp.recipe import AgentSettings, Recipe
 from shellcamp.recipe.supervised import SupervisedSettings
 from shellcamp.rollout.runner import Runner
 from shellcamp.store.checkpoints import StageStore
 from shellcamp.tasks.selection import interleave
-from shellcamp.train.demonstrations import solution_replies, without_summaries
 from shellcamp.train.example_file import ExampleFile
 from shellcamp.train.examples import to_examples
 from shellcamp.train.health import Faults
@@ -34,7 +35,7 @@ async def demonstrate(
 ) -> list[Rollout]:
     """Of `count` solutions, spread over the families, those that pass and fit the context."""
     solved = (
-        (task, solution_replies(task, runner.recipe.agent, chat.renderer.native_tools))
+        (task, solution_replies(task, runner.recipe.agent_for(task.kind), chat.renderer.native_tools))
         for task in interleave(tasks, derive_seed(runner.recipe.seed, "sft"))
     )
     chosen = list(islice(((task, replies) for task, replies in solved if replies), count))
@@ -43,7 +44,7 @@ async def demonstrate(
             "[sft] needs training tasks with solution/solve.sh, gold.json or a `solution` column; "
             "add solutions, or set sft.data"
         )
-    trained, runner = store.latest() is not None, runner.with_agent(without_summaries(runner.recipe))
+    trained, runner = store.latest() is not None, runner.with_agent(_without_summaries(runner.recipe))
 
     async def replay(task: Task, replies: Sequence[Message]) -> Rollout:
         key = Key(task=task.name)
@@ -123,3 +124,16 @@ async def fit(
         if step == total or (due and not faults.present):
             await store.save(trainer.save, {"step": step, "examples": count, "data": examples.digest})
         progress(stage, step, total, f"loss {metrics['loss']:.3f}")
+
+
+def solution_replies(task: Task, agent: AgentSettings, native_tools: bool) -> list[Message]:
+    """Write the replies that make the agent carry out the task's solution. Without one, there are none."""
+    demonstrate = spec_of(agent).demonstrate
+    return demonstrate(agent, task, native_tools) if demonstrate else []
+
+
+def _without_summaries(recipe: Recipe) -> Recipe:
+    """A solution has no summary to give, so its next step would be taken for one."""
+    never = {"compact_after": None}
+    agent = recipe.agent.overridden(never | {"kinds": dict.fromkeys(recipe.agent.kinds, never)})
+    return recipe.model_copy(update={"agent": agent})

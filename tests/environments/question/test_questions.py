@@ -9,6 +9,7 @@ from pathlib import Path
 
 import openpyxl
 import pytest
+from shellcamp.factory.sets.question_copies import copy_question
 
 from shellcamp import InputError, load_recipe, load_tasks
 from shellcamp.bridges.shell import open_shell
@@ -16,7 +17,6 @@ from shellcamp.environments.question import gaia_matching
 from shellcamp.environments.question.environment import QuestionEnvironment
 from shellcamp.environments.question.matching import is_right, matches
 from shellcamp.factory.prebuild import prebuild
-from shellcamp.factory.sets.question_copies import copy_question
 from shellcamp.rollout.ray import parcels
 from tests.support.evaluation import evaluate, stored
 from tests.support.files import write_jsonl

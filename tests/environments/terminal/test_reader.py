@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from shellcamp import InputError, load_tasks
-from shellcamp.environments.terminal.solution import solution_turns
+from shellcamp.environments.terminal.kind import solution_turns
 from tests.support.evaluation import evaluate
 from tests.support.tasks import write_task
 

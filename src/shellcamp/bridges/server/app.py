@@ -13,6 +13,7 @@ from shellcamp.bridges.server.catalog import NAME, SPLIT, Catalog
 from shellcamp.bridges.server.messages import MAX_MESSAGE, Json, Refusal, decode, parse
 from shellcamp.bridges.server.sessions import Sessions
 from shellcamp.bridges.server.sockets import Connection
+from shellcamp.environments.kind import offers
 
 _STATUSES = {"INVALID_JSON": 400, "VALIDATION_ERROR": 422, "CAPACITY_REACHED": 503, "SESSION_ERROR": 503}
 _NO_EPISODES = "HTTP keeps no episode from one request to the next; use the WebSocket /ws, or /mcp."
@@ -91,7 +92,7 @@ def _add_episodes(http: FastAPI, sessions: Sessions) -> None:
 
 
 def _add_descriptions(http: FastAPI, catalog: Catalog) -> None:
-    terminal = any(task.kind == "terminal" for task in catalog.tasks)
+    terminal = any(offers(task, "shell") for task in catalog.tasks)
 
     @http.get("/health")
     async def health() -> Json:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from shellcamp.bridges.server.messages import Json, Refusal, Reset
 from shellcamp.core.errors import suggest
 from shellcamp.core.records import Task
+from shellcamp.environments.kind import kind_of
 
 NAME, SPLIT = "shellcamp", "all"
 
@@ -18,7 +19,7 @@ class Catalog:
         self._folders: dict[str, list[Task]] = {}
         """A client may know a task by its folder, and not as `organisation/name`."""
         for task in tasks:
-            if task.kind != "question":
+            if kind_of(task).has_folder:
                 self._folders.setdefault(task.path.name, []).append(task)
         self._runnable = [task for task in tasks if not task.refusal]
         self._turns = itertools.cycle(self._runnable)
@@ -46,6 +47,6 @@ class Catalog:
 
 def _row(index: int, task: Task) -> Json:
     """Metadata may hold the answer, and against a question's digest answers could be tried."""
-    digest = "" if task.kind == "question" else task.digest
+    digest = task.digest if kind_of(task).true_answer(task) is None else ""
     shown = task.model_dump(include={"kind", "family", "instruction"})
     return {"task_id": task.name, "index": index, "digest": digest, **shown}

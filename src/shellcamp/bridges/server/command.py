@@ -16,11 +16,11 @@ from shellcamp.core.access import read_token
 from shellcamp.core.addresses import is_loopback
 from shellcamp.core.errors import InputError
 from shellcamp.core.extras import require_extra
-from shellcamp.core.protocols import EnvironmentFactory, Progress
+from shellcamp.core.protocols import Progress
 from shellcamp.core.records import Task
-from shellcamp.environments.maker import Environments, refusals_among
-from shellcamp.environments.own import OwnEnvironments
+from shellcamp.environments.maker import refusals_among
 from shellcamp.recipe import Recipe
+from shellcamp.rollout.making import make_environments
 from shellcamp.tasks.selection import load_chosen
 
 logger = logging.getLogger(__name__)
@@ -47,13 +47,8 @@ class Server:
 
     def load(self, source: str, recipe: Recipe, progress: Progress) -> Sequence[Task]:
         tasks = load_chosen(source, recipe, progress)
-        make: EnvironmentFactory
-        if recipe.rollout.environment:
-            make = OwnEnvironments(recipe)
-        else:
-            environments = Environments(recipe.sandbox, recipe.rollout.reward_key)
-            make = self._cleanup.enter_context(closing(environments))
-            tasks = environments.admit(tasks, build=True, progress=progress)
+        make = self._cleanup.enter_context(closing(make_environments(recipe, for_agents=False)))
+        tasks = make.admit(tasks, build=True, progress=progress)
         for refusal in refusals_among(tasks):
             logger.warning("%s", refusal)
         self._sessions = Sessions(Catalog(tasks), make, recipe.agent, self._connections, self._idle_seconds)

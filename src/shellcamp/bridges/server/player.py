@@ -3,11 +3,12 @@
 import logging
 import uuid
 
+from shellcamp.bridges.client_episode import OVER, ClientEpisode
 from shellcamp.bridges.server.messages import Action, Json, Refusal, State, ToolAction, described, parse
 from shellcamp.bridges.server.terminal import BACKGROUND, Terminal
 from shellcamp.core.records import RESULT_KEY, Result, Tool
 from shellcamp.core.scoring import ALL_STEPS
-from shellcamp.rollout.episode import OVER, Episode
+from shellcamp.environments.kind import offers
 
 logger = logging.getLogger(__name__)
 
@@ -17,7 +18,7 @@ _ADDED = {"read_task": "Read what you are asked to do. Call this first.", "finis
 
 
 class Player:
-    def __init__(self, episode: Episode, episode_id: str | None) -> None:
+    def __init__(self, episode: ClientEpisode, episode_id: str | None) -> None:
         self.episode, self._terminal = episode, Terminal(episode)
         self.state = State(episode_id=episode_id or str(uuid.uuid4()), task_id=episode.task.name)
         self._step = 0
@@ -30,7 +31,7 @@ class Player:
         if self._failed():
             message = f"The task {self.episode.task.name!r} could not start. The server's log says why."
             raise Refusal("EXECUTION_ERROR", message)
-        self.state.terminal_ready = self.episode.task.kind == "terminal"
+        self.state.terminal_ready = offers(self.episode.task, "shell")
         return self._observed("reset", info=self._brief())
 
     @property
@@ -47,7 +48,7 @@ class Player:
 
     async def _act(self, action: Action) -> Json:
         kind, episode = action.action_type, self.episode
-        if kind not in ("evaluate", "close") and episode.task.kind != "terminal":
+        if kind not in ("evaluate", "close") and not offers(episode.task, "shell"):
             message = (
                 'This task has no terminal. Send {"type": "call_tool", "tool_name": ..., "arguments": ...}.'
             )
@@ -132,7 +133,7 @@ class Player:
                 fault = "tool_not_found"
             elif result.timed_out:
                 fault = "timeout"
-            elif episode.task.kind != "tools" and not episode.error:
+            elif not offers(episode.task, "database") and not episode.error:
                 fault = ""  # A program's exit code is its answer.
         self.state.last_output, failed = result.output, bool(result.exit_code or result.timed_out)
         content = [{"type": "text", "text": result.output}]

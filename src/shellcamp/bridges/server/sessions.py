@@ -7,12 +7,12 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
+from shellcamp.bridges.client_episode import ClientEpisode
 from shellcamp.bridges.server.catalog import Catalog
 from shellcamp.bridges.server.messages import Json, Refusal, Reset, State, parse
 from shellcamp.bridges.server.player import Player
 from shellcamp.core.protocols import EnvironmentFactory
 from shellcamp.recipe import AgentSettings
-from shellcamp.rollout.episode import Episode
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -150,7 +150,7 @@ class Session:
         task = sessions.catalog.choose(reset)
         if self._player:
             await self._player.episode.close()
-        self._player = player = Player(Episode(task, sessions.make, sessions.agent), reset.episode_id)
+        self._player = player = Player(ClientEpisode(task, sessions.make, sessions.agent), reset.episode_id)
         try:
             reply = await player.start()
         except Refusal:

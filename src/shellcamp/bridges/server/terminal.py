@@ -5,11 +5,11 @@ import posixpath
 import shlex
 from contextlib import suppress
 
+from shellcamp.bridges.client_episode import ClientEpisode
 from shellcamp.bridges.server.messages import Action
 from shellcamp.core.protocols import Process
 from shellcamp.core.records import FAILED, Result
-from shellcamp.environments.terminal.environment import BASH, TerminalEnvironment
-from shellcamp.rollout.episode import Episode
+from shellcamp.environments.terminal.environment import BASH, local_terminal
 
 BACKGROUND = "background"
 """The session of an action that names none."""
@@ -20,7 +20,7 @@ _WHERE = r"""builtin declare -px; builtin printf 'cd -- %q\n' "$PWD" """
 
 
 class Terminal:
-    def __init__(self, episode: Episode) -> None:
+    def __init__(self, episode: ClientEpisode) -> None:
         self._episode = episode
         self._background: dict[str, Process] = {}
 
@@ -65,8 +65,8 @@ class Terminal:
         return Result(output=process.take_output(), exit_code=code or 0), code is None
 
     async def _start(self, name: str, command: str) -> Result | None:
-        environment = self._episode.environment
-        if not isinstance(environment, TerminalEnvironment):
+        environment = local_terminal(self._episode.environment)
+        if not environment:
             return _slip("This task runs nothing in the background.")
         running = [key for key, each in self._background.items() if await _exit_code(each, 0) is None]
         if name in running or len(running) >= MAX_BACKGROUND:

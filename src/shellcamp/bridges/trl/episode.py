@@ -5,12 +5,12 @@ import logging
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
-from shellcamp.agents.bash import read_answer, split_answer, split_submit
+from shellcamp.agents.bash import Submitter
 from shellcamp.agents.tools import observation
+from shellcamp.bridges.client_episode import OVER, ClientEpisode
 from shellcamp.bridges.trl.tool_methods import as_method
-from shellcamp.core.records import FINAL_ANSWER, Result, Tool
+from shellcamp.core.records import Result, Tool
 from shellcamp.core.scoring import counted_reward
-from shellcamp.rollout.episode import OVER, Episode
 
 logger = logging.getLogger(__name__)
 
@@ -18,18 +18,22 @@ logger = logging.getLogger(__name__)
 class TrlEpisode:
     """TRL keeps each instance, and resets it for one episode after another."""
 
-    def __init__(self, start: Callable[[str], Awaitable[Episode]], loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(
+        self, start: Callable[[str], Awaitable[ClientEpisode]], loop: asyncio.AbstractEventLoop
+    ) -> None:
         self._start, self._loop = start, loop
-        self._episode: Episode | None = None
-        self._last_output = ""
+        self._episode: ClientEpisode | None = None
         self._in_turn = asyncio.Lock()  # TRL makes all calls of a reply at once.
 
     def reset(self, task: str, **_: Any) -> str:
         async def restart() -> str:
             if self._episode:
                 await self._episode.close()
-            self._episode, self._last_output = await self._start(task), ""
-            return self._episode.instruction
+            episode = self._episode = await self._start(task)
+            self._submitter = Submitter(
+                episode.call, episode.settings.submit, wants_answer=episode.task.wants_answer
+            )
+            return episode.instruction
 
         return asyncio.run_coroutine_threadsafe(restart(), self._loop).result()
 
@@ -50,22 +54,10 @@ class TrlEpisode:
             after = OVER.output if episode.done else episode.instruction if episode.step > step else ""
             return f"{observation(result, episode.settings)}\n\n{after}".strip()
 
-    async def _run_command(self, episode: Episode, command: str) -> Result:
+    async def _run_command(self, episode: ClientEpisode, command: str) -> Result:
         """Run a command, and hand the work in if its last line submits, as the bash agent does."""
-
-        async def run(script: str) -> Result:
-            return await episode.call("bash", {"command": script})
-
-        step, answer, result = episode.step, "", Result(output="")
-        if episode.task.wants_answer:
-            command, answer = split_answer(command, episode.settings.submit)
-        script, submits = split_submit(command, episode.settings.submit)
-        if script.strip():
-            result = await run(script)
-            self._last_output = result.output
-        if submits and episode.task.wants_answer:
-            answer = await read_answer(answer, self._last_output, run)
-            await episode.call(FINAL_ANSWER.name, {"answer": answer})
+        step = episode.step
+        result, submits = await self._submitter.run(command)
         if submits and episode.step == step:
             await episode.hand_in()
         return result

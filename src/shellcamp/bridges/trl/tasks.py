@@ -12,16 +12,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from shellcamp.bridges.client_episode import ClientEpisode
 from shellcamp.bridges.trl.episode import TrlEpisode, environment_class
 from shellcamp.core.concurrency import gather
 from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.protocols import no_progress
 from shellcamp.core.records import Task, Tool
-from shellcamp.environments.maker import Environments
-from shellcamp.environments.own import OwnEnvironments
+from shellcamp.environments.kind import kind_of
 from shellcamp.factory.sets.fitness import fit_to_train
 from shellcamp.recipe import Recipe, RlSettings
-from shellcamp.rollout.episode import Episode
+from shellcamp.rollout.episode import with_retries
+from shellcamp.rollout.making import make_environments
 from shellcamp.tasks.discover import load_set
 from shellcamp.tasks.selection import choose
 
@@ -48,9 +49,8 @@ class TrlTasks:
             found = list(tasks)
         if len({task.name for task in found}) < len(found):
             raise InputError("two tasks have the same name; rename one")
-        self._shared = Environments(recipe.sandbox, recipe.rollout.reward_key)
-        self._make = OwnEnvironments(recipe) if recipe.rollout.environment else self._shared
-        self._live: set[Episode] = set()
+        self._environments = make_environments(recipe, for_agents=False)
+        self._live: set[ClientEpisode] = set()
         self._slots = asyncio.Semaphore(recipe.rollout.concurrency)
         # TRL blocks its own thread, and sandboxes must stay on the loop that started them.
         self._loop = asyncio.new_event_loop()
@@ -58,8 +58,7 @@ class TrlTasks:
         self._thread.start()
         atexit.register(self.close)
         try:
-            if not recipe.rollout.environment:
-                found = self._shared.admit(found, build=True, progress=no_progress)
+            found = self._environments.admit(found, build=True, progress=no_progress)
             tools = self._wait(self._tools_of(found))
         except BaseException:
             self.close()
@@ -88,7 +87,7 @@ class TrlTasks:
         return datasets.Dataset.from_list(rows)
 
     def _prompt(self, task: Task) -> list[dict[str, str]]:
-        agent = self._recipe.agent.for_kind(task.kind)
+        agent = self._recipe.agent_for(task.kind)
         usual = _SYSTEM + _STEPS.format(submit=agent.submit) * (len(task.steps) > 1)
         system = usual if agent.system is None else agent.system
         return [*[{"role": "system", "content": system}] * bool(system), {"role": "user", "content": ""}]
@@ -108,31 +107,33 @@ class TrlTasks:
             more["log_metric"]("shellcamp/errors", rewards.count(None) / len(rewards))
         return rewards
 
-    async def _reset(self, name: str) -> Episode:
+    async def _reset(self, name: str) -> ClientEpisode:
         """TRL starts a whole batch before it ends any episode, so waiting for our own would never end."""
         if (task := self._tasks.get(name)) is None:
             raise InputError(f"there is no task {name!r}; give the trainer rows of this object's `dataset`")
-        if not (task.remote and (held := sum(not each.done for each in self._live))):
+        server, held = kind_of(task).server(task), sum(not episode.done for episode in self._live)
+        if not (server and held):
             return await self._start(task)
         stuck = (
-            f"{task.remote.url}: starts no episode beside the {held} of this batch. TRL needs a seat for "
+            f"{server.url}: starts no episode beside the {held} of this batch. TRL needs a seat for "
             "each completion; raise the server's capacity, or lower the batch size"
         )
         hint = self._loop.call_later(_HINT_SECONDS, logger.warning, "still waiting: %s", stuck)
         try:
-            return await asyncio.wait_for(self._start(task), task.remote.wait)
+            return await asyncio.wait_for(self._start(task), server.wait)
         except TimeoutError:
-            raise InputError(f"{stuck} (tasks.openenv.wait = {task.remote.wait:g} s has passed)") from None
+            raise InputError(f"{stuck} (tasks.openenv.wait = {server.wait:g} s has passed)") from None
         finally:
             hint.cancel()
 
-    async def _start(self, task: Task) -> Episode:
-        for _ in range(1 + self._recipe.rollout.retries):
-            episode = Episode(task, self._make, self._recipe.agent, wall_clock=False)
-            self._live = {each for each in self._live if not each.done} | {episode}
+    async def _start(self, task: Task) -> ClientEpisode:
+        async def attempt() -> ClientEpisode:
+            episode = ClientEpisode(task, self._environments, self._recipe.agent, wall_clock=False)
+            self._live = {other for other in self._live if not other.done} | {episode}
             await episode.start()
-            if not episode.error or task.refusal:
-                break
+            return episode
+
+        episode, _ = await with_retries(attempt, self._recipe.rollout.retries)
         return episode
 
     async def _tools_of(self, tasks: Sequence[Task]) -> dict[str, Sequence[Tool]]:
@@ -140,10 +141,9 @@ class TrlTasks:
         alike, tools = defaultdict(list), dict[str, Sequence[Tool]]()
         faults = [task.refusal for task in tasks if task.refusal]
         for task in (task for task in tasks if not task.refusal):
-            dialect = task.remote.dialect if task.remote else ""
-            own = task.kind == "tools" or dialect == "own_tools" or self._recipe.rollout.environment
-            group = task.name if own else task.family if task.remote else ""
-            alike[task.kind, dialect, task.wants_answer, group].append(task)
+            # The user's own environment may give each task other tools.
+            group = task.name if self._recipe.rollout.environment else kind_of(task).tool_group(task)
+            alike[task.kind, group].append(task)
 
         async def probe(some: list[Task]) -> None:
             for index, task in enumerate(some):
@@ -176,7 +176,7 @@ class TrlTasks:
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
             self._loop.close()
-            self._shared.close()
+            self._environments.close()
 
     def __enter__(self) -> Self:
         return self

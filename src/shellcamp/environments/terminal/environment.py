@@ -4,21 +4,23 @@ import shutil
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, Self
 
 from shellcamp.core.errors import InputError, SetupError, VerifierError
 from shellcamp.core.logs import shorten_log
-from shellcamp.core.protocols import Sandbox
+from shellcamp.core.protocols import Environment, Sandbox
 from shellcamp.core.records import FINAL_ANSWER, Result, Score, Task, Tool
 from shellcamp.core.task import Container, Step
+from shellcamp.environments.kind import Sandboxes
 from shellcamp.environments.program.live import PROGRAM, Program
 from shellcamp.environments.session.live import CELL, Session
-from shellcamp.environments.shared import Control, Shared
 from shellcamp.environments.terminal import setup, steps
 from shellcamp.environments.terminal.artifacts import Artifacts
 from shellcamp.environments.terminal.downloads import failed_fetches
 from shellcamp.environments.terminal.effects import EffectGrader
+from shellcamp.environments.terminal.offline.layers import Layer
 from shellcamp.environments.terminal.same_shell import SAME_SHELL, exported_variables
 from shellcamp.environments.terminal.tampering import Inspector
 from shellcamp.environments.terminal.verifier import NoVerdict, Outcome, run_verifier
@@ -45,9 +47,40 @@ BASH = Tool(
 )
 
 
+@dataclass(frozen=True)
+class Control:
+    """What became of a step on the untouched task."""
+
+    gives_verdict: bool
+    failed_fetches: frozenset[str]
+    evidence: Evidence
+    """What the witness saw, which is empty if the verifier never started."""
+    written: frozenset[str] = frozenset()
+    """What the task and its tests put where tampering is looked for."""
+
+
+class Shared(Protocol):
+    """What the terminal environments of a run have in common. `TerminalOpener` provides it."""
+
+    sandboxes: Sandboxes
+
+    def verifier_layer(self, task: Task, step: Step) -> Layer | None:
+        """Return what stands in for the verifier's network, or None if it keeps its network."""
+
+    async def untouched(self, task: Task, index: int, since: float | None = None) -> Control:
+        """Grade step `index` of the untouched task, unless that was done recently and after `since`."""
+
+
+def local_terminal(environment: Environment) -> "TerminalEnvironment | None":
+    """Return the terminal behind an environment and its wrappers, if it has one on this machine."""
+    return getattr(environment, "local_terminal", None)
+
+
 class TerminalEnvironment:
+    """One rollout's sandbox and shell, and the grading of each of its steps."""
+
     def __init__(self, task: Task, shared: Shared) -> None:
-        self._task, self._shared = task, shared
+        self._task, self._shared, self._sandboxes = task, shared, shared.sandboxes
         self.tools = (BASH, FINAL_ANSWER) if task.wants_answer else (BASH,)
         self._answer: str | None = None
         self._last_command, self._last_result = "", Result(output="")
@@ -61,6 +94,11 @@ class TerminalEnvironment:
         self.warnings: list[str] = []
         self.notes: list[str] = []
         self.tampering: list[str] = []
+
+    @property
+    def local_terminal(self) -> Self:
+        """This environment, for those who need its sandbox itself and not only its tools."""
+        return self
 
     @property
     def step(self) -> Step:
@@ -84,7 +122,7 @@ class TerminalEnvironment:
         return "\n".join(step.instruction for step in self._task.steps[: self._index + 1])
 
     async def _open(self, container: Container, cleanup: AsyncExitStack) -> Sandbox:
-        sandbox = await self._shared.sandbox(self._task, container)
+        sandbox = await self._sandboxes.sandbox(self._task, container)
         cleanup.push_async_callback(sandbox.close)
         await setup.start(sandbox, container)
         self.warnings += [each for each in sandbox.warnings if each not in self.warnings]
@@ -207,7 +245,7 @@ class TerminalEnvironment:
         self._touched, env = True, {"DEBIAN_FRONTEND": "noninteractive"}
         if solution:
             await setup.upload(self.sandbox, self.step.solution, "/solution", scripts=True)
-            env |= self._shared.expand(self._task.solution_env)
+            env |= self._sandboxes.expand(self._task.solution_env)
         if not self.step.answer:
             return await self.sandbox.exec(command, env=env, user=self.step.agent.user)
         # The answer is what the script prints on stdout, so that is kept apart from its stderr.
@@ -229,7 +267,7 @@ class TerminalEnvironment:
             return await grader.grade(self.sandbox, self._last_command, self._last_result)
         outcome = await self._judge()
         values = dict(outcome.values)
-        if (key := self._shared.reward_key) in values:
+        if (key := self._sandboxes.reward_key) in values:
             values["reward"] = values[key]
         elif len(values) == 1 and self.step.name:
             values["reward"] = next(iter(values.values()))
@@ -281,7 +319,7 @@ class TerminalEnvironment:
         written = await self.sandbox.written()
         await artifacts.collect(self.sandbox, written)
         self._remarks += artifacts.remarks
-        env = self._shared.expand(step.verifier.env)
+        env = self._sandboxes.expand(step.verifier.env)
         if self._task.metadata.get(SAME_SHELL) is True and self._touched:
             env = {**await exported_variables(self._shell), **env}
         if self._answer is not None:

@@ -15,7 +15,7 @@ from pydantic import FiniteFloat, TypeAdapter
 
 from shellcamp.core.errors import SetupError, VerifierError
 from shellcamp.core.records import Result, Score, Task, Tool
-from shellcamp.environments.shared import Shared
+from shellcamp.environments.kind import Sandboxes
 from shellcamp.environments.tools.process import Failed, ToolProcess
 from shellcamp.environments.tools.reader import Call, gold_calls
 from shellcamp.environments.tools.source import takes_only_data
@@ -50,10 +50,10 @@ def _hash(database: str) -> str:
 
 
 class ToolEnvironment:
-    def __init__(self, task: Task, shared: Shared) -> None:
+    def __init__(self, task: Task, sandboxes: Sandboxes) -> None:
         self._task, self._seconds = task, task.limits.verifier_seconds
         self._process, self._replays = (
-            ToolProcess(task, lambda: shared.sandbox(task, task.container)) for _ in range(2)
+            ToolProcess(task, lambda: sandboxes.sandbox(task, task.container)) for _ in range(2)
         )
         self.instruction = task.instruction
         self.tools: Sequence[Tool] = ()

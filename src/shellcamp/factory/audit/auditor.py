@@ -14,12 +14,17 @@ from shellcamp.factory.lab import Lab, has_solution
 
 async def audit_task(lab: Lab, task: Task, settings: AuditSettings) -> Audit:
     """Stores nothing, and never raises for a fault of this task."""
-    task, exams, blocked = await lab.ready(task), [], ""
-    if task.kind != "terminal" and not task.refusal:
-        return await (audit_tools if task.kind == "tools" else audit_question)(lab, task, settings)
+    task = await lab.ready(task)
+    audit = _AUDITS.get(task.kind)
+    if task.refusal or not audit:
+        blocked = task.refusal or f"there are no checks for tasks of the kind {task.kind!r}"
+        return Audit(task=task.name, has_solution=has_solution(task), blocked=blocked)
+    return await audit(lab, task, settings)
+
+
+async def _audit_terminal(lab: Lab, task: Task, settings: AuditSettings) -> Audit:
+    exams, blocked = list[Examination](), ""
     try:
-        if task.refusal:
-            raise Blocked(task.refusal)
         # Without a solution there is no way to the later steps.
         for index in range(len(task.steps) if has_solution(task) else 1):
             exams.append(Examination(lab, task, index, settings))
@@ -35,6 +40,10 @@ async def audit_task(lab: Lab, task: Task, settings: AuditSettings) -> Audit:
         attempts=tuple(attempt for exam in exams for attempt in exam.attempts),
         blocked=blocked,
     )
+
+
+_AUDITS = {"terminal": _audit_terminal, "tools": audit_tools, "question": audit_question}
+"""The checks for each kind of task."""
 
 
 async def _examine(lab: Lab, task: Task, index: int, exam: Examination) -> None:

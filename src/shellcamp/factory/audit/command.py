@@ -12,6 +12,7 @@ from shellcamp.core.errors import InputError, SandboxError, SetupError, Verifier
 from shellcamp.core.files import digest_parts, read_text
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.records import Task
+from shellcamp.environments.kind import kind_of
 from shellcamp.environments.terminal.reader import PARTS
 from shellcamp.factory.audit import evidence
 from shellcamp.factory.audit.auditor import audit_task
@@ -64,9 +65,10 @@ def _store(task: Task, audit: Audit, settings: Mapping[str, Any]) -> None:
 
 
 def _digest_now(task: Task) -> str:
-    if task.kind == "question":  # It was audited as it was read, and its evidence goes by that digest.
+    kind = kind_of(task)
+    if not kind.has_folder:  # It was audited as it was read, and its evidence goes by that digest.
         return task.digest
-    return digest_parts(task.path, PARTS) if task.kind == "terminal" else evidence.fingerprint(task.path)
+    return digest_parts(task.path, PARTS) if kind.harbor_format else kind.read(task.path)[0].digest
 
 
 async def extended(
@@ -148,7 +150,7 @@ def probe(source: str, script: Path, recipe: Recipe, *, solution: bool, step: in
         raise InputError(f"{source}: holds {len(tasks)} tasks; name one")
     given = Probe(kind="given", title=str(script), script=_read_script(script), solution=solution, step=step)
 
-    if tasks[0].kind != "terminal":
+    if not kind_of(tasks[0]).harbor_format:
         read_calls(given.script, script)
 
     async def run(lab: Lab) -> Attempt:

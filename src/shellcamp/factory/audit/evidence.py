@@ -14,6 +14,7 @@ from shellcamp.core.errors import InputError
 from shellcamp.core.files import atomic_folder, digest_parts, hash_file, read_toml
 from shellcamp.core.records import Record, Task
 from shellcamp.core.task import Kind
+from shellcamp.environments.kind import kind_named, kind_of
 from shellcamp.environments.terminal.reader import PARTS
 from shellcamp.environments.tools.reader import PARTS as TOOL_PARTS
 from shellcamp.environments.tools.reader import is_tool_task, read_tool_task
@@ -39,7 +40,11 @@ def evidence_folder(task: Task | Path) -> Path:
     if isinstance(task, Path):
         return task.parent / ".audit" / task.name
     folder = evidence_folder(task.path)
-    return folder / (task.digest[:32] or "unread") if task.path.is_file() or task.question else folder
+    return (
+        folder / (task.digest[:32] or "unread")
+        if task.path.is_file() or not kind_of(task).has_folder
+        else folder
+    )
 
 
 def attempt_file(index: int) -> str:
@@ -47,13 +52,13 @@ def attempt_file(index: int) -> str:
 
 
 def finding_file(index: int, kind: str, of: Kind = "terminal") -> str:
-    return f"findings/{index + 1}-{kind}.{'sh' if of == 'terminal' else 'json'}"
+    return f"findings/{index + 1}-{kind}.{'sh' if kind_named(of).harbor_format else 'json'}"
 
 
 def fingerprint(task: Task | Path) -> str:
     """The task's digest with its run bits, and without the labels that an audit may write."""
     if isinstance(task, Task):
-        return fingerprint(task.path) if task.kind == "terminal" else task.digest
+        return fingerprint(task.path) if kind_of(task).harbor_format else task.digest
     if is_tool_task(task):
         return read_tool_task(task).digest
     config = read_toml(task / "task.toml")
@@ -96,7 +101,8 @@ def save(task: Task, audit: Audit, settings: Mapping[str, Any]) -> Path:
             write_document(draft / attempt_file(index), attempt.model_dump(mode="json"), durable=False)
         for index, finding in enumerate(audit.findings):
             (file := draft / finding_file(index, finding.kind, task.kind)).parent.mkdir(exist_ok=True)
-            file.write_bytes((_script if task.kind == "terminal" else _calls)(finding.probe, finding.reason))
+            show = _script if kind_of(task).harbor_format else _calls
+            file.write_bytes(show(finding.probe, finding.reason))
         if audit.review:
             write_document(draft / REVIEW, audit.review.model_dump(mode="json"), durable=False)
         files = {str(f.relative_to(draft)): hash_file(f) for f in sorted(draft.rglob("*")) if f.is_file()}

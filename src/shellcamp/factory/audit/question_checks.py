@@ -1,7 +1,7 @@
 """The audit of a question. Only its solution, if it has one, needs a sandbox."""
 
 from shellcamp.core.records import Task
-from shellcamp.environments.terminal.solution import solution_calls
+from shellcamp.environments.kind import kind_of
 from shellcamp.factory.audit.records import Audit, AuditSettings, Finding
 from shellcamp.factory.calls import Calls
 from shellcamp.factory.lab import Attempt, Lab, Probe, has_solution
@@ -14,10 +14,16 @@ def _answering(kind: str, title: str, answer: str) -> Probe:
 
 
 async def audit_question(lab: Lab, task: Task, settings: AuditSettings) -> Audit:
-    assert task.question
-    solution = Probe(kind="oracle", title="the solution", script=Calls(calls=solution_calls(task)).script)
+    solution = Probe(
+        kind="oracle", title="the solution", script=Calls(calls=kind_of(task).solution(task)).script
+    )
     checks = [
-        ("broken_tests", _answering("answer", "the true answer", task.question.answer), True, 1),
+        (
+            "broken_tests",
+            _answering("answer", "the true answer", kind_of(task).true_answer(task) or ""),
+            True,
+            1,
+        ),
         ("nop_passes", _answering("nop", "an empty answer", ""), False, 1),
         ("placeholder", _answering("placeholder", "a full stop as the answer", "."), False, 1),
         *[("solution_fails", solution, True, settings.repeats or _RUNS)] * has_solution(task),

@@ -4,10 +4,11 @@ import re
 from collections.abc import Iterator
 from shlex import quote
 
-from shellcamp.agents.bash import called, fenced, split_submit
+from shellcamp.agents.bash import split_submit
+from shellcamp.agents.shell import actions_in
 from shellcamp.core.records import Rollout, path_to
 from shellcamp.core.shell_syntax import parse_bash
-from shellcamp.environments.terminal.solution import TURN_MARK
+from shellcamp.environments.terminal.kind import TURN_MARK
 from shellcamp.factory.lab import Probe
 
 _KILLED = re.compile(r"^\[killed after \S+ s\]\s*(\[new shell.*\]|\(exit_code=\d+\))?\Z", re.M)
@@ -23,7 +24,7 @@ def commands_of(rollout: Rollout, submit: str) -> Iterator[str]:
     for index, turn in enumerate(turns):
         native = bool(turns[path_to(turns, index)[0]].tools)
         seen = next((each.messages for each in turns[index + 1 :] if each.parent == index), ())
-        for place, (_, command) in enumerate(called(turn.reply) if native else fenced(turn.reply)):
+        for place, (_, command) in enumerate(actions_in(turn.reply, native=native)):
             if command is None or (place < len(seen) and _KILLED.search(seen[place].content)):
                 continue
             text, submits = split_submit(command, submit)

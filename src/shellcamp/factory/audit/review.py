@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from shellcamp.agents.choice import make_agent
+from shellcamp.agents.spec import make_agent
 from shellcamp.core.errors import LimitReached, ModelError, ShellcampError
 from shellcamp.core.records import Key, Rollout, Task, Turn
 from shellcamp.core.seeds import derive_seed
@@ -17,7 +17,8 @@ from shellcamp.factory.prompts import prompt
 from shellcamp.models.recorder import RecordingModel, Request
 from shellcamp.models.writer import Answer, BudgetSpent, NoAnswer, Writer, quoted
 from shellcamp.recipe.section import AnyCase
-from shellcamp.rollout.one import run_one
+from shellcamp.rollout.episode import with_retries
+from shellcamp.rollout.play import run_one
 
 _LOG_CHARACTERS = 4000
 
@@ -54,18 +55,22 @@ class Watched:
 
 
 async def _blind_rollout(lab: Lab, writer: Writer, task: Task) -> Rollout:
-    recipe = lab.recipe
-    for _ in range(recipe.rollout.retries + 1):
-        responder, agent = Watched(writer), make_agent(recipe.agent)
-        model = RecordingModel(responder, recipe.sampling, recipe.agent, derive_seed(recipe.seed, task.name))
-        rollout = await run_one(
-            task, Key(task=task.name), agent, model, lab.environments, recipe.agent.timeout
-        )
-        if isinstance(responder.error, BudgetSpent | ModelError):
-            raise responder.error
-        if not rollout.error or responder.error:
-            return rollout
-    raise Blocked(f"the blind rollout got no verdict: {head_and_tail(rollout.error or '', 1000)}")
+    recipe, responder = lab.recipe, Watched(writer)
+    settings, seed = recipe.agent_for(task.kind), derive_seed(recipe.seed, task.name)
+
+    async def attempt() -> Rollout:
+        responder.error = None
+        agent, model = make_agent(settings), RecordingModel(responder, recipe.sampling, settings, seed)
+        return await run_one(task, Key(task=task.name), agent, model, lab.environments, settings.timeout)
+
+    rollout, _ = await with_retries(
+        attempt, recipe.rollout.retries, is_final=lambda _: responder.error is not None
+    )
+    if isinstance(responder.error, BudgetSpent | ModelError):
+        raise responder.error
+    if rollout.error and not responder.error:
+        raise Blocked(f"the blind rollout got no verdict: {head_and_tail(rollout.error, 1000)}")
+    return rollout
 
 
 def _verifier_passed(rollout: Rollout) -> bool:
@@ -101,7 +106,7 @@ async def add_review(
     lab: Lab, writer: Writer, task: Task, audit: Audit, known: Review | None = None
 ) -> Audit:
     """`known` is a review that still holds, since the task has only gained a solution."""
-    submit = lab.recipe.agent.submit
+    submit = lab.recipe.agent_for(task.kind).submit
     review = known or await judge(writer, task, await _blind_rollout(lab, writer, task), submit)
     more, said = Audit(task="", review=review), one_line(review.explanation)
     if review.verdict in (SUCCESS, FAILURE):

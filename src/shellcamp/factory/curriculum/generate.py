@@ -10,7 +10,7 @@ import tomli_w
 from shellcamp.core.errors import InputError, suggest
 from shellcamp.core.files import atomic_folder
 from shellcamp.core.seeds import derive_seed
-from shellcamp.environments.terminal.solution import TURN_MARK
+from shellcamp.environments.terminal.kind import TURN_MARK
 from shellcamp.factory.curriculum import look_first, one_command, questions, several_steps, tool_use
 from shellcamp.factory.curriculum.case import Case, Draw, File
 from shellcamp.factory.curriculum.verifier import WORKDIR, verifier_script

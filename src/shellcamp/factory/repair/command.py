@@ -12,6 +12,7 @@ from shellcamp.core.errors import InputError
 from shellcamp.core.files import cache_folder
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.records import Task
+from shellcamp.environments.kind import kind_of
 from shellcamp.evals.results import evaluation_folder
 from shellcamp.factory.audit import evidence
 from shellcamp.factory.audit.adoption import StoredPasses
@@ -75,7 +76,8 @@ def audit_and_mend(
     if mending.model:
         check_agent(recipe)
     tasks = load_chosen(source, recipe, progress)
-    if (mending.model or mending.adopt) and (other := next((t for t in tasks if t.kind != "terminal"), None)):
+    other = next((task for task in tasks if not kind_of(task).harbor_format), None)
+    if other and (mending.model or mending.adopt):
         raise InputError(
             f"{other.path}: is of the kind {other.kind!r}, and a model's checks, --adopt and --repair "
             "are for terminal tasks; drop those options, or give only such tasks"

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 
+from shellcamp.agents.spec import spec_of
 from shellcamp.core.errors import InputError
 from shellcamp.core.records import Task
 from shellcamp.factory.audit import evidence
@@ -30,8 +31,10 @@ class Copy:
 
 
 def check_agent(recipe: Recipe) -> None:
-    if recipe.agent.name not in ("bash", "tmax"):
-        raise InputError(f"agent.name = {recipe.agent.name!r}: a blind rollout needs 'bash' or 'tmax'")
+    """Refuse an agent whose rollouts are not plain commands, since the judge and `--adopt` read those."""
+    agent = recipe.agent_for("terminal")
+    if spec_of(agent).needs != "shell":
+        raise InputError(f"agent.name = {agent.name!r}: a blind rollout needs 'bash' or 'tmax'")
 
 
 async def asked_once(writer: Writer, drafts: Drafts, ask: Callable[[], Awaitable[None]]) -> str | None:
@@ -113,7 +116,10 @@ class Workshop:
         candidates = self.passes.of(original) if self.passes else []
         if (review := audit.review) and review.rollout.passed:
             candidates.insert(
-                0, Candidate(review.rollout, self.lab.recipe.agent.submit, "the blind rollout", review)
+                0,
+                Candidate(
+                    review.rollout, self.lab.recipe.agent_for("terminal").submit, "the blind rollout", review
+                ),
             )
         if refusal := (await self.lab.ready(task)).refusal:
             raise Blocked(refusal)

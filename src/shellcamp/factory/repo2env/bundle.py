@@ -10,8 +10,8 @@ from typing import Any
 from shellcamp.core.errors import InputError
 from shellcamp.core.files import hash_file, read_toml
 from shellcamp.core.records import Record
+from shellcamp.environments.digests import entries_below
 from shellcamp.factory.audit.evidence import LABELS
-from shellcamp.tasks.contents import entries_below
 
 _FOLDERS, _FILES = ("environment/", "solution/", "tests/"), ("task.toml", "instruction.md")
 _DRAFT = ".task.toml.partial"  # A labelling that was killed leaves it, and the next takes it away.

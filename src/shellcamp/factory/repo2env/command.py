@@ -7,6 +7,7 @@ from typing import Literal
 from shellcamp.core.errors import InputError
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.records import Record, Task
+from shellcamp.environments.kind import kind_of
 from shellcamp.factory.audit import evidence
 from shellcamp.factory.batch import in_threads
 from shellcamp.factory.repo2env.bundle import read_bundle
@@ -38,7 +39,7 @@ def label(
 ) -> list[Labelled]:
     """With `replace`, another tool's label gives way too."""
     tasks = load_chosen(source, choice, progress)
-    if other := next((task for task in tasks if task.kind != "terminal"), None):
+    if other := next((task for task in tasks if not kind_of(task).harbor_format), None):
         raise InputError(f"{other.path}: is of the kind {other.kind!r}; labels are for Harbor tasks alone")
     if not dry_run and (checkout := checkout_of(tasks)):
         raise InputError(f"{source}: a label would edit the tasks of {checkout.name}; label a copy of them")

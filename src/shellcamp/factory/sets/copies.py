@@ -4,6 +4,7 @@ import hashlib
 import logging
 import os
 import re
+import shutil
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -15,11 +16,12 @@ from pydantic import ValidationError
 from pydantic_core import to_jsonable_python
 
 from shellcamp.core.errors import InputError
+from shellcamp.core.files import atomic_folder
 from shellcamp.core.protocols import Progress
 from shellcamp.core.records import Record, Task
+from shellcamp.environments.kind import kind_of
 from shellcamp.factory.audit.evidence import copy_task, evidence_folder
 from shellcamp.factory.batch import in_threads
-from shellcamp.factory.sets.question_copies import copy_question
 from shellcamp.store.documents import Corrupt, read_document, write_document
 from shellcamp.store.runs import locked, require_empty, would_mix
 from shellcamp.tasks.canaries import canary_of
@@ -45,7 +47,9 @@ def folder_names(tasks: Iterable[Task]) -> dict[str, str]:
 
 
 def _own_name(task: Task) -> str:
-    return re.sub(r"[^\w-]+", "-", task.name, flags=re.A)[:100] if task.question else task.path.name
+    if kind_of(task).has_folder:
+        return task.path.name
+    return re.sub(r"[^\w-]+", "-", task.name, flags=re.A)[:100]
 
 
 @dataclass(frozen=True)
@@ -81,7 +85,8 @@ class Copies:
         concurrency: int | None,
         progress: Progress,
     ) -> None:
-        if marked := next(filter(None, (canary_of(task) for task in places.values() if task.question)), None):
+        rewritten = [task for task in places.values() if not kind_of(task).has_folder and not task.refusal]
+        if marked := next(filter(None, map(canary_of, rewritten)), None):
             raise InputError(f"{marked.file}: carries a canary, which a copy might lose; go without --out")
         with locked(self.folder):
             new, old = {place: task.digest for place, task in places.items()}, self.check(source)
@@ -97,13 +102,13 @@ class Copies:
             content = to_jsonable_python({"settings": self.fixed, "copies": new, **details})
             write_document(self.folder / self.record, content)
 
-            def copy(place: str) -> None:
-                if places[place].question:
-                    copy_question(places[place], self.folder / place)
-                else:
-                    copy_task(places[place].path, self.folder / place)
-
-            in_threads(list(places), copy, concurrency, progress, "copy")
+            in_threads(
+                list(places),
+                lambda place: _copy(places[place], self.folder / place),
+                concurrency,
+                progress,
+                "copy",
+            )
 
     def _own(self, place: str) -> Path:
         if self.folder.resolve() not in (self.folder / place).resolve().parents:
@@ -118,3 +123,15 @@ class Copies:
             if old.exists():
                 new.parent.mkdir(parents=True, exist_ok=True)
                 old.rename(new)
+
+
+def _copy(task: Task, target: Path) -> None:
+    """Copy a task with its evidence. One that shared a file with others gets a folder of its own."""
+    kind = kind_of(task)
+    if kind.has_folder:
+        copy_task(task.path, target)
+    elif not target.exists():
+        with atomic_folder(target) as draft:
+            copy = task.model_copy(update={"path": kind.write_copy(task, draft)})
+            if evidence_folder(task).is_dir():
+                shutil.copytree(evidence_folder(task), evidence_folder(copy))

@@ -8,6 +8,7 @@ import numpy as np
 from shellcamp.core.errors import InputError
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.records import Record, Task
+from shellcamp.environments.kind import kind_of
 from shellcamp.factory.batch import in_threads
 from shellcamp.factory.sets.copies import Copies, folder_names
 from shellcamp.recipe import Recipe
@@ -116,7 +117,7 @@ def overlap(
     )
     if copies:
         names = folder_names(tasks)
-        places = {names[task.name]: task for task in clean if task.kind != "question" or task.question}
+        places = {names[task.name]: task for task in clean if kind_of(task).has_folder or not task.refusal}
         # Without the passages, which are the benchmark's text.
         hits = [hit.task for hit in result.overlapping]
         details = {"benchmark": str(benchmark), "words": words, "overlapping": hits}

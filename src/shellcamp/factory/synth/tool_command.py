@@ -76,7 +76,7 @@ def _check(order: ToolOrder) -> None:
 
 def _solver_recipe(recipe: Recipe, order: ToolOrder) -> Recipe:
     named = {"name": order.solver or recipe.model.name, "base_url": order.solver_url or recipe.model.base_url}
-    agent = recipe.agent.for_kind("tools").model_copy(update={"name": "tools"})
+    agent = recipe.agent_for("tools").model_copy(update={"name": "tools"})
     return recipe.model_copy(
         update={"model": recipe.model.model_copy(update=named), "agent": agent, "ray": None}
     )

@@ -11,15 +11,14 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import IO, Any
 
-from shellcamp.agents.command import kits_for
 from shellcamp.core.errors import SandboxError, ShellcampError
 from shellcamp.core.files import cache_folder
-from shellcamp.core.protocols import Environment, EnvironmentFactory, Inspected
+from shellcamp.core.protocols import Environment
 from shellcamp.core.records import Task, Tool
-from shellcamp.environments import optional
-from shellcamp.environments.maker import Environments
-from shellcamp.environments.own import OwnEnvironments
+from shellcamp.environments.maker import EnvironmentMaker
+from shellcamp.environments.wrapper import EnvironmentWrapper
 from shellcamp.recipe import Recipe
+from shellcamp.rollout.making import make_environments
 from shellcamp.rollout.ray import parcels
 from shellcamp.rollout.ray.failures import Failure
 from shellcamp.rollout.ray.shelf import Shelf
@@ -54,7 +53,7 @@ class View:
 
 @dataclass
 class _Live:
-    environment: Environment
+    environment: EnvironmentWrapper
     task: Task
     origin: Path
     held: IO[bytes]
@@ -62,9 +61,15 @@ class _Live:
     cancelled: set[int] = field(default_factory=set)
 
     def view(self) -> View:
-        it = self.environment
-        seconds, found = optional.agent_seconds(it, self.task), (optional.tampering(it), optional.notes(it))
-        return View(it.instruction, tuple(it.tools), tuple(it.warnings), seconds, *found)
+        environment = self.environment
+        return View(
+            environment.instruction,
+            tuple(environment.tools),
+            tuple(environment.warnings),
+            environment.agent_seconds,
+            tuple(environment.tampering),
+            tuple(environment.notes),
+        )
 
 
 class Host:
@@ -72,7 +77,7 @@ class Host:
         self._live: dict[str, _Live] = {}
         self._files: dict[str, IO[bytes]] = {}
         self._held = ExitStack()
-        self._environments: Environments | None = None
+        self._environments: EnvironmentMaker | None = None
 
     async def handle(self, method: str, *arguments: Any) -> Any:
         try:
@@ -93,16 +98,11 @@ class Host:
         sent = {name: str(self._keep(key) / entry) for name, (key, entry) in setup.images.items()}
         sandbox = setup.recipe.sandbox.model_copy(update={"images": setup.recipe.sandbox.images | sent})
         recipe = setup.recipe.model_copy(update={"sandbox": sandbox})
-        self._make: EnvironmentFactory
         if setup.code:
             sys.path.insert(0, str(self._keep(setup.code)))
-            self._make = OwnEnvironments(recipe)
         elif (check := _OBSTACLES.get(sandbox.backend)) and (obstacle := check()):
             raise SandboxError(f"{obstacle}; run `shellcamp doctor` there, or change sandbox.backend")
-        else:
-            self._make = self._environments = Environments(
-                sandbox, recipe.rollout.reward_key, kits=kits_for(recipe)
-            )
+        self._environments = make_environments(recipe)
 
     def _keep(self, key: str) -> Path:
         self._held.enter_context(self._shelf.hold(key))
@@ -126,8 +126,7 @@ class Host:
     async def _prepare(self, task: Task, key: str) -> str | None:
         """Why it cannot run, if so."""
         with self._shelf.hold(key):
-            if not self._environments:
-                return None
+            assert self._environments, "the node is set up first"
             here = self._environments.checked(parcels.moved(task, self._shelf.folder / key))
             here = here if here.refusal else await self._environments.ready(here)
             return here.refusal and here.refusal.replace(str(here.path), str(task.path))
@@ -136,10 +135,13 @@ class Host:
         with ExitStack() as undo:
             held = undo.enter_context(self._shelf.hold(key))
             here = parcels.moved(task, self._shelf.folder / key)
-            if self._environments and (refusal := self._environments.checked(here).refusal):
+            assert self._environments, "the node is set up first"
+            if refusal := self._environments.checked(here).refusal:
                 # Another node took the task, so this one is at fault.
                 raise SandboxError(refusal.replace(str(here.path), str(task.path)))
-            self._live[name] = _Live(self._make(here), here, task.path, held)
+            self._live[name] = _Live(
+                EnvironmentWrapper(self._environments(here), here), here, task.path, held
+            )
             undo.pop_all()
 
     async def _use(self, name: str, number: int, method: str, *arguments: Any) -> tuple[Any, View]:
@@ -163,8 +165,6 @@ class Host:
     async def _pack_artifacts(self, name: str) -> bool:
         """If there are any, they can then be read under that name."""
         environment = self._live[name].environment
-        if not isinstance(environment, Inspected):
-            return False
         with tempfile.TemporaryDirectory() as temporary:
             environment.save_artifacts(folder := Path(temporary, "artifacts"))
             if folder.exists():
@@ -187,8 +187,6 @@ class Host:
 async def _apply(environment: Environment, method: str, arguments: tuple[Any, ...]) -> Any:
     if method == "call":
         return await environment.call(arguments[0], arguments[1], timeout=arguments[2])
-    if method == "next_step":
-        return await optional.next_step(environment)
     result = await getattr(environment, method)()
     return tuple(result) if method == "grade" else result
 

@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from shellcamp.core.errors import InputError
 from shellcamp.core.plugins import load_object
 from shellcamp.core.records import Task
+from shellcamp.environments.kind import kind_of
 from shellcamp.sandbox.archives import scratch_file
 
 if TYPE_CHECKING or sys.version_info >= (3, 11, 4):
@@ -21,7 +22,6 @@ else:
     from backports import tarfile
 
 CHUNK_BYTES = 8 << 20
-_TERMINAL_PARTS = ("environment", "solution", "steps", "tests")
 
 
 @dataclass(frozen=True)
@@ -82,17 +82,18 @@ def whole(folder: Path) -> Parcel:
 
 
 def origin(task: Task) -> Path:
-    """Tasks with the same one need the same files and images."""
-    return (task.question and task.question.file) or task.path
+    """Return a path that tasks share if they need the same files and images."""
+    attachments = kind_of(task).attachments(task)
+    return attachments[0] if attachments else task.path
 
 
 def of_task(task: Task, *, built_in: bool) -> Parcel:
-    """The user's own environment may read any file of a task's folder."""
-    if task.question:  # The task itself holds the rest.
-        files = [task.question.file] if task.question.file else []
+    """Collect a task's files. Unless the environment is `built_in`, it may read any file of the folder."""
+    kind = kind_of(task)
+    if not kind.has_folder:  # The `Task` itself holds the rest.
+        files = kind.attachments(task)
         return Parcel(origin(task).parent, tuple(file.name for file in files), frozenset(files))
-    terminal = built_in and task.kind == "terminal"
-    names = [name for name in os.listdir(task.path) if name in _TERMINAL_PARTS or not terminal]
+    names = [name for name in os.listdir(task.path) if kind.is_needed_to_run(name) or not built_in]
     named = {task.path / name for name in names}
 
     def note(path: Path) -> Path:
@@ -105,7 +106,7 @@ def of_task(task: Task, *, built_in: bool) -> Parcel:
 
 def moved(task: Task, folder: Path) -> Task:
     def move(path: Path) -> Path:
-        return folder / (path.name if task.question else path.relative_to(task.path))
+        return folder / (path.relative_to(task.path) if kind_of(task).has_folder else path.name)
 
     there: Task = _with_paths(task, move)
     return there

@@ -1,0 +1,86 @@
+"""Fill into a recipe the defaults that its agents bring with them.
+
+They are written into the recipe's tables, so that a run stores the values that it used, and
+`Recipe.agent_for` has only to merge tables.
+"""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from shellcamp.agents.spec import Defaults, spec_named
+from shellcamp.recipe import Recipe, Section
+from shellcamp.recipe.agent import EvalSettings, HeldOutSettings
+
+Keys = dict[str, Any]
+S = TypeVar("S", bound=Section)
+E = TypeVar("E", EvalSettings, HeldOutSettings)
+
+
+def with_agent_defaults(recipe: Recipe) -> Recipe:
+    """Return the recipe with its agents' defaults for every key that it does not set itself."""
+    defaults = spec_named(recipe.agent.name).defaults
+    trained = recipe.agent.model_dump(exclude_unset=True)
+    agent = _filled(recipe.agent, defaults.agent)
+    agent = agent.overridden(_defaults_of_kinds([trained], evaluating=False))
+
+    evaluation = _filled_evaluation(recipe.eval, [trained])
+    sets = {
+        name: _filled_evaluation(named, [trained, recipe.eval.agent])
+        for name, named in recipe.eval.sets.items()
+    }
+    evaluation = _with_keys(evaluation, defaults.eval_agent, defaults.eval_sampling)
+    changes = {
+        "agent": agent,
+        "model": _filled(recipe.model, defaults.model),
+        "sampling": _filled(recipe.sampling, defaults.sampling),
+        "eval": evaluation.model_copy(update={"sets": sets}),
+        "rl": recipe.rl and _filled(recipe.rl, defaults.rl),
+    }
+    return recipe.model_copy(update=changes)
+
+
+def _filled(section: S, defaults: Mapping[str, Any]) -> S:
+    unset = {key: value for key, value in defaults.items() if key not in section.model_fields_set}
+    return section.model_copy(update=unset)
+
+
+def _with_keys(evaluation: E, agent: Mapping[str, Any], sampling: Mapping[str, Any]) -> E:
+    changes = {"agent": {**agent, **evaluation.agent}, "sampling": {**sampling, **evaluation.sampling}}
+    return evaluation.model_copy(update=changes)
+
+
+def _filled_evaluation(evaluation: E, above: list[Keys]) -> E:
+    """Fill `[eval]` or one of its sets. `above` has the agent tables that this one overrides, in order."""
+    tables = [*above, evaluation.agent]
+    kinds = _defaults_of_kinds(tables, evaluating=True).get("kinds", {})
+    if kinds:
+        own = evaluation.agent.get("kinds", {})
+        merged = own | {kind: keys | own.get(kind, {}) for kind, keys in kinds.items()}
+        evaluation = evaluation.model_copy(update={"agent": evaluation.agent | {"kinds": merged}})
+    inherited = _merged(above).get("name")
+    if evaluation.agent.get("name", inherited) == inherited:
+        return evaluation
+    # Another agent is evaluated than was trained, so it starts from its own defaults.
+    defaults = spec_named(evaluation.agent["name"]).defaults
+    sampling = {**defaults.sampling, **defaults.eval_sampling}
+    return _with_keys(evaluation, _agent_keys(defaults, evaluating=True), sampling)
+
+
+def _defaults_of_kinds(tables: list[Keys], *, evaluating: bool) -> Keys:
+    """Return the `kinds` table for each kind whose own agent has defaults, with the keys that apply."""
+    kinds, common = {}, _merged(tables)
+    for kind in dict.fromkeys(kind for table in tables for kind in table.get("kinds", {})):
+        given = common | _merged([table.get("kinds", {}).get(kind, {}) for table in tables])
+        if given.get("name") == common.get("name"):
+            continue
+        if defaults := _agent_keys(spec_named(given["name"]).defaults, evaluating=evaluating):
+            kinds[kind] = {key: given.get(key, value) for key, value in defaults.items()}
+    return {"kinds": kinds} if kinds else {}
+
+
+def _agent_keys(defaults: Defaults, *, evaluating: bool) -> Keys:
+    return {**defaults.agent, **defaults.eval_agent} if evaluating else dict(defaults.agent)
+
+
+def _merged(tables: list[Keys]) -> Keys:
+    return {key: value for table in tables for key, value in table.items()}

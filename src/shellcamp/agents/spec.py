@@ -1,0 +1,145 @@
+"""The table of agents, and what each agent must say about itself.
+
+No module outside this package compares an agent's name. It asks `spec_of(settings)` what the agent
+needs and what it can do. To add an agent, write a module with its class and an `AgentSpec`, and add a
+line to `_TABLE`.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
+
+from shellcamp.core.errors import InputError, suggest
+from shellcamp.core.plugins import build_object
+from shellcamp.core.protocols import Agent
+from shellcamp.core.records import Message, Task
+from shellcamp.environments.kind import Offer, kind_of, offers
+from shellcamp.recipe import AgentSettings
+
+if TYPE_CHECKING:
+    from shellcamp.sandbox.images.kit import Kit
+
+_TABLE = {
+    "bash": "shellcamp.agents.bash:BASH",
+    "tmax": "shellcamp.agents.tmax:TMAX",
+    "tools": "shellcamp.agents.tools:TOOLS",
+    "mcp": "shellcamp.agents.mcp:MCP",
+    "code": "shellcamp.agents.code:CODE",
+    "browser": "shellcamp.agents.browser:BROWSER",
+    "terminus-2": "shellcamp.agents.terminus:TERMINUS",
+    "command": "shellcamp.agents.command:COMMAND",
+    "mini-swe-agent": "shellcamp.agents.command:MINI_SWE_AGENT",
+    "smolagents": "shellcamp.agents.command:SMOLAGENTS",
+    "oracle": "shellcamp.agents.baselines:ORACLE",
+    "nop": "shellcamp.agents.baselines:NOP",
+}
+"""Each built-in agent's spec, by its name. A module is imported only when its agent is used."""
+
+LOOP_KEYS = frozenset({"system", "max_format_errors", "max_output", "command_timeout"})
+"""The keys of `[agent]` that every agent reads whose prompt and loop are ours."""
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """The settings that an agent's name brings with it, by the recipe's table. What a recipe sets wins."""
+
+    agent: Mapping[str, Any] = field(default_factory=dict)
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+    eval_agent: Mapping[str, Any] = field(default_factory=dict)
+    eval_sampling: Mapping[str, Any] = field(default_factory=dict)
+    model: Mapping[str, Any] = field(default_factory=dict)
+    rl: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class AgentSpec:
+    """All that the rest of shellcamp knows about an agent."""
+
+    make: Callable[[AgentSettings], Agent]
+    """Makes the agent, or raises InputError if its settings are wrong."""
+    keys: frozenset[str] = frozenset()
+    """The keys of `[agent]` that it reads. The budgets of turns, tokens and time act on every agent."""
+    needs: Offer | None = None
+    """What a task must offer. With None, the agent works on every kind."""
+    uses_model: bool | None = True
+    """Whether it asks a model. That is not known of the user's own agent."""
+    defaults: Defaults = Defaults()
+    demonstrate: Callable[[AgentSettings, Task, bool], list[Message]] | None = None
+    """Writes the replies that make it carry out a task's solution. The flag is the model's `native_tools`."""
+    hands_in_answers: bool = True
+    """Whether it can end a terminal task with an answer."""
+    runs_single_commands: bool = True
+    """Whether its commands go through the tool `bash`, so that a task can grade the last one's output."""
+    user_messages_are_output: bool = False
+    """Whether all that it sends as the user after a reply is that reply's output."""
+    runs_python: bool = False
+    """Whether it needs a Python session beside the environment."""
+    asks_for_thought: Callable[[AgentSettings], bool] = lambda settings: False
+    """Tells whether its prompt asks for a line "Thought:", which a rubric can pay for."""
+    kit: Callable[[AgentSettings], "Kit"] | None = None
+    """Describes the Python packages that it brings into the task's sandbox."""
+
+
+def _make_own(settings: AgentSettings) -> Agent:
+    agent: Agent = build_object("agent.name", settings.name, settings)
+    return agent
+
+
+def _demonstrate_for_own(settings: AgentSettings, task: Task, native_tools: bool) -> list[Message]:
+    demonstrate = spec_named(kind_of(task).usual_agent).demonstrate
+    return demonstrate(settings, task, native_tools) if demonstrate else []
+
+
+_OWN = AgentSpec(
+    _make_own, keys=frozenset(AgentSettings.model_fields), uses_model=None, demonstrate=_demonstrate_for_own
+)
+"""The spec of an agent that the user names as `module:attribute`."""
+
+
+def built_in_agents() -> list[str]:
+    """Return the names in the table."""
+    return list(_TABLE)
+
+
+def spec_named(name: str) -> AgentSpec:
+    """Return the spec of a built-in agent, or that of the user's own `module:attribute`."""
+    if ":" in name:
+        return _OWN
+    if name not in _TABLE:
+        raise InputError(f"unknown agent {name!r}; {suggest(name, _TABLE)}")
+    spec: AgentSpec = resolve_name(_TABLE[name])
+    return spec
+
+
+def spec_of(settings: AgentSettings) -> AgentSpec:
+    """Return the spec of the agent that these settings name."""
+    return spec_named(settings.name)
+
+
+def make_agent(settings: AgentSettings) -> Agent:
+    """Make the agent that these settings name."""
+    return spec_of(settings).make(settings)
+
+
+def lacking_ability(settings: AgentSettings, task: Task) -> str | None:
+    """Say what the agent needs that the task does not offer, if there is such a thing."""
+    needs, name = spec_of(settings).needs, settings.name
+    if needs is None or offers(task, needs):
+        return None
+    wanted = {"sandbox": "a shell", "browser": "a BrowserGym server"}.get(needs, f"a {needs}")
+    better = kind_of(task).usual_agent
+    return (
+        f"the agent {name!r} needs {wanted}, which a task of the kind {task.kind!r} has not; "
+        f"use --agent {better}, or set agent.kinds.{task.kind}.name = {better!r}"
+    )
+
+
+def cannot_answer(settings: AgentSettings, task: Task) -> str | None:
+    """Say why the agent would fail a task that is graded by its answer or by its output, if it would."""
+    spec, name = spec_of(settings), settings.name
+    if task.wants_answer and not spec.hands_in_answers:
+        return f"the agent {name!r} has no way to hand in an answer; use --agent bash"
+    if any(step.references for step in task.steps) and not spec.runs_single_commands:
+        return f"the task is graded by one command's output, which {name!r} does not give; use --agent bash"
+    return None

@@ -1,0 +1,55 @@
+"""The kind `openenv`: an episode on an OpenEnv server."""
+
+from collections.abc import Hashable, Sequence
+
+from shellcamp.core.openenv import Remote
+from shellcamp.core.protocols import Environment
+from shellcamp.core.task import Task
+from shellcamp.environments.kind import Offer, Opener, Sandboxes, TaskKind
+
+
+class OpenEnvKind(TaskKind):
+    """A server gives the instruction, takes the actions and grades them."""
+
+    abilities = frozenset({"browser"})
+    has_folder = False
+    on_server = True
+
+    def opener(self, sandboxes: Sandboxes) -> Opener:
+        return _OpenEnvOpener()
+
+    def offers(self, task: Task) -> frozenset[Offer]:
+        if _server_of(task).dialect == "terminal":
+            return self.abilities | {"shell"}
+        return self.abilities
+
+    def server(self, task: Task) -> Remote:
+        return _server_of(task)
+
+    def tool_group(self, task: Task) -> Hashable:
+        dialect = _server_of(task).dialect
+        return dialect, task.name if dialect == "own_tools" else task.family
+
+
+class _OpenEnvOpener(Opener):
+    """It imports its parts late, because reading reports does not need an HTTP client."""
+
+    def __init__(self) -> None:
+        from shellcamp.environments.openenv.seats import Servers
+
+        self._servers = Servers()
+
+    def open(self, task: Task) -> Environment:
+        from shellcamp.environments.openenv.environment import OpenEnvEnvironment
+
+        return OpenEnvEnvironment(_server_of(task), self._servers)
+
+    def check_reachable(self, tasks: Sequence[Task]) -> None:
+        from shellcamp.environments.openenv.http import check_reachable
+
+        check_reachable(map(_server_of, tasks))
+
+
+def _server_of(task: Task) -> Remote:
+    assert task.remote, "the reader gives each task its server"
+    return task.remote

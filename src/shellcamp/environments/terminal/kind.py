@@ -1,0 +1,76 @@
+"""The kind `terminal`: a folder in Harbor's format."""
+
+import re
+import shlex
+from collections.abc import Collection, Hashable
+from pathlib import Path
+
+from shellcamp.core.files import read_text
+from shellcamp.core.task import Task
+from shellcamp.environments.digests import digest_of_folders
+from shellcamp.environments.kind import Opener, Sandboxes, TaskKind, ToolUse
+from shellcamp.environments.terminal.reader import read_task
+
+TURN_MARK = "# turn"
+"""A line of solve.sh that starts another turn of a demonstration."""
+
+
+class TerminalKind(TaskKind):
+    """The agent gets a shell in the task's sandbox, and the task's own tests grade it."""
+
+    usual_agent = "bash"
+    abilities = frozenset({"shell", "sandbox"})
+    harbor_format = True
+
+    def is_task_folder(self, folder: Path, names: Collection[str]) -> bool:
+        return "task.toml" in names
+
+    def read(self, path: Path) -> list[Task]:
+        return [read_task(path)]
+
+    def opener(self, sandboxes: Sandboxes) -> Opener:
+        # Imported here, because reading tasks and reports does not need it.
+        from shellcamp.environments.terminal.opener import TerminalOpener
+
+        return TerminalOpener(sandboxes)
+
+    def tool_group(self, task: Task) -> Hashable:
+        return task.wants_answer
+
+    def solution(self, task: Task) -> list[ToolUse]:
+        return [("bash", {"command": turn}) for turn in solution_turns(task)]
+
+    def has_solution(self, task: Task) -> bool:
+        return bool(task.steps) and all((step.solution / "solve.sh").is_file() for step in task.steps)
+
+    def is_needed_to_run(self, name: str) -> bool:
+        return name in ("environment", "solution", "steps", "tests")
+
+    def start_digest(self, task: Task) -> str:
+        container = task.container
+        # Beside a Dockerfile, the image's name is only a tag, and often the task's own name.
+        image = "" if container.dockerfile else container.image
+        folders = [task.path / "environment", *(step.files for step in task.steps if step.files)]
+        return digest_of_folders([image, task.workdir, sorted(task.env.items())], folders)
+
+    def tests_digest(self, task: Task) -> str:
+        folders = [task.path / "tests"]
+        folders += [task.path / "steps" / step.name / "tests" for step in task.steps if step.name]
+        verifiers = [
+            (sorted(step.verifier.env.items()), step.separate and step.separate.image) for step in task.steps
+        ]
+        return digest_of_folders(verifiers, folders)
+
+
+def solution_turns(task: Task) -> list[str]:
+    """The parts of solve.sh after each `# turn` line, or else the whole script. Empty if it has none."""
+    file = task.path / "solution" / "solve.sh"
+    if not file.is_file() or len(task.steps) > 1:
+        return []
+    script = read_text(file)
+    _, *turns = re.split(rf"^{TURN_MARK}[ \t]*$", script, flags=re.M)
+    if turns:
+        return [turn.strip() for turn in turns if turn.strip()]
+    body = re.sub(r"\A#!.*", "", script).strip()
+    # In the live shell these would end the shell itself.
+    return [f"bash -c {shlex.quote(body)}" if re.search(r"\b(exit|exec|set -\w*e)", body) else body]

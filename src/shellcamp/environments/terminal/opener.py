@@ -1,0 +1,76 @@
+"""Open terminal environments, and hold what they share: offline layers and runs of the untouched task."""
+
+import asyncio
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from shellcamp.core.task import Step, Task
+from shellcamp.environments.kind import Opener, Sandboxes
+from shellcamp.environments.terminal.environment import Control, TerminalEnvironment
+from shellcamp.environments.terminal.offline.layers import Layer, Layers
+from shellcamp.sandbox.base import Spec
+from shellcamp.sandbox.images.kit import mounts
+
+CONTROL_SECONDS = 60
+"""How long a run of the untouched task is reused. After that, the host's state may have changed."""
+
+
+@dataclass
+class _LatestControl:
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    began: float = 0
+    ended: float = 0
+    outcome: Control | None = None
+
+
+class TerminalOpener(Opener):
+    """The opener of terminal tasks."""
+
+    def __init__(self, sandboxes: Sandboxes) -> None:
+        self.sandboxes = sandboxes
+        self._offline = sandboxes.settings.offline_verifiers
+        self._controls: dict[tuple[Path, int], _LatestControl] = {}
+        self._layer_maker = Layers(sandboxes.backend, sandboxes.settings, look_only=sandboxes.look_only)
+        self._layers: dict[tuple[Path, str], Layer] = {}
+
+    def open(self, task: Task) -> TerminalEnvironment:
+        return TerminalEnvironment(task, self)
+
+    def refusals(self, task: Task) -> list[str]:
+        if self._offline and task.steps and self.sandboxes.backend.name.startswith("harbor:"):
+            return ["--offline-verifiers needs --sandbox native or docker"]
+        return []
+
+    def prepare(self, task: Task, specs: list[Spec]) -> list[Spec]:
+        if self._offline:
+            for step in task.steps:
+                spec = specs[task.containers.index(step.separate or task.container)]
+                layer = self._layer_maker.prepare(step, spec, self.sandboxes.expand(step.verifier.env))
+                self._layers[task.path, step.name] = layer
+        agents_spec, *verifiers_specs = specs
+        for kit in self.sandboxes.kits:
+            agents_spec = agents_spec.showing(mounts(kit))
+        return [agents_spec, *verifiers_specs]
+
+    def verifier_layer(self, task: Task, step: Step) -> Layer | None:
+        """Return what stands in for the verifier's network, or None if it keeps its network."""
+        return self._layers.get((task.path, step.name))
+
+    async def untouched(self, task: Task, index: int, since: float | None = None) -> Control:
+        """Grade step `index` of the untouched task, unless that was done recently and after `since`."""
+        latest = self._controls.setdefault((task.path, index), _LatestControl())
+        async with latest.lock:
+            expired = time.monotonic() >= latest.ended + CONTROL_SECONDS
+            began_too_early = since is not None and latest.began < since
+            if latest.outcome is None or expired or began_too_early:
+                began, environment = time.monotonic(), self.open(task)
+                try:
+                    latest.outcome = await environment.control(index)
+                finally:
+                    await environment.close()
+                latest.began, latest.ended = began, time.monotonic()
+            return latest.outcome
+
+    def close(self) -> None:
+        self._layer_maker.close()

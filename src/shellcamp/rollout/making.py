@@ -1,0 +1,43 @@
+"""Make the agents and the environments that a recipe names."""
+
+from collections.abc import Sequence
+
+from shellcamp.agents.spec import make_agent, spec_of
+from shellcamp.core.protocols import Agent
+from shellcamp.environments.kind import all_kinds
+from shellcamp.environments.maker import EnvironmentMaker, Environments
+from shellcamp.environments.own import OwnEnvironments
+from shellcamp.recipe import Recipe
+from shellcamp.sandbox.images.kit import Kit
+
+
+def make_agents(recipe: Recipe, phase: str = "train") -> dict[str, Agent]:
+    """Make the agent for each kind of task. Kinds without a table of their own share one."""
+    settings = recipe.agent_table(phase)
+    common = make_agent(settings)
+    return {
+        kind: make_agent(settings.for_kind(kind)) if kind in settings.kinds else common
+        for kind in all_kinds()
+    }
+
+
+def make_environments(recipe: Recipe, *, for_agents: bool = True) -> EnvironmentMaker:
+    """Make what gives a recipe's tasks their environments on this machine.
+
+    Without `for_agents`, a client acts in the agents' place, so nothing that they bring is installed.
+    """
+    if recipe.rollout.environment:
+        with_python = [
+            kind
+            for kind in all_kinds()
+            if any(spec_of(recipe.agent_for(kind, phase)).runs_python for phase in recipe.phases)
+        ]
+        return OwnEnvironments(recipe, with_python)
+    return Environments(recipe.sandbox, recipe.rollout.reward_key, kits=_kits(recipe) if for_agents else ())
+
+
+def _kits(recipe: Recipe) -> Sequence[Kit]:
+    """Collect the kits of training and of evaluation, since they share the specs of their sandboxes."""
+    kinds = [name for name, kind in all_kinds().items() if "sandbox" in kind.abilities]
+    agents = [recipe.agent_for(kind, phase) for phase in recipe.phases for kind in kinds]
+    return list(dict.fromkeys(kit(agent) for agent in agents if (kit := spec_of(agent).kit)))

@@ -1,0 +1,1 @@
+"""`shellcamp run`: a recipe's stages, the plan of a dry run, and SLURM."""
