@@ -5,6 +5,7 @@ import hashlib
 import json
 import math
 import os
+import re
 import shutil
 import tomllib
 from collections.abc import Iterable, Iterator
@@ -23,6 +24,12 @@ TOO_DEEP = f"nested more than {MAX_NESTING} levels deep; flatten it"
 NOT_TEXT = "not UTF-8, UTF-16 or Windows-1252; save the file as UTF-8"
 _ENCODINGS = ["utf_8", "utf_32", "utf_16", "cp1252"]
 """In order of preference. Nearly any bytes are valid Windows-1252, so it comes last."""
+_NOT_WESTERN = re.compile(
+    rb"[^\x00-\x7f\x85\x91-\x97\xa0\xab\xbb]{4}"  # A word in another alphabet.
+    rb"|[\x82\x83\x88\x89\x8b\x8c][\x80-\xff]|\x83.\x83"  # Shift JIS.
+    rb"|[\xc2\xc3][\x80-\xbf]|\xe2[\x80\x82]"  # UTF-8 that is damaged elsewhere.
+)
+"""Bytes that Windows-1252 would turn into nonsense, and that text in a Western language does not have."""
 
 
 def cache_folder() -> Path:
@@ -40,7 +47,7 @@ def encoding_of(data: bytes) -> str:
         data, cp_isolation=_ENCODINGS, threshold=math.inf, steps=1, chunk_size=16, preemptive_behaviour=False
     )
     best = min(matches, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
-    if best is None:
+    if best is None or (best.encoding == "cp1252" and _NOT_WESTERN.search(data)):
         return "utf_8"
     return "utf_8_sig" if best.encoding == "utf_8" and best.bom else best.encoding
 

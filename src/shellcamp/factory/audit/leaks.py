@@ -65,8 +65,8 @@ def secrets(mentions: Mentions, effect: Effect | None) -> Iterator[Secret]:
     for name, text in mentions.solution.items():
         if is_code(name, text.encode()) or name.endswith((".patch", ".diff")):
             yield Secret("leaked_solution", f"solution/{name}", text)
-    # A repository's other tests may well be in its workspace, so only those that test.sh names count.
-    script = mentions.tests.get("test.sh", "")
+    # A repository's other tests may well be in its workspace, so only those that are run by name count.
+    script = "\n".join(mentions.tests.get(name, "") for name in ("test.sh", "run-tests.sh"))
     checks = [name for name, text in mentions.tests.items() if is_code(name) and _CHECKS.search(text)]
     for name, text in mentions.tests.items():
         run = name == "test.sh" or (is_code(name) and has_word(script, posixpath.basename(name)))
