@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shellcamp import AgentSettings, InputError, Tool
-from shellcamp.agents.code import CodeAgent, code_in, system_prompt
+from shellcamp.agents.code import CodeAgent, code_in, replies_for_cells, system_prompt
 from tests.support.chat_server import tool_call
 from tests.support.evaluation import evaluate, stored, unused_out
 from tests.support.files import write_files
@@ -113,7 +113,7 @@ def test_the_block_in_a_reply(reply, code):
 @settings(max_examples=100, derandomize=True, deadline=None)
 @given(st.lists(st.sampled_from(["`", "```", "python", "\n", " ", "<code>", "</code>", "x"])).map("".join))
 def test_demonstrations_are_read_back(text):
-    first, last = CodeAgent(AgentSettings()).demonstrate([f"a{text}b", "c"])
+    first, last = replies_for_cells([f"a{text}b", "c"])
     assert (code_in(first.content), code_in(last.content)) == (f"a{text}b", "c\nfinal_answer()")
 
 

@@ -16,7 +16,7 @@ from mcp.client.streamable_http import streamable_http_client
 import shellcamp
 from shellcamp import AgentSettings, Message, Result, Score, Tool, ToolCall, Turn, serve_mcp
 from shellcamp.agents.spec import make_agent
-from shellcamp.agents.tools import ToolsAgent, fenced_calls
+from shellcamp.agents.tools import fenced_calls, replies_for_calls
 from shellcamp.agents.visitor import Visitor
 from shellcamp.core.errors import SandboxError
 from shellcamp.core.records import Key
@@ -149,7 +149,7 @@ async def test_a_call_that_the_server_left_in_the_text_is_no_answer():
 async def test_a_demonstration_makes_its_calls(native):
     calls = [("add", {"n": 'é ```\n```json\n"'}), ("add", {})]
     for wanted in (calls, [*calls, ("final_answer", {"answer": "2"})], []):
-        replies = ToolsAgent(AgentSettings()).demonstrate(wanted, native)
+        replies = replies_for_calls(wanted, AgentSettings(), native)
         desk = Desk(*{name for name, _ in wanted} - {"add"})
         rollout = await roll("tools", desk, *replies, native=native, system="Be brief.")
         assert desk.calls == wanted and [turn.reply for turn in rollout.turns] == replies

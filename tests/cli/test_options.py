@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from scripts import cli_reference
 from shellcamp import InputError, Recipe
-from shellcamp.agents import choice
+from shellcamp.agents.table import AGENTS
 from shellcamp.bridges.server import command as serving
 from shellcamp.cli import options
 from shellcamp.cli.main import app
@@ -60,7 +60,7 @@ def test_no_summary_is_cut_short(group):
 
 def test_help_states_what_the_code_holds():
     """Help has its own copies, as it may not import the code."""
-    assert set(options.AGENTS.split(", ")) == choice._BUILT_IN.keys()
+    assert set(options.AGENTS.split(", ")) == AGENTS.keys()
     assert FLAGS["run"]["recipe"].help.endswith(f": {', '.join(sorted(shipped()))}.")
     assert serving.TOKEN in FLAGS["serve"]["--host"].help
     recipe = Recipe()

@@ -34,3 +34,29 @@ def test_bytes_that_are_no_text_are_refused_with_their_place():
     Path("a").write_bytes(b"abc\x81")
     with pytest.raises(InputError, match="a: byte 3 is not UTF-8"):
         read_text(Path("a"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["Größe für Übermaß", "São João, ação", "5 € – “quoted” …", "hääyö", "« café\xa0»", "½ × 3 m²"],  # noqa: RUF001
+)
+def test_western_text_is_read_as_windows_1252(text):
+    assert decode(text.encode("cp1252")) == text
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        "Москва".encode("cp1251"),
+        "Αθήνα".encode("cp1253"),
+        "東京".encode("shift_jis"),
+        "テスト".encode("shift_jis"),
+        "中国的首都".encode("gbk"),
+        "café".encode() + b" \xff",
+        "Привет".encode()[:-1],
+    ],
+)
+def test_other_encodings_and_damaged_utf_8_are_refused_and_not_misread(data):
+    Path("file").write_bytes(b"question,answer\nWhere?," + data + b"\n")
+    with pytest.raises(InputError, match="save the file as UTF-8"):
+        read_text(Path("file"))

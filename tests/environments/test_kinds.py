@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 
 import pytest
-from shellcamp.train.demonstrations import solution_replies, without_summaries
 
 import shellcamp
 from shellcamp import InputError, Message, generate_tasks, load_recipe, load_tasks
+from shellcamp.agents.spec import solution_replies
 from shellcamp.core.concurrency import gather
 from shellcamp.core.records import Key, Turn
 from shellcamp.evals.command import default_folder
@@ -43,7 +43,7 @@ async def demonstrated(folder, recipe):
             runner.run(
                 task,
                 Key(task=task.name),
-                Scripted(solution_replies(task, recipe.agent, True)),
+                Scripted(solution_replies(task, recipe.agent_for(task.kind), True)),
                 store,
             )
             for task in runner.admit(load_tasks(folder))
@@ -63,6 +63,8 @@ async def test_every_familys_demonstration_passes_under_the_mixed_recipe():
 @pytest.mark.heavy
 @pytest.mark.parametrize("agent", ["tools", "code"])
 async def test_one_agent_can_be_shown_every_kind(agent):
+    from shellcamp.train.sft import without_summaries  # It imports torch.
+
     generate_tasks("set", count=1, families=ONE_OF_EACH)
     keys = {"agent.name": agent, "agent.compact_after": 1, "agent.kinds.tools.compact_after": 1}
     rollouts = await demonstrated("set", without_summaries(load_recipe(None, HOST | keys)))

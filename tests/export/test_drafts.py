@@ -21,11 +21,11 @@ import os, sys
 from shellcamp.cli.main import main
 from shellcamp.export import trajectories
 number, convert, calls = int(sys.argv.pop()), trajectories.trajectory, []
-def trajectory(*arguments):
+def trajectory(*arguments, **options):
     if calls:
         os.kill(os.getpid(), number)
     calls.append(1)
-    return convert(*arguments)
+    return convert(*arguments, **options)
 trajectories.trajectory = trajectory
 main()
 """

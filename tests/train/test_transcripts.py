@@ -46,7 +46,7 @@ async def test_sft_ids_equal_a_rollouts_from_every_source(template, family, thin
     model, messages, _ = await roll_out(renderer, first, last, second)
     rollout = Rollout(key=Key(task="t"), turns=model.turns, stop="submitted", reward=1)
     row = {"messages": [message_to_wire(each) for each in messages], "tools": [tool_to_wire(BASH)]}
-    atif = trajectory(rollout, Manifest(kind="eval", settings={}), "id")
+    atif = trajectory(rollout, Manifest(kind="eval", settings={}), "id", user_messages_are_output=False)
     expected = sorted((each.ids, each.weights) for each in examples_of(model))
     assert BASH.description in family_tokenizer(template).decode(list(expected[0][0]))
     for source in (read(json.dumps(row)), read(json.dumps(atif)), from_rollout(rollout, Origin("t"))):

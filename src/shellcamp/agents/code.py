@@ -106,8 +106,14 @@ class CodeAgent:
         return (await model.reply([*messages[:-1], last], aside=True)).content.strip()
 
 
+def replies_for_cells(cells: Sequence[str]) -> list[Message]:
+    """Write the replies that make the code agent run these cells, a turn for each, and end."""
+    if "final_answer(" not in cells[-1]:
+        cells = [*cells[:-1], f"{cells[-1]}\nfinal_answer()"]
+    return fenced_replies("python", cells)
+
+
 def _demonstrate(settings: AgentSettings, task: Task, native_tools: bool) -> list[Message]:
-    """Write the replies that make the code agent carry out the task's solution, a cell a turn, and end."""
     cells = []
     for name, arguments in kind_of(task).solution(task):
         if offers(task, "python"):
@@ -115,9 +121,7 @@ def _demonstrate(settings: AgentSettings, task: Task, native_tools: bool) -> lis
         else:
             given = ", ".join(f"{key}={value!r}" for key, value in arguments.items())
             cells.append(f"{python_name(name)}({given})")
-    if cells and "final_answer(" not in cells[-1]:
-        cells[-1] += "\nfinal_answer()"
-    return fenced_replies("python", cells)
+    return replies_for_cells(cells) if cells else []
 
 
 CODE = AgentSpec(

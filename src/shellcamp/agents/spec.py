@@ -1,8 +1,8 @@
-"""The table of agents, and what each agent must say about itself.
+"""What each agent must say about itself.
 
 No module outside this package compares an agent's name. It asks `spec_of(settings)` what the agent
 needs and what it can do. To add an agent, write a module with its class and an `AgentSpec`, and add a
-line to `_TABLE`.
+line to `table.py`.
 """
 
 from collections.abc import Callable, Mapping
@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
+from shellcamp.agents.table import AGENTS
 from shellcamp.core.errors import InputError, suggest
 from shellcamp.core.plugins import build_object
 from shellcamp.core.protocols import Agent
@@ -19,22 +20,6 @@ from shellcamp.recipe import AgentSettings
 
 if TYPE_CHECKING:
     from shellcamp.sandbox.images.kit import Kit
-
-_TABLE = {
-    "bash": "shellcamp.agents.bash:BASH",
-    "tmax": "shellcamp.agents.tmax:TMAX",
-    "tools": "shellcamp.agents.tools:TOOLS",
-    "mcp": "shellcamp.agents.mcp:MCP",
-    "code": "shellcamp.agents.code:CODE",
-    "browser": "shellcamp.agents.browser:BROWSER",
-    "terminus-2": "shellcamp.agents.terminus:TERMINUS",
-    "command": "shellcamp.agents.command:COMMAND",
-    "mini-swe-agent": "shellcamp.agents.command:MINI_SWE_AGENT",
-    "smolagents": "shellcamp.agents.command:SMOLAGENTS",
-    "oracle": "shellcamp.agents.baselines:ORACLE",
-    "nop": "shellcamp.agents.baselines:NOP",
-}
-"""Each built-in agent's spec, by its name. A module is imported only when its agent is used."""
 
 LOOP_KEYS = frozenset({"system", "max_format_errors", "max_output", "command_timeout"})
 """The keys of `[agent]` that every agent reads whose prompt and loop are ours."""
@@ -97,18 +82,13 @@ _OWN = AgentSpec(
 """The spec of an agent that the user names as `module:attribute`."""
 
 
-def built_in_agents() -> list[str]:
-    """Return the names in the table."""
-    return list(_TABLE)
-
-
 def spec_named(name: str) -> AgentSpec:
     """Return the spec of a built-in agent, or that of the user's own `module:attribute`."""
     if ":" in name:
         return _OWN
-    if name not in _TABLE:
-        raise InputError(f"unknown agent {name!r}; {suggest(name, _TABLE)}")
-    spec: AgentSpec = resolve_name(_TABLE[name])
+    if name not in AGENTS:
+        raise InputError(f"unknown agent {name!r}; {suggest(name, AGENTS)}")
+    spec: AgentSpec = resolve_name(AGENTS[name])
     return spec
 
 
@@ -143,3 +123,9 @@ def cannot_answer(settings: AgentSettings, task: Task) -> str | None:
     if any(step.references for step in task.steps) and not spec.runs_single_commands:
         return f"the task is graded by one command's output, which {name!r} does not give; use --agent bash"
     return None
+
+
+def solution_replies(task: Task, agent: AgentSettings, native_tools: bool) -> list[Message]:
+    """Write the replies that make the agent carry out the task's solution. Without one, there are none."""
+    demonstrate = spec_of(agent).demonstrate
+    return demonstrate(agent, task, native_tools) if demonstrate else []

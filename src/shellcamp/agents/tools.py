@@ -14,7 +14,7 @@ from shellcamp.core.openenv import STEP
 from shellcamp.core.protocols import Environment, Model
 from shellcamp.core.records import Message, Result, Task, Tool, ToolCall, no_such_tool
 from shellcamp.core.text import head_and_tail
-from shellcamp.environments.kind import kind_of
+from shellcamp.environments.kind import ToolUse, kind_of
 from shellcamp.models.recorder import was_cut_off
 from shellcamp.models.replies import read_call
 from shellcamp.recipe import AgentSettings
@@ -102,9 +102,9 @@ class ToolsAgent:
         return "\n".join(filter(None, lines))
 
 
-def demonstrate_calls(settings: AgentSettings, task: Task, native_tools: bool) -> list[Message]:
-    """Write the replies that make the tools agent carry out the task's solution, and finish."""
-    calls, replies = kind_of(task).solution(task), []
+def replies_for_calls(calls: Sequence[ToolUse], settings: AgentSettings, native_tools: bool) -> list[Message]:
+    """Write the replies that make the tools agent make these calls, a turn for each, and finish."""
+    replies = []
     for name, arguments in calls:
         if uses_tools(settings, native_tools):
             call = ToolCall(id="call_0", name=name, arguments=arguments)
@@ -112,14 +112,17 @@ def demonstrate_calls(settings: AgentSettings, task: Task, native_tools: bool) -
         else:
             body = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
             replies.append(Message(role="assistant", content=f"```json\n{body}\n```"))
-    if calls and calls[-1][0] != _FINAL:
+    if not calls or calls[-1][0] != _FINAL:
         replies.append(Message(role="assistant", content="Done."))
     return replies
 
 
-TOOLS = AgentSpec(
-    ToolsAgent, LOOP_KEYS | {"format"}, demonstrate=demonstrate_calls, user_messages_are_output=True
-)
+def _demonstrate(settings: AgentSettings, task: Task, native_tools: bool) -> list[Message]:
+    calls = kind_of(task).solution(task)
+    return replies_for_calls(calls, settings, native_tools) if calls else []
+
+
+TOOLS = AgentSpec(ToolsAgent, LOOP_KEYS | {"format"}, demonstrate=_demonstrate, user_messages_are_output=True)
 
 
 def opening_messages(system: str, instruction: str) -> list[Message]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from shellcamp.agents import table
 from shellcamp.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ TaskSource = Annotated[
         metavar="TASKS", help="A task, a folder of them, a question file, or a benchmark as name@version."
     ),
 ]
-AGENTS = "bash, tmax, terminus-2, tools, mcp, code, browser, command, mini-swe-agent, smolagents, oracle, nop"
+AGENTS = ", ".join(table.AGENTS)
 AgentName = Annotated[
     str | None, typer.Option(metavar="NAME", help=f"{AGENTS}, or module:attribute. Default: bash.")
 ]

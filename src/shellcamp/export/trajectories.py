@@ -7,7 +7,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from shellcamp.agents.spec import built_in_agents, spec_named
+from shellcamp.agents.spec import spec_named
+from shellcamp.agents.table import AGENTS
 from shellcamp.core.errors import InputError
 from shellcamp.core.records import Key, Record, Rollout
 from shellcamp.evals.results import evaluation_folder
@@ -68,5 +69,5 @@ def _place(source: Path, key: Key) -> tuple[str, str]:
 
 def _trajectory(rollout: Rollout, manifest: Manifest, identity: str) -> dict[str, Any]:
     name = agent_name(rollout, manifest)
-    are_output = name in built_in_agents() and spec_named(name).user_messages_are_output
+    are_output = name in AGENTS and spec_named(name).user_messages_are_output
     return trajectory(rollout, manifest, identity, user_messages_are_output=are_output)

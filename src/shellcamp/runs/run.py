@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
+from shellcamp.agents.defaults import with_agent_defaults
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.records import Task
 from shellcamp.evals.command import model_identity, require_torch
@@ -30,6 +31,7 @@ def run(
 
     Copies of the tasks of `kept_out` are left out of training, as those of its own held-out tasks are.
     """
+    recipe = with_agent_defaults(recipe)  # It may have been built in Python, and not loaded.
     check_recipe(recipe)
     require_torch()
     out, runner = Path(out), Runner(recipe)

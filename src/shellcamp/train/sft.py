@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from itertools import islice
 
-from shellcamp.agents.spec import spec_of
+from shellcamp.agents.spec import solution_replies
 from shellcamp.core.concurrency import gather
 from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.protocols import Progress
@@ -14,7 +14,7 @@ from shellcamp.core.seeds import derive_seed
 from shellcamp.core.tally import Tally
 from shellcamp.engine.chat import Chat
 from shellcamp.models.tokens import Replay
-from shellcamp.recipe import AgentSettings, Recipe
+from shellcamp.recipe import Recipe
 from shellcamp.recipe.supervised import SupervisedSettings
 from shellcamp.rollout.runner import Runner
 from shellcamp.store.checkpoints import StageStore
@@ -44,7 +44,7 @@ async def demonstrate(
             "[sft] needs training tasks with solution/solve.sh, gold.json or a `solution` column; "
             "add solutions, or set sft.data"
         )
-    trained, runner = store.latest() is not None, runner.with_agent(_without_summaries(runner.recipe))
+    trained, runner = store.latest() is not None, runner.with_agent(without_summaries(runner.recipe))
 
     async def replay(task: Task, replies: Sequence[Message]) -> Rollout:
         key = Key(task=task.name)
@@ -126,13 +126,7 @@ async def fit(
         progress(stage, step, total, f"loss {metrics['loss']:.3f}")
 
 
-def solution_replies(task: Task, agent: AgentSettings, native_tools: bool) -> list[Message]:
-    """Write the replies that make the agent carry out the task's solution. Without one, there are none."""
-    demonstrate = spec_of(agent).demonstrate
-    return demonstrate(agent, task, native_tools) if demonstrate else []
-
-
-def _without_summaries(recipe: Recipe) -> Recipe:
+def without_summaries(recipe: Recipe) -> Recipe:
     """A solution has no summary to give, so its next step would be taken for one."""
     never = {"compact_after": None}
     agent = recipe.agent.overridden(never | {"kinds": dict.fromkeys(recipe.agent.kinds, never)})

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import openpyxl
 import pytest
-from shellcamp.factory.sets.question_copies import copy_question
 
 from shellcamp import InputError, load_recipe, load_tasks
 from shellcamp.bridges.shell import open_shell
@@ -17,6 +16,7 @@ from shellcamp.environments.question import gaia_matching
 from shellcamp.environments.question.environment import QuestionEnvironment
 from shellcamp.environments.question.matching import is_right, matches
 from shellcamp.factory.prebuild import prebuild
+from shellcamp.factory.sets.copies import copy_with_evidence
 from shellcamp.rollout.ray import parcels
 from tests.support.evaluation import evaluate, stored
 from tests.support.files import write_jsonl
@@ -110,7 +110,7 @@ def test_only_gaias_layout_is_graded_by_gaias_rules_and_a_copy_keeps_its_rule():
     tasks = [*load_tasks(write_jsonl("gaia.jsonl", *rows)), *load_tasks(write_jsonl("plain.jsonl", plain))]
     assert [is_right("12", task.question) for task in tasks] == [True, True, False]
     for task in tasks:
-        copy_question(task, Path(task.name))
+        copy_with_evidence(task, Path(task.name))
         assert load_tasks(task.name)[0].question == task.question
 
 
@@ -141,7 +141,7 @@ def test_choices_are_asked_and_may_be_named_by_letter_or_text(row):
     right = ["B", "b.", "(B)", "Option B", "Lima", "B) Lima", "B: lima"]
     wrong = ["A", "Rome", "B. Rome", "A. Lima", "A, B", "B or C", "1", "2"]
     assert [answer for answer in right + wrong if is_right(answer, task.question)] == right
-    copy_question(task, Path("copy"))
+    copy_with_evidence(task, Path("copy"))
     assert meaning("copy") == meaning("q.jsonl")
 
 

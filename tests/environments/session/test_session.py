@@ -139,7 +139,7 @@ async def test_a_sandbox_that_is_lost_during_a_cell_is_the_hosts_fault():
             await environment._sandbox._link._ended.wait()
             return Result(output="")
 
-        environment.inner.call = end
+        environment._inner.call = end
         with pytest.raises(SandboxError):
             await run("slow_step()")
 

@@ -7,6 +7,7 @@ import pytest
 from shellcamp import report
 from shellcamp.core.errors import SandboxError
 from shellcamp.environments import maker
+from shellcamp.environments.terminal import opener
 from shellcamp.sandbox.native import cgroups
 from shellcamp.sandbox.native.sandbox import NativeSandbox
 from shellcamp.store.runs import read_manifest
@@ -80,7 +81,7 @@ def test_a_full_disk_does_not_stop_the_grader():
 @pytest.mark.parametrize(("seconds", "controls"), [(60, 1), (0, 3)])
 def test_the_untouched_run_is_reused_only_for_a_while(monkeypatch, seconds, controls):
     made, real = [], maker.Environments.sandbox
-    monkeypatch.setattr(maker, "CONTROL_SECONDS", seconds)
+    monkeypatch.setattr(opener, "CONTROL_SECONDS", seconds)
     monkeypatch.setattr(maker.Environments, "sandbox", lambda *a: made.append(1) or real(*a))
     report = evaluate(write_task("t", test=f"[ -e done ] || echo 1 > {REWARD}"), eval__attempts=3)
     assert (report.scored, report.mean, len(made)) == (3, 0, 3 + controls)
@@ -261,7 +262,7 @@ def test_a_fetch_that_the_agent_broke_is_a_zero():
 def test_an_outage_is_not_judged_by_a_control_from_before_it(monkeypatch, ending):
     task, real = (
         write_task("t", test=f"[ -e done ] || echo 0 > {REWARD}"),
-        maker.Environments.untouched,
+        opener.TerminalOpener.untouched,
     )
 
     async def untouched(*arguments):
@@ -269,7 +270,7 @@ def test_an_outage_is_not_judged_by_a_control_from_before_it(monkeypatch, ending
         (task / "tests/test.sh").write_text(f"echo 'E: Failed to fetch x'{ending}")
         return control
 
-    monkeypatch.setattr(maker.Environments, "untouched", untouched)
+    monkeypatch.setattr(opener.TerminalOpener, "untouched", untouched)
     evaluate(task, eval__attempts=2, rollout__concurrency=1, rollout__retries=0)
     assert [rollout.reward for rollout in stored("out")] == [0, None]
 

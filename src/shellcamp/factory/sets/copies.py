@@ -104,7 +104,7 @@ class Copies:
 
             in_threads(
                 list(places),
-                lambda place: _copy(places[place], self.folder / place),
+                lambda place: copy_with_evidence(places[place], self.folder / place),
                 concurrency,
                 progress,
                 "copy",
@@ -125,7 +125,7 @@ class Copies:
                 old.rename(new)
 
 
-def _copy(task: Task, target: Path) -> None:
+def copy_with_evidence(task: Task, target: Path) -> None:
     """Copy a task with its evidence. One that shared a file with others gets a folder of its own."""
     kind = kind_of(task)
     if kind.has_folder:
