@@ -193,7 +193,7 @@ def test_own_functions_in_an_own_environment(play, own):
     steps = {
         "x = double(2)['n']; add(x)": "'now 4'",
         "double(-1)": "Line 1: ToolError: too small",
-        "double([])": "Line 1: TypeError: n: Input should be a valid integer",
+        "double([])": "Line 1: TypeError: n = []: Input should be a valid integer",
         "hang()": "Line 1: interrupted\n[timed out after 1 s; variables are kept]",
         "final_answer(); add(100)": "Count.",
     }

@@ -57,7 +57,7 @@ def test_an_answer_is_found_in_what_surrounds_it(word, wrapper):
         (completion('{"word": "a draft"} but on second tho', "length"), "cut off"),
         (REFUSED, "refusal"),
         (DECLINED, "no JSON object"),
-        (says(word=["a"]), "word: Input should be a valid string"),
+        (says(word=7), "word = 7: Input should be a valid string"),
         ({"content": '{"word": "a"} or {"word": "b"}'}, "several different"),
         ({"content": '{"word":' * 5000}, "nested too deeply"),
     ],

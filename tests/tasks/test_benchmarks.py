@@ -100,7 +100,7 @@ def test_a_manifest_may_be_saved_in_other_ways():
     ("changes", "message"),
     [
         ({"tasks": 4}, "tasks = 4, but path = 'tasks' holds 3"),
-        ({"tasks": None}, "tasks is missing"),
+        ({"tasks": None}, "tasks is required"),
         ({"path": "nowhere"}, "holds 0"),
         ({"path": "../.."}, "inside the repository"),
         ({"revision": "main"}, "full commit id"),

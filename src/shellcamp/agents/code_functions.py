@@ -15,6 +15,7 @@ from shellcamp.core.errors import InputError, LimitReached, ShellcampError, sugg
 from shellcamp.core.plugins import load_object
 from shellcamp.core.protocols import Environment, Model
 from shellcamp.core.records import Message, Tool, ToolCall
+from shellcamp.core.validation import explain
 from shellcamp.environments.session.live import FINAL_ANSWER, PYTHON, task_functions
 from shellcamp.recipe import AgentSettings
 
@@ -97,8 +98,7 @@ class Functions:
         except ShellcampError:  # An outage, for which the rollout gets no reward at all.
             raise
         except ValidationError as error:
-            first = error.errors()[0]
-            return {"error": f"{'.'.join(map(str, first['loc']))}: {first['msg']}", "misfit": True}
+            return {"error": explain(error), "misfit": True}
         except Exception as error:
             return {"error": str(error) or type(error).__name__}
         if len(data) > MAX_VALUE_BYTES:

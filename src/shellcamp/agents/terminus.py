@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import PositiveInt, ValidationError
@@ -14,6 +15,7 @@ from shellcamp.core.errors import InputError, LimitReached, SetupError, suggest
 from shellcamp.core.protocols import Environment, Model
 from shellcamp.core.records import Message
 from shellcamp.core.text import head_and_tail
+from shellcamp.core.validation import invalid_values
 from shellcamp.environments.terminal.environment import BASH, TerminalEnvironment, local_terminal
 from shellcamp.models.recorder import RecordingModel
 from shellcamp.models.wire import encodable
@@ -44,10 +46,10 @@ class TerminusAgent:
         try:
             self._options = _Options.model_validate(settings.options).model_dump(exclude_none=True)
         except ValidationError as error:
-            first = error.errors()[0]
-            key, known = str(first["loc"][0]), _Options.model_fields
-            fix = first["msg"] if key in known else f"unknown; {suggest(key, known)}"
-            raise InputError(f"agent.options.{key} = {first['input']!r}: {fix}") from error
+            invalid = invalid_values(error)[0]
+            hint = f"; {suggest(invalid.key, _Options.model_fields)}" if invalid.is_unknown else ""
+            in_recipe = replace(invalid, key=f"agent.options.{invalid.key}")
+            raise InputError(in_recipe.message() + hint) from error
         worker.find_python()
 
     async def run(self, environment: Environment, model: Model) -> str:

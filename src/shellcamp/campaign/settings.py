@@ -19,6 +19,7 @@ from pydantic import (
 from shellcamp.core.errors import InputError, suggest
 from shellcamp.core.files import read_toml
 from shellcamp.core.trials import Stage
+from shellcamp.core.validation import invalid_values
 from shellcamp.recipe.loading import assign, keys_of
 from shellcamp.recipe.section import AnyCase, Section
 from shellcamp.store.runs import flatten
@@ -139,16 +140,14 @@ def load_campaign(source: str | Path, overrides: Mapping[str, Any] | None = None
 
 
 def _explain(error: ValidationError) -> str:
-    # A misspelt key also leaves the right one missing.
-    first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
-    key = ".".join(map(str, first["loc"]))
-    if first["type"] == "extra_forbidden":
-        table = key.rpartition(".")[0]
+    invalid = invalid_values(error)[0]
+    if invalid.is_unknown:
+        table = invalid.key.rpartition(".")[0]
         siblings = [valid for valid in keys_of(Campaign) if valid.rpartition(".")[0] == table]
         hint = "" if table else "; a recipe's keys go in [set], or as --set set.KEY=VALUE"
-        return f"unknown key {key!r}{hint}; {suggest(key, siblings)}"
-    if first["type"] == "missing":
-        return f"{key} is required; see docs/campaigns.md"
-    if key.startswith("vary."):
-        return f"{key} = {first['input']!r}: give a list of the values that a trial may take"
-    return f"{key} = {first['input']!r}: {first['msg'].removeprefix('Value error, ')}"
+        return f"{invalid.message()}{hint}; {suggest(invalid.key, siblings)}"
+    if invalid.is_missing:
+        return f"{invalid.message()}; see docs/campaigns.md"
+    if invalid.key.startswith("vary."):
+        return invalid.message("give a list of the values that a trial may take")
+    return invalid.message()

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import FiniteFloat, ValidationError
 
 from shellcamp.core.records import Record
+from shellcamp.core.validation import explain
 
 _STOPS = {
     "agenttimeouterror": "timeout",
@@ -87,9 +88,7 @@ def parse_trial(folder: Path, content: dict[str, Any]) -> Trial:
     try:
         result = _Result.model_validate(content)
     except ValidationError as error:
-        first = error.errors()[0]
-        why = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
-        return Trial(folder=folder, error=f"{file}: damaged ({why})", error_kind="damaged result")
+        return Trial(folder=folder, error=f"{file}: damaged ({explain(error)})", error_kind="damaged result")
     agent = result.agent_info or _Agent()
     return Trial(
         folder=folder,

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from shellcamp.core.validation import explain
 from shellcamp.models.wire import read_arguments
 
 T = TypeVar("T", bound=BaseModel)
@@ -30,7 +31,7 @@ def read_answer(text: str, shape: type[T]) -> T:
             try:
                 valid.append(shape.model_validate(each))
             except ValidationError as error:
-                invalid = _describe(error)
+                invalid = explain(error, limit=5)
     # One of them may be a quotation, and nothing says which.
     if any(each != valid[0] for each in valid):
         raise ValueError("it holds several different answers")
@@ -67,12 +68,3 @@ def _objects(text: str) -> tuple[list[dict[str, Any]], list[str]]:
             except (ValueError, RecursionError):
                 broken.append("it is nested too deeply, or a number is too long")
     return objects, broken
-
-
-def _describe(error: ValidationError) -> str:
-    return "; ".join(
-        f"{'.'.join(map(str, each['loc'])) or 'the object'}: {each['msg'].removeprefix('Value error, ')}"[
-            :300
-        ]
-        for each in error.errors()[:5]
-    )

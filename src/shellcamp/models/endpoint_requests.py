@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, Field, PositiveInt, ValidationError
 
 from shellcamp.core.records import Message, Tool, ToolCall
+from shellcamp.core.validation import explain
 from shellcamp.models.wire import encodable, read_arguments
 
 MAX_REQUEST_BYTES = 4 << 20
@@ -105,5 +106,4 @@ def read_request(body: bytes) -> ChatRequest:
     try:
         return ChatRequest.model_validate_json(text)
     except ValidationError as error:
-        first = error.errors()[0]
-        raise ValueError(f"{'.'.join(map(str, first['loc'])) or 'the body'}: {first['msg']}") from None
+        raise ValueError(explain(error)) from None

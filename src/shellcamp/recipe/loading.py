@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from shellcamp.core.errors import InputError, suggest
 from shellcamp.core.files import read_toml
 from shellcamp.core.task import Kind
+from shellcamp.core.validation import invalid_values
 from shellcamp.recipe import AgentSettings, Recipe, SamplingSettings, Section
 from shellcamp.recipe.agent import HeldOutSettings
 from shellcamp.recipe.reward import PartSettings
@@ -33,20 +34,18 @@ def read_recipe(source: str | Path | None, overrides: Mapping[str, Any] | None) 
     try:
         return Recipe.model_validate(data)
     except ValidationError as error:
-        # A misspelt key also leaves the right one missing.
-        first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
-        key = ".".join(map(str, first["loc"])).removesuffix(".[key]")
+        invalid = invalid_values(error)[0]
+        key = invalid.key
         overridden = any(
             f"{name}.".startswith(f"{key}.") or key.startswith(f"{name}.") for name in overrides or ()
         )
         where = "" if overridden or not source else f"{source}: "
-        if first["type"] == "extra_forbidden":
+        if invalid.is_unknown:
             key = next((name for name in overrides or () if name.startswith(f"{key}.")), key)
             raise InputError(f"{where}unknown key {key!r}; {_nearest(key)}") from error
-        if first["type"] == "missing":
-            raise InputError(f"{where}{key} is required; set it, or drop its table") from error
-        problem = _WRONG_TYPE.get(first["type"], first["msg"])
-        raise InputError(f"{where}{key} = {first['input']!r}: {problem}") from error
+        if invalid.is_missing:
+            raise InputError(f"{where}{invalid.message()}; set it, or drop its table") from error
+        raise InputError(where + invalid.message(_WRONG_TYPE.get(invalid.error_type, ""))) from error
 
 
 def for_evaluation(recipe: Recipe, name: str = "") -> Recipe:

@@ -16,6 +16,7 @@ from pydantic import BaseModel, BeforeValidator, ValidationError, model_validato
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.files import read_inside, read_json
+from shellcamp.core.validation import explain
 from shellcamp.sandbox.images.dockerfile import replace_images
 
 SPLITS = ("test", "dev", "train")
@@ -133,9 +134,7 @@ def convert(data: Path, split: str) -> dict[str, dict[str, str]]:
             try:
                 problem = Problem.model_validate(row)
             except ValidationError as error:
-                first = error.errors()[0]
-                key = ".".join(map(str, first["loc"]))
-                raise InputError(f"{file}: row {number + 1}: {key}: {first['msg']}") from error
+                raise InputError(f"{file}: row {number + 1}: {explain(error)}") from error
             _load_scripts(problem, data / "scripts" / scripts)
             tasks[f"{prefix}-{number:03d}"] = _task_files(problem, data, prefix)
     return tasks

@@ -12,6 +12,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.files import read_inside, read_json, read_toml
+from shellcamp.core.validation import explain
 from shellcamp.sandbox.images.dockerfile import images_in
 
 SPLITS = ("strict", "all")
@@ -61,8 +62,7 @@ def _read_requests(file: Path) -> list[Request]:
     try:
         return TypeAdapter(list[Request]).validate_python(read_json(file))
     except ValidationError as error:
-        first = error.errors()[0]
-        raise InputError(f"{file}: {'.'.join(map(str, first['loc']))}: {first['msg']}") from error
+        raise InputError(f"{file}: {explain(error)}") from error
 
 
 def _environment(folder: Path, file_system: str) -> dict[str, str]:

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from shellcamp.core.errors import InputError, suggest
 from shellcamp.core.files import read_toml
+from shellcamp.core.validation import invalid_values
 
 SHIPPED = Path(__file__).with_name("manifests")
 FOLDERS_VARIABLE = "SHELLCAMP_BENCHMARKS"
@@ -108,9 +109,10 @@ def _read(file: Path) -> Benchmark:
     try:
         benchmark = Benchmark(name=file.stem.lower(), manifest=file, **table)
     except ValidationError as error:
-        key = str(error.errors()[0]["loc"][0])
-        what = f"{key} = {table[key]!r}" if key in table else f"{key} is missing"
-        raise InputError(f"{file}: {what}; {_FIXES[key]}") from error
+        invalid = invalid_values(error)[0]
+        fix = _FIXES[invalid.key.partition(".")[0]]
+        message = f"{invalid.message()}; {fix}" if invalid.is_missing else invalid.message(fix)
+        raise InputError(f"{file}: {message}") from error
     path, url = PurePosixPath(benchmark.path), benchmark.url
     if path.is_absolute() or ".." in path.parts:
         raise InputError(f"{file}: path = {benchmark.path!r}; {_FIXES['path']}")

@@ -17,6 +17,7 @@ from pydantic import BaseModel, Field, ValidationError, field_validator
 from shellcamp.core.errors import InputError
 from shellcamp.core.files import read_text
 from shellcamp.core.task import MAIN
+from shellcamp.core.validation import explain
 from shellcamp.sandbox.images.dockerfile import last_argument
 
 _Model = TypeVar("_Model", bound=BaseModel)
@@ -112,10 +113,7 @@ def read_yaml(file: Path, model: type[_Model], text: str | None = None) -> _Mode
     except (yaml.YAMLError, RecursionError) as error:
         raise InputError(f"{file}: not valid YAML: {' '.join(str(error).split())}") from error
     except ValidationError as error:
-        first = error.errors()[0]
-        key = ".".join(map(str, first["loc"])) or "its content"
-        value = "" if isinstance(first["input"], dict | list) else f" = {first['input']!r:.80}"
-        raise InputError(f"{file}: {key}{value}: {first['msg']}") from error
+        raise InputError(f"{file}: {explain(error)}") from error
 
 
 def copy_part(source: Path, target: Path) -> None:

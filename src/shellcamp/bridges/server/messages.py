@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from shellcamp.core.records import Tool
+from shellcamp.core.validation import explain
 
 MAX_MESSAGE = 4 << 20
 Json = dict[str, Any]
@@ -103,10 +104,7 @@ def parse(kind: type[M], data: object) -> M:
     try:
         return kind.model_validate(data)
     except ValidationError as error:
-        found = [
-            (".".join(map(str, each["loc"]))[:100] or "data", each["msg"]) for each in error.errors()[:5]
-        ]
-        raise Refusal("VALIDATION_ERROR", "; ".join(f"{where}: {what}" for where, what in found)) from None
+        raise Refusal("VALIDATION_ERROR", explain(error, limit=5)) from None
 
 
 def described(tool: Tool) -> Json:

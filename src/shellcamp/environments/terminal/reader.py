@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from shellcamp.core.errors import InputError
 from shellcamp.core.files import digest_parts, read_text, read_toml
 from shellcamp.core.task import MAIN, PYTHON_IMAGE, Container, Limits, Network, Phase, Step, Task
+from shellcamp.core.validation import explain
 from shellcamp.environments.terminal.schema import EnvironmentTable, StepTable, TaskFile
 from shellcamp.sandbox.images.dockerfile import images_in
 
@@ -75,10 +76,7 @@ def _parse(file: Path) -> TaskFile:
     try:
         return TaskFile.model_validate(read_toml(file))
     except ValidationError as error:
-        first = error.errors()[0]
-        key, reason = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
-        value = "" if isinstance(first["input"], dict) else f" = {first['input']!r}"
-        raise InputError(f"{file}: {f'{key}{value}: ' if key else ''}{reason}") from error
+        raise InputError(f"{file}: {explain(error)}") from error
 
 
 def _unsupported(config: TaskFile, folder: Path) -> Iterator[str]:
