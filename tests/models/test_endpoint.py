@@ -153,7 +153,7 @@ async def test_a_request_may_shorten_a_reply_but_not_change_how_it_is_drawn():
         ('{"messages": []}', "messages"),
         ('{"messages": [{"role": "robot"}]}', "messages.0.role"),
         ('{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "'text'"),
-        ('{"messages": [{"role": "user"}], "n": 2}', "n: "),
+        ('{"messages": [{"role": "user"}], "n": 2}', "n = 2: "),
         ('{"messages": [{"role": "user"}], "max_tokens": 0}', "max_tokens"),
     ],
     ids=range(7),
