@@ -9,7 +9,9 @@ from pathlib import Path
 import pytest
 
 from shellcamp import InputError, load_recipe
-from shellcamp.recipe.loading import for_evaluation
+from shellcamp.evals.evaluate import stored_settings
+from shellcamp.recipe.loading import for_evaluation, shipped
+from shellcamp.recipe.published import departures
 from shellcamp.runs.plan import plan
 from shellcamp.runs.shapes import SHIPPED, find_shape
 from shellcamp.runs.smoke import cut_down
@@ -37,6 +39,26 @@ def test_shipped_recipes_fit_their_cards_and_end_in_terminal_bench(name, gpus, p
     assert (found.tasks["train"], found.tasks["held_out"]) == (14600, 89)
     assert any("sequence parallelism" in line for line in found.not_honoured)
     assert any("this recipe has" in line for line in found.not_honoured) != published
+
+
+def test_a_copy_of_a_shipped_recipe_is_compared_with_the_published_run():
+    Path("mine.toml").write_text(shipped()["tmax-2b"].read_text().replace("lag = 4", "lag = 2"))
+
+    def listed(**settings):
+        recipe = load_recipe("mine.toml", dotted(settings))
+        return departures(recipe.follows, stored_settings(recipe))
+
+    assert [line for line in listed() if "this recipe has" in line] == ["rl.lag = 4: this recipe has 2"]
+    (only_by_default,) = set(listed()) - set(listed(rl__tampered="keep"))
+    assert only_by_default.startswith("the verifier alone decides")
+    assert cut_down(load_recipe("mine.toml")).follows == "tmax"
+    with pytest.raises(InputError, match=r"follows = 'tmx': .*did you mean 'tmax'"):
+        listed(follows="tmx")
+
+
+def test_the_published_run_is_not_among_the_stored_settings():
+    followed, alone = (load_recipe("tmax-2b", {"follows": name}) for name in ("TMax", ""))
+    assert followed.follows == "tmax" and stored_settings(followed) == stored_settings(alone)
 
 
 @pytest.mark.heavy

@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from shellcamp.recipe.agent import AgentSettings as AgentSettings
 from shellcamp.recipe.agent import EvalSettings as EvalSettings
 from shellcamp.recipe.learner import LearnerSettings as LearnerSettings
 from shellcamp.recipe.model import ModelSettings as ModelSettings
 from shellcamp.recipe.model import SamplingSettings as SamplingSettings
+from shellcamp.recipe.published import PublishedName
 from shellcamp.recipe.reward import RewardSettings as RewardSettings
 from shellcamp.recipe.rl import RlSettings as RlSettings
 from shellcamp.recipe.rollout import ClusterSettings as ClusterSettings
@@ -26,6 +27,9 @@ from shellcamp.recipe.tracking import TrackingSettings as TrackingSettings
 
 
 class Recipe(Section):
+    follows: PublishedName = Field(default="", exclude=True)
+    """The published run that the recipe reproduces, such as `tmax`. `run --dry-run` lists where the recipe
+    departs from it. No result depends on this key, so it is not stored with a run."""
     seed: Count = 0
     model: ModelSettings = ModelSettings()
     sampling: SamplingSettings = SamplingSettings()

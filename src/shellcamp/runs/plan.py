@@ -13,10 +13,10 @@ from shellcamp.evals.evaluate import stored_settings
 from shellcamp.factory.sets.fitness import fit_to_train, refuse_canaries
 from shellcamp.recipe import Recipe
 from shellcamp.recipe.loading import for_evaluation
+from shellcamp.recipe.published import departures
 from shellcamp.rollout.runner import Runner
 from shellcamp.runs import gpu_memory
 from shellcamp.runs.checks import check_recipe
-from shellcamp.runs.published import not_honoured
 from shellcamp.runs.shapes import Shape, find_shape
 from shellcamp.runs.task_sets import globs_of, limit_of, prepare_tasks, task_sources
 from shellcamp.tasks.benchmarks import find_benchmark, is_benchmark
@@ -64,6 +64,7 @@ def plan(recipe: Recipe, *, scheduled: bool = False) -> Plan:
     context = _context(recipe, shape)
     needs = _memory(recipe, shape, context) if shape else None
     warnings = [*_too_large(recipe, needs), *(() if scheduled else _crowded(recipe))]
+    settings = stored_settings(recipe)
     return Plan(
         stages=stages,
         tasks=tasks,
@@ -73,9 +74,9 @@ def plan(recipe: Recipe, *, scheduled: bool = False) -> Plan:
         parameters=shape.parameters if shape else None,
         memory=needs,
         tokens=_tokens(recipe, context, tasks),
-        not_honoured=not_honoured(recipe),
+        not_honoured=departures(recipe.follows, settings) if recipe.follows else [],
         warnings=warnings if recipe.model.device != "cpu" else [],
-        settings=stored_settings(recipe),
+        settings=settings,
     )
 
 

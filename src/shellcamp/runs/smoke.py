@@ -25,6 +25,7 @@ _FIXED: dict[str, dict[str, Any]] = {
 
 def cut_down(recipe: Recipe) -> Recipe:
     data = recipe.model_dump()
+    data["follows"] = recipe.follows  # No dump holds this key.
     data["sandbox"]["options"] = recipe.sandbox.options  # No dump holds them.
     for name, caps in _CAPS.items():
         _cap(data[name], caps)
