@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from shellcamp import InputError, load_recipe
-from shellcamp.cli.printing import print_report
+from shellcamp.cli.scores import print_report
 from shellcamp.recipe.loading import parse_override
 from tests.support.chat_server import call
 from tests.support.evaluation import evaluate, grade

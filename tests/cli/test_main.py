@@ -31,7 +31,7 @@ def imported(*arguments):
 def test_help_imports_nothing_but_the_command_line(arguments):
     modules = imported(*arguments.split())
     ours = {name for name in modules if name.startswith("shellcamp.") and name.split(".")[1] != "cli"}
-    assert ours == {"shellcamp.core", "shellcamp.core.errors"}
+    assert ours == {"shellcamp.agents", "shellcamp.agents.table", "shellcamp.core", "shellcamp.core.errors"}
     assert not modules & {"asyncio", "httpx", "numpy", "pydantic", "pydantic_core", "rich"}
 
 

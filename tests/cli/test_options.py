@@ -5,19 +5,23 @@ from collections import defaultdict
 from pathlib import Path
 
 import pytest
+import typer
 from typer.testing import CliRunner
 
 from scripts import cli_reference
 from shellcamp import InputError, Recipe
 from shellcamp.agents.table import AGENTS
 from shellcamp.bridges.server import command as serving
-from shellcamp.cli import options
-from shellcamp.cli.main import app
+from shellcamp.cli.main import app, spread_groups
+from shellcamp.cli.options import TaskSetOptions
+from shellcamp.factory.mine.options import DEFAULT_LAST
 from shellcamp.factory.synth.writing import IMAGE
 from shellcamp.recipe.loading import shipped
 
 COMMANDS = dict(cli_reference.commands())
-FLAGS = {name: {each.opts[0]: each for each in command.params} for name, command in COMMANDS.items()}
+FLAGS = {
+    name: {parameter.opts[0]: parameter for parameter in command.params} for name, command in COMMANDS.items()
+}
 
 
 def invoke(*arguments):
@@ -29,17 +33,19 @@ def test_the_reference_is_complete_and_current():
     assert page == cli_reference.page(), "run scripts/cli_reference.py"
     for name, command in COMMANDS.items():
         section = re.search(rf"## `{name}[ `].*?(?=\n## |\Z)", page, re.S)[0]
-        assert all(each.opts[0] in section for each in filter(cli_reference.is_option, command.params))
+        assert all(
+            parameter.opts[0] in section for parameter in filter(cli_reference.is_option, command.params)
+        )
 
 
 def test_a_flag_is_spelt_the_same_in_every_command():
     forms = defaultdict(set)
     for name, command in COMMANDS.items():
-        for each in command.params:
-            assert each.help and (each.metavar or each.is_flag), (name, each.opts)
-            assert each.opts[0].islower()
-            if cli_reference.is_option(each):
-                forms[each.opts[0]].add((*each.opts, each.metavar))
+        for parameter in command.params:
+            assert parameter.help and (parameter.metavar or parameter.is_flag), (name, parameter.opts)
+            assert parameter.opts[0].islower()
+            if cli_reference.is_option(parameter):
+                forms[parameter.opts[0]].add((*parameter.opts, parameter.metavar))
     # export also writes files, and synth has a band for each tier.
     assert {flag for flag, found in forms.items() if len(found) > 1} == {"--out", "--band"}
 
@@ -60,7 +66,7 @@ def test_no_summary_is_cut_short(group):
 
 def test_help_states_what_the_code_holds():
     """Help has its own copies, as it may not import the code."""
-    assert set(options.AGENTS.split(", ")) == AGENTS.keys()
+    assert FLAGS["eval"]["--agent"].help.partition(", or ")[0].split(", ") == list(AGENTS)
     assert FLAGS["run"]["recipe"].help.endswith(f": {', '.join(sorted(shipped()))}.")
     assert serving.TOKEN in FLAGS["serve"]["--host"].help
     recipe = Recipe()
@@ -68,10 +74,29 @@ def test_help_states_what_the_code_holds():
         ("eval", "--agent", recipe.agent.name),
         ("eval", "--concurrency", recipe.rollout.concurrency),
         ("tasks build", "--concurrency", recipe.sandbox.builds),
+        ("tasks mine", "--last", DEFAULT_LAST),
         ("tasks synth", "--base-image", IMAGE),
         ("serve", "--max-connections", serving.CONNECTIONS),
     ):
         assert FLAGS[command][flag].help.endswith(f"Default: {default}.")
+
+
+def test_every_option_of_a_nested_group_reaches_the_recipe_and_wins_over_set():
+    loaded = []
+
+    def command(*, options: TaskSetOptions):
+        loaded.append(options.load())
+
+    small_app = typer.Typer()
+    small_app.command()(spread_groups(command))
+    words = "--recipe quickstart --sandbox docker --image a=host --no-pull --allow-env A --offline-verifiers"
+    words += " --task git-* --limit 2 --set tasks.limit=9 --set sandbox.backend=native --set seed=7"
+    assert CliRunner().invoke(small_app, words.split(), catch_exceptions=False).exit_code == 0
+    (recipe,) = loaded
+    sandbox = recipe.sandbox
+    assert recipe.sft and (recipe.seed, recipe.tasks.select, recipe.tasks.limit) == (7, ("git-*",), 2)
+    assert (sandbox.backend, sandbox.images["a"], sandbox.allow_env) == ("docker", "host", ("A",))
+    assert sandbox.offline_verifiers and not sandbox.pull
 
 
 def test_generate_takes_tiers_as_eval_does():

@@ -12,7 +12,7 @@ from shellcamp.agents.mcp import require_mcp
 from shellcamp.agents.visitor import Visitor
 from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.protocols import no_progress
-from shellcamp.core.records import Key, Rollout, Task
+from shellcamp.core.records import Key, Record, Rollout, Task
 from shellcamp.evals.command import default_folder
 from shellcamp.evals.evaluate import evaluate_tasks
 from shellcamp.recipe import ModelSettings, Recipe
@@ -25,6 +25,13 @@ from shellcamp.tasks.selection import choose
 _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _LINGER_SECONDS = 1
 """After the grade, for a client that is still taking its leave."""
+
+
+class McpAddress(Record):
+    """Where a client reaches the task over HTTP, and the bearer token that it must send."""
+
+    url: str
+    token: str
 
 
 def outlive_the_client() -> None:
@@ -48,7 +55,7 @@ def serve_task(
     *,
     client: str,
     port: int | None,
-    announce: Callable[[str, str], None],
+    announce: Callable[[McpAddress], None],
 ) -> tuple[Rollout | None, Path]:
     """Over stdio, unless there is a `port`; then `announce` gets the URL and the token.
 
@@ -104,7 +111,10 @@ def _for_a_client(recipe: Recipe, client: str) -> Recipe:
 
 
 async def _attend(
-    visitor: Visitor, rollout: "asyncio.Task[object]", port: int | None, announce: Callable[[str, str], None]
+    visitor: Visitor,
+    rollout: "asyncio.Task[object]",
+    port: int | None,
+    announce: Callable[[McpAddress], None],
 ) -> bool:
     """Whether the rollout ran to its end."""
     from shellcamp.environments.mcp_server import serve_http, serve_stdio
@@ -120,7 +130,7 @@ async def _attend(
             await _first(stopped, asyncio.create_task(serve_stdio(visitor)))
         elif visitor.ready.is_set() and port is not None:
             async with serve_http(visitor, port=port) as endpoint:
-                announce(endpoint.url, endpoint.token)
+                announce(McpAddress(url=endpoint.url, token=endpoint.token))
                 await _first(stopped, rollout)
                 await asyncio.wait([stopped], timeout=_LINGER_SECONDS)
     finally:

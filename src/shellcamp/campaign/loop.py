@@ -21,6 +21,12 @@ logger = logging.getLogger(__name__)
 _MEND = "mend that, and start the campaign again"
 
 
+def default_folder(source: str) -> Path:
+    """Return the folder under runs/ for a campaign's file, or for the name of a campaign that ships."""
+    file = Path(source).expanduser()
+    return Path("runs", file.stem if file.is_file() else source.lower())
+
+
 def loop(
     campaign: Campaign, out: str | Path, *, once: bool = False, progress: Progress = no_progress
 ) -> Standing:

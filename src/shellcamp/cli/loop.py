@@ -1,94 +1,89 @@
-"""`shellcamp loop`."""
+"""`shellcamp loop`, which runs a campaign's trials, and the table of trials that it prints."""
 
-from __future__ import annotations
-
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
+from typer import Argument, Exit, Option
 
-from shellcamp.cli import printing
-from shellcamp.cli.model_options import BaseUrl, Tokens
-from shellcamp.cli.options import AllowEnv, Backend, Images, Json, NoPull, overrides
+from shellcamp.cli.options import BaseUrl, Json, SandboxOptions, TokenBudget, file_or_shipped, only_given
+from shellcamp.cli.printing import note, print_result, print_table, say
 from shellcamp.cli.progress import show_progress
 
 if TYPE_CHECKING:
-    from shellcamp.core.trials import Standing, Trial
-
-_SHIPPED = ", ".join(sorted(file.stem for file in Path(__file__).parents[1].glob("campaign/shipped/*.toml")))
+    from shellcamp.core.trials import Gate, Standing, Trial
 
 
 def loop(
-    campaign: Annotated[
-        str, typer.Argument(metavar="CAMPAIGN", help=f"A TOML file, or one that ships: {_SHIPPED}.")
-    ],
+    source: Annotated[str, Argument(metavar="CAMPAIGN", help=file_or_shipped("campaign"))],
+    *,
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="The campaign's folder. Default: runs/CAMPAIGN.")
+        Path | None, Option(metavar="DIR", help="The campaign's folder. Default: runs/CAMPAIGN.")
     ] = None,
-    once: Annotated[bool, typer.Option("--once", help="Stop after one trial, as for cron.")] = False,
+    once: Annotated[bool, Option("--once", help="Stop after one trial, as for cron.")] = False,
     sets: Annotated[
         list[str] | None,
-        typer.Option(
-            "--set",
-            metavar="KEY=VALUE",
-            help="Override a key; a recipe's is set.KEY. Repeatable.",
-        ),
+        Option("--set", metavar="KEY=VALUE", help="Override a key; a recipe's is set.KEY. Repeatable."),
     ] = None,
     model: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The model at --base-url that plans the trials.")
+        str | None, Option(metavar="NAME", help="The model at --base-url that plans the trials.")
     ] = None,
     base_url: BaseUrl = None,
-    budget: Tokens = None,
-    sandbox: Backend = None,
-    image: Images = None,
-    no_pull: NoPull = False,
-    allow_env: AllowEnv = None,
-    json: Json = False,
+    budget: TokenBudget = None,
+    sandbox: SandboxOptions,
+    as_json: Json = False,
 ) -> None:
     """Run trials towards a goal, and keep what helps. It resumes."""
-    from shellcamp.campaign import loop as rounds
+    from shellcamp.campaign import loop as command
     from shellcamp.campaign.settings import load_campaign
+
+    planner = only_given({"planner.model": model, "planner.base_url": base_url, "planner.tokens": budget})
+    campaign = load_campaign(source, _campaign_overrides(sets, sandbox) | planner)
+    folder = out or command.default_folder(source)
+    with show_progress() as progress:
+        standing = command.loop(campaign, folder, once=once, progress=progress)
+    print_result(standing, partial(_print_standing, folder), as_json)
+    if standing.fault:
+        note(f"error: {standing.fault}")
+        raise Exit(1)
+
+
+def _campaign_overrides(sets: list[str] | None, sandbox: SandboxOptions) -> dict[str, Any]:
+    """Turn options into a campaign's keys. A campaign holds its recipe's keys in the table `set`."""
     from shellcamp.recipe.loading import parse_override
 
-    given: dict[str, Any] = {}
-    for text in sets or ():
-        key, value = parse_override(text.strip().removeprefix("set."))
-        given["set." * text.strip().startswith("set.") + key] = value
-    given |= {f"set.{k}": v for k, v in overrides(None, image, sandbox, no_pull, allow_env).items()}
-    planner = {"planner.model": model, "planner.base_url": base_url, "planner.tokens": budget}
-    settings = load_campaign(campaign, given | {k: v for k, v in planner.items() if v is not None})
-    file = Path(campaign).expanduser()
-    folder = out or Path("runs", file.stem if file.is_file() else campaign.lower())
-    with show_progress() as progress:
-        standing = rounds.loop(settings, folder, once=once, progress=progress)
-    if json:
-        printing.print_json(standing)
-    else:
-        _print_standing(standing, folder)
-    if standing.stop and standing.stop.reason in ("blocked", "infrastructure"):
-        printing.note(f"error: stopped by {', '.join(each.name for each in standing.blockers)}")
-        raise typer.Exit(1)
+    overrides = {}
+    for text in map(str.strip, sets or ()):
+        # The prefix comes off for parsing, since a recipe's key decides whether its value is text.
+        key, value = parse_override(text.removeprefix("set."))
+        if text.startswith("set."):
+            key = f"set.{key}"
+        overrides[key] = value
+    return overrides | {f"set.{key}": value for key, value in sandbox.overrides().items()}
 
 
-def _print_standing(standing: Standing, folder: Path) -> None:
+def _print_standing(folder: Path, standing: "Standing") -> None:
     if standing.trials:
         headers = ("trial", "from", "stage", "diagnosis", "dev", "held out", "outcome", "changes")
-        printing.print_table(headers, map(_row, standing.trials))
-    printing.say(f"Goal: {standing.goal}")
-    printing.say(standing.claim)
-    for each in standing.blockers:
-        printing.say(f"Blocker, {each.name}: {each.reason}. Next: {each.action}.")
+        print_table(headers, map(_trial_row, standing.trials))
+    say(f"Goal: {standing.goal}")
+    say(standing.claim)
+    for blocker in standing.blockers:
+        say(f"Blocker, {blocker.name}: {blocker.reason}. Next: {blocker.action}.")
     if standing.stop:
-        printing.say(f"Stopped: {standing.stop.explanation}")
+        say(f"Stopped: {standing.stop.explanation}")
     if standing.checkpoint:
-        printing.say(f"Checkpoint: {standing.checkpoint}")
-    printing.say(f"Memory: {folder / 'memory.md'}")
+        say(f"Checkpoint: {standing.checkpoint}")
+    say(f"Memory: {folder / 'memory.md'}")
 
 
-def _row(trial: Trial) -> tuple[object, ...]:
+def _trial_row(trial: "Trial") -> tuple[object, ...]:
     from shellcamp.campaign.notebook import changes_of
 
-    gates = trial.gate("dev"), trial.gate("held_out")
-    scores = (f"{gate.score:.3f}" if gate and gate.score is not None else "-" for gate in gates)
-    what = (trial.start, trial.stage, trial.diagnosis) if trial.stage else ("-", "-", "-")
-    return trial.number, *what, *scores, trial.outcome, changes_of(trial)
+    training = (trial.start, trial.stage, trial.diagnosis) if trial.stage else ("-", "-", "-")
+    scores = _gate_score(trial.gate("dev")), _gate_score(trial.gate("held_out"))
+    return trial.number, *training, *scores, trial.outcome, changes_of(trial)
+
+
+def _gate_score(gate: "Gate | None") -> str:
+    return f"{gate.score:.3f}" if gate and gate.score is not None else "-"

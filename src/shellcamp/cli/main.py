@@ -1,221 +1,146 @@
-"""The `shellcamp` command.
+"""The `shellcamp` program: its table of commands, its warnings and its exit status."""
 
-Each command imports what it needs as it starts, so that help is quick and none pays for the others.
-"""
-
+import inspect
 import logging
-import shlex
 import sys
-from pathlib import Path
-from typing import Annotated
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import is_dataclass
+from functools import wraps
+from typing import Annotated, Any
 
 import typer
 
-from shellcamp.cli import cache, examples, loop, mcp, printing, results, serve, tasks, view
-from shellcamp.cli.model_options import AgentModel, BaseUrl, Tokens
-from shellcamp.cli.options import (
-    AgentName,
-    AllowEnv,
-    Attempts,
-    Backend,
-    Images,
-    Json,
-    Limit,
-    NoPull,
-    OfflineVerifiers,
-    OneTask,
-    RecipeName,
-    ResultsOut,
-    Rollouts,
-    Sets,
-    TaskGlobs,
-    TaskSource,
-    Tiers,
-    command_group,
-    evaluation_recipe,
-    overrides,
-    tier_override,
-    with_choice,
+from shellcamp.cli import (
+    audit,
+    bridges,
+    evaluation,
+    examples,
+    export,
+    host,
+    loop,
+    mine,
+    run,
+    sets,
+    synth,
+    tasks,
 )
-from shellcamp.cli.plans import print_plan
-from shellcamp.cli.progress import show_progress
+from shellcamp.cli.printing import note, plain, say
 from shellcamp.core.errors import InputError, ShellcampError
 
-_SHIPPED = ", ".join(sorted(file.stem for file in Path(__file__).parents[1].glob("recipe/shipped/*.toml")))
+Command = Callable[..., None]
+"""A function whose parameters are a command's arguments, options and groups of options."""
 
-app = command_group("Turn a small open model into a better terminal agent, and show by how much.")
-app.add_typer(tasks.app, name="tasks")
-app.add_typer(cache.app, name="cache")
+_COMMANDS: dict[str, Command] = {
+    "run": run.run,
+    "eval": evaluation.evaluate,
+    "loop": loop.loop,
+    "report": evaluation.report,
+    "compare": evaluation.compare,
+    "export": export.export,
+    "view": evaluation.view,
+    "mcp": bridges.mcp,
+    "serve": bridges.serve,
+    "examples": examples.examples,
+    "shell": bridges.shell,
+    "doctor": host.doctor,
+}
+_TASKS_COMMANDS: dict[str, Command] = {
+    "list": tasks.list_tasks,
+    "build": tasks.build,
+    "generate": tasks.generate,
+    "mine": mine.mine,
+    "mutate": mine.mutate,
+    "synth": synth.synth,
+    "audit": audit.audit,
+    "probe": audit.probe,
+    "calibrate": sets.calibrate,
+    "split": sets.split,
+    "overlap": sets.overlap,
+    "label": sets.label,
+}
+_CACHE_COMMANDS: dict[str, Command] = {"list": host.list_images, "prune": host.prune}
+
+
+def spread_groups(command: Command) -> Command:
+    """Let a command take groups of options, which Typer cannot do by itself.
+
+    A group is a dataclass whose fields are options or further groups. Typer is shown a function with one
+    parameter for each option. When it calls that function, the values are put back into their groups.
+    """
+
+    @wraps(command)
+    def with_flat_options(**values: Any) -> None:
+        _call_with_groups(command, values)
+
+    parameters = list(_flat_parameters(command))
+    with_flat_options.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    with_flat_options.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return with_flat_options
+
+
+def _flat_parameters(command_or_group: Any) -> Iterator[inspect.Parameter]:
+    for parameter in inspect.signature(command_or_group).parameters.values():
+        if is_dataclass(parameter.annotation):
+            yield from _flat_parameters(parameter.annotation)
+        else:
+            yield parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY)
+
+
+def _call_with_groups(command_or_group: Any, values: Mapping[str, Any]) -> Any:
+    arguments = {}
+    for name, parameter in inspect.signature(command_or_group).parameters.items():
+        if is_dataclass(parameter.annotation):
+            arguments[name] = _call_with_groups(parameter.annotation, values)
+        else:
+            arguments[name] = values[name]
+    return command_or_group(**arguments)
+
+
+def _make_app(summary: str, commands: Mapping[str, Command]) -> typer.Typer:
+    made = typer.Typer(
+        help=summary,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,  # Help that Rich draws is slow to appear.
+        context_settings={
+            "help_option_names": ["-h", "--help"],
+            "default_map": {"help": False},  # Typer would import pydantic to check an unset `--help`.
+            "max_content_width": 110,
+        },
+    )
+    for name, command in commands.items():
+        made.command(name)(spread_groups(command))
+    return made
+
+
+app = _make_app("Turn a small open model into a better terminal agent, and show by how much.", _COMMANDS)
+"""The whole command line, as Typer runs it."""
+app.add_typer(_make_app("List, build, make and check tasks.", _TASKS_COMMANDS), name="tasks")
+app.add_typer(_make_app("List and prune the cache of images.", _CACHE_COMMANDS), name="cache")
 
 
 @app.callback(invoke_without_command=True)
-def root(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+def _root(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
     if version:
-        from importlib.metadata import version as package_version
+        from importlib import metadata
 
-        printing.say(package_version("shellcamp"))
+        say(metadata.version("shellcamp"))
         raise typer.Exit
 
 
-@app.command()
-def run(
-    recipe: Annotated[
-        str, typer.Argument(metavar="RECIPE", help=f"A TOML file, or one that ships: {_SHIPPED}.")
-    ],
-    out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="The run's folder. Default: runs/RECIPE.")
-    ] = None,
-    sets: Sets = None,
-    image: Images = None,
-    sandbox: Backend = None,
-    no_pull: NoPull = False,
-    allow_env: AllowEnv = None,
-    offline_verifiers: OfflineVerifiers = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the recipe and print the plan.")] = False,
-    smoke: Annotated[bool, typer.Option("--smoke", help="Two steps of every stage.")] = False,
-    slurm: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Only write a script for sbatch.")
-    ] = None,
-    json: Json = False,
-) -> None:
-    """Train and gate a model. It resumes."""
-    from shellcamp.runs import run as runs
-    from shellcamp.runs.plan import plan
-    from shellcamp.runs.recipes import load_recipe
-    from shellcamp.runs.slurm import slurm_script
-    from shellcamp.runs.smoke import cut_down
+class _WarningHandler(logging.Handler):
+    """Prints what the packages log as one line on stderr."""
 
-    given = overrides(sets, image, sandbox, no_pull, allow_env, offline_verifiers)
-    settings = load_recipe(recipe, given)
-    settings = cut_down(settings) if smoke else settings
-    folder = out or Path("runs", Path(recipe).stem + ("-smoke" if smoke else ""))
-    if dry_run or slurm:
-        planned = plan(settings, scheduled=bool(slurm))
-        script = slurm_script(settings, recipe, given, folder, smoke=smoke) if slurm else ""
-        if slurm and not dry_run:
-            _write_job(slurm, script)
-        (printing.print_json if json else print_plan)(planned)
-        for warning in planned.warnings:
-            printing.note(f"warning: {warning}")
-        if slurm and not dry_run:
-            printing.note(f"To start or resume the run: sbatch {shlex.quote(str(slurm))}")
-        return
-    with show_progress() as progress:
-        outcome = runs.run(settings, folder, progress=progress)
-    (printing.print_json if json else printing.print_outcome)(outcome)
-
-
-def _write_job(file: Path, script: str) -> None:
-    from shellcamp.core.files import write_atomic
-
-    # `--slurm my.toml` is an easy slip.
-    if file.exists() and not (file.is_file() and b"\n#SBATCH " in file.read_bytes()):
-        raise InputError(f"--slurm {file}: exists, and is not a script for sbatch; give another name")
-    write_atomic(file, script)
-
-
-@app.command("eval")
-def eval_command(
-    tasks: TaskSource,
-    globs: TaskGlobs = None,
-    limit: Limit = None,
-    agent: AgentName = None,
-    model: AgentModel = None,
-    base_url: BaseUrl = None,
-    budget: Tokens = None,
-    attempts: Attempts = None,
-    tier: Tiers = None,
-    held_out: Annotated[
-        bool, typer.Option("--held-out", help="Only the families of tasks.held_out_share.")
-    ] = False,
-    concurrency: Rollouts = None,
-    out: ResultsOut = None,
-    sandbox: Backend = None,
-    image: Images = None,
-    no_pull: NoPull = False,
-    allow_env: AllowEnv = None,
-    offline_verifiers: OfflineVerifiers = False,
-    recipe: RecipeName = None,
-    sets: Sets = None,
-    json: Json = False,
-) -> None:
-    """Run an agent on tasks and report its score. It resumes."""
-    from shellcamp.evals.command import evaluate
-
-    given = overrides(sets, image, sandbox, no_pull, allow_env, offline_verifiers) | tier_override(tier)
-    given = with_choice(given, globs, limit, held_out=held_out)
-    settings = evaluation_recipe(recipe, given, agent, model, base_url, attempts, concurrency, tasks)
-    with show_progress() as progress:
-        result = evaluate(tasks, settings, out, held_out=held_out, budget=budget, progress=progress)
-    (printing.print_json if json else printing.print_report)(result)
-    if budget and result.unfinished:
-        raise ShellcampError(
-            f"{budget} tokens do not pay for the {result.unfinished} rollouts that are left; "
-            "raise --budget to go on"
-        )
-    if result.fault:
-        raise ShellcampError(f"no rollout could be scored: {result.fault}")
-
-
-for command in (
-    loop.loop,
-    results.report,
-    results.compare,
-    results.export,
-    view.view,
-    mcp.mcp,
-    serve.serve,
-    examples.examples,
-):
-    app.command()(command)
-
-
-@app.command()
-def shell(
-    task: OneTask,
-    user: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Whose shell it is. Default: the task's agent user.")
-    ] = None,
-    solve: Annotated[bool, typer.Option("--solve", help="Run the task's solution first.")] = False,
-    grade: Annotated[bool, typer.Option("--grade", help="Run the verifier afterwards.")] = False,
-    sandbox: Backend = None,
-    image: Images = None,
-    no_pull: NoPull = False,
-    allow_env: AllowEnv = None,
-    recipe: RecipeName = None,
-    sets: Sets = None,
-) -> None:
-    """Open a bash in a task's sandbox, as its agent would find it."""
-    from shellcamp.bridges.shell import open_shell
-    from shellcamp.runs.recipes import load_recipe
-
-    settings = load_recipe(recipe, overrides(sets, image, sandbox, no_pull, allow_env))
-    open_shell(task, settings, printing.note, user=user, solve=solve, grade=grade)
-
-
-@app.command()
-def doctor(json: Json = False) -> None:
-    """Say what this host can do, and how to get the rest."""
-    from shellcamp.runs import doctor as checks
-
-    found = checks.doctor()
-    ok = all(check.ok for check in found if check.required)
-    if json:
-        printing.print_json({"ok": ok, "checks": found})
-    else:
-        printing.print_table(("check", "", ""), [(c.name, "ok" if c.ok else "no", c.detail) for c in found])
-    raise typer.Exit(0 if ok else 1)
-
-
-class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        printing.note(printing.plain(f"warning: {record.getMessage()}"))
+        note(plain(f"warning: {record.getMessage()}"))
 
 
 def main() -> None:
-    logging.getLogger("shellcamp").addHandler(_Warnings())
+    """Run the command in `sys.argv`. Exit with 2 on bad input, and with 1 if the work could not be done."""
+    logging.getLogger("shellcamp").addHandler(_WarningHandler())
     try:
         app(prog_name="shellcamp")
     except (ShellcampError, OSError) as error:
-        printing.note(printing.plain(f"error: {error}"))
+        note(plain(f"error: {error}"))
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,193 +1,278 @@
-"""Options that several commands take."""
+"""The options that several commands share, and the recipe keys that they set.
 
-from __future__ import annotations
+A single option is an `Annotated` type, such as `Json`. Options that belong together are the fields of a
+dataclass, called a group. A command takes a whole group as one parameter, and `main.spread_groups` shows
+its fields to Typer.
 
-import re
+An override is a dotted recipe key with its value. Options win over `--set`, and `--set` over the recipe.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
+from typer import Argument, Option
 
-from shellcamp.agents import table
+from shellcamp.agents.table import AGENTS
 from shellcamp.core.errors import InputError
 
 if TYPE_CHECKING:
     from shellcamp.recipe import Recipe
 
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
-Sets = Annotated[
-    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a recipe key. Repeatable.")
-]
-Images = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--image",
-        metavar="NAME=REF",
-        help="Run image NAME (* for any) on REF: another image, a folder, a tarball or `host`. Repeatable.",
-    ),
-]
-Backend = Annotated[
-    str | None,
-    typer.Option("--sandbox", metavar="NAME", help="auto (the default), native, docker or harbor:TYPE."),
-]
-NoPull = Annotated[bool, typer.Option("--no-pull", help="Ask no registry for images.")]
-OfflineVerifiers = Annotated[
-    bool,
-    typer.Option("--offline-verifiers", help="Prepare verifiers' downloads, and grade with the network off."),
-]
-AllowEnv = Annotated[
-    list[str] | None, typer.Option(metavar="NAME", help="Let tasks read this host variable. Repeatable.")
-]
-AtOnce = Annotated[
-    int | None,
-    typer.Option(
-        "--concurrency", "-n", metavar="N", min=1, help="Tasks at once. Default: the cores and one more."
-    ),
-]
-RecipeName = Annotated[
-    str | None, typer.Option("--recipe", metavar="RECIPE", help="Take the settings from this recipe.")
-]
+# Each of these is described by its help.
 TaskSource = Annotated[
     str,
-    typer.Argument(
+    Argument(
         metavar="TASKS", help="A task, a folder of them, a question file, or a benchmark as name@version."
     ),
 ]
-AGENTS = ", ".join(table.AGENTS)
-AgentName = Annotated[
-    str | None, typer.Option(metavar="NAME", help=f"{AGENTS}, or module:attribute. Default: bash.")
+OneTask = Annotated[str, Argument(metavar="TASK", help="One task's folder.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object on stdout.")]
+Sets = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a recipe key. Repeatable.")
 ]
-OneTask = Annotated[str, typer.Argument(metavar="TASK", help="One task's folder.")]
-Attempts = Annotated[
-    int | None,
-    typer.Option(
-        "--attempts", "-k", metavar="N", help="Rollouts of each task. Default: eval 1, calibrate 8."
-    ),
-]
-Seed = Annotated[int, typer.Option(metavar="N", min=0, help="The same seed gives the same result.")]
-ResultsOut = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="The results' folder. Default: one under runs/.")
-]
-NewTasks = Annotated[Path | None, typer.Argument(metavar="DIR", help="Where to write the tasks.")]
-NewTasksOut = Annotated[Path | None, typer.Option(metavar="DIR", help="The same as the argument.")]
+Seed = Annotated[int, Option("--seed", metavar="N", min=0, help="The same seed gives the same result.")]
 Tiers = Annotated[
-    list[str] | None,
-    typer.Option("--tier", metavar="TIERS", help="Only these tiers, such as 0,2-4. Repeatable."),
+    list[str] | None, Option("--tier", metavar="TIERS", help="Only these tiers, such as 0,2-4. Repeatable.")
 ]
-TaskGlobs = Annotated[
-    list[str] | None,
-    typer.Option("--task", metavar="GLOB", help="Only the tasks whose names match. Repeatable."),
+BaseUrl = Annotated[str | None, Option("--base-url", metavar="URL", help="An OpenAI-compatible chat server.")]
+TokenBudget = Annotated[
+    int | None, Option("--budget", min=1, metavar="TOKENS", help="Most tokens, in and out, over all resumes.")
 ]
-Limit = Annotated[
-    int | None, typer.Option("--limit", metavar="N", min=1, help="At most N tasks, spread over the families.")
+ResultsFolder = Annotated[
+    Path | None, Option("--out", metavar="DIR", help="The results' folder. Default: one under runs/.")
 ]
-_TRAINING_ONLY = ("tasks.audit", "tasks.generate", "tasks.train_tiers")
-Rollouts = Annotated[
-    int | None, typer.Option("--concurrency", "-n", metavar="N", min=1, help="Rollouts at once. Default: 16.")
+TasksAtOnce = Annotated[
+    int | None,
+    Option("--concurrency", "-n", metavar="N", min=1, help="Tasks at once. Default: the cores and one more."),
+]
+AuditRepeats = Annotated[
+    int | None,
+    Option("--repeats", metavar="N", min=1, help="Runs of the solution in each audit. Default: 5 to 20."),
 ]
 
 
-def command_group(summary: str) -> typer.Typer:
-    """Its help is quick: Rich does not draw it, and no `--help` is left unset, for pydantic to check."""
-    settings = {
-        "help_option_names": ["-h", "--help"],
-        "default_map": {"help": False},
-        "max_content_width": 110,
-    }
-    return typer.Typer(
-        help=summary,
-        no_args_is_help=True,
-        add_completion=False,
-        pretty_exceptions_enable=False,
-        rich_markup_mode=None,
-        context_settings=settings,
-    )
+def file_or_shipped(package: str) -> str:
+    """Write the help of an argument that is a TOML file, or the name of one that ships in `package`."""
+    files = Path(__file__).parents[1].glob(f"{package}/shipped/*.toml")
+    return f"A TOML file, or one that ships: {', '.join(sorted(file.stem for file in files))}."
 
 
-def overrides(
-    sets: list[str] | None,
-    images: list[str] | None,
-    backend: str | None = None,
-    no_pull: bool = False,
-    allow_env: list[str] | None = None,
-    offline_verifiers: bool = False,
-) -> dict[str, Any]:
+def only_given(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop the overrides whose value is None, because their option was not given."""
+    return {key: value for key, value in overrides.items() if value is not None}
+
+
+def parse_sets(sets: list[str] | None) -> dict[str, Any]:
+    """Turn the values of `--set` into overrides."""
     from shellcamp.recipe.loading import parse_override
 
-    values = dict(map(parse_override, sets or ()))
-    flags = {"backend": backend, "pull": False if no_pull else None, "allow_env": allow_env or None}
-    flags["offline_verifiers"] = offline_verifiers or None
-    values |= {f"sandbox.{key}": value for key, value in flags.items() if value is not None}
-    for text in images or ():
-        name, _, reference = (part.strip() for part in text.partition("="))
-        if not name or not reference:
-            raise InputError(f"--image {text!r}: write it as NAME=REF, such as ubuntu:24.04=host")
-        values[f"sandbox.images.{name}"] = reference
-    return values
+    return dict(parse_override(text) for text in sets or ())
 
 
-def new_tasks_folder(command: str, folder: Path | None, out: Path | None) -> Path:
-    if (target := folder or out) is None or (folder and out):
-        raise InputError(f"name one folder for the tasks: shellcamp tasks {command} DIR")
-    return target.expanduser()
+def join_tiers(tiers: list[str] | None) -> str | None:
+    """Join the values of `--tier` into one value for the key `tasks.tiers`."""
+    return ",".join(tiers) if tiers else None
 
 
-def parse_band(text: str) -> tuple[float, float] | None:
-    found = re.fullmatch(r"(\d*\.?\d+)[-,](\d*\.?\d+)", "".join(text.split()))
-    return (float(found[1]), float(found[2])) if found and float(found[1]) <= float(found[2]) <= 1 else None
+@dataclass(kw_only=True)
+class SandboxOptions:
+    """The options of every command that starts sandboxes."""
+
+    backend: Annotated[
+        str | None,
+        Option("--sandbox", metavar="NAME", help="auto (the default), native, docker or harbor:TYPE."),
+    ] = None
+    images: Annotated[
+        list[str] | None,
+        Option(
+            "--image",
+            metavar="NAME=REF",
+            help="Run image NAME (* for any) on REF: another image, a folder, a tarball or `host`. "
+            "Repeatable.",
+        ),
+    ] = None
+    no_pull: Annotated[bool, Option("--no-pull", help="Ask no registry for images.")] = False
+    allow_env: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Let tasks read this host variable. Repeatable.")
+    ] = None
+
+    def overrides(self) -> dict[str, Any]:
+        """Return the keys of `[sandbox]` that these options set."""
+        overrides = only_given({"sandbox.backend": self.backend})
+        if self.no_pull:
+            overrides["sandbox.pull"] = False
+        if self.allow_env:
+            overrides["sandbox.allow_env"] = self.allow_env
+        for text in self.images or ():
+            name, _, reference = (part.strip() for part in text.partition("="))
+            if not name or not reference:
+                raise InputError(f"--image {text!r}: write it as NAME=REF, such as ubuntu:24.04=host")
+            overrides[f"sandbox.images.{name}"] = reference
+        return overrides
+
+    def flags(self) -> list[str]:
+        """Write these options out again, to pass them on to another `shellcamp` process."""
+        flags = [f"--image={image}" for image in self.images or ()]
+        flags += [f"--allow-env={name}" for name in self.allow_env or ()]
+        if self.backend:
+            flags.append(f"--sandbox={self.backend}")
+        if self.no_pull:
+            flags.append("--no-pull")
+        return flags
 
 
-def tier_override(tiers: list[str] | None) -> dict[str, Any]:
-    return {"tasks.tiers": ",".join(tiers)} if tiers else {}
+@dataclass(kw_only=True)
+class RecipeOptions:
+    """The options that build a recipe: the one to start from, `--set`, and the sandbox's options."""
+
+    sandbox: SandboxOptions
+    recipe: Annotated[
+        str | None, Option("--recipe", metavar="RECIPE", help="Take the settings from this recipe.")
+    ] = None
+    sets: Sets = None
+
+    def overrides(self) -> dict[str, Any]:
+        """Return every recipe key that these options set."""
+        return parse_sets(self.sets) | self.sandbox.overrides()
+
+    def load(self, own: Mapping[str, Any] | None = None) -> "Recipe":
+        """Load the recipe. `own` holds the overrides of the command's other options, with None if unset."""
+        from shellcamp.runs.recipes import load_recipe
+
+        return load_recipe(self.recipe, self.overrides() | only_given(own or {}))
 
 
-def with_choice(
-    given: dict[str, Any], globs: list[str] | None, limit: int | None, *, held_out: bool = False
-) -> dict[str, Any]:
-    """Add `--task` and `--limit` to the overrides of a command that takes TASKS.
+@dataclass(kw_only=True)
+class GradingOptions(RecipeOptions):
+    """The options that build a recipe, and `--offline-verifiers`, for commands that run given verifiers."""
 
-    An override that chooses tasks only for `run` is refused, since it would have no effect.
-    """
-    for key, value in given.items():
-        table = ".".join(key.split(".")[:2])
-        chooses_in_a_set = table == "eval.sets" and key.split(".")[3:] in (["select"], ["limit"])
-        if value and (table in _TRAINING_ONLY or chooses_in_a_set):
-            raise InputError(
-                f"--set {key}: chooses tasks only for `run`; drop it, and use TASKS, --task or --limit"
-            )
-        if value and key == "tasks.held_out_share" and not held_out:
-            raise InputError(f"--set {key}: chooses tasks only for `run` and `eval --held-out`; drop it")
-    flags = {"tasks.select": globs, "tasks.limit": limit}
-    return given | {key: value for key, value in flags.items() if value}
+    offline_verifiers: Annotated[
+        bool,
+        Option("--offline-verifiers", help="Prepare verifiers' downloads, and grade with the network off."),
+    ] = False
+
+    def overrides(self) -> dict[str, Any]:
+        """Return every recipe key that these options set."""
+        overrides = super().overrides()
+        if self.offline_verifiers:
+            overrides["sandbox.offline_verifiers"] = True
+        return overrides
 
 
-def choosing_recipe(globs: list[str] | None, limit: int | None) -> Recipe:
-    """Return a recipe that only chooses tasks, for a command that has no `--recipe`."""
-    from shellcamp.runs.recipes import load_recipe
+@dataclass(kw_only=True)
+class TaskChoice:
+    """The options that choose among the tasks of TASKS."""
 
-    return load_recipe(None, with_choice({}, globs, limit))
+    globs: Annotated[
+        list[str] | None,
+        Option("--task", metavar="GLOB", help="Only the tasks whose names match. Repeatable."),
+    ] = None
+    limit: Annotated[
+        int | None, Option(metavar="N", min=1, help="At most N tasks, spread over the families.")
+    ] = None
+
+    def overrides(self) -> dict[str, Any]:
+        """Return the keys of `[tasks]` that these options set."""
+        return only_given({"tasks.select": self.globs or None, "tasks.limit": self.limit})
+
+    def load(self) -> "Recipe":
+        """Return a recipe that only chooses tasks, for a command that has no `--recipe`."""
+        from shellcamp.runs.recipes import load_recipe
+
+        return load_recipe(None, self.overrides())
 
 
-def evaluation_recipe(
-    recipe: str | None,
-    given: dict[str, Any],
-    agent: str | None,
-    model: str | None,
-    base_url: str | None,
-    attempts: int | None,
-    concurrency: int | None,
-    tasks: str = "",
-) -> Recipe:
-    from shellcamp.runs.recipes import load_for_evaluation
+@dataclass(kw_only=True)
+class TaskSetOptions(GradingOptions):
+    """The options of a command that runs TASKS in sandboxes: a recipe, and a choice among the tasks."""
 
-    flags = {
-        "agent.name": agent,
-        "model.name": model,
-        "model.base_url": base_url,
-        "eval.attempts": attempts,
-        "rollout.concurrency": concurrency,
-    }
-    given = given | {key: value for key, value in flags.items() if value is not None}
-    if base_url and not any(key.split(".")[0] == "vllm" for key in given):
-        given["vllm"] = False  # The recipe's servers make way for the one that is named.
-    return load_for_evaluation(recipe, given, tasks)
+    choice: TaskChoice
+
+    def overrides(self, *, held_out: bool = False) -> dict[str, Any]:
+        """Return every recipe key that these options set. `held_out` is the option of `eval`."""
+        from shellcamp.tasks.selection import refuse_training_choices
+
+        overrides = super().overrides()
+        refuse_training_choices(overrides, held_out=held_out)
+        return overrides | self.choice.overrides()
+
+
+@dataclass(kw_only=True)
+class ModelOptions:
+    """The options that name a model on a chat server, which writes, checks or repairs something."""
+
+    name: Annotated[
+        str | None, Option("--model", metavar="NAME", help="The model on the server at --base-url.")
+    ] = None
+    base_url: BaseUrl = None
+    budget: TokenBudget = None
+
+    @property
+    def named(self) -> bool:
+        """Whether `--model` or `--base-url` was given."""
+        return self.name is not None or self.base_url is not None
+
+    def overrides(self) -> dict[str, Any]:
+        """Return the recipe keys that these options set."""
+        overrides = only_given({"model.name": self.name, "model.base_url": self.base_url})
+        if self.base_url:
+            overrides["vllm"] = False  # The recipe's servers make way for the one that is named.
+        return overrides
+
+
+@dataclass(kw_only=True)
+class EvaluationOptions:
+    """The options that say which agent and model are evaluated, on which tiers, and how often."""
+
+    agent: Annotated[
+        str | None, Option(metavar="NAME", help=f"{', '.join(AGENTS)}, or module:attribute. Default: bash.")
+    ] = None
+    model: Annotated[
+        str | None, Option(metavar="NAME", help="A hub name, a checkpoint, or the model at --base-url.")
+    ] = None
+    base_url: BaseUrl = None
+    attempts: Annotated[
+        int | None,
+        Option("--attempts", "-k", metavar="N", help="Rollouts of each task. Default: eval 1, calibrate 8."),
+    ] = None
+    tiers: Tiers = None
+    concurrency: Annotated[
+        int | None, Option("--concurrency", "-n", metavar="N", min=1, help="Rollouts at once. Default: 16.")
+    ] = None
+
+    def load(self, recipe: str | None, overrides: Mapping[str, Any], tasks: str = "") -> "Recipe":
+        """Load a recipe for evaluation, with these options on top of `overrides`.
+
+        If `tasks` is the path of one of the recipe's `[eval.sets]`, the settings of that set apply.
+        """
+        from shellcamp.runs.recipes import load_for_evaluation
+
+        own = {
+            "tasks.tiers": join_tiers(self.tiers),
+            "agent.name": self.agent,
+            "model.name": self.model,
+            "model.base_url": self.base_url,
+            "eval.attempts": self.attempts,
+            "rollout.concurrency": self.concurrency,
+        }
+        sets_vllm = any(key.split(".")[0] == "vllm" for key in overrides)
+        if self.base_url and not sets_vllm:
+            own["vllm"] = False  # The recipe's servers make way for the one that is named.
+        return load_for_evaluation(recipe, {**overrides, **only_given(own)}, tasks)
+
+
+@dataclass(kw_only=True)
+class NewTasksFolder:
+    """The folder for new tasks, which can be given as the argument or as `--out`."""
+
+    folder: Annotated[Path | None, Argument(metavar="DIR", help="Where to write the tasks.")] = None
+    out: Annotated[Path | None, Option(metavar="DIR", help="The same as the argument.")] = None
+
+    def path(self, command: str) -> Path:
+        """Return the one folder that was given. `command` is the name of the command, for the error."""
+        path = self.folder or self.out
+        if path is None or (self.folder and self.out):
+            raise InputError(f"name one folder for the tasks: shellcamp tasks {command} DIR")
+        return path.expanduser()

@@ -1,4 +1,4 @@
-"""Progress on stderr: bars on a terminal, and a line now and then in a log."""
+"""Show progress on stderr: as bars on a terminal, and as a line now and then in a log."""
 
 from __future__ import annotations
 
@@ -11,8 +11,6 @@ from typing import TYPE_CHECKING
 from shellcamp.cli import printing
 
 if TYPE_CHECKING:
-    from rich import progress as bars
-
     from shellcamp.core.protocols import Progress
 
 _LOG_SECONDS = 15
@@ -20,13 +18,18 @@ _LOG_SECONDS = 15
 
 @contextmanager
 def show_progress() -> Iterator[Progress]:
-    """Meanwhile, what Ray or a user's code prints goes to stderr too. Stdout is for the result."""
-    with _bars() if sys.stderr.isatty() else nullcontext(_Lines()) as progress, redirect_stdout(sys.stderr):
+    """Yield a function that shows the progress which is reported to it.
+
+    Stdout is kept for the result, so whatever Ray or a user's code prints meanwhile goes to stderr too.
+    """
+    display = _progress_bars() if sys.stderr.isatty() else nullcontext(_ProgressLog())
+    with display as progress, redirect_stdout(sys.stderr):
         yield progress
 
 
 @contextmanager
-def _bars() -> Iterator[Progress]:
+def _progress_bars() -> Iterator[Progress]:
+    """Draw one bar for each stage."""
     from rich import progress as bars
     from rich.console import Console
 
@@ -49,7 +52,9 @@ def _bars() -> Iterator[Progress]:
         yield update
 
 
-class _Lines:
+class _ProgressLog:
+    """Prints a line when a stage ends, and otherwise at most one every `_LOG_SECONDS`."""
+
     def __init__(self) -> None:
         self._started = self._last = time.monotonic()
 

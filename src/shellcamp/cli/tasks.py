@@ -1,151 +1,113 @@
-"""`shellcamp tasks ...`"""
+"""The first steps with a set of tasks: `tasks list`, `tasks build` and `tasks generate`."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-import typer
+from typer import Option
 
-from shellcamp.cli import audit, repos, sets, synth
 from shellcamp.cli.options import (
-    AllowEnv,
-    Backend,
-    Images,
     Json,
-    Limit,
-    NewTasks,
-    NewTasksOut,
-    NoPull,
-    OfflineVerifiers,
-    RecipeName,
+    NewTasksFolder,
     Seed,
-    Sets,
-    TaskGlobs,
+    TaskChoice,
+    TaskSetOptions,
     TaskSource,
     Tiers,
-    choosing_recipe,
-    command_group,
-    new_tasks_folder,
-    overrides,
-    tier_override,
-    with_choice,
+    join_tiers,
 )
-from shellcamp.cli.printing import gigabytes, print_json, print_table, say
+from shellcamp.cli.printing import format_gigabytes, print_result, print_table, say
 from shellcamp.cli.progress import show_progress
-from shellcamp.core.errors import InputError
 
-app = command_group("List, build, make and check tasks.")
+if TYPE_CHECKING:
+    from shellcamp.factory.curriculum.generate import GeneratedSet
+    from shellcamp.factory.prebuild import Built
+    from shellcamp.tasks.selection import TaskListing
 
 
-@app.command("list")
-def list_tasks(tasks: TaskSource, globs: TaskGlobs = None, limit: Limit = None, json: Json = False) -> None:
+def list_tasks(tasks: TaskSource, *, choice: TaskChoice, as_json: Json = False) -> None:
     """List tasks, and say why any cannot run."""
-    from shellcamp.tasks.discover import load_tasks
-    from shellcamp.tasks.selection import choose
+    from shellcamp.tasks.selection import list_chosen
 
-    found = choose(load_tasks(tasks), choosing_recipe(globs, limit), tasks)
-    if json:
-        fields = {"family", "digest", "path", "image", "metadata", "refusal"}
-        print_json({"tasks": [{"task": task.name} | task.model_dump(include=fields) for task in found]})
-    else:
-        rows = [(task.name, task.family, task.image, task.refusal or "") for task in found]
-        print_table(("task", "family", "image", "refusal"), rows)
+    print_result(list_chosen(tasks, choice.load()), _print_listing, as_json)
 
 
-@app.command()
+def _print_listing(listing: "TaskListing") -> None:
+    rows = [(task.task, task.family, task.image, task.refusal or "") for task in listing.tasks]
+    print_table(("task", "family", "image", "refusal"), rows)
+
+
 def build(
     tasks: TaskSource,
-    globs: TaskGlobs = None,
-    limit: Limit = None,
+    *,
     concurrency: Annotated[
-        int | None,
-        typer.Option("--concurrency", "-n", metavar="N", min=1, help="Builds at once. Default: 2."),
+        int | None, Option("--concurrency", "-n", metavar="N", min=1, help="Builds at once. Default: 2.")
     ] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count, and estimate the disk.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only count, and estimate the disk.")] = False,
     rebuild: Annotated[
-        bool, typer.Option("--rebuild", help="Pull or build the images again, even if they are cached.")
+        bool, Option("--rebuild", help="Pull or build the images again, even if they are cached.")
     ] = False,
-    sandbox: Backend = None,
-    image: Images = None,
-    no_pull: NoPull = False,
-    allow_env: AllowEnv = None,
-    offline_verifiers: OfflineVerifiers = False,
-    recipe: RecipeName = None,
-    sets: Sets = None,
-    json: Json = False,
+    options: TaskSetOptions,
+    as_json: Json = False,
 ) -> None:
     """Pull or build the tasks' images ahead of their use. It resumes."""
     from shellcamp.factory.prebuild import prebuild
-    from shellcamp.runs.recipes import load_recipe
 
-    given = with_choice(overrides(sets, image, sandbox, no_pull, allow_env, offline_verifiers), globs, limit)
-    settings = load_recipe(recipe, given | ({} if concurrency is None else {"sandbox.builds": concurrency}))
+    recipe = options.load({"sandbox.builds": concurrency})
     with show_progress() as progress:
         result = prebuild(
-            tasks, settings.sandbox, choice=settings, dry_run=dry_run, rebuild=rebuild, progress=progress
+            tasks, recipe.sandbox, choice=recipe, dry_run=dry_run, rebuild=rebuild, progress=progress
         )
-    if json:
-        print_json(result)
-        return
+    print_result(result, _print_built, as_json)
+
+
+def _print_built(result: "Built") -> None:
     for name, reason in result.failures.items():
         say(f"{name}: {reason}")
-    say(
-        f"{result.tasks} tasks: "
-        + ", ".join(f"{getattr(result, key)} {key}" for key in ("cached", "built", "failed", "left"))
-    )
-    more = (
-        "an unknown amount" if result.estimate_bytes is None else f"about {gigabytes(result.estimate_bytes)}"
-    )
-    rest = f"; the rest need {more}" if result.left else ""
-    say(f"Their images take {gigabytes(result.bytes)}{rest}; {gigabytes(result.free_bytes)} is free")
+    counts = f"{result.cached} cached, {result.built} built, {result.failed} failed, {result.left} left"
+    say(f"{result.tasks} tasks: {counts}")
+    if not result.left:
+        rest = ""
+    elif result.estimate_bytes is None:
+        rest = "; the rest need an unknown amount"
+    else:
+        rest = f"; the rest need about {format_gigabytes(result.estimate_bytes)}"
+    free = format_gigabytes(result.free_bytes)
+    say(f"Their images take {format_gigabytes(result.bytes)}{rest}; {free} is free")
 
 
-@app.command()
 def generate(
-    folder: NewTasks = None,
-    out: NewTasksOut = None,
-    count: Annotated[int, typer.Option(metavar="N", help="Tasks for each family.")] = 4,
+    *,
+    target: NewTasksFolder,
+    count: Annotated[int, Option(metavar="N", help="Tasks for each family.")] = 4,
     split: Annotated[
-        str, typer.Option(metavar="NAME", help="train, dev or test. They share no instruction.")
+        str, Option(metavar="NAME", help="train, dev or test. They share no instruction.")
     ] = "train",
     seed: Seed = 0,
-    kind: Annotated[
+    kinds: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="terminal (the default), tools or question. Repeatable."),
+        Option("--kind", metavar="NAME", help="terminal (the default), tools or question. Repeatable."),
     ] = None,
-    family: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Only this family. Repeatable.")
+    families: Annotated[
+        list[str] | None, Option("--family", metavar="NAME", help="Only this family. Repeatable.")
     ] = None,
-    tier: Tiers = None,
-    json: Json = False,
+    tiers: Tiers = None,
+    as_json: Json = False,
 ) -> None:
     """Write tasks of the built-in curriculum."""
-    from shellcamp.factory.curriculum.generate import (
-        EVERY_FAMILY,
-        FAMILIES,
-        IMAGE,
-        generate_tasks,
-        wanted_families,
+    from shellcamp.factory.curriculum.generate import generate_set
+
+    result = generate_set(
+        target.path("generate"),
+        count=count,
+        split=split,
+        seed=seed,
+        families=families or (),
+        kinds=kinds or (),
+        tiers=join_tiers(tiers),
     )
-    from shellcamp.runs.recipes import load_recipe
-
-    target = new_tasks_folder("generate", folder, out)
-    tiers = load_recipe(None, tier_override(tier)).tasks.tiers
-    names = [
-        name
-        for name in wanted_families(family or (), kind or ())
-        if not tiers or EVERY_FAMILY[name][0] in tiers
-    ]
-    if not names:
-        raise InputError(
-            f"--tier {','.join(tier or ())}: holds none of the families chosen; the tiers are 1 to 3"
-        )
-    written = generate_tasks(target, count=count, split=split.lower(), seed=seed, families=names)
-    if json:
-        print_json({"path": target, "tasks": len(written), "families": names, "image": IMAGE})
-    else:
-        say(f"{len(written)} tasks of {len(names)} families are in {target}. To check them:")
-        image = "" if FAMILIES.keys().isdisjoint(names) else f" --image {IMAGE}=host"
-        say(f"shellcamp eval {target} --agent oracle{image}")
+    print_result(result, _print_generated, as_json)
 
 
-for commands in (repos, synth, audit, sets):
-    app.add_typer(commands.app)
+def _print_generated(result: "GeneratedSet") -> None:
+    say(f"{result.tasks} tasks of {len(result.families)} families are in {result.path}. To check them:")
+    image = f" --image {result.image}=host" if result.needs_image else ""
+    say(f"shellcamp eval {result.path} --agent oracle{image}")

@@ -106,3 +106,10 @@ class Standing(Record):
     stop: Stop | None
     """None while there is more to try."""
     trials: tuple[Trial, ...]
+
+    @property
+    def fault(self) -> str | None:
+        """A message that names the blockers, if they are what stopped the campaign."""
+        if self.stop and self.stop.reason in ("blocked", "infrastructure"):
+            return f"stopped by {', '.join(blocker.name for blocker in self.blockers)}"
+        return None

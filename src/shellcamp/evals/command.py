@@ -9,7 +9,7 @@ from pathlib import Path
 
 from shellcamp.agents.defaults import with_agent_defaults
 from shellcamp.agents.spec import spec_of
-from shellcamp.core.errors import InputError
+from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.extras import require_extra
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.records import Task
@@ -83,6 +83,17 @@ def evaluate(
 def _require_model(model: ModelSettings, agent: AgentSettings) -> None:
     if not model.name and (spec_of(agent).uses_model or model.base_url):
         raise InputError(f"agent {agent.name!r} needs a model; pass --model")
+
+
+def require_finished(report: Report, budget: int | None = None) -> None:
+    """Raise ShellcampError if the budget left rollouts unfinished, or if no rollout could be scored."""
+    if budget and report.unfinished:
+        raise ShellcampError(
+            f"{budget} tokens do not pay for the {report.unfinished} rollouts that are left; "
+            "raise --budget to go on"
+        )
+    if report.fault:
+        raise ShellcampError(f"no rollout could be scored: {report.fault}")
 
 
 def chosen_tasks(source: str | Path, recipe: Recipe, held_out: bool) -> list[Task]:

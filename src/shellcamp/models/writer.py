@@ -48,6 +48,21 @@ class NoAnswer(ShellcampError):
     """The server works, but none of its replies to this question could be used."""
 
 
+def uses_model(recipe: Recipe, *, named: bool, budget: int | None = None) -> bool:
+    """Tell whether a command is to ask the recipe's model, and refuse options that name only half of one.
+
+    `named` says whether `--model` or `--base-url` was given. Only those options turn the model on, since
+    a recipe's `[model]` is usually the one to train.
+    """
+    if not named:
+        if budget is not None:
+            raise InputError(f"--budget {budget}: limits a model's tokens; add --model and --base-url")
+        return False
+    if not (recipe.model.name and recipe.model.base_url):
+        raise InputError("give both --model NAME and --base-url http://HOST:PORT/v1")
+    return True
+
+
 def seal(parts: Mapping[str, str]) -> str:
     """A word that none of `parts` can hold, since it is their hash."""
     return hashlib.sha256(json.dumps(list(parts.items())).encode()).hexdigest()[:16]

@@ -38,7 +38,15 @@ class Check(Record):
     required: bool = False
 
 
-def doctor() -> list[Check]:
+class HostReport(Record):
+    """The result of `doctor`. It is `ok` if every required check is."""
+
+    ok: bool
+    checks: list[Check]
+
+
+def doctor() -> HostReport:
+    """Try what this host can do, and say for each thing that is missing how to get it."""
     native, docker = native_obstacle(), docker_obstacle()
     # One back end is enough.
     detail = native + _remedy(native) if native else "works"
@@ -52,7 +60,8 @@ def doctor() -> list[Check]:
                 "compose", client.has_compose(), "runs sidecars and allowlists", "install Docker Compose v2"
             )
         )
-    return [*checks, _training(), _ray(), _harbor(), _resources()]
+    checks += [_training(), _ray(), _harbor(), _resources()]
+    return HostReport(ok=all(check.ok for check in checks if check.required), checks=checks)
 
 
 def _check(name: str, ok: object, works: str, remedy: str) -> Check:

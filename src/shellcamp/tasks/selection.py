@@ -2,18 +2,67 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 from shellcamp.core.errors import InputError, suggest
 from shellcamp.core.protocols import Progress, no_progress
-from shellcamp.core.records import Task
+from shellcamp.core.records import Record, Task
 from shellcamp.recipe import Recipe
-from shellcamp.tasks.discover import load_local
+from shellcamp.tasks.discover import load_local, load_tasks
 from shellcamp.tasks.tiers import in_tiers, require_tiers
 
 SELECT = "--task or tasks.select"
+_TRAINING_ONLY = ("tasks.audit", "tasks.generate", "tasks.train_tiers")
+
+
+class ListedTask(Record):
+    """What `tasks list` says about one task."""
+
+    task: str
+    family: str
+    digest: str
+    path: Path
+    image: str
+    metadata: dict[str, Any]
+    refusal: str | None
+    """Why the task cannot run."""
+
+
+class TaskListing(Record):
+    """The result of `tasks list`."""
+
+    tasks: list[ListedTask]
+
+
+def list_chosen(source: str, recipe: Recipe) -> TaskListing:
+    """List the tasks of `source` that the recipe chooses."""
+    tasks = choose(load_tasks(source), recipe, source)
+    fields = set(ListedTask.model_fields)
+    return TaskListing(
+        tasks=[ListedTask(task=task.name, **task.model_dump(include=fields)) for task in tasks]
+    )
+
+
+def refuse_training_choices(overrides: Mapping[str, Any], *, held_out: bool = False) -> None:
+    """Refuse an override that chooses tasks only for `run`, since a command that takes TASKS ignores it.
+
+    `held_out` is the option of `eval`, with which `tasks.held_out_share` does act.
+    """
+    for key, value in overrides.items():
+        if not value:
+            continue
+        parts = key.split(".")
+        table = ".".join(parts[:2])
+        chooses_in_a_set = table == "eval.sets" and parts[3:] in (["select"], ["limit"])
+        if table in _TRAINING_ONLY or chooses_in_a_set:
+            raise InputError(
+                f"--set {key}: chooses tasks only for `run`; drop it, and use TASKS, --task or --limit"
+            )
+        if key == "tasks.held_out_share" and not held_out:
+            raise InputError(f"--set {key}: chooses tasks only for `run` and `eval --held-out`; drop it")
 
 
 def load_chosen(source: str | Path, recipe: Recipe | None, progress: Progress = no_progress) -> list[Task]:

@@ -9,11 +9,19 @@ from typing import Any
 
 from shellcamp.core.access import has_token, is_from_owner, names_loopback, read_token
 from shellcamp.core.errors import InputError
+from shellcamp.core.records import Record
 from shellcamp.viewer.routes import POLICY, document, render
 from shellcamp.viewer.site import Site
 
 PORT = 8765
 TOKEN = "SHELLCAMP_VIEW_TOKEN"
+
+
+class ViewerAddress(Record):
+    """Where the viewer listens, and which folder it shows."""
+
+    url: str
+    path: Path
 
 
 class Viewer(ThreadingHTTPServer):
@@ -26,6 +34,7 @@ class Viewer(ThreadingHTTPServer):
         except OSError as error:
             raise InputError(f"--port {port}: {error.strerror}; pick another, or leave it out") from error
         self.url = f"http://127.0.0.1:{self.server_address[1]}/"
+        self.address = ViewerAddress(url=self.url, path=self.site.root)
 
     def server_bind(self) -> None:
         try:

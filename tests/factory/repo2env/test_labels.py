@@ -80,8 +80,8 @@ def test_a_real_audit_is_labelled_and_still_holds():
 def test_verified_cites_every_kind_of_evidence_and_an_edit_voids_it():
     before = read_bundle(task()).hash
     audited()
-    assert label("t", dry_run=True)[0].label.status == "verified" and FILE.read_text() == ENVIRONMENT
-    assert [label("t")[0].action for _ in range(2)] == ["written", "unchanged"]
+    assert label("t", dry_run=True).tasks[0].label.status == "verified" and FILE.read_text() == ENVIRONMENT
+    assert [label("t").tasks[0].action for _ in range(2)] == ["written", "unchanged"]
     cited = written()["evidence"]
     assert [each["kind"] for each in cited] == [
         "quality_result",
@@ -94,7 +94,7 @@ def test_verified_cites_every_kind_of_evidence_and_an_edit_voids_it():
     assert all(hashlib.sha256(Path("t", e["path"]).read_bytes()).hexdigest() == e["sha256"] for e in cited)
     assert written()["subject_bundle_hash"] == read_bundle(Path("t")).hash == before
     Path("t/instruction.md").write_text("Another.")
-    (found,) = label("t")
+    (found,) = label("t").tasks
     assert (found.action, found.audit, found.label.standing) == ("skipped", None, "void")
 
 
@@ -132,11 +132,11 @@ def test_another_tools_label_is_a_claim_and_is_replaced_only_on_request():
         f"# five\n{ENVIRONMENT}"
     )
     FILE.write_bytes(FILE.read_bytes().replace(b"\n", b"\r\n"))
-    (found,) = label("t")
+    (found,) = label("t").tasks
     assert (found.audit, found.label.status, found.label.standing) == (None, "verified", "claim")
     audited(verdict=None)
-    assert "--replace" in label("t")[0].note and written()["status"] == "verified"
-    assert label("t", replace=True)[0].action == "written"
+    assert "--replace" in label("t").tasks[0].note and written()["status"] == "verified"
+    assert label("t", replace=True).tasks[0].action == "written"
     assert (written()["status"], written()["provenance"]) == ("unverified", "assisted")
     assert all(
         f"# {word}\r\n".encode() in FILE.read_bytes() for word in ("one", "two", "three", "four", "five")
@@ -148,7 +148,7 @@ def test_another_tools_label_is_a_claim_and_is_replaced_only_on_request():
 def test_an_inline_table_is_laid_out_anew_only_if_no_comment_is_lost(comment, action):
     task(f'metadata = {{ tag = "#1" }} {comment}\n{ENVIRONMENT}')
     audited()
-    assert label("t")[0].action == action
+    assert label("t").tasks[0].action == action
     assert comment in FILE.read_text() and evidence.load(Path("t"))
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from shellcamp import InputError
-from shellcamp.cli.synth import _bands, _refuse_others
 from shellcamp.factory.audit import evidence
 from shellcamp.factory.synth import methods
+from shellcamp.factory.synth.kinds import parse_bands, refuse_other_kinds_options
 from shellcamp.factory.synth.tool_command import synthesize_tools
 from shellcamp.factory.synth.tool_family import ToolOrder
 from shellcamp.tasks.discover import load_tasks
@@ -82,7 +82,7 @@ def test_a_family_grows_while_its_tiers_are_valid_and_in_their_bands(server):
     assert all(name in asked(server, 5) for name in metadata["difficulty_methods"])
     assert json.loads((tasks[1].path / "db.json").read_text()) == {"opened": "42"}
 
-    order = {"tiers": 3, "attempts": 2, "bands": _bands(["1=.4-.6"])}
+    order = {"tiers": 3, "attempts": 2, "bands": parse_bands(["1=.4-.6"])}
     again = synth(server, solver="small", **order)
     assert (again.counts, again.tokens) == (made["counts"], made["tokens"])
     with pytest.raises(InputError, match="solver was 'small'"):
@@ -106,8 +106,8 @@ def test_options_that_cannot_work_are_refused(server):
         synth(server, tiers=2)
     for text in ("5=0-1", "1=0.9-0.1", "1=20-40", "1"):
         with pytest.raises(InputError, match="as in 2="):
-            _bands([text])
+            parse_bands([text])
     with pytest.raises(InputError, match="--solver-url is for --kind tools"):
-        _refuse_others("terminal", {"terminal": {}, "tools": {"solver_url": "x"}})
+        refuse_other_kinds_options("terminal", {"terminal": {}, "tools": {"solver_url": "x"}})
     drawn = [name for tier in range(5) for name in methods.methods(0, 3, tier)]
     assert len(set(drawn)) == 8 and set(drawn) < set(methods.METHODS)

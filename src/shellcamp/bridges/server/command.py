@@ -5,7 +5,7 @@ import gc
 import logging
 import resource
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 
 from shellcamp.bridges.server.access import TOKEN
@@ -17,7 +17,7 @@ from shellcamp.core.addresses import is_loopback
 from shellcamp.core.errors import InputError
 from shellcamp.core.extras import require_extra
 from shellcamp.core.protocols import Progress
-from shellcamp.core.records import Task
+from shellcamp.core.records import Record
 from shellcamp.environments.maker import refusals_among
 from shellcamp.recipe import Recipe
 from shellcamp.rollout.making import make_environments
@@ -27,6 +27,13 @@ logger = logging.getLogger(__name__)
 
 CONNECTIONS = 512
 _FILES_EACH, _FILES_SPARE = 12, 128
+
+
+class ServedTasks(Record):
+    """Where the server listens, and how many tasks it offers."""
+
+    url: str
+    tasks: int
 
 
 class Server:
@@ -45,14 +52,15 @@ class Server:
         self._listener = self._cleanup.enter_context(listen(host, port))
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self._listener.getsockname()[1]}"
 
-    def load(self, source: str, recipe: Recipe, progress: Progress) -> Sequence[Task]:
+    def load(self, source: str, recipe: Recipe, progress: Progress) -> ServedTasks:
+        """Read the tasks that the recipe chooses, and build their images."""
         tasks = load_chosen(source, recipe, progress)
         make = self._cleanup.enter_context(closing(make_environments(recipe, for_agents=False)))
         tasks = make.admit(tasks, build=True, progress=progress)
         for refusal in refusals_among(tasks):
             logger.warning("%s", refusal)
         self._sessions = Sessions(Catalog(tasks), make, recipe.agent, self._connections, self._idle_seconds)
-        return tasks
+        return ServedTasks(url=self.url, tasks=len(tasks))
 
     def run(self, ready: Callable[[], None]) -> None:
         asyncio.run(self._serve(ready))

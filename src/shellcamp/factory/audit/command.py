@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field, computed_field
+
 from shellcamp.core.errors import InputError, SandboxError, SetupError, VerifierError
 from shellcamp.core.files import digest_parts, read_text
 from shellcamp.core.protocols import Progress, no_progress
@@ -144,7 +146,20 @@ def _read_script(file: Path) -> str:
     return data.decode() if data.startswith(b"#!/bin/bash\n") else text
 
 
-def probe(source: str, script: Path, recipe: Recipe, *, solution: bool, step: int) -> Attempt:
+class ProbeResult(Attempt):
+    """The result of `tasks probe`. Its JSON has the score, and leaves out the script that was given."""
+
+    probe: Probe = Field(exclude=True)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def score(self) -> float | None:
+        """What an agent that ran the script would earn under the scoring rule."""
+        return super().score
+
+
+def probe(source: str, script: Path, recipe: Recipe, *, solution: bool, step: int) -> ProbeResult:
+    """Run a script in the agent's place at one step of a task, counted from 0, and then the verifier."""
     tasks = load_local(source)
     if len(tasks) > 1:
         raise InputError(f"{source}: holds {len(tasks)} tasks; name one")
@@ -165,4 +180,4 @@ def probe(source: str, script: Path, recipe: Recipe, *, solution: bool, step: in
         return await lab.run(task, given)
 
     with closing(Lab(recipe)) as lab:
-        return asyncio.run(run(lab))
+        return ProbeResult(**dict(asyncio.run(run(lab))))

@@ -9,11 +9,13 @@ import tomli_w
 
 from shellcamp.core.errors import InputError, suggest
 from shellcamp.core.files import atomic_folder
+from shellcamp.core.records import Record
 from shellcamp.core.seeds import derive_seed
 from shellcamp.environments.terminal.kind import TURN_MARK
 from shellcamp.factory.curriculum import look_first, one_command, questions, several_steps, tool_use
 from shellcamp.factory.curriculum.case import Case, Draw, File
 from shellcamp.factory.curriculum.verifier import WORKDIR, verifier_script
+from shellcamp.recipe.loading import read_recipe
 
 IMAGE = "buildpack-deps:bookworm-scm"  # A small public image that has git and pgrep.
 FAMILIES = {
@@ -90,6 +92,41 @@ def generate_tasks(
                     _write(case, draft, folder.name, family, split)
             folders.append(folder)
     return folders
+
+
+class GeneratedSet(Record):
+    """The result of `tasks generate`."""
+
+    path: Path
+    tasks: int
+    families: list[str]
+    image: str = IMAGE
+
+    @property
+    def needs_image(self) -> bool:
+        """Whether the set has terminal tasks, which are the only ones that run on `image`."""
+        return any(family in FAMILIES for family in self.families)
+
+
+def generate_set(
+    out: Path,
+    *,
+    count: int,
+    split: str,
+    seed: int,
+    families: Sequence[str],
+    kinds: Sequence[str],
+    tiers: str | None,
+) -> GeneratedSet:
+    """Write tasks as `generate_tasks` does, but only of the families in `tiers`, which is like "1,2-3"."""
+    wanted_tiers = () if tiers is None else read_recipe(None, {"tasks.tiers": tiers}).tasks.tiers
+    names = wanted_families(families, kinds)
+    if wanted_tiers:
+        names = [name for name in names if EVERY_FAMILY[name][0] in wanted_tiers]
+    if not names:
+        raise InputError(f"--tier {tiers}: holds none of the families chosen; the tiers are 1 to 3")
+    written = generate_tasks(out, count=count, split=split.lower(), seed=seed, families=names)
+    return GeneratedSet(path=out, tasks=len(written), families=names)
 
 
 def _write(case: Drawn, folder: Path, name: str, family: str, split: str) -> None:

@@ -26,9 +26,10 @@ from shellcamp.factory.mine.bundle import write_task
 from shellcamp.factory.mine.changes import draft_change
 from shellcamp.factory.mine.contrast import Draft
 from shellcamp.factory.mine.folder import RETRIED, MiningFolder, Outcome, Yield
-from shellcamp.factory.mine.history import Change, Repository
+from shellcamp.factory.mine.history import Repository, split_pull
 from shellcamp.factory.mine.instruction import instruct, rewritten
 from shellcamp.factory.mine.layout import Layout
+from shellcamp.factory.mine.options import ChangeChoice, chosen_changes
 from shellcamp.factory.mine.records import Overrides, Rejected, Report
 from shellcamp.models.writer import Budget, NoAnswer, Writer
 from shellcamp.recipe import Recipe
@@ -40,7 +41,10 @@ TRIES_PER_MUTANT = 10
 
 @dataclass(frozen=True)
 class Job:
-    out: Path
+    """The settings that `tasks mine` and `tasks mutate` share."""
+
+    out: Path | None
+    """The tasks' folder. By default it lies under tasks/, and is named after the repository."""
     recipe: Recipe
     overrides: Overrides = field(default_factory=Overrides)
     limit: int | None = None
@@ -120,8 +124,14 @@ class _Run:
         return {"task": place.name, "notes": notes}
 
 
+def _default_folder(source: str, suffix: str) -> Path:
+    address, _ = split_pull(source)
+    name = Path(address).expanduser().resolve().name.removesuffix(".git") or "repository"
+    return Path("tasks", f"{name}-{suffix}")
+
+
 @asynccontextmanager
-async def _start(job: Job) -> AsyncIterator[_Run]:
+async def _start(job: Job, out: Path) -> AsyncIterator[_Run]:
     recipe = job.recipe
     settings = job.overrides.model_dump(mode="json") | {
         "repeats": job.repeats,
@@ -129,8 +139,8 @@ async def _start(job: Job) -> AsyncIterator[_Run]:
         "model": recipe.model.name if job.with_model else None,
     }
     async with AsyncExitStack() as stack:
-        stack.enter_context(locked(job.out))
-        folder, writer = MiningFolder(job.out.resolve(), settings), None
+        stack.enter_context(locked(out))
+        folder, writer = MiningFolder(out.resolve(), settings), None
         if job.with_model:
             writer = await stack.enter_async_context(
                 Writer(recipe, Budget(job.budget, folder.work / "tokens.json"))
@@ -143,9 +153,12 @@ def _origin(repository: Repository, source: str, commit: str) -> dict[str, str]:
     return {"source": source, "commit": commit} | ({"repository": repository.url} if repository.url else {})
 
 
-def mine(repository: Repository, changes: list[Change], job: Job, progress: Progress = no_progress) -> Yield:
+def mine(source: str, choice: ChangeChoice, job: Job, progress: Progress = no_progress) -> Yield:
+    """Make a task of each chosen change of the repository at `source`, and keep those that are sound."""
+    repository, changes = chosen_changes(source, choice)
+
     async def main() -> Yield:
-        async with _start(job) as run:
+        async with _start(job, job.out or _default_folder(source, "mined")) as run:
             candidates = (
                 _Candidate(
                     name=change.head[:10],
@@ -175,13 +188,13 @@ async def _bugs(run: _Run, repository: Repository, commit: str) -> Bugs:
         raise kind(f"{repository.name} at {commit[:10]}: {error}") from error
 
 
-def mutate(
-    repository: Repository, revision: str, seed: int, job: Job, progress: Progress = no_progress
-) -> Yield:
+def mutate(source: str, revision: str, seed: int, job: Job, progress: Progress = no_progress) -> Yield:
+    """Make tasks of bugs seeded into a revision of the repository at `source`, and keep the sound ones."""
+    repository = Repository(source.strip())
     commit = repository.commit(revision)
 
     async def main() -> Yield:
-        async with _start(job) as run:
+        async with _start(job, job.out or _default_folder(source, "mutants")) as run:
             progress("tests", 0, 1)
             bugs = await _bugs(run, repository, commit)
             progress("tests", 1, 1)

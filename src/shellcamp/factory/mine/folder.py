@@ -39,6 +39,14 @@ class Yield(Record):
     """All the candidates' time, each as long as it took, over the tasks kept."""
     outcomes: tuple[Outcome, ...]
 
+    @property
+    def fault(self) -> str | None:
+        """If no task was kept, a message about the first candidate that this host could not try."""
+        untried = [outcome for outcome in self.outcomes if outcome.reason in RETRIED]
+        if self.kept or not untried:
+            return None
+        return f"{untried[0].candidate} could not be tried here: {untried[0].detail}"
+
     @staticmethod
     def of(path: Path, outcomes: Sequence[Outcome], candidates: int | None) -> "Yield":
         kept = sum(bool(each.task) for each in outcomes)

@@ -1,8 +1,9 @@
-"""`tasks audit` with a model, `--adopt` or `--repair`."""
+"""`tasks audit` as a whole: the audit, a model's checks, `--adopt`, `--repair` and `--recheck`."""
 
 import asyncio
 import os
 import shutil
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, ExitStack, closing
 from dataclasses import dataclass
@@ -16,11 +17,12 @@ from shellcamp.environments.kind import kind_of
 from shellcamp.evals.results import evaluation_folder
 from shellcamp.factory.audit import evidence
 from shellcamp.factory.audit.adoption import StoredPasses
-from shellcamp.factory.audit.command import audited, audited_by_model
+from shellcamp.factory.audit.command import audited, audited_by_model, recheck_all
 from shellcamp.factory.audit.records import Audit, AuditSettings
 from shellcamp.factory.batch import each
 from shellcamp.factory.lab import Lab
 from shellcamp.factory.repair.drafts import Drafts
+from shellcamp.factory.repair.results import AuditReport, RecheckReport, summarise_task
 from shellcamp.factory.repair.revising import Copy, Workshop, check_agent
 from shellcamp.models.writer import Budget, BudgetSpent, Writer, seal
 from shellcamp.recipe import Recipe
@@ -57,6 +59,37 @@ class Mended:
     tokens: int
     stopped: str | None
     """Why some tasks are not finished."""
+
+
+def audit_or_recheck(
+    source: str | Path,
+    recipe: Recipe,
+    settings: AuditSettings,
+    mending: Mending,
+    *,
+    again: bool = False,
+    recheck: bool = False,
+    concurrency: int | None = None,
+    progress: Progress = no_progress,
+) -> AuditReport | RecheckReport:
+    """Audit the tasks, and mend them as `mending` asks. With `recheck`, only run stored evidence again."""
+    if mending.out and not (mending.repairs or mending.adopt):
+        raise InputError(
+            f"--out {mending.out}: is for the copies of --adopt and --repair; evidence lies beside its task"
+        )
+    if recheck:
+        if again or mending != Mending() or settings != AuditSettings():
+            raise InputError("--recheck only runs what is stored; drop the options that make a new audit")
+        rechecks = recheck_all(source, recipe, concurrency=concurrency, progress=progress)
+        return RecheckReport(rechecks, Counter(result.recheck for result in rechecks))
+    mended = audit_and_mend(
+        source, recipe, settings, mending, again=again, concurrency=concurrency, progress=progress
+    )
+    tasks = [
+        summarise_task(outcome.task, outcome.audit, outcome.copy, outcome.obstacle)
+        for outcome in mended.outcomes
+    ]
+    return AuditReport(tasks, Counter(task.status for task in tasks), mended.tokens, mended.stopped)
 
 
 def audit_and_mend(

@@ -28,6 +28,13 @@ class Labelled(Record):
     note: str = ""
 
 
+class LabelReport(Record):
+    """The result of `tasks label`. After a dry run, each task's action is what would have been done."""
+
+    tasks: list[Labelled]
+    dry_run: bool
+
+
 def label(
     source: str | Path,
     *,
@@ -36,14 +43,15 @@ def label(
     choice: Recipe | None = None,
     concurrency: int | None = None,
     progress: Progress = no_progress,
-) -> list[Labelled]:
+) -> LabelReport:
     """With `replace`, another tool's label gives way too."""
     tasks = load_chosen(source, choice, progress)
     if other := next((task for task in tasks if not kind_of(task).harbor_format), None):
         raise InputError(f"{other.path}: is of the kind {other.kind!r}; labels are for Harbor tasks alone")
     if not dry_run and (checkout := checkout_of(tasks)):
         raise InputError(f"{source}: a label would edit the tasks of {checkout.name}; label a copy of them")
-    return in_threads(tasks, lambda task: _label(task, replace, dry_run), concurrency, progress, "label")
+    labelled = in_threads(tasks, lambda task: _label(task, replace, dry_run), concurrency, progress, "label")
+    return LabelReport(tasks=labelled, dry_run=dry_run)
 
 
 def _label(task: Task, replace: bool, dry_run: bool) -> Labelled:

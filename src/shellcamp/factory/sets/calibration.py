@@ -1,16 +1,17 @@
 """`tasks calibrate`: evaluate as `eval` does, and keep the tasks whose pass rate lies in a band."""
 
 import logging
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 from statistics import fmean
 from typing import Literal
 
-from shellcamp.core.errors import InputError, ShellcampError
+from shellcamp.core.errors import InputError
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.records import Record
-from shellcamp.evals.command import evaluate
+from shellcamp.evals.command import evaluate, require_finished
 from shellcamp.evals.results import Row
 from shellcamp.evals.statistics import mean_interval
 from shellcamp.factory.sets.copies import Copies, folder_names
@@ -33,6 +34,15 @@ class Rate(Record):
     place: Literal["below", "inside", "above", "unmeasured"]
     """`unmeasured` if most of its attempts were errors."""
     error: str | None
+
+
+def parse_band(text: str) -> tuple[float, float] | None:
+    """Read two pass rates such as `0.2-0.8`. Return None unless they lie from 0 to 1, the lower first."""
+    found = re.fullmatch(r"(\d*\.?\d+)[-,](\d*\.?\d+)", "".join(text.split()))
+    if not found:
+        return None
+    low, high = float(found[1]), float(found[2])
+    return (low, high) if low <= high <= 1 else None
 
 
 def pass_rates(rows: Iterable[Row], band: tuple[float, float]) -> list[Rate]:
@@ -98,8 +108,7 @@ def calibrate(
     if recipe.sampling.temperature == 0 and attempts > 1:
         logger.warning("sampling.temperature = 0 makes a task's attempts equal, so its rate will be 0 or 1")
     report = evaluate(source, recipe, results, progress=progress)
-    if report.fault:
-        raise ShellcampError(f"no rollout could be scored: {report.fault}")
+    require_finished(report)
     rates = pass_rates(report.rollouts, band)
     selected = [rate.task for rate in rates if rate.place == "inside"]
     if copies:

@@ -47,6 +47,10 @@ def split(
     progress: Progress = no_progress,
 ) -> Split:
     """Without `out`, nothing is written."""
+    if not 0 < settings.similarity <= 1:
+        raise InputError(
+            f"--similarity {settings.similarity:g}: give a share above 0 and up to 1, such as 0.8"
+        )
     # A task that moved from training to a test set would void the results on it.
     copies = Copies(out, "split.json", {f"--{key}": value for key, value in settings}) if out else None
     if copies:
