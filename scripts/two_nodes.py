@@ -20,6 +20,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 from shellcamp.core.children import free_port
 
 # As ray.cluster_utils starts nodes, but each in a process of its own, which lives while its stdin is open.
@@ -96,7 +98,7 @@ class LocalCluster:
         if process.returncode is not None:
             return
         for _ in range(2):  # Some may have been starting.
-            for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+            for pid in psutil.pids():
                 with suppress(ProcessLookupError):
                     if os.getsid(pid) == process.pid:
                         os.kill(pid, signal.SIGKILL)

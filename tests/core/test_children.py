@@ -1,12 +1,13 @@
 """A child process gets its arguments whole, and ends with its owner."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from shellcamp.core.children import Child
+from shellcamp.core.children import Child, TetheredProcess
 from tests.support.processes import wait_until
 
 SPAWNS = ["bash", "-c", "sleep 600 & echo $! > pid; wait"]
@@ -39,10 +40,43 @@ def test_closing_ends_the_programs_children_too(tmp_path):
 
 
 @pytest.mark.heavy
-def test_it_ends_when_its_owner_is_killed():
-    code = f"import time, {Child.__module__} as m; c = m.Child({SPAWNS}, m.Path('log')); time.sleep(600)"
+@pytest.mark.parametrize("start", ["Child({}, m.Path('log'))", "TetheredProcess({}, grace_seconds=5)"])
+def test_it_ends_when_its_owner_is_killed(start):
+    code = f"import time, {Child.__module__} as m; c = m.{start.format(SPAWNS)}; time.sleep(600)"
     with subprocess.Popen([sys.executable, "-c", code]) as owner:
         wait_until(started)
         assert alive()
         owner.kill()
     wait_until(lambda: not alive())
+
+
+STUBBORN = ["bash", "-c", "trap '' TERM; sleep 600 & echo $! > pid; wait"]
+
+
+def test_a_tethered_process_has_its_own_streams_and_status():
+    Path("rc").write_text("echo from a start-up file")
+    streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    argv = ["sh", "-c", 'read line; echo "$line $0"; echo warned >&2; kill -9 $$', "a 'b' $c"]
+    with TetheredProcess(argv, grace_seconds=0, env=os.environ | {"BASH_ENV": "rc"}, **streams) as process:
+        assert process.communicate(b"said\n") == (b"said a 'b' $c\n", b"warned\n")
+    assert process.returncode == 137
+
+
+def test_the_tether_needs_nothing_of_the_programs_environment():
+    argv = [sys.executable, "-Sc", "import os; print(os.environ['PATH'], 'PWD' in os.environ)"]
+    with TetheredProcess(argv, grace_seconds=0, env={"PATH": "/nowhere"}, stdout=subprocess.PIPE) as process:
+        assert process.communicate()[0] == b"/nowhere False\n"
+
+
+def test_a_tethered_process_that_ignores_sigterm_is_killed_with_its_children():
+    with TetheredProcess(STUBBORN, grace_seconds=0):
+        wait_until(started)
+        assert alive()
+    wait_until(lambda: not alive())
+
+
+def test_a_tethered_process_may_be_stopped_at_once():
+    for _ in range(20):
+        with TetheredProcess(["sleep", "600"], grace_seconds=0) as process:
+            pass
+        assert process.returncode in (137, 143)

@@ -1,26 +1,76 @@
-"""Long-lived programs that a run starts, here or on another machine, and that end when it does."""
+"""Start programs that end when this process does, even if it is killed with `kill -9`.
 
+The program runs under the tether, a few lines of bash that read from a pipe whose other end only this
+process holds. However this process ends, the kernel closes that end, and the tether then ends the program's
+process group. It needs nothing but bash, so it also works on another machine, through ssh or srun.
+
+A process that leaves the group is not ended. That is on purpose: the helpers that remove a run's containers
+and cloud sandboxes have sessions of their own, so that they can finish after the run is gone.
+"""
+
+import os
 import shlex
+import shutil
 import socket
 import subprocess
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.files import read_tail
 
-# The program lives as long as our end of its stdin is open. That holds through ssh and srun, and
-# after `kill -9`. Job control gives it a process group of its own, so its children end with it.
-_TETHER = """set -m; exec 3<&0
-"$@" </dev/null 3<&- & child=$!
-{ cat <&3 >/dev/null; kill -TERM -- -$child; sleep 10; kill -KILL -- -$child; } 2>/dev/null & watcher=$!
+# It runs its arguments, and watches the pipe on descriptor 3. Job control (`set -m`) gives the program and
+# the watcher a process group each. Its own messages about jobs are kept out of the program's output.
+_TETHER = """set -m
+"$@" 3<&- & child=$!
+exec >/dev/null 2>&1
+{{ command -p cat <&3; kill -TERM -- -$child
+  command -p sleep {grace_seconds}; kill -KILL -- -$child; }} & watcher=$!
 set +m; wait $child; status=$?
-kill -KILL -- -$child -$watcher 2>/dev/null; exit $status"""
+kill -KILL -- -$child -$watcher; exit $status"""
+_GRACE_SECONDS = 10
+
+
+class TetheredProcess(subprocess.Popen[bytes]):
+    """A `Popen` on this machine, whose program ends on `stop`, after a `with` block, or with this process.
+
+    Its process group gets SIGTERM, and SIGKILL once the program has ended or `grace_seconds` have passed.
+    If a signal ends the program, the exit status is 128 plus the signal's number.
+    """
+
+    def __init__(self, argv: Sequence[str | Path], *, grace_seconds: float, **options: Any) -> None:
+        watched, held = os.pipe()
+        self._held = os.fdopen(held, "wb", buffering=0)
+        script = f"exec 3<&{watched}-\n{_TETHER.format(grace_seconds=grace_seconds)}"
+        if (env := options.get("env")) is not None and "PWD" not in env:
+            script = f"export -n PWD\n{script}"  # Bash would add it to the program's variables.
+        # The program's own PATH must not choose the tether's bash, which also reads no start-up file.
+        tether = [shutil.which("bash") or "/bin/bash", "--norc", "-pc", script, "tether"]
+        try:
+            super().__init__([*tether, *argv], pass_fds=[watched], start_new_session=True, **options)
+        except BaseException:
+            self.stop()
+            raise
+        finally:
+            os.close(watched)
+
+    def stop(self) -> None:
+        """Have the program ended, without waiting for that. Any thread may call this."""
+        self._held.close()
+
+    def __exit__(self, *exception: Any) -> None:
+        self.stop()
+        super().__exit__(*exception)
 
 
 class Child:
-    """With a `host`, it is started through `launcher`, in which `{host}` stands for that name."""
+    """A long-lived program, here or on another machine, whose output goes to a log file.
+
+    With a `host`, it is started through `launcher`, in which `{host}` stands for that name. A launcher
+    passes on only the standard streams, so the tether's pipe is stdin.
+    """
 
     def __init__(
         self,
@@ -32,9 +82,11 @@ class Child:
         launcher: Sequence[str] = (),
     ) -> None:
         # The script goes by stdin, so that no launcher's quoting matters and `ps` shows no secret.
-        exports = "".join(f"export {name}={shlex.quote(value)}; " for name, value in (env or {}).items())
-        enter = f"cd {shlex.quote(str(Path.cwd()))}; " if host else ""
-        script = f"{{ {enter}{exports}set -- {shlex.join(argv)}\n{_TETHER}\n}}\n"
+        lines = [f"cd {shlex.quote(str(Path.cwd()))}"] if host else []
+        lines += [f"export {name}={shlex.quote(value)}" for name, value in (env or {}).items()]
+        lines += [f"set -- {shlex.join(argv)}", "exec 3<&0 </dev/null"]
+        # Bash reads all that is in the braces before it runs any of it.
+        script = "\n".join(["{", *lines, _TETHER.format(grace_seconds=_GRACE_SECONDS), "}", ""])
         prefix = [word.replace("{host}", host) for word in launcher] if host else []
         self.log = log
         log.parent.mkdir(parents=True, exist_ok=True)
@@ -46,31 +98,34 @@ class Child:
             except OSError as error:
                 raise InputError(f"cluster.launcher: {error.filename} cannot be run; correct it") from error
         assert self._process.stdin
-        self._tether = self._process.stdin
+        self._held = self._process.stdin
         with suppress(BrokenPipeError):  # The launcher has failed, as `status` will tell.
-            self._tether.write(script.encode())
-            self._tether.flush()
+            self._held.write(script.encode())
+            self._held.flush()
 
     @property
     def status(self) -> int | None:
-        """None while it runs."""
+        """The program's exit status, or None while it runs."""
         return self._process.poll()
 
     def tail(self, lines: int = 20) -> str:
+        """Return the last lines of the log."""
         with self.log.open("rb") as file:
             return "\n".join(read_tail(file, 1 << 16).splitlines()[-lines:])
 
     def close(self) -> None:
+        """End the program, and wait until it is gone."""
         with suppress(BrokenPipeError):
-            self._tether.close()
+            self._held.close()
         try:
-            self._process.wait(20)
+            self._process.wait(2 * _GRACE_SECONDS)
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()
 
 
 def free_port() -> int:
+    """Return a TCP port on loopback that nothing uses at this moment."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return int(probe.getsockname()[1])

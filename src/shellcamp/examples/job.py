@@ -9,39 +9,44 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
-from shellcamp.examples import keeper
+from shellcamp.core.children import TetheredProcess
+from shellcamp.examples import reaper
 
 KEPT_BYTES = 1 << 17
-"""Of each end of a log."""
+"""A log keeps this much of its start, and as much of its end."""
 
 
 class Job:
+    """Runs programs one after another, which share a deadline and a log."""
+
     def __init__(self, log: IO[bytes], seconds: float, cwd: Path, env: Mapping[str, str]) -> None:
         self.cwd, self.env, self.timed_out = cwd, dict(env), False
         self._log, self._deadline = log, time.monotonic() + seconds
         self._room, self._tail, self._cut = KEPT_BYTES, bytearray(), False
 
     def run(self, argv: Sequence[str | Path], env: Mapping[str, str] | None = None) -> int:
-        """Nothing that it started is left afterwards, however it or this process ends."""
-        with subprocess.Popen(
-            [sys.executable, "-IS", keeper.__file__, *argv],
+        """Run a program and return its exit status. No process of it is left, however it or this one ends."""
+        import psutil
+
+        with TetheredProcess(
+            [sys.executable, "-IS", reaper.__file__, Path(psutil.__file__).parents[1], *argv],
+            grace_seconds=2 * reaper.GIVE_UP_SECONDS,
             cwd=self.cwd,
             env=self.env | dict(env or {}),
-            stdin=subprocess.PIPE,
+            stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            start_new_session=True,
         ) as process:
-            assert process.stdin and process.stdout
+            assert process.stdout
             try:
                 self._follow(process, process.stdout.fileno(), self._deadline)
                 self.timed_out = process.poll() is None
             finally:
-                process.stdin.close()
+                process.stop()
                 self._follow(process, process.stdout.fileno(), float("inf"))
         return process.returncode
 
-    def _follow(self, process: "subprocess.Popen[bytes]", output: int, deadline: float) -> None:
+    def _follow(self, process: TetheredProcess, output: int, deadline: float) -> None:
         while time.monotonic() < deadline:
             if not select.select([output], [], [], 0.1)[0]:
                 if process.poll() is not None:  # What it could not kill may hold the pipe.
@@ -53,7 +58,7 @@ class Job:
                 return
 
     def write(self, data: bytes) -> None:
-        """The head is written at once, so that it can be watched."""
+        """Add to the log. Its start is written at once, so that it can be watched."""
         head = data[: self._room]
         self._log.write(head)
         self._log.flush()
@@ -63,5 +68,8 @@ class Job:
         del self._tail[:-KEPT_BYTES]
 
     def close(self) -> None:
-        self._log.write(b"\n[... output cut ...]\n" * self._cut + self._tail)
+        """Write the end of the log, and close it."""
+        if self._cut:
+            self._log.write(b"\n[... output cut ...]\n")
+        self._log.write(self._tail)
         self._log.close()

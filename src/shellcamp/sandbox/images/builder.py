@@ -2,8 +2,6 @@
 
 import os
 import shlex
-import shutil
-import signal
 import subprocess
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
+from shellcamp.core.children import TetheredProcess
 from shellcamp.core.errors import BuildError
 from shellcamp.core.files import read_tail
 from shellcamp.core.logs import fatal_line
@@ -20,7 +19,6 @@ from shellcamp.sandbox.images.image import SYSTEM_PATH, Image
 
 _LOG_LINES = 12
 _SEARCHED_BYTES = 200_000
-_TIED_TO_OWNER = [program, "--pdeathsig=KILL"] if (program := shutil.which("setpriv")) else []
 
 
 @dataclass(frozen=True)
@@ -99,7 +97,7 @@ def run(
     quiet: bool = False,
     started: Callable[["subprocess.Popen[bytes]"], None] | None = None,
 ) -> str:
-    """Its stdout, if `quiet`. On failure the error has the end of its log.
+    """Run a builder's program, and return its stdout if `quiet`. A BuildError has the end of its log.
 
     Once `started` returns, it gets a line on stdin, which stays open for as long as it is wanted.
     """
@@ -109,10 +107,8 @@ def run(
             "stdout": output if quiet else log,
             "stderr": log,
         }
-        with subprocess.Popen(
-            [*_TIED_TO_OWNER, *argv], env=env, start_new_session=True, **streams
-        ) as process:
-            _running.add(process.pid)
+        with TetheredProcess(argv, grace_seconds=0, env=env, **streams) as process:
+            _running.add(process)
             try:
                 if started and process.stdin:
                     started(process)
@@ -123,9 +119,7 @@ def run(
             except subprocess.TimeoutExpired:
                 reason = f"not done after {seconds:g} s"
             finally:
-                _running.remove(process.pid)
-                if process.poll() is None:
-                    os.killpg(process.pid, signal.SIGKILL)
+                _running.remove(process)
         if reason:
             raise BuildError(f"{reason}: {_last_lines(read_tail(log, _SEARCHED_BYTES))}")
         output.seek(0)
@@ -140,11 +134,10 @@ def _last_lines(log: str) -> str:
     return " | ".join(lines)
 
 
-_running: set[int] = set()
+_running: set[TetheredProcess] = set()
 
 
 def interrupt() -> None:
     """End the builders that other threads are waiting for."""
-    for pid in list(_running):
-        with suppress(ProcessLookupError):
-            os.killpg(pid, signal.SIGKILL)
+    for process in list(_running):
+        process.stop()

@@ -1,0 +1,88 @@
+"""A program that runs a command, and ends all that it started once it exits or this program gets SIGTERM.
+
+An example may start daemons, which leave its process group. On Linux this program adopts every orphan below
+it, so that they stay in its process tree. It runs as `python -IS reaper.py PSUTIL_FOLDER COMMAND...`, where
+the example's variables cannot change what it imports.
+"""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+_PR_SET_CHILD_SUBREAPER = 36
+_GRACE_SECONDS = 2
+GIVE_UP_SECONDS = 10
+"""It waits no longer than this, because a process that sudo started cannot be killed."""
+
+
+def _signal_descendants(number: int) -> None:
+    import psutil  # It is on the path only once `main` has put it there.
+
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            process.send_signal(number)
+
+
+def _signal_group(leader: int, number: int) -> None:
+    """Reach the orphans in a process group, on systems where they cannot be adopted."""
+    if sys.platform != "linux":
+        with suppress(OSError):
+            os.killpg(leader, number)
+
+
+def _reap(statuses: dict[int, int]) -> bool:
+    """Record the exit status of each child that has ended, and return whether any child is left."""
+    while True:
+        try:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+        except ChildProcessError:
+            return False
+        if not pid:
+            return True
+        statuses.setdefault(pid, os.waitstatus_to_exitcode(status))
+
+
+def _end_all(leader: int, statuses: dict[int, int]) -> None:
+    _signal_group(leader, signal.SIGTERM)
+    if _reap(statuses):
+        _signal_descendants(signal.SIGTERM)
+    began = time.monotonic()
+    while _reap(statuses) and (waited := time.monotonic() - began) < GIVE_UP_SECONDS:
+        if waited > _GRACE_SECONDS:
+            _signal_descendants(signal.SIGKILL)
+        time.sleep(0.01)
+    _signal_group(leader, signal.SIGKILL)
+
+
+def main() -> int:
+    """Run the command, and return its exit status as a shell would report it."""
+    psutil_folder, *command = sys.argv[1:]
+    sys.path.append(psutil_folder)
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    # Python writes the number of each signal that arrives to this pipe.
+    arrived, wakeup = os.pipe()
+    os.set_blocking(wakeup, False)
+    signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)
+    try:
+        child = subprocess.Popen(command, start_new_session=True)
+    except OSError as error:
+        print(f"{command[0]}: {error.strerror}")
+        return 127
+    statuses: dict[int, int] = {}
+    while _reap(statuses) and child.pid not in statuses:
+        if set(os.read(arrived, 512)) != {signal.SIGCHLD}:
+            break
+    _end_all(child.pid, statuses)
+    status = statuses.get(child.pid, -signal.SIGKILL)
+    return status if status >= 0 else 128 - status
+
+
+if __name__ == "__main__":
+    sys.exit(main())
