@@ -7,6 +7,7 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import httpx
 import pytest
 
 from shellcamp import AgentSettings
@@ -59,15 +60,17 @@ async def test_pages(site, monkeypatch):
         "/unclosed": (200, HTML, b"ok" + b"<a " * 50_000),
         "/bomb": (200, {"content-encoding": "gzip"}, gzip.compress(b"x" * (20 << 20), 1)),
         "/long": (200, {}, b"x" * (3 << 20)),
+        "/crowded": (200, HTML, b"<p%s>" % b"".join(b" a%d" % n for n in range(200_000))),
         "/loop": (302, {"location": "/loop"}, b""),
         "/image": (200, {"content-type": "image/png"}, b""),
     }
     fetch = Fetcher(AgentSettings(fetch_hosts=[site.host])).fetch_page
-    assert await fetch(f"{site.url}/moved") == f"Café\nA link <{site.url}/b> & more"
+    assert await fetch(f"{site.url}/moved") == f"Café\n\nA link <{site.url}/b> & more"
     assert await fetch(f"{site.url}/unclosed") == "ok"
     for path in ("bomb", "long"):
         assert await fetch(f"{site.url}/{path}") == "x" * (2 << 20) + "\n[cut after 2 MiB]"
-    for path, why in {"loop": "redirects more", "image": "only text", "gone": "status 404"}.items():
+    refused = {"loop": "redirects more", "image": "only text", "gone": "status 404", "crowded": "attributes"}
+    for path, why in refused.items():
         with pytest.raises(ValueError, match=why):
             await fetch(f"{site.url}/{path}")
     monkeypatch.setattr(code_web, "SECONDS", 0.1)
@@ -135,3 +138,20 @@ def test_from_a_session_the_key_stays_out_and_an_outage_is_no_zero(site, server,
     assert (rollout.reward, rollout.error_kind) == (None, "service")
     assert [headers["authorization"] for _, headers in site.asked[:2]] == ["Bearer k-123", None]
     assert not any(b"k-123" in file.read_bytes() for file in Path("out").rglob("*") if file.is_file())
+
+
+@pytest.mark.parametrize(
+    ("html", "text"),
+    [
+        ("", ""),
+        ("<!-- only this -->", ""),
+        ("<?xml version='1.0' encoding='latin-1'?><title>é</title>a<script>b</script>", "é\n\na"),
+        ("<svg><text>no</text></svg>H<sub>2</sub>O<template><p>no</template>", "H2O"),
+        ("<table><tr><th>a<th>b<tr><td><td>2</table>", "a | b |\n| 2 |"),
+        ("<a href=#top>up</a> <a href='http://h:x'>bad</a> <a href=/c></a>\x01", "up bad <http://h/c> \x01"),
+        ("<font>" * 1000 + "deep", "deep"),
+    ],
+    ids=range(7),
+)
+def test_html_becomes_text(html, text):
+    assert code_web._html_to_text(html, httpx.URL("http://h/a")) == text

@@ -11,7 +11,6 @@ import ssl
 import zlib
 from collections.abc import Collection
 from contextlib import suppress
-from html.parser import HTMLParser
 from typing import Any
 
 import httpx
@@ -23,6 +22,7 @@ from shellcamp.models.wire import encodable
 from shellcamp.recipe import AgentSettings
 
 MAX_BYTES = 2 << 20
+MAX_ATTRIBUTES = 1000
 MAX_REDIRECTS = 5
 MAX_QUERY = 1000
 MAX_RESULTS = 10
@@ -33,8 +33,9 @@ _GLOBAL_V6 = ipaddress.ip_network("2000::/3")
 _SPECIAL = [ipaddress.ip_network(each) for each in ("192.0.0.0/24", "2001::/23", "2002::/16")]
 """Tunnels and protocols' own addresses, some of which Python takes for global."""
 _FAULTS = (httpx.HTTPError, httpx.InvalidURL, OSError, zlib.error)
-_HIDDEN = ("script", "style", "template", "svg")
-_BLOCKS = re.compile(r"p|div|br|hr|li|tr|h[1-6]|title|pre|section|article|blockquote|dt|dd|table")
+_HIDDEN_TAGS = ("script", "style", "template", "svg")
+_TAGS_WITHIN_WORDS = ("b", "i", "u", "em", "strong", "mark", "sub", "sup", "wbr")
+"""html-text puts a space at every other tag."""
 
 
 def is_public(address: str) -> bool:
@@ -90,35 +91,41 @@ async def _get_checked(url: httpx.URL, allowed: Collection[str]) -> tuple[httpx.
     return await _get(url, {}, last)
 
 
-class _Page(HTMLParser):
-    """A page's text, with each link's address after it."""
+class _AttributeLimit:
+    """A parser's target that refuses a tag with so many attributes that its tree would take minutes."""
 
-    def __init__(self, url: httpx.URL) -> None:
-        super().__init__()
-        self._url, self._hidden, self._link = url, 0, ""
-        self._parts: list[str] = []
+    def start(self, tag: str, attributes: Collection[str]) -> None:
+        if len(attributes) > MAX_ATTRIBUTES:
+            raise ValueError(f"the page has a tag with more than {MAX_ATTRIBUTES:,} attributes")
 
-    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
-        self._hidden += tag in _HIDDEN
-        self._parts.append("\n" if _BLOCKS.fullmatch(tag) else " | " if tag in ("td", "th") else "")
-        if tag == "a" and (link := dict(attrs).get("href") or "#")[0] != "#":
+    def close(self) -> None:
+        """lxml requires this method of every target."""
+
+
+def _html_to_text(html: str, url: httpx.URL) -> str:
+    """Return a page's text, with each link's address after it and a bar after each cell of a table."""
+    import html_text  # Few rollouts fetch a page, so the others do not wait for these imports.
+    from lxml import etree
+
+    data = html.encode() or b" "
+    limit: Any = _AttributeLimit()
+    etree.fromstring(data, etree.HTMLParser(encoding="utf-8", huge_tree=True, target=limit))
+    # Without `huge_tree`, a page that leaves 256 tags open would lose the rest of its text.
+    parser = etree.HTMLParser(encoding="utf-8", remove_comments=True, remove_pis=True, huge_tree=True)
+    page: Any = etree.fromstring(data, parser)
+    if page is None:
+        return ""
+    for hidden in list(page.iter(*_HIDDEN_TAGS)):
+        hidden.clear(keep_tail=True)
+    for link in list(page.iter("a")):
+        if not (target := link.get("href") or "#").startswith("#"):
             with suppress(httpx.InvalidURL, ValueError):
-                self._link = str(self._url.join(link))[:500]
-
-    def handle_endtag(self, tag: str) -> None:
-        self._hidden -= tag in _HIDDEN and self._hidden > 0
-        self._parts.append("\n" if _BLOCKS.fullmatch(tag) else "")
-        if tag == "a" and self._link:
-            self.handle_data(f" <{self._link}>")
-            self._link = ""
-
-    def handle_data(self, data: str) -> None:
-        if not self._hidden:
-            self._parts.append(data.replace("\n", " "))
-
-    def text_of(self, html: str) -> str:
-        self.feed(html + "<p>")  # Not `close`, which takes quadratic time over unclosed tags.
-        return "\n".join(filter(None, (" ".join(line.split()) for line in "".join(self._parts).split("\n"))))
+                address = str(url.join(target))[:500]
+                etree.SubElement(link, "address").text = f"<{address}>"
+    for cell in list(page.iter("td", "th")):
+        etree.SubElement(cell, "bar").text = "|"
+    etree.strip_tags(page, *_TAGS_WITHIN_WORDS)
+    return html_text.etree_to_text(page, newline_tags=html_text.NEWLINE_TAGS | {"section"})
 
 
 def _page_text(url: httpx.URL, response: httpx.Response, body: bytes) -> str:
@@ -132,8 +139,11 @@ def _page_text(url: httpx.URL, response: httpx.Response, body: bytes) -> str:
     except LookupError:
         text = body[:MAX_BYTES].decode(errors="replace")
     text = decode(encodable(text).encode())
-    text = _Page(url).text_of(text) if "html" in kind else text
-    return text + f"\n[cut after {MAX_BYTES >> 20} MiB]" * (len(body) > MAX_BYTES)
+    if "html" in kind:
+        text = _html_to_text(text, url)
+    if len(body) > MAX_BYTES:
+        text += f"\n[cut after {MAX_BYTES >> 20} MiB]"
+    return text
 
 
 class Fetcher:
