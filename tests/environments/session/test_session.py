@@ -4,11 +4,13 @@ import asyncio
 import datetime
 import io
 import json
+import re
 import socket
 import zipfile
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+import openpyxl
 import pytest
 
 from shellcamp import Result, Tool, load_tasks
@@ -209,6 +211,27 @@ def links(*targets):
     return xml("".join(f'<Relationship Id="r{n}" Target="{each}"/>' for n, each in enumerate(targets)))
 
 
+def workbook():
+    """Return a workbook with rich text, a formula with its result, and a size that is declared too small."""
+    book, file = openpyxl.Workbook(), io.BytesIO()
+    book.active.title = "S"
+    for row in (["ab", None, "=1+1.5"], [], [datetime.datetime(2020, 1, 1), True, 7]):
+        book.active.append(row)
+    book.active["F9"].number_format = "0%"
+    book.save(file)
+    with zipfile.ZipFile(file) as archive:
+        parts = {name: archive.read(name).decode() for name in archive.namelist()}
+    edits = {
+        "<t>ab</t>": "<r><t>a</t></r><r><t>b</t></r>",
+        r"</f><v ?(/>|></v>)": "</f><v>2.5</v>",
+        'ref="A1:F9"': 'ref="A1"',
+    }
+    for old, new in edits.items():
+        (name,) = [name for name, text in parts.items() if re.search(old, text)]
+        parts[name] = re.sub(old, new, parts[name])
+    return zipped(parts)
+
+
 def pdf(text):
     stream = f"BT /F 12 Tf ({text}) Tj ET"
     font = "<</Font<</F<</Type/Font/Subtype/Type1/BaseFont/Helvetica>>>>>>"
@@ -228,16 +251,6 @@ def pdf(text):
 @pytest.mark.heavy
 async def test_attached_files_are_read_in_the_sandbox():
     rows = [["name", "price"], ["é, b", "1,5"]]
-    book = {
-        "xl/workbook.xml": xml('<sheets><sheet name="S" r:id="r0"/></sheets>'),
-        "xl/_rels/workbook.xml.rels": links("/xl/s.xml"),
-        "xl/sharedStrings.xml": xml("<si><r><t>a</t></r><r><t>b</t></r></si>"),
-        "xl/styles.xml": xml('<cellXfs><xf numFmtId="0"/><xf numFmtId="14"/></cellXfs>'),
-        "xl/s.xml": xml(
-            '<sheetData><row><c t="s"><v>0</v></c><c r="C1"><f>1+1.5</f><v>2.5</v></c></row>'
-            '<row r="3"><c s="1"><v>43831</v></c><c t="b"><v>1</v></c><c><v>7</v></c></row></sheetData>'
-        ),
-    }
     table = "<tr><tc><p><t>a</t></p></tc><tc><p><t>b</t></p></tc></tr>"
     slides = {
         "ppt/presentation.xml": xml('<sldId r:id="r1"/><sldId r:id="r0"/>'),
@@ -252,7 +265,7 @@ async def test_attached_files_are_read_in_the_sandbox():
         "a.json": ('\ufeff{"a": [1]}', {"a": [1]}),
         "a.jsonl": ("1\r\n\r\n2\r\n", [1, 2]),
         "a.xlsx": (
-            zipped(book),
+            workbook(),
             {"S": [["ab", None, 2.5], [None] * 3, [datetime.datetime(2020, 1, 1), True, 7]]},
         ),
         "a.docx": (zipped({"word/document.xml": xml(f"<p><t>H</t><t>i</t></p>{table}")}), "Hi\na\tb\n"),
@@ -261,6 +274,7 @@ async def test_attached_files_are_read_in_the_sandbox():
     }
     bad = {
         "b.xlsx": ("no zip", "b.xlsx cannot be read"),
+        "bomb.xlsx": (zipped({"xl/workbook.xml": bytes(65 << 20)}), "more than 64 MiB"),
         "a.png": (b"\x89PNG\0", "it is binary"),
         "bomb.txt": (bytes(65 << 20), "more than 64 MiB"),
     }

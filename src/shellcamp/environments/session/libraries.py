@@ -11,25 +11,31 @@ from pathlib import Path
 from shellcamp.core.errors import InputError
 from shellcamp.environments.session.channel import source
 
+_PACKAGES = {"pypdf": ("pypdf",), "openpyxl": ("openpyxl", "et_xmlfile")}
+"""The packages of each library. They are pure Python, so they run from a zip file in any image."""
+
 
 @functools.cache
-def _pypdf() -> str:
-    """It is pure Python, so it runs from a zip file under any image's interpreter."""
-    spec = importlib.util.find_spec("pypdf")
-    if spec is None or spec.origin is None:
-        raise InputError(
-            "reading a PDF needs pypdf, which is missing; install shellcamp with its dependencies"
-        )
-    folder, packed = Path(spec.origin).parent, io.BytesIO()
+def _packed(library: str) -> str:
+    """Return a library's sources as a zip file in base64."""
+    packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w") as archive:
-        for path in sorted(folder.rglob("*.py")):
-            archive.writestr(str(path.relative_to(folder.parent)), path.read_bytes())
+        for package in _PACKAGES[library]:
+            spec = importlib.util.find_spec(package)
+            if spec is None or spec.origin is None:
+                raise InputError(
+                    f"read_file needs {package}, which is missing; install shellcamp with its dependencies"
+                )
+            folder = Path(spec.origin).parent
+            for path in sorted(folder.rglob("*.py")):
+                archive.writestr(str(path.relative_to(folder.parent)), path.read_bytes())
     return base64.b64encode(packed.getvalue()).decode()
 
 
 async def order_for(name: str) -> dict[str, str]:
+    """Return the answer to a kernel that asks for the code of this name."""
     if name == "readers":
         return {"text": source("readers")}
-    if name == "pypdf":
-        return {"text": await asyncio.to_thread(_pypdf)}
+    if name in _PACKAGES:
+        return {"text": await asyncio.to_thread(_packed, name)}
     return {"error": f"there is no library {name[:80]!r}"}

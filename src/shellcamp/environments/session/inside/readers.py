@@ -5,15 +5,15 @@ from __future__ import annotations
 import base64
 import codecs
 import csv
-import datetime
 import io
 import json
 import os
 import posixpath
 import re
 import sys
+import warnings
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
@@ -21,8 +21,6 @@ from xml.etree.ElementTree import Element
 MAX_BYTES = 64 << 20
 """Of a file, and of each part of it once unpacked."""
 MAX_CELLS = 5_000_000
-_DATE_FORMATS = {*range(14, 23), 45, 47}
-"""Excel's built-in ones."""
 
 
 def _bounded(file: Any, name: str) -> bytes:
@@ -69,23 +67,10 @@ def _part(archive: zipfile.ZipFile, name: str) -> Element:
     return ElementTree.fromstring(_bounded(archive.open(name), name))
 
 
-def _linked(archive: zipfile.ZipFile, name: str, tag: str) -> Iterator[tuple[Element, Element]]:
-    """The sheets or slides in their order, which the names of their files do not give."""
-    folder, file = posixpath.split(name)
-    links = {each.get("Id"): each.attrib["Target"] for each in _part(archive, f"{folder}/_rels/{file}.rels")}
-    for entry in _part(archive, name).iterfind(f".//{{*}}{tag}"):
-        for key, link in entry.attrib.items():
-            if key.endswith("}id"):
-                yield (
-                    entry,
-                    _part(archive, posixpath.normpath(posixpath.join(folder, links[link])).lstrip("/")),
-                )
-
-
 def _prose(element: Element) -> str:
     """Word and PowerPoint use the same names. A table's row becomes a line, with tabs."""
     tag = _tag(element)
-    if tag in ("pPr", "Fallback", "moveFrom", "rPh"):  # Tab stops, second copies, and reading aids.
+    if tag in ("pPr", "Fallback", "moveFrom"):  # Tab stops, and second copies.
         return ""
     if tag == "t":
         return element.text or ""
@@ -95,91 +80,76 @@ def _prose(element: Element) -> str:
     return "".join(map(_prose, element)) + {"p": "\n", "br": "\n", "cr": "\n", "tab": "\t"}.get(tag, "")
 
 
-def _date_styles(archive: zipfile.ZipFile) -> set[int]:
-    if "xl/styles.xml" not in archive.namelist():
-        return set()
-    styles, formats = _part(archive, "xl/styles.xml"), set(_DATE_FORMATS)
-    for each in styles.iterfind("{*}numFmts/{*}numFmt"):
-        code = each.get("formatCode", "").lower()
-        is_duration = re.search(r"\[[hms]+\]", code)
-        if not is_duration and re.search("[dmyhs]", re.sub(r'"[^"]*"|\[[^\]]*\]|[\\_*].', "", code)):
-            formats.add(int(each.attrib["numFmtId"]))
-    used = styles.iterfind("{*}cellXfs/{*}xf")
-    return {index for index, each in enumerate(used) if int(each.get("numFmtId", 0)) in formats}
+def _import(name: str, load: Callable[[str], str]) -> Any:
+    """Import a library that the host sends as a zip file, since an image need not have it."""
+    if name not in sys.modules:
+        packed = os.memfd_create(name)  # Not a file, which a terminal task's tests might come across.
+        with open(packed, "wb", closefd=False) as file:
+            file.write(base64.b64decode(load(name)))
+        sys.path.append(f"/proc/self/fd/{packed}")
+    return __import__(name)
 
 
-def _moment(days: float, from_1904: bool) -> Any:
-    # Excel counts a 29 February 1900, which did not exist.
-    epoch = datetime.datetime(1904, 1, 1) if from_1904 else datetime.datetime(1899, 12, 30 + (days < 60))
-    moment = epoch + datetime.timedelta(milliseconds=round(days * 86_400_000))
-    return moment.time() if days < 1 else moment
+def _grid(sheet: Any) -> list[list[Any]]:
+    """Return a sheet's values as rows of equal length, up to the last row and column that hold one."""
+    sheet.reset_dimensions()  # Some programs declare too few rows, and the rest would be lost.
+    values, height, width = {}, 0, 0
+    for row, line in enumerate(sheet.iter_rows(values_only=True)):
+        for column, value in enumerate(line):
+            if value is not None:
+                values[row, column] = value
+                height, width = row + 1, max(width, column + 1)
+        if max(height * width, row) > MAX_CELLS:
+            raise ValueError(f"a sheet spans more than {MAX_CELLS:,} cells")
+    return [[values.get((row, column)) for column in range(width)] for row in range(height)]
 
 
-def _grid(sheet: Element, value: Callable[[Element], Any]) -> list[list[Any]]:
-    cells, row = {}, 0
-    for line in sheet.iterfind("{*}sheetData/{*}row"):
-        row, column = int(line.get("r", row + 1)), 0
-        for cell in line.iterfind("{*}c"):
-            letters = cell.get("r", "").rstrip("0123456789").upper()
-            column = sum((ord(each) - 64) * 26**at for at, each in enumerate(letters[::-1])) or column + 1
-            if (found := value(cell)) is not None:
-                cells[row, column] = found
-    height, width = (max((place[axis] for place in cells), default=0) for axis in (0, 1))
-    if height * width > MAX_CELLS:
-        raise ValueError(f"a sheet spans more than {MAX_CELLS:,} cells")
-    return [[cells.get((row + 1, column + 1)) for column in range(width)] for row in range(height)]
-
-
-def _workbook(archive: zipfile.ZipFile) -> dict[str, list[list[Any]]]:
-    shared = "xl/sharedStrings.xml"
-    strings = list(map(_prose, _part(archive, shared))) if shared in archive.namelist() else []
-    dates, options = _date_styles(archive), _part(archive, "xl/workbook.xml").iterfind("{*}workbookPr")
-    from_1904 = any(each.get("date1904") in ("1", "true") for each in options)
-
-    def value(cell: Element) -> Any:
-        kind, text = cell.get("t", "n"), cell.findtext("{*}v")
-        if kind == "inlineStr":
-            return _prose(cell)
-        if not text:
-            return None
-        if kind != "n":
-            return strings[int(text)] if kind == "s" else text == "1" if kind == "b" else text
-        number = int(text) if text.lstrip("-").isdigit() else float(text)
-        return (
-            _moment(number, from_1904) if int(cell.get("s", 0)) in dates and 0 <= number < 2.9e6 else number
-        )
-
-    sheets = _linked(archive, "xl/workbook.xml", "sheet")
-    return {entry.attrib["name"]: _grid(sheet, value) for entry, sheet in sheets}
+def _workbook(data: bytes, load: Callable[[str], str]) -> dict[str, list[list[Any]]]:
+    if sys.version_info < (3, 8):  # noqa: UP036  The image's Python, not ours.
+        raise ValueError("reading a workbook needs Python 3.8 or later in the image")
+    for part in zipfile.ZipFile(io.BytesIO(data)).infolist():
+        if part.file_size > MAX_BYTES:
+            raise ValueError(f"{part.filename} holds more than {MAX_BYTES >> 20} MiB")
+    openpyxl = _import("openpyxl", load)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # It warns of styles and extensions that it lacks.
+        book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True, keep_links=False)
+        if not book.worksheets:
+            raise ValueError("it has no sheet of cells, or was saved as Strict Open XML")
+        return {sheet.title: _grid(sheet) for sheet in book.worksheets}
 
 
 def _slides(archive: zipfile.ZipFile) -> str:
-    slides = enumerate(_linked(archive, "ppt/presentation.xml", "sldId"), 1)
-    return "\n".join(f"[slide {number}]\n{_prose(slide)}" for number, (_, slide) in slides)
+    """Return the text of the slides in their order, which the names of their files do not give."""
+    links = _part(archive, "ppt/_rels/presentation.xml.rels")
+    targets = {link.get("Id"): link.attrib["Target"] for link in links}
+    texts = []
+    for number, entry in enumerate(_part(archive, "ppt/presentation.xml").iterfind(".//{*}sldId"), 1):
+        link_id = next(value for key, value in entry.attrib.items() if key.endswith("}id"))
+        name = posixpath.normpath(posixpath.join("ppt", targets[link_id])).lstrip("/")
+        texts.append(f"[slide {number}]\n{_prose(_part(archive, name))}")
+    return "\n".join(texts)
 
 
 def _pdf(data: bytes, load: Callable[[str], str]) -> str:
-    if "pypdf" not in sys.modules:
-        if sys.version_info < (3, 11):  # noqa: UP036  The image's Python, not ours.
-            raise ValueError("reading a PDF needs Python 3.11 or later in the image")
-        packed = os.memfd_create("pypdf")  # Not a file, which a terminal task's tests might come across.
-        with open(packed, "wb", closefd=False) as file:
-            file.write(base64.b64decode(load("pypdf")))
-        sys.path.append(f"/proc/self/fd/{packed}")
-    pages = enumerate(__import__("pypdf").PdfReader(io.BytesIO(data)).pages, 1)
+    if sys.version_info < (3, 11):  # noqa: UP036  The image's Python, not ours.
+        raise ValueError("reading a PDF needs Python 3.11 or later in the image")
+    pages = enumerate(_import("pypdf", load).PdfReader(io.BytesIO(data)).pages, 1)
     return "\n".join(f"[page {number}]\n{page.extract_text()}" for number, page in pages)
 
 
 def _parse(ending: str, data: bytes, load: Callable[[str], str]) -> Any:
     if ending == "pdf":
         return _pdf(data, load)
-    if ending in ("zip", "xlsx", "xlsm", "docx", "pptx"):
+    if ending in ("xlsx", "xlsm"):
+        return _workbook(data, load)
+    if ending in ("zip", "docx", "pptx"):
         archive = zipfile.ZipFile(io.BytesIO(data))
         if ending == "zip":
             return [name for name in archive.namelist() if not name.endswith("/")]
         if ending == "docx":
             return _prose(_part(archive, "word/document.xml"))
-        return _slides(archive) if ending == "pptx" else _workbook(archive)
+        return _slides(archive)
     text = _text(data)
     if ending in ("csv", "tsv"):
         return _table(text, "\t" if ending == "tsv" else ",;\t")
@@ -189,6 +159,7 @@ def _parse(ending: str, data: bytes, load: Callable[[str], str]) -> Any:
 
 
 def read(path: str, member: str | None, load: Callable[[str], str]) -> Any:
+    """Read a file, or a member of a zip file. `load` asks the host for a library by its name."""
     name = os.fspath(path) if member is None else member
     if member is None:
         data = _bounded(open(name, "rb"), name)  # noqa: SIM115
