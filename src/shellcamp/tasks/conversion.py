@@ -5,7 +5,7 @@ cache. Its `[shellcamp]` table holds what Harbor's format cannot say.
 """
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Protocol
 
@@ -57,13 +57,16 @@ def write_tasks(tasks: TaskFiles, folder: Path) -> None:
             (folder / name / path).write_text(text, encoding="utf-8", errors="replace")
 
 
-def cached_folder(tasks: TaskFiles) -> Path:
-    """Give a folder in the cache that holds these tasks. It is named after their content."""
-    folder = cache_folder() / "converted" / hashlib.sha256(ascii(tasks).encode()).hexdigest()[:16]
+def cached_folder(content: object, write: Callable[[Path], None]) -> Path:
+    """Give the cache's folder for some content, which `write` fills if it is not there yet.
+
+    The folder is named after `content`, which must hold everything that decides what is written.
+    """
+    folder = cache_folder() / "converted" / hashlib.sha256(ascii(content).encode()).hexdigest()[:16]
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
         with file_lock(folder.with_name(f".{folder.name}.lock")):
             if not folder.exists():
                 with atomic_folder(folder) as draft:
-                    write_tasks(tasks, draft)
+                    write(draft)
     return folder

@@ -92,7 +92,8 @@ def _read_checkout(source: Path, progress: Progress) -> list[Task]:
     if not folder.is_dir():
         return []
     if (converted := conversion.convert(folder, split)) is not None:
-        return _read_below(conversion.cached_folder(converted), progress)
+        cached = conversion.cached_folder(converted, lambda draft: conversion.write_tasks(converted, draft))
+        return _read_below(cached, progress)
     if split or (folder / "terminal_bench").is_dir():
         return _read_terminal_bench(folder, split or "all", progress)
     return []

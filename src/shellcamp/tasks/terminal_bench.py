@@ -5,12 +5,10 @@ works on that folder. The task's own scripts are copied unedited. A `tests/test.
 `run-tests.sh` and reads the verdict from its output by the rule of the task's `parser_name`.
 """
 
-import hashlib
 import os
 import re
 import shlex
 import shutil
-import tempfile
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -18,11 +16,12 @@ import tomli_w
 from pydantic import BaseModel, Field, PositiveFloat, RootModel, StringConstraints
 
 from shellcamp.core.errors import InputError
-from shellcamp.core.files import cache_folder, digest_parts, read_text
+from shellcamp.core.files import digest_parts, read_text
 from shellcamp.core.task import Task
 from shellcamp.environments.terminal.reader import read_task
 from shellcamp.recipe.section import AnyCase
 from shellcamp.tasks import terminal_bench_compose
+from shellcamp.tasks.conversion import cached_folder
 from shellcamp.tasks.terminal_bench_compose import copy_part, read_yaml, write_environment
 
 TASK_FILE = "task.yaml"
@@ -103,21 +102,12 @@ def _converted(folder: Path, config: TaskYaml, digest: str) -> Path:
     converter = [
         Path(file).read_bytes() for file in (__file__, terminal_bench_compose.__file__, _TEST_SCRIPT)
     ]
-    key = hashlib.sha256(repr((folder.name, digest, runnable, converter)).encode()).hexdigest()[:16]
-    target = cache_folder() / "converted" / key / folder.name
-    if target.exists():
-        return target
-    _check_supported(folder, files)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as scratch:
-        draft = Path(scratch, folder.name)
-        _write_task(folder, config, draft)
-        try:
-            draft.rename(target)
-        except OSError:
-            if not target.exists():  # Otherwise another process has written the same.
-                raise
-    return target
+
+    def write(draft: Path) -> None:
+        _check_supported(folder, files)
+        _write_task(folder, config, draft / folder.name)
+
+    return cached_folder((folder.name, digest, runnable, converter), write) / folder.name
 
 
 def _check_supported(folder: Path, files: list[Path]) -> None:
