@@ -144,12 +144,29 @@ def test_another_tools_label_is_a_claim_and_is_replaced_only_on_request():
     assert evidence.load(Path("t"))
 
 
-@pytest.mark.parametrize(("comment", "action"), [("", "written"), ("# mine", "skipped")])
-def test_an_inline_table_is_laid_out_anew_only_if_no_comment_is_lost(comment, action):
+@pytest.mark.parametrize("comment", ["", "# mine"])
+def test_an_inline_table_is_labelled_and_keeps_its_comment(comment):
     task(f'metadata = {{ tag = "#1" }} {comment}\n{ENVIRONMENT}')
     audited()
-    assert label("t").tasks[0].action == action
+    assert label("t").tasks[0].action == "written"
     assert comment in FILE.read_text() and evidence.load(Path("t"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "metadata.a = 1\nsize = nan\n",
+        "metadata.repo2env.a = 1\nmetadata.repo2env.evaluation.old = 1  # mine\nsize = 2\n",
+        "[metadata]\nrepo2env = {a = 1, evaluation = {old = 2}}  # mine\n",
+        "[metadata]\n[agent]\n[metadata.repo2env.evaluation]\nold = 1\n# mine\n[verifier]\n",
+    ],
+)
+def test_any_layout_of_the_table_is_labelled(text):
+    task(text)
+    for digest in ("first", "second"):
+        write_labels(FILE, digest, {"evidence": [{"kind": digest}]})
+    assert written() == {"evidence": [{"kind": "second"}]}
+    assert FILE.read_text().count("# mine") == text.count("# mine")
 
 
 PIECES = st.sampled_from(

@@ -6,11 +6,10 @@ import shutil
 from pathlib import Path
 from typing import Annotated
 
-import tomli_w
 from pydantic import AfterValidator, Field
 
 from shellcamp.core.errors import InputError
-from shellcamp.core.files import decode, read_text, read_toml
+from shellcamp.core.files import decode, read_text
 from shellcamp.core.records import Task
 from shellcamp.environments.terminal.reader import PARTS, read_task
 from shellcamp.factory.audit.mentions import MAX_FILE_BYTES, as_text
@@ -160,7 +159,9 @@ def _build_anew(folder: Path, edit: Edit) -> None:
     if (folder / "environment/Dockerfile").is_file() and any(
         p.startswith("environment/") for p in edit.paths
     ):
-        config = read_toml(file := folder / "task.toml")
+        import tomlkit
+
+        file = folder / "task.toml"
+        config = tomlkit.parse(read_text(file))
         if config.get("environment", {}).pop("docker_image", None):
-            comments = [line for line in _CANARY.findall(read_text(file)) if line.lstrip().startswith("#")]
-            _write(file, "".join(f"{line}\n" for line in comments) + tomli_w.dumps(config))
+            _write(file, config.as_string())
