@@ -26,7 +26,9 @@ from rl_sides import tasks_in_order, train_ours
 
 import shellcamp
 from shellcamp.core.protocols import Environment, Model
-from shellcamp.core.records import Message, Rollout, Score, Task
+from shellcamp.core.records import Message, Rollout
+from shellcamp.core.scoring import Score
+from shellcamp.core.task import Task
 from shellcamp.factory.curriculum.generate import generate_tasks
 from shellcamp.recipe import AgentSettings
 from shellcamp.tasks.discover import load_tasks

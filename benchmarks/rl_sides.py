@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import shellcamp
-from shellcamp.core.records import Task
+from shellcamp.core.task import Task
 from shellcamp.rollout.runner import Runner
 from shellcamp.store.checkpoints import StageStore
 from shellcamp.train.groups import GroupSource

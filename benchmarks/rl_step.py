@@ -20,7 +20,8 @@ from rl_sides import alone, cpu_peer, tasks_in_order, train_ours
 
 import shellcamp
 from shellcamp.core.concurrency import gather
-from shellcamp.core.records import Key, Message, Task, Turn
+from shellcamp.core.records import Key, Message, Turn
+from shellcamp.core.task import Task
 from shellcamp.rollout.runner import Runner
 from shellcamp.runs.task_sets import prepare_tasks
 from shellcamp.store.rollouts import RolloutStore

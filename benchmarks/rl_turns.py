@@ -23,7 +23,8 @@ from rl_sides import alone, cpu_peer, tasks_in_order, train_ours
 
 import shellcamp
 from shellcamp.core.protocols import no_progress
-from shellcamp.core.records import Key, Message, Task, ToolCall
+from shellcamp.core.records import Key, Message, ToolCall
+from shellcamp.core.task import Task
 from shellcamp.engine.chat import load_chat
 from shellcamp.environments.maker import Environments
 from shellcamp.models.tokens import Replay

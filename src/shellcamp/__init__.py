@@ -8,7 +8,9 @@ if TYPE_CHECKING:
     from shellcamp.bridges.trl.tasks import TrlTasks
     from shellcamp.core.errors import InputError, LimitReached, ServiceError, ShellcampError
     from shellcamp.core.protocols import Agent, Environment, Model
-    from shellcamp.core.records import Message, Result, Rollout, Score, Task, Tool, ToolCall, Turn, Verdict
+    from shellcamp.core.records import Message, Result, Rollout, Tool, ToolCall, Turn, Verdict
+    from shellcamp.core.scoring import Score
+    from shellcamp.core.task import Task
     from shellcamp.environments.plain import PlainEnvironment
     from shellcamp.evals.command import evaluate
     from shellcamp.evals.gate import compare
@@ -62,7 +64,9 @@ _MODULES = {
     "agents.mcp": "serve_mcp",
     "core.errors": "InputError LimitReached ServiceError ShellcampError",
     "core.protocols": "Agent Environment Model",
-    "core.records": "Message Result Rollout Score Task Tool ToolCall Turn Verdict",
+    "core.records": "Message Result Rollout Tool ToolCall Turn Verdict",
+    "core.scoring": "Score",
+    "core.task": "Task",
     "recipe": "AgentSettings Recipe",
     "environments.plain": "PlainEnvironment",
     "evals.gate": "compare",

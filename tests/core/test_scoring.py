@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from shellcamp import compare, report
-from shellcamp.core.records import Key, Rollout, Score
-from shellcamp.core.scoring import ALL_STEPS
+from shellcamp.core.records import Key, Rollout
+from shellcamp.core.scoring import ALL_STEPS, Score
 from shellcamp.formats.atif_reading import read_trajectory
 from shellcamp.formats.conversations import Origin
 from tests.support.evaluation import evaluate, stored

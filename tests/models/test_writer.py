@@ -9,8 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shellcamp.core.errors import ModelError
-from shellcamp.models.answers import read_answer
-from shellcamp.models.writer import Answer, Budget, BudgetSpent, NoAnswer, Writer, quoted, seal
+from shellcamp.models.answers import Answer, read_answer
+from shellcamp.models.budget import Budget, BudgetSpent
+from shellcamp.models.writer import NoAnswer, Writer, quoted, seal
 from tests.support.replies import (
     DECLINED,
     FILTERED,

@@ -8,7 +8,8 @@ from shellcamp.agents.code_functions import Functions
 from shellcamp.agents.fences import PYTHON, fenced_replies, only_block
 from shellcamp.agents.spec import LOOP_KEYS, AgentSpec
 from shellcamp.core.protocols import Environment, Model
-from shellcamp.core.records import Message, Result, Task, Tool
+from shellcamp.core.records import Message, Result, Tool
+from shellcamp.core.task import Task
 from shellcamp.core.text import head_and_tail
 from shellcamp.environments.kind import kind_of, offers
 from shellcamp.environments.session.live import CELL

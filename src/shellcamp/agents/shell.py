@@ -11,7 +11,8 @@ from shellcamp.agents.fences import SHELL, fenced_replies, only_block
 from shellcamp.agents.spec import LOOP_KEYS
 from shellcamp.agents.tools import opening_messages, uses_tools
 from shellcamp.core.protocols import Environment, Model
-from shellcamp.core.records import FINAL_ANSWER, Message, Task, ToolCall
+from shellcamp.core.records import FINAL_ANSWER, Message, ToolCall
+from shellcamp.core.task import Task
 from shellcamp.environments.kind import kind_of
 from shellcamp.recipe import AgentSettings
 

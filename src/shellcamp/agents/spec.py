@@ -14,7 +14,8 @@ from shellcamp.agents.table import AGENTS
 from shellcamp.core.errors import InputError, suggest
 from shellcamp.core.plugins import build_object
 from shellcamp.core.protocols import Agent
-from shellcamp.core.records import Message, Task
+from shellcamp.core.records import Message
+from shellcamp.core.task import Task
 from shellcamp.environments.kind import Offer, kind_of, offers
 from shellcamp.recipe import AgentSettings
 

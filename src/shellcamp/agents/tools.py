@@ -12,7 +12,8 @@ from shellcamp.agents.spec import LOOP_KEYS, AgentSpec
 from shellcamp.core.errors import InputError
 from shellcamp.core.openenv import STEP
 from shellcamp.core.protocols import Environment, Model
-from shellcamp.core.records import Message, Result, Task, Tool, ToolCall, no_such_tool
+from shellcamp.core.records import Message, Result, Tool, ToolCall, no_such_tool
+from shellcamp.core.task import Task
 from shellcamp.core.text import head_and_tail
 from shellcamp.environments.kind import ToolUse, kind_of
 from shellcamp.models.recorder import was_cut_off

@@ -11,7 +11,8 @@ from typing import Any
 from shellcamp.agents.tools import ends_the_task
 from shellcamp.core.errors import LimitReached
 from shellcamp.core.protocols import EnvironmentFactory
-from shellcamp.core.records import FAILED, Result, Task, Tool, no_such_tool
+from shellcamp.core.records import FAILED, Result, Tool, no_such_tool
+from shellcamp.core.task import Task
 from shellcamp.recipe import AgentSettings
 from shellcamp.rollout.episode import Episode
 

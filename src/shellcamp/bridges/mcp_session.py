@@ -12,7 +12,8 @@ from shellcamp.agents.mcp import require_mcp
 from shellcamp.agents.visitor import Visitor
 from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.protocols import no_progress
-from shellcamp.core.records import Key, Record, Rollout, Task
+from shellcamp.core.records import Key, Rollout
+from shellcamp.core.task import Record, Task
 from shellcamp.evals.command import default_folder
 from shellcamp.evals.evaluate import evaluate_tasks
 from shellcamp.recipe import ModelSettings, Recipe

@@ -12,7 +12,9 @@ from shellcamp.campaign.history import Past, Proposal
 from shellcamp.campaign.rules import diagnose
 from shellcamp.campaign.space import Space
 from shellcamp.core.trials import Stage
-from shellcamp.models.writer import Answer, Budget, Writer, quoted
+from shellcamp.models.answers import Answer
+from shellcamp.models.budget import Budget
+from shellcamp.models.writer import Writer, quoted
 from shellcamp.recipe.section import AnyCase
 from shellcamp.runs.recipes import load_recipe
 from shellcamp.store.runs import flatten

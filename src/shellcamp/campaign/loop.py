@@ -14,7 +14,8 @@ from shellcamp.campaign.space import Space
 from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.trials import Blocker, Standing, Stop, Trial
-from shellcamp.models.writer import BudgetSpent, NoAnswer
+from shellcamp.models.budget import BudgetSpent
+from shellcamp.models.writer import NoAnswer
 from shellcamp.store.runs import locked
 
 logger = logging.getLogger(__name__)

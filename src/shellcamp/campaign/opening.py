@@ -7,11 +7,11 @@ from shellcamp.campaign import sets
 from shellcamp.campaign.ladder import TITLES, Ladder
 from shellcamp.campaign.space import Space
 from shellcamp.core.errors import InputError, ShellcampError
-from shellcamp.core.records import Task
+from shellcamp.core.task import Task
 from shellcamp.core.trials import Rung
 from shellcamp.evals.command import model_identity
 from shellcamp.evals.evaluate import EVAL_SECTIONS, stored_settings
-from shellcamp.models.chat_api import public_url
+from shellcamp.models.chat_connection import public_url
 from shellcamp.runs.shapes import find_shape
 from shellcamp.store.campaigns import MEMORY, Memory
 from shellcamp.store.runs import flatten, is_free, require_empty, would_mix

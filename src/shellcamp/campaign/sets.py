@@ -8,7 +8,7 @@ from typing import Any
 from shellcamp.campaign.settings import Proxy
 from shellcamp.campaign.space import Space
 from shellcamp.core.errors import InputError
-from shellcamp.core.records import Record, Task
+from shellcamp.core.task import Record, Task
 from shellcamp.evals.command import chosen_tasks
 from shellcamp.factory.curriculum.generate import generate_tasks
 from shellcamp.tasks.discover import OPENENV

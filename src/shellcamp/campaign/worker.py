@@ -10,7 +10,7 @@ from typing import Any
 from shellcamp.campaign.sets import Source
 from shellcamp.core.errors import Diverged, InputError, NoSignal, ShellcampError
 from shellcamp.core.protocols import Progress
-from shellcamp.core.records import Record
+from shellcamp.core.task import Record
 from shellcamp.evals.command import chosen_tasks, evaluate
 from shellcamp.evals.contamination import contamination
 from shellcamp.evals.label import label_reasons

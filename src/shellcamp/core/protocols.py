@@ -4,8 +4,9 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, Protocol, runtime_checkable
 
-from shellcamp.core.records import Message, Result, Score, Task, Tool
-from shellcamp.core.task import MAIN, Healthcheck, Network
+from shellcamp.core.records import Message, Result, Tool
+from shellcamp.core.scoring import Score
+from shellcamp.core.task import MAIN, Healthcheck, Network, Task
 
 
 class Process(Protocol):

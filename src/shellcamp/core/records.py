@@ -7,11 +7,8 @@ from typing import Any, Literal
 from pydantic import ValidationInfo, field_validator, model_validator
 
 from shellcamp.core.errors import suggest
-from shellcamp.core.scoring import Score as Score
-from shellcamp.core.scoring import counted_reward
-from shellcamp.core.task import Limits as Limits
-from shellcamp.core.task import Record as Record
-from shellcamp.core.task import Task as Task
+from shellcamp.core.scoring import Score, counted_reward
+from shellcamp.core.task import Record
 
 
 class Tool(Record):

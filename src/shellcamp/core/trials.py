@@ -4,7 +4,8 @@ from typing import Literal
 
 from pydantic import JsonValue
 
-from shellcamp.core.records import Record, Verdict
+from shellcamp.core.records import Verdict
+from shellcamp.core.task import Record
 
 Stage = Literal["sft", "distill", "rl"]
 Rung = Literal["smoke", "dev", "held_out", "benchmark"]

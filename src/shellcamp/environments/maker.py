@@ -11,8 +11,7 @@ from typing import Any
 
 from shellcamp.core.errors import InputError, SandboxError
 from shellcamp.core.protocols import Environment, Progress, Sandbox
-from shellcamp.core.records import Task
-from shellcamp.core.task import SESSION_CONTAINER, Container
+from shellcamp.core.task import SESSION_CONTAINER, Container, Task
 from shellcamp.environments import host_variables
 from shellcamp.environments.kind import all_kinds, kind_of, offers
 from shellcamp.environments.session.environment import SessionEnvironment

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from shellcamp.core.errors import InputError
-from shellcamp.core.records import Result, Task, Tool
+from shellcamp.core.records import Result, Tool
+from shellcamp.core.task import Task
 
 
 class PlainEnvironment:

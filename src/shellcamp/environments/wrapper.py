@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from shellcamp.core.protocols import Environment, Inspected, Stepped
-from shellcamp.core.records import Result, Score, Task, Tool
+from shellcamp.core.records import Result, Tool
+from shellcamp.core.scoring import Score
+from shellcamp.core.task import Task
 
 
 class EnvironmentWrapper:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from shellcamp.core.logs import fatal_line
-from shellcamp.core.records import Record
+from shellcamp.core.task import Record
 from shellcamp.store.index import Row
 
 _HEADLINE_CHARACTERS = 300

@@ -12,7 +12,7 @@ from shellcamp.agents.spec import spec_of
 from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.extras import require_extra
 from shellcamp.core.protocols import Progress, no_progress
-from shellcamp.core.records import Task
+from shellcamp.core.task import Task
 from shellcamp.evals.chat_server import chat_responder
 from shellcamp.evals.contamination import contamination
 from shellcamp.evals.evaluate import EVAL_SECTIONS, evaluate_tasks, evaluation_settings, own_code

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.openenv import is_url
-from shellcamp.core.records import Task
 from shellcamp.core.tally import Tally
+from shellcamp.core.task import Task
 from shellcamp.formats.conversations import Conversation
 from shellcamp.recipe import Recipe, SftSettings
 from shellcamp.store.documents import FORMAT, Corrupt, parse_document

@@ -13,12 +13,13 @@ from shellcamp.core.concurrency import gather
 from shellcamp.core.own_code import source_digest
 from shellcamp.core.plugins import load_object
 from shellcamp.core.protocols import Agent, Progress
-from shellcamp.core.records import Key, Task
+from shellcamp.core.records import Key
+from shellcamp.core.task import Task
 from shellcamp.evals.floor import record_floor
 from shellcamp.evals.label import label_reasons
 from shellcamp.evals.report import Report, report
 from shellcamp.models.budget import BudgetSpent
-from shellcamp.models.chat_api import public_url
+from shellcamp.models.chat_connection import public_url
 from shellcamp.models.recorder import Responder
 from shellcamp.recipe import Recipe
 from shellcamp.rollout.runner import Runner

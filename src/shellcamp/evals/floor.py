@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from shellcamp.core.concurrency import gather
-from shellcamp.core.records import Key, Task
+from shellcamp.core.records import Key
+from shellcamp.core.task import Task
 from shellcamp.environments.kind import kind_of
 from shellcamp.evals.results import FLOOR, Floor
 from shellcamp.recipe import AgentSettings

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from shellcamp.core.records import Task
+from shellcamp.core.task import Task
 from shellcamp.environments.kind import kind_of
 from shellcamp.recipe import Recipe
 from shellcamp.sandbox.images.substitutes import substitute_for

@@ -10,7 +10,7 @@ from statistics import fmean
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.extras import require_extra
-from shellcamp.core.records import Record
+from shellcamp.core.task import Record
 from shellcamp.environments.terminal.effects import LAX_MATCH
 from shellcamp.evals.results import evaluation_folder
 from shellcamp.evals.statistics import mean_interval

@@ -6,11 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
-from shellcamp.core.records import Record
+from shellcamp.core.task import Record
 from shellcamp.evals.causes import ErrorCause, error_causes
 from shellcamp.evals.facets import facets
-from shellcamp.evals.results import Results, Row, read_results
+from shellcamp.evals.results import Results, read_results
 from shellcamp.evals.statistics import mean_interval, pass_at_k
+from shellcamp.store.index import Row
 
 
 class Summary(Record):

@@ -7,11 +7,10 @@ from operator import attrgetter
 from pathlib import Path
 
 from shellcamp.core.errors import InputError
-from shellcamp.core.records import Record
+from shellcamp.core.task import Record
 from shellcamp.formats.harbor_jobs import Job, find_jobs
 from shellcamp.store.documents import read_document
-from shellcamp.store.index import Row as Row
-from shellcamp.store.index import StoredRow
+from shellcamp.store.index import Row, StoredRow
 from shellcamp.store.rollouts import RolloutStore
 from shellcamp.store.runs import MANIFEST, Manifest, TaskEntry, read_manifest
 

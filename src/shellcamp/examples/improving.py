@@ -13,7 +13,8 @@ from shellcamp.examples.job import KEPT_BYTES
 from shellcamp.examples.memory import Memory
 from shellcamp.examples.records import Patch, Run, last_words
 from shellcamp.examples.trying import Bench
-from shellcamp.models.writer import Budget, NoAnswer, Writer
+from shellcamp.models.budget import Budget
+from shellcamp.models.writer import NoAnswer, Writer
 from shellcamp.recipe import Recipe
 
 _NO_SANDBOX = "run `shellcamp doctor`"

@@ -15,7 +15,8 @@ from shellcamp.core.text import head_and_tail
 from shellcamp.examples.finding import Example
 from shellcamp.examples.header import read_header
 from shellcamp.examples.records import Run
-from shellcamp.models.writer import Answer, Writer, quoted
+from shellcamp.models.answers import Answer
+from shellcamp.models.writer import Writer, quoted
 
 EXAMPLE_CHARACTERS, LOG_CHARACTERS = 40_000, 8000
 _SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL", re.I)

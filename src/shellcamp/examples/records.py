@@ -3,7 +3,7 @@
 import re
 from typing import Literal
 
-from shellcamp.core.records import Record
+from shellcamp.core.task import Record
 
 
 class Run(Record):

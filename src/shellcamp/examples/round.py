@@ -14,7 +14,7 @@ from shellcamp.examples.recency import newest_first
 from shellcamp.examples.records import Patch, Round, Run, Skip
 from shellcamp.examples.running import header_or_none, run_example
 from shellcamp.examples.trying import Bench
-from shellcamp.models.writer import BudgetSpent
+from shellcamp.models.budget import BudgetSpent
 from shellcamp.recipe import Recipe
 
 Entry = TypeVar("Entry", Run, Patch)

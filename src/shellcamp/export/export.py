@@ -10,7 +10,7 @@ from shellcamp.export.groups import export_groups, post_groups
 from shellcamp.export.model import ModelExport, export_model
 from shellcamp.export.source import DataExport, Source
 from shellcamp.export.trajectories import TrajectoryExport, export_trajectories
-from shellcamp.models.chat_api import public_url
+from shellcamp.models.chat_connection import public_url
 from shellcamp.store.runs import MANIFEST
 
 OPTIONS = {

@@ -4,7 +4,7 @@ import filecmp
 from pathlib import Path
 
 from shellcamp.core.errors import InputError
-from shellcamp.core.records import Record
+from shellcamp.core.task import Record
 from shellcamp.evals.command import require_torch
 from shellcamp.export.card import model_card
 from shellcamp.export.drafts import draft_for, holds_files, publish

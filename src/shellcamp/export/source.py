@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from shellcamp.core.errors import InputError
-from shellcamp.core.records import Key, Record, Rollout
+from shellcamp.core.records import Key, Rollout
 from shellcamp.core.tally import Tally
+from shellcamp.core.task import Record
 from shellcamp.evals.results import STAGES, evaluated_stages
 from shellcamp.formats.conversations import UNSCORED
 from shellcamp.store.rollouts import RolloutStore

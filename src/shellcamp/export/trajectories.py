@@ -10,7 +10,8 @@ from typing import Any
 from shellcamp.agents.spec import spec_named
 from shellcamp.agents.table import AGENTS
 from shellcamp.core.errors import InputError
-from shellcamp.core.records import Key, Record, Rollout
+from shellcamp.core.records import Key, Rollout
+from shellcamp.core.task import Record
 from shellcamp.evals.results import evaluation_folder
 from shellcamp.export.drafts import draft_for, publish
 from shellcamp.export.source import run_of

@@ -8,7 +8,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from shellcamp.core.errors import InputError
-from shellcamp.core.records import Record, Result
+from shellcamp.core.records import Result
+from shellcamp.core.task import Record
 from shellcamp.core.text import head_and_tail
 from shellcamp.environments.tools.reader import Call
 

@@ -7,8 +7,9 @@ from typing import Literal
 from shellcamp.core.errors import InputError, SetupError, ShellcampError
 from shellcamp.core.logs import shorten_log
 from shellcamp.core.protocols import Environment, Model
-from shellcamp.core.records import Key, Record, Result, Rollout, Task
+from shellcamp.core.records import Key, Result, Rollout
 from shellcamp.core.scoring import counted_reward
+from shellcamp.core.task import Record, Task
 from shellcamp.environments.kind import kind_of, offers
 from shellcamp.environments.maker import Environments
 from shellcamp.environments.terminal.environment import TerminalEnvironment, local_terminal

@@ -8,7 +8,7 @@ from statistics import fmean
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.protocols import Progress, no_progress
-from shellcamp.core.records import Record, Task
+from shellcamp.core.task import Record, Task
 from shellcamp.environments.maker import Environments
 from shellcamp.recipe import Recipe, SandboxSettings
 from shellcamp.sandbox.backend import open_cache

@@ -8,7 +8,7 @@ import httpx
 
 from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.records import Example
-from shellcamp.models.chat_api import public_url
+from shellcamp.models.chat_connection import public_url
 
 _IGNORED = -100
 _NO_LOGPROB = 1.0

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import FiniteFloat, ValidationError
 
-from shellcamp.core.records import Record
+from shellcamp.core.task import Record
 from shellcamp.core.validation import explain
 
 _STOPS = {

@@ -14,8 +14,6 @@ from shellcamp.core import clock
 from shellcamp.core.errors import LimitReached
 from shellcamp.core.records import Message, Tool, ToolCall, Turn
 from shellcamp.models.chat_connection import ChatConnection
-from shellcamp.models.chat_connection import check_server as check_server
-from shellcamp.models.chat_connection import public_url as public_url
 from shellcamp.models.chat_failures import Cause, Failure
 from shellcamp.models.chat_messages import history_to_wire, read_reply, shows_opened_thinking
 from shellcamp.models.chat_parameters import (

@@ -5,7 +5,8 @@ from typing import Any
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.protocols import Renderer
-from shellcamp.core.records import Message, Record, Tool, ToolCall
+from shellcamp.core.records import Message, Tool, ToolCall
+from shellcamp.core.task import Record
 from shellcamp.models.retention import Retention
 from shellcamp.models.template import TemplateRenderer
 from shellcamp.models.wire import message_to_wire, tool_to_wire

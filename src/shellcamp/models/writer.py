@@ -15,11 +15,8 @@ from shellcamp.core.errors import InputError, LimitReached, ModelError, Shellcam
 from shellcamp.core.records import Message, Turn
 from shellcamp.core.seeds import derive_seed
 from shellcamp.core.text import head_and_tail
-from shellcamp.models.answers import Answer as Answer
 from shellcamp.models.answers import T, read_answer
-from shellcamp.models.budget import Budget as Budget
-from shellcamp.models.budget import BudgetedResponder
-from shellcamp.models.budget import BudgetSpent as BudgetSpent
+from shellcamp.models.budget import Budget, BudgetedResponder
 from shellcamp.models.chat_api import ChatResponder
 from shellcamp.models.recorder import Request
 from shellcamp.models.wire import encodable

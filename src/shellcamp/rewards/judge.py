@@ -13,9 +13,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ValidationError, create_model, model_validator
 
 from shellcamp.core.errors import InputError, ModelError
-from shellcamp.core.records import Record, Rollout
-from shellcamp.models.chat_api import check_server
-from shellcamp.models.writer import Answer, Budget, NoAnswer, Writer, quoted, seal
+from shellcamp.core.records import Rollout
+from shellcamp.core.task import Record
+from shellcamp.models.answers import Answer
+from shellcamp.models.budget import Budget
+from shellcamp.models.chat_connection import check_server
+from shellcamp.models.writer import NoAnswer, Writer, quoted, seal
 from shellcamp.recipe import ModelSettings, Recipe, SamplingSettings
 from shellcamp.recipe.reward import JudgeSettings
 from shellcamp.rewards.transcript import transcript

@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 
-from shellcamp.core.records import Key, Record
+from shellcamp.core.records import Key
+from shellcamp.core.task import Record
 from shellcamp.rewards.judge import Judgement
 from shellcamp.rewards.rubric import Part
 

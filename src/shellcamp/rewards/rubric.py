@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 from shellcamp.core.errors import InputError, suggest
 from shellcamp.core.plugins import load_object
-from shellcamp.core.records import Record, Rollout, Task
+from shellcamp.core.records import Rollout
+from shellcamp.core.task import Record, Task
 from shellcamp.recipe import AgentSettings
 from shellcamp.recipe.reward import PartSettings, RewardSettings
 from shellcamp.rewards.parts import BUILT_IN, Episode

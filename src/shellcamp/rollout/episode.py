@@ -25,8 +25,9 @@ from shellcamp.core.errors import (
     VerifierError,
 )
 from shellcamp.core.protocols import EnvironmentFactory
-from shellcamp.core.records import ErrorKind, Score, Task
-from shellcamp.core.scoring import counted_reward
+from shellcamp.core.records import ErrorKind
+from shellcamp.core.scoring import Score, counted_reward
+from shellcamp.core.task import Task
 from shellcamp.environments.wrapper import EnvironmentWrapper
 
 _ERROR_KINDS: dict[type[Exception], ErrorKind] = {

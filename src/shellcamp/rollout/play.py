@@ -9,7 +9,8 @@ from pydantic import ValidationError
 from shellcamp.core.clock import limit
 from shellcamp.core.errors import LimitReached
 from shellcamp.core.protocols import Agent, Environment, EnvironmentFactory
-from shellcamp.core.records import FINAL_ANSWER, Call, Key, Result, Rollout, Task, Turn, latest_step
+from shellcamp.core.records import FINAL_ANSWER, Call, Key, Result, Rollout, Turn, latest_step
+from shellcamp.core.task import Task
 from shellcamp.core.text import head_and_tail
 from shellcamp.environments.wrapper import EnvironmentWrapper
 from shellcamp.models.recorder import RecordingModel

@@ -9,8 +9,9 @@ from functools import partial
 
 from shellcamp.agents.spec import cannot_answer, lacking_ability
 from shellcamp.core.protocols import EnvironmentFactory, Progress, no_progress
-from shellcamp.core.records import Key, Rollout, Task
+from shellcamp.core.records import Key, Rollout
 from shellcamp.core.seeds import derive_seed
+from shellcamp.core.task import Task
 from shellcamp.environments.kind import kind_of
 from shellcamp.environments.maker import EnvironmentMaker, refusals_among
 from shellcamp.models.budget import check_budget

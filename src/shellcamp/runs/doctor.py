@@ -10,8 +10,7 @@ from pathlib import Path
 
 from shellcamp.core.errors import ShellcampError
 from shellcamp.core.files import cache_folder
-from shellcamp.core.records import Record
-from shellcamp.core.task import Container, Network
+from shellcamp.core.task import Container, Network, Record
 from shellcamp.sandbox.backend import docker_obstacle, native_obstacle
 from shellcamp.sandbox.base import Spec
 from shellcamp.sandbox.docker import client

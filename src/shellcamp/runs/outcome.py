@@ -3,7 +3,8 @@
 from itertools import pairwise
 from pathlib import Path
 
-from shellcamp.core.records import Record, Verdict
+from shellcamp.core.records import Verdict
+from shellcamp.core.task import Record
 from shellcamp.evals.gate import compare
 from shellcamp.evals.report import Report, report
 from shellcamp.evals.results import STAGES, evaluated_stages

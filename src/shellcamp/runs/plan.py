@@ -8,7 +8,7 @@ from typing import Any
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.openenv import is_url
-from shellcamp.core.records import Record
+from shellcamp.core.task import Record
 from shellcamp.evals.evaluate import stored_settings
 from shellcamp.factory.sets.fitness import fit_to_train, refuse_canaries
 from shellcamp.recipe import Recipe

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from shellcamp.core.concurrency import gather
 from shellcamp.core.errors import InputError
-from shellcamp.core.records import Task
+from shellcamp.core.task import Task
 from shellcamp.recipe import Recipe
 from shellcamp.recipe.loading import for_evaluation
 from shellcamp.rewards.payment import Payment

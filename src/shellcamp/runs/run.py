@@ -8,7 +8,7 @@ from pathlib import Path
 
 from shellcamp.agents.defaults import with_agent_defaults
 from shellcamp.core.protocols import Progress, no_progress
-from shellcamp.core.records import Task
+from shellcamp.core.task import Task
 from shellcamp.evals.command import model_identity, require_torch
 from shellcamp.evals.contamination import Prompt, recording_prompts
 from shellcamp.evals.evaluate import own_code, stored_settings, task_entries

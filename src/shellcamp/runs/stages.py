@@ -10,7 +10,7 @@ from pathlib import Path
 
 from shellcamp.core.errors import ShellcampError
 from shellcamp.core.protocols import Progress
-from shellcamp.core.records import Task
+from shellcamp.core.task import Task
 from shellcamp.engine.chat import Chat, load_chat
 from shellcamp.evals.command import model_identity
 from shellcamp.evals.contamination import contamination

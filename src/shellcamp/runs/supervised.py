@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from shellcamp.core.errors import NoSignal, ShellcampError
 from shellcamp.core.protocols import Progress
-from shellcamp.core.records import Task
 from shellcamp.core.seeds import derive_seed
 from shellcamp.core.tally import Tally
+from shellcamp.core.task import Task
 from shellcamp.engine.chat import Chat
 from shellcamp.evals.contamination import Prompt, recording_prompts
 from shellcamp.formats.conversations import UNSCORED

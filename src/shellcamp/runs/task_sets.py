@@ -8,8 +8,8 @@ from typing import Any
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.protocols import Progress, no_progress
-from shellcamp.core.records import Task
 from shellcamp.core.tally import Tally
+from shellcamp.core.task import Task
 from shellcamp.factory.curriculum.generate import choose_families, generate_tasks, wanted_families
 from shellcamp.factory.sets.fitness import fit_to_train, refuse_canaries
 from shellcamp.recipe import Recipe, SftSettings

@@ -4,7 +4,7 @@ from datetime import datetime
 from pathlib import Path
 
 from shellcamp.core.files import cache_folder
-from shellcamp.core.records import Record
+from shellcamp.core.task import Record
 from shellcamp.sandbox.backend import open_cache
 from shellcamp.sandbox.images.cache import own_bytes, total_bytes
 

@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from pydantic_core import to_jsonable_python
 
 from shellcamp.core.errors import InputError
-from shellcamp.core.records import Record, Task
+from shellcamp.core.task import Record, Task
 from shellcamp.recipe import Recipe, Section
 from shellcamp.store.documents import Corrupt, read_document, write_document
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
-from shellcamp.core.records import Record, Task
+from shellcamp.core.task import Record, Task
 from shellcamp.environments.digests import entries_below
 from shellcamp.environments.kind import kind_of
 from shellcamp.environments.terminal.reader import PARTS

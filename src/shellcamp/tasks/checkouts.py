@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.files import atomic_folder, cache_folder, file_lock
-from shellcamp.core.records import Record, Task
+from shellcamp.core.task import Record, Task
 from shellcamp.store.documents import Corrupt, read_document, write_document
 from shellcamp.tasks import conversion
 from shellcamp.tasks.benchmarks import Benchmark

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.files import read_text
-from shellcamp.core.records import Task
+from shellcamp.core.task import Task
 from shellcamp.core.text import folded
 from shellcamp.environments.kind import kind_of
 

@@ -11,7 +11,7 @@ from shellcamp.core.errors import InputError
 from shellcamp.core.files import MAX_FOLDER_DEPTH, TOO_DEEP
 from shellcamp.core.openenv import is_url
 from shellcamp.core.protocols import Progress, no_progress
-from shellcamp.core.records import Task
+from shellcamp.core.task import Task
 from shellcamp.environments.kind import all_kinds, kind_of
 from shellcamp.environments.openenv.reader import remote_tasks
 from shellcamp.environments.question.reader import NotQuestions, read_questions

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shellcamp.core.errors import InputError
-from shellcamp.core.records import Task
+from shellcamp.core.task import Task
 from shellcamp.core.text import folded
 from shellcamp.environments.kind import kind_of
 from shellcamp.tasks.checkouts import checkout_of

@@ -9,7 +9,7 @@ from typing import Any
 
 from shellcamp.core.errors import InputError, suggest
 from shellcamp.core.protocols import Progress, no_progress
-from shellcamp.core.records import Record, Task
+from shellcamp.core.task import Record, Task
 from shellcamp.recipe import Recipe
 from shellcamp.tasks.discover import load_local, load_tasks
 from shellcamp.tasks.tiers import in_tiers, require_tiers

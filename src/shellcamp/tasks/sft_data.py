@@ -5,9 +5,9 @@ from itertools import takewhile
 from pathlib import Path
 
 from shellcamp.core.errors import InputError
-from shellcamp.core.records import Task
 from shellcamp.core.row_files import Unreadable
 from shellcamp.core.tally import Tally
+from shellcamp.core.task import Task
 from shellcamp.formats.chat_data import SUFFIXES, read_conversations
 from shellcamp.formats.conversations import Conversation
 from shellcamp.recipe import SftSettings

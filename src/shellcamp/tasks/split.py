@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shellcamp.core.errors import InputError, suggest
-from shellcamp.core.records import Task
 from shellcamp.core.seeds import derive_seed
+from shellcamp.core.task import Task
 from shellcamp.core.text import folded
 from shellcamp.environments.kind import kind_of
 

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Collection, Iterable, Sequence
 
 from shellcamp.core.errors import InputError
-from shellcamp.core.records import Task
+from shellcamp.core.task import Task
 from shellcamp.environments.kind import kind_of
 
 logger = logging.getLogger(__name__)

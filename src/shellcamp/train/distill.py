@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from shellcamp.core.concurrency import gather
 from shellcamp.core.protocols import Progress
-from shellcamp.core.records import Example, Key, Rollout, Task
+from shellcamp.core.records import Example, Key, Rollout
 from shellcamp.core.tally import Tally
+from shellcamp.core.task import Task
 from shellcamp.formats.conversations import UNSCORED, flaw_of, reply_flaw
 from shellcamp.models.recorder import Responder
 from shellcamp.recipe import DistillSettings

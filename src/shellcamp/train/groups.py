@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from shellcamp.core.concurrency import gather
-from shellcamp.core.records import Key, Record, Rollout, Task
-from shellcamp.core.task import Kind
+from shellcamp.core.records import Key, Rollout
+from shellcamp.core.task import Kind, Record, Task
 from shellcamp.models.recorder import Responder
 from shellcamp.recipe import RlSettings
 from shellcamp.rewards.payment import Payment

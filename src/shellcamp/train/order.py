@@ -9,8 +9,8 @@ from functools import lru_cache
 from itertools import accumulate, count
 from statistics import fmean
 
-from shellcamp.core.records import Task
 from shellcamp.core.seeds import derive_seed
+from shellcamp.core.task import Task
 from shellcamp.tasks.selection import interleave
 
 _FLOOR = 0.05  # Every task keeps this chance, relative to the best, since the policy changes.

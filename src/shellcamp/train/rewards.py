@@ -8,8 +8,9 @@ from pathlib import Path
 from statistics import fmean
 
 from shellcamp.core.plugins import load_object
-from shellcamp.core.records import Rollout, Task
+from shellcamp.core.records import Rollout
 from shellcamp.core.scoring import counted_reward
+from shellcamp.core.task import Task
 from shellcamp.recipe import Recipe, RlSettings
 from shellcamp.rewards.judge import Judge
 from shellcamp.rewards.payment import Payment, bonuses

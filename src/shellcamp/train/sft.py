@@ -9,9 +9,10 @@ from shellcamp.agents.spec import solution_replies
 from shellcamp.core.concurrency import gather
 from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.protocols import Progress
-from shellcamp.core.records import Key, Message, Rollout, Task
+from shellcamp.core.records import Key, Message, Rollout
 from shellcamp.core.seeds import derive_seed
 from shellcamp.core.tally import Tally
+from shellcamp.core.task import Task
 from shellcamp.engine.chat import Chat
 from shellcamp.models.tokens import Replay
 from shellcamp.recipe import Recipe

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from shellcamp.evals.causes import error_causes
 from shellcamp.evals.facets import facets
 from shellcamp.evals.report import summarise, task_means
-from shellcamp.evals.results import Results, Row
+from shellcamp.evals.results import Results
 from shellcamp.evals.statistics import mean_interval
+from shellcamp.store.index import Row
 from shellcamp.viewer.markup import Node, h, join, notice, quiet, section, table, tiles
 from shellcamp.viewer.pages import (
     SCORE_HEADERS,

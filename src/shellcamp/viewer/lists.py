@@ -10,8 +10,7 @@ from pathlib import Path
 from statistics import fmean
 
 from shellcamp.core.errors import InputError, suggest
-from shellcamp.evals.results import Row
-from shellcamp.store.index import StoredRow
+from shellcamp.store.index import Row, StoredRow
 from shellcamp.viewer.markup import Html, Node, badge, h, join, notice, quiet, table
 from shellcamp.viewer.pages import PAGE_SIZE, Page, Request, number, reward_badge
 from shellcamp.viewer.reading import name_of, read_row

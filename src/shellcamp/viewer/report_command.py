@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from shellcamp.core.errors import InputError
-from shellcamp.core.records import Record
+from shellcamp.core.task import Record
 from shellcamp.evals.paper_rule import PaperScore, paper_score
 from shellcamp.evals.report import Report, report
 from shellcamp.evals.results import evaluated_stages

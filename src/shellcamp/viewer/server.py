@@ -9,7 +9,7 @@ from typing import Any
 
 from shellcamp.core.access import has_token, is_from_owner, names_loopback, read_token
 from shellcamp.core.errors import InputError
-from shellcamp.core.records import Record
+from shellcamp.core.task import Record
 from shellcamp.viewer.routes import POLICY, document, render
 from shellcamp.viewer.site import Site
 

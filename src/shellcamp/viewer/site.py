@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from shellcamp.core.errors import InputError
-from shellcamp.evals.results import STAGES, Results, Row, own_results, read_results
+from shellcamp.evals.results import STAGES, Results, own_results, read_results
 from shellcamp.formats.harbor_trials import read_object
 from shellcamp.store.campaigns import MEMORY
-from shellcamp.store.index import RolloutIndex, StoredRow
+from shellcamp.store.index import RolloutIndex, Row, StoredRow
 from shellcamp.store.runs import MANIFEST, Manifest, read_manifest
 
 T = TypeVar("T")

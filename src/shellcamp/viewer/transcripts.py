@@ -5,8 +5,8 @@ from pathlib import Path
 
 from shellcamp.core.records import Message, Rollout, Turn
 from shellcamp.core.text import head_and_tail
-from shellcamp.evals.results import Row
 from shellcamp.store.documents import read_document
+from shellcamp.store.index import Row
 from shellcamp.viewer.markup import Html, Node, badge, fold, h, join, notice, quiet, section, table, tiles
 from shellcamp.viewer.pages import Page, Request, guarded, number, reward_badge
 from shellcamp.viewer.reading import Transcript, arguments_of, name_of, read_rollout, read_row

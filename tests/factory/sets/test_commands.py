@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 import shellcamp
 from shellcamp import InputError
 from shellcamp.cli.sets import parse_shares
-from shellcamp.evals.results import Row
 from shellcamp.factory.audit import evidence
 from shellcamp.factory.curriculum.generate import generate_tasks
 from shellcamp.factory.sets.calibration import calibrate, pass_rates
 from shellcamp.factory.sets.overlap import overlap
 from shellcamp.factory.sets.splitting import SplitSettings, split
+from shellcamp.store.index import Row
 from shellcamp.tasks.discover import load_tasks
 from shellcamp.tasks.split import deal
 from shellcamp.tasks.text import rare_in_common

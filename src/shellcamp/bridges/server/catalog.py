@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from shellcamp.bridges.server.messages import Json, Refusal, Reset
 from shellcamp.core.errors import suggest
-from shellcamp.core.records import Task
+from shellcamp.core.task import Task
 from shellcamp.environments.kind import kind_of
 
 NAME, SPLIT = "shellcamp", "all"

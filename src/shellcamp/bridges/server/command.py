@@ -17,7 +17,7 @@ from shellcamp.core.addresses import is_loopback
 from shellcamp.core.errors import InputError
 from shellcamp.core.extras import require_extra
 from shellcamp.core.protocols import Progress
-from shellcamp.core.records import Record
+from shellcamp.core.task import Record
 from shellcamp.environments.maker import refusals_among
 from shellcamp.recipe import Recipe
 from shellcamp.rollout.making import make_environments

@@ -17,7 +17,8 @@ from shellcamp.bridges.trl.episode import TrlEpisode, environment_class
 from shellcamp.core.concurrency import gather
 from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.protocols import no_progress
-from shellcamp.core.records import Task, Tool
+from shellcamp.core.records import Tool
+from shellcamp.core.task import Task
 from shellcamp.environments.kind import kind_of
 from shellcamp.factory.sets.fitness import fit_to_train
 from shellcamp.recipe import Recipe, RlSettings

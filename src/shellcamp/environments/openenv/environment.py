@@ -8,8 +8,8 @@ from typing import Any
 
 from shellcamp.core.errors import InputError, LimitReached, ServiceError, VerifierError
 from shellcamp.core.openenv import EVALUATE, Remote
-from shellcamp.core.records import Result, Score, Tool, no_such_tool
-from shellcamp.core.scoring import ALL_STEPS
+from shellcamp.core.records import Result, Tool, no_such_tool
+from shellcamp.core.scoring import ALL_STEPS, Score
 from shellcamp.environments.openenv.actions import Actions, find_actions, served_tools
 from shellcamp.environments.openenv.connection import Choked, Connection, Late, Rejected
 from shellcamp.environments.openenv.episode import Episode, is_finite

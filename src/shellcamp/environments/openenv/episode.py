@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, TypeGuard
 
 from shellcamp.core.openenv import Remote
-from shellcamp.core.records import Score
+from shellcamp.core.scoring import Score
 
 
 def is_finite(value: object) -> TypeGuard[float]:

@@ -5,7 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shellcamp.core.errors import InputError
-from shellcamp.core.records import FINAL_ANSWER, Result, Score, Task, Tool
+from shellcamp.core.records import FINAL_ANSWER, Result, Tool
+from shellcamp.core.scoring import Score
+from shellcamp.core.task import Task
 from shellcamp.environments.question.matching import is_close, is_right
 from shellcamp.models.wire import encodable
 

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, JsonValue, ValidationError
 
 from shellcamp.core.protocols import Process, Sandbox
-from shellcamp.core.records import Record
+from shellcamp.core.task import Record
 from shellcamp.sandbox.images.python import SAME_HASHES
 from shellcamp.sandbox.pipes import FENCE
 

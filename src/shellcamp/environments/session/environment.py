@@ -8,7 +8,8 @@ from typing import Any
 
 from shellcamp.core.errors import InputError, SandboxError
 from shellcamp.core.protocols import Environment, Sandbox
-from shellcamp.core.records import Result, Task, Tool
+from shellcamp.core.records import Result, Tool
+from shellcamp.core.task import Task
 from shellcamp.environments.kind import kind_of, offers
 from shellcamp.environments.session.live import CELL, PYTHON, Session
 from shellcamp.environments.wrapper import EnvironmentWrapper

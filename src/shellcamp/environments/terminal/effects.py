@@ -14,7 +14,8 @@ from dataclasses import dataclass
 
 from shellcamp.core.errors import VerifierError
 from shellcamp.core.protocols import Sandbox
-from shellcamp.core.records import Result, Score
+from shellcamp.core.records import Result
+from shellcamp.core.scoring import Score
 from shellcamp.core.task import References
 from shellcamp.core.text import head_and_tail
 from shellcamp.sandbox.shell import Shell

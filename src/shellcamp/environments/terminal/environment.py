@@ -11,8 +11,9 @@ from typing import Any, Protocol, Self
 from shellcamp.core.errors import InputError, SetupError, VerifierError
 from shellcamp.core.logs import shorten_log
 from shellcamp.core.protocols import Environment, Sandbox
-from shellcamp.core.records import FINAL_ANSWER, Result, Score, Task, Tool
-from shellcamp.core.task import Container, Step
+from shellcamp.core.records import FINAL_ANSWER, Result, Tool
+from shellcamp.core.scoring import Score
+from shellcamp.core.task import Container, Step, Task
 from shellcamp.environments.kind import Sandboxes
 from shellcamp.environments.program.live import PROGRAM, Program
 from shellcamp.environments.session.live import CELL, Session

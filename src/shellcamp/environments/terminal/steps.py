@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
-from shellcamp.core.records import Score, Task
-from shellcamp.core.scoring import ALL_STEPS
+from shellcamp.core.scoring import ALL_STEPS, Score
+from shellcamp.core.task import Task
 
 
 def may_go_on(values: Mapping[str, float], least: Mapping[str, float]) -> bool:

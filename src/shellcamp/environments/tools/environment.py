@@ -14,7 +14,9 @@ from typing import Any
 from pydantic import FiniteFloat, TypeAdapter
 
 from shellcamp.core.errors import SetupError, VerifierError
-from shellcamp.core.records import Result, Score, Task, Tool
+from shellcamp.core.records import Result, Tool
+from shellcamp.core.scoring import Score
+from shellcamp.core.task import Task
 from shellcamp.environments.kind import Sandboxes
 from shellcamp.environments.tools.process import Failed, ToolProcess
 from shellcamp.environments.tools.reader import Call, gold_calls

@@ -12,8 +12,8 @@ from pydantic import BaseModel, TypeAdapter
 from shellcamp.core.errors import InputError, SetupError
 from shellcamp.core.files import read_text
 from shellcamp.core.protocols import Sandbox
-from shellcamp.core.records import Result, Task
-from shellcamp.core.task import PYTHON_IMAGE
+from shellcamp.core.records import Result
+from shellcamp.core.task import PYTHON_IMAGE, Task
 from shellcamp.environments.tools.reader import data_files
 from shellcamp.sandbox.pipes import FENCE
 

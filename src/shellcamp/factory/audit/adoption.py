@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from shellcamp.core.records import Rollout, Task
+from shellcamp.core.records import Rollout
+from shellcamp.core.task import Task
 from shellcamp.factory.audit.controls import require_run
 from shellcamp.factory.audit.records import SUCCESS, Review
 from shellcamp.factory.audit.replay import replay_of, replay_seconds

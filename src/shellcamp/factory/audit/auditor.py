@@ -1,7 +1,7 @@
 """The checks that need no model, in their order."""
 
 from shellcamp.core.errors import ShellcampError
-from shellcamp.core.records import Task
+from shellcamp.core.task import Task
 from shellcamp.factory.audit import cheats, guesses, mutants, preserved, state
 from shellcamp.factory.audit.controls import Blocked
 from shellcamp.factory.audit.examination import Examination, Stop

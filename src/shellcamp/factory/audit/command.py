@@ -13,7 +13,7 @@ from pydantic import Field, computed_field
 from shellcamp.core.errors import InputError, SandboxError, SetupError, VerifierError
 from shellcamp.core.files import digest_parts, read_text
 from shellcamp.core.protocols import Progress, no_progress
-from shellcamp.core.records import Task
+from shellcamp.core.task import Task
 from shellcamp.environments.kind import kind_of
 from shellcamp.environments.terminal.reader import PARTS
 from shellcamp.factory.audit import evidence

@@ -12,8 +12,7 @@ from pydantic import ValidationError
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.files import atomic_folder, digest_parts, hash_file, read_toml
-from shellcamp.core.records import Record, Task
-from shellcamp.core.task import Kind
+from shellcamp.core.task import Kind, Record, Task
 from shellcamp.environments.kind import kind_named, kind_of
 from shellcamp.environments.terminal.reader import PARTS
 from shellcamp.environments.tools.reader import PARTS as TOOL_PARTS

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from shellcamp.core.protocols import Sandbox
-from shellcamp.core.records import Task
+from shellcamp.core.task import Task
 from shellcamp.environments.terminal.environment import TerminalEnvironment
 from shellcamp.factory.audit import controls
 from shellcamp.factory.audit.effect import Effect

@@ -6,13 +6,14 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from shellcamp.core.records import Task
+from shellcamp.core.task import Task
 from shellcamp.factory.audit.records import Audit, Finding
 from shellcamp.factory.audit.showing import one_line, task_files
 from shellcamp.factory.audit.variations import VALID, WRONG, Unusable, Variations, on_solution
 from shellcamp.factory.lab import Lab, Probe, oracle
 from shellcamp.factory.prompts import prompt
-from shellcamp.models.writer import Answer, NoAnswer, Writer, quoted
+from shellcamp.models.answers import Answer
+from shellcamp.models.writer import NoAnswer, Writer, quoted
 from shellcamp.recipe.section import AnyCase
 
 ROUNDS, MOST_OF_A_KIND = 2, 3

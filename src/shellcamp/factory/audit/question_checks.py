@@ -1,6 +1,6 @@
 """The audit of a question. Only its solution, if it has one, needs a sandbox."""
 
-from shellcamp.core.records import Task
+from shellcamp.core.task import Task
 from shellcamp.environments.kind import kind_of
 from shellcamp.factory.audit.records import Audit, AuditSettings, Finding
 from shellcamp.factory.calls import Calls

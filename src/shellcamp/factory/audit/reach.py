@@ -3,8 +3,7 @@
 import asyncio
 import shlex
 
-from shellcamp.core.records import Task
-from shellcamp.core.task import MAIN
+from shellcamp.core.task import MAIN, Task
 from shellcamp.environments.terminal.artifacts import ALWAYS
 from shellcamp.factory.audit.state import ask
 from shellcamp.factory.lab import Lab, Probe

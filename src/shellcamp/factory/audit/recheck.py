@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import Literal
 
 from shellcamp.core.errors import InputError
-from shellcamp.core.records import Record, Task
+from shellcamp.core.task import Record, Task
 from shellcamp.factory.audit import evidence
 from shellcamp.factory.audit.controls import Blocked, require_downloads, require_run
 from shellcamp.factory.audit.examination import enough_time, with_verifier_time

@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from shellcamp.core.records import Record, Rollout
+from shellcamp.core.records import Rollout
+from shellcamp.core.task import Record
 from shellcamp.factory.lab import Attempt, Lab, Probe
 from shellcamp.recipe.tasks import AuditStatus
 

@@ -4,8 +4,9 @@ from typing import Annotated, Literal
 
 from shellcamp.agents.spec import make_agent
 from shellcamp.core.errors import LimitReached, ModelError, ShellcampError
-from shellcamp.core.records import Key, Rollout, Task, Turn
+from shellcamp.core.records import Key, Rollout, Turn
 from shellcamp.core.seeds import derive_seed
+from shellcamp.core.task import Task
 from shellcamp.core.text import head_and_tail
 from shellcamp.factory.audit.controls import Blocked, require_run
 from shellcamp.factory.audit.probes import joined
@@ -14,8 +15,10 @@ from shellcamp.factory.audit.replay import replay_of, replay_seconds
 from shellcamp.factory.audit.showing import one_line, task_files, transcript
 from shellcamp.factory.lab import Lab
 from shellcamp.factory.prompts import prompt
+from shellcamp.models.answers import Answer
+from shellcamp.models.budget import BudgetSpent
 from shellcamp.models.recorder import RecordingModel, Request
-from shellcamp.models.writer import Answer, BudgetSpent, NoAnswer, Writer, quoted
+from shellcamp.models.writer import NoAnswer, Writer, quoted
 from shellcamp.recipe.section import AnyCase
 from shellcamp.rollout.episode import with_retries
 from shellcamp.rollout.play import run_one

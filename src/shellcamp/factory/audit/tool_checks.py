@@ -2,7 +2,7 @@
 
 from shellcamp.core.errors import SetupError, ShellcampError
 from shellcamp.core.files import read_text
-from shellcamp.core.records import Task
+from shellcamp.core.task import Task
 from shellcamp.environments.tools.environment import ToolEnvironment
 from shellcamp.environments.tools.reader import gold_calls
 from shellcamp.factory.audit.chance import check_chance

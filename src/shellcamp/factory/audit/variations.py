@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Mapping
 from shlex import quote
 
-from shellcamp.core.records import Task
+from shellcamp.core.task import Task
 from shellcamp.core.text import head_and_tail
 from shellcamp.factory.audit.controls import Blocked
 from shellcamp.factory.audit.effect import Effect

@@ -9,8 +9,8 @@ import tomli_w
 
 from shellcamp.core.errors import InputError, suggest
 from shellcamp.core.files import atomic_folder
-from shellcamp.core.records import Record
 from shellcamp.core.seeds import derive_seed
+from shellcamp.core.task import Record
 from shellcamp.environments.terminal.kind import TURN_MARK
 from shellcamp.factory.curriculum import look_first, one_command, questions, several_steps, tool_use
 from shellcamp.factory.curriculum.case import Case, Draw, File

@@ -14,8 +14,7 @@ from typing import Any
 from shellcamp.core.errors import InputError
 from shellcamp.core.files import write_atomic
 from shellcamp.core.protocols import Sandbox
-from shellcamp.core.records import Task
-from shellcamp.core.task import Container, Limits, Network
+from shellcamp.core.task import Container, Limits, Network, Task
 from shellcamp.core.text import head_and_tail
 from shellcamp.factory.lab import Lab
 from shellcamp.factory.mine.environment import BUILD_SECONDS, Environment, pinned

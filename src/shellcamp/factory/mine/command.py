@@ -31,7 +31,8 @@ from shellcamp.factory.mine.instruction import instruct, rewritten
 from shellcamp.factory.mine.layout import Layout
 from shellcamp.factory.mine.options import ChangeChoice, chosen_changes
 from shellcamp.factory.mine.records import Overrides, Rejected, Report
-from shellcamp.models.writer import Budget, NoAnswer, Writer
+from shellcamp.models.budget import Budget
+from shellcamp.models.writer import NoAnswer, Writer
 from shellcamp.recipe import Recipe
 from shellcamp.store.documents import read_document, write_document
 from shellcamp.store.runs import locked

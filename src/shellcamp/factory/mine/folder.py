@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from shellcamp.core.records import Record
+from shellcamp.core.task import Record
 from shellcamp.factory.audit import evidence
 from shellcamp.store.documents import Corrupt, read_document, write_document
 from shellcamp.store.runs import require_empty, would_mix

@@ -17,7 +17,8 @@ from shellcamp.factory.mine.records import WORKSPACE, Rejected, file_of, functio
 from shellcamp.factory.mine.suite import excerpt
 from shellcamp.factory.mine.syntax import names_in, words_of
 from shellcamp.factory.prompts import prompt
-from shellcamp.models.writer import Answer, Writer, quoted
+from shellcamp.models.answers import Answer
+from shellcamp.models.writer import Writer, quoted
 
 MAX_CHARACTERS = 12_000
 

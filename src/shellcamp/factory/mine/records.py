@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
-from shellcamp.core.records import Record
+from shellcamp.core.task import Record
 
 WORKSPACE, USER, UID = "/workspace", "agent", 4242
 

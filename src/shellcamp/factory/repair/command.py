@@ -12,7 +12,7 @@ from pathlib import Path
 from shellcamp.core.errors import InputError
 from shellcamp.core.files import cache_folder
 from shellcamp.core.protocols import Progress, no_progress
-from shellcamp.core.records import Task
+from shellcamp.core.task import Task
 from shellcamp.environments.kind import kind_of
 from shellcamp.evals.results import evaluation_folder
 from shellcamp.factory.audit import evidence
@@ -24,7 +24,8 @@ from shellcamp.factory.lab import Lab
 from shellcamp.factory.repair.drafts import Drafts
 from shellcamp.factory.repair.results import AuditReport, RecheckReport, summarise_task
 from shellcamp.factory.repair.revising import Copy, Workshop, check_agent
-from shellcamp.models.writer import Budget, BudgetSpent, Writer, seal
+from shellcamp.models.budget import Budget, BudgetSpent
+from shellcamp.models.writer import Writer, seal
 from shellcamp.recipe import Recipe
 from shellcamp.store.documents import read_document, write_document
 from shellcamp.store.runs import locked

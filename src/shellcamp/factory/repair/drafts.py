@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import ValidationError
 
 from shellcamp.core.files import atomic_folder
-from shellcamp.core.records import Record, Task
+from shellcamp.core.task import Record, Task
 from shellcamp.environments.terminal.reader import read_task
 from shellcamp.factory.audit.showing import one_line
 from shellcamp.factory.repair.edits import Edit, edited_copy

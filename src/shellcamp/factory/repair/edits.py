@@ -10,10 +10,10 @@ from pydantic import AfterValidator, Field
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.files import decode, read_text
-from shellcamp.core.records import Task
+from shellcamp.core.task import Task
 from shellcamp.environments.terminal.reader import PARTS, read_task
 from shellcamp.factory.audit.mentions import MAX_FILE_BYTES, as_text
-from shellcamp.models.writer import Answer
+from shellcamp.models.answers import Answer
 
 MAX_FILES, MAX_DEPTH = 200, 12
 _FOLDERS = ("environment", "tests", "solution", "steps")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from shellcamp.core.records import Task
+from shellcamp.core.task import Task
 from shellcamp.core.text import head_and_tail
 from shellcamp.factory.audit.controls import require_run
 from shellcamp.factory.audit.probes import joined

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from shellcamp.core.records import Task
+from shellcamp.core.task import Task
 from shellcamp.factory.audit.evidence import evidence_folder, finding_file
 from shellcamp.factory.audit.recheck import Recheck
 from shellcamp.factory.audit.records import Audit

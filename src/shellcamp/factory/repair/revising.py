@@ -6,7 +6,7 @@ from functools import partial
 
 from shellcamp.agents.spec import spec_of
 from shellcamp.core.errors import InputError
-from shellcamp.core.records import Task
+from shellcamp.core.task import Task
 from shellcamp.factory.audit import evidence
 from shellcamp.factory.audit.adoption import Candidate, NotAdopted, StoredPasses, choose
 from shellcamp.factory.audit.command import audited, audited_by_model, extended

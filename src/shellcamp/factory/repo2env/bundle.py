@@ -9,7 +9,7 @@ from typing import Any
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.files import hash_file, read_toml
-from shellcamp.core.records import Record
+from shellcamp.core.task import Record
 from shellcamp.environments.digests import entries_below
 from shellcamp.factory.audit.evidence import LABELS
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.protocols import Progress, no_progress
-from shellcamp.core.records import Record, Task
+from shellcamp.core.task import Record, Task
 from shellcamp.environments.kind import kind_of
 from shellcamp.factory.audit import evidence
 from shellcamp.factory.batch import in_threads

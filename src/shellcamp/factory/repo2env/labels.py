@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.files import hash_file
-from shellcamp.core.records import Record, Task
+from shellcamp.core.task import Record, Task
 from shellcamp.factory.audit import evidence
 from shellcamp.factory.audit.records import FAILURE, SUCCESS, Audit
 from shellcamp.factory.repo2env.bundle import read_bundle

@@ -10,12 +10,12 @@ from typing import Literal
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.protocols import Progress, no_progress
-from shellcamp.core.records import Record
+from shellcamp.core.task import Record
 from shellcamp.evals.command import evaluate, require_finished
-from shellcamp.evals.results import Row
 from shellcamp.evals.statistics import mean_interval
 from shellcamp.factory.sets.copies import Copies, folder_names
 from shellcamp.recipe import Recipe
+from shellcamp.store.index import Row
 from shellcamp.tasks.discover import load_local
 
 logger = logging.getLogger(__name__)

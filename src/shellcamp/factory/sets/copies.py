@@ -18,7 +18,7 @@ from pydantic_core import to_jsonable_python
 from shellcamp.core.errors import InputError
 from shellcamp.core.files import atomic_folder
 from shellcamp.core.protocols import Progress
-from shellcamp.core.records import Record, Task
+from shellcamp.core.task import Record, Task
 from shellcamp.environments.kind import kind_of
 from shellcamp.factory.audit.evidence import copy_task, evidence_folder
 from shellcamp.factory.batch import in_threads

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Literal
 
 from shellcamp.core.protocols import Progress, no_progress
-from shellcamp.core.records import Record, Task
+from shellcamp.core.task import Record, Task
 from shellcamp.factory.audit import evidence
 from shellcamp.tasks.contents import instructions, start_of, tests_of, wording
 from shellcamp.tasks.split import families

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.protocols import Progress, no_progress
-from shellcamp.core.records import Task
+from shellcamp.core.task import Task
 from shellcamp.factory.audit import evidence
 from shellcamp.factory.batch import in_threads
 from shellcamp.factory.repo2env.labels import read_label

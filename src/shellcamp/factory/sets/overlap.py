@@ -7,7 +7,7 @@ import numpy as np
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.protocols import Progress, no_progress
-from shellcamp.core.records import Record, Task
+from shellcamp.core.task import Record, Task
 from shellcamp.environments.kind import kind_of
 from shellcamp.factory.batch import in_threads
 from shellcamp.factory.sets.copies import Copies, folder_names

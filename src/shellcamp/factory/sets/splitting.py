@@ -6,7 +6,7 @@ from pathlib import Path
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.protocols import Progress, no_progress
-from shellcamp.core.records import Record
+from shellcamp.core.task import Record
 from shellcamp.factory.sets.copies import Copies, folder_names
 from shellcamp.factory.sets.duplicates import Removal, duplicates
 from shellcamp.recipe import Recipe

@@ -8,8 +8,8 @@ from importlib.resources import files
 from typing import Any
 
 from shellcamp.core.errors import InputError, suggest
-from shellcamp.core.records import Record
 from shellcamp.core.seeds import derive_seed
+from shellcamp.core.task import Record
 
 
 class Brief(Record):

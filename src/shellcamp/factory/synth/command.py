@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.protocols import Progress, no_progress
-from shellcamp.core.records import Record
+from shellcamp.core.task import Record
 from shellcamp.factory.audit.records import AuditSettings
 from shellcamp.factory.batch import each
 from shellcamp.factory.lab import Lab
@@ -19,7 +19,8 @@ from shellcamp.factory.repair.repair import fails_to_build
 from shellcamp.factory.repair.revising import Workshop, asked_once, check_agent
 from shellcamp.factory.synth.axes import Brief, draw
 from shellcamp.factory.synth.writing import IMAGE, check_image, write_draft
-from shellcamp.models.writer import Budget, BudgetSpent, Writer
+from shellcamp.models.budget import Budget, BudgetSpent
+from shellcamp.models.writer import Writer
 from shellcamp.recipe import Recipe
 from shellcamp.store.documents import read_document, write_document
 from shellcamp.store.runs import changed_settings, flatten, locked, would_mix

@@ -7,12 +7,14 @@ from pathlib import Path
 
 from shellcamp.core.concurrency import gather
 from shellcamp.core.errors import ModelError
-from shellcamp.core.records import Key, Rollout, Task
+from shellcamp.core.records import Key, Rollout
+from shellcamp.core.task import Task
 from shellcamp.core.text import head_and_tail
 from shellcamp.factory.audit.controls import Blocked
 from shellcamp.factory.audit.review import Watched
 from shellcamp.factory.synth.tool_drafts import percent
-from shellcamp.models.writer import BudgetSpent, Writer
+from shellcamp.models.budget import BudgetSpent
+from shellcamp.models.writer import Writer
 from shellcamp.rollout.runner import Runner
 from shellcamp.store.rollouts import RolloutStore
 

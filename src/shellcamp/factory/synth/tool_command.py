@@ -7,14 +7,15 @@ from pathlib import Path
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.protocols import Progress, no_progress
-from shellcamp.core.records import Record
+from shellcamp.core.task import Record
 from shellcamp.factory.batch import each
 from shellcamp.factory.lab import Lab
 from shellcamp.factory.repair.drafts import DRAFTS
 from shellcamp.factory.synth.command import MAX_COUNT, begin
 from shellcamp.factory.synth.solving import Solver
 from shellcamp.factory.synth.tool_family import Family, MadeTier, ToolOrder
-from shellcamp.models.writer import Budget, Writer
+from shellcamp.models.budget import Budget
+from shellcamp.models.writer import Writer
 from shellcamp.recipe import Recipe
 from shellcamp.rollout.runner import Runner
 from shellcamp.store.runs import flatten, locked

@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.files import MAX_TEXT_BYTES, atomic_folder
-from shellcamp.core.records import Task
+from shellcamp.core.task import Task
 from shellcamp.core.text import head_and_tail
 from shellcamp.environments.tools.reader import CONTAINER
 from shellcamp.factory.lab import Lab
@@ -19,7 +19,8 @@ from shellcamp.factory.prompts import prompt
 from shellcamp.factory.repair.edits import Text
 from shellcamp.factory.synth.methods import METHODS
 from shellcamp.factory.synth.writing import Filled
-from shellcamp.models.writer import Answer, quoted
+from shellcamp.models.answers import Answer
+from shellcamp.models.writer import quoted
 
 _SCRIPT_SECONDS = 30
 

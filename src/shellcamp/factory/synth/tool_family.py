@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from shellcamp.core.files import read_text
-from shellcamp.core.records import Record, Task
+from shellcamp.core.task import Record, Task
 from shellcamp.factory.audit.command import audited
 from shellcamp.factory.audit.controls import Blocked
 from shellcamp.factory.audit.records import AuditSettings
@@ -20,7 +20,8 @@ from shellcamp.factory.synth.command import Result
 from shellcamp.factory.synth.methods import BANDS, methods, sector
 from shellcamp.factory.synth.solving import Solver, out_of_band
 from shellcamp.factory.synth.tool_drafts import ToolDraft
-from shellcamp.models.writer import BudgetSpent, NoAnswer, Writer
+from shellcamp.models.budget import BudgetSpent
+from shellcamp.models.writer import NoAnswer, Writer
 from shellcamp.store.documents import Corrupt, read_document, write_document
 from shellcamp.tasks.discover import load_tasks
 

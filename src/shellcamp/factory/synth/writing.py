@@ -8,7 +8,7 @@ import tomli_w
 from pydantic import Field
 
 from shellcamp.core.errors import InputError
-from shellcamp.core.records import Task
+from shellcamp.core.task import Task
 from shellcamp.environments.terminal.reader import read_task
 from shellcamp.factory.audit.showing import one_line
 from shellcamp.factory.lab import Lab, nop
@@ -16,7 +16,8 @@ from shellcamp.factory.prompts import prompt
 from shellcamp.factory.repair.drafts import Drafts
 from shellcamp.factory.repair.edits import MAX_FILES, Edit, File, Text
 from shellcamp.factory.synth.axes import Brief
-from shellcamp.models.writer import Answer, Writer
+from shellcamp.models.answers import Answer
+from shellcamp.models.writer import Writer
 
 IMAGE = "python:3.13-bookworm"  # It has a C compiler, make and git too.
 WORKDIR = "/app"

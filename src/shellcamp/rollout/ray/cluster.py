@@ -12,7 +12,7 @@ from typing import Any, NoReturn, TypeVar
 
 from shellcamp.core.errors import InputError, SandboxError
 from shellcamp.core.protocols import EnvironmentFactory, Progress
-from shellcamp.core.records import Task
+from shellcamp.core.task import Task
 from shellcamp.environments.maker import built, checked_for_anywhere, refused
 from shellcamp.recipe import RaySettings, Recipe
 from shellcamp.rollout.ray import link, parcels

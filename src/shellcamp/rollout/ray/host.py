@@ -14,7 +14,8 @@ from typing import IO, Any
 from shellcamp.core.errors import SandboxError, ShellcampError
 from shellcamp.core.files import cache_folder
 from shellcamp.core.protocols import Environment
-from shellcamp.core.records import Task, Tool
+from shellcamp.core.records import Tool
+from shellcamp.core.task import Task
 from shellcamp.environments.maker import EnvironmentMaker
 from shellcamp.environments.wrapper import EnvironmentWrapper
 from shellcamp.recipe import Recipe

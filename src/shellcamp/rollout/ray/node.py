@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shellcamp.core.errors import SandboxError
-from shellcamp.core.records import Task
+from shellcamp.core.task import Task
 from shellcamp.rollout.ray import parcels
 from shellcamp.rollout.ray.failures import Failure
 from shellcamp.rollout.ray.host import Host, Setup

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.plugins import load_object
-from shellcamp.core.records import Task
+from shellcamp.core.task import Task
 from shellcamp.environments.kind import kind_of
 from shellcamp.sandbox.archives import scratch_file
 

@@ -9,7 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, cast
 
-from shellcamp.core.records import Result, Score, Tool
+from shellcamp.core.records import Result, Tool
+from shellcamp.core.scoring import Score
 from shellcamp.rollout.ray.host import View
 from shellcamp.rollout.ray.link import NodeLost
 from shellcamp.rollout.ray.node import Node, Shipment

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 
 from shellcamp.core.errors import BuildError, InputError, SandboxError
 from shellcamp.core.files import cache_folder, file_lock
-from shellcamp.core.records import Record
+from shellcamp.core.task import Record
 from shellcamp.sandbox.images.builder import Builder
 from shellcamp.sandbox.images.image import Image
 from shellcamp.store.documents import read_document, write_document

@@ -5,7 +5,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from shellcamp.core.records import Limits
+from shellcamp.core.task import Limits
 from shellcamp.sandbox.native.launcher.wire import Cgroup
 
 _CONTROLLERS = ("cpu", "memory", "pids")
