@@ -62,6 +62,15 @@ def test_a_tethered_process_has_its_own_streams_and_status():
     assert process.returncode == 137
 
 
+@pytest.mark.parametrize(("program", "status"), [("true", 0), ("false", 1), ("/no/such/program", 127)])
+def test_the_tether_adds_nothing_to_the_output_of_a_quick_program(program, status):
+    for _ in range(30):
+        with TetheredProcess([program], grace_seconds=0, stderr=subprocess.PIPE) as process:
+            lines = process.communicate()[1].decode().splitlines()
+        assert process.returncode == status
+        assert [program in line for line in lines] == ([True] if status == 127 else [])
+
+
 def test_the_tether_needs_nothing_of_the_programs_environment():
     argv = [sys.executable, "-Sc", "import os; print(os.environ['PATH'], 'PWD' in os.environ)"]
     with TetheredProcess(argv, grace_seconds=0, env={"PATH": "/nowhere"}, stdout=subprocess.PIPE) as process:

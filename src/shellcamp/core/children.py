@@ -23,9 +23,9 @@ from shellcamp.core.files import read_tail
 
 # It runs its arguments, and watches the pipe on descriptor 3. Job control (`set -m`) gives the program and
 # the watcher a process group each. Its own messages about jobs are kept out of the program's output.
-_TETHER = """set -m
-"$@" 3<&- & child=$!
-exec >/dev/null 2>&1
+_TETHER = """exec 4>&1 5>&2 >/dev/null 2>&1; set -m
+"$@" >&4 2>&5 3<&- 4>&- 5>&- & child=$!
+exec 4>&- 5>&-
 {{ command -p cat <&3; kill -TERM -- -$child
   command -p sleep {grace_seconds}; kill -KILL -- -$child; }} & watcher=$!
 set +m; wait $child; status=$?
