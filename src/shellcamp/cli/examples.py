@@ -21,10 +21,10 @@ def examples(
         Path | None, Option(metavar="FILE", help="Default: one for each DIR, in ~/.local/state.")
     ] = None,
     count: Annotated[int, Option(metavar="N", min=1, help="How many to run.")] = 3,
-    retry: Annotated[bool, Option("--retry", help="Run those that failed again, first.")] = False,
     timeout: Annotated[
         float | None, Option(metavar="SECONDS", help="For each. Default: its own, or 600.")
     ] = None,
+    retry: Annotated[bool, Option("--retry", help="Run those that failed again, first.")] = False,
     workload: Annotated[
         list[str] | None,
         Option(metavar="KEY=VALUE", help="The tasks, model or base_url to run them on. Repeatable."),

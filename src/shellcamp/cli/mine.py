@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -15,7 +15,13 @@ if TYPE_CHECKING:
     from shellcamp.factory.mine.command import Job
     from shellcamp.factory.mine.folder import Yield
 
+_Texts = list[str] | None
 _Repository = Annotated[str, Argument(metavar="REPO", help="A git repository's folder or URL.")]
+
+
+def _repeatable(flag: str, metavar: str, description: str) -> Any:
+    """Declare an option that may be given several times."""
+    return Option(flag, metavar=metavar, help=f"{description} Repeatable.")
 
 
 @dataclass(kw_only=True)
@@ -29,31 +35,17 @@ class ProjectOptions:
         ),
     ] = ""
     require: Annotated[
-        list[str] | None,
-        Option(metavar="REQUIREMENT", help="Install this, in place of any of its name. Repeatable."),
+        _Texts, _repeatable("--require", "REQUIREMENT", "Install this, in place of any of its name.")
     ] = None
-    without: Annotated[
-        list[str] | None, Option(metavar="NAME", help="Leave out this requirement. Repeatable.")
-    ] = None
-    extras: Annotated[
-        list[str] | None,
-        Option("--extra", metavar="NAME", help="Also install this extra or group. Repeatable."),
-    ] = None
-    setup: Annotated[
-        list[str] | None, Option(metavar="COMMAND", help="Run this in the image, before pip. Repeatable.")
-    ] = None
-    build: Annotated[
-        list[str] | None, Option(metavar="COMMAND", help="Run this in the image's workspace. Repeatable.")
-    ] = None
-    env: Annotated[
-        list[str] | None,
-        Option(metavar="NAME=VALUE", help="A variable for the agent and the tests. Repeatable."),
-    ] = None
-    sources: Annotated[
-        list[str] | None,
-        Option("--source", metavar="PATH", help="A package's folder, or a module. Repeatable."),
-    ] = None
-    tests: Annotated[list[str] | None, Option(metavar="PATH", help="A folder of tests. Repeatable.")] = None
+    without: Annotated[_Texts, _repeatable("--without", "NAME", "Leave out this requirement.")] = None
+    extras: Annotated[_Texts, _repeatable("--extra", "NAME", "Also install this extra or group.")] = None
+    setup: Annotated[_Texts, _repeatable("--setup", "COMMAND", "Run this in the image, before pip.")] = None
+    build: Annotated[_Texts, _repeatable("--build", "COMMAND", "Run this in the image's workspace.")] = None
+    env: Annotated[_Texts, _repeatable("--env", "NAME=VALUE", "A variable for the agent and the tests.")] = (
+        None
+    )
+    sources: Annotated[_Texts, _repeatable("--source", "PATH", "A package's folder, or a module.")] = None
+    tests: Annotated[_Texts, _repeatable("--tests", "PATH", "A folder of tests.")] = None
     gpus: Annotated[int, Option(metavar="N", min=0, help="GPUs that the tests need.")] = 0
     memory_mb: Annotated[
         int, Option(metavar="N", min=256, help="Memory for the agent and for the tests.")

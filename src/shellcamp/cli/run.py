@@ -44,15 +44,10 @@ def run(
     from shellcamp.runs.command import run_or_plan
     from shellcamp.runs.outcome import Outcome
 
+    overrides = options.overrides()
     with show_progress() as progress:
         result = run_or_plan(
-            options.recipe,
-            options.overrides(),
-            out,
-            smoke=smoke,
-            dry_run=dry_run,
-            slurm=slurm,
-            progress=progress,
+            options.recipe, overrides, out, smoke=smoke, dry_run=dry_run, slurm=slurm, progress=progress
         )
     if isinstance(result, Outcome):
         print_result(result, print_outcome, as_json)

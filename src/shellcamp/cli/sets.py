@@ -4,6 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -32,6 +33,13 @@ if TYPE_CHECKING:
 _CALIBRATION_ATTEMPTS = 8
 _MOST_LINES = 40
 _MOST_ROWS = 200
+
+
+@dataclass(kw_only=True)
+class SetOptions(TaskChoice):
+    """The options of the commands that only read and write tasks' files, and so need no sandbox."""
+
+    concurrency: TasksAtOnce = None
 
 
 def calibrate(
@@ -103,8 +111,7 @@ def split(
     similarity: Annotated[
         float, Option(metavar="X", help="The share of wording that makes a near-duplicate.")
     ] = 0.8,
-    choice: TaskChoice,
-    concurrency: TasksAtOnce = None,
+    options: SetOptions,
     as_json: Json = False,
 ) -> None:
     """Remove near-duplicates, and split the rest by family. It resumes."""
@@ -114,7 +121,7 @@ def split(
     settings = splitting.SplitSettings(shares=parse_shares(shares), seed=seed, by=key, similarity=similarity)
     with show_progress() as progress:
         result = splitting.split(
-            tasks, settings, out, choice=choice.load(), concurrency=concurrency, progress=progress
+            tasks, settings, out, choice=options.load(), concurrency=options.concurrency, progress=progress
         )
     print_result(result, _print_split, as_json)
 
@@ -157,17 +164,21 @@ def overlap(
         int, Option(metavar="N", min=1, max=1000, help="The length of a run of words that counts.")
     ] = 13,
     out: Annotated[Path | None, Option(metavar="DIR", help="Copy the clean tasks to this folder.")] = None,
-    choice: TaskChoice,
-    concurrency: TasksAtOnce = None,
+    options: SetOptions,
     as_json: Json = False,
 ) -> None:
     """Find tasks with a canary, or a passage from a benchmark."""
     from shellcamp.factory.sets import overlap as command
 
-    recipe = choice.load()
     with show_progress() as progress:
         result = command.overlap(
-            tasks, benchmark, words=words, out=out, choice=recipe, concurrency=concurrency, progress=progress
+            tasks,
+            benchmark,
+            words=words,
+            out=out,
+            choice=options.load(),
+            concurrency=options.concurrency,
+            progress=progress,
         )
     print_result(result, _print_overlaps, as_json)
 
@@ -204,16 +215,15 @@ def label(
     *,
     replace: Annotated[bool, Option("--replace", help="Overwrite other tools' labels too.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Only say what would be written.")] = False,
-    choice: TaskChoice,
-    concurrency: TasksAtOnce = None,
+    options: SetOptions,
     as_json: Json = False,
 ) -> None:
     """Write stored audits into task.toml, as Repo2RLEnv's labels."""
-    from shellcamp.factory.repo2env import command
+    from shellcamp.factory.repo2env.command import label as write_labels
 
-    recipe = choice.load()
+    recipe, concurrency = options.load(), options.concurrency
     with show_progress() as progress:
-        result = command.label(
+        result = write_labels(
             tasks, choice=recipe, replace=replace, dry_run=dry_run, concurrency=concurrency, progress=progress
         )
     print_result(result, _print_labels, as_json)

@@ -36,6 +36,7 @@ def synth(
     axis: Annotated[
         list[str] | None, Option(metavar="AXIS=VALUE,...", help="Draw only these values. Repeatable.")
     ] = None,
+    repeats: AuditRepeats = None,
     base_image: Annotated[
         str | None,
         Option(metavar="IMAGE", help="The image to build on, with python3. Default: python:3.13-bookworm."),
@@ -43,7 +44,6 @@ def synth(
     no_review: Annotated[
         bool, Option("--no-review", help="Audit without the model's probes and blind rollout.")
     ] = False,
-    repeats: AuditRepeats = None,
     tiers: Annotated[
         int | None, Option(metavar="N", help="Tools: the tiers of a family. Default: 5.")
     ] = None,
