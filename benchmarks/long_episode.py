@@ -73,7 +73,7 @@ async def step(folder: Path, length: int, learner: dict[str, Any]) -> dict[str, 
     recipe = Recipe(model={"name": str(folder), "device": "cpu"}, learner=learner)
     async with open_trainer(recipe, folder) as trainer:
         started = time.monotonic()
-        loss = partial(dppo, divergence=0.1)
+        loss = partial(dppo.loss, divergence=0.1)
         metrics = await trainer.step([example], loss, tokens=int(sum(weights)), learning_rate=1e-6)
     if metrics["skipped"] or not metrics["grad_norm"]:
         raise SystemExit(f"the step changed nothing: {metrics}")

@@ -185,7 +185,10 @@ def test_bad_settings_are_named(chat, agent, said):
 
 def test_a_command_may_be_a_list_of_words():
     for given in (["my agent", "$x"], parse_override('agent.command=["my agent", "$x"]')[1]):
-        assert load_recipe(None, {"agent.command": given}).agent.command == "'my agent' '$x'"
+        assert (
+            load_recipe(None, {"agent.name": "command", "agent.command": given}).agent.command
+            == "'my agent' '$x'"
+        )
 
 
 def test_solutions_are_not_replayed_through_an_outside_agent():

@@ -15,7 +15,7 @@ from shellcamp.campaign.loop import loop
 from shellcamp.campaign.settings import load_campaign
 from shellcamp.core.errors import ShellcampError
 from shellcamp.store.campaigns import Memory
-from shellcamp.store.runs import locked
+from shellcamp.store.folder import locked
 from tests.support.evaluation import dotted
 from tests.support.processes import SHELLCAMP, cli, running, wait_until
 from tests.support.repositories import commit

@@ -208,3 +208,28 @@ def test_a_models_words_stay_text_in_the_notebook():
     assert [row["hypothesis"] for row in rows] == [row["lesson"] for row in rows] == expected
     assert '"a,=b +c"' in Path("results.tsv").read_text() and notebook.cell(-0.25) == "-0.25"
     assert r"[31m\<b\>![x]\(//h)" in Path("memory.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("keys", "unused"),
+    [
+        ({"set": {"rl.clip": 0.1}}, ["rl.clip"]),
+        ({"vary": {"agent.compact_after": [500]}}, ["agent.compact_after"]),
+        ({"set": {"rl.clip": 0.1, "rl.divergence": 0.3}, "vary": {"rl.loss": ["grpo"]}}, []),
+        ({"vary": {"rl.clip": [0.1], "rl.loss": ["grpo"]}}, []),
+    ],
+)
+def test_a_key_is_unused_only_if_no_trial_reads_it(keys, unused):
+    assert [found.key for found in space_of(**keys).unused_keys()] == unused
+
+
+def test_an_unused_key_is_refused_unless_the_campaign_was_begun_with_it(monkeypatch):
+    idle = space_of(set={"agent.compact_after": 500})
+    with pytest.raises(InputError, match=r"agent\.compact_after = 500: has no effect"):
+        opening.open_memory(idle, Path("new"))
+    with monkeypatch.context() as earlier:
+        earlier.setattr(idle, "unused_keys", list)
+        baseline = Trial(number=0, hypothesis="", outcome="baseline")
+        opening.open_memory(idle, Path("old")).record("trial", trial=baseline.model_dump())
+    for space in (idle, space_of()):
+        assert opening.open_memory(space, Path("old")).best

@@ -8,7 +8,7 @@ import pytest
 
 from shellcamp import InputError, load_recipe
 from shellcamp.evals.evaluate import own_code, stored_settings
-from shellcamp.store.runs import Manifest, begin, read_manifest
+from shellcamp.store.runs import Manifest, StoredResults, begin, read_manifest
 from tests.support.evaluation import evaluate
 from tests.support.files import write_files
 from tests.support.tasks import write_task
@@ -116,20 +116,21 @@ def test_a_folder_that_has_only_the_hash_of_the_agents_file_is_guarded_too():
     [
         {"rollout.environment": "own_agent:Mine"},
         {"rl.reward": "own_agent:Mine"},
+        {"rl.loss": "own_agent:Mine"},
         {"reward.parts.mine": {"weight": 1, "function": "own_agent:Mine"}},
-        {"agent.functions": ["read_file", "own_agent:Mine"]},
+        {"agent.name": "code", "agent.functions": ["read_file", "own_agent:Mine"]},
         {"eval.agent.kinds.tools.name": "own_agent:Mine"},
     ],
 )
 def test_every_key_that_names_code_is_guarded_once_it_has_been_used(setting):
-    def start(unused):
+    def start(results):
         recipe = load_recipe(None, setting)
         manifest = Manifest(kind="run", settings=stored_settings(recipe), sources=own_code(recipe))
-        begin(Path("out"), manifest, unused=unused)
+        begin(Path("out"), manifest, results)
 
-    start(())
+    start(StoredResults())
     edit("own_kit/deep.py", "touch done", "true")
     with pytest.raises(InputError, match="was edited"):
-        start(())
-    start(("",))
+        start(StoredResults())
+    start(StoredResults(milestones=()))
     assert read_manifest(Path("out")).changes[-1].key.startswith("code of ")

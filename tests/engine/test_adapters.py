@@ -45,7 +45,7 @@ def new_run(folder, start, rank):
     """Return the place of a checkpoint in a run that starts from `start`."""
     Path(folder).mkdir(parents=True)
     settings = model_identity(str(start)) | {"learner.lora_rank": rank}
-    begin(Path(folder), Manifest(kind="run", settings=settings), unused=())
+    begin(Path(folder), Manifest(kind="run", settings=settings))
     return Path(folder, "rl/step-000001")
 
 

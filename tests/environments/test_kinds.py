@@ -17,7 +17,7 @@ from shellcamp.factory.curriculum.generate import FAMILIES, KINDS, wanted_famili
 from shellcamp.models.recorder import Request
 from shellcamp.rollout.runner import Runner
 from shellcamp.runs.checks import check_recipe
-from shellcamp.runs.recipes import load_for_evaluation
+from shellcamp.runs.recipes import load_for_evaluation, load_variant
 from shellcamp.store.rollouts import RolloutStore
 from tests.support.evaluation import HOST, evaluate, stored
 from tests.support.processes import cli
@@ -67,7 +67,7 @@ async def test_one_agent_can_be_shown_every_kind(agent):
 
     generate_tasks("set", count=1, families=ONE_OF_EACH)
     keys = {"agent.name": agent, "agent.compact_after": 1, "agent.kinds.tools.compact_after": 1}
-    rollouts = await demonstrated("set", without_summaries(load_recipe(None, HOST | keys)))
+    rollouts = await demonstrated("set", without_summaries(load_variant(None, HOST | keys)))
     assert [(each.reward, each.stop) for each in rollouts] == [(1, "submitted")] * 3
 
 
@@ -115,17 +115,22 @@ def test_the_keys_of_a_kind_count_wherever_those_of_the_agent_do():
         assert agent.for_kind("tools").max_turns == 99
     with pytest.raises(InputError, match=r"agent\.kinds\.tools\.name = 'oracle' uses no model"):
         check_recipe(load_recipe("mixed", {"agent.kinds.tools.name": "oracle"}))
-    keys = {"timeout": 1, "search_url": "http://me:secret@127.0.0.1/"}
+    keys = {
+        "name": "code",
+        "functions": ["web_search"],
+        "timeout": 1,
+        "search_url": "http://me:secret@127.0.0.1/",
+    }
     recipe = load_recipe(None, {"agent.kinds.terminal": keys})
     assert "had their time cut" in "".join(_departures([BLANK_TASK], recipe))
     assert "secret" not in str(stored_settings(recipe))
 
 
-def test_new_keys_leave_the_default_folder_of_an_older_evaluation_its_name():
+def test_new_keys_do_not_rename_the_default_folder_of_an_evaluation():
     def name(**agent):
         return default_folder(Path("set"), [], load_recipe(None, {"agent": agent}), {}).name
 
-    assert name() == "eval-set-bash-2df885c8" != name(functions=[])
+    assert name() == "eval-set-bash-1391876e" != name(system="")
 
 
 def test_the_keys_of_a_kind_are_checked():

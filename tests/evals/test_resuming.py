@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from shellcamp import InputError, report
-from shellcamp.store.runs import locked, read_manifest
+from shellcamp.store.folder import locked
+from shellcamp.store.runs import read_manifest
 from tests.support.evaluation import evaluate
 from tests.support.tasks import write_task
 

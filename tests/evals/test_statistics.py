@@ -26,7 +26,6 @@ def results(name, rewards, digest="d", first=0, metadata=lambda n: {}):
     begin(
         Path(name),
         Manifest(kind="eval", settings=settings, tasks=tasks, label_reasons=["made up"]),
-        unused=(),
     )
     for task, attempts in zip(tasks, rewards, strict=True):
         for attempt, reward in enumerate(attempts):

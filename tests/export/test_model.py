@@ -15,6 +15,7 @@ from shellcamp.engine.merging import write_merged
 from shellcamp.export.card import _without_paths
 from shellcamp.export.export import export
 from shellcamp.recipe import LearnerSettings, ModelSettings
+from shellcamp.runs.recipes import load_variant
 from shellcamp.train.learner import Learner
 from tests.support.evaluation import HOST
 from tests.support.tasks import write_task
@@ -38,7 +39,7 @@ def test_a_runs_weights_card_and_groups(tiny):
         "tasks": {"train": str(Path("train").resolve()), "held_out": "held"},
         "rl": {"steps": 1, "groups": 1, "group_size": 3, "learning_rate": 1e-2},
     }
-    outcome = shellcamp.run(shellcamp.load_recipe(None, settings), "run")
+    outcome = shellcamp.run(load_variant(None, settings), "run")  # Nothing reads search_url.
 
     export("run", "atropos", "groups.jsonl")
     group = json.loads(Path("groups.jsonl").read_text())

@@ -52,7 +52,7 @@ def with_branches(out="out", kind="eval", stage=""):
     stray = Message(role="tool", content="late", tool_call_id="gone")
     turns = [turn(0, None, ask), turn(1, 0, ask), turn(2, 0, stray), turn(3, None, stray, summary, ask)]
     Path(out).mkdir()
-    begin(Path(out), Manifest(kind=kind, settings={"agent.name": "mine:Agent"}), unused=())
+    begin(Path(out), Manifest(kind=kind, settings={"agent.name": "mine:Agent"}))
     scores = [Score(name="reward", value=0.5)]
     rollout = Rollout(key=Key(task="../a b/é"), turns=turns, stop="submitted", reward=0.5, scores=scores)
     RolloutStore(Path(out, stage, "rollouts")).put(rollout)

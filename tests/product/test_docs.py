@@ -1,13 +1,13 @@
 """The manual's links lead somewhere, and its commands and recipe keys are those of the code."""
 
 import re
-import tomllib
+from pathlib import Path
 
 import pytest
 
-from scripts import cli_reference
-from shellcamp import Recipe
-from shellcamp.recipe.loading import keys_of
+from scripts import cli_reference, recipe_reference
+from shellcamp import load_recipe
+from shellcamp.recipe.keys import all_keys
 from tests.support.files import ROOT
 
 README, RECIPES = ROOT / "README.md", ROOT / "docs/recipes.md"
@@ -78,12 +78,17 @@ def test_pages_that_the_source_names_exist():
     assert named and not named - PAGES.keys()
 
 
-def test_every_recipe_key_is_on_its_page_or_one_that_it_links_to():
-    pages = {RECIPES, *(path for path, _ in links(RECIPES) if path in PAGES)}
-    rows = [line for page in pages for line in PAGES[page].splitlines() if line.startswith("| ")]
-    spans = {span.replace(".NAME", "").replace(".KIND", "") for row in rows for span in SPAN.findall(row)}
-    listed = {span.replace("STAGE", stage) for span in spans for stage in ("sft", "distill", "rl")}
-    keys = keys_of(Recipe).keys()
+def test_every_recipe_key_has_a_description_in_whole_sentences():
+    descriptions = {key: recipe_reference.description(table, name) for key, table, name in all_keys()}
+    assert len(descriptions) > 150
+    assert not [key for key, text in descriptions.items() if not re.fullmatch(r"[A-Z].{15,}\.", text)]
+
+
+def test_the_reference_of_recipe_keys_is_current():
+    assert PAGES[RECIPES] == recipe_reference.page(), "run scripts/recipe_reference.py"
+    rows = re.findall(r"^\| `([\w.]+)`", PAGES[RECIPES], re.M)
+    listed = {key.replace(".NAME", "").replace(".KIND", "") for key in rows}
+    keys = {key.replace(".NAME", "") for key, _, _ in all_keys()}
     assert not keys - {key.rpartition(".")[0] for key in keys} - listed
 
 
@@ -92,7 +97,8 @@ def test_the_recipes_that_are_shown_are_valid():
     blocks = [block for text in texts for block in re.findall(r"```toml\n(.*?)```", text, re.S)]
     assert blocks
     for block in blocks:
-        Recipe.model_validate(tomllib.loads(block))
+        Path("shown.toml").write_text(block)
+        load_recipe("shown.toml")
 
 
 def test_commands_options_and_make_targets_exist():

@@ -14,7 +14,9 @@ from shellcamp.campaign.loop import loop
 from shellcamp.campaign.settings import load_campaign
 from shellcamp.factory.audit import evidence
 from shellcamp.factory.sets.fitness import fit_to_train
+from shellcamp.runs.command import run_or_plan
 from shellcamp.store.campaigns import Memory
+from shellcamp.store.runs import read_manifest
 from shellcamp.tasks.discover import load_tasks
 from tests.support.chat_server import call
 from tests.support.evaluation import evaluate, stored
@@ -66,10 +68,10 @@ def test_an_evaluation_opens_and_takes_more_attempts(folder, tasks, agent, rewar
     assert unchanged(before)
 
 
-def test_an_evaluation_without_out_finds_its_folder():
+def test_an_evaluation_that_had_no_out_resumes_in_its_folder_if_that_is_named():
     (folder,) = Path("runs").iterdir()
     before = scored_files(folder)
-    assert evaluate("held_out", "oracle", None, **NATIVE).path == folder and unchanged(before)
+    assert evaluate("held_out", "oracle", folder, **NATIVE).path == folder and unchanged(before)
 
 
 def test_an_edited_agent_is_refused():
@@ -88,6 +90,17 @@ def test_a_run_that_was_stopped_finishes(stage):
     assert metrics.startswith(first_step) and unchanged(before)
     assert [json.loads(line)["step"] for line in metrics.splitlines()] == [1, 2]
     assert len(stored(out / "rl")) == 4
+
+
+def test_a_run_with_keys_that_nothing_uses_resumes_with_them_and_without_them():
+    out, idle = Path("stopped-in-rl"), {"agent.compact_after": 500, "rl.clip": 0.3}
+    for file in out.rglob("run.json"):
+        manifest = json.loads(file.read_text())
+        manifest["settings"] |= {key: value for key, value in idle.items() if key in manifest["settings"]}
+        file.write_text(json.dumps(manifest))
+    for overrides in (idle, {}):
+        assert run_or_plan("recipe.toml", overrides, out).checkpoint.name == "step-000002"
+    assert {change.key for change in read_manifest(out).changes} >= idle.keys()
 
 
 def test_a_campaign_goes_on_from_its_memory(inline_jobs):

@@ -7,9 +7,10 @@ from shellcamp.core.records import Example
 from shellcamp.recipe import LearnerSettings
 from shellcamp.train import losses
 from shellcamp.train.learner import Learner
+from shellcamp.train.losses import dppo
 from tests.support.tiny_models import load
 
-DPPO = partial(losses.dppo, divergence=0.1)
+DPPO = partial(dppo.loss, divergence=0.1)
 
 
 def batch():

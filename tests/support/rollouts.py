@@ -33,7 +33,7 @@ def store(attempts, folder="out", task="t", group=None, kind="eval", stage=""):
     """
     if not Path(folder).exists():
         Path(folder).mkdir(parents=True)
-        begin(Path(folder), Manifest(kind=kind, settings={"sampling.temperature": 0.7}), unused=())
+        begin(Path(folder), Manifest(kind=kind, settings={"sampling.temperature": 0.7}))
     for number, (reward, turns, *more) in enumerate(attempts):
         fields = {"turns": [turn(turns)] if isinstance(turns, str) else turns, "stop": "submitted"}
         key = Key(task=task, attempt=number, group=group)

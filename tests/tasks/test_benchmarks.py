@@ -190,7 +190,7 @@ def test_training_on_a_benchmarks_task_keeps_the_label(server):
         checkpoint = Path(run, "rl/step-000001").resolve()
         Path(run).mkdir()
         tasks = task_entries(load_tasks(folder))
-        begin(Path(run), Manifest(kind="run", settings={"model.name": start}, tasks=tasks), unused=())
+        begin(Path(run), Manifest(kind="run", settings={"model.name": start}, tasks=tasks))
         checkpoint.mkdir(parents=True)
         start = str(checkpoint)
     overlap = "1 of 3 tasks are in the model's training data, such as b"

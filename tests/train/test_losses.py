@@ -3,11 +3,15 @@
 import math
 import random
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 
+from shellcamp import InputError
+from shellcamp.recipe import RlSettings
 from shellcamp.train import losses
+from shellcamp.train.losses import grpo, prime
 from tests.support.learners import DPPO
 
 pytestmark = pytest.mark.heavy
@@ -29,7 +33,7 @@ def reference_grpo(pi, mu, advantage):
     ("loss", "reference"),
     [
         (DPPO, reference_dppo),
-        (partial(losses.grpo, clip=0.2), reference_grpo),
+        (partial(grpo.loss, clip=0.2), reference_grpo),
         (losses.cross_entropy, lambda pi, mu, weight: (-weight * math.log(pi), -weight)),
     ],
 )
@@ -48,9 +52,22 @@ def test_losses_match_a_plain_reference(loss, reference):
 
 def test_primes_loss_masks_by_direction_and_keeps_its_pull():
     new = torch.tensor([0.8, 0.8, 0.2, 0.6]).log().requires_grad_()
-    values, masked = losses.prime(
+    values, masked = prime.loss(
         new, torch.full((4,), 0.5).log(), torch.tensor([1.0, -1, -1, 1]), divergence=0.2
     )
     pull = [1e-3 * math.log(ratio) ** 2 for ratio in (1.6, 1.6, 0.4, 1.2)]
     assert masked.tolist() == [True, False, True, False]
     assert values.tolist() == pytest.approx([pull[0], 1.6 + pull[1], pull[2], -1.2 + pull[3]], rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["summed", "bare", "broken"])
+def test_an_own_loss_that_fails_or_is_not_for_each_token_is_named(name, monkeypatch):
+    Path("faulty_losses.py").write_text(
+        "summed = lambda new, old, weights: (new.sum(), new > 0)\n"
+        "bare = lambda new, old, weights: new\n"
+        "broken = lambda new, old, weights: 1 / 0\n"
+    )
+    monkeypatch.syspath_prepend(Path.cwd())
+    loss = losses.load_loss(RlSettings(loss=f"faulty_losses:{name}"))
+    with pytest.raises(InputError, match=f"rl.loss = 'faulty_losses:{name}' failed"):
+        loss(*torch.ones(3, 2))

@@ -26,7 +26,7 @@ from shellcamp.engine.adapters import served_name
 from shellcamp.recipe import LearnerSettings, Recipe
 from shellcamp.train import channel
 from shellcamp.train.learner import Learner
-from shellcamp.train.losses import cross_entropy
+from shellcamp.train.losses import cross_entropy, load_loss
 from shellcamp.train.packing import deal, pack
 from shellcamp.train.trainer import open_trainer
 from shellcamp.vllm.nccl import Communicator
@@ -255,3 +255,20 @@ def test_ranks_get_like_numbers_of_tokens(tree):
     shares = deal(examples, 1000, tree=tree, ranks=4)
     loads = [sum(len(pack(each).ids) for each in share) for share in shares]
     assert max(loads) < 1.1 * sum(loads) / 4
+
+
+async def test_an_own_loss_reaches_the_ranks_from_any_folder_of_the_drivers_path(tiny, tmp_path, monkeypatch):
+    Path("elsewhere").mkdir()
+    source = "doubled = lambda logprobs, sampled, weights: (-2 * weights * logprobs, weights > 9e9)"
+    Path("elsewhere/loss_for_ranks.py").write_text(source)  # A lambda does not pickle.
+    monkeypatch.syspath_prepend(Path("elsewhere").resolve())
+    recipe = Recipe(
+        model={"name": str(tiny()), "device": "cpu"},
+        learner={"hosts": ("only",)},
+        cluster={"launcher": ("env",)},
+        rl={"loss": "loss_for_ranks:doubled"},
+    )
+    expected = Learner(load(tiny()), LearnerSettings(), 0).step(batch(), cross_entropy, **STEP)["loss"]
+    async with open_trainer(recipe, tmp_path / "logs") as trainer:
+        metrics = await trainer.step(batch(), load_loss(recipe.rl), **STEP)
+    assert metrics["loss"] == pytest.approx(2 * expected, rel=1e-4) and expected

@@ -4,6 +4,7 @@ import asyncio
 import json
 import math
 from collections import Counter
+from functools import wraps
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,9 @@ from shellcamp.engine.sampler import LocalSampler
 from shellcamp.engine.threads import compute
 from shellcamp.recipe import SamplingSettings
 from shellcamp.store.checkpoints import StageStore
-from shellcamp.train import losses
+from shellcamp.train.local import SharedPolicy
+from shellcamp.train.losses import dppo
+from shellcamp.vllm.server import Refused
 from tests.support.evaluation import stored
 from tests.support.tasks import passes_if, write_task
 from tests.support.tiny_models import load, plain_logprobs
@@ -94,18 +97,56 @@ def test_a_mix_with_echo_and_a_development_split_keeps_the_best_checkpoint(guess
 
 def test_a_lasting_fault_stops_the_run_and_leaves_the_last_good_checkpoint(guesser, monkeypatch):
     write_recipe(guesser, rl={"steps": 9})
-    dppo = losses.dppo
+    sound = dppo.loss
 
+    @wraps(sound)
     def breaks_after_two_steps(logprobs, *arguments, **options):
-        return dppo(
+        return sound(
             logprobs * (math.nan if Path("out/rl/step-000002").exists() else 1), *arguments, **options
         )
 
-    monkeypatch.setattr(losses, "dppo", breaks_after_two_steps)
+    monkeypatch.setattr(dppo, "loss", breaks_after_two_steps)
     with pytest.raises(ShellcampError, match=r"step 5 .*not finite.*last good checkpoint is .*step-000002"):
         run()
     assert [step["skipped"] for step in metrics("out/rl")] == [0, 0, 1, 1, 1]
     assert metrics("out/rl")[-1]["grad_norm"] is None and StageStore(Path("out/rl")).resume()["step"] == 2
+
+
+OWN_LOSS = """
+NORMALISE_ADVANTAGES = True
+
+def truncated(logprobs, sampled, advantages, *, clip):
+    ratio = (logprobs - sampled).exp().detach()
+    return -ratio.clamp(max=1 + clip) * advantages * logprobs, ratio.new_zeros(ratio.shape).bool()
+"""
+
+
+def test_an_own_loss_trains_and_an_edit_to_it_is_refused(guesser, monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    Path("loss_of_a_run.py").write_text(OWN_LOSS)
+    rl = {"steps": 1, "groups": 1, "loss": "loss_of_a_run:truncated", "clip": 0.5}
+    write_recipe(guesser, rl=rl, tasks={"limit": 2})
+    run()
+    (step,) = metrics("out/rl")
+    assert step["grad_norm"] > 0 and step["masked_share"] == 0
+    Path("loss_of_a_run.py").write_text(OWN_LOSS.replace("1 + clip", "2 + clip"))
+    with pytest.raises(InputError, match=r"code of rl\.loss = 'loss_of_a_run:truncated' was edited"):
+        run(**{"rl.steps": 2})
+
+
+def test_an_error_of_any_class_keeps_it_and_names_the_last_good_checkpoint(guesser, monkeypatch):
+    write_recipe(guesser, rl={"steps": 2, "groups": 1}, tasks={"limit": 2})
+    sound = SharedPolicy.update
+
+    async def update(policy, version):
+        if version == 2:
+            raise Refused("vLLM answered 400", 400)
+        return await sound(policy, version)
+
+    monkeypatch.setattr(SharedPolicy, "update", update)
+    with pytest.raises(Refused, match=r"400 \(the last good checkpoint is .*step-000001\)") as raised:
+        run()
+    assert raised.value.status == 400
 
 
 def test_a_step_of_flat_groups_can_be_taken(guesser):
@@ -134,13 +175,14 @@ def test_what_was_due_at_a_faulty_step_is_made_up_and_an_outage_ranks_nothing(gu
     )
     write_task("dev/sound", instruction="left", test=passes_if("true"))
     write_task("dev/down", instruction="left", test="true")
-    dppo = losses.dppo
+    sound = dppo.loss
 
+    @wraps(sound)
     def breaks_at_even_steps(logprobs, *arguments, **options):
         done = len(metrics("out/rl")) if Path("out/rl/metrics.jsonl").exists() else 0
-        return dppo(logprobs * (math.nan if done % 2 else 1), *arguments, **options)
+        return sound(logprobs * (math.nan if done % 2 else 1), *arguments, **options)
 
-    monkeypatch.setattr(losses, "dppo", breaks_at_even_steps)
+    monkeypatch.setattr(dppo, "loss", breaks_at_even_steps)
     run()
     kept = sorted(Path("out/rl").glob("step-*"))
     assert [path.name for path in kept] == sorted(path.name for path in Path("out/dev").iterdir())

@@ -125,9 +125,18 @@ def _demonstrate(settings: AgentSettings, task: Task, native_tools: bool) -> lis
     return replies_for_cells(cells) if cells else []
 
 
+def _idle_keys(settings: AgentSettings) -> dict[str, str]:
+    readers = {"search_url": "web_search", "search_key_env": "web_search", "fetch_hosts": "fetch_page"}
+    given = settings.functions or ()
+    return {
+        key: f"{function!r} in agent.functions" for key, function in readers.items() if function not in given
+    }
+
+
 CODE = AgentSpec(
     CodeAgent,
     LOOP_KEYS | {"functions", "compact_after", "search_url", "search_key_env", "fetch_hosts"},
+    idle_keys=_idle_keys,
     demonstrate=_demonstrate,
     runs_single_commands=False,
     user_messages_are_output=True,

@@ -46,6 +46,8 @@ class AgentSpec:
     """Makes the agent, or raises InputError if its settings are wrong."""
     keys: frozenset[str] = frozenset()
     """The keys of `[agent]` that it reads. The budgets of turns, tokens and time act on every agent."""
+    idle_keys: Callable[[AgentSettings], Mapping[str, str]] = lambda settings: {}
+    """Finds those of its `keys` that have no effect under these settings, each with what it needs."""
     needs: Offer | None = None
     """What a task must offer. With None, the agent works on every kind."""
     uses_model: bool | None = True

@@ -15,9 +15,9 @@ from shellcamp.core.trials import Stage
 from shellcamp.models.answers import Answer
 from shellcamp.models.budget import Budget
 from shellcamp.models.writer import Writer, quoted
+from shellcamp.recipe.keys import flatten
 from shellcamp.recipe.section import AnyCase
 from shellcamp.runs.recipes import load_recipe
-from shellcamp.store.runs import flatten
 
 _RULES = (
     "You plan the next trial of a campaign that trains a small model to be a better agent. A trial takes the "

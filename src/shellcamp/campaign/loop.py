@@ -16,7 +16,7 @@ from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.trials import Blocker, Standing, Stop, Trial
 from shellcamp.models.budget import BudgetSpent
 from shellcamp.models.writer import NoAnswer
-from shellcamp.store.runs import locked
+from shellcamp.store.folder import locked
 
 logger = logging.getLogger(__name__)
 _MEND = "mend that, and start the campaign again"

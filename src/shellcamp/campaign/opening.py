@@ -5,23 +5,25 @@ from typing import Any
 
 from shellcamp.campaign import sets
 from shellcamp.campaign.ladder import TITLES, Ladder
+from shellcamp.campaign.settings import Campaign
 from shellcamp.campaign.space import Space
 from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.task import Task
 from shellcamp.core.trials import Rung
 from shellcamp.evals.command import model_identity
-from shellcamp.evals.evaluate import EVAL_SECTIONS, stored_settings
+from shellcamp.evals.evaluate import stored_settings
 from shellcamp.models.chat_connection import public_url
+from shellcamp.recipe.keys import find_setting, flatten
+from shellcamp.recipe.section import Mark
 from shellcamp.runs.shapes import find_shape
+from shellcamp.runs.unused_keys import refuse_unused_keys
 from shellcamp.store.campaigns import MEMORY, Memory
-from shellcamp.store.runs import flatten, is_free, require_empty, would_mix
+from shellcamp.store.folder import ResumableFolder
 from shellcamp.tasks.benchmarks import find_benchmark
 from shellcamp.tasks.held_out import refuse_held_out
 
-_SETTLED = ("goal.", "gates.alpha", *(f"recipe.{table}" for table in EVAL_SECTIONS - {"sandbox"}))
-"""Once a score is known, a change to these would mix results or move the goal."""
-_OPEN = ("recipe.eval.agent.", "recipe.eval.sampling.", "recipe.agent.kinds.", "recipe.agent.options.")
-"""These tables hold only the keys that were set. Any other new key comes from a later version."""
+_RECIPE = "recipe."
+"""The memory stores the recipe's keys with this prefix, beside the campaign's own."""
 
 
 def check_size(space: Space) -> None:
@@ -34,26 +36,42 @@ def check_size(space: Space) -> None:
 
 
 def open_memory(space: Space, out: Path) -> Memory:
-    if not (out / MEMORY).exists():
-        require_empty(out)
+    """Open the folder's memory. Refuse a change that would mix results or move the goal."""
+    folder = ResumableFolder(out, MEMORY)
+    has_begun = folder.has_begun()
     memory, settings = Memory(out), _settings(space)
-    added_or_dropped = {key for key in settings.keys() ^ memory.settings.keys() if key.startswith(_OPEN)}
-    for key in sorted(settings.keys() & memory.settings.keys() | added_or_dropped) if memory.best else ():
-        before, after = memory.settings.get(key), settings.get(key)
-        if key == "recipe.model.name" and "recipe.model.weights" in settings.keys() & memory.settings.keys():
-            continue  # A folder is known by its weights, and may move.
-        if before != after and key.startswith(_SETTLED) and not is_free(key.removeprefix("recipe.")):
-            raise would_mix(out, key, before, after)
+
+    def was_begun_with(key: str) -> bool:
+        places = (_RECIPE + key, f"vary.{key}")
+        return has_begun and all(memory.settings.get(place) == settings.get(place) for place in places)
+
+    def decides_scores(key: str) -> bool:
+        # A campaign may go on in other sandboxes, as when it moves to a host that can run its benchmark.
+        setting = find_setting(key)
+        is_guarded = setting.has(Mark.EVALUATED) and setting.is_fixed() and not key.startswith("sandbox.")
+        return is_guarded and space.may_read(key)
+
+    refuse_unused_keys(space.unused_keys(), was_begun_with)
+    if memory.best:
+        (old_own, old_recipe), (own, recipe) = _split(memory.settings), _split(settings)
+        folder.check_settings(old_own, own, lambda key: find_setting(key, Campaign).is_fixed(), Campaign)
+        folder.check_settings(old_recipe, recipe, decides_scores)
     if settings != memory.settings:
         memory.record("settings", settings=settings, goal=str(space.campaign.goal))
     return memory
+
+
+def _split(settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the campaign's own settings, and those of its recipe."""
+    own = {key: value for key, value in settings.items() if not key.startswith(_RECIPE)}
+    return own, {key.removeprefix(_RECIPE): value for key, value in settings.items() if key not in own}
 
 
 def _settings(space: Space) -> dict[str, Any]:
     own = flatten(space.campaign.model_dump(mode="json", exclude={"set"}))
     own["planner.base_url"] = public_url(space.campaign.planner.base_url)
     recipe = stored_settings(space.base) | model_identity(space.base.model.name)
-    return own | {f"recipe.{key}": value for key, value in recipe.items()}
+    return own | {_RECIPE + key: value for key, value in recipe.items()}
 
 
 def find_tasks(ladder: Ladder) -> None:

@@ -20,13 +20,12 @@ from shellcamp.core.errors import InputError, suggest
 from shellcamp.core.files import read_toml
 from shellcamp.core.trials import Stage
 from shellcamp.core.validation import invalid_values
-from shellcamp.recipe.loading import assign, keys_of
-from shellcamp.recipe.section import AnyCase, Section
-from shellcamp.store.runs import flatten
+from shellcamp.recipe.keys import all_keys, find_setting, flatten
+from shellcamp.recipe.loading import assign
+from shellcamp.recipe.section import MAY_CHANGE, AnyCase, Section
 
 SHIPPED = Path(__file__).with_name("shipped")
 _BY_RECIPE_KEY = ("set", "vary")
-_SWITCHES = ("vllm", "ray")
 
 
 def _size(value: object) -> object:
@@ -50,7 +49,10 @@ def _flat(table: object) -> object:
     """An empty table is kept where it turns a part on, as [set.vllm] does."""
     if not isinstance(table, dict):
         return table
-    return {key: {} for key in _SWITCHES if table.get(key) == {}} | flatten(table)
+    switches: dict[str, Any] = {
+        key: {} for key in table if table[key] == {} and find_setting(key).is_optional_table
+    }
+    return switches | flatten(table)
 
 
 class Goal(Section):
@@ -80,12 +82,12 @@ class Benchmark(Section):
 
 
 class Gates(Section):
-    smoke: bool = True
-    dev: Proxy = Proxy()
-    held_out: Proxy = Proxy()
-    benchmark: Benchmark = Benchmark()
+    smoke: Annotated[bool, MAY_CHANGE] = True
+    dev: Annotated[Proxy, MAY_CHANGE] = Proxy()
+    held_out: Annotated[Proxy, MAY_CHANGE] = Proxy()
+    benchmark: Annotated[Benchmark, MAY_CHANGE] = Benchmark()
     alpha: Annotated[float, Field(gt=0, le=0.1)] = 0.05
-    max_errors: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    max_errors: Annotated[float, Field(ge=0, lt=1), MAY_CHANGE] = 0.1
 
 
 class Planner(Section):
@@ -96,17 +98,23 @@ class Planner(Section):
 
 
 class Campaign(Section):
-    recipe: str
+    """A campaign file. Once a score is known, only the keys that are marked so may change."""
+
+    recipe: Annotated[str, MAY_CHANGE]
     goal: Goal
     stages: Annotated[
-        tuple[Annotated[Stage, AnyCase], ...], AfterValidator(lambda given: tuple(dict.fromkeys(given)))
+        tuple[Annotated[Stage, AnyCase], ...],
+        AfterValidator(lambda given: tuple(dict.fromkeys(given))),
+        MAY_CHANGE,
     ] = ()
-    images: tuple[str, ...] = ()
-    set: Annotated[dict[str, Any], BeforeValidator(_flat)] = {}
-    vary: Annotated[dict[str, Annotated[list[JsonValue], Field(min_length=1)]], BeforeValidator(_flat)] = {}
-    budget: Budget = Budget()
+    images: Annotated[tuple[str, ...], MAY_CHANGE] = ()
+    set: Annotated[dict[str, Any], BeforeValidator(_flat), MAY_CHANGE] = {}
+    vary: Annotated[
+        dict[str, Annotated[list[JsonValue], Field(min_length=1)]], BeforeValidator(_flat), MAY_CHANGE
+    ] = {}
+    budget: Annotated[Budget, MAY_CHANGE] = Budget()
     gates: Gates = Gates()
-    planner: Planner = Planner()
+    planner: Annotated[Planner, MAY_CHANGE] = Planner()
 
 
 def shipped() -> dict[str, Path]:
@@ -143,7 +151,7 @@ def _explain(error: ValidationError) -> str:
     invalid = invalid_values(error)[0]
     if invalid.is_unknown:
         table = invalid.key.rpartition(".")[0]
-        siblings = [valid for valid in keys_of(Campaign) if valid.rpartition(".")[0] == table]
+        siblings = [key for key, _, _ in all_keys(Campaign) if key.rpartition(".")[0] == table]
         hint = "" if table else "; a recipe's keys go in [set], or as --set set.KEY=VALUE"
         return f"{invalid.message()}{hint}; {suggest(invalid.key, siblings)}"
     if invalid.is_missing:

@@ -3,7 +3,9 @@
 import hashlib
 import json
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from itertools import combinations
 from typing import Any
 
 from pydantic import JsonValue
@@ -14,26 +16,23 @@ from shellcamp.core.trials import Stage
 from shellcamp.evals.evaluate import stored_settings
 from shellcamp.factory.curriculum.generate import choose_families, wanted_families
 from shellcamp.recipe import Recipe
+from shellcamp.recipe.keys import find_setting
+from shellcamp.recipe.loading import read_recipe
+from shellcamp.recipe.section import Mark
 from shellcamp.runs.checks import check_recipe
-from shellcamp.runs.recipes import load_recipe
-from shellcamp.store.runs import is_free
+from shellcamp.runs.recipes import load_variant
+from shellcamp.runs.unused_keys import UnusedKey, find_unused_keys, need_of
 
 STAGES: tuple[Stage, ...] = typing.get_args(Stage)
 Changes = dict[str, JsonValue]
-_MAY_VARY = (
-    *(f"{table}." for table in (*STAGES, "learner", "reward", "sampling", "agent", "tasks.mix")),
-    *("model.context", "model.thinking", "model.keep_thinking", "tasks.train", "tasks.audit"),
-    *("tasks.generate.train", "tasks.generate.families", "tasks.openenv.train"),
-)
-"""The rest could change what the gates measure, or what model it is."""
-_MATERIAL = ("rl.steps", "rl.max_groups", "tasks.train", "tasks.mix", "tasks.audit", "tasks.openenv.train")
-"""These may change when a run resumes, and still make another trial."""
 
 
 class Space:
+    """The trials that a campaign allows. Making one checks the campaign against its recipe."""
+
     def __init__(self, campaign: Campaign) -> None:
         self.campaign, self._fixed = campaign, dict(campaign.set)
-        self.base = load_recipe(campaign.recipe, self._fixed)
+        self.base = load_variant(campaign.recipe, self._fixed)
         self.stages = campaign.stages or tuple(stage for stage in STAGES if getattr(self.base, stage))
         if not self.stages:
             raise InputError(f"{campaign.recipe}: trains nothing; give the campaign `stages`, such as ['rl']")
@@ -50,16 +49,17 @@ class Space:
             trained = [name for name in wanted_families(plan.families, plan.kinds) if name not in unseen]
             self._fixed |= {"tasks.generate.families": trained, "tasks.generate.unseen": []}
         self._fixed |= {stage: {} for stage in self.stages if not getattr(self.base, stage)}
-        self._defaults = stored_settings(load_recipe(campaign.recipe, self._fixed))
+        self._defaults = stored_settings(load_variant(campaign.recipe, self._fixed))
         self._check()
 
     def _check(self) -> None:
         for stage in self.stages:
             check_recipe(self.recipe(stage, {}))
         for key, values in self.campaign.vary.items():
-            if not key.startswith(_MAY_VARY) or key == "rl.eval_every":
+            if not _may_vary(key):
                 raise InputError(f"[vary] {key}: no trial may change this; docs/campaigns.md lists what may")
-            if key.endswith("_url"):  # Values are stored and shown, and an address may hold a password.
+            if find_setting(key).has(Mark.URL) or key.endswith("_url"):
+                # Values are stored and shown, and an address may hold a password.
                 raise InputError(f"[vary] {key}: no trial may change an address; give it in [set]")
             if key == "tasks.train" and self.base.tasks.held_out_share:
                 raise InputError(f"[vary] {key}: would change tasks.held_out_share's tasks; vary tasks.mix")
@@ -71,12 +71,33 @@ class Space:
                 except InputError as error:
                     raise InputError(f"[vary] {error}") from error
 
+    def unused_keys(self) -> Iterator[UnusedKey]:
+        """Yield the keys of the recipe, of `[set]` and of `[vary]` that no trial would read."""
+        source, found = self.campaign.recipe, {}
+        for changes in self._combinations(1):
+            overrides = self._fixed | changes
+            for unused in find_unused_keys(read_recipe(source, overrides), source, overrides, "agents"):
+                found[unused.key] = unused
+        return (unused for key, unused in found.items() if not self.may_read(key))
+
+    def may_read(self, key: str) -> bool:
+        """Tell whether the key has an effect in some trial. Up to two values of `[vary]` may enable it."""
+        for changes in self._combinations(2):
+            with suppress(InputError):  # Values that are each allowed may clash.
+                if not need_of(read_recipe(self.campaign.recipe, self._fixed | changes), key, "agents"):
+                    return True
+        return False
+
+    def _combinations(self, most: int) -> Iterator[Changes]:
+        choices = [(key, value) for key, values in self.campaign.vary.items() for value in values]
+        return (dict(chosen) for size in range(most + 1) for chosen in combinations(choices, size))
+
     def recipe(self, stage: Stage | None, changes: Mapping[str, Any], **more: Any) -> Recipe:
         """With that stage alone. The gates choose among checkpoints, so RL does not."""
         fixed = {key: value for key, value in self._fixed.items() if _concerns(key, stage)}
         off: dict[str, Any] = {other: False for other in STAGES if other != stage}
         off |= {"tasks.dev": ""} | ({"rl.eval_every": 0} if stage == "rl" else {})
-        return load_recipe(self.campaign.recipe, fixed | dict(changes) | off | more)
+        return load_variant(self.campaign.recipe, fixed | dict(changes) | off | more)
 
     def options(self, stage: Stage) -> dict[str, list[JsonValue]]:
         return {key: values for key, values in self.campaign.vary.items() if _concerns(key, stage)}
@@ -111,14 +132,28 @@ class Space:
         settings = {
             key: value
             for key, value in stored_settings(self.recipe(stage, changes)).items()
-            if key in changes
-            or key.startswith(_MATERIAL)
-            or not (is_free(key) or key.startswith(("seed", "sandbox.")))
+            if key in changes or _makes_another_trial(key)
         }
         # A key that a later version adds must not make an old trial look new.
         unset = stored_settings(Recipe.model_validate({stage: {}}))
         differing = {key: value for key, value in settings.items() if unset.get(key) != value}
         return hashlib.sha256(json.dumps([start, stage, differing], sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _may_vary(key: str) -> bool:
+    """Tell whether `[vary]` may list the key. A marked table offers its keys, and not itself as a whole."""
+    setting = find_setting(key)
+    is_marked_table = setting.is_table and Mark.MAY_VARY in setting.fields[-1].metadata
+    # The gates choose among checkpoints, so the campaign turns RL's own choice off.
+    return setting.has(Mark.MAY_VARY) and not is_marked_table and key != "rl.eval_every"
+
+
+def _makes_another_trial(key: str) -> bool:
+    """Tell whether the key decides what is learnt, and not only where or how fast."""
+    setting = find_setting(key)
+    if key == "seed" or key.startswith("sandbox."):
+        return False
+    return setting.is_fixed() or setting.has(Mark.SHAPES_TRAINING)
 
 
 def _concerns(key: str, stage: Stage | None) -> bool:

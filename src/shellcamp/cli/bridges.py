@@ -47,7 +47,7 @@ def mcp(
     from shellcamp.bridges.mcp_session import outlive_the_client, serve_task
     from shellcamp.runs.recipes import load_for_evaluation
 
-    recipe = load_for_evaluation(options.recipe, options.overrides())
+    recipe = load_for_evaluation(options.recipe, options.overrides(), resuming=out)
     if port is None:  # Over stdio, the client has started this process and will kill it.
         outlive_the_client()
     rollout, folder = serve_task(tasks, recipe, out, client=client, port=port, announce=_announce_mcp)

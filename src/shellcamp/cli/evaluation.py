@@ -42,7 +42,7 @@ def evaluate(
     """Run an agent on tasks and report its score. It resumes."""
     from shellcamp.evals import command
 
-    recipe = evaluation.load(options.recipe, options.overrides(held_out=held_out), tasks)
+    recipe = evaluation.load(options.recipe, options.overrides(held_out=held_out), out, tasks)
     with show_progress() as progress:
         result = command.evaluate(tasks, recipe, out, held_out=held_out, budget=budget, progress=progress)
     print_result(result, print_report, as_json)

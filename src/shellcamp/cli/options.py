@@ -242,8 +242,10 @@ class EvaluationOptions:
         int | None, Option("--concurrency", "-n", metavar="N", min=1, help="Rollouts at once. Default: 16.")
     ] = None
 
-    def load(self, recipe: str | None, overrides: Mapping[str, Any], tasks: str = "") -> "Recipe":
-        """Load a recipe for evaluation, with these options on top of `overrides`.
+    def load(
+        self, recipe: str | None, overrides: Mapping[str, Any], out: Path | None, tasks: str = ""
+    ) -> "Recipe":
+        """Load a recipe for an evaluation into `out`, with these options on top of `overrides`.
 
         If `tasks` is the path of one of the recipe's `[eval.sets]`, the settings of that set apply.
         """
@@ -260,7 +262,9 @@ class EvaluationOptions:
         sets_vllm = any(key.split(".")[0] == "vllm" for key in overrides)
         if self.base_url and not sets_vllm:
             own["vllm"] = False  # The recipe's servers make way for the one that is named.
-        return load_for_evaluation(recipe, {**overrides, **only_given(own)}, tasks)
+        return load_for_evaluation(
+            recipe, {**overrides, **only_given(own)}, tasks, purpose="agents", resuming=out
+        )
 
 
 @dataclass(kw_only=True)

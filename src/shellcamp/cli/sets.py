@@ -63,7 +63,9 @@ def calibrate(
     rates = calibration.parse_band(band)
     if not rates:
         raise InputError(f"--band {band!r}: give two rates from 0 to 1, the lower first, as in 0.2-0.8")
-    recipe = evaluation.load(options.recipe, {"eval.attempts": _CALIBRATION_ATTEMPTS} | options.overrides())
+    recipe = evaluation.load(
+        options.recipe, {"eval.attempts": _CALIBRATION_ATTEMPTS} | options.overrides(), results
+    )
     with show_progress() as progress:
         result = calibration.calibrate(tasks, recipe, rates, out=out, results=results, progress=progress)
     print_result(result, _print_calibration, as_json)

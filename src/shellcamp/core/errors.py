@@ -2,10 +2,23 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 
 class ShellcampError(Exception):
     """The work could not be done. The message is meant for the user."""
+
+    def add_to_message(self, text: str) -> None:
+        """Append text to the message in place, since a subclass may take other arguments than a message."""
+        self.args = (f"{self}{text}",)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle without the constructor, to which the default would pass nothing but the message."""
+        return _without_constructor, (type(self), self.args), vars(self)
+
+
+def _without_constructor(kind: type[ShellcampError], args: tuple[Any, ...]) -> ShellcampError:
+    return kind.__new__(kind, *args)
 
 
 class InputError(ShellcampError):

@@ -1,4 +1,4 @@
-"""How an episode is played on an OpenEnv server. docs/openenv.md explains each key."""
+"""How an episode is played on an OpenEnv server."""
 
 import re
 from collections.abc import Mapping
@@ -15,25 +15,48 @@ _AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(val
 _URL = re.compile(r"\s*(http|ws)s?://", re.I)
 
 
-class Play(BaseModel):
+class EpisodeRules(BaseModel):
+    """The settings that decide the result of an episode, and so belong to a task's digest."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     reset: dict[str, JsonValue] = {}
+    """A table of more arguments for `reset`."""
     expect: dict[str, str] = {}
+    """A table of text that fields must contain after a reset. A server drops arguments that it does not
+    know, and this shows it."""
     instruction: str = ""
+    """A template over the first observation. Without any `{field}`, it is put before the observation."""
     observation: str = ""
+    """A template over each step's observation. `{info.score}` reaches into a table."""
     reward: Annotated[Literal["last", "sum", "max"], _AnyCase] = "last"
+    """How the steps' rewards become one: `last`, `sum` or `max`."""
     unfinished: float | None = None
+    """A fixed reward for an episode that the agent leaves before `done`."""
     closing_action: dict[str, JsonValue] = {}
+    """An action that asks for the verdict. It is sent if the agent stops before `done`."""
     on_timeout: Annotated[Literal["auto", "error", "unfinished"], _AnyCase] = "auto"
+    """What a step without an answer in time counts as: `auto`, `error` or `unfinished`.
+    See docs/openenv.md#rewards-and-faults."""
+
+
+class Play(EpisodeRules):
+    """The rules of an episode, and how its server is reached."""
+
     timeout: PositiveFloat | None = None
+    """The most seconds for any answer of the server. By default a step has `agent.command_timeout`, and a
+    reset or the closing action has 600."""
     wait: PositiveFloat = 600
+    """The seconds to wait for a server that others keep full or, with TRL, for any seat."""
     reuse: bool = False
+    """Whether to reset again on the same connection. That is cheaper where a new environment is costly, and
+    safe only if `reset` clears everything."""
     token_env: str = ""
+    """The environment variable that holds a bearer token. The token is never stored."""
 
 
 class Remote(Play):
-    """Of one task."""
+    """The server of one task, and how the task is played there."""
 
     url: str
     dialect: Literal["schema", "terminal", "mcp", "own_tools"] = "schema"
@@ -41,10 +64,8 @@ class Remote(Play):
     whose tools may differ from the others'."""
 
     def meaning(self) -> dict[str, Any]:
-        """All that decides results. Defaults are left out, so that a new key changes no digest."""
-        return self.model_dump(
-            exclude={"url", "timeout", "wait", "reuse", "token_env"}, exclude_defaults=True
-        )
+        """Return all that decides results. Defaults are left out, so that a new key changes no digest."""
+        return self.model_dump(include={*EpisodeRules.model_fields, "dialect"}, exclude_defaults=True)
 
 
 def is_tbench(schema: Mapping[str, Any]) -> bool:
@@ -58,7 +79,7 @@ def is_url(source: object) -> bool:
 
 
 def server_url(url: str) -> str:
-    """The HTTP address below which the server's routes lie, or its /mcp. A ValueError never quotes it."""
+    """Return the HTTP address below which the routes lie, or its /mcp. A ValueError never quotes the URL."""
     try:
         parts = urlsplit(url.strip())
         usable = is_url(url) and parts.hostname and parts.port != 0 and not re.search(r"\s", url.strip())

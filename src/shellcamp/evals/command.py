@@ -20,23 +20,17 @@ from shellcamp.evals.report import Report
 from shellcamp.models.budget import Budget, BudgetedResponder
 from shellcamp.models.recorder import Responder
 from shellcamp.recipe import AgentSettings, ModelSettings, Recipe
+from shellcamp.recipe.keys import find_setting
 from shellcamp.recipe.loading import for_evaluation, set_named_by
 from shellcamp.rollout.runner import Runner
+from shellcamp.store.folder import WEIGHTS
 from shellcamp.store.lineage import weights_digest
 from shellcamp.store.rollouts import RolloutStore
-from shellcamp.store.runs import MANIFEST, is_free, read_manifest
+from shellcamp.store.runs import MANIFEST, read_manifest
 from shellcamp.tasks.discover import load_set
 from shellcamp.tasks.selection import choose
 from shellcamp.tasks.split import hold_out
 from shellcamp.vllm.checks import check_servers
-
-_ALWAYS_NAMED = re.compile(
-    r"seed|sampling\.(max_tokens|temperature|top_p)|rollout\.(environment|reward_key)"
-    r"|agent\.(command_timeout|format|max_(format_errors|output|tokens|turns)|name|submit|system|timeout)"
-    r"|model\.(base_url|context|dtype|family|keep_thinking|name|thinking)"
-    r"|sandbox\.(backend|processes|proxy_image|storage_mb)"
-)
-"""Never add to these. Other keys count only when set, so that a new key renames no earlier folder."""
 
 
 def evaluate(
@@ -106,12 +100,17 @@ def chosen_tasks(source: str | Path, recipe: Recipe, held_out: bool) -> list[Tas
 
 
 def default_folder(source: Path, tasks: Sequence[Task], recipe: Recipe, identity: dict[str, str]) -> Path:
-    """Named by all that would mix results, so the same evaluation resumes and another never clashes."""
-    settings = evaluation_settings(recipe) | identity
-    # Two servers may give one name to different models.
-    fixed = {key: value for key, value in settings.items() if not is_free(key) or key == "model.base_url"}
-    unset = [each for each in evaluation_settings(Recipe()).items() if not _ALWAYS_NAMED.fullmatch(each[0])]
-    fixed = {key: value for key, value in fixed.items() if (key, value) not in unset}
+    """Name a folder by all that would mix results, so the same evaluation resumes and another never clashes.
+
+    Settings at their defaults are left out, so that a new key of the recipe renames no folder.
+    """
+    defaults = evaluation_settings(Recipe())
+    fixed = {
+        key: value
+        for key, value in (evaluation_settings(recipe) | identity).items()
+        # The address counts too, since two servers may give one name to different models.
+        if (find_setting(key).is_fixed() or key == "model.base_url") and (key, value) not in defaults.items()
+    }
     digest = hashlib.sha256(repr((sorted(fixed.items()), [(t.name, t.digest) for t in tasks])).encode())
     name = re.sub(r"[^\w.-]+", "-", f"{source.resolve().name}-{recipe.agent.name}")
     folder = Path("runs", f"eval-{name[:80]}-{digest.hexdigest()[:8]}")
@@ -128,7 +127,7 @@ def model_identity(name: str, *, local: bool = True) -> dict[str, str]:
     folder = Path(name).expanduser()
     if not (local and name and folder.is_dir()):
         return {}
-    return {"model.name": str(folder.resolve()), "model.weights": weights_digest(folder)}
+    return {"model.name": str(folder.resolve()), WEIGHTS: weights_digest(folder)}
 
 
 def require_torch() -> None:

@@ -2,13 +2,15 @@
 
 import hashlib
 import inspect
-import re
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from shellcamp.agents.command import with_digest
+from shellcamp.agents.keys import need_among_agents
 from shellcamp.core.concurrency import gather
 from shellcamp.core.own_code import source_digest
 from shellcamp.core.plugins import load_object
@@ -22,52 +24,62 @@ from shellcamp.models.budget import BudgetSpent
 from shellcamp.models.chat_connection import public_url
 from shellcamp.models.recorder import Responder
 from shellcamp.recipe import Recipe
+from shellcamp.recipe.keys import code_references, find_setting, flatten
+from shellcamp.recipe.section import Mark, Milestone
 from shellcamp.rollout.runner import Runner
+from shellcamp.store.folder import locked
 from shellcamp.store.rollouts import RolloutStore
-from shellcamp.store.runs import Manifest, TaskEntry, begin, flatten, locked, task_entry
+from shellcamp.store.runs import Manifest, StoredResults, TaskEntry, begin, task_entry
 from shellcamp.tasks.checkouts import checkout_of
 
-EVAL_SECTIONS = {"seed", "model", "sampling", "agent", "sandbox", "rollout", "eval"}
-_AGENT_FILES = re.compile(r"(eval\.(sets\.[\w-]+\.)?)?agent\.(kinds\.\w+\.)?files")
-_NAMES_CODE = re.compile(
-    r"(eval\.(sets\.[\w-]+\.)?)?agent\.(kinds\.\w+\.)?(name|functions)"
-    r"|rollout\.environment|rl\.reward|reward\.parts\.[\w-]+\.function"
-)
-
-
-_URL_KEYS = ("_url", "sandbox.pip_index", "sandbox.proxy", "sandbox.python_mirror")
-"""How the keys end whose values may hold credentials."""
+EVAL_SECTIONS = {name for name in Recipe.model_fields if find_setting(name).has(Mark.EVALUATED)}
+"""The parts of a recipe that can decide the score of an evaluation."""
 
 
 def stored_settings(recipe: Recipe, sections: set[str] | None = None) -> dict[str, Any]:
+    """Return the settings as a folder stores them: by dotted keys, with digests and without credentials."""
     settings = flatten(recipe.model_dump(mode="json", include=sections))
-    urls = [key for key, value in settings.items() if key.endswith(_URL_KEYS) and isinstance(value, str)]
-    for key in filter(_AGENT_FILES.fullmatch, settings):
-        settings[key] = list(map(with_digest, settings[key]))
-    return settings | {key: public_url(settings[key]) for key in urls}
+    for key, value in settings.items():
+        setting = find_setting(key)
+        if setting.has(Mark.FILES):
+            settings[key] = list(map(with_digest, value))
+        # In a free table, such as `model.extra_body`, only its name shows that an entry is a URL.
+        elif isinstance(value, str) and (setting.has(Mark.URL) or key.endswith("_url")):
+            settings[key] = public_url(value)
+    if recipe.sandbox.is_on_harbor and "sandbox.backend" in settings:
+        options = json.dumps(recipe.sandbox.options, sort_keys=True, default=str)
+        settings["sandbox.options"] = _secret_digest(options)
+    return settings
+
+
+@cache
+def _secret_digest(text: str) -> str:
+    """Digest text that may hold a password. The hash is slow, so that guessing the text is costly."""
+    return "digest " + hashlib.pbkdf2_hmac("sha256", text.encode(), b"shellcamp", 100_000, 8).hex()
 
 
 def evaluation_settings(recipe: Recipe) -> dict[str, Any]:
-    """Of `[tasks]` only the tiers count, and only if they are set."""
+    """Return the settings that an evaluation stores. Of `[tasks]` only the tiers count, if they are set."""
     tiers = {"tasks.tiers": list(recipe.tasks.tiers)} if recipe.tasks.tiers else {}
     return stored_settings(recipe, EVAL_SECTIONS) | tiers
 
 
 def own_code(recipe: Recipe, sections: set[str] | None = None) -> dict[str, str]:
     """Return a digest for each setting that names code of the user's own."""
-    digests: dict[str, str] = {}
-    for key, value in flatten(recipe.model_dump(mode="json", include=sections)).items():
-        if _NAMES_CODE.fullmatch(key):
-            references = [
-                text for text in (value if isinstance(value, list) else [value]) if text and ":" in text
-            ]
-            for reference in references:
-                load_object(key, reference)
-                digests[key] = digests.get(key, "") + source_digest(reference)
+    digests = {}
+    for key, references in code_references(recipe, sections).items():
+        for reference in references:
+            load_object(key, reference)
+        digests[key] = "".join(map(source_digest, references))
     return digests
 
 
+def _is_unused(recipe: Recipe, key: str) -> bool:
+    return bool(find_setting(key).unmet_needs(recipe) or need_among_agents(recipe, key))
+
+
 def task_entries(tasks: Sequence[Task]) -> dict[str, TaskEntry]:
+    """Return the manifest's entry for each task, by its name."""
     return {task.name: task_entry(task) for task in tasks}
 
 
@@ -90,8 +102,9 @@ async def evaluate_tasks(
     contamination: Sequence[str] = (),
     sources: Mapping[str, str] | None = None,
 ) -> Report:
-    """`model` is entered only if there is work left. `identity` says which weights it has.
+    """Run the rollouts that the folder lacks, and report on it.
 
+    `model` is entered only if there is work left, and `identity` says which weights it has.
     With `only`, the other rollouts are left for later. `contamination` has the label's reasons that lie in
     the model's training. `sources` is what `own_code` gave when the code was loaded, if that was earlier.
     """
@@ -110,7 +123,9 @@ async def evaluate_tasks(
     )
     with locked(folder):
         scored = {rollout.key for rollout in store if rollout.reward is not None}
-        begin(folder, manifest, unused=() if scored else ("",), settled={key.task for key in scored})
+        milestones = tuple(Milestone) if scored else ()
+        settled = {key.task for key in scored}
+        begin(folder, manifest, StoredResults(milestones, settled, partial(_is_unused, recipe)))
         wanted = [
             (task, Key(task=task.name, attempt=n)) for task in tasks for n in range(recipe.eval.attempts)
         ]

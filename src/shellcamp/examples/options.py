@@ -15,7 +15,7 @@ from shellcamp.examples.records import Round
 from shellcamp.examples.round import run_examples
 from shellcamp.models.writer import uses_model
 from shellcamp.recipe import Recipe
-from shellcamp.runs.recipes import load_recipe
+from shellcamp.runs.recipes import load_variant
 
 
 def check_and_run(
@@ -56,17 +56,17 @@ def with_absolute_path(image: str) -> str:
 
 def _check_overrides(overrides: Mapping[str, Any]) -> None:
     try:
-        load_recipe(None, overrides)
+        load_variant(None, overrides)
     except InputError as error:
         if " is required" in str(error):  # An example's recipe may have the rest of that table.
-            load_recipe(None, _sandbox_keys(overrides))
+            load_variant(None, _sandbox_keys(overrides))
         else:
             raise
 
 
 def _load_improver(overrides: Mapping[str, Any], model_overrides: Mapping[str, Any]) -> Recipe:
     """Return a recipe that names the model that proposes patches, and the sandbox that tries them."""
-    improver = load_recipe(None, {**_sandbox_keys(overrides), **model_overrides})
+    improver = load_variant(None, {**_sandbox_keys(overrides), **model_overrides})
     if not uses_model(improver, named=bool(model_overrides)):
         raise InputError("--improve needs a model; give --model NAME and --base-url http://HOST:PORT/v1")
     return improver

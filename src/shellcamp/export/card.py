@@ -13,6 +13,8 @@ import yaml
 from shellcamp.evals.command import model_identity
 from shellcamp.evals.report import Report
 from shellcamp.evals.results import STAGES
+from shellcamp.recipe.keys import find_setting
+from shellcamp.recipe.section import Mark
 from shellcamp.runs.outcome import read_outcome
 from shellcamp.store.checkpoints import step_of
 from shellcamp.store.documents import read_document
@@ -33,10 +35,6 @@ _SECTIONS = (
     "eval",
 )
 _PRIVATE = re.compile(r"(^|[._])(url|env|hosts|command|install|reset|device|weights)($|\.)")
-_PATH_KEYS = re.compile(
-    r"model\.name|sft\.data|tasks\.(train|dev|held_out|mix\..*\.path)|eval\.sets\.[\w-]+\.path"
-    r"|sandbox\.images\..*"
-)
 _URL = re.compile(r"\w[\w+.-]*://\S*")
 _PATH = re.compile(r"(?<![\w.-])(?:~\w*|\.\.?)?/(?:[^\s/]+/+)*(?=[^\s/])")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -160,14 +158,18 @@ def _public(key: str, value: Any) -> Any:
         return value
     if not isinstance(value, str) or _URL.search(value):
         return "..."
-    if _PATH_KEYS.fullmatch(key):
+    if _is_path(key):
         return value if key == "model.name" and _HUB_NAME.fullmatch(value) else Path(value).name
     return value if re.fullmatch(r"[\w.:,@-]{1,40}", value) and not key.endswith(".system") else "..."
 
 
+def _is_path(key: str) -> bool:
+    return find_setting(key).has(Mark.PATH)
+
+
 def _without_paths(text: str, settings: Mapping[str, Any]) -> str:
     """The run's own paths go first, since no pattern can tell where one with spaces ends."""
-    paths = [value for key, value in settings.items() if _PATH_KEYS.fullmatch(key) and isinstance(value, str)]
+    paths = [value for key, value in settings.items() if _is_path(key) and isinstance(value, str)]
     for path in sorted((path for path in paths if "/" in path), key=len, reverse=True):
         text = text.replace(path, "..." if _URL.match(path) else Path(path).name)
     return _PATH.sub("", _URL.sub("...", text))

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from shellcamp.core.errors import InputError
-from shellcamp.store.runs import locked
+from shellcamp.store.folder import locked
 
 _INSIDE = ".export.partial"
 

@@ -1,52 +1,82 @@
-"""Everything that a recipe can set. docs/recipes.md explains each key."""
+"""Everything that a recipe can set.
 
-from typing import Any
+Each table is a `Section`, whose fields carry their descriptions and their marks (see `section.py`).
+`loading.py` reads a recipe, and `keys.py` finds the field of a dotted key.
+"""
+
+from typing import Annotated, Any
 
 from pydantic import Field, model_validator
 
 from shellcamp.recipe.agent import AgentSettings as AgentSettings
 from shellcamp.recipe.agent import EvalSettings as EvalSettings
-from shellcamp.recipe.learner import LearnerSettings as LearnerSettings
 from shellcamp.recipe.model import ModelSettings as ModelSettings
 from shellcamp.recipe.model import SamplingSettings as SamplingSettings
+from shellcamp.recipe.model import VllmSettings as VllmSettings
 from shellcamp.recipe.published import PublishedName
 from shellcamp.recipe.reward import RewardSettings as RewardSettings
-from shellcamp.recipe.rl import RlSettings as RlSettings
 from shellcamp.recipe.rollout import ClusterSettings as ClusterSettings
 from shellcamp.recipe.rollout import RaySettings as RaySettings
 from shellcamp.recipe.rollout import RolloutSettings as RolloutSettings
 from shellcamp.recipe.rollout import SandboxSettings as SandboxSettings
-from shellcamp.recipe.section import Count
+from shellcamp.recipe.section import MAY_CHANGE, Count, Mark, MayChange, Milestone, OnlyWith
 from shellcamp.recipe.section import Section as Section
-from shellcamp.recipe.serving import VllmSettings as VllmSettings
-from shellcamp.recipe.supervised import DistillSettings as DistillSettings
-from shellcamp.recipe.supervised import SftSettings as SftSettings
 from shellcamp.recipe.tasks import CurriculumSettings as CurriculumSettings
 from shellcamp.recipe.tasks import TaskSettings as TaskSettings
-from shellcamp.recipe.tracking import TrackingSettings as TrackingSettings
+from shellcamp.recipe.training import DistillSettings as DistillSettings
+from shellcamp.recipe.training import LearnerSettings as LearnerSettings
+from shellcamp.recipe.training import RlSettings as RlSettings
+from shellcamp.recipe.training import SftSettings as SftSettings
+from shellcamp.recipe.training import TrackingSettings as TrackingSettings
+
+_UNTIL_TRAINED = MayChange(until=Milestone.TRAINED_WEIGHTS)
+_UNTIL_DISTILLED = MayChange(until=Milestone.DISTILL_CHECKPOINT)
+_UNTIL_RL = MayChange(until=Milestone.RL_ROLLOUT)
+# `training_rewards` reads `[reward]` without `[rl]`.
+_FOR_RL = OnlyWith("`[rl]`", lambda recipe: recipe.rl, "for_run")
 
 
 class Recipe(Section):
-    follows: PublishedName = Field(default="", exclude=True)
-    """The published run that the recipe reproduces, such as `tmax`. `run --dry-run` lists where the recipe
-    departs from it. No result depends on this key, so it is not stored with a run."""
-    seed: Count = 0
-    model: ModelSettings = ModelSettings()
-    sampling: SamplingSettings = SamplingSettings()
-    agent: AgentSettings = AgentSettings()
-    sandbox: SandboxSettings = SandboxSettings()
-    rollout: RolloutSettings = RolloutSettings()
+    """All the settings of a run or an evaluation."""
+
+    follows: Annotated[PublishedName, MAY_CHANGE] = Field(default="", exclude=True)
+    """The published run that the recipe reproduces: `tmax`, `general-agent-0.6b`, `general-agent-4b`,
+    `general-agent-30b-a3b`, or `general-agent` for what those three share. No result depends on it, so it is
+    not stored with a run. See docs/recipes.md#dry-runs."""
+    seed: Annotated[Count, Mark.EVALUATED] = 0
+    """The seed for generated tasks, the order of tasks, the adapter and sampling."""
+    model: Annotated[ModelSettings, Mark.EVALUATED] = ModelSettings()
+    """This table names the model that is evaluated or trained. See docs/models.md."""
+    sampling: Annotated[SamplingSettings, Mark.EVALUATED, Mark.MAY_VARY] = SamplingSettings()
+    """This table says how a reply is drawn from the model."""
+    agent: Annotated[AgentSettings, Mark.EVALUATED, Mark.MAY_VARY] = AgentSettings()
+    """This table names the agent and sets its limits. An agent may bring other defaults, as `tmax` does."""
+    sandbox: Annotated[SandboxSettings, Mark.EVALUATED] = SandboxSettings()
+    """This table sets up the sandboxes in which tasks run, their images and their network."""
+    rollout: Annotated[RolloutSettings, Mark.EVALUATED] = RolloutSettings()
+    """This table says how many rollouts run at once, and in which environment."""
     tasks: TaskSettings = TaskSettings()
-    learner: LearnerSettings = LearnerSettings()
-    sft: SftSettings | None = None
-    distill: DistillSettings | None = None
-    rl: RlSettings | None = None
-    reward: RewardSettings | None = None
-    eval: EvalSettings = EvalSettings()
-    vllm: VllmSettings | None = None
-    ray: RaySettings | None = None
-    cluster: ClusterSettings = ClusterSettings()
-    tracking: TrackingSettings = TrackingSettings()
+    """This table names the sets of tasks, and chooses among their tasks."""
+    learner: Annotated[LearnerSettings, _UNTIL_TRAINED, Mark.MAY_VARY] = LearnerSettings()
+    """This table sets up the learner, which all stages share. See docs/learner.md."""
+    sft: Annotated[SftSettings | None, _UNTIL_TRAINED, Mark.MAY_VARY] = None
+    """This table adds supervised training on the tasks' solutions or on given data. See docs/sft.md."""
+    distill: Annotated[DistillSettings | None, _UNTIL_DISTILLED, Mark.MAY_VARY] = None
+    """This table adds supervised training on the model's own successes. See docs/sft.md."""
+    rl: Annotated[RlSettings | None, _UNTIL_RL, Mark.MAY_VARY] = None
+    """This table adds reinforcement learning. See docs/training.md."""
+    reward: Annotated[RewardSettings | None, _UNTIL_RL, Mark.MAY_VARY, _FOR_RL] = None
+    """This table shapes the training reward with a rubric or a judge. See docs/rewards.md."""
+    eval: Annotated[EvalSettings, Mark.EVALUATED] = EvalSettings()
+    """This table holds what differs in evaluations, and the held-out sets that have names."""
+    vllm: Annotated[VllmSettings | None, MAY_CHANGE] = None
+    """This table has vLLM servers sample in place of the local sampler. See docs/vllm.md."""
+    ray: Annotated[RaySettings | None, MAY_CHANGE] = None
+    """This table runs the sandboxes on the nodes of a Ray cluster. See docs/cluster.md#ray."""
+    cluster: Annotated[ClusterSettings, MAY_CHANGE] = ClusterSettings()
+    """This table says how the machines of the learner and of the vLLM servers reach each other."""
+    tracking: Annotated[TrackingSettings, MAY_CHANGE] = TrackingSettings()
+    """This table sends metrics to trackers, besides the run's folder."""
 
     @property
     def phases(self) -> list[str]:

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, Posi
 
 from shellcamp.core.task import Kind
 from shellcamp.recipe.model import SamplingSettings
-from shellcamp.recipe.section import AnyCase, Section
+from shellcamp.recipe.section import MAY_CHANGE, AnyCase, Mark, MayChange, Names, Overrides, Section
 
 
 def _keys_of_a_kind(table: dict[str, Any]) -> dict[str, Any]:
@@ -20,49 +20,68 @@ def _keys_of_a_kind(table: dict[str, Any]) -> dict[str, Any]:
 
 
 def _as_bash(value: object) -> object:
-    """A list of words is quoted, also one that `--set` has passed on as text."""
+    """Quote a list of words, also one that `--set` has passed on as text."""
     if isinstance(value, str) and value.startswith('["'):
         with suppress(ValueError):
             value = json.loads(value)
     return shlex.join(map(str, value)) if isinstance(value, list | tuple) else value
 
 
-Names = Annotated[
-    tuple[str, ...], BeforeValidator(lambda value: (value,) if isinstance(value, str) else value)
-]
-
-
 class AgentSettings(Section):
-    name: Annotated[str, AnyCase] = "bash"
+    """The agent, its budgets, and the keys that only some agents read."""
+
+    name: Annotated[str, AnyCase, Mark.CODE] = "bash"
+    """A built-in agent, or your own as `module:attribute`. See docs/agents.md."""
     format: Annotated[Literal["auto", "tools", "fenced"], AnyCase] = "auto"
+    """Whether the model acts by tool calls (`tools`) or by code blocks (`fenced`). `auto` takes tool calls
+    where the model has them."""
     system: str | None = None
+    """A system prompt in place of the agent's own. With `""` there is none."""
     submit: Annotated[str, Field(pattern=r"^\S(.*\S)?$")] = "submit"
+    """The command that ends an episode."""
     max_turns: PositiveInt = 64
+    """The most replies in an episode."""
     max_tokens: PositiveInt | None = None
+    """The most tokens in all replies of an episode."""
     max_format_errors: PositiveInt = 3
+    """The number of unusable replies in a row that ends an episode."""
     max_output: Annotated[int, Field(ge=20)] = 10_000
+    """The most characters of a command's output that the model sees. It gets the head and the tail."""
     timeout: PositiveFloat | None = None
+    """The most seconds for the agent. By default it has the task's limit, which this key can only shorten."""
     command_timeout: PositiveFloat = 120
-    functions: tuple[Annotated[str, AnyCase], ...] | None = None
-    """What the code agent adds to a task's tools. By default only `read_file`, for questions."""
+    """The most seconds for one command or call."""
+    functions: Annotated[tuple[Annotated[str, AnyCase], ...] | None, Mark.CODE] = None
+    """What the code agent adds to a task's tools: any of `read_file`, `llm`, `fetch_page`, `web_search` and
+    `module:attribute`. By default it adds only `read_file`, for questions. See docs/code-agent.md."""
     compact_after: PositiveInt | None = None
-    """Characters of history, beyond which the code agent has it summarised."""
-    search_url: str = ""
-    search_key_env: str = ""
+    """The characters of replies and observations beyond which the code agent has them summarised."""
+    search_url: Annotated[str, MAY_CHANGE, Mark.URL] = ""
+    """The search service of the function `web_search`. See docs/code-agent.md#the-web."""
+    search_key_env: Annotated[str, MAY_CHANGE] = ""
+    """The environment variable that holds the key of the search service."""
     fetch_hosts: tuple[str, ...] = ()
-    """Hosts that `fetch_page` may reach although their addresses are not public."""
+    """Hosts, as `NAME` or `NAME:PORT`, that the function `fetch_page` may reach although they are not
+    public."""
     command: Annotated[str, BeforeValidator(_as_bash), Field(pattern=r"^[^\x00]*$")] = ""
-    """What the agent `command` runs in the sandbox."""
-    files: Names = ()
-    """Files and folders of the host that it gets a copy of."""
+    """What the agent `command` runs: bash, or a list of words. It runs in the task's directory as the task's
+    user, with no input, once for each step. See docs/outside-agents.md."""
+    files: Annotated[Names, Mark.FILES] = ()
+    """Files and folders of the host, at most 8 MiB, which an outside agent finds by name in
+    `$SHELLCAMP_FILES`. Links and hidden files inside a folder are left out. An edit to one counts as a
+    changed setting, so the files that your own code reads can be listed here too."""
     packages: Names = ()
-    """Requirements that pip installs for an outside agent."""
+    """The requirements of an outside agent. They are installed once on the host into the cache, by uv if it
+    is there, else by pip."""
     python: str = ""
-    """In their place: a virtual environment of the host, or its interpreter."""
+    """A virtual environment of the host, or its `bin/python`, in place of `agent.packages`."""
     options: dict[str, Any] = {}
-    """Terminus-2's own."""
-    kinds: dict[Annotated[Kind, AnyCase], Annotated[dict[str, Any], AfterValidator(_keys_of_a_kind)]] = {}
-    """For each kind of task, the keys that differ."""
+    """A table of Terminus-2's own options. See docs/terminus.md#settings."""
+    kinds: Annotated[
+        dict[Annotated[Kind, AnyCase], Annotated[dict[str, Any], AfterValidator(_keys_of_a_kind)]],
+        Overrides("agent", by_kind=True),
+    ] = {}
+    """For each kind of task, a table that overrides `[agent]`. See docs/recipes.md#mixing-kinds."""
 
     def for_kind(self, kind: str) -> Self:
         """Return these settings with the table of one kind of task applied."""
@@ -70,7 +89,7 @@ class AgentSettings(Section):
         return self.model_copy(update=own | {"kinds": {}})
 
     def overridden(self, keys: dict[str, Any]) -> Self:
-        """A kind's table is changed key by key, not replaced."""
+        """Return these settings with `keys` applied. A kind's table is changed key by key, not replaced."""
         kinds = {kind: self.kinds.get(kind, {}) | own for kind, own in keys.get("kinds", {}).items()}
         return self.model_copy(update=keys | {"kinds": self.kinds | kinds})
 
@@ -79,8 +98,8 @@ def _some_keys_of(section: type[Section]) -> AfterValidator:
     return AfterValidator(lambda table: section.model_validate(table).model_dump(exclude_unset=True))
 
 
-AgentKeys = Annotated[dict[str, Any], _some_keys_of(AgentSettings)]
-SamplingKeys = Annotated[dict[str, Any], _some_keys_of(SamplingSettings)]
+AgentKeys = Annotated[dict[str, Any], _some_keys_of(AgentSettings), Overrides("agent")]
+SamplingKeys = Annotated[dict[str, Any], _some_keys_of(SamplingSettings), Overrides("sampling")]
 
 
 def _set_name(name: str) -> str:
@@ -94,26 +113,32 @@ def _set_name(name: str) -> str:
 class HeldOutSettings(Section):
     """A named held-out set. What it does not set comes from `[eval]` and `[tasks]`."""
 
-    path: Annotated[str, Field(pattern=r"\S")]
-    """A folder of tasks, a question file or a benchmark."""
+    path: Annotated[str, Field(pattern=r"\S"), Mark.PATH]
+    """The set's folder of tasks, question file or benchmark."""
     select: Names = ()
-    """Globs of task names. With any, only the tasks that match one are evaluated."""
+    """Globs of the names of the tasks to evaluate, in place of `tasks.select`."""
     limit: PositiveInt | None = None
     """The most tasks to evaluate, in place of `tasks.limit`."""
-    attempts: PositiveInt | None = None
-    """Rollouts for each task, in place of `eval.attempts`."""
+    attempts: Annotated[PositiveInt | None, MAY_CHANGE] = None
+    """The number of rollouts for each task, in place of `eval.attempts`."""
     agent: AgentKeys = {}
-    """Keys that override `[agent]` and `[eval.agent]`."""
+    """A table that overrides `[agent]` and `[eval.agent]` on this set."""
     sampling: SamplingKeys = {}
-    """Keys that override `[sampling]` and `[eval.sampling]`."""
+    """A table that overrides `[sampling]` and `[eval.sampling]` on this set."""
 
 
 class EvalSettings(Section):
-    attempts: PositiveInt = 1
-    """Rollouts for each held-out task."""
+    """What differs in evaluations, and the held-out sets that have names."""
+
+    attempts: Annotated[PositiveInt, MAY_CHANGE] = 1
+    """The number of rollouts for each held-out task."""
     agent: AgentKeys = {}
-    """Keys that override `[agent]` in evaluations."""
+    """A table that overrides `[agent]` in evaluations."""
     sampling: SamplingKeys = {}
-    """Keys that override `[sampling]` in evaluations."""
-    sets: dict[Annotated[str, AfterValidator(_set_name)], HeldOutSettings] = {}
-    """Held-out sets by name, each with its own score and gate."""
+    """A table that overrides `[sampling]` in evaluations."""
+    sets: Annotated[
+        dict[Annotated[str, AfterValidator(_set_name)], HeldOutSettings],
+        MayChange(proviso="if the set's own folders allow it"),
+    ] = {}
+    """Held-out sets by name, each with its own score and gate.
+    See docs/task-sets.md#several-held-out-sets."""

@@ -3,8 +3,7 @@
 import copy
 import re
 import tomllib
-import typing
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +11,9 @@ from pydantic import ValidationError
 
 from shellcamp.core.errors import InputError, suggest
 from shellcamp.core.files import read_toml
-from shellcamp.core.task import Kind
 from shellcamp.core.validation import invalid_values
-from shellcamp.recipe import AgentSettings, Recipe, SamplingSettings, Section
-from shellcamp.recipe.agent import HeldOutSettings
-from shellcamp.recipe.reward import PartSettings
-from shellcamp.recipe.tasks import OpenEnvFamily
+from shellcamp.recipe import Recipe
+from shellcamp.recipe.keys import all_keys, find_setting, has_named_tables, table_of
 
 SHIPPED = Path(__file__).with_name("shipped")
 _WRONG_TYPE = {"tuple_type": 'must be a list, such as ["a", "b"]'} | dict.fromkeys(
@@ -30,22 +26,27 @@ def read_recipe(source: str | Path | None, overrides: Mapping[str, Any] | None) 
     data = read_toml(_locate(source)) if source else {}
     for key, value in (overrides or {}).items():
         # TOML has no null, so `false` takes a table away.
-        assign(data, key, None if value is False and key in _OPTIONAL else copy.deepcopy(value))
+        removed = value is False and find_setting(key).is_optional_table
+        assign(data, key, None if removed else copy.deepcopy(value))
     try:
         return Recipe.model_validate(data)
     except ValidationError as error:
         invalid = invalid_values(error)[0]
         key = invalid.key
-        overridden = any(
-            f"{name}.".startswith(f"{key}.") or key.startswith(f"{name}.") for name in overrides or ()
-        )
-        where = "" if overridden or not source else f"{source}: "
+        where = "" if is_overridden(key, overrides or ()) or not source else f"{source}: "
         if invalid.is_unknown:
             key = next((name for name in overrides or () if name.startswith(f"{key}.")), key)
-            raise InputError(f"{where}unknown key {key!r}; {_nearest(key)}") from error
+            raise InputError(f"{where}unknown key {key!r}; {_suggest_key(key)}") from error
         if invalid.is_missing:
             raise InputError(f"{where}{invalid.message()}; set it, or drop its table") from error
         raise InputError(where + invalid.message(_WRONG_TYPE.get(invalid.error_type, ""))) from error
+
+
+def is_overridden(key: str, overrides: Iterable[str]) -> bool:
+    """Tell whether one of these overrides sets the key, a table around it, or a key inside it."""
+    key = f"{key.lower()}."  # A kind or a part of a rubric may be written in any letter case.
+    names = [f"{name.lower()}." for name in overrides]
+    return any(name.startswith(key) or key.startswith(name) for name in names)
 
 
 def for_evaluation(recipe: Recipe, name: str = "") -> Recipe:
@@ -74,7 +75,7 @@ def set_named_by(recipe: Recipe, tasks: str | Path) -> str:
 
 
 def parse_override(text: str) -> tuple[str, Any]:
-    """`key=value`, where the value is TOML, or else plain text."""
+    """Split `key=value`, where the value is TOML, or else plain text."""
     key, equals, raw = (part.strip() for part in text.partition("="))
     if not key or not equals:
         raise InputError(f"--set {text!r}: write it as key=value, such as rl.steps=10")
@@ -82,11 +83,13 @@ def parse_override(text: str) -> tuple[str, Any]:
         value = tomllib.loads(f"value = {raw}")["value"]
     except tomllib.TOMLDecodeError:
         return key, raw
-    wants_text = _KEYS.get(key) in (str, str | None)
+    setting = find_setting(key)
+    wants_text = setting.is_field and setting.fields[-1].annotation in (str, str | None)
     return key, raw if wants_text and not isinstance(value, str) else value
 
 
 def shipped() -> dict[str, Path]:
+    """Return the file of each recipe that ships in the package, by its name."""
     return {path.stem: path for path in sorted(SHIPPED.glob("*.toml"))}
 
 
@@ -100,6 +103,7 @@ def _locate(source: str | Path) -> Path:
 
 
 def assign(data: dict[str, Any], key: str, value: Any) -> None:
+    """Set a dotted key in nested tables, and make the tables that are missing."""
     # An image's name may hold dots of its own.
     parts = key.split(".", 2) if key.startswith("sandbox.images.") else key.split(".")
     if hit := re.fullmatch(r"sandbox\.image_settings\.(.+)\.(workdir|env(?:\.\w+)?)", key):
@@ -112,46 +116,15 @@ def assign(data: dict[str, Any], key: str, value: Any) -> None:
     data[last] = value
 
 
-def keys_of(section: type[Section], prefix: str = "") -> dict[str, Any]:
-    keys: dict[str, Any] = {}
-    for name, field in section.model_fields.items():
-        keys[prefix + name] = field.annotation
-        for kind in (field.annotation, *typing.get_args(field.annotation)):
-            if isinstance(kind, type) and issubclass(kind, Section):
-                keys |= keys_of(kind, f"{prefix}{name}.")
-    return keys
-
-
-_OWN_KEYS = keys_of(Recipe)
-_OPTIONAL = (
-    "sft",
-    "distill",
-    "rl",
-    "reward",
-    "reward.judge",
-    "vllm",
-    "ray",
-    "tasks.generate",
-    "tasks.openenv",
-)
-_KEYS = _OWN_KEYS | keys_of(AgentSettings, "eval.agent.") | keys_of(SamplingSettings, "eval.sampling.")
-for _kind in typing.get_args(Kind):
-    for _table in (f"agent.kinds.{_kind}", f"eval.agent.kinds.{_kind}"):
-        _KEYS |= {_table: dict} | keys_of(AgentSettings, f"{_table}.")
-
-
-def _nearest(key: str) -> str:
-    table, _, name = key.rpartition(".")
-    if table.startswith("reward.parts."):
-        return suggest(key, [f"{table}.{field}" for field in PartSettings.model_fields])
-    if table.startswith("tasks.openenv.families."):
-        return suggest(key, [f"{table}.{field}" for field in OpenEnvFamily.model_fields])
-    if table.startswith("eval.sets."):
-        own = ".".join(key.split(".")[:3]) + "."
-        known = keys_of(HeldOutSettings, own) | keys_of(AgentSettings, f"{own}agent.")
-        return suggest(key, known | keys_of(SamplingSettings, f"{own}sampling."))
-    misplaced = [valid for valid in _OWN_KEYS if valid.endswith(f".{name}")]
-    if misplaced and table in ("", *_KEYS):
+def _suggest_key(key: str) -> str:
+    """Suggest what an unknown key was meant to be: the same name in another table, or a similar name."""
+    prefix, dot, name = key.rpartition(".")
+    known = [known for known, _, _ in all_keys()]
+    around = find_setting(prefix)
+    table = table_of(around.fields[-1]) if around.fields and not around.is_unknown else None
+    if prefix and not table:
+        return suggest(key, known)
+    misplaced = [other for other in known if other.endswith(f".{name}") and ".NAME." not in other]
+    if misplaced and not any(map(has_named_tables, around.fields)):
         return f"did you mean {' or '.join(map(repr, misplaced))}?"
-    siblings = [valid for valid in _KEYS if valid.rpartition(".")[0] == table]
-    return suggest(key, siblings or _KEYS)
+    return suggest(key, [prefix + dot + sibling for sibling in (table or Recipe).model_fields])

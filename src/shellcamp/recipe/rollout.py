@@ -1,4 +1,4 @@
-"""Where rollouts run."""
+"""Where rollouts run: their sandboxes, a Ray cluster, and the other machines of a run."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt
 
 from shellcamp.core.addresses import host_and_port, is_loopback, without_credentials
 from shellcamp.core.errors import suggest
-from shellcamp.recipe.section import AnyCase, Count, Section
+from shellcamp.recipe.section import MAY_CHANGE, AnyCase, Count, Mark, OnlyWith, Section
 
 
 def _is_on(variable: str) -> bool:
@@ -45,69 +45,130 @@ def _server_url(url: str) -> str:
     return url
 
 
-ServerUrl = Annotated[str, AfterValidator(_server_url)]
+ServerUrl = Annotated[str, AfterValidator(_server_url), Mark.URL]
+
+# The user's own environment is given the recipe, and may read any of these keys.
+_ON_HARBOR = OnlyWith(
+    '`sandbox.backend = "harbor:TYPE"`',
+    lambda recipe: recipe.sandbox.is_on_harbor or recipe.rollout.environment,
+)
+_ON_NATIVE = OnlyWith(
+    "the back end `native` or `auto`",
+    lambda recipe: recipe.sandbox.backend in ("auto", "native") or recipe.rollout.environment,
+)
+_ON_DOCKER = OnlyWith(
+    "the back end `docker` or `auto`",
+    lambda recipe: recipe.sandbox.backend in ("auto", "docker") or recipe.rollout.environment,
+)
+_WITH_SUBSTITUTES = OnlyWith(
+    "`sandbox.images` or `--image`",
+    lambda recipe: recipe.sandbox.images or recipe.rollout.environment,
+    "in_overrides",
+)
 
 
 class ImageSettings(Section):
     """What a substitute image should have, in place of the settings of the image that it replaces."""
 
     workdir: Annotated[str, Field(pattern=r"^(/[^\x00-\x1f]*)?$")] = ""
-    """The working directory, as an absolute path."""
+    """The substitute's working directory, as an absolute path."""
     env: dict[
         Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], Annotated[str, Field(pattern=r"^[^\x00-\x1f]*$")]
     ] = {}
-    """Environment variables, which are added to the substitute's own."""
+    """A table of environment variables, which are added to the substitute's own."""
 
 
 class SandboxSettings(Section):
+    """The sandboxes in which tasks run, their images and their network."""
+
     backend: Annotated[str, AfterValidator(_backend)] = "auto"
-    options: dict[str, Any] = Field(default={}, exclude=True, repr=False)
-    """For a type of Harbor's. They may hold credentials, so they are never stored."""
-    images: dict[str, str] = {}
-    image_settings: dict[str, ImageSettings] = {}
-    """The settings of each substitute, by the name of the image that it replaces, or `*`."""
-    pull: bool = Field(default_factory=lambda: _is_on("SHELLCAMP_PULL"))
-    builds: PositiveInt = 2
-    cache_gb: PositiveFloat | None = None
-    allow_env: tuple[str, ...] = ()
-    allow_hosts: tuple[Annotated[str, AfterValidator(_host)], ...] = Field(
+    """What runs the sandboxes: `auto`, `native`, `docker`, or `harbor:TYPE` for a cloud.
+    See docs/sandbox.md and docs/cloud-sandboxes.md."""
+    options: Annotated[dict[str, Any], Mark.SECRET, _ON_HARBOR] = Field(default={}, exclude=True, repr=False)
+    """A table of options for one of Harbor's types. They may hold credentials, so only a digest of them is
+    stored. See docs/cloud-sandboxes.md#options-and-credentials."""
+    images: Annotated[dict[str, str], Mark.PATH] = {}
+    """A table of `NAME = REF`, which runs the tasks that name image `NAME` on `REF`. A substitute may be
+    added on resuming, for an image on which no result was got. See docs/images.md#substitutes."""
+    image_settings: Annotated[dict[str, ImageSettings], _WITH_SUBSTITUTES] = {}
+    """The settings of each substitute, by the name of the image that it replaces, or `*`.
+    See docs/images.md#a-substitutes-settings."""
+    pull: Annotated[bool, MAY_CHANGE] = Field(default_factory=lambda: _is_on("SHELLCAMP_PULL"))
+    """Whether registries are asked for images. `SHELLCAMP_PULL=0` changes the default."""
+    builds: Annotated[PositiveInt, MAY_CHANGE] = 2
+    """The most pulls and builds at once."""
+    cache_gb: Annotated[PositiveFloat | None, MAY_CHANGE] = None
+    """A cap on the size of the cache of images. See docs/images.md#the-cache."""
+    allow_env: Annotated[tuple[str, ...], MAY_CHANGE] = ()
+    """The host's environment variables that tasks may ask for."""
+    allow_hosts: Annotated[tuple[Annotated[str, AfterValidator(_host)], ...], MAY_CHANGE] = Field(
         default_factory=_hosts_of_variable, validate_default=True
     )
-    """Private hosts that a `public` network may reach: names, IPv4 addresses or ranges, or `HOST:PORT`."""
-    allow_indexes: bool = Field(default_factory=lambda: _is_on("SHELLCAMP_ALLOW_INDEXES"))
-    """Whether a `public` network may reach the private package indexes and proxies that the host uses."""
+    """Private hosts that a `public` network may reach: names, IPv4 addresses or ranges, or `HOST:PORT`.
+    `SHELLCAMP_ALLOW_HOSTS` changes the default. See docs/sandbox.md#the-public-network."""
+    allow_indexes: Annotated[bool, MAY_CHANGE] = Field(
+        default_factory=lambda: _is_on("SHELLCAMP_ALLOW_INDEXES")
+    )
+    """Whether a `public` network may reach the private package indexes and proxies that the host uses.
+    `SHELLCAMP_ALLOW_INDEXES=0` changes the default."""
     processes: Annotated[int, Field(ge=16)] = 2048
-    storage_mb: PositiveInt = 10240
-    proxy_image: str = "python:3.13-slim"
+    """The most processes and threads in a sandbox."""
+    storage_mb: Annotated[PositiveInt, _ON_NATIVE] = 10240
+    """The disk space of a native sandbox whose task names none."""
+    proxy_image: Annotated[str, _ON_DOCKER] = "python:3.13-slim"
+    """The image that runs the proxy of an allowlist on Docker."""
     offline_verifiers: bool = False
-    """Whether to download what verifiers install ahead of time, and to grade with the network off."""
-    pip_index: ServerUrl = ""
-    """The package index that pip and uv use in every build and every sandbox with a public network."""
-    proxy: ServerUrl = ""
-    """The HTTP proxy, for apt and all other programs, of the same builds and sandboxes."""
-    python_mirror: ServerUrl = ""
+    """Whether to download what verifiers install ahead of time, and to grade with the network off.
+    See docs/grading.md#verifiers-without-a-network."""
+    pip_index: Annotated[ServerUrl, MAY_CHANGE] = ""
+    """The package index that pip and uv use in every build and every sandbox with a public network.
+    See docs/images.md#a-package-index-or-proxy."""
+    proxy: Annotated[ServerUrl, MAY_CHANGE] = ""
+    """The HTTP proxy that apt and all other programs use in every build and every sandbox with a public
+    network."""
+    python_mirror: Annotated[ServerUrl, MAY_CHANGE] = ""
     """The mirror from which uv downloads a Python that an image lacks."""
+
+    @property
+    def is_on_harbor(self) -> bool:
+        """Whether the back end is one of Harbor's types."""
+        return self.backend.startswith("harbor:")
 
 
 class RolloutSettings(Section):
-    concurrency: PositiveInt = 16
-    retries: Count = 2
-    environment: str = ""
+    """How many rollouts run at once, in which environment, and what counts as their reward."""
+
+    concurrency: Annotated[PositiveInt, MAY_CHANGE] = 16
+    """The most rollouts at once."""
+    retries: Annotated[Count, MAY_CHANGE] = 2
+    """How many further tries a rollout gets after an error."""
+    environment: Annotated[str, Mark.CODE] = ""
+    """Your own environment, as `module:attribute`, in place of that of the task's kind.
+    See docs/recipes.md#your-own-code."""
     reward_key: str = ""
+    """The key of `reward.json` that is the reward, where a task has that key."""
 
 
 class RaySettings(Section):
+    """The Ray cluster whose nodes run the sandboxes."""
+
     address: Annotated[str, Field(pattern=r"^(auto|[^\s/]+:\d{1,5})$"), AnyCase] = "auto"
+    """The head's `host:port`. `auto` is the cluster that this machine belongs to."""
     nodes: PositiveInt = 1
-    """How many to ask SLURM for, and to wait for at the start."""
+    """How many nodes to wait for at the start, and to ask SLURM for. After `ray.wait` the run starts with
+    fewer."""
     resource: Annotated[str, Field(min_length=1)] = "CPU"
-    """Nodes get rollouts in proportion to this Ray resource, and none without it."""
+    """Nodes share `rollout.concurrency` in proportion to this Ray resource. One without it gets nothing."""
     wait: PositiveFloat = 300
-    """Seconds to wait for a node."""
+    """The seconds to wait while no node can be used. Then the run fails, and the same command resumes it."""
 
 
 class ClusterSettings(Section):
+    """How the machines of the learner and of the vLLM servers reach each other."""
+
     host: str = "127.0.0.1"
     """The address at which other machines reach the one that runs the recipe."""
     launcher: tuple[str, ...] = ("ssh", "{host}")
+    """The command that starts a program on another machine."""
     gpus_per_node: PositiveInt = 8
+    """The number of GPUs in a node, from which `--slurm` lays out a job. See docs/cluster.md#slurm."""

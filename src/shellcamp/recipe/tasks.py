@@ -6,8 +6,17 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, PositiveFloat, PositiveInt
 
 from shellcamp.core.openenv import Play, server_url
-from shellcamp.recipe.agent import Names
-from shellcamp.recipe.section import AnyCase, Count, Section
+from shellcamp.recipe.section import (
+    SAME_TASKS,
+    AnyCase,
+    Count,
+    Mark,
+    MayChange,
+    Milestone,
+    Names,
+    OnlyWith,
+    Section,
+)
 
 AuditStatus = Literal["sound", "needs_repair", "unproven", "blocked"]
 Statuses = Annotated[
@@ -17,7 +26,7 @@ Statuses = Annotated[
 
 
 def _listed(value: Any) -> Any:
-    """A number, or text such as "0, 2-4", is a list too."""
+    """Turn a number, or text such as "0, 2-4", into a list."""
     if isinstance(value, str):
         spans = [re.fullmatch(r"(\d{1,3})(?:-(\d{1,3}))?", each) for each in value.replace(",", " ").split()]
         tiers = [range(int(span[1]), int(span[2] or span[1]) + 1) if span else () for span in spans]
@@ -32,19 +41,44 @@ Tiers = Annotated[
 ]
 
 
+_WITHOUT_TRAINING_TASKS = OnlyWith("a recipe without `tasks.train`", lambda recipe: not recipe.tasks.train)
+_WITHOUT_HELD_OUT_TASKS = OnlyWith(
+    "`tasks.generate.unseen`, or a recipe without `tasks.held_out`",
+    lambda recipe: not recipe.tasks.held_out or (recipe.tasks.generate and recipe.tasks.generate.unseen),
+)
+_WITH_RL = OnlyWith("`[rl]`", lambda recipe: recipe.rl)
+# A campaign takes its development tasks from the same keys.
+_WITH_EVALUATIONS_IN_RL = OnlyWith(
+    "`rl.eval_every`", lambda recipe: recipe.rl and recipe.rl.eval_every, "for_run"
+)
+
+
 class CurriculumSettings(Section):
-    train: PositiveInt = 40
+    """Tasks from the built-in curriculum."""
+
+    train: Annotated[PositiveInt, Mark.MAY_VARY, _WITHOUT_TRAINING_TASKS] = 40
+    """The number of training tasks of each family."""
     held_out: Count = 8
-    """Held-out tasks of each family. It defaults to 0 in a recipe that has `[eval.sets]`."""
-    split: Annotated[Literal["dev", "test"], AnyCase] = "test"
+    """The number of held-out tasks of each family. It defaults to 0 in a recipe that has `[eval.sets]`."""
+    split: Annotated[Literal["dev", "test"], AnyCase, _WITHOUT_HELD_OUT_TASKS] = "test"
+    """The split from which the held-out tasks come: `test`, or `dev` while you tune."""
     kinds: tuple[Annotated[Literal["terminal", "tools", "question"], AnyCase], ...] = ()
-    families: tuple[str, ...] = ()
+    """Any of `terminal`, `tools` and `question`. All families of each are taken, unless `families` names
+    some of that kind. By default the kind is `terminal`."""
+    families: Annotated[tuple[str, ...], Mark.MAY_VARY] = ()
+    """The families to use. By default all are used."""
     unseen: tuple[str, ...] = ()
+    """Families that are evaluated apart, and never trained on."""
 
 
 class MixedSet(Section):
-    path: str
-    weight: PositiveFloat = 1
+    """One of several sets of training tasks."""
+
+    path: Annotated[str, SAME_TASKS, Mark.PATH, Mark.SHAPES_TRAINING]
+    """The set's folder of tasks, question file or benchmark."""
+    weight: Annotated[PositiveFloat, MayChange(until=Milestone.RL_ROLLOUT), _WITH_RL] = 1
+    """The set's share of RL's groups, beside the weight 1 of `tasks.train`. SFT and distillation spread
+    their tasks over the families of all sets, whatever the weights."""
 
 
 def _as_text(value: Any) -> Any:
@@ -58,37 +92,71 @@ SeedsOrSplit = Annotated[str, BeforeValidator(_as_text)]
 
 
 class OpenEnvFamily(Section):
+    """A family of an OpenEnv server's tasks, which has every seed."""
+
     url: ServerUrl = ""
+    """The family's own server, in place of `tasks.openenv.url`."""
     reset: dict[str, JsonValue] = {}
+    """A table of the family's own arguments for `reset`."""
     expect: dict[str, str] = {}
+    """A table of text that fields must contain after one of the family's resets."""
 
 
 class OpenEnvSettings(Play, Section):
+    """The tasks of OpenEnv servers, and how they are played."""
+
     url: ServerUrl = ""
-    train: SeedsOrSplit = ""
-    dev: SeedsOrSplit = ""
+    """The server's address. It takes no user, query or fragment."""
+    train: Annotated[SeedsOrSplit, Mark.MAY_VARY, Mark.SHAPES_TRAINING] = ""
+    """The training tasks: at most 100,000 seeds, such as `"0-99,150"`, or a split's name. By default they
+    are the server's split, or else `1000-1999`."""
+    dev: Annotated[SeedsOrSplit, _WITH_EVALUATIONS_IN_RL] = ""
+    """The development tasks, as seeds or a split's name. By default they are the server's split, or else
+    `500-519`."""
     held_out: SeedsOrSplit = ""
+    """The held-out tasks, as seeds or a split's name. By default they are the server's split, or else
+    `0-19`."""
     families: dict[str, OpenEnvFamily] = {}
+    """Families of tasks by name, each of which has every seed. With families, `--dry-run` needs no server,
+    unless `reset` has a `task_id`."""
 
     @property
     def has_servers(self) -> bool:
+        """Whether the table names servers of its own, and does not only say how tasks are played."""
         return bool(self.url or self.families)
 
 
 class TaskSettings(Section):
-    train: str = ""
-    mix: dict[str, MixedSet] = {}
-    dev: str = ""
-    held_out: str = ""
+    """The sets of tasks, and the choice among their tasks."""
+
+    train: Annotated[str, SAME_TASKS, Mark.PATH, Mark.MAY_VARY, Mark.SHAPES_TRAINING] = ""
+    """The training tasks: a folder, a question file or a benchmark."""
+    mix: Annotated[dict[str, MixedSet], Mark.MAY_VARY] = {}
+    """Further training sets by name, whose tasks are named `NAME/TASK`.
+    See docs/training.md#the-order-of-tasks."""
+    dev: Annotated[str, MayChange(until=Milestone.RL_ROLLOUT), Mark.PATH, _WITH_EVALUATIONS_IN_RL] = ""
+    """The tasks on which RL chooses its best checkpoint. See docs/training.md#keeping-the-best-checkpoint."""
+    held_out: Annotated[str, SAME_TASKS, Mark.PATH] = ""
+    """The tasks on which each stage is evaluated and gated: a folder, a question file or a benchmark."""
     held_out_share: Annotated[float, Field(ge=0, lt=1)] = 0
-    """Of the families of `train`, which are then evaluated and never trained on."""
+    """The share of the families of `tasks.train` that are evaluated, and never trained on.
+    See docs/task-sets.md#tiers-and-held-out-families."""
     tiers: Tiers = ()
-    train_tiers: Tiers = ()
-    """Narrows the training tasks alone, so that scores stay comparable."""
-    audit: Statuses = ()
+    """The tiers to take from each set, such as `[0, 1]`. By default all are taken."""
+    train_tiers: Annotated[Tiers, MayChange(until=Milestone.TRAINING_ROLLOUT), Mark.MAY_VARY] = ()
+    """The tiers to take from the training sets alone, so that scores stay comparable. By default all are
+    taken."""
+    audit: Annotated[Statuses, SAME_TASKS, Mark.MAY_VARY, Mark.SHAPES_TRAINING] = ()
+    """The audit statuses to train on, such as `["sound"]`. By default they are all but `needs_repair`.
+    See docs/task-sets.md#selecting-by-audit."""
     select: Names = ()
-    """Globs of task names. With any, only the tasks that match one are taken."""
+    """Globs of the names of the tasks to take from each set. By default all are taken.
+    See docs/task-sets.md#by-name-and-number."""
     limit: PositiveInt | None = None
     """The most tasks to take from each set, spread over its families."""
     generate: CurriculumSettings | None = None
-    openenv: OpenEnvSettings | None = None
+    """A table that generates curriculum tasks for each set that has no path.
+    See docs/tasks.md#the-built-in-curriculum."""
+    openenv: Annotated[OpenEnvSettings | None, SAME_TASKS] = None
+    """A table that takes each set without a path from OpenEnv servers, and says how their tasks are played.
+    See docs/openenv.md#tasks."""

@@ -1,20 +1,22 @@
 """What makes a recipe unfit for `run`, though each of its keys is valid."""
 
-import re
 from pathlib import Path
 
 from shellcamp.agents.spec import spec_named, spec_of
 from shellcamp.core.errors import InputError
 from shellcamp.environments.kind import all_kinds
 from shellcamp.evals.evaluate import stored_settings
-from shellcamp.recipe import Recipe
+from shellcamp.recipe import AgentSettings, Recipe
+from shellcamp.recipe.keys import find_setting
 from shellcamp.rollout.making import make_agents
 from shellcamp.store.tracking import require_trackers
+from shellcamp.train.losses import check_loss
 from shellcamp.train.rewards import TrainingReward
 from shellcamp.vllm import checks as vllm
 
 
 def check_recipe(recipe: Recipe) -> None:
+    """Refuse a recipe that `run` could not take to its end."""
     if not recipe.model.name:
         raise InputError("the recipe names no model; set model.name")
     if recipe.model.name.startswith(("/", ".", "~")) and not Path(recipe.model.name).expanduser().is_dir():
@@ -22,7 +24,8 @@ def check_recipe(recipe: Recipe) -> None:
     if recipe.model.base_url:
         raise InputError("model.base_url: a chat server can be evaluated but not trained; use `eval`")
     for key, name in stored_settings(recipe, {"agent", "eval"}).items():
-        if re.search(r"(agent|kinds\.\w+)\.name$", key) and spec_named(name).uses_model is False:
+        names_an_agent = find_setting(key).fields[-1] is AgentSettings.model_fields["name"]
+        if names_an_agent and spec_named(name).uses_model is False:
             raise InputError(f"{key} = {name!r} uses no model; use `eval`, or an agent such as 'bash'")
     if recipe.tasks.audit and not (recipe.tasks.train or recipe.tasks.mix):
         raise InputError("tasks.audit selects among tasks.train and tasks.mix; set one of them, or drop it")
@@ -36,6 +39,7 @@ def check_recipe(recipe: Recipe) -> None:
     TrainingReward(recipe, Path())  # Loads the user's functions, and writes nothing.
     if not recipe.rl:
         return
+    check_loss(recipe.rl, recipe.learner)
     if recipe.sampling.top_p != 1:
         raise InputError(f"sampling.top_p = {recipe.sampling.top_p} would bias RL's ratios; set it to 1")
     if recipe.sampling.temperature == 0:

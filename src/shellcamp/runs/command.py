@@ -9,7 +9,7 @@ from shellcamp.core.files import write_atomic
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.runs.outcome import Outcome
 from shellcamp.runs.plan import Plan, plan
-from shellcamp.runs.recipes import load_recipe
+from shellcamp.runs.recipes import load_for
 from shellcamp.runs.run import run
 from shellcamp.runs.slurm import slurm_script
 from shellcamp.runs.smoke import cut_down
@@ -29,12 +29,11 @@ def run_or_plan(
 
     `slurm` is the file that gets a script for sbatch. A dry run checks that script, but does not write it.
     """
-    recipe = load_recipe(source, overrides)
     name = Path(source).stem
+    folder = out or Path("runs", f"{name}-smoke" if smoke else name)
+    recipe = load_for("run", source, overrides, resuming=folder)
     if smoke:
         recipe = cut_down(recipe)
-        name += "-smoke"
-    folder = out or Path("runs", name)
     if not (dry_run or slurm):
         return run(recipe, folder, progress=progress)
     planned = plan(recipe, scheduled=bool(slurm))

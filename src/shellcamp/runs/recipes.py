@@ -1,34 +1,90 @@
-"""Load a recipe for a command: read it, and complete it with what only its agents know."""
+"""Load a recipe for a command: read it, refuse the keys that nothing uses, and add its agents' defaults."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from shellcamp.agents.defaults import with_agent_defaults
 from shellcamp.recipe import Recipe
 from shellcamp.recipe.loading import for_evaluation, read_recipe, set_named_by
+from shellcamp.runs.unused_keys import Purpose, find_unused_keys, refuse_unused_keys
+from shellcamp.store.runs import MANIFEST, read_manifest
+from shellcamp.train.losses import require_known_loss
 
-_EVALUATED = ("agent", "sampling")
-
-
-def load_recipe(source: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Recipe:
-    """Load a TOML file, or a shipped recipe by its name. `overrides` maps dotted keys to values."""
-    return with_agent_defaults(read_recipe(source, overrides))
+_OVERRIDDEN_IN_EVALUATION = ("agent", "sampling")
 
 
-def load_for_evaluation(source: str | Path | None, overrides: Mapping[str, Any], tasks: str = "") -> Recipe:
-    """An override of an agent or sampling key also wins over the recipe's value for evaluation.
+def load_recipe(
+    source: str | Path | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    resuming: str | Path | None = None,
+) -> Recipe:
+    """Load a TOML file, or a shipped recipe by its name. `overrides` maps dotted keys to values.
+
+    A key that nothing in the recipe uses is refused, unless the folder `resuming` was begun with it.
+    """
+    return load_for("any", source, overrides or {}, resuming)
+
+
+def load_for(
+    purpose: Purpose, source: str | Path | None, overrides: Mapping[str, Any], resuming: str | Path | None
+) -> Recipe:
+    """Load a recipe as `load_recipe` does. With a narrower purpose, more keys are known to be unused."""
+    written = read_recipe(source, overrides)
+    recipe = _completed(written)
+    unused = find_unused_keys(written, source, overrides, purpose)
+    refuse_unused_keys(unused, partial(_was_begun_with, resuming, recipe))
+    return recipe
+
+
+def load_variant(source: str | Path | None, overrides: Mapping[str, Any]) -> Recipe:
+    """Load one of many recipes that share their overrides, so that some keys may be meant for the others."""
+    return _completed(read_recipe(source, overrides))
+
+
+def load_for_evaluation(
+    source: str | Path | None,
+    overrides: Mapping[str, Any],
+    tasks: str = "",
+    *,
+    purpose: Purpose = "any",
+    resuming: Path | None = None,
+) -> Recipe:
+    """Load a recipe with its settings for evaluation applied. An override also wins over those.
 
     If `tasks` is the path of one of `[eval.sets]`, that set's agent, sampling and attempts apply.
     """
-    mirrored = {f"eval.{key}": value for key, value in overrides.items() if key.split(".")[0] in _EVALUATED}
+    mirrored = {
+        f"eval.{key}": value
+        for key, value in overrides.items()
+        if key.split(".")[0] in _OVERRIDDEN_IN_EVALUATION
+    }
     given = mirrored | dict(overrides)
-    recipe = load_recipe(source, given)
-    if name := set_named_by(recipe, tasks) if tasks else "":
-        own = {
+    name = set_named_by(read_recipe(source, given), tasks) if tasks else ""
+    if name:
+        for_the_set = {
             f"eval.sets.{name}.{key.removeprefix('eval.')}": value
             for key, value in given.items()
             if key.startswith(("eval.agent", "eval.sampling", "eval.attempts"))
         }
-        recipe = load_recipe(source, own | given)
-    return for_evaluation(recipe, name)
+        given = for_the_set | given
+    return for_evaluation(load_for(purpose, source, given, resuming), name)
+
+
+def _completed(written: Recipe) -> Recipe:
+    """Check the names that only the tables of losses and agents know, and add the agents' defaults."""
+    if written.rl:
+        require_known_loss(written.rl.loss)
+    return with_agent_defaults(written)
+
+
+def _was_begun_with(folder: str | Path | None, recipe: Recipe, key: str) -> bool:
+    """Tell whether `folder` has been begun, and does not hold another value for the key."""
+    if folder is None or not Path(folder, MANIFEST).is_file():
+        return False
+    from shellcamp.evals.evaluate import stored_settings  # It is slow to import, and seldom needed.
+
+    value = stored_settings(recipe).get(key)
+    return bool(read_manifest(Path(folder)).settings.get(key, value) == value)

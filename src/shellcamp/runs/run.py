@@ -4,6 +4,7 @@ import asyncio
 import shutil
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 from shellcamp.agents.defaults import with_agent_defaults
@@ -13,13 +14,16 @@ from shellcamp.evals.command import model_identity, require_torch
 from shellcamp.evals.contamination import Prompt, recording_prompts
 from shellcamp.evals.evaluate import own_code, stored_settings, task_entries
 from shellcamp.recipe import Recipe
+from shellcamp.recipe.section import Milestone
 from shellcamp.rollout.runner import Runner
 from shellcamp.runs.checks import check_recipe
 from shellcamp.runs.outcome import Outcome, read_outcome
 from shellcamp.runs.task_sets import check_sft_data, prepare_tasks
+from shellcamp.runs.unused_keys import need_of
 from shellcamp.store.checkpoints import StageStore
+from shellcamp.store.folder import locked
 from shellcamp.store.rollouts import RolloutStore
-from shellcamp.store.runs import MANIFEST, Manifest, begin, locked, read_manifest
+from shellcamp.store.runs import MANIFEST, Manifest, StoredResults, begin, read_manifest
 
 _GENERATED = "generated"
 
@@ -43,26 +47,26 @@ def run(
         )
         stored = read_manifest(out) if (out / MANIFEST).exists() else manifest
         known = stored.tasks
-        unused = _unused_settings(out)
+        results = StoredResults(_milestones(out), is_unused=lambda key: bool(need_of(recipe, key, "run")))
         # Settings first, so that a refused change generates nothing into the folder.
         begin(
             out,
             manifest.model_copy(update=stored.model_dump(include={"sets", "left_out"}) | {"tasks": known}),
-            unused=unused,
+            results,
         )
-        if "" in unused:  # They may stem from other settings.
+        if not results.milestones:  # The generated tasks may stem from other settings.
             shutil.rmtree(out / _GENERATED, ignore_errors=True)
-        has_trained = "tasks.train" not in unused and "" not in unused
+        has_trained = Milestone.TRAINING_ROLLOUT in results.milestones
         begun = {entry.digest for entry in known.values()} if has_trained else set()
         sets = prepare_tasks(
             recipe, runner, out / _GENERATED, kept_out=kept_out, begun=begun, progress=progress
         )
-        if recipe.sft and recipe.sft.data and "sft.data".startswith(unused):
+        if recipe.sft and recipe.sft.data and not results.depend_on("sft.data"):
             check_sft_data(recipe.sft, sets)  # Before the base is evaluated, which may take hours.
         entries = task_entries(sets.train)
         settled = entries.keys() | known.keys() if has_trained else ()
         found = {"tasks": entries, "sets": tuple(sets.gated), "left_out": dict(sets.left_out)}
-        begin(out, manifest.model_copy(update=found), unused=unused, settled=settled)
+        begin(out, manifest.model_copy(update=found), replace(results, tasks=settled))
         with recording_prompts(out) as record:
             for task in sets.train:
                 record(Prompt.of_task(task))
@@ -72,22 +76,23 @@ def run(
         return read_outcome(out)
 
 
-def _unused_settings(out: Path) -> tuple[str, ...]:
-    """A stage's settings are free until it has a result."""
+def _milestones(out: Path) -> set[Milestone]:
+    """Find the kinds of result that a run's folder holds. A later stage's result implies the earlier ones."""
 
     def has_scores(stage: str) -> bool:
-        return any(each.reward is not None for each in RolloutStore(out / stage / "rollouts"))
+        return any(rollout.reward is not None for rollout in RolloutStore(out / stage / "rollouts"))
 
     if has_scores("rl"):
-        return ()
-    unused = ["rl.", "reward", "tasks.dev"]
+        return set(Milestone)
     if StageStore(out / "distill").latest():
-        return (*unused, "distill.epochs")
-    unused += ["distill"]
+        return set(Milestone) - {Milestone.RL_ROLLOUT}
     if has_scores("distill"):
-        return tuple(unused)
-    if not has_scores("sft"):  # No training task was used, whatever data was.
-        unused += ["tasks.train", "tasks.mix"]
+        return set(Milestone) - {Milestone.RL_ROLLOUT, Milestone.DISTILL_CHECKPOINT}
+    reached = set()
+    if has_scores("sft"):  # SFT on data alone uses no training task.
+        reached.add(Milestone.TRAINING_ROLLOUT)
     if StageStore(out / "sft").latest():
-        return (*unused, "sft.epochs")
-    return (*unused, "sft.", "learner.") if has_scores("sft") or has_scores("eval/base") else ("",)
+        reached.add(Milestone.TRAINED_WEIGHTS)
+    if reached or has_scores("eval/base"):
+        reached.add(Milestone.FIRST_RESULT)
+    return reached

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.files import hash_file, read_text
+from shellcamp.store.folder import WEIGHTS
 from shellcamp.store.runs import MANIFEST, read_manifest
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -56,7 +57,7 @@ def ancestors(model: str) -> list[str]:
 def _starting_model(run: Path) -> str:
     """Return where the run's model lies now. If it is found nowhere, return the recorded name."""
     settings = read_manifest(run).settings
-    name, digest = str(settings.get("model.name", "")), settings.get("model.weights")
+    name, digest = str(settings.get("model.name", "")), settings.get(WEIGHTS)
     if not digest:  # It is a name on the hub.
         return name
     places = [place for place in dict.fromkeys(_places(Path(name), run)) if os.path.isdir(place)]

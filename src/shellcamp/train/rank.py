@@ -3,6 +3,7 @@
 import asyncio
 import os
 import pickle
+import sys
 import traceback
 from contextlib import suppress
 from dataclasses import dataclass
@@ -32,7 +33,9 @@ class Place:
     store_port: int
 
 
-def _start(recipe: Recipe, place: Place) -> Learner:
+def _start(recipe: Recipe, place: Place, import_path: list[str]) -> Learner:
+    # The user's own loss is imported here, and must be found wherever the driver found it.
+    sys.path += [folder for folder in import_path if folder not in sys.path]
     device, backend = torch.device("cpu"), "gloo"
     if choose_device(recipe.model) != "cpu":
         if (gpus := torch.cuda.device_count()) < place.machine_ranks:

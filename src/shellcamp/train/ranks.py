@@ -55,7 +55,7 @@ class Ranks:
                     )
                 if link := accept(listener, key):
                     self._links[link] = link.recv()
-        self.scatter("start", [(self._recipe, self._place(rank)) for rank in range(self.size)])
+        self.scatter("start", [(self._recipe, self._place(rank), sys.path) for rank in range(self.size)])
 
     def _launch(self, node: int, driver: tuple[str, int], key: bytes) -> Child:
         address, port = driver

@@ -50,7 +50,7 @@ class RlLoop:
             await self._steps()
         except ShellcampError as error:
             if latest := self.store.latest():
-                raise type(error)(f"{error} (the last good checkpoint is {latest})") from error
+                error.add_to_message(f" (the last good checkpoint is {latest})")
             raise
         finally:
             for task in self._under_way.values():

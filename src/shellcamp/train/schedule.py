@@ -2,12 +2,11 @@
 
 import math
 
-from shellcamp.recipe import RlSettings
-from shellcamp.recipe.supervised import SupervisedSettings
+from shellcamp.recipe.training import StageSettings
 
 
-def learning_rate(settings: RlSettings | SupervisedSettings, step: int, steps: int) -> float:
-    """Steps count from 1. The last one still has a rate above zero."""
+def learning_rate(settings: StageSettings, step: int, steps: int) -> float:
+    """Return the learning rate of a step. Steps count from 1, and the last still has a rate above zero."""
     if step <= settings.warmup:
         return settings.learning_rate * step / settings.warmup
     passed = (step - settings.warmup - 1) / (steps - settings.warmup)

@@ -16,7 +16,7 @@ from shellcamp.core.task import Task
 from shellcamp.engine.chat import Chat
 from shellcamp.models.tokens import Replay
 from shellcamp.recipe import Recipe
-from shellcamp.recipe.supervised import SupervisedSettings
+from shellcamp.recipe.training import SupervisedSettings
 from shellcamp.rollout.runner import Runner
 from shellcamp.store.checkpoints import StageStore
 from shellcamp.tasks.selection import interleave

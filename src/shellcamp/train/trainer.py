@@ -120,7 +120,7 @@ class ShardedTrainer:
 @asynccontextmanager
 async def open_trainer(recipe: Recipe, logs: Path) -> AsyncIterator[Trainer]:
     """`logs` is a folder, which gets a file for each node if there are several ranks."""
-    if recipe.learner.world_size == 1 and not recipe.learner.hosts:
+    if not recipe.learner.has_ranks:
         model = await compute(load_model, recipe.model)
         yield LocalTrainer(await compute(Learner, model, recipe.learner, recipe.seed))
         return

@@ -1,7 +1,6 @@
 """From a step's groups to one step of the optimizer."""
 
 from collections.abc import Sequence
-from functools import partial
 
 from shellcamp.core.records import Example
 from shellcamp.recipe import RlSettings
@@ -15,24 +14,23 @@ from shellcamp.train.schedule import learning_rate
 async def learn(
     groups: Sequence[Group], settings: RlSettings, step: int, temperature: float, trainer: Trainer
 ) -> dict[str, float]:
+    """Take one optimizer step on these groups, and return its metrics."""
+    loss = losses.load_loss(settings)
     # A batch of flat groups has no gradient. It still goes through the learner, to measure the gap.
     flat = not any(group.has_signal for group in groups)
     examples: list[Example] = []
     tokens = 0
     for group in groups:
-        weights = advantages([reward for _, reward in group.scored], normalise=settings.loss == "grpo")
+        rewards = [reward for _, reward in group.scored]
+        if group.has_signal:
+            weights = advantages(rewards, normalise=loss.normalises_advantages)
+        else:
+            weights = [1.0 if flat else 0.0] * len(rewards)
         for (rollout, _), weight in zip(group.scored, weights, strict=True):
-            examples += to_examples(rollout, 1 if flat else weight * group.has_signal, settings.echo)
+            examples += to_examples(rollout, weight, settings.echo)
             tokens += sum(len(turn.sampled_ids) for turn in rollout.turns)
     rate = learning_rate(settings, step, settings.steps)
-    loss = losses.nothing if flat else _loss(settings)
-    metrics = await trainer.step(examples, loss, tokens=tokens, learning_rate=rate, temperature=temperature)
+    metrics = await trainer.step(
+        examples, losses.nothing if flat else loss, tokens=tokens, learning_rate=rate, temperature=temperature
+    )
     return metrics | {"learning_rate": rate}
-
-
-def _loss(settings: RlSettings) -> losses.Loss:
-    if settings.loss == "grpo":
-        return partial(losses.grpo, clip=settings.clip)
-    if settings.loss == "prime":
-        return partial(losses.prime, divergence=settings.divergence or 0.2)
-    return partial(losses.dppo, divergence=settings.divergence or 0.1)

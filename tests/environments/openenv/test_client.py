@@ -11,6 +11,7 @@ from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
 import shellcamp
+from shellcamp.agents.spec import spec_named
 from shellcamp.core.errors import InputError
 from shellcamp.core.openenv import Remote
 from shellcamp.environments.openenv.environment import OpenEnvEnvironment
@@ -37,10 +38,9 @@ def play(openenv_url, server):
         server.script = [{"content": each} if isinstance(each, str) else each for each in (*replies, "")]
         server.requests.clear()
         settings = {"model.name": "m", "model.base_url": server.url, "rollout.retries": 0}
-        settings |= {
-            "agent.format": "fenced" if texts else "tools",
-            "tasks.openenv": {"held_out": 7} | openenv,
-        }
+        settings["tasks.openenv"] = {"held_out": 7} | openenv
+        if "format" in spec_named(agent).keys:
+            settings["agent.format"] = "fenced" if texts else "tools"
         out = unused_out()
         evaluate(f"{openenv_url}/{path}", agent, out, **settings | (more or {}))
         return stored(out)[0]

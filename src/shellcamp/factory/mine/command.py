@@ -35,7 +35,7 @@ from shellcamp.models.budget import Budget
 from shellcamp.models.writer import NoAnswer, Writer
 from shellcamp.recipe import Recipe
 from shellcamp.store.documents import read_document, write_document
-from shellcamp.store.runs import locked
+from shellcamp.store.folder import locked
 
 TRIES_PER_MUTANT = 10
 

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from shellcamp.core.task import Record
 from shellcamp.factory.audit import evidence
 from shellcamp.store.documents import Corrupt, read_document, write_document
-from shellcamp.store.runs import require_empty, would_mix
+from shellcamp.store.folder import ResumableFolder, changed_settings
 
 RETRIED = ("environment", "host")
 """These say nothing of the candidate, so it is tried again."""
@@ -64,11 +64,11 @@ class Yield(Record):
 class MiningFolder:
     def __init__(self, path: Path, settings: Mapping[str, Any]) -> None:
         """Raises InputError if its tasks were made with other settings."""
-        self.path, self.work, self._settings = path, path / ".mining", dict(settings)
+        self._folder = ResumableFolder(path, ".mining")
+        self.path, self.work, self._settings = path, path / self._folder.record, dict(settings)
         self._known: dict[str, Outcome] = {}
-        if not self.work.exists():
-            require_empty(path)
-        self.work.mkdir(exist_ok=True)
+        if not self._folder.has_begun():
+            self.work.mkdir()
         for file in sorted(self.work.glob("outcomes/*.json")):
             self._load(file)
 
@@ -78,13 +78,12 @@ class MiningFolder:
             outcome, settings = Outcome.model_validate(stored), dict(stored["settings"])
         except (ValidationError, KeyError, TypeError, ValueError) as error:
             raise Corrupt(f"{file}: is damaged; delete it to try its candidate again") from error
-        changed = [key for key, value in self._settings.items() if settings.get(key) != value]
         if outcome.task and not (self.path / outcome.task).is_dir():
             return
-        if outcome.task and changed:
-            raise would_mix(self.path, changed[0], settings.get(changed[0]), self._settings[changed[0]])
+        if outcome.task:
+            self._folder.check_settings(settings, self._settings)
         # Other settings may well be the answer to a rejection.
-        if not changed and outcome.reason not in RETRIED:
+        if not changed_settings(settings, self._settings) and outcome.reason not in RETRIED:
             self._known[outcome.candidate] = outcome
 
     def known(self, candidate: str) -> Outcome | None:

@@ -28,7 +28,7 @@ from shellcamp.models.budget import Budget, BudgetSpent
 from shellcamp.models.writer import Writer, seal
 from shellcamp.recipe import Recipe
 from shellcamp.store.documents import read_document, write_document
-from shellcamp.store.runs import locked
+from shellcamp.store.folder import locked
 from shellcamp.tasks.selection import load_chosen
 
 _ORIGIN = "origin.json"

@@ -23,7 +23,7 @@ from shellcamp.environments.kind import kind_of
 from shellcamp.factory.audit.evidence import copy_task, evidence_folder
 from shellcamp.factory.batch import in_threads
 from shellcamp.store.documents import Corrupt, read_document, write_document
-from shellcamp.store.runs import locked, require_empty, would_mix
+from shellcamp.store.folder import ResumableFolder, locked
 from shellcamp.tasks.canaries import canary_of
 
 logger = logging.getLogger(__name__)
@@ -65,16 +65,14 @@ class Copies:
         folder, file = self.folder, self.folder / self.record
         if folder.resolve().is_relative_to(Path(source).expanduser().resolve()):
             raise InputError(f"--out {folder}: lies in {source}, whose tasks would double; pick another")
-        if not file.is_file():
-            require_empty(folder)
+        resumable = ResumableFolder(folder, self.record)
+        if not resumable.has_begun():
             return {}
         try:
             old = _Stored.model_validate(read_document(file))
         except ValidationError as error:
             raise Corrupt(f"{file}: damaged; restore it, or use another folder") from error
-        for key, value in to_jsonable_python(self.fixed).items():
-            if old.settings.get(key) != value:
-                raise would_mix(folder, key, old.settings.get(key), value)
+        resumable.check_settings(old.settings, to_jsonable_python(self.fixed))
         return old.copies
 
     def write(

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Callable
 from contextlib import closing
 from datetime import UTC, datetime
 from functools import partial
@@ -22,8 +23,9 @@ from shellcamp.factory.synth.writing import IMAGE, check_image, write_draft
 from shellcamp.models.budget import Budget, BudgetSpent
 from shellcamp.models.writer import Writer
 from shellcamp.recipe import Recipe
+from shellcamp.recipe.keys import flatten
 from shellcamp.store.documents import read_document, write_document
-from shellcamp.store.runs import changed_settings, flatten, locked, would_mix
+from shellcamp.store.folder import ResumableFolder, locked
 
 MAX_COUNT = 100_000
 Result = Literal["kept", "rejected", "unanswered", "blocked", "unfinished"]
@@ -120,17 +122,22 @@ async def _make(shop: Workshop, drafts: Drafts, brief: Brief, image: str, *, beg
     )
 
 
-def begin(out: Path, fixed: dict[str, Any], free: dict[str, Any]) -> None:
-    """Start or resume. What is `free` may change, and is recorded at each start."""
-    file, starts = out / DRAFTS / "synth.json", []
-    if file.exists():
+def begin(
+    out: Path, fixed: dict[str, Any], free: dict[str, Any], is_fixed: Callable[[str], bool] = lambda key: True
+) -> None:
+    """Start or resume. What is `free` may change, and is recorded at each start.
+
+    `is_fixed` can exempt those of the `fixed` settings that nothing reads.
+    """
+    folder = ResumableFolder(out, f"{DRAFTS}/synth.json")
+    file, starts = out / folder.record, []
+    if folder.has_begun():
         stored = read_document(file)
         old, starts = stored.get("settings", {}), stored.get("starts", [])
-        changed = sorted((key for key, _, _ in changed_settings(old, fixed)), key=lambda key: key != "kind")
-        if changed and any(file.parent.glob("synth-*/1")):
-            raise would_mix(out, changed[0], old.get(changed[0]), fixed.get(changed[0]))
-    elif any(not path.name.startswith(".") for path in out.iterdir()):
-        raise InputError(f"{out}: holds other files; give a new or empty folder")
+        if any(file.parent.glob("synth-*/1")):  # Until there is a draft, everything may change.
+            # Another kind of task changes most other settings too, so it is the one to name.
+            folder.check_settings(old, fixed, lambda key: key == "kind")
+            folder.check_settings(old, fixed, is_fixed)
     start = {"at": datetime.now(UTC).isoformat(timespec="seconds")}
     starts.append(start | free)
     write_document(file, {"settings": fixed, "starts": starts})

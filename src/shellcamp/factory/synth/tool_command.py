@@ -5,6 +5,7 @@ from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
+from shellcamp.agents.keys import need_among_agents
 from shellcamp.core.errors import InputError
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.task import Record
@@ -17,8 +18,9 @@ from shellcamp.factory.synth.tool_family import Family, MadeTier, ToolOrder
 from shellcamp.models.budget import Budget
 from shellcamp.models.writer import Writer
 from shellcamp.recipe import Recipe
+from shellcamp.recipe.keys import flatten
 from shellcamp.rollout.runner import Runner
-from shellcamp.store.runs import flatten, locked
+from shellcamp.store.folder import locked
 
 
 class ToolSynthesis(Record):
@@ -53,7 +55,8 @@ def synthesize_tools(
         fixed = {"kind": "tools", "seed": recipe.seed, "model.name": recipe.model.name}
         fixed |= solving.model_dump(mode="json", include={"agent", "sampling"})
         fixed |= order.model_dump(mode="json", include={"bands", "attempts"}) | {"solver": solving.model.name}
-        begin(out, flatten(fixed), order.model_dump(include={"count", "repairs", "budget", "tiers"}))
+        free = order.model_dump(include={"count", "repairs", "budget", "tiers"})
+        begin(out, flatten(fixed), free, is_fixed=lambda key: not need_among_agents(solving, key))
         budget = Budget(order.budget, out / DRAFTS / "tokens.json")
         made = [tier for family in asyncio.run(run(lab, runner, budget)) for tier in family]
     counts: Counter[str] = Counter(tier.result for tier in made)

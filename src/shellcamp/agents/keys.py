@@ -1,0 +1,50 @@
+"""Which keys of `[agent]`, and of the tables that override it, the agents of a recipe read."""
+
+import re
+
+from shellcamp.agents.spec import spec_of
+from shellcamp.environments.kind import all_kinds
+from shellcamp.recipe import AgentSettings, Recipe
+from shellcamp.recipe.keys import code_references
+
+_AGENT_KEY = re.compile(
+    r"(?:(?P<evaluated>eval)\.(?:sets\.(?P<set>[\w-]+)\.)?)?agent\.(?:kinds\.(?P<kind>\w+)\.)?(?P<name>\w+).*",
+    re.DOTALL,
+)
+_FOR_EVERY_AGENT = frozenset({"name", "kinds", "max_turns", "max_tokens", "timeout"})
+_FOR_CLIENTS = frozenset({"system", "submit", "command_timeout", "max_output"})
+"""TRL, `serve`, `mcp` and the audit read these themselves, whichever agent the recipe names."""
+
+
+def need_among_agents(recipe: Recipe, key: str, *, for_clients: bool = False) -> str:
+    """Say what the recipe lacks for an agent to read this dotted key. It is "" if one does.
+
+    It is also "" for a key outside the agent's tables. With `for_clients`, the recipe may be meant for a
+    command in which something else acts in the agent's place.
+    """
+    if not (found := _AGENT_KEY.fullmatch(key)):
+        return ""
+    name, phase = found["name"], found["set"] or found["evaluated"] or "train"
+    if name in _FOR_EVERY_AGENT or name not in AgentSettings.model_fields or phase not in recipe.phases:
+        return ""
+    if for_clients and name in _FOR_CLIENTS:
+        return ""
+    # The user's own environment is given the whole recipe, and `files` also lists what their code reads.
+    if recipe.rollout.environment or (name == "files" and code_references(recipe)):
+        return ""
+    agents = _inheriting(recipe, phase, found["kind"], name)
+    readers = [agent for agent in agents if name in spec_of(agent).keys]
+    if not readers:
+        names = " or ".join(dict.fromkeys(repr(agent.name) for agent in agents))
+        return f"an agent that reads it, not {names}" if names else "an agent that does not override it"
+    needs = [spec_of(agent).idle_keys(agent).get(name, "") for agent in readers]
+    return needs[0] if all(needs) else ""
+
+
+def _inheriting(recipe: Recipe, phase: str, kind: str | None, name: str) -> list[AgentSettings]:
+    """Return the agents that have the value which one table gives to the key `name`."""
+    table = recipe.agent_for(kind, phase) if kind else recipe.agent_table(phase)
+    phases = {"train": recipe.phases, "eval": recipe.phases[1:]}.get(phase, [phase])
+    kinds = [kind] if kind else list(all_kinds())
+    agents = [recipe.agent_for(kind, phase) for phase in phases for kind in kinds]
+    return [agent for agent in agents if getattr(agent, name) == getattr(table, name)]

@@ -1,0 +1,149 @@
+"""Dotted keys, such as `rl.steps`, and the fields that they stand for.
+
+Overrides, stored folders and messages all name settings by such keys. `find_setting` leads from a key to
+its field, and so to its marks and its default.
+"""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from types import NoneType
+from typing import Any, TypeVar, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+from pydantic_core import to_jsonable_python
+
+from shellcamp.recipe import Recipe
+from shellcamp.recipe.section import Mark, MayChange, Milestone, OnlyWith, Overrides, Section
+
+M = TypeVar("M")
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What the declarations of the settings say about one dotted key."""
+
+    fields: tuple[FieldInfo, ...]
+    """The fields that the key leads through, from its outermost table to itself, as far as they exist."""
+    is_field: bool = True
+    """Whether the last of them is the key's own. An entry such as `sandbox.images.x` has no field."""
+    is_unknown: bool = False
+    """Whether the key's table has no such key."""
+
+    def has(self, mark: Mark) -> bool:
+        """Tell whether the key, or a table around it, carries this mark."""
+        return mark in self.marks(Mark)
+
+    def marks(self, kind: type[M]) -> list[M]:
+        """Return the marks of one class, the key's own first and then those of the tables around it."""
+        return [mark for field in reversed(self.fields) for mark in field.metadata if isinstance(mark, kind)]
+
+    @property
+    def may_change(self) -> MayChange:
+        """How long the key may change when a folder resumes."""
+        return next(iter(self.marks(MayChange)), MayChange(until=Milestone.FIRST_RESULT))
+
+    def is_fixed(self, reached: Collection[Milestone] = tuple(Milestone)) -> bool:
+        """Tell whether the results of a folder that has reached these milestones depend on the key."""
+        return self.may_change.until in reached
+
+    def unmet_needs(self, recipe: Recipe) -> list[OnlyWith]:
+        """Return what the recipe lacks for the key to have an effect."""
+        return [mark for mark in reversed(self.marks(OnlyWith)) if not mark.is_met(recipe)]
+
+    @property
+    def is_table(self) -> bool:
+        """Whether the key stands for a whole table."""
+        return self.is_field and (is_by_name(self.fields[-1]) or table_of(self.fields[-1]) is not None)
+
+    @property
+    def is_optional_table(self) -> bool:
+        """Whether the key stands for a table that a recipe may leave out, such as `[sft]`."""
+        return self.is_field and is_optional(self.fields[-1])
+
+    @property
+    def default(self) -> Any:
+        """The default as it is stored. It is None for a key that has none, and for a table."""
+        if not self.is_field or self.is_table or self.fields[-1].is_required():
+            return None
+        return to_jsonable_python(self.fields[-1].get_default(call_default_factory=True))
+
+
+@cache
+def find_setting(key: str, root: type[Section] = Recipe) -> Setting:
+    """Follow a dotted key through the tables of `root`."""
+    names, fields = key.split("."), list[FieldInfo]()
+    table: type[Section] | None = root
+    while table and names:
+        if not (field := table.model_fields.get(names.pop(0))):
+            return Setting(tuple(fields), is_field=False, is_unknown=True)
+        fields.append(field)
+        table = table_of(field)
+        if table and names and has_named_tables(field):
+            # The name comes next. It may hold dots of its own, as an image's does.
+            names.pop(0)
+            while len(names) > 1 and names[0] not in table.model_fields:
+                names.pop(0)
+            if not names:
+                return Setting(tuple(fields), is_field=False)
+    return Setting(tuple(fields), is_field=not names)
+
+
+def all_keys(table: type[Section] = Recipe, prefix: str = "") -> Iterator[tuple[str, type[Section], str]]:
+    """Yield each key once, with the class and the name of its field. `NAME` stands for a user's name."""
+    for name, field in table.model_fields.items():
+        yield prefix + name, table, name
+        if (inner := table_of(field)) and not _overrides(field):
+            yield from all_keys(inner, f"{prefix}{name}.NAME." if is_by_name(field) else f"{prefix}{name}.")
+
+
+def table_of(field: FieldInfo) -> type[Section] | None:
+    """Return the class that declares the keys below a field, if there is one."""
+    if overrides := _overrides(field):
+        field = Recipe.model_fields[overrides.table]
+    return _section_in(field.annotation)
+
+
+def is_optional(field: FieldInfo) -> bool:
+    """Tell whether a field is a table that may be left out."""
+    return NoneType in get_args(field.annotation) and table_of(field) is not None
+
+
+def is_by_name(field: FieldInfo) -> bool:
+    """Tell whether a field is a plain dictionary, which holds only what was put into it."""
+    return get_origin(field.annotation) is dict
+
+
+def has_named_tables(field: FieldInfo) -> bool:
+    """Tell whether a field holds several tables of one class, each under a name."""
+    overrides = _overrides(field)
+    return overrides.by_kind if overrides else is_by_name(field) and table_of(field) is not None
+
+
+def _overrides(field: FieldInfo) -> Overrides | None:
+    return next((mark for mark in field.metadata if isinstance(mark, Overrides)), None)
+
+
+def _section_in(annotation: Any) -> type[Section] | None:
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        return annotation
+    return next(filter(None, map(_section_in, get_args(annotation))), None)
+
+
+def code_references(recipe: Recipe, tables: set[str] | None = None) -> dict[str, list[str]]:
+    """Return the `module:attribute` names of the user's own code, by the key that holds them."""
+    references = {}
+    for key, value in flatten(recipe.model_dump(mode="json", include=tables)).items():
+        if value and find_setting(key).has(Mark.CODE):
+            names = value if isinstance(value, list) else [value]
+            if own := [name for name in names if ":" in name]:
+                references[key] = own
+    return references
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Turn nested tables into one dictionary with dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat

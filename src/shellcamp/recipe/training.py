@@ -1,0 +1,185 @@
+"""How a model is trained: the learner, the three stages, and where their metrics go."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
+
+from shellcamp.recipe.section import (
+    MAY_CHANGE,
+    AnyCase,
+    Count,
+    Mark,
+    MayChange,
+    Milestone,
+    OnlyWith,
+    Section,
+    Weight,
+)
+
+Schedule = Annotated[Literal["constant", "linear", "cosine"], AnyCase]
+Paths = Annotated[
+    tuple[Annotated[str, Field(pattern=r"\S")], ...],
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+]
+
+_WITH_LORA = OnlyWith("`learner.lora_rank` above 0", lambda recipe: recipe.learner.lora_rank)
+_WITH_DATA = OnlyWith("`sft.data`", lambda recipe: recipe.sft and recipe.sft.data)
+_WITH_PROJECTS = OnlyWith(
+    "`trackio` or `wandb` in `tracking.to`", lambda recipe: {"trackio", "wandb"} & set(recipe.tracking.to)
+)
+
+
+class LearnerSettings(Section):
+    """The learner, which holds the weights and the optimizer in all stages."""
+
+    lora_rank: Count = 16
+    """The rank of a LoRA on all linear layers. With 0, the whole weights are trained."""
+    lora_alpha: Annotated[PositiveFloat, _WITH_LORA] = 32
+    """The LoRA's update is scaled by this number over its rank."""
+    micro_batch_tokens: Annotated[PositiveInt, MAY_CHANGE] = 1024
+    """The most packed tokens in one pass. A longer episode goes alone, and is not cut."""
+    max_grad_norm: PositiveFloat = 1.0
+    """The norm to which a gradient is clipped."""
+    activation_checkpointing: Annotated[bool, MAY_CHANGE] = False
+    """Whether to save memory at the price of one more forward pass."""
+    ranks: Annotated[PositiveInt, MAY_CHANGE] = 1
+    """The number of FSDP2 ranks on each node. See docs/learner.md#ranks."""
+    nodes: Annotated[PositiveInt, MAY_CHANGE] = 1
+    """The number of nodes that run ranks."""
+    hosts: Annotated[tuple[str, ...], MAY_CHANGE] = ()
+    """One host for each node. Without them, every node's ranks run on this machine."""
+
+    @property
+    def world_size(self) -> int:
+        """The number of ranks on all nodes."""
+        return self.ranks * self.nodes
+
+    @property
+    def has_ranks(self) -> bool:
+        """Whether the learner runs as ranks in processes of their own, and not in that of the run."""
+        return self.world_size > 1 or bool(self.hosts)
+
+    @model_validator(mode="after")
+    def _one_host_for_each_node(self) -> Self:
+        if self.hosts and len(self.hosts) != self.nodes:
+            raise ValueError(f"{len(self.hosts)} hosts for nodes = {self.nodes}; give one for each node")
+        return self
+
+
+class StageSettings(Section):
+    """The learning rate and its course, which every stage has."""
+
+    learning_rate: PositiveFloat = 2e-4
+    """The learning rate of AdamW, which has no weight decay. The default is sized for a LoRA."""
+    warmup: Count = 0
+    """The number of steps over which the learning rate first rises linearly."""
+    schedule: Schedule = "constant"
+    """The learning rate's course after the warm-up: `constant`, or `linear` or `cosine` towards 0."""
+
+
+class SupervisedSettings(StageSettings):
+    """What SFT and self-distillation have in common."""
+
+    epochs: PositiveInt
+    """The number of passes over the examples."""
+    batch: PositiveInt = 8
+    """The number of examples in a step."""
+    checkpoint_every: Annotated[PositiveInt, MAY_CHANGE] = 20
+    """The number of steps between checkpoints. The end of an epoch saves one too."""
+
+
+class SftSettings(SupervisedSettings):
+    """Supervised training on the tasks' solutions, or on given data."""
+
+    learning_rate: PositiveFloat = 5e-4
+    epochs: Annotated[PositiveInt, MayChange(until=Milestone.STAGE_AFTER_SFT)] = 2
+    demonstrations: Count = 48
+    """The number of training tasks whose solutions are replayed. With `sft.data` it defaults to 0."""
+    data: Annotated[Paths, Mark.PATH] = ()
+    """Files and folders of conversations to train on. See docs/sft.md#sources-for-sft."""
+    min_reward: Annotated[float, _WITH_DATA] = 1
+    """The least reward of a conversation that is trained on, among those that have a reward."""
+    max_examples: PositiveInt | None = None
+    """The most examples to train on. By default all are taken."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _data_replaces_solutions(cls, given: Any) -> Any:
+        return {"demonstrations": 0} | given if isinstance(given, dict) and given.get("data") else given
+
+    @model_validator(mode="after")
+    def _has_a_source(self) -> Self:
+        if not self.demonstrations and not self.data:
+            raise ValueError("nothing to train on; set sft.data, or raise sft.demonstrations")
+        return self
+
+
+class DistillSettings(SupervisedSettings):
+    """Supervised training on the model's own successes."""
+
+    epochs: Annotated[PositiveInt, MayChange(until=Milestone.RL_ROLLOUT)] = 1
+    tasks: PositiveInt = 64
+    """The number of training tasks that the model tries."""
+    attempts: PositiveInt = 8
+    """The number of rollouts on each of those tasks."""
+    per_task: PositiveInt = 2
+    """The most distinct successes to keep for each task."""
+    min_reward: float = 1
+    """The least reward that counts as a success."""
+
+
+class RlSettings(StageSettings):
+    """Reinforcement learning on groups of rollouts."""
+
+    steps: Annotated[PositiveInt, MAY_CHANGE, Mark.SHAPES_TRAINING] = 30
+    """The number of optimizer steps."""
+    groups: PositiveInt = 6
+    """The number of groups with signal that a step needs."""
+    group_size: Annotated[int, Field(ge=2)] = 8
+    """The number of rollouts in a group, which are all on the same task."""
+    max_groups: Annotated[PositiveInt, MAY_CHANGE, Mark.SHAPES_TRAINING] = 96
+    """The most groups that one step may try."""
+    flat_groups: Annotated[Literal["replace", "keep"], AnyCase] = "replace"
+    """Whether to `replace` or to `keep` a group whose rewards are all equal."""
+    lag: Count = 0
+    """The number of steps by which rollouts may run ahead of the learner. See docs/training.md#lag."""
+    order: Annotated[Literal["even", "signal"], AnyCase] = "even"
+    """The order of the tasks: `even`, or `signal` to favour tasks with mixed results.
+    See docs/training.md#the-order-of-tasks."""
+    loss: Annotated[str, AnyCase, Mark.CODE] = "dppo"
+    """A built-in loss, such as `dppo`, `prime` or `grpo`, or your own as `module:attribute`.
+    See docs/training.md#losses."""
+    divergence: Annotated[PositiveFloat | None, Mark.FOR_LOSSES] = None
+    """How far a token's probability may move before the loss masks it. By default it is 0.1 for `dppo`
+    and 0.2 for `prime`."""
+    clip: Annotated[PositiveFloat, Mark.FOR_LOSSES] = 0.2
+    """How far the ratio of a token's probabilities may lie from 1 before `grpo` clips it."""
+    echo: Weight = 0
+    """The weight of a cross-entropy on what the environment wrote. See docs/training.md#a-step."""
+    length_penalty: Weight = 0
+    """The weight of a penalty on long rollouts. See docs/training.md#a-step."""
+    reward: Annotated[str, Mark.CODE] = ""
+    """A function, as `module:attribute`, that gives the training reward in place of the verifier."""
+    tampered: Annotated[Literal["zero", "keep"], AnyCase] = "zero"
+    """Whether to `zero` or to `keep` the reward of a rollout that is flagged for tampering.
+    See docs/grading.md#tampering."""
+    unsubmitted: Annotated[Literal["zero", "keep"], AnyCase] = "keep"
+    """Whether to `keep` or to `zero` the reward of a rollout that stopped in another way than `submitted`."""
+    min_agent_seconds: Weight = 0
+    """A task's time limit for the agent is raised to this if it is shorter, in RL only."""
+    min_verifier_seconds: Weight = 0
+    """A task's time limit for the verifier is raised to this if it is shorter, in RL only."""
+    checkpoint_every: Annotated[PositiveInt, MAY_CHANGE] = 1
+    """The number of steps between checkpoints."""
+    eval_every: Count = 0
+    """The number of steps between evaluations on `tasks.dev`. With 0 there are none."""
+
+
+class TrackingSettings(Section):
+    """Where metrics go besides the run's folder."""
+
+    to: tuple[Annotated[Literal["trackio", "wandb", "tensorboard"], AnyCase], ...] = ()
+    """Any of `trackio`, `wandb` and `tensorboard`. Metrics are named `STAGE/KEY`, and a resumed run goes on
+    under its name."""
+    project: Annotated[str, Field(pattern=r"\S"), _WITH_PROJECTS] = "shellcamp"
+    """The project under which the tracker lists the run."""

@@ -1,0 +1,92 @@
+"""Find the keys that a recipe sets and nothing in it uses, so that none is accepted and then ignored.
+
+Three owners say what a key needs: the `OnlyWith` marks of its field, the agents, and the loss. A key with its
+default value changes nothing, and passes. So does a key that its file puts to use before the overrides
+apply, or an option such as `--agent` or `--set sft=false` would turn a sound recipe into a refused one.
+"""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from shellcamp.agents.keys import need_among_agents
+from shellcamp.core.errors import InputError
+from shellcamp.core.validation import InvalidValue
+from shellcamp.recipe import Recipe
+from shellcamp.recipe.keys import find_setting, flatten
+from shellcamp.recipe.loading import is_overridden, read_recipe
+from shellcamp.recipe.section import Mark
+from shellcamp.train.losses import is_own_loss, loss_reads
+
+logger = logging.getLogger(__name__)
+
+Purpose = Literal["run", "agents", "any"]
+"""What a recipe is loaded for: a run, other work of its own agents such as an evaluation, or anything."""
+
+
+@dataclass(frozen=True)
+class UnusedKey:
+    """A key that has no effect."""
+
+    key: str
+    message: str
+    """It names the file, the key and what the key needs."""
+
+
+def need_of(recipe: Recipe, key: str, purpose: Purpose, *, in_file: bool = False) -> str:
+    """Say what the recipe lacks for a dotted key to have an effect. It is "" if the key has one."""
+    setting = find_setting(key)
+    is_checked = {"always": True, "for_run": purpose == "run", "in_overrides": not in_file}
+    for mark in setting.unmet_needs(recipe):
+        if is_checked[mark.checked]:
+            return mark.need.replace("`", "")
+    if setting.has(Mark.FOR_LOSSES) and recipe.rl:
+        # Only a run may import the user's own loss. For anything else, a recipe is data.
+        may_look = purpose == "run" or not is_own_loss(recipe.rl.loss)
+        if may_look and not loss_reads(recipe.rl.loss, key.removeprefix("rl.")):
+            return f"a loss that reads it, not {recipe.rl.loss!r}"
+    return need_among_agents(recipe, key, for_clients=purpose == "any")
+
+
+def find_unused_keys(
+    recipe: Recipe, source: str | Path | None, overrides: Mapping[str, Any], purpose: Purpose
+) -> Iterator[UnusedKey]:
+    """Yield the keys without effect. `recipe` is what `read_recipe` made of `source` and `overrides`."""
+    for key, value in _given_values(recipe).items():
+        setting = find_setting(key)
+        if value == setting.default:
+            continue
+        in_file = bool(source) and not is_overridden(key, overrides)
+        need = need_of(recipe, key, purpose, in_file=in_file)
+        if not need or (in_file and overrides and _is_used_by_the_file(source, key, purpose)):
+            continue
+        problem = f"has no effect, since it needs {need}"
+        if setting.has(Mark.SECRET) or setting.has(Mark.URL):  # The value may hold a password.
+            message = f"{key}: {problem}"
+        else:
+            message = InvalidValue(key, value, problem, "unused").message()
+        yield UnusedKey(key, f"{source}: {message}" if in_file else message)
+
+
+def refuse_unused_keys(unused: Iterable[UnusedKey], was_begun_with: Callable[[str], bool]) -> None:
+    """Refuse the first of these keys, unless the folder that is being resumed was begun with it."""
+    for found in unused:
+        if not was_begun_with(found.key):
+            raise InputError(f"{found.message}; remove the key")
+        logger.warning("%s; the folder also resumes without the key", found.message)
+
+
+def _given_values(recipe: Recipe) -> dict[str, Any]:
+    given = flatten(recipe.model_dump(mode="json", exclude_unset=True))
+    if recipe.sandbox.options:  # No dump holds them.
+        given["sandbox.options"] = recipe.sandbox.options
+    return given
+
+
+def _is_used_by_the_file(source: str | Path | None, key: str, purpose: Purpose) -> bool:
+    try:
+        return not need_of(read_recipe(source, None), key, purpose, in_file=True)
+    except InputError:  # The file is complete only with the overrides, so nothing can be told from it.
+        return True

@@ -1,0 +1,122 @@
+"""The resumable folder: one writer at a time, and no change of a setting that would mix its results.
+
+Evaluations, runs, campaigns and the commands that make tasks each store their settings in a record of their
+own. All of them decide through `ResumableFolder` whether a folder is theirs, and whether it may go on.
+"""
+
+import fcntl
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from shellcamp.core.errors import InputError
+from shellcamp.recipe import Recipe, Section
+from shellcamp.recipe.keys import find_setting, is_by_name, is_optional
+from shellcamp.recipe.section import Mark, Overrides
+
+WEIGHTS = "model.weights"
+"""Stored beside a recipe's keys: a digest of the model's weights, if the model is a folder."""
+
+
+class ChangedSetting(NamedTuple):
+    """A setting whose value differs from the stored one."""
+
+    key: str
+    before: Any
+    after: Any
+
+
+@dataclass(frozen=True)
+class ResumableFolder:
+    """A folder that a command fills, and goes on filling when it is started again."""
+
+    path: Path
+    record: str
+    """The name of the file or folder inside it that shows that this command has begun there."""
+
+    def has_begun(self) -> bool:
+        """Tell whether the command has begun here. If not, refuse a folder with files that are not hidden."""
+        if (self.path / self.record).exists():
+            return True
+        if self.path.is_file() or any(not path.name.startswith(".") for path in self.path.glob("*")):
+            raise InputError(f"{self.path}: holds other files; give --out a new or empty folder")
+        return False
+
+    def check_settings(
+        self,
+        stored: Mapping[str, Any],
+        now: Mapping[str, Any],
+        is_fixed: Callable[[str], bool] = lambda key: True,
+        root: type[Section] = Recipe,
+    ) -> list[ChangedSetting]:
+        """Refuse a change to a key for which `is_fixed` holds, and return the changes that are allowed."""
+        changes = changed_settings(stored, now, root)
+        for key, before, after in changes:
+            moved = key == "model.name" and WEIGHTS in stored  # A folder is known by its weights.
+            if is_fixed(key) and not moved:
+                raise self.would_mix(f"{key} was {before!r} and is now {after!r}")
+        return changes
+
+    def would_mix(self, change: str) -> InputError:
+        """Make the error that refuses a change, which is described in a clause."""
+        return InputError(
+            f"{self.path}: {change}, which would mix results; put it as it was, or pick another --out"
+        )
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Make the folder, and keep other writers out. The lock ends with its process, however that ends."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        fd = os.open(folder, os.O_RDONLY)
+    except OSError as error:
+        raise InputError(
+            f"{folder}: cannot be used as a folder ({error.strerror}); pick another --out"
+        ) from error
+    try:
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(
+                f"{folder}: another shellcamp is writing here; wait, or pick another --out"
+            ) from None
+        yield
+    finally:
+        os.close(fd)
+
+
+def changed_settings(
+    stored: Mapping[str, Any], now: Mapping[str, Any], root: type[Section] = Recipe
+) -> list[ChangedSetting]:
+    """Compare two sets of dotted keys, whose fields are declared in `root` or nowhere.
+
+    A key that is newer than the stored settings had its default. One that its table no longer has is no
+    change. Nor is a secret key of which no digest was stored, since nothing is known of its value.
+    """
+    changes = []
+    for key in sorted(stored.keys() | now.keys()):
+        setting = find_setting(key, root)
+        is_retired = setting.is_unknown and setting.fields and key not in now and key != WEIGHTS
+        was_never_stored = setting.has(Mark.SECRET) and key not in stored
+        before, after = _value(stored, key, root), _value(now, key, root)
+        if before != after and not is_retired and not was_never_stored:
+            changes.append(ChangedSetting(key, before, after))
+    return changes
+
+
+def _value(settings: Mapping[str, Any], key: str, root: type[Section]) -> Any:
+    """Return a key's value. A key that is left out has its default, if the settings have its table."""
+    if key in settings:
+        return settings[key]
+    setting = find_setting(key, root)
+    if setting.marks(Overrides):  # Such a table holds only the keys that were set.
+        return None
+    table = key.rpartition(".")[0]
+    may_be_absent = any(is_optional(field) or is_by_name(field) for field in setting.fields)
+    if may_be_absent and not any(other.startswith(f"{table}.") for other in settings):
+        return None
+    return setting.default

@@ -1,0 +1,17 @@
+"""GRPO: PPO's clipped loss, on advantages that are scaled by their group's standard deviation."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+NORMALISE_ADVANTAGES = True
+
+
+def loss(logprobs: Tensor, sampled: Tensor, advantages: Tensor, *, clip: float) -> tuple[Tensor, Tensor]:
+    """Mask a token whose ratio has already moved from 1 by more than `clip` the way it is pushed."""
+    ratio = (logprobs - sampled).exp()
+    plain, clipped = ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages
+    return -plain.minimum(clipped), clipped < plain

@@ -1,0 +1,18 @@
+"""The loss of prime-rl: DPPO with a wider bound, and a small pull back to the sampler."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from shellcamp.train.losses import dppo
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def loss(
+    logprobs: Tensor, sampled: Tensor, advantages: Tensor, *, divergence: float = 0.2
+) -> tuple[Tensor, Tensor]:
+    """Add the squared log-ratio to DPPO's loss on every token, whether it is masked or not."""
+    values, masked = dppo.loss(logprobs, sampled, advantages, divergence=divergence)
+    return values + 1e-3 * (logprobs - sampled) ** 2, masked
