@@ -15,7 +15,7 @@ from shellcamp.core.task import PYTHON_IMAGE, Container
 from shellcamp.environments.tools import general_agent
 from shellcamp.recipe import SandboxSettings
 from shellcamp.sandbox.backend import Backend
-from shellcamp.sandbox.base import Spec
+from shellcamp.sandbox.base import SandboxSpec
 from shellcamp.store.rollouts import RolloutStore
 
 # Each task's code is loaded once, and there are no schemas, checks of arguments or stored results.
@@ -43,7 +43,9 @@ async def plain_replay(corpus: Path) -> tuple[float, int]:
     backend, container = Backend(SandboxSettings()), Container(image=PYTHON_IMAGE, workdir="/work")
     image = backend.prepare(container).image
     shown = {"/tasks": str(corpus), "/work/general_agent": general_agent.__path__[0]}
-    sandbox = backend.make(Spec(image.model_copy(update={"read_only": image.read_only | shown}), container))
+    sandbox = backend.make(
+        SandboxSpec(image.model_copy(update={"read_only": image.read_only | shown}), container)
+    )
     try:
         await sandbox.start()
         started = time.perf_counter()

@@ -24,7 +24,7 @@ def test_no_sifted_archive_leads_outside(entries):
                 (tarfile.DIRTYPE, "") if target is None else (tarfile.SYMTYPE, target)
             )
             archive.addfile(member)
-    with archives.sift(raw, "new")[0] as safe, tarfile.open(fileobj=safe) as archive:
+    with archives.sanitize(raw, "new")[0] as safe, tarfile.open(fileobj=safe) as archive:
         for member in archive:
             for path in (member.name, os.path.join(os.path.dirname(member.name), member.linkname or "new")):
                 assert os.path.normpath(path).split("/")[0] == "new"

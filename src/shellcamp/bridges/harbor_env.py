@@ -117,7 +117,7 @@ class Native(BaseEnvironment):  # type: ignore[misc]
         target = Path(target_path)
         with archives.scratch_file() as raw:
             await self._live.get(posixpath.normpath(source_path), raw)
-            with archives.sift(raw, target.name)[0] as safe:
+            with archives.sanitize(raw, target.name)[0] as safe:
                 archives.unpack(safe, target.parent)
 
     async def download_dir(self, source_dir: str, target_dir: Path | str) -> None:

@@ -9,7 +9,7 @@ from shellcamp.core.task import Container
 from shellcamp.core.trials import Blocker
 from shellcamp.evals.command import require_torch
 from shellcamp.recipe import Recipe
-from shellcamp.sandbox.backend import Backend, choose, docker_obstacle, native_obstacle
+from shellcamp.sandbox.backend import Backend, choose_backend, docker_obstacle, native_obstacle
 from shellcamp.sandbox.native import gpus
 
 
@@ -45,7 +45,9 @@ def _gpus_here(recipe: Recipe) -> int:
 
 
 def _of_sandboxes(recipe: Recipe, images: tuple[str, ...]) -> Iterator[Blocker]:
-    backend = "" if recipe.rollout.environment or recipe.tasks.openenv else choose(recipe.sandbox.backend)
+    backend = (
+        "" if recipe.rollout.environment or recipe.tasks.openenv else choose_backend(recipe.sandbox.backend)
+    )
     if problem := native_obstacle() if backend == "native" else backend == "docker" and docker_obstacle():
         yield Blocker(name="sandbox", reason=problem, action="run `shellcamp doctor`, and do as it says")
         return

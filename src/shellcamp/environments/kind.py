@@ -22,7 +22,7 @@ from shellcamp.recipe import SandboxSettings
 
 if TYPE_CHECKING:  # Reading tasks and reports needs the kinds, and should not wait for these.
     from shellcamp.sandbox.backend import Backend
-    from shellcamp.sandbox.base import Spec
+    from shellcamp.sandbox.base import SandboxSpec
     from shellcamp.sandbox.images.kit import Kit
 
 _TABLE = {
@@ -165,7 +165,7 @@ class Opener(ABC):
     def check_reachable(self, tasks: Sequence[Task]) -> None:  # noqa: B027
         """Raise an error before any rollout starts, if something that all these tasks need is down."""
 
-    def prepare(self, task: Task, specs: list["Spec"]) -> list["Spec"]:
+    def prepare(self, task: Task, specs: list["SandboxSpec"]) -> list["SandboxSpec"]:
         """Add to the specs of the task's containers, once their images exist. It blocks, in any thread."""
         return specs
 

@@ -17,7 +17,7 @@ from shellcamp.environments.kind import all_kinds, kind_of, offers
 from shellcamp.environments.session.environment import SessionEnvironment
 from shellcamp.recipe import SandboxSettings
 from shellcamp.sandbox.backend import Backend, check_hidden
-from shellcamp.sandbox.base import Spec
+from shellcamp.sandbox.base import SandboxSpec
 from shellcamp.sandbox.images import builder
 from shellcamp.sandbox.images.image import Image
 from shellcamp.sandbox.images.kit import Kit
@@ -99,9 +99,9 @@ class EnvironmentMaker(ABC):
         """Check the tasks, and with `build` wait for their images. Those that fail come back refused."""
         return list(tasks)
 
-    def prepare(self, task: Task) -> Future[list[Spec]]:
+    def prepare(self, task: Task) -> Future[list[SandboxSpec]]:
         """Start on the task's images. The result has a spec for each of its containers."""
-        nothing: Future[list[Spec]] = Future()
+        nothing: Future[list[SandboxSpec]] = Future()
         nothing.set_result([])
         return nothing
 
@@ -128,7 +128,7 @@ class Environments(EnvironmentMaker):
         self.settings, self.reward_key, self.look_only, self.kits = settings, reward_key, look_only, kits
         self.backend = Backend(settings, look_only=look_only)
         self._builds = ThreadPoolExecutor(settings.builds, "shellcamp-build")
-        self._specs: dict[Path, Future[list[Spec]]] = {}
+        self._specs: dict[Path, Future[list[SandboxSpec]]] = {}
         self._openers = {name: kind.opener(self) for name, kind in all_kinds().items()}
 
     def __call__(self, task: Task) -> Environment:
@@ -157,7 +157,7 @@ class Environments(EnvironmentMaker):
         reasons += self._openers[task.kind].refusals(task)
         return _checked(task, self.settings, reasons)
 
-    def prepare(self, task: Task) -> Future[list[Spec]]:
+    def prepare(self, task: Task) -> Future[list[SandboxSpec]]:
         """The specs are made once, unless their images were pruned since or the host failed."""
         if kind_of(task).on_server:
             return super().prepare(task)
@@ -166,7 +166,7 @@ class Environments(EnvironmentMaker):
             known = self._specs[task.path] = self._builds.submit(self._prepare, task)
         return known
 
-    def _prepare(self, task: Task) -> list[Spec]:
+    def _prepare(self, task: Task) -> list[SandboxSpec]:
         specs = [
             self.backend.prepare(each.model_copy(update={"env": self.expand(each.env)}))
             for each in task.containers
@@ -175,7 +175,7 @@ class Environments(EnvironmentMaker):
         check_hidden(task.path, specs[0].image)
         return specs
 
-    async def _await_specs(self, task: Task) -> list[Spec]:
+    async def _await_specs(self, task: Task) -> list[SandboxSpec]:
         future = self.prepare(task)
         return future.result() if future.done() else await asyncio.shield(asyncio.wrap_future(future))
 
@@ -199,7 +199,7 @@ class Environments(EnvironmentMaker):
             time.sleep(0.05)
 
 
-def _still_holds(future: Future[list[Spec]]) -> bool:
+def _still_holds(future: Future[list[SandboxSpec]]) -> bool:
     if error := future.exception():
         return isinstance(error, InputError)
     return all(image.is_kept() for spec in future.result() for image in spec.images)

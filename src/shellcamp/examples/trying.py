@@ -56,7 +56,7 @@ class Bench:
             except InputError as error:
                 return Result(output=f"error: {str(error).replace(f'{file}: ', '')}\n", exit_code=2)
             spec = await asyncio.to_thread(self._backend.prepare, self._container)
-            sandbox = self._backend.make(spec.showing(self._shown(example)))
+            sandbox = self._backend.make(spec.with_mounts(self._shown(example)))
             try:
                 await sandbox.start()
                 with archives.pack_folders([scratch]) as archive:

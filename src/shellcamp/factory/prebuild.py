@@ -12,10 +12,10 @@ from shellcamp.core.task import Record, Task
 from shellcamp.environments.maker import Environments
 from shellcamp.recipe import Recipe, SandboxSettings
 from shellcamp.sandbox.backend import open_cache
-from shellcamp.sandbox.base import Spec
+from shellcamp.sandbox.base import SandboxSpec
 from shellcamp.sandbox.images.cache import own_bytes, total_bytes
 from shellcamp.sandbox.images.image import Image
-from shellcamp.sandbox.images.library import NotCached
+from shellcamp.sandbox.images.resolver import NotCached
 from shellcamp.tasks.selection import load_chosen
 
 
@@ -81,7 +81,7 @@ def prebuild(
     )
 
 
-def _merged(specs: Sequence[Spec]) -> Image:
+def _merged(specs: Sequence[SandboxSpec]) -> Image:
     return Image(
         sizes={layer: size for spec in specs for image in spec.images for layer, size in image.sizes.items()}
     )

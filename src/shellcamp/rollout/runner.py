@@ -21,7 +21,7 @@ from shellcamp.rollout.episode import with_retries
 from shellcamp.rollout.making import make_agents, make_environments
 from shellcamp.rollout.play import run_one
 from shellcamp.rollout.ray.cluster import Cluster
-from shellcamp.sandbox.backend import choose
+from shellcamp.sandbox.backend import choose_backend
 from shellcamp.store.rollouts import RolloutStore
 
 logger = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class Runner:
         # This machine's abilities say nothing of a cluster's, whose nodes must all use the same.
         if backend == "auto" and not own:
             sandbox = recipe.sandbox.model_copy(
-                update={"backend": "native" if recipe.ray else choose(backend)}
+                update={"backend": "native" if recipe.ray else choose_backend(backend)}
             )
             recipe = recipe.model_copy(update={"sandbox": sandbox})
         self.recipe = recipe

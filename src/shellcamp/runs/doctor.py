@@ -12,7 +12,7 @@ from shellcamp.core.errors import ShellcampError
 from shellcamp.core.files import cache_folder
 from shellcamp.core.task import Container, Network, Record
 from shellcamp.sandbox.backend import docker_obstacle, native_obstacle
-from shellcamp.sandbox.base import Spec
+from shellcamp.sandbox.base import SandboxSpec
 from shellcamp.sandbox.docker import client
 from shellcamp.sandbox.harbor.worker import find_python, harbor_version
 from shellcamp.sandbox.images.host import host_image
@@ -51,7 +51,7 @@ def doctor() -> HostReport:
     detail = native + _remedy(native) if native else "works"
     checks = [Check(name="native sandbox", ok=not native, detail=detail, required=not native or bool(docker))]
     checks += [] if native else _native_abilities()
-    detail = docker or f"version {client.facts()['ServerVersion']}"
+    detail = docker or f"version {client.daemon_info()['ServerVersion']}"
     checks.append(Check(name="docker", ok=not docker, detail=detail, required=bool(native and not docker)))
     if not docker:
         checks.append(
@@ -96,7 +96,7 @@ def _native_abilities() -> Iterator[Check]:
 
 
 async def _try_network() -> str | None:
-    sandbox = NativeSandbox(Spec(host_image(), Container(network=Network(mode="public"))))
+    sandbox = NativeSandbox(SandboxSpec(host_image(), Container(network=Network(mode="public"))))
     try:
         await sandbox.start()
     except ShellcampError as error:

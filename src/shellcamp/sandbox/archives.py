@@ -105,7 +105,7 @@ def _add(
                 member.size = status.st_size
                 member.mode |= 0o044 * (rules is not None)  # For any user, whatever the host's umask.
                 if rules is not None and entry.name.lower().endswith(".sh"):
-                    data = runnable(source.read())
+                    data = normalize_script(source.read())
                     content, member.size, member.mode = io.BytesIO(data), len(data), 0o755
                 archive.addfile(member, content)
 
@@ -115,7 +115,7 @@ def _ignored(name: str, rules: Sequence[tuple[str, GitIgnoreSpec]]) -> bool:
     return next((verdict for verdict in verdicts if verdict is not None), False)
 
 
-def runnable(script: bytes) -> bytes:
+def normalize_script(script: bytes) -> bytes:
     """Undo what an editor did to a script, so that it still runs."""
     script = without_bom(script)
     if b"\n" not in script:
@@ -134,7 +134,7 @@ def only_file(file: IO[bytes], most: int) -> bytes | None:
     return None
 
 
-def sift(file: IO[bytes], name: str, exclude: Sequence[str] = ()) -> tuple[IO[bytes], list[str]]:
+def sanitize(file: IO[bytes], name: str, exclude: Sequence[str] = ()) -> tuple[IO[bytes], list[str]]:
     """Copy what a sandbox gave, with its top entry renamed. Also returns the unsafe entries left out.
 
     `exclude` has tar's meaning: a pattern may match any run of whole parts of a path.
@@ -182,7 +182,7 @@ def _is_safe(member: tarfile.TarInfo, path: PurePosixPath) -> bool:
 
 
 def unpack(file: IO[bytes], folder: Path) -> None:
-    """On the host, for an archive from `sift`."""
+    """On the host, for an archive from `sanitize`."""
     file.seek(0)
     with tarfile.TarFile(fileobj=file) as archive:
         try:

@@ -14,7 +14,7 @@ from shellcamp.core.protocols import Sandbox
 from shellcamp.core.task import MAIN, PYTHON_IMAGE, Container
 from shellcamp.recipe import SandboxSettings
 from shellcamp.sandbox import network
-from shellcamp.sandbox.base import Spec
+from shellcamp.sandbox.base import SandboxSpec
 from shellcamp.sandbox.docker import client, compose, launch
 from shellcamp.sandbox.docker import sandbox as docker
 from shellcamp.sandbox.docker.builder import DockerBuilder
@@ -22,10 +22,10 @@ from shellcamp.sandbox.harbor.provider import Provider
 from shellcamp.sandbox.images.cache import ImageCache
 from shellcamp.sandbox.images.host import host_image
 from shellcamp.sandbox.images.image import Image
-from shellcamp.sandbox.images.library import Library
-from shellcamp.sandbox.indexes import index_variables, proxy_variables
+from shellcamp.sandbox.images.resolver import ImageResolver
 from shellcamp.sandbox.native import sandbox as native
 from shellcamp.sandbox.native.buildah import Buildah
+from shellcamp.sandbox.network import index_variables, proxy_variables
 
 
 @functools.cache
@@ -33,7 +33,7 @@ def native_obstacle() -> str | None:
     """Found by starting one."""
 
     async def probe() -> None:
-        sandbox = native.NativeSandbox(Spec(host_image()))
+        sandbox = native.NativeSandbox(SandboxSpec(host_image()))
         try:
             await sandbox.start()
             if (result := await sandbox.exec(":", timeout=60)).exit_code:
@@ -51,13 +51,13 @@ def native_obstacle() -> str | None:
 
 def docker_obstacle() -> str | None:
     try:
-        client.facts()
+        client.daemon_info()
     except ShellcampError as error:
         return str(error)
     return None
 
 
-def choose(backend: str) -> str:
+def choose_backend(backend: str) -> str:
     if backend != "auto":
         return backend
     return "docker" if native_obstacle() and not docker_obstacle() else "native"
@@ -71,9 +71,9 @@ def open_cache(settings: SandboxSettings | None = None) -> ImageCache:
 class Backend:
     def __init__(self, settings: SandboxSettings, *, look_only: bool = False) -> None:
         """With `look_only` nothing is pulled or built, and `prepare` raises for what is not cached."""
-        self.name, self._settings = choose(settings.backend), settings
+        self.name, self._settings = choose_backend(settings.backend), settings
         builder = "native" if self.name == "native" else "docker"
-        self._library = Library(builder, open_cache(settings), settings, look_only=look_only)
+        self._library = ImageResolver(builder, open_cache(settings), settings, look_only=look_only)
         self._harbor = Provider(settings, self._library) if self.name.startswith("harbor:") else None
 
     def refusals(self, container: Container, users: Collection[str | None]) -> list[str]:
@@ -81,7 +81,7 @@ class Backend:
             return list(self._harbor.refusals(container, users))
         return list((native if self.name == "native" else docker).refusals(container, users))
 
-    def prepare(self, container: Container) -> Spec:
+    def prepare(self, container: Container) -> SandboxSpec:
         """Pulls and builds, so it blocks. Raises InputError if the task is at fault."""
         return _with_indexes(self._prepare(container), self._settings)
 
@@ -89,19 +89,21 @@ class Backend:
         """Have the next `prepare` pull or build the container's images again."""
         self._library.forget(container)
 
-    def _prepare(self, container: Container) -> Spec:
+    def _prepare(self, container: Container) -> SandboxSpec:
         if self._harbor:
             return self._harbor.prepare(container)
         settings, modes = self._settings, container.network_modes
         if self.name == "native":
             image = _with_bash(self._library.for_container(container), container)
             allowed = self._allowed if "public" in modes else ()
-            return Spec(image, container, settings.processes, settings.storage_mb, allowed=allowed)
+            return SandboxSpec(image, container, settings.processes, settings.storage_mb, allowed=allowed)
         if container.compose or "allowlist" in modes:
             project, services = compose.read_project(container, self._library, settings)
-            spec = Spec(services[MAIN], container, settings.processes, project=project, services=services)
+            spec = SandboxSpec(
+                services[MAIN], container, settings.processes, project=project, services=services
+            )
         else:
-            spec = Spec(self._library.for_container(container), container, settings.processes)
+            spec = SandboxSpec(self._library.for_container(container), container, settings.processes)
         if modes == {"no-network"}:
             return spec
         # The host's own Python needs no download, but only a daemon on this machine can mount it.
@@ -117,13 +119,13 @@ class Backend:
     def _docker_rules(self) -> list[network.Rule]:
         return launch.shared_network_rules()
 
-    def make(self, spec: Spec) -> Sandbox:
+    def make(self, spec: SandboxSpec) -> Sandbox:
         if self._harbor:
             return self._harbor.make(spec)
         return native.NativeSandbox(spec) if self.name == "native" else docker.DockerSandbox(spec)
 
 
-def _with_indexes(spec: Spec, settings: SandboxSettings) -> Spec:
+def _with_indexes(spec: SandboxSpec, settings: SandboxSettings) -> SandboxSpec:
     """Give the variables to each container of a sandbox that has a network. The task's own values win."""
     modes = spec.container.network_modes
     if modes == {"no-network"}:

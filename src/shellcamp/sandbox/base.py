@@ -19,10 +19,10 @@ from shellcamp.core.records import Result
 from shellcamp.core.task import MAIN, Container
 from shellcamp.sandbox import archives
 from shellcamp.sandbox.images.image import Image
-from shellcamp.sandbox.images.python import SAME_HASHES
+from shellcamp.sandbox.images.python import FIXED_HASH_SEED
 from shellcamp.sandbox.network import Rule
 from shellcamp.sandbox.pipes import Pipes
-from shellcamp.sandbox.processes import Entry
+from shellcamp.sandbox.processes import ProcessInfo
 
 REWARD_FILES = ("reward.json", "reward.txt")
 WITNESS = "/logs/.witness"
@@ -51,7 +51,7 @@ _PACKAGES = "/opt/shellcamp"
 
 
 @dataclass(frozen=True)
-class Spec:
+class SandboxSpec:
     image: Image
     container: Container = field(default_factory=Container)
     """Its `env` already holds the host's values."""
@@ -71,7 +71,7 @@ class Spec:
         own = list(self.services.values()) or [self.image]
         return [*own, self.network_image] if self.network_image else own
 
-    def showing(self, folders: Mapping[str, str]) -> "Spec":
+    def with_mounts(self, folders: Mapping[str, str]) -> "SandboxSpec":
         """With more of the host's folders, read-only in the main container."""
         image = self.image.model_copy(update={"read_only": self.image.read_only | dict(folders)})
         return replace(self, image=image, services={**self.services, MAIN: image} if self.services else {})
@@ -80,7 +80,7 @@ class Spec:
 class BaseSandbox(ABC):
     notes: Sequence[str] = ()
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: SandboxSpec) -> None:
         self._spec, self._image, self._limits = spec, spec.image, spec.container.limits
         self.workdir = spec.container.workdir or spec.image.workdir
         self.warnings = [note for image in spec.images for note in image.notes]
@@ -96,7 +96,7 @@ class BaseSandbox(ABC):
     async def _check_alive(self) -> None: ...
 
     @abstractmethod
-    async def processes(self) -> Mapping[int, Entry]: ...
+    async def processes(self) -> Mapping[int, ProcessInfo]: ...
 
     @abstractmethod
     async def signal(self, pids: Collection[int], name: str) -> None: ...
@@ -124,7 +124,7 @@ class BaseSandbox(ABC):
         for file in package.glob("*.py"):
             await self.write(f"{_PACKAGES}/{package.name}/{file.name}", file.read_bytes())
         argv = ["python3", "-BP", "-m", package.name, *arguments]
-        return await self.spawn(argv, env=SAME_HASHES | {"PYTHONPATH": _PACKAGES})
+        return await self.spawn(argv, env=FIXED_HASH_SEED | {"PYTHONPATH": _PACKAGES})
 
     async def exec(
         self,

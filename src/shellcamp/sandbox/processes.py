@@ -10,7 +10,7 @@ _NEW_SESSIONS = (b"su", b"runuser", b"sudo", b"script")
 """These give their command a session of its own, and yet wait for it."""
 
 
-class Entry(NamedTuple):
+class ProcessInfo(NamedTuple):
     name: bytes
     parent: int
     session: int
@@ -20,14 +20,14 @@ class Entry(NamedTuple):
         return bool(self.ignored >> (number - 1) & 1)
 
 
-class Control(Protocol):
-    async def processes(self) -> Mapping[int, Entry]:
+class ProcessControl(Protocol):
+    async def processes(self) -> Mapping[int, ProcessInfo]:
         """The living ones, by their pids inside the sandbox."""
 
     async def signal(self, pids: Collection[int], name: str) -> None: ...
 
 
-def parse_table(stats: Iterable[bytes]) -> dict[int, Entry]:
+def parse_table(stats: Iterable[bytes]) -> dict[int, ProcessInfo]:
     """From the contents of /proc/PID/stat."""
     table = {}
     for text in stats:
@@ -36,12 +36,12 @@ def parse_table(stats: Iterable[bytes]) -> dict[int, Entry]:
         fields = rest.split()
         with suppress(ValueError, IndexError):
             if fields[0] != b"Z" or fields[17] != b"1":  # A dead first thread may have living others.
-                table[int(pid)] = Entry(name, int(fields[1]), int(fields[3]), int(fields[30]))
+                table[int(pid)] = ProcessInfo(name, int(fields[1]), int(fields[3]), int(fields[30]))
     return dict(sorted(table.items()))
 
 
 def victims(
-    table: Mapping[int, Entry], leader: int, session: int, spare: Collection[int], jobs: bool
+    table: Mapping[int, ProcessInfo], leader: int, session: int, spare: Collection[int], jobs: bool
 ) -> set[int]:
     sessions = {session}
     for entry in table.values():  # Parents come first, unless pids have wrapped round.
@@ -68,7 +68,7 @@ def victims(
 
 
 async def kill_command(
-    control: Control,
+    control: ProcessControl,
     leader: int,
     session: int,
     spare: Collection[int],

@@ -137,8 +137,8 @@ async def test_a_sandbox_that_is_lost_during_a_cell_is_the_hosts_fault():
     async with opened(write_task("t"), Slow(), backend="native") as (environment, run):
 
         async def end(*_, **__):
-            environment._sandbox._link._channel.shutdown(socket.SHUT_WR)
-            await environment._sandbox._link._ended.wait()
+            environment._sandbox._connection._channel.shutdown(socket.SHUT_WR)
+            await environment._sandbox._connection._ended.wait()
             return Result(output="")
 
         environment._inner.call = end

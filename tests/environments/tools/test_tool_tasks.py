@@ -190,7 +190,7 @@ async def test_a_bad_call_is_an_observation_and_the_work_goes_on(make):
 @pytest.mark.heavy
 async def test_a_sandbox_ended_from_outside_is_the_hosts_fault(make):
     await (environment := make()).start()
-    await environment._process._sandbox._link.close()
+    await environment._process._sandbox._connection.close()
     with pytest.raises(SandboxError):
         await environment.call(*GOLD[0])
 

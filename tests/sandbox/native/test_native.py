@@ -17,7 +17,7 @@ from shellcamp.core.task import Container, Limits, Network
 from shellcamp.recipe import SandboxSettings
 from shellcamp.sandbox import backend as backends
 from shellcamp.sandbox.native import gpus
-from shellcamp.sandbox.native.launcher import warden
+from shellcamp.sandbox.native.launcher import monitor
 from shellcamp.sandbox.shell import Shell
 from tests.support.evaluation import HOST, grade
 from tests.support.files import PROGRAMS, ROOT
@@ -137,11 +137,11 @@ async def test_a_deep_tree_is_cleared_away(open_sandbox, native):
     assert not os.listdir(cache_folder() / "sandboxes")
 
 
-def test_what_a_killed_warden_left_is_swept(tmp_path):
+def test_what_a_killed_monitor_left_is_swept(tmp_path):
     for name in ("shellcamp-old", "shellcamp-new", "other"):
         (tmp_path / name / "upper").mkdir(parents=True)
         os.utime(tmp_path / name, None if name.endswith("new") else (0, 0))
-    warden.sweep([str(tmp_path)])
+    monitor.sweep([str(tmp_path)])
     assert sorted(os.listdir(tmp_path)) == ["other", "shellcamp-new"]
 
 
@@ -162,9 +162,9 @@ async def test_a_cancelled_start_leaves_nothing(start):
 
 
 def test_docker_is_chosen_where_namespaces_are_not(docker, monkeypatch):
-    assert backends.choose("auto") == "native"
+    assert backends.choose_backend("auto") == "native"
     monkeypatch.setattr(backends, "native_obstacle", lambda: "no namespaces")
-    assert (backends.choose("auto"), backends.choose("native")) == ("docker", "native")
+    assert (backends.choose_backend("auto"), backends.choose_backend("native")) == ("docker", "native")
     assert grade(on=docker | {"sandbox__backend": "auto"}).reward == 1
     assert json.loads(Path("out/run.json").read_text())["settings"]["sandbox.backend"] == "docker"
 

@@ -12,7 +12,7 @@ from pydantic import Field, JsonValue, ValidationError
 
 from shellcamp.core.protocols import Process, Sandbox
 from shellcamp.core.task import Record
-from shellcamp.sandbox.images.python import SAME_HASHES
+from shellcamp.sandbox.images.python import FIXED_HASH_SEED
 from shellcamp.sandbox.pipes import FENCE
 
 # The source goes in a variable, out of sight of `pkill -f`.
@@ -54,7 +54,7 @@ class Channel:
     async def open(cls, sandbox: Sandbox, user: str | None) -> "Channel":
         argv = ["python3", "-u", "-c", _BOOT, FENCE.hex()]
         # A program of its own, and no fork of a warm Python, whose memory the agent could then read.
-        process = await sandbox.spawn(argv, env=SAME_HASHES | {"_KERNEL": source("kernel")}, user=user)
+        process = await sandbox.spawn(argv, env=FIXED_HASH_SEED | {"_KERNEL": source("kernel")}, user=user)
         return cls(sandbox, process, user)
 
     def send(self, order: Mapping[str, Any]) -> None:

@@ -26,7 +26,7 @@ async def _take(sandbox: Sandbox, artifact: Artifact, source: str) -> tuple[IO[b
             if os.fstat(raw.fileno()).st_size >= archives.MAX_BYTES:  # Docker gives no reason.
                 raise OSError(errno.EFBIG, "File too large") from error
             raise
-        return archives.sift(raw, posixpath.basename(source), artifact.exclude)
+        return archives.sanitize(raw, posixpath.basename(source), artifact.exclude)
 
 
 class Artifacts:
@@ -102,7 +102,7 @@ class Artifacts:
         """Yields what went wrong, which must not cost the rollout its verdict."""
         for artifact, archive in self._taken:
             try:
-                renamed, _ = archives.sift(archive, artifact.destination or artifact.source[1:])
+                renamed, _ = archives.sanitize(archive, artifact.destination or artifact.source[1:])
                 with renamed:
                     archives.unpack(renamed, folder / self._step.name)
             except OSError as error:

@@ -9,7 +9,7 @@ from shellcamp.core.task import Step, Task
 from shellcamp.environments.kind import Opener, Sandboxes
 from shellcamp.environments.terminal.environment import Control, TerminalEnvironment
 from shellcamp.environments.terminal.offline.layers import Layer, Layers
-from shellcamp.sandbox.base import Spec
+from shellcamp.sandbox.base import SandboxSpec
 from shellcamp.sandbox.images.kit import mounts
 
 CONTROL_SECONDS = 60
@@ -42,7 +42,7 @@ class TerminalOpener(Opener):
             return ["--offline-verifiers needs --sandbox native or docker"]
         return []
 
-    def prepare(self, task: Task, specs: list[Spec]) -> list[Spec]:
+    def prepare(self, task: Task, specs: list[SandboxSpec]) -> list[SandboxSpec]:
         if self._offline:
             for step in task.steps:
                 spec = specs[task.containers.index(step.separate or task.container)]
@@ -50,7 +50,7 @@ class TerminalOpener(Opener):
                 self._layers[task.path, step.name] = layer
         agents_spec, *verifiers_specs = specs
         for kit in self.sandboxes.kits:
-            agents_spec = agents_spec.showing(mounts(kit))
+            agents_spec = agents_spec.with_mounts(mounts(kit))
         return [agents_spec, *verifiers_specs]
 
     def verifier_layer(self, task: Task, step: Step) -> Layer | None:

@@ -11,7 +11,7 @@ from shellcamp.core.logs import shorten_log
 from shellcamp.core.protocols import Sandbox
 from shellcamp.core.task import Container, Healthcheck, Step
 from shellcamp.environments.terminal.downloads import failed_fetches
-from shellcamp.sandbox.archives import pack_folders, runnable
+from shellcamp.sandbox.archives import normalize_script, pack_folders
 
 _SETUP_SCRIPT = "setup.sh"
 
@@ -43,7 +43,7 @@ async def start_step(sandbox: Sandbox, step: Step, seconds: float) -> None:
         try:
             await _put(sandbox, step.files, ".")
             if script.is_file() and not script.is_symlink():
-                await sandbox.write(_SETUP_SCRIPT, runnable(script.read_bytes()), 0o755)
+                await sandbox.write(_SETUP_SCRIPT, normalize_script(script.read_bytes()), 0o755)
         except OSError as error:
             raise SetupError(f"cannot copy {step.files} into the sandbox: {error}") from error
         if script.is_file():

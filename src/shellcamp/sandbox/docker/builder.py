@@ -11,13 +11,13 @@ from shellcamp.sandbox.images.image import SYSTEM_PATH, Image
 
 
 def _run(*arguments: str, seconds: float = 3600) -> None:
-    client.facts()  # A daemon that is down is no fault of the task.
+    client.daemon_info()  # A daemon that is down is no fault of the task.
     builder.run([client.program(), *arguments], seconds)
 
 
 class DockerBuilder:
     def local(self, name: str) -> Image | None:
-        client.facts()
+        client.daemon_info()
         answer = client.ask("image", "inspect", "--", name)
         if answer.returncode:
             return None
@@ -32,7 +32,7 @@ class DockerBuilder:
     def load(self, tarball: Path, tag: str) -> None:
         _run("import", f"--change=ENV PATH={SYSTEM_PATH}", str(tarball), tag)
 
-    def build(self, build: builder.Build, tag: str, mounts: Mapping[str, str]) -> None:
+    def build(self, build: builder.ImageBuild, tag: str, mounts: Mapping[str, str]) -> None:
         # A daemon that was started without a bridge can give a build no other network.
         bridged = client.ask("network", "inspect", "bridge").returncode == 0
         try:

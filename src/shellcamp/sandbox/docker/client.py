@@ -36,7 +36,7 @@ def ask(*arguments: str) -> "subprocess.CompletedProcess[str]":
 
 
 @functools.cache
-def facts() -> dict[str, Any]:
+def daemon_info() -> dict[str, Any]:
     answer = ask("info", "--format={{json .}}")
     found: dict[str, Any] = json.loads(answer.stdout.strip() or "{}")
     if answer.returncode or not found.get("ServerVersion"):
@@ -47,11 +47,11 @@ def facts() -> dict[str, Any]:
 
 def is_on_this_host() -> bool:
     """Say whether the daemon sees this machine's files, which one in a virtual machine does not."""
-    return sys.platform == "linux" and facts().get("Name") == os.uname().nodename
+    return sys.platform == "linux" and daemon_info().get("Name") == os.uname().nodename
 
 
 def has_compose() -> bool:
-    return any(each["Name"] == "compose" for each in facts().get("ClientInfo", {}).get("Plugins") or ())
+    return any(each["Name"] == "compose" for each in daemon_info().get("ClientInfo", {}).get("Plugins") or ())
 
 
 async def docker(

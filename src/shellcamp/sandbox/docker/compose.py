@@ -16,7 +16,7 @@ from shellcamp.recipe import SandboxSettings
 from shellcamp.sandbox.docker import client
 from shellcamp.sandbox.images import builder
 from shellcamp.sandbox.images.image import Image
-from shellcamp.sandbox.images.library import Library
+from shellcamp.sandbox.images.resolver import ImageResolver
 from shellcamp.sandbox.images.substitutes import substitute_for
 
 PROXY = "shellcamp-proxy"
@@ -32,7 +32,7 @@ _LOGS = "/harbor-logs"
 
 
 def read_project(
-    container: Container, library: Library, settings: SandboxSettings
+    container: Container, library: ImageResolver, settings: SandboxSettings
 ) -> tuple[dict[str, Any], dict[str, Image]]:
     """The model, and each service's image."""
     if not client.has_compose():
@@ -50,7 +50,7 @@ def read_project(
                 key: value.replace("$$", "$") for key, value in arguments.items() if value is not None
             }
             images[name] = library.built(
-                builder.Build(
+                builder.ImageBuild(
                     dockerfile, context, container.build_seconds, arguments, build.get("target", "")
                 )
             )

@@ -17,7 +17,7 @@ from shellcamp.core.errors import SandboxError
 from shellcamp.core.files import cache_folder, file_lock
 from shellcamp.core.task import MAIN
 from shellcamp.sandbox import network
-from shellcamp.sandbox.base import IDLE, Spec
+from shellcamp.sandbox.base import IDLE, SandboxSpec
 from shellcamp.sandbox.docker import client, proxy
 from shellcamp.sandbox.docker.compose import PROXY
 from shellcamp.sandbox.images.image import Image
@@ -57,15 +57,15 @@ def shared_network_rules() -> list[network.Rule]:
     ]
 
 
-def _cpus(spec: Spec) -> float:
-    return float(min(spec.container.limits.cpus or 0, client.facts()["NCPU"]))  # Docker refuses more.
+def _cpus(spec: SandboxSpec) -> float:
+    return float(min(spec.container.limits.cpus or 0, client.daemon_info()["NCPU"]))  # Docker refuses more.
 
 
 def _script(commands: list[list[str]]) -> str:
     return f"{{ {' && '.join(map(shlex.join, commands))}; }}"
 
 
-def _install_firewall(container: str, spec: Spec) -> list[str]:
+def _install_firewall(container: str, spec: SandboxSpec) -> list[str]:
     source, rules = Path(firewall.__file__).read_text(), network.firewall_rules(spec.allowed)
     return [client.program(), "exec", "--user=0", container, "python3", "-Sc", source, *rules]
 
@@ -80,7 +80,7 @@ def _run(name: str, image: Image) -> list[str]:
     return [*words, "--no-healthcheck", *mounts]
 
 
-def single(name: str, spec: Spec, workdir: str) -> tuple[str, str]:
+def single(name: str, spec: SandboxSpec, workdir: str) -> tuple[str, str]:
     """Return the shell commands that start and remove a sandbox without a Compose project."""
     limits, image, containers, up = spec.container.limits, spec.image, [name], []
     attached = SHARED_NETWORK if spec.container.network.mode == "public" else "none"
@@ -101,7 +101,7 @@ def single(name: str, spec: Spec, workdir: str) -> tuple[str, str]:
     return _script(up), shlex.join([client.program(), "rm", "--force", "--volumes", *containers])
 
 
-def project(name: str, spec: Spec, folder: Path) -> tuple[str, str]:
+def project(name: str, spec: SandboxSpec, folder: Path) -> tuple[str, str]:
     """Return the shell commands that start and remove a Compose project, whose file is kept in `folder`."""
     (folder / "compose.json").write_text(json.dumps(_model(name, spec)))
     compose = [client.program(), "compose", f"--project-name={name}", f"--file={folder}/compose.json"]
@@ -114,13 +114,13 @@ def project(name: str, spec: Spec, folder: Path) -> tuple[str, str]:
     return _script(up), f"{down}; rm -r {shlex.quote(str(folder))}"
 
 
-def networked(spec: Spec) -> list[str]:
+def networked(spec: SandboxSpec) -> list[str]:
     """The services that a change of phase connects or disconnects."""
     services = spec.project["services"] if spec.project else {MAIN: {}}
     return [name for name, service in services.items() if name != PROXY and "network_mode" not in service]
 
 
-def _behind_firewall(spec: Spec) -> list[str]:
+def _behind_firewall(spec: SandboxSpec) -> list[str]:
     """Return the services of a project that are on the shared network in some phase."""
     services = networked(spec) if "public" in spec.container.network_modes else []
     return [*services, PROXY] if PROXY in spec.services else services
@@ -141,7 +141,7 @@ def _binds(image: Image) -> list[dict[str, Any]]:
     ]
 
 
-def _model(name: str, spec: Spec) -> dict[str, Any]:
+def _model(name: str, spec: SandboxSpec) -> dict[str, Any]:
     assert spec.project
     model, container = copy.deepcopy(spec.project), spec.container
     services, limits = model["services"], container.limits
@@ -186,7 +186,7 @@ def _model(name: str, spec: Spec) -> dict[str, Any]:
     return model
 
 
-def _add_network_services(name: str, spec: Spec, services: dict[str, Any]) -> None:
+def _add_network_services(name: str, spec: SandboxSpec, services: dict[str, Any]) -> None:
     """Move each service's networks, and the names by which the others find it, to a network container."""
     assert spec.network_image
     aliases = {key: [key] for key in _behind_firewall(spec)}

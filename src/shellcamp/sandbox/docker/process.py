@@ -9,7 +9,7 @@ from contextlib import suppress
 from shellcamp.core.errors import SandboxError
 from shellcamp.sandbox.docker import client
 from shellcamp.sandbox.pipes import PRINT_FENCE, Pipes
-from shellcamp.sandbox.processes import Control, kill_command
+from shellcamp.sandbox.processes import ProcessControl, kill_command
 
 # `docker exec` closes the streams when its program ends, and a service that then printed would die.
 # So the wrapper stays for as long as anything holds its relay's pipe.
@@ -34,7 +34,9 @@ def wrapped(container: str, bash: str, workdir: str, anywhere: bool, argv: Seque
 
 
 class DockerProcess(Pipes):
-    def __init__(self, control: Control, wreck: Callable[[], Awaitable[None]], streams: set[Pipes]) -> None:
+    def __init__(
+        self, control: ProcessControl, wreck: Callable[[], Awaitable[None]], streams: set[Pipes]
+    ) -> None:
         super().__init__(streams.discard)
         self._control, self._wreck = control, wreck
         self.pids: list[int] = []

@@ -24,12 +24,12 @@ from shellcamp.sandbox.base import (
     TEST_SCRIPT,
     WITNESS,
     BaseSandbox,
-    Spec,
+    SandboxSpec,
 )
 from shellcamp.sandbox.docker import client, launch, proxy
 from shellcamp.sandbox.docker.compose import PROXY
 from shellcamp.sandbox.docker.process import DockerProcess, wrapped
-from shellcamp.sandbox.processes import Entry, parse_table
+from shellcamp.sandbox.processes import ProcessInfo, parse_table
 
 WEAKER_GUARD = "on Docker, a service that the agent leaves running can read the tests while they run"
 # These reach every process of the container but its first, and but the shell that sends them.
@@ -49,7 +49,7 @@ for f in /proc/[0-9]*/stat; do l=; [ $f = /proc/$$/stat ] || read -rd '' l <$f; 
 
 def refusals(container: Container, users: Collection[str | None]) -> Iterator[str]:
     if container.limits.gpus and "nvidia" not in json.dumps(
-        [client.facts().get(k) for k in ("Runtimes", "DiscoveredDevices")]
+        [client.daemon_info().get(k) for k in ("Runtimes", "DiscoveredDevices")]
     ):
         yield f"gpus = {container.limits.gpus} needs the NVIDIA Container Toolkit, or --sandbox native"
 
@@ -57,7 +57,7 @@ def refusals(container: Container, users: Collection[str | None]) -> Iterator[st
 class DockerSandbox(BaseSandbox):
     notes = (WEAKER_GUARD,)
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: SandboxSpec) -> None:
         super().__init__(spec)
         self._name = f"shellcamp-{os.urandom(8).hex()}"
         self._public = spec.container.network.mode == "public"
@@ -73,7 +73,7 @@ class DockerSandbox(BaseSandbox):
         lacking = [
             name
             for name, flag in flags.items()
-            if getattr(self._limits, name) and not client.facts().get(flag)
+            if getattr(self._limits, name) and not client.daemon_info().get(flag)
         ]
         self.warnings += [f"this Docker daemon does not enforce environment.{name}" for name in lacking]
 
@@ -272,7 +272,7 @@ class DockerSandbox(BaseSandbox):
         exists = self._image.bash, "-c", '[ -e "$0" ]', path
         return not (await client.docker("exec", "--workdir=/", self._name, *exists))[0]
 
-    async def processes(self) -> Mapping[int, Entry]:
+    async def processes(self) -> Mapping[int, ProcessInfo]:
         code, output = await self._as_root(_LIST_PROCESSES)
         if code:
             await self._check_alive()

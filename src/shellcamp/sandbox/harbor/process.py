@@ -14,10 +14,10 @@ from contextlib import suppress
 from typing import Any
 
 from shellcamp.core.errors import SandboxError
-from shellcamp.sandbox.harbor.link import Link
+from shellcamp.sandbox.harbor.client import EnvironmentClient
 from shellcamp.sandbox.images.image import SYSTEM_PATH
 from shellcamp.sandbox.pipes import Pipes
-from shellcamp.sandbox.processes import Control, kill_command
+from shellcamp.sandbox.processes import ProcessControl, kill_command
 
 # It holds the pipes until the last output is fetched, and then drains them for any daemon that is left.
 _KEEPER = """unset _RUN; d={folder}
@@ -71,16 +71,16 @@ def program(argv: Sequence[str], env: Mapping[str, str], workdir: str, anywhere:
 class HarborProcess(Pipes):
     def __init__(
         self,
-        link: Link,
+        link: EnvironmentClient,
         folder: str,
-        control: Control,
+        control: ProcessControl,
         wreck: Callable[[], Awaitable[None]],
         streams: set[Pipes],
     ) -> None:
         super().__init__(streams.discard)
         streams.add(self)
         self.folder = f"{folder}/{os.urandom(6).hex()}"
-        self._link, self._control, self._wreck = link, control, wreck
+        self._client, self._control, self._wreck = link, control, wreck
         with self.handing_over() as (_, stdout, stderr):
             self._sinks = {"4": os.dup(stdout), "5": os.dup(stderr)}
         for fd in self._sinks.values():
@@ -118,7 +118,7 @@ class HarborProcess(Pipes):
                 await self._fetched(head + _FETCH, "root")
 
     async def _fetched(self, script: str, user: str | None) -> None:
-        failed, answer = await self._link.run(script, user)
+        failed, answer = await self._client.run(script, user)
         if failed:
             raise OSError(answer.strip()[-500:])
         for stream, text in _FRAME.findall(answer):
@@ -149,26 +149,26 @@ class HarborProcess(Pipes):
         while self._outbox:
             data, self._outbox, self._sent = self._outbox, bytearray(), self._sent + 1
             script = _SEND.format(data=base64.b64encode(data).decode())
-            await self._link.run(f"d={self.folder} n={self._sent}\n{script}")
+            await self._client.run(f"d={self.folder} n={self._sent}\n{script}")
         self._sending = False
 
     async def receive(self) -> bytes | None:
         record = await super().receive()
-        if self._link.fault:
-            raise self._link.fault
+        if self._client.fault:
+            raise self._client.fault
         return record
 
     async def wait(self) -> int:
         code = await super().wait()
-        if self._link.fault:
-            raise self._link.fault
+        if self._client.fault:
+            raise self._client.fault
         return code
 
     async def kill(self, spare: Collection[int] = (), *, jobs: bool = True) -> None:
         try:
             async with asyncio.timeout(_KILL_SECONDS):
                 if pids := re.fullmatch(
-                    r"(\d+) (\d+)\s*", (await self._link.run(f"d={self.folder}\n{_PIDS}"))[1]
+                    r"(\d+) (\d+)\s*", (await self._client.run(f"d={self.folder}\n{_PIDS}"))[1]
                 ):
                     keeper, leader = map(int, pids.groups())
                     await kill_command(self._control, leader, keeper, spare, jobs, keep={keeper})

@@ -14,14 +14,14 @@ from shellcamp.core.errors import InputError, suggest
 from shellcamp.core.files import cache_folder, digest_parts, read_text
 from shellcamp.core.task import PYTHON_IMAGE, Container, Network
 from shellcamp.recipe import SandboxSettings
-from shellcamp.sandbox.base import IDLE, Spec
+from shellcamp.sandbox.base import IDLE, SandboxSpec
 from shellcamp.sandbox.docker import sandbox as docker
 from shellcamp.sandbox.harbor import worker
 from shellcamp.sandbox.harbor.sandbox import HarborSandbox
 from shellcamp.sandbox.images import host
 from shellcamp.sandbox.images.dockerfile import replace_images
 from shellcamp.sandbox.images.image import Image
-from shellcamp.sandbox.images.library import Library
+from shellcamp.sandbox.images.resolver import ImageResolver
 from shellcamp.sandbox.images.substitutes import named_substitute, substitute_for
 
 _ONLY_HERE = re.compile(rf"host|{PYTHON_IMAGE}|[/.~].*|.*\.(tar(\.\w+)?|tgz)")
@@ -30,7 +30,7 @@ _ONLY_HERE = re.compile(rf"host|{PYTHON_IMAGE}|[/.~].*|.*\.(tar(\.\w+)?|tgz)")
 class Provider:
     """Harbor's Docker type shares this machine's daemon, so it gets our images, `--image` and cache."""
 
-    def __init__(self, settings: SandboxSettings, library: Library) -> None:
+    def __init__(self, settings: SandboxSettings, library: ImageResolver) -> None:
         self._settings, self._library, self._label = settings, library, settings.backend
         self._kind = settings.backend.removeprefix("harbor:")
         self._local = self._kind == "docker"
@@ -69,12 +69,12 @@ class Provider:
                     "and pulling is off; use --sandbox docker"
                 )
 
-    def prepare(self, container: Container) -> Spec:
+    def prepare(self, container: Container) -> SandboxSpec:
         """Blocks. Raises InputError for what the type cannot enforce."""
         if reasons := list(self.refusals(container, ())):
             raise InputError("; ".join(reasons))
         image = self._library.for_container(container) if self._local else self._remote_image(container)
-        spec, current = Spec(image, container, self._settings.processes), self._worker()
+        spec, current = SandboxSpec(image, container, self._settings.processes), self._worker()
         try:
             with tempfile.TemporaryDirectory(dir=current.folder) as folder:
                 enforced = current.submit("environments.check", folder=folder, plan=self._plan(spec)).result()
@@ -87,9 +87,11 @@ class Provider:
             if getattr(container.limits, name) and name not in enforced
         ]
         notes += [f"{self._label} does not enforce sandbox.processes"] * (not self._local)
-        return Spec(image.model_copy(update={"notes": (*image.notes, *notes)}), container, spec.processes)
+        return SandboxSpec(
+            image.model_copy(update={"notes": (*image.notes, *notes)}), container, spec.processes
+        )
 
-    def make(self, spec: Spec) -> HarborSandbox:
+    def make(self, spec: SandboxSpec) -> HarborSandbox:
         self._worker()
         return HarborSandbox(spec, self._plan(spec), self._label)
 
@@ -122,9 +124,9 @@ class Provider:
             (draft / "Dockerfile").write_text(text, encoding="utf-8")
 
         modes = sorted((str(path.relative_to(context)), path.lstat().st_mode) for path in context.rglob("*"))
-        return Image(id=str(host.kept((text, digest_parts(context, ["."]), modes), fill)))
+        return Image(id=str(host.cached_folder((text, digest_parts(context, ["."]), modes), fill)))
 
-    def _plan(self, spec: Spec) -> dict[str, Any]:
+    def _plan(self, spec: SandboxSpec) -> dict[str, Any]:
         container, built = spec.container, spec.image.id.startswith("/")
         config = container.limits.model_dump(include={"cpus", "memory_mb", "storage_mb", "gpus", "gpu_types"})
         config = {name: value for name, value in config.items() if value}
@@ -151,7 +153,7 @@ class Provider:
         }
 
 
-def _compose_file(spec: Spec, offline: bool, folder: Path) -> Path:
+def _compose_file(spec: SandboxSpec, offline: bool, folder: Path) -> Path:
     """What our own Docker back end gives a container."""
     image, memory = spec.image, spec.container.limits.memory_mb
     main: dict[str, Any] = {

@@ -15,11 +15,11 @@ from shellcamp.core.errors import InputError, SandboxError
 from shellcamp.core.records import Result
 from shellcamp.core.task import MAIN, Network
 from shellcamp.sandbox import archives
-from shellcamp.sandbox.base import LOG_FOLDERS, RESET, TEST_SCRIPT, WITNESS, BaseSandbox, Spec
+from shellcamp.sandbox.base import LOG_FOLDERS, RESET, TEST_SCRIPT, WITNESS, BaseSandbox, SandboxSpec
 from shellcamp.sandbox.harbor import worker
-from shellcamp.sandbox.harbor.link import FILES, INLINE_BYTES, Link, Wrecked
+from shellcamp.sandbox.harbor.client import FILES, INLINE_BYTES, EnvironmentClient, SandboxDamaged
 from shellcamp.sandbox.harbor.process import HarborProcess, program
-from shellcamp.sandbox.processes import Entry, parse_table
+from shellcamp.sandbox.processes import ProcessInfo, parse_table
 
 logger = logging.getLogger(__name__)
 WEAKER_GUARD = "on Harbor, a process that the agent leaves running can read the tests unnoticed"
@@ -48,10 +48,10 @@ code=$?; ((code < 2)) || {{ rm -f $to; exit $((code == 128 + 25 ? 45 : 1)); }}
 class HarborSandbox(BaseSandbox):
     notes = (WEAKER_GUARD,)
 
-    def __init__(self, spec: Spec, plan: Mapping[str, Any], label: str) -> None:
+    def __init__(self, spec: SandboxSpec, plan: Mapping[str, Any], label: str) -> None:
         """`plan` is what Harbor's environment is made from."""
         super().__init__(spec)
-        self._plan, self._link = plan, Link(worker.shared(), label)
+        self._plan, self._client = plan, EnvironmentClient(worker.shared(), label)
         self._network = spec.container.network
         self._programs: list[HarborProcess] = []
         self._changed: set[str] = set()
@@ -59,7 +59,7 @@ class HarborSandbox(BaseSandbox):
         self._graded = False
 
     async def start(self) -> None:
-        link, container = self._link, self._spec.container
+        link, container = self._client, self._spec.container
         self._cleanup.enter_context(self._image.in_use())
         self._cleanup.push_async_callback(self._delete)
         folder = link.worker.folder / link.name
@@ -75,9 +75,11 @@ class HarborSandbox(BaseSandbox):
             raise SandboxError(f"the sandbox on {link.label} cannot be prepared: {error}") from error
 
     async def _prepare(self) -> None:
-        lacks, found = await self._link.run(_LOOK, user=None, cwd=None)
+        lacks, found = await self._client.run(_LOOK, user=None, cwd=None)
         if lacks:
-            raise InputError(f"the image has no {found.strip()}, which {self._link.label} needs; install it")
+            raise InputError(
+                f"the image has no {found.strip()}, which {self._client.label} needs; install it"
+            )
         workdir, bash, *values, _ = os.fsdecode(base64.b64decode(found)).split("\0")
         self.workdir = self._spec.container.workdir or workdir
         self._image = self._image.model_copy(update={"bash": bash})
@@ -95,22 +97,24 @@ class HarborSandbox(BaseSandbox):
         for each in list(self._streams):
             each.close()
         try:
-            await self._link.worker.call("environments.stop", name=self._link.name)
+            await self._client.worker.call("environments.stop", name=self._client.name)
         except SandboxError as error:  # The verdict stands.
-            logger.warning("%s may still run on %s; delete it (%s)", self._link.name, self._link.label, error)
+            logger.warning(
+                "%s may still run on %s; delete it (%s)", self._client.name, self._client.label, error
+            )
 
     async def _must(self, script: str) -> str:
-        code, output = await self._link.run(script)
+        code, output = await self._client.run(script)
         if code:
             raise OSError(_ERRNOS.get(code, errno.EIO), output.strip() or f"exit status {code}")
         return output
 
     async def _check_alive(self) -> None:
-        if self._link.fault:
-            raise self._link.fault
+        if self._client.fault:
+            raise self._client.fault
 
     async def _wreck(self) -> None:
-        self._link.given_up = True
+        self._client.given_up = True
         await self._delete()
 
     async def _launch(
@@ -122,7 +126,7 @@ class HarborSandbox(BaseSandbox):
             with suppress(OSError):
                 await self._must(RESET)
         finished = [each.folder for each in self._programs if each.exit_code is not None]
-        process = HarborProcess(self._link, self._pipes, self, self._wreck, self._streams)
+        process = HarborProcess(self._client, self._pipes, self, self._wreck, self._streams)
         self._programs = [*(each for each in self._programs if each.exit_code is None), process]
         script = program(argv, {**self._spec.container.env, **env}, self.workdir, anywhere)
         live = list(argv[:2]) != self._bash("")[:2] or not argv[2].startswith(self._bash("")[2])
@@ -160,11 +164,11 @@ class HarborSandbox(BaseSandbox):
         if len(data := archive.read(INLINE_BYTES)) < INLINE_BYTES * 2 // 3:
             await self._must(f"printf %s {base64.b64encode(data).decode()} | base64 -d | {unpack}")
             return
-        path = await self._link.upload(archive)
+        path = await self._client.upload(archive)
         try:
             await self._must(f"{unpack} <{path}")
         finally:
-            await self._link.run(f"rm -f {path}")
+            await self._client.run(f"rm -f {path}")
 
     async def get(self, path: str, archive: IO[bytes], *, service: str = MAIN) -> None:
         packed = f"{FILES}/{os.urandom(8).hex()}"
@@ -175,8 +179,8 @@ class HarborSandbox(BaseSandbox):
         if answer.strip():
             archive.write(_decoded(answer))
         else:
-            await self._link.download(packed, archive)
-            await self._link.run(f"rm -f {packed}")
+            await self._client.download(packed, archive)
+            await self._client.run(f"rm -f {packed}")
         archive.flush()
 
     async def written(self) -> Collection[str]:
@@ -202,24 +206,24 @@ class HarborSandbox(BaseSandbox):
             return False
         return True
 
-    async def processes(self) -> Mapping[int, Entry]:
+    async def processes(self) -> Mapping[int, ProcessInfo]:
         return parse_table(_decoded(await self._must(_PROCESSES)).split(b"\0"))
 
     async def signal(self, pids: Collection[int], name: str) -> None:
         if pids:
-            await self._link.run(f"kill -{name} {' '.join(map(str, pids))}")
+            await self._client.run(f"kill -{name} {' '.join(map(str, pids))}")
 
     async def set_network(self, network: Network) -> None:
-        if network != self._network and not self._link.given_up:
-            await self._link.call("set_network", network=network.model_dump())
+        if network != self._network and not self._client.given_up:
+            await self._client.call("set_network", network=network.model_dump())
             self._network = network
 
     async def interact(self, user: str | None) -> int:
-        raise InputError(f"{self._link.label} has no terminal to give; use --sandbox native or docker")
+        raise InputError(f"{self._client.label} has no terminal to give; use --sandbox native or docker")
 
 
 def _decoded(text: str) -> bytes:
     try:
         return base64.b64decode(text)
     except ValueError as error:
-        raise Wrecked(text[-500:]) from error
+        raise SandboxDamaged(text[-500:]) from error

@@ -22,7 +22,7 @@ _SEARCHED_BYTES = 200_000
 
 
 @dataclass(frozen=True)
-class Build:
+class ImageBuild:
     dockerfile: Path
     context: Path
     seconds: float = 600
@@ -49,7 +49,7 @@ class Builder(Protocol):
 
     def load(self, tarball: Path, tag: str) -> None: ...
 
-    def build(self, build: Build, tag: str, mounts: Mapping[str, str]) -> None: ...
+    def build(self, build: ImageBuild, tag: str, mounts: Mapping[str, str]) -> None: ...
 
     def describe(self, tag: str) -> Image: ...
 

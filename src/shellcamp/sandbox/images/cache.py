@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 _RESERVE_BYTES = 1 << 30
 
 
-class Entry(Record):
+class CacheEntry(Record):
     key: str
     name: str
     backend: str
@@ -56,13 +56,13 @@ class ImageCache:
     def free_bytes(self) -> int:
         return shutil.disk_usage(next(filter(Path.exists, (self._folder, *self._folder.parents)))).free
 
-    def _read(self, path: Path) -> Entry | None:
+    def _read(self, path: Path) -> CacheEntry | None:
         with suppress(OSError, InputError, ValidationError):  # A damaged entry is made again.
-            entry = Entry.model_validate(read_document(path) | {"used": path.stat().st_mtime})
+            entry = CacheEntry.model_validate(read_document(path) | {"used": path.stat().st_mtime})
             return entry.model_copy(update={"image": entry.image.model_copy(update={"lock": str(path)})})
         return None
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[CacheEntry]:
         """The longest unused first."""
         return sorted(
             filter(None, map(self._read, self._folder.glob("*.json"))), key=lambda entry: entry.used
@@ -90,7 +90,7 @@ class ImageCache:
                     raise
                 image = builder.describe(tag_of(key))
             write_document(
-                path, Entry(key=key, name=name, backend=backend, image=image).model_dump(mode="json")
+                path, CacheEntry(key=key, name=name, backend=backend, image=image).model_dump(mode="json")
             )
             if self._cap_gb:
                 self.prune(self._cap_gb)  # This one is locked, so it stays.
@@ -109,7 +109,7 @@ class ImageCache:
                 "set sandbox.cache_gb, or point SHELLCAMP_CACHE at another disk"
             )
 
-    def prune(self, keep_gb: float) -> list[Entry]:
+    def prune(self, keep_gb: float) -> list[CacheEntry]:
         """Remove the longest unused until the rest fit. Those in use stay."""
         left, removed = self.entries(), []
         uses = Counter(layer for entry in left for layer in entry.image.sizes)
@@ -127,7 +127,7 @@ class ImageCache:
                     builder.tidy()
         return removed
 
-    def _remove(self, entry: Entry) -> bool:
+    def _remove(self, entry: CacheEntry) -> bool:
         path, now = Path(entry.image.lock), fcntl.LOCK_EX | fcntl.LOCK_NB
         builder = self.builders[entry.backend]
         try:

@@ -35,10 +35,10 @@ def skeleton() -> Path:
         raise InputError("the image `host` needs Linux; give --image another image")
     config = [path for name in _CONFIG if (path := Path("/etc", name)).exists()]
     identity = [_OWN_CONFIG, [(str(path), path.stat().st_mtime_ns) for path in config]]
-    return kept(identity, lambda draft: _fill(draft, config))
+    return cached_folder(identity, lambda draft: _fill(draft, config))
 
 
-def kept(identity: object, fill: Callable[[Path], None], parent: Path | None = None) -> Path:
+def cached_folder(identity: object, fill: Callable[[Path], None], parent: Path | None = None) -> Path:
     """A folder in the cache, which is filled once however many ask for it."""
     folder = (parent or cache_folder() / "host") / hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
     if not folder.exists():

@@ -88,7 +88,7 @@ def mounts(kit: Kit) -> dict[str, str]:
                 _run("agent.python", [_interpreter(kit), "-I", "-c", kit.warm_up], {"HOME": home})
 
     times = [(path, os.stat(path).st_mtime_ns) for path in (program, packages, __file__) if path]
-    shown = {f"{kit.root}/python": str(host.kept([kit, times], fill))}
+    shown = {f"{kit.root}/python": str(host.cached_folder([kit, times], fill))}
     return shown | ({f"{kit.root}/packages": packages} if packages else {})
 
 
@@ -155,7 +155,7 @@ def _try_to_install(packages: tuple[str, ...], program: str) -> Path | InputErro
         draft.chmod(0o755)
 
     try:
-        return host.kept([program, packages], fill)
+        return host.cached_folder([program, packages], fill)
     except InputError as error:
         return error
 

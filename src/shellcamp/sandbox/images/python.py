@@ -16,7 +16,7 @@ from shellcamp.sandbox.images import host
 from shellcamp.sandbox.images.image import SYSTEM_PATH, Image
 
 PREFIX = "/opt/python"
-SAME_HASHES = {"PYTHONHASHSEED": "0"}
+FIXED_HASH_SEED = {"PYTHONHASHSEED": "0"}
 """Else the order of a set would differ between two runs of a program."""
 _PACKAGES = ("pydantic", "pydantic_core", "annotated_types", "typing_extensions", "typing_inspection")
 LEFT_OUT = shutil.ignore_patterns(
@@ -35,7 +35,7 @@ def root() -> Path:
         shutil.copytree(host.skeleton(), draft, symlinks=True, dirs_exist_ok=True)
         _install(draft / PREFIX.lstrip("/"), program, library, origins)
 
-    return host.kept(identity, fill)
+    return host.cached_folder(identity, fill)
 
 
 def _install(prefix: Path, program: Path, library: Path, origins: list[Path]) -> None:

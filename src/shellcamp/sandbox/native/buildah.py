@@ -96,7 +96,7 @@ class Buildah:
         finally:
             self._run("rm", container)
 
-    def build(self, build: builder.Build, tag: str, mounts: Mapping[str, str]) -> None:
+    def build(self, build: builder.ImageBuild, tag: str, mounts: Mapping[str, str]) -> None:
         if self._version < (1, 33):  # The Dockerfile is a copy that was made for this build.
             build.dockerfile.write_text(without_heredocs(read_text(build.dockerfile)), encoding="utf-8")
         argv = [*self._command, "build", "--layers", "--format=docker", "--pull-never", "--http-proxy=false"]

@@ -15,7 +15,7 @@ from typing import ClassVar
 from shellcamp.core.errors import SandboxError
 from shellcamp.core.files import cache_folder
 from shellcamp.sandbox.images.image import SYSTEM_PATH
-from shellcamp.sandbox.images.python import PREFIX, SAME_HASHES
+from shellcamp.sandbox.images.python import FIXED_HASH_SEED, PREFIX
 from shellcamp.sandbox.native import cgroups
 from shellcamp.sandbox.native.launcher import wire
 
@@ -61,7 +61,7 @@ class Launcher:
         if python:  # -I would ignore the variable.
             program, env = (
                 [f"{python}/bin/python3", "-sSBP"],
-                SAME_HASHES | {"LD_LIBRARY_PATH": f"{python}/lib"},
+                FIXED_HASH_SEED | {"LD_LIBRARY_PATH": f"{python}/lib"},
             )
         self._channel, theirs = socket.socketpair()
         with theirs:

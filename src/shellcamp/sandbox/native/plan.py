@@ -3,15 +3,17 @@
 import os
 
 from shellcamp.sandbox import network
-from shellcamp.sandbox.base import Spec
+from shellcamp.sandbox.base import SandboxSpec
 from shellcamp.sandbox.native import cgroups, seccomp, slirp
-from shellcamp.sandbox.native.launcher.wire import Plan
+from shellcamp.sandbox.native.launcher.wire import LaunchPlan
 
 _SMALL_DISK_MB = 1024
 _FILES = {"/etc/hosts": "127.0.0.1 localhost sandbox\n::1 localhost\n", "/etc/hostname": "sandbox\n"}
 
 
-def make_plan(spec: Spec, scratch: str, workdir: str, *, guarded: bool) -> tuple[Plan, list[str]]:
+def make_plan(
+    spec: SandboxSpec, scratch: str, workdir: str, *, guarded: bool
+) -> tuple[LaunchPlan, list[str]]:
     """With a warning for each limit that this host does not enforce."""
     limits, image, processes = spec.container.limits, spec.image, spec.processes
     groups, lacking = cgroups.plan(limits, processes)
@@ -23,7 +25,7 @@ def make_plan(spec: Spec, scratch: str, workdir: str, *, guarded: bool) -> tuple
         if not (name == "pids" and by_rlimit)
     ]
     storage = limits.storage_mb or spec.storage_mb
-    plan = Plan(
+    plan = LaunchPlan(
         scratch=scratch,
         layers={target: list(folders) for target, folders in image.layers.items()},
         read_only=dict(image.read_only),

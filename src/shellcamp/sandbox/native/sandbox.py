@@ -24,18 +24,18 @@ from shellcamp.sandbox.base import (
     TEST_SCRIPT,
     TRANSFER_SECONDS,
     BaseSandbox,
-    Spec,
+    SandboxSpec,
     disk_full_error,
 )
-from shellcamp.sandbox.images.python import SAME_HASHES
+from shellcamp.sandbox.images.python import FIXED_HASH_SEED
 from shellcamp.sandbox.native import gpus, slirp
+from shellcamp.sandbox.native.connection import InitConnection
 from shellcamp.sandbox.native.host import Launcher
 from shellcamp.sandbox.native.launcher.unpacking import members
-from shellcamp.sandbox.native.launcher.wire import Plan
-from shellcamp.sandbox.native.link import Link
+from shellcamp.sandbox.native.launcher.wire import LaunchPlan
 from shellcamp.sandbox.native.plan import make_plan
 from shellcamp.sandbox.pipes import Pipes
-from shellcamp.sandbox.processes import Entry, kill_command, parse_table
+from shellcamp.sandbox.processes import ProcessInfo, kill_command, parse_table
 
 _START_SECONDS = 120
 
@@ -80,7 +80,7 @@ class NativeProcess(Pipes):
 
 
 class NativeSandbox(BaseSandbox):
-    def __init__(self, spec: Spec, *, guarded: bool = True) -> None:
+    def __init__(self, spec: SandboxSpec, *, guarded: bool = True) -> None:
         """Without `guarded` there is no `verify`, and /tests and /logs are ordinary folders."""
         super().__init__(spec)
         self._guarded = guarded
@@ -93,10 +93,10 @@ class NativeSandbox(BaseSandbox):
             self._cleanup.enter_context(self._image.in_use())
             self._launcher = Launcher.shared(self._image.python)
             plan = self._plan()
-            self._link = Link(self._launcher.connect(), plan, self._end_streams)
-            self._cleanup.push_async_callback(self._link.close)
+            self._connection = InitConnection(self._launcher.connect(), plan, self._end_streams)
+            self._cleanup.push_async_callback(self._connection.close)
             async with asyncio.timeout(_START_SECONDS):
-                in_memory, handles = await self._link.answer(self._link.started)
+                in_memory, handles = await self._connection.answer(self._connection.started)
         except OSError as error:
             raise SandboxError(f"the sandbox did not start ({error!r}); run `shellcamp doctor`") from error
         self._net, self._users, self._proc = handles
@@ -113,7 +113,7 @@ class NativeSandbox(BaseSandbox):
             await self._await_entrypoint()
             self._entry = None
 
-    def _plan(self) -> Plan:
+    def _plan(self) -> LaunchPlan:
         plan, warnings = make_plan(self._spec, self._launcher.scratch(), self.workdir, guarded=self._guarded)
         self.warnings += warnings
         limits = self._limits
@@ -135,7 +135,7 @@ class NativeSandbox(BaseSandbox):
             each.ended(137)
 
     async def _check_alive(self) -> None:
-        await self._link.call("signal", [], 0)
+        await self._connection.call("signal", [], 0)
         if self._slirp and self._slirp.process.poll() is not None:
             raise SandboxError("the sandbox lost its network, because slirp4netns ended")
         if self._entry and self._entry.exit_code is not None:
@@ -160,15 +160,15 @@ class NativeSandbox(BaseSandbox):
 
     async def _start(self, job: str, arguments: Mapping[str, Any], *files: IO[bytes]) -> NativeProcess:
         process = NativeProcess(self, self._streams)
-        on_exit = self._link.subscribe(lambda _, outcome, __: process.ended(*outcome))
+        on_exit = self._connection.subscribe(lambda _, outcome, __: process.ended(*outcome))
         with process.handing_over() as fds:
-            reply = self._link.ask(
+            reply = self._connection.ask(
                 "start", on_exit, job, arguments, fds=fds + [file.fileno() for file in files]
             )
         try:
-            process.pid = (await self._link.answer(asyncio.shield(reply)))[0]
+            process.pid = (await self._connection.answer(asyncio.shield(reply)))[0]
         except asyncio.CancelledError:  # It has started all the same.
-            process.pid = (await self._link.answer(reply))[0]
+            process.pid = (await self._connection.answer(reply))[0]
             await process.kill()
             raise
         return process
@@ -184,7 +184,7 @@ class NativeSandbox(BaseSandbox):
     async def spawn_python(self, package: Path, arguments: Sequence[str]) -> Process:
         if not self._launcher.warm:
             return await super().spawn_python(package, arguments)
-        program = self._program([package.name, *arguments], SAME_HASHES, None)
+        program = self._program([package.name, *arguments], FIXED_HASH_SEED, None)
         return await self._start("python", program | {"code": _compiled(package)})
 
     async def verify(
@@ -197,8 +197,8 @@ class NativeSandbox(BaseSandbox):
         user: str | None,
         services: bool = True,
     ) -> tuple[Result, dict[str, bytes]]:
-        await self._link.answer(
-            self._link.ask(
+        await self._connection.answer(
+            self._connection.ask(
                 "lay_tests", members(tests), members(witness), fds=[tests.fileno(), witness.fileno()]
             )
         )
@@ -207,15 +207,17 @@ class NativeSandbox(BaseSandbox):
         result = await self._finish(await self._start("verify", program), timeout)
         if self._slirp:
             await self._check_alive()
-        if self._on_disk and await self._link.call("host_was_full"):
+        if self._on_disk and await self._connection.call("host_was_full"):
             raise disk_full_error()
-        return result, await self._link.call("rewards", REWARD_FILES, JOURNAL)
+        return result, await self._connection.call("rewards", REWARD_FILES, JOURNAL)
 
     async def put(self, archive: IO[bytes], folder: str) -> None:
-        reply = self._link.ask("unpack", members(archive), self._absolute(folder), fds=[archive.fileno()])
+        reply = self._connection.ask(
+            "unpack", members(archive), self._absolute(folder), fds=[archive.fileno()]
+        )
         code, reason, _ = await reply
         if code is not None:
-            self._link.check()
+            self._connection.check()
             raise _file_error(code, reason)
 
     async def get(self, path: str, archive: IO[bytes], *, service: str = MAIN) -> None:
@@ -226,10 +228,10 @@ class NativeSandbox(BaseSandbox):
             raise _file_error(result.exit_code if result.exit_code < 124 else errno.EIO, result.output)
 
     async def written(self) -> Collection[str]:
-        return set(await self._link.call("written"))
+        return set(await self._connection.call("written"))
 
     async def touched(self) -> Collection[str]:
-        return set(await self._link.call("touched"))
+        return set(await self._connection.call("touched"))
 
     async def in_image(self, path: str) -> bool:
         target = max(
@@ -244,7 +246,7 @@ class NativeSandbox(BaseSandbox):
         idle = {each.pid for each in self._streams if isinstance(each, NativeProcess)}
         return bool((await self.processes()).keys() - idle - {1})
 
-    async def processes(self) -> Mapping[int, Entry]:
+    async def processes(self) -> Mapping[int, ProcessInfo]:
         def stats() -> Iterator[bytes]:
             for pid in filter(str.isdigit, os.listdir(self._proc)):
                 with suppress(OSError), open(os.open(f"{pid}/stat", 0, dir_fd=self._proc), "rb", 0) as file:
@@ -253,20 +255,22 @@ class NativeSandbox(BaseSandbox):
         return parse_table(stats())
 
     async def signal(self, pids: Collection[int], name: str) -> None:
-        await self._link.call("signal", list(pids), int(signal.Signals[f"SIG{name}"]))
+        await self._connection.call("signal", list(pids), int(signal.Signals[f"SIG{name}"]))
 
     async def interact(self, user: str | None) -> int:
         if terminal := os.isatty(0):
-            keys, inside = map(os.dup, (await self._link.answer(self._link.ask("terminal")))[1])
+            keys, inside = map(os.dup, (await self._connection.answer(self._connection.ask("terminal")))[1])
             screen, theirs = os.dup(keys), [inside] * 3
         else:
             (stdin, keys), (screen, stdout) = os.pipe(), os.pipe()
             theirs = [stdin, stdout, stdout]
         program = self._program([self._image.bash], {"TERM": os.environ.get("TERM", "xterm")}, user)
         ended = asyncio.get_running_loop().create_future()
-        on_exit = self._link.subscribe(lambda _, outcome, __: ended.set_result(outcome[0]))
-        reply = self._link.ask("start", on_exit, "execute", program | {"terminal": terminal}, fds=theirs)
+        on_exit = self._connection.subscribe(lambda _, outcome, __: ended.set_result(outcome[0]))
+        reply = self._connection.ask(
+            "start", on_exit, "execute", program | {"terminal": terminal}, fds=theirs
+        )
         for fd in set(theirs):
             os.close(fd)
-        await self._link.answer(reply)
+        await self._connection.answer(reply)
         return await console.relay(keys, screen, ended)

@@ -34,10 +34,10 @@ from shellcamp.environments.terminal.verifier import Outcome
 from shellcamp.recipe import SandboxSettings
 from shellcamp.sandbox import archives
 from shellcamp.sandbox.backend import Backend
-from shellcamp.sandbox.base import Spec
+from shellcamp.sandbox.base import SandboxSpec
 from shellcamp.sandbox.images import host, kit
-from shellcamp.sandbox.images.library import NotCached
-from shellcamp.sandbox.indexes import index_variables, proxy_variables
+from shellcamp.sandbox.images.resolver import NotCached
+from shellcamp.sandbox.network import index_variables, proxy_variables
 
 _NAME = ".offline"
 _LAYER = f"/tests/{_NAME}"
@@ -98,7 +98,7 @@ class Layers:
         """Give up the preparations that are under way."""
         self._closed.set()
 
-    def prepare(self, step: Step, spec: Spec, verifier_env: Mapping[str, str]) -> Layer:
+    def prepare(self, step: Step, spec: SandboxSpec, verifier_env: Mapping[str, str]) -> Layer:
         """`spec` is that of the sandbox which the verifier runs in."""
         container, image = spec.container, spec.image
         env = image.env | container.env | dict(verifier_env)
@@ -117,7 +117,7 @@ class Layers:
         identity = [_FORMAT, image.id, image.layers, container.workdir, downloads, digests]
         if any(request.uses_uv and request.python for request in downloads.wheels):
             identity += [self._settings.pull, self._settings.python_mirror]  # They may bring that Python.
-        folder = host.kept(identity, fill, image.attachments)
+        folder = host.cached_folder(identity, fill, image.attachments)
         facts = _Facts.model_validate_json((folder / "facts.json").read_bytes())
         folders = [folder / "files", _stand_ins()]
         if downloads.uv is not None:
@@ -157,7 +157,7 @@ def _stand_ins() -> Path:
         for place, script in (places | {"uv.sh": "uv.sh", "install-uv.sh": "install-uv.sh"}).items():
             shutil.copyfile(_INSIDE / script, draft / _NAME / place).chmod(0o755)
 
-    return host.kept(("stand-ins", digest_parts(_INSIDE, ["."])), fill)
+    return host.cached_folder(("stand-ins", digest_parts(_INSIDE, ["."])), fill)
 
 
 def _uv(version: str, settings: SandboxSettings) -> Path:
@@ -173,7 +173,7 @@ def _uv(version: str, settings: SandboxSettings) -> Path:
                 (draft / "package/bin" / name).rename(draft / _NAME / "uv" / name).chmod(0o755)
         shutil.rmtree(draft / "package")
 
-    return host.kept(("uv", version, machine), fill)
+    return host.cached_folder(("uv", version, machine), fill)
 
 
 class _Preparation:
@@ -323,7 +323,7 @@ class _Preparation:
         try:
             with archives.scratch_file() as raw:
                 await self._sandbox.get(_LAYER, raw)
-                with archives.sift(raw, _NAME)[0] as safe:
+                with archives.sanitize(raw, _NAME)[0] as safe:
                     archives.unpack(safe, self._draft / "files")
         except OSError as error:
             limit = f"{archives.MAX_BYTES >> 30} GiB"

@@ -68,7 +68,9 @@ class Tests:
     @cached_property
     def scripts(self) -> dict[str, bytes]:
         """The shell scripts that run the tests. Any others may be data, which tests compare with a copy."""
-        shells = {name: archives.runnable(self.content(name)) for name in self.paths if name.endswith(".sh")}
+        shells = {
+            name: archives.normalize_script(self.content(name)) for name in self.paths if name.endswith(".sh")
+        }
         return {
             name: script
             for name, script in shells.items()

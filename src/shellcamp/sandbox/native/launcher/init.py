@@ -23,7 +23,7 @@ _REWARD_BYTES = 1 << 20
 
 def run(
     owner: socket.socket,
-    plan: wire.Plan,
+    plan: wire.LaunchPlan,
     scratch: str,
     joins: list[int],
     nesting: users.Nesting,
@@ -51,7 +51,7 @@ def run(
 
 class _Init:
     def __init__(
-        self, owner: socket.socket, plan: wire.Plan, joins: list[int], maps: dict[str, str], disk: Disk
+        self, owner: socket.socket, plan: wire.LaunchPlan, joins: list[int], maps: dict[str, str], disk: Disk
     ) -> None:
         self._owner, self._plan, self._joins, self._maps, self._disk = owner, plan, joins, maps, disk
         self._children: dict[int, int] = {}

@@ -1,4 +1,4 @@
-"""Build a sandbox's file tree and its loopback."""
+"""ImageBuild a sandbox's file tree and its loopback."""
 
 import fcntl
 import os
@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from . import kernel
 from .kernel import NODEV, NOEXEC, NOSUID, RDONLY
-from .wire import Plan
+from .wire import LaunchPlan
 
 WITNESS = "/logs/.witness"
 GRADER_FOLDERS = ("/tests", "/logs", "/logs/verifier", WITNESS)
@@ -37,7 +37,7 @@ class Host:
                         self.masked.append(entry.path)
 
 
-def build(plan: Plan, scratch: str, host: Host) -> tuple[dict[str, int], bool]:
+def build(plan: LaunchPlan, scratch: str, host: Host) -> tuple[dict[str, int], bool]:
     """Ends inside the new root. Returns each overlay's record of changes, and if it is in memory."""
     in_memory = plan["in_memory"]
     try:
@@ -61,7 +61,7 @@ def build(plan: Plan, scratch: str, host: Host) -> tuple[dict[str, int], bool]:
     return uppers, in_memory
 
 
-def _overlays(plan: Plan, scratch: str, host: Host, in_memory: bool) -> dict[str, int]:
+def _overlays(plan: LaunchPlan, scratch: str, host: Host, in_memory: bool) -> dict[str, int]:
     if in_memory:
         kernel.mount("disk", scratch, "tmpfs", options=f"size={plan['storage_mb']}m")
     os.chdir(scratch)
@@ -85,7 +85,7 @@ def _overlays(plan: Plan, scratch: str, host: Host, in_memory: bool) -> dict[str
     return uppers
 
 
-def _prepare(plan: Plan) -> list[str]:
+def _prepare(plan: LaunchPlan) -> list[str]:
     """Make the mount points, in a chroot so that the image's links stay inside. Returns the binds'."""
     outside, here = os.open("/", os.O_PATH), os.open(".", os.O_PATH)
     folders = [os.path.isdir(source) for source in plan["read_only"].values()]
@@ -122,7 +122,7 @@ def _prepare(plan: Plan) -> list[str]:
     return targets
 
 
-def _devices(plan: Plan) -> None:
+def _devices(plan: LaunchPlan) -> None:
     kernel.mount("dev", "root/dev", "tmpfs", NOSUID, f"mode=755,size={min(plan['storage_mb'], 1024)}m")
     for device in (*_DEVICES, *plan["devices"]):
         os.mknod(f"root{device}")
@@ -149,7 +149,7 @@ def _kernel_files(host: Host) -> None:
             kernel.mount("empty", folder, "tmpfs", RDONLY)
 
 
-def _show_limits(plan: Plan, name: str) -> None:
+def _show_limits(plan: LaunchPlan, name: str) -> None:
     """A JVM sizes itself by them, and would otherwise take the host's memory for its own."""
     top = "root/sys/fs/cgroup"
     for group in plan["cgroups"]:

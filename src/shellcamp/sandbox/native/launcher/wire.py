@@ -14,7 +14,7 @@ class Cgroup(TypedDict):
     join: str
 
 
-class Plan(TypedDict):
+class LaunchPlan(TypedDict):
     """The first message, which describes the sandbox."""
 
     scratch: str

@@ -1,4 +1,4 @@
-"""One for each owner: gets the right to mount, then forks a warden for each sandbox."""
+"""One for each owner: gets the right to mount, then forks a monitor for each sandbox."""
 
 import gc
 import os
@@ -7,7 +7,7 @@ import signal
 import socket
 import sys
 
-from . import kernel, mounts, users, warden, warm, wire
+from . import kernel, monitor, mounts, users, warm, wire
 
 
 def main(fd: int, python: str, again: bool) -> None:
@@ -48,9 +48,9 @@ def main(fd: int, python: str, again: bool) -> None:
                 owner.close()
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                 if fds:
-                    warden.keep(socket.socket(fileno=fds[0]), maps, host)
+                    monitor.keep(socket.socket(fileno=fds[0]), maps, host)
                 else:
-                    warden.sweep(stale)
+                    monitor.sweep(stale)
             finally:
                 os._exit(0)
         for each in fds:

@@ -14,8 +14,8 @@ from shellcamp.sandbox.native.launcher import wire
 Reply = asyncio.Future[tuple[int | None, Any, list[int]]]
 
 
-class Link:
-    def __init__(self, channel: socket.socket, plan: wire.Plan, on_end: Callable[[], None]) -> None:
+class InitConnection:
+    def __init__(self, channel: socket.socket, plan: wire.LaunchPlan, on_end: Callable[[], None]) -> None:
         self._channel, self._loop, self._on_end = channel, asyncio.get_running_loop(), on_end
         self._numbers = itertools.count()
         self._handlers: dict[int, Callable[[int | None, Any, list[int]], object]] = {}
@@ -85,7 +85,7 @@ class Link:
             raise SandboxError("the sandbox was ended from outside")
 
     async def close(self) -> None:
-        """Init ends, the kernel kills all the rest, and the warden clears up."""
+        """Init ends, the kernel kills all the rest, and the monitor clears up."""
         with suppress(OSError):
             self._channel.shutdown(socket.SHUT_WR)
         try:

@@ -14,7 +14,7 @@ PREFIX = "shellcamp-"
 
 def keep(owner: socket.socket, maps: dict[str, str], host: mounts.Host) -> None:
     """The owner sees its socket close only once all is cleared away."""
-    plan: wire.Plan = wire.receive(owner)[0]
+    plan: wire.LaunchPlan = wire.receive(owner)[0]
     name = PREFIX + os.urandom(8).hex()
     with ExitStack() as cleanup:
         try:
@@ -64,7 +64,7 @@ def _remove(folder: str) -> None:
 
 
 def sweep(parents: list[str]) -> None:
-    """Remove what wardens left when they were killed themselves, as by a power cut."""
+    """Remove what monitors left when they were killed themselves, as by a power cut."""
     for parent in parents:
         for name in os.listdir(parent):
             folder = f"{parent}/{name}"

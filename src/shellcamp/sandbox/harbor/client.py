@@ -24,11 +24,11 @@ _CANNOT_RUN = (126, 127, 128, 254)
 """What a runtime or bash gives when bash is gone, or no more processes may start."""
 
 
-class Wrecked(OSError):
+class SandboxDamaged(OSError):
     """The sandbox is there, and cannot run a script."""
 
 
-class Link:
+class EnvironmentClient:
     def __init__(self, worker: Worker, label: str) -> None:
         self.name = f"shellcamp-{os.urandom(8).hex()}"
         self.worker, self.label = worker, label
@@ -45,7 +45,7 @@ class Link:
             if self.fault:
                 raise self.fault
             if self.given_up:
-                raise Wrecked("a command could not be ended, so the sandbox was deleted")
+                raise SandboxDamaged("a command could not be ended, so the sandbox was deleted")
             try:
                 return await self.worker.call(
                     f"environments.{operation}", name=self.name, seconds=TRANSFER_SECONDS, **arguments
@@ -79,7 +79,7 @@ class Link:
             await self.run(":")  # If that works, the user is the trouble.
         elif code not in _CANNOT_RUN and mark not in output:
             raise self._failed(complaint or f"a command ended with {code} and no output")
-        raise Wrecked(complaint)
+        raise SandboxDamaged(complaint)
 
     async def upload(self, file: IO[bytes]) -> str:
         """Returns its path in the sandbox."""
@@ -96,7 +96,7 @@ class Link:
         with tempfile.TemporaryDirectory(dir=self.worker.folder) as folder:
             await self._transfer("download", source, str(target := Path(folder, "file")), f"[ -f {source} ]")
             if not stat.S_ISREG(target.lstat().st_mode):  # A link would lead to the host's files.
-                raise Wrecked(f"{source} was replaced")
+                raise SandboxDamaged(f"{source} was replaced")
             with target.open("rb") as copy:
                 shutil.copyfileobj(copy, file)
 
@@ -108,6 +108,6 @@ class Link:
             self.fault = None
             code, complaint = await self.run(possible)
             if code:
-                raise Wrecked(complaint.strip()) from error
+                raise SandboxDamaged(complaint.strip()) from error
             self.fault = error
             raise

@@ -16,7 +16,7 @@ from shellcamp.core.errors import BuildError
 from shellcamp.core.files import digest_parts, read_text
 from shellcamp.core.task import PYTHON_IMAGE, Container
 from shellcamp.recipe import SandboxSettings
-from shellcamp.sandbox.archives import runnable
+from shellcamp.sandbox.archives import normalize_script
 from shellcamp.sandbox.images import builder, host, python
 from shellcamp.sandbox.images.cache import ImageCache
 from shellcamp.sandbox.images.dockerfile import replace_images, without_early_volumes
@@ -29,7 +29,7 @@ from shellcamp.sandbox.images.substitutes import (
     substitute_for,
     with_settings,
 )
-from shellcamp.sandbox.indexes import index_variables, proxy_variables
+from shellcamp.sandbox.network import index_variables, proxy_variables
 
 _REFERENCE = re.compile(r"\w[\w.-]*(:\d+(?=/))?(/\w[\w.-]*)*(:\w[\w.-]*)?(@sha256:[0-9a-f]{64})?", re.A)
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "no_proxy")
@@ -39,7 +39,7 @@ class NotCached(Exception):
     """Raised by a library that only looks."""
 
 
-class Library:
+class ImageResolver:
     """Its methods block. Any number of threads may call them."""
 
     def __init__(
@@ -77,7 +77,7 @@ class Library:
             why = "could not be pulled" if self._settings.pull else "is not cached and pulling is off"
             note = (f"docker_image {why}, so the task's Dockerfile was built instead",)
         assert dockerfile
-        image = self.built(builder.Build(dockerfile, dockerfile.parent, container.build_seconds))
+        image = self.built(builder.ImageBuild(dockerfile, dockerfile.parent, container.build_seconds))
         return image.model_copy(update={"notes": note})
 
     def named(self, name: str, seconds: float = 600, *, stored: bool = False) -> Image:
@@ -170,7 +170,7 @@ class Library:
             stamps.update(repr((file, status.st_size, status.st_mtime_ns, status.st_mode)).encode())
         return self._get(stamps.hexdigest(), name, load)
 
-    def built(self, build: builder.Build) -> Image:
+    def built(self, build: builder.ImageBuild) -> Image:
         bases: list[Image] = []
 
         def base(name: str) -> str:
@@ -207,7 +207,7 @@ class Library:
             raise BuildError(f"{build.dockerfile} did not build: {error}") from error
         return host.with_programs(image) if on_host else image
 
-    def _build(self, build: builder.Build, text: str, bases: list[Image], tag: str) -> None:
+    def _build(self, build: builder.ImageBuild, text: str, bases: list[Image], tag: str) -> None:
         with ExitStack() as stack:
             for each in bases:
                 stack.enter_context(each.in_use())
@@ -218,11 +218,11 @@ class Library:
             text = replace_images(text, lambda name: name, build.arguments, lambda _: declarations)
             (folder / "Dockerfile").write_text(text, encoding="utf-8")
             # If an editor converted the Dockerfile, it did the scripts too. Else their bytes are meant.
-            if runnable(raw := build.dockerfile.read_bytes()) != raw:
+            if normalize_script(raw := build.dockerfile.read_bytes()) != raw:
                 context = shutil.copytree(context, folder / "context", symlinks=True)
                 for script in map(Path, _below(context)):
                     if script.suffix == ".sh" and script.is_file() and not script.is_symlink():
-                        script.write_bytes(runnable(script.read_bytes()))
+                        script.write_bytes(normalize_script(script.read_bytes()))
             allowed = set(self._settings.allow_env) & os.environ.keys()
             proxies = {name: os.environ[name] for name in allowed if name.lower() in _PROXY_VARIABLES}
             proxies |= proxy_variables(self._settings)
