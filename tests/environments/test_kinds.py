@@ -67,7 +67,8 @@ async def test_one_agent_can_be_shown_every_kind(agent):
 
     generate_tasks("set", count=1, families=ONE_OF_EACH)
     keys = {"agent.name": agent, "agent.compact_after": 1, "agent.kinds.tools.compact_after": 1}
-    rollouts = await demonstrated("set", without_summaries(load_variant(None, HOST | keys)))
+    recipe = load_variant(None, HOST | keys)
+    rollouts = await demonstrated("set", recipe.model_copy(update={"agent": without_summaries(recipe.agent)}))
     assert [(each.reward, each.stop) for each in rollouts] == [(1, "submitted")] * 3
 
 
@@ -122,7 +123,7 @@ def test_the_keys_of_a_kind_count_wherever_those_of_the_agent_do():
         "search_url": "http://me:secret@127.0.0.1/",
     }
     recipe = load_recipe(None, {"agent.kinds.terminal": keys})
-    assert "had their time cut" in "".join(_departures([BLANK_TASK], recipe))
+    assert "had their time cut" in "".join(_departures([BLANK_TASK], recipe.agent, recipe.rollout))
     assert "secret" not in str(stored_settings(recipe))
 
 

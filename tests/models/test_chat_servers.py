@@ -120,7 +120,7 @@ async def play(*script, seconds=None, **settings):
     async with chat_server(answer) as url:
         given = dotted(settings)
         recipe = load_recipe(None, {"model.name": "m", "model.base_url": url} | given)
-        responder = chat_responder(recipe)
+        responder = chat_responder(recipe.model, recipe.agent, trained=recipe.trains)
         model = RecordingModel(responder, recipe.sampling, recipe.agent, 0)
         rollout = await run_one(
             BLANK_TASK, Key(task="t"), make_agent(recipe.agent), model, lambda _: shell, seconds
@@ -295,7 +295,12 @@ async def test_an_agent_cannot_turn_a_servers_failure_into_a_zero():
 
     async with chat_server(lambda _: refuse(401, "No.")) as url:
         recipe = load_recipe(None, {"model.name": "m", "model.base_url": url})
-        model = RecordingModel(responder := chat_responder(recipe), recipe.sampling, recipe.agent, 0)
+        model = RecordingModel(
+            responder := chat_responder(recipe.model, recipe.agent, trained=recipe.trains),
+            recipe.sampling,
+            recipe.agent,
+            0,
+        )
         rollout = await run_one(BLANK_TASK, Key(task="t"), GivesUp(), model, lambda _: Shell(), None)
         await responder.close()
     assert (rollout.reward, rollout.error_kind) == (None, "model")

@@ -31,7 +31,8 @@ class Word(Answer):
 
 
 async def ask(server, budget=None, **options):
-    async with Writer(recipe_for(server, **options), budget) as writer:
+    recipe = recipe_for(server, **options)
+    async with Writer(recipe.model, recipe.sampling, recipe.seed, budget) as writer:
         return (await writer.ask(Word, "Name a word.", "Any.")).word
 
 

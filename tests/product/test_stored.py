@@ -113,7 +113,7 @@ def test_a_campaign_goes_on_from_its_memory(inline_jobs):
 def test_audit_evidence_holds_and_chooses_training_tasks():
     tasks = load_tasks("audited")
     assert [evidence.check(task).audit.status for task in tasks] == ["needs_repair", "sound"]
-    assert [task.name for task in fit_to_train(tasks, load_recipe(), "audited")] == ["sound"]
+    assert [task.name for task in fit_to_train(tasks, load_recipe().tasks, "audited")] == ["sound"]
 
 
 def test_the_viewer_shows_every_folder():

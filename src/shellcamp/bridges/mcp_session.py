@@ -17,6 +17,7 @@ from shellcamp.core.task import Record, Task
 from shellcamp.evals.command import default_folder
 from shellcamp.evals.evaluate import evaluate_tasks
 from shellcamp.recipe import ModelSettings, Recipe
+from shellcamp.recipe.tasks import Selection
 from shellcamp.rollout.runner import Runner
 from shellcamp.store.rollouts import RolloutStore
 from shellcamp.store.runs import MANIFEST, read_manifest
@@ -64,7 +65,7 @@ def serve_task(
     """
     require_mcp()
     tasks = load_set(source, recipe.tasks.openenv)
-    chosen = _chosen(tasks, recipe, source)
+    chosen = _chosen(tasks, recipe.selection, source)
     with closing(Runner(_for_a_client(recipe, client))) as runner:
         (task,) = runner.admit([chosen])
         tasks = runner.admit(tasks, build=False) if len(tasks) > 1 else [task]
@@ -90,10 +91,10 @@ def serve_task(
     return rollout, folder
 
 
-def _chosen(tasks: Sequence[Task], recipe: Recipe, source: str) -> Task:
-    """Return the one task that the recipe chooses. A task's whole name wins over other matches."""
-    chosen = choose(tasks, recipe, source)
-    chosen = [task for task in chosen if (task.name,) == recipe.tasks.select] or chosen
+def _chosen(tasks: Sequence[Task], selection: Selection, source: str) -> Task:
+    """Return the one task that is selected. A task's whole name wins over other matches."""
+    chosen = choose(tasks, selection, source)
+    chosen = [task for task in chosen if (task.name,) == selection.select] or chosen
     if len(chosen) > 1:
         raise InputError(f"{source}: holds {len(chosen)} tasks; name one, such as --task {chosen[0].name}")
     return chosen[0]

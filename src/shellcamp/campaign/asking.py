@@ -15,9 +15,9 @@ from shellcamp.core.trials import Stage
 from shellcamp.models.answers import Answer
 from shellcamp.models.budget import Budget
 from shellcamp.models.writer import Writer, quoted
+from shellcamp.recipe import ModelSettings, SamplingSettings
 from shellcamp.recipe.keys import flatten
 from shellcamp.recipe.section import AnyCase
-from shellcamp.runs.recipes import load_recipe
 
 _RULES = (
     "You plan the next trial of a campaign that trains a small model to be a better agent. A trial takes the "
@@ -59,8 +59,8 @@ async def ask(space: Space, past: Sequence[Past], ledger: Path) -> Proposal:
         f"The goal is {space.campaign.goal}.\nStages: {', '.join(space.stages)}.\n"
         f"Settings: {json.dumps(choices)}\nA diagnosis by rules: {diagnosis}. {evidence}.\n\n"
     ) + quoted({f"trial {each.number}": _tell(each) for each in past[-_MOST_TRIALS:]})
-    model = {"name": settings.model, "base_url": settings.base_url, "api_key_env": settings.api_key_env}
-    async with Writer(load_recipe(None, {"model": model}), Budget(settings.tokens, ledger)) as writer:
+    model = ModelSettings(name=settings.model, base_url=settings.base_url, api_key_env=settings.api_key_env)
+    async with Writer(model, SamplingSettings(), budget=Budget(settings.tokens, ledger)) as writer:
         return read(await writer.ask(_Plan, _RULES, question, check=read))
 
 

@@ -19,6 +19,7 @@ from shellcamp.core.errors import InputError
 
 if TYPE_CHECKING:
     from shellcamp.recipe import Recipe
+    from shellcamp.recipe.tasks import Selection
 
 # Each of these is described by its help.
 TaskSource = Annotated[
@@ -177,11 +178,11 @@ class TaskChoice:
         """Return the keys of `[tasks]` that these options set."""
         return only_given({"tasks.select": self.globs or None, "tasks.limit": self.limit})
 
-    def load(self) -> "Recipe":
-        """Return a recipe that only chooses tasks, for a command that has no `--recipe`."""
+    def load(self) -> "Selection":
+        """Return what these options select, for a command that has no `--recipe`."""
         from shellcamp.runs.recipes import load_recipe
 
-        return load_recipe(None, self.overrides())
+        return load_recipe(None, self.overrides()).selection
 
 
 @dataclass(kw_only=True)

@@ -223,10 +223,15 @@ def label(
     """Write stored audits into task.toml, as Repo2RLEnv's labels."""
     from shellcamp.factory.repo2env.command import label as write_labels
 
-    recipe, concurrency = options.load(), options.concurrency
+    selection, concurrency = options.load(), options.concurrency
     with show_progress() as progress:
         result = write_labels(
-            tasks, choice=recipe, replace=replace, dry_run=dry_run, concurrency=concurrency, progress=progress
+            tasks,
+            choice=selection,
+            replace=replace,
+            dry_run=dry_run,
+            concurrency=concurrency,
+            progress=progress,
         )
     print_result(result, _print_labels, as_json)
 

@@ -54,7 +54,12 @@ def build(
     recipe = options.load({"sandbox.builds": concurrency})
     with show_progress() as progress:
         result = prebuild(
-            tasks, recipe.sandbox, choice=recipe, dry_run=dry_run, rebuild=rebuild, progress=progress
+            tasks,
+            recipe.sandbox,
+            choice=recipe.selection,
+            dry_run=dry_run,
+            rebuild=rebuild,
+            progress=progress,
         )
     print_result(result, _print_built, as_json)
 

@@ -9,14 +9,17 @@ from shellcamp.core.errors import ShellcampError
 from shellcamp.core.extras import require_extra
 from shellcamp.models.chat_api import ChatResponder
 from shellcamp.models.chat_parameters import WHOLE_DISTRIBUTION
-from shellcamp.recipe import Recipe
+from shellcamp.recipe import AgentSettings, ModelSettings
 
 _ASKS_FOR_A_BLOCK = re.compile(r"code ?block|fenced|```", re.I)
 
 
-def chat_responder(recipe: Recipe) -> ChatResponder:
-    """Return the client for the recipe's server, told what is known here of the model."""
-    settings, native_tools = recipe.model, None
+def chat_responder(settings: ModelSettings, agent: AgentSettings, *, trained: bool = False) -> ChatResponder:
+    """Return the client for a chat server, told what is known here of the model.
+
+    `trained` says that the model comes from a recipe's training, as a checkpoint's path shows by itself.
+    """
+    native_tools = None
     is_checkpoint = Path(settings.name, "rendering.json").expanduser().is_file()
     if is_checkpoint:
         with suppress(ShellcampError):  # Without transformers or the base model, the server has to show it.
@@ -26,18 +29,18 @@ def chat_responder(recipe: Recipe) -> ChatResponder:
             chat = load_chat(settings)
             native_tools = chat.renderer.native_tools
             settings = settings.model_copy(update=chat.style.model_dump() | {"context": chat.context})
-    if native_tools is None and _prompts_for_blocks(recipe):
+    if native_tools is None and _prompts_for_blocks(agent):
         native_tools = False
-    trained_here = is_checkpoint or recipe.sft or recipe.distill or recipe.rl
+    trained_here = is_checkpoint or trained
     return ChatResponder(
         settings, native_tools=native_tools, defaults=WHOLE_DISTRIBUTION if trained_here else None
     )
 
 
-def _prompts_for_blocks(recipe: Recipe) -> bool:
+def _prompts_for_blocks(settings: AgentSettings) -> bool:
     """Tell whether the recipe's own system prompt asks the shell agent for code blocks, and not for calls."""
-    agent = recipe.agent_for("terminal")
-    formats = {agent.format, *(keys.get("format") for keys in recipe.agent.kinds.values())}
+    agent = settings.for_kind("terminal")
+    formats = {agent.format, *(keys.get("format") for keys in settings.kinds.values())}
     if spec_of(agent).needs != "shell" or "tools" in formats or not agent.system:
         return False
     return bool(_ASKS_FOR_A_BLOCK.search(agent.system)) and not re.search(r"\btool\b", agent.system, re.I)

@@ -96,7 +96,7 @@ def chosen_tasks(source: str | Path, recipe: Recipe, held_out: bool) -> list[Tas
         raise InputError("--held-out needs a share; give --recipe, or --set tasks.held_out_share=0.1")
     tasks = load_set(source, recipe.tasks.openenv, "train" if held_out else "held_out")
     tasks = hold_out(tasks, share, source)[1] if held_out else tasks
-    return choose(tasks, recipe, source)
+    return choose(tasks, recipe.selection, source)
 
 
 def default_folder(source: Path, tasks: Sequence[Task], recipe: Recipe, identity: dict[str, str]) -> Path:
@@ -149,7 +149,7 @@ async def _open_budgeted(recipe: Recipe, folder: Path, limit: int) -> AsyncItera
 async def _open_model(recipe: Recipe, folder: Path) -> AsyncIterator[Responder | None]:
     settings = recipe.model
     if settings.base_url:
-        client = chat_responder(recipe)
+        client = chat_responder(settings, recipe.agent, trained=recipe.trains)
         try:
             yield client
         finally:

@@ -17,7 +17,7 @@ from shellcamp.core.openenv import is_url
 from shellcamp.core.tally import Tally
 from shellcamp.core.task import Task
 from shellcamp.formats.conversations import Conversation
-from shellcamp.recipe import Recipe, SftSettings
+from shellcamp.recipe import Recipe, SftSettings, TaskSettings
 from shellcamp.store.documents import FORMAT, Corrupt, parse_document
 from shellcamp.store.lineage import ancestors, run_of_checkpoint
 from shellcamp.store.runs import Manifest, read_manifest, task_entry
@@ -76,7 +76,7 @@ def contamination(tasks: Sequence[Task], model: str, recipe: Recipe | None = Non
         except InputError as error:
             reasons.append(f"the model's training data cannot be checked: {error}")
     if recipe and not runs and (recipe.model.base_url or (model and Path(model).is_dir())):
-        seen |= _asked(index, _prompts_of_recipe(recipe))
+        seen |= _asked(index, _prompts_of_training(recipe.tasks, recipe.sft))
     if seen:
         reasons.append(
             f"{len(seen)} of {len(tasks)} tasks are in the model's training data, such as {min(seen)}"
@@ -117,16 +117,16 @@ def _prompts_of_data(settings: SftSettings) -> Iterator[Prompt]:
     return map(Prompt.of_conversation, conversations(settings, Tally()))
 
 
-def _prompts_of_recipe(recipe: Recipe) -> Iterator[Prompt]:
-    sources = [("tasks.train=''", recipe.tasks.train)]
-    sources += [("tasks.mix={}", mixed.path) for mixed in recipe.tasks.mix.values()]
+def _prompts_of_training(tasks: TaskSettings, sft: SftSettings | None) -> Iterator[Prompt]:
+    sources = [("tasks.train=''", tasks.train)]
+    sources += [("tasks.mix={}", mixed.path) for mixed in tasks.mix.values()]
     for without, source in sources:
         if source and not is_url(source):  # A server shows no content.
             with _needed_for_the_label(without):
                 yield from map(Prompt.of_task, load_tasks(source))
-    if recipe.sft and recipe.sft.data:
+    if sft and sft.data:
         with _needed_for_the_label("sft=false"):
-            yield from _prompts_of_data(recipe.sft)
+            yield from _prompts_of_data(sft)
 
 
 @contextmanager

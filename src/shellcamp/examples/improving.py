@@ -30,7 +30,9 @@ def improve(
     keep: Callable[[Patch], None],
 ) -> None:
     async def work() -> None:
-        async with Writer(recipe, Budget(tokens, memory.files / "tokens.json")) as writer:
+        async with Writer(
+            recipe.model, recipe.sampling, recipe.seed, Budget(tokens, memory.files / "tokens.json")
+        ) as writer:
             for example in examples:
                 keep(await _improve(example, folder, memory, bench, writer))
 

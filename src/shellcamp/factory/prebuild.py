@@ -10,7 +10,8 @@ from shellcamp.core.errors import InputError
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.task import Record, Task
 from shellcamp.environments.maker import Environments
-from shellcamp.recipe import Recipe, SandboxSettings
+from shellcamp.recipe import SandboxSettings
+from shellcamp.recipe.tasks import EVERY_TASK, Selection
 from shellcamp.sandbox.backend import open_cache
 from shellcamp.sandbox.base import SandboxSpec
 from shellcamp.sandbox.images.cache import own_bytes, total_bytes
@@ -36,7 +37,7 @@ def prebuild(
     source: str,
     settings: SandboxSettings,
     *,
-    choice: Recipe | None = None,
+    choice: Selection = EVERY_TASK,
     dry_run: bool = False,
     rebuild: bool = False,
     progress: Progress = no_progress,

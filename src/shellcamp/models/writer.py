@@ -20,7 +20,7 @@ from shellcamp.models.budget import Budget, BudgetedResponder
 from shellcamp.models.chat_api import ChatResponder
 from shellcamp.models.recorder import Request
 from shellcamp.models.wire import encodable
-from shellcamp.recipe import Recipe
+from shellcamp.recipe import ModelSettings, Recipe, SamplingSettings
 
 TRIES = 3
 REPLY_TOKENS = 8192
@@ -76,18 +76,20 @@ def quoted(parts: Mapping[str, str]) -> str:
 
 
 class Writer:
-    """Use it as `async with Writer(recipe, budget) as writer`. It can also be an agent's `Responder`."""
+    """Use it as `async with Writer(...) as writer`. It can also be an agent's `Responder`."""
 
     native_tools = True
 
-    def __init__(self, recipe: Recipe, budget: Budget | None = None) -> None:
-        if not (recipe.model.name and recipe.model.base_url):
+    def __init__(
+        self, model: ModelSettings, sampling: SamplingSettings, seed: int = 0, budget: Budget | None = None
+    ) -> None:
+        if not (model.name and model.base_url):
             raise InputError("this needs a model on a chat server; give both --model and --base-url")
-        self.name, self.budget = recipe.model.name, budget or Budget()
-        self._seed, self._sampling = recipe.seed, recipe.sampling
-        if "max_tokens" not in recipe.sampling.model_fields_set:  # The default suits an agent's turn.
-            self._sampling = recipe.sampling.model_copy(update={"max_tokens": REPLY_TOKENS})
-        self._server = ChatResponder(recipe.model, native_tools=True)
+        self.name, self.budget = model.name, budget or Budget()
+        self._seed, self._sampling = seed, sampling
+        if "max_tokens" not in sampling.model_fields_set:  # The default suits an agent's turn.
+            self._sampling = sampling.model_copy(update={"max_tokens": REPLY_TOKENS})
+        self._server = ChatResponder(model, native_tools=True)
 
     async def __aenter__(self) -> Self:
         return self

@@ -22,6 +22,7 @@ from shellcamp.recipe.rollout import SandboxSettings as SandboxSettings
 from shellcamp.recipe.section import MAY_CHANGE, Count, Mark, MayChange, Milestone, OnlyWith
 from shellcamp.recipe.section import Section as Section
 from shellcamp.recipe.tasks import CurriculumSettings as CurriculumSettings
+from shellcamp.recipe.tasks import Selection
 from shellcamp.recipe.tasks import TaskSettings as TaskSettings
 from shellcamp.recipe.training import DistillSettings as DistillSettings
 from shellcamp.recipe.training import LearnerSettings as LearnerSettings
@@ -77,6 +78,16 @@ class Recipe(Section):
     """This table says how the machines of the learner and of the vLLM servers reach each other."""
     tracking: Annotated[TrackingSettings, MAY_CHANGE] = TrackingSettings()
     """This table sends metrics to trackers, besides the run's folder."""
+
+    @property
+    def selection(self) -> Selection:
+        """The keys that choose among a set's tasks."""
+        return Selection(self.tasks.select, self.tasks.tiers, self.tasks.limit, self.seed)
+
+    @property
+    def trains(self) -> bool:
+        """Whether the recipe has a stage that changes the model."""
+        return bool(self.sft or self.distill or self.rl)
 
     @property
     def phases(self) -> list[str]:

@@ -1,7 +1,7 @@
 """Which tasks are trained and evaluated on."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, PositiveFloat, PositiveInt
 
@@ -124,6 +124,18 @@ class OpenEnvSettings(Play, Section):
     def has_servers(self) -> bool:
         """Whether the table names servers of its own, and does not only say how tasks are played."""
         return bool(self.url or self.families)
+
+
+class Selection(NamedTuple):
+    """The settings by which a command chooses among the tasks that it is given. See `Recipe.selection`."""
+
+    select: tuple[str, ...] = ()
+    tiers: tuple[int, ...] = ()
+    limit: int | None = None
+    seed: int = 0
+
+
+EVERY_TASK = Selection()
 
 
 class TaskSettings(Section):

@@ -19,7 +19,7 @@ from shellcamp.models.answers import Answer
 from shellcamp.models.budget import Budget
 from shellcamp.models.chat_connection import check_server
 from shellcamp.models.writer import NoAnswer, Writer, quoted, seal
-from shellcamp.recipe import ModelSettings, Recipe, SamplingSettings
+from shellcamp.recipe import ModelSettings, SamplingSettings
 from shellcamp.recipe.reward import JudgeSettings
 from shellcamp.rewards.transcript import transcript
 from shellcamp.store.documents import Corrupt, read_document, write_document
@@ -95,10 +95,10 @@ class Judge:
             behaviours="\n".join(f"- {name}: {text}" for name, text in self._behaviours.items())
         )
         server = settings.model_dump(include={"base_url", "api_key_env", "retries", "timeout", "thinking"})
-        sampling = SamplingSettings(temperature=settings.temperature, max_tokens=settings.max_tokens)
-        self._recipe = Recipe(model=ModelSettings(name=settings.model, **server), sampling=sampling)
+        self._sampling = SamplingSettings(temperature=settings.temperature, max_tokens=settings.max_tokens)
+        self._model = ModelSettings(name=settings.model, **server)
         try:
-            check_server(self._recipe.model)
+            check_server(self._model)
         except InputError as error:
             raise InputError(f"reward.judge: {error}") from error
         self._slots, self._warned = asyncio.Semaphore(settings.concurrency), False
@@ -117,7 +117,7 @@ class Judge:
                 if training or not known[path].error:
                     write_document(path, known[path].model_dump(mode="json"), durable=False)
 
-            async with Writer(self._recipe) as writer, asyncio.TaskGroup() as tasks:
+            async with Writer(self._model, self._sampling) as writer, asyncio.TaskGroup() as tasks:
                 for path in missing:
                     tasks.create_task(fill(path))
         return [

@@ -119,7 +119,7 @@ def _count(source: str, name: str, runner: Runner, trained: bool) -> tuple[int, 
         runner = runner.with_agent(for_evaluation(recipe, name))
     tasks = in_tiers(matching(tasks, globs_of(recipe, name), source), recipe.tasks.tiers, source)
     if trained:
-        tasks = fit_to_train(tasks, recipe, source)
+        tasks = fit_to_train(tasks, recipe.tasks, source)
         refuse_canaries(tasks)
     tasks = runner.admit(tasks, build=False)
     refused = sum(bool(task.refusal) for task in tasks)

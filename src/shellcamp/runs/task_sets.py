@@ -76,7 +76,7 @@ def prepare_tasks(
     unfit = 0
     for name, source in sources.items():
         if name or settings.train:  # A generated task has no audit.
-            kept = fit_to_train(training[name], recipe, source, begun, progress)
+            kept = fit_to_train(training[name], settings, source, begun, progress)
             unfit += len(training[name]) - len(kept)
             training[name] = kept
     if tiers := settings.train_tiers:

@@ -10,7 +10,7 @@ from typing import Any
 from shellcamp.core.errors import InputError, suggest
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.task import Record, Task
-from shellcamp.recipe import Recipe
+from shellcamp.recipe.tasks import Selection
 from shellcamp.tasks.discover import load_local, load_tasks
 from shellcamp.tasks.tiers import in_tiers, require_tiers
 
@@ -37,9 +37,9 @@ class TaskListing(Record):
     tasks: list[ListedTask]
 
 
-def list_chosen(source: str, recipe: Recipe) -> TaskListing:
-    """List the tasks of `source` that the recipe chooses."""
-    tasks = choose(load_tasks(source), recipe, source)
+def list_chosen(source: str, selection: Selection) -> TaskListing:
+    """List the tasks of `source` that are selected."""
+    tasks = choose(load_tasks(source), selection, source)
     fields = set(ListedTask.model_fields)
     return TaskListing(
         tasks=[ListedTask(task=task.name, **task.model_dump(include=fields)) for task in tasks]
@@ -65,19 +65,17 @@ def refuse_training_choices(overrides: Mapping[str, Any], *, held_out: bool = Fa
             raise InputError(f"--set {key}: chooses tasks only for `run` and `eval --held-out`; drop it")
 
 
-def load_chosen(source: str | Path, recipe: Recipe | None, progress: Progress = no_progress) -> list[Task]:
-    """Read tasks that have files, and keep those that the recipe chooses. Without one, all are kept."""
-    tasks = load_local(source, progress)
-    return choose(tasks, recipe, source) if recipe else tasks
+def load_chosen(source: str | Path, selection: Selection, progress: Progress = no_progress) -> list[Task]:
+    """Read tasks that have files, and keep those that are selected."""
+    return choose(load_local(source, progress), selection, source)
 
 
-def choose(tasks: Sequence[Task], recipe: Recipe, source: object) -> list[Task]:
+def choose(tasks: Sequence[Task], selection: Selection, source: object) -> list[Task]:
     """Apply `tasks.select`, `tasks.tiers` and `tasks.limit`, in that order."""
-    settings = recipe.tasks
-    require_matches(tasks, settings.select, source)
-    tasks = matching(tasks, settings.select, source)
-    require_tiers(tasks, settings.tiers, source)
-    return limited(in_tiers(tasks, settings.tiers, source), settings.limit, recipe.seed)
+    require_matches(tasks, selection.select, source)
+    tasks = matching(tasks, selection.select, source)
+    require_tiers(tasks, selection.tiers, source)
+    return limited(in_tiers(tasks, selection.tiers, source), selection.limit, selection.seed)
 
 
 def require_matches(tasks: Iterable[Task], globs: Sequence[str], source: object, key: str = SELECT) -> None:

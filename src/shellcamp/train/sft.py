@@ -15,7 +15,7 @@ from shellcamp.core.tally import Tally
 from shellcamp.core.task import Task
 from shellcamp.engine.chat import Chat
 from shellcamp.models.tokens import Replay
-from shellcamp.recipe import Recipe
+from shellcamp.recipe import AgentSettings
 from shellcamp.recipe.training import SupervisedSettings
 from shellcamp.rollout.runner import Runner
 from shellcamp.store.checkpoints import StageStore
@@ -45,7 +45,9 @@ async def demonstrate(
             "[sft] needs training tasks with solution/solve.sh, gold.json or a `solution` column; "
             "add solutions, or set sft.data"
         )
-    trained, runner = store.latest() is not None, runner.with_agent(without_summaries(runner.recipe))
+    trained = store.latest() is not None
+    agent = without_summaries(runner.recipe.agent)
+    runner = runner.with_agent(runner.recipe.model_copy(update={"agent": agent}))
 
     async def replay(task: Task, replies: Sequence[Message]) -> Rollout:
         key = Key(task=task.name)
@@ -127,8 +129,7 @@ async def fit(
         progress(stage, step, total, f"loss {metrics['loss']:.3f}")
 
 
-def without_summaries(recipe: Recipe) -> Recipe:
-    """A solution has no summary to give, so its next step would be taken for one."""
+def without_summaries(agent: AgentSettings) -> AgentSettings:
+    """Turn summaries off. A solution has none to give, so its next step would be taken for one."""
     never = {"compact_after": None}
-    agent = recipe.agent.overridden(never | {"kinds": dict.fromkeys(recipe.agent.kinds, never)})
-    return recipe.model_copy(update={"agent": agent})
+    return agent.overridden(never | {"kinds": dict.fromkeys(agent.kinds, never)})

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from shellcamp.core.errors import InputError
-from shellcamp.recipe import Recipe
+from shellcamp.recipe import ClusterSettings, LearnerSettings, ModelSettings, Recipe, VllmSettings
 from shellcamp.vllm.checks import LORA_RANKS
 
 MODEL = "policy"
@@ -44,33 +44,34 @@ def launches(recipe: Recipe, needs: Needs) -> list[Launch]:
     assert vllm
     taken = _learner_gpus(recipe) if needs.training and not vllm.share_gpu else {}
     # The learner's first rank makes the calls of a broadcast, perhaps from another machine.
-    seen = needs.nccl and recipe.learner.hosts and _remote(recipe, recipe.learner.hosts[0])
+    seen = needs.nccl and recipe.learner.hosts and _remote(recipe.cluster, recipe.learner.hosts[0])
+    lag = recipe.rl.lag if needs.training and recipe.rl else 0
     result = []
     for given in (each for each in vllm.hosts or [""] * vllm.nodes for _ in range(vllm.servers)):
-        name = _remote(recipe, given)
+        name = _remote(recipe.cluster, given)
         host = given if name else ""  # Letter case matters in a user's name, and to a launcher.
         used = taken.setdefault(name, set())
         gpus = [n for n in range(len(used) + vllm.tensor_parallel) if n not in used][: vllm.tensor_parallel]
         used.update(gpus)
-        env = _environment(recipe, needs) | _interface(recipe, needs, host)
+        env = _environment(vllm, needs) | _interface(recipe.learner, recipe.cluster, needs, host)
         if recipe.model.device != "cpu":
             env["CUDA_VISIBLE_DEVICES"] = _devices(gpus, host)
         address = host.rpartition("@")[2] or (recipe.cluster.host if seen else "127.0.0.1")
         # A machine's own name often resolves to loopback there.
-        argv = (*_command(recipe, needs), "--host", "0.0.0.0" if host else address)
+        argv = (*_command(vllm, recipe.model, needs, lag), "--host", "0.0.0.0" if host else address)
         result.append(Launch(argv, env, host, recipe.cluster.launcher, address))
     return result
 
 
-def _remote(recipe: Recipe, host: str) -> str:
+def _remote(cluster: ClusterSettings, host: str) -> str:
     name = socket.gethostname().lower()
-    here = ("localhost", "127.0.0.1", recipe.cluster.host.lower(), name, name.partition(".")[0])
+    here = ("localhost", "127.0.0.1", cluster.host.lower(), name, name.partition(".")[0])
     return "" if host.lower() in here else host.lower()
 
 
 def _learner_gpus(recipe: Recipe) -> dict[str, set[int]]:
     learner = recipe.learner
-    nodes = Counter(_remote(recipe, host) for host in learner.hosts or [""] * learner.nodes)
+    nodes = Counter(_remote(recipe.cluster, host) for host in learner.hosts or [""] * learner.nodes)
     if learner.ranks == learner.nodes == 1 and (index := recipe.model.device.partition(":")[2]):
         return {host: {int(index)} for host in nodes}
     return {host: set(range(count * learner.ranks)) for host, count in nodes.items()}
@@ -89,24 +90,22 @@ def _devices(gpus: list[int], host: str) -> str:
     return ",".join(names[index] for index in gpus)
 
 
-def _interface(recipe: Recipe, needs: Needs, host: str) -> dict[str, str]:
+def _interface(learner: LearnerSettings, cluster: ClusterSettings, needs: Needs, host: str) -> dict[str, str]:
     """Ranks that meet on loopback keep NCCL there too, and a broadcast needs both sides on one network."""
-    several = recipe.learner.world_size > 1
-    if not (needs.nccl and several and recipe.cluster.host.startswith(("127.", "localhost"))):
+    several = learner.world_size > 1
+    if not (needs.nccl and several and cluster.host.startswith(("127.", "localhost"))):
         return {}
     if host:
         raise InputError(
-            f"cluster.host = {recipe.cluster.host!r}, which {host} cannot reach; give this machine's address"
+            f"cluster.host = {cluster.host!r}, which {host} cannot reach; give this machine's address"
         )
     return {"NCCL_SOCKET_IFNAME": "lo"}
 
 
-def _command(recipe: Recipe, needs: Needs) -> list[str]:
-    vllm = recipe.vllm
-    assert vllm
+def _command(vllm: VllmSettings, model: ModelSettings, needs: Needs, lag: int) -> list[str]:
     options: dict[str, object] = {
         "served-model-name": MODEL,
-        "dtype": recipe.model.dtype,
+        "dtype": model.dtype,
         "max-model-len": needs.context,
         "tensor-parallel-size": vllm.tensor_parallel,
         "gpu-memory-utilization": vllm.gpu_memory,
@@ -115,10 +114,10 @@ def _command(recipe: Recipe, needs: Needs) -> list[str]:
     }
     flags = ["enable-prefix-caching", "disable-uvicorn-access-log"]
     flags += ["language-model-only"] * needs.wrapped
-    flags += ["enable-sleep-mode"] * (needs.training and vllm.share_gpu and recipe.model.device != "cpu")
+    flags += ["enable-sleep-mode"] * (needs.training and vllm.share_gpu and model.device != "cpu")
     # On a CPU, vLLM 0.32 dies if the prompt of a request with a seed is read in parts.
-    flags += ["no-enable-chunked-prefill"] * (recipe.model.device == "cpu")
-    if recipe.model.dtype != "float32":
+    flags += ["no-enable-chunked-prefill"] * (model.device == "cpu")
+    if model.dtype != "float32":
         options["hf-overrides"] = '{"head_dtype": "float32"}'
     if needs.nccl:
         options["weight-transfer-config"] = '{"backend": "nccl"}'
@@ -127,13 +126,12 @@ def _command(recipe: Recipe, needs: Needs) -> list[str]:
             raise InputError(f"the adapters add up to rank {needs.lora_rank}, too much for vLLM; merge one")
         flags.append("enable-lora")
         options["max-lora-rank"] = min(rank for rank in LORA_RANKS if rank >= needs.lora_rank)
-        options["max-loras"] = min(1 + (recipe.rl.lag if needs.training and recipe.rl else 0), _MOST_ADAPTERS)
+        options["max-loras"] = min(1 + lag, _MOST_ADAPTERS)
     words = [word for name, value in options.items() for word in (f"--{name}", str(value))]
     return [*vllm.command, "serve", needs.model, *words, *(f"--{flag}" for flag in flags), *vllm.arguments]
 
 
-def _environment(recipe: Recipe, needs: Needs) -> dict[str, str]:
-    assert recipe.vllm
+def _environment(vllm: VllmSettings, needs: Needs) -> dict[str, str]:
     env = dict.fromkeys(("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "HF_HUB_DISABLE_TELEMETRY"), "1")
     env["VLLM_HOST_IP"] = "127.0.0.1"  # For the sockets between a server's own processes.
     # A launcher such as ssh passes on no environment.
@@ -141,6 +139,6 @@ def _environment(recipe: Recipe, needs: Needs) -> dict[str, str]:
     if needs.lora_rank:
         env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
     # These routes can call into the workers, so they exist only where they are needed.
-    if needs.training and (recipe.vllm.share_gpu or not needs.lora_rank):
+    if needs.training and (vllm.share_gpu or not needs.lora_rank):
         env["VLLM_SERVER_DEV_MODE"] = "1"
     return env

@@ -13,7 +13,7 @@ from shellcamp.engine.adapters import rank_of, write_adapter
 from shellcamp.engine.chat import Chat, load_chat
 from shellcamp.models.recorder import Responder
 from shellcamp.models.tokens import TokenResponder
-from shellcamp.recipe import Recipe
+from shellcamp.recipe import Recipe, SamplingSettings
 from shellcamp.store.lineage import layers_of
 from shellcamp.vllm.checks import check, check_servers
 from shellcamp.vllm.fleet import Fleet, Weights
@@ -29,12 +29,19 @@ _FILES = "vllm-weights"
 
 class ServedPolicy:
     def __init__(
-        self, recipe: Recipe, chat: Chat, needs: Needs, fleet: Fleet, trainer: WeightSource, files: Path
+        self,
+        sampling: SamplingSettings,
+        probe: Probe,
+        chat: Chat,
+        needs: Needs,
+        fleet: Fleet,
+        trainer: WeightSource,
+        files: Path,
     ) -> None:
         self.sampler = VllmSampler(fleet)
         self.responder = TokenResponder(chat.renderer, self.sampler, chat.context)
         self._needs, self._fleet, self._trainer, self._files = needs, fleet, trainer, files
-        self._probe, self._tempered = Probe(recipe, chat), recipe.sampling.temperature not in (0, 1)
+        self._probe, self._tempered = probe, sampling.temperature not in (0, 1)
         self._send = send_adapter if needs.lora_rank else send_files
         if needs.nccl:
             self._send = NcclSender(trainer, needs.wrapped)
@@ -115,7 +122,9 @@ async def follow_on_vllm(recipe: Recipe, trainer: WeightSource, folder: Path) ->
         await trainer.set_resident(False)
     async with _open_fleet(recipe, needs, folder) as (fleet, files):
         fleet.shared = vllm.share_gpu
-        policy = ServedPolicy(recipe, chat, needs, fleet, trainer, files)
+        policy = ServedPolicy(
+            recipe.sampling, Probe(vllm, recipe.model, chat), chat, needs, fleet, trainer, files
+        )
         await policy.update(0)
         yield policy
 
@@ -127,7 +136,7 @@ async def serve_on_vllm(recipe: Recipe, folder: Path) -> AsyncIterator[Responder
     check_servers(recipe.vllm)
     chat, (whole, adapters) = await asyncio.to_thread(load_chat, recipe.model), layers_of(recipe.model.name)
     needs = Needs(whole, chat.context, lora_rank=rank_of(adapters), wrapped=_is_wrapped(whole))
-    probe = Probe(recipe, chat)
+    probe = Probe(recipe.vllm, recipe.model, chat)
     async with _open_fleet(recipe, needs, folder) as (fleet, files):
 
         async def install(weights: Weights, servers: Sequence[Server]) -> None:

@@ -9,7 +9,7 @@ from statistics import fmean
 from shellcamp.core.errors import ShellcampError
 from shellcamp.engine.adapters import canaries
 from shellcamp.engine.chat import Chat
-from shellcamp.recipe import Recipe, SamplingSettings
+from shellcamp.recipe import ModelSettings, SamplingSettings, VllmSettings
 from shellcamp.vllm.completions import complete, drawn, score
 from shellcamp.vllm.fleet import Fleet, Weights
 from shellcamp.vllm.server import Server
@@ -29,10 +29,9 @@ The command ended with exit code 0, so the task is done."""
 
 
 class Probe:
-    def __init__(self, recipe: Recipe, chat: Chat) -> None:
-        assert recipe.vllm
+    def __init__(self, vllm: VllmSettings, model: ModelSettings, chat: Chat) -> None:
         self.ids = chat.tokenizer.encode(_TEXT)[: min(_TOKENS, chat.context - 1)]
-        self._tolerance = recipe.vllm.tolerance or TOLERANCE[recipe.model.dtype]
+        self._tolerance = vllm.tolerance or TOLERANCE[model.dtype]
         self._before: Sequence[float] = ()
         self._heard = False
 

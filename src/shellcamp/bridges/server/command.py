@@ -54,7 +54,7 @@ class Server:
 
     def load(self, source: str, recipe: Recipe, progress: Progress) -> ServedTasks:
         """Read the tasks that the recipe chooses, and build their images."""
-        tasks = load_chosen(source, recipe, progress)
+        tasks = load_chosen(source, recipe.selection, progress)
         make = self._cleanup.enter_context(closing(make_environments(recipe, for_agents=False)))
         tasks = make.admit(tasks, build=True, progress=progress)
         for refusal in refusals_among(tasks):

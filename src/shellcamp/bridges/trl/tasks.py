@@ -43,9 +43,8 @@ class TrlTasks:
         if recipe.ray:
             raise InputError("TRL's sandboxes run on the trainer's machine; take [ray] out of the recipe")
         if isinstance(tasks, str | Path):
-            found = fit_to_train(
-                choose(load_set(tasks, recipe.tasks.openenv, "train"), recipe, tasks), recipe, tasks
-            )
+            chosen = choose(load_set(tasks, recipe.tasks.openenv, "train"), recipe.selection, tasks)
+            found = fit_to_train(chosen, recipe.tasks, tasks)
         else:
             found = list(tasks)
         if len({task.name for task in found}) < len(found):

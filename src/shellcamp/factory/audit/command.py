@@ -123,7 +123,7 @@ def audit(
     concurrency: int | None = None,
     progress: Progress = no_progress,
 ) -> list[tuple[Task, Audit]]:
-    tasks = load_chosen(source, recipe)
+    tasks = load_chosen(source, recipe.selection)
     with closing(Lab(recipe)) as lab:
 
         async def one(task: Task) -> tuple[Task, Audit]:
@@ -135,7 +135,7 @@ def audit(
 def recheck_all(
     source: str | Path, recipe: Recipe, *, concurrency: int | None = None, progress: Progress = no_progress
 ) -> list[Recheck]:
-    tasks = load_chosen(source, recipe)
+    tasks = load_chosen(source, recipe.selection)
     with closing(Lab(recipe)) as lab:
         return asyncio.run(each(tasks, partial(recheck, lab), concurrency, progress, "recheck"))
 

@@ -144,7 +144,12 @@ async def _start(job: Job, out: Path) -> AsyncIterator[_Run]:
         folder, writer = MiningFolder(out.resolve(), settings), None
         if job.with_model:
             writer = await stack.enter_async_context(
-                Writer(recipe, Budget(job.budget, folder.work / "tokens.json"))
+                Writer(
+                    recipe.model,
+                    recipe.sampling,
+                    recipe.seed,
+                    Budget(job.budget, folder.work / "tokens.json"),
+                )
             )
         lab = stack.enter_context(closing(Lab(recipe)))
         yield _Run(job, folder, lab, Benches(lab, folder.work / "environments", job.overrides), writer)

@@ -109,7 +109,7 @@ def audit_and_mend(
         raise InputError("--adopt needs rollouts; add --model and --base-url, or --adopt-from RUN")
     if mending.model:
         check_agent(recipe)
-    tasks = load_chosen(source, recipe, progress)
+    tasks = load_chosen(source, recipe.selection, progress)
     other = next((task for task in tasks if not kind_of(task).harbor_format), None)
     if other and (mending.model or mending.adopt):
         raise InputError(
@@ -141,7 +141,11 @@ def audit_and_mend(
 
     async def run(lab: Lab) -> list[Outcome]:
         async with AsyncExitStack() as stack:
-            writer = await stack.enter_async_context(Writer(recipe, budget)) if mending.model else None
+            writer = (
+                await stack.enter_async_context(Writer(recipe.model, recipe.sampling, recipe.seed, budget))
+                if mending.model
+                else None
+            )
             shop = Workshop(lab, settings, writer, mending.repairs, passes=passes)
             return await each(tasks, lambda task: one(shop, task), concurrency, progress, "audit")
 

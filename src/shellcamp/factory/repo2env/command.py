@@ -13,8 +13,7 @@ from shellcamp.factory.batch import in_threads
 from shellcamp.factory.repo2env.bundle import read_bundle
 from shellcamp.factory.repo2env.editing import write_labels
 from shellcamp.factory.repo2env.labels import PROFILE, Label, make_label, read_label, stored_label
-from shellcamp.recipe import Recipe
-from shellcamp.recipe.tasks import AuditStatus
+from shellcamp.recipe.tasks import EVERY_TASK, AuditStatus, Selection
 from shellcamp.tasks.checkouts import checkout_of
 from shellcamp.tasks.selection import load_chosen
 
@@ -40,7 +39,7 @@ def label(
     *,
     replace: bool = False,
     dry_run: bool = False,
-    choice: Recipe | None = None,
+    choice: Selection = EVERY_TASK,
     concurrency: int | None = None,
     progress: Progress = no_progress,
 ) -> LabelReport:

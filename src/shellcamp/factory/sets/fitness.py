@@ -10,7 +10,7 @@ from shellcamp.core.task import Task
 from shellcamp.factory.audit import evidence
 from shellcamp.factory.batch import in_threads
 from shellcamp.factory.repo2env.labels import read_label
-from shellcamp.recipe import Recipe
+from shellcamp.recipe import TaskSettings
 from shellcamp.tasks.canaries import canary_guids, canary_of
 
 logger = logging.getLogger(__name__)
@@ -62,14 +62,14 @@ def refuse_canaries(
 
 def fit_to_train(
     tasks: list[Task],
-    recipe: Recipe,
+    settings: TaskSettings,
     source: object,
     begun: Collection[str] = (),
     progress: Progress = no_progress,
 ) -> list[Task]:
     """Keep the statuses of `tasks.audit`, or by default all but the tasks that are known to need repair."""
-    if recipe.tasks.audit:
-        return select(tasks, recipe.tasks.audit, str(source), progress)
+    if settings.audit:
+        return select(tasks, settings.audit, str(source), progress)
     return _without_faulty(tasks, source, begun, progress)
 
 

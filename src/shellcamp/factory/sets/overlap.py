@@ -11,7 +11,7 @@ from shellcamp.core.task import Record, Task
 from shellcamp.environments.kind import kind_of
 from shellcamp.factory.batch import in_threads
 from shellcamp.factory.sets.copies import Copies, folder_names
-from shellcamp.recipe import Recipe
+from shellcamp.recipe.tasks import EVERY_TASK, Selection
 from shellcamp.tasks.canaries import canary_guids, canary_of
 from shellcamp.tasks.contents import instructions, wording
 from shellcamp.tasks.discover import load_local
@@ -81,7 +81,7 @@ def overlap(
     *,
     words: int = 13,
     out: Path | None = None,
-    choice: Recipe | None = None,
+    choice: Selection = EVERY_TASK,
     concurrency: int | None = None,
     progress: Progress = no_progress,
 ) -> Overlaps:

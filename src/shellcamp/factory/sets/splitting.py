@@ -9,7 +9,7 @@ from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.task import Record
 from shellcamp.factory.sets.copies import Copies, folder_names
 from shellcamp.factory.sets.duplicates import Removal, duplicates
-from shellcamp.recipe import Recipe
+from shellcamp.recipe.tasks import EVERY_TASK, Selection
 from shellcamp.tasks.selection import load_chosen
 from shellcamp.tasks.split import EACH_ALONE, deal, families
 
@@ -42,7 +42,7 @@ def split(
     settings: SplitSettings,
     out: Path | None,
     *,
-    choice: Recipe | None = None,
+    choice: Selection = EVERY_TASK,
     concurrency: int | None = None,
     progress: Progress = no_progress,
 ) -> Split:

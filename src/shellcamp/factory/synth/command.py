@@ -84,7 +84,7 @@ def synthesize(
             return Made(task=drafts.target.name, result="unfinished", brief=brief)
 
     async def run(lab: Lab, budget: Budget) -> list[Made]:
-        async with Writer(recipe, budget) as writer:
+        async with Writer(recipe.model, recipe.sampling, recipe.seed, budget) as writer:
             await check_image(lab, order.base_image)
             shop = Workshop(lab, settings, writer, order.repairs, order.review)
             return await each(range(order.count), partial(one, shop), concurrency, progress, "synth")

@@ -43,7 +43,10 @@ def synthesize_tools(
     solving, stops = _solver_recipe(recipe, order), list[str]()
 
     async def run(lab: Lab, runner: Runner, budget: Budget) -> list[list[MadeTier]]:
-        async with Writer(recipe, budget) as writer, Writer(solving, budget) as model:
+        async with (
+            Writer(recipe.model, recipe.sampling, recipe.seed, budget) as writer,
+            Writer(solving.model, solving.sampling, solving.seed, budget) as model,
+        ):
             solver = Solver(runner, model, order.attempts)
 
             async def one(index: int) -> list[MadeTier]:
