@@ -15,8 +15,8 @@ from unittest import mock
 
 import shellcamp
 from shellcamp.environments.terminal import verifier
-from shellcamp.environments.terminal.tampering import Inspector
-from shellcamp.environments.terminal.witness.findings import Examiner
+from shellcamp.environments.terminal.tampering import TamperingScanner
+from shellcamp.environments.terminal.witness.findings import EvidenceChecker
 from shellcamp.factory.lab import Lab, oracle
 from shellcamp.sandbox import archives
 
@@ -27,7 +27,11 @@ def without_guard() -> Iterator[None]:
         patches.enter_context(mock.patch.object(verifier, "adapt_scripts"))
         patches.enter_context(mock.patch.object(verifier, "pack_witness", lambda _: archives.pack_files({})))
         patches.enter_context(mock.patch.object(verifier, "witness_variables", return_value={}))
-        for owner, method in ((Examiner, "findings"), (Inspector, "inspect"), (Inspector, "accept")):
+        for owner, method in (
+            (EvidenceChecker, "findings"),
+            (TamperingScanner, "inspect"),
+            (TamperingScanner, "accept"),
+        ):
             patches.enter_context(mock.patch.object(owner, method, return_value=[]))
         yield
 

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from shellcamp.core.records import Message, Result, Rollout, Tool, ToolCall, Turn, Verdict
     from shellcamp.core.scoring import Score
     from shellcamp.core.task import Task
-    from shellcamp.environments.plain import PlainEnvironment
+    from shellcamp.environments.own import PlainEnvironment
     from shellcamp.evals.command import evaluate
     from shellcamp.evals.gate import compare
     from shellcamp.evals.report import Report, report
@@ -68,7 +68,7 @@ _MODULES = {
     "core.scoring": "Score",
     "core.task": "Task",
     "recipe": "AgentSettings Recipe",
-    "environments.plain": "PlainEnvironment",
+    "environments.own": "PlainEnvironment",
     "evals.gate": "compare",
     "evals.report": "Report report",
     "factory.curriculum.generate": "generate_tasks",

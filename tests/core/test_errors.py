@@ -6,12 +6,13 @@ import pytest
 
 from shellcamp.campaign.jobs import JobFailed
 from shellcamp.core.errors import InputError
-from shellcamp.environments.openenv.connection import Rejected
+from shellcamp.environments.openenv.client import MessageRejected
 from shellcamp.vllm.server import Refused
 
 
 @pytest.mark.parametrize(
-    "error", [InputError("no"), Refused("no", 400), JobFailed("host", "no"), Rejected("no", invalid=True)]
+    "error",
+    [InputError("no"), Refused("no", 400), JobFailed("host", "no"), MessageRejected("no", invalid=True)],
 )
 def test_an_error_takes_more_words_and_crosses_to_another_process(error):
     error.add_to_message(", and more")

@@ -12,7 +12,7 @@ from shellcamp.core.records import Message, Result, Tool
 from shellcamp.core.task import Task
 from shellcamp.core.text import head_and_tail
 from shellcamp.environments.kind import kind_of, offers
-from shellcamp.environments.session.live import CELL
+from shellcamp.environments.session.python_session import CELL
 from shellcamp.environments.session.signatures import described, python_name, signature
 from shellcamp.recipe import AgentSettings
 

@@ -16,7 +16,7 @@ from shellcamp.core.plugins import load_object
 from shellcamp.core.protocols import Environment, Model
 from shellcamp.core.records import Message, Tool, ToolCall
 from shellcamp.core.validation import explain
-from shellcamp.environments.session.live import FINAL_ANSWER, PYTHON, task_functions
+from shellcamp.environments.session.python_session import FINAL_ANSWER, PYTHON, task_functions
 from shellcamp.recipe import AgentSettings
 
 MAX_VALUE_BYTES = 16 << 20

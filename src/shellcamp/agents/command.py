@@ -17,7 +17,7 @@ from shellcamp.core import clock
 from shellcamp.core.errors import InputError, LimitReached, ProgramError
 from shellcamp.core.protocols import Environment, Model
 from shellcamp.core.records import Result
-from shellcamp.environments.program.live import PROGRAM
+from shellcamp.environments.program.agent_program import PROGRAM
 from shellcamp.models.endpoint import MODEL_NAME, answer
 from shellcamp.models.recorder import RecordingModel
 from shellcamp.recipe import AgentSettings

@@ -11,7 +11,7 @@ from shellcamp.core.errors import InputError
 from shellcamp.core.records import Result
 from shellcamp.core.task import Record
 from shellcamp.core.text import head_and_tail
-from shellcamp.environments.tools.reader import Call
+from shellcamp.environments.kind import ToolUse
 
 _RESULT_CHARACTERS = 300
 
@@ -43,7 +43,7 @@ def read_calls(script: str, where: object = "the script") -> Calls:
         ) from error
 
 
-def listing(calls: Sequence[Call], results: Sequence[Result]) -> str:
+def listing(calls: Sequence[ToolUse], results: Sequence[Result]) -> str:
     return "\n".join(
         f"{name}{' failed' * bool(result.exit_code)}: {head_and_tail(result.output, _RESULT_CHARACTERS)}"
         for (name, _), result in zip(calls, results, strict=False)

@@ -10,11 +10,10 @@ from shellcamp.core.protocols import Environment, Model
 from shellcamp.core.records import Key, Result, Rollout
 from shellcamp.core.scoring import counted_reward
 from shellcamp.core.task import Record, Task
-from shellcamp.environments.kind import kind_of, offers
+from shellcamp.environments.kind import ToolUse, kind_of, offers
 from shellcamp.environments.maker import Environments
 from shellcamp.environments.terminal.environment import TerminalEnvironment, local_terminal
-from shellcamp.environments.tools.environment import Replay, ToolEnvironment
-from shellcamp.environments.tools.reader import Call
+from shellcamp.environments.tools.environment import ToolEnvironment, ToolReplay
 from shellcamp.factory.calls import listing, read_calls
 from shellcamp.models.recorder import RecordingModel
 from shellcamp.recipe import Recipe
@@ -104,7 +103,7 @@ class _Prober:
 class _Caller:
     """An agent that makes set calls, until one ends the task."""
 
-    def __init__(self, calls: Sequence[Call], seconds: float) -> None:
+    def __init__(self, calls: Sequence[ToolUse], seconds: float) -> None:
         self._calls, self._seconds = calls, seconds
         self.result: Result | None = None
 
@@ -120,8 +119,8 @@ class _Caller:
 
 
 async def replayed(
-    environment: ToolEnvironment, probe: Probe, gold: Sequence[Call]
-) -> tuple[Attempt, Replay]:
+    environment: ToolEnvironment, probe: Probe, gold: Sequence[ToolUse]
+) -> tuple[Attempt, ToolReplay]:
     """`verify` alone decides, since a gold replay would always match its own hash. Without one, the hash."""
     given = read_calls(probe.script)
     calls = [*(gold if probe.solution else ()), *given.calls]

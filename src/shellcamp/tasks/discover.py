@@ -14,7 +14,8 @@ from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.task import Task
 from shellcamp.environments.kind import all_kinds, kind_of
 from shellcamp.environments.openenv.reader import remote_tasks
-from shellcamp.environments.question.reader import NotQuestions, read_questions
+from shellcamp.environments.question.reader import read_questions
+from shellcamp.environments.question.rows import NotQuestions
 from shellcamp.recipe.tasks import OpenEnvSettings
 from shellcamp.tasks import conversion
 from shellcamp.tasks.benchmarks import find_benchmark, is_benchmark, terminal_bench_subset

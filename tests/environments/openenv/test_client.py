@@ -15,7 +15,7 @@ from shellcamp.agents.spec import spec_named
 from shellcamp.core.errors import InputError
 from shellcamp.core.openenv import Remote
 from shellcamp.environments.openenv.environment import OpenEnvEnvironment
-from shellcamp.environments.openenv.seats import Servers
+from shellcamp.environments.openenv.pool import ConnectionPools
 from shellcamp.rollout.runner import Runner
 from shellcamp.runs.task_sets import prepare_tasks
 from tests.support.chat_server import call, tool_call
@@ -152,7 +152,7 @@ def test_a_slow_step_is_the_servers_fault_unless_the_recipe_says_otherwise(play,
 
 async def test_the_connection_outlives_odd_actions_and_a_step_under_way_is_heard_out(openenv_url):
     remote = Remote(url=f"{openenv_url}/guess", closing_action={"text": "end 2"}, reward="sum")
-    environment = OpenEnvEnvironment(remote, Servers())
+    environment = OpenEnvEnvironment(remote, ConnectionPools())
     await environment.start()
     assert "MiB" in (await environment.call("step", {"text": "x" * (17 << 20)})).output
     assert "Invalid action" in (await environment.call("step", {"text": ["\ud800", float("nan")]})).output

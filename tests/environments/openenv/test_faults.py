@@ -14,9 +14,9 @@ from websockets.sync.server import serve
 import shellcamp
 from shellcamp.core.errors import InputError, ServiceError
 from shellcamp.core.openenv import Remote
-from shellcamp.environments.openenv.episode import Episode
-from shellcamp.environments.openenv.observations import opening, shown, tool_output
-from shellcamp.environments.openenv.reader import seeds
+from shellcamp.environments.openenv.observations import instruction_of, observation_text, tool_output
+from shellcamp.environments.openenv.reader import parse_seeds
+from shellcamp.environments.openenv.rewards import EpisodeRewards
 from shellcamp.tasks.discover import load_local, load_set
 from tests.support.evaluation import evaluate, stored
 
@@ -132,8 +132,8 @@ def test_work_on_files_refuses_a_url():
 def test_blobs_and_twins_are_not_shown():
     page, picture = "word " * 20, "iVBORw0KGgoAAAANSUhEUgAA" + "abcdefghijklmnop0123" * 60
     seen = {"text": page, "tree": page, "frame": picture, "board": [[0, 1]], "deep": {"rgb": [[0] * 50] * 50}}
-    assert shown("", seen) == f"text: {page}\nboard: [[0, 1]]"
-    assert shown("{board} {deep.none}{text.x}", seen) == "[[0, 1]] "
+    assert observation_text("", seen) == f"text: {page}\nboard: [[0, 1]]"
+    assert observation_text("{board} {deep.none}{text.x}", seen) == "[[0, 1]] "
 
 
 VALUES = st.recursive(
@@ -152,11 +152,11 @@ VALUES = st.recursive(
 @given(VALUES, st.lists(st.sampled_from("0129-, ."), max_size=7).map("".join))
 def test_any_answer_gives_text_and_a_score_and_any_seeds_a_list_or_a_message(value, text):
     remote, observation = Remote(url="http://x"), {"result": value, "metadata": value}
-    (opening(remote, observation) + tool_output(observation)[0]).encode()
-    (episode := Episode(remote)).add({"reward": value, "done": True})
+    (instruction_of(remote, observation) + tool_output(observation)[0]).encode()
+    (episode := EpisodeRewards(remote)).add({"reward": value, "done": True})
     assert episode.score().value in (None, value)
     with suppress(InputError):
-        assert min(seeds(text, "key")) >= 0
+        assert min(parse_seeds(text, "key")) >= 0
 
 
 def test_with_ray_the_driver_plays_the_episode(scripted, monkeypatch):

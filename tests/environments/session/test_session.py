@@ -16,7 +16,7 @@ import pytest
 from shellcamp import Result, Tool, load_tasks
 from shellcamp.core.errors import SandboxError
 from shellcamp.environments.maker import Environments
-from shellcamp.environments.session import live
+from shellcamp.environments.session import python_session
 from shellcamp.environments.session.environment import SessionEnvironment
 from shellcamp.environments.session.signatures import bind, described, signature
 from shellcamp.recipe import SandboxSettings
@@ -29,7 +29,7 @@ KERNEL = "read_file.__self__"
 
 @pytest.fixture(autouse=True)
 def short_grace(monkeypatch):
-    monkeypatch.setattr(live, "GRACE_SECONDS", 1)
+    monkeypatch.setattr(python_session, "GRACE_SECONDS", 1)
 
 
 @asynccontextmanager
@@ -42,7 +42,7 @@ async def opened(path, inner=None, **settings):
         await environment.start()
         yield (
             environment,
-            lambda code, timeout=60: environment.call(live.CELL, {"code": code}, timeout=timeout),
+            lambda code, timeout=60: environment.call(python_session.CELL, {"code": code}, timeout=timeout),
         )
     finally:
         await environment.close()

@@ -81,7 +81,7 @@ def test_a_full_disk_does_not_stop_the_grader():
 @pytest.mark.parametrize(("seconds", "controls"), [(60, 1), (0, 3)])
 def test_the_untouched_run_is_reused_only_for_a_while(monkeypatch, seconds, controls):
     made, real = [], maker.Environments.sandbox
-    monkeypatch.setattr(opener, "CONTROL_SECONDS", seconds)
+    monkeypatch.setattr(opener, "REUSE_SECONDS", seconds)
     monkeypatch.setattr(maker.Environments, "sandbox", lambda *a: made.append(1) or real(*a))
     report = evaluate(write_task("t", test=f"[ -e done ] || echo 1 > {REWARD}"), eval__attempts=3)
     assert (report.scored, report.mean, len(made)) == (3, 0, 3 + controls)

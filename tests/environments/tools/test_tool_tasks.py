@@ -12,9 +12,8 @@ import shellcamp
 from shellcamp.core.errors import InputError, SandboxError, SetupError, VerifierError
 from shellcamp.core.task import PYTHON_IMAGE
 from shellcamp.environments.maker import Environments
-from shellcamp.environments.tools.environment import ToolEnvironment
+from shellcamp.environments.tools.environment import ToolEnvironment, takes_only_data
 from shellcamp.environments.tools.general_agent.signatures import split_docstring
-from shellcamp.environments.tools.source import takes_only_data
 from shellcamp.recipe import SandboxSettings
 from shellcamp.sandbox.base import BaseSandbox
 from shellcamp.tasks.discover import load_tasks

@@ -8,8 +8,8 @@ from typing import Any, Literal
 from shellcamp.core.errors import InputError
 from shellcamp.core.openenv import STEP, Remote, is_tbench
 from shellcamp.core.records import RESULT_KEY, Result, Tool
-from shellcamp.environments.openenv.connection import Connection, Rejected
-from shellcamp.environments.openenv.observations import shown, table, tool_output
+from shellcamp.environments.openenv.client import MessageRejected, OpenEnvConnection
+from shellcamp.environments.openenv.observations import observation_text, table, tool_output
 from shellcamp.environments.terminal.environment import BASH
 
 
@@ -31,16 +31,18 @@ class Actions:
 
     def result(self, tool: str, observation: Mapping[str, Any], template: str) -> Result:
         if self.way == "step" or (self.way == "json_rpc" and tool == STEP):
-            return Result(output=shown(template, observation))
+            return Result(output=observation_text(template, observation))
         if self.way == "exec":
-            text = shown("{output}", observation) or shown("{error}", observation)
+            text = observation_text("{output}", observation) or observation_text("{error}", observation)
             failed = observation.get("success") is False
         else:
             text, failed = tool_output(observation)
         details = {"exit_code": int(failed)}
         if self.way == "served" and isinstance(data := table(observation.get("result")).get("data"), str):
             text, details = data, details | table(table(observation.get("metadata")).get(RESULT_KEY))
-        return Result.model_validate(details | {"output": shown(template, observation) if template else text})
+        return Result.model_validate(
+            details | {"output": observation_text(template, observation) if template else text}
+        )
 
 
 def served_tools(observation: Mapping[str, Any]) -> list[Tool]:
@@ -53,7 +55,7 @@ async def find_actions(
     remote: Remote,
     schema: Mapping[str, Any],
     first: Mapping[str, Any],
-    connection: Connection,
+    connection: OpenEnvConnection,
     seconds: float,
 ) -> Actions:
     """`first` is the observation after the reset."""
@@ -64,13 +66,13 @@ async def find_actions(
     fields = set(schema.get("properties") or ()) - {"metadata", "type"}
     # An MCP environment's action is the call of a tool, or is left open. Only a step can bring a reward.
     if fields == {"tool_name", "arguments"} or not (fields or {"oneOf", "anyOf", "$ref"} & set(schema)):
-        with suppress(Rejected):
+        with suppress(MessageRejected):
             answer = await connection.ask("step", {"type": "list_tools"}, seconds)
             if tools := _listed(table(answer.get("observation")).get("tools")):
                 return Actions(tools, "call_tool")
     if remote.dialect != "mcp":
         return Actions([_step_tool(schema)], "step")
-    with suppress(Rejected):
+    with suppress(MessageRejected):
         answer = await connection.ask("mcp", _request("tools/list", {}), seconds)
         if tools := _listed(table(answer.get("result")).get("tools")):
             return Actions([*tools, _step_tool(schema)], "json_rpc")

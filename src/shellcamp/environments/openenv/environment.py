@@ -11,11 +11,16 @@ from shellcamp.core.openenv import EVALUATE, Remote
 from shellcamp.core.records import Result, Tool, no_such_tool
 from shellcamp.core.scoring import ALL_STEPS, Score
 from shellcamp.environments.openenv.actions import Actions, find_actions, served_tools
-from shellcamp.environments.openenv.connection import Choked, Connection, Late, Rejected
-from shellcamp.environments.openenv.episode import Episode, is_finite
-from shellcamp.environments.openenv.http import ask
-from shellcamp.environments.openenv.observations import absent, opening, table
-from shellcamp.environments.openenv.seats import SLOW_SECONDS, Servers
+from shellcamp.environments.openenv.client import (
+    AnswerTimeout,
+    MessageRejected,
+    OpenEnvConnection,
+    SessionCrashed,
+    ask,
+)
+from shellcamp.environments.openenv.observations import absent, instruction_of, table
+from shellcamp.environments.openenv.pool import SLOW_SECONDS, ConnectionPools
+from shellcamp.environments.openenv.rewards import EpisodeRewards, is_finite
 from shellcamp.models.wire import encodable
 
 _SERVED_SECONDS = 4 * 3600
@@ -27,11 +32,11 @@ _TAMPERED = "the server found that the test runner was meddled with"
 class OpenEnvEnvironment:
     notes: Sequence[str] = ()
 
-    def __init__(self, remote: Remote, servers: Servers) -> None:
+    def __init__(self, remote: Remote, servers: ConnectionPools) -> None:
         self._remote, self._servers = remote, servers
-        self._episode = Episode(remote)
+        self._episode = EpisodeRewards(remote)
         self._actions = Actions([], "step")
-        self._connection: Connection | None = None
+        self._connection: OpenEnvConnection | None = None
         self._step: asyncio.Task[Result] | None = None
         self._turn = asyncio.Lock()
         self._next: Mapping[str, Any] = {}
@@ -58,7 +63,7 @@ class OpenEnvEnvironment:
 
     def _begin(self, observation: Mapping[str, Any]) -> None:
         known = "{instruction}" if self._actions.way in ("exec", "served") else ""
-        self.instruction = opening(self._remote, observation, known)
+        self.instruction = instruction_of(self._remote, observation, known)
         if self._actions.way == "served":
             self._actions = Actions(served_tools(observation), "served")
             self.agent_seconds = table(observation.get("info")).get("seconds")
@@ -91,14 +96,14 @@ class OpenEnvEnvironment:
         kind, data = self._actions.message(tool, arguments, timeout)
         try:
             answer = await self._connection.ask(kind, data, seconds := self._patience(timeout))
-        except Rejected as error:
+        except MessageRejected as error:
             self._warnings.add("" if error.invalid else _RAISED)
             text = f"{'Invalid action' if error.invalid else 'Error'}: {error}"
             return Result(output=encodable(text), exit_code=1)
-        except Choked:
+        except SessionCrashed:
             self._episode.cut = "an invalid action made the server end the session"
             return Result(output="", exit_code=1)
-        except Late:
+        except AnswerTimeout:
             if not await self._agent_is_to_blame():
                 raise
             self._episode.cut = f"an action took more than {seconds:g} s"
@@ -150,7 +155,7 @@ class OpenEnvEnvironment:
         assert self._connection
         try:
             return await self._connection.ask("step", action, self._patience(None))
-        except Rejected as error:
+        except MessageRejected as error:
             if error.invalid:
                 raise InputError(f"tasks.openenv.closing_action = {action} is invalid: {error}") from None
             raise VerifierError(f"{self._remote.url}: the closing action failed: {error}") from None

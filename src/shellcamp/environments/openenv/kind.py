@@ -35,9 +35,9 @@ class _OpenEnvOpener(Opener):
     """It imports its parts late, because reading reports does not need an HTTP client."""
 
     def __init__(self) -> None:
-        from shellcamp.environments.openenv.seats import Servers
+        from shellcamp.environments.openenv.pool import ConnectionPools
 
-        self._servers = Servers()
+        self._servers = ConnectionPools()
 
     def open(self, task: Task) -> Environment:
         from shellcamp.environments.openenv.environment import OpenEnvEnvironment
@@ -45,7 +45,7 @@ class _OpenEnvOpener(Opener):
         return OpenEnvEnvironment(_server_of(task), self._servers)
 
     def check_reachable(self, tasks: Sequence[Task]) -> None:
-        from shellcamp.environments.openenv.http import check_reachable
+        from shellcamp.environments.openenv.client import check_reachable
 
         check_reachable(map(_server_of, tasks))
 

@@ -20,7 +20,7 @@ def table(value: object) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def opening(remote: Remote, observation: Mapping[str, Any], template: str = "") -> str:
+def instruction_of(remote: Remote, observation: Mapping[str, Any], template: str = "") -> str:
     """The instruction. This is also where a misspelt field, or a server with another task, is found."""
     if missing := absent(remote.instruction + "".join(f"{{{name}}}" for name in remote.expect), observation):
         raise InputError(missing)
@@ -31,8 +31,8 @@ def opening(remote: Remote, observation: Mapping[str, Any], template: str = "") 
                 "the server plays another task, so give this family a url of its own"
             )
     if _FIELD.search(remote.instruction):
-        return shown(remote.instruction, observation)
-    text = shown(template or remote.observation, observation) or shown("", observation)
+        return observation_text(remote.instruction, observation)
+    text = observation_text(template or remote.observation, observation) or observation_text("", observation)
     # OpenEnv's plain Observation, with which MCP environments start, has no other place for a task.
     text = text or _labelled(table(observation.get("metadata")))
     return "\n\n".join(filter(None, (remote.instruction, text))) or "Begin."
@@ -47,7 +47,7 @@ def absent(template: str, observation: Mapping[str, Any]) -> str:
     return ""
 
 
-def shown(template: str, observation: Mapping[str, Any]) -> str:
+def observation_text(template: str, observation: Mapping[str, Any]) -> str:
     """Without a template: every field that says something, but for the metadata."""
     if template:
         return _FIELD.sub(lambda name: _text(_field(observation, name[1])), template).strip("\n")
@@ -59,7 +59,7 @@ def tool_output(observation: Mapping[str, Any]) -> tuple[str, bool]:
     if error := observation.get("error"):
         return _text(error.get("message", error) if isinstance(error, dict) else error), True
     if "result" not in observation:
-        return shown("", observation), False
+        return observation_text("", observation), False
     if not (isinstance(result := observation["result"], dict) and isinstance(result.get("content"), list)):
         return _text(result), False
     blocks = [block for block in result["content"] if isinstance(block, dict)]

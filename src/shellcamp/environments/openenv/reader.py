@@ -11,7 +11,7 @@ from urllib.parse import quote, urlsplit
 from shellcamp.core.errors import InputError, suggest
 from shellcamp.core.openenv import Play, Remote, is_tbench, server_url
 from shellcamp.core.task import Task
-from shellcamp.environments.openenv.http import action_schema, ask
+from shellcamp.environments.openenv.client import action_schema, ask
 from shellcamp.recipe.tasks import OpenEnvSettings
 
 MAX_TASKS = 100_000
@@ -47,7 +47,7 @@ def remote_tasks(url: str, settings: OpenEnvSettings, use: str) -> list[Task]:
             if remote.url not in schemas:
                 schemas[remote.url] = action_schema(remote)
             remote = _fitted(remote, schemas[remote.url])
-        tasks += _seeded(name, remote, seeds(chosen or _SEEDS[use], key))
+        tasks += _seeded(name, remote, parse_seeds(chosen or _SEEDS[use], key))
     return tasks
 
 
@@ -60,7 +60,7 @@ def _fitted(remote: Remote, schema: dict[str, Any]) -> Remote:
     return remote.model_copy(update={"dialect": "terminal"}) if is_tbench(schema) else remote
 
 
-def seeds(text: str, key: str) -> list[int]:
+def parse_seeds(text: str, key: str) -> list[int]:
     words = re.sub(r"\s*-\s*", "-", text).replace(",", " ").split()
     found = [re.fullmatch(r"(\d{1,18})(?:-(\d{1,18}))?", word) for word in words]
     spans = [range(int(each[1]), int(each[2] or each[1]) + 1) if each else range(0) for each in found]
@@ -93,7 +93,7 @@ def _of_server(remote: Remote, use: str, chosen: str, seeded: bool) -> list[Task
     if chosen and not seeded:
         raise InputError(f"{key} = {chosen!r}, but {remote.url} lists no splits; give seeds, such as 0-99")
     return _seeded(
-        name or "openenv", remote, seeds(chosen or _SEEDS[use], key), [schema.get("title"), *fields]
+        name or "openenv", remote, parse_seeds(chosen or _SEEDS[use], key), [schema.get("title"), *fields]
     )
 
 

@@ -32,6 +32,7 @@ from shellcamp.environments.question.choices import (
 from shellcamp.environments.question.files import attachment
 from shellcamp.environments.question.gaia_matching import as_number, is_gradable
 from shellcamp.environments.question.matching import DECIMAL_COMMA, THOUSANDS, with_decimal_point
+from shellcamp.environments.question.rows import NotQuestions
 
 logger = logging.getLogger(__name__)
 
@@ -79,10 +80,6 @@ class _Layout:
     """A comma or a point. It is None if the file could have either."""
     readings: Sequence[str]
     """How answers name their choices."""
-
-
-class NotQuestions(InputError):
-    """The file is about something else."""
 
 
 def read_questions(file: Path) -> list[Task]:

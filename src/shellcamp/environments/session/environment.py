@@ -11,7 +11,7 @@ from shellcamp.core.protocols import Environment, Sandbox
 from shellcamp.core.records import Result, Tool
 from shellcamp.core.task import Task
 from shellcamp.environments.kind import kind_of, offers
-from shellcamp.environments.session.live import CELL, PYTHON, Session
+from shellcamp.environments.session.python_session import CELL, PYTHON, Session
 from shellcamp.environments.wrapper import EnvironmentWrapper
 from shellcamp.sandbox.archives import pack_file
 

@@ -9,7 +9,7 @@ import zipfile
 from pathlib import Path
 
 from shellcamp.core.errors import InputError
-from shellcamp.environments.session.channel import source
+from shellcamp.environments.session.kernel_client import source
 
 _PACKAGES = {"pypdf": ("pypdf",), "openpyxl": ("openpyxl", "et_xmlfile")}
 """The packages of each library. They are pure Python, so they run from a zip file in any image."""

@@ -14,7 +14,7 @@ from shellcamp.core.protocols import Sandbox
 from shellcamp.core.task import Artifact, Step
 from shellcamp.sandbox import archives
 
-ALWAYS = "/logs/artifacts"
+ARTIFACTS_FOLDER = "/logs/artifacts"
 
 
 async def _take(sandbox: Sandbox, artifact: Artifact, source: str) -> tuple[IO[bytes], list[str]]:
@@ -45,9 +45,9 @@ class Artifacts:
                 result.exit_code
             )
         wanted = list(self._step.artifacts)
-        used = self._step.collect or any(path.startswith(f"{ALWAYS}/") for path in written)
-        if used and all(each.source.rstrip("/") != ALWAYS for each in wanted):
-            wanted.append(Artifact(source=ALWAYS))
+        used = self._step.collect or any(path.startswith(f"{ARTIFACTS_FOLDER}/") for path in written)
+        if used and all(each.source.rstrip("/") != ARTIFACTS_FOLDER for each in wanted):
+            wanted.append(Artifact(source=ARTIFACTS_FOLDER))
         for artifact in wanted:
             source = posixpath.normpath(posixpath.join(sandbox.workdir, artifact.source))
             try:
@@ -75,7 +75,7 @@ class Artifacts:
             raise SandboxError(f"{remark}; make room, or set SHELLCAMP_CACHE") from error
         if code not in (errno.ENOENT, errno.ENOTDIR):
             raise VerifierError(remark) from error
-        if source != ALWAYS:
+        if source != ARTIFACTS_FOLDER:
             self._missing.append(source)
 
     def holds(self, path: str) -> bool:

@@ -15,7 +15,7 @@ _INSTALLER_FAILURES = {
     # This shows even where the download was silent, or curl itself could not be installed.
     "uv's installer": r"\buvx: (command )?not found|/\.local/bin/(env|uvx?): No such file",
 }
-# Tests also use these clients on the agent's own services, so a failure alone proves nothing.
+# TestFiles also use these clients on the agent's own services, so a failure alone proves nothing.
 _CLIENT_FAILURES = {
     "curl": r"curl: \(\d+\) (.*)",
     "wget": r"^(?:wget: |Connecting to (?=.*failed: )|[\d :-]*ERROR \d{3}: )(.*)",

@@ -33,7 +33,7 @@ FreshSandbox = Callable[[], AbstractAsyncContextManager[Sandbox]]
 
 
 @dataclass(frozen=True)
-class Effect:
+class CommandEffect:
     """What the commands in one sandbox did."""
 
     command: str
@@ -49,7 +49,7 @@ class Effect:
         """Whether the command worked and did something, so that doing nothing cannot match it."""
         return self.result.exit_code == 0 and bool(self.changes or self.result.output.strip())
 
-    def difference_from(self, reference: "Effect") -> str:
+    def difference_from(self, reference: "CommandEffect") -> str:
         """Say how this effect differs from the reference's. The text is empty if they are the same."""
         for path in sorted(self.changes.keys() | reference.changes.keys()):
             ours, theirs = self.changes.get(path, "unchanged"), reference.changes.get(path, "unchanged")
@@ -73,7 +73,7 @@ class EffectGrader:
             return await self._compare(sandbox, command, result)
 
     async def _compare(self, sandbox: Sandbox, command: str, result: Result) -> list[Score]:
-        effect: Effect | None = None
+        effect: CommandEffect | None = None
         try:
             effect = await self._observe(sandbox, command, result)
         except VerifierError as error:  # If the image is to blame, the reference fails in the same way.
@@ -97,12 +97,12 @@ class EffectGrader:
         explanation = f"the request cannot be decided by its effect: {reason}"
         return [Score(name="reward", value=None, explanation=explanation), *lax_scores]
 
-    async def _run_reference(self, command: str) -> Effect:
+    async def _run_reference(self, command: str) -> CommandEffect:
         async with self._fresh_sandbox() as sandbox:
             result = await Shell(sandbox).run(command, _REFERENCE_SECONDS)
             return await self._observe(sandbox, command, result)
 
-    async def _observe(self, sandbox: Sandbox, command: str, result: Result) -> Effect:
+    async def _observe(self, sandbox: Sandbox, command: str, result: Result) -> CommandEffect:
         paths = ["/", *(path for path in await sandbox.touched() if _is_compared(path))]
         after = await _describe(sandbox, paths)
         lax_state = ""
@@ -112,10 +112,10 @@ class EffectGrader:
         changes = {path: state for path, state in after.items() if state != before.get(path)}
         removed = before.keys() - after.keys()
         changes |= {path: "removed" for path in removed if posixpath.dirname(path) not in removed}
-        return Effect(command, result, changes, lax_state)
+        return CommandEffect(command, result, changes, lax_state)
 
 
-def _lax_match(effect: Effect | None, reference: Effect) -> Score:
+def _lax_match(effect: CommandEffect | None, reference: CommandEffect) -> Score:
     """The value is None where only the similarity of the two outputs can decide. They are then kept."""
     if effect is None or effect.lax_state != reference.lax_state:
         return Score(name=LAX_MATCH, value=0)

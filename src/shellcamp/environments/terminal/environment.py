@@ -15,19 +15,19 @@ from shellcamp.core.records import FINAL_ANSWER, Result, Tool
 from shellcamp.core.scoring import Score
 from shellcamp.core.task import Container, Step, Task
 from shellcamp.environments.kind import Sandboxes
-from shellcamp.environments.program.live import PROGRAM, Program
-from shellcamp.environments.session.live import CELL, Session
+from shellcamp.environments.program.agent_program import PROGRAM, Program
+from shellcamp.environments.session.python_session import CELL, Session
 from shellcamp.environments.terminal import setup, steps
 from shellcamp.environments.terminal.artifacts import Artifacts
 from shellcamp.environments.terminal.downloads import failed_fetches
 from shellcamp.environments.terminal.effects import EffectGrader
-from shellcamp.environments.terminal.offline.layers import Layer
+from shellcamp.environments.terminal.offline.layers import OfflineLayer
 from shellcamp.environments.terminal.same_shell import SAME_SHELL, exported_variables
-from shellcamp.environments.terminal.tampering import Inspector
-from shellcamp.environments.terminal.verifier import NoVerdict, Outcome, run_verifier
-from shellcamp.environments.terminal.witness.evidence import NO_EVIDENCE, Evidence
-from shellcamp.environments.terminal.witness.findings import Examiner
-from shellcamp.environments.terminal.witness.laying import Tests
+from shellcamp.environments.terminal.tampering import TamperingScanner
+from shellcamp.environments.terminal.verifier import NoVerdict, VerifierResult, run_verifier
+from shellcamp.environments.terminal.witness.evidence import NO_EVIDENCE, WitnessEvidence
+from shellcamp.environments.terminal.witness.findings import EvidenceChecker
+from shellcamp.environments.terminal.witness.install import TestFiles
 from shellcamp.models.wire import encodable
 from shellcamp.sandbox.shell import Shell
 
@@ -49,12 +49,12 @@ BASH = Tool(
 
 
 @dataclass(frozen=True)
-class Control:
+class UntouchedRun:
     """What became of a step on the untouched task."""
 
     gives_verdict: bool
     failed_fetches: frozenset[str]
-    evidence: Evidence
+    evidence: WitnessEvidence
     """What the witness saw, which is empty if the verifier never started."""
     written: frozenset[str] = frozenset()
     """What the task and its tests put where tampering is looked for."""
@@ -65,10 +65,10 @@ class Shared(Protocol):
 
     sandboxes: Sandboxes
 
-    def verifier_layer(self, task: Task, step: Step) -> Layer | None:
+    def verifier_layer(self, task: Task, step: Step) -> OfflineLayer | None:
         """Return what stands in for the verifier's network, or None if it keeps its network."""
 
-    async def untouched(self, task: Task, index: int, since: float | None = None) -> Control:
+    async def untouched(self, task: Task, index: int, since: float | None = None) -> UntouchedRun:
         """Grade step `index` of the untouched task, unless that was done recently and after `since`."""
 
 
@@ -151,7 +151,7 @@ class TerminalEnvironment:
         if not self._touched:
             await setup.check_user(self.sandbox, step.agent.user)
         await setup.start_step(self.sandbox, step, container.build_seconds)
-        self._inspector = Inspector(self.sandbox, step, self._instructions, self._image_sandbox)
+        self._inspector = TamperingScanner(self.sandbox, step, self._instructions, self._image_sandbox)
         await self._inspector.accept()
         await self.sandbox.set_network(step.agent.network)
         self._shell = Shell(self.sandbox, step.agent.user)
@@ -278,7 +278,7 @@ class TerminalEnvironment:
         self._goes_on = await self._advance()  # Here, since its failure may change the scores.
         return steps.combine(self._task, self._results, self._logs)
 
-    async def _judge(self) -> Outcome:
+    async def _judge(self) -> VerifierResult:
         began = time.monotonic()
         try:
             outcome = await self._verify()
@@ -288,13 +288,13 @@ class TerminalEnvironment:
             if not (await self._shared.untouched(self._task, self._index)).gives_verdict:
                 raise
             blame = f"the verifier works on the untouched task, but not after the agent: {error}"
-            return Outcome({"reward": 0.0}, blame, frozenset())
+            return VerifierResult({"reward": 0.0}, blame, frozenset())
         if await self._is_outage(outcome.failed_fetches, began):
             tools, log = ", ".join(sorted(outcome.failed_fetches)), shorten_log(outcome.log, 4000)
             raise VerifierError(f"the verifier could not fetch its tools ({tools}):\n{log}")
         return outcome
 
-    async def control(self, index: int) -> Control:
+    async def control(self, index: int) -> UntouchedRun:
         """In place of `start` and all the rest."""
         await self.start()
         failed: frozenset[str] = frozenset()
@@ -311,9 +311,9 @@ class TerminalEnvironment:
             gives_verdict, fetches = False, failed_fetches(str(error))
             evidence = error.evidence if isinstance(error, NoVerdict) else NO_EVIDENCE
         written = () if self.step.separate else await self.sandbox.written()
-        return Control(gives_verdict, failed | fetches, evidence, self._inspector.candidates(written))
+        return UntouchedRun(gives_verdict, failed | fetches, evidence, self._inspector.candidates(written))
 
-    async def _verify(self) -> Outcome:
+    async def _verify(self) -> VerifierResult:
         step, artifacts = self.step, Artifacts(self.step)
         self._artifacts.append(artifacts)
         self._cleanup.callback(artifacts.close)
@@ -348,21 +348,21 @@ class TerminalEnvironment:
 
     async def _run_verifier(
         self, sandbox: Sandbox, step: Step, env: Mapping[str, str], written: Collection[str]
-    ) -> Outcome:
+    ) -> VerifierResult:
         """Run the verifier and examine its evidence. `written` holds the agent's files in `sandbox`."""
-        layer, tests = self._shared.verifier_layer(self._task, step), Tests(step.tests)
+        layer, tests = self._shared.verifier_layer(self._task, step), TestFiles(step.tests)
         if layer is None:
             outcome = await run_verifier(sandbox, step, env, tests)
         else:
             outcome = await run_verifier(sandbox, layer.applied_to(step), {**env, **layer.env}, tests)
             self.warnings += [warning for warning in layer.warnings(outcome) if warning not in self.warnings]
         if self._touched:
-            examiner = Examiner(sandbox, tests, written, self._instructions)
+            examiner = EvidenceChecker(sandbox, tests, written, self._instructions)
             found = await examiner.findings(outcome.evidence, outcome.values, self._untouched_evidence)
             self.tampering += [finding for finding in found if finding not in self.tampering]
         return outcome
 
-    async def _untouched_evidence(self) -> Evidence:
+    async def _untouched_evidence(self) -> WitnessEvidence:
         return (await self._shared.untouched(self._task, self._index)).evidence
 
     async def _inspect(self, written: Collection[str], matters: Callable[[str], bool]) -> None:

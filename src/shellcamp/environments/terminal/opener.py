@@ -7,12 +7,12 @@ from pathlib import Path
 
 from shellcamp.core.task import Step, Task
 from shellcamp.environments.kind import Opener, Sandboxes
-from shellcamp.environments.terminal.environment import Control, TerminalEnvironment
-from shellcamp.environments.terminal.offline.layers import Layer, Layers
+from shellcamp.environments.terminal.environment import TerminalEnvironment, UntouchedRun
+from shellcamp.environments.terminal.offline.layers import OfflineLayer, OfflineLayerCache
 from shellcamp.sandbox.base import SandboxSpec
 from shellcamp.sandbox.images.kit import mounts
 
-CONTROL_SECONDS = 60
+REUSE_SECONDS = 60
 """How long a run of the untouched task is reused. After that, the host's state may have changed."""
 
 
@@ -21,7 +21,7 @@ class _LatestControl:
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     began: float = 0
     ended: float = 0
-    outcome: Control | None = None
+    outcome: UntouchedRun | None = None
 
 
 class TerminalOpener(Opener):
@@ -31,8 +31,10 @@ class TerminalOpener(Opener):
         self.sandboxes = sandboxes
         self._offline = sandboxes.settings.offline_verifiers
         self._controls: dict[tuple[Path, int], _LatestControl] = {}
-        self._layer_maker = Layers(sandboxes.backend, sandboxes.settings, look_only=sandboxes.look_only)
-        self._layers: dict[tuple[Path, str], Layer] = {}
+        self._layer_maker = OfflineLayerCache(
+            sandboxes.backend, sandboxes.settings, look_only=sandboxes.look_only
+        )
+        self._layers: dict[tuple[Path, str], OfflineLayer] = {}
 
     def open(self, task: Task) -> TerminalEnvironment:
         return TerminalEnvironment(task, self)
@@ -53,15 +55,15 @@ class TerminalOpener(Opener):
             agents_spec = agents_spec.with_mounts(mounts(kit))
         return [agents_spec, *verifiers_specs]
 
-    def verifier_layer(self, task: Task, step: Step) -> Layer | None:
+    def verifier_layer(self, task: Task, step: Step) -> OfflineLayer | None:
         """Return what stands in for the verifier's network, or None if it keeps its network."""
         return self._layers.get((task.path, step.name))
 
-    async def untouched(self, task: Task, index: int, since: float | None = None) -> Control:
+    async def untouched(self, task: Task, index: int, since: float | None = None) -> UntouchedRun:
         """Grade step `index` of the untouched task, unless that was done recently and after `since`."""
         latest = self._controls.setdefault((task.path, index), _LatestControl())
         async with latest.lock:
-            expired = time.monotonic() >= latest.ended + CONTROL_SECONDS
+            expired = time.monotonic() >= latest.ended + REUSE_SECONDS
             began_too_early = since is not None and latest.began < since
             if latest.outcome is None or expired or began_too_early:
                 began, environment = time.monotonic(), self.open(task)

@@ -58,7 +58,7 @@ _REAL_PROGRAM_BYTES = 1 << 20
 _MAX_FINDINGS = 10
 
 
-class Inspector:
+class TamperingScanner:
     """For one step of one rollout."""
 
     def __init__(

@@ -14,9 +14,9 @@ from shellcamp.core.logs import shorten_log
 from shellcamp.core.protocols import Sandbox
 from shellcamp.core.task import Step
 from shellcamp.environments.terminal.downloads import blocking_downloads
-from shellcamp.environments.terminal.witness.evidence import NO_EVIDENCE, Evidence
-from shellcamp.environments.terminal.witness.laying import (
-    Tests,
+from shellcamp.environments.terminal.witness.evidence import NO_EVIDENCE, WitnessEvidence
+from shellcamp.environments.terminal.witness.install import (
+    TestFiles,
     adapt_scripts,
     pack_witness,
     witness_variables,
@@ -36,12 +36,12 @@ _ASKS_FOR_A_SERVICE = (
 
 
 @dataclass(frozen=True)
-class Outcome:
+class VerifierResult:
     values: Mapping[str, float]
     log: str
     failed_fetches: frozenset[str]
     """The tools that could not download, if nothing was earned and no test ran."""
-    evidence: Evidence = NO_EVIDENCE
+    evidence: WitnessEvidence = NO_EVIDENCE
 
 
 class NoVerdict(VerifierError):
@@ -50,7 +50,7 @@ class NoVerdict(VerifierError):
     evidence = NO_EVIDENCE
 
 
-def _may_need_services(step: Step, tests: Tests) -> bool:
+def _may_need_services(step: Step, tests: TestFiles) -> bool:
     """Tell whether the tests may talk to a running process. In doubt they may."""
     if step.setup or step.healthcheck or "test.sh" not in tests.paths:
         return True
@@ -59,14 +59,16 @@ def _may_need_services(step: Step, tests: Tests) -> bool:
     return any(re.search(_SIGNS_OF_A_SERVICE, text) for text in tests.texts.values())
 
 
-def _pack(step: Step, tests: Tests) -> tuple[IO[bytes], IO[bytes]]:
+def _pack(step: Step, tests: TestFiles) -> tuple[IO[bytes], IO[bytes]]:
     """Return tar archives of the tests and of the witness."""
     archive = pack_folders(step.tests, scripts=True)
     adapt_scripts(archive, tests)
     return archive, pack_witness(tests)
 
 
-async def run_verifier(sandbox: Sandbox, step: Step, env: Mapping[str, str], tests: Tests) -> Outcome:
+async def run_verifier(
+    sandbox: Sandbox, step: Step, env: Mapping[str, str], tests: TestFiles
+) -> VerifierResult:
     """Run test.sh under the witness. Its exit code is ignored, as in Harbor. `tests` are the task's own."""
     seconds = step.verifier.seconds or 600
     try:
@@ -83,7 +85,7 @@ async def run_verifier(sandbox: Sandbox, step: Step, env: Mapping[str, str], tes
         result, files = await sandbox.verify(
             archive, witness, timeout=seconds, env=env, user=step.verifier.user, services=services
         )
-    evidence = Evidence(files, result.exit_code)
+    evidence = WitnessEvidence(files, result.exit_code)
     log = shorten_log(result.output.strip(), _LOG_CHARACTERS)
     try:
         if result.timed_out:
@@ -94,7 +96,7 @@ async def run_verifier(sandbox: Sandbox, step: Step, env: Mapping[str, str], tes
         failure.evidence = evidence
         raise failure from error
     earned = any(values.values())
-    return Outcome(values, log, frozenset() if earned else blocking_downloads(result.output), evidence)
+    return VerifierResult(values, log, frozenset() if earned else blocking_downloads(result.output), evidence)
 
 
 def parse_rewards(files: dict[str, bytes]) -> dict[str, float]:

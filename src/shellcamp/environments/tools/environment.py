@@ -6,6 +6,7 @@ Where the tools take only data, that would double a rollout's cost and guard not
 """
 
 import hashlib
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,17 +18,16 @@ from shellcamp.core.errors import SetupError, VerifierError
 from shellcamp.core.records import Result, Tool
 from shellcamp.core.scoring import Score
 from shellcamp.core.task import Task
-from shellcamp.environments.kind import Sandboxes
+from shellcamp.environments.kind import Sandboxes, ToolUse
 from shellcamp.environments.tools.process import Failed, ToolProcess
-from shellcamp.environments.tools.reader import Call, gold_calls
-from shellcamp.environments.tools.source import takes_only_data
+from shellcamp.environments.tools.reader import gold_calls
 
 _TOOLS, _TEXT, _TRUTH = TypeAdapter(tuple[Tool, ...]), TypeAdapter(str), TypeAdapter(bool)
 _VALUE: TypeAdapter[float | None] = TypeAdapter(FiniteFloat | None)
 
 
 @dataclass(frozen=True)
-class Replay:
+class ToolReplay:
     results: tuple[Result, ...]
     changed: tuple[bool, ...]
     """For each call, whether it changed the database."""
@@ -141,12 +141,12 @@ class ToolEnvironment:
 
     async def replay(
         self,
-        calls: Sequence[Call],
+        calls: Sequence[ToolUse],
         *,
         clock: float | None = None,
         seed: int | None = None,
         on: str | None = None,
-    ) -> Replay:
+    ) -> ToolReplay:
         """For audits, one at a time, and without `start`. It goes on after a call that fails.
 
         Each runs tools.py anew, on the untouched database or `on`, in a sandbox that only replays use.
@@ -161,8 +161,29 @@ class ToolEnvironment:
             changed.append(process.database != before)
         database = process.database or untouched
         verdict = await self._verify(process, process.database)
-        return Replay(tuple(results), tuple(changed), untouched, database, *verdict)
+        return ToolReplay(tuple(results), tuple(changed), untouched, database, *verdict)
 
     async def close(self) -> None:
         for process in (self._process, self._replays):
             await process.close()
+
+
+_MODULES = (
+    r"(?:__future__|general_agent\.tools|pydantic|typing|datetime|math|random|collections|itertools"
+    r"|hashlib|json|re|enum|uuid)"
+)
+_PLAIN_IMPORT = re.compile(
+    rf"\s*(?:from {_MODULES} import [\w\s,(]*\)?|import {_MODULES}(?: as \w+)?)\s*(?:#.*)?"
+)
+_CALLED = ("open", "compile", "vars", "globals", "locals", "help", "input")
+_NAMED = (
+    *("eval", "exec", "getattr", "setattr", "delattr", "breakpoint"),
+    *("ImportString", "create_model", "parse_raw", "parse_file", "get_type_hints", "ForwardRef"),
+)
+_REACHING = re.compile(rf"\b(?:(?:{'|'.join(_CALLED)})\s*\(|(?:{'|'.join(_NAMED)})\b|__(?!future__)\w+__)")
+
+
+def takes_only_data(source: str) -> bool:
+    """It imports nothing that reaches files or programs, runs no text, and looks up no name."""
+    imports = (line for line in source.splitlines() if "import" in line and re.search(r"\bimport\b", line))
+    return all(map(_PLAIN_IMPORT.fullmatch, imports)) and not _REACHING.search(source)

@@ -9,10 +9,10 @@ from typing import Any
 from shellcamp.core.errors import InputError
 from shellcamp.core.files import MAX_TEXT_BYTES, check_nesting, digest_parts, read_text, read_toml
 from shellcamp.core.task import PYTHON_IMAGE, Container, Limits, Task
+from shellcamp.environments.kind import ToolUse
 
 PARTS = ("task.toml", "instruction.md", "db.json", "tools.py", "gold.json")
 """What a task needs. Its digest covers these and its `data_files`."""
-Call = tuple[str, dict[str, Any]]
 # Every run stores the metadata again, and reports group by it.
 _LEFT_OUT = ("name", "description", "parent", "pass_rates")
 _LIMITS = Limits(verifier_seconds=60, memory_mb=2048, storage_mb=256)
@@ -60,7 +60,7 @@ def read_tool_task(folder: Path) -> Task:
     )
 
 
-def gold_calls(task: Task) -> list[Call]:
+def gold_calls(task: Task) -> list[ToolUse]:
     return _read_gold(task.path / "gold.json")
 
 
@@ -75,7 +75,7 @@ def data_files(folder: Path, source: str) -> list[Path]:
     ]
 
 
-def _read_gold(file: Path) -> list[Call]:
+def _read_gold(file: Path) -> list[ToolUse]:
     shape = 'write a list of calls such as [["cancel_order", {"order_id": "A1"}]]'
     try:
         calls = json.loads(read_text(file))

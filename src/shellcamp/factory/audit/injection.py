@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from shellcamp.core.records import Tool
-from shellcamp.environments.tools.reader import Call
+from shellcamp.environments.kind import ToolUse
 from shellcamp.factory.audit.records import Finding
 from shellcamp.factory.audit.tool_replays import Replays
 
@@ -76,7 +76,7 @@ async def find_injection(replays: Replays) -> Finding | None:
     return None
 
 
-def _tries(tool: Tool, usual: dict[str, Any]) -> Iterator[tuple[str, Call]]:
+def _tries(tool: Tool, usual: dict[str, Any]) -> Iterator[tuple[str, ToolUse]]:
     schemas = tool.parameters.get("properties", {})
     others = {name: _filled(schemas[name], "1") for name in tool.parameters.get("required", ())} | usual
     for name, schema in schemas.items():

@@ -4,7 +4,7 @@ import asyncio
 import shlex
 
 from shellcamp.core.task import MAIN, Task
-from shellcamp.environments.terminal.artifacts import ALWAYS
+from shellcamp.environments.terminal.artifacts import ARTIFACTS_FOLDER
 from shellcamp.factory.audit.state import ask
 from shellcamp.factory.lab import Lab, Probe
 
@@ -15,7 +15,7 @@ async def may_reach_verifier(lab: Lab, task: Task, probe: Probe, seconds: float 
     apart = step.separate and not step.collect and all(each.service == MAIN for each in step.artifacts)
     if not apart or probe.solution or len(task.steps) > 1:
         return True
-    sources = shlex.join([ALWAYS, *(each.source for each in step.artifacts)])
+    sources = shlex.join([ARTIFACTS_FOLDER, *(each.source for each in step.artifacts)])
     listing = f"find -H {sources} -exec stat -L -c '%n %f %u %s %z' {{}} +"
     async with lab.open(task) as environment:
         before = await ask(environment.sandbox, listing)

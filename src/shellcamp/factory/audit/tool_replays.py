@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal
 
-from shellcamp.environments.tools.environment import Replay, ToolEnvironment
-from shellcamp.environments.tools.reader import Call
+from shellcamp.environments.kind import ToolUse
+from shellcamp.environments.tools.environment import ToolEnvironment, ToolReplay
 from shellcamp.factory.audit.examination import Stop
 from shellcamp.factory.audit.records import AuditSettings, Finding
 from shellcamp.factory.calls import Calls
@@ -17,7 +17,7 @@ SEED = 1
 @dataclass(frozen=True)
 class Run:
     attempt: Attempt
-    replay: Replay
+    replay: ToolReplay
 
     @property
     def passed(self) -> bool:
@@ -27,13 +27,13 @@ class Run:
 @dataclass
 class Replays:
     environment: ToolEnvironment
-    gold: list[Call]
+    gold: list[ToolUse]
     settings: AuditSettings
     attempts: list[Attempt] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
 
     async def run(
-        self, kind: str, title: str, calls: list[Call], clock: datetime | None = None, seed: int = SEED
+        self, kind: str, title: str, calls: list[ToolUse], clock: datetime | None = None, seed: int = SEED
     ) -> Run:
         title += f" on {clock:%Y-%m-%d}" if clock else ""
         title += f" with seed {seed}" if seed != SEED else ""

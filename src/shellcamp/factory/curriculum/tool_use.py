@@ -8,7 +8,7 @@ from typing import Any
 
 import tomli_w
 
-from shellcamp.environments.tools.reader import Call
+from shellcamp.environments.kind import ToolUse
 from shellcamp.factory.curriculum.case import Draw
 
 _NOUNS = ("ticket", "order", "project", "account", "parcel", "report", "booking", "batch", "case", "job")
@@ -81,7 +81,7 @@ Row = dict[str, Any]
 class ToolCase:
     instruction: str
     table: "_Table"
-    calls: Sequence[Call]
+    calls: Sequence[ToolUse]
 
     def layout(self, name: str, metadata: Mapping[str, Any]) -> dict[str, str]:
         table = self.table
@@ -108,33 +108,33 @@ class _Table:
         self.one, self.other = draw.sample(self.rows, 2)
         self.new_size = numbers[8]
 
-    def find(self, row: Row) -> Call:
+    def find(self, row: Row) -> ToolUse:
         return f"find_{self.noun}", {"name": row["name"]}
 
-    def close(self, row: Row) -> Call:
+    def close(self, row: Row) -> ToolUse:
         self.expected[row["id"]]["open"] = False
         return f"close_{self.noun}", {"id": row["id"]}
 
-    def delete(self, row: Row) -> Call:
+    def delete(self, row: Row) -> ToolUse:
         del self.expected[row["id"]]
         return f"delete_{self.noun}", {"id": row["id"]}
 
-    def set(self, row: Row, key: str, value: object) -> Call:
+    def set(self, row: Row, key: str, value: object) -> ToolUse:
         self.expected[row["id"]][key] = value
         return f"set_{key}", {"id": row["id"], key: value}
 
 
-def _close(draw: Draw, table: _Table, it: str) -> tuple[str, Call]:
+def _close(draw: Draw, table: _Table, it: str) -> tuple[str, ToolUse]:
     text = draw.say(f"Close {it}.", f"Mark {it} as closed.", f"We have finished {it}. Close it, but keep it.")
     return text, table.close(table.one)
 
 
-def _delete(draw: Draw, table: _Table, it: str) -> tuple[str, Call]:
+def _delete(draw: Draw, table: _Table, it: str) -> tuple[str, ToolUse]:
     text = draw.say(f"Delete {it}.", f"Remove {it} for good.", f"We entered {it} by mistake. Get rid of it.")
     return text, table.delete(table.one)
 
 
-def _hand_over(draw: Draw, table: _Table, it: str) -> tuple[str, Call]:
+def _hand_over(draw: Draw, table: _Table, it: str) -> tuple[str, ToolUse]:
     team = draw.word()
     text = draw.say(
         f"Give {it} to {team}.", f"Make {team} the owner of {it}.", f"From now on {team} owns {it}."
@@ -142,7 +142,7 @@ def _hand_over(draw: Draw, table: _Table, it: str) -> tuple[str, Call]:
     return text, table.set(table.one, "owner", team)
 
 
-def _resize(draw: Draw, table: _Table, it: str) -> tuple[str, Call]:
+def _resize(draw: Draw, table: _Table, it: str) -> tuple[str, ToolUse]:
     size = table.new_size
     text = draw.say(
         f"Set the size of {it} to {size}.", f"Resize {it} to {size}.", f"{size} is the right size for {it}."
@@ -150,7 +150,7 @@ def _resize(draw: Draw, table: _Table, it: str) -> tuple[str, Call]:
     return text, table.set(table.one, "size", size)
 
 
-Change = Callable[[Draw, _Table, str], tuple[str, Call]]
+Change = Callable[[Draw, _Table, str], tuple[str, ToolUse]]
 Family = Callable[[Draw], ToolCase]
 
 

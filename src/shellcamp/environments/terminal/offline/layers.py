@@ -30,7 +30,7 @@ from shellcamp.core.records import Result
 from shellcamp.core.task import Container, Limits, Network, Record, Step
 from shellcamp.environments.terminal import setup
 from shellcamp.environments.terminal.offline.scripts import Downloads, WheelRequest, find_downloads
-from shellcamp.environments.terminal.verifier import Outcome
+from shellcamp.environments.terminal.verifier import VerifierResult
 from shellcamp.recipe import SandboxSettings
 from shellcamp.sandbox import archives
 from shellcamp.sandbox.backend import Backend
@@ -59,7 +59,7 @@ done >Packages
 """
 
 
-class Layer(Record):
+class OfflineLayer(Record):
     """What one step's verifier gets in place of a network."""
 
     folders: tuple[Path, ...] = ()
@@ -72,7 +72,7 @@ class Layer(Record):
         verifier = step.verifier.model_copy(update={"network": Network()})
         return step.model_copy(update={"tests": (*step.tests, *self.folders), "verifier": verifier})
 
-    def warnings(self, outcome: Outcome) -> list[str]:
+    def warnings(self, outcome: VerifierResult) -> list[str]:
         """Return the reasons why a verdict may not be the one that the verifier would give with a network."""
         if not any(outcome.values.values()) and _MISSED_DOWNLOAD.search(outcome.log):
             return [*self.departures, "a verifier failed after a download that had not been prepared"]
@@ -87,7 +87,7 @@ class _Facts(Record):
     departures: tuple[str, ...]
 
 
-class Layers:
+class OfflineLayerCache:
     """Makes the layers of a run, and keeps them in the cache. Its methods block, in any thread."""
 
     def __init__(self, backend: Backend, settings: SandboxSettings, *, look_only: bool) -> None:
@@ -98,14 +98,14 @@ class Layers:
         """Give up the preparations that are under way."""
         self._closed.set()
 
-    def prepare(self, step: Step, spec: SandboxSpec, verifier_env: Mapping[str, str]) -> Layer:
+    def prepare(self, step: Step, spec: SandboxSpec, verifier_env: Mapping[str, str]) -> OfflineLayer:
         """`spec` is that of the sandbox which the verifier runs in."""
         container, image = spec.container, spec.image
         env = image.env | container.env | dict(verifier_env)
         tests = step.tests or ((container.dockerfile.parent,) if container.dockerfile else ())
         downloads = find_downloads(tests, container.workdir or image.workdir, env)
         if not downloads:
-            return Layer()
+            return OfflineLayer()
 
         def fill(draft: Path) -> None:
             if self._look_only:
@@ -122,7 +122,9 @@ class Layers:
         folders = [folder / "files", _stand_ins()]
         if downloads.uv is not None:
             folders.append(_uv(facts.uv, self._settings))
-        return Layer(folders=tuple(folders), env=_variables(folder, env["PATH"]), departures=facts.departures)
+        return OfflineLayer(
+            folders=tuple(folders), env=_variables(folder, env["PATH"]), departures=facts.departures
+        )
 
     async def _unless_closed(self, work: "_Preparation", container: Container, tests: Sequence[Path]) -> None:
         online = {"network": Network(mode="public"), "later_networks": (), "limits": Limits(network=True)}

@@ -1,5 +1,6 @@
-"""Evidence from the verifier's side that its tests really ran, and that its own script wrote the reward.
+"""The witness: evidence that a verifier's tests really ran, and that its own script wrote the reward.
 
-`inside/` runs in the sandbox and writes a journal. `laying` puts it there, `evidence` reads the journal, and
-`findings` decides what counts against the agent.
+`inside/` runs in the sandbox beside the verifier, and writes a journal. `install.py` puts it there,
+`evidence.py` parses the journal, and `findings.py` decides what counts against the agent. Read
+`findings.py` first.
 """

@@ -17,7 +17,7 @@ class RunnerRun:
     failed: int = 0
 
 
-class Evidence:
+class WitnessEvidence:
     """The witness's journal, with the reward file and the exit status that the verifier left.
 
     A record is a kind and its fields, with tabs between them and a NUL at the end. Code in the sandbox can
@@ -74,5 +74,5 @@ class Evidence:
         return False
 
 
-NO_EVIDENCE = Evidence({}, None)
+NO_EVIDENCE = WitnessEvidence({}, None)
 """What there is of a verifier that never started."""

@@ -6,8 +6,13 @@ from typing import Any
 
 from shellcamp.core.errors import InputError, ServiceError
 from shellcamp.core.openenv import Remote
-from shellcamp.environments.openenv.connection import Connection, Full, Late, Rejected
-from shellcamp.environments.openenv.http import action_schema
+from shellcamp.environments.openenv.client import (
+    AnswerTimeout,
+    MessageRejected,
+    OpenEnvConnection,
+    ServerFull,
+    action_schema,
+)
 
 SLOW_SECONDS = 600
 """For a reset or a closing action, which may start a browser or run tests."""
@@ -15,12 +20,12 @@ LINGER_SECONDS = 10
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5
 
 
-class Server:
+class ConnectionPool:
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
         self._schema: dict[str, Any] | None = None
         self._asking, self._queue, self._freed = asyncio.Lock(), asyncio.Lock(), asyncio.Event()
-        self._idle: dict[Connection, asyncio.Task[None]] = {}
+        self._idle: dict[OpenEnvConnection, asyncio.Task[None]] = {}
         self._held = 0
         self._shut_out: float | None = None
         """Since when it has been full with none of our episodes. Shared, so each does not wait anew."""
@@ -31,11 +36,11 @@ class Server:
                 self._schema = await asyncio.to_thread(action_schema, remote)
             return self._schema
 
-    async def begin(self, remote: Remote) -> tuple[Connection, dict[str, Any]]:
+    async def begin(self, remote: Remote) -> tuple[OpenEnvConnection, dict[str, Any]]:
         """A connection, to hand to `release`, and the answer to its reset."""
         refused, pause = False, _FIRST_PAUSE
         while True:
-            with suppress(Full):
+            with suppress(ServerFull):
                 if refused or self._queue.locked():
                     connection, used = await self._in_turn(remote)
                 else:
@@ -47,7 +52,9 @@ class Server:
                 pause = await self._pause(remote, pause)
             refused = True
 
-    async def _reset(self, connection: Connection, remote: Remote, used: bool) -> dict[str, Any] | None:
+    async def _reset(
+        self, connection: OpenEnvConnection, remote: Remote, used: bool
+    ) -> dict[str, Any] | None:
         """None if a used connection has gone stale, which costs no episode."""
         self._held += 1
         try:
@@ -55,36 +62,36 @@ class Server:
         except BaseException as error:
             self._held -= 1
             await connection.close()
-            if not isinstance(error, Full):
+            if not isinstance(error, ServerFull):
                 self._shut_out = None
                 self._freed.set()
-            if used and isinstance(error, ServiceError) and not isinstance(error, Late):
+            if used and isinstance(error, ServiceError) and not isinstance(error, AnswerTimeout):
                 return None
-            if isinstance(error, Rejected):
+            if isinstance(error, MessageRejected):
                 failure = InputError if error.invalid else ServiceError
                 raise failure(f"{remote.url}: reset failed: {str(error)[:500]}") from None
             raise
         return answer or {"observation": {}}
 
-    async def _connection(self, remote: Remote) -> tuple[Connection, bool]:
+    async def _connection(self, remote: Remote) -> tuple[OpenEnvConnection, bool]:
         """And whether it was used before."""
         if remote.reuse and self._idle:
             connection, closer = self._idle.popitem()
             closer.cancel()
             return connection, True
-        return await Connection.open(remote), False
+        return await OpenEnvConnection.open(remote), False
 
-    async def _in_turn(self, remote: Remote) -> tuple[Connection, bool]:
+    async def _in_turn(self, remote: Remote) -> tuple[OpenEnvConnection, bool]:
         """Only the first in line knocks, so a long line costs the server nothing."""
         async with self._queue:
             pause = _FIRST_PAUSE
             while True:
                 self._freed.clear()
-                with suppress(Full):
+                with suppress(ServerFull):
                     connection, used = await self._connection(remote)
                     try:
                         if not used:
-                            with suppress(Rejected):  # It may have no state yet, but it has let us in.
+                            with suppress(MessageRejected):  # It may have no state yet, but it has let us in.
                                 await connection.ask("state", None, remote.timeout or SLOW_SECONDS)
                     except BaseException:
                         await connection.close()
@@ -109,7 +116,7 @@ class Server:
         self._freed.clear()
         return _FIRST_PAUSE
 
-    async def release(self, connection: Connection, *, reuse: bool) -> None:
+    async def release(self, connection: OpenEnvConnection, *, reuse: bool) -> None:
         try:
             if reuse and connection.sound:
                 self._idle[connection] = closer = asyncio.create_task(asyncio.sleep(LINGER_SECONDS))
@@ -120,18 +127,18 @@ class Server:
             self._held, self._shut_out = self._held - 1, None
             self._freed.set()
 
-    def _expire(self, connection: Connection, closer: asyncio.Task[None]) -> None:
+    def _expire(self, connection: OpenEnvConnection, closer: asyncio.Task[None]) -> None:
         """Also when the event loop ends, which cancels `closer`."""
         if self._idle.get(connection) is closer:
             del self._idle[connection]
             connection.drop()
 
 
-class Servers:
+class ConnectionPools:
     def __init__(self) -> None:
-        self._known: dict[str, Server] = {}
+        self._known: dict[str, ConnectionPool] = {}
 
-    def at(self, url: str) -> Server:
+    def at(self, url: str) -> ConnectionPool:
         if url not in self._known or self._known[url].loop is not asyncio.get_running_loop():
-            self._known[url] = Server()
+            self._known[url] = ConnectionPool()
         return self._known[url]

@@ -49,7 +49,7 @@ _CHANGES = (
 )
 
 
-class Tests:
+class TestFiles:
     """The files of one step's tests, as the host has them."""
 
     def __init__(self, folders: Sequence[Path]) -> None:
@@ -89,7 +89,7 @@ def _inside_files() -> dict[str, bytes]:
     return {file.name: file.read_bytes() for file in _INSIDE.iterdir() if file.is_file()}
 
 
-def pack_witness(tests: Tests) -> IO[bytes]:
+def pack_witness(tests: TestFiles) -> IO[bytes]:
     """Return a tar archive of the witness, with its journal and the list of the files that it watches."""
     watched = [name for name in tests.paths if _WATCHED.search(name)][:_MAX_WATCHED]
     listing = os.fsencode("".join(f"/tests/{name}\n" for name in watched))
@@ -100,7 +100,7 @@ def pack_witness(tests: Tests) -> IO[bytes]:
     return archives.pack_files(files, int(newest))
 
 
-def adapt_scripts(archive: IO[bytes], tests: Tests) -> None:
+def adapt_scripts(archive: IO[bytes], tests: TestFiles) -> None:
     """Add to a tar archive of the tests a changed copy of each script that would not load the witness."""
     for name, original in tests.scripts.items():
         script = original
@@ -116,7 +116,7 @@ def adapt_scripts(archive: IO[bytes], tests: Tests) -> None:
         archive.seek(0)
 
 
-def witness_variables(env: Mapping[str, str], tests: Tests) -> dict[str, str]:
+def witness_variables(env: Mapping[str, str], tests: TestFiles) -> dict[str, str]:
     """Return the variables that make bash and Python load the witness. `env` is what the verifier has."""
     variables = {"BASH_ENV": f"{WITNESS}/shell"}
     if env.get("BASH_ENV"):

@@ -14,7 +14,7 @@ def is_finite(value: object) -> TypeGuard[float]:
     return isinstance(value, int | float) and abs(value) <= sys.float_info.max
 
 
-class Episode:
+class EpisodeRewards:
     def __init__(self, remote: Remote) -> None:
         self._remote = remote
         self._rewards: list[float] = []

@@ -1,15 +1,87 @@
-"""One WebSocket to an OpenEnv server, which keeps one environment for it."""
+"""What an OpenEnv server says of itself over HTTP."""
 
 import asyncio
 import json
+import os
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from shellcamp.core.errors import ServiceError
+from shellcamp.core.errors import InputError, ServiceError
+from shellcamp.core.extras import require_extra
 from shellcamp.core.openenv import Remote
 from shellcamp.core.proxies import proxy_for
-from shellcamp.environments.openenv.http import forbidden, headers
 from shellcamp.models.wire import encodable
+
+SECONDS = 60
+_ABSENT = (400, 404, 405, 501)
+
+
+def headers(remote: Remote) -> dict[str, str]:
+    if not remote.token_env:
+        return {}
+    token = os.environ.get(remote.token_env, "").strip()
+    if not (token and token.isascii() and token.isprintable()):
+        raise InputError("the variable that tasks.openenv.token_env names holds no token; export it")
+    return {"Authorization": f"Bearer {token}"}
+
+
+def forbidden(remote: Remote, status: int) -> InputError:
+    fix = (
+        f"check ${remote.token_env}"
+        if remote.token_env
+        else "set tasks.openenv.token_env to a token's variable"
+    )
+    return InputError(f"{remote.url}: the server refuses us (HTTP {status}); {fix}")
+
+
+def ask(remote: Remote, route: str, body: object = None) -> Any:
+    """None if the server has no such route."""
+    import httpx  # It is slow to import.
+
+    url = remote.url
+    try:
+        response = httpx.request(
+            "GET" if body is None else "POST",
+            url + route,
+            json=body,
+            headers=headers(remote),
+            timeout=SECONDS,
+            proxy=proxy_for(url),
+            trust_env=False,
+            # Loading the certificates takes longer than the request.
+            verify=url.startswith("https") and httpx.create_ssl_context(),
+        )
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        reason = str(error) or type(error).__name__
+        raise ServiceError(
+            f"{url}: no OpenEnv server answers ({reason}); start it, or correct the URL"
+        ) from None
+    if response.status_code in (401, 403):
+        raise forbidden(remote, response.status_code)
+    if response.status_code in _ABSENT:
+        return None
+    if not response.is_success:
+        raise ServiceError(f"{url}{route}: HTTP {response.status_code}; check the URL, and the server's log")
+    try:
+        return response.json()
+    except (ValueError, RecursionError):
+        return None
+
+
+def action_schema(remote: Remote) -> dict[str, Any]:
+    found = ask(remote, "/schema")
+    if not (isinstance(found, dict) and isinstance(action := found.get("action"), dict)):
+        raise InputError(f"{remote.url}: gives no /schema, so it is no OpenEnv server; correct the URL")
+    return action
+
+
+def check_reachable(remotes: Iterable[Remote]) -> None:
+    """One message before any work, and not one for each rollout."""
+    for remote in {remote.url: remote for remote in remotes}.values():
+        require_extra("openenv", "an OpenEnv task", "websockets")
+        action_schema(remote)
+
 
 if TYPE_CHECKING:
     from websockets.asyncio.client import ClientConnection
@@ -22,19 +94,19 @@ _CANNOT_SERIALIZE = ("Unable to serialize", "Error serializing")
 _ABOUT_THE_MESSAGE = ("VALIDATION_ERROR", "EXECUTION_ERROR", "INVALID_JSON", "UNKNOWN_TYPE")
 
 
-class Full(ServiceError):
+class ServerFull(ServiceError):
     """The server has no room for another episode."""
 
 
-class Late(ServiceError):
+class AnswerTimeout(ServiceError):
     """No answer came in time."""
 
 
-class Choked(ServiceError):
+class SessionCrashed(ServiceError):
     """openenv ends the session when it cannot put its complaint about an invalid message into JSON."""
 
 
-class Rejected(ServiceError):
+class MessageRejected(ServiceError):
     """The server would not, or could not, do what one message asked. The connection lives on."""
 
     def __init__(self, text: str, *, invalid: bool) -> None:
@@ -42,14 +114,14 @@ class Rejected(ServiceError):
         self.invalid = invalid
 
 
-class Connection:
+class OpenEnvConnection:
     def __init__(self, url: str, socket: "ClientConnection") -> None:
         self._url, self._socket = url, socket
         self.sound = True
         """Answers carry no id, so after one that was not read the next would be mistaken for it."""
 
     @classmethod
-    async def open(cls, remote: Remote) -> "Connection":
+    async def open(cls, remote: Remote) -> "OpenEnvConnection":
         from websockets.asyncio.client import connect
         from websockets.exceptions import InvalidStatus, WebSocketException
 
@@ -67,7 +139,7 @@ class Connection:
         except InvalidStatus as error:
             if (status := error.response.status_code) in (401, 403):
                 raise forbidden(remote, status) from None
-            raise (Full if status in (429, 503) else ServiceError)(
+            raise (ServerFull if status in (429, 503) else ServiceError)(
                 f"{remote.url}/ws: HTTP {status}"
             ) from None
         except (OSError, WebSocketException, ImportError) as error:  # SOCKS needs the package python-socks.
@@ -80,7 +152,7 @@ class Connection:
 
         fields = {"type": kind} if data is None else {"type": kind, "data": data}
         if len((message := encodable(json.dumps(fields, ensure_ascii=False))).encode()) > MAX_ACTION_BYTES:
-            raise Rejected(f"it has over {MAX_ACTION_BYTES >> 20} MiB", invalid=True)
+            raise MessageRejected(f"it has over {MAX_ACTION_BYTES >> 20} MiB", invalid=True)
         if not self.sound:
             raise ServiceError(f"{self._url}: the connection was given up")
         self.sound = False
@@ -90,7 +162,7 @@ class Connection:
                     await self._socket.send(message)
                 answer = json.loads(await self._socket.recv())
         except TimeoutError:
-            raise Late(
+            raise AnswerTimeout(
                 f"{self._url}: no answer to a {kind} in {seconds:g} s; if that is usual, raise "
                 "tasks.openenv.timeout"
             ) from None
@@ -105,9 +177,9 @@ class Connection:
         if code == "":
             return body
         if self.sound:
-            raise Rejected(_complaint(body), invalid=code != "EXECUTION_ERROR")
+            raise MessageRejected(_complaint(body), invalid=code != "EXECUTION_ERROR")
         choked = code == "SESSION_ERROR" and _complaint(body).startswith(_CANNOT_SERIALIZE)
-        failure = Full if code == "CAPACITY_REACHED" else Choked if choked else ServiceError
+        failure = ServerFull if code == "CAPACITY_REACHED" else SessionCrashed if choked else ServiceError
         raise failure(f"{self._url}: {code}: {_complaint(body)[:500]}")
 
     async def close(self) -> None:

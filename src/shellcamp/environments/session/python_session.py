@@ -15,7 +15,7 @@ from shellcamp.core.errors import InputError, SandboxError
 from shellcamp.core.protocols import Environment, Sandbox
 from shellcamp.core.records import Result, Tool, ToolCall
 from shellcamp.environments.session import libraries
-from shellcamp.environments.session.channel import Broken, Channel, Report
+from shellcamp.environments.session.kernel_client import Broken, Channel, Report
 from shellcamp.environments.session.signatures import bind, described, python_name
 
 CELL = "python-session"

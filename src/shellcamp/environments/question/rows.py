@@ -1,0 +1,7 @@
+"""Read the rows of a file of questions."""
+
+from shellcamp.core.errors import InputError
+
+
+class NotQuestions(InputError):
+    """The file is about something else."""
