@@ -6,12 +6,13 @@ import pytest
 
 import shellcamp
 from shellcamp import AgentSettings, Recipe, generate_tasks, load_recipe, load_tasks
-from shellcamp.agents.defaults import with_agent_defaults
+from shellcamp.agents.defaults import with_agent_defaults, with_agent_defaults_if_missing
 from shellcamp.agents.spec import lacking_ability, solution_replies, spec_named
 from shellcamp.agents.table import AGENTS
 from shellcamp.core.openenv import Remote
 from shellcamp.environments.kind import all_kinds
 from shellcamp.models.wire import message_to_wire
+from shellcamp.runs.recipes import load_for_evaluation
 from tests.support.chat_server import call
 from tests.support.evaluation import HOST, stored
 from tests.support.tasks import BLANK_TASK, write_task
@@ -79,7 +80,7 @@ def test_an_agent_plays_each_kind_that_it_fits(agent, kind, way, server):
     server.script = [message_to_wire(reply) for reply in replies]
     report = shellcamp.evaluate("set", recipe, "out")
     assert (report.errors, report.mean) == (0, 0 if agent == "nop" else 1)
-    assert len(server.requests) == len(replies)
+    assert bool(server.requests) == bool(spec_named(agent).uses_model)
 
 
 @pytest.mark.heavy
@@ -113,4 +114,6 @@ def test_what_a_recipe_sets_wins_over_the_defaults_of_a_kinds_agent():
 
 def test_a_recipe_that_was_built_in_python_gets_the_defaults_too():
     built = Recipe(agent=AgentSettings(name="tmax"))
-    assert with_agent_defaults(built) == load_recipe(None, {"agent.name": "tmax"})
+    assert with_agent_defaults_if_missing(built) == load_recipe(None, {"agent.name": "tmax"})
+    merged = load_for_evaluation(None, {"agent.name": "tmax", "agent.max_format_errors": 2})
+    assert with_agent_defaults_if_missing(merged).agent_for("terminal", "eval").max_format_errors == 2

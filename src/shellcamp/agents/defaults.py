@@ -39,6 +39,17 @@ def with_agent_defaults(recipe: Recipe) -> Recipe:
     return recipe.model_copy(update=changes)
 
 
+def with_agent_defaults_if_missing(recipe: Recipe) -> Recipe:
+    """Add the defaults to a recipe that was built in Python, and leave a loaded one as it is.
+
+    A loaded recipe may have its `[eval]` tables merged already, and would get their defaults a second time.
+    """
+    own_keys = spec_named(recipe.agent.name).defaults.agent.keys()
+    if own_keys and own_keys <= recipe.agent.model_fields_set:
+        return recipe
+    return with_agent_defaults(recipe)
+
+
 def _filled(section: S, defaults: Mapping[str, Any]) -> S:
     unset = {key: value for key, value in defaults.items() if key not in section.model_fields_set}
     return section.model_copy(update=unset)

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, closing
 from pathlib import Path
 
-from shellcamp.agents.defaults import with_agent_defaults
+from shellcamp.agents.defaults import with_agent_defaults_if_missing
 from shellcamp.agents.spec import spec_of
 from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.extras import require_extra
@@ -48,7 +48,7 @@ def evaluate(
     `budget` limits the tokens of prompts and replies over all resumes. Rollouts that it cannot pay
     for are left unfinished.
     """
-    recipe = for_evaluation(with_agent_defaults(recipe), set_named_by(recipe, tasks))
+    recipe = for_evaluation(with_agent_defaults_if_missing(recipe), set_named_by(recipe, tasks))
     if spec_of(recipe.agent).uses_model is False:  # Such an agent takes every kind of task.
         agent = recipe.agent.model_copy(update={"kinds": {}})
         recipe = recipe.model_copy(update={"agent": agent, "model": ModelSettings(), "vllm": None})

@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from shellcamp.agents.defaults import with_agent_defaults
+from shellcamp.agents.defaults import with_agent_defaults_if_missing
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.task import Task
 from shellcamp.evals.command import model_identity, require_torch
@@ -35,7 +35,7 @@ def run(
 
     Copies of the tasks of `kept_out` are left out of training, as those of its own held-out tasks are.
     """
-    recipe = with_agent_defaults(recipe)  # It may have been built in Python, and not loaded.
+    recipe = with_agent_defaults_if_missing(recipe)
     check_recipe(recipe)
     require_torch()
     out, runner = Path(out), Runner(recipe)
