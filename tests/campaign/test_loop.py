@@ -147,7 +147,7 @@ def test_a_failure_to_read_the_tasks_is_recorded_as_a_blocker(monkeypatch):
     def fail(*_):
         raise ShellcampError("the server is out")
 
-    monkeypatch.setattr("shellcamp.campaign.sets.chosen_tasks", fail)
+    monkeypatch.setattr("shellcamp.campaign.gate_tasks.chosen_tasks", fail)
     standing = go()
     assert (standing.stop.reason, standing.blockers[0].reason) == ("infrastructure", "the server is out")
 

@@ -10,10 +10,10 @@ import pytest
 import tomli_w
 
 from shellcamp import InputError
-from shellcamp.campaign import asking, notebook, opening, rules, sets
+from shellcamp.campaign import gate_tasks, model_planner, rule_planner, startup, summaries
 from shellcamp.campaign.history import history
+from shellcamp.campaign.search_space import SearchSpace
 from shellcamp.campaign.settings import load_campaign, shipped
-from shellcamp.campaign.space import Space
 from shellcamp.core.trials import Findings, Gate, Trial
 from shellcamp.runs.smoke import cut_down
 from shellcamp.store.campaigns import Memory
@@ -26,12 +26,12 @@ LEVEL = {"score": 0.5, "gain": 0.0, "gain_ci95": (-0.1, 0.1)}
 
 def space_of(**keys):
     Path("c.toml").write_text(tomli_w.dumps({"recipe": "quickstart", "goal": GOAL} | keys))
-    return Space(load_campaign("c.toml"))
+    return SearchSpace(load_campaign("c.toml"))
 
 
 @pytest.fixture(scope="module")
 def space():
-    return Space(load_campaign("cpu"))
+    return SearchSpace(load_campaign("cpu"))
 
 
 def past(space, *runs, base=None):
@@ -59,7 +59,7 @@ def past(space, *runs, base=None):
     ],
 )
 def test_the_rules_act_on_their_diagnosis(space, runs, diagnosis, stage, changes):
-    plan = rules.plan(space, past(space, *runs))
+    plan = rule_planner.plan(space, past(space, *runs))
     assert (plan.diagnosis, plan.stage, plan.changes) == (diagnosis, stage, changes)
     assert plan.hypothesis.endswith(".") and ", so " in plan.hypothesis
 
@@ -67,7 +67,7 @@ def test_the_rules_act_on_their_diagnosis(space, runs, diagnosis, stage, changes
 @pytest.mark.parametrize("seed", range(2))
 def test_no_trial_comes_twice_and_the_rules_run_out(space, seed):
     rng, trials = random.Random(seed), [Trial(number=0, hypothesis="", findings=Findings(score=0.6))]
-    while plan := rules.plan(space, history(trials)):
+    while plan := rule_planner.plan(space, history(trials)):
         found = rng.choice([LEVEL, LEVEL | {"flat_share": 0.9, "pass_rate": 0.9}, {"failure": "diverged"}])
         mark = space.fingerprint(plan.start, plan.stage, plan.changes)
         trials.append(Trial(number=len(trials), fingerprint=mark, findings=Findings(**found), **vars(plan)))
@@ -76,8 +76,10 @@ def test_no_trial_comes_twice_and_the_rules_run_out(space, seed):
 
 
 def test_a_seed_a_speed_setting_or_another_stages_key_make_no_new_trial(space):
-    same = Space(load_campaign("cpu", {"set.seed": 5, "set.rollout.concurrency": 3, "set.sft.epochs": 9}))
-    longer = Space(load_campaign("cpu", {"set.rl.steps": 99}))
+    same = SearchSpace(
+        load_campaign("cpu", {"set.seed": 5, "set.rollout.concurrency": 3, "set.sft.epochs": 9})
+    )
+    longer = SearchSpace(load_campaign("cpu", {"set.rl.steps": 99}))
     assert space.fingerprint(1, "rl", {}) == same.fingerprint(1, "rl", {}) != longer.fingerprint(1, "rl", {})
     assert space.tidy("rl", {"sft.learning_rate": 4e-4, "tasks.train_tiers": []}) == {}
 
@@ -104,7 +106,7 @@ def test_a_model_plans_within_the_allowed_changes_and_sees_no_held_out_result(se
         {"start": 1, "stage": "RL", "changes": {"rl": {"steps": 5}}},
     ]
     server.script = [{"content": json.dumps(plan | {"hypothesis": "Go on."})} for plan in plans]
-    plan = asyncio.run(asking.ask(space, history(trials), Path("tokens.json")))
+    plan = asyncio.run(model_planner.ask(space, history(trials), Path("tokens.json")))
     assert (plan.start, plan.stage, plan.changes, plan.planner) == (1, "rl", {"rl.steps": 5}, "m")
     said = json.dumps(server.requests)
     assert "may not vary" in said and "trial 1 did just that" in said and "0.500" in said
@@ -113,8 +115,8 @@ def test_a_model_plans_within_the_allowed_changes_and_sees_no_held_out_result(se
 
 @pytest.mark.parametrize("name", shipped())
 def test_shipped_campaigns_are_valid_and_their_models_small_enough(name):
-    space = Space(load_campaign(name.upper()))
-    opening.check_size(space)
+    space = SearchSpace(load_campaign(name.upper()))
+    startup.check_size(space)
     assert space.campaign.goal.benchmark == "terminal-bench@2.0"
 
 
@@ -151,7 +153,7 @@ def test_a_campaign_may_be_saved_in_other_ways():
 )
 def test_bad_campaigns_are_named(keys, said):
     with pytest.raises(InputError, match=said):
-        opening.check_size(space_of(**keys))
+        startup.check_size(space_of(**keys))
 
 
 @pytest.mark.parametrize("key", ["eval.agent.max_turns", "eval.sampling.max_tokens"])
@@ -159,10 +161,10 @@ def test_an_evaluation_setting_can_be_neither_added_nor_dropped_once_there_is_a_
     plain, changed = space_of(), space_of(set={key: 9})
     for out, first, second in ((Path("a"), plain, changed), (Path("b"), changed, plain)):
         baseline = Trial(number=0, hypothesis="", outcome="baseline")
-        opening.open_memory(first, out).record("trial", trial=baseline.model_dump())
-        opening.open_memory(first, out)
+        startup.open_memory(first, out).record("trial", trial=baseline.model_dump())
+        startup.open_memory(first, out)
         with pytest.raises(InputError, match=f"{key} was .* would mix results"):
-            opening.open_memory(second, out)
+            startup.open_memory(second, out)
 
 
 def test_a_stop_within_a_trial_does_not_excuse_the_errors_of_its_training():
@@ -176,18 +178,18 @@ def test_a_stop_within_a_trial_does_not_excuse_the_errors_of_its_training():
 def test_the_development_tasks_of_an_openenv_server_are_never_its_held_out_seeds():
     served = {"url": "http://127.0.0.1:1", "train": "0-9", "dev": "10-19", "held_out": "20-29"}
     space = space_of(set={"tasks": {"generate": False, "dev": "openenv", "openenv": served}})
-    assert sets.dev_source(space, Path()).overrides["tasks.openenv.held_out"] == "10-19"
+    assert gate_tasks.dev_source(space, Path()).overrides["tasks.openenv.held_out"] == "10-19"
 
 
 def test_a_smoke_run_gets_the_sandboxs_options_and_the_memory_does_not():
     space = space_of(set={"sandbox": {"backend": "harbor:e2b", "options": {"token": "hush"}}})
     assert cut_down(space.recipe("rl", {})).sandbox.options == {"token": "hush"}
-    assert "hush" not in json.dumps(opening.open_memory(space, Path("out")).settings)
+    assert "hush" not in json.dumps(startup.open_memory(space, Path("out")).settings)
 
 
 def test_a_share_needs_training_tasks():
     with pytest.raises(InputError, match=r"share of tasks\.train"):
-        sets.dev_source(space_of(set={"tasks.held_out_share": 0.1}), Path())
+        gate_tasks.dev_source(space_of(set={"tasks.held_out_share": 0.1}), Path())
 
 
 def test_an_empty_table_turns_its_part_on():
@@ -201,12 +203,12 @@ def test_a_models_words_stay_text_in_the_notebook():
     )
     for number, text in enumerate(texts):
         memory.record("trial", trial=Trial(number=number, hypothesis=text, lesson=text).model_dump())
-    notebook.write(Path(), memory.standing())
+    summaries.write(Path(), memory.standing())
     with Path("results.tsv").open(newline="") as file:
         rows = list(csv.DictReader(file, delimiter="\t"))
     expected = ["'=1+1", "'@SUM(A1)", "'-2+3", '\'"=A1"', "a,=b +c", "[31m<b>![x](//h)"]
     assert [row["hypothesis"] for row in rows] == [row["lesson"] for row in rows] == expected
-    assert '"a,=b +c"' in Path("results.tsv").read_text() and notebook.cell(-0.25) == "-0.25"
+    assert '"a,=b +c"' in Path("results.tsv").read_text() and summaries.cell(-0.25) == "-0.25"
     assert r"[31m\<b\>![x]\(//h)" in Path("memory.md").read_text()
 
 
@@ -226,10 +228,10 @@ def test_a_key_is_unused_only_if_no_trial_reads_it(keys, unused):
 def test_an_unused_key_is_refused_unless_the_campaign_was_begun_with_it(monkeypatch):
     idle = space_of(set={"agent.compact_after": 500})
     with pytest.raises(InputError, match=r"agent\.compact_after = 500: has no effect"):
-        opening.open_memory(idle, Path("new"))
+        startup.open_memory(idle, Path("new"))
     with monkeypatch.context() as earlier:
         earlier.setattr(idle, "unused_keys", list)
         baseline = Trial(number=0, hypothesis="", outcome="baseline")
-        opening.open_memory(idle, Path("old")).record("trial", trial=baseline.model_dump())
+        startup.open_memory(idle, Path("old")).record("trial", trial=baseline.model_dump())
     for space in (idle, space_of()):
-        assert opening.open_memory(space, Path("old")).best
+        assert startup.open_memory(space, Path("old")).best

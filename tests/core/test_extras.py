@@ -22,7 +22,7 @@ from shellcamp.store.tracking import require_trackers
         ("peft", "train", require_torch),
         ("trackio", "trackio", lambda: require_trackers(TrackingSettings(to=("trackio",)))),
         ("pyarrow", "train", lambda: list(row_files._parquet(Path("rows.parquet")))),
-        ("pyarrow", "train", lambda: files._parquet(iter(()), io.BytesIO())),
+        ("pyarrow", "train", lambda: files._write_parquet(iter(()), io.BytesIO())),
     ],
 )
 def test_a_missing_extra_is_named_and_is_no_bad_input(monkeypatch, package, extra, use):

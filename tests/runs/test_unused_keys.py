@@ -7,7 +7,7 @@ import pytest
 from shellcamp import InputError, load_recipe
 from shellcamp.agents.table import AGENTS
 from shellcamp.campaign import settings as campaigns
-from shellcamp.campaign.space import Space
+from shellcamp.campaign.search_space import SearchSpace
 from shellcamp.evals.evaluate import stored_settings
 from shellcamp.recipe import Recipe
 from shellcamp.recipe.keys import all_keys, find_setting
@@ -105,7 +105,7 @@ def test_a_shipped_recipe_takes_any_agent_and_any_table_turned_off(name):
 
 @pytest.mark.parametrize("name", campaigns.shipped())
 def test_a_shipped_campaign_has_no_unused_key(name):
-    assert not list(Space(campaigns.load_campaign(name)).unused_keys())
+    assert not list(SearchSpace(campaigns.load_campaign(name)).unused_keys())
 
 
 def test_a_files_key_is_refused_with_the_files_name_unless_the_file_or_the_overrides_use_it():

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shellcamp.campaign import worker
-from shellcamp.campaign.sets import Source
+from shellcamp.campaign.gate_tasks import Source
 from shellcamp.core.children import Child
 from shellcamp.core.errors import ShellcampError
 from shellcamp.core.protocols import Progress

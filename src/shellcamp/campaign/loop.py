@@ -5,12 +5,15 @@ import logging
 from datetime import UTC, datetime
 from pathlib import Path
 
-from shellcamp.campaign import asking, blockers, notebook, opening, rules
+from shellcamp.campaign import model_planner as asking
+from shellcamp.campaign import rule_planner as rules
+from shellcamp.campaign import startup as opening
+from shellcamp.campaign import summaries as notebook
 from shellcamp.campaign.history import Proposal, history
 from shellcamp.campaign.jobs import JobFailed, Jobs, OutOfTime
-from shellcamp.campaign.ladder import Ladder
+from shellcamp.campaign.search_space import SearchSpace
 from shellcamp.campaign.settings import Campaign
-from shellcamp.campaign.space import Space
+from shellcamp.campaign.trial_runner import Ladder
 from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.trials import Blocker, Standing, Stop, Trial
@@ -32,12 +35,12 @@ def loop(
     campaign: Campaign, out: str | Path, *, once: bool = False, progress: Progress = no_progress
 ) -> Standing:
     """Until the goal is met, the budget is spent, or something blocks it. Called again, it goes on."""
-    space, out = Space(campaign), Path(out)
+    space, out = SearchSpace(campaign), Path(out)
     opening.check_size(space)
     with locked(out):
         memory = opening.open_memory(space, out)
         ladder = Ladder(space, memory, Jobs(memory, campaign.budget.minutes, progress))
-        stop, found = None, list(blockers.of_host(space))
+        stop, found = None, list(opening.of_host(space))
         try:
             if found:
                 stop = Stop(reason="blocked", explanation=f"no trial can run here; {_MEND}")

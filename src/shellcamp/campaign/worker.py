@@ -7,7 +7,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from shellcamp.campaign.sets import Source
+from shellcamp.campaign.gate_tasks import Source
 from shellcamp.core.errors import Diverged, InputError, NoSignal, ShellcampError
 from shellcamp.core.protocols import Progress
 from shellcamp.core.task import Record

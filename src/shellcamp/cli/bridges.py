@@ -87,12 +87,12 @@ def serve(
     as_json: Json = False,
 ) -> None:
     """Offer tasks to OpenEnv's clients. Their tests and solutions stay hidden."""
-    from shellcamp.bridges.server.command import Server
+    from shellcamp.bridges.server.command import TaskServer
     from shellcamp.runs.recipes import load_for_evaluation
 
     overrides = options.overrides() | only_given({"tasks.tiers": join_tiers(tiers)})
     recipe = load_for_evaluation(options.recipe, overrides)
-    with closing(Server(host, port, max_connections, idle_timeout)) as server:
+    with closing(TaskServer(host, port, max_connections, idle_timeout)) as server:
         with show_progress() as progress:
             served = server.load(tasks, recipe, progress)
         server.run(ready=lambda: _announce_server(served, as_json))

@@ -78,7 +78,7 @@ def _print_standing(folder: Path, standing: "Standing") -> None:
 
 
 def _trial_row(trial: "Trial") -> tuple[object, ...]:
-    from shellcamp.campaign.notebook import changes_of
+    from shellcamp.campaign.summaries import changes_of
 
     training = (trial.start, trial.stage, trial.diagnosis) if trial.stage else ("-", "-", "-")
     scores = _gate_score(trial.gate("dev")), _gate_score(trial.gate("held_out"))

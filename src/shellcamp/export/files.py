@@ -18,7 +18,7 @@ from shellcamp.models.wire import encodable
 
 Row = dict[str, Any]
 _LINES = (".jsonl", ".ndjson", ".json", "")
-_HEAD = 4 << 20
+_HEAD_BYTES = 4 << 20
 """`datasets` fixes the types of a JSONL file's columns by its first 10 MiB."""
 _ROW_GROUP = 128
 
@@ -38,7 +38,7 @@ def write_rows(rows: Iterator[Row], out: Path, source: Source, *, parquet: bool 
     target = out.resolve()
     with draft_for(target) as folder:
         with (draft := folder / "rows").open("wb") as file:
-            count = (_parquet if out.suffix.lower() == ".parquet" else _lines)(clean, file)
+            count = (_write_parquet if out.suffix.lower() == ".parquet" else _lines)(clean, file)
             file.flush()
             os.fsync(file.fileno())
         if not target.exists() or (target.is_file() and not target.stat().st_size):
@@ -55,7 +55,7 @@ def _lines(rows: Iterable[Row], file: IO[bytes]) -> int:
     with tempfile.TemporaryFile(dir=Path(file.name).parent) as tail:
         for row in rows:
             count += 1
-            leads = _adds_a_shape(row, (), shapes) or file.tell() < _HEAD
+            leads = _adds_a_shape(row, (), shapes) or file.tell() < _HEAD_BYTES
             (file if leads else tail).write(json.dumps(row).encode() + b"\n")
         tail.seek(0)
         shutil.copyfileobj(tail, file)
@@ -79,7 +79,7 @@ def _adds_a_shape(
     return new
 
 
-def _parquet(rows: Iterator[Row], file: IO[bytes]) -> int:
+def _write_parquet(rows: Iterator[Row], file: IO[bytes]) -> int:
     """Each message and tool is a JSON value, since a struct would gain the keys of all the others."""
     require_extra("train", "Parquet, unlike .jsonl,", "pyarrow")
     import pyarrow

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 from shellcamp import InputError
-from shellcamp.bridges.server.command import TOKEN, Server
+from shellcamp.bridges.server.command import TOKEN, TaskServer
 from tests.support.processes import cli, running, unique_sleep, wait_until
 from tests.support.served import serving
 from tests.support.shop import write_tool_task
@@ -324,7 +324,7 @@ def test_bad_options_are_refused(served, tasks, monkeypatch):
         (("127.0.0.1", 0, 10**9, 1), "ulimit"),
         (("127.0.0.1", 0, 1, 0), "--idle-timeout"),
     ]:
-        with pytest.raises(InputError, match=words), closing(Server(*arguments)):
+        with pytest.raises(InputError, match=words), closing(TaskServer(*arguments)):
             pass
     done = cli("serve", tasks / "broken", "--port", 0)
     assert done.returncode == 2 and "task.toml" in done.stderr and "Traceback" not in done.stderr

@@ -206,7 +206,7 @@ async def test_any_schema_becomes_a_method():
 )
 def test_trainers_load_exports_as_they_are(format, name, monkeypatch):
     """The tasks with tools come after the chunk from which `datasets` takes its types."""
-    monkeypatch.setattr(files, "_HEAD", 1000)
+    monkeypatch.setattr(files, "_HEAD_BYTES", 1000)
     for index in range(80):
         store([(1, [turn("yes " * 30)]), (0, "no")], task=f"plain-{index}")
     store([(1, calling(BASH, {"command": "ls"})), (0, calling(BASH, {"command": "1"}))], task="x")

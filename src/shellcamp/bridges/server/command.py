@@ -36,7 +36,7 @@ class ServedTasks(Record):
     tasks: int
 
 
-class Server:
+class TaskServer:
     """Checks what it can, and takes the port, before any image is built."""
 
     def __init__(self, host: str, port: int, connections: int | None, idle_seconds: float) -> None:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from shellcamp.bridges.client_episode import ClientEpisode
 from shellcamp.bridges.server.catalog import Catalog
 from shellcamp.bridges.server.messages import Json, Refusal, Reset, State, parse
-from shellcamp.bridges.server.player import Player
+from shellcamp.bridges.server.served_episode import Player
 from shellcamp.core.protocols import EnvironmentFactory
 from shellcamp.recipe import AgentSettings
 

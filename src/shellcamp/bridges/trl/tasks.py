@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from shellcamp.bridges.client_episode import ClientEpisode
-from shellcamp.bridges.trl.episode import TrlEpisode, environment_class
+from shellcamp.bridges.trl.environment import TrlEpisode, environment_class
 from shellcamp.core.concurrency import gather
 from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.protocols import no_progress

@@ -7,9 +7,8 @@ from statistics import fmean
 
 from pydantic import JsonValue
 
-from shellcamp.campaign.findings import helped
-from shellcamp.campaign.history import Past, Proposal, leader
-from shellcamp.campaign.space import STAGES, Changes, Space
+from shellcamp.campaign.history import Past, Proposal, helped, leader
+from shellcamp.campaign.search_space import STAGES, Changes, SearchSpace
 from shellcamp.core.trials import Stage
 
 MOST_FORMAT_ERRORS = 0.2
@@ -42,7 +41,7 @@ def diagnose(past: Sequence[Past]) -> tuple[str, str]:
     return name, f"Trial {last.number} {verb} {found.gain or 0:+.3f}"
 
 
-def plan(space: Space, past: Sequence[Past]) -> Proposal | None:
+def plan(space: SearchSpace, past: Sequence[Past]) -> Proposal | None:
     """None if all that it can think of has been tried from the leading checkpoint."""
     (diagnosis, evidence), start = diagnose(past), leader(past).number
     remedies = [
@@ -63,7 +62,7 @@ def _name(stage: Stage | None, changes: Changes) -> str:
 
 
 class _Remedies:
-    def __init__(self, space: Space, past: Sequence[Past]) -> None:
+    def __init__(self, space: SearchSpace, past: Sequence[Past]) -> None:
         self._space, self._past, self._last = space, past, past[-1]
 
     def all(self, diagnosis: str) -> Iterator[_Remedy]:

@@ -1,22 +1,27 @@
 """Before the first round of each start: is this the campaign that the folder remembers, and what can run?"""
 
+import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from shellcamp.campaign import sets
-from shellcamp.campaign.ladder import TITLES, Ladder
+from shellcamp.campaign import gate_tasks as sets
+from shellcamp.campaign.search_space import SearchSpace
 from shellcamp.campaign.settings import Campaign
-from shellcamp.campaign.space import Space
+from shellcamp.campaign.trial_runner import TITLES, Ladder
 from shellcamp.core.errors import InputError, ShellcampError
-from shellcamp.core.task import Task
-from shellcamp.core.trials import Rung
-from shellcamp.evals.command import model_identity
+from shellcamp.core.task import Container, Task
+from shellcamp.core.trials import Blocker, Rung
+from shellcamp.evals.command import model_identity, require_torch
 from shellcamp.evals.evaluate import stored_settings
 from shellcamp.models.chat_connection import public_url
+from shellcamp.recipe import Recipe
 from shellcamp.recipe.keys import find_setting, flatten
 from shellcamp.recipe.section import Mark
 from shellcamp.runs.shapes import find_shape
 from shellcamp.runs.unused_keys import refuse_unused_keys
+from shellcamp.sandbox.backend import Backend, choose_backend, docker_obstacle, native_obstacle
+from shellcamp.sandbox.native import gpus
 from shellcamp.store.campaigns import MEMORY, Memory
 from shellcamp.store.folder import ResumableFolder
 from shellcamp.tasks.benchmarks import find_benchmark
@@ -26,7 +31,7 @@ _RECIPE = "recipe."
 """The memory stores the recipe's keys with this prefix, beside the campaign's own."""
 
 
-def check_size(space: Space) -> None:
+def check_size(space: SearchSpace) -> None:
     """A model that is not on this machine yet is checked before the benchmark."""
     name, most = space.base.model.name, space.campaign.goal.model_size
     if (shape := find_shape(name)) and shape.parameters > most:
@@ -35,7 +40,7 @@ def check_size(space: Space) -> None:
         )
 
 
-def open_memory(space: Space, out: Path) -> Memory:
+def open_memory(space: SearchSpace, out: Path) -> Memory:
     """Open the folder's memory. Refuse a change that would mix results or move the goal."""
     folder = ResumableFolder(out, MEMORY)
     has_begun = folder.has_begun()
@@ -67,7 +72,7 @@ def _split(settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     return own, {key.removeprefix(_RECIPE): value for key, value in settings.items() if key not in own}
 
 
-def _settings(space: Space) -> dict[str, Any]:
+def _settings(space: SearchSpace) -> dict[str, Any]:
     own = flatten(space.campaign.model_dump(mode="json", exclude={"set"}))
     own["planner.base_url"] = public_url(space.campaign.planner.base_url)
     recipe = stored_settings(space.base) | model_identity(space.base.model.name)
@@ -111,3 +116,51 @@ def _admit(ladder: Ladder, gate: Rung, source: sets.Source) -> list[Task]:
         memory.record("tasks", gate=gate, digest=digest)
     ladder.sources[gate] = source
     return tasks
+
+
+def of_host(space: SearchSpace) -> Iterator[Blocker]:
+    recipe = space.base
+    try:
+        require_torch()
+    except ShellcampError as error:
+        yield Blocker(name="torch", reason=str(error).partition(";")[0], action="install the `train` extra")
+    if (wanted := _gpus_here(recipe)) > (found := len(gpus.cards())):
+        yield Blocker(
+            name="GPU",
+            reason=f"the recipe needs {wanted} NVIDIA GPU{'s' * (wanted > 1)} here, and there are {found}",
+            action="start the campaign on such a machine, or choose a smaller recipe",
+        )
+    vllm = recipe.vllm
+    if vllm and not (vllm.urls or vllm.hosts or shutil.which(vllm.command[0])):
+        action = "install vLLM, or set vllm.command or vllm.urls"
+        yield Blocker(name="vLLM", reason=f"{vllm.command[0]} is not on PATH", action=action)
+    if not recipe.ray:  # Ray's nodes have sandboxes and images of their own.
+        yield from _of_sandboxes(recipe, space.campaign.images)
+
+
+def _gpus_here(recipe: Recipe) -> int:
+    if not recipe.model.device.startswith("cuda"):
+        return 0
+    learner, vllm = recipe.learner, recipe.vllm
+    ranks = 0 if learner.hosts else learner.ranks * learner.nodes
+    if not vllm or vllm.urls or vllm.hosts:
+        return ranks
+    servers = vllm.servers * vllm.nodes * vllm.tensor_parallel
+    return max(ranks, servers) if vllm.share_gpu else ranks + servers
+
+
+def _of_sandboxes(recipe: Recipe, images: tuple[str, ...]) -> Iterator[Blocker]:
+    backend = (
+        "" if recipe.rollout.environment or recipe.tasks.openenv else choose_backend(recipe.sandbox.backend)
+    )
+    if problem := native_obstacle() if backend == "native" else backend == "docker" and docker_obstacle():
+        yield Blocker(name="sandbox", reason=problem, action="run `shellcamp doctor`, and do as it says")
+        return
+    for image in images:
+        try:
+            Backend(recipe.sandbox).prepare(Container(image=image))
+        except InputError as error:
+            reason = str(error).partition("; pass --image")[0]
+            action = "start the campaign where a container registry answers, with sandbox.pull on"
+            yield Blocker(name="registry", reason=reason, action=action)
+            return

@@ -7,11 +7,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from shellcamp.campaign import findings
+from shellcamp.campaign import history
+from shellcamp.campaign.gate_tasks import Source
 from shellcamp.campaign.jobs import JobFailed, Jobs
 from shellcamp.campaign.promotion import lower_bound
-from shellcamp.campaign.sets import Source
-from shellcamp.campaign.space import Space
+from shellcamp.campaign.search_space import SearchSpace
 from shellcamp.core.errors import InputError
 from shellcamp.core.seeds import derive_seed
 from shellcamp.core.trials import Blocker, Findings, Gate, Rung, Trial
@@ -32,7 +32,7 @@ _ACTIONS = {
 
 @dataclass
 class Ladder:
-    space: Space
+    space: SearchSpace
     memory: Memory
     jobs: Jobs
     sources: dict[Rung, Source] = field(default_factory=dict)
@@ -54,8 +54,8 @@ class Ladder:
         """Raises JobFailed where the trial is not to blame. It then stays open."""
         if not trial.stage:
             result = self._evaluate(trial, "dev")
-            found, gate = findings.of_evaluation(result), self._gate("dev", result, True, "")
-            return self.save(trial, gate, outcome="baseline", findings=found, lesson=findings.describe(found))
+            found, gate = history.of_evaluation(result), self._gate("dev", result, True, "")
+            return self.save(trial, gate, outcome="baseline", findings=found, lesson=history.describe(found))
         try:
             trial = self._train(trial)
         except JobFailed as error:
@@ -64,13 +64,13 @@ class Ladder:
             found = Findings.model_validate({"failure": error.fault})
             in_smoke = self.space.campaign.gates.smoke and not trial.gates
             gate = Gate(name="smoke" if in_smoke else "dev", outcome="failed", explanation=str(error))
-            lesson = f"{findings.describe(found)} The run said: {error}"
+            lesson = f"{history.describe(found)} The run said: {error}"
             return self.save(trial, gate, outcome="failed", findings=found, lesson=lesson)
         trial = self._judge(trial)
         deciding = trial.gate("held_out") or trial.gate("dev")
         assert deciding and trial.findings
         outcome = "promoted" if deciding.outcome == "passed" else "rejected"
-        lesson = f"{findings.describe(trial.findings)} {outcome.title()}. {deciding.explanation}"
+        lesson = f"{history.describe(trial.findings)} {outcome.title()}. {deciding.explanation}"
         return self.save(trial, outcome=outcome, lesson=lesson)
 
     def _train(self, trial: Trial) -> Trial:
@@ -97,7 +97,7 @@ class Ladder:
         checkpoint = StageStore(folder / "run" / stage).result()
         if not checkpoint:
             raise JobFailed("diverged", "no step was fit to keep")
-        found = findings.of_run(folder / "run", stage)
+        found = history.of_run(folder / "run", stage)
         return self.save(trial, findings=found, checkpoint=str(checkpoint.relative_to(self.memory.folder)))
 
     def _judge(self, trial: Trial) -> Trial:

@@ -7,10 +7,9 @@ from typing import Annotated
 
 from pydantic import Field, JsonValue
 
-from shellcamp.campaign.findings import describe
-from shellcamp.campaign.history import Past, Proposal
-from shellcamp.campaign.rules import diagnose
-from shellcamp.campaign.space import Space
+from shellcamp.campaign.history import Past, Proposal, describe
+from shellcamp.campaign.rule_planner import diagnose
+from shellcamp.campaign.search_space import SearchSpace
 from shellcamp.core.trials import Stage
 from shellcamp.models.answers import Answer
 from shellcamp.models.budget import Budget
@@ -38,7 +37,7 @@ class _Plan(Answer):
     """Recipe keys with their values. A key that is left out has its default."""
 
 
-async def ask(space: Space, past: Sequence[Past], ledger: Path) -> Proposal:
+async def ask(space: SearchSpace, past: Sequence[Past], ledger: Path) -> Proposal:
     """Raises what `Writer.ask` does."""
     settings, (diagnosis, evidence) = space.campaign.planner, diagnose(past)
     starts = [each.number for each in past if each.findings.score is not None]

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from shellcamp.campaign.search_space import SearchSpace
 from shellcamp.campaign.settings import Proxy
-from shellcamp.campaign.space import Space
 from shellcamp.core.errors import InputError
 from shellcamp.core.task import Record, Task
 from shellcamp.evals.command import chosen_tasks
@@ -21,11 +21,11 @@ class Source(Record):
     overrides: Mapping[str, Any] = {}
     """What a recipe needs, to be evaluated on these."""
 
-    def load(self, space: Space) -> list[Task]:
+    def load(self, space: SearchSpace) -> list[Task]:
         return chosen_tasks(self.path, space.recipe(None, {}, **self.overrides), self.share)
 
 
-def dev_source(space: Space, folder: Path) -> Source:
+def dev_source(space: SearchSpace, folder: Path) -> Source:
     """A trial's run takes these as its held-out tasks, so nothing in a run comes from the real ones."""
     gate, tasks = space.campaign.gates.dev, space.base.tasks
     overrides = _attempts(gate.attempts)
@@ -46,7 +46,7 @@ def dev_source(space: Space, folder: Path) -> Source:
     return Source(path=_not_the_benchmark(path, space, "dev"), overrides=overrides | {"tasks.held_out": path})
 
 
-def held_out_source(space: Space, folder: Path) -> Source | None:
+def held_out_source(space: SearchSpace, folder: Path) -> Source | None:
     gate, tasks = space.campaign.gates.held_out, space.base.tasks
     own = "" if _is_benchmark(tasks.held_out, space) else tasks.held_out
     path = gate.tasks or own or _generated(space, gate, "test", folder / "held_out")
@@ -56,7 +56,7 @@ def held_out_source(space: Space, folder: Path) -> Source | None:
     return Source(path=_not_the_benchmark(path, space, "held_out"), overrides=_attempts(gate.attempts))
 
 
-def benchmark_source(space: Space) -> Source:
+def benchmark_source(space: SearchSpace) -> Source:
     overrides = _attempts(space.campaign.gates.benchmark.attempts)
     return Source(path=space.campaign.goal.benchmark, overrides=overrides | {"tasks.tiers": ()})
 
@@ -69,7 +69,7 @@ def _attempts(attempts: int | None) -> dict[str, Any]:
     return {"eval.attempts": attempts} if attempts else {}
 
 
-def _generated(space: Space, gate: Proxy, split: str, folder: Path) -> str:
+def _generated(space: SearchSpace, gate: Proxy, split: str, folder: Path) -> str:
     recipe = space.recipe(None, {})
     if not (plan := recipe.tasks.generate):
         return ""
@@ -80,11 +80,11 @@ def _generated(space: Space, gate: Proxy, split: str, folder: Path) -> str:
     return str(folder / choice)
 
 
-def _is_benchmark(path: str, space: Space) -> bool:
+def _is_benchmark(path: str, space: SearchSpace) -> bool:
     return path.strip().lower() == space.campaign.goal.benchmark.strip().lower()
 
 
-def _not_the_benchmark(path: str, space: Space, gate: str) -> str:
+def _not_the_benchmark(path: str, space: SearchSpace, gate: str) -> str:
     if _is_benchmark(path, space):
         raise InputError(f"{path} is the goal, and cannot be a proxy too; set gates.{gate}.tasks to others")
     return path

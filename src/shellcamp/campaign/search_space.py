@@ -27,7 +27,7 @@ STAGES: tuple[Stage, ...] = typing.get_args(Stage)
 Changes = dict[str, JsonValue]
 
 
-class Space:
+class SearchSpace:
     """The trials that a campaign allows. Making one checks the campaign against its recipe."""
 
     def __init__(self, campaign: Campaign) -> None:
