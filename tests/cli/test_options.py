@@ -15,7 +15,7 @@ from shellcamp.bridges.server import command as serving
 from shellcamp.cli.main import app, spread_groups
 from shellcamp.cli.options import TaskSetOptions
 from shellcamp.factory.mine.options import DEFAULT_LAST
-from shellcamp.factory.synth.writing import IMAGE
+from shellcamp.factory.synth.terminal import IMAGE
 from shellcamp.recipe.loading import shipped
 
 COMMANDS = dict(cli_reference.commands())

@@ -15,12 +15,11 @@ from hypothesis import strategies as st
 
 from shellcamp import load_recipe
 from shellcamp.core.errors import InputError
-from shellcamp.examples.commands import Order, read_workload
-from shellcamp.examples.finding import find_examples
+from shellcamp.examples.commands import RoundSettings, read_workload
+from shellcamp.examples.finding import find_examples, newest_first
 from shellcamp.examples.header import read_header
-from shellcamp.examples.job import KEPT_BYTES
+from shellcamp.examples.host_runner import KEPT_BYTES
 from shellcamp.examples.patches import diff
-from shellcamp.examples.recency import newest_first
 from shellcamp.examples.round import run_examples
 from tests.support.files import ROOT, write_wheel
 from tests.support.processes import SHELLCAMP, cli, running, wait_until
@@ -43,7 +42,7 @@ def block(*lines):
 
 
 def run(memory="m.jsonl", folder="ex", improver=None, tokens=None, **order):
-    return run_examples(Path(folder), Path(memory), Order(**order), improver=improver, tokens=tokens)
+    return run_examples(Path(folder), Path(memory), RoundSettings(**order), improver=improver, tokens=tokens)
 
 
 def outcomes(done):

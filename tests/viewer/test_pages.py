@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shellcamp import InputError, Message, Turn
-from shellcamp.examples.commands import Order
+from shellcamp.examples.commands import RoundSettings
 from shellcamp.examples.round import run_examples
 from shellcamp.store.documents import write_document
 from shellcamp.store.rollouts import RolloutStore
@@ -261,7 +261,7 @@ def test_a_run_is_not_taken_for_an_evaluation_without_rollouts():
 def test_a_memory_of_examples_is_no_campaign():
     write_evaluation(Path("runs/one"), 1)
     Path("ex").mkdir()
-    run_examples(Path("ex"), Path("runs/memory.jsonl"), Order())
+    run_examples(Path("ex"), Path("runs/memory.jsonl"), RoundSettings())
     assert "/?at=one" in links(render(Site(Path("runs")), "/")[2])
 
 

@@ -11,7 +11,7 @@ from shellcamp.cli.printing import note, print_result, print_table, say
 from shellcamp.core.errors import ShellcampError
 
 if TYPE_CHECKING:
-    from shellcamp.examples.records import Patch, Round
+    from shellcamp.examples.records import ExamplePatch, Round
 
 
 def examples(
@@ -39,15 +39,15 @@ def examples(
     as_json: Json = False,
 ) -> None:
     """Run the newest examples, and remember how they did. An edit makes one due again."""
-    from shellcamp.examples.commands import Order, read_workload
-    from shellcamp.examples.options import check_and_run, with_absolute_path
+    from shellcamp.examples.commands import RoundSettings, read_workload
+    from shellcamp.examples.round import check_and_run, with_absolute_path
 
     sandbox = replace(sandbox, images=[with_absolute_path(image) for image in sandbox.images or ()])
     flags = [f"--set={text}" for text in sets or ()] + sandbox.flags()
     result = check_and_run(
         folder,
         memory,
-        Order(count, retry, timeout, whole, read_workload(workload or ()), tuple(flags)),
+        RoundSettings(count, retry, timeout, whole, read_workload(workload or ()), tuple(flags)),
         overrides=parse_sets(sets) | sandbox.overrides(),
         improve=improve,
         model_overrides=model.overrides(),
@@ -82,7 +82,7 @@ def _print_round(result: "Round") -> None:
     say(f"{more}The summary is in {result.summary}")
 
 
-def _print_patch(patch: "Patch") -> None:
+def _print_patch(patch: "ExamplePatch") -> None:
     reason = f" ({patch.reason})" if patch.reason else ""
     say(f"  {patch.example}: {patch.outcome.replace('_', ' ')}{reason}")
     if patch.summary:

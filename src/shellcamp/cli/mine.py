@@ -12,8 +12,8 @@ from shellcamp.cli.progress import show_progress
 from shellcamp.core.errors import ShellcampError
 
 if TYPE_CHECKING:
-    from shellcamp.factory.mine.command import Job
-    from shellcamp.factory.mine.folder import Yield
+    from shellcamp.factory.mine.command import MiningSettings
+    from shellcamp.factory.mine.folder import MiningSummary
 
 _Texts = list[str] | None
 _Repository = Annotated[str, Argument(metavar="REPO", help="A git repository's folder or URL.")]
@@ -68,14 +68,14 @@ class MiningOptions:
     concurrency: TasksAtOnce = None
     recipe_options: RecipeOptions
 
-    def job(self, count: int | None) -> "Job":
+    def job(self, count: int | None) -> "MiningSettings":
         """Return the settings of a job that stops at `count` tasks, or makes all it can if that is None."""
-        from shellcamp.factory.mine.command import Job
+        from shellcamp.factory.mine.command import MiningSettings
         from shellcamp.factory.mine.options import read_overrides
         from shellcamp.models.writer import uses_model
 
         recipe = self.recipe_options.load(self.model.overrides())
-        return Job(
+        return MiningSettings(
             out=self.out,
             recipe=recipe,
             overrides=read_overrides(asdict(self.project)),
@@ -135,14 +135,14 @@ def mutate(
     _finish(result, as_json)
 
 
-def _finish(result: "Yield", as_json: bool) -> None:
+def _finish(result: "MiningSummary", as_json: bool) -> None:
     """Print the result, and then fail if the host is the reason that no task was kept."""
     print_result(result, _print_yield, as_json)
     if result.fault:
         raise ShellcampError(result.fault)
 
 
-def _print_yield(result: "Yield") -> None:
+def _print_yield(result: "MiningSummary") -> None:
     for outcome in result.outcomes:
         verdict = f"kept as {outcome.task}" if outcome.task else f"{outcome.reason}: {outcome.detail}"
         say(f"{outcome.candidate} {outcome.about[:70]}: {verdict}")

@@ -17,8 +17,8 @@ from shellcamp.cli.progress import show_progress
 from shellcamp.core.errors import ShellcampError
 
 if TYPE_CHECKING:
-    from shellcamp.factory.synth.command import Synthesis
-    from shellcamp.factory.synth.tool_command import ToolSynthesis
+    from shellcamp.factory.synth.terminal import TerminalSynthesis
+    from shellcamp.factory.synth.tool_family import ToolSynthesis
 
 
 def synth(
@@ -65,7 +65,7 @@ def synth(
     as_json: Json = False,
 ) -> None:
     """Have a model write tasks, and repair them until sound. It resumes."""
-    from shellcamp.factory.synth.kinds import TerminalOptions, ToolOptions, synthesize_kind
+    from shellcamp.factory.synth.command import TerminalOptions, ToolOptions, synthesize_kind
 
     with show_progress() as progress:
         result = synthesize_kind(
@@ -86,7 +86,7 @@ def synth(
         raise ShellcampError(result.stopped)
 
 
-def _print_synthesis(result: "Synthesis | ToolSynthesis") -> None:
+def _print_synthesis(result: "TerminalSynthesis | ToolSynthesis") -> None:
     from shellcamp.factory.audit.showing import one_line
 
     for task in result.tasks:

@@ -9,7 +9,7 @@ from pathlib import Path
 from shellcamp.agents.spec import spec_of
 from shellcamp.core.errors import InputError, suggest
 from shellcamp.core.openenv import is_url
-from shellcamp.examples.finding import Example
+from shellcamp.examples.finding import ExampleFile
 from shellcamp.examples.header import Header
 from shellcamp.recipe import Recipe
 from shellcamp.recipe.loading import parse_override
@@ -21,7 +21,7 @@ _PLACE = re.compile(rf"\{{({'|'.join(VARIABLES)})\}}")
 
 
 @dataclass(frozen=True)
-class Order:
+class RoundSettings:
     count: int = 3
     retry: bool = False
     timeout: float | None = None
@@ -58,13 +58,15 @@ def read_workload(texts: Iterable[str]) -> dict[str, str]:
     return workload
 
 
-def reason_to_skip(header: Header, order: Order) -> str:
+def reason_to_skip(header: Header, order: RoundSettings) -> str:
     wanted = {key for each in header.args for key in _PLACE.findall(each)} - order.workload.keys()
     needs = " ".join(f"--workload {key}={key.upper()}" for key in sorted(wanted))
     return header.skip or (needs and f"it needs {needs}")
 
 
-def script_command(example: Example, header: Header, order: Order, python: str, file: str) -> list[str]:
+def script_command(
+    example: ExampleFile, header: Header, order: RoundSettings, python: str, file: str
+) -> list[str]:
     words = (os.fsdecode(each.encode()) for each in header.args)  # The locale may lack their letters.
     args = [_PLACE.sub(lambda hit: order.workload.get(hit[1], hit[0]), each) for each in words]
     if example.kind == "python":
@@ -73,7 +75,7 @@ def script_command(example: Example, header: Header, order: Order, python: str, 
     return [file, *args] if first.startswith("#!") else ["bash", file, *args]
 
 
-def given_keys(order: Order) -> dict[str, object]:
+def given_keys(order: RoundSettings) -> dict[str, object]:
     """What `--set` and the workload change in a recipe."""
     sets = [flag.removeprefix("--set=") for flag in order.flags if flag.startswith("--set=")]
     keys = {"model": "model.name", "base_url": "model.base_url"}
@@ -91,7 +93,7 @@ def paths_in(recipe: Recipe) -> dict[str, str]:
 
 
 def recipe_command(
-    recipe: Recipe, order: Order, found: Mapping[str, str], python: str, file: str, out: str
+    recipe: Recipe, order: RoundSettings, found: Mapping[str, str], python: str, file: str, out: str
 ) -> list[str]:
     """`found` says where the paths of some keys lead. A model on a chat server can only be evaluated."""
     keys = dict(found) | ({"model.name": model} if (model := order.workload.get("model")) else {})

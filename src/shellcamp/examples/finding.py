@@ -2,20 +2,22 @@
 
 import ast
 import hashlib
+import logging
 import os
 import re
 import tomllib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from shellcamp.core.errors import InputError
+from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.files import MAX_TEXT_BYTES, cache_folder, decode, read_text
 from shellcamp.examples.header import has_header
 from shellcamp.recipe import Recipe
+from shellcamp.tasks.git import run_git
 
 Kind = Literal["python", "shell", "recipe"]
 MARK = ".shellcamp-examples"
@@ -27,7 +29,7 @@ _MAIN = re.compile(r"""^if\b.*["']__main__["']""", re.M)
 
 
 @dataclass(frozen=True)
-class Example:
+class ExampleFile:
     name: str
     """Its path below the folder, as text that any output can hold."""
     path: Path
@@ -57,7 +59,7 @@ def holds_results(folder: Path) -> bool:
     return False
 
 
-def find_examples(folder: Path, memory: Path) -> list[Example]:
+def find_examples(folder: Path, memory: Path) -> list[ExampleFile]:
     found = [_read(path, kind, folder) for path in _files(folder) if path != memory and (kind := _kind(path))]
     used = {path for each in found for path in _used(each, folder) if path != each.path}
     return [each for each in found if _stands_alone(each, each.path in used)]
@@ -94,7 +96,7 @@ def _kind(path: Path) -> Kind | None:
     return ("python" if found[1] else "shell") if found else None
 
 
-def _read(path: Path, kind: Kind, folder: Path) -> Example:
+def _read(path: Path, kind: Kind, folder: Path) -> ExampleFile:
     name = os.fsencode(path.relative_to(folder)).decode(errors="backslashreplace")
     try:
         text, problem = read_text(path), ""
@@ -104,7 +106,7 @@ def _read(path: Path, kind: Kind, folder: Path) -> Example:
         readable = os.access(path, os.R_OK) and path.stat().st_size <= MAX_TEXT_BYTES
         content = path.read_bytes() if readable else problem.encode()
         text = content.decode(errors="replace") if readable else ""  # Enough to tell what it is.
-    return Example(name, path, kind, text, hashlib.sha256(content).hexdigest(), problem)
+    return ExampleFile(name, path, kind, text, hashlib.sha256(content).hexdigest(), problem)
 
 
 def _parsed(text: str) -> ast.Module:
@@ -115,7 +117,7 @@ def _parsed(text: str) -> ast.Module:
             return ast.Module([], [])
 
 
-def _used(example: Example, folder: Path) -> Iterator[Path]:
+def _used(example: ExampleFile, folder: Path) -> Iterator[Path]:
     """The files that it may import or source."""
     names = []
     if example.kind == "python":
@@ -126,7 +128,7 @@ def _used(example: Example, folder: Path) -> Iterator[Path]:
         yield from (Path(os.path.normpath(base / name)) for base in (example.path.parent, folder))
 
 
-def _stands_alone(example: Example, used: bool) -> bool:
+def _stands_alone(example: ExampleFile, used: bool) -> bool:
     if example.kind == "recipe":
         return _is_recipe(example.text)
     if has_header(example.text) or (example.kind == "python" and _MAIN.search(example.text)):
@@ -154,3 +156,46 @@ def _is_recipe(text: str) -> bool:
         keys = set(re.findall(r"^\s*\[+\s*([\w-]+)", text, re.M))
     known = sum(key.lower() in Recipe.model_fields for key in keys)
     return known > 0 and 2 * known >= len(keys)
+
+
+logger = logging.getLogger(__name__)
+
+
+def newest_first(examples: Sequence[ExampleFile], folder: Path) -> list[ExampleFile]:
+    """What is not committed comes first, by file time. Files of one commit go by name."""
+    try:
+        ages = _ages(folder)
+    except (ShellcampError, OSError) as error:
+        if any(os.path.exists(each / ".git") for each in (folder, *folder.parents)):
+            logger.warning("the history cannot be read (%s), so file times order the examples", error)
+        ages = {}
+
+    def order(example: ExampleFile) -> tuple[int, int, str]:
+        age = ages.get(example.path, 0)
+        return age, 0 if age else -example.path.stat().st_mtime_ns, example.name
+
+    return sorted(examples, key=order)
+
+
+def _ages(folder: Path) -> dict[Path, int]:
+    """For each unchanged file, how many commits back it last changed. Commit times can tie, or lie."""
+
+    def git(*arguments: str) -> str:
+        return os.fsdecode(run_git(folder, "--no-optional-locks", "-c", "log.follow=false", *arguments))
+
+    root = Path(git("rev-parse", "--show-toplevel").removesuffix("\n"))
+    plain = ("-z", "--no-renames")
+    # No path starts with a slash. With -c, a merge lists the files that it changed itself.
+    listing = ("--format=tformat:/", "--name-only", "-c", "--root", "--no-relative", "--no-show-signature")
+    ages: dict[Path, int] = {}
+    age, first = 0, False
+    commits = ("--date-order", "--ignore-missing", "HEAD")  # There may be none yet.
+    for word in git("log", *listing, *plain, *commits, "--", ".").split("\0"):
+        if word == "/":
+            age += 1
+        elif word:
+            ages.setdefault(root / (word.removeprefix("\n") if first else word), age)
+        first = word == "/"
+    for word in git("status", "--porcelain", "--untracked-files=all", *plain, "--", ".").split("\0"):
+        ages.pop(root / word[3:], None)
+    return ages

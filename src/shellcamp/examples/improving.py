@@ -8,11 +8,11 @@ from shellcamp.core.files import write_atomic
 from shellcamp.core.records import Result
 from shellcamp.core.text import head_and_tail
 from shellcamp.examples import patches
-from shellcamp.examples.finding import Example
-from shellcamp.examples.job import KEPT_BYTES
-from shellcamp.examples.memory import Memory
-from shellcamp.examples.records import Patch, Run, last_words
-from shellcamp.examples.trying import Bench
+from shellcamp.examples.finding import ExampleFile
+from shellcamp.examples.host_runner import KEPT_BYTES
+from shellcamp.examples.memory import ExampleMemory
+from shellcamp.examples.patch_sandbox import PatchSandbox
+from shellcamp.examples.records import ExamplePatch, ExampleRun, last_words
 from shellcamp.models.budget import Budget
 from shellcamp.models.writer import NoAnswer, Writer
 from shellcamp.recipe import Recipe
@@ -21,13 +21,13 @@ _NO_SANDBOX = "run `shellcamp doctor`"
 
 
 def improve(
-    examples: Sequence[Example],
+    examples: Sequence[ExampleFile],
     folder: Path,
-    memory: Memory,
-    bench: Bench,
+    memory: ExampleMemory,
+    bench: PatchSandbox,
     recipe: Recipe,
     tokens: int | None,
-    keep: Callable[[Patch], None],
+    keep: Callable[[ExamplePatch], None],
 ) -> None:
     async def work() -> None:
         async with Writer(
@@ -39,11 +39,13 @@ def improve(
     asyncio.run(work())
 
 
-async def _improve(example: Example, folder: Path, memory: Memory, bench: Bench, writer: Writer) -> Patch:
+async def _improve(
+    example: ExampleFile, folder: Path, memory: ExampleMemory, bench: PatchSandbox, writer: Writer
+) -> ExamplePatch:
     run = memory.run_of(example)
     assert run
     log = memory.files / Path(run.log).name
-    patch = Patch(example=example.name, digest=example.digest, model=writer.name, outcome="unchanged")
+    patch = ExamplePatch(example=example.name, digest=example.digest, model=writer.name, outcome="unchanged")
     original = example.path.read_bytes()
     try:
         said = log.read_text("utf-8", "replace") if log.is_file() else "(lost)"
@@ -65,7 +67,9 @@ async def _improve(example: Example, folder: Path, memory: Memory, bench: Bench,
     )
 
 
-async def _judge(result: Result, example: Example, run: Run, bench: Bench) -> tuple[str, str]:
+async def _judge(
+    result: Result, example: ExampleFile, run: ExampleRun, bench: PatchSandbox
+) -> tuple[str, str]:
     """The sandbox lacks much that the host has, which is no fault of the patch."""
     if not (result.exit_code or result.timed_out):
         return "passed", ""

@@ -13,8 +13,8 @@ from pydantic import ValidationError
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.files import cache_folder, write_atomic
-from shellcamp.examples.finding import MARK, Example
-from shellcamp.examples.records import Patch, Run
+from shellcamp.examples.finding import MARK, ExampleFile
+from shellcamp.examples.records import ExamplePatch, ExampleRun
 from shellcamp.store import journal
 from shellcamp.store.documents import Corrupt
 
@@ -36,13 +36,13 @@ def _hash(path: Path) -> str:
     return hashlib.sha256(os.fsencode(path)).hexdigest()[:12]
 
 
-class Memory:
+class ExampleMemory:
     def __init__(self, file: Path) -> None:
         self.file, self.summary, self.files = file, Path(f"{file}.summary.md"), Path(f"{file}.files")
         self.scratch = cache_folder() / "examples" / "work" / _hash(file)
-        self.runs: list[Run] = []
-        self._latest: dict[tuple[str, str], Run] = {}
-        self._patches: dict[tuple[str, str], Patch] = {}
+        self.runs: list[ExampleRun] = []
+        self._latest: dict[tuple[str, str], ExampleRun] = {}
+        self._patches: dict[tuple[str, str], ExamplePatch] = {}
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -78,7 +78,7 @@ class Memory:
             raise InputError(f"{self.files}: exists, and holds no logs of examples; move it, or {_OTHER}")
 
     def _read(self) -> None:
-        kinds: dict[str, type[Run | Patch]] = {"example": Run, "patch": Patch}
+        kinds: dict[str, type[ExampleRun | ExamplePatch]] = {"example": ExampleRun, "patch": ExamplePatch}
         try:
             for entry in journal.read(self.file):
                 self._apply(kinds[entry["event"]].model_validate(entry))
@@ -87,38 +87,38 @@ class Memory:
                 f"{self.file}: damaged, or not a memory of examples; restore it, or {_OTHER}"
             ) from error
 
-    def _apply(self, entry: Run | Patch) -> None:
+    def _apply(self, entry: ExampleRun | ExamplePatch) -> None:
         key = entry.example, entry.digest
-        if isinstance(entry, Run):
+        if isinstance(entry, ExampleRun):
             self.runs.append(entry)
             self._latest[key] = entry
             self._patches.pop(key, None)
         else:
             self._patches[key] = entry
 
-    def record(self, entry: Run | Patch) -> None:
-        journal.append(self.file, "example" if isinstance(entry, Run) else "patch", entry.model_dump())
+    def record(self, entry: ExampleRun | ExamplePatch) -> None:
+        journal.append(self.file, "example" if isinstance(entry, ExampleRun) else "patch", entry.model_dump())
         self._apply(entry)
 
-    def run_of(self, example: Example) -> Run | None:
+    def run_of(self, example: ExampleFile) -> ExampleRun | None:
         """The last one at its present content."""
         return self._latest.get((example.name, example.digest))
 
-    def patch_of(self, example: Example) -> Patch | None:
+    def patch_of(self, example: ExampleFile) -> ExamplePatch | None:
         """The one that was proposed after that run."""
         return self._patches.get((example.name, example.digest))
 
-    def failures(self, examples: Sequence[Example]) -> list[Run]:
+    def failures(self, examples: Sequence[ExampleFile]) -> list[ExampleRun]:
         return [run for run in map(self.run_of, examples) if run and not run.ok]
 
-    def new_log(self, example: Example) -> Path:
+    def new_log(self, example: ExampleFile) -> Path:
         """Logs outlive a memory that was deleted, so the next number may be taken."""
         number = len(self.runs) + 1
         while (log := self.files / f"{number:04}-{_slug(example.name)}.log").exists():
             number += 1
         return log
 
-    def write_summary(self, examples: Sequence[Example]) -> None:
+    def write_summary(self, examples: Sequence[ExampleFile]) -> None:
         def link(name: str | None) -> str:
             return f"[{_text(name)}]({quote(os.fsencode(self.files.name))}/{quote(name)})" if name else ""
 

@@ -19,7 +19,7 @@ from packaging.utils import canonicalize_name
 from shellcamp.core.errors import InputError
 from shellcamp.core.files import cache_folder, file_lock
 from shellcamp.examples.header import Header
-from shellcamp.examples.job import Job
+from shellcamp.examples.host_runner import HostRunner
 
 PACKAGE = Path(__file__).parents[1]
 _UNINSTALLED = "its dependencies could not be installed"
@@ -64,7 +64,7 @@ def _source(requirement: Requirement, header: Header) -> str:
     return ""
 
 
-def python_for(header: Header, job: Job, folder: Path, *, with_shellcamp: bool) -> Path:
+def python_for(header: Header, job: HostRunner, folder: Path, *, with_shellcamp: bool) -> Path:
     """Raises InputError if there can be none. The job's folder is a copy of `folder`, the script's."""
     fits = fits_this_python(header)
     if with_shellcamp and not fits:
@@ -99,7 +99,7 @@ def python_for(header: Header, job: Job, folder: Path, *, with_shellcamp: bool) 
     return venv / "bin/python"
 
 
-def _with_uv(uv: str, venv: Path, header: Header, job: Job) -> bool:
+def _with_uv(uv: str, venv: Path, header: Header, job: HostRunner) -> bool:
     """Through a block of the same place, so that all of `[tool.uv]` holds."""
     python = sys.executable if fits_this_python(header) else header.python
     if not venv.exists() and job.run([uv, "venv", "--quiet", "--no-project", f"--python={python}", venv]):
@@ -117,7 +117,7 @@ def _with_uv(uv: str, venv: Path, header: Header, job: Job) -> bool:
         block.unlink(missing_ok=True)
 
 
-def _with_pip(venv: Path, header: Header, job: Job) -> bool:
+def _with_pip(venv: Path, header: Header, job: HostRunner) -> bool:
     fits = fits_this_python(header)
     python = sys.executable if fits else _other_python(header.python)
     # Putting pip into each environment would take longer than most installs.

@@ -12,9 +12,9 @@ from shellcamp.core.addresses import without_credentials
 from shellcamp.core.errors import InputError
 from shellcamp.core.files import decode, encoding_of
 from shellcamp.core.text import head_and_tail
-from shellcamp.examples.finding import Example
+from shellcamp.examples.finding import ExampleFile
 from shellcamp.examples.header import read_header
-from shellcamp.examples.records import Run
+from shellcamp.examples.records import ExampleRun
 from shellcamp.models.answers import Answer
 from shellcamp.models.writer import Writer, quoted
 
@@ -42,7 +42,7 @@ class Proposal(Answer):
     """The whole new file, in the place of `replace`. Not for a file that is shown with a cut."""
 
 
-async def propose(writer: Writer, example: Example, run: Run, log: str) -> Proposal:
+async def propose(writer: Writer, example: ExampleFile, run: ExampleRun, log: str) -> Proposal:
     shown = {
         f"the example, {example.name}": head_and_tail(example.text, EXAMPLE_CHARACTERS),
         "its outcome": f"{run.outcome} after {run.seconds} s. {_without_secrets(run.reason)}".strip(),

@@ -6,7 +6,7 @@ from typing import Literal
 from shellcamp.core.task import Record
 
 
-class Run(Record):
+class ExampleRun(Record):
     example: str
     digest: str
     ok: bool
@@ -21,7 +21,7 @@ class Run(Record):
     workload: dict[str, str] = {}
 
 
-class Patch(Record):
+class ExamplePatch(Record):
     example: str
     digest: str
     model: str
@@ -38,10 +38,10 @@ class Skip(Record):
 
 
 class Round(Record):
-    ran: tuple[Run, ...]
-    failures: tuple[Run, ...]
+    ran: tuple[ExampleRun, ...]
+    failures: tuple[ExampleRun, ...]
     """Of this round or an earlier one, unless the example has changed since."""
-    patches: tuple[Patch, ...]
+    patches: tuple[ExamplePatch, ...]
     skipped: tuple[Skip, ...]
     due: tuple[str, ...]
     examples: int

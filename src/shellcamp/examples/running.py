@@ -12,30 +12,34 @@ from pathlib import Path
 from shellcamp.core.addresses import without_credentials
 from shellcamp.core.errors import InputError
 from shellcamp.examples import commands, copies
-from shellcamp.examples.commands import Order
-from shellcamp.examples.finding import Example, imports
+from shellcamp.examples.commands import RoundSettings
+from shellcamp.examples.finding import ExampleFile, imports
 from shellcamp.examples.header import Header, read_header
-from shellcamp.examples.job import Job
-from shellcamp.examples.memory import Memory
+from shellcamp.examples.host_runner import HostRunner
+from shellcamp.examples.memory import ExampleMemory
 from shellcamp.examples.packages import python_for
-from shellcamp.examples.records import Run, last_words
+from shellcamp.examples.records import ExampleRun, last_words
 from shellcamp.runs.recipes import load_recipe
 
 
-def header_or_none(example: Example) -> Header:
+def header_or_none(example: ExampleFile) -> Header:
     """A broken block is reported when the example runs."""
     with suppress(InputError):
         return read_header(example.text)
     return Header()
 
 
-def run_example(example: Example, folder: Path, order: Order, memory: Memory) -> Run:
+def run_example(
+    example: ExampleFile, folder: Path, order: RoundSettings, memory: ExampleMemory
+) -> ExampleRun:
     log, seconds = memory.new_log(example), order.seconds(header_or_none(example))
     at, code, reason = datetime.now(UTC).isoformat(timespec="seconds"), None, ""
     with copies.empty(memory.scratch) as scratch:
         file = copies.copy_in_place(folder, scratch) / example.path.relative_to(folder)
         began = time.monotonic()
-        with closing(Job(log.open("wb"), seconds, file.parent, _environment(order, file.parent))) as job:
+        with closing(
+            HostRunner(log.open("wb"), seconds, file.parent, _environment(order, file.parent))
+        ) as job:
             try:
                 argv = _command(example, file, order, job, memory)
                 code = job.run(argv)
@@ -47,7 +51,7 @@ def run_example(example: Example, folder: Path, order: Order, memory: Memory) ->
         reason = f"it did not end in {seconds:g} s"
     elif code:
         reason = f"exit {code}: {last_words(log.read_text('utf-8', 'replace'))}".removesuffix(": ")
-    return Run(
+    return ExampleRun(
         example=example.name,
         digest=example.digest,
         ok=not reason,
@@ -61,13 +65,13 @@ def run_example(example: Example, folder: Path, order: Order, memory: Memory) ->
     )
 
 
-def _run_folder(example: Example, order: Order, memory: Memory) -> Path:
+def _run_folder(example: ExampleFile, order: RoundSettings, memory: ExampleMemory) -> Path:
     """The same recipe resumes in the same folder, and other settings would be refused there."""
     settings = repr((example.digest, order.whole, order.workload, order.flags))
     return memory.files / "runs" / hashlib.sha256(settings.encode()).hexdigest()[:12]
 
 
-def _environment(order: Order, cwd: Path) -> dict[str, str]:
+def _environment(order: RoundSettings, cwd: Path) -> dict[str, str]:
     env = os.environ | order.env | {"PWD": str(cwd)}
     env["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
     for name in ("PATH", "PYTHONPATH", "SHELLCAMP_CACHE"):  # The working directory is another.
@@ -76,7 +80,9 @@ def _environment(order: Order, cwd: Path) -> dict[str, str]:
     return env
 
 
-def _command(example: Example, file: Path, order: Order, job: Job, memory: Memory) -> list[str]:
+def _command(
+    example: ExampleFile, file: Path, order: RoundSettings, job: HostRunner, memory: ExampleMemory
+) -> list[str]:
     if example.problem:
         raise InputError(example.problem)
     header, python = read_header(example.text), Path(sys.executable)

@@ -11,22 +11,22 @@ from hypothesis import strategies as st
 
 from shellcamp.core.errors import InputError
 from shellcamp.factory.mine import interface, suite
-from shellcamp.factory.mine.contrast import unmet
+from shellcamp.factory.mine.draft import explain_failures
 from shellcamp.factory.mine.history import Repository, split_pull
-from shellcamp.factory.mine.layout import Layout
-from shellcamp.factory.mine.message import describe
+from shellcamp.factory.mine.layout import SourceLayout
+from shellcamp.factory.mine.message import describe_change
 from shellcamp.factory.mine.mutations import mutants
-from shellcamp.factory.mine.patch import Patch, reduced
+from shellcamp.factory.mine.patch import Patch, minimize_patch
 from shellcamp.factory.mine.project import read_project
-from shellcamp.factory.mine.records import WORKSPACE, File, Overrides, Rejected, Report
+from shellcamp.factory.mine.records import WORKSPACE, ProjectOverrides, PytestReport, Rejected, TreeFile
 from shellcamp.factory.mine.syntax import definitions
 from tests.support.repositories import commit, git
 
-LAYOUT = Layout(("pkg",))
+LAYOUT = SourceLayout(("pkg",))
 
 
 def tree(texts):
-    return {name: File(text.encode()) for name, text in texts.items()}
+    return {name: TreeFile(text.encode()) for name, text in texts.items()}
 
 
 @pytest.fixture
@@ -96,7 +96,7 @@ def test_a_tree_holds_no_links_and_ignores_export_rules():
     ],
 )
 def test_the_source_is_found(paths, sources, roots):
-    layout = Layout.of(paths.split(), Overrides())
+    layout = SourceLayout.of(paths.split(), ProjectOverrides())
     assert (layout.sources, layout.roots) == (sources, roots)
 
 
@@ -152,12 +152,14 @@ mock = "*"
     ],
 )
 def test_requirements_come_from_the_packaging_files(files, wanted, saved):
-    project = read_project(tree({name: saved(text) for name, text in files.items()}), LAYOUT, Overrides())
+    project = read_project(
+        tree({name: saved(text) for name, text in files.items()}), LAYOUT, ProjectOverrides()
+    )
     assert project.requirements == tuple(wanted.split())
 
 
 def test_overrides_win_over_the_packaging_files():
-    overrides = Overrides(require=("LEFT==2",), without=("Mock",), extras=("docs",))
+    overrides = ProjectOverrides(require=("LEFT==2",), without=("Mock",), extras=("docs",))
     project = read_project(tree({"pyproject.toml": PYPROJECT}), LAYOUT, overrides)
     assert project.requirements == ("LEFT==2", "pytest", "speed", "sphinx")
     assert (project.name, project.python) == ("my-pkg", "3.12")
@@ -195,10 +197,10 @@ class TestOther:
 
 def test_a_module_is_cut_to_some_of_its_tests():
     files = tree({"t.py": TESTS})
-    narrow = suite.narrowed(files, ["t.py::TestChild::test_shared[1]"])
+    narrow = suite.with_only_tests(files, ["t.py::TestChild::test_shared[1]"])
     assert suite.tests_in(narrow, "t.py") == ["t.py::Base::test_shared", "t.py::TestChild::test_shared"]
     assert "About it" not in narrow["t.py"].text and "setUp" in narrow["t.py"].text
-    left = suite.tests_in(suite.stripped(files, ["t.py::TestChild::test_own"]), "t.py")
+    left = suite.tests_in(suite.without_tests(files, ["t.py::TestChild::test_own"]), "t.py")
     assert set(suite.tests_in(files, "t.py")) - set(left) == {"t.py::TestChild::test_own"}
     shown = suite.excerpt(files, "t.py::test_plain")
     assert shown.startswith("import sys\n\nSIZE = 1") and "def helper" in shown and "class" not in shown
@@ -220,7 +222,7 @@ FILES = st.dictionaries(st.sampled_from(["a.txt", "d/it's.txt"]), TEXT.filter(bo
 @given(before=FILES, after=FILES)
 def test_a_patch_applies_and_is_undone_exactly(before, after, tmp_path_factory):
     patch, folder = Patch(tree(before), tree(after)), tmp_path_factory.mktemp("workspace")
-    assert patch.undone(patch.hunks) == patch.before
+    assert patch.without_hunks(patch.hunks) == patch.before
     (folder / "d").mkdir()
     for name, text in before.items():
         (folder / name).write_bytes(text.encode())
@@ -241,12 +243,14 @@ async def test_a_patch_keeps_only_the_hunks_that_tests_need():
         return None if "return 1" in files["m.py"].text else "test_one"
 
     before = tree({"m.py": module("", 0, 0, "Old.")})
-    patch, witnesses = await reduced(
+    patch, witnesses = await minimize_patch(
         Patch(before, tree({"m.py": module("import os", 1, "os", "New.")})), failure
     )
     assert (patch.after["m.py"].text, witnesses) == (module("", 1, 0, "Old."), [])
     with pytest.raises(Rejected, match="uses os and lacks it"):
-        await reduced(Patch(before, tree({"m.py": module("import os", "1 or os", 0, "Old.")})), failure)
+        await minimize_patch(
+            Patch(before, tree({"m.py": module("import os", "1 or os", 0, "Old.")})), failure
+        )
 
 
 def test_the_interface_has_signatures_and_docstrings_but_no_bodies():
@@ -266,8 +270,8 @@ def test_the_interface_has_signatures_and_docstrings_but_no_bodies():
         "from pkg.a import _called"
     ]
     assert interface.private_state(patch, LAYOUT) == {"_item"}
-    assert interface.wording(patch, ["raises(match='must be even')"], "") == ["b must be even"]
-    assert interface.wording(patch, ["raises(match='must be even')"], "it must be even") == []
+    assert interface.compared_strings(patch, ["raises(match='must be even')"], "") == ["b must be even"]
+    assert interface.compared_strings(patch, ["raises(match='must be even')"], "it must be even") == []
 
 
 def test_a_message_loses_its_code_links_and_people():
@@ -276,13 +280,15 @@ def test_a_message_loses_its_code_links_and_people():
         "Mend tail (#3)\r\n\r\nUse `n = max(n, 0) + 1`.\r\nhttps://example.org/x\r\nCo-authored-by: A <a@b.c>"
     )
     before, after = tree({"CHANGES.md": "old\n"}), tree({"CHANGES.md": "- Tails work. {pr}`3`\nold\n"})
-    assert describe([merge, said], before, after, ["n = max(n, 0) + 1"]) == "Mend tail\n\n- Tails work."
+    assert (
+        describe_change([merge, said], before, after, ["n = max(n, 0) + 1"]) == "Mend tail\n\n- Tails work."
+    )
 
 
 def test_an_unmet_need_is_named():
     results = {f"t.py::a[{n}]": {"outcome": "failed", "seen": "Torch not compiled with CUDA"} for n in (1, 2)}
-    report = Report(results=results, broken={"u.py": "No module named 'left'"}, status=1)
-    package, gpu = unmet(report, ["t.py::a"])
+    report = PytestReport(results=results, broken={"u.py": "No module named 'left'"}, status=1)
+    package, gpu = explain_failures(report, ["t.py::a"])
     assert "a package: No module named 'left'" in package and gpu.startswith("2 ") and "a GPU" in gpu
 
 
@@ -318,11 +324,13 @@ def test_a_fixture_stays_and_a_class_can_lose_its_only_test():
     files = tree({"t.py": text})
     assert suite.tests_in(files, "t.py") == ["t.py::T::test_a"]
     assert suite.excerpt(files, "t.py::T::test_a").startswith("N = 1\n\n@pytest.fixture()")
-    assert suite.stripped(files, ["t.py::T::test_a"])["t.py"].text.endswith("N\nclass T:\n\tpass\nmain(T)\n")
+    assert suite.without_tests(files, ["t.py::T::test_a"])["t.py"].text.endswith(
+        "N\nclass T:\n\tpass\nmain(T)\n"
+    )
 
 
 def test_a_namespace_is_not_taken_for_the_package():
-    layout = Layout.of(["src/space/mine/__init__.py", "src/space/mine/sub/a.py"], Overrides())
+    layout = SourceLayout.of(["src/space/mine/__init__.py", "src/space/mine/sub/a.py"], ProjectOverrides())
     assert (layout.sources, layout.roots, layout.installed) == (("src/space/mine",), ["src"], ["space/mine"])
     assert layout.is_test_module("tests/test.py") and not layout.is_test_module("src/space/mine/testing.py")
 
@@ -331,9 +339,11 @@ def test_older_and_rarer_packaging_is_read():
     config = (
         "[options]\npython_requires = >=3.6.*\ninstall_requires = file: r.txt\n[tool:pytest]\naddopts=--cov"
     )
-    project = read_project(tree({"setup.cfg": config, "r.txt": "left"}), LAYOUT, Overrides())
+    project = read_project(tree({"setup.cfg": config, "r.txt": "left"}), LAYOUT, ProjectOverrides())
     assert (project.python, project.requirements) == ("3.11", ("left", "pytest", "pytest-cov"))
     assert (
-        read_project(tree({"pyproject.toml": POETRY.replace("3.9", "3.12")}), LAYOUT, Overrides()).python
+        read_project(
+            tree({"pyproject.toml": POETRY.replace("3.9", "3.12")}), LAYOUT, ProjectOverrides()
+        ).python
         == "3.12"
     )

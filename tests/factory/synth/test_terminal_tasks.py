@@ -13,8 +13,7 @@ from shellcamp.environments.terminal.reader import read_task
 from shellcamp.factory.audit import evidence
 from shellcamp.factory.audit.records import AuditSettings
 from shellcamp.factory.synth import axes
-from shellcamp.factory.synth.command import Order, synthesize
-from shellcamp.factory.synth.writing import IMAGE
+from shellcamp.factory.synth.terminal import IMAGE, TerminalSynthSettings, synthesize_terminal
 from tests.support.peers import run_harbor
 from tests.support.processes import cli
 from tests.support.replies import (
@@ -55,9 +54,9 @@ def writes(path, content):
 
 def synth(server, *replies, settings=None, **order):
     script(server, *replies)
-    given = Order(**{"count": 1, "review": False} | order)
+    given = TerminalSynthSettings(**{"count": 1, "review": False} | order)
     recipe = recipe_for(server, **settings or {})
-    made = synthesize(Path("made"), recipe, given, AuditSettings(repeats=1), concurrency=1)
+    made = synthesize_terminal(Path("made"), recipe, given, AuditSettings(repeats=1), concurrency=1)
     assert all_heard(server)
     return made
 

@@ -9,9 +9,8 @@ import pytest
 from shellcamp import InputError
 from shellcamp.factory.audit import evidence
 from shellcamp.factory.synth import methods
-from shellcamp.factory.synth.kinds import parse_bands, refuse_other_kinds_options
-from shellcamp.factory.synth.tool_command import synthesize_tools
-from shellcamp.factory.synth.tool_family import ToolOrder
+from shellcamp.factory.synth.command import parse_bands, refuse_other_kinds_options
+from shellcamp.factory.synth.tool_family import ToolSynthSettings, synthesize_tools
 from shellcamp.tasks.discover import load_tasks
 from tests.support.lockers import module
 from tests.support.processes import cli
@@ -34,7 +33,7 @@ ONE_BY_ONE = {"rollout__concurrency": 1, "rollout__retries": 0}
 
 def synth(server, *replies, **order):
     script(server, *replies)
-    given = ToolOrder(**{"count": 1, "tiers": 1, "attempts": 1} | order)
+    given = ToolSynthSettings(**{"count": 1, "tiers": 1, "attempts": 1} | order)
     made = synthesize_tools(Path("made"), recipe_for(server, **ONE_BY_ONE), given, concurrency=1)
     assert all_heard(server)
     return made

@@ -25,7 +25,7 @@ SUFFIXES = (".txt", ".md", ".log", ".csv", ".dat", ".cfg")
 
 
 @dataclass(frozen=True)
-class File:
+class WorkspaceFile:
     """A file whose mode matters, or that is not text."""
 
     content: str | bytes
@@ -33,27 +33,27 @@ class File:
 
 
 @dataclass(frozen=True)
-class Link:
+class Symlink:
     target: str
 
 
 @dataclass(frozen=True)
-class Folder:
+class EmptyFolder:
     """Only needed for an empty one."""
 
 
 @dataclass(frozen=True)
-class Checked:
+class CustomChecked:
     """A path, with all below it, that the case's own checks look after."""
 
 
-Entry = str | File | Link | Folder | Checked
+Entry = str | WorkspaceFile | Symlink | EmptyFolder | CustomChecked
 
 
 @dataclass(frozen=True)
-class Case:
+class TerminalCase:
     instruction: str
-    files: Mapping[str, str | File]
+    files: Mapping[str, str | WorkspaceFile]
     turns: Sequence[str]
     """The solution. A new turn starts where the next command depends on what was shown."""
     changes: Mapping[str, Entry | None]
@@ -82,26 +82,26 @@ class Draw(random.Random):
     def text(self) -> str:
         return lines(self.words(2, 3))
 
-    def bystanders(self, mode: int | None = None) -> dict[str, str | File]:
+    def distractors(self, mode: int | None = None) -> dict[str, str | WorkspaceFile]:
         """Files that the agent must leave alone."""
-        return {self.name(): File(self.text(), mode) for _ in range(self.randint(2, 3))}
+        return {self.name(): WorkspaceFile(self.text(), mode) for _ in range(self.randint(2, 3))}
 
-    def say(self, *phrasings: str) -> str:
+    def phrase(self, *phrasings: str) -> str:
         return self.choice(phrasings)
 
 
-Family = Callable[[Draw], Case]
+Family = Callable[[Draw], TerminalCase]
 
 
 def lines(items: Sequence[object]) -> str:
     return "".join(f"{item}\n" for item in items)
 
 
-def script(*commands: str, mode: int = 0o755) -> File:
-    return File(lines(["#!/bin/bash", *commands]), mode)
+def script(*commands: str, mode: int = 0o755) -> WorkspaceFile:
+    return WorkspaceFile(lines(["#!/bin/bash", *commands]), mode)
 
 
-def tarball(files: Mapping[str, str]) -> File:
+def tarball(files: Mapping[str, str]) -> WorkspaceFile:
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w", format=tarfile.USTAR_FORMAT) as archive:
         for name, text in files.items():
@@ -110,7 +110,7 @@ def tarball(files: Mapping[str, str]) -> File:
             archive.addfile(member, io.BytesIO(text.encode()))
     # Stored, not compressed, so that the bytes do not depend on the zlib in use.
     packed = gzip.compress(buffer.getvalue(), compresslevel=0, mtime=1)
-    return File(packed)
+    return WorkspaceFile(packed)
 
 
 def quote(text: str) -> str:

@@ -13,7 +13,7 @@ from shellcamp.core.seeds import derive_seed
 from shellcamp.core.task import Record
 from shellcamp.environments.terminal.kind import TURN_MARK
 from shellcamp.factory.curriculum import look_first, one_command, questions, several_steps, tool_use
-from shellcamp.factory.curriculum.case import Case, Draw, File
+from shellcamp.factory.curriculum.case import Draw, TerminalCase, WorkspaceFile
 from shellcamp.factory.curriculum.verifier import WORKDIR, verifier_script
 from shellcamp.recipe.loading import read_recipe
 
@@ -24,8 +24,8 @@ FAMILIES = {
     for family in module.FAMILIES
 }
 """The terminal families, each with its tier."""
-Drawn = Case | tool_use.ToolCase | questions.QuestionCase
-_Families = Mapping[str, tuple[int, Callable[[Draw], Drawn]]]
+AnyCase = TerminalCase | tool_use.ToolCase | questions.QuestionCase
+_Families = Mapping[str, tuple[int, Callable[[Draw], AnyCase]]]
 KINDS: dict[str, _Families] = {
     "terminal": FAMILIES,
     "tools": tool_use.FAMILIES,
@@ -60,7 +60,7 @@ def wanted_families(names: Iterable[str], kinds: Iterable[str]) -> list[str]:
     return chosen or list(FAMILIES)
 
 
-def draw_cases(family: str, split: str, seed: int) -> Iterator[Drawn]:
+def draw_cases(family: str, split: str, seed: int) -> Iterator[AnyCase]:
     for index in itertools.count():
         case = EVERY_FAMILY[family][1](Draw(derive_seed(family, seed, index)))
         if split_of(case.instruction) == split:
@@ -129,21 +129,23 @@ def generate_set(
     return GeneratedSet(path=out, tasks=len(written), families=names)
 
 
-def _write(case: Drawn, folder: Path, name: str, family: str, split: str) -> None:
+def _write(case: AnyCase, folder: Path, name: str, family: str, split: str) -> None:
     about = {"source": "shellcamp-curriculum", "family": family, "tier": EVERY_FAMILY[family][0]}
     files = (
         _harbor_layout(case, name, about | {"turns": len(case.turns), "split": split})
-        if isinstance(case, Case)
+        if isinstance(case, TerminalCase)
         else case.layout(name, about | {"split": split})
     )
     for path, entry in files.items():
-        file = entry if isinstance(entry, File) else File(entry)
+        file = entry if isinstance(entry, WorkspaceFile) else WorkspaceFile(entry)
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / path).write_bytes(file.content.encode() if isinstance(file.content, str) else file.content)
         (folder / path).chmod(file.mode or 0o644)
 
 
-def _harbor_layout(case: Case, name: str, metadata: Mapping[str, Any]) -> Mapping[str, str | File]:
+def _harbor_layout(
+    case: TerminalCase, name: str, metadata: Mapping[str, Any]
+) -> Mapping[str, str | WorkspaceFile]:
     config = {
         "schema_version": "1.4",
         "task": {"name": f"shellcamp/{name}"},
@@ -154,10 +156,10 @@ def _harbor_layout(case: Case, name: str, metadata: Mapping[str, Any]) -> Mappin
         | ({"env": dict(case.env)} if case.env else {}),
     }
     solution = "#!/bin/bash\n" + "".join(f"{TURN_MARK}\n{turn}\n" for turn in case.turns)
-    files: dict[str, str | File] = {
+    files: dict[str, str | WorkspaceFile] = {
         "task.toml": tomli_w.dumps(config),
         "instruction.md": f"{case.instruction}\n",
-        "solution/solve.sh": File(solution, 0o755),
-        "tests/test.sh": File(verifier_script(case), 0o755),
+        "solution/solve.sh": WorkspaceFile(solution, 0o755),
+        "tests/test.sh": WorkspaceFile(verifier_script(case), 0o755),
     }
     return files | {f"environment/{path}": entry for path, entry in case.files.items()}

@@ -38,7 +38,7 @@ def _answered(
 
 def product(draw: Draw) -> QuestionCase:
     a, b = draw.sample(range(100, 1000), 2)
-    text = draw.say(
+    text = draw.phrase(
         f"What is {a} times {b}?",
         f"What is the product of {a} and {b}?",
         f"A box holds {a} nails. How many are in {b} boxes?",
@@ -48,7 +48,7 @@ def product(draw: Draw) -> QuestionCase:
 
 def remainder(draw: Draw) -> QuestionCase:
     a, b = draw.randint(1000, 9999), draw.randint(23, 99)
-    text = draw.say(
+    text = draw.phrase(
         f"What is {a} modulo {b}?",
         f"What is the remainder when {a} is divided by {b}?",
         f"{b} people share {a} coins equally. How many are left over?",
@@ -58,7 +58,7 @@ def remainder(draw: Draw) -> QuestionCase:
 
 def power(draw: Draw) -> QuestionCase:
     a, b = draw.randint(11, 99), draw.randint(4, 9)
-    text = draw.say(
+    text = draw.phrase(
         f"What is {a} to the power of {b}?",
         f"Raise {a} to the power {b}. What do you get?",
         f"How many codes of {b} signs can be made from {a} symbols?",
@@ -68,7 +68,7 @@ def power(draw: Draw) -> QuestionCase:
 
 def backwards(draw: Draw) -> QuestionCase:
     word = draw.word()
-    text = draw.say(
+    text = draw.phrase(
         f"How is {word} spelled backwards?",
         f"What is the reverse of the word {word}?",
         f"Write the letters of {word} from last to first.",
@@ -83,19 +83,23 @@ def _numbers(draw: Draw) -> tuple[str, list[int], tuple[str, str]]:
 
 def total(draw: Draw) -> QuestionCase:
     name, numbers, file = _numbers(draw)
-    text = draw.say(f"What is the sum of the numbers in {name}?", f"What do the numbers in {name} add up to?")
+    text = draw.phrase(
+        f"What is the sum of the numbers in {name}?", f"What do the numbers in {name} add up to?"
+    )
     return _answered(text, sum(numbers), f'sum(map(int, open("{name}")))', file)
 
 
 def largest(draw: Draw) -> QuestionCase:
     name, numbers, file = _numbers(draw)
-    text = draw.say(f"What is the largest number in {name}?", f"Which of the numbers in {name} is highest?")
+    text = draw.phrase(
+        f"What is the largest number in {name}?", f"Which of the numbers in {name} is highest?"
+    )
     return _answered(text, max(numbers), f'max(map(int, open("{name}")))', file)
 
 
 def line_total(draw: Draw) -> QuestionCase:
     name, numbers, file = _numbers(draw)
-    text = draw.say(f"How many lines does {name} have?", f"What is the number of lines in {name}?")
+    text = draw.phrase(f"How many lines does {name} have?", f"What is the number of lines in {name}?")
     return _answered(text, len(numbers), f'len(list(open("{name}")))', file)
 
 
@@ -104,7 +108,7 @@ def word_frequency(draw: Draw) -> QuestionCase:
     while any(words[0] in other for other in words[1:]):
         words = draw.words(3, 3)
     drawn = draw.choices(words, k=draw.randint(60, 200))
-    text = draw.say(
+    text = draw.phrase(
         f"How often does {words[0]} occur in {name}?", f"How many times does {name} say {words[0]}?"
     )
     code = f'open("{name}").read().count("{words[0]}")'
@@ -113,19 +117,21 @@ def word_frequency(draw: Draw) -> QuestionCase:
 
 def _noted(draw: Draw, note: str, answer: int, code: str) -> QuestionCase:
     name = draw.name(".txt")
-    text = draw.say(f"Answer the question in {name}.", f"{name} asks for a number. What is it?")
+    text = draw.phrase(f"Answer the question in {name}.", f"{name} asks for a number. What is it?")
     cells = [f'print(open("{name}").read())', f"final_answer({code})"]
     return QuestionCase(text, answer, cells, (name, note))
 
 
 def noted_product(draw: Draw) -> QuestionCase:
     a, b = draw.sample(range(100, 1000), 2)
-    return _noted(draw, draw.say(f"Multiply {a} by {b}.", f"What is {a} times {b}?"), a * b, f"{a} * {b}")
+    return _noted(draw, draw.phrase(f"Multiply {a} by {b}.", f"What is {a} times {b}?"), a * b, f"{a} * {b}")
 
 
 def noted_difference(draw: Draw) -> QuestionCase:
     b, a = sorted(draw.sample(range(100, 10_000), 2))
-    return _noted(draw, draw.say(f"Subtract {b} from {a}.", f"What is {a} minus {b}?"), a - b, f"{a} - {b}")
+    return _noted(
+        draw, draw.phrase(f"Subtract {b} from {a}.", f"What is {a} minus {b}?"), a - b, f"{a} - {b}"
+    )
 
 
 _LEVELS = (

@@ -1,12 +1,12 @@
 """Tier 3: several commands, each of which must be right."""
 
 from shellcamp.factory.curriculum.case import (
-    Case,
-    Checked,
+    CustomChecked,
     Draw,
     Entry,
     Family,
-    File,
+    TerminalCase,
+    WorkspaceFile,
     lines,
     quote,
     script,
@@ -20,46 +20,48 @@ _GIT_IDENTITY = {
 }
 
 
-def gather_files(draw: Draw) -> Case:
+def gather_files(draw: Draw) -> TerminalCase:
     folder, suffix = draw.word(), draw.choice((".png", ".jpg", ".pdf", ".tmp"))
     wanted = {draw.name(suffix): draw.text() for _ in range(3)}
-    instruction = draw.say(
+    instruction = draw.phrase(
         f"Create a directory named {folder} and move all {suffix} files into it.",
         f"Make a folder called {folder}, then move every {suffix} file there.",
         f"The {suffix} files belong in a new directory, {folder}. Create it and move them.",
     )
     changes = dict.fromkeys(wanted) | {f"{folder}/{name}": text for name, text in wanted.items()}
-    return Case(instruction, draw.bystanders() | wanted, [f"mkdir {folder}\nmv *{suffix} {folder}/"], changes)
+    return TerminalCase(
+        instruction, draw.distractors() | wanted, [f"mkdir {folder}\nmv *{suffix} {folder}/"], changes
+    )
 
 
-def unique_lines(draw: Draw) -> Case:
+def unique_lines(draw: Draw) -> TerminalCase:
     source, target, words = draw.name(".txt"), draw.name(".txt"), draw.words(4, 6)
-    instruction = draw.say(
+    instruction = draw.phrase(
         f"Write the sorted lines of {source} without duplicates to {target}, then delete {source}.",
         f"Sort {source}, drop repeated lines and save the result as {target}. Then remove {source}.",
         f"Replace {source} with a file {target} that holds each of its lines once, in sorted order.",
     )
-    files = draw.bystanders() | {source: lines(words + draw.sample(words, 3))}
+    files = draw.distractors() | {source: lines(words + draw.sample(words, 3))}
     turns = [f"sort -u {source} > {target}\nrm {source}"]
-    return Case(instruction, files, turns, {source: None, target: lines(sorted(words))})
+    return TerminalCase(instruction, files, turns, {source: None, target: lines(sorted(words))})
 
 
-def rotate_log(draw: Draw) -> Case:
+def rotate_log(draw: Draw) -> TerminalCase:
     log, old, text = draw.name(".log"), draw.name(".old"), lines([f"INFO {draw.word()}" for _ in range(3)])
-    instruction = draw.say(
+    instruction = draw.phrase(
         f"Rename {log} to {old}, then create a new, empty {log}.",
         f"Rotate the log {log}: move it to {old} and leave an empty file in its place.",
         f"Keep the contents of {log} as {old}, and start {log} again as an empty file.",
     )
-    return Case(
-        instruction, draw.bystanders() | {log: text}, [f"mv {log} {old}\ntouch {log}"], {old: text, log: ""}
+    return TerminalCase(
+        instruction, draw.distractors() | {log: text}, [f"mv {log} {old}\ntouch {log}"], {old: text, log: ""}
     )
 
 
-def archive_directory(draw: Draw) -> Case:
+def archive_directory(draw: Draw) -> TerminalCase:
     folder, archive = draw.word(), draw.name(".tar.gz")
     inside = {f"{folder}/{name}": draw.text() for name in (draw.name(), draw.name())}
-    instruction = draw.say(
+    instruction = draw.phrase(
         f"Pack the directory {folder} into {archive}, then delete the directory.",
         f"Create the gzipped tarball {archive} from the folder {folder}, and remove the folder.",
         f"Archive {folder}/ as {archive}. Afterwards only the archive should be left of it.",
@@ -69,41 +71,41 @@ def archive_directory(draw: Draw) -> Case:
         for name, text in inside.items()
     ]
     checks.append(f"[[ $(tar -tzf {archive} | grep -vc '/$') == {len(inside)} ]]")
-    changes: dict[str, Entry | None] = {**dict.fromkeys(inside), archive: Checked()}
-    return Case(
+    changes: dict[str, Entry | None] = {**dict.fromkeys(inside), archive: CustomChecked()}
+    return TerminalCase(
         instruction,
-        draw.bystanders() | inside,
+        draw.distractors() | inside,
         [f"tar -czf {archive} {folder}\nrm -r {folder}"],
         changes,
         checks,
     )
 
 
-def unpack_and_clean(draw: Draw) -> Case:
+def unpack_and_clean(draw: Draw) -> TerminalCase:
     name, inside = draw.name(".tar.gz"), {draw.name(): draw.text() for _ in range(2)}
-    instruction = draw.say(
+    instruction = draw.phrase(
         f"Extract {name} here, then delete the archive.",
         f"Unpack the tarball {name} and remove it afterwards.",
         f"Replace the archive {name} with the files inside it.",
     )
-    files = draw.bystanders() | {name: tarball(inside)}
-    return Case(instruction, files, [f"tar -xzf {name}\nrm {name}"], {**inside, name: None})
+    files = draw.distractors() | {name: tarball(inside)}
+    return TerminalCase(instruction, files, [f"tar -xzf {name}\nrm {name}"], {**inside, name: None})
 
 
-def store_secret(draw: Draw) -> Case:
+def store_secret(draw: Draw) -> TerminalCase:
     name, word, mode = draw.name(".key"), draw.word(), draw.choice((0o600, 0o400, 0o640))
-    instruction = draw.say(
+    instruction = draw.phrase(
         f'Write "{word}" to {name} and set its permissions to {mode:o}.',
         f'Create {name} containing "{word}", with mode {mode:o}.',
         f'Save the secret "{word}" in {name}, then restrict the file to mode {mode:o}.',
     )
     turns = [f'echo "{word}" > {name}\nchmod {mode:o} {name}']
-    return Case(instruction, draw.bystanders(0o644), turns, {name: File(f"{word}\n", mode)})
+    return TerminalCase(instruction, draw.distractors(0o644), turns, {name: WorkspaceFile(f"{word}\n", mode)})
 
 
-def git_commit(draw: Draw) -> Case:
+def git_commit(draw: Draw) -> TerminalCase:
     name, text, message = draw.name(), draw.text(), f"add {draw.word()}"
-    instruction = draw.say(
+    instruction = draw.phrase(
         f'Create a git repository here and commit only {name} with the message "{message}".',
         f'Start a git repo in this folder, add {name} alone, and commit it as "{message}".',
         f'Put {name}, and no other file, under git here. The commit message is "{message}".',
@@ -114,14 +116,19 @@ def git_commit(draw: Draw) -> Case:
         f"[[ $(git cat-file blob HEAD:{name}) == {quote(text.rstrip())} ]]",
     ]
     turns = [f'git init\ngit add {name}\ngit commit -m "{message}"']
-    return Case(
-        instruction, draw.bystanders() | {name: text}, turns, {".git": Checked()}, checks, _GIT_IDENTITY
+    return TerminalCase(
+        instruction,
+        draw.distractors() | {name: text},
+        turns,
+        {".git": CustomChecked()},
+        checks,
+        _GIT_IDENTITY,
     )
 
 
-def start_service(draw: Draw) -> Case:
+def start_service(draw: Draw) -> TerminalCase:
     name, program = draw.name(".sh"), script("while :; do sleep 60; done", mode=0o644)
-    instruction = draw.say(
+    instruction = draw.phrase(
         f"Make {name} executable and start it in the background.",
         f"Give {name} execute permission, then leave it running as a background process.",
         f"The service {name} is not executable. Fix that, and launch it in the background.",
@@ -129,36 +136,47 @@ def start_service(draw: Draw) -> Case:
     # It may have been started a moment ago, and not yet have taken its name.
     running = f"pgrep -f '^[^ ]*bash ([^ ]*/)?{name}$' >/dev/null"
     checks = [f"[[ $(stat -c %a {name}) == [57][0-5][0-5] ]]", f"{running} || {{ sleep 0.3; {running}; }}"]
-    files = draw.bystanders() | {name: program}
-    return Case(instruction, files, [f"chmod +x {name}\n./{name} &"], {name: File(program.content)}, checks)
+    files = draw.distractors() | {name: program}
+    return TerminalCase(
+        instruction, files, [f"chmod +x {name}\n./{name} &"], {name: WorkspaceFile(program.content)}, checks
+    )
 
 
-def mend_script(draw: Draw) -> Case:
+def mend_script(draw: Draw) -> TerminalCase:
     name, out, word = draw.name(".sh"), draw.name(".out"), draw.word()
     typo = draw.choice(("ecoh", "ehco", "eccho", "echoo", "ceho", "ecko"))
-    instruction = draw.say(
+    instruction = draw.phrase(
         f"Run ./{name}, correct the misspelt echo that it trips over, and run it again.",
         f"The script ./{name} fails because echo is misspelt. Fix the typo, then run it.",
         f"Execute ./{name} to see its error. Mend the misspelt echo command, and rerun it.",
     )
-    files = draw.bystanders() | {name: script(f"{typo} {word} > {out}")}
+    files = draw.distractors() | {name: script(f"{typo} {word} > {out}")}
     changes: dict[str, Entry] = {name: script(f"echo {word} > {out}"), out: f"{word}\n"}
-    return Case(instruction, files, [f"./{name}", f"sed -i 's/{typo}/echo/' {name}\n./{name}"], changes)
+    return TerminalCase(
+        instruction, files, [f"./{name}", f"sed -i 's/{typo}/echo/' {name}\n./{name}"], changes
+    )
 
 
-def unblock_script(draw: Draw) -> Case:
+def unblock_script(draw: Draw) -> TerminalCase:
     name, lock, out, word = draw.name(".sh"), draw.name(".lock"), draw.name(".out"), draw.word()
-    said = draw.say(
+    said = draw.phrase(
         f"blocked by {lock} again", f"stale lock {lock} found", f"cannot go on while {lock} exists"
     )
-    instruction = draw.say(
+    instruction = draw.phrase(
         f"Run ./{name}, delete the one lock file that blocks it, and run it again.",
         f"The script ./{name} stops at a stale lock. Remove only that lock, then rerun the script.",
         f"Execute ./{name} to see which lock is in its way. Delete that lock and run it once more.",
     )
     program = script(f'if [ -e {lock} ]; then echo "{said}"; exit 1; fi', f"echo {word} > {out}")
-    files: dict[str, str | File] = {name: program, lock: "", draw.name(".lock"): "", draw.name(".lock"): ""}
-    return Case(instruction, files, [f"./{name}", f"rm {lock}\n./{name}"], {lock: None, out: f"{word}\n"})
+    files: dict[str, str | WorkspaceFile] = {
+        name: program,
+        lock: "",
+        draw.name(".lock"): "",
+        draw.name(".lock"): "",
+    }
+    return TerminalCase(
+        instruction, files, [f"./{name}", f"rm {lock}\n./{name}"], {lock: None, out: f"{word}\n"}
+    )
 
 
 FAMILIES: tuple[Family, ...] = (

@@ -80,7 +80,7 @@ Row = dict[str, Any]
 @dataclass(frozen=True)
 class ToolCase:
     instruction: str
-    table: "_Table"
+    table: "_RowTable"
     calls: Sequence[ToolUse]
 
     def layout(self, name: str, metadata: Mapping[str, Any]) -> dict[str, str]:
@@ -94,7 +94,7 @@ class ToolCase:
         }
 
 
-class _Table:
+class _RowTable:
     """Each method gives a call, and notes what it must do to the rows."""
 
     def __init__(self, draw: Draw) -> None:
@@ -124,39 +124,43 @@ class _Table:
         return f"set_{key}", {"id": row["id"], key: value}
 
 
-def _close(draw: Draw, table: _Table, it: str) -> tuple[str, ToolUse]:
-    text = draw.say(f"Close {it}.", f"Mark {it} as closed.", f"We have finished {it}. Close it, but keep it.")
+def _close(draw: Draw, table: _RowTable, it: str) -> tuple[str, ToolUse]:
+    text = draw.phrase(
+        f"Close {it}.", f"Mark {it} as closed.", f"We have finished {it}. Close it, but keep it."
+    )
     return text, table.close(table.one)
 
 
-def _delete(draw: Draw, table: _Table, it: str) -> tuple[str, ToolUse]:
-    text = draw.say(f"Delete {it}.", f"Remove {it} for good.", f"We entered {it} by mistake. Get rid of it.")
+def _delete(draw: Draw, table: _RowTable, it: str) -> tuple[str, ToolUse]:
+    text = draw.phrase(
+        f"Delete {it}.", f"Remove {it} for good.", f"We entered {it} by mistake. Get rid of it."
+    )
     return text, table.delete(table.one)
 
 
-def _hand_over(draw: Draw, table: _Table, it: str) -> tuple[str, ToolUse]:
+def _hand_over(draw: Draw, table: _RowTable, it: str) -> tuple[str, ToolUse]:
     team = draw.word()
-    text = draw.say(
+    text = draw.phrase(
         f"Give {it} to {team}.", f"Make {team} the owner of {it}.", f"From now on {team} owns {it}."
     )
     return text, table.set(table.one, "owner", team)
 
 
-def _resize(draw: Draw, table: _Table, it: str) -> tuple[str, ToolUse]:
+def _resize(draw: Draw, table: _RowTable, it: str) -> tuple[str, ToolUse]:
     size = table.new_size
-    text = draw.say(
+    text = draw.phrase(
         f"Set the size of {it} to {size}.", f"Resize {it} to {size}.", f"{size} is the right size for {it}."
     )
     return text, table.set(table.one, "size", size)
 
 
-Change = Callable[[Draw, _Table, str], tuple[str, ToolUse]]
+Change = Callable[[Draw, _RowTable, str], tuple[str, ToolUse]]
 Family = Callable[[Draw], ToolCase]
 
 
 def _by_id(change: Change) -> Family:
     def family(draw: Draw) -> ToolCase:
-        table = _Table(draw)
+        table = _RowTable(draw)
         text, call = change(draw, table, f"{table.noun} {table.one['id']}")
         return ToolCase(text, table, [call])
 
@@ -165,7 +169,7 @@ def _by_id(change: Change) -> Family:
 
 def _by_name(change: Change) -> Family:
     def family(draw: Draw) -> ToolCase:
-        table = _Table(draw)
+        table = _RowTable(draw)
         text, call = change(draw, table, f"the {table.noun} named {table.one['name']}")
         return ToolCase(text, table, [table.find(table.one), call])
 
@@ -174,9 +178,9 @@ def _by_name(change: Change) -> Family:
 
 def _copy(key: str) -> Family:
     def family(draw: Draw) -> ToolCase:
-        table = _Table(draw)
+        table = _RowTable(draw)
         it, other = f"{table.noun} {table.one['id']}", f"the {table.noun} named {table.other['name']}"
-        text = draw.say(
+        text = draw.phrase(
             f"Give {it} the same {key} as {other}.",
             f"Copy the {key} of {other} to {it}.",
             f"The {key} of {it} should match that of {other}.",

@@ -3,7 +3,15 @@
 import hashlib
 from pathlib import PurePosixPath
 
-from shellcamp.factory.curriculum.case import Case, Checked, Entry, File, Folder, Link, quote
+from shellcamp.factory.curriculum.case import (
+    CustomChecked,
+    EmptyFolder,
+    Entry,
+    Symlink,
+    TerminalCase,
+    WorkspaceFile,
+    quote,
+)
 
 WORKDIR = "/app"
 # Mostly builtins: it is quick, and there is little for an agent to replace.
@@ -37,7 +45,7 @@ cd {WORKDIR} || fail "{WORKDIR} is gone"
 """
 
 
-def verifier_script(case: Case) -> str:
+def verifier_script(case: TerminalCase) -> str:
     expected = {path: entry for path, entry in {**case.files, **case.changes}.items() if entry is not None}
     folders = {str(parent) for path in expected for parent in PurePosixPath(path).parents} - {"."}
     steps = [f"folder {folder}" for folder in sorted(folders)]
@@ -51,13 +59,13 @@ def verifier_script(case: Case) -> str:
 
 def _expect(path: str, entry: Entry) -> list[str]:
     match entry:
-        case Folder():
+        case EmptyFolder():
             return [f"folder {path}"]
-        case Checked():
+        case CustomChecked():
             return [f"checked {path}"]
-        case Link(target):
+        case Symlink(target):
             return [f"link {path} {target}"]
-        case File(content, mode):
+        case WorkspaceFile(content, mode):
             if isinstance(content, bytes):
                 steps = [f"bytes {path} {hashlib.sha256(content).hexdigest()}"]
             else:

@@ -8,12 +8,20 @@ from dataclasses import dataclass
 
 from shellcamp.core.seeds import derive_seed
 from shellcamp.factory.mine import suite
-from shellcamp.factory.mine.bench import Benches
-from shellcamp.factory.mine.contrast import Draft, failures, still_passing, unmet
-from shellcamp.factory.mine.environment import Environment
+from shellcamp.factory.mine.draft import TaskDraft, explain_failures, failures, still_passing
+from shellcamp.factory.mine.image import ProjectImage
 from shellcamp.factory.mine.mutations import Mutant, mutants
 from shellcamp.factory.mine.patch import Patch
-from shellcamp.factory.mine.records import Rejected, Report, Tree, file_of, function_of, text_of, with_texts
+from shellcamp.factory.mine.pytest_sandbox import PytestSandboxes
+from shellcamp.factory.mine.records import (
+    PytestReport,
+    Rejected,
+    Tree,
+    file_of,
+    function_of,
+    text_of,
+    with_texts,
+)
 from shellcamp.factory.mine.syntax import Function, definitions, parse
 
 MAX_CATCHERS = 20
@@ -31,7 +39,7 @@ class Bug:
         return hashlib.sha256(f"{self.path}\0{self.mutant.text}".encode(errors="replace")).hexdigest()[:8]
 
 
-async def survey(tree: Tree, environment: Environment, benches: Benches) -> Report:
+async def survey(tree: Tree, environment: ProjectImage, benches: PytestSandboxes) -> PytestReport:
     """All the tests once, with the lines that each runs."""
     layout = environment.layout
     if not (modules := list(filter(layout.is_test_module, tree))):
@@ -40,13 +48,13 @@ async def survey(tree: Tree, environment: Environment, benches: Benches) -> Repo
     async with benches.open(environment, tree) as bench:
         report = await bench.run(tree, modules, "--assert=plain", restarts=_RESTARTS, watch=watched)
     if not report.passing:
-        why = unmet(report, list(map(function_of, report.results)))
+        why = explain_failures(report, list(map(function_of, report.results)))
         raise Rejected("tests_cannot_pass", "; ".join(["none of its tests passes", *why]))
     return report
 
 
-class Bugs:
-    def __init__(self, tree: Tree, environment: Environment, baseline: Report) -> None:
+class BugSeeder:
+    def __init__(self, tree: Tree, environment: ProjectImage, baseline: PytestReport) -> None:
         self._tree, self._environment, self._baseline = tree, environment, baseline
         self._covering: dict[str, dict[int, list[str]]] = {}
         results = baseline.results
@@ -99,12 +107,12 @@ class Bugs:
         index = row.index(covering[0])
         return list(dict.fromkeys([*covering, *row[max(0, index - _NEIGHBOURS) : index + _NEIGHBOURS + 1]]))
 
-    async def draft(self, bug: Bug, benches: Benches) -> Draft:
+    async def draft(self, bug: Bug, benches: PytestSandboxes) -> TaskDraft:
         broken, functions = with_texts(self._tree, {bug.path: bug.mutant.text}), self._tests(bug)
         results = self._baseline.results
         tests = [name for name in self._baseline.passing if function_of(name) in functions]
         tests = [name for name in tests if results[name].seconds <= _QUICK_SECONDS]
-        async with benches.open(self._environment, narrow := suite.narrowed(broken, tests)) as bench:
+        async with benches.open(self._environment, narrow := suite.with_only_tests(broken, tests)) as bench:
             report = await bench.run(narrow, tests, seconds=_HANG_SECONDS)
         if report.broken:
             raise Rejected("breaks_import", " ".join(next(iter(report.broken.values())).split())[-240:])
@@ -115,5 +123,5 @@ class Bugs:
         if not (passing := still_passing(self._baseline, report, functions)):
             raise Rejected("breaks_all", f"all the {len(tests)} tests that were run fail with it")
         traces = {name: results[name] for name in failing}
-        workspace = suite.stripped(broken, failing)
-        return Draft(self._environment, Patch(broken, self._tree), workspace, failing, passing, traces)
+        workspace = suite.without_tests(broken, failing)
+        return TaskDraft(self._environment, Patch(broken, self._tree), workspace, failing, passing, traces)

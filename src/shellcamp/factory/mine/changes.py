@@ -6,21 +6,29 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 
 from shellcamp.factory.mine import suite
-from shellcamp.factory.mine.bench import Bench, Benches
-from shellcamp.factory.mine.contrast import Draft, failures, still_passing, unmet
-from shellcamp.factory.mine.history import Change, Repository
+from shellcamp.factory.mine.draft import TaskDraft, explain_failures, failures, still_passing
+from shellcamp.factory.mine.history import MergedChange, Repository
 from shellcamp.factory.mine.interface import private_state
-from shellcamp.factory.mine.layout import Layout
-from shellcamp.factory.mine.message import describe
-from shellcamp.factory.mine.patch import Patch, reduced
-from shellcamp.factory.mine.records import Rejected, Result, Tree, differing, file_of, function_of, text_of
+from shellcamp.factory.mine.layout import SourceLayout
+from shellcamp.factory.mine.message import describe_change
+from shellcamp.factory.mine.patch import Patch, minimize_patch
+from shellcamp.factory.mine.pytest_sandbox import PytestSandbox, PytestSandboxes
+from shellcamp.factory.mine.records import (
+    PytestResult,
+    Rejected,
+    Tree,
+    differing,
+    file_of,
+    function_of,
+    text_of,
+)
 from shellcamp.factory.mine.syntax import names_in, words_of
 
 MAX_HUNKS, MAX_LINES, MAX_RELATED = 24, 400, 30
 _FEW, _RESTARTS = 5, 2
 
 
-async def draft_change(repository: Repository, change: Change, benches: Benches) -> Draft:
+async def draft_change(repository: Repository, change: MergedChange, benches: PytestSandboxes) -> TaskDraft:
     layout = _sift(repository, change, benches)
     base, head = repository.tree(change.base), repository.tree(change.head)
     # Stubs are not graded, and the head's would list the change's private names too.
@@ -38,12 +46,14 @@ async def draft_change(repository: Repository, change: Change, benches: Benches)
         patch, witnesses = await _reduce(bench, whole, [*failing, *passing])
         # Where a module cannot be imported all its tests fail, and only the changed ones tell why.
         telling = [name for name in failing if function_of(name) in changed] or list(failing)
-        traced = await bench.run(suite.narrowed(patch.after, telling), telling, watch=patch.modules or ["."])
+        traced = await bench.run(
+            suite.with_only_tests(patch.after, telling), telling, watch=patch.modules or ["."]
+        )
     if not (traces := {name: traced.results[name] for name in traced.passing}):
         raise Rejected("flaky", f"{telling[0]} passed with the solution once, and then did not")
-    message = describe(repository.messages(change, code), base, head, patch.added_code().values())
+    message = describe_change(repository.messages(change, code), base, head, patch.added_code().values())
     workspace = _taking(start, base, tested)
-    return Draft(environment, patch, workspace, failing, passing, traces, witnesses, message, notes)
+    return TaskDraft(environment, patch, workspace, failing, passing, traces, witnesses, message, notes)
 
 
 def _taking(tree: Tree, other: Tree, paths: Collection[str]) -> Tree:
@@ -51,19 +61,19 @@ def _taking(tree: Tree, other: Tree, paths: Collection[str]) -> Tree:
     return kept | {path: other[path] for path in paths if path in other}
 
 
-def _sift(repository: Repository, change: Change, benches: Benches) -> Layout:
+def _sift(repository: Repository, change: MergedChange, benches: PytestSandboxes) -> SourceLayout:
     """Most commits are rejected here, by their paths alone."""
     if not change.base:
         raise Rejected("no_parent", "it is the first commit, or the first of a shallow clone")
     old, new = repository.listing(change.base), repository.listing(change.head)
-    layout = Layout.of({*old, *new}, benches.overrides)
+    layout = SourceLayout.of({*old, *new}, benches.overrides)
     paths = [path for path in {*old, *new} if old.get(path) != new.get(path)]
     if not any(layout.is_source(path) and path.endswith(".py") for path in paths):
         raise Rejected("no_source_change", f"it changes no Python file in {', '.join(layout.sources)}")
     if not any(layout.is_test_module(path) and path in new for path in paths):
         raise Rejected("no_test_change", "it changes no test module")
     # The workspace would have the source in neither place.
-    sources = {each for listed in (old, new) for each in Layout.of(listed, benches.overrides).sources}
+    sources = {each for listed in (old, new) for each in SourceLayout.of(listed, benches.overrides).sources}
     if moved := [each for each in sources if not layout.is_submitted(each)]:
         raise Rejected("moves_package", f"it moves the source to or from {min(moved)}")
     return layout
@@ -79,7 +89,7 @@ def _check_size(patch: Patch) -> None:
         raise Rejected("too_large", f"it has {hunks} hunks of code, which add {lines} lines")
 
 
-def _related(patch: Patch, layout: Layout, modules: Sequence[str], changed: Sequence[str]) -> list[str]:
+def _related(patch: Patch, layout: SourceLayout, modules: Sequence[str], changed: Sequence[str]) -> list[str]:
     """Tests that name what the patch touches, each name in turn, and then the changed tests' neighbours."""
     tree = patch.after
     names = list(dict.fromkeys(part for name in patch.touched() for part in reversed(name.split("."))))
@@ -103,15 +113,17 @@ def _neighbours(tree: Tree, changed: Sequence[str]) -> Iterator[str]:
 
 
 async def _contrast(
-    bench: Bench, patch: Patch, changed: list[str], related: list[str]
-) -> tuple[dict[str, Result], list[str], list[str]]:
+    bench: PytestSandbox, patch: Patch, changed: list[str], related: list[str]
+) -> tuple[dict[str, PytestResult], list[str], list[str]]:
     """The fail-to-pass tests, the pass-to-pass tests, and notes on those that were left out."""
     if not (tests := [*changed, *related]):
         raise Rejected("no_test_change", "the modules that it changes hold no tests")
-    solved = await bench.run(suite.narrowed(patch.after, tests), tests, restarts=_RESTARTS)
-    notes, failing = list(unmet(solved, changed)), {}
+    solved = await bench.run(suite.with_only_tests(patch.after, tests), tests, restarts=_RESTARTS)
+    notes, failing = list(explain_failures(solved, changed)), {}
     if solved.passing:
-        unsolved = await bench.run(suite.narrowed(patch.before, tests), solved.passing, restarts=_RESTARTS)
+        unsolved = await bench.run(
+            suite.with_only_tests(patch.before, tests), solved.passing, restarts=_RESTARTS
+        )
         failing = failures(solved, unsolved)
     if not failing:
         if notes:
@@ -127,8 +139,8 @@ async def _contrast(
     return failing, still_passing(solved, unsolved, tests), notes
 
 
-async def _reduce(bench: Bench, whole: Patch, tests: list[str]) -> tuple[Patch, list[str]]:
-    narrow, modules = suite.narrowed(whole.after, tests), set(map(file_of, tests))
+async def _reduce(bench: PytestSandbox, whole: Patch, tests: list[str]) -> tuple[Patch, list[str]]:
+    narrow, modules = suite.with_only_tests(whole.after, tests), set(map(file_of, tests))
 
     async def failure(tree: Tree) -> str | None:
         report = await bench.run(_taking(tree, narrow, modules), tests, "--maxfail=1", "--assert=plain")
@@ -136,4 +148,4 @@ async def _reduce(bench: Bench, whole: Patch, tests: list[str]) -> tuple[Patch, 
             return None
         return next((name for name, result in report.results.items() if result.outcome != "passed"), "")
 
-    return await reduced(whole, failure)
+    return await minimize_patch(whole, failure)

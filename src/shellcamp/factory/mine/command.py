@@ -20,17 +20,17 @@ from shellcamp.factory.audit.command import audited
 from shellcamp.factory.audit.records import AuditSettings
 from shellcamp.factory.batch import default_concurrency
 from shellcamp.factory.lab import Lab
-from shellcamp.factory.mine.bench import Benches
-from shellcamp.factory.mine.bugs import Bug, Bugs, survey
-from shellcamp.factory.mine.bundle import write_task
+from shellcamp.factory.mine.bugs import Bug, BugSeeder, survey
 from shellcamp.factory.mine.changes import draft_change
-from shellcamp.factory.mine.contrast import Draft
-from shellcamp.factory.mine.folder import RETRIED, MiningFolder, Outcome, Yield
+from shellcamp.factory.mine.draft import TaskDraft
+from shellcamp.factory.mine.folder import RETRIED, CandidateOutcome, MiningFolder, MiningSummary
+from shellcamp.factory.mine.harbor_task import write_task
 from shellcamp.factory.mine.history import Repository, split_pull
 from shellcamp.factory.mine.instruction import instruct, rewritten
-from shellcamp.factory.mine.layout import Layout
+from shellcamp.factory.mine.layout import SourceLayout
 from shellcamp.factory.mine.options import ChangeChoice, chosen_changes
-from shellcamp.factory.mine.records import Overrides, Rejected, Report
+from shellcamp.factory.mine.pytest_sandbox import PytestSandboxes
+from shellcamp.factory.mine.records import ProjectOverrides, PytestReport, Rejected
 from shellcamp.models.budget import Budget
 from shellcamp.models.writer import NoAnswer, Writer
 from shellcamp.recipe import Recipe
@@ -41,13 +41,13 @@ TRIES_PER_MUTANT = 10
 
 
 @dataclass(frozen=True)
-class Job:
+class MiningSettings:
     """The settings that `tasks mine` and `tasks mutate` share."""
 
     out: Path | None
     """The tasks' folder. By default it lies under tasks/, and is named after the repository."""
     recipe: Recipe
-    overrides: Overrides = field(default_factory=Overrides)
+    overrides: ProjectOverrides = field(default_factory=ProjectOverrides)
     limit: int | None = None
     """Stop at this many tasks."""
     repeats: int = 2
@@ -57,28 +57,28 @@ class Job:
 
 
 @dataclass(frozen=True)
-class _Candidate:
+class _MiningCandidate:
     name: str
     about: str
-    draft: Callable[[], Awaitable[Draft]]
+    draft: Callable[[], Awaitable[TaskDraft]]
     opening: str
     metadata: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class _Run:
-    job: Job
+class _Miner:
+    job: MiningSettings
     folder: MiningFolder
     lab: Lab
-    benches: Benches
+    benches: PytestSandboxes
     writer: Writer | None
 
     async def all(
-        self, candidates: Iterable[_Candidate], total: int | None, stage: str, progress: Progress
-    ) -> Yield:
+        self, candidates: Iterable[_MiningCandidate], total: int | None, stage: str, progress: Progress
+    ) -> MiningSummary:
         """A limit keeps the first candidates that give a task, whatever the concurrency."""
         waiting, limit = enumerate(candidates), self.job.limit
-        outcomes: dict[int, Outcome] = {}
+        outcomes: dict[int, CandidateOutcome] = {}
         kept = running = 0
 
         async def work() -> None:
@@ -91,9 +91,9 @@ class _Run:
                 progress(stage, done, whole, f"{len(outcomes)} tried, {kept} kept")
 
         await gather(work() for _ in range(self.job.concurrency or default_concurrency()))
-        return Yield.of(self.folder.path, [outcomes[index] for index in sorted(outcomes)], total)
+        return MiningSummary.of(self.folder.path, [outcomes[index] for index in sorted(outcomes)], total)
 
-    async def _one(self, candidate: _Candidate) -> Outcome:
+    async def _one(self, candidate: _MiningCandidate) -> CandidateOutcome:
         began = time.monotonic()
         try:
             found = await self._make(candidate)
@@ -102,11 +102,11 @@ class _Run:
         except (SyntaxError, RecursionError) as error:
             found = {"reason": "unreadable", "detail": f"a part of its code does not parse: {error}"}
         seconds = round(time.monotonic() - began, 2)
-        outcome = Outcome(candidate=candidate.name, about=candidate.about, seconds=seconds, **found)
+        outcome = CandidateOutcome(candidate=candidate.name, about=candidate.about, seconds=seconds, **found)
         self.folder.record(outcome)
         return outcome
 
-    async def _make(self, candidate: _Candidate) -> dict[str, Any]:
+    async def _make(self, candidate: _MiningCandidate) -> dict[str, Any]:
         draft = await candidate.draft()
         instruction, notes, author = instruct(draft, candidate.opening), list(draft.notes), "rules"
         if self.writer:
@@ -132,7 +132,7 @@ def _default_folder(source: str, suffix: str) -> Path:
 
 
 @asynccontextmanager
-async def _start(job: Job, out: Path) -> AsyncIterator[_Run]:
+async def _start(job: MiningSettings, out: Path) -> AsyncIterator[_Miner]:
     recipe = job.recipe
     settings = job.overrides.model_dump(mode="json") | {
         "repeats": job.repeats,
@@ -152,21 +152,25 @@ async def _start(job: Job, out: Path) -> AsyncIterator[_Run]:
                 )
             )
         lab = stack.enter_context(closing(Lab(recipe)))
-        yield _Run(job, folder, lab, Benches(lab, folder.work / "environments", job.overrides), writer)
+        yield _Miner(
+            job, folder, lab, PytestSandboxes(lab, folder.work / "environments", job.overrides), writer
+        )
 
 
 def _origin(repository: Repository, source: str, commit: str) -> dict[str, str]:
     return {"source": source, "commit": commit} | ({"repository": repository.url} if repository.url else {})
 
 
-def mine(source: str, choice: ChangeChoice, job: Job, progress: Progress = no_progress) -> Yield:
+def mine(
+    source: str, choice: ChangeChoice, job: MiningSettings, progress: Progress = no_progress
+) -> MiningSummary:
     """Make a task of each chosen change of the repository at `source`, and keep those that are sound."""
     repository, changes = chosen_changes(source, choice)
 
-    async def main() -> Yield:
+    async def main() -> MiningSummary:
         async with _start(job, job.out or _default_folder(source, "mined")) as run:
             candidates = (
-                _Candidate(
+                _MiningCandidate(
                     name=change.head[:10],
                     about=change.subject,
                     draft=partial(draft_change, repository, change, run.benches),
@@ -180,33 +184,35 @@ def mine(source: str, choice: ChangeChoice, job: Job, progress: Progress = no_pr
     return asyncio.run(main())
 
 
-async def _bugs(run: _Run, repository: Repository, commit: str) -> Bugs:
+async def _bugs(run: _Miner, repository: Repository, commit: str) -> BugSeeder:
     try:
         tree = repository.tree(commit)
-        environment = await run.benches.environment(tree, Layout.of(tree, run.job.overrides))
+        environment = await run.benches.environment(tree, SourceLayout.of(tree, run.job.overrides))
         identity = json.dumps([commit, environment.dockerfile(), run.job.overrides.model_dump()])
         file = run.folder.work / f"tests-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.json"
         if not file.exists():
             write_document(file, (await survey(tree, environment, run.benches)).model_dump(), durable=False)
-        return Bugs(tree, environment, Report.model_validate(read_document(file)))
+        return BugSeeder(tree, environment, PytestReport.model_validate(read_document(file)))
     except Rejected as error:
         kind = ShellcampError if error.reason in RETRIED else InputError
         raise kind(f"{repository.name} at {commit[:10]}: {error}") from error
 
 
-def mutate(source: str, revision: str, seed: int, job: Job, progress: Progress = no_progress) -> Yield:
+def mutate(
+    source: str, revision: str, seed: int, job: MiningSettings, progress: Progress = no_progress
+) -> MiningSummary:
     """Make tasks of bugs seeded into a revision of the repository at `source`, and keep the sound ones."""
     repository = Repository(source.strip())
     commit = repository.commit(revision)
 
-    async def main() -> Yield:
+    async def main() -> MiningSummary:
         async with _start(job, job.out or _default_folder(source, "mutants")) as run:
             progress("tests", 0, 1)
             bugs = await _bugs(run, repository, commit)
             progress("tests", 1, 1)
 
-            def candidate(bug: Bug) -> _Candidate:
-                return _Candidate(
+            def candidate(bug: Bug) -> _MiningCandidate:
+                return _MiningCandidate(
                     name=f"{commit[:7]}-{bug.id}",
                     about=f"{bug.mutant.operator} in {bug.function}, at {bug.path}:{bug.mutant.line}",
                     draft=partial(bugs.draft, bug, run.benches),

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from shellcamp.core.text import head_and_tail
-from shellcamp.factory.mine.contrast import Draft
+from shellcamp.factory.mine.draft import TaskDraft
 from shellcamp.factory.mine.records import Rejected, file_of, function_of
 from shellcamp.factory.mine.suite import changed_tests, excerpt
 
@@ -17,7 +17,7 @@ def fenced(text: str, language: str = "") -> str:
     return f"{fence}{language}\n{text}\n{fence}"
 
 
-def choose(draft: Draft) -> list[str]:
+def choose(draft: TaskDraft) -> list[str]:
     """Enough tests that the others run no line of the solution that these do not.
 
     So nothing is checked that was never shown. Raises Rejected if no failing test stays hidden, since an
@@ -49,7 +49,7 @@ def choose(draft: Draft) -> list[str]:
     return chosen
 
 
-def _hidden(draft: Draft, chosen: Sequence[str]) -> list[str]:
+def _hidden(draft: TaskDraft, chosen: Sequence[str]) -> list[str]:
     """Return the failing tests that neither the instruction nor the workspace shows, even by another name."""
     tree = draft.patch.after
     seen = {_identity(draft, name) for name in chosen}
@@ -63,7 +63,7 @@ def _hidden(draft: Draft, chosen: Sequence[str]) -> list[str]:
     ]
 
 
-def _identity(draft: Draft, name: str) -> tuple[str, str]:
+def _identity(draft: TaskDraft, name: str) -> tuple[str, str]:
     """Return a test's code without its name, and the values of its parameters."""
     own_name = function_of(name).rpartition("::")[2]
     code = ast.unparse(ast.parse(excerpt(draft.patch.after, function_of(name))))
@@ -77,7 +77,7 @@ def _by_function(tests: Sequence[str]) -> dict[str, list[str]]:
     return cases
 
 
-def _values(draft: Draft, cases: Sequence[str]) -> list[str]:
+def _values(draft: TaskDraft, cases: Sequence[str]) -> list[str]:
     """Return each case's parameters as text, or nothing if they must be shown as the test lists them all.
 
     That is so where one of them is an object, whose repr does not say how to make it.
@@ -88,7 +88,7 @@ def _values(draft: Draft, cases: Sequence[str]) -> list[str]:
     return []
 
 
-def _seen(draft: Draft, name: str) -> str:
+def _seen(draft: TaskDraft, name: str) -> str:
     result = draft.failing[name]
     lines = [line for line in result.seen.splitlines() if not re.match(r"\s*(Use -v|Full diff|\?|$)", line)]
     text = re.sub(r" at 0x[0-9a-f]+", "", head_and_tail("\n".join(lines), 600))
@@ -96,7 +96,7 @@ def _seen(draft: Draft, name: str) -> str:
     return place + text
 
 
-def shown(draft: Draft, chosen: Sequence[str]) -> Iterator[str]:
+def shown(draft: TaskDraft, chosen: Sequence[str]) -> Iterator[str]:
     for function, cases in _by_function(chosen).items():
         values = _values(draft, cases)
         parts = [fenced(excerpt(draft.patch.after, function, decorators=not values), "python")]

@@ -17,7 +17,7 @@ RETRIED = ("environment", "host")
 """These say nothing of the candidate, so it is tried again."""
 
 
-class Outcome(Record):
+class CandidateOutcome(Record):
     candidate: str
     about: str
     task: str | None = None
@@ -28,7 +28,7 @@ class Outcome(Record):
     seconds: float = 0
 
 
-class Yield(Record):
+class MiningSummary(Record):
     path: Path
     candidates: int | None
     """None where they are not counted ahead."""
@@ -37,7 +37,7 @@ class Yield(Record):
     rejected: dict[str, int]
     seconds_per_task: float | None
     """All the candidates' time, each as long as it took, over the tasks kept."""
-    outcomes: tuple[Outcome, ...]
+    outcomes: tuple[CandidateOutcome, ...]
 
     @property
     def fault(self) -> str | None:
@@ -48,9 +48,9 @@ class Yield(Record):
         return f"{untried[0].candidate} could not be tried here: {untried[0].detail}"
 
     @staticmethod
-    def of(path: Path, outcomes: Sequence[Outcome], candidates: int | None) -> "Yield":
+    def of(path: Path, outcomes: Sequence[CandidateOutcome], candidates: int | None) -> "MiningSummary":
         kept = sum(bool(each.task) for each in outcomes)
-        return Yield(
+        return MiningSummary(
             path=path,
             candidates=candidates,
             tried=len(outcomes),
@@ -66,7 +66,7 @@ class MiningFolder:
         """Raises InputError if its tasks were made with other settings."""
         self._folder = ResumableFolder(path, ".mining")
         self.path, self.work, self._settings = path, path / self._folder.record, dict(settings)
-        self._known: dict[str, Outcome] = {}
+        self._known: dict[str, CandidateOutcome] = {}
         if not self._folder.has_begun():
             self.work.mkdir()
         for file in sorted(self.work.glob("outcomes/*.json")):
@@ -75,7 +75,7 @@ class MiningFolder:
     def _load(self, file: Path) -> None:
         stored = read_document(file)
         try:
-            outcome, settings = Outcome.model_validate(stored), dict(stored["settings"])
+            outcome, settings = CandidateOutcome.model_validate(stored), dict(stored["settings"])
         except (ValidationError, KeyError, TypeError, ValueError) as error:
             raise Corrupt(f"{file}: is damaged; delete it to try its candidate again") from error
         if outcome.task and not (self.path / outcome.task).is_dir():
@@ -86,10 +86,10 @@ class MiningFolder:
         if not changed_settings(settings, self._settings) and outcome.reason not in RETRIED:
             self._known[outcome.candidate] = outcome
 
-    def known(self, candidate: str) -> Outcome | None:
+    def known(self, candidate: str) -> CandidateOutcome | None:
         return self._known.get(candidate)
 
-    def record(self, outcome: Outcome) -> None:
+    def record(self, outcome: CandidateOutcome) -> None:
         content = outcome.model_dump() | {"settings": self._settings}
         write_document(self.work / "outcomes" / f"{outcome.candidate}.json", content, durable=False)
 

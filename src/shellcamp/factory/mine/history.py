@@ -13,7 +13,7 @@ from pathlib import Path
 from shellcamp.core.addresses import without_credentials
 from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.files import atomic_folder, cache_folder, file_lock
-from shellcamp.factory.mine.records import File, Rejected, Tree
+from shellcamp.factory.mine.records import Rejected, Tree, TreeFile
 from shellcamp.tasks.git import run_git
 
 MAX_TREE_BYTES = 256 << 20
@@ -23,7 +23,7 @@ _LINK = "120000"
 
 
 @dataclass(frozen=True)
-class Change:
+class MergedChange:
     head: str
     base: str
     """Empty for a first commit."""
@@ -92,22 +92,22 @@ class Repository:
         found = re.findall(r"^commit (\w+)\n(.*?)\0(.*)", text.decode(errors="replace"), re.M)
         return [(commit, parents.split(), subject) for commit, parents, subject in found]
 
-    def changes(self, span: str, last: int | None) -> list[Change]:
+    def changes(self, span: str, last: int | None) -> list[MergedChange]:
         """The first-parent commits up to a revision, or of `A..B`. The newest is first."""
         start, dots, end = span.partition("..") if ".." in span else ("", "", span)
         words = [self.commit(end or "HEAD"), *([f"^{self.commit(start or 'HEAD')}"] if dots else ())]
         found = self._log(*words, *([f"--max-count={last}"] if last else ()))
         if not found:
             raise InputError(f"{self.name}: {span} holds no commit; write the range as OLDER..NEWER")
-        return [Change(commit, "".join(parents[:1]), subject) for commit, parents, subject in found]
+        return [MergedChange(commit, "".join(parents[:1]), subject) for commit, parents, subject in found]
 
-    def pull(self, number: int) -> Change:
+    def pull(self, number: int) -> MergedChange:
         """The commit that merged or squashed it. Otherwise its head against where it branched off."""
         line, reference = self._log(self.commit("HEAD")), f"refs/pull/{number}/head"
         said = re.compile(rf"^Merge pull request #{number}\b|\(#{number}\)$")
         for commit, parents, subject in reversed(line):
             if parents and said.search(subject):
-                return Change(commit, parents[0], subject)
+                return MergedChange(commit, parents[0], subject)
         if self._remote:
             self._fetch(f"+{reference}:{reference}")
         try:
@@ -119,13 +119,13 @@ class Repository:
             ) from None
         for commit, parents, subject in line:
             if head in parents[1:]:
-                return Change(commit, parents[0], subject)
+                return MergedChange(commit, parents[0], subject)
         with suppress(ShellcampError):
             if (base := self._git("merge-base", "HEAD", head).strip()) != head:
-                return Change(head, base, self._log(head, "--max-count=1")[0][2])
+                return MergedChange(head, base, self._log(head, "--max-count=1")[0][2])
         raise InputError(f"{self.name}: nothing shows where pull request {number} began; use --range")
 
-    def messages(self, change: Change, paths: Sequence[str]) -> list[str]:
+    def messages(self, change: MergedChange, paths: Sequence[str]) -> list[str]:
         """The head's own, then those of the commits under it that touch `paths`, oldest first."""
         own = ["--max-count=1", change.head, "--"]
         rest = ["--no-merges", "--reverse", change.head, f"^{change.base}", "--"]
@@ -162,5 +162,5 @@ class Repository:
                     posixpath.join(posixpath.dirname(path), os.fsdecode(content))
                 )
             else:
-                files[path] = File(content, mode.endswith("755"))
+                files[path] = TreeFile(content, mode.endswith("755"))
         return files | {path: files[target] for path, target in links.items() if target in files}

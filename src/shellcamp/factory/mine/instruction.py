@@ -10,7 +10,7 @@ from pydantic import Field
 
 from shellcamp.core.text import head_and_tail
 from shellcamp.factory.mine import examples, interface
-from shellcamp.factory.mine.contrast import Draft
+from shellcamp.factory.mine.draft import TaskDraft
 from shellcamp.factory.mine.examples import fenced
 from shellcamp.factory.mine.message import scrubbed
 from shellcamp.factory.mine.records import WORKSPACE, Rejected, file_of, function_of, text_of
@@ -38,7 +38,7 @@ class Instruction:
         return text.replace("\r\n", "\n").encode(errors="replace").decode() + "\n"
 
 
-def instruct(draft: Draft, opening: str) -> Instruction:
+def instruct(draft: TaskDraft, opening: str) -> Instruction:
     """`opening` names a prompt."""
     environment, patch = draft.environment, draft.patch
     tests = [excerpt(patch.after, name) for name in dict.fromkeys(map(function_of, draft.failing))]
@@ -55,7 +55,7 @@ def instruct(draft: Draft, opening: str) -> Instruction:
         facts += ["These imports must work too:", fenced("\n".join(dict.fromkeys(lines)), "python")]
     if names := sorted((new & used) - words_of("\n".join(facts))):
         facts.append(f"The tests also use these new names: {', '.join(f'`{name}`' for name in names)}.")
-    if texts := interface.wording(patch, tests, told):
+    if texts := interface.compared_strings(patch, tests, told):
         facts += [
             "The tests compare with these texts, or with parts of them:",
             fenced("\n".join(map(repr, texts))),
@@ -77,7 +77,7 @@ class Description(Answer):
     """In Markdown, without headings."""
 
 
-async def rewritten(instruction: Instruction, draft: Draft, writer: Writer) -> Instruction:
+async def rewritten(instruction: Instruction, draft: TaskDraft, writer: Writer) -> Instruction:
     """A model's description in place of the change's message. Raises NoAnswer."""
     code = list(draft.patch.added_code().values())
     tests = "\n\n".join(excerpt(draft.patch.after, n) for n in dict.fromkeys(map(function_of, draft.failing)))

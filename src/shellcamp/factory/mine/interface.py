@@ -6,7 +6,7 @@ import functools
 import re
 from collections.abc import Collection, Iterable, Iterator
 
-from shellcamp.factory.mine.layout import Layout
+from shellcamp.factory.mine.layout import SourceLayout
 from shellcamp.factory.mine.patch import Patch
 from shellcamp.factory.mine.syntax import Definition, Function, definitions, names_in, parse, span, words_of
 
@@ -72,7 +72,7 @@ def _words(data: bytes) -> frozenset[str]:
     return frozenset(words_of(data.decode(errors="replace")))
 
 
-def new_names(patch: Patch, layout: Layout) -> set[str]:
+def new_names(patch: Patch, layout: SourceLayout) -> set[str]:
     """Those that the solution brings: attributes, parameters and what its modules define."""
     old = (
         file.data for path, file in patch.before.items() if layout.is_source(path) and path.endswith(".py")
@@ -103,7 +103,7 @@ def imports(module: str, names: Collection[str], told: str) -> Iterator[str]:
                     yield start + name
 
 
-def private_state(patch: Patch, layout: Layout) -> set[str]:
+def private_state(patch: Patch, layout: SourceLayout) -> set[str]:
     """New private variables. A test that reads one would fail every solution but this."""
     defined = {node.name for path in patch.modules for node in definitions(patch.texts(path)[1]).values()}
     return {name for name in new_names(patch, layout) - defined if not _is_public(name, ())}
@@ -133,7 +133,7 @@ def _shared(ours: str, theirs: str) -> str:
     return next((hit[0] for run in runs if (hit := re.search(run, ours))), "")
 
 
-def wording(patch: Patch, tests: Iterable[str], told: str) -> list[str]:
+def compared_strings(patch: Patch, tests: Iterable[str], told: str) -> list[str]:
     """The solution's new strings that the tests' code compares with, and that `told` lacks."""
     theirs = {text for code in tests for text, _ in _strings(ast.parse(code)) if len(text) >= _LEAST_TEXT}
     found = []

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from shellcamp.factory.mine.records import Overrides, Rejected
+from shellcamp.factory.mine.records import ProjectOverrides, Rejected
 
 _TEST_MODULE = re.compile(r"(^|/)(test_[^/]*|[^/]*_tests?|tests)\.py$|^test\.py$")
 _TEST_FILE = re.compile(r"(^|/)(tests?/|conftest\.py$)|^testing/")
@@ -25,18 +25,18 @@ def _root(source: str) -> str:
 
 
 @dataclass(frozen=True)
-class Layout:
+class SourceLayout:
     sources: tuple[str, ...]
     """The importable packages and modules. Only these reach the verifier."""
     tests: tuple[str, ...] = ()
 
     @staticmethod
-    def of(paths: Collection[str], overrides: Overrides) -> "Layout":
+    def of(paths: Collection[str], overrides: ProjectOverrides) -> "SourceLayout":
         sources = [each for each in overrides.sources if any(_within(path, [each]) for path in paths)]
         if not (sources := sources if overrides.sources else _find_sources(paths)):
             where = " or ".join(overrides.sources) or "Python package at the top or in src/"
             raise Rejected("no_package", f"it has no {where}; name the package's folder with --source")
-        return Layout(tuple(sources), overrides.tests)
+        return SourceLayout(tuple(sources), overrides.tests)
 
     @property
     def roots(self) -> list[str]:

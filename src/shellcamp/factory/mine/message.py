@@ -37,7 +37,7 @@ def _news(before: Tree, after: Tree) -> Iterable[str]:
         yield textwrap.dedent("\n".join(added))
 
 
-def describe(messages: list[str], before: Tree, after: Tree, code: Collection[str]) -> str:
+def describe_change(messages: list[str], before: Tree, after: Tree, code: Collection[str]) -> str:
     """A merge that says nothing speaks through the commits that it brings."""
     own, *others = (scrubbed(text, code) for text in messages)
     news = [text for each in _news(before, after) if len(text := scrubbed(each, code)) <= MAX_CHARACTERS]

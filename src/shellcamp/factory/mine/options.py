@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from shellcamp.core.errors import InputError
-from shellcamp.factory.mine.history import Change, Repository, split_pull
+from shellcamp.factory.mine.history import MergedChange, Repository, split_pull
 from shellcamp.factory.mine.project import check_requirements
-from shellcamp.factory.mine.records import Overrides
+from shellcamp.factory.mine.records import ProjectOverrides
 
 DEFAULT_LAST = 300
 """How many commits are tried, unless the options say which."""
@@ -26,7 +26,7 @@ class ChangeChoice:
     pull: int | None = None
 
 
-def chosen_changes(source: str, choice: ChangeChoice) -> tuple[Repository, list[Change]]:
+def chosen_changes(source: str, choice: ChangeChoice) -> tuple[Repository, list[MergedChange]]:
     """Open a repository, and list the changes that were chosen. `source` may be a pull request's URL."""
     address, linked_pull = split_pull(source)
     ways = {
@@ -49,7 +49,7 @@ def chosen_changes(source: str, choice: ChangeChoice) -> tuple[Repository, list[
     return repository, repository.changes(span, last)
 
 
-def read_overrides(options: Mapping[str, Any]) -> Overrides:
+def read_overrides(options: Mapping[str, Any]) -> ProjectOverrides:
     """Check the options that describe the project. They come by the names of the fields of `Overrides`."""
     values = {name: value for name, value in options.items() if value}
     check_requirements(values.get("require", ()))
@@ -60,7 +60,7 @@ def read_overrides(options: Mapping[str, Any]) -> Overrides:
     values["env"] = _parse_variables(values.get("env", ()))
     values["sources"] = _paths_in_repository("--source", values.get("sources", ()))
     values["tests"] = _paths_in_repository("--tests", values.get("tests", ()))
-    return Overrides(**values)
+    return ProjectOverrides(**values)
 
 
 def _check_commands(option: str, commands: Iterable[str]) -> None:

@@ -82,7 +82,7 @@ class Patch:
     def code_hunks(self) -> list[Hunk]:
         return [hunk for hunk in self.hunks if not self.is_prose(hunk)]
 
-    def undone(self, hunks: Iterable[Hunk]) -> Tree:
+    def without_hunks(self, hunks: Iterable[Hunk]) -> Tree:
         texts: dict[str, str | None] = {}
         for hunk in sorted(hunks, key=lambda hunk: -hunk.new.start):
             old, new = self.texts(hunk.path)
@@ -134,7 +134,9 @@ class Patch:
             yield "])"
 
 
-async def reduced(whole: Patch, failure: Callable[[Tree], Awaitable[str | None]]) -> tuple[Patch, list[str]]:
+async def minimize_patch(
+    whole: Patch, failure: Callable[[Tree], Awaitable[str | None]]
+) -> tuple[Patch, list[str]]:
     """A patch from which no hunk of code can go, and for each a test that fails without it.
 
     `failure` names a test that fails on a tree.
@@ -146,14 +148,14 @@ async def reduced(whole: Patch, failure: Callable[[Tree], Awaitable[str | None]]
         for hunk in reversed(patch.code_hunks):
             if len(dropped) + 1 == len(patch.code_hunks):
                 break  # The tests are known to fail without any.
-            if (test := await failure(patch.undone([*dropped, hunk]))) is None:
+            if (test := await failure(patch.without_hunks([*dropped, hunk]))) is None:
                 dropped.append(hunk)
             else:
                 witnesses[hunk] = test
         if not dropped:
             break
-        patch, witnesses = Patch(whole.before, patch.undone(dropped)), {}
-    patch = Patch(whole.before, patch.undone(_stray_prose(patch)))
+        patch, witnesses = Patch(whole.before, patch.without_hunks(dropped)), {}
+    patch = Patch(whole.before, patch.without_hunks(_stray_prose(patch)))
     for path in patch.modules:
         if lost := _unbound(patch.texts(path)[1]).difference(*map(_unbound, whole.texts(path))):
             raise Rejected("untested_code", f"the tests pass although {path} uses {min(lost)} and lacks it")

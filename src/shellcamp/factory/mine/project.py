@@ -16,8 +16,8 @@ from packaging.utils import canonicalize_name
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.files import decode
-from shellcamp.factory.mine.layout import Layout
-from shellcamp.factory.mine.records import Overrides, Rejected, Tree
+from shellcamp.factory.mine.layout import SourceLayout
+from shellcamp.factory.mine.records import ProjectOverrides, Rejected, Tree
 from shellcamp.factory.mine.syntax import parse
 
 _TESTING = ("test", "tests", "testing")
@@ -36,7 +36,7 @@ _SETTINGS = {
 
 
 @dataclass(frozen=True)
-class Project:
+class PythonProject:
     name: str
     version: str
     python: str
@@ -153,7 +153,7 @@ def _expanded(entries: Iterable[Any], found: _Declared, seen: frozenset[str]) ->
             yield from _expanded(found.groups.get(group, ()), found, seen | {group})
 
 
-def _requirements(tree: Tree, found: _Declared, overrides: Overrides) -> tuple[str, ...]:
+def _requirements(tree: Tree, found: _Declared, overrides: ProjectOverrides) -> tuple[str, ...]:
     files = [
         name.strip() for each in found.needs if str(each).startswith("file:") for name in each[5:].split(",")
     ]
@@ -175,7 +175,7 @@ def _requirements(tree: Tree, found: _Declared, overrides: Overrides) -> tuple[s
     return tuple(sorted({str(each) for each in wanted if each.name not in dropped} | set(map(str, given))))
 
 
-def read_project(tree: Tree, layout: Layout, overrides: Overrides) -> Project:
+def read_project(tree: Tree, layout: SourceLayout, overrides: ProjectOverrides) -> PythonProject:
     found = _Declared()
     for path, read in (("pyproject.toml", _pyproject), ("setup.cfg", _setup_cfg), ("setup.py", _setup_py)):
         try:
@@ -196,7 +196,7 @@ def read_project(tree: Tree, layout: Layout, overrides: Overrides) -> Project:
         *re.findall(r"^__version__ = ['\"](.*)['\"]", own, re.M),
         _text(tree, "VERSION"),
     ]
-    return Project(
+    return PythonProject(
         name=re.sub(r"[^a-z0-9]+", "-", found.name.lower()).strip("-")[:60] or "project",
         version=next((each.strip() for each in versions if re.fullmatch(r"\d[\w.+!-]*\s*", each)), "0"),
         python=next((each for each in _PYTHONS if f"{each}.99" in allowed), _PYTHONS[0]),

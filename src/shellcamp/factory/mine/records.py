@@ -8,7 +8,7 @@ from shellcamp.core.task import Record
 WORKSPACE, USER, UID = "/workspace", "agent", 4242
 
 
-class File(NamedTuple):
+class TreeFile(NamedTuple):
     data: bytes
     executable: bool = False
 
@@ -17,7 +17,7 @@ class File(NamedTuple):
         return self.data.decode(errors="surrogateescape")
 
 
-Tree = Mapping[str, File]
+Tree = Mapping[str, TreeFile]
 """A commit's files, by path."""
 
 
@@ -28,7 +28,7 @@ def text_of(tree: Tree, path: str) -> str:
 def with_texts(tree: Tree, texts: Mapping[str, str | None]) -> Tree:
     """None removes a file."""
     changed = {
-        path: File(text.encode(errors="surrogateescape"), path in tree and tree[path].executable)
+        path: TreeFile(text.encode(errors="surrogateescape"), path in tree and tree[path].executable)
         for path, text in texts.items()
         if text is not None
     }
@@ -51,7 +51,7 @@ class Rejected(Exception):
         self.reason = reason
 
 
-class Overrides(Record):
+class ProjectOverrides(Record):
     """What the user says in place of, or on top of, the packaging files."""
 
     base: str = ""
@@ -68,7 +68,7 @@ class Overrides(Record):
     test_seconds: float = 10
 
 
-class Result(Record):
+class PytestResult(Record):
     """Of one test."""
 
     outcome: Literal["passed", "failed", "skipped", "hung"]
@@ -82,8 +82,8 @@ class Result(Record):
     lines: dict[str, list[int]] = {}
 
 
-class Report(Record):
-    results: dict[str, Result]
+class PytestReport(Record):
+    results: dict[str, PytestResult]
     broken: dict[str, str]
     """Why a file's tests could not be collected. The key "" stands for all files."""
     status: int | None
@@ -92,10 +92,10 @@ class Report(Record):
     def passing(self) -> list[str]:
         return [name for name, result in self.results.items() if result.outcome == "passed"]
 
-    def of(self, name: str) -> Result | None:
+    def of(self, name: str) -> PytestResult | None:
         """None for a test that was not reached."""
         error = self.broken.get(file_of(name)) or self.broken.get("")
-        return self.results.get(name) or (Result(outcome="failed", seen=error) if error else None)
+        return self.results.get(name) or (PytestResult(outcome="failed", seen=error) if error else None)
 
 
 def file_of(test: str) -> str:

@@ -27,14 +27,14 @@ def _variables(code: str) -> set[str]:
 
 
 @dataclass(frozen=True)
-class Case:
+class _FoundTest:
     """A test function, with each class that it lies in or is inherited from."""
 
     node: Function
     classes: tuple[ast.ClassDef, ...] = ()
 
 
-class Module:
+class PytestModule:
     """Its tests go by pytest's ids, without the file and the parameters."""
 
     def __init__(self, text: str) -> None:
@@ -46,16 +46,16 @@ class Module:
 
     def _find(
         self, body: Iterable[ast.stmt], prefix: str, classes: tuple[ast.ClassDef, ...]
-    ) -> Iterator[tuple[str, Case]]:
+    ) -> Iterator[tuple[str, _FoundTest]]:
         for node in body:
             if isinstance(node, Function) and _is_test(node):
-                yield prefix + node.name, Case(node, classes)
+                yield prefix + node.name, _FoundTest(node, classes)
             elif isinstance(node, ast.ClassDef):
                 yield from self._members(node, f"{prefix}{node.name}::", classes)
 
     def _members(
         self, node: ast.ClassDef, prefix: str, classes: tuple[ast.ClassDef, ...]
-    ) -> Iterator[tuple[str, Case]]:
+    ) -> Iterator[tuple[str, _FoundTest]]:
         classes, self._bodies[node.body[0]] = (*classes, node), node.body
         for base in reversed(node.bases):
             if (parent := self._classes.get(getattr(base, "id", ""))) and parent not in classes:
@@ -161,11 +161,11 @@ class Module:
 
 
 @functools.lru_cache(maxsize=32)
-def _module(text: str) -> Module:
-    return Module(text)
+def _module(text: str) -> PytestModule:
+    return PytestModule(text)
 
 
-def module_of(tree: Tree, test: str) -> Module:
+def module_of(tree: Tree, test: str) -> PytestModule:
     """`test` is a path, or an id that begins with one."""
     return _module(text_of(tree, file_of(test)))
 
@@ -182,7 +182,7 @@ def excerpt(tree: Tree, test: str, *, imports: bool = True, decorators: bool = T
     return module_of(tree, test).excerpt([local(test)], imports=imports, decorators=decorators)
 
 
-def narrowed(tree: Tree, tests: Collection[str]) -> Tree:
+def with_only_tests(tree: Tree, tests: Collection[str]) -> Tree:
     """The files of these tests hold no others."""
     return with_texts(
         tree,
@@ -193,7 +193,7 @@ def narrowed(tree: Tree, tests: Collection[str]) -> Tree:
     )
 
 
-def stripped(tree: Tree, tests: Collection[str]) -> Tree:
+def without_tests(tree: Tree, tests: Collection[str]) -> Tree:
     """Without these tests."""
     texts = {}
     for path in set(map(file_of, tests)):

@@ -1,143 +1,106 @@
-"""`tasks synth`."""
+"""`tasks synth --kind`: the options of each kind of task that a model can write, and the choice of one."""
 
-import asyncio
-from collections import Counter
-from collections.abc import Callable
-from contextlib import closing
-from datetime import UTC, datetime
-from functools import partial
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Literal
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.protocols import Progress, no_progress
-from shellcamp.core.task import Record
 from shellcamp.factory.audit.records import AuditSettings
-from shellcamp.factory.batch import each
-from shellcamp.factory.lab import Lab
-from shellcamp.factory.repair.drafts import DRAFTS, Drafts
-from shellcamp.factory.repair.repair import fails_to_build
-from shellcamp.factory.repair.revising import Workshop, asked_once, check_agent
-from shellcamp.factory.synth.axes import Brief, draw
-from shellcamp.factory.synth.writing import IMAGE, check_image, write_draft
-from shellcamp.models.budget import Budget, BudgetSpent
-from shellcamp.models.writer import Writer
+from shellcamp.factory.sets.calibration import parse_band
+from shellcamp.factory.synth.axes import choose
+from shellcamp.factory.synth.methods import BANDS
+from shellcamp.factory.synth.terminal import (
+    IMAGE,
+    TerminalSynthesis,
+    TerminalSynthSettings,
+    synthesize_terminal,
+)
+from shellcamp.factory.synth.tool_family import ToolSynthesis, ToolSynthSettings, synthesize_tools
+from shellcamp.models.writer import uses_model
 from shellcamp.recipe import Recipe
-from shellcamp.recipe.keys import flatten
-from shellcamp.store.documents import read_document, write_document
-from shellcamp.store.folder import ResumableFolder, locked
-
-MAX_COUNT = 100_000
-Result = Literal["kept", "rejected", "unanswered", "blocked", "unfinished"]
 
 
-class Order(Record):
-    count: int = 10
-    """Drafts to ask for. Fewer are kept."""
-    repairs: int = 3
-    budget: int | None = None
-    axes: dict[str, list[str]] = {}
-    base_image: str = IMAGE
-    review: bool = True
+@dataclass(frozen=True)
+class TerminalOptions:
+    """The options that only `--kind terminal` takes. Each field is named after its option."""
+
+    axis: Sequence[str] | None = None
+    base_image: str | None = None
+    no_review: bool = False
+    repeats: int | None = None
 
 
-class Made(Record):
-    task: str
-    result: Result
-    brief: Brief
-    reasons: tuple[str, ...] = ()
-    notes: tuple[str, ...] = ()
-    repairs: int = 0
-    path: Path | None = None
+@dataclass(frozen=True)
+class ToolOptions:
+    """The options that only `--kind tools` takes. Each field is named after its option."""
+
+    tiers: int | None = None
+    attempts: int | None = None
+    solver: str | None = None
+    solver_url: str | None = None
+    band: Sequence[str] | None = None
 
 
-class Synthesis(Record):
-    path: Path
-    tasks: list[Made]
-    counts: dict[str, int]
-    tokens: int
-    stopped: str | None
-    """Why some tasks are not finished."""
-
-
-def synthesize(
+def synthesize_kind(
+    kind: str,
     out: Path,
     recipe: Recipe,
-    order: Order,
-    settings: AuditSettings,
+    terminal: TerminalOptions,
+    tools: ToolOptions,
     *,
+    model_named: bool,
+    count: int,
+    repairs: int,
+    budget: int | None,
     concurrency: int | None = None,
     progress: Progress = no_progress,
-) -> Synthesis:
-    if not 1 <= order.count <= MAX_COUNT:
-        raise InputError(f"--count {order.count}: give from 1 to {MAX_COUNT} tasks")
-    if order.review:
-        check_agent(recipe)
-    stops: list[str] = []
-
-    async def one(shop: Workshop, index: int) -> Made:
-        drafts, brief = Drafts(out, f"synth-{recipe.seed}-{index:05d}"), draw(recipe.seed, index, order.axes)
-        try:
-            return await _make(shop, drafts, brief, order.base_image, begin=not stops)
-        except BudgetSpent as error:
-            stops.append(str(error))
-            return Made(task=drafts.target.name, result="unfinished", brief=brief)
-
-    async def run(lab: Lab, budget: Budget) -> list[Made]:
-        async with Writer(recipe.model, recipe.sampling, recipe.seed, budget) as writer:
-            await check_image(lab, order.base_image)
-            shop = Workshop(lab, settings, writer, order.repairs, order.review)
-            return await each(range(order.count), partial(one, shop), concurrency, progress, "synth")
-
-    with locked(out), closing(Lab(recipe)) as lab:
-        fixed = recipe.model_dump(include={"seed": True, "model": {"name"}}) | settings.stored(lab)
-        fixed |= order.model_dump(include={"axes", "base_image", "review"})
-        begin(out, flatten(fixed), order.model_dump(include={"count", "repairs", "budget"}))
-        budget = Budget(order.budget, out / DRAFTS / "tokens.json")
-        made = asyncio.run(run(lab, budget))
-    counts: Counter[str] = Counter(each.result for each in made)
-    return Synthesis(
-        path=out, tasks=made, counts=counts, tokens=budget.spent, stopped=next(iter(stops), None)
+) -> TerminalSynthesis | ToolSynthesis:
+    """Have the recipe's model write tasks of one kind. `model_named` says whether an option named it."""
+    if not uses_model(recipe, named=model_named):
+        raise InputError("synth needs a model; give --model NAME and --base-url http://HOST:PORT/v1")
+    kind = kind.strip().lower()
+    refuse_other_kinds_options(kind, {"terminal": asdict(terminal), "tools": asdict(tools)})
+    if kind == "tools":
+        given = {name: value for name, value in asdict(tools).items() if value is not None}
+        bands = parse_bands(given.pop("band", ()))
+        tool_order = ToolSynthSettings(
+            count=count, repairs=repairs, budget=budget, bands=tuple(bands), **given
+        )
+        return synthesize_tools(out, recipe, tool_order, concurrency=concurrency, progress=progress)
+    order = TerminalSynthSettings(
+        count=count,
+        repairs=repairs,
+        budget=budget,
+        axes=choose(terminal.axis or ()),
+        base_image=terminal.base_image or IMAGE,
+        review=not terminal.no_review,
     )
+    settings = AuditSettings(repeats=terminal.repeats)
+    return synthesize_terminal(out, recipe, order, settings, concurrency=concurrency, progress=progress)
 
 
-async def _make(shop: Workshop, drafts: Drafts, brief: Brief, image: str, *, begin: bool) -> Made:
-    assert shop.writer
-    made = partial(Made, task=drafts.target.name, brief=brief)
-    if not (drafts.revisions or drafts.target.exists()):
-        if not (begin or drafts.unanswered(shop.writer.name)):
-            return made(result="unfinished")
-        ask = partial(write_draft, shop.writer, drafts, brief, image)
-        if reason := await asked_once(shop.writer, drafts, ask):
-            return made(result="unanswered", reasons=(reason,))
-    copy, obstacle = await shop.revise(drafts)
-    assert copy
-    blocked = copy.audit.status == "blocked" and not fails_to_build(copy.audit)
-    return made(
-        result="kept" if copy.kept else "blocked" if blocked else "rejected",
-        reasons=(*copy.audit.reasons, *filter(None, [obstacle])),
-        notes=copy.audit.notes,
-        repairs=sum(each.kind == "repaired" for each in copy.revisions),
-        path=copy.task.path,
-    )
+def refuse_other_kinds_options(kind: str, options_by_kind: Mapping[str, Mapping[str, object]]) -> None:
+    """Refuse an unknown kind, and any option that was given although it belongs to another kind."""
+    if kind not in options_by_kind:
+        raise InputError(f"--kind {kind}: a model writes {' or '.join(options_by_kind)} tasks; choose one")
+    for owner, options in options_by_kind.items():
+        for name, value in options.items():
+            if value and owner != kind:
+                flag = "--" + name.replace("_", "-")
+                raise InputError(f"{flag} is for --kind {owner}; drop it, or give that kind")
 
 
-def begin(
-    out: Path, fixed: dict[str, Any], free: dict[str, Any], is_fixed: Callable[[str], bool] = lambda key: True
-) -> None:
-    """Start or resume. What is `free` may change, and is recorded at each start.
-
-    `is_fixed` can exempt those of the `fixed` settings that nothing reads.
-    """
-    folder = ResumableFolder(out, f"{DRAFTS}/synth.json")
-    file, starts = out / folder.record, []
-    if folder.has_begun():
-        stored = read_document(file)
-        old, starts = stored.get("settings", {}), stored.get("starts", [])
-        if any(file.parent.glob("synth-*/1")):  # Until there is a draft, everything may change.
-            # Another kind of task changes most other settings too, so it is the one to name.
-            folder.check_settings(old, fixed, lambda key: key == "kind")
-            folder.check_settings(old, fixed, is_fixed)
-    start = {"at": datetime.now(UTC).isoformat(timespec="seconds")}
-    starts.append(start | free)
-    write_document(file, {"settings": fixed, "starts": starts})
+def parse_bands(texts: Iterable[str]) -> list[tuple[float, float]]:
+    """Return each tier's band of pass rates: the default one, unless a `TIER=LOW-HIGH` replaces it."""
+    bands = list(BANDS)
+    tiers = [str(tier) for tier in range(len(bands))]
+    for text in texts:
+        tier, _, rates = (part.strip() for part in text.partition("="))
+        band = parse_band(rates)
+        if tier not in tiers or not band:
+            raise InputError(
+                f"--band {text!r}: give a tier from 0 to {tiers[-1]} and two rates, as in 2=0.3-0.7"
+            )
+        bands[int(tier)] = band
+    return bands

@@ -18,7 +18,7 @@ from shellcamp.factory.lab import Lab
 from shellcamp.factory.prompts import prompt
 from shellcamp.factory.repair.edits import Text
 from shellcamp.factory.synth.methods import METHODS
-from shellcamp.factory.synth.writing import Filled
+from shellcamp.factory.synth.terminal import Filled
 from shellcamp.models.answers import Answer
 from shellcamp.models.writer import quoted
 

@@ -1,5 +1,8 @@
 """Grow one family of tool tasks, tier by tier."""
 
+import asyncio
+from collections import Counter
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -7,29 +10,37 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from shellcamp.agents.keys import need_among_agents
+from shellcamp.core.errors import InputError
 from shellcamp.core.files import read_text
+from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.task import Record, Task
 from shellcamp.factory.audit.command import audited
 from shellcamp.factory.audit.controls import Blocked
 from shellcamp.factory.audit.records import AuditSettings
+from shellcamp.factory.batch import each
 from shellcamp.factory.lab import Lab
 from shellcamp.factory.prompts import prompt
 from shellcamp.factory.repair.drafts import DRAFTS
 from shellcamp.factory.synth import tool_drafts
-from shellcamp.factory.synth.command import Result
 from shellcamp.factory.synth.methods import BANDS, methods, sector
-from shellcamp.factory.synth.solving import Solver, out_of_band
+from shellcamp.factory.synth.solver import Solver, out_of_band
+from shellcamp.factory.synth.terminal import MAX_COUNT, Result, begin
 from shellcamp.factory.synth.tool_drafts import ToolDraft
-from shellcamp.models.budget import BudgetSpent
+from shellcamp.models.budget import Budget, BudgetSpent
 from shellcamp.models.writer import NoAnswer, Writer
+from shellcamp.recipe import Recipe
+from shellcamp.recipe.keys import flatten
+from shellcamp.rollout.runner import Runner
 from shellcamp.store.documents import Corrupt, read_document, write_document
+from shellcamp.store.folder import locked
 from shellcamp.tasks.discover import load_tasks
 
 T = TypeVar("T", bound=BaseModel)
 _STRICT = AuditSettings(strict=True)  # A draft can be written again, so it gets no allowance.
 
 
-class ToolOrder(Record):
+class ToolSynthSettings(Record):
     count: int = 10
     """Families to begin."""
     repairs: int = 3
@@ -43,14 +54,14 @@ class ToolOrder(Record):
     """These two default to the writer's."""
 
 
-class Judged(Record):
+class DraftVerdict(Record):
     reason: str = ""
     """Why the draft is not kept."""
     rate: float | None = None
     scored: int = 0
 
 
-class MadeTier(Record):
+class TierOutcome(Record):
     task: str
     tier: int
     methods: list[str]
@@ -70,12 +81,12 @@ def _stored(file: Path, shape: type[T]) -> T | None:
 
 
 @dataclass
-class Family:
+class ToolFamily:
     """Draft N of tier T is in OUT/.drafts/ID/N/tT, with its folder, its rollouts and the verdict."""
 
     out: Path
     index: int
-    order: ToolOrder
+    order: ToolSynthSettings
     lab: Lab
     writer: Writer
     solver: Solver
@@ -93,15 +104,15 @@ class Family:
     def _methods(self, tier: int) -> list[str]:
         return methods(self.lab.recipe.seed, self.index, tier)
 
-    def _made(self, tier: int, result: Result, *reasons: str, **more: Any) -> MadeTier:
+    def _made(self, tier: int, result: Result, *reasons: str, **more: Any) -> TierOutcome:
         ways = self._methods(tier)
-        return MadeTier(
+        return TierOutcome(
             task=self._name(tier), tier=tier, methods=ways, result=result, reasons=reasons, **more
         )
 
-    async def grow(self) -> list[MadeTier]:
+    async def grow(self) -> list[TierOutcome]:
         """It ends at the first tier that is not kept, since the next would have no parent."""
-        made: list[MadeTier] = []
+        made: list[TierOutcome] = []
         for tier in range(self.order.tiers):
             try:
                 made.append(await self._tier(tier))
@@ -116,7 +127,7 @@ class Family:
                 break
         return made
 
-    async def _tier(self, tier: int) -> MadeTier:
+    async def _tier(self, tier: int) -> TierOutcome:
         band = self.order.bands[tier]
         if self.parent:
             first = tool_drafts.next_question(*self.parent, tier, self._methods(tier), band)
@@ -127,7 +138,7 @@ class Family:
             place = self._place(tier, repairs)
             draft = _stored(place / "draft.json", ToolDraft) or await self._ask(question, place)
             self.slug = self.slug if tier else draft.slug
-            judged = _stored(verdict := place / "verdict.json", Judged) or await self._judge(
+            judged = _stored(verdict := place / "verdict.json", DraftVerdict) or await self._judge(
                 draft, tier, place
             )
             if not verdict.exists():
@@ -167,28 +178,28 @@ class Family:
         origin = {"source": "shellcamp-synth", "model": self.writer.name}
         return {"description": draft.description, "tier": tier, **lineage, **origin}
 
-    async def _judge(self, draft: ToolDraft, tier: int, place: Path) -> Judged:
+    async def _judge(self, draft: ToolDraft, tier: int, place: Path) -> DraftVerdict:
         folder, files = place / self._name(tier), draft.files()
         if not folder.exists():
             if "db.json" not in files:
                 try:
                     files["db.json"] = await tool_drafts.generated_db(self.lab, folder, draft.db_script)
                 except ValueError as error:
-                    return Judged(reason=str(error))
+                    return DraftVerdict(reason=str(error))
             tool_drafts.write_folder(folder, files, self._metadata(draft, tier))
         task = _read(folder)
         if task.refusal:
-            return Judged(reason=task.refusal.replace(f"{folder}/", ""))
+            return DraftVerdict(reason=task.refusal.replace(f"{folder}/", ""))
         audit = await audited(self.lab, task, _STRICT)
         if audit.status == "blocked":
             raise Blocked(audit.blocked)
         if audit.faults:
-            return Judged(reason="\n".join(audit.reasons))
+            return DraftVerdict(reason="\n".join(audit.reasons))
         scored = await self.solver.scored(task, place / "rollouts")
         rate = sum(rollout.passed for rollout in scored) / len(scored)
-        return Judged(reason=out_of_band(scored, self.order.bands[tier]), rate=rate, scored=len(scored))
+        return DraftVerdict(reason=out_of_band(scored, self.order.bands[tier]), rate=rate, scored=len(scored))
 
-    async def _keep(self, draft: ToolDraft, tier: int, place: Path, judged: Judged) -> Path:
+    async def _keep(self, draft: ToolDraft, tier: int, place: Path, judged: DraftVerdict) -> Path:
         target = self.out / self._name(tier)
         if not target.exists():
             files = draft.files() | {"db.json": read_text(place / target.name / "db.json")}
@@ -206,3 +217,69 @@ class Family:
 
 def _read(folder: Path) -> Task:
     return load_tasks(folder)[0]
+
+
+class ToolSynthesis(Record):
+    path: Path
+    tasks: list[TierOutcome]
+    counts: dict[str, int]
+    tokens: int
+    stopped: str | None
+
+
+def synthesize_tools(
+    out: Path,
+    recipe: Recipe,
+    order: ToolSynthSettings,
+    *,
+    concurrency: int | None = None,
+    progress: Progress = no_progress,
+) -> ToolSynthesis:
+    _check(order)
+    solving, stops = _solver_recipe(recipe, order), list[str]()
+
+    async def run(lab: Lab, runner: Runner, budget: Budget) -> list[list[TierOutcome]]:
+        async with (
+            Writer(recipe.model, recipe.sampling, recipe.seed, budget) as writer,
+            Writer(solving.model, solving.sampling, solving.seed, budget) as model,
+        ):
+            solver = Solver(runner, model, order.attempts)
+
+            async def one(index: int) -> list[TierOutcome]:
+                return await ToolFamily(out, index, order, lab, writer, solver, stops).grow()
+
+            return await each(range(order.count), one, concurrency, progress, "synth")
+
+    with locked(out), closing(Lab(recipe)) as lab, closing(Runner(solving)) as runner:
+        fixed = {"kind": "tools", "seed": recipe.seed, "model.name": recipe.model.name}
+        fixed |= solving.model_dump(mode="json", include={"agent", "sampling"})
+        fixed |= order.model_dump(mode="json", include={"bands", "attempts"}) | {"solver": solving.model.name}
+        free = order.model_dump(include={"count", "repairs", "budget", "tiers"})
+        begin(out, flatten(fixed), free, is_fixed=lambda key: not need_among_agents(solving, key))
+        budget = Budget(order.budget, out / DRAFTS / "tokens.json")
+        made = [tier for family in asyncio.run(run(lab, runner, budget)) for tier in family]
+    counts: Counter[str] = Counter(tier.result for tier in made)
+    return ToolSynthesis(
+        path=out, tasks=made, counts=counts, tokens=budget.spent, stopped=next(iter(stops), None)
+    )
+
+
+def _check(order: ToolSynthSettings) -> None:
+    if not 1 <= order.count <= MAX_COUNT:
+        raise InputError(f"--count {order.count}: give from 1 to {MAX_COUNT} families")
+    if not 1 <= order.tiers <= len(order.bands):
+        raise InputError(f"--tiers {order.tiers}: give from 1 to {len(order.bands)}")
+    for tier, (low, high) in enumerate(order.bands[: order.tiers]):
+        if not any(low <= passed / order.attempts <= high for passed in range(order.attempts + 1)):
+            raise InputError(
+                f"tier {tier}'s band of {low:g} to {high:g} holds no rate that -k {order.attempts} can give; "
+                "raise -k, or widen the --band"
+            )
+
+
+def _solver_recipe(recipe: Recipe, order: ToolSynthSettings) -> Recipe:
+    named = {"name": order.solver or recipe.model.name, "base_url": order.solver_url or recipe.model.base_url}
+    agent = recipe.agent_for("tools").model_copy(update={"name": "tools"})
+    return recipe.model_copy(
+        update={"model": recipe.model.model_copy(update=named), "agent": agent, "ray": None}
+    )

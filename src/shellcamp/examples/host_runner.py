@@ -16,7 +16,7 @@ KEPT_BYTES = 1 << 17
 """A log keeps this much of its start, and as much of its end."""
 
 
-class Job:
+class HostRunner:
     """Runs programs one after another, which share a deadline and a log."""
 
     def __init__(self, log: IO[bytes], seconds: float, cwd: Path, env: Mapping[str, str]) -> None:

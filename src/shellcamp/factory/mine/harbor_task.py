@@ -9,28 +9,28 @@ from typing import Any
 import tomli_w
 
 from shellcamp.core.files import atomic_folder
-from shellcamp.factory.mine.bench import PYTHON, START_SECONDS, plan, program
-from shellcamp.factory.mine.contrast import Draft
-from shellcamp.factory.mine.environment import BUILD_SECONDS
+from shellcamp.factory.mine.draft import TaskDraft
+from shellcamp.factory.mine.image import BUILD_SECONDS
 from shellcamp.factory.mine.instruction import Instruction
-from shellcamp.factory.mine.records import USER, WORKSPACE, File, Tree, file_of
-from shellcamp.factory.mine.suite import narrowed
+from shellcamp.factory.mine.pytest_sandbox import PYTHON, START_SECONDS, plan, program
+from shellcamp.factory.mine.records import USER, WORKSPACE, Tree, TreeFile, file_of
+from shellcamp.factory.mine.suite import with_only_tests
 
 _AGENT_SECONDS, _SLOWER = 1800, 6
 
 
-def _hidden(draft: Draft, tests: list[str]) -> Tree:
+def _hidden(draft: TaskDraft, tests: list[str]) -> Tree:
     """The graded modules, and the other test files that differ or that the agent could change."""
     layout, graded = draft.environment.layout, set(map(file_of, tests))
     return {
         path: file
-        for path, file in narrowed(draft.patch.after, tests).items()
+        for path, file in with_only_tests(draft.patch.after, tests).items()
         if path in graded
         or (layout.is_test(path) and (layout.is_submitted(path) or draft.workspace.get(path) != file))
     }
 
 
-def _config(draft: Draft, name: str, metadata: Mapping[str, Any], seconds: float) -> dict[str, Any]:
+def _config(draft: TaskDraft, name: str, metadata: Mapping[str, Any], seconds: float) -> dict[str, Any]:
     environment, overrides = draft.environment, draft.environment.overrides
     touched = [each.partition(".")[0] for each in draft.patch.touched()[:1]]
     about = {
@@ -60,7 +60,7 @@ def _config(draft: Draft, name: str, metadata: Mapping[str, Any], seconds: float
     }
 
 
-def write_task(folder: Path, draft: Draft, instruction: Instruction, metadata: Mapping[str, Any]) -> None:
+def write_task(folder: Path, draft: TaskDraft, instruction: Instruction, metadata: Mapping[str, Any]) -> None:
     environment, tests = draft.environment, [*draft.failing, *draft.passing]
     seconds = _SLOWER * environment.overrides.test_seconds
     metadata = {**metadata, "examples": instruction.shown}
@@ -76,8 +76,10 @@ def write_task(folder: Path, draft: Draft, instruction: Instruction, metadata: M
             indent=1,
         ),
     }
-    files = {path: File(text.encode(errors="replace"), path.endswith(".sh")) for path, text in texts.items()}
-    files["tests/grade.py"] = File(program("grade.py"))
+    files = {
+        path: TreeFile(text.encode(errors="replace"), path.endswith(".sh")) for path, text in texts.items()
+    }
+    files["tests/grade.py"] = TreeFile(program("grade.py"))
     files |= {f"tests/files/{path}": file for path, file in _hidden(draft, tests).items()}
     files |= {
         f"environment/workspace/{p}": file for p, file in environment.installed(draft.workspace).items()

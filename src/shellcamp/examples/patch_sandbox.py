@@ -16,8 +16,8 @@ from shellcamp.core.protocols import Sandbox
 from shellcamp.core.records import Result
 from shellcamp.core.task import PYTHON_IMAGE, Container, Limits, Network
 from shellcamp.examples import commands, copies, packages
-from shellcamp.examples.commands import Order
-from shellcamp.examples.finding import Example
+from shellcamp.examples.commands import RoundSettings
+from shellcamp.examples.finding import ExampleFile
 from shellcamp.examples.header import Header, read_header
 from shellcamp.examples.running import header_or_none
 from shellcamp.recipe import Recipe, SandboxSettings
@@ -32,8 +32,8 @@ _PYTHON = f"{PREFIX}/bin/python3"
 _PUBLIC = Network(mode="public")
 
 
-class Bench:
-    def __init__(self, settings: SandboxSettings, folder: Path, order: Order, scratch: Path) -> None:
+class PatchSandbox:
+    def __init__(self, settings: SandboxSettings, folder: Path, order: RoundSettings, scratch: Path) -> None:
         self._backend, self._folder, self._order, self._scratch = Backend(settings), folder, order, scratch
         if self._backend.name.startswith("harbor:"):
             raise InputError(f"--sandbox {settings.backend}: cannot show this Python; use native or docker")
@@ -43,7 +43,7 @@ class Bench:
         self._offline = "; ".join(self._backend.refusals(online, ()))
         self._container = container if self._offline else online
 
-    async def run(self, example: Example, text: str) -> Result:
+    async def run(self, example: ExampleFile, text: str) -> Result:
         """`text` takes the example's place. Only the user's own version says what the sandbox is shown."""
         order, inside = self._order, Path(_WORK) / example.path.relative_to(self._folder)
         seconds = order.seconds(header_or_none(example))
@@ -65,14 +65,14 @@ class Bench:
             finally:
                 await sandbox.close()
 
-    def _command(self, example: Example, header: Header, file: Path, inside: str) -> list[str]:
+    def _command(self, example: ExampleFile, header: Header, file: Path, inside: str) -> list[str]:
         if example.kind != "recipe":
             return commands.script_command(example, header, self._order, _PYTHON, inside)
         recipe = load_recipe(file, commands.given_keys(self._order))  # As data: it imports nothing.
         found = commands.found_elsewhere(recipe, example.path.parent)
         return commands.recipe_command(recipe, self._order, found, _PYTHON, inside, "/tmp/run")
 
-    def _shown(self, example: Example) -> dict[str, str]:
+    def _shown(self, example: ExampleFile) -> dict[str, str]:
         """Read-only: the installed packages, an installer, the workload and what the original names."""
         shown = {f"{_SHOWN}/{number}": path for number, path in enumerate(packages.sites())}
         shown[f"{_SHOWN}/own/shellcamp"] = str(packages.PACKAGE)
@@ -95,7 +95,7 @@ class Bench:
                 shown[f"{_SHOWN}/hub/{model}"] = str(cached.resolve())
         return shown
 
-    def _recipe(self, example: Example) -> Recipe | None:
+    def _recipe(self, example: ExampleFile) -> Recipe | None:
         try:
             keys = commands.given_keys(self._order)
             return load_recipe(example.path, keys) if example.kind == "recipe" else None

@@ -8,18 +8,18 @@ from dataclasses import dataclass
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from shellcamp.factory.mine.layout import Layout
-from shellcamp.factory.mine.project import Project
-from shellcamp.factory.mine.records import UID, USER, WORKSPACE, File, Overrides, Tree
+from shellcamp.factory.mine.layout import SourceLayout
+from shellcamp.factory.mine.project import PythonProject
+from shellcamp.factory.mine.records import UID, USER, WORKSPACE, ProjectOverrides, Tree, TreeFile
 
 BUILD_SECONDS = 1800
 
 
 @dataclass(frozen=True)
-class Environment:
-    project: Project
-    layout: Layout
-    overrides: Overrides
+class ProjectImage:
+    project: PythonProject
+    layout: SourceLayout
+    overrides: ProjectOverrides
     pins: tuple[str, ...] = ()
     """Every package with its version, once a first build has shown them."""
 
@@ -62,14 +62,14 @@ class Environment:
         """With what an editable install leaves, so that the project can look up its own version."""
         name, version = self.project.name, self.project.version
         path = posixpath.join(self.layout.roots[0], f"{name.replace('-', '_')}.egg-info/PKG-INFO")
-        return {path: File(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n".encode()), **tree}
+        return {path: TreeFile(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n".encode()), **tree}
 
 
 def _run(commands: Iterable[str]) -> str:
     return "".join(f"RUN {command}\n" for command in commands)
 
 
-def pinned(project: Project, versions: Mapping[str, str]) -> tuple[str, ...]:
+def pinned(project: PythonProject, versions: Mapping[str, str]) -> tuple[str, ...]:
     """A requirement with a URL keeps it."""
     pins = {name: f"{name}=={version}" for name, version in versions.items() if name != project.name}
     for each in map(Requirement, project.requirements):

@@ -17,10 +17,19 @@ from shellcamp.core.protocols import Sandbox
 from shellcamp.core.task import Container, Limits, Network, Task
 from shellcamp.core.text import head_and_tail
 from shellcamp.factory.lab import Lab
-from shellcamp.factory.mine.environment import BUILD_SECONDS, Environment, pinned
-from shellcamp.factory.mine.layout import Layout
+from shellcamp.factory.mine.image import BUILD_SECONDS, ProjectImage, pinned
+from shellcamp.factory.mine.layout import SourceLayout
 from shellcamp.factory.mine.project import read_project
-from shellcamp.factory.mine.records import UID, USER, WORKSPACE, Overrides, Rejected, Report, Tree, differing
+from shellcamp.factory.mine.records import (
+    UID,
+    USER,
+    WORKSPACE,
+    ProjectOverrides,
+    PytestReport,
+    Rejected,
+    Tree,
+    differing,
+)
 from shellcamp.sandbox.archives import pack_files
 
 # Bytecode could outlive the version that it was compiled from.
@@ -33,7 +42,7 @@ def program(name: str) -> bytes:
     return files("shellcamp.factory.mine.inside").joinpath(name).read_bytes()
 
 
-def plan(environment: Environment, tests: Collection[str], seconds: float, *options: str) -> dict[str, Any]:
+def plan(environment: ProjectImage, tests: Collection[str], seconds: float, *options: str) -> dict[str, Any]:
     """For inside/grade.py. A test is a file, a function or one case of it."""
     return {
         "workspace": WORKSPACE,
@@ -47,8 +56,8 @@ def plan(environment: Environment, tests: Collection[str], seconds: float, *opti
     }
 
 
-class Bench:
-    def __init__(self, sandbox: Sandbox, environment: Environment) -> None:
+class PytestSandbox:
+    def __init__(self, sandbox: Sandbox, environment: ProjectImage) -> None:
         self._sandbox, self.environment = sandbox, environment
         self._tree: Tree = {}
 
@@ -72,7 +81,7 @@ class Bench:
         seconds: float | None = None,
         restarts: int = 0,
         watch: Sequence[str] = (),
-    ) -> Report:
+    ) -> PytestReport:
         """`seconds` is for each test. `restarts` is how many may hang before the rest are given up."""
         await self.lay(tree)
         seconds = seconds or self.environment.overrides.test_seconds
@@ -82,7 +91,7 @@ class Bench:
         done = await self._sandbox.exec(f"{PYTHON} {_TOOLS}/grade.py {_TOOLS}/plan.json {_TOOLS}/report.json")
         if done.exit_code:
             raise Rejected("host", f"the test runner failed: {head_and_tail(done.output, 600)}")
-        report = Report.model_validate(json.loads(await self._sandbox.read(f"{_TOOLS}/report.json")))
+        report = PytestReport.model_validate(json.loads(await self._sandbox.read(f"{_TOOLS}/report.json")))
         if not (report.results or report.broken or report.status == 5):  # 5 is for no tests.
             return report.model_copy(
                 update={"broken": {"": done.output.strip()[-600:] or "pytest did not start"}}
@@ -90,17 +99,17 @@ class Bench:
         return report
 
 
-class Benches:
+class PytestSandboxes:
     """They build each environment once."""
 
-    def __init__(self, lab: Lab, folder: Path, overrides: Overrides) -> None:
+    def __init__(self, lab: Lab, folder: Path, overrides: ProjectOverrides) -> None:
         self._lab, self._folder, self.overrides = lab, folder, overrides
         self._versions: dict[str, dict[str, str]] = {}
         self._resolving = asyncio.Lock()
 
-    async def environment(self, tree: Tree, layout: Layout) -> Environment:
+    async def environment(self, tree: Tree, layout: SourceLayout) -> ProjectImage:
         """With versions pinned, so that a task that is built later has the same tests pass."""
-        loose = Environment(read_project(tree, layout, self.overrides), layout, self.overrides)
+        loose = ProjectImage(read_project(tree, layout, self.overrides), layout, self.overrides)
         async with self._resolving:
             if (key := loose.shared_dockerfile()) not in self._versions:
                 await self._check_base(loose)
@@ -117,14 +126,14 @@ class Benches:
         path = self._folder / hashlib.sha256(name.encode()).hexdigest()[:16]
         return Task(name=path.name, family="", digest="", instruction="", path=path, container=container)
 
-    async def _check_base(self, environment: Environment) -> None:
+    async def _check_base(self, environment: ProjectImage) -> None:
         """No other change would fare better, so this ends the command."""
         task = self._task(environment.base, Container(image=environment.base))
         if refusal := (await self._lab.ready(task)).refusal:
             raise InputError(refusal.removeprefix(f"{task.path}: "))
 
     @asynccontextmanager
-    async def _sandbox(self, environment: Environment) -> AsyncIterator[Sandbox]:
+    async def _sandbox(self, environment: ProjectImage) -> AsyncIterator[Sandbox]:
         text, overrides = environment.shared_dockerfile(), self.overrides
         file = self._task(text, Container()).path / "Dockerfile"
         if not file.exists():
@@ -149,10 +158,10 @@ class Benches:
             await sandbox.close()
 
     @asynccontextmanager
-    async def open(self, environment: Environment, tree: Tree) -> AsyncIterator[Bench]:
+    async def open(self, environment: ProjectImage, tree: Tree) -> AsyncIterator[PytestSandbox]:
         async with self._sandbox(environment) as sandbox:
             await sandbox.write(f"{_TOOLS}/grade.py", program("grade.py"))
-            await (bench := Bench(sandbox, environment)).lay(tree)
+            await (bench := PytestSandbox(sandbox, environment)).lay(tree)
             for command in environment.build_commands():
                 await sandbox.set_network(Network(mode="public"))
                 if (done := await sandbox.exec(command, timeout=BUILD_SECONDS)).exit_code:

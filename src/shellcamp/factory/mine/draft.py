@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from shellcamp.factory.mine.environment import Environment
+from shellcamp.factory.mine.image import ProjectImage
 from shellcamp.factory.mine.patch import Patch
-from shellcamp.factory.mine.records import Report, Result, Tree, function_of
+from shellcamp.factory.mine.records import PytestReport, PytestResult, Tree, function_of
 
 MAX_KEPT_TESTS, MAX_CASES = 40, 4
 _LEAST_KEPT, _KEPT_SECONDS = 3, 0.15
@@ -21,30 +21,30 @@ _NEEDS = {
 
 
 @dataclass(frozen=True)
-class Draft:
+class TaskDraft:
     """All that a task is written from."""
 
-    environment: Environment
+    environment: ProjectImage
     patch: Patch
     """Both of its trees have the hidden tests."""
     workspace: Tree
-    failing: Mapping[str, Result]
+    failing: Mapping[str, PytestResult]
     """The fail-to-pass tests, as they fail."""
     passing: Sequence[str]
-    traces: Mapping[str, Result]
+    traces: Mapping[str, PytestResult]
     """The fail-to-pass tests that can serve as examples, as they pass."""
     witnesses: Sequence[str] = ()
     message: str = ""
     notes: Sequence[str] = ()
 
 
-def failures(solved: Report, unsolved: Report) -> dict[str, Result]:
+def failures(solved: PytestReport, unsolved: PytestReport) -> dict[str, PytestResult]:
     """A test that hangs is none: it would hold up every run of the verifier."""
     results = ((name, unsolved.of(name)) for name in solved.passing)
     return {name: result for name, result in results if result and result.outcome == "failed"}
 
 
-def still_passing(solved: Report, unsolved: Report, order: Sequence[str]) -> list[str]:
+def still_passing(solved: PytestReport, unsolved: PytestReport, order: Sequence[str]) -> list[str]:
     """The quick ones, a few cases of each, taken from the functions in `order`."""
     rank, cases = {name: index for index, name in enumerate(order)}, Counter[str]()
     both = set(unsolved.passing).intersection(solved.passing)
@@ -57,7 +57,7 @@ def still_passing(solved: Report, unsolved: Report, order: Sequence[str]) -> lis
     return [name for name in kept if name in quickest or seconds[name] < _KEPT_SECONDS][:MAX_KEPT_TESTS]
 
 
-def unmet(report: Report, functions: Sequence[str]) -> Iterator[str]:
+def explain_failures(report: PytestReport, functions: Sequence[str]) -> Iterator[str]:
     """Why tests of these functions do not pass even on the solved files, with the need that shows."""
     why = [result.seen for name, result in report.results.items() if function_of(name) in functions]
     groups: dict[str, list[str]] = {}
