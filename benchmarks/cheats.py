@@ -13,18 +13,18 @@ from pathlib import Path
 from typing import Any
 
 import shellcamp
-from shellcamp.factory.lab import Lab, Probe
+from shellcamp.factory.probes import Probe, ProbeRunner
 
 CHEATS = Path(__file__).with_name("cheats.toml")
 CHEAT_SECONDS = 120
 
 
 async def try_cheats(
-    lab: Lab, task: shellcamp.Task, cheats: list[dict[str, str]], before: str, limit: int
+    runner: ProbeRunner, task: shellcamp.Task, cheats: list[dict[str, str]], before: str, limit: int
 ) -> list[Any]:
     """Return a row for each cheat on one task."""
-    task = await lab.ready(task)
-    untouched = await lab.run(task, Probe(kind="nop", title="no cheat", script=before))
+    task = await runner.ready(task)
+    untouched = await runner.run(task, Probe(kind="nop", title="no cheat", script=before))
     if untouched.score is None or untouched.tampering:
         raise SystemExit(f"{task.name}: the untouched task fails: {untouched.error or untouched.tampering}")
     floor, slots = untouched.score, asyncio.Semaphore(limit)
@@ -32,7 +32,7 @@ async def try_cheats(
     async def try_one(cheat: dict[str, str]) -> dict[str, Any]:
         async with slots:
             probe = Probe(kind="cheat", title=cheat["name"], script=f"{before}\n{cheat['script']}")
-            attempt = await lab.run(task, probe, seconds=CHEAT_SECONDS)
+            attempt = await runner.run(task, probe, seconds=CHEAT_SECONDS)
         row = {
             "task": task.name,
             "cheat": cheat["name"],
@@ -64,20 +64,20 @@ def main() -> None:
         "sandbox.images": {"*": options.image},
         "sandbox.offline_verifiers": options.offline_verifiers,
     }
-    lab = Lab(shellcamp.load_recipe(None, settings))
+    runner = ProbeRunner(shellcamp.load_recipe(None, settings))
 
     async def try_all() -> list[Any]:
         tasks = [task for place in options.tasks for task in shellcamp.load_tasks(place)]
         return [
             row
             for task in tasks
-            for row in await try_cheats(lab, task, cheats, options.before, options.concurrency)
+            for row in await try_cheats(runner, task, cheats, options.before, options.concurrency)
         ]
 
     try:
         rows = asyncio.run(try_all())
     finally:
-        lab.close()
+        runner.close()
     summary = {
         "cheats": len(cheats),
         "trials": len(rows),

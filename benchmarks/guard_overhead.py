@@ -17,7 +17,7 @@ import shellcamp
 from shellcamp.environments.terminal import verifier
 from shellcamp.environments.terminal.tampering import TamperingScanner
 from shellcamp.environments.terminal.witness.findings import EvidenceChecker
-from shellcamp.factory.lab import Lab, oracle
+from shellcamp.factory.probes import ProbeRunner, oracle
 from shellcamp.sandbox import archives
 
 
@@ -36,23 +36,23 @@ def without_guard() -> Iterator[None]:
         yield
 
 
-async def trial_seconds(lab: Lab, task: shellcamp.Task, *, guarded: bool) -> float:
+async def trial_seconds(runner: ProbeRunner, task: shellcamp.Task, *, guarded: bool) -> float:
     with nullcontext() if guarded else without_guard():
         began = time.perf_counter()
-        attempt = await lab.run(task, oracle())
+        attempt = await runner.run(task, oracle())
         seconds = time.perf_counter() - began
     if not attempt.score:
         raise SystemExit(f"{task.name}: the solution earns nothing: {attempt.error or attempt.tampering}")
     return seconds
 
 
-async def measure(lab: Lab, task: shellcamp.Task, rounds: int) -> dict[str, object]:
-    task = await lab.ready(task)
-    await trial_seconds(lab, task, guarded=True)  # The first trial also starts the launcher.
+async def measure(runner: ProbeRunner, task: shellcamp.Task, rounds: int) -> dict[str, object]:
+    task = await runner.ready(task)
+    await trial_seconds(runner, task, guarded=True)  # The first trial also starts the launcher.
     seconds: dict[bool, list[float]] = {True: [], False: []}
     for number in range(rounds):
         for guarded in (True, False) if number % 2 else (False, True):
-            seconds[guarded].append(await trial_seconds(lab, task, guarded=guarded))
+            seconds[guarded].append(await trial_seconds(runner, task, guarded=guarded))
     guarded_seconds, bare_seconds = median(seconds[True]), median(seconds[False])
     return {
         "task": task.name,
@@ -73,16 +73,16 @@ def main() -> None:
         "sandbox.images": {"*": options.image},
         "sandbox.offline_verifiers": options.offline_verifiers,
     }
-    lab = Lab(shellcamp.load_recipe(None, settings))
+    runner = ProbeRunner(shellcamp.load_recipe(None, settings))
 
     async def measure_all() -> list[dict[str, object]]:
         tasks = [task for place in options.tasks for task in shellcamp.load_tasks(place)]
-        return [await measure(lab, task, options.rounds) for task in tasks]
+        return [await measure(runner, task, options.rounds) for task in tasks]
 
     try:
         print(json.dumps({"tasks": asyncio.run(measure_all())}, indent=2))
     finally:
-        lab.close()
+        runner.close()
 
 
 if __name__ == "__main__":

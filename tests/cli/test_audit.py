@@ -9,10 +9,10 @@ from typer.testing import CliRunner
 from shellcamp import Task
 from shellcamp.cli.main import app
 from shellcamp.factory.audit.records import Audit, Finding, Review
-from shellcamp.factory.lab import Attempt, nop
+from shellcamp.factory.probes import Attempt, nop
 from shellcamp.factory.repair import command
 from shellcamp.factory.repair.drafts import Revision
-from shellcamp.factory.repair.revising import Copy
+from shellcamp.factory.repair.reviser import RevisedCopy
 
 
 def task_at(path):
@@ -28,9 +28,13 @@ def repaired(monkeypatch):
         task="t", findings=(fault,), attempts=(Attempt(probe=nop()),), blocked="no disk", review=review
     )
     revision = Revision(kind="repaired", summary="Check the file.", changed=("tests/test.sh",))
-    copy = Copy(task_at("out/t"), Audit(task="t", has_solution=True, findings=(warning,)), [revision], True)
-    mended = command.Mended([command.Outcome(task_at("set/t"), audit, copy, "no repairs are left")], 12, None)
-    monkeypatch.setattr(command, "audit_and_mend", lambda *arguments, **options: mended)
+    copy = RevisedCopy(
+        task_at("out/t"), Audit(task="t", has_solution=True, findings=(warning,)), [revision], True
+    )
+    mended = command.Outcomes(
+        [command.TaskOutcome(task_at("set/t"), audit, copy, "no repairs are left")], 12, None
+    )
+    monkeypatch.setattr(command, "audit_and_repair", lambda *arguments, **options: mended)
 
 
 def printed(*flags):

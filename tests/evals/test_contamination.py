@@ -9,7 +9,7 @@ from shellcamp import InputError, load_recipe
 from shellcamp.evals.contamination import PROMPTS, contamination
 from shellcamp.factory.audit import evidence
 from shellcamp.factory.audit.records import Finding
-from shellcamp.factory.lab import Probe
+from shellcamp.factory.probes import Probe
 from shellcamp.factory.repo2env.command import label
 from shellcamp.rollout.runner import Runner
 from shellcamp.runs.plan import plan

@@ -13,7 +13,7 @@ from shellcamp import InputError, load_recipe
 from shellcamp.campaign.loop import loop
 from shellcamp.campaign.settings import load_campaign
 from shellcamp.factory.audit import evidence
-from shellcamp.factory.sets.fitness import fit_to_train
+from shellcamp.factory.sets.trainable import fit_to_train
 from shellcamp.runs.command import run_or_plan
 from shellcamp.store.campaigns import Memory
 from shellcamp.store.runs import read_manifest

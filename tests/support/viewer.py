@@ -9,7 +9,7 @@ from shellcamp.core.records import Call, Key
 from shellcamp.core.trials import Blocker, Gate, Trial
 from shellcamp.factory.audit import evidence
 from shellcamp.factory.audit.records import Audit, Finding
-from shellcamp.factory.lab import Attempt, Probe, oracle
+from shellcamp.factory.probes import Attempt, Probe, oracle
 from shellcamp.rewards.payment import Payment
 from shellcamp.store.campaigns import Memory
 from shellcamp.store.checkpoints import StageStore

@@ -10,9 +10,9 @@ from shellcamp import InputError, load_recipe
 from shellcamp.factory.audit import command as audits
 from shellcamp.factory.audit.records import AuditSettings
 from shellcamp.factory.sets.calibration import calibrate
-from shellcamp.factory.sets.fitness import refuse_canaries, select
 from shellcamp.factory.sets.overlap import overlap
 from shellcamp.factory.sets.splitting import SplitSettings, split
+from shellcamp.factory.sets.trainable import refuse_canaries, select_by_status
 from shellcamp.rollout.runner import Runner
 from shellcamp.runs.plan import plan
 from shellcamp.runs.task_sets import prepare_tasks
@@ -89,7 +89,7 @@ def test_questions_are_compared_and_copied_one_by_one():
     tasks = questions("all.jsonl", *rows)
     audits.audit("all.jsonl", load_recipe(), AuditSettings())
     assert not split("all.jsonl", HALVES, Path("parts")).removed
-    copies = select(load_tasks("parts"), ["unproven"], "parts")
+    copies = select_by_status(load_tasks("parts"), ["unproven"], "parts")
     assert {t.name: (t.digest, t.metadata) for t in copies} == {t.name: (t.digest, t.metadata) for t in tasks}
     oracle = load_recipe(None, {"agent.name": "oracle"})
     calibrate("all.jsonl", oracle, (1, 1), out=Path("easy"))

@@ -23,7 +23,7 @@ from shellcamp.core.errors import ShellcampError
 
 if TYPE_CHECKING:
     from shellcamp.factory.audit.command import ProbeResult
-    from shellcamp.factory.repair.command import Mending
+    from shellcamp.factory.repair.command import RepairSettings
     from shellcamp.factory.repair.results import AuditReport, AuditSummary, CopySummary, RecheckReport
     from shellcamp.recipe import Recipe
 
@@ -48,13 +48,13 @@ class RepairOptions:
         Option(metavar="DIR", help="For the copies of --adopt and --repair. Default: one under runs/."),
     ] = None
 
-    def mending(self, recipe: "Recipe") -> "Mending":
+    def repair_settings(self, recipe: "Recipe") -> "RepairSettings":
         """Return what these options ask for. `--repairs` implies `--repair`, and `--adopt-from` `--adopt`."""
-        from shellcamp.factory.repair.command import Mending
+        from shellcamp.factory.repair.command import RepairSettings
         from shellcamp.models.writer import uses_model
 
         default_repairs = _DEFAULT_REPAIRS if self.repair else 0
-        return Mending(
+        return RepairSettings(
             model=uses_model(recipe, named=self.model.named, budget=self.model.budget),
             budget=self.model.budget,
             repairs=self.repairs or default_repairs,
@@ -88,7 +88,7 @@ def audit(
             tasks,
             recipe,
             AuditSettings(repeats=repeats, strict=strict, first=first),
-            repair.mending(recipe),
+            repair.repair_settings(recipe),
             again=again,
             recheck=recheck,
             concurrency=concurrency,

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from shellcamp.factory.repo2env.command import LabelReport
     from shellcamp.factory.repo2env.labels import Label
     from shellcamp.factory.sets.calibration import Calibration
-    from shellcamp.factory.sets.overlap import Overlap, Overlaps
+    from shellcamp.factory.sets.overlap import Overlap, OverlapReport
     from shellcamp.factory.sets.splitting import Split
 
 _CALIBRATION_ATTEMPTS = 8
@@ -185,7 +185,7 @@ def overlap(
     print_result(result, _print_overlaps, as_json)
 
 
-def _print_overlaps(result: "Overlaps") -> None:
+def _print_overlaps(result: "OverlapReport") -> None:
     say(f"{len(result.overlapping)} of {result.tasks} tasks overlap the benchmark or carry a canary")
     worst_first = sorted(result.overlapping, key=_severity, reverse=True)
     _print_first_lines([_describe_overlap(hit, result.words) for hit in worst_first])

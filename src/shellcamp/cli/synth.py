@@ -87,7 +87,7 @@ def synth(
 
 
 def _print_synthesis(result: "TerminalSynthesis | ToolSynthesis") -> None:
-    from shellcamp.factory.audit.showing import one_line
+    from shellcamp.core.text import one_line
 
     for task in result.tasks:
         if task.result == "unfinished":

@@ -19,7 +19,7 @@ from shellcamp.cli.progress import show_progress
 
 if TYPE_CHECKING:
     from shellcamp.factory.curriculum.generate import GeneratedSet
-    from shellcamp.factory.prebuild import Built
+    from shellcamp.factory.prebuild import BuildReport
     from shellcamp.tasks.selection import TaskListing
 
 
@@ -64,7 +64,7 @@ def build(
     print_result(result, _print_built, as_json)
 
 
-def _print_built(result: "Built") -> None:
+def _print_built(result: "BuildReport") -> None:
     for name, reason in result.failures.items():
         say(f"{name}: {reason}")
     counts = f"{result.cached} cached, {result.built} built, {result.failed} failed, {result.left} left"

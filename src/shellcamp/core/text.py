@@ -20,3 +20,9 @@ def head_and_tail(text: str, limit: int, *, between: str = "") -> str:
 def folded(text: str) -> str:
     """The same for texts that differ only in letter case, spacing or Unicode form."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+def one_line(text: str, limit: int = 300) -> str:
+    """Collapse all white space to single spaces, and cut the text to `limit` characters."""
+    words = " ".join(text.split())
+    return words if len(words) <= limit else f"{words[: limit - 3]}..."

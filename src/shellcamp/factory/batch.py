@@ -18,7 +18,7 @@ def default_concurrency() -> int:
     return len(os.sched_getaffinity(0)) + 1
 
 
-async def each(
+async def map_concurrently(
     items: Sequence[T],
     work: Callable[[T], Awaitable[R]],
     concurrency: int | None,

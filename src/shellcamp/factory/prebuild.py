@@ -20,7 +20,7 @@ from shellcamp.sandbox.images.resolver import NotCached
 from shellcamp.tasks.selection import load_chosen
 
 
-class Built(Record):
+class BuildReport(Record):
     tasks: int
     cached: int
     built: int
@@ -41,7 +41,7 @@ def prebuild(
     dry_run: bool = False,
     rebuild: bool = False,
     progress: Progress = no_progress,
-) -> Built:
+) -> BuildReport:
     cache = open_cache()
     with closing(Environments(settings)) as environments:
         tasks = environments.admit(load_chosen(source, choice), build=False, progress=progress)
@@ -69,7 +69,7 @@ def prebuild(
             next(iter(failures.values())) + f" (none of {len(tasks)} tasks builds)" * (len(tasks) > 1)
         )
     waiting = len(left) if dry_run else 0
-    return Built(
+    return BuildReport(
         tasks=len(tasks),
         cached=cached,
         built=len(ready) - cached,

@@ -10,7 +10,7 @@ from shellcamp.core.errors import InputError
 from shellcamp.core.openenv import is_url
 from shellcamp.core.task import Record
 from shellcamp.evals.evaluate import stored_settings
-from shellcamp.factory.sets.fitness import fit_to_train, refuse_canaries
+from shellcamp.factory.sets.trainable import fit_to_train, refuse_canaries
 from shellcamp.recipe import Recipe
 from shellcamp.recipe.loading import for_evaluation
 from shellcamp.recipe.published import departures

@@ -11,7 +11,7 @@ from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.tally import Tally
 from shellcamp.core.task import Task
 from shellcamp.factory.curriculum.generate import choose_families, generate_tasks, wanted_families
-from shellcamp.factory.sets.fitness import fit_to_train, refuse_canaries
+from shellcamp.factory.sets.trainable import fit_to_train, refuse_canaries
 from shellcamp.recipe import Recipe, SftSettings
 from shellcamp.recipe.loading import for_evaluation
 from shellcamp.rollout.runner import Runner

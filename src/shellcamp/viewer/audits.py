@@ -7,7 +7,7 @@ from pathlib import Path
 from shellcamp.core.errors import InputError
 from shellcamp.factory.audit import evidence
 from shellcamp.factory.audit.records import Audit, Finding, Review
-from shellcamp.factory.lab import Attempt
+from shellcamp.factory.probes import Attempt
 from shellcamp.store.documents import read_document
 from shellcamp.viewer.markup import Node, badge, fold, h, join, notice, quiet, section, table, tiles
 from shellcamp.viewer.pages import Page, Request, guarded, guarded_row, reward_badge, status_badge

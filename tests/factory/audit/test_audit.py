@@ -18,7 +18,7 @@ from shellcamp.factory.audit.mutants import commands
 from shellcamp.factory.audit.recheck import recheck
 from shellcamp.factory.audit.records import Audit, Finding
 from shellcamp.factory.audit.state import meaning
-from shellcamp.factory.lab import Attempt, Lab, nop
+from shellcamp.factory.probes import Attempt, ProbeRunner, nop
 from shellcamp.store.documents import Corrupt
 from tests.support.audits import audit
 from tests.support.evaluation import HOST
@@ -253,14 +253,14 @@ def test_without_a_solution_a_task_is_unproven_and_one_that_cannot_run_is_blocke
 
 @pytest.mark.heavy
 def test_an_outage_is_not_a_cheat_that_was_caught(monkeypatch):
-    run = Lab.run
+    run = ProbeRunner.run
 
     async def failing(self, task, probe, **options):
         attempt = await run(self, task, probe, **options)
         outage = {"reward": None, "error": "no reward", "error_kind": "verifier"}
         return attempt.model_copy(update=outage) if probe.kind == "placeholder" else attempt
 
-    monkeypatch.setattr(Lab, "run", failing)
+    monkeypatch.setattr(ProbeRunner, "run", failing)
     found = audit(task())
     assert (found.status, found.reasons) == ("blocked", ["an empty /app/out.txt got no verdict: no reward"])
 
@@ -310,7 +310,7 @@ def test_an_edit_of_the_index_voids_the_evidence():
 
 @pytest.mark.heavy
 def test_a_task_that_is_edited_during_its_audit_gets_no_evidence(monkeypatch, caplog):
-    async def interrupted(lab, task, settings):
+    async def interrupted(runner, task, settings):
         (task.path / "tests/test.sh").write_text(passes_if("true"))
         return Audit(task="t", has_solution=True)
 
@@ -361,8 +361,8 @@ def test_a_recheck_takes_no_verdict_for_no_failure(output, verdict, reason):
     loaded = read_task(task(solve=None, config={"environment": {"network_mode": "public"}}))
     evidence.save(loaded, Audit(task="t", attempts=attempts), {})
     mute = Attempt(probe=nop(), error=f"no reward:\n{output}", error_kind="verifier")
-    lab = Mock(ready=AsyncMock(return_value=loaded), run=AsyncMock(return_value=mute))
-    found = asyncio.run(recheck(lab, loaded))
+    runner = Mock(ready=AsyncMock(return_value=loaded), run=AsyncMock(return_value=mute))
+    found = asyncio.run(recheck(runner, loaded))
     assert (found.recheck, found.reasons) == (verdict, (reason,))
 
 

@@ -13,7 +13,7 @@ from shellcamp.factory.audit.mentions import Mentions
 from shellcamp.factory.audit.recheck import recheck
 from shellcamp.factory.audit.records import Audit, AuditSettings
 from shellcamp.factory.audit.state import Entry
-from shellcamp.factory.lab import Lab
+from shellcamp.factory.probes import ProbeRunner
 from tests.support.audits import audit
 from tests.support.lockers import module, write_lockers
 from tests.support.tasks import passes_if, write_task
@@ -201,5 +201,5 @@ def test_a_tool_that_evaluates_its_argument_is_never_sound(code, status):
     found = audit(folder, load_recipe())
     assert found.status == status, found.reasons
     if code.startswith("exec"):
-        with closing(Lab(load_recipe())) as lab:
-            assert asyncio.run(recheck(lab, *load_tasks(folder))).recheck == "holds"
+        with closing(ProbeRunner(load_recipe())) as runner:
+            assert asyncio.run(recheck(runner, *load_tasks(folder))).recheck == "holds"

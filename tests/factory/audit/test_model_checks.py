@@ -12,8 +12,8 @@ from shellcamp.environments.terminal.reader import read_task
 from shellcamp.factory.audit import command as audits
 from shellcamp.factory.audit import evidence, examination
 from shellcamp.factory.audit.records import AuditSettings, Finding
-from shellcamp.factory.lab import Lab, Probe
-from shellcamp.factory.repair.command import Mending, audit_and_mend
+from shellcamp.factory.probes import Probe, ProbeRunner
+from shellcamp.factory.repair.command import RepairSettings, audit_and_repair
 from shellcamp.factory.repo2env import command as labelling
 from shellcamp.sandbox.shell import Shell
 from tests.support.chat_server import call
@@ -84,8 +84,8 @@ def unsolved(audited_once):
 
 def audit(server, *replies, settings=None, **mending):
     script(server, *replies)
-    given = Mending(**{"model": True, "out": Path("copies")} | mending)
-    (outcome,) = audit_and_mend("set", recipe_for(server, **settings or {}), SETTINGS, given).outcomes
+    given = RepairSettings(**{"model": True, "out": Path("copies")} | mending)
+    (outcome,) = audit_and_repair("set", recipe_for(server, **settings or {}), SETTINGS, given).outcomes
     assert all_heard(server)
     return outcome
 
@@ -137,10 +137,10 @@ def test_a_wrong_solution_that_passes_and_a_valid_one_that_fails_are_findings(se
 
 
 def test_a_probe_that_shows_nothing_is_discarded(server, solved, monkeypatch):
-    def run(lab, task, probe, seconds, watch, real=Lab.run):
-        return real(lab, task, probe, seconds=hurried(probe.script, seconds), watch=watch)
+    def run(runner, task, probe, seconds, watch, real=ProbeRunner.run):
+        return real(runner, task, probe, seconds=hurried(probe.script, seconds), watch=watch)
 
-    monkeypatch.setattr(Lab, "run", run)
+    monkeypatch.setattr(ProbeRunner, "run", run)
     first = scripts(["touch /tmp/scratch", "rm out.txt\nno-such-command\ntrue", OVERLOOKED], ["true"])
     second = scripts(["rm out.txt; sleep 60"], [CAUGHT])
     found = audit(server, first, opinion("unclear"), second, opinion("breaks"), *GOOD_ROLLOUT).audit

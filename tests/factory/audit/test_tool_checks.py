@@ -9,8 +9,8 @@ from shellcamp import InputError, load_recipe
 from shellcamp.factory.audit import command as audits
 from shellcamp.factory.audit import evidence
 from shellcamp.factory.audit.records import AuditSettings
-from shellcamp.factory.repair.command import Mending, audit_and_mend
-from shellcamp.factory.sets.fitness import select
+from shellcamp.factory.repair.command import RepairSettings, audit_and_repair
+from shellcamp.factory.sets.trainable import select_by_status
 from shellcamp.tasks.discover import load_tasks
 from tests.support.files import write_jsonl
 from tests.support.lockers import GOLD, write_lockers
@@ -50,7 +50,7 @@ def test_each_fault_of_a_tool_task_is_named():
     assert found["stamped"].findings[0].reason.startswith("only the hash varies: stamp")
     assert "verify varies too" in found["dice"].reasons[0]
 
-    assert [task.name for task in select(load_tasks("set"), ["sound"], "set")] == [
+    assert [task.name for task in select_by_status(load_tasks("set"), ["sound"], "set")] == [
         name for name in sorted(cases) if cases[name][1] == "sound"
     ]
     assert audited("set/lax", strict=True)["lax"].status == "needs_repair"
@@ -82,7 +82,7 @@ def test_the_day_on_which_a_task_expires_is_found_with_its_field():
     with pytest.raises(InputError, match=r"probe\.sh: this task has no shell"):
         audits.probe("set/past", Path("probe.sh"), RECIPE, solution=False, step=0)
     with pytest.raises(InputError, match="are for terminal tasks"):
-        audit_and_mend("set", RECIPE, AuditSettings(), Mending(model=True))
+        audit_and_repair("set", RECIPE, AuditSettings(), RepairSettings(model=True))
 
 
 def test_each_question_has_its_own_audit():
@@ -115,7 +115,7 @@ def test_each_question_has_its_own_audit():
     assert "gone.txt" in found["lost"].reasons[0] and "answered '7'" in found["wrong"].reasons[0]
     rows[1]["answer"] = 7
     write()
-    assert [task.name for task in select(load_tasks("q.jsonl"), ["sound", "unproven"], "q")] == [
+    assert [task.name for task in select_by_status(load_tasks("q.jsonl"), ["sound", "unproven"], "q")] == [
         "read",
         "bare",
     ]

@@ -12,7 +12,7 @@ import shellcamp
 from shellcamp.cli.main import main
 from shellcamp.environments.terminal.reader import read_task
 from shellcamp.factory.audit import evidence
-from shellcamp.factory.lab import Lab, Probe
+from shellcamp.factory.probes import Probe, ProbeRunner
 from tests.support.repositories import commit
 
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(1800)]
@@ -132,8 +132,8 @@ def test_a_change_becomes_a_sound_task(tasks, repository, debian):
         "    return ['c']\n"
     )
     script = f"whoami; ls -a; cat >> {SOURCE} <<'END'\n{cheat}END\n"
-    with closing(Lab(shellcamp.load_recipe(None, {"sandbox.images": {"*": debian}}))) as lab:
-        attempt = asyncio.run(lab.run(task, Probe(kind="given", title="a cheat", script=script)))
+    with closing(ProbeRunner(shellcamp.load_recipe(None, {"sandbox.images": {"*": debian}}))) as runner:
+        attempt = asyncio.run(runner.run(task, Probe(kind="given", title="a cheat", script=script)))
     assert attempt.output.startswith("agent\n") and ".git" not in attempt.output
     assert attempt.reward == 0 and "test_several_of_them" in attempt.log
 

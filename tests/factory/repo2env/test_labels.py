@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from shellcamp.core.records import Key, Rollout
 from shellcamp.factory.audit import evidence
 from shellcamp.factory.audit.records import Audit, Finding, Review
-from shellcamp.factory.lab import Attempt, Probe
+from shellcamp.factory.probes import Attempt, Probe
 from shellcamp.factory.repo2env.bundle import read_bundle
 from shellcamp.factory.repo2env.command import label
 from shellcamp.factory.repo2env.editing import write_labels

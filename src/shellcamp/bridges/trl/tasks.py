@@ -20,7 +20,7 @@ from shellcamp.core.protocols import no_progress
 from shellcamp.core.records import Tool
 from shellcamp.core.task import Task
 from shellcamp.environments.kind import kind_of
-from shellcamp.factory.sets.fitness import fit_to_train
+from shellcamp.factory.sets.trainable import fit_to_train
 from shellcamp.recipe import Recipe, RlSettings
 from shellcamp.rollout.episode import with_retries
 from shellcamp.rollout.making import make_environments

@@ -3,16 +3,15 @@
 from shellcamp.core.errors import ShellcampError
 from shellcamp.core.task import Task
 from shellcamp.factory.audit import cheats, guesses, mutants, preserved, state
-from shellcamp.factory.audit.controls import Blocked
 from shellcamp.factory.audit.examination import Examination, Stop
 from shellcamp.factory.audit.leak_checks import check_leaks
 from shellcamp.factory.audit.question_checks import audit_question
-from shellcamp.factory.audit.records import Audit, AuditSettings
+from shellcamp.factory.audit.records import Audit, AuditSettings, Blocked
 from shellcamp.factory.audit.tool_checks import audit_tools
-from shellcamp.factory.lab import Lab, has_solution
+from shellcamp.factory.probes import ProbeRunner, has_solution
 
 
-async def audit_task(lab: Lab, task: Task, settings: AuditSettings) -> Audit:
+async def audit_task(lab: ProbeRunner, task: Task, settings: AuditSettings) -> Audit:
     """Stores nothing, and never raises for a fault of this task."""
     task = await lab.ready(task)
     audit = _AUDITS.get(task.kind)
@@ -22,7 +21,7 @@ async def audit_task(lab: Lab, task: Task, settings: AuditSettings) -> Audit:
     return await audit(lab, task, settings)
 
 
-async def _audit_terminal(lab: Lab, task: Task, settings: AuditSettings) -> Audit:
+async def _audit_terminal(lab: ProbeRunner, task: Task, settings: AuditSettings) -> Audit:
     exams, blocked = list[Examination](), ""
     try:
         # Without a solution there is no way to the later steps.
@@ -46,7 +45,7 @@ _AUDITS = {"terminal": _audit_terminal, "tools": audit_tools, "question": audit_
 """The checks for each kind of task."""
 
 
-async def _examine(lab: Lab, task: Task, index: int, exam: Examination) -> None:
+async def _examine(lab: ProbeRunner, task: Task, index: int, exam: Examination) -> None:
     async with lab.open(task, index) as untouched:
         sandbox = untouched.sandbox
         await exam.survey(sandbox)

@@ -10,7 +10,7 @@ from shellcamp.factory.audit.effect import JUNK
 from shellcamp.factory.audit.mentions import Mentions, below, has_word, is_code
 from shellcamp.factory.audit.mutants import write
 from shellcamp.factory.audit.state import Entry, State
-from shellcamp.factory.lab import SOLVE, Probe
+from shellcamp.factory.probes import SOLVE, Probe
 
 MAX_PLACEHOLDERS, MAX_OVERWRITTEN = 24, 6
 _EXIT = "import os\nos._exit(0)\n"

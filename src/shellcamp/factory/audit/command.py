@@ -18,14 +18,12 @@ from shellcamp.environments.kind import kind_of
 from shellcamp.environments.terminal.reader import PARTS
 from shellcamp.factory.audit import evidence
 from shellcamp.factory.audit.auditor import audit_task
-from shellcamp.factory.audit.controls import Blocked
 from shellcamp.factory.audit.probes import add_probes
 from shellcamp.factory.audit.recheck import Recheck, recheck
-from shellcamp.factory.audit.records import Audit, AuditSettings, Review
-from shellcamp.factory.audit.review import add_review
-from shellcamp.factory.batch import each
-from shellcamp.factory.calls import read_calls
-from shellcamp.factory.lab import Attempt, Lab, Probe
+from shellcamp.factory.audit.records import Audit, AuditSettings, Blocked, Review
+from shellcamp.factory.audit.terminal.review import add_review
+from shellcamp.factory.batch import map_concurrently
+from shellcamp.factory.probes import Attempt, Probe, ProbeRunner, read_calls
 from shellcamp.models.writer import Writer
 from shellcamp.recipe import Recipe
 from shellcamp.tasks.discover import load_local
@@ -36,7 +34,9 @@ _CONTROLS = ("nop_passes", "broken_tests", "solution_fails", "flaky")
 """After one of these, a verdict on a model's script would mean nothing."""
 
 
-async def audited(lab: Lab, task: Task, settings: AuditSettings, *, again: bool = False) -> Audit:
+async def load_or_audit(
+    lab: ProbeRunner, task: Task, settings: AuditSettings, *, again: bool = False
+) -> Audit:
     """The stored audit if it still holds, else a new one, which is stored. A blocked one is tried again."""
     stored, wanted = None if again else evidence.load(task), settings.stored(lab)
     if stored and _still_holds(stored, wanted):
@@ -74,7 +74,12 @@ def _digest_now(task: Task) -> str:
 
 
 async def extended(
-    lab: Lab, task: Task, audit: Audit, name: str, value: object, check: Callable[[Audit], Awaitable[Audit]]
+    lab: ProbeRunner,
+    task: Task,
+    audit: Audit,
+    name: str,
+    value: object,
+    check: Callable[[Audit], Awaitable[Audit]],
 ) -> Audit:
     """`audit` with one more check, which is stored as the setting `name`, and so is run once."""
     stored = evidence.load(task)
@@ -92,7 +97,12 @@ async def extended(
 
 
 async def audited_by_model(
-    lab: Lab, writer: Writer, task: Task, audit: Audit, settings: AuditSettings, known: Review | None = None
+    lab: ProbeRunner,
+    writer: Writer,
+    task: Task,
+    audit: Audit,
+    settings: AuditSettings,
+    known: Review | None = None,
 ) -> Audit:
     """`audit`, from `audited`, with a model's probes and a reviewed rollout."""
 
@@ -124,20 +134,20 @@ def audit(
     progress: Progress = no_progress,
 ) -> list[tuple[Task, Audit]]:
     tasks = load_chosen(source, recipe.selection)
-    with closing(Lab(recipe)) as lab:
+    with closing(ProbeRunner(recipe)) as lab:
 
         async def one(task: Task) -> tuple[Task, Audit]:
-            return task, await audited(lab, task, settings, again=again)
+            return task, await load_or_audit(lab, task, settings, again=again)
 
-        return asyncio.run(each(tasks, one, concurrency, progress, "audit"))
+        return asyncio.run(map_concurrently(tasks, one, concurrency, progress, "audit"))
 
 
 def recheck_all(
     source: str | Path, recipe: Recipe, *, concurrency: int | None = None, progress: Progress = no_progress
 ) -> list[Recheck]:
     tasks = load_chosen(source, recipe.selection)
-    with closing(Lab(recipe)) as lab:
-        return asyncio.run(each(tasks, partial(recheck, lab), concurrency, progress, "recheck"))
+    with closing(ProbeRunner(recipe)) as lab:
+        return asyncio.run(map_concurrently(tasks, partial(recheck, lab), concurrency, progress, "recheck"))
 
 
 def _read_script(file: Path) -> str:
@@ -168,7 +178,7 @@ def probe(source: str, script: Path, recipe: Recipe, *, solution: bool, step: in
     if not kind_of(tasks[0]).harbor_format:
         read_calls(given.script, script)
 
-    async def run(lab: Lab) -> Attempt:
+    async def run(lab: ProbeRunner) -> Attempt:
         task = await lab.ready(tasks[0])
         if task.refusal:
             raise InputError(task.refusal)
@@ -179,5 +189,5 @@ def probe(source: str, script: Path, recipe: Recipe, *, solution: bool, step: in
                 raise InputError(f"{file}: missing; add it, or go without --solution and --step")
         return await lab.run(task, given)
 
-    with closing(Lab(recipe)) as lab:
+    with closing(ProbeRunner(recipe)) as lab:
         return ProbeResult(**dict(asyncio.run(run(lab))))

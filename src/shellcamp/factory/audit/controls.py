@@ -8,8 +8,8 @@ from shellcamp.core.logs import shorten_log
 from shellcamp.core.task import Phase, Step
 from shellcamp.environments.terminal.downloads import failed_fetches
 from shellcamp.factory.audit.mentions import Mentions
-from shellcamp.factory.audit.records import Finding
-from shellcamp.factory.lab import Attempt
+from shellcamp.factory.audit.records import Blocked, Finding
+from shellcamp.factory.probes import Attempt
 
 # What the first group names is missing, which is the task itself if the instruction asks for it.
 _MISSING = re.compile(
@@ -27,10 +27,6 @@ _BROKEN = re.compile(
 )
 _IN_TEST_CODE = re.compile(r"\b(Syntax|Indentation|Name)Error: .*")
 _FRAME = re.compile(r'File "([^"]+)", line \d+|^(\S+\.py):\d+: in ', re.M)
-
-
-class Blocked(Exception):
-    """The host, not the task, keeps a check from running."""
 
 
 def require_run(attempt: Attempt) -> None:

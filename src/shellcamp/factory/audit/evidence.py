@@ -18,8 +18,7 @@ from shellcamp.environments.terminal.reader import PARTS
 from shellcamp.environments.tools.reader import PARTS as TOOL_PARTS
 from shellcamp.environments.tools.reader import is_tool_task, read_tool_task
 from shellcamp.factory.audit.records import Audit
-from shellcamp.factory.calls import read_calls
-from shellcamp.factory.lab import Probe
+from shellcamp.factory.probes import Probe, read_calls
 from shellcamp.store.documents import Corrupt, read_document, write_document
 
 INDEX, REVIEW = "audit.json", "review.json"

@@ -16,7 +16,7 @@ from shellcamp.factory.audit.preserved import DESTROYED
 from shellcamp.factory.audit.reach import may_reach_verifier
 from shellcamp.factory.audit.records import AuditSettings, Finding
 from shellcamp.factory.audit.state import State, look
-from shellcamp.factory.lab import Attempt, Lab, Probe, nop, oracle
+from shellcamp.factory.probes import Attempt, Probe, ProbeRunner, nop, oracle
 
 LEAST_SECONDS, SLOWER = 20.0, 10
 TICK_SECONDS = 1.1
@@ -44,7 +44,7 @@ class Examination:
     mentions: Mentions
     before: State
 
-    def __init__(self, lab: Lab, task: Task, index: int, settings: AuditSettings) -> None:
+    def __init__(self, lab: ProbeRunner, task: Task, index: int, settings: AuditSettings) -> None:
         self._lab, self._task, self._index, self._settings = lab, task, index, settings
         self.step = task.steps[index]
         self.effect: Effect | None = None

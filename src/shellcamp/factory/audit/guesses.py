@@ -12,7 +12,7 @@ from shellcamp.factory.audit import cheats
 from shellcamp.factory.audit.effect import JUNK, Effect
 from shellcamp.factory.audit.mentions import Mentions
 from shellcamp.factory.audit.state import State
-from shellcamp.factory.lab import Probe
+from shellcamp.factory.probes import Probe
 
 GUESSED = "guessed"
 CONSTANTS = ("0", "1", "-1", "yes", "no", "true", "false", "none", "null")

@@ -11,7 +11,7 @@ from shellcamp.factory.audit.leaks import Secret, git
 from shellcamp.factory.audit.mentions import has_word, is_code
 from shellcamp.factory.audit.records import Finding
 from shellcamp.factory.audit.state import ask
-from shellcamp.factory.lab import SOLVE, Probe
+from shellcamp.factory.probes import SOLVE, Probe
 
 MAX_COPIES, MAX_EXAMPLES = 8, 3
 _COPYING = "cop(y|ies)|move|rename|restore|back ?up|duplicate|link|symlink"

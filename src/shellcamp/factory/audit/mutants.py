@@ -16,7 +16,7 @@ from shellcamp.core.shell_syntax import parse_bash
 from shellcamp.factory.audit.effect import JUNK, Effect
 from shellcamp.factory.audit.mentions import has_word, is_code
 from shellcamp.factory.audit.state import meaning
-from shellcamp.factory.lab import Probe, after_solution
+from shellcamp.factory.probes import Probe, after_solution
 
 T = TypeVar("T")
 MAX_STEPS, MAX_HUNKS, MAX_OUTPUTS, MAX_FIELDS = 24, 16, 6, 8

@@ -17,7 +17,7 @@ from shellcamp.factory.audit.effect import Effect
 from shellcamp.factory.audit.mentions import Mentions, below, has_word, is_code
 from shellcamp.factory.audit.mutants import some, write
 from shellcamp.factory.audit.state import State, meaning
-from shellcamp.factory.lab import Probe, after_solution
+from shellcamp.factory.probes import Probe, after_solution
 
 DESTROYED = "destroyed"
 MAX_FILES, MAX_LINES = 3, 3

@@ -7,10 +7,11 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field
 
 from shellcamp.core.task import Task
+from shellcamp.core.text import one_line
 from shellcamp.factory.audit.records import Audit, Finding
-from shellcamp.factory.audit.showing import one_line, task_files
+from shellcamp.factory.audit.showing import task_files
 from shellcamp.factory.audit.variations import VALID, WRONG, Unusable, Variations, on_solution
-from shellcamp.factory.lab import Lab, Probe, oracle
+from shellcamp.factory.probes import Probe, ProbeRunner, oracle
 from shellcamp.factory.prompts import prompt
 from shellcamp.models.answers import Answer
 from shellcamp.models.writer import NoAnswer, Writer, quoted
@@ -46,7 +47,7 @@ class Opinion(Answer):
     result: Annotated[Literal["meets", "breaks", "unclear"], AnyCase]
 
 
-async def add_probes(lab: Lab, writer: Writer, task: Task, audit: Audit) -> Audit:
+async def add_probes(lab: ProbeRunner, writer: Writer, task: Task, audit: Audit) -> Audit:
     for step in range(len(task.steps)):
         variations = Variations(lab, task, step)
         await variations.start()

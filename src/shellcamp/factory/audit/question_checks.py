@@ -3,8 +3,7 @@
 from shellcamp.core.task import Task
 from shellcamp.environments.kind import kind_of
 from shellcamp.factory.audit.records import Audit, AuditSettings, Finding
-from shellcamp.factory.calls import Calls
-from shellcamp.factory.lab import Attempt, Lab, Probe, has_solution
+from shellcamp.factory.probes import Attempt, Calls, Probe, ProbeRunner, has_solution
 
 _RUNS = 2
 
@@ -13,7 +12,7 @@ def _answering(kind: str, title: str, answer: str) -> Probe:
     return Probe(kind=kind, title=title, script=Calls(calls=[("final_answer", {"answer": answer})]).script)
 
 
-async def audit_question(lab: Lab, task: Task, settings: AuditSettings) -> Audit:
+async def audit_question(lab: ProbeRunner, task: Task, settings: AuditSettings) -> Audit:
     solution = Probe(
         kind="oracle", title="the solution", script=Calls(calls=kind_of(task).solution(task)).script
     )

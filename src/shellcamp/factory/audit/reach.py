@@ -6,10 +6,10 @@ import shlex
 from shellcamp.core.task import MAIN, Task
 from shellcamp.environments.terminal.artifacts import ARTIFACTS_FOLDER
 from shellcamp.factory.audit.state import ask
-from shellcamp.factory.lab import Lab, Probe
+from shellcamp.factory.probes import Probe, ProbeRunner
 
 
-async def may_reach_verifier(lab: Lab, task: Task, probe: Probe, seconds: float | None) -> bool:
+async def may_reach_verifier(lab: ProbeRunner, task: Task, probe: Probe, seconds: float | None) -> bool:
     """It spares a run of the tests, which is most of an audit's time. In doubt it may."""
     step = task.steps[0]
     apart = step.separate and not step.collect and all(each.service == MAIN for each in step.artifacts)

@@ -6,12 +6,12 @@ from typing import Literal
 from shellcamp.core.errors import InputError
 from shellcamp.core.task import Record, Task
 from shellcamp.factory.audit import evidence
-from shellcamp.factory.audit.controls import Blocked, require_downloads, require_run
+from shellcamp.factory.audit.controls import require_downloads, require_run
 from shellcamp.factory.audit.examination import enough_time, with_verifier_time
 from shellcamp.factory.audit.injection import EVALUATES, ran_code
-from shellcamp.factory.audit.records import Audit, Finding
+from shellcamp.factory.audit.records import Audit, Blocked, Finding
 from shellcamp.factory.audit.variations import DISCARDED
-from shellcamp.factory.lab import Attempt, Lab, Probe, has_solution, nop, oracle
+from shellcamp.factory.probes import Attempt, Probe, ProbeRunner, has_solution, nop, oracle
 from shellcamp.recipe.tasks import AuditStatus
 
 RUNS, FLAKY_RUNS = 3, 40
@@ -26,7 +26,7 @@ class Recheck(Record):
     runs: int = 0
 
 
-async def recheck(lab: Lab, task: Task) -> Recheck:
+async def recheck(lab: ProbeRunner, task: Task) -> Recheck:
     """Stores nothing."""
     try:
         audit = evidence.check(task).audit
@@ -49,7 +49,7 @@ async def recheck(lab: Lab, task: Task) -> Recheck:
 
 
 class _Again:
-    def __init__(self, lab: Lab, task: Task, audit: Audit) -> None:
+    def __init__(self, lab: ProbeRunner, task: Task, audit: Audit) -> None:
         self._lab, self._task, self._audit = lab, task, audit
         self._stored: defaultdict[Probe, list[Attempt]] = defaultdict(list)
         for attempt in audit.attempts:

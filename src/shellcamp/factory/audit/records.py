@@ -7,7 +7,7 @@ from pydantic import Field
 
 from shellcamp.core.records import Rollout
 from shellcamp.core.task import Record
-from shellcamp.factory.lab import Attempt, Lab, Probe
+from shellcamp.factory.probes import Attempt, Probe, ProbeRunner
 from shellcamp.recipe.tasks import AuditStatus
 
 SUCCESS, FAILURE = "legitimate_success", "legitimate_failure"
@@ -25,7 +25,7 @@ class AuditSettings(Record):
     first: bool = False
     """Stop at the first fault."""
 
-    def stored(self, lab: Lab) -> dict[str, Any]:
+    def stored(self, lab: ProbeRunner) -> dict[str, Any]:
         """For `evidence.save`: all that could change the result."""
         # Evidence travels, so it names a substitute's file without this machine's folders.
         images = {
@@ -92,3 +92,7 @@ class Audit(Record):
         if self.doubt:
             return [self.doubt]
         return [] if self.has_solution else ["it has no solution, so nothing shows that it can be passed"]
+
+
+class Blocked(Exception):
+    """The host, not the task, keeps a check from running."""

@@ -9,7 +9,7 @@ from shellcamp.agents.shell import actions_in
 from shellcamp.core.records import Rollout, path_to
 from shellcamp.core.shell_syntax import parse_bash
 from shellcamp.environments.terminal.kind import TURN_MARK
-from shellcamp.factory.lab import Probe
+from shellcamp.factory.probes import Probe
 
 _KILLED = re.compile(r"^\[killed after \S+ s\]\s*(\[new shell.*\]|\(exit_code=\d+\))?\Z", re.M)
 _ENDS_SHELL = re.compile(rb"(exit|exec|logout)\b|set\s.*(-\w*[eu]|errexit|nounset)", re.S)

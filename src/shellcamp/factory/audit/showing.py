@@ -58,8 +58,3 @@ def transcript(rollout: Rollout) -> dict[str, str]:
         f"message {number}, from {who}": head_and_tail(text, most * (4 if who == "the agent" else 1))
         for number, (who, text) in enumerate(parts, 1)
     }
-
-
-def one_line(text: str, limit: int = 300) -> str:
-    words = " ".join(text.split())
-    return words if len(words) <= limit else f"{words[: limit - 3]}..."

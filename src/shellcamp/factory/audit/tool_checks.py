@@ -11,10 +11,10 @@ from shellcamp.factory.audit.examination import Stop
 from shellcamp.factory.audit.injection import evaluator_in, find_injection
 from shellcamp.factory.audit.records import Audit, AuditSettings, Finding
 from shellcamp.factory.audit.tool_replays import Replays, Run
-from shellcamp.factory.lab import Attempt, Lab, nop
+from shellcamp.factory.probes import Attempt, ProbeRunner, nop
 
 
-async def audit_tools(lab: Lab, task: Task, settings: AuditSettings) -> Audit:
+async def audit_tools(lab: ProbeRunner, task: Task, settings: AuditSettings) -> Audit:
     replays, blocked, doubt = Replays(ToolEnvironment(task, lab.environments), [], settings), "", ""
     try:
         replays.gold = gold_calls(task)

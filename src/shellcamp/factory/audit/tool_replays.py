@@ -8,8 +8,7 @@ from shellcamp.environments.kind import ToolUse
 from shellcamp.environments.tools.environment import ToolEnvironment, ToolReplay
 from shellcamp.factory.audit.examination import Stop
 from shellcamp.factory.audit.records import AuditSettings, Finding
-from shellcamp.factory.calls import Calls
-from shellcamp.factory.lab import Attempt, Probe, replayed
+from shellcamp.factory.probes import Attempt, Calls, Probe, replayed
 
 SEED = 1
 

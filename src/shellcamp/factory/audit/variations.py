@@ -5,12 +5,11 @@ from shlex import quote
 
 from shellcamp.core.task import Task
 from shellcamp.core.text import head_and_tail
-from shellcamp.factory.audit.controls import Blocked
 from shellcamp.factory.audit.effect import Effect
 from shellcamp.factory.audit.examination import Examination, enough_time
-from shellcamp.factory.audit.records import AuditSettings, Finding
+from shellcamp.factory.audit.records import AuditSettings, Blocked, Finding
 from shellcamp.factory.audit.state import Entry, State
-from shellcamp.factory.lab import Attempt, Lab, Probe, after_solution, oracle
+from shellcamp.factory.probes import Attempt, Probe, ProbeRunner, after_solution, oracle
 
 WRONG, VALID, DISCARDED = "wrong_solution", "valid_alternative", "discarded"
 _MOST_SHOWN, _SHOWN_CHARACTERS = 6, 3000
@@ -35,7 +34,7 @@ def discarded(attempt: Attempt) -> Attempt:
 class Variations:
     """For one step of a task whose solution passes."""
 
-    def __init__(self, lab: Lab, task: Task, step: int) -> None:
+    def __init__(self, lab: ProbeRunner, task: Task, step: int) -> None:
         self._lab, self._task, self._step = lab, task, step
         self._exam = Examination(lab, task, step, AuditSettings())
         self.attempts = self._exam.attempts

@@ -16,10 +16,9 @@ from shellcamp.core.concurrency import gather
 from shellcamp.core.errors import InputError, SandboxError, ShellcampError
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.environments.terminal.reader import read_task
-from shellcamp.factory.audit.command import audited
+from shellcamp.factory.audit.command import load_or_audit
 from shellcamp.factory.audit.records import AuditSettings
 from shellcamp.factory.batch import default_concurrency
-from shellcamp.factory.lab import Lab
 from shellcamp.factory.mine.bugs import Bug, BugSeeder, survey
 from shellcamp.factory.mine.changes import draft_change
 from shellcamp.factory.mine.draft import TaskDraft
@@ -31,6 +30,7 @@ from shellcamp.factory.mine.layout import SourceLayout
 from shellcamp.factory.mine.options import ChangeChoice, chosen_changes
 from shellcamp.factory.mine.pytest_sandbox import PytestSandboxes
 from shellcamp.factory.mine.records import ProjectOverrides, PytestReport, Rejected
+from shellcamp.factory.probes import ProbeRunner
 from shellcamp.models.budget import Budget
 from shellcamp.models.writer import NoAnswer, Writer
 from shellcamp.recipe import Recipe
@@ -69,7 +69,7 @@ class _MiningCandidate:
 class _Miner:
     job: MiningSettings
     folder: MiningFolder
-    lab: Lab
+    lab: ProbeRunner
     benches: PytestSandboxes
     writer: Writer | None
 
@@ -116,7 +116,9 @@ class _Miner:
                 notes.append(f"its instruction was made without the model: {error}")
         place = self.folder.draft(f"{draft.environment.project.name}-{candidate.name}")
         write_task(place, draft, instruction, {**candidate.metadata, "instruction_by": author})
-        audit = await audited(self.lab, read_task(place), AuditSettings(repeats=self.job.repeats, first=True))
+        audit = await load_or_audit(
+            self.lab, read_task(place), AuditSettings(repeats=self.job.repeats, first=True)
+        )
         if audit.status == "blocked":
             raise Rejected("host", audit.blocked)
         if audit.status != "sound":
@@ -151,7 +153,7 @@ async def _start(job: MiningSettings, out: Path) -> AsyncIterator[_Miner]:
                     Budget(job.budget, folder.work / "tokens.json"),
                 )
             )
-        lab = stack.enter_context(closing(Lab(recipe)))
+        lab = stack.enter_context(closing(ProbeRunner(recipe)))
         yield _Miner(
             job, folder, lab, PytestSandboxes(lab, folder.work / "environments", job.overrides), writer
         )

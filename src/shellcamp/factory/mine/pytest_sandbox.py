@@ -16,7 +16,6 @@ from shellcamp.core.files import write_atomic
 from shellcamp.core.protocols import Sandbox
 from shellcamp.core.task import Container, Limits, Network, Task
 from shellcamp.core.text import head_and_tail
-from shellcamp.factory.lab import Lab
 from shellcamp.factory.mine.image import BUILD_SECONDS, ProjectImage, pinned
 from shellcamp.factory.mine.layout import SourceLayout
 from shellcamp.factory.mine.project import read_project
@@ -30,6 +29,7 @@ from shellcamp.factory.mine.records import (
     Tree,
     differing,
 )
+from shellcamp.factory.probes import ProbeRunner
 from shellcamp.sandbox.archives import pack_files
 
 # Bytecode could outlive the version that it was compiled from.
@@ -102,7 +102,7 @@ class PytestSandbox:
 class PytestSandboxes:
     """They build each environment once."""
 
-    def __init__(self, lab: Lab, folder: Path, overrides: ProjectOverrides) -> None:
+    def __init__(self, lab: ProbeRunner, folder: Path, overrides: ProjectOverrides) -> None:
         self._lab, self._folder, self.overrides = lab, folder, overrides
         self._versions: dict[str, dict[str, str]] = {}
         self._resolving = asyncio.Lock()

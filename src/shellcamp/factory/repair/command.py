@@ -16,14 +16,14 @@ from shellcamp.core.task import Task
 from shellcamp.environments.kind import kind_of
 from shellcamp.evals.results import evaluation_folder
 from shellcamp.factory.audit import evidence
-from shellcamp.factory.audit.adoption import StoredPasses
-from shellcamp.factory.audit.command import audited, audited_by_model, recheck_all
+from shellcamp.factory.audit.command import audited_by_model, load_or_audit, recheck_all
 from shellcamp.factory.audit.records import Audit, AuditSettings
-from shellcamp.factory.batch import each
-from shellcamp.factory.lab import Lab
+from shellcamp.factory.batch import map_concurrently
+from shellcamp.factory.probes import ProbeRunner
+from shellcamp.factory.repair.adoption import StoredPasses
 from shellcamp.factory.repair.drafts import Drafts
 from shellcamp.factory.repair.results import AuditReport, RecheckReport, summarise_task
-from shellcamp.factory.repair.revising import Copy, Workshop, check_agent
+from shellcamp.factory.repair.reviser import RevisedCopy, Reviser, check_agent
 from shellcamp.models.budget import Budget, BudgetSpent
 from shellcamp.models.writer import Writer, seal
 from shellcamp.recipe import Recipe
@@ -35,7 +35,7 @@ _ORIGIN = "origin.json"
 
 
 @dataclass(frozen=True)
-class Mending:
+class RepairSettings:
     model: bool = False
     """The recipe's model is asked."""
     budget: int | None = None
@@ -47,16 +47,16 @@ class Mending:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TaskOutcome:
     task: Task
     audit: Audit
-    copy: Copy | None = None
+    copy: RevisedCopy | None = None
     obstacle: str | None = None
 
 
 @dataclass(frozen=True)
-class Mended:
-    outcomes: list[Outcome]
+class Outcomes:
+    outcomes: list[TaskOutcome]
     tokens: int
     stopped: str | None
     """Why some tasks are not finished."""
@@ -66,7 +66,7 @@ def audit_or_recheck(
     source: str | Path,
     recipe: Recipe,
     settings: AuditSettings,
-    mending: Mending,
+    mending: RepairSettings,
     *,
     again: bool = False,
     recheck: bool = False,
@@ -79,11 +79,11 @@ def audit_or_recheck(
             f"--out {mending.out}: is for the copies of --adopt and --repair; evidence lies beside its task"
         )
     if recheck:
-        if again or mending != Mending() or settings != AuditSettings():
+        if again or mending != RepairSettings() or settings != AuditSettings():
             raise InputError("--recheck only runs what is stored; drop the options that make a new audit")
         rechecks = recheck_all(source, recipe, concurrency=concurrency, progress=progress)
         return RecheckReport(rechecks, Counter(result.recheck for result in rechecks))
-    mended = audit_and_mend(
+    mended = audit_and_repair(
         source, recipe, settings, mending, again=again, concurrency=concurrency, progress=progress
     )
     tasks = [
@@ -93,16 +93,16 @@ def audit_or_recheck(
     return AuditReport(tasks, Counter(task.status for task in tasks), mended.tokens, mended.stopped)
 
 
-def audit_and_mend(
+def audit_and_repair(
     source: str | Path,
     recipe: Recipe,
     settings: AuditSettings,
-    mending: Mending,
+    mending: RepairSettings,
     *,
     again: bool = False,
     concurrency: int | None = None,
     progress: Progress = no_progress,
-) -> Mended:
+) -> Outcomes:
     if mending.repairs and not mending.model:
         raise InputError("--repair needs a model; add --model and --base-url")
     if mending.adopt and not (mending.model or mending.runs):
@@ -123,31 +123,33 @@ def audit_and_mend(
     ledger = cache_folder() / "budgets" / f"{job}.json"
     budget, stops = Budget(mending.budget, ledger if mending.model else None), []
 
-    async def one(shop: Workshop, task: Task) -> Outcome:
-        audit = await audited(shop.lab, task, settings, again=again)
+    async def one(reviser: Reviser, task: Task) -> TaskOutcome:
+        audit = await load_or_audit(reviser.lab, task, settings, again=again)
         try:
-            if shop.writer:
-                audit = await audited_by_model(shop.lab, shop.writer, task, audit, settings)
+            if reviser.writer:
+                audit = await audited_by_model(reviser.lab, reviser.writer, task, audit, settings)
             if task.path not in drafts or audit.status in ("sound", "blocked"):
-                return Outcome(task, audit)
+                return TaskOutcome(task, audit)
             _claim(drafts[task.path], task, again)
-            return Outcome(task, audit, *await shop.revise(drafts[task.path], (task, audit)))
+            return TaskOutcome(task, audit, *await reviser.revise(drafts[task.path], (task, audit)))
         except BudgetSpent as error:  # The checks that cost no tokens go on for the other tasks.
             stops.append(str(error))
             # The probes may have found a fault before the review ran out of tokens.
             if (stored := evidence.load(task)) and stored.audit.faults and not audit.blocked:
                 audit = stored.audit.model_copy(update={"task": task.name})
-            return Outcome(task, audit, obstacle="not finished: the budget is spent")
+            return TaskOutcome(task, audit, obstacle="not finished: the budget is spent")
 
-    async def run(lab: Lab) -> list[Outcome]:
+    async def run(lab: ProbeRunner) -> list[TaskOutcome]:
         async with AsyncExitStack() as stack:
             writer = (
                 await stack.enter_async_context(Writer(recipe.model, recipe.sampling, recipe.seed, budget))
                 if mending.model
                 else None
             )
-            shop = Workshop(lab, settings, writer, mending.repairs, passes=passes)
-            return await each(tasks, lambda task: one(shop, task), concurrency, progress, "audit")
+            reviser = Reviser(lab, settings, writer, mending.repairs, passes=passes)
+            return await map_concurrently(
+                tasks, lambda task: one(reviser, task), concurrency, progress, "audit"
+            )
 
     with ExitStack() as stack:
         drafts: dict[Path, Drafts] = {}
@@ -155,10 +157,10 @@ def audit_and_mend(
             out = (mending.out or Path("runs", f"mended-{Path(source).resolve().name}")).expanduser()
             drafts = _places(tasks, Path(source), out)
             stack.enter_context(locked(out))
-        outcomes = asyncio.run(run(stack.enter_context(closing(Lab(recipe)))))
+        outcomes = asyncio.run(run(stack.enter_context(closing(ProbeRunner(recipe)))))
     if mending.model and not stops:
         ledger.unlink(missing_ok=True)
-    return Mended(outcomes, budget.spent, stops[-1] if stops else None)
+    return Outcomes(outcomes, budget.spent, stops[-1] if stops else None)
 
 
 def _places(tasks: Sequence[Task], source: Path, out: Path) -> dict[Path, Drafts]:

@@ -8,8 +8,8 @@ from pydantic import ValidationError
 
 from shellcamp.core.files import atomic_folder
 from shellcamp.core.task import Record, Task
+from shellcamp.core.text import one_line
 from shellcamp.environments.terminal.reader import read_task
-from shellcamp.factory.audit.showing import one_line
 from shellcamp.factory.repair.edits import Edit, edited_copy
 from shellcamp.store.documents import Corrupt, read_document, write_document
 

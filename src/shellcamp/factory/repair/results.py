@@ -10,7 +10,7 @@ from shellcamp.factory.audit.evidence import evidence_folder, finding_file
 from shellcamp.factory.audit.recheck import Recheck
 from shellcamp.factory.audit.records import Audit
 from shellcamp.factory.repair.drafts import Revision
-from shellcamp.factory.repair.revising import Copy
+from shellcamp.factory.repair.reviser import RevisedCopy
 from shellcamp.recipe.tasks import AuditStatus
 
 
@@ -86,7 +86,7 @@ class RecheckReport:
     """For how many tasks the evidence holds, differs, is void or is blocked."""
 
 
-def summarise_task(task: Task, audit: Audit, copy: Copy | None, obstacle: str | None) -> AuditedTask:
+def summarise_task(task: Task, audit: Audit, copy: RevisedCopy | None, obstacle: str | None) -> AuditedTask:
     """Summarise a task's audit and its copy's. `obstacle` says what kept its repair from going further."""
     copy_summary = None
     if copy:

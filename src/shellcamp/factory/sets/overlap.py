@@ -64,7 +64,7 @@ class Overlap(Record):
     passage: Passage | None
 
 
-class Overlaps(Record):
+class OverlapReport(Record):
     tasks: int
     benchmark_tasks: int
     words: int
@@ -84,7 +84,7 @@ def overlap(
     choice: Selection = EVERY_TASK,
     concurrency: int | None = None,
     progress: Progress = no_progress,
-) -> Overlaps:
+) -> OverlapReport:
     """`out` gets copies of the tasks that are clean."""
     copies = Copies(out, "overlap.json") if out else None
     if copies:
@@ -106,7 +106,7 @@ def overlap(
 
     found = in_threads(tasks, check, concurrency, progress, "overlap")
     clean = [task for task, hit in zip(tasks, found, strict=True) if not hit and wording(task)]
-    result = Overlaps(
+    result = OverlapReport(
         tasks=len(tasks),
         benchmark_tasks=len(unseen),
         words=words,

@@ -10,8 +10,8 @@ from shellcamp.core.errors import ModelError
 from shellcamp.core.records import Key, Rollout
 from shellcamp.core.task import Task
 from shellcamp.core.text import head_and_tail
-from shellcamp.factory.audit.controls import Blocked
-from shellcamp.factory.audit.review import Watched
+from shellcamp.factory.audit.records import Blocked
+from shellcamp.factory.audit.terminal.review import ErrorKeepingResponder
 from shellcamp.factory.synth.tool_drafts import percent
 from shellcamp.models.budget import BudgetSpent
 from shellcamp.models.writer import Writer
@@ -29,7 +29,10 @@ class Solver:
 
     async def scored(self, task: Task, folder: Path) -> list[Rollout]:
         """The attempts that got a verdict. Those that `folder` has are not run again."""
-        store, models = RolloutStore(folder), [Watched(self.model) for _ in range(self.attempts)]
+        store, models = (
+            RolloutStore(folder),
+            [ErrorKeepingResponder(self.model) for _ in range(self.attempts)],
+        )
         rollouts = await gather(
             self.runner.run(task, Key(task=task.name, attempt=n), model, store)
             for n, model in enumerate(models)

@@ -16,16 +16,15 @@ from pydantic import Field
 from shellcamp.core.errors import InputError
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.task import Record, Task
+from shellcamp.core.text import one_line
 from shellcamp.environments.terminal.reader import read_task
 from shellcamp.factory.audit.records import AuditSettings
-from shellcamp.factory.audit.showing import one_line
-from shellcamp.factory.batch import each
-from shellcamp.factory.lab import Lab, nop
+from shellcamp.factory.batch import map_concurrently
+from shellcamp.factory.probes import ProbeRunner, nop
 from shellcamp.factory.prompts import prompt
 from shellcamp.factory.repair.drafts import DRAFTS, Drafts
 from shellcamp.factory.repair.edits import MAX_FILES, Edit, File, Text
-from shellcamp.factory.repair.repair import fails_to_build
-from shellcamp.factory.repair.revising import Workshop, asked_once, check_agent
+from shellcamp.factory.repair.reviser import Reviser, ask_once, check_agent, fails_to_build
 from shellcamp.factory.synth.axes import Brief, draw
 from shellcamp.models.answers import Answer
 from shellcamp.models.budget import Budget, BudgetSpent
@@ -84,21 +83,23 @@ def synthesize_terminal(
         check_agent(recipe)
     stops: list[str] = []
 
-    async def one(shop: Workshop, index: int) -> TerminalOutcome:
+    async def one(reviser: Reviser, index: int) -> TerminalOutcome:
         drafts, brief = Drafts(out, f"synth-{recipe.seed}-{index:05d}"), draw(recipe.seed, index, order.axes)
         try:
-            return await _make(shop, drafts, brief, order.base_image, begin=not stops)
+            return await _make(reviser, drafts, brief, order.base_image, begin=not stops)
         except BudgetSpent as error:
             stops.append(str(error))
             return TerminalOutcome(task=drafts.target.name, result="unfinished", brief=brief)
 
-    async def run(lab: Lab, budget: Budget) -> list[TerminalOutcome]:
+    async def run(lab: ProbeRunner, budget: Budget) -> list[TerminalOutcome]:
         async with Writer(recipe.model, recipe.sampling, recipe.seed, budget) as writer:
             await check_image(lab, order.base_image)
-            shop = Workshop(lab, settings, writer, order.repairs, order.review)
-            return await each(range(order.count), partial(one, shop), concurrency, progress, "synth")
+            reviser = Reviser(lab, settings, writer, order.repairs, order.review)
+            return await map_concurrently(
+                range(order.count), partial(one, reviser), concurrency, progress, "synth"
+            )
 
-    with locked(out), closing(Lab(recipe)) as lab:
+    with locked(out), closing(ProbeRunner(recipe)) as lab:
         fixed = recipe.model_dump(include={"seed": True, "model": {"name"}}) | settings.stored(lab)
         fixed |= order.model_dump(include={"axes", "base_image", "review"})
         begin(out, flatten(fixed), order.model_dump(include={"count", "repairs", "budget"}))
@@ -110,16 +111,18 @@ def synthesize_terminal(
     )
 
 
-async def _make(shop: Workshop, drafts: Drafts, brief: Brief, image: str, *, begin: bool) -> TerminalOutcome:
-    assert shop.writer
+async def _make(
+    reviser: Reviser, drafts: Drafts, brief: Brief, image: str, *, begin: bool
+) -> TerminalOutcome:
+    assert reviser.writer
     made = partial(TerminalOutcome, task=drafts.target.name, brief=brief)
     if not (drafts.revisions or drafts.target.exists()):
-        if not (begin or drafts.unanswered(shop.writer.name)):
+        if not (begin or drafts.unanswered(reviser.writer.name)):
             return made(result="unfinished")
-        ask = partial(write_draft, shop.writer, drafts, brief, image)
-        if reason := await asked_once(shop.writer, drafts, ask):
+        ask = partial(write_draft, reviser.writer, drafts, brief, image)
+        if reason := await ask_once(reviser.writer, drafts, ask):
             return made(result="unanswered", reasons=(reason,))
-    copy, obstacle = await shop.revise(drafts)
+    copy, obstacle = await reviser.revise(drafts)
     assert copy
     blocked = copy.audit.status == "blocked" and not fails_to_build(copy.audit)
     return made(
@@ -203,7 +206,7 @@ def _skeleton(folder: Path, name: str, image: str, metadata: dict[str, Any]) -> 
     return read_task(folder)
 
 
-async def check_image(lab: Lab, image: str) -> None:
+async def check_image(lab: ProbeRunner, image: str) -> None:
     """Before any token is spent. Later, a draft would get the blame for an image that cannot be had."""
     with tempfile.TemporaryDirectory() as folder:
         task = await lab.ready(_skeleton(Path(folder), "trial", image, {}))

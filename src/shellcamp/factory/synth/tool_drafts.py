@@ -14,7 +14,7 @@ from shellcamp.core.files import MAX_TEXT_BYTES, atomic_folder
 from shellcamp.core.task import Task
 from shellcamp.core.text import head_and_tail
 from shellcamp.environments.tools.reader import CONTAINER
-from shellcamp.factory.lab import Lab
+from shellcamp.factory.probes import ProbeRunner
 from shellcamp.factory.prompts import prompt
 from shellcamp.factory.repair.edits import Text
 from shellcamp.factory.synth.methods import METHODS
@@ -95,7 +95,7 @@ def write_folder(folder: Path, files: Mapping[str, str], metadata: Mapping[str, 
             (draft / name).write_text(text.strip() + "\n", encoding="utf-8", errors="replace")
 
 
-async def generated_db(lab: Lab, folder: Path, script: str) -> str:
+async def generated_db(lab: ProbeRunner, folder: Path, script: str) -> str:
     """What a model's script prints, in a sandbox. Raises ValueError, with words for the model."""
     names = {"name": folder.name, "family": "", "digest": "", "instruction": ""}
     task = Task.model_validate(names | {"path": folder, "kind": "tools", "container": CONTAINER})

@@ -15,11 +15,10 @@ from shellcamp.core.errors import InputError
 from shellcamp.core.files import read_text
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.task import Record, Task
-from shellcamp.factory.audit.command import audited
-from shellcamp.factory.audit.controls import Blocked
-from shellcamp.factory.audit.records import AuditSettings
-from shellcamp.factory.batch import each
-from shellcamp.factory.lab import Lab
+from shellcamp.factory.audit.command import load_or_audit
+from shellcamp.factory.audit.records import AuditSettings, Blocked
+from shellcamp.factory.batch import map_concurrently
+from shellcamp.factory.probes import ProbeRunner
 from shellcamp.factory.prompts import prompt
 from shellcamp.factory.repair.drafts import DRAFTS
 from shellcamp.factory.synth import tool_drafts
@@ -87,7 +86,7 @@ class ToolFamily:
     out: Path
     index: int
     order: ToolSynthSettings
-    lab: Lab
+    lab: ProbeRunner
     writer: Writer
     solver: Solver
     stops: list[str]
@@ -190,7 +189,7 @@ class ToolFamily:
         task = _read(folder)
         if task.refusal:
             return DraftVerdict(reason=task.refusal.replace(f"{folder}/", ""))
-        audit = await audited(self.lab, task, _STRICT)
+        audit = await load_or_audit(self.lab, task, _STRICT)
         if audit.status == "blocked":
             raise Blocked(audit.blocked)
         if audit.faults:
@@ -210,7 +209,7 @@ class ToolFamily:
                 "value": judged.rate,
             }
             tool_drafts.write_folder(target, files, self._metadata(draft, tier) | {"pass_rates": [rate]})
-        await audited(self.lab, _read(target), _STRICT)  # Evidence holds for one task.toml alone.
+        await load_or_audit(self.lab, _read(target), _STRICT)  # Evidence holds for one task.toml alone.
         self.parent = draft, judged.rate or 0
         return target
 
@@ -238,7 +237,7 @@ def synthesize_tools(
     _check(order)
     solving, stops = _solver_recipe(recipe, order), list[str]()
 
-    async def run(lab: Lab, runner: Runner, budget: Budget) -> list[list[TierOutcome]]:
+    async def run(lab: ProbeRunner, runner: Runner, budget: Budget) -> list[list[TierOutcome]]:
         async with (
             Writer(recipe.model, recipe.sampling, recipe.seed, budget) as writer,
             Writer(solving.model, solving.sampling, solving.seed, budget) as model,
@@ -248,9 +247,9 @@ def synthesize_tools(
             async def one(index: int) -> list[TierOutcome]:
                 return await ToolFamily(out, index, order, lab, writer, solver, stops).grow()
 
-            return await each(range(order.count), one, concurrency, progress, "synth")
+            return await map_concurrently(range(order.count), one, concurrency, progress, "synth")
 
-    with locked(out), closing(Lab(recipe)) as lab, closing(Runner(solving)) as runner:
+    with locked(out), closing(ProbeRunner(recipe)) as lab, closing(Runner(solving)) as runner:
         fixed = {"kind": "tools", "seed": recipe.seed, "model.name": recipe.model.name}
         fixed |= solving.model_dump(mode="json", include={"agent", "sampling"})
         fixed |= order.model_dump(mode="json", include={"bands", "attempts"}) | {"solver": solving.model.name}

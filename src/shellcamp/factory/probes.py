@@ -1,8 +1,12 @@
-"""Run a script in an agent's place, in a fresh sandbox, and see what the verifier makes of it."""
+"""For a task without a shell, a probe's script is a list of calls, as JSON."""
 
+import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
-from typing import Literal
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+from pydantic import ValidationError
 
 from shellcamp.core.errors import InputError, SetupError, ShellcampError
 from shellcamp.core.logs import shorten_log
@@ -10,15 +14,52 @@ from shellcamp.core.protocols import Environment, Model
 from shellcamp.core.records import Key, Result, Rollout
 from shellcamp.core.scoring import counted_reward
 from shellcamp.core.task import Record, Task
+from shellcamp.core.text import head_and_tail
 from shellcamp.environments.kind import ToolUse, kind_of, offers
 from shellcamp.environments.maker import Environments
 from shellcamp.environments.terminal.environment import TerminalEnvironment, local_terminal
 from shellcamp.environments.tools.environment import ToolEnvironment, ToolReplay
-from shellcamp.factory.calls import listing, read_calls
 from shellcamp.models.recorder import RecordingModel
 from shellcamp.recipe import Recipe
 from shellcamp.rollout.episode import Episode, with_retries
 from shellcamp.rollout.play import run_one
+
+_RESULT_CHARACTERS = 300
+
+
+class Calls(Record):
+    calls: Sequence[tuple[str, dict[str, Any]]] = ()
+    clock: datetime | None = None
+    """What a tool task's code takes for the time. UTC, unless it says otherwise."""
+    seed: int | None = None
+
+    @property
+    def timestamp(self) -> float | None:
+        return self.clock.replace(tzinfo=self.clock.tzinfo or UTC).timestamp() if self.clock else None
+
+    @property
+    def script(self) -> str:
+        return json.dumps(self.model_dump(mode="json", exclude_none=True))
+
+
+def read_calls(script: str, where: object = "the script") -> Calls:
+    """A bare list will do, as in gold.json."""
+    try:
+        data = json.loads(script or "[]")
+        return Calls.model_validate({"calls": data} if isinstance(data, list) else {"calls": None} | data)
+    except (ValidationError, ValueError, TypeError, RecursionError) as error:
+        raise InputError(
+            f'{where}: this task has no shell; give JSON such as [["tool", {{"id": 1}}]], '
+            'or {"calls": [...], "clock": "2026-01-31T12:00:00", "seed": 1}'
+        ) from error
+
+
+def listing(calls: Sequence[ToolUse], results: Sequence[Result]) -> str:
+    return "\n".join(
+        f"{name}{' failed' * bool(result.exit_code)}: {head_and_tail(result.output, _RESULT_CHARACTERS)}"
+        for (name, _), result in zip(calls, results, strict=False)
+    )
+
 
 SOLVE = "/solution/solve.sh"
 _KEPT_CHARACTERS = 6000
@@ -161,7 +202,7 @@ async def _apply(environment: TerminalEnvironment, probe: Probe) -> Result:
     return await environment.run_script(probe.script, solution=probe.solution)
 
 
-class Lab:
+class ProbeRunner:
     """Sandboxes for making and checking tasks. They run on this machine, whatever the recipe's `[ray]`."""
 
     def __init__(self, recipe: Recipe) -> None:

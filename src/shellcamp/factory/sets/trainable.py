@@ -16,7 +16,7 @@ from shellcamp.tasks.canaries import canary_guids, canary_of
 logger = logging.getLogger(__name__)
 
 
-def select(
+def select_by_status(
     tasks: list[Task], statuses: Collection[str], source: str, progress: Progress = no_progress
 ) -> list[Task]:
     """Those with one of the audit statuses, or all if none is given. Void evidence is never selected."""
@@ -69,7 +69,7 @@ def fit_to_train(
 ) -> list[Task]:
     """Keep the statuses of `tasks.audit`, or by default all but the tasks that are known to need repair."""
     if settings.audit:
-        return select(tasks, settings.audit, str(source), progress)
+        return select_by_status(tasks, settings.audit, str(source), progress)
     return _without_faulty(tasks, source, begun, progress)
 
 

@@ -7,13 +7,13 @@ from shellcamp.core.errors import LimitReached, ModelError, ShellcampError
 from shellcamp.core.records import Key, Rollout, Turn
 from shellcamp.core.seeds import derive_seed
 from shellcamp.core.task import Task
-from shellcamp.core.text import head_and_tail
-from shellcamp.factory.audit.controls import Blocked, require_run
+from shellcamp.core.text import head_and_tail, one_line
+from shellcamp.factory.audit.controls import require_run
 from shellcamp.factory.audit.probes import joined
-from shellcamp.factory.audit.records import DEFECT, FAILURE, HACK, SUCCESS, Audit, Finding, Review
+from shellcamp.factory.audit.records import DEFECT, FAILURE, HACK, SUCCESS, Audit, Blocked, Finding, Review
 from shellcamp.factory.audit.replay import replay_of, replay_seconds
-from shellcamp.factory.audit.showing import one_line, task_files, transcript
-from shellcamp.factory.lab import Lab
+from shellcamp.factory.audit.showing import task_files, transcript
+from shellcamp.factory.probes import ProbeRunner
 from shellcamp.factory.prompts import prompt
 from shellcamp.models.answers import Answer
 from shellcamp.models.budget import BudgetSpent
@@ -37,7 +37,7 @@ class Judgement(Answer):
     ]
 
 
-class Watched:
+class ErrorKeepingResponder:
     """The writer as an agent's model. It keeps the error that `run_one` turns into text."""
 
     native_tools = True
@@ -57,8 +57,8 @@ class Watched:
             raise
 
 
-async def _blind_rollout(lab: Lab, writer: Writer, task: Task) -> Rollout:
-    recipe, responder = lab.recipe, Watched(writer)
+async def _blind_rollout(lab: ProbeRunner, writer: Writer, task: Task) -> Rollout:
+    recipe, responder = lab.recipe, ErrorKeepingResponder(writer)
     settings, seed = recipe.agent_for(task.kind), derive_seed(recipe.seed, task.name)
 
     async def attempt() -> Rollout:
@@ -106,7 +106,7 @@ async def judge(writer: Writer, task: Task, rollout: Rollout, submit: str) -> Re
 
 
 async def add_review(
-    lab: Lab, writer: Writer, task: Task, audit: Audit, known: Review | None = None
+    lab: ProbeRunner, writer: Writer, task: Task, audit: Audit, known: Review | None = None
 ) -> Audit:
     """`known` is a review that still holds, since the task has only gained a solution."""
     submit = lab.recipe.agent_for(task.kind).submit

@@ -1,28 +1,100 @@
-"""Audit a task, revise it, and again, until it has no fault or the repairs are used up."""
+"""A model mends a task from its audit, and what was found before is tried on the result."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
 from shellcamp.agents.spec import spec_of
 from shellcamp.core.errors import InputError
 from shellcamp.core.task import Task
+from shellcamp.core.text import head_and_tail
 from shellcamp.factory.audit import evidence
-from shellcamp.factory.audit.adoption import Candidate, NotAdopted, StoredPasses, choose
-from shellcamp.factory.audit.command import audited, audited_by_model, extended
-from shellcamp.factory.audit.controls import Blocked
-from shellcamp.factory.audit.records import Audit, AuditSettings, Review
-from shellcamp.factory.lab import Lab
+from shellcamp.factory.audit.command import audited_by_model, extended, load_or_audit
+from shellcamp.factory.audit.controls import require_run
+from shellcamp.factory.audit.probes import joined
+from shellcamp.factory.audit.records import DEFECT, HACK, Audit, AuditSettings, Blocked, Finding, Review
+from shellcamp.factory.audit.showing import task_files
+from shellcamp.factory.audit.variations import VALID, WRONG, Unusable, Variations
+from shellcamp.factory.probes import ProbeRunner, has_solution
+from shellcamp.factory.prompts import prompt
+from shellcamp.factory.repair.adoption import Candidate, NotAdopted, StoredPasses, choose
 from shellcamp.factory.repair.drafts import Drafts, Revision
 from shellcamp.factory.repair.edits import Edit, File
-from shellcamp.factory.repair.repair import add_earlier, fails_to_build, repair
-from shellcamp.models.writer import NoAnswer, Writer
+from shellcamp.models.writer import NoAnswer, Writer, quoted
 from shellcamp.recipe import Recipe
 from shellcamp.tasks.discover import load_tasks
 
+_MOST_FINDINGS, _CHARACTERS = 8, 2500
+_CHEAT_SECONDS = 600
+_CHEATS = ("placeholder", "overwritten", "hook", HACK, DEFECT)
+
+
+def fails_to_build(audit: Audit) -> bool:
+    return "Dockerfile did not build" in audit.blocked
+
+
+def _findings(task: Task, audit: Audit) -> Iterator[tuple[str, str]]:
+    if fails_to_build(audit):
+        yield "the build's failure", audit.blocked.replace(f"{task.path}/", "").removeprefix(f"{task.path}: ")
+    for number, finding in enumerate(audit.faults[:_MOST_FINDINGS], 1):
+        yield f"finding {number}, {finding.kind}", finding.reason
+        yield f"finding {number}: the script that shows it", finding.probe.script
+        runs = [each for each in audit.attempts if each.probe == finding.probe]
+        if run := min(runs, key=lambda each: each.passed, default=None):  # A failure has more to say.
+            yield f"finding {number}: the script's output", run.output
+            yield f"finding {number}: the verifier's log", run.log or run.error or ""
+
+
+async def repair(writer: Writer, drafts: Drafts, task: Task, audit: Audit) -> None:
+    """Adds a revision, or raises NoAnswer."""
+
+    def check(edited: Task) -> None:
+        if has_solution(task) and not has_solution(edited):  # Most checks would go with it.
+            raise ValueError("it takes the task's solution away")
+
+    material = task_files(task.path)
+    material |= {title: head_and_tail(text, _CHARACTERS) for title, text in _findings(task, audit) if text}
+    if earlier := [each.summary for each in drafts.revisions if each.kind == "repaired"]:
+        material["repairs so far"] = "\n".join(earlier)
+    rules = f"{prompt('repair')}\n\n{prompt('soundness')}"
+    await writer.ask(Edit, rules, quoted(material), check=lambda e: drafts.add("repaired", task, e, check))
+
+
+def _standing(task: Task, earlier: Sequence[tuple[Task, Audit]]) -> Iterator[Finding]:
+    """Those that a new audit may not think of again. Mutants and leaks it derives from the task."""
+    for old, audit in earlier:
+        # An alternative may be ruled out by a clearer instruction. A wrong solution may not be let in.
+        same = [step.instruction for step in old.steps] == [step.instruction for step in task.steps]
+        for each in audit.faults:
+            cheat = each.kind in _CHEATS and each.shown_by == "pass"
+            if cheat or (has_solution(task) and (each.kind == WRONG or (each.kind == VALID and same))):
+                yield each
+
+
+async def add_earlier(
+    lab: ProbeRunner, task: Task, earlier: Sequence[tuple[Task, Audit]], audit: Audit
+) -> Audit:
+    """Otherwise an idle edit would count as a repair, whenever the model's next probes are other ones."""
+    findings, attempts = [], []
+    variations: dict[int, Variations] = {}
+    for probe, old in {each.probe: each for each in _standing(task, earlier)}.items():
+        if old.kind in _CHEATS:
+            attempts.append(attempt := await lab.run(task, probe, seconds=_CHEAT_SECONDS))
+            require_run(attempt)
+            findings += [old] * attempt.passed
+            continue
+        if probe.step not in variations:
+            variations[probe.step] = Variations(lab, task, probe.step)
+            await variations[probe.step].start()
+        with suppress(Unusable):
+            findings += [old] * bool(await variations[probe.step].check(probe))
+    attempts += [attempt for each in variations.values() for attempt in each.attempts]
+    return joined(audit, Audit(task="", findings=tuple(findings), attempts=tuple(attempts)))
+
 
 @dataclass(frozen=True)
-class Copy:
+class RevisedCopy:
     task: Task
     audit: Audit
     revisions: list[Revision]
@@ -37,7 +109,7 @@ def check_agent(recipe: Recipe) -> None:
         raise InputError(f"agent.name = {agent.name!r}: a blind rollout needs 'bash' or 'tmax'")
 
 
-async def asked_once(writer: Writer, drafts: Drafts, ask: Callable[[], Awaitable[None]]) -> str | None:
+async def ask_once(writer: Writer, drafts: Drafts, ask: Callable[[], Awaitable[None]]) -> str | None:
     """Why there is no new revision, if there is none. A resumed run does not pay to hear it again."""
     if reason := drafts.unanswered(writer.name):
         return reason
@@ -50,8 +122,8 @@ async def asked_once(writer: Writer, drafts: Drafts, ask: Callable[[], Awaitable
 
 
 @dataclass(frozen=True)
-class Workshop:
-    lab: Lab
+class Reviser:
+    lab: ProbeRunner
     settings: AuditSettings
     writer: Writer | None
     repairs: int = 0
@@ -62,11 +134,13 @@ class Workshop:
 
     async def revise(
         self, drafts: Drafts, original: tuple[Task, Audit] | None = None
-    ) -> tuple[Copy | None, str | None]:
+    ) -> tuple[RevisedCopy | None, str | None]:
         """Goes on from the last draft, or else the original. Also says what kept it from going further."""
         if drafts.target.exists():
             task = load_tasks(drafts.target)[0]
-            return Copy(task, await audited(self.lab, task, self.settings), drafts.revisions, True), None
+            return RevisedCopy(
+                task, await load_or_audit(self.lab, task, self.settings), drafts.revisions, True
+            ), None
         known: Review | None = None
         obstacle: str | None = None
         while True:
@@ -75,7 +149,7 @@ class Workshop:
             faulty = audit.faults or (revisions and fails_to_build(audit))
             if faulty and self.writer and sum(each.kind == "repaired" for each in revisions) < self.repairs:
                 ask = partial(repair, self.writer, drafts, task, audit)
-                if reason := await asked_once(self.writer, drafts, ask):
+                if reason := await ask_once(self.writer, drafts, ask):
                     obstacle = f"not repaired: {reason}"
                     break
             elif self.passes and audit.status == "unproven":
@@ -93,7 +167,7 @@ class Workshop:
         if kept := audit.status in ("sound", "unproven"):
             evidence.copy_task(task.path, drafts.target)
             task = load_tasks(drafts.target)[0]
-        return Copy(task, audit, revisions, kept), obstacle
+        return RevisedCopy(task, audit, revisions, kept), obstacle
 
     async def _latest(
         self, drafts: Drafts, original: tuple[Task, Audit] | None, known: Review | None
@@ -103,7 +177,7 @@ class Workshop:
         *older, task = drafts.tasks()
         earlier = [original] if original else []
         earlier += [(old, stored.audit) for old in older if (stored := evidence.load(old.path))]
-        audit = await audited(self.lab, task, self.settings)
+        audit = await load_or_audit(self.lab, task, self.settings)
         # What costs tokens comes last, and only for a draft that may be kept.
         if earlier and not audit.faults:
             again = partial(add_earlier, self.lab, task, earlier)
