@@ -14,7 +14,7 @@ from shellcamp import InputError
 from shellcamp.campaign.loop import loop
 from shellcamp.campaign.settings import load_campaign
 from shellcamp.core.errors import ShellcampError
-from shellcamp.store.campaigns import Memory
+from shellcamp.store.campaigns import CampaignMemory
 from shellcamp.store.folder import locked
 from tests.support.evaluation import dotted
 from tests.support.processes import SHELLCAMP, cli, running, wait_until
@@ -120,7 +120,7 @@ def test_training_on_a_held_out_task_is_refused_and_the_trial_stays_open(inline_
     shutil.copytree("held_out/left0", "train/copy")
     with pytest.raises(InputError, match=r"^trial 1 \(sft, with no change\): .*is also training task"):
         go()
-    assert Memory(Path("out")).trials[-1].outcome == "running"
+    assert CampaignMemory(Path("out")).trials[-1].outcome == "running"
     standing = go(set__sft__epochs=1, budget__minutes=1e-9)
     assert "Withdrawn" in standing.trials[1].lesson and standing.stop.reason == "budget"
 

@@ -16,7 +16,7 @@ from shellcamp.campaign.search_space import SearchSpace
 from shellcamp.campaign.settings import load_campaign, shipped
 from shellcamp.core.trials import Findings, Gate, Trial
 from shellcamp.runs.smoke import cut_down
-from shellcamp.store.campaigns import Memory
+from shellcamp.store.campaigns import CampaignMemory
 
 GOAL = {"model_size": "2B", "benchmark": "terminal-bench@2.0", "threshold": 40}
 GAINED = {"score": 0.5, "gain": 0.2, "gain_ci95": (0.1, 0.3)}
@@ -168,7 +168,7 @@ def test_an_evaluation_setting_can_be_neither_added_nor_dropped_once_there_is_a_
 
 
 def test_a_stop_within_a_trial_does_not_excuse_the_errors_of_its_training():
-    memory, stop = Memory(Path()), {"reason": "infrastructure", "explanation": ""}
+    memory, stop = CampaignMemory(Path()), {"reason": "infrastructure", "explanation": ""}
     for outcome, halted_after in (("running", None), ("rejected", 0)):
         memory.record("trial", trial=Trial(number=0, hypothesis="", outcome=outcome).model_dump())
         memory.record("stop", stop=stop)
@@ -198,7 +198,7 @@ def test_an_empty_table_turns_its_part_on():
 
 def test_a_models_words_stay_text_in_the_notebook():
     memory, texts = (
-        Memory(Path()),
+        CampaignMemory(Path()),
         ["=1+1", " @SUM(A1)", "\t-2+3", '"=A1"', "a,=b\n+c", "\x1b[31m<b>![x](//h)"],
     )
     for number, text in enumerate(texts):

@@ -9,7 +9,7 @@ import pytest
 from shellcamp.agents.mcp import require_mcp
 from shellcamp.core import row_files
 from shellcamp.core.errors import ShellcampError
-from shellcamp.evals.command import require_torch
+from shellcamp.evals.model import require_torch
 from shellcamp.export import files
 from shellcamp.recipe import TrackingSettings
 from shellcamp.store.tracking import require_trackers

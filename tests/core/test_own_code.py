@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from shellcamp import InputError, load_recipe
-from shellcamp.evals.evaluate import own_code, stored_settings
+from shellcamp.evals.identity import own_code_digests, stored_settings
 from shellcamp.store.runs import Manifest, StoredResults, begin, read_manifest
 from tests.support.evaluation import evaluate
 from tests.support.files import write_files
@@ -125,7 +125,7 @@ def test_a_folder_that_has_only_the_hash_of_the_agents_file_is_guarded_too():
 def test_every_key_that_names_code_is_guarded_once_it_has_been_used(setting):
     def start(results):
         recipe = load_recipe(None, setting)
-        manifest = Manifest(kind="run", settings=stored_settings(recipe), sources=own_code(recipe))
+        manifest = Manifest(kind="run", settings=stored_settings(recipe), sources=own_code_digests(recipe))
         begin(Path("out"), manifest, results)
 
     start(StoredResults())

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from shellcamp import InputError
-from shellcamp.evals.command import model_identity
+from shellcamp.evals.identity import model_identity
 from shellcamp.recipe import LearnerSettings
 from shellcamp.store.lineage import ancestors
 from shellcamp.store.runs import Manifest, begin

@@ -10,8 +10,7 @@ from shellcamp import InputError, Message, generate_tasks, load_recipe, load_tas
 from shellcamp.agents.spec import solution_replies
 from shellcamp.core.concurrency import gather
 from shellcamp.core.records import Key, Turn
-from shellcamp.evals.command import default_folder
-from shellcamp.evals.evaluate import stored_settings
+from shellcamp.evals.identity import default_folder, stored_settings
 from shellcamp.evals.label import _departures
 from shellcamp.factory.curriculum.generate import FAMILIES, KINDS, wanted_families
 from shellcamp.models.recorder import Request

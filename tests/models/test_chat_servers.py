@@ -13,7 +13,7 @@ from shellcamp.agents.spec import make_agent
 from shellcamp.core.errors import ModelError
 from shellcamp.core.proxies import proxy_for
 from shellcamp.core.records import Key, Message
-from shellcamp.evals.chat_server import chat_responder
+from shellcamp.evals.model import chat_responder
 from shellcamp.models import chat_connection
 from shellcamp.models.chat_api import ChatResponder
 from shellcamp.models.chat_failures import Cause, read_response

@@ -15,7 +15,7 @@ from shellcamp.campaign.settings import load_campaign
 from shellcamp.factory.audit import evidence
 from shellcamp.factory.sets.trainable import fit_to_train
 from shellcamp.runs.command import run_or_plan
-from shellcamp.store.campaigns import Memory
+from shellcamp.store.campaigns import CampaignMemory
 from shellcamp.store.runs import read_manifest
 from shellcamp.tasks.discover import load_tasks
 from tests.support.chat_server import call
@@ -104,7 +104,7 @@ def test_a_run_with_keys_that_nothing_uses_resumes_with_them_and_without_them():
 
 
 def test_a_campaign_goes_on_from_its_memory(inline_jobs):
-    trials, before = list(Memory(Path("campaign")).trials), scored_files("campaign")
+    trials, before = list(CampaignMemory(Path("campaign")).trials), scored_files("campaign")
     standing = loop(load_campaign("campaign.toml", {}), "campaign")
     assert (len(trials), len(standing.trials)) == (2, 3) and list(standing.trials[:2]) == trials
     assert standing.trials[2].outcome not in ("running", "failed") and unchanged(before)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from shellcamp import InputError, load_recipe
-from shellcamp.evals.evaluate import stored_settings
+from shellcamp.evals.identity import stored_settings
 from shellcamp.recipe.loading import for_evaluation, shipped
 from shellcamp.recipe.published import departures
 from shellcamp.runs.plan import plan

@@ -8,7 +8,7 @@ from shellcamp import InputError, load_recipe
 from shellcamp.agents.table import AGENTS
 from shellcamp.campaign import settings as campaigns
 from shellcamp.campaign.search_space import SearchSpace
-from shellcamp.evals.evaluate import stored_settings
+from shellcamp.evals.identity import stored_settings
 from shellcamp.recipe import Recipe
 from shellcamp.recipe.keys import all_keys, find_setting
 from shellcamp.recipe.loading import shipped

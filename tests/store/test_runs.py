@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from shellcamp import InputError, load_recipe
-from shellcamp.evals.evaluate import stored_settings
+from shellcamp.evals.identity import stored_settings
 from shellcamp.recipe import SandboxSettings
 from shellcamp.recipe.section import Milestone
 from shellcamp.store.folder import changed_settings

@@ -11,7 +11,7 @@ from shellcamp.factory.audit import evidence
 from shellcamp.factory.audit.records import Audit, Finding
 from shellcamp.factory.probes import Attempt, Probe, oracle
 from shellcamp.rewards.payment import Payment
-from shellcamp.store.campaigns import Memory
+from shellcamp.store.campaigns import CampaignMemory
 from shellcamp.store.checkpoints import StageStore
 from shellcamp.store.documents import write_document
 from shellcamp.store.rollouts import RolloutStore
@@ -94,7 +94,7 @@ def write_run(folder):
 
 def write_campaign(folder):
     """Write a campaign with a baseline, a promoted trial and a running one."""
-    memory, base, run = Memory(folder), "trials/000/dev", "trials/001/run"
+    memory, base, run = CampaignMemory(folder), "trials/000/dev", "trials/001/run"
     write_evaluation(folder / base, 2)
     write_run(folder / run)
     verdict = compare(folder / base, folder / run / "eval/rl")

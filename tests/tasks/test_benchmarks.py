@@ -9,9 +9,8 @@ import pytest
 
 from shellcamp import InputError, ShellcampError, load_recipe, load_tasks, report
 from shellcamp.evals.contamination import contamination
-from shellcamp.evals.evaluate import task_entries
 from shellcamp.evals.label import label_reasons
-from shellcamp.store.runs import Manifest, begin
+from shellcamp.store.runs import Manifest, begin, task_entries
 from shellcamp.tasks.benchmarks import SHIPPED, find_benchmark
 from shellcamp.tasks.checkouts import checkout_of
 from tests.support.benchmarks import MANIFEST, NAME, pin, publish

@@ -14,8 +14,8 @@ from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.protocols import no_progress
 from shellcamp.core.records import Key, Rollout
 from shellcamp.core.task import Record, Task
-from shellcamp.evals.command import default_folder
-from shellcamp.evals.evaluate import evaluate_tasks
+from shellcamp.evals.identity import default_folder
+from shellcamp.evals.rollouts import roll_out_and_report
 from shellcamp.recipe import ModelSettings, Recipe
 from shellcamp.recipe.tasks import Selection
 from shellcamp.rollout.runner import Runner
@@ -80,7 +80,7 @@ def serve_task(
         async def attend() -> bool:
             visitor = Visitor(runner.recipe.agent_for(task.kind))
             runner.agents = dict.fromkeys(runner.agents, visitor)
-            work = evaluate_tasks(tasks, runner, nullcontext(visitor), {}, folder, no_progress, only=key)
+            work = roll_out_and_report(tasks, runner, nullcontext(visitor), {}, folder, no_progress, only=key)
             return await _attend(visitor, asyncio.create_task(work), port, announce)
 
         if not asyncio.run(attend()):

@@ -13,7 +13,7 @@ from shellcamp.core.children import Child
 from shellcamp.core.errors import ShellcampError
 from shellcamp.core.protocols import Progress
 from shellcamp.recipe import Recipe
-from shellcamp.store.campaigns import STATUS, Memory
+from shellcamp.store.campaigns import STATUS, CampaignMemory
 from shellcamp.store.documents import read_document, write_document
 
 _STATUS_SECONDS = 2
@@ -31,7 +31,7 @@ class OutOfTime(ShellcampError):
 
 
 class Jobs:
-    def __init__(self, memory: Memory, minutes: float | None, progress: Progress) -> None:
+    def __init__(self, memory: CampaignMemory, minutes: float | None, progress: Progress) -> None:
         self._folder, self._minutes, self._progress = memory.folder, minutes, progress
         self._origin, self._noted = time.monotonic() - memory.seconds(), 0.0
 

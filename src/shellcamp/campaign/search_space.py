@@ -13,12 +13,12 @@ from pydantic import JsonValue
 from shellcamp.campaign.settings import Campaign
 from shellcamp.core.errors import InputError
 from shellcamp.core.trials import Stage
-from shellcamp.evals.evaluate import stored_settings
+from shellcamp.evals.identity import stored_settings
 from shellcamp.factory.curriculum.generate import choose_families, wanted_families
 from shellcamp.recipe import Recipe
 from shellcamp.recipe.keys import find_setting
 from shellcamp.recipe.loading import read_recipe
-from shellcamp.recipe.section import Mark
+from shellcamp.recipe.section import Flag
 from shellcamp.runs.checks import check_recipe
 from shellcamp.runs.recipes import load_variant
 from shellcamp.runs.unused_keys import UnusedKey, find_unused_keys, need_of
@@ -58,7 +58,7 @@ class SearchSpace:
         for key, values in self.campaign.vary.items():
             if not _may_vary(key):
                 raise InputError(f"[vary] {key}: no trial may change this; docs/campaigns.md lists what may")
-            if find_setting(key).has(Mark.URL) or key.endswith("_url"):
+            if find_setting(key).has(Flag.URL) or key.endswith("_url"):
                 # Values are stored and shown, and an address may hold a password.
                 raise InputError(f"[vary] {key}: no trial may change an address; give it in [set]")
             if key == "tasks.train" and self.base.tasks.held_out_share:
@@ -143,9 +143,9 @@ class SearchSpace:
 def _may_vary(key: str) -> bool:
     """Tell whether `[vary]` may list the key. A marked table offers its keys, and not itself as a whole."""
     setting = find_setting(key)
-    is_marked_table = setting.is_table and Mark.MAY_VARY in setting.fields[-1].metadata
+    is_marked_table = setting.is_table and Flag.MAY_VARY in setting.fields[-1].metadata
     # The gates choose among checkpoints, so the campaign turns RL's own choice off.
-    return setting.has(Mark.MAY_VARY) and not is_marked_table and key != "rl.eval_every"
+    return setting.has(Flag.MAY_VARY) and not is_marked_table and key != "rl.eval_every"
 
 
 def _makes_another_trial(key: str) -> bool:
@@ -153,7 +153,7 @@ def _makes_another_trial(key: str) -> bool:
     setting = find_setting(key)
     if key == "seed" or key.startswith("sandbox."):
         return False
-    return setting.is_fixed() or setting.has(Mark.SHAPES_TRAINING)
+    return setting.is_fixed() or setting.has(Flag.SHAPES_TRAINING)
 
 
 def _concerns(key: str, stage: Stage | None) -> bool:

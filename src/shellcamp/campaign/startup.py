@@ -12,17 +12,17 @@ from shellcamp.campaign.trial_runner import TITLES, Ladder
 from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.task import Container, Task
 from shellcamp.core.trials import Blocker, Rung
-from shellcamp.evals.command import model_identity, require_torch
-from shellcamp.evals.evaluate import stored_settings
+from shellcamp.evals.identity import model_identity, stored_settings
+from shellcamp.evals.model import require_torch
 from shellcamp.models.chat_connection import public_url
 from shellcamp.recipe import Recipe
 from shellcamp.recipe.keys import find_setting, flatten
-from shellcamp.recipe.section import Mark
+from shellcamp.recipe.section import Flag
 from shellcamp.runs.shapes import find_shape
 from shellcamp.runs.unused_keys import refuse_unused_keys
 from shellcamp.sandbox.backend import Backend, choose_backend, docker_obstacle, native_obstacle
 from shellcamp.sandbox.native import gpus
-from shellcamp.store.campaigns import MEMORY, Memory
+from shellcamp.store.campaigns import MEMORY, CampaignMemory
 from shellcamp.store.folder import ResumableFolder
 from shellcamp.tasks.benchmarks import find_benchmark
 from shellcamp.tasks.held_out import refuse_held_out
@@ -40,11 +40,11 @@ def check_size(space: SearchSpace) -> None:
         )
 
 
-def open_memory(space: SearchSpace, out: Path) -> Memory:
+def open_memory(space: SearchSpace, out: Path) -> CampaignMemory:
     """Open the folder's memory. Refuse a change that would mix results or move the goal."""
     folder = ResumableFolder(out, MEMORY)
     has_begun = folder.has_begun()
-    memory, settings = Memory(out), _settings(space)
+    memory, settings = CampaignMemory(out), _settings(space)
 
     def was_begun_with(key: str) -> bool:
         places = (_RECIPE + key, f"vary.{key}")
@@ -53,7 +53,7 @@ def open_memory(space: SearchSpace, out: Path) -> Memory:
     def decides_scores(key: str) -> bool:
         # A campaign may go on in other sandboxes, as when it moves to a host that can run its benchmark.
         setting = find_setting(key)
-        is_guarded = setting.has(Mark.EVALUATED) and setting.is_fixed() and not key.startswith("sandbox.")
+        is_guarded = setting.has(Flag.EVALUATED) and setting.is_fixed() and not key.startswith("sandbox.")
         return is_guarded and space.may_read(key)
 
     refuse_unused_keys(space.unused_keys(), was_begun_with)

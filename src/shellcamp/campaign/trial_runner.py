@@ -19,7 +19,7 @@ from shellcamp.evals.gate import compare, least_gain
 from shellcamp.evals.report import Report, report
 from shellcamp.runs.shapes import find_shape
 from shellcamp.runs.smoke import cut_down
-from shellcamp.store.campaigns import Memory
+from shellcamp.store.campaigns import CampaignMemory
 from shellcamp.store.checkpoints import StageStore
 from shellcamp.store.runs import MANIFEST
 
@@ -33,7 +33,7 @@ _ACTIONS = {
 @dataclass
 class Ladder:
     space: SearchSpace
-    memory: Memory
+    memory: CampaignMemory
     jobs: Jobs
     sources: dict[Rung, Source] = field(default_factory=dict)
     """Of the gates whose tasks could be read."""

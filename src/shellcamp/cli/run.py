@@ -14,7 +14,7 @@ from shellcamp.cli.progress import show_progress
 from shellcamp.cli.scores import print_outcome
 
 if TYPE_CHECKING:
-    from shellcamp.runs.plan import Plan
+    from shellcamp.runs.plan import RunPlan
 
 _TOKEN_SCOPES = {
     "episode": "an episode",
@@ -59,7 +59,7 @@ def run(
         note(f"To start or resume the run: sbatch {shlex.quote(str(slurm))}")
 
 
-def _print_plan(plan: "Plan") -> None:
+def _print_plan(plan: "RunPlan") -> None:
     print_table(("key", "value"), [(key, json.dumps(value)) for key, value in plan.settings.items()])
     say("")
     say(f"Stages: {', '.join(plan.stages)}")
@@ -76,7 +76,7 @@ def _print_plan(plan: "Plan") -> None:
             say(f"- {setting}")
 
 
-def _print_hardware(plan: "Plan") -> None:
+def _print_hardware(plan: "RunPlan") -> None:
     rows = [(group.role, group.count, group.nodes or "", group.gpus) for group in plan.processes]
     print_table(("processes", "count", "nodes", "GPUs"), rows)
     samples_locally = "vllm" in plan.settings and plan.settings["vllm"] is None

@@ -1,32 +1,25 @@
 """`eval`: tasks, an agent and a model, named by a recipe."""
 
 import asyncio
-import hashlib
-import re
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, closing
+from contextlib import closing
 from pathlib import Path
 
 from shellcamp.agents.defaults import with_agent_defaults_if_missing
 from shellcamp.agents.spec import spec_of
 from shellcamp.core.errors import InputError, ShellcampError
-from shellcamp.core.extras import require_extra
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.task import Task
-from shellcamp.evals.chat_server import chat_responder
 from shellcamp.evals.contamination import contamination
-from shellcamp.evals.evaluate import EVAL_SECTIONS, evaluate_tasks, evaluation_settings, own_code
+from shellcamp.evals.identity import (
+    default_folder,
+    model_identity,
+)
+from shellcamp.evals.model import open_budgeted_model, open_model
 from shellcamp.evals.report import Report
-from shellcamp.models.budget import Budget, BudgetedResponder
-from shellcamp.models.recorder import Responder
+from shellcamp.evals.rollouts import roll_out_and_report
 from shellcamp.recipe import AgentSettings, ModelSettings, Recipe
-from shellcamp.recipe.keys import find_setting
 from shellcamp.recipe.loading import for_evaluation, set_named_by
 from shellcamp.rollout.runner import Runner
-from shellcamp.store.folder import WEIGHTS
-from shellcamp.store.lineage import weights_digest
-from shellcamp.store.rollouts import RolloutStore
-from shellcamp.store.runs import MANIFEST, read_manifest
 from shellcamp.tasks.discover import load_set
 from shellcamp.tasks.selection import choose
 from shellcamp.tasks.split import hold_out
@@ -68,9 +61,9 @@ def evaluate(
         identity = model_identity(recipe.model.name, local=not recipe.model.base_url)
         folder = Path(out) if out else default_folder(Path(tasks), admitted, runner.recipe, identity)
         trained = contamination(admitted, identity.get("model.name", recipe.model.name), recipe)
-        model = _open_model(recipe, folder) if budget is None else _open_budgeted(recipe, folder, budget)
+        model = open_model(recipe, folder) if budget is None else open_budgeted_model(recipe, folder, budget)
         return asyncio.run(
-            evaluate_tasks(admitted, runner, model, identity, folder, progress, contamination=trained)
+            roll_out_and_report(admitted, runner, model, identity, folder, progress, contamination=trained)
         )
 
 
@@ -97,73 +90,3 @@ def chosen_tasks(source: str | Path, recipe: Recipe, held_out: bool) -> list[Tas
     tasks = load_set(source, recipe.tasks.openenv, "train" if held_out else "held_out")
     tasks = hold_out(tasks, share, source)[1] if held_out else tasks
     return choose(tasks, recipe.selection, source)
-
-
-def default_folder(source: Path, tasks: Sequence[Task], recipe: Recipe, identity: dict[str, str]) -> Path:
-    """Name a folder by all that would mix results, so the same evaluation resumes and another never clashes.
-
-    Settings at their defaults are left out, so that a new key of the recipe renames no folder.
-    """
-    defaults = evaluation_settings(Recipe())
-    fixed = {
-        key: value
-        for key, value in (evaluation_settings(recipe) | identity).items()
-        # The address counts too, since two servers may give one name to different models.
-        if (find_setting(key).is_fixed() or key == "model.base_url") and (key, value) not in defaults.items()
-    }
-    digest = hashlib.sha256(repr((sorted(fixed.items()), [(t.name, t.digest) for t in tasks])).encode())
-    name = re.sub(r"[^\w.-]+", "-", f"{source.resolve().name}-{recipe.agent.name}")
-    folder = Path("runs", f"eval-{name[:80]}-{digest.hexdigest()[:8]}")
-    sources = own_code(recipe, EVAL_SECTIONS)
-    if (folder / MANIFEST).exists() and read_manifest(folder).sources not in ({}, sources):
-        # The user's code was edited, and each version of it gets a folder of its own.
-        digest.update(repr(sorted(sources.items())).encode())
-        return folder.with_name(f"{folder.name}-{digest.hexdigest()[:8]}")
-    return folder
-
-
-def model_identity(name: str, *, local: bool = True) -> dict[str, str]:
-    """A folder is known by its weights, so new ones in the same place cannot mix with old results."""
-    folder = Path(name).expanduser()
-    if not (local and name and folder.is_dir()):
-        return {}
-    return {"model.name": str(folder.resolve()), WEIGHTS: weights_digest(folder)}
-
-
-def require_torch() -> None:
-    require_extra("train", "a local model", "torch", "transformers", "peft")
-
-
-@asynccontextmanager
-async def _open_budgeted(recipe: Recipe, folder: Path, limit: int) -> AsyncIterator[Responder]:
-    budget = Budget(limit, folder / "budget.json")
-    # An earlier start without a budget kept no count, but its turns have theirs.
-    turns = (turn for rollout in RolloutStore(folder / "rollouts") for turn in rollout.turns)
-    budget.spent = max(budget.spent, sum(turn.prompt_tokens + turn.tokens for turn in turns))
-    async with _open_model(recipe, folder) as responder:
-        assert responder
-        yield BudgetedResponder(responder, budget)
-
-
-@asynccontextmanager
-async def _open_model(recipe: Recipe, folder: Path) -> AsyncIterator[Responder | None]:
-    settings = recipe.model
-    if settings.base_url:
-        client = chat_responder(settings, recipe.agent, trained=recipe.trains)
-        try:
-            yield client
-        finally:
-            await client.close()
-    elif settings.name and recipe.vllm:
-        require_torch()
-        from shellcamp.vllm.policy import serve_on_vllm
-
-        async with serve_on_vllm(recipe, folder / "logs") as responder:
-            yield responder
-    elif settings.name:
-        require_torch()
-        from shellcamp.engine.policy import LocalPolicy
-
-        yield (await LocalPolicy.load(settings)).responder
-    else:
-        yield None

@@ -22,7 +22,7 @@ from shellcamp.store.documents import FORMAT, Corrupt, parse_document
 from shellcamp.store.lineage import ancestors, run_of_checkpoint
 from shellcamp.store.runs import Manifest, read_manifest, task_entry
 from shellcamp.tasks.checkouts import checkout_of
-from shellcamp.tasks.contents import instructions
+from shellcamp.tasks.comparison import instructions
 from shellcamp.tasks.discover import load_tasks
 from shellcamp.tasks.held_out import HeldOutIndex
 from shellcamp.tasks.sft_data import conversations, opening

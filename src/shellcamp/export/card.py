@@ -10,11 +10,11 @@ from typing import Any
 
 import yaml
 
-from shellcamp.evals.command import model_identity
+from shellcamp.evals.identity import model_identity
 from shellcamp.evals.report import Report
 from shellcamp.evals.results import STAGES
 from shellcamp.recipe.keys import find_setting
-from shellcamp.recipe.section import Mark
+from shellcamp.recipe.section import Flag
 from shellcamp.runs.outcome import read_outcome
 from shellcamp.store.checkpoints import step_of
 from shellcamp.store.documents import read_document
@@ -164,7 +164,7 @@ def _public(key: str, value: Any) -> Any:
 
 
 def _is_path(key: str) -> bool:
-    return find_setting(key).has(Mark.PATH)
+    return find_setting(key).has(Flag.PATH)
 
 
 def _without_paths(text: str, settings: Mapping[str, Any]) -> str:

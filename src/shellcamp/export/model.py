@@ -5,7 +5,7 @@ from pathlib import Path
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.task import Record
-from shellcamp.evals.command import require_torch
+from shellcamp.evals.model import require_torch
 from shellcamp.export.card import model_card
 from shellcamp.export.drafts import draft_for, holds_files, publish
 from shellcamp.export.source import TRAINING, run_of

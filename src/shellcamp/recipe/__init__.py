@@ -19,7 +19,7 @@ from shellcamp.recipe.rollout import ClusterSettings as ClusterSettings
 from shellcamp.recipe.rollout import RaySettings as RaySettings
 from shellcamp.recipe.rollout import RolloutSettings as RolloutSettings
 from shellcamp.recipe.rollout import SandboxSettings as SandboxSettings
-from shellcamp.recipe.section import MAY_CHANGE, Count, Mark, MayChange, Milestone, OnlyWith
+from shellcamp.recipe.section import MAY_CHANGE, Count, Flag, MayChange, Milestone, OnlyWith
 from shellcamp.recipe.section import Section as Section
 from shellcamp.recipe.tasks import CurriculumSettings as CurriculumSettings
 from shellcamp.recipe.tasks import Selection
@@ -44,31 +44,31 @@ class Recipe(Section):
     """The published run that the recipe reproduces: `tmax`, `general-agent-0.6b`, `general-agent-4b`,
     `general-agent-30b-a3b`, or `general-agent` for what those three share. No result depends on it, so it is
     not stored with a run. See docs/recipes.md#dry-runs."""
-    seed: Annotated[Count, Mark.EVALUATED] = 0
+    seed: Annotated[Count, Flag.EVALUATED] = 0
     """The seed for generated tasks, the order of tasks, the adapter and sampling."""
-    model: Annotated[ModelSettings, Mark.EVALUATED] = ModelSettings()
+    model: Annotated[ModelSettings, Flag.EVALUATED] = ModelSettings()
     """This table names the model that is evaluated or trained. See docs/models.md."""
-    sampling: Annotated[SamplingSettings, Mark.EVALUATED, Mark.MAY_VARY] = SamplingSettings()
+    sampling: Annotated[SamplingSettings, Flag.EVALUATED, Flag.MAY_VARY] = SamplingSettings()
     """This table says how a reply is drawn from the model."""
-    agent: Annotated[AgentSettings, Mark.EVALUATED, Mark.MAY_VARY] = AgentSettings()
+    agent: Annotated[AgentSettings, Flag.EVALUATED, Flag.MAY_VARY] = AgentSettings()
     """This table names the agent and sets its limits. An agent may bring other defaults, as `tmax` does."""
-    sandbox: Annotated[SandboxSettings, Mark.EVALUATED] = SandboxSettings()
+    sandbox: Annotated[SandboxSettings, Flag.EVALUATED] = SandboxSettings()
     """This table sets up the sandboxes in which tasks run, their images and their network."""
-    rollout: Annotated[RolloutSettings, Mark.EVALUATED] = RolloutSettings()
+    rollout: Annotated[RolloutSettings, Flag.EVALUATED] = RolloutSettings()
     """This table says how many rollouts run at once, and in which environment."""
     tasks: TaskSettings = TaskSettings()
     """This table names the sets of tasks, and chooses among their tasks."""
-    learner: Annotated[LearnerSettings, _UNTIL_TRAINED, Mark.MAY_VARY] = LearnerSettings()
+    learner: Annotated[LearnerSettings, _UNTIL_TRAINED, Flag.MAY_VARY] = LearnerSettings()
     """This table sets up the learner, which all stages share. See docs/learner.md."""
-    sft: Annotated[SftSettings | None, _UNTIL_TRAINED, Mark.MAY_VARY] = None
+    sft: Annotated[SftSettings | None, _UNTIL_TRAINED, Flag.MAY_VARY] = None
     """This table adds supervised training on the tasks' solutions or on given data. See docs/sft.md."""
-    distill: Annotated[DistillSettings | None, _UNTIL_DISTILLED, Mark.MAY_VARY] = None
+    distill: Annotated[DistillSettings | None, _UNTIL_DISTILLED, Flag.MAY_VARY] = None
     """This table adds supervised training on the model's own successes. See docs/sft.md."""
-    rl: Annotated[RlSettings | None, _UNTIL_RL, Mark.MAY_VARY] = None
+    rl: Annotated[RlSettings | None, _UNTIL_RL, Flag.MAY_VARY] = None
     """This table adds reinforcement learning. See docs/training.md."""
-    reward: Annotated[RewardSettings | None, _UNTIL_RL, Mark.MAY_VARY, _FOR_RL] = None
+    reward: Annotated[RewardSettings | None, _UNTIL_RL, Flag.MAY_VARY, _FOR_RL] = None
     """This table shapes the training reward with a rubric or a judge. See docs/rewards.md."""
-    eval: Annotated[EvalSettings, Mark.EVALUATED] = EvalSettings()
+    eval: Annotated[EvalSettings, Flag.EVALUATED] = EvalSettings()
     """This table holds what differs in evaluations, and the held-out sets that have names."""
     vllm: Annotated[VllmSettings | None, MAY_CHANGE] = None
     """This table has vLLM servers sample in place of the local sampler. See docs/vllm.md."""

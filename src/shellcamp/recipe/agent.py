@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, Posi
 
 from shellcamp.core.task import Kind
 from shellcamp.recipe.model import SamplingSettings
-from shellcamp.recipe.section import MAY_CHANGE, AnyCase, Mark, MayChange, Names, Overrides, Section
+from shellcamp.recipe.section import MAY_CHANGE, AnyCase, Flag, MayChange, Names, OverrideOf, Section
 
 
 def _keys_of_a_kind(table: dict[str, Any]) -> dict[str, Any]:
@@ -30,7 +30,7 @@ def _as_bash(value: object) -> object:
 class AgentSettings(Section):
     """The agent, its budgets, and the keys that only some agents read."""
 
-    name: Annotated[str, AnyCase, Mark.CODE] = "bash"
+    name: Annotated[str, AnyCase, Flag.CODE] = "bash"
     """A built-in agent, or your own as `module:attribute`. See docs/agents.md."""
     format: Annotated[Literal["auto", "tools", "fenced"], AnyCase] = "auto"
     """Whether the model acts by tool calls (`tools`) or by code blocks (`fenced`). `auto` takes tool calls
@@ -51,12 +51,12 @@ class AgentSettings(Section):
     """The most seconds for the agent. By default it has the task's limit, which this key can only shorten."""
     command_timeout: PositiveFloat = 120
     """The most seconds for one command or call."""
-    functions: Annotated[tuple[Annotated[str, AnyCase], ...] | None, Mark.CODE] = None
+    functions: Annotated[tuple[Annotated[str, AnyCase], ...] | None, Flag.CODE] = None
     """What the code agent adds to a task's tools: any of `read_file`, `llm`, `fetch_page`, `web_search` and
     `module:attribute`. By default it adds only `read_file`, for questions. See docs/code-agent.md."""
     compact_after: PositiveInt | None = None
     """The characters of replies and observations beyond which the code agent has them summarised."""
-    search_url: Annotated[str, MAY_CHANGE, Mark.URL] = ""
+    search_url: Annotated[str, MAY_CHANGE, Flag.URL] = ""
     """The search service of the function `web_search`. See docs/code-agent.md#the-web."""
     search_key_env: Annotated[str, MAY_CHANGE] = ""
     """The environment variable that holds the key of the search service."""
@@ -66,7 +66,7 @@ class AgentSettings(Section):
     command: Annotated[str, BeforeValidator(_as_bash), Field(pattern=r"^[^\x00]*$")] = ""
     """What the agent `command` runs: bash, or a list of words. It runs in the task's directory as the task's
     user, with no input, once for each step. See docs/outside-agents.md."""
-    files: Annotated[Names, Mark.FILES] = ()
+    files: Annotated[Names, Flag.FILES] = ()
     """Files and folders of the host, at most 8 MiB, which an outside agent finds by name in
     `$SHELLCAMP_FILES`. Links and hidden files inside a folder are left out. An edit to one counts as a
     changed setting, so the files that your own code reads can be listed here too."""
@@ -79,7 +79,7 @@ class AgentSettings(Section):
     """A table of Terminus-2's own options. See docs/terminus.md#settings."""
     kinds: Annotated[
         dict[Annotated[Kind, AnyCase], Annotated[dict[str, Any], AfterValidator(_keys_of_a_kind)]],
-        Overrides("agent", by_kind=True),
+        OverrideOf("agent", by_kind=True),
     ] = {}
     """For each kind of task, a table that overrides `[agent]`. See docs/recipes.md#mixing-kinds."""
 
@@ -98,8 +98,8 @@ def _some_keys_of(section: type[Section]) -> AfterValidator:
     return AfterValidator(lambda table: section.model_validate(table).model_dump(exclude_unset=True))
 
 
-AgentKeys = Annotated[dict[str, Any], _some_keys_of(AgentSettings), Overrides("agent")]
-SamplingKeys = Annotated[dict[str, Any], _some_keys_of(SamplingSettings), Overrides("sampling")]
+AgentKeys = Annotated[dict[str, Any], _some_keys_of(AgentSettings), OverrideOf("agent")]
+SamplingKeys = Annotated[dict[str, Any], _some_keys_of(SamplingSettings), OverrideOf("sampling")]
 
 
 def _set_name(name: str) -> str:
@@ -113,7 +113,7 @@ def _set_name(name: str) -> str:
 class HeldOutSettings(Section):
     """A named held-out set. What it does not set comes from `[eval]` and `[tasks]`."""
 
-    path: Annotated[str, Field(pattern=r"\S"), Mark.PATH]
+    path: Annotated[str, Field(pattern=r"\S"), Flag.PATH]
     """The set's folder of tasks, question file or benchmark."""
     select: Names = ()
     """Globs of the names of the tasks to evaluate, in place of `tasks.select`."""

@@ -14,7 +14,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from shellcamp.recipe import Recipe
-from shellcamp.recipe.section import Mark, MayChange, Milestone, OnlyWith, Overrides, Section
+from shellcamp.recipe.section import Flag, MayChange, Milestone, OnlyWith, OverrideOf, Section
 
 M = TypeVar("M")
 
@@ -30,9 +30,9 @@ class Setting:
     is_unknown: bool = False
     """Whether the key's table has no such key."""
 
-    def has(self, mark: Mark) -> bool:
+    def has(self, mark: Flag) -> bool:
         """Tell whether the key, or a table around it, carries this mark."""
-        return mark in self.marks(Mark)
+        return mark in self.marks(Flag)
 
     def marks(self, kind: type[M]) -> list[M]:
         """Return the marks of one class, the key's own first and then those of the tables around it."""
@@ -120,8 +120,8 @@ def has_named_tables(field: FieldInfo) -> bool:
     return overrides.by_kind if overrides else is_by_name(field) and table_of(field) is not None
 
 
-def _overrides(field: FieldInfo) -> Overrides | None:
-    return next((mark for mark in field.metadata if isinstance(mark, Overrides)), None)
+def _overrides(field: FieldInfo) -> OverrideOf | None:
+    return next((mark for mark in field.metadata if isinstance(mark, OverrideOf)), None)
 
 
 def _section_in(annotation: Any) -> type[Section] | None:
@@ -134,7 +134,7 @@ def code_references(recipe: Recipe, tables: set[str] | None = None) -> dict[str,
     """Return the `module:attribute` names of the user's own code, by the key that holds them."""
     references = {}
     for key, value in flatten(recipe.model_dump(mode="json", include=tables)).items():
-        if value and find_setting(key).has(Mark.CODE):
+        if value and find_setting(key).has(Flag.CODE):
             names = value if isinstance(value, list) else [value]
             if own := [name for name in names if ":" in name]:
                 references[key] = own

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field, JsonValue, PositiveFloat, PositiveInt, ValidationInfo
 
 from shellcamp.core.errors import suggest
-from shellcamp.recipe.section import MAY_CHANGE, AnyCase, Count, Mark, OnlyWith, Section
+from shellcamp.recipe.section import MAY_CHANGE, AnyCase, Count, Flag, OnlyWith, Section
 
 _FAMILIES = ("auto", "template", "qwen3", "qwen3.5", "llama-3")
 
@@ -54,16 +54,16 @@ _WITH_WHOLE_WEIGHTS = OnlyWith("`learner.lora_rank = 0`", lambda recipe: recipe.
 class ModelSettings(Section):
     """The model that is evaluated or trained."""
 
-    name: Annotated[str, Mark.PATH] = ""
+    name: Annotated[str, Flag.PATH] = ""
     """A name on the hub, a folder, a checkpoint, or the model's name on the chat server. A folder is known
     by its weights, so it may move."""
-    context: Annotated[PositiveInt | None, Mark.MAY_VARY] = None
+    context: Annotated[PositiveInt | None, Flag.MAY_VARY] = None
     """The most tokens in an episode. By default it is the model's own limit, up to 32768, and with a chat
     server there is no limit of ours."""
-    thinking: Annotated[bool | None, Mark.MAY_VARY] = None
+    thinking: Annotated[bool | None, Flag.MAY_VARY] = None
     """Whether the model reasons before it replies. By default its chat template decides.
     See docs/models.md#thinking."""
-    keep_thinking: Annotated[bool | None, Mark.MAY_VARY] = None
+    keep_thinking: Annotated[bool | None, Flag.MAY_VARY] = None
     """Whether earlier reasoning stays in the context. By default it does."""
     family: Family = "auto"
     """How messages are rendered: `auto`, `template`, `qwen3`, `qwen3.5` or `llama-3`.
@@ -76,7 +76,7 @@ class ModelSettings(Section):
     """Where the model runs: `auto`, `cpu`, `cuda` or `cuda:N`."""
     cache_tokens: Annotated[PositiveInt, MAY_CHANGE, _SAMPLED_HERE] = 32768
     """The size of the sampler's cache. A request reserves its prompt plus `sampling.max_tokens`."""
-    base_url: Annotated[str, MAY_CHANGE, Mark.URL] = ""
+    base_url: Annotated[str, MAY_CHANGE, Flag.URL] = ""
     """The address of an OpenAI-compatible chat server. Its model can be evaluated, and cannot be trained."""
     api_key_env: Annotated[str, MAY_CHANGE, _ON_A_CHAT_SERVER] = "OPENAI_API_KEY"
     """The environment variable that holds the chat server's key. The key is never stored."""

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt, StringConstraints
 
-from shellcamp.recipe.section import MAY_CHANGE, AnyCase, Count, Mark, Section, Weight
+from shellcamp.recipe.section import MAY_CHANGE, AnyCase, Count, Flag, Section, Weight
 
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 
@@ -35,7 +35,7 @@ class PartSettings(Section):
 
     weight: float
     """The weight of the part in the rubric's sum."""
-    function: Annotated[str, Mark.CODE] = ""
+    function: Annotated[str, Flag.CODE] = ""
     """Your own function, as `module:attribute`. Without it, the part's name is that of a built-in one.
     See docs/rewards.md#your-own-part."""
 
@@ -51,7 +51,7 @@ class JudgeSettings(Section):
 
     model: Text
     """The judge's name on its server."""
-    base_url: Annotated[Text, MAY_CHANGE, Mark.URL]
+    base_url: Annotated[Text, MAY_CHANGE, Flag.URL]
     """The address of the judge's OpenAI-compatible chat server."""
     alpha: Weight = 0
     """The weight of the judge's bonus. With 0, its scores are only logged."""

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt
 
 from shellcamp.core.addresses import host_and_port, is_loopback, without_credentials
 from shellcamp.core.errors import suggest
-from shellcamp.recipe.section import MAY_CHANGE, AnyCase, Count, Mark, OnlyWith, Section
+from shellcamp.recipe.section import MAY_CHANGE, AnyCase, Count, Flag, OnlyWith, Section
 
 
 def _is_on(variable: str) -> bool:
@@ -45,7 +45,7 @@ def _server_url(url: str) -> str:
     return url
 
 
-ServerUrl = Annotated[str, AfterValidator(_server_url), Mark.URL]
+ServerUrl = Annotated[str, AfterValidator(_server_url), Flag.URL]
 
 # The user's own environment is given the recipe, and may read any of these keys.
 _ON_HARBOR = OnlyWith(
@@ -84,10 +84,10 @@ class SandboxSettings(Section):
     backend: Annotated[str, AfterValidator(_backend)] = "auto"
     """What runs the sandboxes: `auto`, `native`, `docker`, or `harbor:TYPE` for a cloud.
     See docs/sandbox.md and docs/cloud-sandboxes.md."""
-    options: Annotated[dict[str, Any], Mark.SECRET, _ON_HARBOR] = Field(default={}, exclude=True, repr=False)
+    options: Annotated[dict[str, Any], Flag.SECRET, _ON_HARBOR] = Field(default={}, exclude=True, repr=False)
     """A table of options for one of Harbor's types. They may hold credentials, so only a digest of them is
     stored. See docs/cloud-sandboxes.md#options-and-credentials."""
-    images: Annotated[dict[str, str], Mark.PATH] = {}
+    images: Annotated[dict[str, str], Flag.PATH] = {}
     """A table of `NAME = REF`, which runs the tasks that name image `NAME` on `REF`. A substitute may be
     added on resuming, for an image on which no result was got. See docs/images.md#substitutes."""
     image_settings: Annotated[dict[str, ImageSettings], _WITH_SUBSTITUTES] = {}
@@ -142,7 +142,7 @@ class RolloutSettings(Section):
     """The most rollouts at once."""
     retries: Annotated[Count, MAY_CHANGE] = 2
     """How many further tries a rollout gets after an error."""
-    environment: Annotated[str, Mark.CODE] = ""
+    environment: Annotated[str, Flag.CODE] = ""
     """Your own environment, as `module:attribute`, in place of that of the task's kind.
     See docs/recipes.md#your-own-code."""
     reward_key: str = ""

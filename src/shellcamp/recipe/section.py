@@ -76,7 +76,7 @@ class OnlyWith:
 
 
 @dataclass(frozen=True)
-class Overrides:
+class OverrideOf:
     """Marks a table whose keys are those of one of the recipe's own tables, and override them."""
 
     table: str
@@ -84,7 +84,7 @@ class Overrides:
     """Whether there is one such table for each kind of task."""
 
 
-class Mark(Enum):
+class Flag(Enum):
     """The marks that take no arguments."""
 
     CODE = auto()

@@ -10,7 +10,7 @@ from shellcamp.recipe.section import (
     SAME_TASKS,
     AnyCase,
     Count,
-    Mark,
+    Flag,
     MayChange,
     Milestone,
     Names,
@@ -56,7 +56,7 @@ _WITH_EVALUATIONS_IN_RL = OnlyWith(
 class CurriculumSettings(Section):
     """Tasks from the built-in curriculum."""
 
-    train: Annotated[PositiveInt, Mark.MAY_VARY, _WITHOUT_TRAINING_TASKS] = 40
+    train: Annotated[PositiveInt, Flag.MAY_VARY, _WITHOUT_TRAINING_TASKS] = 40
     """The number of training tasks of each family."""
     held_out: Count = 8
     """The number of held-out tasks of each family. It defaults to 0 in a recipe that has `[eval.sets]`."""
@@ -65,7 +65,7 @@ class CurriculumSettings(Section):
     kinds: tuple[Annotated[Literal["terminal", "tools", "question"], AnyCase], ...] = ()
     """Any of `terminal`, `tools` and `question`. All families of each are taken, unless `families` names
     some of that kind. By default the kind is `terminal`."""
-    families: Annotated[tuple[str, ...], Mark.MAY_VARY] = ()
+    families: Annotated[tuple[str, ...], Flag.MAY_VARY] = ()
     """The families to use. By default all are used."""
     unseen: tuple[str, ...] = ()
     """Families that are evaluated apart, and never trained on."""
@@ -74,7 +74,7 @@ class CurriculumSettings(Section):
 class MixedSet(Section):
     """One of several sets of training tasks."""
 
-    path: Annotated[str, SAME_TASKS, Mark.PATH, Mark.SHAPES_TRAINING]
+    path: Annotated[str, SAME_TASKS, Flag.PATH, Flag.SHAPES_TRAINING]
     """The set's folder of tasks, question file or benchmark."""
     weight: Annotated[PositiveFloat, MayChange(until=Milestone.RL_ROLLOUT), _WITH_RL] = 1
     """The set's share of RL's groups, beside the weight 1 of `tasks.train`. SFT and distillation spread
@@ -107,7 +107,7 @@ class OpenEnvSettings(Play, Section):
 
     url: ServerUrl = ""
     """The server's address. It takes no user, query or fragment."""
-    train: Annotated[SeedsOrSplit, Mark.MAY_VARY, Mark.SHAPES_TRAINING] = ""
+    train: Annotated[SeedsOrSplit, Flag.MAY_VARY, Flag.SHAPES_TRAINING] = ""
     """The training tasks: at most 100,000 seeds, such as `"0-99,150"`, or a split's name. By default they
     are the server's split, or else `1000-1999`."""
     dev: Annotated[SeedsOrSplit, _WITH_EVALUATIONS_IN_RL] = ""
@@ -141,24 +141,24 @@ EVERY_TASK = Selection()
 class TaskSettings(Section):
     """The sets of tasks, and the choice among their tasks."""
 
-    train: Annotated[str, SAME_TASKS, Mark.PATH, Mark.MAY_VARY, Mark.SHAPES_TRAINING] = ""
+    train: Annotated[str, SAME_TASKS, Flag.PATH, Flag.MAY_VARY, Flag.SHAPES_TRAINING] = ""
     """The training tasks: a folder, a question file or a benchmark."""
-    mix: Annotated[dict[str, MixedSet], Mark.MAY_VARY] = {}
+    mix: Annotated[dict[str, MixedSet], Flag.MAY_VARY] = {}
     """Further training sets by name, whose tasks are named `NAME/TASK`.
     See docs/training.md#the-order-of-tasks."""
-    dev: Annotated[str, MayChange(until=Milestone.RL_ROLLOUT), Mark.PATH, _WITH_EVALUATIONS_IN_RL] = ""
+    dev: Annotated[str, MayChange(until=Milestone.RL_ROLLOUT), Flag.PATH, _WITH_EVALUATIONS_IN_RL] = ""
     """The tasks on which RL chooses its best checkpoint. See docs/training.md#keeping-the-best-checkpoint."""
-    held_out: Annotated[str, SAME_TASKS, Mark.PATH] = ""
+    held_out: Annotated[str, SAME_TASKS, Flag.PATH] = ""
     """The tasks on which each stage is evaluated and gated: a folder, a question file or a benchmark."""
     held_out_share: Annotated[float, Field(ge=0, lt=1)] = 0
     """The share of the families of `tasks.train` that are evaluated, and never trained on.
     See docs/task-sets.md#tiers-and-held-out-families."""
     tiers: Tiers = ()
     """The tiers to take from each set, such as `[0, 1]`. By default all are taken."""
-    train_tiers: Annotated[Tiers, MayChange(until=Milestone.TRAINING_ROLLOUT), Mark.MAY_VARY] = ()
+    train_tiers: Annotated[Tiers, MayChange(until=Milestone.TRAINING_ROLLOUT), Flag.MAY_VARY] = ()
     """The tiers to take from the training sets alone, so that scores stay comparable. By default all are
     taken."""
-    audit: Annotated[Statuses, SAME_TASKS, Mark.MAY_VARY, Mark.SHAPES_TRAINING] = ()
+    audit: Annotated[Statuses, SAME_TASKS, Flag.MAY_VARY, Flag.SHAPES_TRAINING] = ()
     """The audit statuses to train on, such as `["sound"]`. By default they are all but `needs_repair`.
     See docs/task-sets.md#selecting-by-audit."""
     select: Names = ()

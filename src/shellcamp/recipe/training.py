@@ -8,7 +8,7 @@ from shellcamp.recipe.section import (
     MAY_CHANGE,
     AnyCase,
     Count,
-    Mark,
+    Flag,
     MayChange,
     Milestone,
     OnlyWith,
@@ -95,7 +95,7 @@ class SftSettings(SupervisedSettings):
     epochs: Annotated[PositiveInt, MayChange(until=Milestone.STAGE_AFTER_SFT)] = 2
     demonstrations: Count = 48
     """The number of training tasks whose solutions are replayed. With `sft.data` it defaults to 0."""
-    data: Annotated[Paths, Mark.PATH] = ()
+    data: Annotated[Paths, Flag.PATH] = ()
     """Files and folders of conversations to train on. See docs/sft.md#sources-for-sft."""
     min_reward: Annotated[float, _WITH_DATA] = 1
     """The least reward of a conversation that is trained on, among those that have a reward."""
@@ -131,13 +131,13 @@ class DistillSettings(SupervisedSettings):
 class RlSettings(StageSettings):
     """Reinforcement learning on groups of rollouts."""
 
-    steps: Annotated[PositiveInt, MAY_CHANGE, Mark.SHAPES_TRAINING] = 30
+    steps: Annotated[PositiveInt, MAY_CHANGE, Flag.SHAPES_TRAINING] = 30
     """The number of optimizer steps."""
     groups: PositiveInt = 6
     """The number of groups with signal that a step needs."""
     group_size: Annotated[int, Field(ge=2)] = 8
     """The number of rollouts in a group, which are all on the same task."""
-    max_groups: Annotated[PositiveInt, MAY_CHANGE, Mark.SHAPES_TRAINING] = 96
+    max_groups: Annotated[PositiveInt, MAY_CHANGE, Flag.SHAPES_TRAINING] = 96
     """The most groups that one step may try."""
     flat_groups: Annotated[Literal["replace", "keep"], AnyCase] = "replace"
     """Whether to `replace` or to `keep` a group whose rewards are all equal."""
@@ -146,19 +146,19 @@ class RlSettings(StageSettings):
     order: Annotated[Literal["even", "signal"], AnyCase] = "even"
     """The order of the tasks: `even`, or `signal` to favour tasks with mixed results.
     See docs/training.md#the-order-of-tasks."""
-    loss: Annotated[str, AnyCase, Mark.CODE] = "dppo"
+    loss: Annotated[str, AnyCase, Flag.CODE] = "dppo"
     """A built-in loss, such as `dppo`, `prime` or `grpo`, or your own as `module:attribute`.
     See docs/training.md#losses."""
-    divergence: Annotated[PositiveFloat | None, Mark.FOR_LOSSES] = None
+    divergence: Annotated[PositiveFloat | None, Flag.FOR_LOSSES] = None
     """How far a token's probability may move before the loss masks it. By default it is 0.1 for `dppo`
     and 0.2 for `prime`."""
-    clip: Annotated[PositiveFloat, Mark.FOR_LOSSES] = 0.2
+    clip: Annotated[PositiveFloat, Flag.FOR_LOSSES] = 0.2
     """How far the ratio of a token's probabilities may lie from 1 before `grpo` clips it."""
     echo: Weight = 0
     """The weight of a cross-entropy on what the environment wrote. See docs/training.md#a-step."""
     length_penalty: Weight = 0
     """The weight of a penalty on long rollouts. See docs/training.md#a-step."""
-    reward: Annotated[str, Mark.CODE] = ""
+    reward: Annotated[str, Flag.CODE] = ""
     """A function, as `module:attribute`, that gives the training reward in place of the verifier."""
     tampered: Annotated[Literal["zero", "keep"], AnyCase] = "zero"
     """Whether to `zero` or to `keep` the reward of a rollout that is flagged for tampering.

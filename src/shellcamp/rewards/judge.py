@@ -71,7 +71,7 @@ class _Marks(Answer):
     behaviours: dict[str, Mark]
 
 
-class Judgement(Record):
+class BehaviourJudgement(Record):
     marks: dict[str, Mark] = {}
     error: str | None = None
     tokens: int = 0
@@ -103,7 +103,7 @@ class Judge:
             raise InputError(f"reward.judge: {error}") from error
         self._slots, self._warned = asyncio.Semaphore(settings.concurrency), False
 
-    async def __call__(self, group: Sequence[Rollout]) -> list[Judgement]:
+    async def __call__(self, group: Sequence[Rollout]) -> list[BehaviourJudgement]:
         """Equal transcripts get one call, whose tokens count for the first. A failure is a judgement too."""
         texts = [transcript(rollout, self._settings.max_characters) for rollout in group]
         paths = [self._path(rollout, text) for rollout, text in zip(group, texts, strict=True)]
@@ -131,7 +131,7 @@ class Judge:
         folder = "" if rollout.key.group is None else f"{rollout.key.group:07d}"
         return self._cache / folder / f"{hashlib.sha256(question.encode()).hexdigest()[:32]}.json"
 
-    async def _ask(self, writer: Writer, text: dict[str, str]) -> Judgement:
+    async def _ask(self, writer: Writer, text: dict[str, str]) -> BehaviourJudgement:
         # The transcript cannot hold its own hash, so no answer that the judge quotes from it has the seal.
         sealed: Any = Literal[seal(text)]
         shape = create_model("Marks", __base__=_Marks, seal=(sealed, ...))
@@ -143,16 +143,16 @@ class Judge:
             if not self._warned:
                 self._warned = True
                 logger.warning("the judge failed, and the task's reward stands (said once): %s", error)
-            return Judgement(error=str(error), tokens=writer.budget.spent)
+            return BehaviourJudgement(error=str(error), tokens=writer.budget.spent)
         marks = {name: answer.behaviours[name] for name in self._behaviours}
-        return Judgement(marks=marks, tokens=writer.budget.spent)
+        return BehaviourJudgement(marks=marks, tokens=writer.budget.spent)
 
     def _check(self, answer: _Marks) -> None:
         if missing := [name for name in self._behaviours if name not in answer.behaviours]:
             raise ValueError(f"it has no mark for {', '.join(missing)}")
 
 
-def _read(path: Path) -> Judgement | None:
+def _read(path: Path) -> BehaviourJudgement | None:
     with suppress(FileNotFoundError, Corrupt, ValidationError):
-        return Judgement.model_validate(read_document(path))
+        return BehaviourJudgement.model_validate(read_document(path))
     return None

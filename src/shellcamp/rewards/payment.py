@@ -6,24 +6,24 @@ from statistics import fmean
 
 from shellcamp.core.records import Key
 from shellcamp.core.task import Record
-from shellcamp.rewards.judge import Judgement
-from shellcamp.rewards.rubric import Part
+from shellcamp.rewards.judge import BehaviourJudgement
+from shellcamp.rewards.rubric import PartScore
 
 
 class Payment(Record):
     key: Key
     earned: float
     """The task's reward: `Rollout.reward`, or what `rl.reward` makes of the rollout."""
-    parts: dict[str, Part] = {}
+    parts: dict[str, PartScore] = {}
     forfeited: bool = False
-    judgement: Judgement | None = None
+    judgement: BehaviourJudgement | None = None
     bonus: float = 0
     """From the judge."""
     length_penalty: float = 0
     total: float
 
 
-def bonuses(judgements: Sequence[Judgement], solved: Sequence[bool], alpha: float) -> list[float]:
+def bonuses(judgements: Sequence[BehaviourJudgement], solved: Sequence[bool], alpha: float) -> list[float]:
     """A solved rollout that the judge failed on gets its solved peers' mean, for it is not to blame."""
     means = [each.mean if won else None for each, won in zip(judgements, solved, strict=True)]
     usual = fmean([mean for mean in means if mean is not None] or [0])

@@ -115,7 +115,7 @@ class Runner:
     def _seat(self, task: Task, tried: list[object]) -> AbstractAsyncContextManager[EnvironmentFactory]:
         """Hold a place for one try. A cluster prefers a node that is not in `tried`, and adds it there."""
         home = self._home(task)
-        return home.seat(task, tried) if isinstance(home, Cluster) else nullcontext(home)
+        return home.reserve(task, tried) if isinstance(home, Cluster) else nullcontext(home)
 
     async def run(self, task: Task, key: Key, responder: Responder | None, store: RolloutStore) -> Rollout:
         """A scored rollout in the store is reused. Anything else is run.

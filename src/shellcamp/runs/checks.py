@@ -5,7 +5,7 @@ from pathlib import Path
 from shellcamp.agents.spec import spec_named, spec_of
 from shellcamp.core.errors import InputError
 from shellcamp.environments.kind import all_kinds
-from shellcamp.evals.evaluate import stored_settings
+from shellcamp.evals.identity import stored_settings
 from shellcamp.recipe import AgentSettings, Recipe
 from shellcamp.recipe.keys import find_setting
 from shellcamp.rollout.making import make_agents

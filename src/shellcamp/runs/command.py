@@ -8,7 +8,7 @@ from shellcamp.core.errors import InputError
 from shellcamp.core.files import write_atomic
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.runs.outcome import Outcome
-from shellcamp.runs.plan import Plan, plan
+from shellcamp.runs.plan import RunPlan, plan
 from shellcamp.runs.recipes import load_for
 from shellcamp.runs.run import run
 from shellcamp.runs.slurm import slurm_script
@@ -24,7 +24,7 @@ def run_or_plan(
     dry_run: bool = False,
     slurm: Path | None = None,
     progress: Progress = no_progress,
-) -> Outcome | Plan:
+) -> Outcome | RunPlan:
     """Run the recipe that `source` names. With `dry_run` or `slurm`, return its plan and start nothing.
 
     `slurm` is the file that gets a script for sbatch. A dry run checks that script, but does not write it.

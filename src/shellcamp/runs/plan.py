@@ -9,7 +9,7 @@ from typing import Any
 from shellcamp.core.errors import InputError
 from shellcamp.core.openenv import is_url
 from shellcamp.core.task import Record
-from shellcamp.evals.evaluate import stored_settings
+from shellcamp.evals.identity import stored_settings
 from shellcamp.factory.sets.trainable import fit_to_train, refuse_canaries
 from shellcamp.recipe import Recipe
 from shellcamp.recipe.loading import for_evaluation
@@ -21,9 +21,8 @@ from shellcamp.runs.shapes import Shape, find_shape
 from shellcamp.runs.task_sets import globs_of, limit_of, prepare_tasks, task_sources
 from shellcamp.tasks.benchmarks import find_benchmark, is_benchmark
 from shellcamp.tasks.discover import OPENENV, load_set
-from shellcamp.tasks.selection import matching, require_matches
+from shellcamp.tasks.selection import in_tiers, matching, require_matches
 from shellcamp.tasks.sft_data import find_data
-from shellcamp.tasks.tiers import in_tiers
 
 _SETS = ("train", "dev", "held_out", "unseen")
 
@@ -36,7 +35,7 @@ class Processes(Record):
     """In all. Those that it shares with the learner are not counted again."""
 
 
-class Plan(Record):
+class RunPlan(Record):
     stages: list[str]
     tasks: dict[str, int]
     skipped_tasks: int
@@ -52,7 +51,7 @@ class Plan(Record):
     settings: dict[str, Any]
 
 
-def plan(recipe: Recipe, *, scheduled: bool = False) -> Plan:
+def plan(recipe: Recipe, *, scheduled: bool = False) -> RunPlan:
     """With `scheduled`, the hosts will come from SLURM."""
     check_recipe(recipe)
     if recipe.sft:
@@ -65,7 +64,7 @@ def plan(recipe: Recipe, *, scheduled: bool = False) -> Plan:
     needs = _memory(recipe, shape, context) if shape else None
     warnings = [*_too_large(recipe, needs), *(() if scheduled else _crowded(recipe))]
     settings = stored_settings(recipe)
-    return Plan(
+    return RunPlan(
         stages=stages,
         tasks=tasks,
         skipped_tasks=skipped,

@@ -84,7 +84,7 @@ def _was_begun_with(folder: str | Path | None, recipe: Recipe, key: str) -> bool
     """Tell whether `folder` has been begun, and does not hold another value for the key."""
     if folder is None or not Path(folder, MANIFEST).is_file():
         return False
-    from shellcamp.evals.evaluate import stored_settings  # It is slow to import, and seldom needed.
+    from shellcamp.evals.identity import stored_settings
 
     value = stored_settings(recipe).get(key)
     return bool(read_manifest(Path(folder)).settings.get(key, value) == value)

@@ -10,9 +10,9 @@ from pathlib import Path
 from shellcamp.agents.defaults import with_agent_defaults_if_missing
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.task import Task
-from shellcamp.evals.command import model_identity, require_torch
 from shellcamp.evals.contamination import Prompt, recording_prompts
-from shellcamp.evals.evaluate import own_code, stored_settings, task_entries
+from shellcamp.evals.identity import model_identity, own_code_digests, stored_settings
+from shellcamp.evals.model import require_torch
 from shellcamp.recipe import Recipe
 from shellcamp.recipe.section import Milestone
 from shellcamp.rollout.runner import Runner
@@ -23,7 +23,7 @@ from shellcamp.runs.unused_keys import need_of
 from shellcamp.store.checkpoints import StageStore
 from shellcamp.store.folder import locked
 from shellcamp.store.rollouts import RolloutStore
-from shellcamp.store.runs import MANIFEST, Manifest, StoredResults, begin, read_manifest
+from shellcamp.store.runs import MANIFEST, Manifest, StoredResults, begin, read_manifest, task_entries
 
 _GENERATED = "generated"
 
@@ -43,7 +43,7 @@ def run(
         manifest = Manifest(
             kind="run",
             settings=stored_settings(runner.recipe) | model_identity(recipe.model.name),
-            sources=own_code(recipe),
+            sources=own_code_digests(recipe),
         )
         stored = read_manifest(out) if (out / MANIFEST).exists() else manifest
         known = stored.tasks

@@ -12,10 +12,10 @@ from shellcamp.core.errors import ShellcampError
 from shellcamp.core.protocols import Progress
 from shellcamp.core.task import Task
 from shellcamp.engine.chat import Chat, load_chat
-from shellcamp.evals.command import model_identity
 from shellcamp.evals.contamination import contamination
-from shellcamp.evals.evaluate import EVAL_SECTIONS, evaluate_tasks, own_code, stored_settings
+from shellcamp.evals.identity import EVAL_SECTIONS, model_identity, own_code_digests, stored_settings
 from shellcamp.evals.report import Report
+from shellcamp.evals.rollouts import roll_out_and_report
 from shellcamp.recipe import RlSettings
 from shellcamp.recipe.loading import for_evaluation
 from shellcamp.rollout.runner import Runner
@@ -40,7 +40,7 @@ async def run_stages(runner: Runner, tasks: TaskSets, out: Path, progress: Progr
     follow, folder = (follow_on_vllm, out / "logs") if recipe.vllm else (follow_locally, out / ".weights")
     # The user may edit their code while the run goes on with what it has loaded.
     names = ("dev", "unseen", *tasks.gated)
-    sources = {name: own_code(for_evaluation(recipe, name), EVAL_SECTIONS) for name in names}
+    sources = {name: own_code_digests(for_evaluation(recipe, name), EVAL_SECTIONS) for name in names}
     with tracking(recipe.tracking, out, stored_settings(recipe)) as track:
         async with (
             open_trainer(recipe, out / "logs") as trainer,
@@ -128,7 +128,7 @@ class _Stages:
         trained = await asyncio.to_thread(contamination, tasks, weights)
         runner = self.runner.with_agent(for_evaluation(recipe, name))
         model = nullcontext(self.policy.responder)
-        return await evaluate_tasks(
+        return await roll_out_and_report(
             tasks,
             runner,
             model,

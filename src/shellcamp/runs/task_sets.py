@@ -16,11 +16,10 @@ from shellcamp.recipe import Recipe, SftSettings
 from shellcamp.recipe.loading import for_evaluation
 from shellcamp.rollout.runner import Runner
 from shellcamp.tasks.discover import OPENENV, load_set
-from shellcamp.tasks.held_out import HeldOutIndex, refuse_held_out, without_copies
-from shellcamp.tasks.selection import limited, matching, require_matches
+from shellcamp.tasks.held_out import HeldOutIndex, refuse_held_out, warn_of_relatives, without_copies
+from shellcamp.tasks.selection import in_tiers, limited, matching, require_matches, require_tiers
 from shellcamp.tasks.sft_data import conversations, nothing_to_train_on
 from shellcamp.tasks.split import hold_out
-from shellcamp.tasks.tiers import in_tiers, require_tiers, warn_of_relatives
 from shellcamp.train.order import WeightedSet
 
 HELD_OUT = "held_out"

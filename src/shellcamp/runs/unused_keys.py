@@ -17,7 +17,7 @@ from shellcamp.core.validation import InvalidValue
 from shellcamp.recipe import Recipe
 from shellcamp.recipe.keys import find_setting, flatten
 from shellcamp.recipe.loading import is_overridden, read_recipe
-from shellcamp.recipe.section import Mark
+from shellcamp.recipe.section import Flag
 from shellcamp.train.losses import is_own_loss, loss_reads
 
 logger = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ def need_of(recipe: Recipe, key: str, purpose: Purpose, *, in_file: bool = False
     for mark in setting.unmet_needs(recipe):
         if is_checked[mark.checked]:
             return mark.need.replace("`", "")
-    if setting.has(Mark.FOR_LOSSES) and recipe.rl:
+    if setting.has(Flag.FOR_LOSSES) and recipe.rl:
         # Only a run may import the user's own loss. For anything else, a recipe is data.
         may_look = purpose == "run" or not is_own_loss(recipe.rl.loss)
         if may_look and not loss_reads(recipe.rl.loss, key.removeprefix("rl.")):
@@ -63,7 +63,7 @@ def find_unused_keys(
         if not need or (in_file and overrides and _is_used_by_the_file(source, key, purpose)):
             continue
         problem = f"has no effect, since it needs {need}"
-        if setting.has(Mark.SECRET) or setting.has(Mark.URL):  # The value may hold a password.
+        if setting.has(Flag.SECRET) or setting.has(Flag.URL):  # The value may hold a password.
             message = f"{key}: {problem}"
         else:
             message = InvalidValue(key, value, problem, "unused").message()

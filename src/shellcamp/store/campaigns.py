@@ -17,7 +17,7 @@ STATUS = "status.json"
 """The seconds spent and the work in hand. It is rewritten every few seconds, so it is not in the journal."""
 
 
-class Memory:
+class CampaignMemory:
     """Anyone may read. To record, hold the folder's lock."""
 
     def __init__(self, folder: Path) -> None:

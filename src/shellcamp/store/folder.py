@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from shellcamp.core.errors import InputError
 from shellcamp.recipe import Recipe, Section
 from shellcamp.recipe.keys import find_setting, is_by_name, is_optional
-from shellcamp.recipe.section import Mark, Overrides
+from shellcamp.recipe.section import Flag, OverrideOf
 
 WEIGHTS = "model.weights"
 """Stored beside a recipe's keys: a digest of the model's weights, if the model is a folder."""
@@ -101,7 +101,7 @@ def changed_settings(
     for key in sorted(stored.keys() | now.keys()):
         setting = find_setting(key, root)
         is_retired = setting.is_unknown and setting.fields and key not in now and key != WEIGHTS
-        was_never_stored = setting.has(Mark.SECRET) and key not in stored
+        was_never_stored = setting.has(Flag.SECRET) and key not in stored
         before, after = _value(stored, key, root), _value(now, key, root)
         if before != after and not is_retired and not was_never_stored:
             changes.append(ChangedSetting(key, before, after))
@@ -113,7 +113,7 @@ def _value(settings: Mapping[str, Any], key: str, root: type[Section]) -> Any:
     if key in settings:
         return settings[key]
     setting = find_setting(key, root)
-    if setting.marks(Overrides):  # Such a table holds only the keys that were set.
+    if setting.marks(OverrideOf):  # Such a table holds only the keys that were set.
         return None
     table = key.rpartition(".")[0]
     may_be_absent = any(is_optional(field) or is_by_name(field) for field in setting.fields)

@@ -46,7 +46,7 @@ def task_entry(task: Task) -> TaskEntry:
     )
 
 
-class Change(Record):
+class RecordedChange(Record):
     """One change with which a folder was resumed."""
 
     at: str
@@ -73,7 +73,7 @@ class Manifest(Record):
     sources: dict[str, str] = {}
     """For each setting that names the user's own code, a digest of that code."""
     label_reasons: tuple[str, ...] = ()
-    changes: tuple[Change, ...] = ()
+    changes: tuple[RecordedChange, ...] = ()
     version: str = version("shellcamp")
 
 
@@ -110,7 +110,7 @@ class StoredResults:
 
 def begin(path: Path, manifest: Manifest, results: StoredResults = StoredResults()) -> None:
     """Start a folder with this manifest, or resume it and record the changes that its results allow."""
-    folder, changes = ResumableFolder(path, MANIFEST), list[Change]()
+    folder, changes = ResumableFolder(path, MANIFEST), list[RecordedChange]()
     if folder.has_begun():
         old = read_manifest(path)
         if old.kind != manifest.kind:
@@ -125,7 +125,7 @@ def begin(path: Path, manifest: Manifest, results: StoredResults = StoredResults
             *_check_tasks(folder, old.tasks, manifest.tasks, results),
         ]
         now = datetime.now(UTC).isoformat(timespec="seconds")
-        changes = [*old.changes, *(Change(at=now, **change._asdict()) for change in allowed)]
+        changes = [*old.changes, *(RecordedChange(at=now, **change._asdict()) for change in allowed)]
     write_document(path / MANIFEST, manifest.model_copy(update={"changes": tuple(changes)}).model_dump())
 
 
@@ -176,3 +176,8 @@ def _check_tasks(
                 change = "has changed" if before else "is new, or can run here only now,"
             raise folder.would_mix(f"task {name!r} {change} since results were stored")
         yield ChangedSetting(f"task {name}", before, after)
+
+
+def task_entries(tasks: Sequence[Task]) -> dict[str, TaskEntry]:
+    """Return the manifest's entry for each task, by its name."""
+    return {task.name: task_entry(task) for task in tasks}

@@ -25,7 +25,7 @@ _FIXES = {
 }
 
 
-class Benchmark(BaseModel):
+class BenchmarkManifest(BaseModel):
     model_config = ConfigDict(frozen=True, strict=True, str_strip_whitespace=True)
     name: str
     manifest: Path
@@ -60,7 +60,7 @@ def is_benchmark(source: str | Path) -> bool:
     return bool(NAME.fullmatch(str(path))) and not path.exists()
 
 
-def find_benchmark(source: str | Path) -> Benchmark:
+def find_benchmark(source: str | Path) -> BenchmarkManifest:
     """By its `name@version`, or by the path of its manifest."""
     shipped = _manifests(SHIPPED)
     if (file := Path(source)).is_file():
@@ -102,12 +102,12 @@ def _manifests(folder: Path) -> dict[str, Path]:
     return {path.stem.lower(): path for path in files if NAME.fullmatch(path.stem)}
 
 
-def _read(file: Path) -> Benchmark:
+def _read(file: Path) -> BenchmarkManifest:
     table = {key.lower(): value for key, value in read_toml(file).items()}
     for key in sorted(table.keys() - _FIXES.keys()):
         raise InputError(f"{file}: unknown key {key!r}; {suggest(key, _FIXES)}")
     try:
-        benchmark = Benchmark(name=file.stem.lower(), manifest=file, **table)
+        benchmark = BenchmarkManifest(name=file.stem.lower(), manifest=file, **table)
     except ValidationError as error:
         invalid = invalid_values(error)[0]
         fix = _FIXES[invalid.key.partition(".")[0]]

@@ -15,7 +15,7 @@ from shellcamp.core.files import atomic_folder, cache_folder, file_lock
 from shellcamp.core.task import Record, Task
 from shellcamp.store.documents import Corrupt, read_document, write_document
 from shellcamp.tasks import conversion
-from shellcamp.tasks.benchmarks import Benchmark
+from shellcamp.tasks.benchmarks import BenchmarkManifest
 from shellcamp.tasks.git import check_out
 from shellcamp.tasks.terminal_bench import is_terminal_bench_task
 
@@ -53,7 +53,7 @@ class Checkout(Record):
         ]
 
 
-def load_benchmark(benchmark: Benchmark, read: Reader) -> list[Task]:
+def load_benchmark(benchmark: BenchmarkManifest, read: Reader) -> list[Task]:
     """Fetch it, unless the cache has it. `read` gives the tasks below a folder."""
     content = (*benchmark.content, conversion.VERSION) if benchmark.split else benchmark.content
     key = hashlib.sha256(repr(content).encode()).hexdigest()[:12]
@@ -89,7 +89,7 @@ def checkout_of(tasks: Sequence[Task]) -> Checkout | None:
     return None
 
 
-def _fetch_once(benchmark: Benchmark, folder: Path, read: Reader) -> None:
+def _fetch_once(benchmark: BenchmarkManifest, folder: Path, read: Reader) -> None:
     folder.parent.mkdir(parents=True, exist_ok=True)
     # Only a wait needs explaining.
     notice = threading.Timer(3, logger.warning, ("fetching %s into %s", benchmark.name, folder))
@@ -103,7 +103,7 @@ def _fetch_once(benchmark: Benchmark, folder: Path, read: Reader) -> None:
         notice.cancel()
 
 
-def _fetch(benchmark: Benchmark, folder: Path, read: Reader) -> None:
+def _fetch(benchmark: BenchmarkManifest, folder: Path, read: Reader) -> None:
     files = folder.resolve() / _FILES
     missing = check_out(benchmark, files)
     _refuse_outward_links(benchmark, files)
@@ -120,7 +120,7 @@ def _fetch(benchmark: Benchmark, folder: Path, read: Reader) -> None:
     write_document(folder / _RECORD, record | {"missing": missing, "proxy": benchmark.proxy})
 
 
-def _refuse_outward_links(benchmark: Benchmark, files: Path) -> None:
+def _refuse_outward_links(benchmark: BenchmarkManifest, files: Path) -> None:
     """Links to a task or to one of its parts are followed, and must not bring in the host's files."""
     places = [files / benchmark.path]
     while places:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from shellcamp.core.addresses import without_credentials
 from shellcamp.core.errors import InputError, ShellcampError
-from shellcamp.tasks.benchmarks import Benchmark
+from shellcamp.tasks.benchmarks import BenchmarkManifest
 
 # The user's settings must not change the files, and nothing fetched may run.
 _OPTIONS = ("core.autocrlf=false", "core.eol=lf", "core.attributesFile=/dev/null", "core.hooksPath=/dev/null")
@@ -18,7 +18,7 @@ _ALTERNATES = ".git/objects/info/alternates"
 _LFS_POINTER = b"version https://git-lfs"
 
 
-def check_out(benchmark: Benchmark, folder: Path) -> list[str]:
+def check_out(benchmark: BenchmarkManifest, folder: Path) -> list[str]:
     """Fill the new `folder` with the files that the benchmark needs, without their history.
 
     Return the paths whose content the repository lacks, as copies that leave out large files do.
@@ -61,7 +61,7 @@ def _borrows_objects(folder: Path) -> bool:
     return (folder / _ALTERNATES).exists()
 
 
-def _bring_commit(benchmark: Benchmark, folder: Path) -> None:
+def _bring_commit(benchmark: BenchmarkManifest, folder: Path) -> None:
     """Make the revision readable in `folder`. A server sends the content of files only as it is needed."""
     source = Path(_git(folder, "ls-remote", "--get-url", "origin").strip().removeprefix("file://"))
     try:
@@ -76,7 +76,7 @@ def _bring_commit(benchmark: Benchmark, folder: Path) -> None:
         _fetch_all(benchmark, folder)  # Not every server gives out a commit by its id.
 
 
-def _fetch_all(benchmark: Benchmark, folder: Path) -> None:
+def _fetch_all(benchmark: BenchmarkManifest, folder: Path) -> None:
     try:
         _git(folder, "fetch", "--quiet", "--tags", "origin")
     except ShellcampError as error:

@@ -6,7 +6,7 @@ wording that a template gives to many tasks.
 """
 
 import logging
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -18,9 +18,16 @@ from shellcamp.core.task import Task
 from shellcamp.core.text import folded
 from shellcamp.environments.kind import kind_of
 from shellcamp.tasks.checkouts import checkout_of
-from shellcamp.tasks.contents import instructions, start_of, tests_of, wording
-from shellcamp.tasks.text import LEAST_OWN_PAIRS, TEMPLATE, Grams, word_pairs
-from shellcamp.tasks.tiers import lineages
+from shellcamp.tasks.comparison import (
+    LEAST_OWN_PAIRS,
+    TEMPLATE_THRESHOLD,
+    NGrams,
+    instructions,
+    start_digest,
+    tests_digest,
+    word_pairs,
+    wording,
+)
 
 logger = logging.getLogger(__name__)
 SIMILAR = 0.8
@@ -40,20 +47,20 @@ class Copy:
 class _PairIndex:
     """Counts the word pairs that a text shares with each of many instructions at once."""
 
-    def __init__(self, instructions: Sequence[Grams]) -> None:
+    def __init__(self, instructions: Sequence[NGrams]) -> None:
         self.sizes = np.array([len(pairs) for pairs in instructions], dtype=np.int64)
         pairs = np.concatenate([np.empty(0, np.uint64), *instructions])
         order = np.argsort(pairs)
         self._pairs = pairs[order]
         self._holders = np.repeat(np.arange(len(instructions)), self.sizes)[order]
 
-    def shared(self, pairs: Grams) -> NDArray[np.int64]:
+    def shared(self, pairs: NGrams) -> NDArray[np.int64]:
         starts, ends = np.searchsorted(self._pairs, pairs), np.searchsorted(self._pairs, pairs, "right")
         found = starts < ends
         holders = [self._holders[start:end] for start, end in zip(starts[found], ends[found], strict=True)]
         return np.bincount(np.concatenate([np.empty(0, np.int64), *holders]), minlength=len(self.sizes))
 
-    def similar(self, pairs: Grams, least_shared: int = 1) -> list[int]:
+    def similar(self, pairs: NGrams, least_shared: int = 1) -> list[int]:
         """Return the places of the instructions whose Dice coefficient with `pairs` is high."""
         shared = self.shared(pairs)
         is_similar = (shared >= least_shared) & (2 * shared >= SIMILAR * (self.sizes + len(pairs)))
@@ -72,16 +79,18 @@ class HeldOutIndex:
         self._tasks = [task for task in tasks if wording(task)]
         self._is_benchmark = checkout_of(tasks) is not None
         self._by_digest = {task.digest: task for task in tasks if task.digest}
-        self._lineages = lineages(tasks)
+        self._lineages = tiered_families(tasks)
         self._by_wording: dict[str, list[Task]] = {}
         for task in self._tasks:
             self._by_wording.setdefault(wording(task), []).append(task)
         pairs = [word_pairs(instructions(task)) for task in self._tasks]
         if self._is_benchmark:
-            self._template = _common(pairs, max(TEMPLATE, _BOILERPLATE * len(pairs)))
+            self._template = _common(pairs, max(TEMPLATE_THRESHOLD, _BOILERPLATE * len(pairs)))
             self._trained_wordings = set[str]()
         else:
-            self._template = _common(pairs + [word_pairs(instructions(task)) for task in trained], TEMPLATE)
+            self._template = _common(
+                pairs + [word_pairs(instructions(task)) for task in trained], TEMPLATE_THRESHOLD
+            )
             self._trained_wordings = {wording(task) for task in trained}
         self._least_shared = 1 if self._is_benchmark else LEAST_OWN_PAIRS
         self._whole = _PairIndex(pairs)
@@ -98,7 +107,7 @@ class HeldOutIndex:
         for original in self._by_wording.get(wording(task), []):
             if self._same_start(task, original):
                 return Copy(original, "exact")
-        if lineages([task]) and task.family in self._lineages:
+        if tiered_families([task]) and task.family in self._lineages:
             return Copy(self._lineages[task.family], "near")
         if self._is_benchmark and (asked := self.asked_in([instructions(task)])):
             return Copy(asked, "near")
@@ -108,7 +117,7 @@ class HeldOutIndex:
                 return Copy(self._tasks[place], "near")
         for place in self._whole.similar(pairs):
             original = self._tasks[place]
-            if self._same_start(task, original) and tests_of(task) == tests_of(original):
+            if self._same_start(task, original) and tests_digest(task) == tests_digest(original):
                 return Copy(original, "near")
         return None
 
@@ -138,7 +147,7 @@ class HeldOutIndex:
         contained = (sizes >= 2 * LEAST_OWN_PAIRS) & (self._own.shared(pairs) >= SIMILAR * sizes)
         yield from (self._tasks[place] for place in np.flatnonzero(contained))
 
-    def _without_template(self, pairs: Grams) -> Grams:
+    def _without_template(self, pairs: NGrams) -> NGrams:
         if not len(self._template):
             return pairs
         nearest = self._template[np.searchsorted(self._template, pairs) % len(self._template)]
@@ -150,7 +159,7 @@ class HeldOutIndex:
     def _start(self, task: Task) -> str:
         key = (str(task.path), task.digest)
         if key not in self._starts:
-            self._starts[key] = start_of(task)
+            self._starts[key] = start_digest(task)
         return self._starts[key]
 
 
@@ -216,7 +225,7 @@ def _place(task: Task) -> str:
     return str(task.path) if kind_of(task).has_folder else f"{task.name} of {task.path}"
 
 
-def _common(instructions: Sequence[Grams], most: float) -> Grams:
+def _common(instructions: Sequence[NGrams], most: float) -> NGrams:
     """Return, sorted, the word pairs that more than `most` of the instructions hold."""
     pairs, counts = np.unique(np.concatenate([np.empty(0, np.uint64), *instructions]), return_counts=True)
     return np.compress(counts > most, pairs)
@@ -224,3 +233,25 @@ def _common(instructions: Sequence[Grams], most: float) -> Grams:
 
 def _from_one_template(task: Task, other: Task) -> bool:
     return "family" in task.metadata and task.metadata["family"] == other.metadata.get("family")
+
+
+def tiered_families(tasks: Iterable[Task]) -> dict[str, Task]:
+    """Return one task of each family whose members are tiers of one tool task.
+
+    A family that is given as `metadata.family` is a template's, and its tasks are distinct.
+    """
+    return {
+        task.family: task
+        for task in tasks
+        if kind_of(task).families_are_tiers and "family" not in task.metadata
+    }
+
+
+def warn_of_relatives(used: Iterable[Task], use: str, held_out: Iterable[Task]) -> None:
+    one, other = tiered_families(used), tiered_families(held_out)
+    if shared := sorted(one.keys() & other.keys()):
+        logger.warning(
+            "%d families have both %s and held-out tiers, such as %s and %s, so the gate will flatter the "
+            "model; use tasks.held_out_share or `shellcamp tasks split`",
+            *(len(shared), use, one[shared[0]].name, other[shared[0]].name),
+        )

@@ -1,8 +1,9 @@
 """Choose among tasks by their names, their tiers and their number. Every command chooses through here."""
 
+import logging
 import random
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,6 @@ from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.task import Record, Task
 from shellcamp.recipe.tasks import Selection
 from shellcamp.tasks.discover import load_local, load_tasks
-from shellcamp.tasks.tiers import in_tiers, require_tiers
 
 SELECT = "--task or tasks.select"
 _TRAINING_ONLY = ("tasks.audit", "tasks.generate", "tasks.train_tiers")
@@ -119,3 +119,31 @@ def interleave(tasks: Sequence[Task], seed: int) -> list[Task]:
         rng.shuffle(members)
         placed += [((index + rng.random()) / len(members), task) for index, task in enumerate(members)]
     return [task for _, task in sorted(placed, key=lambda pair: pair[0])]
+
+
+logger = logging.getLogger(__name__)
+
+
+def tier_of(task: Task) -> int | None:
+    return tier if type(tier := task.metadata.get("tier")) is int else None
+
+
+def require_tiers(
+    tasks: Iterable[Task], tiers: Collection[int], source: object, key: str = "tasks.tiers"
+) -> None:
+    if tiers and all(tier_of(task) is None for task in tasks):
+        raise InputError(
+            f"{key} = {list(tiers)}, but no task of {source} has a tier; "
+            f"{'drop --tier, or ' * (key == 'tasks.tiers')}--set '{key}=[]'"
+        )
+
+
+def in_tiers(
+    tasks: Sequence[Task], tiers: Collection[int], source: object, key: str = "tasks.tiers"
+) -> list[Task]:
+    """A task without a tier stays, so that one recipe can mix kinds."""
+    kept = [task for task in tasks if not tiers or tier_of(task) in (None, *tiers)]
+    known = sorted({tier for task in tasks if (tier := tier_of(task)) is not None})
+    if tiers and known and not set(known) & set(tiers):
+        raise InputError(f"{key} = {list(tiers)} selects no task of {source}, which has tiers {known}")
+    return kept

@@ -9,16 +9,16 @@ from shellcamp.core.task import Task
 from shellcamp.core.text import folded
 from shellcamp.environments.kind import kind_of
 
-EACH_ALONE = "task"
+BY_TASK = "task"
 
 
 def families(tasks: Sequence[Task], key: str) -> dict[str, str]:
     """By each task's name. `key` is a dotted one of the metadata. A task without it is its own family."""
-    values = {task.name: "" if key == EACH_ALONE else _value(task.metadata, key) for task in tasks}
+    values = {task.name: "" if key == BY_TASK else _value(task.metadata, key) for task in tasks}
     if key == "family":  # A tool task's is in its folder's name.
         values |= {task.name: folded(task.family) for task in tasks if kind_of(task).families_are_tiers}
-    if key not in ("family", EACH_ALONE) and not any(values.values()):
-        known = {EACH_ALONE, *(name for task in tasks for name in task.metadata)}
+    if key not in ("family", BY_TASK) and not any(values.values()):
+        known = {BY_TASK, *(name for task in tasks for name in task.metadata)}
         raise InputError(f"--by {key}: no task has this key in its [metadata]; {suggest(key, known)}")
     return {name: value or f"task {name}" for name, value in values.items()}
 
@@ -40,7 +40,7 @@ def hold_out(tasks: Sequence[Task], share: float, source: object) -> tuple[list[
     return [t for t in tasks if family[t.name] not in held], [t for t in tasks if family[t.name] in held]
 
 
-def deal(sizes: Mapping[str, int], shares: Mapping[str, float], seed: int) -> dict[str, str]:
+def assign_families(sizes: Mapping[str, int], shares: Mapping[str, float], seed: int) -> dict[str, str]:
     """The part of each family. With as many families as parts, none stays empty."""
     scale = sum(sizes.values()) / sum(shares.values())
     lacking = {part: share * scale for part, share in sorted(shares.items())}

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 
 from shellcamp.core.trials import Gate, Rung, Trial
-from shellcamp.store.campaigns import MEMORY, STATUS, Memory
+from shellcamp.store.campaigns import MEMORY, STATUS, CampaignMemory
 from shellcamp.viewer.charts import curve, interval_bar
 from shellcamp.viewer.markup import Node, badge, h, join, notice, quiet, section, table, tiles
 from shellcamp.viewer.pages import Page, Request, gain, interval, label_badge, number, status_badge
@@ -18,11 +18,11 @@ _GATES: dict[Rung, str] = {
 }
 
 
-def read_memory(request: Request) -> Memory:
+def read_memory(request: Request) -> CampaignMemory:
     request.site.file(request.folder / MEMORY)
     if not request.site.holds(request.folder / STATUS):
         raise NotFound(f"{STATUS} links out of the folder.")
-    return Memory(request.folder)
+    return CampaignMemory(request.folder)
 
 
 def _link(request: Request, text: Node, folder: str, view: str = "", **query: str) -> Node:

@@ -160,6 +160,6 @@ def test_any_answer_gives_text_and_a_score_and_any_seeds_a_list_or_a_message(val
 
 
 def test_with_ray_the_driver_plays_the_episode(scripted, monkeypatch):
-    monkeypatch.delattr("shellcamp.rollout.ray.link.connect")
+    monkeypatch.delattr("shellcamp.rollout.ray.actors.connect")
     assert evaluate(scripted.url, "nop", ray={}, tasks__openenv__held_out=0).scored == 1
     assert scripted.heard == [["reset", "close"]]

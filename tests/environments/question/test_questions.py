@@ -17,7 +17,7 @@ from shellcamp.environments.question.environment import QuestionEnvironment
 from shellcamp.environments.question.matching import is_right, matches
 from shellcamp.factory.prebuild import prebuild
 from shellcamp.factory.sets.copies import copy_with_evidence
-from shellcamp.rollout.ray import parcels
+from shellcamp.rollout.ray import bundles
 from tests.support.evaluation import evaluate, stored
 from tests.support.files import write_jsonl
 from tests.support.tasks import write_task
@@ -354,10 +354,10 @@ def test_gaias_layout_is_read_once_from_a_cache_beside_other_tasks():
     # A node gets the attachment and nothing else.
     for task, names in ((a, ["data.txt"]), (b, [])):
         (shelf := Path(task.name).resolve()).mkdir()
-        with parcels.of_task(task, built_in=True).pack() as archive:
-            parcels.unpack(archive, shelf)
+        with bundles.of_task(task, built_in=True).pack() as archive:
+            bundles.unpack(archive, shelf)
         assert [path.name for path in shelf.iterdir()] == names
-    assert parcels.moved(a, Path("a")).question.file.read_text() == "4"
+    assert bundles.moved(a, Path("a")).question.file.read_text() == "4"
     (blobs / "3").write_text("5")
     assert [new.digest == old.digest for new, old in zip(load_tasks(folder), (a, b), strict=True)] == [0, 1]
     write_jsonl("all/test/metadata.jsonl", gaia("b", "?"))

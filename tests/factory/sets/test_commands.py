@@ -19,9 +19,9 @@ from shellcamp.factory.sets.calibration import calibrate, pass_rates
 from shellcamp.factory.sets.overlap import overlap
 from shellcamp.factory.sets.splitting import SplitSettings, split
 from shellcamp.store.index import Row
+from shellcamp.tasks.comparison import rare_in_common
 from shellcamp.tasks.discover import load_tasks
-from shellcamp.tasks.split import deal
-from shellcamp.tasks.text import rare_in_common
+from shellcamp.tasks.split import assign_families
 from tests.support.audits import audited
 from tests.support.chat_server import call
 from tests.support.evaluation import HOST, stored
@@ -141,8 +141,8 @@ def test_split_resumes_and_never_moves_a_task():
 @given(st.lists(st.integers(1, 40), min_size=3, max_size=40), st.integers(0, 9))
 def test_no_part_is_empty_or_far_from_its_share(counts, seed):
     sizes, shares = {str(n): count for n, count in enumerate(counts)}, {"a": 8, "b": 1, "c": 1}
-    places = deal(sizes, shares, seed)
-    assert places == deal(dict(reversed(sizes.items())), shares, seed)
+    places = assign_families(sizes, shares, seed)
+    assert places == assign_families(dict(reversed(sizes.items())), shares, seed)
     for part, share in shares.items():
         got = sum(sizes[name] for name in sizes if places[name] == part)
         assert got and abs(got - share / 10 * sum(counts)) <= 2 * max(counts)

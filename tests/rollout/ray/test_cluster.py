@@ -18,7 +18,7 @@ from shellcamp import ShellcampError
 from shellcamp.core.children import free_port
 from shellcamp.core.concurrency import gather
 from shellcamp.core.records import Key
-from shellcamp.rollout.ray import link, parcels, shelf
+from shellcamp.rollout.ray import actors, bundles, node_cache
 from shellcamp.rollout.ray.cluster import Cluster
 from shellcamp.rollout.runner import Runner
 from shellcamp.store.rollouts import RolloutStore
@@ -153,8 +153,8 @@ def test_an_outside_agent_on_a_node_reaches_the_drivers_model(cluster, server):
 
 
 def test_files_are_sent_once_and_a_group_runs_where_it_was_prefetched(cluster, monkeypatch):
-    packed, pack = [], parcels.Parcel.pack
-    monkeypatch.setattr(parcels.Parcel, "pack", lambda self: packed.append(self.root.name) or pack(self))
+    packed, pack = [], bundles.FileBundle.pack
+    monkeypatch.setattr(bundles.FileBundle, "pack", lambda self: packed.append(self.root.name) or pack(self))
     received = cluster.folder / "cache-*/received"
     for name in "ab":
         write_task(f"tasks/{name}", solve=f"ls {received} || touch done", files={f"tests/only-{name}": ""})
@@ -283,22 +283,22 @@ async def test_nodes_that_cannot_start_or_build_hold_nothing_up(monkeypatch):
 
         async def call(self, method, *arguments):
             if self.name == "bare":
-                raise link.NodeLost("No module named 'shellcamp'")
+                raise actors.NodeLost("No module named 'shellcamp'")
             if method == "prepare":
                 asked.append(self.name)
                 return "cannot be pulled" if len(asked) == 2 else None
 
-    members = [link.Member(name, name, 1) for name in ("a", "b", "c", "bare")]
-    monkeypatch.setattr(link, "connect", lambda address: None)
-    monkeypatch.setattr(link, "members", lambda resource: members)
-    monkeypatch.setattr("shellcamp.rollout.ray.node.Link", Scripted)
+    members = [actors.NodeInfo(name, name, 1) for name in ("a", "b", "c", "bare")]
+    monkeypatch.setattr(actors, "connect", lambda address: None)
+    monkeypatch.setattr(actors, "live_nodes", lambda resource: members)
+    monkeypatch.setattr("shellcamp.rollout.ray.node.ActorClient", Scripted)
     recipe = shellcamp.load_recipe(None, {"ray.wait": 1000, "rollout.concurrency": 3})
     (task,), tried = load_tasks(write_task("t")), [[], [], []]
     with closing(Cluster(recipe, recipe.ray)) as cluster:
         async with asyncio.timeout(60), AsyncExitStack() as seats:
             assert not (await cluster.ready(task)).refusal
             for each in tried:
-                await seats.enter_async_context(cluster.seat(task, each))
+                await seats.enter_async_context(cluster.reserve(task, each))
     assert {node.member.name for (node,) in tried} == {"a", "b", "c"} - {asked[1]}
 
 
@@ -322,9 +322,9 @@ def test_a_dry_run_needs_no_cluster_and_a_missing_one_is_named(monkeypatch):
 
 def test_a_node_drops_the_longest_unused_files_but_none_in_use(monkeypatch, tmp_path):
     monkeypatch.setenv("SHELLCAMP_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(shelf, "MAX_PARCELS", 3)
-    monkeypatch.setattr(shelf, "_GRACE_SECONDS", -1)
-    kept, parcel = shelf.Shelf(), parcels.whole(write_task("t"))
+    monkeypatch.setattr(node_cache, "MAX_BUNDLES", 3)
+    monkeypatch.setattr(node_cache, "_GRACE_SECONDS", -1)
+    kept, parcel = node_cache.NodeCache(), bundles.of_folder(write_task("t"))
     Path("t/tests").chmod(0o555)
     with parcel.pack() as packed:
         archive = io.BytesIO(packed.read())
@@ -334,7 +334,7 @@ def test_a_node_drops_the_longest_unused_files_but_none_in_use(monkeypatch, tmp_
         for key in "bcde":
             kept.put(key, archive)
     assert sorted(path.name for path in kept.folder.iterdir() if path.is_dir()) == ["a", "d", "e"]
-    with pytest.raises(shelf.Missing):
+    with pytest.raises(node_cache.NotCached):
         kept.hold("b")
     before = parcel.key()
     Path("t/solution/solve.sh").chmod(0o755)

@@ -7,9 +7,19 @@ from typing import Literal
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.task import Record, Task
 from shellcamp.factory.audit import evidence
-from shellcamp.tasks.contents import instructions, start_of, tests_of, wording
+from shellcamp.tasks.comparison import (
+    LEAST_OWN_PAIRS,
+    TEMPLATE_THRESHOLD,
+    NGrams,
+    instructions,
+    rare_in_common,
+    similarity,
+    start_digest,
+    tests_digest,
+    word_pairs,
+    wording,
+)
 from shellcamp.tasks.split import families
-from shellcamp.tasks.text import LEAST_OWN_PAIRS, TEMPLATE, Grams, rare_in_common, similarity, word_pairs
 
 _LEAST_OWN_SHARE = 0.5
 _MOST_COMPARED = 32  # A whole set may share its files and tests.
@@ -36,13 +46,13 @@ def duplicates(tasks: Sequence[Task], least: float, progress: Progress = no_prog
 
 
 def _copies(tasks: Sequence[Task]) -> Iterator[Removal]:
-    for best, *rest in map(_best_first, _agreeing(tasks, wording, start_of)):
+    for best, *rest in map(_best_first, _agreeing(tasks, wording, start_digest)):
         reason = f"has the instruction and the starting files of {best}"
         yield from (Removal(task=name, kind="copy", reason=reason, of=best) for name in rest)
 
 
-def _reworded(tasks: Sequence[Task], pairs: dict[str, Grams], least: float) -> Iterator[Removal]:
-    for group in _agreeing(tasks, tests_of, start_of):
+def _reworded(tasks: Sequence[Task], pairs: dict[str, NGrams], least: float) -> Iterator[Removal]:
+    for group in _agreeing(tasks, tests_digest, start_digest):
         kept: list[str] = []
         for name in _best_first(group):
             score, of = _closest(name, kept[-_MOST_COMPARED:], pairs)
@@ -53,9 +63,9 @@ def _reworded(tasks: Sequence[Task], pairs: dict[str, Grams], least: float) -> I
                 kept.append(name)
 
 
-def _alike(tasks: Sequence[Task], pairs: dict[str, Grams], least: float) -> Iterator[Removal]:
+def _alike(tasks: Sequence[Task], pairs: dict[str, NGrams], least: float) -> Iterator[Removal]:
     near, family, names = defaultdict(set), families(tasks, "family"), [task.name for task in tasks]
-    for first, second, count, share in rare_in_common([pairs[name] for name in names], TEMPLATE):
+    for first, second, count, share in rare_in_common([pairs[name] for name in names], TEMPLATE_THRESHOLD):
         one, other = names[first], names[second]
         # The members of a family are meant to be alike.
         if count >= LEAST_OWN_PAIRS and share >= _LEAST_OWN_SHARE and family[one] != family[other]:
@@ -70,7 +80,7 @@ def _alike(tasks: Sequence[Task], pairs: dict[str, Grams], least: float) -> Iter
             kept.add(name)
 
 
-def _closest(name: str, others: Iterable[str], pairs: dict[str, Grams]) -> tuple[float, str]:
+def _closest(name: str, others: Iterable[str], pairs: dict[str, NGrams]) -> tuple[float, str]:
     return max(((similarity(pairs[name], pairs[other]), other) for other in others), default=(-1, ""))
 
 

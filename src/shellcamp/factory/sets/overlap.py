@@ -13,10 +13,9 @@ from shellcamp.factory.batch import in_threads
 from shellcamp.factory.sets.copies import Copies, folder_names
 from shellcamp.recipe.tasks import EVERY_TASK, Selection
 from shellcamp.tasks.canaries import canary_guids, canary_of
-from shellcamp.tasks.contents import instructions, wording
+from shellcamp.tasks.comparison import instructions, ngrams, wording, words
 from shellcamp.tasks.discover import load_local
 from shellcamp.tasks.selection import load_chosen
-from shellcamp.tasks.text import grams, words
 
 
 class Passage(Record):
@@ -32,7 +31,7 @@ class Passage(Record):
 
 class GramIndex:
     def __init__(self, tasks: Sequence[Task], size: int) -> None:
-        sets = [np.unique(grams(instructions(task), size)) for task in tasks]
+        sets = [np.unique(ngrams(instructions(task), size)) for task in tasks]
         self._grams, firsts, self._counts = np.unique(
             np.concatenate(sets), return_index=True, return_counts=True
         )
@@ -42,7 +41,7 @@ class GramIndex:
     def shared_with(self, task: Task) -> Passage | None:
         if not len(self._grams):
             return None
-        own = grams(text := instructions(task), self._size)
+        own = ngrams(text := instructions(task), self._size)
         places = np.searchsorted(self._grams, own) % len(self._grams)
         if not len(shared := np.flatnonzero(self._grams[places] == own)):
             return None

@@ -11,7 +11,7 @@ from shellcamp.factory.sets.copies import Copies, folder_names
 from shellcamp.factory.sets.duplicates import Removal, duplicates
 from shellcamp.recipe.tasks import EVERY_TASK, Selection
 from shellcamp.tasks.selection import load_chosen
-from shellcamp.tasks.split import EACH_ALONE, deal, families
+from shellcamp.tasks.split import BY_TASK, assign_families, families
 
 logger = logging.getLogger(__name__)
 
@@ -75,12 +75,12 @@ def _parts(family: dict[str, str], settings: SplitSettings, removed: int) -> dic
     sizes, shares = Counter(family.values()), settings.shares
     if len(sizes) < len(shares):
         after = f" once {removed} are removed" if removed else ""
-        other = "" if settings.by == EACH_ALONE else f", or --by {EACH_ALONE} to let a family be parted"
+        other = "" if settings.by == BY_TASK else f", or --by {BY_TASK} to let a family be parted"
         raise InputError(
             f"{len(shares)} parts need as many families, and the tasks have {len(sizes)}{after}; "
             f"give more tasks or fewer --shares{other}"
         )
-    places, parts = deal(sizes, shares, settings.seed), {}
+    places, parts = assign_families(sizes, shares, settings.seed), {}
     for part, weight in shares.items():
         names = [name for name in family if places[family[name]] == part]
         share, wanted = len(names) / len(family), weight / sum(shares.values())

@@ -15,9 +15,9 @@ from shellcamp.core.protocols import EnvironmentFactory, Progress
 from shellcamp.core.task import Task
 from shellcamp.environments.maker import built, checked_for_anywhere, refused
 from shellcamp.recipe import RaySettings, Recipe
-from shellcamp.rollout.ray import link, parcels
-from shellcamp.rollout.ray.members import Members
-from shellcamp.rollout.ray.node import Node, Shipment
+from shellcamp.rollout.ray import actors, bundles
+from shellcamp.rollout.ray.node import NodeClient, TaskBundle
+from shellcamp.rollout.ray.pool import NodePool
 from shellcamp.rollout.ray.remote import RemoteEnvironment
 
 T = TypeVar("T")
@@ -32,12 +32,12 @@ class Cluster:
     def __init__(self, recipe: Recipe, settings: RaySettings) -> None:
         self._recipe, self._settings = recipe, settings
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._shipments: dict[Path, asyncio.Task[Shipment]] = {}
+        self._shipments: dict[Path, asyncio.Task[TaskBundle]] = {}
 
     def _submit(self, work: Callable[..., Coroutine[Any, Any, T]], *arguments: object) -> Future[T]:
         if self._loop is None:  # Only now, so that a dry run needs no cluster.
-            self._members = Members(self._recipe, self._settings)
-            link.connect(self._settings.address)
+            self._members = NodePool(self._recipe, self._settings)
+            actors.connect(self._settings.address)
             self._loop = asyncio.new_event_loop()
             threading.Thread(target=_serve, args=[self._loop], name="shellcamp-ray", daemon=True).start()
             self._watching = asyncio.run_coroutine_threadsafe(self._members.watch(), self._loop)
@@ -59,23 +59,23 @@ class Cluster:
             return refused(task, error)
         return task
 
-    async def _shipment(self, task: Task) -> Shipment:
-        def make() -> Shipment:
-            parcel = parcels.of_task(task, built_in=not self._recipe.rollout.environment)
-            return Shipment(task, parcel, parcel.key())
+    async def _shipment(self, task: Task) -> TaskBundle:
+        def make() -> TaskBundle:
+            parcel = bundles.of_task(task, built_in=not self._recipe.rollout.environment)
+            return TaskBundle(task, parcel, parcel.key())
 
-        if parcels.origin(task) not in self._shipments:
-            self._shipments[parcels.origin(task)] = asyncio.create_task(asyncio.to_thread(make))
+        if bundles.origin(task) not in self._shipments:
+            self._shipments[bundles.origin(task)] = asyncio.create_task(asyncio.to_thread(make))
         try:
             # The files are the same each time, but training may give the task other limits.
-            return replace(await asyncio.shield(self._shipments[parcels.origin(task)]), task=task)
+            return replace(await asyncio.shield(self._shipments[bundles.origin(task)]), task=task)
         except OSError as error:
-            raise parcels.unreadable(error) from error
+            raise bundles.unreadable(error) from error
 
     async def _prepare(self, task: Task) -> None:
         """On one node, where its rollouts then go first. Raises InputError if it cannot run."""
         shipment = await self._shipment(task)
-        tried: list[Node] = []
+        tried: list[NodeClient] = []
         for _ in range(_PREPARE_TRIES):  # After that the rollout meets the fault, and records it.
             nodes = await self._untried(tried)
             if any(node.holds(task) for node in nodes):
@@ -83,31 +83,31 @@ class Cluster:
             known = [node for node in nodes if node.knows(task)]
             tried.append(node := min(known or nodes, key=self._outlook))
             if not known:
-                node.expected.add(parcels.origin(task))
+                node.expected.add(bundles.origin(task))
             with suppress(SandboxError, OSError):
                 if refusal := await asyncio.shield(node.prepare(shipment)):
-                    node.expected.discard(parcels.origin(task))
+                    node.expected.discard(bundles.origin(task))
                     raise InputError(refusal)
                 break
 
-    async def _untried(self, tried: Sequence[object]) -> list[Node]:
+    async def _untried(self, tried: Sequence[object]) -> list[NodeClient]:
         nodes = await self._members.some()
         return [node for node in nodes if node not in tried] or nodes
 
-    def _outlook(self, node: Node) -> float:
+    def _outlook(self, node: NodeClient) -> float:
         each = self._recipe.rl.group_size if self._recipe.rl else self._recipe.eval.attempts
         return (len(node.running) + each * (len(node.expected) + 1)) / node.member.weight
 
-    def _share(self, node: Node) -> int:
+    def _share(self, node: NodeClient) -> int:
         total = sum(each.member.weight for each in {node, *self._members.now()})
         return math.ceil(self._recipe.rollout.concurrency * node.member.weight / total)
 
     async def _place(self, task: Task, tried: list[object], seat: object) -> RemoteEnvironment:
         shipment, nodes = await self._shipment(task), await self._untried(tried)
         for each in nodes:
-            each.expected.discard(parcels.origin(task))
+            each.expected.discard(bundles.origin(task))
 
-        def holder(shares: int) -> Node | None:
+        def holder(shares: int) -> NodeClient | None:
             free = [n for n in nodes if n.holds(task) and len(n.running) < shares * self._share(n)]
             return min((each for each in free if not each.link.lost), key=_load, default=None)
 
@@ -127,7 +127,7 @@ class Cluster:
         return RemoteEnvironment(node, shipment)
 
     @asynccontextmanager
-    async def seat(self, task: Task, tried: list[object]) -> AsyncIterator[EnvironmentFactory]:
+    async def reserve(self, task: Task, tried: list[object]) -> AsyncIterator[EnvironmentFactory]:
         """For one try, on a node that is not in `tried` if there is one. It is added there."""
         if task.refusal:
             yield _refuse
@@ -155,7 +155,7 @@ def _refuse(task: Task) -> NoReturn:
     raise InputError(task.refusal)
 
 
-def _load(node: Node) -> float:
+def _load(node: NodeClient) -> float:
     return (len(node.running) + 1) / node.member.weight
 
 

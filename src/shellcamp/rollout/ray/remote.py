@@ -11,19 +11,19 @@ from typing import IO, Any, cast
 
 from shellcamp.core.records import Result, Tool
 from shellcamp.core.scoring import Score
-from shellcamp.rollout.ray.host import View
-from shellcamp.rollout.ray.link import NodeLost
-from shellcamp.rollout.ray.node import Node, Shipment
+from shellcamp.rollout.ray.actors import NodeLost
+from shellcamp.rollout.ray.node import NodeClient, TaskBundle
+from shellcamp.rollout.ray.worker import EnvironmentState
 from shellcamp.sandbox import archives
 
 
 class RemoteEnvironment:
     """Always `Stepped` and `Inspected`. The node fills in for an environment that is not."""
 
-    def __init__(self, node: Node, shipment: Shipment) -> None:
+    def __init__(self, node: NodeClient, shipment: TaskBundle) -> None:
         self._node, self._shipment = node, shipment
         self._name, self._numbers = uuid.uuid4().hex, itertools.count()
-        self._view = View()
+        self._view = EnvironmentState()
         self._opening: asyncio.Task[None] | None = None
         self._artifacts: IO[bytes] | None = None
         self._faults: list[str] = []

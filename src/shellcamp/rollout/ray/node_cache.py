@@ -9,18 +9,18 @@ from pathlib import Path
 from typing import IO
 
 from shellcamp.core.files import cache_folder, file_lock
-from shellcamp.rollout.ray import parcels
+from shellcamp.rollout.ray import bundles
 
-MAX_BYTES, MAX_PARCELS = 10 * 10**9, 2000
+MAX_BYTES, MAX_BUNDLES = 10 * 10**9, 2000
 _GRACE_SECONDS = 60
 """A parcel that has just come is about to be used."""
 
 
-class Missing(Exception):
+class NotCached(Exception):
     """The driver has to send it."""
 
 
-class Shelf:
+class NodeCache:
     """A folder for each, and a file that holds its size and is locked while it is in use."""
 
     def __init__(self) -> None:
@@ -33,11 +33,11 @@ class Shelf:
         try:
             file = mark.open("rb", 0)
         except FileNotFoundError:
-            raise Missing(key) from None
+            raise NotCached(key) from None
         fcntl.flock(file, fcntl.LOCK_SH)
         if not os.fstat(file.fileno()).st_nlink:
             file.close()
-            raise Missing(key)
+            raise NotCached(key)
         os.utime(mark)
         return file
 
@@ -48,7 +48,7 @@ class Shelf:
             self._make_room()
             if not mark.exists():
                 (self.folder / key).mkdir()
-                parcels.unpack(archive, self.folder / key)
+                bundles.unpack(archive, self.folder / key)
                 draft.write_text(str(archive.seek(0, os.SEEK_END)))
                 draft.rename(mark)
 
@@ -57,7 +57,7 @@ class Shelf:
         sizes = {mark.stem: int(mark.read_text() or 0) for _, mark in marks}
         total = sum(sizes.values())
         for used, mark in marks:
-            if (total <= MAX_BYTES and len(sizes) < MAX_PARCELS) or used > time.time() - _GRACE_SECONDS:
+            if (total <= MAX_BYTES and len(sizes) < MAX_BUNDLES) or used > time.time() - _GRACE_SECONDS:
                 break
             with suppress(BlockingIOError), mark.open("rb") as file:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -25,7 +25,7 @@ CHUNK_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
-class Parcel:
+class FileBundle:
     root: Path
     names: tuple[str, ...]
     """Entries of `root`."""
@@ -77,8 +77,8 @@ def unpack(file: IO[bytes], folder: Path) -> None:
         archive.extractall(folder, numeric_owner=True, filter="fully_trusted")
 
 
-def whole(folder: Path) -> Parcel:
-    return Parcel(folder, tuple(os.listdir(folder)))
+def of_folder(folder: Path) -> FileBundle:
+    return FileBundle(folder, tuple(os.listdir(folder)))
 
 
 def origin(task: Task) -> Path:
@@ -87,12 +87,12 @@ def origin(task: Task) -> Path:
     return attachments[0] if attachments else task.path
 
 
-def of_task(task: Task, *, built_in: bool) -> Parcel:
+def of_task(task: Task, *, built_in: bool) -> FileBundle:
     """Collect a task's files. Unless the environment is `built_in`, it may read any file of the folder."""
     kind = kind_of(task)
     if not kind.has_folder:  # The `Task` itself holds the rest.
         files = kind.attachments(task)
-        return Parcel(origin(task).parent, tuple(file.name for file in files), frozenset(files))
+        return FileBundle(origin(task).parent, tuple(file.name for file in files), frozenset(files))
     names = [name for name in os.listdir(task.path) if kind.is_needed_to_run(name) or not built_in]
     named = {task.path / name for name in names}
 
@@ -101,7 +101,7 @@ def of_task(task: Task, *, built_in: bool) -> Parcel:
         return path
 
     _with_paths(task, note)
-    return Parcel(task.path, tuple(names), frozenset(named), digest=task.digest)
+    return FileBundle(task.path, tuple(names), frozenset(named), digest=task.digest)
 
 
 def moved(task: Task, folder: Path) -> Task:
@@ -120,16 +120,16 @@ def _with_paths(value: Any, change: Callable[[Path], Path]) -> Any:
     return change(value) if isinstance(value, Path) else value
 
 
-def of_image(reference: str) -> Parcel | None:
+def of_image(reference: str) -> FileBundle | None:
     """If it names a folder or a tarball on this machine."""
     path = Path(reference).expanduser()
     if reference == "host" or not path.exists():
         return None
     path = path.resolve()
-    return Parcel(path.parent, (path.name,), owners=True)
+    return FileBundle(path.parent, (path.name,), owners=True)
 
 
-def of_code(reference: str) -> Parcel:
+def of_code(reference: str) -> FileBundle:
     """The modules and packages of the working folder that are loaded once this one is."""
     load_object("rollout.environment", reference)
     here, names = Path.cwd(), set()
@@ -139,7 +139,7 @@ def of_code(reference: str) -> Parcel:
         for entry in (top, f"{top}.py") if isinstance(file, str) and top != "shellcamp" else ():
             if Path(str(file)).is_relative_to(here / entry):
                 names.add(entry)
-    return Parcel(here, tuple(names), frozenset(here / name for name in names))
+    return FileBundle(here, tuple(names), frozenset(here / name for name in names))
 
 
 def unreadable(error: OSError) -> InputError:

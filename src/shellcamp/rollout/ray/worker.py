@@ -2,10 +2,11 @@
 
 import asyncio
 import os
+import pickle
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
@@ -20,9 +21,8 @@ from shellcamp.environments.maker import EnvironmentMaker
 from shellcamp.environments.wrapper import EnvironmentWrapper
 from shellcamp.recipe import Recipe
 from shellcamp.rollout.making import make_environments
-from shellcamp.rollout.ray import parcels
-from shellcamp.rollout.ray.failures import Failure
-from shellcamp.rollout.ray.shelf import Shelf
+from shellcamp.rollout.ray import bundles
+from shellcamp.rollout.ray.node_cache import NodeCache
 from shellcamp.sandbox.archives import scratch_file
 from shellcamp.sandbox.backend import docker_obstacle, native_obstacle
 
@@ -30,7 +30,7 @@ _OBSTACLES: dict[str, Callable[[], str | None]] = {"native": native_obstacle, "d
 
 
 @dataclass(frozen=True)
-class Setup:
+class NodeSetup:
     recipe: Recipe
     version: str
     variables: Mapping[str, str]
@@ -41,7 +41,7 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class View:
+class EnvironmentState:
     """An environment's properties."""
 
     instruction: str = ""
@@ -61,9 +61,9 @@ class _Live:
     calls: dict[int, "asyncio.Task[Any]"] = field(default_factory=dict)
     cancelled: set[int] = field(default_factory=set)
 
-    def view(self) -> View:
+    def view(self) -> EnvironmentState:
         environment = self.environment
-        return View(
+        return EnvironmentState(
             environment.instruction,
             tuple(environment.tools),
             tuple(environment.warnings),
@@ -73,7 +73,7 @@ class _Live:
         )
 
 
-class Host:
+class NodeWorker:
     def __init__(self) -> None:
         self._live: dict[str, _Live] = {}
         self._files: dict[str, IO[bytes]] = {}
@@ -84,14 +84,14 @@ class Host:
         try:
             return await getattr(self, f"_{method}")(*arguments)
         except (Exception, asyncio.CancelledError) as error:
-            return Failure.of(error)
+            return SerializedError.of(error)
 
     async def _greet(self, wanted: str) -> None:
         if (own := version("shellcamp")) != wanted:
             raise ShellcampError(f"it has shellcamp {own}, and the driver has {wanted}; install the same")
-        self._shelf = Shelf()
+        self._shelf = NodeCache()
 
-    async def _set_up(self, setup: Setup) -> None:
+    async def _set_up(self, setup: NodeSetup) -> None:
         os.environ["SHELLCAMP_CACHE"] = str(cache_folder())  # The driver's HOME may be among the variables.
         for name in setup.recipe.sandbox.allow_env:
             os.environ.pop(name, None)
@@ -115,7 +115,7 @@ class Host:
         self._files[name].write(data)
 
     async def _read(self, name: str) -> bytes:
-        return self._files[name].read(parcels.CHUNK_BYTES)
+        return self._files[name].read(bundles.CHUNK_BYTES)
 
     async def _shelve(self, name: str, key: str) -> None:
         await asyncio.to_thread(self._shelf.put, key, self._files[name])
@@ -128,14 +128,14 @@ class Host:
         """Why it cannot run, if so."""
         with self._shelf.hold(key):
             assert self._environments, "the node is set up first"
-            here = self._environments.checked(parcels.moved(task, self._shelf.folder / key))
+            here = self._environments.checked(bundles.moved(task, self._shelf.folder / key))
             here = here if here.refusal else await self._environments.ready(here)
             return here.refusal and here.refusal.replace(str(here.path), str(task.path))
 
     async def _open(self, name: str, task: Task, key: str) -> None:
         with ExitStack() as undo:
             held = undo.enter_context(self._shelf.hold(key))
-            here = parcels.moved(task, self._shelf.folder / key)
+            here = bundles.moved(task, self._shelf.folder / key)
             assert self._environments, "the node is set up first"
             if refusal := self._environments.checked(here).refusal:
                 # Another node took the task, so this one is at fault.
@@ -145,7 +145,9 @@ class Host:
             )
             undo.pop_all()
 
-    async def _use(self, name: str, number: int, method: str, *arguments: Any) -> tuple[Any, View]:
+    async def _use(
+        self, name: str, number: int, method: str, *arguments: Any
+    ) -> tuple[Any, EnvironmentState]:
         live = self._live[name]
         if number in live.cancelled:  # Calls may overtake each other.
             raise asyncio.CancelledError
@@ -169,7 +171,7 @@ class Host:
         with tempfile.TemporaryDirectory() as temporary:
             environment.save_artifacts(folder := Path(temporary, "artifacts"))
             if folder.exists():
-                self._files[name] = await asyncio.to_thread(parcels.whole(folder).pack)
+                self._files[name] = await asyncio.to_thread(bundles.of_folder(folder).pack)
         return name in self._files
 
     async def _close(self, name: str) -> None:
@@ -199,3 +201,24 @@ def _named_as_on_the_driver(live: _Live) -> Iterator[None]:
     except ShellcampError as error:
         error.args = (str(error).replace(str(live.task.path), str(live.origin)),)
         raise
+
+
+@dataclass(frozen=True)
+class SerializedError:
+    name: str
+    text: str
+    pickled: bytes
+
+    @classmethod
+    def of(cls, error: BaseException) -> "SerializedError":
+        pickled = b""
+        with suppress(Exception):
+            pickled = pickle.dumps(error)
+        return cls(type(error).__name__, str(error), pickled)
+
+    def error(self) -> Exception:
+        with suppress(Exception):  # The user's own may not survive pickling.
+            if isinstance(error := pickle.loads(self.pickled), Exception):
+                return error
+        stand_in: Exception = type(self.name, (Exception,), {})(self.text)
+        return stand_in

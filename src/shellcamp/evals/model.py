@@ -1,15 +1,19 @@
 """Set up the client of a chat server, so that a checkpoint scores there as it does locally."""
 
 import re
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from shellcamp.agents.spec import spec_of
 from shellcamp.core.errors import ShellcampError
 from shellcamp.core.extras import require_extra
+from shellcamp.models.budget import Budget, BudgetedResponder
 from shellcamp.models.chat_api import ChatResponder
 from shellcamp.models.chat_parameters import WHOLE_DISTRIBUTION
-from shellcamp.recipe import AgentSettings, ModelSettings
+from shellcamp.models.recorder import Responder
+from shellcamp.recipe import AgentSettings, ModelSettings, Recipe
+from shellcamp.store.rollouts import RolloutStore
 
 _ASKS_FOR_A_BLOCK = re.compile(r"code ?block|fenced|```", re.I)
 
@@ -44,3 +48,42 @@ def _prompts_for_blocks(settings: AgentSettings) -> bool:
     if spec_of(agent).needs != "shell" or "tools" in formats or not agent.system:
         return False
     return bool(_ASKS_FOR_A_BLOCK.search(agent.system)) and not re.search(r"\btool\b", agent.system, re.I)
+
+
+def require_torch() -> None:
+    require_extra("train", "a local model", "torch", "transformers", "peft")
+
+
+@asynccontextmanager
+async def open_budgeted_model(recipe: Recipe, folder: Path, limit: int) -> AsyncIterator[Responder]:
+    budget = Budget(limit, folder / "budget.json")
+    # An earlier start without a budget kept no count, but its turns have theirs.
+    turns = (turn for rollout in RolloutStore(folder / "rollouts") for turn in rollout.turns)
+    budget.spent = max(budget.spent, sum(turn.prompt_tokens + turn.tokens for turn in turns))
+    async with open_model(recipe, folder) as responder:
+        assert responder
+        yield BudgetedResponder(responder, budget)
+
+
+@asynccontextmanager
+async def open_model(recipe: Recipe, folder: Path) -> AsyncIterator[Responder | None]:
+    settings = recipe.model
+    if settings.base_url:
+        client = chat_responder(settings, recipe.agent, trained=recipe.trains)
+        try:
+            yield client
+        finally:
+            await client.close()
+    elif settings.name and recipe.vllm:
+        require_torch()
+        from shellcamp.vllm.policy import serve_on_vllm
+
+        async with serve_on_vllm(recipe, folder / "logs") as responder:
+            yield responder
+    elif settings.name:
+        require_torch()
+        from shellcamp.engine.policy import LocalPolicy
+
+        yield (await LocalPolicy.load(settings)).responder
+    else:
+        yield None

@@ -9,21 +9,21 @@ from importlib.metadata import version
 
 from shellcamp.core.errors import ShellcampError
 from shellcamp.recipe import RaySettings, Recipe
-from shellcamp.rollout.ray import link, parcels
-from shellcamp.rollout.ray.host import Setup
-from shellcamp.rollout.ray.link import Member, NodeLost
-from shellcamp.rollout.ray.node import Node
+from shellcamp.rollout.ray import actors, bundles
+from shellcamp.rollout.ray.actors import NodeInfo, NodeLost
+from shellcamp.rollout.ray.node import NodeClient
+from shellcamp.rollout.ray.worker import NodeSetup
 
 logger = logging.getLogger(__name__)
 _POLL_SECONDS, _REJOIN_SECONDS = 1, 5
 
 
-class Members:
+class NodePool:
     def __init__(self, recipe: Recipe, settings: RaySettings) -> None:
         self._settings = settings
         self._setup, self._needs = _setup(recipe)
-        self._nodes: dict[str, Node] = {}
-        self._usable: dict[str, Node] = {}
+        self._nodes: dict[str, NodeClient] = {}
+        self._usable: dict[str, NodeClient] = {}
         self._tending: dict[str, asyncio.Task[None]] = {}
         self._unfit: set[str] = set()
         self._faults: dict[str, str] = {}
@@ -34,23 +34,23 @@ class Members:
     async def watch(self) -> None:
         while True:
             try:
-                found = await asyncio.to_thread(link.members, self._settings.resource)
+                found = await asyncio.to_thread(actors.live_nodes, self._settings.resource)
             except Exception as error:  # The nodes that we have may well go on.
                 self._last_fault = f"the cluster's head does not answer ({error})"
             else:
                 self._update({member.id: member for member in found})
             await asyncio.sleep(_POLL_SECONDS)
 
-    def _update(self, alive: dict[str, Member]) -> None:
+    def _update(self, alive: dict[str, NodeInfo]) -> None:
         for gone in self._tending.keys() - alive.keys():
             del self._tending[gone]
             self._nodes[gone].link.end("Ray reports it dead")
         for new in alive.keys() - self._unfit:
             if new not in self._tending or self._tending[new].done():
-                self._nodes[new] = Node(alive[new])
+                self._nodes[new] = NodeClient(alive[new])
                 self._tending[new] = asyncio.create_task(self._tend(self._nodes[new]))
 
-    async def _tend(self, node: Node) -> None:
+    async def _tend(self, node: NodeClient) -> None:
         """Once this ends, a node that is still there gets a new process."""
         member = node.member
         try:
@@ -70,10 +70,10 @@ class Members:
         self._faults[member.id] = self._last_fault = fault
         await asyncio.sleep(_REJOIN_SECONDS)
 
-    def now(self) -> list[Node]:
+    def now(self) -> list[NodeClient]:
         return [node for node in self._usable.values() if not node.link.lost]
 
-    async def some(self) -> list[Node]:
+    async def some(self) -> list[NodeClient]:
         """At first, waits for as many as the recipe names, and for all that are about to be ready."""
         while True:
             self._deadline = self._deadline or time.monotonic() + self._settings.wait
@@ -103,18 +103,18 @@ class Members:
             node.link.end("the run is over")
 
 
-def _setup(recipe: Recipe) -> tuple[Setup, dict[str, parcels.Parcel]]:
-    needs: dict[str, parcels.Parcel] = {}
+def _setup(recipe: Recipe) -> tuple[NodeSetup, dict[str, bundles.FileBundle]]:
+    needs: dict[str, bundles.FileBundle] = {}
 
-    def need(parcel: parcels.Parcel) -> str:
+    def need(parcel: bundles.FileBundle) -> str:
         try:
             needs[key := parcel.key()] = parcel
         except OSError as error:
-            raise parcels.unreadable(error) from error
+            raise bundles.unreadable(error) from error
         return key
 
-    substitutes = {name: parcels.of_image(reference) for name, reference in recipe.sandbox.images.items()}
+    substitutes = {name: bundles.of_image(reference) for name, reference in recipe.sandbox.images.items()}
     images = {name: (need(parcel), parcel.names[0]) for name, parcel in substitutes.items() if parcel}
-    code = need(parcels.of_code(own)) if (own := recipe.rollout.environment) else None
+    code = need(bundles.of_code(own)) if (own := recipe.rollout.environment) else None
     variables = {name: os.environ[name] for name in recipe.sandbox.allow_env if name in os.environ}
-    return Setup(recipe, version("shellcamp"), variables, images, code), needs
+    return NodeSetup(recipe, version("shellcamp"), variables, images, code), needs

@@ -21,7 +21,7 @@ class NodeLost(SandboxError):
 
 
 @dataclass(frozen=True)
-class Member:
+class NodeInfo:
     id: str
     name: str
     weight: float
@@ -58,19 +58,19 @@ def connect(address: str) -> None:
             signal.signal(signal.SIGTERM, on_term)
 
 
-def members(resource: str) -> list[Member]:
+def live_nodes(resource: str) -> list[NodeInfo]:
     """The live nodes that have it. Blocks."""
     return [
-        Member(node["NodeID"], f"{node['NodeManagerHostname']} ({node['NodeID'][:6]})", weight)
+        NodeInfo(node["NodeID"], f"{node['NodeManagerHostname']} ({node['NodeID'][:6]})", weight)
         for node in _ray().nodes()
         if node["Alive"] and (weight := node["Resources"].get(resource))
     ]
 
 
-class Link:
+class ActorClient:
     """To an object on one node, which ends when this process does. Any event loop may call it."""
 
-    def __init__(self, member: Member, kind: type) -> None:
+    def __init__(self, member: NodeInfo, kind: type) -> None:
         ray = self._ray = _ray()
         there = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(member.id, soft=False)
         options = {"num_cpus": 0, "max_concurrency": _CALLS_AT_ONCE, "scheduling_strategy": there}

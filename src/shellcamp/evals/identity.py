@@ -1,0 +1,96 @@
+"""What identifies an evaluation: its settings, its model's weights and the user's own code."""
+
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from shellcamp.agents.command import with_digest
+from shellcamp.core.own_code import source_digest
+from shellcamp.core.plugins import load_object
+from shellcamp.core.task import Task
+from shellcamp.models.chat_connection import public_url
+from shellcamp.recipe import Recipe
+from shellcamp.recipe.keys import code_references, find_setting, flatten
+from shellcamp.recipe.section import Flag
+from shellcamp.store.folder import WEIGHTS
+from shellcamp.store.lineage import weights_digest
+from shellcamp.store.runs import (
+    MANIFEST,
+    read_manifest,
+)
+
+EVAL_SECTIONS = {name for name in Recipe.model_fields if find_setting(name).has(Flag.EVALUATED)}
+"""The parts of a recipe that can decide the score of an evaluation."""
+
+
+def stored_settings(recipe: Recipe, sections: set[str] | None = None) -> dict[str, Any]:
+    """Return the settings as a folder stores them: by dotted keys, with digests and without credentials."""
+    settings = flatten(recipe.model_dump(mode="json", include=sections))
+    for key, value in settings.items():
+        setting = find_setting(key)
+        if setting.has(Flag.FILES):
+            settings[key] = list(map(with_digest, value))
+        # In a free table, such as `model.extra_body`, only its name shows that an entry is a URL.
+        elif isinstance(value, str) and (setting.has(Flag.URL) or key.endswith("_url")):
+            settings[key] = public_url(value)
+    if recipe.sandbox.is_on_harbor and "sandbox.backend" in settings:
+        options = json.dumps(recipe.sandbox.options, sort_keys=True, default=str)
+        settings["sandbox.options"] = _secret_digest(options)
+    return settings
+
+
+@cache
+def _secret_digest(text: str) -> str:
+    """Digest text that may hold a password. The hash is slow, so that guessing the text is costly."""
+    return "digest " + hashlib.pbkdf2_hmac("sha256", text.encode(), b"shellcamp", 100_000, 8).hex()
+
+
+def evaluation_settings(recipe: Recipe) -> dict[str, Any]:
+    """Return the settings that an evaluation stores. Of `[tasks]` only the tiers count, if they are set."""
+    tiers = {"tasks.tiers": list(recipe.tasks.tiers)} if recipe.tasks.tiers else {}
+    return stored_settings(recipe, EVAL_SECTIONS) | tiers
+
+
+def own_code_digests(recipe: Recipe, sections: set[str] | None = None) -> dict[str, str]:
+    """Return a digest for each setting that names code of the user's own."""
+    digests = {}
+    for key, references in code_references(recipe, sections).items():
+        for reference in references:
+            load_object(key, reference)
+        digests[key] = "".join(map(source_digest, references))
+    return digests
+
+
+def default_folder(source: Path, tasks: Sequence[Task], recipe: Recipe, identity: dict[str, str]) -> Path:
+    """Name a folder by all that would mix results, so the same evaluation resumes and another never clashes.
+
+    Settings at their defaults are left out, so that a new key of the recipe renames no folder.
+    """
+    defaults = evaluation_settings(Recipe())
+    fixed = {
+        key: value
+        for key, value in (evaluation_settings(recipe) | identity).items()
+        # The address counts too, since two servers may give one name to different models.
+        if (find_setting(key).is_fixed() or key == "model.base_url") and (key, value) not in defaults.items()
+    }
+    digest = hashlib.sha256(repr((sorted(fixed.items()), [(t.name, t.digest) for t in tasks])).encode())
+    name = re.sub(r"[^\w.-]+", "-", f"{source.resolve().name}-{recipe.agent.name}")
+    folder = Path("runs", f"eval-{name[:80]}-{digest.hexdigest()[:8]}")
+    sources = own_code_digests(recipe, EVAL_SECTIONS)
+    if (folder / MANIFEST).exists() and read_manifest(folder).sources not in ({}, sources):
+        # The user's code was edited, and each version of it gets a folder of its own.
+        digest.update(repr(sorted(sources.items())).encode())
+        return folder.with_name(f"{folder.name}-{digest.hexdigest()[:8]}")
+    return folder
+
+
+def model_identity(name: str, *, local: bool = True) -> dict[str, str]:
+    """A folder is known by its weights, so new ones in the same place cannot mix with old results."""
+    folder = Path(name).expanduser()
+    if not (local and name and folder.is_dir()):
+        return {}
+    return {"model.name": str(folder.resolve()), WEIGHTS: weights_digest(folder)}
