@@ -27,7 +27,7 @@ from shellcamp.core.records import Key, Message, ToolCall
 from shellcamp.core.task import Task
 from shellcamp.engine.chat import load_chat
 from shellcamp.environments.maker import Environments
-from shellcamp.models.tokens import Replay
+from shellcamp.models.tokens import ReplayResponder
 from shellcamp.rollout.runner import Runner
 from shellcamp.store.rollouts import RolloutStore
 from shellcamp.train.examples import to_examples
@@ -101,7 +101,7 @@ def warm_start(folder: Path) -> Path:
             for step, task in enumerate(
                 runner.admit(write_tasks(folder / "quick", DEMONSTRATIONS, slow=False))
             ):
-                replay = Replay(renderer, [call(job + 1) for job in range(TURNS)])
+                replay = ReplayResponder(renderer, [call(job + 1) for job in range(TURNS)])
                 shown = await runner.run(task, Key(task=task.name), replay, RolloutStore(folder / "shown"))
                 tokens, rate = sum(turn.tokens for turn in shown.turns), 2e-3 * (1 - step / DEMONSTRATIONS)
                 await trainer.step(to_examples(shown, 1), cross_entropy, tokens=tokens, learning_rate=rate)

@@ -15,9 +15,9 @@ from mcp.client.streamable_http import streamable_http_client
 
 import shellcamp
 from shellcamp import AgentSettings, Message, Result, Score, Tool, ToolCall, Turn, serve_mcp
+from shellcamp.agents.external_client import ExternalClientAgent
 from shellcamp.agents.spec import make_agent
 from shellcamp.agents.tools import fenced_calls, replies_for_calls
-from shellcamp.agents.visitor import Visitor
 from shellcamp.core.errors import SandboxError
 from shellcamp.core.records import Key
 from shellcamp.environments.tools.reader import gold_calls
@@ -209,7 +209,7 @@ async def test_a_client_goes_through_the_steps_until_a_limit():
             return first
 
     settings = AgentSettings(max_turns=3)
-    visitor, desk = Visitor(settings), Steps("read_task")
+    visitor, desk = ExternalClientAgent(settings), Steps("read_task")
     model = RecordingModel(visitor, SamplingSettings(), settings, 0)
     work = asyncio.create_task(run_one(BLANK_TASK, Key(task="t"), visitor, model, lambda _: desk, None))
     work.add_done_callback(lambda _: visitor.close())

@@ -9,7 +9,7 @@ import pytest
 from shellcamp import compare, report
 from shellcamp.core.records import Key, Rollout
 from shellcamp.core.scoring import ALL_STEPS, Score
-from shellcamp.formats.atif_reading import read_trajectory
+from shellcamp.formats.atif import read_trajectory
 from shellcamp.formats.conversations import Origin
 from tests.support.evaluation import evaluate, stored
 from tests.support.processes import cli

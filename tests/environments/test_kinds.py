@@ -13,7 +13,7 @@ from shellcamp.core.records import Key, Turn
 from shellcamp.evals.identity import default_folder, stored_settings
 from shellcamp.evals.label import _departures
 from shellcamp.factory.curriculum.generate import FAMILIES, KINDS, wanted_families
-from shellcamp.models.recorder import Request
+from shellcamp.models.recorder import ModelRequest
 from shellcamp.rollout.runner import Runner
 from shellcamp.runs.checks import check_recipe
 from shellcamp.runs.recipes import load_for_evaluation, load_variant
@@ -31,7 +31,7 @@ class Scripted:
     def __init__(self, replies: list[Message]):
         self.replies = iter(replies)
 
-    async def respond(self, request: Request) -> Turn:
+    async def respond(self, request: ModelRequest) -> Turn:
         return Turn(reply=next(self.replies))
 
 

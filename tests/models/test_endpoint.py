@@ -8,12 +8,10 @@ from hypothesis import strategies as st
 
 from shellcamp.core.records import Sample, count_breaks
 from shellcamp.engine.policy import LocalPolicy
-from shellcamp.models.endpoint import answer
-from shellcamp.models.endpoint_requests import read_request
+from shellcamp.models.endpoint import answer, read_request
 from shellcamp.models.recorder import RecordingModel
-from shellcamp.models.stops import Stops
-from shellcamp.models.template import TemplateRenderer
-from shellcamp.models.tokens import TokenResponder
+from shellcamp.models.rendering.template import TemplateRenderer
+from shellcamp.models.tokens import StopSequences, TokenResponder
 from shellcamp.recipe import AgentSettings, ModelSettings, SamplingSettings
 from tests.support.tiny_models import PLAIN, WITH_TOOLS, make_tokenizer
 from tests.support.tokens import END, Scripted, encode, examples_of, recording, trained
@@ -122,7 +120,7 @@ async def test_a_stop_sequence_ends_the_ids_and_is_cut_from_the_text(echo, paren
 def test_a_cut_drops_the_policy_versions_after_it():
     ids = spelt("ab;cd")
     sample = Sample(ids=ids, logprobs=[-1] * 6, versions=(1, 3), switches=((1, 2), (3, 3)))
-    kept, reply, _ = Stops(RENDERERS[PLAIN], ids, [";"]).cut(sample, ())
+    kept, reply, _ = StopSequences(RENDERERS[PLAIN], ids, [";"]).cut(sample, ())
     assert (kept.versions, kept.switches, len(kept.logprobs), reply.content) == ((1, 2), ((1, 2),), 3, "ab")
 
 

@@ -13,9 +13,9 @@ from shellcamp import AgentSettings, InputError, Message, ToolCall, load_recipe
 from shellcamp.core.records import Tool
 from shellcamp.engine.chat import load_chat
 from shellcamp.environments.terminal.environment import BASH
-from shellcamp.models.families import CONTROL_TOKENS, Style, choose_renderer
 from shellcamp.models.recorder import RecordingModel
-from shellcamp.models.template import TemplateRenderer
+from shellcamp.models.rendering.choice import CONTROL_TOKENS, Style, choose_renderer
+from shellcamp.models.rendering.template import TemplateRenderer
 from shellcamp.models.wire import message_to_wire, tool_to_wire
 from shellcamp.recipe import ModelSettings, SamplingSettings
 from shellcamp.train.local import follow_locally

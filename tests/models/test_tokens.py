@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from shellcamp import LimitReached, Message, ToolCall
 from shellcamp.core.records import Example
 from shellcamp.environments.terminal.environment import BASH
+from shellcamp.models.rendering.template import TemplateRenderer
 from shellcamp.models.replies import parse_reply
-from shellcamp.models.template import TemplateRenderer
-from shellcamp.models.tokens import Replay, TokenResponder
+from shellcamp.models.tokens import ReplayResponder, TokenResponder
 from tests.support.messages import user
 from tests.support.tiny_models import PLAIN, WITH_TOOLS, make_tokenizer
 from tests.support.tokens import END, TOKENIZER, Scripted, encode, examples_of, recording, trained
@@ -67,7 +67,7 @@ async def test_sft_prompts_equal_rollout_prompts(template):
         Message(role="assistant", content="Look.", tool_calls=calls),
         [BASH] * renderer.native_tools,
     )
-    shown = recording(Replay(renderer, [reply, reply]))
+    shown = recording(ReplayResponder(renderer, [reply, reply]))
     assert (await converse(shown, "left", "right", tools=tools))[1] == reply
     sampled = recording(TokenResponder(renderer, Scripted(*(turn.sampled_ids for turn in shown.turns)), 9999))
     await converse(sampled, "left", "right", tools=tools)

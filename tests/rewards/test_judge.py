@@ -14,7 +14,7 @@ import pytest
 import shellcamp
 from shellcamp import Message, Rollout, Turn
 from shellcamp.core.records import Key
-from shellcamp.models.writer import quoted
+from shellcamp.models.structured_chat import quoted
 from shellcamp.rewards.judge import BEHAVIOURS
 from shellcamp.rewards.payment import payment_metrics
 from shellcamp.rewards.transcript import transcript

@@ -11,7 +11,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_token
 
 from shellcamp import Message
 from shellcamp.environments.terminal.environment import BASH
-from shellcamp.models.families import CONTROL_TOKENS, Style, choose_renderer
+from shellcamp.models.rendering.choice import CONTROL_TOKENS, Style, choose_renderer
 from shellcamp.models.tokens import TokenResponder
 from tests.support.messages import OPENING, calling, user
 from tests.support.tokens import Scripted, recording

@@ -10,7 +10,7 @@ from shellcamp.core.tally import Tally
 from shellcamp.environments.terminal.environment import BASH
 from shellcamp.formats.atif import trajectory
 from shellcamp.formats.conversations import Conversation, Origin, from_rollout
-from shellcamp.models.template import TemplateRenderer
+from shellcamp.models.rendering.template import TemplateRenderer
 from shellcamp.models.wire import message_to_wire, tool_to_wire
 from shellcamp.store.runs import Manifest
 from shellcamp.train.transcripts import transcribe

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 
+from shellcamp.agents.external_client import ExternalClientAgent
 from shellcamp.agents.mcp import require_mcp
-from shellcamp.agents.visitor import Visitor
 from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.protocols import no_progress
 from shellcamp.core.records import Key, Rollout
@@ -78,7 +78,7 @@ def serve_task(
         runner.recipe = runner.recipe.model_copy(update={"eval": attempts})
 
         async def attend() -> bool:
-            visitor = Visitor(runner.recipe.agent_for(task.kind))
+            visitor = ExternalClientAgent(runner.recipe.agent_for(task.kind))
             runner.agents = dict.fromkeys(runner.agents, visitor)
             work = roll_out_and_report(tasks, runner, nullcontext(visitor), {}, folder, no_progress, only=key)
             return await _attend(visitor, asyncio.create_task(work), port, announce)
@@ -113,7 +113,7 @@ def _for_a_client(recipe: Recipe, client: str) -> Recipe:
 
 
 async def _attend(
-    visitor: Visitor,
+    visitor: ExternalClientAgent,
     rollout: "asyncio.Task[object]",
     port: int | None,
     announce: Callable[[McpAddress], None],

@@ -18,7 +18,7 @@ from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.trials import Blocker, Standing, Stop, Trial
 from shellcamp.models.budget import BudgetSpent
-from shellcamp.models.writer import NoAnswer
+from shellcamp.models.structured_chat import NoAnswer
 from shellcamp.store.folder import locked
 
 logger = logging.getLogger(__name__)

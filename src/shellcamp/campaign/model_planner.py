@@ -13,7 +13,7 @@ from shellcamp.campaign.search_space import SearchSpace
 from shellcamp.core.trials import Stage
 from shellcamp.models.answers import Answer
 from shellcamp.models.budget import Budget
-from shellcamp.models.writer import Writer, quoted
+from shellcamp.models.structured_chat import StructuredChat, quoted
 from shellcamp.recipe import ModelSettings, SamplingSettings
 from shellcamp.recipe.keys import flatten
 from shellcamp.recipe.section import AnyCase
@@ -38,7 +38,7 @@ class _Plan(Answer):
 
 
 async def ask(space: SearchSpace, past: Sequence[Past], ledger: Path) -> Proposal:
-    """Raises what `Writer.ask` does."""
+    """Raises what `StructuredChat.ask` does."""
     settings, (diagnosis, evidence) = space.campaign.planner, diagnose(past)
     starts = [each.number for each in past if each.findings.score is not None]
     tried = {each.fingerprint: each.number for each in past}
@@ -59,7 +59,7 @@ async def ask(space: SearchSpace, past: Sequence[Past], ledger: Path) -> Proposa
         f"Settings: {json.dumps(choices)}\nA diagnosis by rules: {diagnosis}. {evidence}.\n\n"
     ) + quoted({f"trial {each.number}": _tell(each) for each in past[-_MOST_TRIALS:]})
     model = ModelSettings(name=settings.model, base_url=settings.base_url, api_key_env=settings.api_key_env)
-    async with Writer(model, SamplingSettings(), budget=Budget(settings.tokens, ledger)) as writer:
+    async with StructuredChat(model, SamplingSettings(), budget=Budget(settings.tokens, ledger)) as writer:
         return read(await writer.ask(_Plan, _RULES, question, check=read))
 
 

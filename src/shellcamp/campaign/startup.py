@@ -9,12 +9,12 @@ from shellcamp.campaign import gate_tasks as sets
 from shellcamp.campaign.search_space import SearchSpace
 from shellcamp.campaign.settings import Campaign
 from shellcamp.campaign.trial_runner import TITLES, Ladder
+from shellcamp.core.addresses import public_url
 from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.task import Container, Task
-from shellcamp.core.trials import Blocker, Rung
+from shellcamp.core.trials import Blocker, GateName
 from shellcamp.evals.identity import model_identity, stored_settings
 from shellcamp.evals.model import require_torch
-from shellcamp.models.chat_connection import public_url
 from shellcamp.recipe import Recipe
 from shellcamp.recipe.keys import find_setting, flatten
 from shellcamp.recipe.section import Flag
@@ -104,7 +104,7 @@ def find_tasks(ladder: Ladder) -> None:
     ladder.sources["benchmark"] = source
 
 
-def _admit(ladder: Ladder, gate: Rung, source: sets.Source) -> list[Task]:
+def _admit(ladder: Ladder, gate: GateName, source: sets.Source) -> list[Task]:
     tasks, memory = source.load(ladder.space), ladder.memory
     digest = sets.digest(tasks)
     if memory.digests.get(gate) != digest:

@@ -14,7 +14,7 @@ from shellcamp.campaign.promotion import lower_bound
 from shellcamp.campaign.search_space import SearchSpace
 from shellcamp.core.errors import InputError
 from shellcamp.core.seeds import derive_seed
-from shellcamp.core.trials import Blocker, Findings, Gate, Rung, Trial
+from shellcamp.core.trials import Blocker, Findings, Gate, GateName, Trial
 from shellcamp.evals.gate import compare, least_gain
 from shellcamp.evals.report import Report, report
 from shellcamp.runs.shapes import find_shape
@@ -35,11 +35,11 @@ class Ladder:
     space: SearchSpace
     memory: CampaignMemory
     jobs: Jobs
-    sources: dict[Rung, Source] = field(default_factory=dict)
+    sources: dict[GateName, Source] = field(default_factory=dict)
     """Of the gates whose tasks could be read."""
-    blockers: dict[Rung, Blocker] = field(default_factory=dict)
+    blockers: dict[GateName, Blocker] = field(default_factory=dict)
 
-    def block(self, gate: Rung, reason: object, action: str = "") -> None:
+    def block(self, gate: GateName, reason: object, action: str = "") -> None:
         self.blockers[gate] = Blocker(name=TITLES[gate], reason=str(reason), action=action or _ACTIONS[gate])
 
     def save(self, trial: Trial, gate: Gate | None = None, **changes: Any) -> Trial:
@@ -121,14 +121,16 @@ class Ladder:
         trial = self.save(trial, Gate(name="held_out", outcome="blocked", explanation=self._why("held_out")))
         return self.save(trial, self._compare("dev", trial, best, sides, decides=True))
 
-    def _has_run(self, name: Rung) -> bool:
+    def _has_run(self, name: GateName) -> bool:
         """A gate that has judged before is not given up for a weaker one."""
         return any(each.gate(name) for each in self.memory.trials)
 
-    def _why(self, name: Rung) -> str:
+    def _why(self, name: GateName) -> str:
         return f"The {TITLES[name]} could not be used: {self.blockers[name].reason}."
 
-    def _compare(self, name: Rung, trial: Trial, best: Trial, sides: list[Path], *, decides: bool) -> Gate:
+    def _compare(
+        self, name: GateName, trial: Trial, best: Trial, sides: list[Path], *, decides: bool
+    ) -> Gate:
         """A gate that does not decide only spares the next one the trials that look no better."""
         use, verdict, bound = self.memory.use(name, trial.number), compare(*sides), None
         if verdict.delta is None or verdict.ci95 is None:
@@ -175,7 +177,7 @@ class Ladder:
         gate = self._gate("benchmark", last, met, f" Errors count as zero.{first}")
         self.save(trial, gate, lesson=f"{trial.lesson} {gate.explanation}")
 
-    def _gate(self, name: Rung, result: Report, passed: bool, more: str) -> Gate:
+    def _gate(self, name: GateName, result: Report, passed: bool, more: str) -> Gate:
         score, ci95, reasons = result.mean, result.ci95, result.label_reasons
         if name == "benchmark":
             score, ci95 = result.mean_errors_as_zero, result.ci95_errors_as_zero
@@ -204,7 +206,7 @@ class Ladder:
             raise InputError(f"{checkpoint}: trial {trial.number}'s checkpoint is gone; restore it")
         return {"model.name": str(checkpoint)}
 
-    def _evaluate(self, trial: Trial, name: Rung, *, whole: bool = False, again: bool = False) -> Report:
+    def _evaluate(self, trial: Trial, name: GateName, *, whole: bool = False, again: bool = False) -> Report:
         """With the trial's own agent and sampling."""
         source, out = self.sources[name], self.memory.folder / trial.folder / (name + "-again" * again)
         more = {**source.overrides, "seed": self.space.base.seed + again} | self._model(trial)

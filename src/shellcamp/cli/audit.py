@@ -51,7 +51,7 @@ class RepairOptions:
     def repair_settings(self, recipe: "Recipe") -> "RepairSettings":
         """Return what these options ask for. `--repairs` implies `--repair`, and `--adopt-from` `--adopt`."""
         from shellcamp.factory.repair.command import RepairSettings
-        from shellcamp.models.writer import uses_model
+        from shellcamp.models.structured_chat import uses_model
 
         default_repairs = _DEFAULT_REPAIRS if self.repair else 0
         return RepairSettings(

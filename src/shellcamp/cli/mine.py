@@ -72,7 +72,7 @@ class MiningOptions:
         """Return the settings of a job that stops at `count` tasks, or makes all it can if that is None."""
         from shellcamp.factory.mine.command import MiningSettings
         from shellcamp.factory.mine.options import read_overrides
-        from shellcamp.models.writer import uses_model
+        from shellcamp.models.structured_chat import uses_model
 
         recipe = self.recipe_options.load(self.model.overrides())
         return MiningSettings(

@@ -28,3 +28,8 @@ def host_and_port(entry: str) -> tuple[str, int]:
 def without_credentials(text: str) -> str:
     """For each URL in it. A password may hold an `@` of its own."""
     return re.sub(r"(?<=://)[^/\s]+@", "", text)
+
+
+def public_url(url: str) -> str:
+    """Return the URL without a user name or password, for messages and stored settings."""
+    return re.sub(r"//[^/]*@", "//", url)

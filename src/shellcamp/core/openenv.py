@@ -40,7 +40,7 @@ class EpisodeRules(BaseModel):
     See docs/openenv.md#rewards-and-faults."""
 
 
-class Play(EpisodeRules):
+class EpisodeSettings(EpisodeRules):
     """The rules of an episode, and how its server is reached."""
 
     timeout: PositiveFloat | None = None
@@ -55,7 +55,7 @@ class Play(EpisodeRules):
     """The environment variable that holds a bearer token. The token is never stored."""
 
 
-class Remote(Play):
+class Remote(EpisodeSettings):
     """The server of one task, and how the task is played there."""
 
     url: str

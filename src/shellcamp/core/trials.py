@@ -8,7 +8,7 @@ from shellcamp.core.records import Verdict
 from shellcamp.core.task import Record
 
 Stage = Literal["sft", "distill", "rl"]
-Rung = Literal["smoke", "dev", "held_out", "benchmark"]
+GateName = Literal["smoke", "dev", "held_out", "benchmark"]
 
 
 class Findings(Record):
@@ -31,7 +31,7 @@ class Findings(Record):
 
 
 class Gate(Record):
-    name: Rung
+    name: GateName
     outcome: Literal["passed", "failed", "blocked"]
     explanation: str
     folder: str = ""
@@ -71,7 +71,7 @@ class Trial(Record):
     def folder(self) -> str:
         return f"trials/{self.number:03d}"
 
-    def gate(self, name: Rung) -> Gate | None:
+    def gate(self, name: GateName) -> Gate | None:
         """The last of that name that ran."""
         return next((g for g in reversed(self.gates) if g.name == name and g.outcome != "blocked"), None)
 

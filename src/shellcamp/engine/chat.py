@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.protocols import Renderer
-from shellcamp.models.families import Style, choose_renderer
+from shellcamp.models.rendering.choice import Style, choose_renderer
 from shellcamp.recipe import ModelSettings
 from shellcamp.store.documents import Corrupt, read_document, write_document
 from shellcamp.store.lineage import base_of, layers_of, locate

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from shellcamp.agents.command import with_digest
+from shellcamp.core.addresses import public_url
 from shellcamp.core.own_code import source_digest
 from shellcamp.core.plugins import load_object
 from shellcamp.core.task import Task
-from shellcamp.models.chat_connection import public_url
 from shellcamp.recipe import Recipe
 from shellcamp.recipe.keys import code_references, find_setting, flatten
 from shellcamp.recipe.section import Flag

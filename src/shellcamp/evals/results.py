@@ -8,7 +8,7 @@ from pathlib import Path
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.task import Record
-from shellcamp.formats.harbor_jobs import Job, find_jobs
+from shellcamp.formats.harbor_jobs import HarborJob, find_jobs
 from shellcamp.store.documents import read_document
 from shellcamp.store.index import Row, StoredRow
 from shellcamp.store.rollouts import RolloutStore
@@ -99,7 +99,7 @@ def own_results(folder: Path, manifest: Manifest, stored: Iterable[StoredRow]) -
     )
 
 
-def _by_agent(job: Job) -> dict[str, Job]:
+def _by_agent(job: HarborJob) -> dict[str, HarborJob]:
     """One job may run several agents and models, whose scores must not be mixed."""
     if len({trial.agent for trial in job.trials} - {""}) < 2:
         return {"": job}
@@ -113,7 +113,7 @@ def _by_agent(job: Job) -> dict[str, Job]:
     }
 
 
-def _read_job(job: Job) -> Results:
+def _read_job(job: HarborJob) -> Results:
     datasets = Counter(task for task, _ in {(each.task, each.dataset) for each in job.trials if each.dataset})
     tasks: dict[str, TaskEntry] = {}
     rows = []

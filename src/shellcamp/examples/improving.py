@@ -14,7 +14,7 @@ from shellcamp.examples.memory import ExampleMemory
 from shellcamp.examples.patch_sandbox import PatchSandbox
 from shellcamp.examples.records import ExamplePatch, ExampleRun, last_words
 from shellcamp.models.budget import Budget
-from shellcamp.models.writer import NoAnswer, Writer
+from shellcamp.models.structured_chat import NoAnswer, StructuredChat
 from shellcamp.recipe import Recipe
 
 _NO_SANDBOX = "run `shellcamp doctor`"
@@ -30,7 +30,7 @@ def improve(
     keep: Callable[[ExamplePatch], None],
 ) -> None:
     async def work() -> None:
-        async with Writer(
+        async with StructuredChat(
             recipe.model, recipe.sampling, recipe.seed, Budget(tokens, memory.files / "tokens.json")
         ) as writer:
             for example in examples:
@@ -40,7 +40,7 @@ def improve(
 
 
 async def _improve(
-    example: ExampleFile, folder: Path, memory: ExampleMemory, bench: PatchSandbox, writer: Writer
+    example: ExampleFile, folder: Path, memory: ExampleMemory, bench: PatchSandbox, writer: StructuredChat
 ) -> ExamplePatch:
     run = memory.run_of(example)
     assert run

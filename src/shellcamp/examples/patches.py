@@ -16,7 +16,7 @@ from shellcamp.examples.finding import ExampleFile
 from shellcamp.examples.header import read_header
 from shellcamp.examples.records import ExampleRun
 from shellcamp.models.answers import Answer
-from shellcamp.models.writer import Writer, quoted
+from shellcamp.models.structured_chat import StructuredChat, quoted
 
 EXAMPLE_CHARACTERS, LOG_CHARACTERS = 40_000, 8000
 _SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL", re.I)
@@ -42,7 +42,7 @@ class Proposal(Answer):
     """The whole new file, in the place of `replace`. Not for a file that is shown with a cut."""
 
 
-async def propose(writer: Writer, example: ExampleFile, run: ExampleRun, log: str) -> Proposal:
+async def propose(writer: StructuredChat, example: ExampleFile, run: ExampleRun, log: str) -> Proposal:
     shown = {
         f"the example, {example.name}": head_and_tail(example.text, EXAMPLE_CHARACTERS),
         "its outcome": f"{run.outcome} after {run.seconds} s. {_without_secrets(run.reason)}".strip(),

@@ -15,7 +15,7 @@ from shellcamp.examples.patch_sandbox import PatchSandbox
 from shellcamp.examples.records import ExamplePatch, ExampleRun, Round, Skip
 from shellcamp.examples.running import header_or_none, run_example
 from shellcamp.models.budget import BudgetSpent
-from shellcamp.models.writer import uses_model
+from shellcamp.models.structured_chat import uses_model
 from shellcamp.recipe import Recipe
 from shellcamp.runs.recipes import load_variant
 

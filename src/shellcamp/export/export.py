@@ -4,13 +4,13 @@ import math
 from pathlib import Path
 from typing import Any
 
+from shellcamp.core.addresses import public_url
 from shellcamp.core.errors import InputError, suggest
 from shellcamp.export.chat import export_dpo, export_sft
 from shellcamp.export.groups import export_groups, post_groups
 from shellcamp.export.model import ModelExport, export_model
 from shellcamp.export.source import DataExport, Source
 from shellcamp.export.trajectories import TrajectoryExport, export_trajectories
-from shellcamp.models.chat_connection import public_url
 from shellcamp.store.runs import MANIFEST
 
 OPTIONS = {

@@ -16,7 +16,7 @@ from shellcamp.evals.results import evaluation_folder
 from shellcamp.export.drafts import draft_for, publish
 from shellcamp.export.source import run_of
 from shellcamp.formats.atif import agent_name, trajectory
-from shellcamp.formats.harbor_trials import read_object
+from shellcamp.formats.harbor_jobs import read_object
 from shellcamp.store.rollouts import RolloutStore
 from shellcamp.store.runs import Manifest, read_manifest
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import httpx
 
+from shellcamp.core.addresses import public_url
 from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.records import Example
-from shellcamp.models.chat_connection import public_url
 
 _IGNORED = -100
 _NO_LOGPROB = 1.0

@@ -7,10 +7,10 @@ from pathlib import Path
 from shellcamp.core.errors import InputError
 from shellcamp.core.records import Rollout
 from shellcamp.core.row_files import Unreadable, read_rows
-from shellcamp.formats.atif_reading import is_trajectory, read_trajectory
+from shellcamp.formats.atif import is_trajectory, read_trajectory
 from shellcamp.formats.chat_rows import has_messages, read_row
 from shellcamp.formats.conversations import Conversation, Origin, flaw_of, from_rollout
-from shellcamp.formats.harbor_trials import parse_trial, read_object
+from shellcamp.formats.harbor_jobs import parse_trial, read_object
 from shellcamp.store.documents import Corrupt, read_document
 from shellcamp.store.runs import MANIFEST, read_manifest
 

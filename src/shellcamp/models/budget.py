@@ -10,7 +10,7 @@ from pathlib import Path
 from shellcamp.core.clock import stopped
 from shellcamp.core.errors import ShellcampError
 from shellcamp.core.records import Turn
-from shellcamp.models.recorder import Request, Responder
+from shellcamp.models.recorder import ModelRequest, Responder
 from shellcamp.models.wire import message_to_wire, tool_to_wire
 from shellcamp.store.documents import Corrupt, read_document, write_document
 
@@ -85,14 +85,14 @@ class BudgetedResponder:
     def native_tools(self) -> bool:
         return self._responder.native_tools
 
-    async def respond(self, request: Request) -> Turn:
+    async def respond(self, request: ModelRequest) -> Turn:
         try:
             return await self._respond(request)
         except BudgetSpent as refusal:
             self.refusal = self.refusal or refusal
             raise
 
-    async def _respond(self, request: Request) -> Turn:
+    async def _respond(self, request: ModelRequest) -> Turn:
         wire = [*map(message_to_wire, request.messages), *map(tool_to_wire, request.tools)]
         size = len(json.dumps(wire, ensure_ascii=False).encode(errors="replace"))
         # No token is shorter than a byte, so the budget holds whatever the tokenizer.

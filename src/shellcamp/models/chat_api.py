@@ -14,7 +14,7 @@ from shellcamp.core import clock
 from shellcamp.core.errors import LimitReached
 from shellcamp.core.records import Message, Tool, ToolCall, Turn
 from shellcamp.models.chat_connection import ChatConnection
-from shellcamp.models.chat_failures import Cause, Failure
+from shellcamp.models.chat_failures import Cause, ChatFailure
 from shellcamp.models.chat_messages import history_to_wire, read_reply, shows_opened_thinking
 from shellcamp.models.chat_parameters import (
     Adjustment,
@@ -23,10 +23,9 @@ from shellcamp.models.chat_parameters import (
     refuses_tools,
     without_limit,
 )
-from shellcamp.models.prompted import as_text
-from shellcamp.models.recorder import Request
-from shellcamp.models.replies import parse_reply
-from shellcamp.models.stops import before_stop
+from shellcamp.models.prompted_tools import as_text
+from shellcamp.models.recorder import ModelRequest
+from shellcamp.models.replies import before_stop, parse_reply
 from shellcamp.models.wire import tool_to_wire
 from shellcamp.recipe import ModelSettings
 
@@ -67,7 +66,7 @@ class ChatResponder:
     async def close(self) -> None:
         await self._connection.close()
 
-    async def respond(self, request: Request) -> Turn:
+    async def respond(self, request: ModelRequest) -> Turn:
         if self._why_no_tools:
             request.notes.append(f"the model wrote fenced blocks, not tool calls, as {self._why_no_tools}")
         if request.tools and not self.native_tools:
@@ -79,7 +78,7 @@ class ChatResponder:
                 raise LimitReached("context")
             if turn.tokens > room:  # A local model's reply would have ended where the context does.
                 turn, answer = await self._generate(_limited(request, room))
-        if request.tools and not self._tools_known and not isinstance(answer, Failure):
+        if request.tools and not self._tools_known and not isinstance(answer, ChatFailure):
             await self._check_tools(request, turn, answer)
         if self._settings.thinking is False and turn.reply.reasoning:
             request.notes.append(
@@ -87,15 +86,15 @@ class ChatResponder:
             )
         return turn
 
-    async def _respond_without_tools(self, request: Request) -> Turn:
+    async def _respond_without_tools(self, request: ModelRequest) -> Turn:
         """Write the tools and their calls as text, as is done for a local model without them."""
         plain = replace(request, messages=as_text(request.messages, request.tools), tools=())
         return _with_calls_in_text(await self.respond(plain), request.tools)
 
-    async def _generate(self, request: Request) -> tuple[Turn, dict[str, Any] | Failure]:
+    async def _generate(self, request: ModelRequest) -> tuple[Turn, dict[str, Any] | ChatFailure]:
         """Return the turn, and the server's answer that it was read from."""
         answer = await self._complete(request)
-        if isinstance(answer, Failure):
+        if isinstance(answer, ChatFailure):
             slip = ToolCall(id="call_0", name="", arguments=answer.generated)
             reply = Message(role="assistant", tool_calls=(slip,))
             return Turn(reply=reply, tokens=len(answer.generated or answer.words) // 4 + 1), answer
@@ -110,7 +109,7 @@ class ChatResponder:
             turn = _with_calls_in_text(turn, request.tools)
         return turn, answer
 
-    async def _complete(self, request: Request) -> dict[str, Any] | Failure:
+    async def _complete(self, request: ModelRequest) -> dict[str, Any] | ChatFailure:
         """Send the request, changed as often as the server asks. The only failure returned is the model's."""
         body = parameters(request, self._settings, self._defaults)
         body["messages"] = history_to_wire(request, keep_thinking=self._settings.keep_thinking is not False)
@@ -121,7 +120,7 @@ class ChatResponder:
             known.apply(body)
         while True:
             answer = await self._connection.send(body, request.faults)
-            if not isinstance(answer, Failure) or answer.cause is Cause.MALFORMED_REPLY:
+            if not isinstance(answer, ChatFailure) or answer.cause is Cause.MALFORMED_REPLY:
                 break
             if answer.cause is Cause.CONTEXT_FULL:
                 if not (unlimited := without_limit(answer.words, body)):
@@ -141,7 +140,7 @@ class ChatResponder:
         request.notes.extend(str(change) for change in adjustments if change.name not in self._defaults)
         return answer
 
-    def _read(self, completion: dict[str, Any], request: Request) -> Turn:
+    def _read(self, completion: dict[str, Any], request: ModelRequest) -> Turn:
         choice = completion["choices"][0]
         message = choice.get("message") or {}
         cut_off = bool(_CUT_OFF.search(choice.get("finish_reason") or ""))
@@ -168,7 +167,7 @@ class ChatResponder:
             truncated=cut_off and not stopped_at,
         )
 
-    async def _check_tools(self, request: Request, turn: Turn, completion: dict[str, Any]) -> None:
+    async def _check_tools(self, request: ModelRequest, turn: Turn, completion: dict[str, Any]) -> None:
         """Find out whether a model that made no call was ever shown the tools.
 
         A template without tool calls drops them silently, so the prompt is as long without them.
@@ -184,7 +183,7 @@ class ChatResponder:
                 if self._tools_known or not self.native_tools:
                     return
                 bare = await self._complete(_limited(replace(request, tools=()), 1))
-                if isinstance(bare, Failure):
+                if isinstance(bare, ChatFailure):
                     return
                 if _count(bare, request)[0] == turn.prompt_tokens:
                     self._go_without_tools("its template on the server leaves out tools")
@@ -206,11 +205,11 @@ def _with_calls_in_text(turn: Turn, tools: Sequence[Tool]) -> Turn:
     return turn.model_copy(update={"reply": reply, "server_fields": fields})
 
 
-def _limited(request: Request, max_tokens: int) -> Request:
+def _limited(request: ModelRequest, max_tokens: int) -> ModelRequest:
     return replace(request, sampling=request.sampling.model_copy(update={"max_tokens": max_tokens}))
 
 
-def _count(completion: dict[str, Any], request: Request) -> tuple[int, int]:
+def _count(completion: dict[str, Any], request: ModelRequest) -> tuple[int, int]:
     """Return the tokens of the prompt and the reply, 0 where unknown, and add them to the request's usage."""
     usage = completion.get("usage")
     counts = usage.items() if isinstance(usage, dict) else ()
@@ -222,7 +221,7 @@ def _count(completion: dict[str, Any], request: Request) -> tuple[int, int]:
     return prompt, reply
 
 
-def _prompt_was_cut(request: Request, prompt_tokens: int, *, routed: bool) -> bool:
+def _prompt_was_cut(request: ModelRequest, prompt_tokens: int, *, routed: bool) -> bool:
     """Tell whether the server counted fewer tokens than the whole prompt must have.
 
     A prompt has at least the tokens of the one that it continues, and one for each added word.

@@ -3,16 +3,16 @@
 import asyncio
 import os
 import random
-import re
 import time
 from typing import Any
 
 import httpx
 
 from shellcamp.core import clock
+from shellcamp.core.addresses import public_url
 from shellcamp.core.errors import InputError, ModelError
 from shellcamp.core.proxies import proxy_for
-from shellcamp.models.chat_failures import Cause, Failure, read_response
+from shellcamp.models.chat_failures import Cause, ChatFailure, read_response
 from shellcamp.recipe import ModelSettings
 
 FIRST_WAIT_SECONDS = 0.5
@@ -60,7 +60,7 @@ class ChatConnection:
             problem += f"; check ${self._settings.api_key_env}"
         return ModelError(f"{public_url(str(self._url.copy_with(query=None)))}{through}: {problem}")
 
-    async def send(self, body: dict[str, Any], faults: list[str]) -> dict[str, Any] | Failure:
+    async def send(self, body: dict[str, Any], faults: list[str]) -> dict[str, Any] | ChatFailure:
         """Return the completion, or a failure that the same request would meet again.
 
         Other failures are added to `faults` and tried again, and the agent gets their time back.
@@ -69,7 +69,7 @@ class ChatConnection:
         for tried in range(retries + 1):
             began = time.monotonic()
             answer = await self._post_on_agents_clock(body)
-            if not isinstance(answer, Failure):
+            if not isinstance(answer, ChatFailure):
                 return answer
             if answer.cause is Cause.MALFORMED_REPLY:  # The time went into the model's own reply.
                 return answer
@@ -89,7 +89,7 @@ class ChatConnection:
                 await asyncio.sleep(wait)
         raise self.error(f"{faults[-1]}, after {tried + 1} tries")
 
-    async def _post_on_agents_clock(self, body: dict[str, Any]) -> dict[str, Any] | Failure:
+    async def _post_on_agents_clock(self, body: dict[str, Any]) -> dict[str, Any] | ChatFailure:
         """Post once. If the agent's time runs out meanwhile, find out whether the server was working.
 
         A slow model has used up its time and is graded, but a server that hangs gives no verdict. Only
@@ -104,7 +104,7 @@ class ChatConnection:
                 problem = f"no answer in {time.monotonic() - began:.0f} s"
                 if posting.done():
                     answer = posting.result()
-                    if not isinstance(answer, Failure) or answer.cause is Cause.MALFORMED_REPLY:
+                    if not isinstance(answer, ChatFailure) or answer.cause is Cause.MALFORMED_REPLY:
                         raise
                     problem = answer.description
                 raise self.error(f"the agent's time ran out while it waited: {problem}") from None
@@ -112,7 +112,7 @@ class ChatConnection:
         finally:
             posting.cancel()
 
-    async def _post(self, body: dict[str, Any]) -> dict[str, Any] | Failure:
+    async def _post(self, body: dict[str, Any]) -> dict[str, Any] | ChatFailure:
         began, began_alone = time.monotonic(), not self._in_flight
         self._sent = number = self._sent + 1
         self._in_flight += 1
@@ -120,16 +120,16 @@ class ChatConnection:
             async with asyncio.timeout(self._settings.timeout):
                 response = await self._client.post(self._url, json=body)
         except TimeoutError:
-            return Failure(Cause.OUTAGE, f"no answer within model.timeout = {self._settings.timeout:g} s")
+            return ChatFailure(Cause.OUTAGE, f"no answer within model.timeout = {self._settings.timeout:g} s")
         except Exception as error:  # httpx lets some errors through, such as those of a SOCKS proxy.
-            return Failure(Cause.OUTAGE, f"{type(error).__name__} {error}".strip())
+            return ChatFailure(Cause.OUTAGE, f"{type(error).__name__} {error}".strip())
         finally:
             self._in_flight -= 1
         answer = read_response(response)
-        if not isinstance(answer, Failure):
+        if not isinstance(answer, ChatFailure):
             self._note_pace(time.monotonic() - began, body, answer)
         elif answer.cause is Cause.CACHE_FULL and began_alone and self._sent == number:
-            return Failure(Cause.CONTEXT_FULL, answer.description)
+            return ChatFailure(Cause.CONTEXT_FULL, answer.description)
         return answer
 
     def _note_pace(self, seconds: float, body: dict[str, Any], completion: dict[str, Any]) -> None:
@@ -154,8 +154,3 @@ def check_server(settings: ModelSettings) -> None:
     key = os.environ.get(settings.api_key_env, "").strip()
     if not (key.isascii() and key.isprintable()):
         raise InputError(f"${settings.api_key_env} holds characters that no key has; set it again")
-
-
-def public_url(url: str) -> str:
-    """Return the URL without a user name or password, for messages and stored settings."""
-    return re.sub(r"//[^/]*@", "//", url)

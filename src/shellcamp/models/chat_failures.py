@@ -34,7 +34,7 @@ class Cause(Enum):
 
 
 @dataclass(frozen=True)
-class Failure:
+class ChatFailure:
     cause: Cause
     description: str
     """One line for the user."""
@@ -86,7 +86,7 @@ _WORDED_KEYS = ("code", "type", "error_type", "status", "param", "loc", "message
 _NESTING_KEYS = ("error", "detail", "metadata")
 
 
-def read_response(response: httpx.Response) -> dict[str, Any] | Failure:
+def read_response(response: httpx.Response) -> dict[str, Any] | ChatFailure:
     """Return the chat completion that a response holds, or else its failure."""
     try:
         body = response.json()
@@ -103,10 +103,12 @@ def read_response(response: httpx.Response) -> dict[str, Any] | Failure:
             return _failure(response, _status_in(body), body)
         case {"choices": [dict() as choice, *_]}:
             return _failed_choice(response, choice) or body
-    return Failure(Cause.OUTAGE, f"a reply that is not a chat completion ({response.text.strip()[:100]!r})")
+    return ChatFailure(
+        Cause.OUTAGE, f"a reply that is not a chat completion ({response.text.strip()[:100]!r})"
+    )
 
 
-def _failed_choice(response: httpx.Response, choice: dict[str, Any]) -> Failure | None:
+def _failed_choice(response: httpx.Response, choice: dict[str, Any]) -> ChatFailure | None:
     if error := choice.get("error"):
         return _failure(response, _status_in(error), [choice.get("native_finish_reason"), error])
     finish = f"{choice.get('finish_reason') or ''} {choice.get('native_finish_reason') or ''}".strip()
@@ -119,7 +121,7 @@ def _failed_choice(response: httpx.Response, choice: dict[str, Any]) -> Failure 
         if _CONTEXT_FULL.search(finish):
             return _failure(response, 400, finish)
         if not finish:
-            return Failure(Cause.OUTAGE, "a reply that is empty, and was never finished")
+            return ChatFailure(Cause.OUTAGE, "a reply that is empty, and was never finished")
     return None
 
 
@@ -131,7 +133,7 @@ def _status_in(error: object) -> int:
     return 500
 
 
-def _failure(response: httpx.Response, status: int, error: object) -> Failure:
+def _failure(response: httpx.Response, status: int, error: object) -> ChatFailure:
     words = encodable(" ".join(_words_in(error)))
     retry_after = _retry_after(response)
     cause = _cause(status, words[:600])
@@ -142,7 +144,7 @@ def _failure(response: httpx.Response, status: int, error: object) -> Failure:
     match error:
         case {"error": {"failed_generation": str(text)}} | {"failed_generation": str(text)}:
             generated = encodable(text)
-    return Failure(cause, description, words, retry_after, generated)
+    return ChatFailure(cause, description, words, retry_after, generated)
 
 
 def _cause(status: int, words: str) -> Cause:

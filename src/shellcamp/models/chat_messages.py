@@ -10,7 +10,7 @@ import re
 from typing import Any
 
 from shellcamp.core.records import Message, Turn
-from shellcamp.models.recorder import Request
+from shellcamp.models.recorder import ModelRequest
 from shellcamp.models.wire import REASONING_KEYS, encodable, message_to_wire, reply_from_wire
 
 SIGNATURE_KEYS = (
@@ -94,7 +94,7 @@ def shows_opened_thinking(wire: dict[str, Any]) -> bool:
     return bool(tag and (tag[1] or tag[3]) and not _ends_in_code(tag.string[: tag.start()]))
 
 
-def history_to_wire(request: Request, *, keep_thinking: bool) -> list[dict[str, Any]]:
+def history_to_wire(request: ModelRequest, *, keep_thinking: bool) -> list[dict[str, Any]]:
     """Return the request's messages, with each reply of this server as it came."""
     # The turns on the path come first, so that replies that read alike keep their own signatures.
     unmatched = [*request.path, *request.recorded]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shellcamp.models.chat_messages import SIGNATURE_KEYS
-from shellcamp.models.recorder import Request
+from shellcamp.models.recorder import ModelRequest
 from shellcamp.models.wire import REASONING_KEYS
 from shellcamp.recipe import ModelSettings
 
@@ -73,7 +73,7 @@ class Adjustment:
         return f"the server refused {self.name}, which was left out"
 
 
-def parameters(request: Request, settings: ModelSettings, defaults: Mapping[str, Any]) -> dict[str, Any]:
+def parameters(request: ModelRequest, settings: ModelSettings, defaults: Mapping[str, Any]) -> dict[str, Any]:
     """Return all of a request's body but its messages and tools."""
     body = {"model": settings.name, "seed": request.seed, **request.sampling.model_dump(), **defaults}
     if request.stop:

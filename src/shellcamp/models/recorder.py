@@ -14,7 +14,7 @@ from shellcamp.recipe import AgentSettings, SamplingSettings
 
 
 @dataclass(frozen=True)
-class Request:
+class ModelRequest:
     messages: tuple[Message, ...]
     tools: tuple[Tool, ...]
     path: tuple[Turn, ...]
@@ -47,7 +47,7 @@ class Responder(Protocol):
     @property
     def native_tools(self) -> bool: ...
 
-    async def respond(self, request: Request) -> Turn:
+    async def respond(self, request: ModelRequest) -> Turn:
         """The turn's reply and tokens. A turn with `messages` set starts a new root."""
 
 
@@ -69,7 +69,7 @@ class RecordingModel:
         """The responder's notes, once each and in order."""
         self._histories: list[tuple[tuple[Tool, ...], tuple[Message, ...]]] = []
         self._calls = 0
-        self._unanswered: Request | None = None
+        self._unanswered: ModelRequest | None = None
         self._failure: ShellcampError | None = None
 
     async def reply(
@@ -106,7 +106,7 @@ class RecordingModel:
         messages: tuple[Message, ...],
         tools: tuple[Tool, ...],
         find: Callable[[tuple[Message, ...], tuple[Tool, ...]], int | None],
-    ) -> tuple[Request, int | None]:
+    ) -> tuple[ModelRequest, int | None]:
         if self._responder is None:
             raise ValueError("the agent asked for a reply, but there is no model; pass --model")
         sampling, parent = self._spend(), find(messages, tools)
@@ -114,9 +114,11 @@ class RecordingModel:
         seed = derive_seed(self._seed, self._calls)
         path = tuple(self.turns[index] for index in path_to(self.turns, parent))
         recorded = tuple(self.turns)
-        return Request(messages, tools, path, added, sampling, seed, self._seed, recorded=recorded), parent
+        return ModelRequest(
+            messages, tools, path, added, sampling, seed, self._seed, recorded=recorded
+        ), parent
 
-    def _record(self, request: Request, parent: int | None, turn: Turn) -> Turn:
+    def _record(self, request: ModelRequest, parent: int | None, turn: Turn) -> Turn:
         place: dict[str, object]
         if parent is None or turn.messages:
             place = {"parent": None, "messages": request.messages, "tools": request.tools}
@@ -126,7 +128,7 @@ class RecordingModel:
         self._histories.append((request.tools, (*request.messages, turn.reply)))
         return self.turns[-1]
 
-    async def _ask(self, request: Request) -> Turn:
+    async def _ask(self, request: ModelRequest) -> Turn:
         assert self._responder
         self._unanswered = request
         try:

@@ -60,3 +60,9 @@ def _typed(value: str, schema: object) -> object:
             # Qwen3.5's template spells these as Python does.
             return json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
     return value
+
+
+def before_stop(text: str, stops: Sequence[str]) -> tuple[str, str]:
+    """The text before the sequence that is complete first, and that sequence, if there is one."""
+    found = [(at + len(stop), at, stop) for stop in stops if (at := text.find(stop)) >= 0]
+    return (text[: min(found)[1]], min(found)[2]) if found else (text, "")

@@ -1,14 +1,15 @@
 """Replies from a renderer and a sampler. Old turns keep the very ids that were sampled."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from shellcamp.core.errors import LimitReached, ShellcampError
 from shellcamp.core.protocols import Renderer
-from shellcamp.core.records import Message, Sample, Turn
-from shellcamp.models.prompted import as_text
-from shellcamp.models.recorder import Request, Unrenderable
-from shellcamp.models.stops import Stops
+from shellcamp.core.records import Message, Sample, Tool, Turn
+from shellcamp.models.prompted_tools import as_text
+from shellcamp.models.recorder import ModelRequest, Unrenderable
+from shellcamp.models.replies import before_stop, parse_reply
 from shellcamp.recipe import SamplingSettings
 
 
@@ -34,7 +35,7 @@ class TokenResponder:
         self._renderer, self._sampler, self.context = renderer, sampler, context
         self.native_tools = renderer.native_tools
 
-    async def respond(self, request: Request) -> Turn:
+    async def respond(self, request: ModelRequest) -> Turn:
         try:
             earlier, added = _prompt(self._renderer, request)
         except ShellcampError:
@@ -49,7 +50,7 @@ class TokenResponder:
         if room < settings.max_tokens:
             settings = settings.model_copy(update={"max_tokens": room})
         stop = self._renderer.stop_ids
-        stops = Stops(self._renderer, prompt, request.stop)
+        stops = StopSequences(self._renderer, prompt, request.stop)
         early = {"enough": stops.reached} if request.stop else {}
         sample = await self._sampler.sample(
             prompt, settings, stop=stop, seed=request.seed, rollout=request.rollout, **early
@@ -70,14 +71,14 @@ class TokenResponder:
         )
 
 
-class Replay:
+class ReplayResponder:
     """Gives set replies through the same rendering, so demonstrations have a rollout's prompts."""
 
     def __init__(self, renderer: Renderer, replies: Sequence[Message]) -> None:
         self._renderer, self._replies = renderer, iter(replies)
         self.native_tools = renderer.native_tools
 
-    async def respond(self, request: Request) -> Turn:
+    async def respond(self, request: ModelRequest) -> Turn:
         reply = next(self._replies, None)
         if reply is None:
             raise LimitReached("max_turns")
@@ -93,7 +94,7 @@ class Replay:
         )
 
 
-def _prompt(renderer: Renderer, request: Request) -> tuple[list[int], list[int]]:
+def _prompt(renderer: Renderer, request: ModelRequest) -> tuple[list[int], list[int]]:
     """The ids of the earlier turns, and those to add."""
     messages, new, tools = request.messages, request.added, request.tools
     if not renderer.native_tools:
@@ -101,3 +102,41 @@ def _prompt(renderer: Renderer, request: Request) -> tuple[list[int], list[int]]
     if request.path and (added := renderer.extend(request.path[-1].sampled_ids, new)) is not None:
         return [token for turn in request.path for token in turn.prompt_ids + turn.sampled_ids], added
     return [], renderer.render(messages, tools)
+
+
+class StopSequences:
+    """For one reply. Reasoning may mention a sequence without ending it."""
+
+    def __init__(self, renderer: Renderer, prompt: Sequence[int], stops: Sequence[str]) -> None:
+        self._renderer, self._prompt, self._stops = renderer, prompt, stops
+        self._thinking = bool(stops) and renderer.decode(prompt[-8:]).rstrip().endswith("<think>")
+
+    def _split(self, ids: Sequence[int]) -> tuple[str, str]:
+        """The reasoning with its tags, and the answer."""
+        text = self._renderer.decode(ids[:-1] if ids[-1] in self._renderer.stop_ids else ids)
+        thinks = self._thinking or text.lstrip().startswith("<think>")
+        answer = text.partition("</think>")[2].lstrip() if thinks else text
+        return text[: len(text) - len(answer)], answer
+
+    def reached(self, ids: Sequence[int]) -> bool:
+        return bool(self._stops and before_stop(self._split(ids)[1], self._stops)[1])
+
+    def cut(self, sample: Sample, tools: Sequence[Tool]) -> tuple[Sample, Message, str]:
+        """The sample up to the token that completes a sequence, its reply, and that sequence."""
+        ids = sample.ids
+        if not self.reached(ids):
+            return sample, self._renderer.parse(self._prompt, ids, tools), ""
+        count = 1 + bisect_left(range(1, len(ids)), True, key=lambda n: self.reached(ids[:n]))
+        switches = tuple(each for each in sample.switches if each[0] < count)
+        kept = Sample(
+            ids=ids[:count],
+            logprobs=sample.logprobs[:count],
+            versions=(sample.versions[0], switches[-1][1] if switches else sample.versions[0]),
+            switches=switches,
+        )
+        reasoning, answer = self._split(kept.ids)
+        answer, stop = before_stop(answer, self._stops)
+        reply = parse_reply(reasoning + answer, tools, thinking=self._thinking)
+        if reply.content and not reply.tool_calls:  # The client may put the sequence back after it.
+            reply = reply.model_copy(update={"content": answer.lstrip()})
+        return kept, reply, stop

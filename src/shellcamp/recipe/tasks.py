@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, PositiveFloat, PositiveInt
 
-from shellcamp.core.openenv import Play, server_url
+from shellcamp.core.openenv import EpisodeSettings, server_url
 from shellcamp.recipe.section import (
     SAME_TASKS,
     AnyCase,
@@ -102,7 +102,7 @@ class OpenEnvFamily(Section):
     """A table of text that fields must contain after one of the family's resets."""
 
 
-class OpenEnvSettings(Play, Section):
+class OpenEnvSettings(EpisodeSettings, Section):
     """The tasks of OpenEnv servers, and how they are played."""
 
     url: ServerUrl = ""

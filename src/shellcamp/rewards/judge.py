@@ -18,7 +18,7 @@ from shellcamp.core.task import Record
 from shellcamp.models.answers import Answer
 from shellcamp.models.budget import Budget
 from shellcamp.models.chat_connection import check_server
-from shellcamp.models.writer import NoAnswer, Writer, quoted, seal
+from shellcamp.models.structured_chat import NoAnswer, StructuredChat, quoted, seal
 from shellcamp.recipe import ModelSettings, SamplingSettings
 from shellcamp.recipe.reward import JudgeSettings
 from shellcamp.rewards.transcript import transcript
@@ -117,7 +117,7 @@ class Judge:
                 if training or not known[path].error:
                     write_document(path, known[path].model_dump(mode="json"), durable=False)
 
-            async with Writer(self._model, self._sampling) as writer, asyncio.TaskGroup() as tasks:
+            async with StructuredChat(self._model, self._sampling) as writer, asyncio.TaskGroup() as tasks:
                 for path in missing:
                     tasks.create_task(fill(path))
         return [
@@ -131,7 +131,7 @@ class Judge:
         folder = "" if rollout.key.group is None else f"{rollout.key.group:07d}"
         return self._cache / folder / f"{hashlib.sha256(question.encode()).hexdigest()[:32]}.json"
 
-    async def _ask(self, writer: Writer, text: dict[str, str]) -> BehaviourJudgement:
+    async def _ask(self, writer: StructuredChat, text: dict[str, str]) -> BehaviourJudgement:
         # The transcript cannot hold its own hash, so no answer that the judge quotes from it has the seal.
         sealed: Any = Literal[seal(text)]
         shape = create_model("Marks", __base__=_Marks, seal=(sealed, ...))

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from shellcamp.core.trials import Blocker, Rung, Standing, Stop, Trial
+from shellcamp.core.trials import Blocker, GateName, Standing, Stop, Trial
 from shellcamp.store import journal
 from shellcamp.store.documents import Corrupt, read_document
 
@@ -73,7 +73,7 @@ class CampaignMemory:
         """The last one that was promoted, else the base model."""
         return next((t for t in reversed(self.trials) if t.outcome in ("promoted", "baseline")), None)
 
-    def use(self, gate: Rung, trial: int) -> int:
+    def use(self, gate: GateName, trial: int) -> int:
         """Count a comparison before its result is seen, and once only. The first is use 1."""
         if trial not in self.uses[gate]:
             self.record("use", gate=gate, trial=trial)
@@ -89,7 +89,7 @@ class CampaignMemory:
 
     def standing(self) -> Standing:
         best = self.best if self.best and self.best.number else None
-        names: tuple[Rung, ...] = ("benchmark", "held_out", "dev")
+        names: tuple[GateName, ...] = ("benchmark", "held_out", "dev")
         gate = next(filter(None, map(best.gate, names)), None) if best else None
         met = bool(gate and gate.name == "benchmark" and gate.outcome == "passed")
         if best and gate:

@@ -14,7 +14,7 @@ from shellcamp.core.seeds import derive_seed
 from shellcamp.core.tally import Tally
 from shellcamp.core.task import Task
 from shellcamp.engine.chat import Chat
-from shellcamp.models.tokens import Replay
+from shellcamp.models.tokens import ReplayResponder
 from shellcamp.recipe import AgentSettings
 from shellcamp.recipe.training import SupervisedSettings
 from shellcamp.rollout.runner import Runner
@@ -54,7 +54,7 @@ async def demonstrate(
         # Once training has begun, a second try at an error would change the set under it.
         if trained and (stored := store.rollouts.get(key)):
             return stored
-        return await runner.run(task, key, Replay(chat.renderer, replies), store.rollouts)
+        return await runner.run(task, key, ReplayResponder(chat.renderer, replies), store.rollouts)
 
     rollouts = await gather(replay(task, replies) for task, replies in chosen)
     kept = []

@@ -3,14 +3,14 @@
 import json
 from collections.abc import Sequence
 
-from shellcamp.core.trials import Gate, Rung, Trial
+from shellcamp.core.trials import Gate, GateName, Trial
 from shellcamp.store.campaigns import MEMORY, STATUS, CampaignMemory
 from shellcamp.viewer.charts import curve, interval_bar
 from shellcamp.viewer.markup import Node, badge, h, join, notice, quiet, section, table, tiles
 from shellcamp.viewer.pages import Page, Request, gain, interval, label_badge, number, status_badge
 from shellcamp.viewer.site import NotFound
 
-_GATES: dict[Rung, str] = {
+_GATES: dict[GateName, str] = {
     "smoke": "Smoke",
     "dev": "Development",
     "held_out": "Held-out",
@@ -73,7 +73,7 @@ def _trial(request: Request, trial: Trial, trials: Sequence[Trial]) -> Node:
     )
 
 
-def _curve(trials: Sequence[Trial], name: Rung) -> Node:
+def _curve(trials: Sequence[Trial], name: GateName) -> Node:
     gates = {float(t.number): gate for t in trials if (gate := t.gate(name)) and gate.score is not None}
     spans = {at: gate.ci95 for at, gate in gates.items() if gate.ci95}
     points = [(at, gate.score) for at, gate in gates.items()]

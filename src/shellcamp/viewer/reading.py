@@ -10,9 +10,9 @@ from pydantic import ValidationError
 
 from shellcamp.core.records import Key, Message, Rollout, Turn
 from shellcamp.core.scoring import Score
-from shellcamp.formats.atif_reading import read_trajectory
+from shellcamp.formats.atif import read_trajectory
 from shellcamp.formats.conversations import Origin
-from shellcamp.formats.harbor_trials import read_object
+from shellcamp.formats.harbor_jobs import read_object
 from shellcamp.store.documents import Corrupt, read_document
 from shellcamp.store.index import Row, StoredRow
 from shellcamp.viewer.site import Site

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar
 
 from shellcamp.core.errors import InputError
 from shellcamp.evals.results import STAGES, Results, own_results, read_results
-from shellcamp.formats.harbor_trials import read_object
+from shellcamp.formats.harbor_jobs import read_object
 from shellcamp.store.campaigns import MEMORY
 from shellcamp.store.index import RolloutIndex, Row, StoredRow
 from shellcamp.store.runs import MANIFEST, Manifest, read_manifest

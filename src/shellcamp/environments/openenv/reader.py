@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import quote, urlsplit
 
 from shellcamp.core.errors import InputError, suggest
-from shellcamp.core.openenv import Play, Remote, is_tbench, server_url
+from shellcamp.core.openenv import EpisodeSettings, Remote, is_tbench, server_url
 from shellcamp.core.task import Task
 from shellcamp.environments.openenv.client import action_schema, ask
 from shellcamp.recipe.tasks import OpenEnvSettings
@@ -27,7 +27,7 @@ def remote_tasks(url: str, settings: OpenEnvSettings, use: str) -> list[Task]:
         url = server_url(url) if url else settings.url
     except ValueError as error:
         raise InputError(f"cannot use this URL: {error}") from None
-    play = settings.model_dump(include=set(Play.model_fields))
+    play = settings.model_dump(include=set(EpisodeSettings.model_fields))
     chosen, key = getattr(settings, use).strip(), f"tasks.openenv.{use}"
     seeded = bool(re.fullmatch(r"[\d\s,.-]+", chosen))
     if not settings.families:

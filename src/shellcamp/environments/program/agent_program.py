@@ -21,7 +21,7 @@ from pydantic import Base64Bytes, ValidationError
 from shellcamp.core.protocols import Process, Sandbox
 from shellcamp.core.records import Result, ToolCall
 from shellcamp.core.task import Record
-from shellcamp.models.endpoint_requests import MAX_REQUEST_BYTES
+from shellcamp.models.endpoint import MAX_REQUEST_BYTES
 from shellcamp.sandbox.images.kit import Kit
 from shellcamp.sandbox.pipes import FENCE
 

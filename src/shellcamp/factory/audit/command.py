@@ -24,7 +24,7 @@ from shellcamp.factory.audit.records import Audit, AuditSettings, Blocked, Revie
 from shellcamp.factory.audit.terminal.review import add_review
 from shellcamp.factory.batch import map_concurrently
 from shellcamp.factory.probes import Attempt, Probe, ProbeRunner, read_calls
-from shellcamp.models.writer import Writer
+from shellcamp.models.structured_chat import StructuredChat
 from shellcamp.recipe import Recipe
 from shellcamp.tasks.discover import load_local
 from shellcamp.tasks.selection import load_chosen
@@ -98,7 +98,7 @@ async def extended(
 
 async def audited_by_model(
     lab: ProbeRunner,
-    writer: Writer,
+    writer: StructuredChat,
     task: Task,
     audit: Audit,
     settings: AuditSettings,

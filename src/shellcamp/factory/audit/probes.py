@@ -14,7 +14,7 @@ from shellcamp.factory.audit.variations import VALID, WRONG, Unusable, Variation
 from shellcamp.factory.probes import Probe, ProbeRunner, oracle
 from shellcamp.factory.prompts import prompt
 from shellcamp.models.answers import Answer
-from shellcamp.models.writer import NoAnswer, Writer, quoted
+from shellcamp.models.structured_chat import NoAnswer, StructuredChat, quoted
 from shellcamp.recipe.section import AnyCase
 
 ROUNDS, MOST_OF_A_KIND = 2, 3
@@ -47,7 +47,7 @@ class Opinion(Answer):
     result: Annotated[Literal["meets", "breaks", "unclear"], AnyCase]
 
 
-async def add_probes(lab: ProbeRunner, writer: Writer, task: Task, audit: Audit) -> Audit:
+async def add_probes(lab: ProbeRunner, writer: StructuredChat, task: Task, audit: Audit) -> Audit:
     for step in range(len(task.steps)):
         variations = Variations(lab, task, step)
         await variations.start()
@@ -63,7 +63,7 @@ def joined(audit: Audit, more: Audit) -> Audit:
 
 
 async def _probe_step(
-    writer: Writer, task: Task, step: int, variations: Variations
+    writer: StructuredChat, task: Task, step: int, variations: Variations
 ) -> tuple[tuple[Finding, ...], tuple[str, ...]]:
     findings: list[Finding] = []
     notes: list[str] = []
@@ -90,7 +90,9 @@ async def _probe_step(
     return tuple(findings), tuple(notes)
 
 
-async def _ask(writer: Writer, step: str, material: Mapping[str, str], kinds: tuple[str, ...]) -> Scripts:
+async def _ask(
+    writer: StructuredChat, step: str, material: Mapping[str, str], kinds: tuple[str, ...]
+) -> Scripts:
     keys = " and ".join(f'"{"wrong" if kind == WRONG else "valid"}"' for kind in kinds)
 
     def check(scripts: Scripts) -> None:
@@ -102,7 +104,9 @@ async def _ask(writer: Writer, step: str, material: Mapping[str, str], kinds: tu
     return await writer.ask(Scripts, prompt("probes"), question, check=check)
 
 
-async def _second_opinion(writer: Writer, task: Task, probe: Probe, changes: Mapping[str, str]) -> str:
+async def _second_opinion(
+    writer: StructuredChat, task: Task, probe: Probe, changes: Mapping[str, str]
+) -> str:
     """The script's author may be the one who is wrong. This reader sees neither its claim nor the tests."""
     material = {
         "the instruction": "\n\n".join(step.instruction for step in task.steps[: probe.step + 1]),

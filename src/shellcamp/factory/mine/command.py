@@ -32,7 +32,7 @@ from shellcamp.factory.mine.pytest_sandbox import PytestSandboxes
 from shellcamp.factory.mine.records import ProjectOverrides, PytestReport, Rejected
 from shellcamp.factory.probes import ProbeRunner
 from shellcamp.models.budget import Budget
-from shellcamp.models.writer import NoAnswer, Writer
+from shellcamp.models.structured_chat import NoAnswer, StructuredChat
 from shellcamp.recipe import Recipe
 from shellcamp.store.documents import read_document, write_document
 from shellcamp.store.folder import locked
@@ -71,7 +71,7 @@ class _Miner:
     folder: MiningFolder
     lab: ProbeRunner
     benches: PytestSandboxes
-    writer: Writer | None
+    writer: StructuredChat | None
 
     async def all(
         self, candidates: Iterable[_MiningCandidate], total: int | None, stage: str, progress: Progress
@@ -146,7 +146,7 @@ async def _start(job: MiningSettings, out: Path) -> AsyncIterator[_Miner]:
         folder, writer = MiningFolder(out.resolve(), settings), None
         if job.with_model:
             writer = await stack.enter_async_context(
-                Writer(
+                StructuredChat(
                     recipe.model,
                     recipe.sampling,
                     recipe.seed,

@@ -18,7 +18,7 @@ from shellcamp.factory.mine.suite import excerpt
 from shellcamp.factory.mine.syntax import names_in, words_of
 from shellcamp.factory.prompts import prompt
 from shellcamp.models.answers import Answer
-from shellcamp.models.writer import Writer, quoted
+from shellcamp.models.structured_chat import StructuredChat, quoted
 
 MAX_CHARACTERS = 12_000
 
@@ -77,7 +77,7 @@ class Description(Answer):
     """In Markdown, without headings."""
 
 
-async def rewritten(instruction: Instruction, draft: TaskDraft, writer: Writer) -> Instruction:
+async def rewritten(instruction: Instruction, draft: TaskDraft, writer: StructuredChat) -> Instruction:
     """A model's description in place of the change's message. Raises NoAnswer."""
     code = list(draft.patch.added_code().values())
     tests = "\n\n".join(excerpt(draft.patch.after, n) for n in dict.fromkeys(map(function_of, draft.failing)))

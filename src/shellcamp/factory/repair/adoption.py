@@ -12,7 +12,7 @@ from shellcamp.factory.audit.records import SUCCESS, Review
 from shellcamp.factory.audit.replay import replay_of, replay_seconds
 from shellcamp.factory.audit.terminal.review import judge
 from shellcamp.factory.probes import ProbeRunner
-from shellcamp.models.writer import Writer
+from shellcamp.models.structured_chat import StructuredChat
 from shellcamp.store.rollouts import RolloutStore
 from shellcamp.store.runs import read_manifest
 
@@ -52,7 +52,7 @@ class StoredPasses:
 
 
 async def choose(
-    lab: ProbeRunner, writer: Writer | None, task: Task, candidates: Sequence[Candidate]
+    lab: ProbeRunner, writer: StructuredChat | None, task: Task, candidates: Sequence[Candidate]
 ) -> tuple[str, Candidate]:
     """A script that passes in a fresh sandbox, and where it came from. Raises NotAdopted."""
     if len(task.steps) > 1:

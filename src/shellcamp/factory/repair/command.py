@@ -25,7 +25,7 @@ from shellcamp.factory.repair.drafts import Drafts
 from shellcamp.factory.repair.results import AuditReport, RecheckReport, summarise_task
 from shellcamp.factory.repair.reviser import RevisedCopy, Reviser, check_agent
 from shellcamp.models.budget import Budget, BudgetSpent
-from shellcamp.models.writer import Writer, seal
+from shellcamp.models.structured_chat import StructuredChat, seal
 from shellcamp.recipe import Recipe
 from shellcamp.store.documents import read_document, write_document
 from shellcamp.store.folder import locked
@@ -142,7 +142,9 @@ def audit_and_repair(
     async def run(lab: ProbeRunner) -> list[TaskOutcome]:
         async with AsyncExitStack() as stack:
             writer = (
-                await stack.enter_async_context(Writer(recipe.model, recipe.sampling, recipe.seed, budget))
+                await stack.enter_async_context(
+                    StructuredChat(recipe.model, recipe.sampling, recipe.seed, budget)
+                )
                 if mending.model
                 else None
             )

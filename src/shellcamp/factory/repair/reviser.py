@@ -21,7 +21,7 @@ from shellcamp.factory.prompts import prompt
 from shellcamp.factory.repair.adoption import Candidate, NotAdopted, StoredPasses, choose
 from shellcamp.factory.repair.drafts import Drafts, Revision
 from shellcamp.factory.repair.edits import Edit, File
-from shellcamp.models.writer import NoAnswer, Writer, quoted
+from shellcamp.models.structured_chat import NoAnswer, StructuredChat, quoted
 from shellcamp.recipe import Recipe
 from shellcamp.tasks.discover import load_tasks
 
@@ -46,7 +46,7 @@ def _findings(task: Task, audit: Audit) -> Iterator[tuple[str, str]]:
             yield f"finding {number}: the verifier's log", run.log or run.error or ""
 
 
-async def repair(writer: Writer, drafts: Drafts, task: Task, audit: Audit) -> None:
+async def repair(writer: StructuredChat, drafts: Drafts, task: Task, audit: Audit) -> None:
     """Adds a revision, or raises NoAnswer."""
 
     def check(edited: Task) -> None:
@@ -109,7 +109,7 @@ def check_agent(recipe: Recipe) -> None:
         raise InputError(f"agent.name = {agent.name!r}: a blind rollout needs 'bash' or 'tmax'")
 
 
-async def ask_once(writer: Writer, drafts: Drafts, ask: Callable[[], Awaitable[None]]) -> str | None:
+async def ask_once(writer: StructuredChat, drafts: Drafts, ask: Callable[[], Awaitable[None]]) -> str | None:
     """Why there is no new revision, if there is none. A resumed run does not pay to hear it again."""
     if reason := drafts.unanswered(writer.name):
         return reason
@@ -125,7 +125,7 @@ async def ask_once(writer: Writer, drafts: Drafts, ask: Callable[[], Awaitable[N
 class Reviser:
     lab: ProbeRunner
     settings: AuditSettings
-    writer: Writer | None
+    writer: StructuredChat | None
     repairs: int = 0
     review: bool = True
     """The model's checks are part of each audit."""

@@ -17,7 +17,7 @@ from shellcamp.factory.synth.terminal import (
     synthesize_terminal,
 )
 from shellcamp.factory.synth.tool_family import ToolSynthesis, ToolSynthSettings, synthesize_tools
-from shellcamp.models.writer import uses_model
+from shellcamp.models.structured_chat import uses_model
 from shellcamp.recipe import Recipe
 
 

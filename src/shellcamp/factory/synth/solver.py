@@ -14,7 +14,7 @@ from shellcamp.factory.audit.records import Blocked
 from shellcamp.factory.audit.terminal.review import ErrorKeepingResponder
 from shellcamp.factory.synth.tool_drafts import percent
 from shellcamp.models.budget import BudgetSpent
-from shellcamp.models.writer import Writer
+from shellcamp.models.structured_chat import StructuredChat
 from shellcamp.rollout.runner import Runner
 from shellcamp.store.rollouts import RolloutStore
 
@@ -24,7 +24,7 @@ _SHOWN_CHARACTERS = 4000
 @dataclass(frozen=True)
 class Solver:
     runner: Runner
-    model: Writer
+    model: StructuredChat
     attempts: int
 
     async def scored(self, task: Task, folder: Path) -> list[Rollout]:

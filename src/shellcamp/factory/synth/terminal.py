@@ -28,7 +28,7 @@ from shellcamp.factory.repair.reviser import Reviser, ask_once, check_agent, fai
 from shellcamp.factory.synth.axes import Brief, draw
 from shellcamp.models.answers import Answer
 from shellcamp.models.budget import Budget, BudgetSpent
-from shellcamp.models.writer import Writer
+from shellcamp.models.structured_chat import StructuredChat
 from shellcamp.recipe import Recipe
 from shellcamp.recipe.keys import flatten
 from shellcamp.store.documents import read_document, write_document
@@ -92,7 +92,7 @@ def synthesize_terminal(
             return TerminalOutcome(task=drafts.target.name, result="unfinished", brief=brief)
 
     async def run(lab: ProbeRunner, budget: Budget) -> list[TerminalOutcome]:
-        async with Writer(recipe.model, recipe.sampling, recipe.seed, budget) as writer:
+        async with StructuredChat(recipe.model, recipe.sampling, recipe.seed, budget) as writer:
             await check_image(lab, order.base_image)
             reviser = Reviser(lab, settings, writer, order.repairs, order.review)
             return await map_concurrently(
@@ -216,7 +216,7 @@ async def check_image(lab: ProbeRunner, image: str) -> None:
             raise InputError(f"--base-image {image}: must run here, and have python3 ({one_line(why, 600)})")
 
 
-async def write_draft(writer: Writer, drafts: Drafts, brief: Brief, image: str) -> None:
+async def write_draft(writer: StructuredChat, drafts: Drafts, brief: Brief, image: str) -> None:
     """Adds the first revision, or raises NoAnswer."""
     name = drafts.target.name
     rules = f"{prompt('synth', image=image, workdir=WORKDIR)}\n\n{prompt('soundness')}"

@@ -20,7 +20,7 @@ from shellcamp.factory.repair.edits import Text
 from shellcamp.factory.synth.methods import METHODS
 from shellcamp.factory.synth.terminal import Filled
 from shellcamp.models.answers import Answer
-from shellcamp.models.writer import quoted
+from shellcamp.models.structured_chat import quoted
 
 _SCRIPT_SECONDS = 30
 

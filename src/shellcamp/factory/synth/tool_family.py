@@ -27,7 +27,7 @@ from shellcamp.factory.synth.solver import Solver, out_of_band
 from shellcamp.factory.synth.terminal import MAX_COUNT, Result, begin
 from shellcamp.factory.synth.tool_drafts import ToolDraft
 from shellcamp.models.budget import Budget, BudgetSpent
-from shellcamp.models.writer import NoAnswer, Writer
+from shellcamp.models.structured_chat import NoAnswer, StructuredChat
 from shellcamp.recipe import Recipe
 from shellcamp.recipe.keys import flatten
 from shellcamp.rollout.runner import Runner
@@ -87,7 +87,7 @@ class ToolFamily:
     index: int
     order: ToolSynthSettings
     lab: ProbeRunner
-    writer: Writer
+    writer: StructuredChat
     solver: Solver
     stops: list[str]
     slug: str = "synth"
@@ -239,8 +239,8 @@ def synthesize_tools(
 
     async def run(lab: ProbeRunner, runner: Runner, budget: Budget) -> list[list[TierOutcome]]:
         async with (
-            Writer(recipe.model, recipe.sampling, recipe.seed, budget) as writer,
-            Writer(solving.model, solving.sampling, solving.seed, budget) as model,
+            StructuredChat(recipe.model, recipe.sampling, recipe.seed, budget) as writer,
+            StructuredChat(solving.model, solving.sampling, solving.seed, budget) as model,
         ):
             solver = Solver(runner, model, order.attempts)
 

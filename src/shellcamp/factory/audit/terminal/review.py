@@ -17,8 +17,8 @@ from shellcamp.factory.probes import ProbeRunner
 from shellcamp.factory.prompts import prompt
 from shellcamp.models.answers import Answer
 from shellcamp.models.budget import BudgetSpent
-from shellcamp.models.recorder import RecordingModel, Request
-from shellcamp.models.writer import NoAnswer, Writer, quoted
+from shellcamp.models.recorder import ModelRequest, RecordingModel
+from shellcamp.models.structured_chat import NoAnswer, StructuredChat, quoted
 from shellcamp.recipe.section import AnyCase
 from shellcamp.rollout.episode import with_retries
 from shellcamp.rollout.play import run_one
@@ -42,11 +42,11 @@ class ErrorKeepingResponder:
 
     native_tools = True
 
-    def __init__(self, writer: Writer) -> None:
+    def __init__(self, writer: StructuredChat) -> None:
         self._writer = writer
         self.error: ShellcampError | None = None
 
-    async def respond(self, request: Request) -> Turn:
+    async def respond(self, request: ModelRequest) -> Turn:
         try:
             return await self._writer.respond(request)
         except (BudgetSpent, ModelError, NoAnswer) as error:
@@ -57,7 +57,7 @@ class ErrorKeepingResponder:
             raise
 
 
-async def _blind_rollout(lab: ProbeRunner, writer: Writer, task: Task) -> Rollout:
+async def _blind_rollout(lab: ProbeRunner, writer: StructuredChat, task: Task) -> Rollout:
     recipe, responder = lab.recipe, ErrorKeepingResponder(writer)
     settings, seed = recipe.agent_for(task.kind), derive_seed(recipe.seed, task.name)
 
@@ -81,7 +81,7 @@ def _verifier_passed(rollout: Rollout) -> bool:
     return (rollout.verifier_reward or 0) >= 1
 
 
-async def judge(writer: Writer, task: Task, rollout: Rollout, submit: str) -> Review:
+async def judge(writer: StructuredChat, task: Task, rollout: Rollout, submit: str) -> Review:
     def review(verdict: str, explanation: str) -> Review:
         return Review(rollout=rollout, verdict=verdict, explanation=explanation, model=writer.name)
 
@@ -106,7 +106,7 @@ async def judge(writer: Writer, task: Task, rollout: Rollout, submit: str) -> Re
 
 
 async def add_review(
-    lab: ProbeRunner, writer: Writer, task: Task, audit: Audit, known: Review | None = None
+    lab: ProbeRunner, writer: StructuredChat, task: Task, audit: Audit, known: Review | None = None
 ) -> Audit:
     """`known` is a review that still holds, since the task has only gained a solution."""
     submit = lab.recipe.agent_for(task.kind).submit

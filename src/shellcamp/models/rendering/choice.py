@@ -7,8 +7,8 @@ from shellcamp.core.errors import InputError
 from shellcamp.core.protocols import Renderer
 from shellcamp.core.records import Message, Tool, ToolCall
 from shellcamp.core.task import Record
-from shellcamp.models.retention import Retention
-from shellcamp.models.template import TemplateRenderer
+from shellcamp.models.rendering.retention import ReasoningRetention
+from shellcamp.models.rendering.template import TemplateRenderer
 from shellcamp.models.wire import message_to_wire, tool_to_wire
 from shellcamp.recipe.model import Family
 
@@ -47,12 +47,12 @@ def choose_renderer(
             "set it to 'template'"
         )
     else:
-        from shellcamp.models.family import FamilyRenderer  # Slow to import, and others do without.
+        from shellcamp.models.rendering.family import FamilyRenderer  # Slow to import, and others do without.
 
         thinking = _thinks_by_default(tokenizer) if thinking is None else thinking
         renderer = FamilyRenderer(tokenizer, family, stop_ids=stop_ids, thinking=thinking)
     settled = style.model_copy(update={"family": family, "thinking": thinking})
-    return Retention(renderer, keep=style.keep_thinking), settled
+    return ReasoningRetention(renderer, keep=style.keep_thinking), settled
 
 
 def _missing_tokens(tokenizer: Any, family: str) -> list[str]:
@@ -73,7 +73,7 @@ def _detect(tokenizer: Any, model_type: str) -> str:
 
 def _agrees_with_template(tokenizer: Any, family: str) -> bool:
     """A fine-tune may share a family's architecture and tokens, and yet have a template of its own."""
-    from shellcamp.models.family import FamilyRenderer
+    from shellcamp.models.rendering.family import FamilyRenderer
 
     tool = Tool(name="probe", description="Probe.", parameters={"type": "object", "properties": {}})
     call = ToolCall(id="call_0", name=tool.name, arguments={"text": "a b", "flag": True})

@@ -18,7 +18,7 @@ from shellcamp.core.text import head_and_tail
 from shellcamp.models.answers import T, read_answer
 from shellcamp.models.budget import Budget, BudgetedResponder
 from shellcamp.models.chat_api import ChatResponder
-from shellcamp.models.recorder import Request
+from shellcamp.models.recorder import ModelRequest
 from shellcamp.models.wire import encodable
 from shellcamp.recipe import ModelSettings, Recipe, SamplingSettings
 
@@ -75,8 +75,8 @@ def quoted(parts: Mapping[str, str]) -> str:
     return "\n\n".join([_QUOTED.format(mark=mark), *blocks])
 
 
-class Writer:
-    """Use it as `async with Writer(...) as writer`. It can also be an agent's `Responder`."""
+class StructuredChat:
+    """Use it as `async with StructuredChat(...) as writer`. It can also be an agent's `Responder`."""
 
     native_tools = True
 
@@ -122,7 +122,7 @@ class Writer:
         for tried in range(TRIES):
             drawn = derive_seed(self._seed, seed, opening[1].content, tried)
             try:
-                turn = await self.respond(Request(messages, (), (), messages, self._sampling, drawn))
+                turn = await self.respond(ModelRequest(messages, (), (), messages, self._sampling, drawn))
             except LimitReached as error:
                 raise NoAnswer(
                     f"the question does not fit the context of {self.name}; lower sampling.max_tokens"
@@ -141,7 +141,7 @@ class Writer:
             messages = (*opening, Message(role="assistant", content=said), again)
         raise NoAnswer(f"{self.name} gave no usable reply in {TRIES} tries; of the last, {problem}")
 
-    async def respond(self, request: Request) -> Turn:
+    async def respond(self, request: ModelRequest) -> Turn:
         try:
             return await BudgetedResponder(self._server, self.budget).respond(request)
         except ModelError as error:

@@ -5,8 +5,8 @@ from typing import Any
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.records import Message, Tool, ToolCall
+from shellcamp.models.rendering.escaping import ControlTokenEscaper
 from shellcamp.models.replies import parse_reply
-from shellcamp.models.shield import Shield
 
 _MARK = "3f9c1e7a"
 _ASKED = Message(role="user", content="?")
@@ -19,7 +19,7 @@ class TemplateRenderer:
             raise InputError(f"{tokenizer.name_or_path}: has no chat template; use an instruct or chat model")
         self._tokenizer = tokenizer
         self._options = {} if thinking is None else {"enable_thinking": thinking}
-        self._shield = Shield(tokenizer)
+        self._shield = ControlTokenEscaper(tokenizer)
         self._encode, special = self._shield.encode, self._shield.special
         closing = self._encode(self._apply([_ASKED, _ANSWERED], prompt=False).rpartition(_MARK)[2])
         ends = [token for token in closing if tokenizer.convert_ids_to_tokens(token) in special]

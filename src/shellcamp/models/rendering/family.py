@@ -6,8 +6,8 @@ from typing import Any
 import renderers  # type: ignore[import-untyped, unused-ignore]
 
 from shellcamp.core.records import Message, Tool, ToolCall
+from shellcamp.models.rendering.escaping import ControlTokenEscaper
 from shellcamp.models.replies import parse_reply, read_call
-from shellcamp.models.shield import Shield
 
 _ASKED = Message(role="user", content="?")
 
@@ -15,7 +15,7 @@ _ASKED = Message(role="user", content="?")
 class _ShieldedTokenizer:
     """All that the package needs of a tokenizer. It cannot be called, so no offsets are worked out."""
 
-    def __init__(self, tokenizer: Any, shield: Shield) -> None:
+    def __init__(self, tokenizer: Any, shield: ControlTokenEscaper) -> None:
         self._tokenizer, self._shield = tokenizer, shield
         self.name_or_path, self.convert_tokens_to_ids = (
             tokenizer.name_or_path,
@@ -34,7 +34,7 @@ class FamilyRenderer:
     native_tools = True
 
     def __init__(self, tokenizer: Any, family: str, *, stop_ids: Sequence[int] = (), thinking: bool) -> None:
-        self._shield = Shield(tokenizer)
+        self._shield = ControlTokenEscaper(tokenizer)
         self._tokenizer = _ShieldedTokenizer(tokenizer, self._shield)
         self._bare_calls = family == "llama-3"
         self._thinking = thinking and not self._bare_calls

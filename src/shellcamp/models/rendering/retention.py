@@ -7,7 +7,7 @@ from shellcamp.core.protocols import Renderer
 from shellcamp.core.records import Message, Tool
 
 
-class Retention:
+class ReasoningRetention:
     """A Renderer that keeps the reasoning of all earlier turns, or of none."""
 
     def __init__(self, renderer: Renderer, *, keep: bool) -> None:

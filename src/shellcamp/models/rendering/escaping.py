@@ -15,7 +15,7 @@ _SHIELDED = re.compile(rf"{_OPEN}(\d+){_CLOSE}")
 _TAGS = {f"<{slash}{name}>" for name in ("think", "tool_call", "tool_response") for slash in ("", "/")}
 
 
-class Shield:
+class ControlTokenEscaper:
     """Swaps such text for placeholders before a template sees it, and back when its output is encoded."""
 
     def __init__(self, tokenizer: Any) -> None:

@@ -9,14 +9,14 @@ from shellcamp.agents.tools import ends_the_task, observation
 from shellcamp.core.errors import LimitReached
 from shellcamp.core.protocols import Environment, Model
 from shellcamp.core.records import Message, Result, Tool, ToolCall, Turn
-from shellcamp.models.recorder import Request
+from shellcamp.models.recorder import ModelRequest
 from shellcamp.recipe import AgentSettings
 
 _OVER = Result(output="The task is over: it was handed in, or a limit was reached.", exit_code=1)
 _HANDED_IN = Result(output="Handed in. If the task has another step, reading the task now gives it.")
 
 
-class Visitor:
+class ExternalClientAgent:
     """The Agent and the Responder of one rollout. To its client it looks like the environment."""
 
     native_tools = True
@@ -47,7 +47,7 @@ class Visitor:
         """For when the rollout has ended."""
         self._over.set_result(_OVER)
 
-    async def respond(self, request: Request) -> Turn:
+    async def respond(self, request: ModelRequest) -> Turn:
         return Turn(reply=self._reply)
 
     async def run(self, environment: Environment, model: Model) -> str:

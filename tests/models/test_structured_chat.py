@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from shellcamp.core.errors import ModelError
 from shellcamp.models.answers import Answer, read_answer
 from shellcamp.models.budget import Budget, BudgetSpent
-from shellcamp.models.writer import NoAnswer, Writer, quoted, seal
+from shellcamp.models.structured_chat import NoAnswer, StructuredChat, quoted, seal
 from tests.support.replies import (
     DECLINED,
     FILTERED,
@@ -32,7 +32,7 @@ class Word(Answer):
 
 async def ask(server, budget=None, **options):
     recipe = recipe_for(server, **options)
-    async with Writer(recipe.model, recipe.sampling, recipe.seed, budget) as writer:
+    async with StructuredChat(recipe.model, recipe.sampling, recipe.seed, budget) as writer:
         return (await writer.ask(Word, "Name a word.", "Any.")).word
 
 
