@@ -16,7 +16,7 @@ from shellcamp.core.task import Task
 from shellcamp.rollout.runner import Runner
 from shellcamp.store.checkpoints import StageStore
 from shellcamp.train.groups import GroupSource
-from shellcamp.train.local import follow_locally
+from shellcamp.train.local_policy import follow_locally
 from shellcamp.train.order import TaskOrder, WeightedSet
 from shellcamp.train.rl import RlLoop
 from shellcamp.train.trainer import open_trainer

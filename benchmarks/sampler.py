@@ -15,11 +15,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from shellcamp.engine.policy import LocalPolicy
+from shellcamp.engine.sampler import LocalPolicy
 from shellcamp.models.tokens import Sampler
 from shellcamp.recipe import Recipe, SamplingSettings
-from shellcamp.vllm.fleet import Fleet, Weights
-from shellcamp.vllm.launch import Needs
+from shellcamp.vllm.fleet import Fleet, WeightUpdate
+from shellcamp.vllm.launch import ServerRequirements
 from shellcamp.vllm.sampler import VllmSampler
 from shellcamp.vllm.server import servers_for
 
@@ -51,10 +51,12 @@ async def peer(recipe: Recipe, options: argparse.Namespace, logs: Path) -> float
     cores = str(len(os.sched_getaffinity(0)))
     tuned = {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": cores}
     os.environ.update(tuned | dict(os.environ))
-    fleet = Fleet(servers_for(recipe, Needs(options.model, options.prompt + options.tokens + 4), logs))
+    fleet = Fleet(
+        servers_for(recipe, ServerRequirements(options.model, options.prompt + options.tokens + 4), logs)
+    )
     try:
         await fleet.start()
-        await fleet.publish(Weights(0, nothing))
+        await fleet.publish(WeightUpdate(0, nothing))
         return await tokens_per_second(VllmSampler(fleet), options)
     finally:
         await fleet.leave()

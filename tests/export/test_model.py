@@ -11,7 +11,7 @@ import yaml
 
 import shellcamp
 from shellcamp import InputError
-from shellcamp.engine.merging import write_merged
+from shellcamp.engine.loading import write_merged
 from shellcamp.export.card import _without_paths
 from shellcamp.export.export import export
 from shellcamp.recipe import LearnerSettings, ModelSettings

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shellcamp.core.records import Sample, count_breaks
-from shellcamp.engine.policy import LocalPolicy
+from shellcamp.engine.sampler import LocalPolicy
 from shellcamp.models.endpoint import answer, read_request
 from shellcamp.models.recorder import RecordingModel
 from shellcamp.models.rendering.template import TemplateRenderer

@@ -18,7 +18,7 @@ from shellcamp.models.rendering.choice import CONTROL_TOKENS, Style, choose_rend
 from shellcamp.models.rendering.template import TemplateRenderer
 from shellcamp.models.wire import message_to_wire, tool_to_wire
 from shellcamp.recipe import ModelSettings, SamplingSettings
-from shellcamp.train.local import follow_locally
+from shellcamp.train.local_policy import follow_locally
 from shellcamp.train.losses import cross_entropy
 from shellcamp.train.trainer import open_trainer
 from tests.support.family_models import (

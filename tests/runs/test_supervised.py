@@ -23,7 +23,7 @@ from shellcamp.tasks.discover import load_tasks
 from shellcamp.tasks.held_out import HeldOutIndex
 from shellcamp.tasks.selection import interleave
 from shellcamp.train.examples import to_examples
-from shellcamp.train.local import follow_locally
+from shellcamp.train.local_policy import follow_locally
 from shellcamp.train.order import WeightedSet
 from shellcamp.train.trainer import open_trainer
 from tests.support.chat_server import call

@@ -4,7 +4,7 @@ import tracemalloc
 from contextlib import closing
 
 from shellcamp.core.records import Example
-from shellcamp.train.example_file import ExampleFile
+from shellcamp.train.examples import ExampleFile
 
 
 def test_examples_stay_on_disk(tmp_path):

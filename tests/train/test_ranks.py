@@ -24,10 +24,10 @@ from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.records import Example
 from shellcamp.engine.adapters import served_name
 from shellcamp.recipe import LearnerSettings, Recipe
-from shellcamp.train import channel
 from shellcamp.train.learner import Learner
 from shellcamp.train.losses import cross_entropy, load_loss
 from shellcamp.train.packing import deal, pack
+from shellcamp.train.ranks import channel
 from shellcamp.train.trainer import open_trainer
 from shellcamp.vllm.nccl import Communicator
 from tests.support.learners import DPPO, batch
@@ -51,7 +51,9 @@ def processes(word):
 
 
 def ranks():
-    return sorted(set(processes("shellcamp.train.rank")) - set(processes("shellcamp.train.torchrun")))
+    return sorted(
+        set(processes("shellcamp.train.ranks.rank")) - set(processes("shellcamp.train.ranks.torchrun"))
+    )
 
 
 def listening_addresses(pids):

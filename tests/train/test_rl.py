@@ -16,7 +16,7 @@ from shellcamp.engine.sampler import LocalSampler
 from shellcamp.engine.threads import compute
 from shellcamp.recipe import SamplingSettings
 from shellcamp.store.checkpoints import StageStore
-from shellcamp.train.local import SharedPolicy
+from shellcamp.train.local_policy import SharedPolicy
 from shellcamp.train.losses import dppo
 from shellcamp.vllm.server import Refused
 from tests.support.evaluation import stored

@@ -4,7 +4,7 @@ import pytest
 
 from shellcamp.core.errors import InputError
 from shellcamp.recipe import Recipe
-from shellcamp.vllm.launch import Needs, launches
+from shellcamp.vllm.launch import ServerRequirements, launches
 
 
 @pytest.fixture(autouse=True)
@@ -13,7 +13,7 @@ def every_gpu_is_visible(monkeypatch):
 
 
 def placed(training=True, **sections):
-    found = launches(Recipe.model_validate(sections), Needs("m", 8, training=training))
+    found = launches(Recipe.model_validate(sections), ServerRequirements("m", 8, training=training))
     return [(each.host, each.env["CUDA_VISIBLE_DEVICES"]) for each in found]
 
 
@@ -33,7 +33,7 @@ def test_servers_take_the_gpus_after_the_learners(monkeypatch):
 
 def test_a_broadcast_to_other_hosts_needs_an_address_that_they_reach():
     sections = {"vllm": {"hosts": ["a"]}, "learner": {"ranks": 2}}
-    needs = Needs("m", 8, training=True, nccl=True)
+    needs = ServerRequirements("m", 8, training=True, nccl=True)
     with pytest.raises(InputError, match=r"cluster\.host"):
         launches(Recipe.model_validate(sections), needs)
     (launch,) = launches(Recipe.model_validate(sections | {"cluster": {"host": "b"}}), needs)
@@ -42,8 +42,10 @@ def test_a_broadcast_to_other_hosts_needs_an_address_that_they_reach():
 
 def test_the_command_matches_the_learner():
     recipe = Recipe.model_validate({"model": {"dtype": "bfloat16"}, "vllm": {}, "rl": {"lag": 2}})
-    (launch,) = launches(recipe, Needs("m", 8, training=True, lora_rank=20))
+    (launch,) = launches(recipe, ServerRequirements("m", 8, training=True, lora_rank=20))
     for words in ('{"head_dtype": "float32"}', "lora-rank 32", "loras 3", "mode processed_logprobs"):
         assert words in " ".join(launch.argv)
-    (on_cpu,) = launches(Recipe.model_validate({"model": {"device": "cpu"}, "vllm": {}}), Needs("m", 8))
+    (on_cpu,) = launches(
+        Recipe.model_validate({"model": {"device": "cpu"}, "vllm": {}}), ServerRequirements("m", 8)
+    )
     assert ["--no-enable-chunked-prefill" in each.argv for each in (launch, on_cpu)] == [False, True]

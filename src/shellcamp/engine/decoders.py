@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from shellcamp.engine.attention import LARGEST_TILE, Slots, Strips, Tiles
+from shellcamp.engine.cuda_graphs import Graphs, bucket
 from shellcamp.engine.fused import FusedNetwork
-from shellcamp.engine.graphs import Graphs, bucket
 from shellcamp.engine.hybrid import Past, feed
 from shellcamp.engine.loading import HYBRID
 from shellcamp.engine.prefix_tree import Branch, Node, PrefixTree

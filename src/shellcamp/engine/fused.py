@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import rms_norm
 
 from shellcamp.engine.attention import Strips, Tiles
-from shellcamp.engine.graphs import Graphs
+from shellcamp.engine.cuda_graphs import Graphs
 from shellcamp.engine.linear import MergedLinear
 
 

@@ -1,6 +1,7 @@
 """Load a model by name or from a folder, and find out what its architecture allows."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.engine import attention
 from shellcamp.engine.chat import Chat, load_chat, unloadable
 from shellcamp.engine.head import Head, widen_head
-from shellcamp.engine.weights import UNWRAP, is_wrapped
+from shellcamp.engine.weights import UNWRAP, is_wrapped, write_model
 from shellcamp.recipe import ModelSettings
 from shellcamp.store.lineage import layers_of, locate
 
@@ -96,3 +97,11 @@ def check_head(network: Any) -> None:
     ours = torch.cat(list(Head(network, 1).logits(hidden_states(network, ids))), 1)
     if not torch.allclose(ours, theirs, rtol=0.02, atol=1e-3):
         raise ShellcampError(f"cannot train a {network.config.model_type!r} model: it rescales its logits")
+
+
+def write_merged(settings: ModelSettings, folder: Path) -> None:
+    chat, network = load_chat(settings), load_network(settings)
+    stored = network.state_dict()
+    tensors = [*network.named_parameters(), *network.named_buffers()]  # Tied weights come once.
+    write_model(network, {name: each.detach() for name, each in tensors if name in stored}, folder)
+    chat.save(folder)

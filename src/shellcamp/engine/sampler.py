@@ -16,9 +16,10 @@ from shellcamp.core.records import Sample
 from shellcamp.engine.attention import without_cudnn
 from shellcamp.engine.decoders import Decoder, FlatDecoder, TreeDecoder
 from shellcamp.engine.drawing import draw
-from shellcamp.engine.loading import takes_trees
+from shellcamp.engine.loading import LocalModel, load_model, takes_trees
 from shellcamp.engine.threads import compute, others_wait, sharing_cores
-from shellcamp.recipe import SamplingSettings
+from shellcamp.models.tokens import TokenResponder
+from shellcamp.recipe import ModelSettings, SamplingSettings
 
 _TOKENS_PER_LOOK = 4
 
@@ -211,3 +212,14 @@ class LocalSampler:
             if request in self._running:
                 self._retire(request)
             request.finish(ModelError(f"sampling failed: {error!r}"))
+
+
+class LocalPolicy:
+    def __init__(self, model: LocalModel, cache_tokens: int) -> None:
+        self.model = model
+        self.sampler = LocalSampler(model.network, max(cache_tokens, model.chat.context))
+        self.responder = TokenResponder(model.chat.renderer, self.sampler, model.chat.context)
+
+    @classmethod
+    async def load(cls, settings: ModelSettings) -> "LocalPolicy":
+        return await compute(lambda: cls(load_model(settings), settings.cache_tokens))

@@ -82,7 +82,7 @@ async def open_model(recipe: Recipe, folder: Path) -> AsyncIterator[Responder | 
             yield responder
     elif settings.name:
         require_torch()
-        from shellcamp.engine.policy import LocalPolicy
+        from shellcamp.engine.sampler import LocalPolicy
 
         yield (await LocalPolicy.load(settings)).responder
     else:

@@ -34,7 +34,7 @@ def export_model(source: Path, out: Path) -> ModelExport:
     if target.exists() and not target.is_dir():
         raise taken
     require_torch()
-    from shellcamp.engine.merging import write_merged
+    from shellcamp.engine.loading import write_merged
 
     with draft_for(target) as draft:
         again = holds_files(target)

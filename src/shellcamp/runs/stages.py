@@ -25,7 +25,7 @@ from shellcamp.store.checkpoints import StageStore, step_of
 from shellcamp.store.runs import MANIFEST, held_out_folders, read_manifest
 from shellcamp.store.tracking import Track, tracking
 from shellcamp.train.groups import GroupSource
-from shellcamp.train.local import follow_locally
+from shellcamp.train.local_policy import follow_locally
 from shellcamp.train.protocols import Policy, Trainer
 from shellcamp.train.rl import RlLoop
 from shellcamp.train.trainer import open_trainer

@@ -21,9 +21,8 @@ from shellcamp.store.checkpoints import StageStore
 from shellcamp.store.documents import read_document, write_document
 from shellcamp.tasks.selection import interleave
 from shellcamp.tasks.sft_data import HELD_OUT_ATTEMPT, conversations, nothing_to_train_on
-from shellcamp.train.distill import attempt, successes
-from shellcamp.train.example_file import ExampleFile
-from shellcamp.train.examples import to_examples
+from shellcamp.train.distill import run_attempts, successes
+from shellcamp.train.examples import ExampleFile, to_examples
 from shellcamp.train.protocols import Policy, Trainer
 from shellcamp.train.sft import check_unchanged, demonstrate, fit, is_finished
 from shellcamp.train.transcripts import transcribe
@@ -108,7 +107,7 @@ async def distill_stage(
         chosen = interleave(tasks.train, derive_seed(recipe.seed, "distill"))[: settings.tasks]
         # Once training has begun, a second try at an error would change the set under it.
         if not store.latest():
-            await attempt(chosen, settings.attempts, runner, policy.responder, store.rollouts, progress)
+            await run_attempts(chosen, settings.attempts, runner, policy.responder, store.rollouts, progress)
         every_reply = _began_with_every_reply(chosen, settings, store)
         for task in chosen:
             for example in successes(task, settings, store.rollouts, tally, every_reply=every_reply):

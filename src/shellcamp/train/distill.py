@@ -15,7 +15,7 @@ from shellcamp.store.rollouts import RolloutStore
 from shellcamp.train.examples import to_examples
 
 
-async def attempt(
+async def run_attempts(
     tasks: Sequence[Task],
     attempts: int,
     runner: Runner,

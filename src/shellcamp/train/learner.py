@@ -17,7 +17,7 @@ from shellcamp.core.records import Example
 from shellcamp.engine import weights
 from shellcamp.engine.adapters import AdapterFiles
 from shellcamp.engine.chat import unloadable
-from shellcamp.engine.frugal import split_mlps
+from shellcamp.engine.chunked_mlp import split_mlps
 from shellcamp.engine.head import Head
 from shellcamp.engine.linear import speed_up_training
 from shellcamp.engine.loading import LocalModel, check_head, hidden_states, takes_trees

@@ -20,8 +20,7 @@ from shellcamp.recipe.training import SupervisedSettings
 from shellcamp.rollout.runner import Runner
 from shellcamp.store.checkpoints import StageStore
 from shellcamp.tasks.selection import interleave
-from shellcamp.train.example_file import ExampleFile
-from shellcamp.train.examples import to_examples
+from shellcamp.train.examples import ExampleFile, to_examples
 from shellcamp.train.health import Faults
 from shellcamp.train.losses import cross_entropy
 from shellcamp.train.protocols import Trainer

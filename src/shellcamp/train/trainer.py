@@ -18,7 +18,7 @@ from shellcamp.train.losses import Loss
 from shellcamp.train.objective import Objective
 from shellcamp.train.packing import deal
 from shellcamp.train.protocols import Trainer
-from shellcamp.train.ranks import Ranks
+from shellcamp.train.ranks.driver import Ranks
 
 
 class LocalTrainer:

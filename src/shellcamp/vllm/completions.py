@@ -7,7 +7,7 @@ from typing import Any
 
 from shellcamp.core.errors import ModelError
 from shellcamp.recipe import SamplingSettings
-from shellcamp.vllm.server import Server
+from shellcamp.vllm.server import VllmServer
 
 ROUTE = "/v1/completions"
 _MISSING = -9999  # What vLLM gives for a log-prob that it does not have.
@@ -15,7 +15,7 @@ _SLOWEST_TOKENS_PER_SECOND = 4
 
 
 async def complete(
-    server: Server,
+    server: VllmServer,
     model: str,
     prompt: Sequence[int],
     settings: SamplingSettings,
@@ -53,7 +53,7 @@ async def complete(
     raise ModelError(f"vLLM at {server.url}: the reply is not a completion")
 
 
-def drawn(server: Server, choice: dict[str, Any]) -> tuple[tuple[int, ...], tuple[float, ...]]:
+def drawn(server: VllmServer, choice: dict[str, Any]) -> tuple[tuple[int, ...], tuple[float, ...]]:
     match choice:
         case {"finish_reason": reason} if reason not in ("stop", "length"):
             raise ModelError(f"vLLM at {server.url}: the request ended by {reason!r}")
@@ -63,7 +63,7 @@ def drawn(server: Server, choice: dict[str, Any]) -> tuple[tuple[int, ...], tupl
     raise ModelError(f"vLLM at {server.url}: the reply has no token ids; use vLLM 0.32 or later")
 
 
-async def score(server: Server, model: str, ids: Sequence[int], salt: str) -> tuple[float, ...]:
+async def score(server: VllmServer, model: str, ids: Sequence[int], salt: str) -> tuple[float, ...]:
     """The log-prob of each token after the first, at temperature 1.
 
     By one request each, which takes the path of sampling. `prompt_logprobs` does not, and crashes a
@@ -83,7 +83,7 @@ async def score(server: Server, model: str, ids: Sequence[int], salt: str) -> tu
     return _checked(server, logprobs, len(ids) - 1)
 
 
-def _checked(server: Server, logprobs: Sequence[Any], count: int) -> tuple[float, ...]:
+def _checked(server: VllmServer, logprobs: Sequence[Any], count: int) -> tuple[float, ...]:
     usable = (isinstance(each, int | float) and math.isfinite(each) and each > _MISSING for each in logprobs)
     if len(logprobs) != count or not all(usable):
         raise ModelError(f"vLLM at {server.url}: a token came without a usable log-prob")

@@ -12,7 +12,7 @@ from typing import Any
 
 from shellcamp.core.clock import stopped
 from shellcamp.core.errors import ModelError, ShellcampError
-from shellcamp.vllm.server import POLL_SECONDS, Cut, Server
+from shellcamp.vllm.server import POLL_SECONDS, Cut, VllmServer
 
 logger = logging.getLogger(__name__)
 RESTARTS = 3
@@ -21,11 +21,11 @@ LABEL = "shellcamp-"
 
 
 @dataclass(eq=False)
-class Weights:
+class WeightUpdate:
     """One update. Version numbers repeat, so the label alone names an adapter or salts a cache."""
 
     version: int
-    install: Callable[["Weights", Sequence[Server]], Awaitable[None]]
+    install: Callable[["WeightUpdate", Sequence[VllmServer]], Awaitable[None]]
     """Runs under the fleet's lock, and reports a server that fails with `Fleet.each`."""
     adapter: bool = False
     in_place: bool = False
@@ -34,18 +34,18 @@ class Weights:
     label: str = field(default_factory=lambda: LABEL + secrets.token_hex(8))
     users: int = 0
 
-    def name(self, server: Server) -> str:
+    def name(self, server: VllmServer) -> str:
         return self.label if self.adapter else server.model
 
 
 class Fleet:
-    def __init__(self, servers: Sequence[Server]) -> None:
+    def __init__(self, servers: Sequence[VllmServer]) -> None:
         self.servers = servers
         self.lock = asyncio.Lock()
         """Held while weights, or the use of a shared GPU, change."""
-        self.serving: dict[Server, Weights] = {}
+        self.serving: dict[VllmServer, WeightUpdate] = {}
         """Only these may be asked. The others are down, or not yet up to date."""
-        self.history: list[Weights] = []
+        self.history: list[WeightUpdate] = []
         self.updating = False
         self.clocks: list[asyncio.Timeout | None] = []
         """Of the agents whose requests are in flight."""
@@ -53,14 +53,14 @@ class Fleet:
         """Set while the servers sleep."""
         self.shared = False
         self.fault: ShellcampError | None = None
-        self.absent: dict[Server, str] = {}
+        self.absent: dict[VllmServer, str] = {}
         """Not worth waiting for, and why."""
         self.restarts = 0
         self._changed = asyncio.Event()
         self._keepers: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
-        async def reach(server: Server) -> None:
+        async def reach(server: VllmServer) -> None:
             await (server.start() if server.launch else server.call("/health"))
 
         starts = [asyncio.create_task(reach(server)) for server in self.servers]
@@ -86,7 +86,7 @@ class Fleet:
         self._changed.set()
         self._changed = asyncio.Event()
 
-    def lose(self, server: Server, life: int, reason: object) -> None:
+    def lose(self, server: VllmServer, life: int, reason: object) -> None:
         """`life` is the server's when the trouble began, so that late news of an old death does no harm."""
         if server.life == life:
             logger.warning("a server is out of use until it has the current weights: %s", reason)
@@ -94,10 +94,12 @@ class Fleet:
             self.serving.pop(server, None)
             self._notify()
 
-    async def each(self, servers: Iterable[Server], work: Callable[[Server], Awaitable[Any]]) -> list[Server]:
+    async def each(
+        self, servers: Iterable[VllmServer], work: Callable[[VllmServer], Awaitable[Any]]
+    ) -> list[VllmServer]:
         """Returns those that did it. One that died is lost; a refusal by a living one is raised."""
 
-        async def attempt(server: Server) -> bool:
+        async def attempt(server: VllmServer) -> bool:
             life = server.life
             try:
                 await work(server)
@@ -114,7 +116,7 @@ class Fleet:
                 raise result
         return [server for server, done in zip(servers, results, strict=True) if done]
 
-    async def publish(self, weights: Weights) -> None:
+    async def publish(self, weights: WeightUpdate) -> None:
         """Under the lock. Afterwards no new request gets other weights."""
         if self.fault:
             raise self.fault
@@ -131,10 +133,10 @@ class Fleet:
             self._notify()
         self._keepers = self._keepers or [asyncio.create_task(self._keep(each)) for each in self.servers]
 
-    def _up(self) -> list[Server]:
+    def _up(self) -> list[VllmServer]:
         return list(self.serving) if self._keepers else [each for each in self.servers if not each.life]
 
-    async def _install(self, servers: list[Server]) -> None:
+    async def _install(self, servers: list[VllmServer]) -> None:
         weights, lives = self.history[-1], {server: server.life for server in servers}
         try:
             await weights.install(weights, servers)
@@ -158,7 +160,7 @@ class Fleet:
             self.before_waking = None
             self._notify()
 
-    async def _keep(self, server: Server) -> None:
+    async def _keep(self, server: VllmServer) -> None:
         failures = 0
         while not self.fault:
             failures = (0 if await self._watch(server) > 3600 else failures) + 1
@@ -177,7 +179,7 @@ class Fleet:
             self._notify()
         self._notify()
 
-    async def _watch(self, server: Server) -> float:
+    async def _watch(self, server: VllmServer) -> float:
         """Until it is lost. Returns how long it served."""
         since = time.monotonic()
         while server in self.serving:
@@ -187,7 +189,7 @@ class Fleet:
             await asyncio.sleep(POLL_SECONDS)
         return time.monotonic() - since
 
-    async def _restore(self, server: Server) -> None:
+    async def _restore(self, server: VllmServer) -> None:
         if not server.launch:
             await self._await_return(server)
         elif not self.shared:
@@ -198,7 +200,7 @@ class Fleet:
                 await server.start()
             await self._install([server])
 
-    async def _await_return(self, server: Server) -> None:
+    async def _await_return(self, server: VllmServer) -> None:
         deadline = time.monotonic() + server.timeout
         while not await server.healthy():
             if time.monotonic() > deadline and server not in self.absent:

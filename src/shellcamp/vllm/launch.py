@@ -14,7 +14,7 @@ _MOST_ADAPTERS = 8  # In one batch. Requests for a further one wait in the serve
 
 
 @dataclass(frozen=True)
-class Needs:
+class ServerRequirements:
     """What a run or an evaluation asks of its servers."""
 
     model: str
@@ -39,7 +39,7 @@ class Launch:
     address: str = "127.0.0.1"
 
 
-def launches(recipe: Recipe, needs: Needs) -> list[Launch]:
+def launches(recipe: Recipe, needs: ServerRequirements) -> list[Launch]:
     vllm = recipe.vllm
     assert vllm
     taken = _learner_gpus(recipe) if needs.training and not vllm.share_gpu else {}
@@ -90,7 +90,9 @@ def _devices(gpus: list[int], host: str) -> str:
     return ",".join(names[index] for index in gpus)
 
 
-def _interface(learner: LearnerSettings, cluster: ClusterSettings, needs: Needs, host: str) -> dict[str, str]:
+def _interface(
+    learner: LearnerSettings, cluster: ClusterSettings, needs: ServerRequirements, host: str
+) -> dict[str, str]:
     """Ranks that meet on loopback keep NCCL there too, and a broadcast needs both sides on one network."""
     several = learner.world_size > 1
     if not (needs.nccl and several and cluster.host.startswith(("127.", "localhost"))):
@@ -102,7 +104,7 @@ def _interface(learner: LearnerSettings, cluster: ClusterSettings, needs: Needs,
     return {"NCCL_SOCKET_IFNAME": "lo"}
 
 
-def _command(vllm: VllmSettings, model: ModelSettings, needs: Needs, lag: int) -> list[str]:
+def _command(vllm: VllmSettings, model: ModelSettings, needs: ServerRequirements, lag: int) -> list[str]:
     options: dict[str, object] = {
         "served-model-name": MODEL,
         "dtype": model.dtype,
@@ -131,7 +133,7 @@ def _command(vllm: VllmSettings, model: ModelSettings, needs: Needs, lag: int) -
     return [*vllm.command, "serve", needs.model, *words, *(f"--{flag}" for flag in flags), *vllm.arguments]
 
 
-def _environment(vllm: VllmSettings, needs: Needs) -> dict[str, str]:
+def _environment(vllm: VllmSettings, needs: ServerRequirements) -> dict[str, str]:
     env = dict.fromkeys(("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "HF_HUB_DISABLE_TELEMETRY"), "1")
     env["VLLM_HOST_IP"] = "127.0.0.1"  # For the sockets between a server's own processes.
     # A launcher such as ssh passes on no environment.

@@ -16,11 +16,11 @@ from shellcamp.models.tokens import TokenResponder
 from shellcamp.recipe import Recipe, SamplingSettings
 from shellcamp.store.lineage import layers_of
 from shellcamp.vllm.checks import check, check_servers
-from shellcamp.vllm.fleet import Fleet, Weights
-from shellcamp.vllm.launch import Needs
-from shellcamp.vllm.probe import Probe
+from shellcamp.vllm.fleet import Fleet, WeightUpdate
+from shellcamp.vllm.launch import ServerRequirements
+from shellcamp.vllm.probe import ParityProbe
 from shellcamp.vllm.sampler import VllmSampler
-from shellcamp.vllm.server import Server, servers_for
+from shellcamp.vllm.server import VllmServer, servers_for
 from shellcamp.vllm.transfer import NcclSender, WeightSource, send_adapter, send_files
 from shellcamp.vllm.updates import find_model, rouse, unload_adapter
 
@@ -31,9 +31,9 @@ class ServedPolicy:
     def __init__(
         self,
         sampling: SamplingSettings,
-        probe: Probe,
+        probe: ParityProbe,
         chat: Chat,
-        needs: Needs,
+        needs: ServerRequirements,
         fleet: Fleet,
         trainer: WeightSource,
         files: Path,
@@ -63,7 +63,7 @@ class ServedPolicy:
 
     async def update(self, version: int) -> dict[str, float]:
         fleet, adapter = self._fleet, bool(self._needs.lora_rank)
-        weights = Weights(version, self._install, adapter=adapter, in_place=not adapter)
+        weights = WeightUpdate(version, self._install, adapter=adapter, in_place=not adapter)
         async with fleet.lock:
             await self._take_gpu()
             if not self._needs.nccl:
@@ -75,7 +75,7 @@ class ServedPolicy:
         metrics = {"vllm_servers": float(len(fleet.serving)), "vllm_restarts": float(fleet.restarts)}
         return metrics | ({"probe_gap": max(self._gaps)} if self._gaps else {})
 
-    async def _export(self, weights: Weights) -> None:
+    async def _export(self, weights: WeightUpdate) -> None:
         folder = weights.folder = self._files / weights.label
         folder.mkdir(parents=True)
         await self._trainer.export(folder)
@@ -83,17 +83,17 @@ class ServedPolicy:
             await asyncio.to_thread(write_adapter, [folder], folder, self._needs.wrapped)
         self._expected = await self._trainer.logprobs(self._probe.ids)
 
-    async def _install(self, weights: Weights, servers: Sequence[Server]) -> None:
+    async def _install(self, weights: WeightUpdate, servers: Sequence[VllmServer]) -> None:
         fleet, probe = self._fleet, self._probe
 
-        async def admit(server: Server) -> None:
+        async def admit(server: VllmServer) -> None:
             await find_model(server, self._needs.model, replaced=weights.in_place)
             if not server.launch and (weights.in_place or fleet.shared):
                 await rouse(server, shared=fleet.shared)
             if self._tempered:
                 await probe.check_temperature(server)
 
-        async def compare(server: Server) -> None:
+        async def compare(server: VllmServer) -> None:
             self._gaps.append(await probe.compare(server, weights, self._expected))
 
         known = [server for server in servers if server in fleet.serving]
@@ -117,13 +117,15 @@ async def follow_on_vllm(recipe: Recipe, trainer: WeightSource, folder: Path) ->
     on_gpus = recipe.model.device != "cpu" and (bool(recipe.learner.hosts) or torch.cuda.is_available())
     # NCCL cannot join two ranks on one GPU.
     nccl = vllm.transfer == "nccl" or (vllm.transfer == "auto" and on_gpus and not (rank or vllm.share_gpu))
-    needs = Needs(whole, chat.context, training=True, lora_rank=rank, nccl=nccl, wrapped=_is_wrapped(whole))
+    needs = ServerRequirements(
+        whole, chat.context, training=True, lora_rank=rank, nccl=nccl, wrapped=_is_wrapped(whole)
+    )
     if vllm.share_gpu:
         await trainer.set_resident(False)
     async with _open_fleet(recipe, needs, folder) as (fleet, files):
         fleet.shared = vllm.share_gpu
         policy = ServedPolicy(
-            recipe.sampling, Probe(vllm, recipe.model, chat), chat, needs, fleet, trainer, files
+            recipe.sampling, ParityProbe(vllm, recipe.model, chat), chat, needs, fleet, trainer, files
         )
         await policy.update(0)
         yield policy
@@ -135,17 +137,17 @@ async def serve_on_vllm(recipe: Recipe, folder: Path) -> AsyncIterator[Responder
     assert recipe.vllm
     check_servers(recipe.vllm)
     chat, (whole, adapters) = await asyncio.to_thread(load_chat, recipe.model), layers_of(recipe.model.name)
-    needs = Needs(whole, chat.context, lora_rank=rank_of(adapters), wrapped=_is_wrapped(whole))
-    probe = Probe(recipe.vllm, recipe.model, chat)
+    needs = ServerRequirements(whole, chat.context, lora_rank=rank_of(adapters), wrapped=_is_wrapped(whole))
+    probe = ParityProbe(recipe.vllm, recipe.model, chat)
     async with _open_fleet(recipe, needs, folder) as (fleet, files):
 
-        async def install(weights: Weights, servers: Sequence[Server]) -> None:
+        async def install(weights: WeightUpdate, servers: Sequence[VllmServer]) -> None:
             servers = await fleet.each(servers, lambda server: find_model(server, whole, replaced=False))
             if adapters:
                 servers = await send_adapter(fleet, weights, servers)
                 await probe.check_adapters(fleet, weights, servers)
 
-        weights = Weights(0, install, adapter=bool(adapters))
+        weights = WeightUpdate(0, install, adapter=bool(adapters))
         if adapters:
             weights.folder = files / weights.label
             await asyncio.to_thread(write_adapter, adapters, weights.folder, needs.wrapped)
@@ -155,7 +157,9 @@ async def serve_on_vllm(recipe: Recipe, folder: Path) -> AsyncIterator[Responder
 
 
 @asynccontextmanager
-async def _open_fleet(recipe: Recipe, needs: Needs, folder: Path) -> AsyncIterator[tuple[Fleet, Path]]:
+async def _open_fleet(
+    recipe: Recipe, needs: ServerRequirements, folder: Path
+) -> AsyncIterator[tuple[Fleet, Path]]:
     fleet, files = Fleet(servers_for(recipe, needs, folder)), folder.resolve() / _FILES
     shutil.rmtree(files, ignore_errors=True)  # Of a run that was killed.
     try:
@@ -170,7 +174,7 @@ async def _open_fleet(recipe: Recipe, needs: Needs, folder: Path) -> AsyncIterat
             shutil.rmtree(files, ignore_errors=True)
 
 
-async def _retire(fleet: Fleet, old: Sequence[Weights]) -> None:
+async def _retire(fleet: Fleet, old: Sequence[WeightUpdate]) -> None:
     for weights in old:
         if weights.folder:
             if weights.adapter:

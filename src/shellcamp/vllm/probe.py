@@ -11,8 +11,8 @@ from shellcamp.engine.adapters import canaries
 from shellcamp.engine.chat import Chat
 from shellcamp.recipe import ModelSettings, SamplingSettings, VllmSettings
 from shellcamp.vllm.completions import complete, drawn, score
-from shellcamp.vllm.fleet import Fleet, Weights
-from shellcamp.vllm.server import Server
+from shellcamp.vllm.fleet import Fleet, WeightUpdate
+from shellcamp.vllm.server import VllmServer
 from shellcamp.vllm.updates import load_adapter, unload_adapter
 
 TOLERANCE = {"float32": 0.005, "bfloat16": 0.15}
@@ -28,14 +28,14 @@ du -ah /var/log | sort -rh | head -n 5
 The command ended with exit code 0, so the task is done."""
 
 
-class Probe:
+class ParityProbe:
     def __init__(self, vllm: VllmSettings, model: ModelSettings, chat: Chat) -> None:
         self.ids = chat.tokenizer.encode(_TEXT)[: min(_TOKENS, chat.context - 1)]
         self._tolerance = vllm.tolerance or TOLERANCE[model.dtype]
         self._before: Sequence[float] = ()
         self._heard = False
 
-    async def compare(self, server: Server, weights: Weights, expected: Sequence[float]) -> float:
+    async def compare(self, server: VllmServer, weights: WeightUpdate, expected: Sequence[float]) -> float:
         served = await score(server, weights.name(server), self.ids, weights.label)
         if not (gap := _gap(served, expected)) <= self._tolerance:
             raise ShellcampError(
@@ -48,7 +48,9 @@ class Probe:
     def passed(self, expected: Sequence[float]) -> None:
         self._before = expected
 
-    async def _cause(self, server: Server, weights: Weights, served: Sequence[float], gap: float) -> str:
+    async def _cause(
+        self, server: VllmServer, weights: WeightUpdate, served: Sequence[float], gap: float
+    ) -> str:
         if self._before and _gap(served, self._before) < gap / 2:
             return "the update had no effect there. Its log may name weights that it did not load."
         if weights.adapter and self._before:
@@ -61,7 +63,7 @@ class Probe:
             return "only a part of the update arrived. Its log may name weights that it did not load."
         return "it serves another model or revision than model.name, or a quantized one."
 
-    async def check_temperature(self, server: Server) -> None:
+    async def check_temperature(self, server: VllmServer) -> None:
         """With one token to choose from, a log-prob that follows the sampling settings is 0."""
         settings, only = SamplingSettings(max_tokens=1), self.ids[-1:]
         choice = await complete(server, server.model, self.ids, settings, salt="one", allowed_token_ids=only)
@@ -71,13 +73,15 @@ class Probe:
                 "start it with --logprobs-mode processed_logprobs"
             )
 
-    async def check_adapters(self, fleet: Fleet, weights: Weights, servers: Sequence[Server]) -> None:
+    async def check_adapters(
+        self, fleet: Fleet, weights: WeightUpdate, servers: Sequence[VllmServer]
+    ) -> None:
         """A young adapter moves the log-probs by less than the tolerance, so try loud ones in its place."""
         for server in servers:
             if not (server.launch and self._heard):  # Those that we start are all alike.
                 self._heard |= bool(await fleet.each([server], lambda one: self._try_canaries(one, weights)))
 
-    async def _try_canaries(self, server: Server, weights: Weights) -> None:
+    async def _try_canaries(self, server: VllmServer, weights: WeightUpdate) -> None:
         assert weights.folder
         folder = weights.folder / secrets.token_hex(4)
         ids = self.ids[:_CANARY_TOKENS]

@@ -10,8 +10,8 @@ from shellcamp.core.errors import ModelError
 from shellcamp.core.records import Sample
 from shellcamp.recipe import SamplingSettings
 from shellcamp.vllm.completions import complete, drawn
-from shellcamp.vllm.fleet import Fleet, Weights
-from shellcamp.vllm.server import Refused, Server, Unreached
+from shellcamp.vllm.fleet import Fleet, WeightUpdate
+from shellcamp.vllm.server import Refused, Unreached, VllmServer
 from shellcamp.vllm.updates import weight_label
 
 _PINS = 1 << 16  # Nothing tells of a rollout's end, so the least recent pin is dropped.
@@ -25,9 +25,9 @@ class _Forgot(ModelError):
 class VllmSampler:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
-        self._pins: dict[int, Server] = {}
-        self._busy: Counter[Server] = Counter()
-        self._pinned: Counter[Server] = Counter()
+        self._pins: dict[int, VllmServer] = {}
+        self._busy: Counter[VllmServer] = Counter()
+        self._pinned: Counter[VllmServer] = Counter()
 
     async def sample(
         self,
@@ -66,14 +66,14 @@ class VllmSampler:
                 self._busy[server] -= 1
                 fleet.clocks.remove(clock)
 
-    async def _check_not_silent(self, server: Server, life: int) -> None:
+    async def _check_not_silent(self, server: VllmServer, life: int) -> None:
         """For when the agent's time is up: time lost to a dead server must not be graded."""
         if server.life != life or not await server.healthy(_SILENT_SECONDS):
             error = ModelError(f"the agent's time ran out while vLLM at {server.url} did not answer")
             self._fleet.lose(server, life, error)
             raise error
 
-    async def _server_for(self, rollout: int) -> Server:
+    async def _server_for(self, rollout: int) -> VllmServer:
         fleet = self._fleet
         while fleet.fault or fleet.updating or fleet.before_waking or not fleet.serving:
             if fleet.fault:
@@ -97,8 +97,8 @@ class VllmSampler:
 
     async def _ask(
         self,
-        server: Server,
-        weights: Weights,
+        server: VllmServer,
+        weights: WeightUpdate,
         prompt: Sequence[int],
         settings: SamplingSettings,
         stop: Sequence[int],

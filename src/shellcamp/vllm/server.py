@@ -17,7 +17,7 @@ from shellcamp.core.files import write_atomic
 from shellcamp.recipe import Recipe
 from shellcamp.vllm import key_guard
 from shellcamp.vllm.checks import root_url
-from shellcamp.vllm.launch import MODEL, Launch, Needs, launches
+from shellcamp.vllm.launch import MODEL, Launch, ServerRequirements, launches
 
 START_SECONDS = 3600  # It may have to download the model, and compile.
 POLL_SECONDS = 0.5
@@ -41,7 +41,7 @@ class Refused(ModelError):
         self.status = status
 
 
-class Server:
+class VllmServer:
     def __init__(self, source: str | Launch, log: Path, timeout: float) -> None:
         self.launch = None if isinstance(source, str) else source
         self.url = root_url(source) if isinstance(source, str) else ""
@@ -149,7 +149,7 @@ class Server:
             await self._idle.pop().aclose()
 
 
-def servers_for(recipe: Recipe, needs: Needs, logs: Path) -> list[Server]:
+def servers_for(recipe: Recipe, needs: ServerRequirements, logs: Path) -> list[VllmServer]:
     assert recipe.vllm
     sources: list[str | Launch] = [*(recipe.vllm.urls or launches(recipe, needs))]
-    return [Server(each, logs / f"vllm-{n}.log", recipe.model.timeout) for n, each in enumerate(sources)]
+    return [VllmServer(each, logs / f"vllm-{n}.log", recipe.model.timeout) for n, each in enumerate(sources)]

@@ -10,8 +10,8 @@ from torch import Tensor
 from shellcamp.core.errors import ShellcampError
 from shellcamp.engine.adapters import served_name
 from shellcamp.vllm.broadcast import Broadcast
-from shellcamp.vllm.fleet import Fleet, Weights
-from shellcamp.vllm.server import Server
+from shellcamp.vllm.fleet import Fleet, WeightUpdate
+from shellcamp.vllm.server import VllmServer
 from shellcamp.vllm.updates import load_adapter, pause, reload, resume
 
 
@@ -34,15 +34,17 @@ class WeightSource(Protocol):
         """Leave the GPU to a server, or come back to it."""
 
 
-async def send_adapter(fleet: Fleet, weights: Weights, servers: Sequence[Server]) -> list[Server]:
+async def send_adapter(
+    fleet: Fleet, weights: WeightUpdate, servers: Sequence[VllmServer]
+) -> list[VllmServer]:
     """Each returns the servers that now have the weights."""
     folder = weights.folder
     assert folder
     return await fleet.each(servers, lambda server: load_adapter(server, weights.label, folder))
 
 
-async def send_files(fleet: Fleet, weights: Weights, servers: Sequence[Server]) -> list[Server]:
-    async def swap(server: Server) -> None:
+async def send_files(fleet: Fleet, weights: WeightUpdate, servers: Sequence[VllmServer]) -> list[VllmServer]:
+    async def swap(server: VllmServer) -> None:
         assert weights.folder
         await pause(server)
         await reload(server, weights.folder)
@@ -54,17 +56,19 @@ async def send_files(fleet: Fleet, weights: Weights, servers: Sequence[Server]) 
 class NcclSender:
     def __init__(self, trainer: WeightSource, wrapped: bool) -> None:
         self._trainer, self._wrapped = trainer, wrapped
-        self._members: dict[Server, int] = {}
+        self._members: dict[VllmServer, int] = {}
         self._group = ""
 
-    async def __call__(self, fleet: Fleet, weights: Weights, servers: Sequence[Server]) -> list[Server]:
-        workers: dict[Server, int] = {}
+    async def __call__(
+        self, fleet: Fleet, weights: WeightUpdate, servers: Sequence[VllmServer]
+    ) -> list[VllmServer]:
+        workers: dict[VllmServer, int] = {}
 
-        async def prepare(server: Server) -> None:
+        async def prepare(server: VllmServer) -> None:
             workers[server] = (await server.call("/get_world_size"))["world_size"]
             await pause(server)
 
-        async def finish(server: Server) -> None:
+        async def finish(server: VllmServer) -> None:
             await server.call("/finish_weight_update", {})
             await resume(server, weights.label)
 

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from shellcamp.core.errors import InputError, ModelError
 from shellcamp.vllm.fleet import LABEL
-from shellcamp.vllm.server import Refused, Server
+from shellcamp.vllm.server import Refused, VllmServer
 
 _LORA = "start it with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, where it can read these files"
 _DEV = "start it with VLLM_SERVER_DEV_MODE=1"
 
 
-async def find_model(server: Server, name: str, *, replaced: bool) -> None:
+async def find_model(server: VllmServer, name: str, *, replaced: bool) -> None:
     """Learn what a given server calls its model. Unless that will be `replaced`, it must be `name`."""
     if server.launch:
         return
@@ -32,11 +32,11 @@ async def find_model(server: Server, name: str, *, replaced: bool) -> None:
             raise InputError(f"vllm.urls: {server.url} holds the weights of a training run; restart it")
 
 
-async def weight_label(server: Server) -> object:
+async def weight_label(server: VllmServer) -> object:
     return ((await server.call("/weight_info")) or {}).get("weight_version")
 
 
-async def rouse(server: Server, *, shared: bool) -> None:
+async def rouse(server: VllmServer, *, shared: bool) -> None:
     """A run that was killed, or that lost touch with it, may have left it asleep or paused."""
     try:
         if shared:
@@ -46,7 +46,7 @@ async def rouse(server: Server, *, shared: bool) -> None:
         raise InputError(f"vllm.urls: {server.url} cannot sleep or take full weights; {_DEV}") from error
 
 
-async def load_adapter(server: Server, name: str, folder: Path) -> None:
+async def load_adapter(server: VllmServer, name: str, folder: Path) -> None:
     try:
         await server.call("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
     except Refused as error:
@@ -56,22 +56,22 @@ async def load_adapter(server: Server, name: str, folder: Path) -> None:
         raise ModelError(f"{error}; {hint}" if error.status == 404 else str(error)) from error
 
 
-async def unload_adapter(server: Server, name: str) -> None:
+async def unload_adapter(server: VllmServer, name: str) -> None:
     with suppress(ModelError):  # It has restarted since, or is down.
         await server.call("/v1/unload_lora_adapter", {"lora_name": name})
 
 
-async def pause(server: Server) -> None:
+async def pause(server: VllmServer) -> None:
     """Requests in flight keep their place and their cache. The salt keeps new ones out of it."""
     await server.call("/pause?mode=keep&clear_cache=false", {})
 
 
-async def reload(server: Server, folder: Path) -> None:
+async def reload(server: VllmServer, folder: Path) -> None:
     await server.call(
         "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
     )
 
 
-async def resume(server: Server, label: str) -> None:
+async def resume(server: VllmServer, label: str) -> None:
     await server.call("/update_weight_version", {"new_version": label})
     await server.call("/resume", {})

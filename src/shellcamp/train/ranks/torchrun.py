@@ -4,7 +4,7 @@ import sys
 
 from torch.distributed import run
 
-from shellcamp.train.channel import serve_store
+from shellcamp.train.ranks.channel import serve_store
 
 if __name__ == "__main__":
     store = serve_store("127.0.0.1")  # torchrun takes up a store that its process has on the same port.

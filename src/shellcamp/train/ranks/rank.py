@@ -19,8 +19,8 @@ from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.engine.loading import choose_device, load_model
 from shellcamp.engine.threads import compute
 from shellcamp.recipe import Recipe
-from shellcamp.train.channel import connect
 from shellcamp.train.learner import Learner
+from shellcamp.train.ranks.channel import connect
 
 _PATIENCE = timedelta(hours=1)  # For a rank that loads or writes a large model. A dead one is seen at once.
 

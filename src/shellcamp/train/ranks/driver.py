@@ -15,8 +15,8 @@ from typing import Any, NoReturn
 from shellcamp.core.children import Child
 from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.recipe import Recipe
-from shellcamp.train.channel import accept, serve_store
-from shellcamp.train.rank import Place
+from shellcamp.train.ranks.channel import accept, serve_store
+from shellcamp.train.ranks.rank import Place
 
 _START_SECONDS = 900
 _GRACE_SECONDS = 10  # After one rank's error, for the others' answers and for torchrun's report.
@@ -68,9 +68,9 @@ class Ranks:
             for name in ("PYTHONPATH", "HF_HOME", "HF_HUB_OFFLINE")
             if name in os.environ
         }
-        argv = [sys.executable, "-m", "shellcamp.train.torchrun", f"--nproc-per-node={self._each}"]
+        argv = [sys.executable, "-m", "shellcamp.train.ranks.torchrun", f"--nproc-per-node={self._each}"]
         return Child(
-            [*argv, "-m", "shellcamp.train.rank"],
+            [*argv, "-m", "shellcamp.train.ranks.rank"],
             self._logs / f"learner-{node}.log",
             env=env,
             host=self._hosts[node],

@@ -6,7 +6,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcon
 from pathlib import Path
 
 from shellcamp.engine.loading import load_model
-from shellcamp.engine.policy import LocalPolicy
+from shellcamp.engine.sampler import LocalPolicy
 from shellcamp.engine.threads import compute
 from shellcamp.recipe import Recipe
 from shellcamp.train.learner import Learner
