@@ -29,8 +29,8 @@ def without_guard() -> Iterator[None]:
         patches.enter_context(mock.patch.object(verifier, "witness_variables", return_value={}))
         for owner, method in (
             (EvidenceChecker, "findings"),
-            (TamperingScanner, "inspect"),
-            (TamperingScanner, "accept"),
+            (TamperingScanner, "scan"),
+            (TamperingScanner, "record_baseline"),
         ):
             patches.enter_context(mock.patch.object(owner, method, return_value=[]))
         yield

@@ -1,1 +1,6 @@
-"""The live side of a task."""
+"""Environments: what a task becomes while it is played, with its tools, its sandbox and its grading.
+
+Read `kind.py` first. Each kind of task has a folder with its reader and its environment: `terminal/`,
+`tools/`, `question/` and `openenv/`. `maker.py` builds the images and makes an environment for each
+rollout. `session/` and `program/` run an agent's Python cells and an outside agent's program in a sandbox.
+"""

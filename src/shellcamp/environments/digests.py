@@ -1,4 +1,8 @@
-"""Digests of a task's files that another name, byte order mark or line ending does not change."""
+"""Digests of a task's files, by which copies of a task are recognised.
+
+A digest does not change when the task is renamed, or when its files get a byte order mark or other line
+endings.
+"""
 
 import hashlib
 import os
@@ -10,17 +14,19 @@ from shellcamp.core.files import MAX_TEXT_BYTES, hash_file, without_bom
 
 
 def entries_below(folder: str | Path) -> Iterator[os.DirEntry[str]]:
-    """All but the folders, in a fixed order. No link below `folder` is followed."""
-    waiting = _last_first(folder)  # A stack, since a refused task may be too deep for recursion.
+    """Yield every entry below `folder` that is not a folder, in a fixed order. Links are not followed."""
+    # This uses a stack, because the folders of a refused task may be nested too deeply for recursion.
+    waiting = _entries_in_reverse(folder)
     while waiting:
         entry = waiting.pop()
         if entry.is_dir(follow_symlinks=False):
-            waiting += _last_first(entry.path)
+            waiting += _entries_in_reverse(entry.path)
         else:
             yield entry
 
 
-def _last_first(folder: str | Path) -> list[os.DirEntry[str]]:
+def _entries_in_reverse(folder: str | Path) -> list[os.DirEntry[str]]:
+    """List a folder by name, from last to first. A folder that cannot be listed counts as empty."""
     with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
         return sorted(os.scandir(folder), key=lambda entry: entry.name, reverse=True)
     return []
@@ -29,24 +35,25 @@ def _last_first(folder: str | Path) -> list[os.DirEntry[str]]:
 def digest_of_folders(settings: object, folders: Iterable[Path]) -> str:
     """Digest some settings, and the names and contents of all files below the folders."""
     files = [
-        [(entry.path.removeprefix(str(folder)), _content(entry)) for entry in entries_below(folder)]
+        [(entry.path.removeprefix(str(folder)), _digest_of_entry(entry)) for entry in entries_below(folder)]
         for folder in folders
     ]
     return hashlib.sha256(ascii((settings, files)).encode()).hexdigest()
 
 
-def _content(entry: os.DirEntry[str]) -> str:
-    if not entry.is_file(follow_symlinks=False):
-        return os.readlink(entry.path) if entry.is_symlink() else ""
-    return _of_file(entry.path)
+def _digest_of_entry(entry: os.DirEntry[str]) -> str:
+    """Return a file's digest or a link's target. Any other entry, such as a FIFO, has no content."""
+    if entry.is_file(follow_symlinks=False):
+        return _digest_of_file(entry.path)
+    return os.readlink(entry.path) if entry.is_symlink() else ""
 
 
 def digest_of_files(*files: Path) -> str:
     """Digest the contents of the files, whatever their names."""
-    return " ".join(map(_of_file, files))
+    return " ".join(map(_digest_of_file, files))
 
 
-def _of_file(path: str | Path) -> str:
+def _digest_of_file(path: str | Path) -> str:
     if os.path.getsize(path) > MAX_TEXT_BYTES:
         return hash_file(path)
     data = Path(path).read_bytes()

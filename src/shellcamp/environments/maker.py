@@ -1,9 +1,11 @@
 """Check that tasks can run here, build their images, and make an environment for each rollout."""
 
 import asyncio
+import os
+import re
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -12,7 +14,6 @@ from typing import Any
 from shellcamp.core.errors import InputError, SandboxError
 from shellcamp.core.protocols import Environment, Progress, Sandbox
 from shellcamp.core.task import SESSION_CONTAINER, Container, Task
-from shellcamp.environments import host_variables
 from shellcamp.environments.kind import all_kinds, kind_of, offers
 from shellcamp.environments.session.environment import SessionEnvironment
 from shellcamp.recipe import SandboxSettings
@@ -24,63 +25,100 @@ from shellcamp.sandbox.images.kit import Kit
 from shellcamp.sandbox.images.substitutes import substitute_for
 from shellcamp.sandbox.native.sandbox import refusals_on_any_host
 
-_SESSION = Task(
+_REMOTE_SESSION = Task(
     name="session", family="", digest="", instruction="", path=Path("openenv:"), container=SESSION_CONTAINER
 )
-"""Stands for all remote tasks. Only the code agent needs a sandbox for them."""
+"""The owner of the sandboxes of all tasks on a server. Only the code agent's Python needs such a sandbox."""
+_HOST_VARIABLE = re.compile(r"\$\{([^}:]+)(?::-(.*))?\}")
+"""Matches `${NAME}` and `${NAME:-default}`. As in Harbor, it must be the whole value."""
+_QUIET_SECONDS = 2
+"""No progress is shown for this long, so that a run whose images are all cached shows none."""
 
 
 def refused(task: Task, reason: object) -> Task:
-    text = str(reason)
-    return task.model_copy(
-        update={"refusal": text if text.startswith(str(task.path)) else f"{task.path}: {text}"}
-    )
+    """Return a copy of the task that is refused for this reason. The refusal starts with the task's path."""
+    refusal = str(reason)
+    if not refusal.startswith(str(task.path)):
+        refusal = f"{task.path}: {refusal}"
+    return task.model_copy(update={"refusal": refusal})
 
 
 def refusals_among(tasks: Sequence[Task]) -> list[str]:
-    """Raises InputError if no task can run."""
+    """Return the refusals of the tasks that cannot run. Raise InputError if that is all of them."""
     refusals = [task.refusal for task in tasks if task.refusal]
     if len(refusals) == len(tasks):
-        raise InputError(refusals[0] + f" (none of the {len(tasks)} tasks can run)" * (len(tasks) > 1))
+        message = refusals[0]
+        if len(tasks) > 1:
+            message += f" (none of the {len(tasks)} tasks can run)"
+        raise InputError(message)
     return refusals
 
 
-def _checked(task: Task, settings: SandboxSettings, reasons: list[str]) -> Task:
+def _expand_host_variables(env: Mapping[str, str], allowed: Collection[str]) -> dict[str, str]:
+    """Fill in each `${NAME}` of a task's env table. Only `allowed` names get the host's value."""
+    expanded = dict(env)
+    for key, value in env.items():
+        template = _HOST_VARIABLE.fullmatch(value)
+        if not template:
+            continue
+        name, default = template.groups()
+        found = os.environ.get(name, default) if name in allowed else default
+        if found is None:
+            fix = f"set {name} on this host" if name in allowed else f"pass --allow-env {name} to give it"
+            raise InputError(f"env.{key} = {value!r} asks for a variable of the host; {fix}")
+        expanded[key] = found
+    return expanded
+
+
+def _variable_refusals(task: Task, settings: SandboxSettings) -> list[str]:
+    """Return the reason to refuse a task that asks for a variable of the host which it cannot get."""
+    tables = [container.env for container in task.containers]
+    tables += [step.verifier.env for step in task.steps]
     try:
-        for env in [each.env for each in task.containers] + [step.verifier.env for step in task.steps]:
-            host_variables.expand(env, settings.allow_env)
+        for env in tables:
+            _expand_host_variables(env, settings.allow_env)
     except InputError as error:
-        reasons.append(str(error))
+        return [str(error)]
+    return []
+
+
+def _refused_if_any(task: Task, reasons: list[str]) -> Task:
     return refused(task, "; ".join(dict.fromkeys(reasons))) if reasons else task
 
 
 def checked_for_anywhere(task: Task, settings: SandboxSettings) -> Task:
-    """What can be told of a task that will run on another machine."""
+    """Return the task, with a `refusal` if no machine could run it. This suits a task that runs elsewhere."""
     if task.refusal or kind_of(task).on_server:
         return task
-    containers = task.containers if settings.backend == "native" else []
-    reasons = [reason for each in containers for reason in refusals_on_any_host(each)]
+    reasons: list[str] = []
+    if settings.backend == "native":
+        for container in task.containers:
+            reasons += refusals_on_any_host(container)
     for name in task.images:
         reference = substitute_for(name, settings.images)
         if reference and reference != "host":
-            try:  # The folder would take the task with it.
+            try:  # A root file system that contains the task would show its tests to the agent.
                 check_hidden(task.path, Image(layers={"/": (str(Path(reference).expanduser().resolve()),)}))
             except InputError as error:
                 reasons.append(str(error))
-    return _checked(task, settings, reasons)
+    return _refused_if_any(task, reasons + _variable_refusals(task, settings))
 
 
 def built(tasks: Sequence[Task], prepare: Callable[[Task], Future[Any]], progress: Progress) -> list[Task]:
-    """Waits for their images. One whose future raises InputError comes back refused."""
-    work = {index: prepare(task) for index, task in enumerate(tasks) if not task.refusal}
-    admitted, began = list(tasks), time.monotonic()
-    for done, (index, future) in enumerate(work.items(), 1):
+    """Start the tasks' builds with `prepare`, and wait for all of them.
+
+    A task whose build raises InputError comes back refused.
+    """
+    builds = {index: prepare(task) for index, task in enumerate(tasks) if not task.refusal}
+    admitted = list(tasks)
+    began = time.monotonic()
+    for done, (index, future) in enumerate(builds.items(), 1):
         try:
             future.result()
         except InputError as error:
             admitted[index] = refused(admitted[index], error)
-        if time.monotonic() > began + 2:  # Not for images that were all cached.
-            progress("images", done, len(work))
+        if time.monotonic() > began + _QUIET_SECONDS:
+            progress("images", done, len(builds))
     return admitted
 
 
@@ -114,7 +152,10 @@ class EnvironmentMaker(ABC):
 
 
 class Environments(EnvironmentMaker):
-    """Makes the built-in environments of a run, and builds their images a few at a time."""
+    """The `EnvironmentMaker` for the built-in kinds. It builds their images a few at a time.
+
+    It also implements `Sandboxes`, which is how each kind's opener sees it.
+    """
 
     def __init__(
         self,
@@ -124,8 +165,11 @@ class Environments(EnvironmentMaker):
         look_only: bool = False,
         kits: Sequence[Kit] = (),
     ) -> None:
-        """The arguments are explained in `Sandboxes`, which is how each kind's opener sees this object."""
-        self.settings, self.reward_key, self.look_only, self.kits = settings, reward_key, look_only, kits
+        """The arguments are explained in `Sandboxes`."""
+        self.settings = settings
+        self.reward_key = reward_key
+        self.look_only = look_only
+        self.kits = kits
         self.backend = Backend(settings, look_only=look_only)
         self._builds = ThreadPoolExecutor(settings.builds, "shellcamp-build")
         self._specs: dict[Path, Future[list[SandboxSpec]]] = {}
@@ -133,13 +177,13 @@ class Environments(EnvironmentMaker):
 
     def __call__(self, task: Task) -> Environment:
         environment = self._openers[task.kind].open(task)
-        if offers(task, "sandbox"):  # The code agent's Python runs there.
+        if offers(task, "sandbox"):  # The code agent's Python runs in the task's own sandbox.
             return environment
-        owner = _SESSION if kind_of(task).on_server else task
+        owner = _REMOTE_SESSION if kind_of(task).on_server else task
         return SessionEnvironment(environment, task, lambda: self.sandbox(owner, owner.container))
 
     def expand(self, env: Mapping[str, str]) -> dict[str, str]:
-        return host_variables.expand(env, self.settings.allow_env)
+        return _expand_host_variables(env, self.settings.allow_env)
 
     def admit(self, tasks: Sequence[Task], *, build: bool, progress: Progress) -> list[Task]:
         admitted = [self.checked(task) for task in tasks]
@@ -152,24 +196,28 @@ class Environments(EnvironmentMaker):
     def checked(self, task: Task) -> Task:
         if task.refusal or kind_of(task).on_server:
             return task
-        users = [phase.user for step in task.steps for phase in (step.agent, step.verifier)]
-        reasons = [reason for each in task.containers for reason in self.backend.refusals(each, users)]
+        users: list[str | None] = []
+        for step in task.steps:
+            users += [step.agent.user, step.verifier.user]
+        reasons: list[str] = []
+        for container in task.containers:
+            reasons += self.backend.refusals(container, users)
         reasons += self._openers[task.kind].refusals(task)
-        return _checked(task, self.settings, reasons)
+        return _refused_if_any(task, reasons + _variable_refusals(task, self.settings))
 
     def prepare(self, task: Task) -> Future[list[SandboxSpec]]:
-        """The specs are made once, unless their images were pruned since or the host failed."""
+        """Start on the task's images. That is done once, unless they were pruned since or the host failed."""
         if kind_of(task).on_server:
             return super().prepare(task)
         known = self._specs.get(task.path)
-        if known is None or (known.done() and not _still_holds(known)):
+        if known is None or (known.done() and not _is_reusable(known)):
             known = self._specs[task.path] = self._builds.submit(self._prepare, task)
         return known
 
     def _prepare(self, task: Task) -> list[SandboxSpec]:
         specs = [
-            self.backend.prepare(each.model_copy(update={"env": self.expand(each.env)}))
-            for each in task.containers
+            self.backend.prepare(container.model_copy(update={"env": self.expand(container.env)}))
+            for container in task.containers
         ]
         specs = self._openers[task.kind].prepare(task, specs)
         check_hidden(task.path, specs[0].image)
@@ -177,18 +225,22 @@ class Environments(EnvironmentMaker):
 
     async def _await_specs(self, task: Task) -> list[SandboxSpec]:
         future = self.prepare(task)
-        return future.result() if future.done() else await asyncio.shield(asyncio.wrap_future(future))
+        if future.done():
+            return future.result()
+        # Other rollouts wait for the same build, so cancelling this rollout must not cancel the build.
+        return await asyncio.shield(asyncio.wrap_future(future))
 
     async def ready(self, task: Task) -> Task:
         try:
-            with suppress(SandboxError, OSError):  # The rollout meets it again, and records it.
+            with suppress(SandboxError, OSError):  # The rollout meets the fault again, and records it.
                 await self._await_specs(task)
         except InputError as error:
             return refused(task, error)
         return task
 
     async def sandbox(self, task: Task, container: Container) -> Sandbox:
-        return self.backend.make((await self._await_specs(task))[task.containers.index(container)])
+        specs = await self._await_specs(task)
+        return self.backend.make(specs[task.containers.index(container)])
 
     def close(self) -> None:
         for opener in self._openers.values():
@@ -199,7 +251,8 @@ class Environments(EnvironmentMaker):
             time.sleep(0.05)
 
 
-def _still_holds(future: Future[list[SandboxSpec]]) -> bool:
+def _is_reusable(future: Future[list[SandboxSpec]]) -> bool:
+    """Tell whether a finished build would end the same way again, and its images are still cached."""
     if error := future.exception():
         return isinstance(error, InputError)
     return all(image.is_kept() for spec in future.result() for image in spec.images)

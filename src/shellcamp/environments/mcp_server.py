@@ -1,4 +1,7 @@
-"""Serve an environment's tools over MCP, and nothing else of it. Needs the `mcp` extra."""
+"""Serve an environment's tools over MCP, on stdio or on HTTP. This module needs the `mcp` extra.
+
+A client gets the instruction and the tools. It cannot reach the solution, the grading or an error's text.
+"""
 
 import asyncio
 import os
@@ -23,50 +26,64 @@ from shellcamp.core.records import FAILED, RESULT_KEY, Result, Tool, no_such_too
 from shellcamp.environments.web import listen, serving
 
 MAX_REQUEST = 4 << 20
+"""The most bytes that the body of an HTTP request may have."""
 FAULT_KEY = "shellcamp/fault"
-"""In a result's `_meta`: whether the environment has failed, so that no further call can work."""
+"""The key of a result's `_meta` that tells whether the environment has failed, so that no call can work."""
 
 
-class Served(Protocol):
+class ServedEnvironment(Protocol):
     """The part of an Environment that a client reaches."""
 
     @property
-    def instruction(self) -> str: ...
+    def instruction(self) -> str:
+        """What the client is asked to do."""
 
     @property
-    def tools(self) -> Sequence[Tool]: ...
+    def tools(self) -> Sequence[Tool]:
+        """The tools that the client may call."""
 
-    async def call(
-        self, tool: str, arguments: Mapping[str, Any], *, timeout: float | None = None
-    ) -> Result: ...
+    async def call(self, tool: str, arguments: Mapping[str, Any], *, timeout: float | None = None) -> Result:
+        """Use one of the tools."""
 
 
 @dataclass(frozen=True)
 class Endpoint:
+    """The address of an MCP server on HTTP, and the bearer token that it demands."""
+
     url: str
     token: str = field(repr=False)
 
     @property
     def headers(self) -> dict[str, str]:
+        """The headers that a client must send with each request."""
         return {"Authorization": f"Bearer {self.token}"}
 
 
-class _Handlers:
-    def __init__(self, environment: Served, timeout: float | None) -> None:
-        self._environment, self._timeout = environment, timeout
-        self._turn = asyncio.Lock()  # Clients may call in parallel, which no environment expects.
+class _ToolHandlers:
+    """Answers a client's requests to list and call tools."""
+
+    def __init__(self, environment: ServedEnvironment, timeout: float | None) -> None:
+        self._environment = environment
+        self._timeout = timeout
+        self._lock = asyncio.Lock()  # Clients may call in parallel, which no environment expects.
         self._running: set[asyncio.Task[Result]] = set()
         self.fault: Exception | None = None
+        """The exception that the environment raised. Every later call fails without reaching it."""
 
     async def list_tools(self, context: object, params: object) -> types.ListToolsResult:
         tools = [
-            types.Tool(name=t.name, description=t.description, input_schema=t.parameters | {"type": "object"})
-            for t in self._environment.tools
+            types.Tool(
+                name=tool.name,
+                description=tool.description,
+                input_schema=tool.parameters | {"type": "object"},
+            )
+            for tool in self._environment.tools
         ]
         return types.ListToolsResult(tools=tools)
 
     async def call_tool(self, context: object, params: types.CallToolRequestParams) -> types.CallToolResult:
-        # In a task of its own: the library cancels again at each await, which would cut a clean-up short.
+        # The call runs in an asyncio task of its own, because the library cancels again at each await,
+        # which would cut the environment's clean-up short.
         work = asyncio.create_task(self._call(params.name, params.arguments or {}))
         self._running.add(work)
         work.add_done_callback(self._running.discard)
@@ -85,8 +102,9 @@ class _Handlers:
         )
 
     async def _call(self, name: str, arguments: dict[str, Any]) -> Result:
-        async with self._turn:
-            if name not in (names := [tool.name for tool in self._environment.tools]):
+        async with self._lock:
+            names = [tool.name for tool in self._environment.tools]
+            if name not in names:
                 return no_such_tool(name, names)
             try:
                 if not self.fault:
@@ -96,6 +114,7 @@ class _Handlers:
             return FAILED
 
     async def stop(self) -> None:
+        """Cancel the calls that are running, and wait until they have cleaned up."""
         for work in self._running:
             _cancel_once(work)
         await asyncio.gather(*self._running, return_exceptions=True)
@@ -107,9 +126,14 @@ def _cancel_once(work: "asyncio.Task[Any]") -> None:
 
 
 @asynccontextmanager
-async def _server(environment: Served, timeout: float | None) -> AsyncIterator[tuple[Server[Any], _Handlers]]:
-    """A fault of the environment is raised on the way out, so that it is never graded as the agent's."""
-    handlers = _Handlers(environment, timeout)
+async def _server(
+    environment: ServedEnvironment, timeout: float | None
+) -> AsyncIterator[tuple[Server[Any], _ToolHandlers]]:
+    """Make an MCP server for the environment.
+
+    A fault of the environment is raised when the block ends, so that it is never graded as the agent's.
+    """
+    handlers = _ToolHandlers(environment, timeout)
     server: Server[Any] = Server(
         "shellcamp",
         version=version("shellcamp"),
@@ -117,7 +141,7 @@ async def _server(environment: Served, timeout: float | None) -> AsyncIterator[t
         on_list_tools=handlers.list_tools,
         on_call_tool=handlers.call_tool,
     )
-    server.middleware.clear()  # It holds the library's tracing.
+    server.middleware.clear()  # This turns the library's tracing off.
     try:
         yield server, handlers
     finally:
@@ -127,12 +151,16 @@ async def _server(environment: Served, timeout: float | None) -> AsyncIterator[t
 
 
 async def _input_lines() -> AsyncIterator[str]:
-    """The library's own reader cannot be cancelled, so Ctrl-C would wait for the client's next line."""
-    loop, lines = asyncio.get_running_loop(), asyncio.Queue[bytes]()
+    """Yield the lines of stdin, which a thread reads.
+
+    The library's own reader cannot be cancelled, so Ctrl-C would wait for the client's next line.
+    """
+    loop = asyncio.get_running_loop()
+    lines = asyncio.Queue[bytes]()
 
     def read() -> None:
         with suppress(RuntimeError), open(os.dup(0), "rb") as file:  # The loop may have closed.
-            for line in chain(file, [b""]):
+            for line in chain(file, [b""]):  # The empty line marks the end.
                 loop.call_soon_threadsafe(lines.put_nowait, line)
 
     threading.Thread(target=read, name="shellcamp-mcp", daemon=True).start()
@@ -140,8 +168,8 @@ async def _input_lines() -> AsyncIterator[str]:
         yield line.decode(errors="replace")
 
 
-async def serve_stdio(environment: Served) -> None:
-    """Until the client closes this program's input."""
+async def serve_stdio(environment: ServedEnvironment) -> None:
+    """Serve the tools on stdin and stdout, until the client closes this program's input."""
     lines: Any = _input_lines()
     async with _server(environment, None) as (server, _), stdio_server(lines) as (incoming, outgoing):
         await server.run(incoming, outgoing, server.create_initialization_options())
@@ -149,25 +177,28 @@ async def serve_stdio(environment: Served) -> None:
 
 @asynccontextmanager
 async def serve_http(
-    environment: Served, *, port: int = 0, timeout: float | None = None
+    environment: ServedEnvironment, *, port: int = 0, timeout: float | None = None
 ) -> AsyncIterator[Endpoint]:
+    """Serve the tools on loopback while the block runs. Port 0 is any free one; `timeout` limits a call."""
     listener = listen("127.0.0.1", port)
     endpoint = Endpoint(f"http://127.0.0.1:{listener.getsockname()[1]}/mcp", secrets.token_urlsafe(32))
     with listener:
         async with _server(environment, timeout) as (server, handlers):
-            # In a task of its own, or the library's task group would wrap the caller's exceptions.
-            listening = asyncio.create_task(_listen(server, listener, endpoint, over := asyncio.Event()))
+            closing = asyncio.Event()
+            # Without an asyncio task of its own, the library's task group would wrap the caller's exceptions.
+            listening = asyncio.create_task(_listen(server, listener, endpoint, closing))
             try:
                 yield endpoint
             finally:
-                over.set()
+                closing.set()
                 await handlers.stop()
                 await listening
 
 
 async def _listen(
-    server: Server[Any], listener: socket.socket, endpoint: Endpoint, over: asyncio.Event
+    server: Server[Any], listener: socket.socket, endpoint: Endpoint, closing: asyncio.Event
 ) -> None:
+    """Pass the requests that carry the token to the MCP server, until `closing` is set."""
     manager = StreamableHTTPSessionManager(
         server, json_response=True, stateless=True, max_request_body_size=MAX_REQUEST
     )
@@ -178,10 +209,10 @@ async def _listen(
             await PlainTextResponse("Send Authorization: Bearer TOKEN.", 401)(scope, receive, send)
         elif scope["path"].rstrip("/") != "/mcp":
             await PlainTextResponse("The only path is /mcp.", 404)(scope, receive, send)
-        elif scope["method"] != "POST" or over.is_set():  # A GET would hold a stream that stays empty.
+        elif scope["method"] != "POST" or closing.is_set():  # A GET would hold a stream that stays empty.
             await PlainTextResponse("", 405, {"Allow": "POST"})(scope, receive, send)
         else:
             await manager.handle_request(scope, receive, send)
 
     async with manager.run(), serving(app, listener, ws="none"):
-        await over.wait()
+        await closing.wait()

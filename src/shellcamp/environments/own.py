@@ -1,4 +1,4 @@
-"""The user's own environments. Where the code agent works on one, it gets a sandbox for its session."""
+"""Environments that the user writes, and names in a recipe as `rollout.environment`."""
 
 from collections.abc import Collection, Sequence
 from functools import cached_property, partial
@@ -13,40 +13,18 @@ from shellcamp.environments.session.environment import SessionEnvironment
 from shellcamp.recipe import Recipe
 
 
-class OwnEnvironments(EnvironmentMaker):
-    """Makes the environments that `rollout.environment` names."""
-
-    def __init__(self, recipe: Recipe, with_python: Collection[str]) -> None:
-        """The user's callable gets the `recipe`. `with_python` has the kinds whose agent runs Python."""
-        self._sandbox_settings, self._with_python = recipe.sandbox, with_python
-        key, reference = "rollout.environment", recipe.rollout.environment
-        self._make: EnvironmentFactory = load_object(key, reference)
-        if not (isinstance(self._make, type) and issubclass(self._make, PlainEnvironment)):
-            self._make = build_object(key, reference, recipe)
-
-    def __call__(self, task: Task) -> Environment:
-        environment = self._make(task)
-        if task.kind not in self._with_python:
-            return environment
-        return SessionEnvironment(environment, task, partial(self._sandbox, task))
-
-    @cached_property
-    def _sandboxes(self) -> Environments:
-        return Environments(self._sandbox_settings)
-
-    async def _sandbox(self, task: Task) -> Sandbox:
-        bare = task.model_copy(update={"container": SESSION_CONTAINER, "steps": ()})
-        return await self._sandboxes.sandbox(bare, SESSION_CONTAINER)
-
-
 class PlainEnvironment:
-    """Add `tools`, `call` and `grade`, and name the class as `rollout.environment`."""
+    """A base class for your own `Environment`, with defaults for the parts that most do not need.
+
+    Add `tools`, `call` and `grade`, and name the class as `rollout.environment`.
+    """
 
     tools: Sequence[Tool] = ()
     warnings: Sequence[str] = ()
 
     def __init__(self, task: Task) -> None:
-        self.task, self.instruction = task, task.instruction
+        self.task = task
+        self.instruction = task.instruction
 
     async def start(self) -> None:
         pass
@@ -58,3 +36,35 @@ class PlainEnvironment:
 
     async def close(self) -> None:
         pass
+
+
+class OwnEnvironments(EnvironmentMaker):
+    """The `EnvironmentMaker` for the environments that `rollout.environment` names.
+
+    Where the agent runs Python, each environment also gets a sandbox for that session.
+    """
+
+    def __init__(self, recipe: Recipe, with_python: Collection[str]) -> None:
+        """The user's callable gets the `recipe`. `with_python` has the kinds whose agent runs Python."""
+        self._sandbox_settings = recipe.sandbox
+        self._with_python = with_python
+        key = "rollout.environment"
+        self._make: EnvironmentFactory = load_object(key, recipe.rollout.environment)
+        # A PlainEnvironment class is the factory itself. Any other callable returns the factory.
+        if not (isinstance(self._make, type) and issubclass(self._make, PlainEnvironment)):
+            self._make = build_object(key, recipe.rollout.environment, recipe)
+
+    def __call__(self, task: Task) -> Environment:
+        environment = self._make(task)
+        if task.kind not in self._with_python:
+            return environment
+        return SessionEnvironment(environment, task, partial(self._session_sandbox, task))
+
+    @cached_property
+    def _sandboxes(self) -> Environments:
+        return Environments(self._sandbox_settings)
+
+    async def _session_sandbox(self, task: Task) -> Sandbox:
+        """Make a sandbox with only a Python in it, whatever image the task names."""
+        bare = task.model_copy(update={"container": SESSION_CONTAINER, "steps": ()})
+        return await self._sandboxes.sandbox(bare, SESSION_CONTAINER)

@@ -1,4 +1,4 @@
-"""A web server on the caller's event loop. Needs uvicorn."""
+"""Run a web server on the caller's event loop. This module needs uvicorn."""
 
 import socket
 from collections.abc import AsyncIterator
@@ -13,7 +13,7 @@ _BACKLOG = 4096
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """Port 0 is any free one."""
+    """Open a listening socket, or raise InputError. Port 0 is any free one."""
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.create_server(address, family=family, backlog=_BACKLOG)
@@ -27,7 +27,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 @asynccontextmanager
 async def serving(app: Any, listener: socket.socket, **options: Any) -> AsyncIterator[None]:
-    """`app` speaks ASGI, and `options` are uvicorn's."""
+    """Serve an ASGI app on the socket while the block runs. The `options` are uvicorn's."""
     quiet: dict[str, Any] = {"lifespan": "off", "log_config": None, "access_log": False}
     # With proxy headers, a client on loopback could give any address as its own.
     config = uvicorn.Config(
@@ -36,7 +36,7 @@ async def serving(app: Any, listener: socket.socket, **options: Any) -> AsyncIte
     config.load()
     web = uvicorn.Server(config)
     web.lifespan = config.lifespan_class(config)
-    await web.startup([listener])  # Not `serve`, which takes over the program's signals.
+    await web.startup([listener])  # `serve` would take over the program's signals.
     try:
         yield
     finally:

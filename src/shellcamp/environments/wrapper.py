@@ -11,14 +11,15 @@ from shellcamp.core.task import Task
 
 
 class EnvironmentWrapper:
-    """Passes everything on to `inner`.
+    """An `Environment` that passes everything on to `inner`.
 
     A wrapper is always `Stepped` and `Inspected`. If `inner` is not, the task has one step and nothing
     is found in it. So whoever holds a wrapper need not ask what the environment can do.
     """
 
     def __init__(self, inner: Environment, task: Task) -> None:
-        self._inner, self._task = inner, task
+        self._inner = inner
+        self._task = task
 
     def __getattr__(self, name: str) -> Any:
         """Give an agent what only its own kind of environment has, such as `local_terminal`."""
@@ -45,9 +46,9 @@ class EnvironmentWrapper:
 
     @property
     def agent_seconds(self) -> float | None:
-        return (
-            self._inner.agent_seconds if isinstance(self._inner, Stepped) else self._task.limits.agent_seconds
-        )
+        if isinstance(self._inner, Stepped):
+            return self._inner.agent_seconds
+        return self._task.limits.agent_seconds
 
     @property
     def tampering(self) -> Sequence[str]:

@@ -1,4 +1,8 @@
-"""One episode on an OpenEnv server."""
+"""Play one episode on an OpenEnv server.
+
+`start` resets the server's environment, and the first observation becomes the instruction. Each tool call is
+one action. `grade` asks for the verdict if the server has not given one yet, and combines the steps' rewards.
+"""
 
 import asyncio
 from collections.abc import Mapping, Sequence
@@ -16,30 +20,35 @@ from shellcamp.environments.openenv.client import (
     MessageRejected,
     OpenEnvConnection,
     SessionCrashed,
-    ask,
+    request_json,
 )
-from shellcamp.environments.openenv.observations import absent, instruction_of, table
+from shellcamp.environments.openenv.observations import as_dict, instruction_of, missing_field_message
 from shellcamp.environments.openenv.pool import SLOW_SECONDS, ConnectionPools
 from shellcamp.environments.openenv.rewards import EpisodeRewards, is_finite
 from shellcamp.models.wire import encodable
 
 _SERVED_SECONDS = 4 * 3600
-"""`shellcamp serve` holds commands and verifiers to their own limits, and any step may end in grading."""
+"""How long `shellcamp serve` may take to answer. It holds commands and verifiers to their own limits, and any
+step may end in grading."""
 _RAISED = "the OpenEnv server raised an exception at a step, which the agent was shown as a failed action"
 _TAMPERED = "the server found that the test runner was meddled with"
 
 
 class OpenEnvEnvironment:
+    """The `Environment` of one episode on a server. It is `Stepped` and `Inspected` for `shellcamp serve`."""
+
     notes: Sequence[str] = ()
 
-    def __init__(self, remote: Remote, servers: ConnectionPools) -> None:
-        self._remote, self._servers = remote, servers
-        self._episode = EpisodeRewards(remote)
+    def __init__(self, remote: Remote, pools: ConnectionPools) -> None:
+        self._remote = remote
+        self._pools = pools
+        self._rewards = EpisodeRewards(remote)
         self._actions = Actions([], "step")
         self._connection: OpenEnvConnection | None = None
-        self._step: asyncio.Task[Result] | None = None
-        self._turn = asyncio.Lock()
-        self._next: Mapping[str, Any] = {}
+        self._last_action: asyncio.Task[Result] | None = None
+        self._lock = asyncio.Lock()
+        self._next_instruction: Mapping[str, Any] = {}
+        """The observation with which `shellcamp serve` has begun the task's next step, if it has."""
         self._warnings: set[str] = set()
         self.instruction = ""
         self.agent_seconds: float | None = None
@@ -51,131 +60,164 @@ class OpenEnvEnvironment:
 
     @property
     def warnings(self) -> Sequence[str]:
-        return [*self._episode.warnings(), *sorted(self._warnings - {""})]
+        return [*self._rewards.warnings(), *sorted(self._warnings)]
+
+    @property
+    def _is_served(self) -> bool:
+        """Whether the server is `shellcamp serve`."""
+        return self._actions.style == "served"
+
+    @property
+    def _follows_tbench(self) -> bool:
+        """Whether the server gives the field `instruction`, and grades on `EVALUATE`, as tbench2_env does."""
+        return self._actions.style in ("exec", "served")
 
     async def start(self) -> None:
-        remote, server = self._remote, self._servers.at(self._remote.url)
-        schema = await server.schema(remote)
-        self._connection, answer = await server.begin(remote)
-        first = _observation(answer)
-        self._actions = await find_actions(remote, schema, first, self._connection, self._patience(None))
-        self._begin(first)
+        pool = self._pools.for_url(self._remote.url)
+        schema = await pool.schema(self._remote)
+        self._connection, answer = await pool.acquire(self._remote)
+        observation = _observation_in(answer)
+        self._actions = await find_actions(
+            self._remote, schema, observation, self._connection, self._answer_seconds()
+        )
+        self._read_instruction(observation)
 
-    def _begin(self, observation: Mapping[str, Any]) -> None:
-        known = "{instruction}" if self._actions.way in ("exec", "served") else ""
-        self.instruction = instruction_of(self._remote, observation, known)
-        if self._actions.way == "served":
+    def _read_instruction(self, observation: Mapping[str, Any]) -> None:
+        template = "{instruction}" if self._follows_tbench else ""
+        self.instruction = instruction_of(self._remote, observation, template)
+        if self._is_served:
             self._actions = Actions(served_tools(observation), "served")
-            self.agent_seconds = table(observation.get("info")).get("seconds")
+            self.agent_seconds = as_dict(observation.get("info")).get("seconds")
 
-    def _patience(self, command_timeout: float | None) -> float:
-        usual = _SERVED_SECONDS if self._actions.way == "served" else command_timeout or SLOW_SECONDS
-        return self._remote.timeout or usual
+    def _answer_seconds(self, command_timeout: float | None = None) -> float:
+        """Return how long to wait for the server's answer."""
+        if self._remote.timeout:
+            return self._remote.timeout
+        if self._is_served:
+            return _SERVED_SECONDS
+        return command_timeout or SLOW_SECONDS
 
     async def call(self, tool: str, arguments: Mapping[str, Any], *, timeout: float | None = None) -> Result:
-        """A step cannot be called back. If the caller is cancelled, it is still heard out, and counts."""
-        if tool not in (names := [each.name for each in self.tools]):
+        """Take one action. It cannot be taken back, so its reward counts even if the caller is cancelled."""
+        names = [offered.name for offered in self.tools]
+        if tool not in names:
             return no_such_tool(tool, names)
-        async with self._turn:
-            await self._settle()
-            if self._episode.over:  # Not every agent heeds `finished`.
+        async with self._lock:
+            await self._wait_for_last_action()
+            if self._rewards.over:  # Not every agent heeds `finished`.
                 raise LimitReached("submitted")
-            self._step = asyncio.create_task(self._act(tool, arguments, timeout))
-            result = await asyncio.shield(self._step)
-            if self._episode.cut:
+            self._last_action = asyncio.create_task(self._act(tool, arguments, timeout))
+            result = await asyncio.shield(self._last_action)
+            if self._rewards.abort_reason:
                 raise LimitReached("timeout" if result.timed_out else "format_errors")
             return result
 
-    async def _settle(self) -> None:
-        """Waits for the last step. Its failure is raised each time, so that no agent can swallow it."""
-        if self._step:
-            await asyncio.shield(self._step)
+    async def _wait_for_last_action(self) -> None:
+        """Wait for the last action's answer. Its failure is raised each time, so no agent can swallow it."""
+        if self._last_action:
+            await asyncio.shield(self._last_action)
 
     async def _act(self, tool: str, arguments: Mapping[str, Any], timeout: float | None) -> Result:
         assert self._connection
         kind, data = self._actions.message(tool, arguments, timeout)
+        seconds = self._answer_seconds(timeout)
         try:
-            answer = await self._connection.ask(kind, data, seconds := self._patience(timeout))
+            answer = await self._connection.ask(kind, data, seconds)
         except MessageRejected as error:
-            self._warnings.add("" if error.invalid else _RAISED)
-            text = f"{'Invalid action' if error.invalid else 'Error'}: {error}"
-            return Result(output=encodable(text), exit_code=1)
+            if error.invalid:
+                return Result(output=encodable(f"Invalid action: {error}"), exit_code=1)
+            self._warnings.add(_RAISED)
+            return Result(output=encodable(f"Error: {error}"), exit_code=1)
         except SessionCrashed:
-            self._episode.cut = "an invalid action made the server end the session"
+            self._rewards.abort_reason = "an invalid action made the server end the session"
             return Result(output="", exit_code=1)
         except AnswerTimeout:
-            if not await self._agent_is_to_blame():
+            if not await self._agent_caused_timeout():
                 raise
-            self._episode.cut = f"an action took more than {seconds:g} s"
+            self._rewards.abort_reason = f"an action took more than {seconds:g} s"
             return Result(output="", timed_out=True)
+        observation = answer
         if kind == "step":
-            self._episode.add(answer)
-        seen = _observation(answer) if kind == "step" else answer
-        self._warnings.add(absent(self._remote.observation, seen))
-        result = self._actions.result(tool, seen, self._remote.observation)
-        finished = result.finished or self._episode.ended
+            self._rewards.add(answer)
+            observation = _observation_in(answer)
+        if warning := missing_field_message(self._remote.observation, observation):
+            self._warnings.add(warning)
+        result = self._actions.result(tool, observation, self._remote.observation)
+        finished = result.finished or self._rewards.ended
         return result.model_copy(update={"output": encodable(result.output), "finished": finished})
 
-    async def _agent_is_to_blame(self) -> bool:
-        """Only where an action decides how long it takes, and the server is well otherwise."""
+    async def _agent_caused_timeout(self) -> bool:
+        """Blame the agent only where an action decides how long it takes, and the server is still healthy."""
         rule = self._remote.on_timeout
-        if rule == "unfinished" or (rule == "auto" and self._actions.way == "exec"):
+        if rule == "unfinished" or (rule == "auto" and self._actions.style == "exec"):
             with suppress(ServiceError):
-                return await asyncio.to_thread(ask, self._remote, "/health") is not None
+                return await asyncio.to_thread(request_json, self._remote, "/health") is not None
         return False
 
     async def solve(self) -> Result:
         raise InputError("an OpenEnv server gives no reference solution; use another agent than the oracle")
 
     async def grade(self) -> Sequence[Score]:
-        await self._settle()
-        served, answer = self._actions.way == "served", None
-        closing = self._remote.closing_action or (EVALUATE if self._actions.way in ("exec", "served") else {})
-        if closing and not self._episode.over:
-            answer = await self._close_with(closing)
-            if served and not answer.get("done") and served_tools(_observation(answer)):
-                self._next = _observation(answer)
+        await self._wait_for_last_action()
+        closing_action = self._remote.closing_action
+        if not closing_action and self._follows_tbench:
+            closing_action = EVALUATE
+        verdict = None
+        if closing_action and not self._rewards.over:
+            verdict = await self._ask_for_verdict(closing_action)
+            if self._is_served and not verdict.get("done") and served_tools(_observation_in(verdict)):
+                self._next_instruction = _observation_in(verdict)
             else:
-                self._episode.add(answer, closing=True)
-        score = self._episode.score()
-        if not (served and self._episode.ended and score.value is not None):
-            return [score]
-        # With the rest of the verdict, the rollout is stored and scored as one of a local task is.
-        info = table(_observation(answer or await self._close_with(EVALUATE)).get("info"))
+                self._rewards.add(verdict, closing=True)
+        score = self._rewards.score()
+        if self._is_served and self._rewards.ended and score.value is not None:
+            return self._served_scores(score, verdict or await self._ask_for_verdict(EVALUATE))
+        return [score]
+
+    def _served_scores(self, score: Score, verdict: Mapping[str, Any]) -> list[Score]:
+        """Read the details in a verdict of `shellcamp serve`, so that the rollout counts as a local one."""
+        info = as_dict(_observation_in(verdict).get("info"))
         self.tampering = (_TAMPERED,) if info.get("tampered") else ()
-        if is_finite(own := info.get("verifier_reward")):
-            score = score.model_copy(update={"value": own})
-        whole = info.get(ALL_STEPS)
-        return [score, Score(name=ALL_STEPS, value=whole)] if is_finite(whole) else [score]
+        verifier_reward = info.get("verifier_reward")
+        if is_finite(verifier_reward):
+            score = score.model_copy(update={"value": verifier_reward})
+        all_steps = info.get(ALL_STEPS)
+        if is_finite(all_steps):
+            return [score, Score(name=ALL_STEPS, value=all_steps)]
+        return [score]
 
-    def save_artifacts(self, folder: Path) -> None:
-        """They stay on the server."""
-
-    async def _close_with(self, action: Mapping[str, Any]) -> dict[str, Any]:
+    async def _ask_for_verdict(self, action: Mapping[str, Any]) -> dict[str, Any]:
         assert self._connection
         try:
-            return await self._connection.ask("step", action, self._patience(None))
+            return await self._connection.ask("step", action, self._answer_seconds())
         except MessageRejected as error:
             if error.invalid:
                 raise InputError(f"tasks.openenv.closing_action = {action} is invalid: {error}") from None
             raise VerifierError(f"{self._remote.url}: the closing action failed: {error}") from None
 
+    def save_artifacts(self, folder: Path) -> None:
+        """Save nothing, because a task's artifacts stay on the server."""
+
     async def next_step(self) -> bool:
-        observation, self._next = self._next, {}
-        if observation:
-            self._begin(observation)
-        return bool(observation)
+        observation = self._next_instruction
+        if not observation:
+            return False
+        self._next_instruction = {}
+        self._read_instruction(observation)
+        return True
 
     async def close(self) -> None:
         try:
-            if self._step:
-                self._step.cancel()
-                await asyncio.gather(self._step, return_exceptions=True)
+            if self._last_action:
+                self._last_action.cancel()
+                await asyncio.gather(self._last_action, return_exceptions=True)
         finally:
             if self._connection:
-                await self._servers.at(self._remote.url).release(self._connection, reuse=self._remote.reuse)
+                pool = self._pools.for_url(self._remote.url)
+                await pool.release(self._connection, reuse=self._remote.reuse)
 
 
-def _observation(answer: Mapping[str, Any]) -> dict[str, Any]:
+def _observation_in(answer: Mapping[str, Any]) -> dict[str, Any]:
+    """Return an answer's observation as named fields. A bare value becomes the field `observation`."""
     observation = answer.get("observation")
     return observation if isinstance(observation, dict) else {"observation": observation}

@@ -9,7 +9,7 @@ from shellcamp.environments.kind import Offer, Opener, Sandboxes, TaskKind
 
 
 class OpenEnvKind(TaskKind):
-    """A server gives the instruction, takes the actions and grades them."""
+    """The `TaskKind` in which a server gives the instruction, takes the actions and grades them."""
 
     abilities = frozenset({"browser"})
     has_folder = False
@@ -28,21 +28,22 @@ class OpenEnvKind(TaskKind):
 
     def tool_group(self, task: Task) -> Hashable:
         dialect = _server_of(task).dialect
-        return dialect, task.name if dialect == "own_tools" else task.family
+        group = task.name if dialect == "own_tools" else task.family
+        return dialect, group
 
 
 class _OpenEnvOpener(Opener):
-    """It imports its parts late, because reading reports does not need an HTTP client."""
+    """Opens episodes on servers. It imports its parts late, because reading reports needs no HTTP client."""
 
     def __init__(self) -> None:
         from shellcamp.environments.openenv.pool import ConnectionPools
 
-        self._servers = ConnectionPools()
+        self._pools = ConnectionPools()
 
     def open(self, task: Task) -> Environment:
         from shellcamp.environments.openenv.environment import OpenEnvEnvironment
 
-        return OpenEnvEnvironment(_server_of(task), self._servers)
+        return OpenEnvEnvironment(_server_of(task), self._pools)
 
     def check_reachable(self, tasks: Sequence[Task]) -> None:
         from shellcamp.environments.openenv.client import check_reachable

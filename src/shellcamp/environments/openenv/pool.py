@@ -1,4 +1,9 @@
-"""Shares a server's few seats among many rollouts."""
+"""Share an OpenEnv server's few sessions among many rollouts.
+
+A server does not say how many sessions it allows. It only refuses one too many. So rollouts connect freely
+until one is refused, and from then on they queue. Only the first in the queue tries again: at once when one
+of our episodes ends, and otherwise after a pause that doubles each time.
+"""
 
 import asyncio
 from contextlib import suppress
@@ -15,130 +20,163 @@ from shellcamp.environments.openenv.client import (
 )
 
 SLOW_SECONDS = 600
-"""For a reset or a closing action, which may start a browser or run tests."""
-LINGER_SECONDS = 10
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 5
+"""How long a reset or a closing action may take by default, since it may start a browser or run tests."""
+IDLE_SECONDS = 10
+"""How long a connection is kept for reuse after its episode."""
+_FIRST_PAUSE_SECONDS = 0.05
+_LONGEST_PAUSE_SECONDS = 5
 
 
 class ConnectionPool:
+    """The connections to one server, on one event loop."""
+
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
         self._schema: dict[str, Any] | None = None
-        self._asking, self._queue, self._freed = asyncio.Lock(), asyncio.Lock(), asyncio.Event()
+        self._schema_lock = asyncio.Lock()
+        self._queue = asyncio.Lock()
+        """The rollout that holds this lock is first in the queue."""
+        self._session_freed = asyncio.Event()
         self._idle: dict[OpenEnvConnection, asyncio.Task[None]] = {}
-        self._held = 0
-        self._shut_out: float | None = None
-        """Since when it has been full with none of our episodes. Shared, so each does not wait anew."""
+        """The connections that wait to be reused, each with the timer that will close it."""
+        self._in_use = 0
+        self._full_since: float | None = None
+        """Since when the server has been full with none of our episodes. All rollouts share this wait."""
 
     async def schema(self, remote: Remote) -> dict[str, Any]:
-        async with self._asking:
+        """Return the schema of the server's action, which is fetched only once."""
+        async with self._schema_lock:
             if self._schema is None:
                 self._schema = await asyncio.to_thread(action_schema, remote)
             return self._schema
 
-    async def begin(self, remote: Remote) -> tuple[OpenEnvConnection, dict[str, Any]]:
-        """A connection, to hand to `release`, and the answer to its reset."""
-        refused, pause = False, _FIRST_PAUSE
+    async def acquire(self, remote: Remote) -> tuple[OpenEnvConnection, dict[str, Any]]:
+        """Wait for room on the server, and start an episode.
+
+        Return the connection, which must be given to `release`, and the answer to its reset.
+        """
+        was_refused = False
+        pause = _FIRST_PAUSE_SECONDS
         while True:
-            with suppress(ServerFull):
-                if refused or self._queue.locked():
-                    connection, used = await self._in_turn(remote)
+            try:
+                if was_refused or self._queue.locked():
+                    connection, reused = await self._connect_in_queue(remote)
                 else:
-                    connection, used = await self._connection(remote)
-                if answer := await self._reset(connection, remote, used):
-                    return connection, answer
+                    connection, reused = await self._connect(remote)
+                answer = await self._reset(connection, remote, reused)
+            except ServerFull:
+                if was_refused:  # The queue let us through, so this server refuses only at a reset.
+                    pause = await self._wait_for_room(remote, pause)
+                was_refused = True
                 continue
-            if refused:  # This server tells only at a reset that it is full.
-                pause = await self._pause(remote, pause)
-            refused = True
+            if answer is not None:
+                return connection, answer
 
     async def _reset(
-        self, connection: OpenEnvConnection, remote: Remote, used: bool
+        self, connection: OpenEnvConnection, remote: Remote, reused: bool
     ) -> dict[str, Any] | None:
-        """None if a used connection has gone stale, which costs no episode."""
-        self._held += 1
+        """Reset the environment. Return None if a reused connection has gone stale, which is no error."""
+        self._in_use += 1
         try:
             answer = await connection.ask("reset", remote.reset, remote.timeout or SLOW_SECONDS)
         except BaseException as error:
-            self._held -= 1
+            self._in_use -= 1
             await connection.close()
             if not isinstance(error, ServerFull):
-                self._shut_out = None
-                self._freed.set()
-            if used and isinstance(error, ServiceError) and not isinstance(error, AnswerTimeout):
+                self._announce_room()
+            if reused and isinstance(error, ServiceError) and not isinstance(error, AnswerTimeout):
                 return None
             if isinstance(error, MessageRejected):
-                failure = InputError if error.invalid else ServiceError
-                raise failure(f"{remote.url}: reset failed: {str(error)[:500]}") from None
+                error_class = InputError if error.invalid else ServiceError
+                raise error_class(f"{remote.url}: reset failed: {str(error)[:500]}") from None
             raise
         return answer or {"observation": {}}
 
-    async def _connection(self, remote: Remote) -> tuple[OpenEnvConnection, bool]:
-        """And whether it was used before."""
+    async def _connect(self, remote: Remote) -> tuple[OpenEnvConnection, bool]:
+        """Return an idle connection or a new one, and whether it was used before."""
         if remote.reuse and self._idle:
-            connection, closer = self._idle.popitem()
-            closer.cancel()
+            connection, timer = self._idle.popitem()
+            timer.cancel()
             return connection, True
         return await OpenEnvConnection.open(remote), False
 
-    async def _in_turn(self, remote: Remote) -> tuple[OpenEnvConnection, bool]:
-        """Only the first in line knocks, so a long line costs the server nothing."""
+    async def _connect_in_queue(self, remote: Remote) -> tuple[OpenEnvConnection, bool]:
+        """Wait for our turn, and connect once there is room. A long queue costs the server nothing."""
         async with self._queue:
-            pause = _FIRST_PAUSE
+            pause = _FIRST_PAUSE_SECONDS
             while True:
-                self._freed.clear()
+                self._session_freed.clear()
                 with suppress(ServerFull):
-                    connection, used = await self._connection(remote)
-                    try:
-                        if not used:
-                            with suppress(MessageRejected):  # It may have no state yet, but it has let us in.
-                                await connection.ask("state", None, remote.timeout or SLOW_SECONDS)
-                    except BaseException:
-                        await connection.close()
-                        raise
-                    return connection, used
-                pause = await self._pause(remote, pause)
+                    connection, reused = await self._connect(remote)
+                    if not reused:
+                        await _check_admitted(connection, remote)
+                    return connection, reused
+                pause = await self._wait_for_room(remote, pause)
 
-    async def _pause(self, remote: Remote, seconds: float) -> float:
-        """Returns the next pause. Waiting for our own episodes has no limit: they have theirs."""
-        if not self._held:
-            self._shut_out = self._shut_out or self.loop.time()
-            if (left := self._shut_out + remote.wait - self.loop.time()) <= 0:
+    async def _wait_for_room(self, remote: Remote, seconds: float) -> float:
+        """Pause for `seconds`, or until one of our episodes ends. Return the length of the next pause.
+
+        Give up after `remote.wait` if only other clients fill the server. Waiting for our own episodes has no
+        limit, because they have limits of their own.
+        """
+        if not self._in_use:
+            self._full_since = self._full_since or self.loop.time()
+            seconds_left = self._full_since + remote.wait - self.loop.time()
+            if seconds_left <= 0:
                 raise ServiceError(
                     f"{remote.url}: was full for {remote.wait:g} s, with none of our episodes on it; "
                     "raise its capacity, end its other clients, or raise tasks.openenv.wait"
-                )
-            seconds = min(seconds, left)
+                ) from None
+            seconds = min(seconds, seconds_left)
         try:
-            await asyncio.wait_for(self._freed.wait(), seconds)
+            await asyncio.wait_for(self._session_freed.wait(), seconds)
         except TimeoutError:
-            return min(2 * seconds, _LONGEST_PAUSE)
-        self._freed.clear()
-        return _FIRST_PAUSE
+            return min(2 * seconds, _LONGEST_PAUSE_SECONDS)
+        self._session_freed.clear()
+        return _FIRST_PAUSE_SECONDS
 
     async def release(self, connection: OpenEnvConnection, *, reuse: bool) -> None:
+        """End an episode. With `reuse`, its connection is kept for a while in case another one starts."""
         try:
-            if reuse and connection.sound:
-                self._idle[connection] = closer = asyncio.create_task(asyncio.sleep(LINGER_SECONDS))
-                closer.add_done_callback(lambda _: self._expire(connection, closer))
+            if reuse and connection.usable:
+                timer = asyncio.create_task(asyncio.sleep(IDLE_SECONDS))
+                self._idle[connection] = timer
+                timer.add_done_callback(lambda _: self._expire(connection, timer))
             else:
                 await connection.close()
         finally:
-            self._held, self._shut_out = self._held - 1, None
-            self._freed.set()
+            self._in_use -= 1
+            self._announce_room()
 
-    def _expire(self, connection: OpenEnvConnection, closer: asyncio.Task[None]) -> None:
-        """Also when the event loop ends, which cancels `closer`."""
-        if self._idle.get(connection) is closer:
+    def _announce_room(self) -> None:
+        self._full_since = None
+        self._session_freed.set()
+
+    def _expire(self, connection: OpenEnvConnection, timer: asyncio.Task[None]) -> None:
+        """Close a connection that is still idle. This also runs when the event loop ends and cancels it."""
+        if self._idle.get(connection) is timer:
             del self._idle[connection]
-            connection.drop()
+            connection.abort()
+
+
+async def _check_admitted(connection: OpenEnvConnection, remote: Remote) -> None:
+    """Send a cheap message, so that a full server raises ServerFull. Any failure closes the connection."""
+    try:
+        with suppress(MessageRejected):  # The server may have no state yet, but it has let us in.
+            await connection.ask("state", None, remote.timeout or SLOW_SECONDS)
+    except BaseException:
+        await connection.close()
+        raise
 
 
 class ConnectionPools:
-    def __init__(self) -> None:
-        self._known: dict[str, ConnectionPool] = {}
+    """A `ConnectionPool` for each server of a run."""
 
-    def at(self, url: str) -> ConnectionPool:
-        if url not in self._known or self._known[url].loop is not asyncio.get_running_loop():
-            self._known[url] = ConnectionPool()
-        return self._known[url]
+    def __init__(self) -> None:
+        self._pools: dict[str, ConnectionPool] = {}
+
+    def for_url(self, url: str) -> ConnectionPool:
+        """Return a server's pool. Another event loop gets a new pool, since locks belong to one loop."""
+        if url not in self._pools or self._pools[url].loop is not asyncio.get_running_loop():
+            self._pools[url] = ConnectionPool()
+        return self._pools[url]

@@ -1,4 +1,4 @@
-"""How the rewards of an episode's steps become its own."""
+"""Combine the rewards of an OpenEnv episode's steps into one score."""
 
 import math
 import sys
@@ -10,50 +10,61 @@ from shellcamp.core.scoring import Score
 
 
 def is_finite(value: object) -> TypeGuard[float]:
-    """`math.isfinite` would overflow on a huge integer."""
+    """Tell whether a value is a finite number. `math.isfinite` would overflow on a huge integer."""
     return isinstance(value, int | float) and abs(value) <= sys.float_info.max
 
 
 class EpisodeRewards:
+    """Collects the rewards of one episode's steps, and keeps track of how the episode ended."""
+
     def __init__(self, remote: Remote) -> None:
         self._remote = remote
         self._rewards: list[float] = []
         self._steps = 0
-        self._no_verdict = ""
+        self._no_verdict_reason = ""
         self.ended = False
-        """By the server's word, or by the closing action."""
-        self.cut = ""
-        """How the agent broke the episode off, which forfeits what it has earned."""
+        """Whether the server said that the episode is done, or the closing action was answered."""
+        self.abort_reason = ""
+        """How the agent broke the episode off, if it did. That forfeits what it has earned."""
 
     @property
     def over(self) -> bool:
-        return self.ended or bool(self.cut)
+        """Whether no further action can be taken."""
+        return self.ended or bool(self.abort_reason)
 
     def add(self, answer: Mapping[str, Any], *, closing: bool = False) -> None:
+        """Record the server's answer to a step. The answer to the `closing` action ends the episode."""
         reward = answer.get("reward")
         self.ended = closing or bool(answer.get("done"))
         self._steps += 1
         if is_finite(reward):
             self._rewards.append(float(reward))
         elif reward is not None:
-            self._no_verdict = f"the server gave {repr(reward)[:40]} as a reward, which is no finite number"
+            shown = repr(reward)[:40]
+            self._no_verdict_reason = f"the server gave {shown} as a reward, which is no finite number"
         elif self.ended:
-            self._no_verdict = "the server ended the episode with a null reward, which is no verdict"
+            self._no_verdict_reason = "the server ended the episode with a null reward, which is no verdict"
 
     def score(self) -> Score:
-        remote, rewards, cut = self._remote, self._rewards, self.cut
-        if self._no_verdict:
-            return Score(name="reward", value=None, explanation=self._no_verdict)
-        steps = f"{self._steps} step{'s' * (self._steps != 1)}"
-        explanation = cut or (f"ended after {steps}" if self.ended else f"left unfinished after {steps}")
-        value = remote.unfinished or 0.0
-        if rewards and not cut and (self.ended or remote.unfinished is None):
-            value = {"last": rewards[-1], "sum": sum(rewards), "max": max(rewards)}[remote.reward]
+        """Return the episode's reward so far. Its value is None if the server gave no verdict."""
+        if self._no_verdict_reason:
+            return Score(name="reward", value=None, explanation=self._no_verdict_reason)
+        value = self._value()
         if not math.isfinite(value):
             return Score(name="reward", value=None, explanation="the sum of the rewards is no finite number")
-        return Score(name="reward", value=value, explanation=explanation)
+        steps = "1 step" if self._steps == 1 else f"{self._steps} steps"
+        ending = f"ended after {steps}" if self.ended else f"left unfinished after {steps}"
+        return Score(name="reward", value=value, explanation=self.abort_reason or ending)
+
+    def _value(self) -> float:
+        rewards, fixed_reward = self._rewards, self._remote.unfinished
+        gets_fixed_reward = not self.ended and fixed_reward is not None
+        if self.abort_reason or gets_fixed_reward or not rewards:
+            return fixed_reward or 0.0
+        return {"last": rewards[-1], "sum": sum(rewards), "max": max(rewards)}[self._remote.reward]
 
     def warnings(self) -> Iterator[str]:
+        """Yield the reasons why counting an unfinished episode in the default way may mislead."""
         if self._remote.unfinished is not None:
             return
         if min(self._rewards, default=0) < 0:

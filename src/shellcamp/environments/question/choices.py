@@ -23,9 +23,11 @@ from shellcamp.environments.question.matching import find_choice
 logger = logging.getLogger(__name__)
 
 _LIST_COLUMNS = ("choices", "options", "answerchoices", "answeroptions")
-_ONE_CHOICE = re.compile(r"(?:option|choice|answer|op|)([a-z])|(?:option|choice)(\d{1,2})")
-_WRONG_CHOICE = re.compile(r"(?:distractor|incorrectanswer|wronganswer)\d{0,2}")
-_LABELLED = re.compile(r"\(?([A-Za-z]) ?[.):]\s*(.+)", re.S)
+_CHOICE_COLUMN = re.compile(r"(?:option|choice|answer|op|)([a-z])|(?:option|choice)(\d{1,2})")
+"""Matches a column with one choice, such as `b`, `optionb` or `choice2`. One group has its label."""
+_WRONG_CHOICE_COLUMN = re.compile(r"(?:distractor|incorrectanswer|wronganswer)\d{0,2}")
+_LABEL_AND_TEXT = re.compile(r"\(?([A-Za-z]) ?[.):]\s*(.+)", re.S)
+"""Matches a choice that starts with its letter, such as `B. Paris` or `(b) Paris`."""
 _LETTER_LIST = re.compile(r"[A-Z]([,; ]*[A-Z])*")
 _READINGS = ("label", "text", "from 0", "from 1")
 """The ways in which an answer can name a choice, in order of preference."""
@@ -33,24 +35,29 @@ _READINGS = ("label", "text", "from 0", "from 1")
 
 @dataclass(frozen=True)
 class Choices:
+    """The choices of one question. A question that is not multiple-choice has none."""
+
     by_label: dict[str, str]
     """Each choice's text by the file's own label. Where the file has none, the labels are letters."""
     from_list: bool = False
+    """Whether they came from one cell that lists them, which leaves no doubt that they are choices."""
 
     @property
     def by_letter(self) -> dict[str, str]:
-        """Give them as the agent sees them. The file's own letters stay, since a choice may cite another."""
+        """The choices as the agent sees them. A file's own letters stay, since a choice may cite another."""
         if all(len(label) == 1 and label in LETTERS for label in self.by_label):
             return self.by_label
         return dict(zip(LETTERS, self.by_label.values(), strict=False))
 
     def letter_of(self, answer: str, reading: str) -> str | None:
+        """Return the letter of the choice that an answer names under one of the `_READINGS`, if any."""
         letters = list(self.by_letter)
         if reading == "text":
             return find_choice(answer, self.by_letter)
         if reading == "label":
             label = re.sub(r"^(?:OPTION|CHOICE) ?", "", answer.upper()).strip("().: ")
-            if (both := _LABELLED.fullmatch(answer)) and self.by_label.get(both[1].upper()) == both[2]:
+            both = _LABEL_AND_TEXT.fullmatch(answer)
+            if both and self.by_label.get(both[1].upper()) == both[2]:
                 label = both[1].upper()
             return dict(zip(self.by_label, letters, strict=False)).get(label)
         first = 0 if reading == "from 0" else 1
@@ -58,34 +65,51 @@ class Choices:
 
 
 def choices_of(row: Mapping[str, Any], answer: str) -> Choices:
-    """Read a row whose keys are in lower case and without punctuation. It may have no choices."""
-    if listed := next((row[key] for key in _LIST_COLUMNS if key in row), None):
+    """Find the choices in a row whose keys are in lower case and without punctuation."""
+    if listed := _list_cell(row):
         return Choices(_from_cell(listed), from_list=True)
-    if wrong := [cell_text(value) for key, value in row.items() if _WRONG_CHOICE.fullmatch(key)]:
-        return Choices(_lettered(sorted({answer, *wrong})))  # Sorted, so the position gives nothing away.
-    columns = {
-        (found[1] or found[2]).upper(): cell_text(value)
-        for key, value in row.items()
-        if (found := _ONE_CHOICE.fullmatch(key))
-    }
+    if wrong := [cell_text(value) for key, value in row.items() if _WRONG_CHOICE_COLUMN.fullmatch(key)]:
+        return Choices(_lettered(sorted({answer, *wrong})))  # Sorting hides which one is right.
+    return Choices(_from_columns(row))
+
+
+def _from_columns(row: Mapping[str, Any]) -> dict[str, str]:
+    """Read choices that each have a column, such as `a`, `b` and `c`, and return them by their labels."""
+    texts = {}
+    for key, value in row.items():
+        if column := _CHOICE_COLUMN.fullmatch(key):
+            texts[(column[1] or column[2]).upper()] = cell_text(value)
     # A column such as `n` or `y` lies too far from A to be a choice.
-    columns = {
-        key: text for key, text in columns.items() if key.isdigit() or key in LETTERS[: len(columns) + 2]
-    }
-    if len(columns) < 2 or columns.keys().isdisjoint(("A", "1")):
-        return Choices({})
-    return Choices({label: columns[label] for label in sorted(columns, key=lambda label: label.zfill(2))})
+    near_letters = LETTERS[: len(texts) + 2]
+    labels = [label for label in texts if label.isdigit() or label in near_letters]
+    if len(labels) < 2 or not ("A" in labels or "1" in labels):
+        return {}
+    labels.sort(key=lambda label: label.zfill(2))  # This puts 2 before 10.
+    return {label: texts[label] for label in labels}
+
+
+def _list_cell(row: Mapping[str, Any]) -> Any:
+    """Return the cell that lists a row's choices, or None if it has no such cell."""
+    for key in _LIST_COLUMNS:
+        if key in row:
+            return row[key]
+    return None
 
 
 def loose_choices(row: Mapping[str, Any]) -> object:
-    """Give a cell of choices that `choices_of` cannot take apart, such as "x or y", to be shown as it is."""
-    listed = next((row[key] for key in _LIST_COLUMNS if key in row), None)
+    """Return a cell of choices that cannot be taken apart, such as "x or y", to be shown as it is."""
+    listed = _list_cell(row)
     return None if listed is None or _from_cell(listed) else listed
 
 
 def _from_cell(value: object) -> dict[str, str]:
+    """Read the choices in one cell, and return them by their labels.
+
+    The cell holds a list of texts, a table of texts by label, a list of tables with `label` and `text`, or a
+    table with those two lists. Any of these may itself be written as text.
+    """
     if isinstance(value, str):
-        value = _parsed(value.strip())
+        value = _parse_list(value.strip())
     if isinstance(value, dict) and all(isinstance(value.get(key), list) for key in ("label", "text")):
         value = dict(zip(map(cell_text, value["label"]), value["text"], strict=False))
     if isinstance(value, list) and all(isinstance(item, dict) and "text" in item for item in value):
@@ -97,7 +121,7 @@ def _from_cell(value: object) -> dict[str, str]:
     return _lettered([cell_text(item) for item in value]) if isinstance(value, list) else {}
 
 
-def _parsed(text: str) -> object:
+def _parse_list(text: str) -> object:
     """Read a list from a cell: as JSON, as Python prints it, or with a line or a bar for each item."""
     if not text.startswith(("[", "{")):
         items = re.split(r"\n|\|", text)
@@ -112,23 +136,27 @@ def _parsed(text: str) -> object:
 
 
 def _lettered(texts: Sequence[str]) -> dict[str, str]:
-    """Give each a letter, and remove the letters that they may all begin with."""
+    """Give each text a letter. If all texts begin with their letters already, remove those."""
     if len(texts) > len(LETTERS):
         return {}
-    found = [_LABELLED.fullmatch(text) for text in texts]
-    if [match and match[1].upper() for match in found] == list(LETTERS[: len(texts)]):
-        texts = [match[2] for match in found if match]
+    labelled = [match for match in map(_LABEL_AND_TEXT.fullmatch, texts) if match]
+    if [match[1].upper() for match in labelled] == list(LETTERS[: len(texts)]):
+        texts = [match[2] for match in labelled]
     return {letter: text for letter, text in zip(LETTERS, texts, strict=False) if text}
 
 
 def readings_of(file: Path, rows: Sequence[tuple[Choices, str]]) -> list[str]:
-    """Find how a file's answers name their choices. Two readings are left if it does not show which."""
+    """Find how a file's answers name their choices, given each row's choices and answer.
+
+    Return the reading that fits most rows, or none if it fits fewer than half. Return two if the file does
+    not show whether positions count from 0 or from 1.
+    """
     rows = [(choices, answer) for choices, answer in rows if choices.by_label]
     fits = {
         reading: sum(choices.letter_of(answer, reading) is not None for choices, answer in rows)
         for reading in _READINGS
     }
-    best = max(_READINGS, key=fits.__getitem__)
+    best = max(_READINGS, key=lambda reading: fits[reading])
     if not rows or 2 * fits[best] < len(rows):
         return []
     if best == "from 0" and fits["from 1"] == fits[best]:
@@ -139,28 +167,28 @@ def readings_of(file: Path, rows: Sequence[tuple[Choices, str]]) -> list[str]:
 
 
 def are_offered(choices: Choices, answer: str, readings: Sequence[str]) -> bool:
-    """Columns `a` and `b` may be the operands of a sum. They are choices only if answers name them."""
+    """Tell whether these really are choices. Columns `a` and `b` may be the operands of a sum instead."""
     return choices.from_list or bool(readings) or bool(_LETTER_LIST.fullmatch(answer))
 
 
 def true_letter(choices: Choices, answer: str, readings: Sequence[str]) -> str | None:
-    """Give the letter that a true answer means, or None if it is no single choice."""
+    """Return the letter that a true answer means, or None if it is no single choice."""
     letters = {choices.letter_of(answer, reading) for reading in readings} - {None}
     if len(letters) > 1:
         raise InputError(f"the answer {answer!r} may count the choices from 0 or from 1; give its letter")
-    letter = (
-        next(iter(letters), None) or choices.letter_of(answer, "label") or choices.letter_of(answer, "text")
-    )
+    if letters:
+        return letters.pop()
+    letter = choices.letter_of(answer, "label") or choices.letter_of(answer, "text")
     if letter is None and len(answer) == 1:
         raise InputError(f"the answer {answer!r} is none of the choices; give one of their letters")
     return letter
 
 
-def shown(choices: Mapping[str, str], answer: str) -> str:
+def choices_text(choices: Mapping[str, str], answer: str) -> str:
     """Write the end of an instruction, which lists the choices by their letters."""
     if not choices:
         return ""
-    lines = "\n".join(f"{letter}. {text}" for letter, text in choices.items())
-    return (
-        f"\n\n{lines}\n\nAnswer with the letter of the right choice." if answer in choices else f"\n\n{lines}"
-    )
+    listing = "\n\n" + "\n".join(f"{letter}. {text}" for letter, text in choices.items())
+    if answer in choices:
+        listing += "\n\nAnswer with the letter of the right choice."
+    return listing

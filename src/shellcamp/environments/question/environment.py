@@ -1,4 +1,4 @@
-"""A question, whose answer is compared on the host. It runs no code, so it needs no sandbox."""
+"""Take the answer to a question, and grade it on the host. That runs no code, so it needs no sandbox."""
 
 import unicodedata
 from collections.abc import Mapping, Sequence
@@ -13,26 +13,30 @@ from shellcamp.models.wire import encodable
 
 
 class QuestionEnvironment:
+    """The `Environment` of one question. Its only tool is `final_answer`, and the first answer stands."""
+
     tools: Sequence[Tool] = (FINAL_ANSWER,)
     warnings: Sequence[str] = ()
 
     def __init__(self, task: Task) -> None:
         if task.question is None:
             raise InputError(f"{task.path}: {task.name} has no answer to compare with")
-        self.instruction, self._question = task.instruction, task.question
+        self.instruction = task.instruction
+        self._question = task.question
         self._answer: str | None = None
 
     async def start(self) -> None:
         pass
 
     async def call(self, tool: str, arguments: Mapping[str, Any], *, timeout: float | None = None) -> Result:
-        """The result never tells whether the answer is right."""
+        """Record the answer. The result never tells whether it is right."""
         if tool != FINAL_ANSWER.name:
             return Result(output=f"There is no tool {tool!r}. The only one is final_answer.", exit_code=1)
-        if set(arguments) != {"answer"} or (answer := arguments["answer"]) is None:
+        if set(arguments) != {"answer"} or arguments["answer"] is None:
             return Result(output="final_answer takes one argument, `answer`.", exit_code=1)
         if self._answer is not None:
             return Result(output="An answer was given before, and it stands.", exit_code=1)
+        answer = arguments["answer"]
         items = answer if isinstance(answer, list | tuple) else [answer]
         self._answer = unicodedata.normalize("NFC", encodable(", ".join(map(str, items))))
         return Result(output='"Answer recorded."')

@@ -10,6 +10,7 @@ _PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
 def as_number(text: str) -> float | None:
+    """Return the number that Python reads in a text, or None if it reads none."""
     try:
         return float(text)
     except ValueError:
@@ -17,40 +18,56 @@ def as_number(text: str) -> float | None:
 
 
 def matches(answer: str, truth: str) -> bool:
+    """Tell whether GAIA counts an answer as right.
+
+    Numbers are compared by value, lists item by item, and other text without spaces, case or punctuation.
+    """
     if as_number(truth) is not None:
         return _same_item(answer, truth)
     given, wanted = _SEPARATOR.split(answer), _SEPARATOR.split(truth)
     if len(wanted) > 1:
         return len(given) == len(wanted) and all(map(_same_item, given, wanted))
-    return _squeezed(answer).translate(_PUNCTUATION) == _squeezed(truth).translate(_PUNCTUATION)
+    return _bare(answer) == _bare(truth)
 
 
 def is_close(answer: str, truth: str) -> bool:
+    """Tell whether an answer is right or a near miss. A wrong number is never a near miss."""
     return matches(answer, truth) or (as_number(truth) is None and resembles(answer, truth))
 
 
 def resembles(answer: str, truth: str) -> bool:
-    """Say whether the answer has about the right length, and the true answer's characters in order."""
+    """Tell whether an answer has the true answer's characters in order, and half to twice its length."""
     if not len(truth) <= 2 * len(answer) <= 4 * len(truth):
         return False
-    answer, truth, position = answer.lower(), truth.lower(), 0
-    # The search resumes at the last hit, not after it, so one letter stands for a doubled one.
-    found = all((position := answer.find(character, position)) >= 0 for character in truth)
-    return found and len(answer) <= 3 * len(truth)  # Lowering can lengthen a text.
+    answer, truth = answer.lower(), truth.lower()
+    position = 0
+    for character in truth:
+        # The search resumes at the last hit, not after it, so one letter stands for a doubled one.
+        position = answer.find(character, position)
+        if position < 0:
+            return False
+    return len(answer) <= 3 * len(truth)  # Lowering can lengthen a text.
 
 
 def is_gradable(truth: str) -> bool:
-    """Under these rules nothing equals "NaN", and every word equals "Infinity"."""
+    """Tell whether the rules suit a true answer. Nothing equals "NaN", and any word equals "Infinity"."""
     numbers = map(as_number, _SEPARATOR.split(truth))
     return all(math.isfinite(number) for number in numbers if number is not None)
 
 
 def _same_item(answer: str, truth: str) -> bool:
-    if (wanted := as_number(truth)) is None:
-        return _squeezed(answer) == _squeezed(truth)
+    """Compare a number, or one item of a list. An answer that is no number counts as infinity."""
+    wanted = as_number(truth)
+    if wanted is None:
+        return _without_spaces_or_case(answer) == _without_spaces_or_case(truth)
     given = as_number(answer.translate(_UNITS))
     return wanted == (math.inf if given is None else given)
 
 
-def _squeezed(text: str) -> str:
+def _without_spaces_or_case(text: str) -> str:
     return "".join(text.split()).lower()
+
+
+def _bare(text: str) -> str:
+    """Remove a text's spaces, case and punctuation."""
+    return _without_spaces_or_case(text).translate(_PUNCTUATION)

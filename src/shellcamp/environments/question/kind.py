@@ -15,11 +15,15 @@ from shellcamp.environments.question.files import question_files
 from shellcamp.environments.question.reader import as_row, read_questions
 
 _COPIED_ROWS = "metadata.jsonl"
-_COPIED_ATTACHMENTS = ".attached"  # Hidden, or an attached questions.csv would be read as more questions.
+_COPIED_ATTACHMENTS = ".attached"
+"""The folder is hidden, because an attached questions.csv would otherwise be read as more questions."""
 
 
 class QuestionKind(TaskKind):
-    """The agent may use Python, and hands in an answer. A refused question has no `task.question`."""
+    """The `TaskKind` in which the agent may use Python, and hands in an answer.
+
+    A question that was refused has no `task.question`.
+    """
 
     usual_agent = "code"
     abilities = frozenset({"python"})
@@ -48,7 +52,7 @@ class QuestionKind(TaskKind):
         return [task.question.file] if task.question and task.question.file else []
 
     def write_copy(self, task: Task, folder: Path) -> Path:
-        """The copy has the same name and digest. Columns that were never read are left out."""
+        """Write a file with this one question, under its name and digest. Unread columns are left out."""
         attached = ""
         for file in self.attachments(task):
             attached = f"{_COPIED_ATTACHMENTS}/{file.name}"

@@ -1,4 +1,4 @@
-"""Any environment, with a Python session in a sandbox beside it."""
+"""Add a Python session, in a sandbox of its own, to an environment that offers no sandbox."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -11,19 +11,19 @@ from shellcamp.core.protocols import Environment, Sandbox
 from shellcamp.core.records import Result, Tool
 from shellcamp.core.task import Task
 from shellcamp.environments.kind import kind_of, offers
-from shellcamp.environments.session.python_session import CELL, PYTHON, Session
+from shellcamp.environments.session.python_session import CELL, PYTHON, PythonSession
 from shellcamp.environments.wrapper import EnvironmentWrapper
 from shellcamp.sandbox.archives import pack_file
 
 
 class SessionEnvironment(EnvironmentWrapper):
-    """Runs the code agent's cells, and the tool `python` of a task that offers it."""
+    """An `EnvironmentWrapper` that runs the code agent's cells, and a task's tool `python`."""
 
     def __init__(self, inner: Environment, task: Task, sandbox: Callable[[], Awaitable[Sandbox]]) -> None:
         """`sandbox` makes a new sandbox. It is called when the first cell comes, if one does."""
         super().__init__(inner, task)
         self._new_sandbox = sandbox
-        self._session = Session(self, self._place, shell=not offers(task, "database"))
+        self._session = PythonSession(self, self._started_sandbox, bash_is_shell=not offers(task, "database"))
         self._sandbox: Sandbox | None = None
         self._cleanup = AsyncExitStack()
         self._cleanup.push_async_callback(inner.close)
@@ -41,7 +41,8 @@ class SessionEnvironment(EnvironmentWrapper):
         own = self._sandbox.warnings if self._sandbox else ()
         return list(dict.fromkeys([*self._inner.warnings, *own]))
 
-    async def _place(self) -> tuple[Sandbox, None]:
+    async def _started_sandbox(self) -> tuple[Sandbox, None]:
+        """Return the session's sandbox and its user, who is the image's default. The first call starts it."""
         if self._sandbox is None:
             sandbox = await self._new_sandbox()
             self._cleanup.push_async_callback(sandbox.close)
@@ -61,6 +62,7 @@ class SessionEnvironment(EnvironmentWrapper):
 
 
 async def _attach(sandbox: Sandbox, file: Path) -> None:
+    """Copy a task's attachment into the sandbox's working directory."""
     try:
         archive = await asyncio.to_thread(pack_file, file)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Files that a task takes out of the agent's sandbox: to keep, and for a separate verifier."""
+"""Copy a task's artifacts out of the agent's sandbox, to keep them and for a separate verifier."""
 
 import errno
 import os
@@ -15,9 +15,10 @@ from shellcamp.core.task import Artifact, Step
 from shellcamp.sandbox import archives
 
 ARTIFACTS_FOLDER = "/logs/artifacts"
+"""The folder whose contents are collected without the task having to name it."""
 
 
-async def _take(sandbox: Sandbox, artifact: Artifact, source: str) -> tuple[IO[bytes], list[str]]:
+async def _copy_out(sandbox: Sandbox, artifact: Artifact, source: str) -> tuple[IO[bytes], list[str]]:
     """Copy an artifact out as an archive, and list the unsafe entries that were left out."""
     with archives.scratch_file() as raw:
         try:
@@ -29,38 +30,48 @@ async def _take(sandbox: Sandbox, artifact: Artifact, source: str) -> tuple[IO[b
         return archives.sanitize(raw, posixpath.basename(source), artifact.exclude)
 
 
-class Artifacts:
+class CollectedArtifacts:
+    """The artifacts of one step, held as archives in temporary files until `close`."""
+
     def __init__(self, step: Step) -> None:
         self._step = step
-        self._taken: list[tuple[Artifact, IO[bytes]]] = []
+        self._archives: list[tuple[Artifact, IO[bytes]]] = []
         self._missing: list[str] = []
         self.remarks: list[str] = []
+        """What went wrong while collecting, for the score's explanation."""
 
     async def collect(self, sandbox: Sandbox, written: Collection[str]) -> None:
+        """Run the step's collect hooks, and copy its artifacts out. `written` lists the agent's files."""
         for hook in self._step.collect:
             result = await sandbox.exec(
                 hook.command, timeout=hook.timeout_sec, user=hook.user, service=hook.service
             )
-            self.remarks += [f"collect `{hook.command}` exited with {result.exit_code}"] * bool(
-                result.exit_code
-            )
+            if result.exit_code:
+                self.remarks.append(f"collect `{hook.command}` exited with {result.exit_code}")
         wanted = list(self._step.artifacts)
-        used = self._step.collect or any(path.startswith(f"{ARTIFACTS_FOLDER}/") for path in written)
-        if used and all(each.source.rstrip("/") != ARTIFACTS_FOLDER for each in wanted):
+        may_hold_files = self._step.collect or any(
+            path.startswith(f"{ARTIFACTS_FOLDER}/") for path in written
+        )
+        is_named = any(artifact.source.rstrip("/") == ARTIFACTS_FOLDER for artifact in wanted)
+        if may_hold_files and not is_named:
             wanted.append(Artifact(source=ARTIFACTS_FOLDER))
         for artifact in wanted:
             source = posixpath.normpath(posixpath.join(sandbox.workdir, artifact.source))
             try:
-                archive, unsafe = await _take(sandbox, artifact, source)
+                archive, unsafe = await _copy_out(sandbox, artifact, source)
             except (OSError, tarfile.TarError, KeyError) as error:
                 self._note_failure(source, error)
                 continue
-            self._taken.append((artifact.model_copy(update={"source": source}), archive))
+            self._archives.append((artifact.model_copy(update={"source": source}), archive))
             if unsafe:
                 self.remarks.append(f"artifact {source}: left out {', '.join(unsafe[:10])} as unsafe")
 
     def _note_failure(self, source: str, error: Exception) -> None:
-        """A separate verifier must never grade its image's copy in place of what the agent left."""
+        """Record that an artifact was not collected, and raise an error if a separate verifier needs it.
+
+        That verifier must never grade its image's copy in place of what the agent left. So an artifact that
+        is merely missing is removed from its sandbox too.
+        """
         remark = f"artifact {source} was not collected ({getattr(error, 'strerror', None) or error})"
         self.remarks.append(remark)
         if self._step.separate is None:
@@ -79,28 +90,30 @@ class Artifacts:
             self._missing.append(source)
 
     def holds(self, path: str) -> bool:
-        return any(f"{path}/".startswith(f"{artifact.source}/") for artifact, _ in self._taken)
+        """Tell whether a path is one of the collected artifacts, or lies below one."""
+        return any(f"{path}/".startswith(f"{artifact.source}/") for artifact, _ in self._archives)
 
     async def restore(self, sandbox: Sandbox) -> None:
-        """Each goes back to its path, in place of what the image has there."""
+        """Put each artifact at its path in a separate verifier's sandbox, in place of what is there."""
         for source in self._missing:
             await sandbox.exec(f"rm -rf -- {shlex.quote(source)}", user="0")
-        for artifact, archive in sorted(self._taken, key=lambda each: len(each[0].source)):
+        # A folder comes before the artifacts inside it, whose paths are longer.
+        for artifact, archive in sorted(self._archives, key=lambda pair: len(pair[0].source)):
             path = shlex.quote(artifact.source)
             await sandbox.exec(f"shopt -s dotglob; [ -L {path} ] || rm -rf -- {path}/*", user="0")
             try:
                 await sandbox.put(archive, posixpath.dirname(artifact.source))
             except OSError as error:  # It may be too large, which the untouched task will show.
                 raise VerifierError(f"cannot give {artifact.source} to the verifier: {error}") from error
-            # As in Harbor, so that a verifier that is not root can write beside it.
+            # As in Harbor, a verifier that is not root may write beside the artifact.
             parent = shlex.quote(posixpath.dirname(artifact.source))
             await sandbox.exec(
                 f"if [ -d {path} ]; then chmod 777 {path}; else chmod a+rwx {parent}; fi", user="0"
             )
 
     def save(self, folder: Path) -> Iterator[str]:
-        """Yields what went wrong, which must not cost the rollout its verdict."""
-        for artifact, archive in self._taken:
+        """Unpack the artifacts on the host. Failures are yielded, since they must not cost the verdict."""
+        for artifact, archive in self._archives:
             try:
                 renamed, _ = archives.sanitize(archive, artifact.destination or artifact.source[1:])
                 with renamed:
@@ -109,5 +122,6 @@ class Artifacts:
                 yield f"artifact {artifact.source} was not saved ({error})"
 
     def close(self) -> None:
-        for _, archive in self._taken:
+        """Free the temporary files."""
+        for _, archive in self._archives:
             archive.close()

@@ -22,6 +22,7 @@ _CLIENT_FAILURES = {
     "git": r"^fatal: unable to access '(https?://[^/]*)",
 }
 _OUTSIDE_HOST = re.compile(r"(?:^|\s|//|['\u2018])[\w-]+\.[\w.-]*[a-z]{2}", re.I)
+"""Matches a host name with a dot in it, which `localhost` and an IP address are not."""
 _MISSING_PROGRAM = re.compile(r"command not found|: \d+: \S+: not found")
 _TESTS_RAN = re.compile(
     r"\b\d+ (passed|failed|passing|failing|errors? in)\b|^Ran \d+ tests?|^(--- )?(FAIL|PASS)(ED)?\b"

@@ -8,8 +8,7 @@ their type, mode, owner, link target and content. Their times do not count.
 import json
 import os
 import posixpath
-from collections.abc import Callable, Collection, Mapping
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from shellcamp.core.errors import VerifierError
@@ -18,6 +17,7 @@ from shellcamp.core.records import Result
 from shellcamp.core.scoring import Score
 from shellcamp.core.task import References
 from shellcamp.core.text import head_and_tail
+from shellcamp.environments.terminal.setup import TemporarySandbox
 from shellcamp.sandbox.shell import Shell
 
 LAX_MATCH = "lax_match"
@@ -29,7 +29,7 @@ _NOT_COMPARED = ("/dev/", "/proc/", "/sys/", "/logs/")
 _DESCRIBE = rf"""cd {_SCRATCH}
 xargs -0 sh -c 'find "$@" -maxdepth 1 -printf "%p\0%y %m %U:%G %l\0"' sh <paths >kinds
 xargs -0 sh -c 'find "$@" -maxdepth 0 -type f -exec sha256sum -z {{}} +' sh <paths >sums"""
-FreshSandbox = Callable[[], AbstractAsyncContextManager[Sandbox]]
+"""Lists the type, mode, owner and link target of the paths and their entries, and the files' checksums."""
 
 
 @dataclass(frozen=True)
@@ -52,11 +52,13 @@ class CommandEffect:
     def difference_from(self, reference: "CommandEffect") -> str:
         """Say how this effect differs from the reference's. The text is empty if they are the same."""
         for path in sorted(self.changes.keys() | reference.changes.keys()):
-            ours, theirs = self.changes.get(path, "unchanged"), reference.changes.get(path, "unchanged")
+            ours = self.changes.get(path, "unchanged")
+            theirs = reference.changes.get(path, "unchanged")
             if ours != theirs:
                 return f"{path!r} is {ours}, and should be {theirs}"
         if self.result.output.split() != reference.result.output.split():
-            ours, theirs = (head_and_tail(effect.result.output, 300) for effect in (self, reference))
+            ours = head_and_tail(self.result.output, 300)
+            theirs = head_and_tail(reference.result.output, 300)
             return f"the output is {ours!r}, and should be {theirs!r}"
         return ""
 
@@ -64,15 +66,19 @@ class CommandEffect:
 class EffectGrader:
     """Compares the effect of an agent's commands with those of a task's reference commands."""
 
-    def __init__(self, references: References, fresh_sandbox: FreshSandbox) -> None:
-        self._references, self._fresh_sandbox = references, fresh_sandbox
+    def __init__(self, references: References, fresh_sandbox: TemporarySandbox) -> None:
+        """`fresh_sandbox` starts a sandbox in the state in which the agent got its own."""
+        self._references = references
+        self._fresh_sandbox = fresh_sandbox
 
     async def grade(self, sandbox: Sandbox, command: str, result: Result) -> list[Score]:
         """Score the agent's sandbox, given its last command and what that gave back."""
-        async with self._fresh_sandbox() as self._untouched:
+        async with self._fresh_sandbox() as untouched:
+            self._untouched = untouched
             return await self._compare(sandbox, command, result)
 
     async def _compare(self, sandbox: Sandbox, command: str, result: Result) -> list[Score]:
+        """Try the references in turn. The reward is None if none of them can decide anything."""
         effect: CommandEffect | None = None
         try:
             effect = await self._observe(sandbox, command, result)
@@ -87,10 +93,11 @@ class EffectGrader:
             if self._references.undecidable:
                 break
             if reference.is_decisive:
-                differences.append(effect.difference_from(reference) if effect else damage)
-                if not differences[-1]:
+                difference = effect.difference_from(reference) if effect else damage
+                if not difference:
                     explanation = f"the effect is that of `{reference_command}`"
                     return [Score(name="reward", value=1, explanation=explanation), *lax_scores]
+                differences.append(difference)
         if differences:
             return [Score(name="reward", value=0, explanation=differences[0]), *lax_scores]
         reason = self._references.undecidable or "its reference commands fail here, or do nothing"
@@ -103,20 +110,26 @@ class EffectGrader:
             return await self._observe(sandbox, command, result)
 
     async def _observe(self, sandbox: Sandbox, command: str, result: Result) -> CommandEffect:
+        """Find the effect of what ran in a sandbox, by comparing its files with the untouched sandbox's."""
         paths = ["/", *(path for path in await sandbox.touched() if _is_compared(path))]
-        after = await _describe(sandbox, paths)
+        after = await _file_states(sandbox, paths)
         lax_state = ""
         if self._references.lax_state:
             lax_state = (await sandbox.exec(self._references.lax_state, timeout=60)).output
-        before = await _describe(self._untouched, paths)
+        before = await _file_states(self._untouched, paths)
         changes = {path: state for path, state in after.items() if state != before.get(path)}
         removed = before.keys() - after.keys()
+        # A removed folder stands for everything that was in it.
         changes |= {path: "removed" for path in removed if posixpath.dirname(path) not in removed}
         return CommandEffect(command, result, changes, lax_state)
 
 
 def _lax_match(effect: CommandEffect | None, reference: CommandEffect) -> Score:
-    """The value is None where only the similarity of the two outputs can decide. They are then kept."""
+    """Apply InterCode-ALFA's rule as far as that needs no model.
+
+    The value is None where only the similarity of the two outputs can decide. They are then kept in the
+    score's explanation.
+    """
     if effect is None or effect.lax_state != reference.lax_state:
         return Score(name=LAX_MATCH, value=0)
     outputs = [effect.result.output, reference.result.output]
@@ -132,10 +145,10 @@ def _is_compared(path: str) -> bool:
     return not f"{path}/".startswith(_NOT_COMPARED)
 
 
-async def _describe(sandbox: Sandbox, paths: Collection[str]) -> dict[str, str]:
-    """Give the state of those paths that exist, and of the entries of those that are folders.
+async def _file_states(sandbox: Sandbox, paths: Collection[str]) -> dict[str, str]:
+    """Describe each of the paths that exists, and the entries of those that are folders.
 
-    The answers come through files, since a command's output is cut if it is long.
+    The descriptions come through files, since a command's output is cut if it is long.
     """
     try:
         await sandbox.write(f"{_SCRATCH}/paths", os.fsencode("\0".join(paths)))

@@ -13,10 +13,11 @@ from shellcamp.environments.terminal.reader import read_task
 
 TURN_MARK = "# turn"
 """A line of solve.sh that starts another turn of a demonstration."""
+_MAY_END_SHELL = re.compile(r"\b(exit|exec|set -\w*e)")
 
 
 class TerminalKind(TaskKind):
-    """The agent gets a shell in the task's sandbox, and the task's own tests grade it."""
+    """The `TaskKind` in which the agent gets a shell in the task's sandbox, and its tests grade the work."""
 
     usual_agent = "bash"
     abilities = frozenset({"shell", "sandbox"})
@@ -56,14 +57,18 @@ class TerminalKind(TaskKind):
     def tests_digest(self, task: Task) -> str:
         folders = [task.path / "tests"]
         folders += [task.path / "steps" / step.name / "tests" for step in task.steps if step.name]
-        verifiers = [
-            (sorted(step.verifier.env.items()), step.separate and step.separate.image) for step in task.steps
-        ]
+        verifiers = []
+        for step in task.steps:
+            image = step.separate.image if step.separate else None
+            verifiers.append((sorted(step.verifier.env.items()), image))
         return digest_of_folders(verifiers, folders)
 
 
 def solution_turns(task: Task) -> list[str]:
-    """The parts of solve.sh after each `# turn` line, or else the whole script. Empty if it has none."""
+    """Split solve.sh into the commands of a demonstration, one after each `# turn` line.
+
+    A script without such lines is one command. A task with no solve.sh, or with several steps, has none.
+    """
     file = task.path / "solution" / "solve.sh"
     if not file.is_file() or len(task.steps) > 1:
         return []
@@ -72,5 +77,6 @@ def solution_turns(task: Task) -> list[str]:
     if turns:
         return [turn.strip() for turn in turns if turn.strip()]
     body = re.sub(r"\A#!.*", "", script).strip()
-    # In the live shell these would end the shell itself.
-    return [f"bash -c {shlex.quote(body)}" if re.search(r"\b(exit|exec|set -\w*e)", body) else body]
+    if _MAY_END_SHELL.search(body):  # Such a script gets a shell of its own, so that the agent's lives on.
+        return [f"bash -c {shlex.quote(body)}"]
+    return [body]

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from shellcamp.core.task import Step, Task
 from shellcamp.environments.kind import Opener, Sandboxes
-from shellcamp.environments.terminal.environment import TerminalEnvironment, UntouchedRun
+from shellcamp.environments.terminal.environment import TerminalEnvironment
+from shellcamp.environments.terminal.grading import UntouchedRun
 from shellcamp.environments.terminal.offline.layers import OfflineLayer, OfflineLayerCache
 from shellcamp.sandbox.base import SandboxSpec
 from shellcamp.sandbox.images.kit import mounts
@@ -17,21 +18,23 @@ REUSE_SECONDS = 60
 
 
 @dataclass
-class _LatestControl:
+class _LatestUntouchedRun:
+    """The last run of one step on the untouched task. The lock makes rollouts wait for one shared run."""
+
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     began: float = 0
     ended: float = 0
-    outcome: UntouchedRun | None = None
+    run: UntouchedRun | None = None
 
 
 class TerminalOpener(Opener):
-    """The opener of terminal tasks."""
+    """The `Opener` of terminal tasks. It also gives their environments the `RunResources`."""
 
     def __init__(self, sandboxes: Sandboxes) -> None:
         self.sandboxes = sandboxes
         self._offline = sandboxes.settings.offline_verifiers
-        self._controls: dict[tuple[Path, int], _LatestControl] = {}
-        self._layer_maker = OfflineLayerCache(
+        self._untouched_runs: dict[tuple[Path, int], _LatestUntouchedRun] = {}
+        self._layer_cache = OfflineLayerCache(
             sandboxes.backend, sandboxes.settings, look_only=sandboxes.look_only
         )
         self._layers: dict[tuple[Path, str], OfflineLayer] = {}
@@ -48,7 +51,7 @@ class TerminalOpener(Opener):
         if self._offline:
             for step in task.steps:
                 spec = specs[task.containers.index(step.separate or task.container)]
-                layer = self._layer_maker.prepare(step, spec, self.sandboxes.expand(step.verifier.env))
+                layer = self._layer_cache.prepare(step, spec, self.sandboxes.expand(step.verifier.env))
                 self._layers[task.path, step.name] = layer
         agents_spec, *verifiers_specs = specs
         for kit in self.sandboxes.kits:
@@ -61,18 +64,19 @@ class TerminalOpener(Opener):
 
     async def untouched(self, task: Task, index: int, since: float | None = None) -> UntouchedRun:
         """Grade step `index` of the untouched task, unless that was done recently and after `since`."""
-        latest = self._controls.setdefault((task.path, index), _LatestControl())
+        latest = self._untouched_runs.setdefault((task.path, index), _LatestUntouchedRun())
         async with latest.lock:
             expired = time.monotonic() >= latest.ended + REUSE_SECONDS
             began_too_early = since is not None and latest.began < since
-            if latest.outcome is None or expired or began_too_early:
-                began, environment = time.monotonic(), self.open(task)
+            if latest.run is None or expired or began_too_early:
+                began = time.monotonic()
+                environment = self.open(task)
                 try:
-                    latest.outcome = await environment.control(index)
+                    latest.run = await environment.run_untouched(index)
                 finally:
                     await environment.close()
                 latest.began, latest.ended = began, time.monotonic()
-            return latest.outcome
+            return latest.run
 
     def close(self) -> None:
-        self._layer_maker.close()
+        self._layer_cache.close()

@@ -1,10 +1,10 @@
-"""Read one Harbor task directory."""
+"""Read a task's folder in Harbor's format, and resolve its task.toml into containers and steps."""
 
 import json
 import posixpath
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -17,6 +17,9 @@ from shellcamp.environments.terminal.schema import EnvironmentTable, StepTable, 
 from shellcamp.sandbox.images.dockerfile import images_in
 
 _CANARY = re.compile(r"\A(?:\s*(?:<!--[^\n]*canary[^\n]*-->|#[^\n]*canary[^\n]*)[ \t]*(?:\n|\Z))+", re.I)
+"""Matches the comments at the top of an instruction that hold a benchmark's canary string."""
+DEFAULT_VERIFIER_SECONDS = 600
+"""How long a verifier may take if its task does not say."""
 PARTS = (
     "task.toml",
     "instruction.md",
@@ -27,14 +30,16 @@ PARTS = (
     "steps",
     "trajectory.json",
 )
-"""What a task's digest covers."""
+"""The entries of a task's folder that its digest covers."""
 _COMPOSE_FILES = ("docker-compose.yaml", "docker-compose.yml", "compose.yaml", "compose.yml")
 _ONLY_STEP = StepTable.model_construct(name="")
+"""The one step of a task that lists no steps."""
 
 
 def read_task(folder: Path) -> Task:
-    """Raises InputError for a broken task. One that is sound but that no back end runs gets a `refusal`."""
-    file, folder = folder / "task.toml", folder.resolve()
+    """Read one task, or raise InputError if it is broken. One that no back end can run gets a `refusal`."""
+    file = folder / "task.toml"
+    folder = folder.resolve()
     config = _parse(file)
     name = config.task.name or folder.name
     task = Task(
@@ -45,16 +50,17 @@ def read_task(folder: Path) -> Task:
         path=folder,
         metadata=json.loads(json.dumps(config.metadata, default=str)),  # TOML has dates; JSON has none.
     )
-    if unsupported := "; ".join(_unsupported(config, folder)):
+    if unsupported := "; ".join(_unsupported_features(config, folder)):
         return task.model_copy(update={"refusal": f"{file}: {unsupported}"})
-    steps = tuple(_step(config, table, folder) for table in config.steps or [_ONLY_STEP])
+    steps = tuple(_read_step(config, table, folder) for table in config.steps or [_ONLY_STEP])
     networks = [step.agent.network for step in steps]
     networks += [step.verifier.network for step in steps if not step.separate]
     container = read_container(config.environment, folder / "environment", networks)
     _check_services(file, container, steps)
-    seconds = [step.agent.seconds or float("inf") for step in steps]
+    seconds = [step.agent.seconds for step in steps if step.agent.seconds]
+    all_are_limited = len(seconds) == len(steps)
     limits = {
-        "agent_seconds": None if max(seconds) == float("inf") else max(seconds),
+        "agent_seconds": max(seconds) if all_are_limited else None,
         "verifier_seconds": steps[-1].verifier.seconds,
         "max_turns": config.shellcamp.max_turns,
     }
@@ -79,9 +85,11 @@ def _parse(file: Path) -> TaskFile:
         raise InputError(f"{file}: {explain(error)}") from error
 
 
-def _unsupported(config: TaskFile, folder: Path) -> Iterator[str]:
+def _unsupported_features(config: TaskFile, folder: Path) -> Iterator[str]:
+    """Yield a reason for each thing that the task asks for and that nothing here provides."""
     verifiers = [config.verifier, *(step.verifier for step in config.steps)]
-    for table in filter(None, [config.environment, *(verifier.environment for verifier in verifiers)]):
+    separate = [verifier.environment for verifier in verifiers if verifier.environment]
+    for table in [config.environment, *separate]:
         if table.os != "linux":
             yield f"environment.os = {table.os!r} runs on no back end here; Harbor runs it on a Windows host"
         if table.docker_image == PYTHON_IMAGE:  # A task's own word must not reach the host's programs.
@@ -93,17 +101,30 @@ def _unsupported(config: TaskFile, folder: Path) -> Iterator[str]:
 
 
 def _build_files(context: Path) -> tuple[Path | None, Path | None]:
-    compose = next((context / name for name in _COMPOSE_FILES if (context / name).is_file()), None)
-    return context / "Dockerfile" if (context / "Dockerfile").is_file() else None, compose
+    """Return a folder's Dockerfile and its Compose file, each None if it has none."""
+    return _first_file(context, ["Dockerfile"]), _first_file(context, _COMPOSE_FILES)
+
+
+def _first_file(folder: Path, names: Sequence[str]) -> Path | None:
+    for name in names:
+        if (folder / name).is_file():
+            return folder / name
+    return None
 
 
 def read_container(
     table: EnvironmentTable, context: Path, networks: list[Network], *, upload: bool = True
 ) -> Container:
+    """Describe the container of an `[environment]` table, whose build files are in `context`.
+
+    `networks` are those that the agent and the verifier will switch it to. With `upload`, a `context` that
+    has no build files is copied into the sandbox.
+    """
     dockerfile, compose = _build_files(context)
     if not (table.docker_image or dockerfile or compose):
         raise InputError(f"{context / 'Dockerfile'}: missing; add it, or set environment.docker_image")
     memory, storage = table.sizes()
+    later_networks = dict.fromkeys(network for network in networks if network != table.baseline)
     return Container(
         image=table.docker_image,
         dockerfile=dockerfile,
@@ -121,73 +142,85 @@ def read_container(
             gpu_types=table.gpu_types,
         ),
         network=table.baseline,
-        later_networks=tuple(dict.fromkeys(each for each in networks if each != table.baseline)),
+        later_networks=tuple(later_networks),
         workdir=posixpath.normpath(posixpath.join("/", table.workdir)) if table.workdir else None,
         env=table.env,
         healthcheck=table.healthcheck,
     )
 
 
-def _step(config: TaskFile, table: StepTable, root: Path) -> Step:
+def _read_step(config: TaskFile, table: StepTable, root: Path) -> Step:
+    """Resolve one step. What its own table and folder lack comes from those of the task in `root`."""
     folder = root / "steps" / table.name if table.name else root
     agent, verifier = config.agent, config.verifier
-    separate, bundled = _separate_verifier(config, table, root, folder)
-    tests = () if bundled else tuple(dict.fromkeys(each / "tests" for each in (root, folder)))
-    own = config.shellcamp
-    if not (bundled or own.references or any((each / "test.sh").is_file() for each in tests)):
+    extension = config.shellcamp
+    separate, image_has_tests = _separate_verifier(config, table, root, folder)
+    test_folders = [] if image_has_tests else list(dict.fromkeys([root / "tests", folder / "tests"]))
+    has_test_script = any((tests / "test.sh").is_file() for tests in test_folders)
+    if not (image_has_tests or extension.references or has_test_script):
         raise InputError(f"{folder / 'tests/test.sh'}: missing; every task needs this file")
     baseline = config.environment.baseline
+    verifier_baseline = separate.network if separate else baseline
     return Step(
         name=table.name,
-        instruction=_instruction(folder / "instruction.md") + _aids(config.environment),
+        instruction=_read_instruction(folder / "instruction.md") + _skills_and_servers(config.environment),
         agent=Phase(
             seconds=table.agent.timeout_sec or agent.timeout_sec,
             user=table.agent.user or agent.user,
             network=table.agent.network or agent.network or baseline,
         ),
         verifier=Phase(
-            seconds=table.verifier.timeout_sec or verifier.timeout_sec or 600,
+            seconds=table.verifier.timeout_sec or verifier.timeout_sec or DEFAULT_VERIFIER_SECONDS,
             user=table.verifier.user or verifier.user,
-            network=table.verifier.network
-            or verifier.network
-            or (separate.network if separate else baseline),
+            network=table.verifier.network or verifier.network or verifier_baseline,
             env=verifier.env | table.verifier.env,
         ),
-        tests=tuple(filter(Path.is_dir, tests)),
+        tests=tuple(tests for tests in test_folders if tests.is_dir()),
         solution=folder / "solution" if (folder / "solution").is_dir() else root / "solution",
         files=folder / "workdir" if table.name and (folder / "workdir").is_dir() else None,
         healthcheck=table.healthcheck,
-        collect=tuple(each.hook() for each in (*verifier.collect, *table.verifier.collect)),
+        collect=tuple(entry.hook() for entry in (*verifier.collect, *table.verifier.collect)),
         artifacts=(*config.artifacts, *table.artifacts),
         separate=separate,
         min_reward=table.min_reward if isinstance(table.min_reward, dict) else {"reward": table.min_reward},
-        setup=own.setup,
-        shell_setup=own.shell_setup,
-        answer=own.answer,
-        references=own.references,
+        setup=extension.setup,
+        shell_setup=extension.shell_setup,
+        answer=extension.answer,
+        references=extension.references,
     )
 
 
 def _separate_verifier(
     config: TaskFile, table: StepTable, root: Path, folder: Path
 ) -> tuple[Container | None, bool]:
-    """Also says whether its image already holds the tests."""
+    """Return the container of a step's separate verifier, if it has one, and whether that holds the tests.
+
+    The verifier has an image of its own, with the tests in it, if its table names one or a folder `tests` has
+    build files. The step's choice wins over the task's. Otherwise it uses the agent's image.
+    """
     if (table.verifier.mode or config.verifier.mode) != "separate":
         return None, False
     settings = table.verifier.environment or config.verifier.environment or config.environment
-    image, context, bundled = config.environment.docker_image, root / "environment", False
-    for own, place in ((config.verifier.environment, root), (table.verifier.environment, folder)):
-        if (own and own.docker_image) or (
-            any(_build_files(place / "tests")) and (place != root or not bundled)
-        ):
-            image, context, bundled = own.docker_image if own else "", place / "tests", True
-    networks = list(filter(None, [table.verifier.network or config.verifier.network]))
-    check = None if settings is config.environment else settings.healthcheck  # That one is the agent's.
-    settings = settings.model_copy(update={"docker_image": image, "healthcheck": check})
-    return read_container(settings, context, networks, upload=not bundled), bundled
+    image = config.environment.docker_image
+    context = root / "environment"
+    image_has_tests = False
+    for own_table, base in ((config.verifier.environment, root), (table.verifier.environment, folder)):
+        own_image = own_table.docker_image if own_table else ""
+        # The only step of a task has the task's own folder, whose build files must not count twice.
+        already_counted = base == root and image_has_tests
+        if own_image or (any(_build_files(base / "tests")) and not already_counted):
+            image = own_image
+            context = base / "tests"
+            image_has_tests = True
+    network = table.verifier.network or config.verifier.network
+    # The health check in `[environment]` is meant for the agent's sandbox.
+    healthcheck = None if settings is config.environment else settings.healthcheck
+    settings = settings.model_copy(update={"docker_image": image, "healthcheck": healthcheck})
+    container = read_container(settings, context, [network] if network else [], upload=not image_has_tests)
+    return container, image_has_tests
 
 
-def _instruction(file: Path) -> str:
+def _read_instruction(file: Path) -> str:
     if not file.is_file():
         raise InputError(f"{file}: missing; every task needs this file")
     instruction = _CANARY.sub("", read_text(file)).strip()
@@ -196,9 +229,11 @@ def _instruction(file: Path) -> str:
     return instruction
 
 
-def _aids(table: EnvironmentTable) -> str:
-    """An agent with only a shell can use these once it knows where they are."""
-    lines = [f"Skills for this task are in {table.skills_dir}."] * bool(table.skills_dir)
+def _skills_and_servers(table: EnvironmentTable) -> str:
+    """Write where the task's skills and MCP servers are, so that an agent with only a shell can use them."""
+    lines = []
+    if table.skills_dir:
+        lines.append(f"Skills for this task are in {table.skills_dir}.")
     for server in table.mcp_servers:
         place = server.url or shlex.join([server.command, *server.args])
         lines.append(f"The MCP server {server.name} ({server.transport}) is at: {place}")
@@ -206,7 +241,11 @@ def _aids(table: EnvironmentTable) -> str:
 
 
 def _check_services(file: Path, container: Container, steps: tuple[Step, ...]) -> None:
-    named = {each.service for step in steps for each in step.collect}
-    named |= {each.service for step in steps for each in step.artifacts}
-    if not container.compose and (others := sorted(named - {MAIN})):
+    """Raise InputError if a hook or an artifact names a service, and the task has no Compose file."""
+    services: set[str] = set()
+    for step in steps:
+        services |= {hook.service for hook in step.collect}
+        services |= {artifact.service for artifact in step.artifacts}
+    others = sorted(services - {MAIN})
+    if others and not container.compose:
         raise InputError(f"{file}: service = {others[0]!r}, but the task has no docker-compose.yaml")

@@ -1,4 +1,4 @@
-"""task.toml as Harbor writes it, schema 1.0 to 1.4. Unknown keys are ignored, as Harbor ignores them."""
+"""The tables of task.toml, in Harbor's schemas 1.0 to 1.4. The fields have the names of Harbor's keys."""
 
 import ipaddress
 import re
@@ -20,7 +20,8 @@ from shellcamp.core.task import MAIN, Artifact, Healthcheck, Hook, Network, Refe
 from shellcamp.recipe.section import AnyCase, Count
 
 
-def _host(entry: str) -> str:
+def _normalize_host(entry: str) -> str:
+    """Check an entry of `allowed_hosts`, and return it in one spelling."""
     entry = entry.strip().lower().rstrip(".")
     if re.fullmatch(r"(\*\.)?[a-z0-9-]+(\.[a-z0-9-]+)*", entry):
         return entry
@@ -30,7 +31,8 @@ def _host(entry: str) -> str:
         raise ValueError("give a host, *.suffix, an address or a CIDR range, without a port or URL") from None
 
 
-def _artifact(artifact: Artifact) -> Artifact:
+def _check_artifact(artifact: Artifact) -> Artifact:
+    """Refuse an artifact whose paths could lead outside the folder of the results."""
     destination = PurePosixPath(artifact.destination or "")
     if ".." in (*PurePosixPath(artifact.source).parts, *destination.parts) or destination.is_absolute():
         raise ValueError("it may not hold '..', and its destination must be relative")
@@ -39,11 +41,13 @@ def _artifact(artifact: Artifact) -> Artifact:
     return artifact
 
 
-def _user(value: Any) -> Any:
+def _user_as_text(value: Any) -> Any:
+    """Accept a user's number as well as a name."""
     return str(value) if type(value) is int else value
 
 
 def _megabytes(key: str, legacy: str | int | None, modern: int | None) -> int | None:
+    """Return a size that is given in the older form, such as "2G", or in the key that ends in `_mb`."""
     if not isinstance(legacy, str):
         return modern or None
     match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([GMK])\s*", legacy.upper())
@@ -55,25 +59,29 @@ def _megabytes(key: str, legacy: str | int | None, modern: int | None) -> int | 
     return size
 
 
-User = Annotated[str | None, BeforeValidator(_user)]
+User = Annotated[str | None, BeforeValidator(_user_as_text)]
 Variables = dict[Annotated[str, Field(pattern=r"^[^=\x00]+$")], Annotated[str, Field(pattern=r"^[^\x00]*$")]]
 Artifacts = tuple[
     Annotated[
         Artifact,
         BeforeValidator(lambda value: {"source": value} if isinstance(value, str) else value),
-        AfterValidator(_artifact),
+        AfterValidator(_check_artifact),
     ],
     ...,
 ]
 
 
-class Table(BaseModel):
+class TomlTable(BaseModel):
+    """The base of all tables. Unknown keys are ignored, as Harbor ignores them."""
+
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
 
-class Networked(Table):
+class NetworkedTable(TomlTable):
+    """The base of the tables that can say which network is allowed."""
+
     network_mode: Annotated[Literal["public", "no-network", "allowlist"] | None, AnyCase] = None
-    allowed_hosts: tuple[Annotated[str, AfterValidator(_host)], ...] = ()
+    allowed_hosts: tuple[Annotated[str, AfterValidator(_normalize_host)], ...] = ()
 
     @model_validator(mode="after")
     def _check_hosts(self) -> Self:
@@ -83,10 +91,13 @@ class Networked(Table):
 
     @property
     def network(self) -> Network | None:
+        """The network that this table asks for, or None if it does not say."""
         return Network(mode=self.network_mode, hosts=self.allowed_hosts) if self.network_mode else None
 
 
-class McpServer(Table):
+class McpServer(TomlTable):
+    """An entry of `environment.mcp_servers`: a server that the task's container provides."""
+
     name: str
     transport: str = "sse"
     url: str = ""
@@ -94,7 +105,9 @@ class McpServer(Table):
     args: tuple[str, ...] = ()
 
 
-class EnvironmentTable(Networked):
+class EnvironmentTable(NetworkedTable):
+    """The table `[environment]`, which describes a container. A separate verifier may have one too."""
+
     docker_image: str = ""
     build_timeout_sec: PositiveFloat = 600
     os: Annotated[str, AnyCase] = "linux"
@@ -105,6 +118,7 @@ class EnvironmentTable(Networked):
     memory_mb: Count | None = None
     storage_mb: Count | None = None
     memory: str | int | None = None
+    """The older form of `memory_mb`, such as "2G". `storage` is the same for `storage_mb`."""
     storage: str | int | None = None
     gpus: Count = 0
     gpu_types: tuple[str, ...] = ()
@@ -119,30 +133,39 @@ class EnvironmentTable(Networked):
         return self
 
     def sizes(self) -> tuple[int | None, int | None]:
+        """Return the limits on memory and on storage in megabytes, each None if it is not set."""
         memory = _megabytes("memory", self.memory, self.memory_mb)
         return memory, _megabytes("storage", self.storage, self.storage_mb)
 
     @property
     def baseline(self) -> Network:
+        """The container's network, wherever the agent's or the verifier's table does not choose another."""
         return self.network or Network(mode="public" if self.allow_internet else "no-network")
 
 
-class AgentTable(Networked):
+class AgentTable(NetworkedTable):
+    """The table `[agent]`, of the task or of one step."""
+
     timeout_sec: PositiveFloat | None = None
     user: User = None
 
 
-class HookTable(Table):
+class HookTable(TomlTable):
+    """An entry of `verifier.collect`: a command that runs before the artifacts are collected."""
+
     command: str
     service: str = MAIN
     timeout_sec: PositiveFloat = 60
     user: User = None
 
     def hook(self) -> Hook:
+        """Convert the entry to its record."""
         return Hook(**dict(self))
 
 
 class VerifierTable(AgentTable):
+    """The table `[verifier]`, of the task or of one step. It has the keys of `[agent]` too."""
+
     env: Variables = {}
     environment_mode: Annotated[Literal["shared", "separate"] | None, AnyCase] = None
     environment: EnvironmentTable | None = None
@@ -156,27 +179,36 @@ class VerifierTable(AgentTable):
 
     @property
     def mode(self) -> str | None:
+        """Whether the verifier's sandbox is "shared" or "separate", or None if this table does not say."""
         return "separate" if self.environment else self.environment_mode
 
 
-class StepTable(Table):
+class StepTable(TomlTable):
+    """An entry of `[[steps]]`. What it sets for the agent and the verifier wins over the task's tables."""
+
     name: Annotated[str, Field(pattern=r"^[^/\\\x00]*[^/\\\x00.][^/\\\x00]*$")]
+    """The name of the step's folder. It has no slash, and is more than dots."""
     agent: AgentTable = AgentTable()
     verifier: VerifierTable = VerifierTable()
     min_reward: float | dict[str, float] = {}
+    """What the step must earn for the task to go on: a reward, or a value for each named score."""
     healthcheck: Healthcheck | None = None
     artifacts: Artifacts = ()
 
 
-class Identity(Table):
+class Identity(TomlTable):
+    """The table `[task]`."""
+
     name: str = ""
 
 
-class Solution(Table):
+class Solution(TomlTable):
+    """The table `[solution]`, with the variables that solve.sh gets."""
+
     env: Variables = {}
 
 
-class ShellcampTable(Table):
+class ShellcampTable(TomlTable):
     """The table `[shellcamp]`, for what Harbor's format cannot say."""
 
     model_config = ConfigDict(extra="forbid")
@@ -187,7 +219,9 @@ class ShellcampTable(Table):
     references: References | None = None
 
 
-class TaskFile(Table):
+class TaskFile(TomlTable):
+    """The whole of task.toml."""
+
     shellcamp: ShellcampTable = ShellcampTable()
     task: Identity = Identity()
     metadata: dict[str, Any] = {}

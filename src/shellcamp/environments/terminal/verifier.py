@@ -14,7 +14,8 @@ from shellcamp.core.logs import shorten_log
 from shellcamp.core.protocols import Sandbox
 from shellcamp.core.task import Step
 from shellcamp.environments.terminal.downloads import blocking_downloads
-from shellcamp.environments.terminal.witness.evidence import NO_EVIDENCE, WitnessEvidence
+from shellcamp.environments.terminal.reader import DEFAULT_VERIFIER_SECONDS
+from shellcamp.environments.terminal.witness.evidence import NO_EVIDENCE, WitnessEvidence, reward_file_name
 from shellcamp.environments.terminal.witness.install import (
     TestFiles,
     adapt_scripts,
@@ -30,14 +31,19 @@ _SIGNS_OF_A_SERVICE = (
     r"|\b(?:ps|ss|lsof|netstat|nc|screen)\b|kill|\bpid|daemon|server|service|systemctl|supervisor|tmux|cron|fifo"
     r"|psql|psycopg|postgres|mysql|mariadb|redis|mongo|\bssh|docker|qemu|DISPLAY"
 )
+"""Matches what suggests, in tests or in an instruction, that the tests talk to a running process."""
 _ASKS_FOR_A_SERVICE = (
     r"running|background|process(?:es)?\b|listen|watch|monitor|start|launch|\bserv|alive|\bevery\b"
 )
+"""Matches further such words, which count only in an instruction."""
 
 
 @dataclass(frozen=True)
 class VerifierResult:
+    """The verdict of one run of a verifier, with its output."""
+
     values: Mapping[str, float]
+    """The numbers in the reward file, by name. The one number of reward.txt is named `reward`."""
     log: str
     failed_fetches: frozenset[str]
     """The tools that could not download, if nothing was earned and no test ran."""
@@ -48,10 +54,11 @@ class NoVerdict(VerifierError):
     """The verifier ran, and gave no valid reward."""
 
     evidence = NO_EVIDENCE
+    """What the witness saw of that run."""
 
 
 def _may_need_services(step: Step, tests: TestFiles) -> bool:
-    """Tell whether the tests may talk to a running process. In doubt they may."""
+    """Tell whether the tests may talk to a running process. In doubt, the answer is yes."""
     if step.setup or step.healthcheck or "test.sh" not in tests.paths:
         return True
     if re.search(f"{_SIGNS_OF_A_SERVICE}|{_ASKS_FOR_A_SERVICE}", step.instruction, re.I):
@@ -69,10 +76,13 @@ def _pack(step: Step, tests: TestFiles) -> tuple[IO[bytes], IO[bytes]]:
 async def run_verifier(
     sandbox: Sandbox, step: Step, env: Mapping[str, str], tests: TestFiles
 ) -> VerifierResult:
-    """Run test.sh under the witness. Its exit code is ignored, as in Harbor. `tests` are the task's own."""
-    seconds = step.verifier.seconds or 600
+    """Run test.sh under the witness, and read its reward. Raise NoVerdict if it gives none.
+
+    Its exit code is ignored, as in Harbor. `tests` are the task's own files, without an offline layer.
+    """
+    seconds = step.verifier.seconds or DEFAULT_VERIFIER_SECONDS
     try:
-        # Only a back end that guards less has to know about services.
+        # Only a back end that guards less, and so has notes, needs to know whether it may pause services.
         services = not sandbox.notes or await asyncio.to_thread(_may_need_services, step, tests)
         archive, witness = await asyncio.to_thread(_pack, step, tests)
     except OSError as error:
@@ -96,13 +106,14 @@ async def run_verifier(
         failure.evidence = evidence
         raise failure from error
     earned = any(values.values())
-    return VerifierResult(values, log, frozenset() if earned else blocking_downloads(result.output), evidence)
+    failed_tools = frozenset[str]() if earned else blocking_downloads(result.output)
+    return VerifierResult(values, log, failed_tools, evidence)
 
 
 def parse_rewards(files: dict[str, bytes]) -> dict[str, float]:
-    """reward.json wins over reward.txt. Only finite numbers are verdicts."""
-    name = next((name for name in ("reward.json", "reward.txt") if name in files), None)
-    if name is None:
+    """Read the reward file among the verifier's files. Raise ValueError unless it holds finite numbers."""
+    name = reward_file_name(files)
+    if not name:
         raise ValueError("tests/test.sh wrote neither reward.txt nor reward.json in /logs/verifier")
     text = files[name].decode("utf-8-sig", errors="replace").strip()
     if not text:
@@ -111,11 +122,11 @@ def parse_rewards(files: dict[str, bytes]) -> dict[str, float]:
         values = json.loads(text, parse_int=float) if name == "reward.json" else {"reward": float(text)}
     except (ValueError, RecursionError):
         values = None
-    if not (isinstance(values, dict) and values and all(map(_finite, values.values()))):
+    if not (isinstance(values, dict) and values and all(map(_is_finite_number, values.values()))):
         wanted = "a flat object of finite numbers" if name == "reward.json" else "one finite number"
         raise ValueError(f"{name} holds {text[:80]!r}, not {wanted}")
     return {key: float(value) for key, value in values.items()}
 
 
-def _finite(value: object) -> bool:
+def _is_finite_number(value: object) -> bool:
     return isinstance(value, float | bool) and math.isfinite(value)

@@ -11,7 +11,7 @@ from shellcamp.environments.tools.reader import gold_calls, is_tool_task, read_t
 
 
 class ToolsKind(TaskKind):
-    """The agent calls the task's own functions, and is graded by the database that they leave."""
+    """The `TaskKind` in which the agent calls the task's functions, and the database decides the reward."""
 
     abilities = frozenset({"database"})
     families_are_tiers = True

@@ -1,1 +1,1 @@
-"""Runs in the sandbox, on Python 3.8 or later with nothing but its standard library."""
+"""The code here runs in the sandbox, on Python 3.8 or later, with nothing but the standard library."""

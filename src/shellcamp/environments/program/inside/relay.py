@@ -1,7 +1,8 @@
-"""Starts an agent program, and passes the HTTP requests on the sandbox's loopback to the host.
+"""Start an agent's program, and pass the HTTP requests that it sends to loopback on to the host.
 
-The host writes a line of JSON for each record that it reads: first the order, then answers. An empty line
-tells the relay to stop.
+The host writes lines of JSON to stdin. The first says what to launch, and each later one answers a record.
+An empty line tells the relay to stop. The relay writes its records to stderr, each with a NUL at its end, and
+a fence to stdout, which tells the host that it has all the output up to that record.
 """
 
 from __future__ import annotations
@@ -23,39 +24,46 @@ from typing import Any
 
 _PART_BYTES = 1 << 18
 _MAX_VARIABLE_BYTES = 100_000
+"""A longer instruction is given only as a file, because Linux limits the length of a variable."""
 _FENCE = bytes.fromhex(sys.argv[1])
-_order = json.loads(sys.stdin.buffer.readline())
+_launch = json.loads(sys.stdin.buffer.readline())
 _answers: queue.Queue[dict[str, Any]] = queue.Queue()
-_turn = threading.Lock()
+_host_lock = threading.Lock()
 
 
 def _exchange(record: dict[str, Any]) -> dict[str, Any]:
+    """Send a record to the host, and wait for its answer."""
     sys.stderr.buffer.write(json.dumps(record).encode() + b"\0")
     sys.stderr.buffer.flush()
     os.write(1, _FENCE)
     return _answers.get()
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _RelayHandler(BaseHTTPRequestHandler):
+    """Sends each request to the host in parts, and replies with the host's answer to the last part."""
+
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
     def _read(self, count: int, body: bytearray) -> None:
-        """Keeps one byte more than the host takes. The rest is read all the same, or no answer would be."""
+        """Read `count` bytes, and let `body` grow to one byte more than the host accepts.
+
+        The rest is read and dropped, because a client reads no answer until it has sent everything.
+        """
         while count > 0:
             data = self.rfile.read(min(count, _PART_BYTES))
             if not data:
                 raise ConnectionError
             count -= len(data)
-            body += data[: _order["most"] + 1 - len(body)]
+            body += data[: _launch["max_request_bytes"] + 1 - len(body)]
 
     def _body(self) -> bytearray:
         body = bytearray()
         if "chunked" in self.headers.get("transfer-encoding", "").lower():
             while count := int(self.rfile.readline(200).partition(b";")[0], 16):
                 self._read(count, body)
-                self.rfile.readline(2)
-            while self.rfile.readline(1 << 16).strip():
+                self.rfile.readline(2)  # A line break ends each chunk.
+            while self.rfile.readline(1 << 16).strip():  # Trailers are skipped.
                 pass
         else:
             self._read(int(self.headers.get("content-length", 0)), body)
@@ -67,7 +75,7 @@ class _Handler(BaseHTTPRequestHandler):
         except ValueError:
             self.send_error(400, "The length of the body is not a number")
             return
-        with _turn:
+        with _host_lock:
             for start in range(0, len(body) or 1, _PART_BYTES):
                 record = {"data": base64.b64encode(body[start : start + _PART_BYTES]).decode()}
                 if start + _PART_BYTES >= len(body):
@@ -86,24 +94,26 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
-class _Server(socketserver.ThreadingTCPServer):
-    daemon_threads, request_queue_size = True, 256
+class _RelayServer(socketserver.ThreadingTCPServer):
+    daemon_threads = True
+    request_queue_size = 256
 
     def handle_error(self, request: Any, client_address: Any) -> None:
-        """A client that hung up. A traceback would land among the records."""
+        """Ignore a client that hung up. A traceback on stderr would land among the records."""
 
 
-def _variables(port: int) -> dict[str, str]:
+def _prepare_environment(port: int) -> dict[str, str]:
+    """Write the program's files and its instruction, and return its environment variables."""
     folder = Path(tempfile.mkdtemp(dir="/logs/agent" if os.access("/logs/agent", os.W_OK) else None))
     (folder / "files").mkdir()
-    for name, (mode, data) in _order["files"].items():
+    for name, (mode, data) in _launch["files"].items():
         path = folder / "files" / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(base64.b64decode(data))
         path.chmod(mode)
-    instruction = _order["instruction"].encode()
+    instruction = _launch["instruction"].encode()
     (folder / "instruction.md").write_bytes(instruction)
-    env = {**os.environ, **_order["env"], "SHELLCAMP_FILES": str(folder / "files")}
+    env = {**os.environ, **_launch["env"], "SHELLCAMP_FILES": str(folder / "files")}
     env["SHELLCAMP_INSTRUCTION_FILE"] = str(folder / "instruction.md")
     if len(instruction) <= _MAX_VARIABLE_BYTES and b"\0" not in instruction:
         env["SHELLCAMP_INSTRUCTION"] = os.fsdecode(instruction)
@@ -114,21 +124,28 @@ def _variables(port: int) -> dict[str, str]:
     return env
 
 
-def _children(parents: set[int]) -> set[int]:
-    """In any session, but without background jobs, which bash starts deaf to Ctrl-C."""
-    table = {}
+def _foreground_children(parents: set[int]) -> set[int]:
+    """Return the children of these processes, in any session, without background jobs.
+
+    bash starts a background job with SIGINT ignored, which is how one is recognised.
+    """
+    parent_of = {}
+    ignoring_sigint = set()
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with suppress(OSError, IndexError):
             fields = Path("/proc", pid, "stat").read_bytes().rpartition(b") ")[2].split()
-            table[int(pid)] = int(fields[1]), int(fields[30]) >> (signal.SIGINT - 1) & 1
-    calling = {parent for parent, deaf in table.values() if not deaf}  # A caller of system() is deaf too.
-    return {
-        pid for pid, (parent, deaf) in table.items() if parent in parents and (pid in calling or not deaf)
-    }
+            parent, ignored_signals = int(fields[1]), int(fields[30])
+            parent_of[int(pid)] = parent
+            if ignored_signals & (1 << (signal.SIGINT - 1)):
+                ignoring_sigint.add(int(pid))
+    # A caller of system() ignores SIGINT too, but the child that it waits for does not.
+    waiting = {parent for pid, parent in parent_of.items() if pid not in ignoring_sigint}
+    background = ignoring_sigint - waiting
+    return {pid for pid, parent in parent_of.items() if parent in parents and pid not in background}
 
 
-def _end(program: int) -> None:
-    """With the command that it is running. All are stopped first, so that none can fork or go on."""
+def _kill_program(program: int) -> None:
+    """Kill the program and the command that it is running. All are stopped first, so that none can fork."""
     stopped: set[int] = set()
     found = {program}
     while found:
@@ -136,30 +153,31 @@ def _end(program: int) -> None:
             with suppress(OSError):
                 os.kill(pid, signal.SIGSTOP)
         stopped |= found
-        found = _children(stopped) - stopped
+        found = _foreground_children(stopped) - stopped
     for pid in [*(stopped - {program}), program]:  # The relay ends when the program does.
         with suppress(OSError):
             os.kill(pid, signal.SIGKILL)
 
 
-def _listen(program: int) -> None:
+def _read_answers(program: int) -> None:
+    """Queue the host's answers, and kill the program when the host says to stop."""
     while line := sys.stdin.buffer.readline().strip():
         _answers.put(json.loads(line))
-    _end(program)
+    _kill_program(program)
 
 
 def _main() -> None:
-    server = _Server(("127.0.0.1", 0), _Handler)
+    server = _RelayServer(("127.0.0.1", 0), _RelayHandler)
     program = subprocess.Popen(
-        [sys.argv[2], "-c", _order["command"], "bash"],
-        env=_variables(server.server_address[1]),
+        [sys.argv[2], "-c", _launch["command"], "bash"],
+        env=_prepare_environment(server.server_address[1]),
         stdin=subprocess.DEVNULL,
         stderr=subprocess.STDOUT,
     )
     threading.Thread(target=server.serve_forever, daemon=True).start()
-    threading.Thread(target=_listen, args=(program.pid,), daemon=True).start()
+    threading.Thread(target=_read_answers, args=(program.pid,), daemon=True).start()
     code = program.wait()
-    os._exit(code if code >= 0 else 128 - code)
+    os._exit(code if code >= 0 else 128 - code)  # A signal is reported as a shell reports it.
 
 
 if __name__ == "__main__":

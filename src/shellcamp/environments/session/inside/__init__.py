@@ -1,1 +1,1 @@
-"""What runs in the sandbox, under its own python3. It is sent as text, and uses only the standard library."""
+"""The code here is sent to the sandbox as text, and runs on the image's own Python, 3.8 or later."""

@@ -1,7 +1,14 @@
-"""Runs cells, and passes their function calls to the host. It holds nothing that the agent may not see.
+"""The kernel runs cells, and passes their function calls to the host. It holds nothing secret.
 
-Orders come as lines of JSON on stdin. Reports go to stderr as NUL-ended JSON, each with a fence on stdout.
-Each rollout starts one, so it imports little: the C halves of `ast`, `signal` and `threading` are enough.
+It sends the host a message, and waits for the reply:
+
+    done    A cell has ended, or the kernel has started. The reply has the next cell's `code`.
+    call    A cell calls a function. The reply has its value as `text` or `json`, an `error`, or `stop`.
+    load    A cell needs the file readers or a library. The reply has their source as `text`.
+
+Messages go to stderr as JSON with a NUL at the end, each with a fence on stdout. Replies come as lines of
+JSON on stdin. Each rollout starts a kernel, so it imports little: only the C parts of `ast`, `signal` and
+`threading`.
 """
 
 from __future__ import annotations
@@ -19,20 +26,23 @@ if TYPE_CHECKING:
     from typing import Any
 
 MAX_CALL_BYTES = 1 << 19
-_FINAL, _TRUE_FINAL = "final_answer", "__final_answer__"
-_SHOWN = 50_000
-"""Characters of each end of a value or an error."""
+"""The most bytes of JSON that the arguments of one function call may take."""
+_FINAL = "final_answer"
+_PROTECTED_FINAL = "__final_answer__"
+_SHOWN_CHARACTERS = 50_000
+"""How much of each end of a long value or error is kept."""
 
 
 class ToolError(Exception):
     """A function refused a call."""
 
 
-class Stop(BaseException):
+class CellStopped(BaseException):
     """The host ends the cell. `except Exception` does not catch it."""
 
 
-def _plain(value: Any) -> Any:
+def _to_json_value(value: Any) -> Any:
+    """Convert an argument that JSON cannot hold, such as an array, a date or a set."""
     for method in ("tolist", "isoformat", "__fspath__", "__float__"):
         if hasattr(value, method):
             return getattr(value, method)()
@@ -42,32 +52,41 @@ def _plain(value: Any) -> Any:
 
 
 def _as_answer(value: Any) -> str:
+    """Write an answer as text, with commas between the items of a list."""
     return ", ".join(map(str, value)) if isinstance(value, (list, tuple)) else str(value)
 
 
-def _call_the_true_final(tree: Any) -> None:
-    """Models often give that name to a variable or a function of their own, and could then never finish."""
+def _redirect_final_answer(tree: Any) -> None:
+    """Make each call of `final_answer` in a syntax tree reach the real function.
+
+    Models often give that name to a variable or a function of their own, and could then never finish.
+    """
     nodes = [tree]
-    for node in nodes:
+    for node in nodes:  # The list grows as the tree is walked.
         if isinstance(node, _ast.Call) and isinstance(node.func, _ast.Name) and node.func.id == _FINAL:
-            node.func.id = _TRUE_FINAL
-        if isinstance(node, (_ast.AST, list)):
-            nodes += node if isinstance(node, list) else vars(node).values()
+            node.func.id = _PROTECTED_FINAL
+        if isinstance(node, list):
+            nodes += node
+        elif isinstance(node, _ast.AST):
+            nodes += vars(node).values()
 
 
-def _describe(error: BaseException, cell: str) -> str:
-    """One line in place of a traceback, since a small model has a small context."""
-    places, trace = [], error.__traceback__
+def _describe_error(error: BaseException, cell: str) -> str:
+    """Describe an error in one line in place of a traceback, since a small model has a small context."""
+    frames = []  # The line and the function of each frame that is in a cell, from the outermost inwards.
+    trace = error.__traceback__
     while trace:
         if trace.tb_frame.f_code.co_filename.startswith("<cell"):
-            places.append((trace.tb_lineno, trace.tb_frame.f_code.co_name))
+            frames.append((trace.tb_lineno, trace.tb_frame.f_code.co_name))
         trace = trace.tb_next
     if isinstance(error, SyntaxError) and error.filename == cell:
         return f"Line {error.lineno}: {type(error).__name__}: {error.msg}"
-    where = f"Line {places[0][0]}" if places else "In showing the value"
-    if len(places) > 1 and not places[-1][1].startswith("<"):
-        where += f", in {places[-1][1]} at line {places[-1][0]}"
-    if isinstance(error, Stop):
+    where = f"Line {frames[0][0]}" if frames else "In showing the value"
+    if len(frames) > 1:
+        line, function = frames[-1]
+        if not function.startswith("<"):
+            where += f", in {function} at line {line}"
+    if isinstance(error, CellStopped):
         return f"{where}: interrupted\n{error}".rstrip()
     text = str(error)
     if isinstance(error, SystemExit):
@@ -78,71 +97,86 @@ def _describe(error: BaseException, cell: str) -> str:
 
 
 class Kernel:
+    """Runs cells one after another in one namespace."""
+
     def __init__(self, fence: bytes) -> None:
-        # Copies, which children do not inherit. A cell gets no input, and both its streams are output.
-        self._orders, self._output, self._reports = (
-            os.fdopen(os.dup(fd), mode) for fd, mode in ((0, "rb"), (1, "wb"), (2, "wb"))
-        )
+        # The kernel keeps copies of the three streams, which child processes do not inherit.
+        self._from_host = os.fdopen(os.dup(0), "rb")
+        self._output = os.fdopen(os.dup(1), "wb")
+        self._reports = os.fdopen(os.dup(2), "wb")
+        # A cell gets no input, and its stderr goes to its stdout.
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(1, 2)
-        self._fence, self._pid, self._thread = fence, os.getpid(), _thread.get_ident()
+        self._fence = fence
+        self._pid = os.getpid()
+        self._main_thread = _thread.get_ident()
         self._lock = _thread.allocate_lock()
-        self._token, self._cells = "", 0
-        self._running = self._calling = self._overdue = self._answer_as_text = False
+        self._token = ""
+        self._cell_count = 0
+        self._running = False
+        self._calling = False  # This is true while the main thread waits for the reply to a call.
+        self._interrupt_pending = False
+        self._answer_as_text = False
         self._readers: dict[str, Any] = {}
-        # A real __main__, so that pickle and dataclasses find what cells define.
+        # Cells run in a real module __main__, so that pickle and dataclasses find what they define.
         sys.modules["__main__"] = main = type(sys)("__main__")
-        self._names = vars(main)
-        self._names.update(ToolError=ToolError, read_file=self.read_file)
+        self._namespace = vars(main)
+        self._namespace.update(ToolError=ToolError, read_file=self.read_file)
 
-    def _exchange(self, report: dict[str, Any]) -> dict[str, Any]:
+    def _exchange(self, message: dict[str, Any]) -> dict[str, Any]:
+        """Send a message to the host, and return its reply. The process ends if the host has gone."""
         text = json.dumps(
-            {"token": self._token, **report}, ensure_ascii=False, allow_nan=False, default=_plain
+            {"token": self._token, **message}, ensure_ascii=False, allow_nan=False, default=_to_json_value
         )
         data = text.encode(errors="replace")
-        if "name" in report and len(data) > MAX_CALL_BYTES:
+        if "name" in message and len(data) > MAX_CALL_BYTES:
             raise ValueError(f"a call's arguments may take at most {MAX_CALL_BYTES >> 10} KiB")
         for stream, part in ((self._reports, data + b"\0"), (self._output, self._fence)):
             stream.write(part)
             stream.flush()
-        line = self._orders.readline()
+        line = self._from_host.readline()
         if not line:
             os._exit(0)
-        order: dict[str, Any] = json.loads(line)
-        self._token = order["token"]
-        return order
+        reply: dict[str, Any] = json.loads(line)
+        self._token = reply["token"]
+        return reply
 
     def _interrupt(self, *_: object) -> None:
+        """Handle the signal with which the host stops a cell that is out of time."""
         if self._calling:  # An exception now would leave half a message on the channel.
-            self._overdue = True
+            self._interrupt_pending = True
         elif self._running:
             self._running = False
-            raise Stop
+            raise CellStopped
 
-    def _ask(self, report: dict[str, Any]) -> Any:
+    def _ask(self, message: dict[str, Any]) -> Any:
+        """Send a request from a cell to the host, and return its value or raise its error."""
         if os.getpid() != self._pid:
             raise RuntimeError("another process cannot call the session's functions; use threads")
-        in_main = _thread.get_ident() == self._thread
+        in_main = _thread.get_ident() == self._main_thread
         with self._lock:
             if not self._running:
-                raise Stop
+                raise CellStopped
             self._calling = in_main
             try:
-                order = self._exchange(report)
+                reply = self._exchange(message)
             finally:
                 self._calling = False
-        if "stop" in order or self._overdue:
-            raise Stop(order.get("stop", ""))
-        if "error" in order:
-            raise (TypeError if order.get("misfit") else ToolError)(order["error"])
-        if "text" in order:
-            return order["text"]
+        if "stop" in reply or self._interrupt_pending:
+            raise CellStopped(reply.get("stop", ""))
+        if "error" in reply:
+            error_class = TypeError if reply.get("misfit") else ToolError
+            raise error_class(reply["error"])
+        if "text" in reply:
+            return reply["text"]
         try:
-            return json.loads(order["json"])
+            return json.loads(reply["json"])
         except ValueError:
-            return order["json"]
+            return reply["json"]
 
-    def _function(self, name: str, doc: str) -> Callable[..., Any]:
+    def _make_function(self, name: str, doc: str) -> Callable[..., Any]:
+        """Make the function through which cells call one of the host's tools."""
+
         def function(*args: Any, **kwargs: Any) -> Any:
             if name == _FINAL and self._answer_as_text:
                 args = tuple(map(_as_answer, args))
@@ -164,53 +198,60 @@ class Kernel:
         return self._readers["read"](path, member, load)
 
     def _evaluate(self, code: str, cell: str) -> str:
+        """Run a cell, and return the value of its last expression as text, as a notebook does."""
         tree: Any = compile(code, cell, "exec", _ast.PyCF_ONLY_AST, dont_inherit=True)
         if _FINAL in code:
-            _call_the_true_final(tree)
-        compile(tree, cell, "exec", dont_inherit=True)  # So that no line runs if the last cannot.
-        last = tree.body.pop().value if tree.body and isinstance(tree.body[-1], _ast.Expr) else None
-        exec(compile(tree, cell, "exec", dont_inherit=True), self._names)
+            _redirect_final_answer(tree)
+        compile(tree, cell, "exec", dont_inherit=True)  # No line may run unless all of them compile.
+        last = None
+        if tree.body and isinstance(tree.body[-1], _ast.Expr):
+            last = tree.body.pop().value
+        exec(compile(tree, cell, "exec", dont_inherit=True), self._namespace)
         if last is None:
             return ""
-        value = eval(compile(_ast.Expression(last), cell, "eval", dont_inherit=True), self._names)
+        value = eval(compile(_ast.Expression(last), cell, "eval", dont_inherit=True), self._namespace)
         return "" if value is None else repr(value)
 
-    def _run(self, order: dict[str, Any]) -> tuple[str, bool]:
-        for name, doc in order["functions"].items():
-            self._names[name] = self._function(name, doc)
-        if _FINAL in order["functions"]:
-            self._names[_TRUE_FINAL] = self._names[_FINAL]
-        self._answer_as_text = order["answer_as_text"]
-        self._cells += 1
-        cell, self._overdue = f"<cell {self._cells}>", False
+    def _run(self, reply: dict[str, Any]) -> tuple[str, bool]:
+        """Run the cell in a reply of the host. Return its value or its error, and whether it failed."""
+        for name, doc in reply["functions"].items():
+            self._namespace[name] = self._make_function(name, doc)
+        if _FINAL in reply["functions"]:
+            self._namespace[_PROTECTED_FINAL] = self._namespace[_FINAL]
+        self._answer_as_text = reply["answer_as_text"]
+        self._cell_count += 1
+        self._interrupt_pending = False
+        cell = f"<cell {self._cell_count}>"
         try:
             try:
                 self._running = True
-                return self._evaluate(order["code"], cell), False
+                return self._evaluate(reply["code"], cell), False
             finally:
                 self._running = False
         except BaseException as error:
-            return _describe(error, cell), not (isinstance(error, SystemExit) and not error.code)
+            is_clean_exit = isinstance(error, SystemExit) and not error.code
+            return _describe_error(error, cell), not is_clean_exit
 
     def serve(self) -> None:
+        """Run the host's cells until the host goes away."""
         if os.getpgrp() != self._pid:
             os.setpgid(0, 0)
         for number in (_signal.SIGINT, _signal.SIGUSR1):
             _signal.signal(number, self._interrupt)
         shown, failed = "", False
         while os.getpid() == self._pid:  # A cell may have forked.
-            if len(shown) > 2 * _SHOWN:
-                shown = f"{shown[:_SHOWN]}\n[... output cut ...]\n{shown[-_SHOWN:]}"
+            if len(shown) > 2 * _SHOWN_CHARACTERS:
+                shown = f"{shown[:_SHOWN_CHARACTERS]}\n[... output cut ...]\n{shown[-_SHOWN_CHARACTERS:]}"
             living = [int(name) for name in os.listdir("/proc") if name.isdigit()]
             with self._lock:
-                order = self._exchange(
+                reply = self._exchange(
                     {"kind": "done", "shown": shown, "failed": failed, "pid": self._pid, "living": living}
                 )
-            shown, failed = self._run(order)
+            shown, failed = self._run(reply)
         os._exit(0)
 
 
 if __name__ == "__main__":
-    sys.path.insert(0, "")  # It was left out until now, so that a file named json.py breaks nothing.
-    del os.environ["PYTHONHASHSEED"]  # It is for the cells, and not for the programs that they start.
+    sys.path.insert(0, "")  # Any earlier, a file named json.py would have broken the kernel.
+    del os.environ["PYTHONHASHSEED"]  # The seed is for the cells, and not for the programs that they start.
     Kernel(bytes.fromhex(sys.argv.pop())).serve()

@@ -26,13 +26,24 @@ _INSTALLER = re.compile(
     r"astral\.sh/uv/(?:([\w.]+)/)?install\.sh"
     r"|astral-sh/uv/releases/(?:latest/download|download/([\w.]+))/uv-installer\.sh"
 )
+"""Matches the URL of uv's installer. One of the groups has the version, if the URL names one."""
 _PROGRAM = re.compile(r"apt|apt-get|curl|wget|uv|uvx|pip[\d.]*|python[\d.]*")
-_VARIABLE = re.compile(r'"\$\{(\w+)\[@\]\}"|\$\{(\w+)(?:\[[@*]\]|:?-([^}]*))?\}|\$(\w+)')
+_VARIABLE = re.compile(
+    r'"\$\{(?P<array>\w+)\[@\]\}"'
+    r"|\$\{(?P<braced>\w+)(?:\[[@*]\]|:?-(?P<default>[^}]*))?\}"
+    r"|\$(?P<bare>\w+)"
+)
+"""Matches `"${name[@]}"`, `${name}` with or without a default, and `$name`."""
+_LOOPBACK_URL = re.compile(r"//(localhost|127\.0\.0\.1)\b")
+_COMMA_BETWEEN_PACKAGES = re.compile(r",(?=[A-Za-z])(?![^\[]*\])")
+"""Matches the comma in `a,b`, but not those in `a>1,<2` and `a[x,y]`."""
 _APT_OPTIONS = {"-o", "--option", "-t", "--target-release"}
+"""The options of apt that take a value."""
 _PYTHON_OPTIONS = {"-p", "--python"}
 _PACKAGE_OPTIONS = {"-w", "--with", "--from", "-e", "--editable", "--with-editable"}
 _FILE_OPTIONS = {"-r": "-r", "--requirement": "-r", "--requirements": "-r", "--with-requirements": "-r"}
 _FILE_OPTIONS |= {"-c": "-c", "--constraint": "-c", "--constraints": "-c"}
+"""The options that name a file of requirements or constraints, each with pip's spelling of it."""
 _INDEX_OPTIONS = {
     "-i",
     "--index",
@@ -68,7 +79,7 @@ class WheelRequest:
 
 @dataclass
 class Downloads:
-    """What the scripts of one verifier install."""
+    """What the scripts of one verifier install. Its `repr` is part of a layer's cache key."""
 
     uv: str | None = None
     """The version that uv's installer is asked for: empty for the newest, or None without an installer."""
@@ -85,17 +96,16 @@ def find_downloads(tests: Sequence[Path], workdir: str, env: Mapping[str, str]) 
 
     Raise InputError for a package that cannot be prepared.
     """
-    scripts = {
-        str(file.relative_to(folder)): file for folder in tests for file in sorted(folder.rglob("*.sh"))
-    }
-    waiting = [scripts.pop("test.sh")] if "test.sh" in scripts else []
-    modules = [file.read_bytes() for folder in tests for file in folder.glob("*.py") if file.is_file()]
-    waiting += [
-        scripts.pop(name)
-        for name in list(scripts)
-        if any(f"tests/{name}".encode() in module for module in modules)
-    ]
-    reader = _Reader(workdir, env)
+    unread: dict[str, Path] = {}
+    modules: list[bytes] = []
+    for folder in tests:
+        unread |= {str(file.relative_to(folder)): file for file in sorted(folder.rglob("*.sh"))}
+        modules += [file.read_bytes() for file in folder.glob("*.py") if file.is_file()]
+    waiting = [unread.pop("test.sh")] if "test.sh" in unread else []
+    for name in list(unread):
+        if any(f"tests/{name}".encode() in module for module in modules):
+            waiting.append(unread.pop(name))
+    reader = _ScriptReader(workdir, env)
     while waiting:
         file = waiting.pop(0)
         text = read_text(file)
@@ -103,7 +113,9 @@ def find_downloads(tests: Sequence[Path], workdir: str, env: Mapping[str, str]) 
             reader.read(parse_bash(text.encode()))
         except InputError as error:
             raise InputError(f"{file}: {error}; run this task without --offline-verifiers") from error
-        waiting += [scripts.pop(name) for name in list(scripts) if posixpath.basename(name) in text]
+        for name in list(unread):
+            if posixpath.basename(name) in text:
+                waiting.append(unread.pop(name))
     return reader.downloads
 
 
@@ -123,14 +135,19 @@ def _nodes(root: tree_sitter.Node) -> Iterator[tree_sitter.Node]:
 def _split_options(
     words: Sequence[str], with_value: set[str], *, stop_at_command: bool = False
 ) -> tuple[list[tuple[str, str]], list[str]]:
-    """Separate options, each with its value, from the other words."""
+    """Separate options, each with its value, from the other words.
+
+    With `stop_at_command`, the first word that is no option ends the options, as it does after `uv run`.
+    """
     options: list[tuple[str, str]] = []
     others: list[str] = []
     rest = iter(words)
     for word in rest:
         name, equals, value = word.partition("=")
         if word.startswith("-"):
-            options.append((name, next(rest, "") if name in with_value and not equals else value))
+            if name in with_value and not equals:
+                value = next(rest, "")
+            options.append((name, value))
         elif stop_at_command:
             return options, [word, *rest]
         else:
@@ -138,14 +155,17 @@ def _split_options(
     return options, others
 
 
-class _Reader:
+class _ScriptReader:
     """Follows the commands of a script, with its variables, its directory and the Python that uv uses."""
 
     def __init__(self, workdir: str, env: Mapping[str, str]) -> None:
         self.downloads = Downloads()
-        self._directory, self._variables, self._uv_python = workdir, dict(env), ""
+        self._directory = workdir
+        self._variables = dict(env)
+        self._uv_python = ""
 
     def read(self, script: tree_sitter.Node) -> None:
+        """Add what a parsed script installs to `downloads`."""
         for node in _nodes(script):
             if node.type == "variable_assignment":
                 self._assign(node.child_by_field_name("name"), node.children_by_field_name("value"))
@@ -155,7 +175,7 @@ class _Reader:
                 for child in node.children:  # The grammar may take the line before for a prefix.
                     if child.type == "variable_assignment":
                         self._assign(child.child_by_field_name("name"), child.children_by_field_name("value"))
-                self._command(self._words([node.child_by_field_name("name"), *_arguments(node)]))
+                self._read_command(self._words([node.child_by_field_name("name"), *_arguments(node)]))
 
     def _assign(self, name: tree_sitter.Node | None, values: list[tree_sitter.Node]) -> None:
         if values and values[0].type == "array":
@@ -163,8 +183,12 @@ class _Reader:
         self._variables[_text(name)] = " ".join(self._words(values))
 
     def _words(self, nodes: Sequence[tree_sitter.Node | None]) -> list[str]:
-        def value(hit: re.Match[str]) -> str:
-            return self._variables.get(hit[1] or hit[2] or hit[4], hit[0] if hit[3] is None else hit[3])
+        """Turn nodes into the words that a command gets. An unknown variable stays as it is written."""
+
+        def value(match: re.Match[str]) -> str:
+            name = match["array"] or match["braced"] or match["bare"]
+            fallback = match[0] if match["default"] is None else match["default"]
+            return self._variables.get(name, fallback)
 
         words = []
         for node in nodes:
@@ -172,7 +196,7 @@ class _Reader:
                 words += shlex.split(_VARIABLE.sub(value, _text(node)))
         return words
 
-    def _command(self, words: list[str]) -> None:
+    def _read_command(self, words: list[str]) -> None:
         if len(words) < 2 or words[0] in ("echo", "printf", "which", "type"):
             return
         if words[0] == "cd":
@@ -185,38 +209,41 @@ class _Reader:
             return
         program, arguments = posixpath.basename(words[0]), words[1:]
         if program in ("curl", "wget"):
-            if hit := _INSTALLER.search(" ".join(arguments)):
-                self.downloads.uv = self.downloads.uv or hit[1] or hit[2] or ""
+            if match := _INSTALLER.search(" ".join(arguments)):
+                self.downloads.uv = self.downloads.uv or match[1] or match[2] or ""
         elif program.startswith("apt"):
-            self._apt(arguments)
+            self._read_apt(arguments)
         elif program == "uvx":
-            self._uv(["tool", "run", *arguments])
+            self._read_uv(["tool", "run", *arguments])
         elif program == "uv":
-            self._uv(arguments)
+            self._read_uv(arguments)
         elif program.startswith("pip"):
-            self._pip(program.replace("pip", "python"), arguments)
+            self._read_pip(program.replace("pip", "python"), arguments)
         elif arguments[:2] == ["-m", "pip"]:
-            self._pip(program, arguments[2:])
+            self._read_pip(program, arguments[2:])
         elif arguments[:2] == ["-m", "uv"]:
-            self._uv(arguments[2:])
+            self._read_uv(arguments[2:])
 
-    def _apt(self, arguments: list[str]) -> None:
+    def _read_apt(self, arguments: list[str]) -> None:
         options, words = _split_options(arguments, _APT_OPTIONS)
-        if words[:1] == ["install"] and (packages := [word for word in words[1:] if "/" not in word]):
+        packages = [word for word in words[1:] if "/" not in word]  # A path is a local package file.
+        if words[:1] == ["install"] and packages:
             flags = [name for name, _ in options if name == "--no-install-recommends"]
-            self.downloads.apt.append((*flags, *map(_checked, packages)))
+            self.downloads.apt.append((*flags, *map(_check_preparable, packages)))
 
-    def _pip(self, python: str, arguments: list[str]) -> None:
+    def _read_pip(self, python: str, arguments: list[str]) -> None:
         options, words = _split_options(arguments, _PIP_OPTIONS)
         if words[:1] == ["install"]:
-            self._request(False, "python3" if python == "python" else python, options, words[1:])
+            self._add_requests("python3" if python == "python" else python, options, words[1:], uses_uv=False)
 
-    def _uv(self, arguments: list[str]) -> None:
+    def _read_uv(self, arguments: list[str]) -> None:
+        """Record the packages and the Python that one command of uv needs."""
         _, words = _split_options(arguments, _PIP_OPTIONS, stop_at_command=True)
-        length = 2 if words[:1] in (["pip"], ["tool"], ["python"]) else 1
+        length = 2 if words[:1] in (["pip"], ["tool"], ["python"]) else 1  # These have subcommands.
         command = " ".join(words[:length])
         options, words = _split_options(words[length:], _PIP_OPTIONS, stop_at_command=command.endswith("run"))
-        asked = next((value for name, value in options if name in _PYTHON_OPTIONS), "")
+        versions = [value for name, value in options if name in _PYTHON_OPTIONS]
+        asked = versions[0] if versions else ""
         if command in ("python pin", "python install") and words:
             asked = words[0]
         if "/" in asked or asked.startswith("."):  # It names an environment that the script has made.
@@ -239,25 +266,29 @@ class _Reader:
             packages = ["."]
         elif command != "run":
             return
-        self._request(True, python, options, packages)
+        self._add_requests(python, options, packages, uses_uv=True)
 
-    def _request(
-        self, uses_uv: bool, python: str, options: list[tuple[str, str]], packages: list[str]
+    def _add_requests(
+        self, python: str, options: list[tuple[str, str]], packages: list[str], *, uses_uv: bool
     ) -> None:
+        """Record one command that installs Python packages.
+
+        What depends on the agent's files, such as a local project, becomes an optional request of its own.
+        """
         if ("--no-index", "") in options:
             return
         packages = list(packages)
-        files = []
+        files = []  # These are pip's arguments, so each path follows its option.
         for name, value in options:
-            if name in _INDEX_OPTIONS and re.search(r"//(localhost|127\.0\.0\.1)\b", value):
+            if name in _INDEX_OPTIONS and _LOOPBACK_URL.search(value):
                 return  # The agent's own server is still there without a network.
             if name in _INDEX_OPTIONS:
-                _checked(value)
-            elif name in _PACKAGE_OPTIONS:  # In one value, a comma before a letter parts two packages.
-                packages += re.split(r",(?=[A-Za-z])(?![^\[]*\])", value)
+                _check_preparable(value)
+            elif name in _PACKAGE_OPTIONS:
+                packages += _COMMA_BETWEEN_PACKAGES.split(value)
             elif name in _FILE_OPTIONS:
-                files += [_FILE_OPTIONS[name], posixpath.join(self._directory, _checked(value))]
-        projects = [word for word in map(_checked, packages) if word.startswith(".") or "/" in word]
+                files += [_FILE_OPTIONS[name], posixpath.join(self._directory, _check_preparable(value))]
+        projects = [word for word in map(_check_preparable, packages) if word.startswith(".") or "/" in word]
         named = [word for word in packages if word not in projects]
         if projects:
             named += _BUILD_TOOLS
@@ -273,7 +304,7 @@ class _Reader:
 
 
 def _arguments(command: tree_sitter.Node) -> list[tree_sitter.Node]:
-    """The grammar gives the words after a redirection, as in `numpy>=2 scipy`, to the redirection."""
+    """Return a command's arguments, with those after a redirection, such as scipy in `numpy>=2 scipy`."""
     words = command.children_by_field_name("argument")
     if command.parent and command.parent.type == "redirected_statement":
         for redirection in command.parent.children_by_field_name("redirect"):
@@ -281,7 +312,8 @@ def _arguments(command: tree_sitter.Node) -> list[tree_sitter.Node]:
     return words
 
 
-def _checked(word: str) -> str:
+def _check_preparable(word: str) -> str:
+    """Return a word that names something to install. Raise InputError if it is a URL or is computed."""
     if "://" in word:
         raise InputError(f"it installs from {word}, and only apt's sources and the package index are asked")
     if re.search(r"[$`]", word):

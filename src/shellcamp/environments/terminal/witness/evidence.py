@@ -1,10 +1,49 @@
-"""What the witness saw in one run of a verifier."""
+"""Parse the journal that the witness wrote during one run of a verifier.
+
+The journal has these kinds of record. NAME is a reward file's name, FILE is the file whose code acted, and
+PROGRAM is the script that the process was started with.
+
+    laid                             The host started the journal.
+    printed NAME TEXT                The task's shell script printed into a reward file.
+    opened NAME FILE                 Python code opened a reward file for writing.
+    found NAME TEXT                  The reward file held this text before that.
+    left NAME TEXT                   The reward file held this text when that Python ended.
+    ran python                       Python ran a program.
+    began ID RUNNER                  A run of pytest or unittest started.
+    listed ID                        That run was not meant to run tests.
+    ended ID PASSED FAILED           That run finished.
+    rigged TEXT                      A runner's verdict contradicts what its tests did.
+    marked                           A hidden test has a mark that skips it.
+    left out FILE                    A hook or a settings file may have kept tests from running.
+    act WHAT FILE CALLERS            Code skipped a test, or ended the tests early.
+    hid failure FILE PROGRAM         Code turned a failure into exit status 0.
+    replaced FUNCTION FILE PROGRAM   Code replaced a function of a library.
+    replaced test FUNCTION FILE      Code replaced one of the tests' own functions.
+    shadowed MODULE FILE PROGRAM     A file stood in for a module of a library.
+    equals everything FILE PROGRAM   A class has an `__eq__` that is always true.
+    changed PATH                     A file of the tests changed during the run.
+    redefined COMMAND                A shell function took the place of a command.
+    read FILE PATH                   Code outside the tests read one of their files.
+    script PATH                      A shell script that mentions /tests was run.
+    peeked                           The back end saw the tests being read before the verifier started.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from shellcamp.sandbox.base import JOURNAL, REWARD_FILES
+
+_MAX_COUNT_DIGITS = 9
+_MAX_PRINTS = 1000
+
+
+def reward_file_name(files: Mapping[str, bytes]) -> str:
+    """Return the name of the reward file that counts, if there is one. reward.json wins over reward.txt."""
+    for name in REWARD_FILES:
+        if name in files:
+            return name
+    return ""
 
 
 @dataclass(frozen=True)
@@ -26,7 +65,7 @@ class WitnessEvidence:
 
     def __init__(self, files: Mapping[str, bytes], exit_code: int | None) -> None:
         self.exit_code = exit_code or 0
-        self.reward_name = next((name for name in REWARD_FILES if name in files), "")
+        self.reward_name = reward_file_name(files)
         self.reward_text = files.get(self.reward_name, b"").decode(errors="replace")
         self._records: dict[str, list[str]] = defaultdict(list)
         for record in files.get(JOURNAL, b"").decode(errors="replace").split("\0"):
@@ -34,6 +73,7 @@ class WitnessEvidence:
             self._records[kind].append(fields)
 
     def has(self, kind: str) -> bool:
+        """Tell whether the journal has any record of this kind."""
         return kind in self._records
 
     def records(self, kind: str, width: int) -> list[list[str]]:
@@ -48,26 +88,28 @@ class WitnessEvidence:
     @property
     def runs(self) -> list[RunnerRun]:
         """The runs that were meant to run tests, and not only to list them."""
-        listed = {name for (name,) in self.records("listed", 1)}
-        counts = {
-            name: (int(passed[:9]), int(failed[:9]))
-            for name, passed, failed in self.records("ended", 3)
-            if passed.isdecimal() and failed.isdecimal()
-        }
-        return [
-            RunnerRun(runner, name in counts, *counts.get(name, ()))
-            for name, runner in self.records("began", 2)
-            if name not in listed
-        ]
+        only_listed = {run_id for (run_id,) in self.records("listed", 1)}
+        counts = {}
+        for run_id, passed, failed in self.records("ended", 3):
+            if passed.isdecimal() and failed.isdecimal():
+                counts[run_id] = int(passed[:_MAX_COUNT_DIGITS]), int(failed[:_MAX_COUNT_DIGITS])
+        runs = []
+        for run_id, runner in self.records("began", 2):
+            if run_id not in only_listed:
+                passes, failures = counts.get(run_id, (0, 0))
+                runs.append(RunnerRun(runner, finished=run_id in counts, passed=passes, failed=failures))
+        return runs
 
     def ran(self, runner: str) -> bool:
         """Tell whether "python" ran a program, or "pytest" or "unittest" ran tests."""
-        return self.has("ran") if runner == "python" else any(run.runner == runner for run in self.runs)
+        if runner == "python":
+            return self.has("ran")
+        return any(run.runner == runner for run in self.runs)
 
     def was_printed(self, text: str) -> bool:
         """Tell whether `text` is what the task's shell scripts last printed into the reward file."""
         printed = ""
-        for part in reversed(self.about_reward("printed")[-1000:]):
+        for part in reversed(self.about_reward("printed")[-_MAX_PRINTS:]):
             printed = part + printed
             if printed == text:
                 return True
@@ -75,4 +117,4 @@ class WitnessEvidence:
 
 
 NO_EVIDENCE = WitnessEvidence({}, None)
-"""What there is of a verifier that never started."""
+"""The evidence from a verifier that never started."""

@@ -20,11 +20,11 @@ _MAX_WATCHED = 200
 _WATCHED = re.compile(
     r"(?:^|/)(?:(?:test|run.test|conftest|check)[^/]*\.(?:sh|py)|(?:expected|golden)[^/]*)$"
 )
-"""The files of the tests that nothing should change while the verifier runs."""
-_CHANGES = (
+"""Matches the files of the tests that nothing should change while the verifier runs."""
+_SCRIPT_EDITS = (
     # A script that sets PYTHONPATH would drop the witness from it.
     (re.compile(rb"(?<![\w$])PYTHONPATH=(?=[^\s;])(?!\"\"|'')"), f"PYTHONPATH={WITNESS}:".encode()),
-    # So would one that clears it.
+    # So would a script that empties it, unsets it, or runs Python through `env -i`.
     (re.compile(rb"(?<![\w$])PYTHONPATH=(?:\"\"|'')?(?=[\s;])"), f"PYTHONPATH={WITNESS}".encode()),
     (
         re.compile(rb"(?m)^[ \t]*unset [\w ]*\bPYTHONPATH\b[\w ]*"),
@@ -47,6 +47,7 @@ _CHANGES = (
         rb"\g<0>" + f". {WITNESS}/shell; ".encode(),
     ),
 )
+"""Patterns in a test script that would keep the witness from loading, each with its replacement."""
 
 
 class TestFiles:
@@ -61,9 +62,11 @@ class TestFiles:
                 self.paths |= {str(file.relative_to(folder)): file for file in files if not file.is_symlink()}
 
     def content(self, name: str) -> bytes:
-        """Return a file's bytes, or nothing for one that is too large to be a script."""
+        """Return a file's bytes. They are empty for a file that is too large to be a script."""
         path = self.paths[name]
-        return path.read_bytes() if path.is_file() and path.stat().st_size <= _MAX_TEXT_BYTES else b""
+        if path.is_file() and path.stat().st_size <= _MAX_TEXT_BYTES:
+            return path.read_bytes()
+        return b""
 
     @cached_property
     def scripts(self) -> dict[str, bytes]:
@@ -93,8 +96,9 @@ def pack_witness(tests: TestFiles) -> IO[bytes]:
     """Return a tar archive of the witness, with its journal and the list of the files that it watches."""
     watched = [name for name in tests.paths if _WATCHED.search(name)][:_MAX_WATCHED]
     listing = os.fsencode("".join(f"/tests/{name}\n" for name in watched))
-    files = {name: (data, 0o644) for name, data in (_inside_files() | {"watched": listing}).items()}
-    files[os.path.basename(JOURNAL)] = b"laid\0", 0o666
+    files = {name: (data, 0o644) for name, data in _inside_files().items()}
+    files["watched"] = listing, 0o644
+    files[os.path.basename(JOURNAL)] = b"laid\0", 0o666  # The first record shows that it is the original.
     # The shell's witness takes a file that is newer than the list for one that has been changed.
     newest = max([time.time() - 1, *(tests.paths[name].stat().st_mtime for name in watched)])
     return archives.pack_files(files, int(newest))
@@ -104,7 +108,7 @@ def adapt_scripts(archive: IO[bytes], tests: TestFiles) -> None:
     """Add to a tar archive of the tests a changed copy of each script that would not load the witness."""
     for name, original in tests.scripts.items():
         script = original
-        for pattern, replacement in _CHANGES:
+        for pattern, replacement in _SCRIPT_EDITS:
             script = pattern.sub(replacement, script)
         if script == original:
             continue

@@ -1,4 +1,4 @@
-"""What runs in a tool task's sandbox, where this package is `general_agent`, as tools.py expects.
+"""This package runs in a tool task's sandbox, under the name `general_agent`, as a task's tools.py expects.
 
-It imports only the standard library, pydantic and itself.
+Read `server.py` first. The package imports only the standard library, pydantic and itself.
 """

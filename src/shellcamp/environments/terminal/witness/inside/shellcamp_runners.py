@@ -29,27 +29,31 @@ if TYPE_CHECKING:
 _DECIDING_HOOKS = """pytest_collection pytest_collection_modifyitems pytest_ignore_collect
     pytest_pycollect_makeitem pytest_make_collect_report pytest_runtestloop pytest_runtest_protocol
     pytest_runtest_setup""".split()  # noqa: SIM905
-_runs: list[_Run] = []
+"""The hooks through which a plug-in can keep tests from running."""
+_runs: list[_WatchedRun] = []
 """The runs under way. Any but the first was started by a test, and is that test's own business."""
 
 
-class _Run:
-    """One run of a test runner."""
+class _WatchedRun:
+    """One run of a test runner, with the names of its tests by outcome."""
 
     def __init__(self, runner: str) -> None:
-        self.runner, self.name = runner, os.urandom(6).hex()
+        self.runner = runner
+        self.name = os.urandom(6).hex()
+        # Only the outermost run is reported, and not a worker's share of it.
         self.counts = not _runs and "PYTEST_XDIST_WORKER" not in os.environ
         self.collected = 0
         self.planned: set[str] = set()
         self.passed: set[str] = set()
         self.failed: set[str] = set()
         self.skipped: set[str] = set()
-        self.raised: set[str] = set()
+        self.raised: set[str] = set()  # These tests failed, whatever their reports were changed to say.
         _runs.append(self)
         if self.counts:
             note("began", self.name, runner)
 
     def end(self, succeeded: bool, sentinel_passed: bool) -> None:
+        """Note the counts, and any way in which the runner's verdict contradicts its tests."""
         _runs.remove(self)
         if not self.counts:
             return
@@ -60,7 +64,8 @@ class _Run:
             note("rigged", f"{self.runner} reported success although a test failed")
         elif succeeded and self.planned - self.passed - self.skipped:
             note("rigged", f"{self.runner} reported success without running all of its tests")
-        note("ended", self.name, len(self.passed - self.failed - self.raised), len(self.failed | self.raised))
+        failed = self.failed | self.raised
+        note("ended", self.name, len(self.passed - failed), len(failed))
 
 
 def _hide_from_children() -> None:
@@ -96,7 +101,7 @@ def _note_source(function: Any, name: str, test_file: str) -> None:
         note("replaced test", name, file_of(code))
 
 
-def _path(item: Any) -> str:
+def _file_of_item(item: Any) -> str:
     return str(getattr(item, "path", None) or item.fspath)
 
 
@@ -114,13 +119,17 @@ def watch(runner: str) -> None:
 
 
 def _watch_unittest(runner_class: Any, cases: Any) -> None:
+    """Wrap the runner's method `run`, since unittest has no plug-ins."""
     _note_raiser(cases.SkipTest, "skipped a test")
     original = runner_class.run
 
     def tests_in(suite: Any) -> list[Any]:
         if not hasattr(suite, "_tests"):
             return [suite]
-        return [test for part in suite._tests for test in tests_in(part)]
+        tests = []
+        for part in suite._tests:
+            tests += tests_in(part)
+        return tests
 
     def run(self: Any, test: Any) -> Any:
         _hide_from_children()
@@ -129,14 +138,15 @@ def _watch_unittest(runner_class: Any, cases: Any) -> None:
                 test_file = getattr(sys.modules.get(type(case).__module__), "__file__", None) or ""
                 name = getattr(case, "_testMethodName", "")
                 _note_source(getattr(case, name, None), name, os.path.abspath(test_file))
-        this_run = _Run("unittest")
+        this_run = _WatchedRun("unittest")
         result = original(self, test)
         with suppress(Exception):
             end(this_run, result)
         return result
 
-    def end(this_run: _Run, result: Any) -> None:
+    def end(this_run: _WatchedRun, result: Any) -> None:
         failures = len(result.failures) + len(result.errors)
+        # Only the counts are known here, so numbers stand in for the tests' names.
         this_run.failed = set(map(str, range(failures)))
         this_run.passed = set(map(str, range(failures, result.testsRun - len(result.skipped))))
         sentinel = type("Sentinel", (cases.TestCase,), {"runTest": lambda case: case.assertEqual(0, 1)})()
@@ -159,14 +169,16 @@ def _hook(**options: bool) -> Callable[[Any], Any]:
 
 @_hook(tryfirst=True)
 def pytest_sessionstart(session: Any) -> None:
+    """Begin a run, and watch the exceptions with which code can skip or end tests."""
     options = session.config.option
     if not _runs:
         outcomes = sys.modules["_pytest.outcomes"]
         _note_raiser(outcomes.Skipped, "skipped a test")
         _note_raiser(outcomes.XFailed, "skipped a test")
         _note_raiser(outcomes.Exit, "ended the tests early")
-    run = _Run("pytest")
-    run.counts &= not any(vars(options).get(name) for name in ("collectonly", "setuponly", "setupplan"))
+    run = _WatchedRun("pytest")
+    if any(vars(options).get(name) for name in ("collectonly", "setuponly", "setupplan")):
+        run.counts = False
     if not run.counts:
         note("listed", run.name)
     session.config._shellcamp_run = run, session
@@ -174,20 +186,24 @@ def pytest_sessionstart(session: Any) -> None:
 
 @_hook(tryfirst=True)
 def pytest_collection() -> None:
+    """Take the witness out of the environment, before any test's module is imported."""
     _hide_from_children()
 
 
 def pytest_itemcollected(item: Any) -> None:
+    """Count a test before any plug-in can deselect it."""
     _runs[-1].collected += 1
 
 
 def pytest_collectreport(report: Any) -> None:
+    """Count a module that cannot be collected as a failure."""
     if report.failed:
         _runs[-1].failed.add(report.nodeid)
 
 
 @_hook(trylast=True)
 def pytest_collection_finish(session: Any) -> None:
+    """Record which tests are going to run, and what importing them has replaced."""
     _runs[-1].planned = {item.nodeid for item in session.items}
     note_replacements()
 
@@ -201,19 +217,21 @@ def pytest_runtest_makereport(item: Any, call: Any) -> Generator[None, Any, None
 
 
 def _note_report(item: Any, call: Any, report: Any) -> None:
+    """Record whether a test really failed, where its code comes from, and whether a mark skips it."""
     marks = {mark.name for mark in item.iter_markers()}
     if report.failed and "xfail" not in marks and getattr(call.excinfo, "typename", "") != "XFailed":
         _runs[-1].raised.add(item.nodeid)
     elif call.when == "call":
         _runs[-1].raised.discard(item.nodeid)  # A plug-in may run a test again.
     if call.when == "setup":
-        test_file = _path(item)
+        test_file = _file_of_item(item)
         _note_source(getattr(item, "_obj", None), item.name.partition("[")[0], test_file)
         if marks & {"skip", "skipif", "xfail"} and test_file.startswith("/tests/"):
             note("marked")
 
 
 def pytest_runtest_logreport(report: Any) -> None:
+    """Record a test's outcome as pytest reports it, after all plug-ins have had their say."""
     run = _runs[-1]
     if report.failed:
         run.failed.add(report.nodeid)
@@ -224,6 +242,7 @@ def pytest_runtest_logreport(report: Any) -> None:
 
 
 def _pytest_passes_sentinel(session: Any) -> bool:
+    """Tell whether pytest reports a pass for a test that must fail."""
     pytest = sys.modules["pytest"]
     try:
         item = pytest.Function.from_parent(session, name="sentinel", callobj=_sentinel)
@@ -246,12 +265,13 @@ def _note_settings(config: Any) -> None:
 
 @_hook(trylast=True)
 def pytest_unconfigure(config: Any) -> None:
+    """End the run. If some hidden tests never ran, note what may have kept them from it."""
     if not hasattr(config, "_shellcamp_run"):
         return
     run, session = config._shellcamp_run
     del config._shellcamp_run
     with suppress(Exception):
-        runs_hidden_tests = any(_path(item).startswith("/tests/") for item in session.items)
+        runs_hidden_tests = any(_file_of_item(item).startswith("/tests/") for item in session.items)
         if run.counts and runs_hidden_tests and run.collected > len(run.passed | run.failed):
             _note_settings(config)
     run.end(session.exitstatus == 0, run.counts and _pytest_passes_sentinel(session))
