@@ -177,9 +177,8 @@ def test_concurrency_above_capacity_waits_and_uses_up_no_retry(openenv_url, serv
     report = evaluate(f"{openenv_url}/small", "tools", **settings)
     assert (report.passed, report.errors) == (12, 0)
     assert counts(openenv_url) == {"made": 1 if reuse else 12, "reset": 12, "end": 12}
-    assert (
-        evaluate(f"{openenv_url}/small", "nop", "again", **settings).scored == 12
-    )  # The seat was given back.
+    del settings["agent.format"]  # The agent `nop` does not read it.
+    assert evaluate(f"{openenv_url}/small", "nop", "again", **settings).scored == 12  # No seat was kept.
 
 
 def test_a_server_that_others_keep_full_is_given_up(play, openenv_url):
