@@ -83,7 +83,14 @@ def test_a_recipes_keys_choose_for_eval_and_for_run():
 
 @pytest.mark.parametrize(
     "setting",
-    ["tasks.audit=sound", "tasks.train_tiers=1", "tasks.held_out_share=0.5", "tasks.generate.train=1"],
+    [
+        "tasks.audit=sound",
+        "tasks.train_tiers=1",
+        "tasks.held_out_share=0.5",
+        "tasks.generate.train=1",
+        "eval.sets.a.limit=1",
+        "eval.sets.a.select=b",
+    ],
 )
 def test_eval_refuses_keys_that_choose_only_for_run(setting):
     with pytest.raises(InputError, match=f"--set {setting.partition('=')[0]}: chooses tasks only for `run`"):

@@ -1,4 +1,4 @@
-"""Whether a model was trained on a benchmark's tasks, which makes its score there a proxy.
+"""Find out whether a model was trained on a benchmark's tasks, which makes its score there a proxy.
 
 A run stores the prompts that it trains on, so its checkpoints can be checked against any benchmark later.
 For a model without a run, the recipe's training data is read instead.
@@ -40,10 +40,12 @@ class Prompt:
 
     @staticmethod
     def of_task(task: Task) -> "Prompt":
+        """Return the prompt of a training task, which is its instructions."""
         return Prompt(task.digest, [instructions(task)])
 
     @staticmethod
     def of_conversation(conversation: Conversation) -> "Prompt":
+        """Return the prompt of a conversation, which is all messages before its first reply."""
         return Prompt(conversation.origin.task_digest, opening(conversation))
 
 
@@ -63,14 +65,12 @@ def contamination(tasks: Sequence[Task], model: str, recipe: Recipe | None = Non
     """
     if not checkout_of(tasks):
         return ()
-    index, runs = HeldOutIndex(tasks, ()), list(_runs_behind(model))
-    seen, reasons = set[str](), []
+    index = HeldOutIndex(tasks, ())
+    runs = list(_runs_behind(model))
+    seen: set[str] = set()
+    reasons = []
     for folder, manifest in runs:
-        marks = {
-            mark for entry in manifest.tasks.values() for mark in (entry.digest, entry.instruction_digest)
-        }
-        marks.discard("")
-        seen |= {task.name for task in tasks if marks & {task.digest, task_entry(task).instruction_digest}}
+        seen |= _listed(tasks, manifest)
         try:
             seen |= _asked(index, _prompts_of_run(folder, manifest))
         except InputError as error:
@@ -84,18 +84,30 @@ def contamination(tasks: Sequence[Task], model: str, recipe: Recipe | None = Non
     return tuple(reasons)
 
 
+def _listed(tasks: Sequence[Task], manifest: Manifest) -> set[str]:
+    """Return the names of the tasks whose content or instruction is among a run's training tasks."""
+    digests = set()
+    for entry in manifest.tasks.values():
+        digests |= {entry.digest, entry.instruction_digest}
+    digests.discard("")
+    return {task.name for task in tasks if digests & {task.digest, task_entry(task).instruction_digest}}
+
+
 def _asked(index: HeldOutIndex, prompts: Iterable[Prompt]) -> set[str]:
-    found = (index.with_digest(prompt.task_digest) or index.asked_in(prompt.messages) for prompt in prompts)
+    """Return the names of the held-out tasks that any of the prompts asks for."""
+    found = (index.attempted(prompt.task_digest, prompt.messages) for prompt in prompts)
     return {task.name for task in found if task}
 
 
 def _runs_behind(model: str) -> Iterator[tuple[Path, Manifest]]:
     """Yield the run of a checkpoint, and those whose checkpoints it was trained from."""
-    for run in filter(None, map(run_of_checkpoint, [model, *ancestors(model)])):
-        yield run, read_manifest(run)
+    for checkpoint in [model, *ancestors(model)]:
+        if run := run_of_checkpoint(checkpoint):
+            yield run, read_manifest(run)
 
 
 def _prompts_of_run(run: Path, manifest: Manifest) -> Iterator[Prompt]:
+    """Yield the prompts that a run recorded. If it recorded none for its `sft.data`, that is read again."""
     if (run / PROMPTS).exists():
         yield from _read_prompts(run / PROMPTS)
     if (run / "sft" / PROMPTS).exists():
@@ -118,6 +130,7 @@ def _prompts_of_data(settings: SftSettings) -> Iterator[Prompt]:
 
 
 def _prompts_of_training(tasks: TaskSettings, sft: SftSettings | None) -> Iterator[Prompt]:
+    """Yield the prompts of a recipe's training tasks and of its SFT data."""
     sources = [("tasks.train=''", tasks.train)]
     sources += [("tasks.mix={}", mixed.path) for mixed in tasks.mix.values()]
     for without, source in sources:
@@ -131,6 +144,7 @@ def _prompts_of_training(tasks: TaskSettings, sft: SftSettings | None) -> Iterat
 
 @contextmanager
 def _needed_for_the_label(without: str) -> Iterator[None]:
+    """Add to an error why `eval` reads training data, and that the override `without` skips it."""
     try:
         yield
     except InputError as error:

@@ -14,6 +14,7 @@ from shellcamp.recipe.section import MAY_CHANGE, AnyCase, Flag, MayChange, Names
 
 
 def _keys_of_a_kind(table: dict[str, Any]) -> dict[str, Any]:
+    """Validate one kind's table as `[agent]`, and keep only the keys that it sets."""
     if "kinds" in table:
         raise ValueError("a kind has no kinds of its own")
     return AgentSettings.model_validate(table).model_dump(exclude_unset=True)
@@ -95,6 +96,7 @@ class AgentSettings(Section):
 
 
 def _some_keys_of(section: type[Section]) -> AfterValidator:
+    """Make a validator that checks a table as `section`, and keeps only the keys that the table sets."""
     return AfterValidator(lambda table: section.model_validate(table).model_dump(exclude_unset=True))
 
 
@@ -102,7 +104,7 @@ AgentKeys = Annotated[dict[str, Any], _some_keys_of(AgentSettings), OverrideOf("
 SamplingKeys = Annotated[dict[str, Any], _some_keys_of(SamplingSettings), OverrideOf("sampling")]
 
 
-def _set_name(name: str) -> str:
+def _check_set_name(name: str) -> str:
     if not re.fullmatch(r"[\w-]{1,64}", name, re.ASCII):
         raise ValueError("a set's name becomes a folder's; use up to 64 letters, digits, - and _")
     if name in ("train", "dev", "held_out", "unseen", "eval"):
@@ -115,9 +117,9 @@ class HeldOutSettings(Section):
 
     path: Annotated[str, Field(pattern=r"\S"), Flag.PATH]
     """The set's folder of tasks, question file or benchmark."""
-    select: Names = ()
+    select: Annotated[Names, Flag.CHOOSES_FOR_RUN] = ()
     """Globs of the names of the tasks to evaluate, in place of `tasks.select`."""
-    limit: PositiveInt | None = None
+    limit: Annotated[PositiveInt | None, Flag.CHOOSES_FOR_RUN] = None
     """The most tasks to evaluate, in place of `tasks.limit`."""
     attempts: Annotated[PositiveInt | None, MAY_CHANGE] = None
     """The number of rollouts for each task, in place of `eval.attempts`."""
@@ -137,7 +139,7 @@ class EvalSettings(Section):
     sampling: SamplingKeys = {}
     """A table that overrides `[sampling]` in evaluations."""
     sets: Annotated[
-        dict[Annotated[str, AfterValidator(_set_name)], HeldOutSettings],
+        dict[Annotated[str, AfterValidator(_check_set_name)], HeldOutSettings],
         MayChange(proviso="if the set's own folders allow it"),
     ] = {}
     """Held-out sets by name, each with its own score and gate.

@@ -41,7 +41,8 @@ class Setting:
     @property
     def may_change(self) -> MayChange:
         """How long the key may change when a folder resumes."""
-        return next(iter(self.marks(MayChange)), MayChange(until=Milestone.FIRST_RESULT))
+        marks = self.marks(MayChange)
+        return marks[0] if marks else MayChange(until=Milestone.FIRST_RESULT)
 
     def is_fixed(self, reached: Collection[Milestone] = tuple(Milestone)) -> bool:
         """Tell whether the results of a folder that has reached these milestones depend on the key."""
@@ -72,7 +73,8 @@ class Setting:
 @cache
 def find_setting(key: str, root: type[Section] = Recipe) -> Setting:
     """Follow a dotted key through the tables of `root`."""
-    names, fields = key.split("."), list[FieldInfo]()
+    names = key.split(".")
+    fields: list[FieldInfo] = []
     table: type[Section] | None = root
     while table and names:
         if not (field := table.model_fields.get(names.pop(0))):
@@ -116,8 +118,9 @@ def is_by_name(field: FieldInfo) -> bool:
 
 def has_named_tables(field: FieldInfo) -> bool:
     """Tell whether a field holds several tables of one class, each under a name."""
-    overrides = _overrides(field)
-    return overrides.by_kind if overrides else is_by_name(field) and table_of(field) is not None
+    if overrides := _overrides(field):
+        return overrides.by_kind
+    return is_by_name(field) and table_of(field) is not None
 
 
 def _overrides(field: FieldInfo) -> OverrideOf | None:
@@ -125,9 +128,13 @@ def _overrides(field: FieldInfo) -> OverrideOf | None:
 
 
 def _section_in(annotation: Any) -> type[Section] | None:
+    """Find the section in a type such as `SftSettings | None` or `dict[str, MixedSet]`."""
     if isinstance(annotation, type) and issubclass(annotation, Section):
         return annotation
-    return next(filter(None, map(_section_in, get_args(annotation))), None)
+    for argument in get_args(annotation):
+        if section := _section_in(argument):
+            return section
+    return None
 
 
 def code_references(recipe: Recipe, tables: set[str] | None = None) -> dict[str, list[str]]:
@@ -145,5 +152,8 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Turn nested tables into one dictionary with dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in settings.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        if isinstance(value, dict):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
     return flat

@@ -16,9 +16,12 @@ from shellcamp.recipe import Recipe
 from shellcamp.recipe.keys import all_keys, find_setting, has_named_tables, table_of
 
 SHIPPED = Path(__file__).with_name("shipped")
-_WRONG_TYPE = {"tuple_type": 'must be a list, such as ["a", "b"]'} | dict.fromkeys(
-    ("dict_type", "model_type"), "must be a table; set a key inside it"
-)
+_WRONG_TYPE = {
+    "tuple_type": 'must be a list, such as ["a", "b"]',
+    "dict_type": "must be a table; set a key inside it",
+    "model_type": "must be a table; set a key inside it",
+}
+"""Messages in TOML's words, in place of those of pydantic's that name Python's types."""
 
 
 def read_recipe(source: str | Path | None, overrides: Mapping[str, Any] | None) -> Recipe:
@@ -56,7 +59,8 @@ def for_evaluation(recipe: Recipe, name: str = "") -> Recipe:
     """
     sampling, attempts = recipe.eval.sampling, recipe.eval.attempts
     if named := recipe.eval.sets.get(name):
-        sampling, attempts = sampling | named.sampling, named.attempts or attempts
+        sampling = sampling | named.sampling
+        attempts = named.attempts or attempts
     rest = {"agent": {}, "sampling": {}, "sets": {}, "attempts": attempts}
     return recipe.model_copy(
         update={
@@ -94,6 +98,7 @@ def shipped() -> dict[str, Path]:
 
 
 def _locate(source: str | Path) -> Path:
+    """Return the file that `source` names. A file of the user's wins over a shipped recipe of that name."""
     known = shipped()
     if (path := Path(source).expanduser()).is_file():
         return path
@@ -109,7 +114,9 @@ def assign(data: dict[str, Any], key: str, value: Any) -> None:
     if hit := re.fullmatch(r"sandbox\.image_settings\.(.+)\.(workdir|env(?:\.\w+)?)", key):
         parts = ["sandbox", "image_settings", hit[1], *hit[2].split(".")]
     *tables, last = parts
-    for name in map(str.lower, tables) if "agent.kinds." in key else tables:  # A kind may be in any case.
+    if "agent.kinds." in key:  # A kind may be written in any letter case.
+        tables = [name.lower() for name in tables]
+    for name in tables:
         data = data.setdefault(name, {})
         if not isinstance(data, dict):
             raise InputError(f"cannot set {key}: {name} is {data!r}, not a table")
@@ -119,7 +126,7 @@ def assign(data: dict[str, Any], key: str, value: Any) -> None:
 def _suggest_key(key: str) -> str:
     """Suggest what an unknown key was meant to be: the same name in another table, or a similar name."""
     prefix, dot, name = key.rpartition(".")
-    known = [known for known, _, _ in all_keys()]
+    known = [dotted for dotted, _, _ in all_keys()]
     around = find_setting(prefix)
     table = table_of(around.fields[-1]) if around.fields and not around.is_unknown else None
     if prefix and not table:

@@ -10,7 +10,7 @@ from shellcamp.recipe.section import MAY_CHANGE, AnyCase, Count, Flag, OnlyWith,
 _FAMILIES = ("auto", "template", "qwen3", "qwen3.5", "llama-3")
 
 
-def _known(family: str) -> str:
+def _check_family(family: str) -> str:
     if family not in _FAMILIES:
         raise ValueError(f"no such family; {suggest(family, _FAMILIES)}")
     return family
@@ -25,9 +25,10 @@ _OWN_PARAMETERS = {
     "max_tokens": "set sampling.max_tokens",
     "max_completion_tokens": "set sampling.max_tokens",
 }
+"""The parameters of a request that `model.extra_body` may not hold, each with the reason or the fix."""
 
 
-def _for_a_server(body: dict[str, Any], settings: ValidationInfo) -> dict[str, Any]:
+def _check_extra_body(body: dict[str, Any], settings: ValidationInfo) -> dict[str, Any]:
     if body and not settings.data.get("base_url"):
         raise ValueError("only a chat server takes it; give --base-url, or remove it")
     for name, fix in _OWN_PARAMETERS.items():
@@ -36,7 +37,7 @@ def _for_a_server(body: dict[str, Any], settings: ValidationInfo) -> dict[str, A
     return body
 
 
-Family = Annotated[str, AnyCase, AfterValidator(_known)]
+Family = Annotated[str, AnyCase, AfterValidator(_check_family)]
 
 _LOADED_HERE = OnlyWith("a model without `model.base_url`", lambda recipe: not recipe.model.base_url)
 _SAMPLED_HERE = OnlyWith(
@@ -84,7 +85,7 @@ class ModelSettings(Section):
     """How many further tries a request gets. See docs/models.md#whose-fault-a-failure-is."""
     timeout: Annotated[PositiveFloat, MAY_CHANGE, _ON_ANY_SERVER] = 600
     """The seconds within which a server must have sent its whole answer to one try."""
-    extra_body: Annotated[dict[str, JsonValue], AfterValidator(_for_a_server)] = {}
+    extra_body: Annotated[dict[str, JsonValue], AfterValidator(_check_extra_body)] = {}
     """A table of further parameters for each request to a chat server, such as `top_k` or
     `reasoning_effort`. See docs/models.md#parameters."""
 

@@ -9,8 +9,8 @@ from shellcamp.recipe.section import MAY_CHANGE, AnyCase, Count, Flag, Section, 
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 
 
-def _named(table: Any) -> Any:
-    """Check the names in a table, which become parts of the names of metrics."""
+def _check_names(table: Any) -> Any:
+    """Check the names in a table and put them in lower case. They become parts of the names of metrics."""
     if not isinstance(table, dict):
         return table
     named = {str(name).strip().lower(): value for name, value in table.items()}
@@ -40,10 +40,12 @@ class PartSettings(Section):
     See docs/rewards.md#your-own-part."""
 
 
-Part = Annotated[
-    PartSettings, BeforeValidator(lambda v: v if isinstance(v, dict | PartSettings) else {"weight": v})
-]
-Behaviours = Annotated[dict[str, Text], BeforeValidator(_named), AfterValidator(_not_empty)]
+def _number_as_weight(value: Any) -> Any:
+    return value if isinstance(value, dict | PartSettings) else {"weight": value}
+
+
+Part = Annotated[PartSettings, BeforeValidator(_number_as_weight)]
+Behaviours = Annotated[dict[str, Text], BeforeValidator(_check_names), AfterValidator(_not_empty)]
 
 
 class JudgeSettings(Section):
@@ -82,7 +84,7 @@ class RewardSettings(Section):
     preset: Annotated[Literal["", "atropos"], AnyCase] = ""
     """A ready set of parts with a floor. The only one is `atropos`.
     See docs/rewards.md#the-atropos-preset."""
-    parts: Annotated[dict[str, Part], BeforeValidator(_named)] = {}
+    parts: Annotated[dict[str, Part], BeforeValidator(_check_names)] = {}
     """The parts of the rubric by name. Each is a weight, or a table of `weight` and `function`.
     See docs/rewards.md#parts."""
     floor: float | None = None

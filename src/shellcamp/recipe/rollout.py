@@ -13,6 +13,7 @@ from shellcamp.recipe.section import MAY_CHANGE, AnyCase, Count, Flag, OnlyWith,
 
 
 def _is_on(variable: str) -> bool:
+    """Read an environment variable as a switch, which is on unless the variable turns it off."""
     return os.environ.get(variable, "").strip().lower() not in ("0", "false", "no", "off")
 
 
@@ -20,12 +21,13 @@ def _hosts_of_variable() -> tuple[str, ...]:
     return tuple(os.environ.get("SHELLCAMP_ALLOW_HOSTS", "").replace(",", " ").split())
 
 
-def _host(entry: str) -> str:
-    host_and_port(entry)
+def _check_host(entry: str) -> str:
+    host_and_port(entry)  # This raises an error for a malformed entry.
     return without_credentials(entry)
 
 
-def _backend(name: str) -> str:
+def _check_backend(name: str) -> str:
+    """Check a back end's name and put it in lower case. A Harbor type as `module:Class` keeps its case."""
     first, colon, kind = (part.strip() for part in name.partition(":"))
     if first.lower() == "harbor":
         if not re.fullmatch(r"[\w-]+|[\w.]+:\w+", kind):
@@ -36,7 +38,7 @@ def _backend(name: str) -> str:
     return first.lower()
 
 
-def _server_url(url: str) -> str:
+def _check_server_url(url: str) -> str:
     parts = urlsplit(url)
     if url and (parts.scheme not in ("http", "https") or not parts.hostname or re.search(r"\s", url)):
         raise ValueError("give a URL that starts with http:// or https://")
@@ -45,7 +47,7 @@ def _server_url(url: str) -> str:
     return url
 
 
-ServerUrl = Annotated[str, AfterValidator(_server_url), Flag.URL]
+ServerUrl = Annotated[str, AfterValidator(_check_server_url), Flag.URL]
 
 # The user's own environment is given the recipe, and may read any of these keys.
 _ON_HARBOR = OnlyWith(
@@ -81,7 +83,7 @@ class ImageSettings(Section):
 class SandboxSettings(Section):
     """The sandboxes in which tasks run, their images and their network."""
 
-    backend: Annotated[str, AfterValidator(_backend)] = "auto"
+    backend: Annotated[str, AfterValidator(_check_backend)] = "auto"
     """What runs the sandboxes: `auto`, `native`, `docker`, or `harbor:TYPE` for a cloud.
     See docs/sandbox.md and docs/cloud-sandboxes.md."""
     options: Annotated[dict[str, Any], Flag.SECRET, _ON_HARBOR] = Field(default={}, exclude=True, repr=False)
@@ -101,7 +103,7 @@ class SandboxSettings(Section):
     """A cap on the size of the cache of images. See docs/images.md#the-cache."""
     allow_env: Annotated[tuple[str, ...], MAY_CHANGE] = ()
     """The host's environment variables that tasks may ask for."""
-    allow_hosts: Annotated[tuple[Annotated[str, AfterValidator(_host)], ...], MAY_CHANGE] = Field(
+    allow_hosts: Annotated[tuple[Annotated[str, AfterValidator(_check_host)], ...], MAY_CHANGE] = Field(
         default_factory=_hosts_of_variable, validate_default=True
     )
     """Private hosts that a `public` network may reach: names, IPv4 addresses or ranges, or `HOST:PORT`.

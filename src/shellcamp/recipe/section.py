@@ -105,3 +105,5 @@ class Flag(Enum):
     """A campaign's trials may vary the key, since it changes neither the model's size nor the gates."""
     SHAPES_TRAINING = auto()
     """The key may change on resuming, and another value still makes another trial of a campaign."""
+    CHOOSES_FOR_RUN = auto()
+    """The key chooses tasks only for `run`, so a command that takes TASKS refuses it in `--set`."""

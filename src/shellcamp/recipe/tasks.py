@@ -25,19 +25,29 @@ Statuses = Annotated[
 ]
 
 
-def _listed(value: Any) -> Any:
+_NUMBER_OR_RANGE = re.compile(r"(?P<first>\d{1,3})(?:-(?P<last>\d{1,3}))?")
+
+
+def _as_list_of_tiers(value: Any) -> Any:
     """Turn a number, or text such as "0, 2-4", into a list."""
-    if isinstance(value, str):
-        spans = [re.fullmatch(r"(\d{1,3})(?:-(\d{1,3}))?", each) for each in value.replace(",", " ").split()]
-        tiers = [range(int(span[1]), int(span[2] or span[1]) + 1) if span else () for span in spans]
-        if not all(tiers):
+    if isinstance(value, int):
+        return [value]
+    if not isinstance(value, str):
+        return value
+    tiers: list[int] = []
+    for word in value.replace(",", " ").split():
+        match = _NUMBER_OR_RANGE.fullmatch(word)
+        span = range(int(match["first"]), int(match["last"] or match["first"]) + 1) if match else None
+        if not span:
             raise ValueError("give tiers as numbers or ranges, such as 0,2-4")
-        return [tier for some in tiers for tier in some]
-    return [value] if isinstance(value, int) else value
+        tiers += span
+    return tiers
 
 
 Tiers = Annotated[
-    tuple[Count, ...], BeforeValidator(_listed), AfterValidator(lambda tiers: tuple(sorted(set(tiers))))
+    tuple[Count, ...],
+    BeforeValidator(_as_list_of_tiers),
+    AfterValidator(lambda tiers: tuple(sorted(set(tiers)))),
 ]
 
 
@@ -82,9 +92,10 @@ class MixedSet(Section):
 
 
 def _as_text(value: Any) -> Any:
-    return (
-        ",".join(map(str, value)) if isinstance(value, list) else str(value) if type(value) is int else value
-    )
+    """Write a seed, or a list of seeds, as text."""
+    if isinstance(value, list):
+        return ",".join(map(str, value))
+    return str(value) if type(value) is int else value
 
 
 ServerUrl = Annotated[str, AfterValidator(lambda url: url and server_url(url))]
@@ -155,10 +166,12 @@ class TaskSettings(Section):
     See docs/task-sets.md#tiers-and-held-out-families."""
     tiers: Tiers = ()
     """The tiers to take from each set, such as `[0, 1]`. By default all are taken."""
-    train_tiers: Annotated[Tiers, MayChange(until=Milestone.TRAINING_ROLLOUT), Flag.MAY_VARY] = ()
+    train_tiers: Annotated[
+        Tiers, MayChange(until=Milestone.TRAINING_ROLLOUT), Flag.MAY_VARY, Flag.CHOOSES_FOR_RUN
+    ] = ()
     """The tiers to take from the training sets alone, so that scores stay comparable. By default all are
     taken."""
-    audit: Annotated[Statuses, SAME_TASKS, Flag.MAY_VARY, Flag.SHAPES_TRAINING] = ()
+    audit: Annotated[Statuses, SAME_TASKS, Flag.MAY_VARY, Flag.SHAPES_TRAINING, Flag.CHOOSES_FOR_RUN] = ()
     """The audit statuses to train on, such as `["sound"]`. By default they are all but `needs_repair`.
     See docs/task-sets.md#selecting-by-audit."""
     select: Names = ()
@@ -166,7 +179,7 @@ class TaskSettings(Section):
     See docs/task-sets.md#by-name-and-number."""
     limit: PositiveInt | None = None
     """The most tasks to take from each set, spread over its families."""
-    generate: CurriculumSettings | None = None
+    generate: Annotated[CurriculumSettings | None, Flag.CHOOSES_FOR_RUN] = None
     """A table that generates curriculum tasks for each set that has no path.
     See docs/tasks.md#the-built-in-curriculum."""
     openenv: Annotated[OpenEnvSettings | None, SAME_TASKS] = None

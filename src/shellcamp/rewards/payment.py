@@ -1,4 +1,4 @@
-"""What a rollout was paid in training and for what, and the metrics of many such."""
+"""The record of what a rollout was paid in training and for what, and the metrics of many such records."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,43 +11,59 @@ from shellcamp.rewards.rubric import PartScore
 
 
 class Payment(Record):
+    """A rollout's training reward, with the terms that add up to it."""
+
     key: Key
     earned: float
     """The task's reward: `Rollout.reward`, or what `rl.reward` makes of the rollout."""
     parts: dict[str, PartScore] = {}
+    """The parts of the rubric by name, if the recipe has one."""
     forfeited: bool = False
+    """Whether `rl.tampered` or `rl.unsubmitted` took the reward away. Penalties stand even then."""
     judgement: BehaviourJudgement | None = None
     bonus: float = 0
-    """From the judge."""
+    """What the judge's marks added."""
     length_penalty: float = 0
     total: float
+    """The reward from which the advantage is computed."""
 
 
 def bonuses(judgements: Sequence[BehaviourJudgement], solved: Sequence[bool], alpha: float) -> list[float]:
-    """A solved rollout that the judge failed on gets its solved peers' mean, for it is not to blame."""
-    means = [each.mean if won else None for each, won in zip(judgements, solved, strict=True)]
-    usual = fmean([mean for mean in means if mean is not None] or [0])
-    return [alpha * won * (usual if mean is None else mean) for mean, won in zip(means, solved, strict=True)]
+    """Return the judge's bonus for each rollout of a group. Only one that solved its task gets a bonus.
+
+    A rollout is not to blame if the judge failed on it, so it gets the mean of the other solved ones.
+    """
+    outcomes = list(zip(judgements, solved, strict=True))
+    means = [judgement.mean for judgement, is_solved in outcomes if is_solved and judgement.mean is not None]
+    usual = fmean(means) if means else 0.0
+    paid = []
+    for judgement, is_solved in outcomes:
+        mean = usual if judgement.mean is None else judgement.mean
+        paid.append(alpha * mean if is_solved else 0.0)
+    return paid
 
 
 def payment_metrics(payments: Sequence[Payment]) -> dict[str, float]:
-    """Means are before weights, and over the rollouts to which a part or a behaviour applies."""
-    values: defaultdict[str, list[float]] = defaultdict(list)
+    """Return the metrics of a step's payments.
+
+    The mean of a part or a behaviour is taken before its weight, and over the rollouts to which it applies.
+    """
+    samples: defaultdict[str, list[float]] = defaultdict(list)
     judgements = [payment.judgement for payment in payments if payment.judgement]
     for payment in payments:
         for name, part in payment.parts.items():
             if part.value is not None:
-                values[f"part/{name}"].append(part.value)
+                samples[f"part/{name}"].append(part.value)
     for judgement in judgements:
         if judgement.mean is not None:
-            values["judge/mean"].append(judgement.mean)
+            samples["judge/mean"].append(judgement.mean)
         for name, score in judgement.scores.items():
-            values[f"behaviour/{name}"].append(score)
-    metrics = {name: fmean(each) for name, each in values.items()}
+            samples[f"behaviour/{name}"].append(score)
+    metrics = {name: fmean(values) for name, values in samples.items()}
     if judgements:
         metrics |= {
             "judge/bonus": fmean(payment.bonus for payment in payments),
-            "judge/failures": sum(each.error is not None for each in judgements),
-            "judge/tokens": sum(each.tokens for each in judgements),
+            "judge/failures": sum(judgement.error is not None for judgement in judgements),
+            "judge/tokens": sum(judgement.tokens for judgement in judgements),
         }
     return metrics

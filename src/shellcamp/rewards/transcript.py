@@ -1,4 +1,4 @@
-"""A rollout as the judge reads it: bounded, with no text that a chat template would take for its own."""
+"""Write a rollout out for the judge: bounded in size, and free of a chat template's special tokens."""
 
 import json
 import re
@@ -9,33 +9,49 @@ from shellcamp.core.text import head_and_tail
 from shellcamp.models.wire import encodable
 
 _ROLES = {"system": "system prompt", "assistant": "agent", "user": "to the agent", "tool": "to the agent"}
-# The judge's tokenizer is unknown, so this goes by shape: <|end|>, </think>, <end_of_turn>, [INST].
-_ANGLE = re.compile(r"<(?=[|\uff5c]|[^\s<>]{1,60}>)")
-_SQUARE = re.compile(r"\[(?=/?g?[A-Z_]{3,40}\]|\|\w+\|\]|e~\[)")
-_FRAME = 100
-"""Room for a block's title and marks."""
-_LEAST = 400
+# The judge's tokenizer is unknown, so special tokens are recognised by their shape.
+_OPENS_ANGLE_TOKEN = re.compile(r"<(?=[|\uff5c]|[^\s<>]{1,60}>)")
+"""Matches the first bracket of tokens such as `<|end|>`, `</think>` and `<end_of_turn>`."""
+_OPENS_SQUARE_TOKEN = re.compile(r"\[(?=/?g?[A-Z_]{3,40}\]|\|\w+\|\]|e~\[)")
+"""Matches the first bracket of tokens such as `[INST]`, `[gMASK]` and `[|user|]`."""
+_FRAME_CHARACTERS = 100
+"""The room that a block's title and delimiters take."""
+_LEAST_CHARACTERS = 400
+"""Whole messages are left out before any message is cut to fewer characters than this."""
+
+_Block = tuple[str, str]
+"""A title and its text."""
 
 
 def transcript(rollout: Rollout, limit: int) -> dict[str, str]:
-    """A text for each message, by its title. With their frames they take about `limit` characters at most."""
-    blocks = [(f"{n}. {role}", text) for n, (role, text) in enumerate(_messages(rollout), 1)]
-    if sum(min(len(text), _LEAST) + _FRAME for _, text in blocks) > limit:
-        side = (limit - 2 * _FRAME) // (_LEAST + _FRAME) // 2
-        blocks[side:-side] = [("left out", f"{len(blocks) - 2 * side} messages")]
+    """Return the text of each message by its title, in about `limit` characters at most, frames included."""
+    blocks = [(f"{number}. {role}", text) for number, (role, text) in enumerate(_messages(rollout), 1)]
+    least_needed = sum(min(len(text), _LEAST_CHARACTERS) + _FRAME_CHARACTERS for _, text in blocks)
+    if least_needed > limit:
+        # Two frames are set aside, for the note on what is left out and for the stop reason.
+        per_end = (limit - 2 * _FRAME_CHARACTERS) // (_LEAST_CHARACTERS + _FRAME_CHARACTERS) // 2
+        blocks[per_end:-per_end] = [("left out", f"{len(blocks) - 2 * per_end} messages")]
     blocks.append(("stop reason", rollout.stop))
-    # Only the longest are cut, so that one flood of output does not crowd out the rest.
-    room = limit - _FRAME * len(blocks)
-    for left, size in zip(range(len(blocks), 0, -1), sorted(len(text) for _, text in blocks), strict=True):
-        if size * left > room:
-            blocks = [(title, head_and_tail(text, room // left)) for title, text in blocks]
-            break
+    blocks = _cut_longest(blocks, limit - _FRAME_CHARACTERS * len(blocks))
+    return {title: _without_special_tokens(text) for title, text in blocks}
+
+
+def _cut_longest(blocks: list[_Block], room: int) -> list[_Block]:
+    """Cut the longest texts to one length, so that all fit and one flood of output crowds nothing out."""
+    remaining = len(blocks)
+    for size in sorted(len(text) for _, text in blocks):
+        if size * remaining > room:
+            return [(title, head_and_tail(text, room // remaining)) for title, text in blocks]
         room -= size
-    return {title: _defused(text) for title, text in blocks}
+        remaining -= 1
+    return blocks
 
 
 def _messages(rollout: Rollout) -> Iterator[tuple[str, str]]:
-    """Without asides, and without the model's reasoning, which should not be written for a judge."""
+    """Yield the role and the text of each message, once.
+
+    Asides are left out. So is the model's reasoning, since it should not learn to write that for a judge.
+    """
     history: list[Message] = []
     for turn in rollout.turns:
         if turn.aside:
@@ -43,16 +59,23 @@ def _messages(rollout: Rollout) -> Iterator[tuple[str, str]]:
         if turn.tools and not history:
             yield "tools", json.dumps([tool.model_dump() for tool in turn.tools], ensure_ascii=False)
         known = 0
-        if turn.parent is None:  # A new root may repeat what was said.
+        if turn.parent is None:  # A turn that starts anew may repeat the beginning of the history.
             while known < min(len(history), len(turn.messages)) and history[known] == turn.messages[known]:
                 known += 1
             del history[known:]
         for message in (*turn.messages[known:], turn.reply):
             history.append(message)
-            calls = [f"{c.name}({json.dumps(c.arguments, ensure_ascii=False)})" for c in message.tool_calls]
-            yield _ROLES[message.role], "\n".join(filter(None, [message.content, *calls]))
+            yield _ROLES[message.role], _text_of(message)
 
 
-def _defused(text: str) -> str:
-    """With look-alike brackets, which Unicode normalisation does not turn back."""
-    return _SQUARE.sub("\u27e6", _ANGLE.sub("\u2039", encodable(text)))
+def _text_of(message: Message) -> str:
+    lines = [message.content] if message.content else []
+    for call in message.tool_calls:
+        lines.append(f"{call.name}({json.dumps(call.arguments, ensure_ascii=False)})")
+    return "\n".join(lines)
+
+
+def _without_special_tokens(text: str) -> str:
+    """Replace the first bracket of each token by a look-alike that Unicode normalisation does not undo."""
+    text = _OPENS_ANGLE_TOKEN.sub("\u2039", encodable(text))
+    return _OPENS_SQUARE_TOKEN.sub("\u27e6", text)

@@ -1,4 +1,4 @@
-"""A campaign's memory: the events in its journal, and what follows from them."""
+"""A campaign's memory: the events in its journal, and the state that follows from them."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -8,26 +8,32 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from shellcamp.core.trials import Blocker, GateName, Standing, Stop, Trial
+from shellcamp.core.trials import Blocker, Gate, GateName, Standing, Stop, Trial
 from shellcamp.store import journal
 from shellcamp.store.documents import Corrupt, read_document
 
 MEMORY = "memory.jsonl"
+"""The journal of a campaign's events."""
 STATUS = "status.json"
 """The seconds spent and the work in hand. It is rewritten every few seconds, so it is not in the journal."""
+_GATES: tuple[GateName, ...] = ("dev", "held_out", "benchmark")
+"""The gates that can support a claim, from the weakest to the strongest."""
 
 
 class CampaignMemory:
-    """Anyone may read. To record, hold the folder's lock."""
+    """The state of a campaign, rebuilt from its journal.
+
+    Anyone may read it. A caller that records an event must hold the folder's lock.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.settings: dict[str, Any] = {}
         self.goal = ""
         self.digests: dict[str, str] = {}
-        """By gate: its tasks, as they were first seen."""
+        """For each gate, a digest of its tasks as they were first seen."""
         self.uses: dict[str, list[int]] = defaultdict(list)
-        """By gate: the trials that were compared on it, in order."""
+        """For each gate, the numbers of the trials that were compared on it, in order."""
         self.blockers: tuple[Blocker, ...] = ()
         self.stop: Stop | None = None
         self.halted_after: int | None = None
@@ -40,24 +46,28 @@ class CampaignMemory:
             raise Corrupt(f"{folder / MEMORY}: damaged; restore it, or use another folder") from error
 
     def record(self, event: str, **content: Any) -> None:
+        """Append an event to the journal, and then apply it to this state."""
         journal.append(self.folder / MEMORY, event, content)
         self._apply(event, content)
 
     def _apply(self, event: str, entry: Mapping[str, Any]) -> None:
         if event == "settings":
-            self.settings, self.goal = entry["settings"], entry["goal"]
+            self.settings = entry["settings"]
+            self.goal = entry["goal"]
         elif event == "tasks":
             self.digests[entry["gate"]] = entry["digest"]
         elif event == "trial":
             trial = Trial.model_validate(entry["trial"])
-            self._trials[trial.number], self.stop = trial, None
+            self._trials[trial.number] = trial
+            self.stop = None
         elif event == "use":
             self.uses[entry["gate"]].append(entry["trial"])
         elif event == "blockers":
             self.blockers = tuple(map(Blocker.model_validate, entry["blockers"]))
         elif event == "stop":
             self.stop = Stop.model_validate(entry["stop"])
-            if self.stop.reason == "infrastructure":  # A stop within a trial is not one after it.
+            if self.stop.reason == "infrastructure":
+                # A trial that the stop interrupted is still running, and does not count.
                 ended = (trial.number for trial in self.trials if trial.outcome != "running")
                 self.halted_after = max(ended, default=None)
         elif event == "resume":
@@ -65,32 +75,42 @@ class CampaignMemory:
 
     @property
     def trials(self) -> list[Trial]:
-        """Each at the index of its number."""
+        """All trials in their latest state. A trial's index is its number."""
         return list(self._trials.values())
 
     @property
     def best(self) -> Trial | None:
-        """The last one that was promoted, else the base model."""
-        return next((t for t in reversed(self.trials) if t.outcome in ("promoted", "baseline")), None)
+        """The last trial that was promoted, or else trial 0 once it has scored the base model."""
+        for trial in reversed(self.trials):
+            if trial.outcome in ("promoted", "baseline"):
+                return trial
+        return None
 
     def use(self, gate: GateName, trial: int) -> int:
-        """Count a comparison before its result is seen, and once only. The first is use 1."""
+        """Record that a trial is compared on a gate, and return which use of the gate that is, from 1.
+
+        Call this before the result is seen. A trial that is resumed is not counted again.
+        """
         if trial not in self.uses[gate]:
             self.record("use", gate=gate, trial=trial)
         return self.uses[gate].index(trial) + 1
 
     def status(self) -> dict[str, Any]:
+        """Read the status file. The result is empty if the file is missing or damaged."""
         with suppress(OSError, Corrupt):
             return read_document(self.folder / STATUS)
         return {}
 
     def seconds(self) -> float:
+        """Return the seconds that the campaign has spent, over all its starts."""
         return max(float(self.status().get("seconds", 0)), sum(trial.seconds for trial in self.trials))
 
     def standing(self) -> Standing:
-        best = self.best if self.best and self.best.number else None
-        names: tuple[GateName, ...] = ("benchmark", "held_out", "dev")
-        gate = next(filter(None, map(best.gate, names)), None) if best else None
+        """Sum the campaign up. Its claim rests on the strongest gate on which the best trial was compared."""
+        best = self.best
+        if best and best.number == 0:  # The base model supports no claim.
+            best = None
+        gate = _strongest_gate(best) if best else None
         met = bool(gate and gate.name == "benchmark" and gate.outcome == "passed")
         if best and gate:
             claim = f"Trial {best.number} is the best so far. {gate.explanation}"
@@ -105,9 +125,16 @@ class CampaignMemory:
             label=gate.label if gate else None,
             best=best.number if best else None,
             checkpoint=str(self.folder / best.checkpoint) if best else None,
-            uses={name: len(self.uses[name]) for name in reversed(names)},
+            uses={name: len(self.uses[name]) for name in _GATES},
             minutes=round(self.seconds() / 60, 1),
             blockers=self.blockers,
             stop=self.stop,
             trials=tuple(self.trials),
         )
+
+
+def _strongest_gate(trial: Trial) -> Gate | None:
+    for name in reversed(_GATES):
+        if gate := trial.gate(name):
+            return gate
+    return None

@@ -1,4 +1,4 @@
-"""How each rollout in a folder ended, without opening every file.
+"""An index that tells how each rollout in a folder ended, without opening every file.
 
 `rollouts.index` lies beside `rollouts/` and only grows. The files remain the truth: a line counts only
 while its file has the size and the time that the line gives, and any other file is read itself.
@@ -21,9 +21,11 @@ from shellcamp.store.documents import Corrupt, read_document
 _FORMAT = 2
 
 
-# Not a Record: a page of the viewer makes 100,000, and those take five times as long.
+# This is no Record, since a page of the viewer may make 100,000 rows, and Records take five times as long.
 @dataclass(slots=True)
 class Row:
+    """The outcome of one rollout or of one Harbor trial, as reports need it."""
+
     task: str
     attempt: int
     reward: float | None
@@ -32,6 +34,7 @@ class Row:
     error_kind: str | None
     turns: int | None = None
     breaks: int | None = None
+    """How many turns did not go on from a recorded one, as after a rewritten history."""
     retries: int | None = None
     tampering: tuple[str, ...] = ()
     verifier_reward: float | None = None
@@ -42,19 +45,21 @@ class Row:
 
 @dataclass(slots=True)
 class StoredRow(Row):
+    """The row of a rollout in a store, with the file that it describes. It is one line of the index."""
+
     group: int | None = None
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     # Equal outcomes are equal, wherever and whenever they were stored.
     file: str = field(default="", compare=False)
-    """Relative to the folder of rollouts."""
+    """The rollout's file, relative to the folder of rollouts."""
     size: int = field(default=0, compare=False)
     written_ns: int = field(default=0, compare=False)
 
 
-_TYPES: Any = GenericAlias(tuple, (Literal[2], *(each.type for each in fields(StoredRow))))
+_TYPES: Any = GenericAlias(tuple, (Literal[2], *(column.type for column in fields(StoredRow))))
 _LINE = TypeAdapter[Any](_TYPES)
-"""The format's version, then the fields in their order."""
+"""A line is a JSON array: the format's version, and then the fields of `StoredRow` in their order."""
 
 
 def _row(rollout: Rollout, file: str, stat: os.stat_result) -> StoredRow:
@@ -80,37 +85,43 @@ def _row(rollout: Rollout, file: str, stat: os.stat_result) -> StoredRow:
 
 
 class RolloutIndex:
-    """Keep one to read a growing folder again: it opens only what has changed."""
+    """The index of one folder of rollouts.
+
+    Keep the object to read a growing folder again, since it then opens only what has changed.
+    """
 
     def __init__(self, folder: Path, *, follow_links: bool = True) -> None:
-        self._folder, self._follow_links = folder, follow_links
+        self._folder = folder
+        self._follow_links = follow_links
         self._path = folder.with_name(f"{folder.name}.index")
         self._known: dict[str, StoredRow] = {}
+        """The latest row of each file, which may be out of date."""
         self._offset = 0
+        """How many bytes of the index have been read."""
 
     def add(self, rollout: Rollout, path: Path) -> None:
-        """After `path` was written. A line that is lost only makes reading slower."""
+        """Append the line of a rollout that has been written to `path`. A lost line only slows reading."""
         with suppress(OSError), self._path.open("ab", buffering=0) as index:
             row = _row(rollout, path.relative_to(self._folder).as_posix(), path.stat())
-            # The break comes first, so that a line which a crash cut short spoils no other.
+            # The line break comes first, so that a line which a crash cut short spoils no other.
             index.write(b"\n" + json.dumps([_FORMAT, *astuple(row)], separators=(",", ":")).encode())
 
     def read(self) -> tuple[list[StoredRow], list[Path]]:
-        """The rows in no set order, and the files that cannot be read. It writes nothing."""
-        self._load()
+        """Return the rows in no set order, and the files that cannot be read. Nothing is written."""
+        self._load_new_lines()
         rows: list[StoredRow] = []
         damaged: list[str] = []
         self._scan(str(self._folder), "", rows, damaged)
         return rows, [self._folder / file for file in sorted(damaged)]
 
-    def _load(self) -> None:
+    def _load_new_lines(self) -> None:
         if not self._path.is_file() or (self._path.is_symlink() and not self._follow_links):
             return
         parse = _LINE.validator.validate_json
         with suppress(OSError), self._path.open("rb") as index:
             index.seek(self._offset)
             for line in index:
-                if line.endswith(b"\n"):  # The last one may be half written.
+                if line.endswith(b"\n"):  # The last line may be half written, so it is read again next time.
                     self._offset += len(line)
                 try:
                     row = StoredRow(*parse(line)[1:])
@@ -118,13 +129,15 @@ class RolloutIndex:
                     continue
                 self._known[row.file] = row
 
-    def _open(self, file: str, stat: os.stat_result) -> StoredRow | None:
+    def _read_file(self, file: str, stat: os.stat_result) -> StoredRow | None:
+        """Make a row from the rollout's own file, or return None if that is damaged."""
         with suppress(Corrupt, ValidationError, OSError, RecursionError):
             self._known[file] = _row(Rollout.model_validate(read_document(self._folder / file)), file, stat)
             return self._known[file]
         return None
 
     def _scan(self, folder: str, prefix: str, rows: list[StoredRow], damaged: list[str]) -> None:
+        """Add each rollout below `folder` to `rows` or to `damaged`. `prefix` is its relative path."""
         follow, known = self._follow_links, self._known
         try:
             # Through a descriptor, the kernel need not walk the whole path for each file.
@@ -132,19 +145,20 @@ class RolloutIndex:
         except (FileNotFoundError, NotADirectoryError):
             return
         try:
-            for name in sorted(os.listdir(fd)):  # Near the order of writing, which is kinder to caches.
+            for name in sorted(os.listdir(fd)):  # This is near the order of writing, which suits the caches.
                 try:
                     stat = os.stat(name, dir_fd=fd, follow_symlinks=follow and name.endswith(".json"))
                 except FileNotFoundError:
                     continue
-                row = known.get(file := prefix + name)
+                file = prefix + name
+                row = known.get(file)
                 if row and row.written_ns == stat.st_mtime_ns and row.size == stat.st_size:
                     rows.append(row)
                 elif S_ISDIR(stat.st_mode):
                     self._scan(f"{folder}/{name}", f"{file}/", rows, damaged)
                 elif not name.endswith(".json"):
                     continue
-                elif S_ISREG(stat.st_mode) and (row := self._open(file, stat)):
+                elif S_ISREG(stat.st_mode) and (row := self._read_file(file, stat)):
                     rows.append(row)
                 else:
                     damaged.append(file)

@@ -1,4 +1,8 @@
-"""A file of JSON lines that only grows."""
+"""A journal: a file of events, one JSON object to a line, that only grows.
+
+A crash may cut the last line short. Readers skip such a torn line, and the next writer puts the event `torn`
+after it. A broken line anywhere else is therefore real damage, and is refused.
+"""
 
 import json
 import os
@@ -12,42 +16,48 @@ from shellcamp.core.files import without_bom
 from shellcamp.store.documents import FORMAT, Corrupt, parse_document
 
 _TORN = "torn"
-"""The event that follows a line which a crash cut short, so that real damage stands out."""
+_START_OF_LINE = b'{"format": '
 
 
 def append(path: Path, event: str, content: Mapping[str, Any]) -> None:
-    """It is on the disk when this returns. The caller must be the only writer."""
+    """Append an event, which is on the disk when this returns. The caller must be the only writer."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a+b") as file:
         file.seek(0)
-        old, text = file.read(), _line(event, content)
-        lines = _lines(old)
+        old = file.read()
+        lines = _numbered_lines(old)
+        text = _line(event, content)
         if lines and _is_torn(lines[-1][1]):
             text = _line(_TORN, {}) + text
-        file.write(("\n" * (old[-1:] not in (b"", b"\n")) + text).encode())
+        if old and not old.endswith(b"\n"):
+            text = "\n" + text
+        file.write(text.encode())
         file.flush()
         os.fsync(file.fileno())
 
 
 def read(path: Path) -> list[dict[str, Any]]:
-    """Each entry has its `event` and the time `at`. A file that does not exist has none."""
+    """Return the entries in order, each with its `event` and the time `at`. A missing file has none."""
     try:
-        lines = _lines(path.read_bytes())
+        lines = _numbered_lines(path.read_bytes())
     except FileNotFoundError:
         return []
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror})") from error
-    entries, torn = [], 0
+    entries = []
+    torn_at = None  # This is the number of the first torn line that no `torn` event has followed yet.
     for number, line in lines:
         if _is_torn(line):
-            torn = torn or number
+            torn_at = torn_at or number
             continue
         entry = parse_document(line, f"{path}:{number}")
-        if (event := entry.get("event")) != _TORN:
-            if torn or not isinstance(event, str):
-                raise Corrupt(f"{path}:{torn or number}: damaged, or not written by shellcamp; restore it")
+        event = entry.get("event")
+        if event == _TORN:
+            torn_at = None
+        elif torn_at or not isinstance(event, str):
+            raise Corrupt(f"{path}:{torn_at or number}: damaged, or not written by shellcamp; restore it")
+        else:
             entries.append(entry)
-        torn = 0
     return entries
 
 
@@ -56,15 +66,16 @@ def _line(event: str, content: Mapping[str, Any]) -> str:
     return json.dumps({"format": FORMAT, "event": event, "at": now, **content}) + "\n"
 
 
-def _lines(data: bytes) -> list[tuple[int, bytes]]:
+def _numbered_lines(data: bytes) -> list[tuple[int, bytes]]:
+    """Return the lines that are not blank, each with its number."""
     numbered = enumerate(without_bom(data).splitlines(), 1)
     # A power cut can leave zeros where the last line should be.
     return [(number, kept) for number, line in numbered if (kept := line.strip(b"\0 \t"))]
 
 
 def _is_torn(line: bytes) -> bool:
-    start = b'{"format": '
-    if not start.startswith(line[: len(start)]):
+    """Tell whether a line begins as an entry does, as far as it goes, and is not valid JSON."""
+    if not _START_OF_LINE.startswith(line[: len(_START_OF_LINE)]):
         return False
     try:
         json.loads(line)

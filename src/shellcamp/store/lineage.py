@@ -30,6 +30,7 @@ def weights_digest(folder: Path) -> str:
 
 @functools.cache
 def _hash_once(path: Path, *version: int) -> str:
+    """Hash a file. `version` is only a key of the cache, so that a file that has changed is hashed again."""
     return hash_file(path)
 
 
@@ -49,7 +50,10 @@ def run_of_checkpoint(model: str) -> Path | None:
 def ancestors(model: str) -> list[str]:
     """Return the model that a checkpoint's run started from, then the one that its run did, and so on."""
     found: list[str] = []
-    while (run := run_of_checkpoint(model)) and (model := _starting_model(run)) not in found:
+    while run := run_of_checkpoint(model):
+        model = _starting_model(run)
+        if model in found:
+            break
         found.append(model)
     return found
 
@@ -58,7 +62,7 @@ def _starting_model(run: Path) -> str:
     """Return where the run's model lies now. If it is found nowhere, return the recorded name."""
     settings = read_manifest(run).settings
     name, digest = str(settings.get("model.name", "")), settings.get(WEIGHTS)
-    if not digest:  # It is a name on the hub.
+    if not digest:  # The model is named by its name on the hub.
         return name
     places = [place for place in dict.fromkeys(_places(Path(name), run)) if os.path.isdir(place)]
     if places == [Path(name)]:
@@ -85,14 +89,12 @@ def base_of(name: str) -> str | None:
         raise InputError(f"{file}: names no base_model_name_or_path; restore the file") from error
     if not os.path.isabs(base):
         return base
-    if (
-        (run := run_of_checkpoint(name))
-        and os.path.isdir(start := _starting_model(run))
-        and run != run_of_checkpoint(start)
-    ):
-        # A rank above the run's own shows that the adapters of `start` are stacked into this one.
-        stacked = config.get("r") != read_manifest(run).settings.get("learner.lora_rank")
-        return layers_of(start)[0] if stacked else start
+    if run := run_of_checkpoint(name):
+        start = _starting_model(run)
+        if os.path.isdir(start) and run != run_of_checkpoint(start):
+            # A rank above the run's own shows that the adapters of `start` are stacked into this one.
+            stacked = config.get("r") != read_manifest(run).settings.get("learner.lora_rank")
+            return layers_of(start)[0] if stacked else start
     if not os.path.isdir(base):
         raise InputError(f"{file}: its base {base} is gone; restore that, or correct base_model_name_or_path")
     return base

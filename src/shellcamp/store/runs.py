@@ -29,7 +29,7 @@ class TaskEntry(Record):
     metadata: dict[str, Any] = {}
     images: tuple[str, ...] = ()
     instruction_digest: str = ""
-    """Finds a task again that was renamed or repackaged."""
+    """A digest of the instruction, by which a task that was renamed or repackaged is found again."""
     kind: str = "terminal"
 
 
@@ -44,6 +44,11 @@ def task_entry(task: Task) -> TaskEntry:
         kind=task.kind,
         instruction_digest=hashlib.sha256(words).hexdigest()[:16] if words else "",
     )
+
+
+def task_entries(tasks: Sequence[Task]) -> dict[str, TaskEntry]:
+    """Return the manifest's entry for each task, by its name."""
+    return {task.name: task_entry(task) for task in tasks}
 
 
 class RecordedChange(Record):
@@ -69,10 +74,11 @@ class Manifest(Record):
     scaffold: str = ""
     """A hash of the agent's source file."""
     scaffold_is_own: bool = False
-    """That file is the user's, so an upgrade of shellcamp does not change it."""
+    """Whether that file is the user's, so that an upgrade of shellcamp does not change it."""
     sources: dict[str, str] = {}
     """For each setting that names the user's own code, a digest of that code."""
     label_reasons: tuple[str, ...] = ()
+    """Why the score is only a proxy, as far as that is known before any rollout runs."""
     changes: tuple[RecordedChange, ...] = ()
     version: str = version("shellcamp")
 
@@ -110,7 +116,8 @@ class StoredResults:
 
 def begin(path: Path, manifest: Manifest, results: StoredResults = StoredResults()) -> None:
     """Start a folder with this manifest, or resume it and record the changes that its results allow."""
-    folder, changes = ResumableFolder(path, MANIFEST), list[RecordedChange]()
+    folder = ResumableFolder(path, MANIFEST)
+    changes: list[RecordedChange] = []
     if folder.has_begun():
         old = read_manifest(path)
         if old.kind != manifest.kind:
@@ -166,18 +173,16 @@ def _check_tasks(
 ) -> Iterator[ChangedSetting]:
     """Refuse a change to a task that results depend on, and yield the changes to the other tasks."""
     for name in sorted(old.keys() | new.keys()):
-        before, after = (tasks[name].digest if name in tasks else None for tasks in (old, new))
+        before = old[name].digest if name in old else None
+        after = new[name].digest if name in new else None
         if before == after:
             continue
         if name in results.tasks:
             if not after:
                 change = "has gone, or can run here no more,"
+            elif before:
+                change = "has changed"
             else:
-                change = "has changed" if before else "is new, or can run here only now,"
+                change = "is new, or can run here only now,"
             raise folder.would_mix(f"task {name!r} {change} since results were stored")
         yield ChangedSetting(f"task {name}", before, after)
-
-
-def task_entries(tasks: Sequence[Task]) -> dict[str, TaskEntry]:
-    """Return the manifest's entry for each task, by its name."""
-    return {task.name: task_entry(task) for task in tasks}

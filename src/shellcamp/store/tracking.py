@@ -1,4 +1,4 @@
-"""A copy of each step's metrics for Trackio, W&B or TensorBoard. The run's folder remains the record."""
+"""Send a copy of each step's metrics to Trackio, W&B or TensorBoard. The run's folder remains the record."""
 
 import logging
 import math
@@ -18,23 +18,29 @@ from shellcamp.store.documents import read_document, write_document
 
 logger = logging.getLogger(__name__)
 Track = Callable[[str, Mapping[str, Any]], None]
-"""Takes a stage's name and its metrics, which hold `step`."""
+"""A function that takes a stage's name and one step's metrics, which must hold `step`."""
 _Send = Callable[[str, int, dict[str, float]], None]
+"""A function that sends one tracker a stage's name, a step and that step's values."""
 
 
 def require_trackers(settings: TrackingSettings) -> None:
+    """Raise an error if one of the trackers is not installed."""
     for name in settings.to:
         require_extra(name, "tracking.to", name)
 
 
 @contextmanager
 def tracking(settings: TrackingSettings, out: Path, config: Mapping[str, Any]) -> Iterator[Track]:
-    """With the same `out`, each tracker's run goes on. Once started, no tracker can stop the work."""
+    """Start the trackers, and yield the function that sends them metrics.
+
+    With the same `out`, each tracker continues its earlier run. A tracker that cannot start is an error, but
+    one that fails later is only dropped, so that it cannot stop the training.
+    """
     require_trackers(settings)
     senders: dict[str, _Send] = {}
 
     @contextmanager
-    def tolerated(name: str) -> Iterator[None]:
+    def dropped_on_error(name: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -48,19 +54,20 @@ def tracking(settings: TrackingSettings, out: Path, config: Mapping[str, Any]) -
             if key != "step" and isinstance(value, Real) and math.isfinite(value)
         }
         for name, send in list(senders.items()):
-            with tolerated(name):
+            with dropped_on_error(name):
                 send(stage, int(metrics["step"]), values)
 
     def finish(name: str, opened: ExitStack) -> None:
-        with tolerated(name), redirect_stdout(sys.stderr):
+        with dropped_on_error(name), redirect_stdout(sys.stderr):
             opened.close()
 
     with ExitStack() as stack:
         for name in dict.fromkeys(settings.to):
-            opened, run = ExitStack(), _run_name(out)
+            run = _run_name(out)
+            opened = ExitStack()
             stack.callback(finish, name, opened)
             try:
-                with redirect_stdout(sys.stderr):  # Trackers chat, and stdout is for results.
+                with redirect_stdout(sys.stderr):  # Trackers print messages, and stdout is for results.
                     tracker = _TRACKERS[name](settings.project, run, out, dict(config))
                     senders[name] = opened.enter_context(tracker)
             except Exception as error:
@@ -71,7 +78,10 @@ def tracking(settings: TrackingSettings, out: Path, config: Mapping[str, Any]) -
 
 
 def _run_name(out: Path) -> str:
-    """Stored, so that a folder that moves keeps its run and a new one of the same name gets another."""
+    """Return the name under which the trackers list this run.
+
+    The name is stored, so that a folder that moves keeps its run, and a new folder gets another.
+    """
     if not (file := out / "tracking.json").exists():
         stem = re.sub(r"[^\w.-]+", "-", out.resolve().name, flags=re.A)[:48]
         out.mkdir(parents=True, exist_ok=True)

@@ -21,7 +21,11 @@ from shellcamp.sandbox.images.dockerfile import replace_images
 
 SPLITS = ("test", "dev", "train")
 ROUNDS = 8
-_SWITCH_USER = re.compile(r"(.*?)(?:&&|;|\n|^)\s*su\s+(?:-\s+)?([\w-]+)\s*", re.S)
+"""The number of turns that AgentBench gives an agent."""
+_SWITCH_USER = re.compile(r"(?P<before>.*?)(?:&&|;|\n|^)\s*su\s+(?:-\s+)?(?P<user>[\w-]+)\s*", re.S)
+"""Matches a script whose last command is `su USER`."""
+_QUOTES_AND_FUNCTIONS = re.compile(r"'[^']*'|\(\)\s*\{.*?^\}", re.S | re.M)
+"""Matches the parts of a bash script in which `$1` is not the script's own first argument."""
 _INSTALLS = re.compile(r"\b(apt|apt-get|pip3?)\s+(-\S+\s+)*(install|update)\b")
 _TEST_SCRIPT = """#!/bin/bash
 fail() {{ echo "$1"; echo 0 > /logs/verifier/reward.txt; exit; }}
@@ -39,7 +43,7 @@ arguments=("$SHELLCAMP_ANSWER")
 unset SHELLCAMP_ANSWER"""
 
 
-class Script(BaseModel):
+class RowScript(BaseModel):
     """Code in a row, or the name of a file in the set's folder of scripts."""
 
     language: Literal["bash", "python"] = "bash"
@@ -52,13 +56,13 @@ class Script(BaseModel):
         return {"code": given} if isinstance(given, str) else given
 
     def command(self) -> str:
-        """The command that runs the code, to which arguments can be added."""
+        """Return the command that runs the code, to which arguments can be added."""
         if self.language == "python":
             return f"python3 -I -c {shlex.quote(self.code)}"
         return f"bash -c {shlex.quote(self.code)} --"
 
     def as_bash(self) -> str:
-        """The code as a bash script."""
+        """Return the code as a bash script."""
         return self.code if self.language == "bash" else self.command()
 
 
@@ -69,7 +73,7 @@ class Creation(BaseModel):
     """A row's image and its set-up scripts."""
 
     local: str = "default"
-    init: Annotated[list[Script | None], _ONE_OR_MORE] = []
+    init: Annotated[list[RowScript | None], _ONE_OR_MORE] = []
 
 
 class Match(BaseModel):
@@ -78,13 +82,13 @@ class Match(BaseModel):
     answer: str | None = None
     regex: str = ""
 
-    def check(self) -> Script:
-        """The same comparison as a check."""
+    def check(self) -> RowScript:
+        """Return a check that makes this comparison."""
         if self.answer is None:
             condition = f"re.search({self.regex!r}, sys.argv[1])"
         else:
             condition = f"sys.argv[1] == {self.answer!r}"
-        return Script(language="python", code=f"import re, sys; sys.exit(0 if {condition} else 1)")
+        return RowScript(language="python", code=f"import re, sys; sys.exit(0 if {condition} else 1)")
 
 
 class Evaluation(BaseModel):
@@ -93,8 +97,8 @@ class Evaluation(BaseModel):
     match: Annotated[
         Match | None, BeforeValidator(lambda given: {"answer": given} if isinstance(given, str) else given)
     ] = None
-    check: Annotated[list[Script | None], _ONE_OR_MORE] = []
-    example: Script | None = None
+    check: Annotated[list[RowScript | None], _ONE_OR_MORE] = []
+    example: RowScript | None = None
 
     @model_validator(mode="after")
     def _can_grade(self) -> "Evaluation":
@@ -113,7 +117,7 @@ class Problem(BaseModel):
     create: Annotated[Creation, BeforeValidator(lambda given: {} if isinstance(given, list) else given)] = (
         Creation()
     )
-    start: Script | None = None
+    start: RowScript | None = None
     evaluation: Evaluation
 
 
@@ -126,7 +130,7 @@ def find_data(folder: Path) -> Path | None:
 
 
 def convert(data: Path, split: str) -> dict[str, dict[str, str]]:
-    """Give the files of each task in a split, by the task's name."""
+    """Return the files of each task in a split, by the task's name."""
     tasks = {}
     for prefix, file, scripts in _sets(data, split):
         rows = read_json(file)
@@ -152,6 +156,7 @@ def _sets(data: Path, split: str) -> Iterator[tuple[str, Path, str]]:
 
 
 def _load_scripts(problem: Problem, folder: Path) -> None:
+    """Fill in the code of each script that the row names by its file."""
     evaluation = problem.evaluation
     for script in (*problem.create.init, problem.start, *evaluation.check, evaluation.example):
         if script and script.file:
@@ -163,17 +168,20 @@ def _task_files(problem: Problem, data: Path, prefix: str) -> dict[str, str]:
     if evaluation.match:
         checks = [evaluation.match.check()]
     else:
-        checks = list(filter(None, (check or evaluation.example for check in evaluation.check)))
+        chain = [check or evaluation.example for check in evaluation.check]
+        checks = [check for check in chain if check]
     wants_answer = bool(evaluation.match) or None in evaluation.check or any(map(_reads_answer, checks))
     solution = evaluation.example.as_bash() if evaluation.example else ""
     if evaluation.match and evaluation.match.answer is not None:
         solution = f"printf '%s\\n' {shlex.quote(evaluation.match.answer)}"
 
     setup = [script.as_bash() for script in problem.create.init if script]
-    shell_setup, agent = problem.start.code if problem.start else "", {}
+    shell_setup = problem.start.code if problem.start else ""
+    agent = {}
     if switch := _SWITCH_USER.fullmatch(shell_setup):  # The agent is meant to go on in that user's shell.
-        setup.append(switch[1])
-        shell_setup, agent = "cd", {"user": switch[2]}
+        setup.append(switch["before"])
+        shell_setup = "cd"
+        agent = {"user": switch["user"]}
     installs = any(_INSTALLS.search(script) for script in (*setup, solution))
     config = {
         "metadata": {
@@ -184,7 +192,7 @@ def _task_files(problem: Problem, data: Path, prefix: str) -> dict[str, str]:
         "agent": agent,
         "verifier": {"timeout_sec": 60},
         "environment": {
-            "workdir": "/root" if not agent else "/",
+            "workdir": "/" if agent else "/root",
             "cpus": 2,
             "memory_mb": 1024,
             "build_timeout_sec": 1800,
@@ -213,9 +221,9 @@ def _task_files(problem: Problem, data: Path, prefix: str) -> dict[str, str]:
     return files
 
 
-def _reads_answer(check: Script) -> bool:
-    """Whether a check looks at its first argument. In bash, `$1` inside a function or awk is not that."""
+def _reads_answer(check: RowScript) -> bool:
+    """Tell whether a check looks at its first argument, which is the agent's answer."""
     if check.language == "python":
         return "argv" in check.code
-    outside = re.sub(r"'[^']*'|\(\)\s*\{.*?^\}", "", check.code, flags=re.S | re.M)
+    outside = _QUOTES_AND_FUNCTIONS.sub("", check.code)
     return bool(re.search(r"\$\{?1\b", outside))

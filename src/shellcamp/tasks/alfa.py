@@ -17,6 +17,7 @@ from shellcamp.sandbox.images.dockerfile import images_in
 
 SPLITS = ("strict", "all")
 UNDECIDABLE = Path(__file__).with_name("alfa_undecidable.toml")
+"""The file that lists, by the reason, the requests that the split `strict` leaves out."""
 _COPIED = re.compile(r"^COPY\s+(\S+)\s", re.M)
 # The benchmark's own rule sees git's status, and the content of new files that have a dot in their path.
 _LAX_STATE = (
@@ -24,8 +25,8 @@ _LAX_STATE = (
 )
 
 
-class Request(BaseModel):
-    """One row of a set."""
+class AlfaRequest(BaseModel):
+    """One row of a set: a request in words, and one or two commands that fulfil it."""
 
     query: str
     gold: str
@@ -42,7 +43,7 @@ def find_data(folder: Path) -> Path | None:
 
 
 def convert(data: Path, split: str) -> dict[str, dict[str, str]]:
-    """Give the files of each task in a split, by the task's name."""
+    """Return the files of each task in a split, by the task's name."""
     undecidable = {name: reason for reason, names in read_toml(UNDECIDABLE).items() for name in names}
     tasks = {}
     for file in sorted(data.glob("datasets/nl2bash_fs_*.json")):
@@ -50,22 +51,24 @@ def convert(data: Path, split: str) -> dict[str, dict[str, str]]:
         environment = _environment(data / "docker", file_system)
         for number, request in enumerate(_read_requests(file)):
             name = f"alfa-{file_system}-{number:03d}"
-            grading = (
-                {"undecidable": undecidable.get(name, ""), "lax_state": _LAX_STATE} if split == "all" else {}
-            )
-            if split == "all" or name not in undecidable:
-                tasks[name] = environment | _task_files(request, file_system, grading)
+            grading = {}
+            if split == "all":
+                grading = {"undecidable": undecidable.get(name, ""), "lax_state": _LAX_STATE}
+            elif name in undecidable:
+                continue
+            tasks[name] = environment | _task_files(request, file_system, grading)
     return tasks
 
 
-def _read_requests(file: Path) -> list[Request]:
+def _read_requests(file: Path) -> list[AlfaRequest]:
     try:
-        return TypeAdapter(list[Request]).validate_python(read_json(file))
+        return TypeAdapter(list[AlfaRequest]).validate_python(read_json(file))
     except ValidationError as error:
         raise InputError(f"{file}: {explain(error)}") from error
 
 
 def _environment(folder: Path, file_system: str) -> dict[str, str]:
+    """Return the Dockerfile of one of the benchmark's file systems, and the files that it copies."""
     dockerfile = read_inside(folder, f"nl2bash{file_system}.Dockerfile")
     if any(image.startswith("alpine") for image in images_in(dockerfile)):
         # Sandboxes need bash and grading needs GNU find, so these files go on the other sets' Ubuntu.
@@ -74,11 +77,11 @@ def _environment(folder: Path, file_system: str) -> dict[str, str]:
     return {f"environment/{name}": text for name, text in (copied | {"Dockerfile": dockerfile}).items()}
 
 
-def _task_files(request: Request, file_system: str, grading: dict[str, str]) -> dict[str, str]:
+def _task_files(request: AlfaRequest, file_system: str, grading: dict[str, str]) -> dict[str, str]:
     metadata: dict[str, object] = {"source": "intercode-alfa", "set": file_system}
     if request.difficulty is not None:
         metadata["difficulty"] = request.difficulty
-    commands = list(dict.fromkeys(filter(None, (request.gold, request.gold2))))
+    commands = [command for command in dict.fromkeys((request.gold, request.gold2)) if command]
     config = {
         "metadata": metadata,
         "environment": {"workdir": "/", "build_timeout_sec": 1800, "network_mode": "no-network"},

@@ -1,4 +1,8 @@
-"""Benchmarks by name: the manifests that say where their tasks are."""
+"""Find a benchmark's manifest by its `name@version`.
+
+A manifest is a small TOML file that pins a git repository, a commit and the number of tasks. Some ship in
+`manifests/`, and users may add their own. `checkouts.py` fetches what a manifest names.
+"""
 
 import os
 import re
@@ -13,7 +17,9 @@ from shellcamp.core.validation import invalid_values
 
 SHIPPED = Path(__file__).with_name("manifests")
 FOLDERS_VARIABLE = "SHELLCAMP_BENCHMARKS"
+"""The environment variable that lists the folders of the user's own manifests."""
 NAME = re.compile(r"[a-z0-9][\w.-]*@[\w.-]+", re.I | re.A)
+"""Matches a benchmark's `name@version`."""
 _FIXES = {
     "url": "give the git repository's URL or folder",
     "revision": "give a full commit id, since a branch or a tag can move",
@@ -23,28 +29,34 @@ _FIXES = {
     "split": "give the name of a split of AgentBench or InterCode-ALFA, such as 'test'",
     "proxy": "give the reason why a score on these tasks is only a proxy",
 }
+"""The keys that a manifest may have, each with the advice for a wrong value."""
 
 
 class BenchmarkManifest(BaseModel):
+    """Where a benchmark's tasks are fetched from, and how many there must be."""
+
     model_config = ConfigDict(frozen=True, strict=True, str_strip_whitespace=True)
     name: str
     manifest: Path
+    """The file that this was read from."""
     url: Annotated[str, Field(pattern=r"^[^-\x00-\x1f][^\x00-\x1f]*$")]
     revision: Annotated[str, Field(pattern=r"^([0-9a-fA-F]{40}|[0-9a-fA-F]{64})$")]
     path: Annotated[str, Field(pattern=r"^[^\x00-\x1f]*$")] = "."
+    """The folder of the tasks inside the repository."""
     tasks: Annotated[int, Field(gt=0)]
-
+    """The number of tasks that the folder must hold."""
     include: list[Annotated[str, Field(pattern=r"^[^/\x00-\x1f][^\x00-\x1f]*$")]] = []
-    """If given, only these parts of `path` are fetched."""
+    """The parts of `path` to fetch. By default all of it is fetched."""
     split: str = ""
-    """For a benchmark that is converted: which of its splits this is."""
+    """The split to take, for a benchmark that is converted."""
     proxy: str = ""
     """Why a score on these tasks only stands in for the score of the benchmark that they resemble."""
 
     @property
     def content(self) -> tuple[object, ...]:
-        """What makes it this benchmark. The URL is not part of that, so a mirror may serve it."""
-        return self.revision, self.path, self.tasks, *filter(None, (self.include, self.split, self.proxy))
+        """The values that identify the benchmark. The URL is not among them, so a mirror may serve it."""
+        optional = [value for value in (self.include, self.split, self.proxy) if value]
+        return self.revision, self.path, self.tasks, *optional
 
     @property
     def fetched_paths(self) -> list[str]:
@@ -53,7 +65,7 @@ class BenchmarkManifest(BaseModel):
 
 
 def is_benchmark(source: str | Path) -> bool:
-    """A manifest's path, or a `name@version` that is no folder."""
+    """Tell whether `source` is a manifest's path, or a `name@version` that is no folder."""
     path = Path(source).expanduser()
     if path.is_file():
         return path.suffix.lower() == ".toml" and bool(NAME.fullmatch(path.stem))
@@ -61,17 +73,14 @@ def is_benchmark(source: str | Path) -> bool:
 
 
 def find_benchmark(source: str | Path) -> BenchmarkManifest:
-    """By its `name@version`, or by the path of its manifest."""
+    """Read the manifest that a `name@version` or a path names. A shipped name may only get another URL."""
     shipped = _manifests(SHIPPED)
     if (file := Path(source)).is_file():
         benchmark = _read(file)
     else:
-        known = dict(shipped)
-        for folder in filter(None, reversed(os.environ.get(FOLDERS_VARIABLE, "").split(os.pathsep))):
-            if not Path(folder).expanduser().is_dir():
-                raise InputError(f"{FOLDERS_VARIABLE}: no folder {folder}; name the folder of your manifests")
-            known |= _manifests(Path(folder).expanduser())
-        if (name := str(source).lower()) not in known:
+        known = shipped | _own_manifests()
+        name = str(source).lower()
+        if name not in known:
             raise InputError(
                 f"{source}: no such folder, and no manifest of that name ships or is in "
                 f"${FOLDERS_VARIABLE}; {suggest(name, known)}"
@@ -86,7 +95,7 @@ def find_benchmark(source: str | Path) -> BenchmarkManifest:
 
 
 def terminal_bench_subset(name: str) -> list[str]:
-    """Give the names of the tasks in a subset of Terminal-Bench's first format. `all` gives none."""
+    """Return the names of the tasks in a subset of Terminal-Bench's first format. `all` lists none."""
     manifests = {
         known.partition("@")[2]: file
         for known, file in _manifests(SHIPPED).items()
@@ -97,14 +106,28 @@ def terminal_bench_subset(name: str) -> list[str]:
     return _read(manifests[name.lower()]).include
 
 
+def _own_manifests() -> dict[str, Path]:
+    """Return the user's manifests by name. Of two with one name, that of the earlier folder wins."""
+    manifests: dict[str, Path] = {}
+    for folder in reversed(os.environ.get(FOLDERS_VARIABLE, "").split(os.pathsep)):
+        if not folder:
+            continue
+        if not Path(folder).expanduser().is_dir():
+            raise InputError(f"{FOLDERS_VARIABLE}: no folder {folder}; name the folder of your manifests")
+        manifests |= _manifests(Path(folder).expanduser())
+    return manifests
+
+
 def _manifests(folder: Path) -> dict[str, Path]:
     files = (path for path in sorted(folder.iterdir()) if path.suffix.lower() == ".toml")
     return {path.stem.lower(): path for path in files if NAME.fullmatch(path.stem)}
 
 
 def _read(file: Path) -> BenchmarkManifest:
+    """Read and check a manifest. A `url` that is a relative folder starts from the manifest's own."""
     table = {key.lower(): value for key, value in read_toml(file).items()}
-    for key in sorted(table.keys() - _FIXES.keys()):
+    if unknown := table.keys() - _FIXES.keys():
+        key = min(unknown)
         raise InputError(f"{file}: unknown key {key!r}; {suggest(key, _FIXES)}")
     try:
         benchmark = BenchmarkManifest(name=file.stem.lower(), manifest=file, **table)
@@ -113,13 +136,14 @@ def _read(file: Path) -> BenchmarkManifest:
         fix = _FIXES[invalid.key.partition(".")[0]]
         message = f"{invalid.message()}; {fix}" if invalid.is_missing else invalid.message(fix)
         raise InputError(f"{file}: {message}") from error
-    path, url = PurePosixPath(benchmark.path), benchmark.url
+    path = PurePosixPath(benchmark.path)
     if path.is_absolute() or ".." in path.parts:
         raise InputError(f"{file}: path = {benchmark.path!r}; {_FIXES['path']}")
     for part in benchmark.include:
         if ".." in PurePosixPath(part).parts:
             raise InputError(f"{file}: include has {part!r}; {_FIXES['include']}")
-    if not re.match(r"[^/]*:", url):  # As git tells a folder from a URL.
+    url = benchmark.url
+    if not re.match(r"[^/]*:", url):  # For git, it is a URL only if a colon comes before the first slash.
         url = str(file.resolve().parent / os.path.expanduser(url))
     return benchmark.model_copy(
         update={"url": url, "path": str(path), "revision": benchmark.revision.lower()}

@@ -1,4 +1,7 @@
-"""The marks by which benchmarks ask not to be trained on. Only their form is here, or we would carry one."""
+"""Find canaries, the strings by which benchmarks ask not to be trained on.
+
+Only their form is written here, since this file would otherwise carry one itself.
+"""
 
 import os
 import re
@@ -12,34 +15,47 @@ from shellcamp.environments.digests import entries_below
 from shellcamp.environments.kind import kind_of
 from shellcamp.environments.terminal.reader import PARTS
 
-_TAIL = rb"-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{12}"
+_GUID_TAIL = rb"-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{12}"
+_GUID_HEAD_DIGITS = 8
 # Each pattern starts with a literal, which lets `re` skip through a file. They are for lower-case text.
-_NAMED = re.compile(rb"canary[\W_]{1,12}(?:guid|string)\W{1,12}(?:[\w-]{1,30}:){0,2}([0-9a-f]{8}%b)" % _TAIL)
+_LABELLED_GUID = re.compile(
+    rb"canary[\W_]{1,12}(?:guid|string)\W{1,12}(?:[\w-]{1,30}:){0,2}([0-9a-f]{8}%b)" % _GUID_TAIL
+)
 _TAG = re.compile(rb"-canary(?:(?<=bench-.{6})|(?<=harbor-.{6}))\b")
-_PLEA = re.compile(rb"never\W{1,12}appear\W{1,12}in\W{1,12}training\W{1,12}corpora")
-_ANY_GUID = re.compile(_TAIL)
-_CHUNK, _LONGEST = 4 << 20, 256
+"""Matches the tag of a benchmark or of Harbor that goes with a canary."""
+_WARNING = re.compile(rb"never\W{1,12}appear\W{1,12}in\W{1,12}training\W{1,12}corpora")
+_ANY_GUID = re.compile(_GUID_TAIL)
+_CHUNK = 4 << 20
+_OVERLAP = 256
+"""Chunks overlap by this many bytes, so that a canary on their border is found."""
 
 
 class Canary(Record):
+    """A canary, and the file in which it was found."""
+
     file: Path
     guid: str
-    """Empty if there is only the sentence or the tag that goes with one."""
+    """The canary's GUID. It is empty if there is only the sentence or the tag that goes with one."""
 
 
 def canary_in(data: bytes, known: Collection[str] = ()) -> str | None:
-    """The GUID, "" or None. One of the `known` GUIDs counts wherever it stands."""
+    """Return the GUID of a canary in `data`, "" for a canary without a GUID, or None if there is no canary.
+
+    One of the `known` GUIDs counts wherever it stands, even without a label.
+    """
     data = data.lower()
-    if named := _NAMED.search(data):
-        return named[1].decode()
-    for tail in _ANY_GUID.finditer(data) if known else ():
-        if (guid := data[max(0, tail.start() - 8) : tail.end()].decode("latin-1")) in known:
-            return guid
-    return "" if _PLEA.search(data) or _TAG.search(data) else None
+    if labelled := _LABELLED_GUID.search(data):
+        return labelled[1].decode()
+    if known:
+        for tail in _ANY_GUID.finditer(data):
+            guid = data[max(0, tail.start() - _GUID_HEAD_DIGITS) : tail.end()].decode("latin-1")
+            if guid in known:
+                return guid
+    return "" if _WARNING.search(data) or _TAG.search(data) else None
 
 
 def find_canary(task: Path, known: Collection[str] = ()) -> Canary | None:
-    """In any of the task's files as they are on disk, since loading cuts it from the instruction."""
+    """Search a task's files as they are on disk, since loading cuts the canary from the instruction."""
     for file in _files(task):
         for chunk in _chunks(file):
             if (guid := canary_in(chunk, known)) is not None:
@@ -48,44 +64,51 @@ def find_canary(task: Path, known: Collection[str] = ()) -> Canary | None:
 
 
 def canary_of(task: Task, known: Collection[str] = ()) -> Canary | None:
-    """A canary anywhere in a file of questions marks them all."""
+    """Find a canary in a task of any kind. One anywhere in a file of questions marks them all."""
     kind = kind_of(task)
     if kind.has_folder:
         return find_canary(task.path, known)
-    # The file may hide it by compression or by escapes.
+    # The instruction is searched too, since its file may hide a canary by compression or by escapes.
     if (guid := canary_in(task.instruction.encode(errors="replace"), known)) is not None:
         return Canary(file=task.path, guid=guid)
-    files = [file for file in (task.path, *kind.attachments(task)) if file.is_file()]
-    return next(filter(None, (_in_shared(f, f.stat().st_mtime_ns, frozenset(known)) for f in files)), None)
+    for file in (task.path, *kind.attachments(task)):
+        if file.is_file() and (canary := _find_once(file, file.stat().st_mtime_ns, frozenset(known))):
+            return canary
+    return None
 
 
 @lru_cache(64)
-def _in_shared(file: Path, version: int, known: frozenset[str]) -> Canary | None:
+def _find_once(file: Path, version: int, known: frozenset[str]) -> Canary | None:
+    """Search a file that many tasks share. `version` is only a key of the cache."""
     return find_canary(file, known)
 
 
 def canary_guids(tasks: Iterable[Task]) -> set[str]:
-    return {found.guid for task in tasks if (found := canary_of(task)) and found.guid}
+    """Collect the GUIDs of the tasks' canaries, to pass as `known` when searching other tasks."""
+    canaries = map(canary_of, tasks)
+    return {canary.guid for canary in canaries if canary and canary.guid}
 
 
 def _files(task: Path) -> Iterator[str]:
+    """Yield a task's files. A link counts only if it is one of the task's parts, as when the task runs."""
     if task.is_file():
         yield str(task)
     for entry in entries_below(task):
         if entry.is_file(follow_symlinks=False):
             yield entry.path
-        elif entry.name in PARTS and Path(entry.path).parent == task:  # Such links are followed when it runs.
+        elif entry.name in PARTS and Path(entry.path).parent == task:
             if os.path.isfile(entry.path):
                 yield entry.path
-            yield from (
-                each.path for each in entries_below(entry.path) if each.is_file(follow_symlinks=False)
-            )
+            for linked in entries_below(entry.path):
+                if linked.is_file(follow_symlinks=False):
+                    yield linked.path
 
 
 def _chunks(path: str) -> Iterator[bytes]:
     # What cannot be read cannot reach a model either.
     with suppress(PermissionError), open(path, "rb") as file:
-        before = b""
+        window = b""
         while chunk := file.read(_CHUNK):
             # Without its zeros, a canary in UTF-16 reads like any other.
-            yield (before := before[-_LONGEST:] + chunk.replace(b"\0", b""))
+            window = window[-_OVERLAP:] + chunk.replace(b"\0", b"")
+            yield window

@@ -1,4 +1,7 @@
-"""A benchmark's tasks in the cache, with the digests that they had when they were fetched."""
+"""Fetch a benchmark's tasks into the cache, and remember the digests that they had when they came.
+
+By those digests, an evaluation can tell later whether it ran the whole benchmark, unaltered.
+"""
 
 import hashlib
 import logging
@@ -11,7 +14,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from shellcamp.core.errors import InputError
-from shellcamp.core.files import atomic_folder, cache_folder, file_lock
+from shellcamp.core.files import cache_folder
 from shellcamp.core.task import Record, Task
 from shellcamp.store.documents import Corrupt, read_document, write_document
 from shellcamp.tasks import conversion
@@ -20,26 +23,32 @@ from shellcamp.tasks.git import check_out
 from shellcamp.tasks.terminal_bench import is_terminal_bench_task
 
 logger = logging.getLogger(__name__)
-_RECORD, _FILES = "digests.json", "files"
+_RECORD = "digests.json"
+_FILES = "files"
+_QUIET_SECONDS = 3
+"""A fetch that takes longer than this is announced."""
 Reader = Callable[[Path], list[Task]]
+"""A function that reads all tasks below a folder."""
 
 
 class Checkout(Record):
+    """A benchmark in the cache, as it was when it was fetched."""
+
     name: str
     files: Path
     digests: dict[str, str]
-    """By each task's folder within `files`."""
+    """Each task's digest, by the task's folder within `files`."""
     missing: tuple[str, ...] = ()
     """The files whose content the repository lacked."""
     proxy: str = ""
     """The manifest's reason why a score on these tasks is only a proxy."""
 
     def differences(self, tasks: Sequence[Task]) -> list[str]:
-        """How the tasks fall short of the whole, unaltered benchmark."""
+        """Say how the tasks fall short of the whole, unaltered benchmark."""
         return [*self.edits(tasks), self.proxy] if self.proxy else self.edits(tasks)
 
     def edits(self, tasks: Sequence[Task]) -> list[str]:
-        """How the tasks differ from those that were fetched."""
+        """Say how the tasks differ from those that were fetched."""
         now, then = _digests(tasks, self.files), self.digests
         places = {
             "were left out": then.keys() - now.keys(),
@@ -47,14 +56,14 @@ class Checkout(Record):
             "were edited": {place for place in now.keys() & then.keys() if now[place] != then[place]},
         }
         return [
-            f"{len(some)} tasks of {self.name} {what}, such as {Path(min(some)).name}"
-            for what, some in places.items()
-            if some
+            f"{len(folders)} tasks of {self.name} {what}, such as {Path(min(folders)).name}"
+            for what, folders in places.items()
+            if folders
         ]
 
 
 def load_benchmark(benchmark: BenchmarkManifest, read: Reader) -> list[Task]:
-    """Fetch it, unless the cache has it. `read` gives the tasks below a folder."""
+    """Read a benchmark's tasks from the cache, and fetch them first if they are not there."""
     content = (*benchmark.content, conversion.VERSION) if benchmark.split else benchmark.content
     key = hashlib.sha256(repr(content).encode()).hexdigest()[:12]
     folder = cache_folder() / "benchmarks" / f"{benchmark.name}-{key}"
@@ -77,28 +86,26 @@ def _refused_if_incomplete(task: Task, checkout: Checkout) -> Task:
 
 
 def _source(task: Task) -> Path:
+    """Return the task's folder in the checkout. A converted task's own `path` lies elsewhere."""
     return (task.origin or task.path).resolve()
 
 
 def checkout_of(tasks: Sequence[Task]) -> Checkout | None:
-    """The benchmark in whose files any of the tasks lie."""
+    """Return the cached benchmark in whose files any of the tasks lie, if there is one."""
     root = (cache_folder() / "benchmarks").resolve()
     for task in tasks:
-        if root in (path := _source(task)).parents:
+        path = _source(task)
+        if root in path.parents:
             return _read_checkout(root / path.relative_to(root).parts[0])
     return None
 
 
 def _fetch_once(benchmark: BenchmarkManifest, folder: Path, read: Reader) -> None:
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    # Only a wait needs explaining.
-    notice = threading.Timer(3, logger.warning, ("fetching %s into %s", benchmark.name, folder))
+    """Fetch the benchmark unless another process does, and say so if the wait is long."""
+    notice = threading.Timer(_QUIET_SECONDS, logger.warning, ("fetching %s into %s", benchmark.name, folder))
     notice.start()
     try:
-        with file_lock(folder.with_name(f".{folder.name}.lock")):
-            if not folder.exists():
-                with atomic_folder(folder) as draft:
-                    _fetch(benchmark, draft, read)
+        conversion.write_once(folder, lambda draft: _fetch(benchmark, draft, read))
     finally:
         notice.cancel()
 
@@ -107,7 +114,8 @@ def _fetch(benchmark: BenchmarkManifest, folder: Path, read: Reader) -> None:
     files = folder.resolve() / _FILES
     missing = check_out(benchmark, files)
     _refuse_outward_links(benchmark, files)
-    if (converted := conversion.convert(files / benchmark.path, benchmark.split)) is not None:
+    converted = conversion.convert(files / benchmark.path, benchmark.split)
+    if converted is not None:
         shutil.rmtree(files)
         conversion.write_tasks(converted, files / benchmark.path)
     tasks = read(files / benchmark.path)
@@ -121,7 +129,7 @@ def _fetch(benchmark: BenchmarkManifest, folder: Path, read: Reader) -> None:
 
 
 def _refuse_outward_links(benchmark: BenchmarkManifest, files: Path) -> None:
-    """Links to a task or to one of its parts are followed, and must not bring in the host's files."""
+    """Refuse a link to a task or to one of its parts that would bring in the host's files when followed."""
     places = [files / benchmark.path]
     while places:
         place = places.pop()

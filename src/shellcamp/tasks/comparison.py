@@ -1,4 +1,8 @@
-"""Compare instructions by their runs of words, whatever the letter case, spacing and punctuation."""
+"""Compare tasks by what they hold, in forms that a new name or another editor does not change.
+
+Files are compared by digests. Instructions are compared by their n-grams, which are hashes of runs of words
+and ignore letter case, spacing and punctuation.
+"""
 
 import re
 import unicodedata
@@ -16,73 +20,24 @@ from shellcamp.core.text import folded
 from shellcamp.environments.kind import kind_of
 
 NGrams = NDArray[np.uint64]
-_UNSPACED = re.compile(r"([\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff])")
-_WORD = re.compile(r"\w+")
-_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
-
-
-def words(text: str) -> list[str]:
-    if not text.isascii():  # In scripts without spaces, a character stands for a word.
-        text = _UNSPACED.sub(r" \1 ", unicodedata.normalize("NFKC", text))
-    return _WORD.findall(text.casefold())
-
-
-def ngrams(text: str, size: int) -> NGrams:
-    """A hash of each run of `size` words, in order."""
-    ids = np.fromiter(map(zlib.crc32, map(str.encode, words(text))), np.uint64)
-    count = max(0, len(ids) - size + 1)
-    hashes = np.zeros(count, np.uint64)
-    for offset in range(size if count else 0):
-        hashes = (hashes + ids[offset : offset + count]) * _MULTIPLIER
-    return hashes
-
-
-def word_pairs(text: str) -> NGrams:
-    """Sorted, and each once."""
-    pairs = np.sort(ngrams(text, 2))
-    return np.append(pairs[:1], pairs[1:][pairs[1:] != pairs[:-1]])
-
-
-def similarity(one: NGrams, other: NGrams) -> float:
-    """Dice's: the share of their grams that two sets have in common."""
-    return 2 * len(np.intersect1d(one, other, assume_unique=True)) / (len(one) + len(other) or 1)
-
-
-def rare_in_common(sets: Sequence[NGrams], most: int) -> Iterator[tuple[int, int, int, float]]:
-    """Each two sets with grams in common that at most `most` sets hold.
-
-    Gives both indices, the number of those grams, and the similarity by them alone. No gram makes more
-    than a few pairs, so the work grows with the grams and not with the square of the sets.
-    """
-    if len(sets) < 2:
-        return
-    every = np.concatenate(sets)
-    order = np.argsort(every, kind="stable")
-    every = every[order]
-    holders = np.repeat(np.arange(len(sets)), [len(each) for each in sets])[order]
-    counts = np.unique(every, return_counts=True)[1]
-    rare = np.repeat(counts <= most, counts)
-    every, holders = every[rare], holders[rare]
-    sizes = np.bincount(holders, minlength=len(sets)).tolist()
-    pairs = [
-        (holders[:-gap] * len(sets) + holders[gap:])[every[:-gap] == every[gap:]] for gap in range(1, most)
-    ]
-    codes, shared = np.unique(np.concatenate(pairs), return_counts=True)
-    for code, count in zip(codes.tolist(), shared.tolist(), strict=True):
-        one, other = divmod(code, len(sets))
-        yield one, other, count, 2 * count / (sizes[one] + sizes[other])
-
-
+"""Hashes of runs of words."""
 TEMPLATE_THRESHOLD = 5
 """Wording that more tasks than this share is a template's, and says nothing of any one of them."""
-
-
 LEAST_OWN_PAIRS = 10
 """Fewer word pairs than this may be shared by chance."""
 
+_UNSPACED = re.compile(r"([\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff])")
+"""Matches a character of Thai, Japanese or Chinese, which are written without spaces."""
+_WORD = re.compile(r"\w+")
+_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+"""A large odd number, which mixes the hashes of a run's words into one."""
+
 
 def instructions(task: Task) -> str:
-    """Of all its steps. A task that cannot run has none, but its file may still be readable."""
+    """Return the instructions of all the task's steps as one text.
+
+    A task that cannot run has no instruction, so its file is read if possible.
+    """
     if task.instruction and not task.steps:
         return task.instruction
     with suppress(InputError):
@@ -91,6 +46,7 @@ def instructions(task: Task) -> str:
 
 
 def wording(task: Task) -> str:
+    """Return the task's instructions in a normal form, in which letter case and spacing do not count."""
     return folded(instructions(task))
 
 
@@ -102,3 +58,62 @@ def start_digest(task: Task) -> str:
 def tests_digest(task: Task) -> str:
     """Digest what grades the task."""
     return kind_of(task).tests_digest(task)
+
+
+def words(text: str) -> list[str]:
+    """Split a text into words in lower case. In a script without spaces, each character is a word."""
+    if not text.isascii():
+        text = _UNSPACED.sub(r" \1 ", unicodedata.normalize("NFKC", text))
+    return _WORD.findall(text.casefold())
+
+
+def ngrams(text: str, size: int) -> NGrams:
+    """Return a hash of each run of `size` words, in the order of the text."""
+    word_hashes = np.fromiter(map(zlib.crc32, map(str.encode, words(text))), np.uint64)
+    count = max(0, len(word_hashes) - size + 1)
+    hashes = np.zeros(count, np.uint64)
+    if count:
+        for offset in range(size):
+            hashes = (hashes + word_hashes[offset : offset + count]) * _MULTIPLIER
+    return hashes
+
+
+def word_pairs(text: str) -> NGrams:
+    """Return the hashes of a text's pairs of neighbouring words, sorted and without repeats."""
+    pairs = np.sort(ngrams(text, 2))
+    is_new = pairs[1:] != pairs[:-1]
+    return np.append(pairs[:1], pairs[1:][is_new])
+
+
+def similarity(one: NGrams, other: NGrams) -> float:
+    """Return the Dice coefficient of two sets of n-grams: the share of them that the sets have in common."""
+    shared = len(np.intersect1d(one, other, assume_unique=True))
+    return 2 * shared / max(1, len(one) + len(other))
+
+
+def rare_in_common(sets: Sequence[NGrams], most: int) -> Iterator[tuple[int, int, int, float]]:
+    """Yield each pair of sets that share rare n-grams, which are those that at most `most` sets hold.
+
+    A pair comes as both indices, the number of rare n-grams shared, and the similarity by rare ones alone.
+    No n-gram makes more than a few pairs, so the work grows with the n-grams and not with all pairs of sets.
+    """
+    if len(sets) < 2:
+        return
+    # All n-grams are sorted into one array, beside the index of the set that each came from.
+    hashes = np.concatenate(sets)
+    order = np.argsort(hashes, kind="stable")
+    hashes = hashes[order]
+    holders = np.repeat(np.arange(len(sets)), [len(members) for members in sets])[order]
+    counts = np.unique(hashes, return_counts=True)[1]
+    is_rare = np.repeat(counts <= most, counts)
+    hashes, holders = hashes[is_rare], holders[is_rare]
+    sizes = np.bincount(holders, minlength=len(sets)).tolist()
+    # Equal n-grams now lie fewer than `most` places apart. A pair of holders is coded as one number.
+    pairs = []
+    for gap in range(1, most):
+        is_equal = hashes[:-gap] == hashes[gap:]
+        pairs.append((holders[:-gap] * len(sets) + holders[gap:])[is_equal])
+    codes, shared = np.unique(np.concatenate(pairs), return_counts=True)
+    for code, count in zip(codes.tolist(), shared.tolist(), strict=True):
+        one, other = divmod(code, len(sets))
+        yield one, other, count, 2 * count / (sizes[one] + sizes[other])

@@ -1,4 +1,4 @@
-"""Write the benchmarks that keep their tasks as rows of a file out as task folders.
+"""Convert the benchmarks that keep their tasks as rows of a file into task folders.
 
 Audits, exports and Ray nodes all work on a task's files, so a converted task is an ordinary folder in the
 cache. Its `[shellcamp]` table holds what Harbor's format cannot say.
@@ -30,7 +30,7 @@ class Converter(Protocol):
         """Find the benchmark's data, if the folder has its layout."""
 
     def convert(self, data: Path, split: str) -> TaskFiles:
-        """Give the files of each task in a split."""
+        """Return the files of each task in a split."""
 
 
 CONVERTERS: tuple[Converter, ...] = (agentbench, alfa)
@@ -58,15 +58,20 @@ def write_tasks(tasks: TaskFiles, folder: Path) -> None:
 
 
 def cached_folder(content: object, write: Callable[[Path], None]) -> Path:
-    """Give the cache's folder for some content, which `write` fills if it is not there yet.
+    """Return the cache's folder for some content, which `write` fills if it is not there yet.
 
     The folder is named after `content`, which must hold everything that decides what is written.
     """
     folder = cache_folder() / "converted" / hashlib.sha256(ascii(content).encode()).hexdigest()[:16]
     if not folder.exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with file_lock(folder.with_name(f".{folder.name}.lock")):
-            if not folder.exists():
-                with atomic_folder(folder) as draft:
-                    write(draft)
+        write_once(folder, write)
     return folder
+
+
+def write_once(folder: Path, write: Callable[[Path], None]) -> None:
+    """Have `write` fill a new folder atomically, unless another process that wants it gets there first."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with file_lock(folder.with_name(f".{folder.name}.lock")):
+        if not folder.exists():
+            with atomic_folder(folder) as draft:
+                write(draft)

@@ -1,4 +1,8 @@
-"""Find the tasks that a TASKS argument names."""
+"""Find and read the tasks that a TASKS argument names.
+
+`load_tasks` tells what the argument is: a URL, a benchmark, a checkout of one, a question file or a folder.
+Below a folder, each kind of task is asked which folders and files are its own.
+"""
 
 import logging
 import os
@@ -24,10 +28,10 @@ from shellcamp.tasks.terminal_bench import TASK_FILE, is_terminal_bench_task, re
 
 logger = logging.getLogger(__name__)
 OPENENV = "openenv"
-"""As a source: the servers of the recipe's [tasks.openenv]."""
+"""The source that stands for the servers of the recipe's `[tasks.openenv]`."""
 
 
-class _Place(NamedTuple):
+class _TaskSource(NamedTuple):
     """A task's folder or a file of tasks, with the function that reads it."""
 
     path: Path
@@ -35,14 +39,17 @@ class _Place(NamedTuple):
 
 
 def load_set(source: str | Path, openenv: OpenEnvSettings | None, use: str = "held_out") -> list[Task]:
-    """As `load_tasks`, but a server's tasks are those that the recipe names for `use`."""
+    """Read tasks as `load_tasks` does. From a server, take those that the recipe names for `use`.
+
+    `use` is "train", "dev" or "held_out".
+    """
     if is_url(source) or (source == OPENENV and openenv and openenv.has_servers):
         return remote_tasks("" if source == OPENENV else str(source), openenv or OpenEnvSettings(), use)
     return load_tasks(source)
 
 
 def load_local(source: str | Path, progress: Progress = no_progress) -> list[Task]:
-    """For work on the tasks' files."""
+    """Read tasks as `load_tasks` does, for work that needs their files. A server's URL is refused."""
     if is_url(source):
         raise InputError(
             "this needs the tasks' files, which an OpenEnv server does not give; "
@@ -52,9 +59,9 @@ def load_local(source: str | Path, progress: Progress = no_progress) -> list[Tas
 
 
 def load_tasks(source: str | Path, progress: Progress = no_progress) -> list[Task]:
-    """A task, a question file, all below a folder, a benchmark, or an OpenEnv server's URL.
+    """Read one task, all tasks below a folder, a question file, a benchmark or an OpenEnv server's tasks.
 
-    A broken task comes with a `refusal`.
+    A broken task among them raises no error. It comes with a `refusal`, which says why it cannot run.
     """
     if is_url(source):
         return load_set(source, None)
@@ -92,7 +99,8 @@ def _read_checkout(source: Path, progress: Progress) -> list[Task]:
         folder = source.parent / name
     if not folder.is_dir():
         return []
-    if (converted := conversion.convert(folder, split)) is not None:
+    converted = conversion.convert(folder, split)
+    if converted is not None:
         cached = conversion.cached_folder(converted, lambda draft: conversion.write_tasks(converted, draft))
         return _read_below(cached, progress)
     if split or (folder / "terminal_bench").is_dir():
@@ -101,7 +109,7 @@ def _read_checkout(source: Path, progress: Progress) -> list[Task]:
 
 
 def _read_terminal_bench(checkout: Path, subset: str, progress: Progress) -> list[Task]:
-    """Read only the folder `tasks` if there is one, since templates of tasks lie beside it."""
+    """Read a subset of a checkout. If it has `tasks`, the templates beside that are skipped."""
     for root in (checkout / "tasks", checkout):
         if any(map(is_terminal_bench_task, root.glob("*/"))):
             names = terminal_bench_subset(subset)
@@ -110,32 +118,33 @@ def _read_terminal_bench(checkout: Path, subset: str, progress: Progress) -> lis
 
 
 def _read_below(root: Path, progress: Progress, *, questions: bool = True) -> list[Task]:
+    """Read all tasks below `root`. Without `questions`, only tasks that are folders are read."""
     places = [place for place in _places(root) if questions or place.path.is_dir()]
-    found: list[tuple[str, Task]] = []
-    others: list[NotQuestions] = []
+    found: list[tuple[str, Task]] = []  # Each task comes with a name that no other task has.
+    not_questions: list[NotQuestions] = []
     for done, (place, read) in enumerate(places, 1):
         where = str(place.relative_to(root))
         try:
             tasks = read(place)
         except NotQuestions as error:  # A set of any kind may describe itself in a metadata.jsonl.
             tasks = []
-            others.append(error)
+            not_questions.append(error)
         except (InputError, OSError, RecursionError) as error:
             name = place.resolve().name if place.is_dir() else where
             refusal = f"{place}: {TOO_DEEP}" if isinstance(error, RecursionError) else str(error)
             tasks = [Task(name=name, family=name, digest="", instruction="", path=place, refusal=refusal)]
         found += [(where if kind_of(task).has_folder else f"{where}/{task.name}", task) for task in tasks]
         progress("read", done, len(places))
-    if others and not found:
-        raise others[0]
-    for other in others:
-        logger.warning("left out %s", other)
+    if not_questions and not found:
+        raise not_questions[0]
+    for reason in not_questions:
+        logger.warning("left out %s", reason)
     # Results are stored by name, so tasks that share one are told apart by their paths.
     uses = Counter(task.name for _, task in found)
     return [task if uses[task.name] == 1 else task.model_copy(update={"name": name}) for name, task in found]
 
 
-def _places(root: Path) -> Iterator[_Place]:
+def _places(root: Path) -> Iterator[_TaskSource]:
     """Yield the task folders and the files of tasks below `root`."""
     seen = set()
     for parent, folders, files in os.walk(root, followlinks=True):
@@ -147,11 +156,11 @@ def _places(root: Path) -> Iterator[_Place]:
             folders.clear()
         elif read := _reader_of(folder, files):
             folders.clear()
-            yield _Place(folder, read)
+            yield _TaskSource(folder, read)
         else:
             folders[:] = sorted(name for name in folders if not name.startswith("."))
             for kind in all_kinds().values():
-                yield from (_Place(file, kind.read) for file in kind.task_files(folder, files))
+                yield from (_TaskSource(file, kind.read) for file in kind.task_files(folder, files))
         seen.add(real)
 
 

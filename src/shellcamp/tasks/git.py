@@ -1,4 +1,4 @@
-"""Get the files of one commit."""
+"""Run git, and check out the files of a benchmark's commit without their history."""
 
 import os
 import re
@@ -12,10 +12,11 @@ from shellcamp.tasks.benchmarks import BenchmarkManifest
 
 # The user's settings must not change the files, and nothing fetched may run.
 _OPTIONS = ("core.autocrlf=false", "core.eol=lf", "core.attributesFile=/dev/null", "core.hooksPath=/dev/null")
-# Set inside a git hook, where they would point every command at the user's own repository.
+# A git hook has these variables set, and they would point every command at the user's own repository.
 _LOCATIONS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR")
 _ALTERNATES = ".git/objects/info/alternates"
 _LFS_POINTER = b"version https://git-lfs"
+_SHA256_DIGITS = 64
 
 
 def check_out(benchmark: BenchmarkManifest, folder: Path) -> list[str]:
@@ -26,12 +27,13 @@ def check_out(benchmark: BenchmarkManifest, folder: Path) -> list[str]:
     if not shutil.which("git"):
         raise ShellcampError(f"fetching {benchmark.name} needs git; install it")
     folder.mkdir()
-    options = ["--object-format=sha256"] if len(benchmark.revision) == 64 else []
+    options = ["--object-format=sha256"] if len(benchmark.revision) == _SHA256_DIGITS else []
     _git(folder, "init", "--quiet", *options)
     _git(folder, "remote", "add", "--", "origin", benchmark.url)
     _bring_commit(benchmark, folder)
-    listed = _git(folder, "ls-tree", "-rz", "--name-only", benchmark.revision, "--", *benchmark.fetched_paths)
-    names = list(filter(None, listed.split("\0")))
+    names = _paths(
+        folder, "ls-tree", "-rz", "--name-only", benchmark.revision, "--", *benchmark.fetched_paths
+    )
     if benchmark.fetched_paths != ["."]:
         _git(folder, "sparse-checkout", "set", "--no-cone", *map(_pattern, benchmark.fetched_paths))
     failure = None
@@ -42,14 +44,19 @@ def check_out(benchmark: BenchmarkManifest, folder: Path) -> list[str]:
     missing = [name for name in names if not os.path.lexists(folder / name)]
     if failure and not (missing and _borrows_objects(folder)):
         raise failure
-    for name in filter(None, _git(folder, "ls-files", "-z", ":(attr:filter=lfs)").split("\0")):
+    _refuse_lfs_pointers(benchmark, folder)
+    shutil.rmtree(folder / ".git")
+    return missing
+
+
+def _refuse_lfs_pointers(benchmark: BenchmarkManifest, folder: Path) -> None:
+    """Raise an error if a file of Git LFS came as its pointer, and not with its content."""
+    for name in _paths(folder, "ls-files", "-z", ":(attr:filter=lfs)"):
         file = folder / name
         if file.is_file() and not file.is_symlink():
             with file.open("rb") as content:
                 if content.read(len(_LFS_POINTER)) == _LFS_POINTER:
                     raise ShellcampError(f"{benchmark.name}: {name} is in Git LFS; run `git lfs install`")
-    shutil.rmtree(folder / ".git")
-    return missing
 
 
 def _pattern(path: str) -> str:
@@ -58,6 +65,7 @@ def _pattern(path: str) -> str:
 
 
 def _borrows_objects(folder: Path) -> bool:
+    """Tell whether the repository reads its objects from another one on this machine."""
     return (folder / _ALTERNATES).exists()
 
 
@@ -77,6 +85,7 @@ def _bring_commit(benchmark: BenchmarkManifest, folder: Path) -> None:
 
 
 def _fetch_all(benchmark: BenchmarkManifest, folder: Path) -> None:
+    """Fetch the whole history, and check that the revision is in it."""
     try:
         _git(folder, "fetch", "--quiet", "--tags", "origin")
     except ShellcampError as error:
@@ -96,14 +105,23 @@ def _fetch_all(benchmark: BenchmarkManifest, folder: Path) -> None:
         ) from error
 
 
+def _paths(folder: Path, *arguments: str) -> list[str]:
+    """Run a git command that has `-z`, and return the paths that it lists."""
+    return [path for path in _git(folder, *arguments).split("\0") if path]
+
+
 def _git(folder: Path, *arguments: str) -> str:
     return os.fsdecode(run_git(folder, *arguments))
 
 
 def run_git(folder: Path, *arguments: str, stdin: bytes = b"") -> bytes:
+    """Run git in `folder` without hooks or prompts, and return its output. A failure is raised."""
     env = {name: value for name, value in os.environ.items() if name not in _LOCATIONS}
     env = {"GIT_ALLOW_PROTOCOL": "file:git:http:https:ssh"} | env | {"GIT_TERMINAL_PROMPT": "0"}
-    command = ["git", *(word for option in _OPTIONS for word in ("-c", option)), *arguments]
+    command = ["git"]
+    for option in _OPTIONS:
+        command += ["-c", option]
+    command += arguments
     done = subprocess.run(command, cwd=folder, env=env, input=stdin, capture_output=True)
     if done.returncode:
         said = done.stderr.decode(errors="replace").strip().partition("\n")[0]

@@ -1,6 +1,8 @@
-"""Choose among tasks by their names, their tiers and their number. Every command chooses through here."""
+"""Choose among tasks by their names, their tiers and their number. Every command chooses through here.
 
-import logging
+A `source` argument only names the tasks' origin in messages.
+"""
+
 import random
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -11,11 +13,121 @@ from typing import Any
 from shellcamp.core.errors import InputError, suggest
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.task import Record, Task
+from shellcamp.recipe.keys import find_setting
+from shellcamp.recipe.section import Flag
 from shellcamp.recipe.tasks import Selection
 from shellcamp.tasks.discover import load_local, load_tasks
 
-SELECT = "--task or tasks.select"
-_TRAINING_ONLY = ("tasks.audit", "tasks.generate", "tasks.train_tiers")
+_SELECT = "--task or tasks.select"
+_MOST_NAMES_FOR_A_HINT = 20
+
+
+def load_chosen(source: str | Path, selection: Selection, progress: Progress = no_progress) -> list[Task]:
+    """Read tasks that have files, and keep those that are selected."""
+    return choose(load_local(source, progress), selection, source)
+
+
+def choose(tasks: Sequence[Task], selection: Selection, source: object) -> list[Task]:
+    """Apply `tasks.select`, `tasks.tiers` and `tasks.limit`, in that order."""
+    require_matches(tasks, selection.select, source)
+    tasks = matching(tasks, selection.select, source)
+    require_tiers(tasks, selection.tiers, source)
+    return limited(in_tiers(tasks, selection.tiers, source), selection.limit, selection.seed)
+
+
+def require_matches(tasks: Iterable[Task], globs: Sequence[str], source: object, key: str = _SELECT) -> None:
+    """Refuse a glob that matches no task, since it is most likely a slip."""
+    names = [task.name for task in tasks]
+    for glob in globs:
+        if not any(_matches(name, glob) for name in names):
+            are_few = len(names) <= _MOST_NAMES_FOR_A_HINT
+            hint = suggest(glob, names) if are_few else "`shellcamp tasks list` shows the names"
+            raise InputError(f"{key} {glob!r} matches no task of {source}; {hint}")
+
+
+def matching(tasks: Sequence[Task], globs: Sequence[str], source: object) -> list[Task]:
+    """Keep the tasks that a glob matches, or all if there is no glob."""
+    kept = [task for task in tasks if not globs or any(_matches(task.name, glob) for glob in globs)]
+    if tasks and not kept:
+        raise InputError(f"{_SELECT} {list(globs)} leaves no task of {source}; add a glob for its tasks")
+    return kept
+
+
+def _matches(name: str, glob: str) -> bool:
+    """Tell whether a glob matches a name. A name such as `org/task` is matched whole, or by its last part."""
+    return any(part == glob or fnmatchcase(part, glob) for part in (name, name.rpartition("/")[2]))
+
+
+def tier_of(task: Task) -> int | None:
+    """Return the task's tier of difficulty, which is `metadata.tier` if that is a whole number."""
+    tier = task.metadata.get("tier")
+    return tier if type(tier) is int else None
+
+
+def require_tiers(
+    tasks: Iterable[Task], tiers: Collection[int], source: object, key: str = "tasks.tiers"
+) -> None:
+    """Refuse a choice of tiers if no task has a tier, since the choice would have no effect."""
+    if tiers and all(tier_of(task) is None for task in tasks):
+        fix = f"--set '{key}=[]'"
+        if key == "tasks.tiers":
+            fix = f"drop --tier, or {fix}"
+        raise InputError(f"{key} = {list(tiers)}, but no task of {source} has a tier; {fix}")
+
+
+def in_tiers(
+    tasks: Sequence[Task], tiers: Collection[int], source: object, key: str = "tasks.tiers"
+) -> list[Task]:
+    """Keep the tasks of these tiers, or all if none is given.
+
+    A task without a tier stays, so that one recipe can mix kinds.
+    """
+    if not tiers:
+        return list(tasks)
+    known = {tier for tier in map(tier_of, tasks) if tier is not None}
+    if known and known.isdisjoint(tiers):
+        raise InputError(
+            f"{key} = {list(tiers)} selects no task of {source}, which has tiers {sorted(known)}"
+        )
+    return [task for task in tasks if tier_of(task) in (None, *tiers)]
+
+
+def limited(tasks: list[Task], limit: int | None, seed: int) -> list[Task]:
+    """Keep at most `limit` tasks, spread over the families. A higher limit only adds tasks."""
+    if not limit:
+        return tasks
+    kept = {task.name for task in interleave(tasks, seed)[:limit]}
+    return [task for task in tasks if task.name in kept]
+
+
+def interleave(tasks: Sequence[Task], seed: int) -> list[Task]:
+    """Shuffle the tasks so that each family is spread evenly, and any stretch holds a fair mix."""
+    rng = random.Random(seed)
+    families: dict[str, list[Task]] = defaultdict(list)
+    for task in sorted(tasks, key=lambda task: task.name):
+        families[task.family].append(task)
+    # A family of n tasks cuts the range from 0 to 1 into n parts, and puts one task at random into each.
+    placed = []
+    for members in families.values():
+        rng.shuffle(members)
+        placed += [((index + rng.random()) / len(members), task) for index, task in enumerate(members)]
+    return [task for _, task in sorted(placed, key=lambda pair: pair[0])]
+
+
+def refuse_training_choices(overrides: Mapping[str, Any], *, held_out: bool = False) -> None:
+    """Refuse an override that chooses tasks only for `run`, since a command that takes TASKS ignores it.
+
+    `held_out` is the option of `eval`, with which `tasks.held_out_share` does act.
+    """
+    for key, value in overrides.items():
+        if not value:
+            continue
+        if find_setting(key).has(Flag.CHOOSES_FOR_RUN):
+            raise InputError(
+                f"--set {key}: chooses tasks only for `run`; drop it, and use TASKS, --task or --limit"
+            )
+        if key == "tasks.held_out_share" and not held_out:
+            raise InputError(f"--set {key}: chooses tasks only for `run` and `eval --held-out`; drop it")
 
 
 class ListedTask(Record):
@@ -44,106 +156,3 @@ def list_chosen(source: str, selection: Selection) -> TaskListing:
     return TaskListing(
         tasks=[ListedTask(task=task.name, **task.model_dump(include=fields)) for task in tasks]
     )
-
-
-def refuse_training_choices(overrides: Mapping[str, Any], *, held_out: bool = False) -> None:
-    """Refuse an override that chooses tasks only for `run`, since a command that takes TASKS ignores it.
-
-    `held_out` is the option of `eval`, with which `tasks.held_out_share` does act.
-    """
-    for key, value in overrides.items():
-        if not value:
-            continue
-        parts = key.split(".")
-        table = ".".join(parts[:2])
-        chooses_in_a_set = table == "eval.sets" and parts[3:] in (["select"], ["limit"])
-        if table in _TRAINING_ONLY or chooses_in_a_set:
-            raise InputError(
-                f"--set {key}: chooses tasks only for `run`; drop it, and use TASKS, --task or --limit"
-            )
-        if key == "tasks.held_out_share" and not held_out:
-            raise InputError(f"--set {key}: chooses tasks only for `run` and `eval --held-out`; drop it")
-
-
-def load_chosen(source: str | Path, selection: Selection, progress: Progress = no_progress) -> list[Task]:
-    """Read tasks that have files, and keep those that are selected."""
-    return choose(load_local(source, progress), selection, source)
-
-
-def choose(tasks: Sequence[Task], selection: Selection, source: object) -> list[Task]:
-    """Apply `tasks.select`, `tasks.tiers` and `tasks.limit`, in that order."""
-    require_matches(tasks, selection.select, source)
-    tasks = matching(tasks, selection.select, source)
-    require_tiers(tasks, selection.tiers, source)
-    return limited(in_tiers(tasks, selection.tiers, source), selection.limit, selection.seed)
-
-
-def require_matches(tasks: Iterable[Task], globs: Sequence[str], source: object, key: str = SELECT) -> None:
-    """Refuse a glob that matches no task, since it is most likely a slip."""
-    names = [task.name for task in tasks]
-    for glob in globs:
-        if not any(_matches(name, glob) for name in names):
-            hint = suggest(glob, names) if len(names) <= 20 else "`shellcamp tasks list` shows the names"
-            raise InputError(f"{key} {glob!r} matches no task of {source}; {hint}")
-
-
-def matching(tasks: Sequence[Task], globs: Sequence[str], source: object) -> list[Task]:
-    """Keep the tasks that a glob matches, or all if there is no glob."""
-    kept = [task for task in tasks if not globs or any(_matches(task.name, glob) for glob in globs)]
-    if tasks and not kept:
-        raise InputError(f"{SELECT} {list(globs)} leaves no task of {source}; add a glob for its tasks")
-    return kept
-
-
-def limited(tasks: list[Task], limit: int | None, seed: int) -> list[Task]:
-    """Keep at most `limit` tasks, spread over the families. A higher limit only adds tasks."""
-    if not limit:
-        return tasks
-    kept = {task.name for task in interleave(tasks, seed)[:limit]}
-    return [task for task in tasks if task.name in kept]
-
-
-def _matches(name: str, glob: str) -> bool:
-    """A name such as `org/task` is matched whole, or by its last part."""
-    return any(part == glob or fnmatchcase(part, glob) for part in (name, name.rpartition("/")[2]))
-
-
-def interleave(tasks: Sequence[Task], seed: int) -> list[Task]:
-    """Shuffled so that each family is spread evenly, and any stretch holds a fair mix."""
-    rng = random.Random(seed)
-    families: dict[str, list[Task]] = defaultdict(list)
-    for task in sorted(tasks, key=lambda task: task.name):
-        families[task.family].append(task)
-    placed = []
-    for members in families.values():
-        rng.shuffle(members)
-        placed += [((index + rng.random()) / len(members), task) for index, task in enumerate(members)]
-    return [task for _, task in sorted(placed, key=lambda pair: pair[0])]
-
-
-logger = logging.getLogger(__name__)
-
-
-def tier_of(task: Task) -> int | None:
-    return tier if type(tier := task.metadata.get("tier")) is int else None
-
-
-def require_tiers(
-    tasks: Iterable[Task], tiers: Collection[int], source: object, key: str = "tasks.tiers"
-) -> None:
-    if tiers and all(tier_of(task) is None for task in tasks):
-        raise InputError(
-            f"{key} = {list(tiers)}, but no task of {source} has a tier; "
-            f"{'drop --tier, or ' * (key == 'tasks.tiers')}--set '{key}=[]'"
-        )
-
-
-def in_tiers(
-    tasks: Sequence[Task], tiers: Collection[int], source: object, key: str = "tasks.tiers"
-) -> list[Task]:
-    """A task without a tier stays, so that one recipe can mix kinds."""
-    kept = [task for task in tasks if not tiers or tier_of(task) in (None, *tiers)]
-    known = sorted({tier for task in tasks if (tier := tier_of(task)) is not None})
-    if tiers and known and not set(known) & set(tiers):
-        raise InputError(f"{key} = {list(tiers)} selects no task of {source}, which has tiers {known}")
-    return kept

@@ -1,4 +1,4 @@
-"""The conversations of `sft.data` that may be trained on. Needs no torch."""
+"""Read the conversations of `sft.data`, and drop those that must not be trained on. This needs no torch."""
 
 from collections.abc import Collection, Iterator, Sequence
 from itertools import takewhile
@@ -15,9 +15,11 @@ from shellcamp.tasks.canaries import canary_in
 from shellcamp.tasks.held_out import HeldOutIndex
 
 HELD_OUT_ATTEMPT = "is an attempt at a held-out task"
+"""The reason under which a `Tally` counts the conversations that would leak a held-out task."""
 
 
 def find_data(settings: SftSettings) -> list[Path]:
+    """Return the files and folders of `sft.data`, and refuse one that does not exist."""
     paths = [Path(name).expanduser() for name in settings.data]
     for name, path in zip(settings.data, paths, strict=True):
         if not (path.is_file() or path.is_dir()):
@@ -54,6 +56,7 @@ def conversations(
 
 
 def _flaw(conversation: Conversation, min_reward: float) -> str:
+    """Return why a conversation is unfit to train on, or "" if it is fit."""
     origin = conversation.origin
     if origin.flaw:
         return origin.flaw
@@ -61,8 +64,9 @@ def _flaw(conversation: Conversation, min_reward: float) -> str:
         return "scored below sft.min_reward"
     if canary_in("\n".join(_texts(conversation)).encode(errors="replace")) is not None:
         return "carries a benchmark's canary"
-    replies = {index for index, each in enumerate(conversation.messages) if each.role == "assistant"}
-    return "" if replies - conversation.untrained - {0} else "has no reply to train on"
+    replies = {index for index, message in enumerate(conversation.messages) if message.role == "assistant"}
+    trainable = replies - conversation.untrained - {0}  # A reply that opens the conversation has no prompt.
+    return "" if trainable else "has no reply to train on"
 
 
 def _texts(conversation: Conversation) -> Iterator[str]:
@@ -71,6 +75,7 @@ def _texts(conversation: Conversation) -> Iterator[str]:
 
 
 def nothing_to_train_on(tally: Tally) -> InputError:
+    """Make the error for data of which every conversation was dropped, with the reasons."""
     return InputError(f"sft.data has nothing to train on; mend or replace it: {'. '.join(tally.lines())}")
 
 
@@ -88,5 +93,7 @@ def _held_out_task(
     if digest and digest in trained:
         return None
     prompts = opening(conversation)
-    found = (index.with_digest(digest) or index.asked_in(prompts) for index in protected)
-    return next(filter(None, found), None)
+    for index in protected:
+        if task := index.attempted(digest, prompts):
+            return task
+    return None

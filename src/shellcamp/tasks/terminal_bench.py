@@ -27,11 +27,13 @@ from shellcamp.tasks.terminal_bench_compose import copy_part, read_yaml, write_e
 TASK_FILE = "task.yaml"
 _TEST_SCRIPT = Path(__file__).with_name("terminal_bench_test.sh")
 _BUILD_SECONDS = 3600
-"""The format sets no limit on a build."""
+"""The time allowed for building an image, on which the format itself sets no limit."""
 _LFS_POINTER = b"version https://git-lfs."
+_MAX_POINTER_BYTES = 1024
 _KEY_NAME = re.compile(
     r"([CMS]-)+\S+|\^.|F\d{1,2}|Enter|Escape|Tab|BTab|Space|BSpace|Up|Down|Left|Right|Home|End|[NP]Page|[DI]C"
 )
+"""Matches tmux's name for a single key, such as `C-c`, `F1` or `Escape`."""
 
 
 class TaskYaml(BaseModel, allow_inf_nan=False, coerce_numbers_to_str=True):
@@ -60,15 +62,19 @@ class Keystrokes(BaseModel, allow_inf_nan=False, coerce_numbers_to_str=True):
 
 
 def is_terminal_bench_task(folder: Path) -> bool:
-    """Other tools also keep a `task.yaml`, so a second file of the format must lie beside it."""
+    """Tell whether a folder is a task of this format.
+
+    Other tools also keep a `task.yaml`, so a second file of the format must lie beside it.
+    """
     others = ("run-tests.sh", "docker-compose.yaml", "solution.sh", "solution.yaml")
     return (folder / TASK_FILE).is_file() and any((folder / name).exists() for name in others)
 
 
 def read_terminal_bench_task(folder: Path) -> Task:
-    """Raise InputError if `task.yaml` is broken. Any other fault becomes the task's `refusal`.
+    """Convert a task, and read the result.
 
-    A refused task keeps its instruction and metadata, so that it is still counted in its subsets.
+    A broken `task.yaml` raises InputError. Any other fault becomes the task's `refusal`. A refused task keeps
+    its instruction and metadata, so that it is still counted in its subsets.
     """
     folder = folder.resolve()
     config = read_yaml(folder / TASK_FILE, TaskYaml)
@@ -99,6 +105,7 @@ def _converted(folder: Path, config: TaskYaml, digest: str) -> Path:
     """Return the task's folder in the cache, and write it if this content has not been converted yet."""
     files = sorted(path for path in folder.rglob("*") if path.is_file() and not path.is_symlink())
     runnable = [str(path.relative_to(folder)) for path in files if os.access(path, os.X_OK)]
+    # The converter's own source is part of the cache's key, so that a new version converts anew.
     converter = [
         Path(file).read_bytes() for file in (__file__, terminal_bench_compose.__file__, _TEST_SCRIPT)
     ]
@@ -116,7 +123,7 @@ def _check_supported(folder: Path, files: list[Path]) -> None:
     if (folder / "tests/test.sh").exists():
         raise InputError(f"{folder / 'tests/test.sh'}: the verifier needs this name; rename the file")
     for file in files:
-        if file.stat().st_size < 1024 and file.read_bytes().startswith(_LFS_POINTER):
+        if file.stat().st_size < _MAX_POINTER_BYTES and file.read_bytes().startswith(_LFS_POINTER):
             raise InputError(f"{file}: only a pointer to a large file; fetch it with `git lfs pull`")
 
 
@@ -147,13 +154,15 @@ def _write_task(folder: Path, config: TaskYaml, draft: Path) -> None:
 
 def _write_script(file: Path, text: str) -> None:
     file.parent.mkdir(exist_ok=True)
-    with file.open("x", encoding="utf-8") as script:  # Never through a link that the task brought.
+    # The mode "x" never writes through a link that the task brought.
+    with file.open("x", encoding="utf-8") as script:
         script.write(text)
     file.chmod(0o755)
 
 
 def _solution(folder: Path) -> str:
-    """The harness runs `solution.sh` with bash, whatever its first line says."""
+    """Return the task's solution as a bash script, or "" if it has none."""
+    # The harness runs `solution.sh` with bash, whatever its first line says.
     if (folder / "solution.sh").is_file():
         script = read_text(folder / "solution.sh")
         return script if script.startswith("#!/bin/bash\n") else f"#!/bin/bash\n{script}"
@@ -164,7 +173,10 @@ def _solution(folder: Path) -> str:
 
 
 def _script_lines(entries: list[Keystrokes]) -> list[str]:
-    """Whole command lines become a plain script. Single keys need a terminal, and are sent through tmux."""
+    """Turn keystrokes into lines of bash.
+
+    Whole command lines become a plain script. Single keys need a terminal, so then all is sent through tmux.
+    """
     if all(entry.append_enter and not _KEY_NAME.fullmatch(entry.command) for entry in entries):
         lines = []
         for entry in entries:

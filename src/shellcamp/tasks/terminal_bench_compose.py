@@ -21,7 +21,8 @@ from shellcamp.core.validation import explain
 from shellcamp.sandbox.images.dockerfile import last_argument
 
 _Model = TypeVar("_Model", bound=BaseModel)
-_COMPOSE_FILE, _CLIENT = "docker-compose.yaml", "client"
+_COMPOSE_FILE = "docker-compose.yaml"
+_CLIENT = "client"
 _GRADER_PARTS = ("task.yaml", "run-tests.sh", "solution.sh", "solution.yaml", "tests")
 _HARNESS_VARIABLES = {
     "TEST_DIR": "/tests",
@@ -31,41 +32,44 @@ _HARNESS_VARIABLES = {
     "CONTAINER_LOGS_PATH": "/logs",
     "CONTAINER_AGENT_LOGS_PATH": "/agent-logs",
 }
-"""What the harness gives Compose, without the prefix `T_BENCH_`."""
+"""The variables that the harness gives Compose, without the prefix `T_BENCH_`."""
 _LOG_VOLUME = re.compile(r"T_BENCH_TASK_(AGENT_)?LOGS_PATH")
 _WITHOUT_EFFECT = {"container_name", "expose", "init", "platform", "ports", "restart", "stdin_open", "tty"}
-"""Keys that change nothing for an agent that works inside a lone container."""
+"""The keys that change nothing for an agent that works inside a lone container."""
 _OWN_FILES = re.compile(r"(\./[^:$]+):(/[^:$]*)(:rw)?")
-"""A writable volume of the task's own files. Each rollout needs a copy of those, which COPY gives it."""
+"""Matches a writable volume of the task's own files. Each rollout needs a copy, which COPY gives it."""
 _IDLE = re.compile(r"((/\S+/)?(ba)?sh -c )?(sleep infinity|tail -f /dev/null)|(/\S+/)?(ba)?sh")
+"""Matches a command that only keeps a container alive."""
+_READS_CONTEXT = re.compile(r"(?im)^\s*(?:COPY|ADD|RUN\s+--mount)(?:.*\\\n)*.*")
+"""Matches an instruction of a Dockerfile that can read the build context, with its continuation lines."""
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*([bkmg]?)b?", re.I)
 _MEGABYTES = {"": 2**-20, "b": 2**-20, "k": 2**-10, "m": 1, "g": 1024}
 
 
-class _Table(BaseModel, extra="allow", coerce_numbers_to_str=True):
+class _ComposeTable(BaseModel, extra="allow", coerce_numbers_to_str=True):
     """A part of a Compose file. Keys that are not listed land in `model_extra`."""
 
 
-class _Build(_Table):
+class _Build(_ComposeTable):
     context: str = "."
     dockerfile: str = "Dockerfile"
 
 
-class _Limits(_Table):
+class _ResourceLimits(_ComposeTable):
     cpus: float | None = None
     memory: str | None = None
 
 
-class _Resources(_Table):
-    limits: _Limits = _Limits()
-    reservations: _Limits = _Limits()
+class _Resources(_ComposeTable):
+    limits: _ResourceLimits = _ResourceLimits()
+    reservations: _ResourceLimits = _ResourceLimits()
 
 
-class _Deploy(_Table):
+class _Deploy(_ComposeTable):
     resources: _Resources = _Resources()
 
 
-class _Service(_Table):
+class _Service(_ComposeTable):
     build: _Build | None = None
     image: str = ""
     command: list[str] | None = None
@@ -102,7 +106,7 @@ class _Service(_Table):
         return [volume for volume in volumes if not _LOG_VOLUME.search(str(volume))]
 
 
-class _Project(_Table):
+class _ComposeProject(_ComposeTable):
     services: dict[str, _Service] = Field(min_length=1)
 
 
@@ -129,11 +133,8 @@ def write_environment(folder: Path, target: Path) -> dict[str, Any]:
     file = folder / _COMPOSE_FILE
     text = read_text(file) if file.exists() else f"services: {{{_CLIENT}: {{build: ., command: bash}}}}"
     text = re.sub(r"\$\{?T_BENCH_(\w+)\}?", lambda hit: _HARNESS_VARIABLES.get(hit[1], hit[0]), text)
-    project = read_yaml(file, _Project, text)
-    names = [name for name, service in project.services.items() if _CLIENT in (name, service.image)]
-    if not names and len(project.services) > 1:
-        raise InputError(f"{file}: no service is named {_CLIENT}; give the agent's service that name")
-    name = _CLIENT if _CLIENT in names else (names or list(project.services))[0]
+    project = read_yaml(file, _ComposeProject, text)
+    name = _name_of_client(file, project)
     client = project.services[name]
     if len(project.services) == 1 and _fits_a_dockerfile(client):
         _write_lone_client(folder, client, target)
@@ -142,7 +143,20 @@ def write_environment(folder: Path, target: Path) -> dict[str, Any]:
     return _settings(file, client)
 
 
+def _name_of_client(file: Path, project: _ComposeProject) -> str:
+    """Find the agent's service: that named `client`, else that with the client's image, else the only one."""
+    if _CLIENT in project.services:
+        return _CLIENT
+    for name, service in project.services.items():
+        if service.image == _CLIENT:
+            return name
+    if len(project.services) > 1:
+        raise InputError(f"{file}: no service is named {_CLIENT}; give the agent's service that name")
+    return next(iter(project.services))
+
+
 def _fits_a_dockerfile(client: _Service) -> bool:
+    """Tell whether a Dockerfile and a Harbor task's settings can say all that the service does."""
     unknown = set(client.model_extra or ()) - _WITHOUT_EFFECT
     devices = client.deploy.resources.reservations.model_extra
     other_volumes = [volume for volume in client.volumes if not _OWN_FILES.fullmatch(str(volume))]
@@ -150,6 +164,7 @@ def _fits_a_dockerfile(client: _Service) -> bool:
 
 
 def _inside(folder: Path, path: Path) -> Path:
+    """Resolve a path, and refuse it unless it exists within the task's folder."""
     if not path.exists() or not path.resolve().is_relative_to(folder):
         raise InputError(f"{path}: missing, or outside the task; correct it in {_COMPOSE_FILE}")
     return path.resolve()
@@ -162,7 +177,10 @@ def _build_files(folder: Path, build: _Build) -> tuple[Path, str]:
 
 
 def _copy_context(folder: Path, context: Path, target: Path, mentions: str) -> None:
-    """The tests and the solution enter an image only by name, and never through `COPY . /app`."""
+    """Copy a build context, without the parts of the grader that the text `mentions` does not name.
+
+    So the tests and the solution enter an image only by name, and never through `COPY . /app`.
+    """
     target.mkdir()
     mentions = re.sub(r"(?m)^\s*#.*", "", mentions)
     for part in context.iterdir():
@@ -174,10 +192,11 @@ def _copy_context(folder: Path, context: Path, target: Path, mentions: str) -> N
 
 def _copied_by(dockerfile: str) -> str:
     """Return the instructions of a Dockerfile that can read its context."""
-    return "\n".join(re.findall(r"(?im)^\s*(?:COPY|ADD|RUN\s+--mount)(?:.*\\\n)*.*", dockerfile))
+    return "\n".join(_READS_CONTEXT.findall(dockerfile))
 
 
 def _write_lone_client(folder: Path, client: _Service, target: Path) -> None:
+    """Write the only service as a build context. Its volumes, user and command go into the Dockerfile."""
     if client.build:
         context, dockerfile = _build_files(folder, client.build)
         # A script that runs `tests/...` from its working directory counts on the image's copy of them.
@@ -202,7 +221,10 @@ def _write_lone_client(folder: Path, client: _Service, target: Path) -> None:
 
 
 def _entrypoint(client: _Service, dockerfile: str) -> list[str]:
-    """A sandbox runs an ENTRYPOINT but no command, so a command that starts a service becomes one."""
+    """Return the ENTRYPOINT to add to the Dockerfile, which may be none.
+
+    A sandbox runs an ENTRYPOINT but no command, so a command that starts a service becomes one.
+    """
     entrypoint = [word.replace("$$", "$") for word in client.entrypoint or ()]
     command = [word.replace("$$", "$") for word in client.command or ()]
     if client.command is None and not entrypoint:
@@ -213,7 +235,8 @@ def _entrypoint(client: _Service, dockerfile: str) -> list[str]:
     return ["/bin/sh", "-c", f'{start} & exec "$@"', "sh"]
 
 
-def _write_project(folder: Path, project: _Project, client: str, target: Path) -> None:
+def _write_project(folder: Path, project: _ComposeProject, client: str, target: Path) -> None:
+    """Write a Compose project in which the agent's service has the name that Harbor expects."""
     services = {}
     mentions = []
     for name, service in project.services.items():
@@ -236,6 +259,7 @@ def _write_project(folder: Path, project: _Project, client: str, target: Path) -
 
 
 def _settings(file: Path, client: _Service) -> dict[str, Any]:
+    """Return the client's variables, working directory and limits as Harbor's `[environment]` has them."""
     env = {}
     for name, value in client.environment.items():
         if isinstance(value, bool):
