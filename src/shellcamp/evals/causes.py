@@ -10,11 +10,13 @@ from shellcamp.store.index import Row
 
 _HEADLINE_CHARACTERS = 300
 _START_OF_LOG = re.compile(r"; its output:|: (?:Hit|Get|Ign|Err):\d|: Reading package lists|:?\n")
+"""Matches where an error's own words end, and the output of a program such as apt begins."""
 _INCIDENTAL = re.compile(r"\b(?=\w*\d)\w{8,}\b|\d{4,}|\d+\.\d+|(?<=line )\d+|(?<=process )\d+|\d+ m?s\b")
-"""Ids, ports, line numbers and times differ between errors of one cause. Status and exit codes do not."""
+"""Matches ids, ports, line numbers and times, which differ within one cause. It spares exit codes."""
 _LOST_FILES = ("damaged result", "missing result")
 """Each error of these kinds is a cause of its own, so that the report names every file."""
 _FOLDERS = re.compile(r"(?<![\w:/])/\S*/")
+"""Matches the folders of an absolute path, and leaves the file's name."""
 
 
 class ErrorCause(Record):
@@ -43,8 +45,10 @@ def error_causes(rows: Iterable[Row]) -> tuple[ErrorCause, ...]:
         else:
             key = kind, _general_form(f"{_FOLDERS.sub('', headline)} {fatal}", row.task)
         groups[key].append(row)
-        telling = fatal or log.partition("\n")[2].rpartition("\n")[2][:_HEADLINE_CHARACTERS]
-        shown.setdefault(key, f"{headline}: {telling}" if telling else headline)
+        later_lines = log.split("\n")[1:]  # The first is the rest of the headline's own line.
+        last_line = later_lines[-1] if later_lines else ""
+        detail = fatal or last_line[:_HEADLINE_CHARACTERS]
+        shown.setdefault(key, f"{headline}: {detail}" if detail else headline)
     causes = [
         ErrorCause(
             kind=key[0],
@@ -65,6 +69,7 @@ def _split(error: str) -> tuple[str, str]:
 
 
 def _general_form(text: str, task: str) -> str:
+    """Remove from a message the task's name, and all else that differs between errors of one cause."""
     for name in (task, task.rpartition("/")[2]):
         text = re.sub(rf"(?<![\w-]){re.escape(name)}(?![\w-])", "", text)
     return _INCIDENTAL.sub("", text)

@@ -1,4 +1,7 @@
-"""`eval`: tasks, an agent and a model, named by a recipe."""
+"""The command `eval`: choose the tasks, the model and the folder that a recipe and the options name.
+
+`rollouts.py` then does the work. A run sets its evaluations up by itself, and calls that module directly.
+"""
 
 import asyncio
 from contextlib import closing
@@ -37,7 +40,7 @@ def evaluate(
 ) -> Report:
     """Evaluate the recipe's agent and model on `tasks`. Called again in the same way, it resumes.
 
-    With `held_out`, only on the families that `tasks.held_out_share` keeps from training.
+    With `held_out`, only the families that `tasks.held_out_share` keeps from training are evaluated.
     `budget` limits the tokens of prompts and replies over all resumes. Rollouts that it cannot pay
     for are left unfinished.
     """
@@ -45,7 +48,7 @@ def evaluate(
     if spec_of(recipe.agent).uses_model is False:  # Such an agent takes every kind of task.
         agent = recipe.agent.model_copy(update={"kinds": {}})
         recipe = recipe.model_copy(update={"agent": agent, "model": ModelSettings(), "vllm": None})
-    if not recipe.agent.kinds:  # Then this can be told before a benchmark is fetched.
+    if not recipe.agent.kinds:  # With one agent, a missing model shows before a benchmark is fetched.
         _require_model(recipe.model, recipe.agent)
     if budget is not None and not recipe.model.name:
         raise InputError(f"--budget {budget}: limits a model's tokens, and no model is used; remove it")
@@ -60,10 +63,10 @@ def evaluate(
         admitted = runner.admit(chosen, progress=progress)
         identity = model_identity(recipe.model.name, local=not recipe.model.base_url)
         folder = Path(out) if out else default_folder(Path(tasks), admitted, runner.recipe, identity)
-        trained = contamination(admitted, identity.get("model.name", recipe.model.name), recipe)
+        overlap = contamination(admitted, identity.get("model.name", recipe.model.name), recipe)
         model = open_model(recipe, folder) if budget is None else open_budgeted_model(recipe, folder, budget)
         return asyncio.run(
-            roll_out_and_report(admitted, runner, model, identity, folder, progress, contamination=trained)
+            roll_out_and_report(admitted, runner, model, identity, folder, progress, contamination=overlap)
         )
 
 
@@ -84,9 +87,11 @@ def require_finished(report: Report, budget: int | None = None) -> None:
 
 
 def chosen_tasks(source: str | Path, recipe: Recipe, held_out: bool) -> list[Task]:
+    """Read the tasks that `evaluate` would run, given the same arguments."""
     share = recipe.tasks.held_out_share
     if held_out and not share:
         raise InputError("--held-out needs a share; give --recipe, or --set tasks.held_out_share=0.1")
     tasks = load_set(source, recipe.tasks.openenv, "train" if held_out else "held_out")
-    tasks = hold_out(tasks, share, source)[1] if held_out else tasks
+    if held_out:
+        _, tasks = hold_out(tasks, share, source)
     return choose(tasks, recipe.selection, source)

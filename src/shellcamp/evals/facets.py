@@ -1,4 +1,4 @@
-"""Which tasks belong together, by their metadata."""
+"""Group an evaluation's tasks by their metadata, so that a report can break its score down."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -7,20 +7,28 @@ from shellcamp.environments.kind import kind_named
 from shellcamp.store.runs import TaskEntry
 
 CURRICULUM_KEYS = ("kind", "level", "tier", "turns", "family")
+"""The keys that always make a breakdown, and come first."""
 FEW_VALUES = 12
+"""A key with at most this many values makes a breakdown that is short enough to read."""
 MAX_VALUE_LENGTH = 200
 
 
 def facets(tasks: Mapping[str, TaskEntry]) -> dict[str, dict[str, set[str]]]:
-    """Key -> value -> the names of its tasks. A task with a list is in the group of each item."""
+    """Return the names of the tasks for each value of each key of the metadata that groups them usefully.
+
+    A task whose value is a list is in the group of each item.
+    """
     found: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
-    mixed = len({task.kind for task in tasks.values()}) > 1
+    has_several_kinds = len({task.kind for task in tasks.values()}) > 1
     for name, task in tasks.items():
-        metadata = task.metadata | ({"kind": task.kind} if mixed else {})
+        metadata = task.metadata
+        if has_several_kinds:
+            metadata = metadata | {"kind": task.kind}
         if kind_named(task.kind).on_server:  # Its family comes from the recipe or the server.
             metadata = {"family": task.family} | metadata
         for key, value in metadata.items():
-            for item in value if isinstance(value, list) else [value]:
+            items = value if isinstance(value, list) else [value]
+            for item in items:
                 if isinstance(item, str | int | float) and (text := str(item).strip()):
                     found[key][text].add(name)
     keys = [key for key in CURRICULUM_KEYS if key in found]
@@ -29,8 +37,9 @@ def facets(tasks: Mapping[str, TaskEntry]) -> dict[str, dict[str, set[str]]]:
 
 
 def _groups_usefully(groups: Mapping[str, set[str]]) -> bool:
-    """Ids and descriptions do not: most tasks would be alone in their group."""
+    """Tell whether a key has few values, or half its tasks share one with another task. Ids do neither."""
     if max(map(len, groups)) > MAX_VALUE_LENGTH:
         return False
-    sharing = {name for names in groups.values() if len(names) > 1 for name in names}
-    return len(groups) <= FEW_VALUES or 2 * len(sharing) >= len(set().union(*groups.values()))
+    everyone = set[str]().union(*groups.values())
+    sharing = set[str]().union(*(names for names in groups.values() if len(names) > 1))
+    return len(groups) <= FEW_VALUES or 2 * len(sharing) >= len(everyone)

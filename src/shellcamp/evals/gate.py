@@ -1,4 +1,8 @@
-"""Is one evaluation better than another? Paired by task."""
+"""The gate, which decides whether one evaluation is better than another.
+
+The two sides are paired by task. The newer side passes if the 95% interval of the mean change lies above
+zero, and would still do so with its errors counted as zeros.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -19,22 +23,28 @@ from shellcamp.store.runs import TaskEntry
 MAX_UNPAIRED_SHARE = 0.1
 """Errors may pick out the hard tasks, so too many tasks scored on one side alone allow no claim."""
 MIN_FAMILY_TASKS = 10
+"""Families get verdicts of their own only if each has at least this many tasks."""
 Measure = Callable[[Sequence[float], Sequence[float]], float]
-"""A figure for the gain from one list of task means to another."""
+"""A function that gives a figure for the gain from one list of task means to another."""
 
 
 def compare(before: str | Path, after: str | Path) -> Verdict:
+    """Decide whether the evaluation in the folder `after` is better than that in `before`.
+
+    Each may also be a run, which stands for its last evaluated stage, or a Harbor job.
+    """
     return compare_results(read_results(before), read_results(after))
 
 
 def compare_results(before: Results, after: Results) -> Verdict:
-    sides = before, after
-    pairs = pair_tasks(*sides)
-    kinds, families = _parts(sides, pairs, attrgetter("kind")), {}
-    sizes = Counter(sides[1].tasks[name].family for name in pairs)
+    """Compare two results as a whole, by kind of task, and by family if the families are few and large."""
+    pairs = pair_tasks(before, after)
+    kinds = _verdicts_by(attrgetter("kind"), before, after, pairs)
+    families = {}
+    sizes = Counter(after.tasks[name].family for name in pairs)
     if len(sizes) <= FEW_VALUES and min(sizes.values()) >= MIN_FAMILY_TASKS:
-        families = _parts(sides, pairs, attrgetter("family"))
-    return _gate(sides, pairs).model_copy(update={"kinds": kinds, "families": families})
+        families = _verdicts_by(attrgetter("family"), before, after, pairs)
+    return _verdict(before, after, pairs).model_copy(update={"kinds": kinds, "families": families})
 
 
 def least_gain(before: str | Path, after: str | Path, measure: Measure) -> float:
@@ -42,63 +52,24 @@ def least_gain(before: str | Path, after: str | Path, measure: Measure) -> float
 
     A decision that goes by the gain must go by this, or turning failures into errors would pass for one.
     """
-    sides = read_results(before), read_results(after)
-    pairs = pair_tasks(*sides)
-    return min(measure(*_paired_means(sides, pairs, errors_as_zero=zero)) for zero in (False, True))
+    old, new = read_results(before), read_results(after)
+    pairs = pair_tasks(old, new)
+    without_errors = measure(*_paired_means(old, new, pairs))
+    errors_as_zero = measure(*_paired_means(old, new, pairs, errors_as_zero=True))
+    return min(without_errors, errors_as_zero)
 
 
-def _paired_means(
-    sides: tuple[Results, Results], pairs: Mapping[str, str], *, errors_as_zero: bool = False
-) -> tuple[list[float], list[float]]:
-    """Return both sides' means, paired by task. Only the newer side's errors can count as zero."""
-    old, new = (
-        task_means(sides[0].rows),
-        _strict_means(sides[1]) if errors_as_zero else task_means(sides[1].rows),
-    )
-    paired = [(name, twin) for name, twin in sorted(pairs.items()) if name in new and twin in old]
-    return [old[twin] for _, twin in paired], [new[name] for name, _ in paired]
-
-
-def _strict_means(results: Results) -> dict[str, float]:
-    """Count errors as zeros, and unfinished rollouts too, since those that pass tend to finish first."""
-    rewards: dict[str, list[float]] = {name: [] for name in results.tasks}
-    for row in results.rows:
-        rewards[row.task].append(row.reward or 0.0)
-    return {name: sum(values) / max(len(values), results.attempts, 1) for name, values in rewards.items()}
-
-
-def _parts(
-    sides: tuple[Results, Results], pairs: Mapping[str, str], part_of: Callable[[TaskEntry], str]
-) -> dict[str, Verdict]:
-    """A verdict for each part, where there are several."""
-    own: dict[str, dict[str, str]] = defaultdict(dict)
-    for name, twin in pairs.items():
-        own[part_of(sides[1].tasks[name])][name] = twin
-    if len(own) < 2:
-        return {}
-
-    def only(side: Results, part: str, paired: Collection[str]) -> Results:
-        names = set(paired) | {name for name, task in side.tasks.items() if part_of(task) == part}
-        tasks = {name: task for name, task in side.tasks.items() if name in names}
-        return replace(side, tasks=tasks, rows=[row for row in side.rows if row.task in tasks])
-
-    return {
-        part: _gate((only(sides[0], part, each.values()), only(sides[1], part, each)), each)
-        for part, each in sorted(own.items())
-    }
-
-
-def _gate(sides: tuple[Results, Results], pairs: Mapping[str, str]) -> Verdict:
-    first, second = _paired_means(sides, pairs)
-    paired = len(first)
-    scored = len(task_means(sides[0].rows)) + len(task_means(sides[1].rows)) - paired
-    total = len(sides[0].tasks) + len(sides[1].tasks) - len(pairs)
-    interval = paired_interval(first, second) if paired else None
+def _verdict(before: Results, after: Results, pairs: Mapping[str, str]) -> Verdict:
+    old_means, new_means = _paired_means(before, after, pairs)
+    paired = len(old_means)
+    scored = len(task_means(before.rows)) + len(task_means(after.rows)) - paired
+    total = len(before.tasks) + len(after.tasks) - len(pairs)
+    interval = paired_interval(old_means, new_means) if paired else None
     verdict: Literal["pass", "fail", "inconclusive"] = "inconclusive"
     if interval is None or scored - paired > MAX_UNPAIRED_SHARE * scored:
         explanation = f"only {paired} of {scored} scored tasks were scored on both sides"
     elif interval[0] > 0:
-        low, high = paired_interval(*_paired_means(sides, pairs, errors_as_zero=True))
+        low, high = paired_interval(*_paired_means(before, after, pairs, errors_as_zero=True))
         if low > 0:
             verdict, explanation = "pass", "the interval lies above zero"
         else:
@@ -107,30 +78,73 @@ def _gate(sides: tuple[Results, Results], pairs: Mapping[str, str]) -> Verdict:
         verdict, explanation = "fail", "the interval lies below zero"
     else:
         explanation = "the interval includes zero"
-    reasons = tuple(dict.fromkeys(sides[0].label_reasons + sides[1].label_reasons))
-    if sides[0].harbor != sides[1].harbor:
+    reasons = tuple(dict.fromkeys(before.label_reasons + after.label_reasons))
+    if before.harbor != after.harbor:
         reasons += ("tasks were paired by name, and may differ in version",)
-    errors = [sum(row.reward is None for row in side.rows) for side in sides]
     return Verdict(
         verdict=verdict,
-        before=fmean(first) if paired else None,
-        after=fmean(second) if paired else None,
-        delta=fmean(second) - fmean(first) if paired else None,
+        before=fmean(old_means) if paired else None,
+        after=fmean(new_means) if paired else None,
+        delta=fmean(new_means) - fmean(old_means) if paired else None,
         ci95=interval,
         tasks=paired,
         unpaired=total - paired,
-        better=sum(new > old for old, new in zip(first, second, strict=True)),
-        worse=sum(new < old for old, new in zip(first, second, strict=True)),
-        errors_before=errors[0],
-        errors_after=errors[1],
+        better=sum(new > old for old, new in zip(old_means, new_means, strict=True)),
+        worse=sum(new < old for old, new in zip(old_means, new_means, strict=True)),
+        errors_before=sum(row.reward is None for row in before.rows),
+        errors_after=sum(row.reward is None for row in after.rows),
         label=label_for(reasons),
         label_reasons=reasons,
         explanation=explanation,
     )
 
 
+def _paired_means(
+    before: Results, after: Results, pairs: Mapping[str, str], *, errors_as_zero: bool = False
+) -> tuple[list[float], list[float]]:
+    """Return both sides' means, paired by task. Only the newer side's errors can count as zero."""
+    old = task_means(before.rows)
+    new = _strict_means(after) if errors_as_zero else task_means(after.rows)
+    paired = [(name, twin) for name, twin in sorted(pairs.items()) if name in new and twin in old]
+    return [old[twin] for _, twin in paired], [new[name] for name, _ in paired]
+
+
+def _strict_means(results: Results) -> dict[str, float]:
+    """Return each task's mean, with errors and unfinished rollouts as zeros.
+
+    Unfinished rollouts count too, since those that pass tend to finish first.
+    """
+    rewards: dict[str, list[float]] = {name: [] for name in results.tasks}
+    for row in results.rows:
+        rewards[row.task].append(row.reward or 0.0)
+    return {name: sum(values) / max(len(values), results.attempts, 1) for name, values in rewards.items()}
+
+
+def _verdicts_by(
+    group_of: Callable[[TaskEntry], str], before: Results, after: Results, pairs: Mapping[str, str]
+) -> dict[str, Verdict]:
+    """Return a verdict for each group of tasks, or none if there is only one group."""
+    groups: dict[str, dict[str, str]] = defaultdict(dict)
+    for name, twin in pairs.items():
+        groups[group_of(after.tasks[name])][name] = twin
+    if len(groups) < 2:
+        return {}
+
+    def restricted(side: Results, group: str, paired: Collection[str]) -> Results:
+        names = set(paired) | {name for name, task in side.tasks.items() if group_of(task) == group}
+        tasks = {name: task for name, task in side.tasks.items() if name in names}
+        return replace(side, tasks=tasks, rows=[row for row in side.rows if row.task in tasks])
+
+    verdicts = {}
+    for group, its_pairs in sorted(groups.items()):
+        old = restricted(before, group, its_pairs.values())
+        new = restricted(after, group, its_pairs.keys())
+        verdicts[group] = _verdict(old, new, its_pairs)
+    return verdicts
+
+
 def pair_tasks(before: Results, after: Results) -> dict[str, str]:
-    """A task's name in `after` -> its name in `before`."""
+    """Map each task's name in `after` to its name in `before`, and refuse sides that cannot be compared."""
     for side in (before, after):
         if side.jobs:
             raise InputError(
@@ -140,13 +154,11 @@ def pair_tasks(before: Results, after: Results) -> dict[str, str]:
     old, new = before.tasks, after.tasks
     pairs = {name: name for name in old.keys() & new.keys()}
     if before.harbor or after.harbor:
-        first, second = _by_bare_name(old), _by_bare_name(new)
-        # One side may leave out the organisation. Two organisations mean two tasks.
-        pairs |= {
-            second[bare]: first[bare]
-            for bare in first.keys() & second.keys()
-            if bare in (first[bare], second[bare])
-        }
+        old_names, new_names = _by_bare_name(old), _by_bare_name(new)
+        for bare in old_names.keys() & new_names.keys():
+            # One side may leave out the organisation. Two organisations mean two tasks.
+            if bare in (old_names[bare], new_names[bare]):
+                pairs[new_names[bare]] = old_names[bare]
     where = f"{before.folder} and {after.folder}"
     if not pairs:
         raise InputError(f"{where} have no task in common; evaluate both on the same tasks")
@@ -160,5 +172,7 @@ def pair_tasks(before: Results, after: Results) -> dict[str, str]:
 
 
 def _by_bare_name(names: Collection[str]) -> dict[str, str]:
-    uses = Counter(name.rpartition("/")[2] for name in names)
-    return {bare: name for name in names if uses[bare := name.rpartition("/")[2]] == 1}
+    """Map `task` to `org/task`, for each name whose last part no other name has."""
+    bare_names = {name: name.rpartition("/")[2] for name in names}
+    uses = Counter(bare_names.values())
+    return {bare: name for name, bare in bare_names.items() if uses[bare] == 1}

@@ -1,4 +1,7 @@
-"""What identifies an evaluation: its settings, its model's weights and the user's own code."""
+"""What identifies an evaluation or a run: its settings, its model's weights and the user's own code.
+
+A folder stores these in its manifest, and does not resume if they change in a way that would mix results.
+"""
 
 import hashlib
 import json
@@ -65,19 +68,31 @@ def own_code_digests(recipe: Recipe, sections: set[str] | None = None) -> dict[s
     return digests
 
 
+def model_identity(name: str, *, local: bool = True) -> dict[str, str]:
+    """Return the settings that identify a local model's folder: its full path and a digest of its weights.
+
+    So new weights in the same place cannot mix with old results. Any other model needs no such settings.
+    """
+    folder = Path(name).expanduser()
+    if not (local and name and folder.is_dir()):
+        return {}
+    return {"model.name": str(folder.resolve()), WEIGHTS: weights_digest(folder)}
+
+
 def default_folder(source: Path, tasks: Sequence[Task], recipe: Recipe, identity: dict[str, str]) -> Path:
     """Name a folder by all that would mix results, so the same evaluation resumes and another never clashes.
 
     Settings at their defaults are left out, so that a new key of the recipe renames no folder.
     """
     defaults = evaluation_settings(Recipe())
-    fixed = {
-        key: value
-        for key, value in (evaluation_settings(recipe) | identity).items()
+    fixed = {}
+    for key, value in (evaluation_settings(recipe) | identity).items():
         # The address counts too, since two servers may give one name to different models.
-        if (find_setting(key).is_fixed() or key == "model.base_url") and (key, value) not in defaults.items()
-    }
-    digest = hashlib.sha256(repr((sorted(fixed.items()), [(t.name, t.digest) for t in tasks])).encode())
+        counts = find_setting(key).is_fixed() or key == "model.base_url"
+        if counts and (key, value) not in defaults.items():
+            fixed[key] = value
+    contents = [(task.name, task.digest) for task in tasks]
+    digest = hashlib.sha256(repr((sorted(fixed.items()), contents)).encode())
     name = re.sub(r"[^\w.-]+", "-", f"{source.resolve().name}-{recipe.agent.name}")
     folder = Path("runs", f"eval-{name[:80]}-{digest.hexdigest()[:8]}")
     sources = own_code_digests(recipe, EVAL_SECTIONS)
@@ -86,11 +101,3 @@ def default_folder(source: Path, tasks: Sequence[Task], recipe: Recipe, identity
         digest.update(repr(sorted(sources.items())).encode())
         return folder.with_name(f"{folder.name}-{digest.hexdigest()[:8]}")
     return folder
-
-
-def model_identity(name: str, *, local: bool = True) -> dict[str, str]:
-    """A folder is known by its weights, so new ones in the same place cannot mix with old results."""
-    folder = Path(name).expanduser()
-    if not (local and name and folder.is_dir()):
-        return {}
-    return {"model.name": str(folder.resolve()), WEIGHTS: weights_digest(folder)}

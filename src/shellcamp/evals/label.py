@@ -1,4 +1,8 @@
-"""Why a score is only a proxy for a benchmark's."""
+"""Find the reasons why a score is only a proxy for a benchmark's.
+
+A score without any such reason is labelled `benchmark`. The reasons here are known before any rollout runs.
+`contamination.py` adds those that lie in the model's training, and `results.py` those that lie in rollouts.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -6,17 +10,19 @@ from shellcamp.core.task import Task
 from shellcamp.environments.kind import kind_of
 from shellcamp.recipe import AgentSettings, Recipe, RolloutSettings, SandboxSettings
 from shellcamp.sandbox.images.substitutes import substitute_for
-from shellcamp.store.runs import task_entry
 from shellcamp.tasks.checkouts import Checkout
+
+_MOST_IMAGES_NAMED = 3
 
 
 def label_reasons(tasks: Sequence[Task], recipe: Recipe, checkout: Checkout | None) -> tuple[str, ...]:
     """Return the reasons that lie in the tasks and the settings. `checkout` is the tasks' benchmark."""
-    reasons = ["the tasks are not a whole named benchmark"]
     if checkout:
         reasons = [*checkout.differences(tasks), *_departures(tasks, recipe.agent, recipe.rollout)]
-    if recipe.tasks.tiers and len(tasks) < len(checkout.digests if checkout else ()):
-        reasons.append(f"tasks.tiers = {list(recipe.tasks.tiers)} chose among the tasks")
+        if recipe.tasks.tiers and len(tasks) < len(checkout.digests):
+            reasons.append(f"tasks.tiers = {list(recipe.tasks.tiers)} chose among the tasks")
+    else:
+        reasons = ["the tasks are not a whole named benchmark"]
     if any(task.metadata.get("source") == "shellcamp-curriculum" for task in tasks):
         reasons.append("the built-in curriculum is far easier than Terminal-Bench")
     if any(kind_of(task).on_server for task in tasks):
@@ -25,26 +31,32 @@ def label_reasons(tasks: Sequence[Task], recipe: Recipe, checkout: Checkout | No
 
 
 def _departures(tasks: Sequence[Task], agent: AgentSettings, rollout: RolloutSettings) -> Iterator[str]:
-    cut: dict[str, list[Task]] = {}
+    """Yield the ways in which a benchmark's tasks do not run as the benchmark would run them."""
+    affected = {"cannot run here": [task for task in tasks if task.refusal]}
     for task in tasks:
         timeout = agent.for_kind(task.kind).timeout
         if timeout and timeout < (task.limits.agent_seconds or float("inf")):
-            cut.setdefault(f"had their time cut by agent.timeout = {timeout}", []).append(task)
-    affected = {"cannot run here": [task for task in tasks if task.refusal], **cut}
-    for what, some in affected.items():
-        if some:
-            yield f"{len(some)} of {len(tasks)} tasks {what}, such as {some[0].name}"
+            affected.setdefault(f"had their time cut by agent.timeout = {timeout}", []).append(task)
+    for what, members in affected.items():
+        if members:
+            yield f"{len(members)} of {len(tasks)} tasks {what}, such as {members[0].name}"
     if rollout.environment:
         yield f"rollout.environment = {rollout.environment!r} replaced the tasks' sandboxes and tests"
 
 
 def _substitutions(tasks: Sequence[Task], sandbox: SandboxSettings) -> Iterator[str]:
+    """Yield a reason for each image of the tasks that runs on a substitute."""
+    named: set[str] = set()
+    for task in tasks:
+        if not task.refusal:
+            named.update(task.images)
     replaced: dict[str, list[str]] = {}
-    for image in sorted({image for task in tasks if not task.refusal for image in task_entry(task).images}):
-        if (substitute := substitute_for(image, sandbox.images)) and substitute != image:
+    for image in sorted(named):
+        substitute = substitute_for(image, sandbox.images)
+        if substitute and substitute != image:
             replaced.setdefault(substitute, []).append(image)
     for substitute, images in replaced.items():
-        if len(images) > 3:  # A benchmark may have an image for each task.
+        if len(images) > _MOST_IMAGES_NAMED:  # A benchmark may have an image for each task.
             yield f"{len(images)} images, such as {images[0]}, were replaced by {substitute}"
         else:
             yield from (f"image {image} was replaced by {substitute}" for image in images)

@@ -1,4 +1,4 @@
-"""Set up the client of a chat server, so that a checkpoint scores there as it does locally."""
+"""Open the model that an evaluation asks: on a chat server, on vLLM servers, or in this process."""
 
 import re
 from collections.abc import AsyncIterator
@@ -18,8 +18,50 @@ from shellcamp.store.rollouts import RolloutStore
 _ASKS_FOR_A_BLOCK = re.compile(r"code ?block|fenced|```", re.I)
 
 
+@asynccontextmanager
+async def open_model(recipe: Recipe, folder: Path) -> AsyncIterator[Responder | None]:
+    """Yield the recipe's model, or None if it names none. Servers that are started log below `folder`."""
+    settings = recipe.model
+    if settings.base_url:
+        client = chat_responder(settings, recipe.agent, trained=recipe.trains)
+        try:
+            yield client
+        finally:
+            await client.close()
+    elif settings.name and recipe.vllm:
+        require_torch()
+        from shellcamp.vllm.policy import serve_on_vllm
+
+        async with serve_on_vllm(recipe, folder / "logs") as responder:
+            yield responder
+    elif settings.name:
+        require_torch()
+        from shellcamp.engine.sampler import LocalPolicy
+
+        yield (await LocalPolicy.load(settings)).responder
+    else:
+        yield None
+
+
+@asynccontextmanager
+async def open_budgeted_model(recipe: Recipe, folder: Path, limit: int) -> AsyncIterator[Responder]:
+    """Yield the recipe's model with a limit on its tokens, which holds over all starts in `folder`."""
+    budget = Budget(limit, folder / "budget.json")
+    # An earlier start without a budget kept no count, but its turns have theirs.
+    turns = (turn for rollout in RolloutStore(folder / "rollouts") for turn in rollout.turns)
+    budget.spent = max(budget.spent, sum(turn.prompt_tokens + turn.tokens for turn in turns))
+    async with open_model(recipe, folder) as responder:
+        assert responder
+        yield BudgetedResponder(responder, budget)
+
+
+def require_torch() -> None:
+    """Raise an error unless the libraries that run a model in this process are installed."""
+    require_extra("train", "a local model", "torch", "transformers", "peft")
+
+
 def chat_responder(settings: ModelSettings, agent: AgentSettings, *, trained: bool = False) -> ChatResponder:
-    """Return the client for a chat server, told what is known here of the model.
+    """Return the client for a chat server, set up so that a checkpoint scores there as it does locally.
 
     `trained` says that the model comes from a recipe's training, as a checkpoint's path shows by itself.
     """
@@ -48,42 +90,3 @@ def _prompts_for_blocks(settings: AgentSettings) -> bool:
     if spec_of(agent).needs != "shell" or "tools" in formats or not agent.system:
         return False
     return bool(_ASKS_FOR_A_BLOCK.search(agent.system)) and not re.search(r"\btool\b", agent.system, re.I)
-
-
-def require_torch() -> None:
-    require_extra("train", "a local model", "torch", "transformers", "peft")
-
-
-@asynccontextmanager
-async def open_budgeted_model(recipe: Recipe, folder: Path, limit: int) -> AsyncIterator[Responder]:
-    budget = Budget(limit, folder / "budget.json")
-    # An earlier start without a budget kept no count, but its turns have theirs.
-    turns = (turn for rollout in RolloutStore(folder / "rollouts") for turn in rollout.turns)
-    budget.spent = max(budget.spent, sum(turn.prompt_tokens + turn.tokens for turn in turns))
-    async with open_model(recipe, folder) as responder:
-        assert responder
-        yield BudgetedResponder(responder, budget)
-
-
-@asynccontextmanager
-async def open_model(recipe: Recipe, folder: Path) -> AsyncIterator[Responder | None]:
-    settings = recipe.model
-    if settings.base_url:
-        client = chat_responder(settings, recipe.agent, trained=recipe.trains)
-        try:
-            yield client
-        finally:
-            await client.close()
-    elif settings.name and recipe.vllm:
-        require_torch()
-        from shellcamp.vllm.policy import serve_on_vllm
-
-        async with serve_on_vllm(recipe, folder / "logs") as responder:
-            yield responder
-    elif settings.name:
-        require_torch()
-        from shellcamp.engine.sampler import LocalPolicy
-
-        yield (await LocalPolicy.load(settings)).responder
-    else:
-        yield None

@@ -18,6 +18,7 @@ from shellcamp.store.rollouts import RolloutStore
 
 EMBEDDING_MODEL = "mixedbread-ai/mxbai-embed-large-v1"
 LEAST_SIMILARITY = 0.75
+"""Two outputs count as alike if the cosine of their embeddings is above this."""
 
 
 class PaperScore(Record):
@@ -31,12 +32,15 @@ class PaperScore(Record):
 def paper_score(run: Path, model_name: str = EMBEDDING_MODEL) -> PaperScore:
     """Score an evaluation, or a run's last stage. Outputs that differ need torch and the embedding model."""
     rollouts = list(RolloutStore(evaluation_folder(run) / "rollouts"))
-    matches = {
-        rollout.key: score for rollout in rollouts for score in rollout.scores if score.name == LAX_MATCH
-    }
+    matches = {}
+    for rollout in rollouts:
+        for score in rollout.scores:
+            if score.name == LAX_MATCH:
+                matches[rollout.key] = score
     if not matches:
         raise InputError(f"{run}: the paper's rule is for InterCode-ALFA; evaluate on intercode-alfa@all")
     passed = {key for key, score in matches.items() if score.value}
+    # A score without a value has the two outputs that are still to be compared as its explanation.
     undecided = {key: json.loads(score.explanation) for key, score in matches.items() if score.value is None}
     if undecided:
         require_extra("train", "the paper's rule", "torch", "transformers")

@@ -1,4 +1,4 @@
-"""The figures of an evaluation."""
+"""Compute the figures of an evaluation. Means are taken within each task first, and then over the tasks."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -15,26 +15,36 @@ from shellcamp.store.index import Row
 
 
 class Summary(Record):
+    """The main figures of some rollouts."""
+
     tasks: int
     attempts: int
+    """The number of rollouts over all tasks, errors included."""
     scored: int
     errors: int
     passed: int
+    """The number of rollouts with a reward of at least 1."""
     mean: float | None
+    """The mean over the tasks of their scored rollouts. It is None if nothing was scored."""
     mean_errors_as_zero: float | None
     ci95: tuple[float, float] | None
+    """The 95% interval of `mean`."""
     ci95_errors_as_zero: tuple[float, float] | None
 
 
 class Report(Summary):
+    """The report on an evaluation: its figures, how far they can be trusted, and its rollouts."""
+
     path: Path
     benchmark: str | None
     headline: float | None
-    """For a named benchmark it counts errors as zero, as leaderboards do. Otherwise it is `mean`."""
+    """The figure to quote. For a named benchmark it counts errors as zero, as leaderboards do. Otherwise it
+    is `mean`, and pooled jobs have none."""
     floor: float | None
-    """For a set with answers: the score of always giving `floor_answer`, the best constant answer."""
+    """The score of always giving `floor_answer`, the best constant answer, if the set has answers."""
     floor_answer: str | None
     label: str
+    """The score's label, which is `proxy` if there are `label_reasons`, and otherwise `benchmark`."""
     label_reasons: tuple[str, ...]
     notes: tuple[str, ...]
     tampered: int
@@ -42,17 +52,20 @@ class Report(Summary):
     verifier: Summary
     """The same figures by the verifiers' own numbers, for comparison with leaderboards."""
     breaks: int
-    """Turns that did not go on from a recorded one, as after a rewritten history."""
+    """How many turns did not go on from a recorded one, as after a rewritten history."""
     break_share: float | None
-    """Of the turns after each rollout's first, if there are any."""
+    """The share of breaks among the turns after each rollout's first, if there are any such turns."""
     unfinished: int
-    """Rollouts that an interrupted evaluation has yet to run."""
+    """How many rollouts an interrupted evaluation has yet to run."""
     pass_at_k: dict[int, float]
+    """For some numbers k, the chance that at least one of k attempts at a task passes."""
     pass_at_k_errors_as_zero: dict[int, float]
     stops: dict[str, int]
+    """How many rollouts stopped for each reason."""
     error_kinds: dict[str, int]
     error_causes: tuple[ErrorCause, ...]
     breakdown: dict[str, dict[str, Summary]]
+    """The figures for each value of some keys of the tasks' metadata, and for each stop reason."""
     jobs: dict[str, "Report"]
     """The parts, where the figures pool several Harbor jobs or agents."""
     rollouts: tuple[Row, ...]
@@ -60,23 +73,64 @@ class Report(Summary):
     @property
     def fault(self) -> str | None:
         """The first error, if nothing was scored."""
-        return None if self.scored else next((row.error for row in self.rollouts if row.error), None)
+        if self.scored:
+            return None
+        return next((row.error for row in self.rollouts if row.error), None)
 
 
-def _rewards(rows: Sequence[Row], errors_as_zero: bool) -> dict[str, list[float]]:
-    rewards = defaultdict(list)
-    for row in rows:
-        if row.reward is not None or errors_as_zero:
-            rewards[row.task].append(row.reward or 0.0)
-    return rewards
+def report(folder: str | Path) -> Report:
+    """Report on an evaluation, a run's last evaluated stage, or Harbor's jobs at or below the folder."""
+    return _report(read_results(folder))
 
 
-def task_means(rows: Sequence[Row], *, errors_as_zero: bool = False) -> dict[str, float]:
-    return {task: fmean(values) for task, values in _rewards(rows, errors_as_zero).items()}
+def _report(results: Results) -> Report:
+    rows = results.rows
+    summary = summarise(rows)
+    tries = () if results.jobs else rows  # Attempts of different models are not tries of one.
+    breaks = sum(row.breaks or 0 for row in rows)
+    later_turns = sum((row.turns or 1) - 1 for row in rows)
+    error_kinds = Counter(row.error_kind or "unknown" for row in rows if row.reward is None)
+    return Report(
+        **dict(summary),
+        path=results.folder,
+        benchmark=results.benchmark,
+        headline=_headline(results, summary),
+        floor=results.floor.score if results.floor else None,
+        floor_answer=results.floor.answer if results.floor else None,
+        label=label_for(results.label_reasons),
+        label_reasons=results.label_reasons,
+        notes=results.notes,
+        tampered=sum(bool(row.tampering) for row in rows),
+        verifier=_by_verifier(rows, summary),
+        breaks=breaks,
+        break_share=breaks / later_turns if later_turns else None,
+        unfinished=results.unfinished,
+        pass_at_k=_pass_rates(tries, errors_as_zero=False),
+        pass_at_k_errors_as_zero=_pass_rates(tries, errors_as_zero=True),
+        stops=dict(Counter(row.stop for row in rows).most_common()),
+        error_kinds=dict(error_kinds.most_common()),
+        error_causes=error_causes(rows),
+        breakdown=_breakdown(results),
+        jobs={name: _report(job) for name, job in results.jobs.items()},
+        rollouts=tuple(rows),
+    )
+
+
+def label_for(reasons: Sequence[str]) -> str:
+    """Return the label of a score that has these reasons to be a proxy."""
+    return "proxy" if reasons else "benchmark"
+
+
+def _headline(results: Results, summary: Summary) -> float | None:
+    if results.jobs:
+        return None
+    return summary.mean_errors_as_zero if results.benchmark else summary.mean
 
 
 def summarise(rows: Sequence[Row]) -> Summary:
-    rewards, means = [row.reward for row in rows if row.reward is not None], task_means(rows)
+    """Compute the main figures of some rollouts."""
+    rewards = [row.reward for row in rows if row.reward is not None]
+    means = task_means(rows)
     strict = means if len(rewards) == len(rows) else task_means(rows, errors_as_zero=True)
     return Summary(
         tasks=len(strict),
@@ -91,18 +145,38 @@ def summarise(rows: Sequence[Row]) -> Summary:
     )
 
 
+def task_means(rows: Sequence[Row], *, errors_as_zero: bool = False) -> dict[str, float]:
+    """Return each task's mean reward. A task with only errors has none, unless they count as zero."""
+    return {task: fmean(rewards) for task, rewards in _rewards_by_task(rows, errors_as_zero).items()}
+
+
+def _rewards_by_task(rows: Sequence[Row], errors_as_zero: bool) -> dict[str, list[float]]:
+    rewards = defaultdict(list)
+    for row in rows:
+        if row.reward is not None or errors_as_zero:
+            rewards[row.task].append(row.reward or 0.0)
+    return rewards
+
+
 def _by_verifier(rows: Sequence[Row], summary: Summary) -> Summary:
+    """Summarise the verifiers' own numbers. Usually they equal the rewards, and `summary` is reused."""
     if all(row.reward == row.verifier_reward for row in rows):
         return summary
     return summarise([replace(row, reward=row.verifier_reward) for row in rows])
 
 
 def _pass_rates(rows: Sequence[Row], *, errors_as_zero: bool) -> dict[int, float]:
-    """Up to the fewest attempts of any task, so that every k is a mean over the same tasks."""
-    counts = [(len(each), sum(r >= 1 for r in each)) for each in _rewards(rows, errors_as_zero).values()]
-    most = min((attempts for attempts, _ in counts), default=0)
-    shown = [k for k in range(1, most + 1) if k <= 5 or k in (10, most) or k.bit_count() == 1]
-    return {k: fmean(pass_at_k(attempts, passed, k) for attempts, passed in counts) for k in shown}
+    """Return pass@k up to the fewest attempts of any task, so that every k is a mean over the same tasks."""
+    counts = []
+    for rewards in _rewards_by_task(rows, errors_as_zero).values():
+        counts.append((len(rewards), sum(reward >= 1 for reward in rewards)))
+    highest = min((attempts for attempts, _ in counts), default=0)
+    rates = {}
+    for k in range(1, highest + 1):
+        is_power_of_two = k.bit_count() == 1
+        if k <= 5 or k in (10, highest) or is_power_of_two:
+            rates[k] = fmean(pass_at_k(attempts, passed, k) for attempts, passed in counts)
+    return rates
 
 
 def _breakdown(results: Results) -> dict[str, dict[str, Summary]]:
@@ -110,50 +184,12 @@ def _breakdown(results: Results) -> dict[str, dict[str, Summary]]:
     for row in results.rows:
         by_task[row.task].append(row)
         by_stop[row.stop].append(row)
-    breakdown = {
-        "metadata.stop" if key == "stop" else key: {
+    breakdown: dict[str, dict[str, Summary]] = {}
+    for key, groups in facets({name: results.tasks[name] for name in by_task}).items():
+        title = "metadata.stop" if key == "stop" else key  # The title `stop` is for the stop reasons.
+        breakdown[title] = {
             value: summarise([row for name in sorted(names) for row in by_task[name]])
             for value, names in groups.items()
         }
-        for key, groups in facets({name: results.tasks[name] for name in by_task}).items()
-    }
-    return breakdown | {"stop": {stop: summarise(by_stop[stop]) for stop in sorted(by_stop)}}
-
-
-def label_for(reasons: Sequence[str]) -> str:
-    return "proxy" if reasons else "benchmark"
-
-
-def report(folder: str | Path) -> Report:
-    """Of an evaluation, a run's last evaluated stage, or Harbor's jobs at or below the folder."""
-    return _report(read_results(folder))
-
-
-def _report(results: Results) -> Report:
-    rows, summary = results.rows, summarise(results.rows)
-    tries = () if results.jobs else rows  # Attempts of different models are not tries of one.
-    breaks, later = sum(row.breaks or 0 for row in rows), sum((row.turns or 1) - 1 for row in rows)
-    return Report(
-        **dict(summary),
-        path=results.folder,
-        benchmark=results.benchmark,
-        headline=None if results.jobs else summary.mean_errors_as_zero if results.benchmark else summary.mean,
-        floor=results.floor.score if results.floor else None,
-        floor_answer=results.floor.answer if results.floor else None,
-        label=label_for(results.label_reasons),
-        label_reasons=results.label_reasons,
-        notes=results.notes,
-        tampered=sum(bool(row.tampering) for row in rows),
-        verifier=_by_verifier(rows, summary),
-        breaks=breaks,
-        break_share=breaks / later if later else None,
-        unfinished=results.unfinished,
-        pass_at_k=_pass_rates(tries, errors_as_zero=False),
-        pass_at_k_errors_as_zero=_pass_rates(tries, errors_as_zero=True),
-        stops=dict(Counter(row.stop for row in rows).most_common()),
-        error_kinds=dict(Counter(r.error_kind or "unknown" for r in rows if r.reward is None).most_common()),
-        error_causes=error_causes(rows),
-        breakdown=_breakdown(results),
-        jobs={name: _report(job) for name, job in results.jobs.items()},
-        rollouts=tuple(rows),
-    )
+    breakdown["stop"] = {stop: summarise(by_stop[stop]) for stop in sorted(by_stop)}
+    return breakdown

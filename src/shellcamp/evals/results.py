@@ -15,6 +15,7 @@ from shellcamp.store.rollouts import RolloutStore
 from shellcamp.store.runs import MANIFEST, Manifest, TaskEntry, read_manifest
 
 STAGES = ("base", "sft", "distill", "rl")
+"""The stages after which a run evaluates its model, in order."""
 FLOOR = "floor.json"
 
 
@@ -27,13 +28,18 @@ class Floor(Record):
 
 @dataclass(frozen=True)
 class Results:
+    """The outcomes of one evaluation or of Harbor's jobs, from which reports and gates are computed."""
+
     folder: Path
     tasks: Mapping[str, TaskEntry]
     rows: Sequence[Row]
     unfinished: int
+    """How many rollouts have yet to run."""
     label_reasons: tuple[str, ...]
+    """Why the score is only a proxy for a benchmark's."""
     benchmark: str | None = None
     harbor: bool = False
+    """Whether Harbor ran the trials."""
     notes: tuple[str, ...] = ()
     floor: Floor | None = None
     attempts: int = 0
@@ -43,11 +49,12 @@ class Results:
 
 
 def evaluated_stages(folder: Path) -> list[str]:
+    """Return, in order, the stages whose evaluations have begun in a folder such as a run's `eval`."""
     return [stage for stage in STAGES if (folder / stage / MANIFEST).exists()]
 
 
 def evaluation_folder(folder: Path) -> Path:
-    """An evaluation's own folder, or that of the last stage that a run evaluated."""
+    """Return an evaluation's own folder, or that of the last stage that a run evaluated."""
     if read_manifest(folder).kind == "eval":
         return folder
     if not (stages := evaluated_stages(folder / "eval")):
@@ -56,13 +63,15 @@ def evaluation_folder(folder: Path) -> Path:
 
 
 def read_results(source: str | Path) -> Results:
+    """Read an evaluation, a run's last evaluated stage, or Harbor's jobs at or below a folder."""
     folder = Path(source).expanduser()
     if folder.name in (MANIFEST, "result.json") and folder.is_file():
         folder = folder.parent
     if (folder / MANIFEST).exists():
         folder = evaluation_folder(folder)
         return own_results(folder, read_manifest(folder), RolloutStore(folder / "rollouts").rows())
-    if not (jobs := find_jobs(folder) if folder.is_dir() else []):
+    jobs = find_jobs(folder) if folder.is_dir() else []
+    if not jobs:
         what = f"holds no {MANIFEST} and no Harbor job" if folder.is_dir() else "no such folder"
         raise InputError(f"{folder}: {what}; give a folder that `eval`, `run` or Harbor wrote")
     parts = {}
@@ -74,8 +83,10 @@ def read_results(source: str | Path) -> Results:
 
 
 def own_results(folder: Path, manifest: Manifest, stored: Iterable[StoredRow]) -> Results:
+    """Make the results of one of our evaluations. Rows beyond its tasks and attempts are ignored."""
     attempts = manifest.settings["eval.attempts"]
     rows = [row for row in stored if row.task in manifest.tasks and row.attempt < attempts]
+    # The sorts are stable, so the rows end up by task and then by attempt.
     rows.sort(key=attrgetter("attempt"))
     rows.sort(key=attrgetter("task"))
     warnings = {warning for row in rows for warning in row.warnings}
@@ -100,7 +111,7 @@ def own_results(folder: Path, manifest: Manifest, stored: Iterable[StoredRow]) -
 
 
 def _by_agent(job: HarborJob) -> dict[str, HarborJob]:
-    """One job may run several agents and models, whose scores must not be mixed."""
+    """Split a job by its agents and models, whose scores must not be mixed. With one, its name is empty."""
     if len({trial.agent for trial in job.trials} - {""}) < 2:
         return {"": job}
     groups = defaultdict(list)
@@ -114,7 +125,9 @@ def _by_agent(job: HarborJob) -> dict[str, HarborJob]:
 
 
 def _read_job(job: HarborJob) -> Results:
-    datasets = Counter(task for task, _ in {(each.task, each.dataset) for each in job.trials if each.dataset})
+    """Make the results of one Harbor job. Tasks of one name in several datasets get their dataset's too."""
+    distinct = {(trial.task, trial.dataset) for trial in job.trials if trial.dataset}
+    datasets = Counter(task for task, _ in distinct)
     tasks: dict[str, TaskEntry] = {}
     rows = []
     for trial in sorted(job.trials, key=lambda trial: (not trial.started, trial.started, trial.folder)):
@@ -126,7 +139,9 @@ def _read_job(job: HarborJob) -> Results:
     reasons = ["Harbor ran the trials, so their tasks, images and limits were not checked"]
     if job.unfinished:
         reasons.append(f"{job.unfinished} trials have not run yet")
-    return Results(job.folder, tasks, _numbered(rows), job.unfinished, tuple(reasons), job.benchmark, True)
+    return Results(
+        job.folder, tasks, _numbered(rows), job.unfinished, tuple(reasons), job.benchmark, harbor=True
+    )
 
 
 def _pool(folder: Path, jobs: Mapping[str, Results]) -> Results:
@@ -142,6 +157,7 @@ def _pool(folder: Path, jobs: Mapping[str, Results]) -> Results:
 
 
 def _numbered(rows: Sequence[Row]) -> list[Row]:
+    """Sort the rows by task, and number each task's attempts from 0."""
     attempts: Counter[str] = Counter()
     numbered = []
     for row in sorted(rows, key=lambda row: row.task):

@@ -1,4 +1,7 @@
-"""Run an agent on a set of tasks into a folder, or go on with what the folder lacks."""
+"""Run the rollouts of an evaluation into its folder, or go on with those that the folder lacks.
+
+Afterwards the floor is recorded, which is the score of always giving the commonest answer.
+"""
 
 import hashlib
 import inspect
@@ -35,17 +38,6 @@ from shellcamp.store.runs import Manifest, StoredResults, begin, task_entries
 from shellcamp.tasks.checkouts import checkout_of
 
 
-def _is_unused(recipe: Recipe, key: str) -> bool:
-    return bool(find_setting(key).unmet_needs(recipe) or need_among_agents(recipe, key))
-
-
-def _scaffold(agents: Iterable[Agent]) -> str:
-    with suppress(OSError, TypeError):  # One has no source file.
-        files = sorted({Path(inspect.getfile(type(agent))) for agent in agents})
-        return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
-    return ""
-
-
 async def roll_out_and_report(
     tasks: Sequence[Task],
     runner: Runner,
@@ -60,12 +52,13 @@ async def roll_out_and_report(
 ) -> Report:
     """Run the rollouts that the folder lacks, and report on it.
 
-    `model` is entered only if there is work left, and `identity` says which weights it has.
-    With `only`, the other rollouts are left for later. `contamination` has the label's reasons that lie in
-    the model's training. `sources` is what
-    `own_code_digests` gave when the code was loaded, if that was earlier.
+    `model` is entered only if there is work left, and `identity` says which weights it has. `stage` is the
+    title of the progress. With `only`, the other rollouts are left for later. `contamination` has the label's
+    reasons that lie in the model's training. `sources` is what `own_code_digests` gave when the user's code
+    was loaded, if that was earlier.
     """
-    recipe, store = runner.recipe, RolloutStore(folder / "rollouts")
+    recipe = runner.recipe
+    store = RolloutStore(folder / "rollouts")
     checkout = checkout_of(tasks)
     agents = [runner.agents[kind] for kind in {task.kind for task in tasks}]
     manifest = Manifest(
@@ -73,7 +66,7 @@ async def roll_out_and_report(
         settings=evaluation_settings(recipe) | dict(identity),
         tasks=task_entries(tasks),
         benchmark=checkout.name if checkout else None,
-        scaffold=_scaffold(agents),
+        scaffold=_scaffold_digest(agents),
         scaffold_is_own=not any(type(agent).__module__.startswith("shellcamp.") for agent in agents),
         sources=dict(own_code_digests(recipe, EVAL_SECTIONS) if sources is None else sources),
         label_reasons=(*label_reasons(tasks, recipe, checkout), *contamination),
@@ -83,41 +76,57 @@ async def roll_out_and_report(
         milestones = tuple(Milestone) if scored else ()
         settled = {key.task for key in scored}
         begin(folder, manifest, StoredResults(milestones, settled, partial(_is_unused, recipe)))
-        wanted = [
-            (task, Key(task=task.name, attempt=n)) for task in tasks for n in range(recipe.eval.attempts)
-        ]
-        left = [(task, key) for task, key in wanted if key not in scored and only in (None, key)]
-        done = len(wanted) - len(left)
+        left = []
+        for task in tasks:
+            for attempt in range(recipe.eval.attempts):
+                key = Key(task=task.name, attempt=attempt)
+                if key not in scored and only in (None, key):
+                    left.append((task, key))
+        total = len(tasks) * recipe.eval.attempts
+        done = total - len(left)
 
         async def run(task: Task, key: Key, responder: Responder | None) -> None:
             nonlocal done
             with suppress(BudgetSpent):  # The report counts the rollout as unfinished.
                 await runner.run(task, key, responder, store)
                 done += 1
-                progress(stage, done, len(wanted))
+                progress(stage, done, total)
 
-        progress(stage, done, len(wanted))
+        progress(stage, done, total)
         if left:
             async with model as responder:
                 await gather(run(task, key, responder) for task, key in left)
         if only is None:
-            await record_floor(tasks, runner, folder)
+            await _record_floor(tasks, runner, folder)
         return report(folder)
 
 
-async def record_floor(tasks: Sequence[Task], runner: Runner, folder: Path) -> None:
+def _is_unused(recipe: Recipe, key: str) -> bool:
+    """Tell whether nothing in the recipe reads a key."""
+    return bool(find_setting(key).unmet_needs(recipe) or need_among_agents(recipe, key))
+
+
+def _scaffold_digest(agents: Iterable[Agent]) -> str:
+    """Digest the source files of the agents' classes. The result is empty if one has no such file."""
+    with suppress(OSError, TypeError):
+        files = sorted({Path(inspect.getfile(type(agent))) for agent in agents})
+        return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
+    return ""
+
+
+async def _record_floor(tasks: Sequence[Task], runner: Runner, folder: Path) -> None:
     """Write the floor of these tasks into their evaluation's folder, if any of them has an answer."""
     known = (kind_of(task).true_answer(task) for task in tasks)
     answers = [answer for answer in known if answer is not None]
-    answers += await _solutions_answers(tasks, runner, folder)
+    answers += await _answers_of_solutions(tasks, runner, folder)
     counts = Counter(" ".join(answer.lower().split()) for answer in answers)
     if counts:
         answer, count = counts.most_common(1)[0]
         write_document(folder / FLOOR, Floor(answer=answer, score=count / len(tasks)).model_dump())
 
 
-async def _solutions_answers(tasks: Sequence[Task], runner: Runner, folder: Path) -> list[str]:
-    """A terminal task's answer is known only by running its solution, so the oracle runs on each."""
+async def _answers_of_solutions(tasks: Sequence[Task], runner: Runner, folder: Path) -> list[str]:
+    """Run the oracle on the terminal tasks that take an answer, since only their solutions know it."""
     answered = [task for task in tasks if task.wants_answer and not task.refusal]
     if not answered:
         return []

@@ -38,7 +38,7 @@ _ERROR_KINDS: dict[type[Exception], ErrorKind] = {
     ServiceError: "service",
     VerifierError: "verifier",
 }
-"""Any other exception is a fault in somebody's code."""
+"""Whose fault each class of exception is. Any other exception is a fault in somebody's code."""
 
 
 class Episode:
@@ -90,7 +90,10 @@ class Episode:
         """Whose fault ended the episode, if one did."""
         if self.exception is None:
             return None
-        return next((kind for cls, kind in _ERROR_KINDS.items() if isinstance(self.exception, cls)), "code")
+        for error_class, kind in _ERROR_KINDS.items():
+            if isinstance(self.exception, error_class):
+                return kind
+        return "code"
 
     @property
     def error(self) -> str | None:
@@ -121,7 +124,8 @@ class Episode:
 
     def fail(self, error: Exception) -> None:
         """Take the verdict away. Of several faults, the first is kept."""
-        self.exception, self.verifier_reward = self.exception or error, None
+        self.exception = self.exception or error
+        self.verifier_reward = None
 
     @contextmanager
     def timed(self, phase: str) -> Iterator[None]:
@@ -167,7 +171,8 @@ class Episode:
         environment = self.environment
         if self._artifacts:
             environment.save_artifacts(self._artifacts)
-        self.tampering, self.notes = tuple(environment.tampering), tuple(environment.notes)
+        self.tampering = tuple(environment.tampering)
+        self.notes = tuple(environment.notes)
         self.warnings = tuple(environment.warnings)
         self.verifier_reward = reward_of(self.scores)
 
@@ -201,10 +206,12 @@ class Try(Protocol):
     """An episode or a rollout, as far as the rule for retries looks at it."""
 
     @property
-    def error(self) -> str | None: ...
+    def error(self) -> str | None:
+        """The message of the fault that ended the try, if one did."""
 
     @property
-    def error_kind(self) -> ErrorKind | None: ...
+    def error_kind(self) -> ErrorKind | None:
+        """Whose fault that was."""
 
 
 T = TypeVar("T", bound=Try)

@@ -40,4 +40,5 @@ def _kits(recipe: Recipe) -> Sequence[Kit]:
     """Collect the kits of training and of evaluation, since they share the specs of their sandboxes."""
     kinds = [name for name, kind in all_kinds().items() if "sandbox" in kind.abilities]
     agents = [recipe.agent_for(kind, phase) for phase in recipe.phases for kind in kinds]
-    return list(dict.fromkeys(kit(agent) for agent in agents if (kit := spec_of(agent).kit)))
+    kits = [make_kit(agent) for agent in agents if (make_kit := spec_of(agent).kit)]
+    return list(dict.fromkeys(kits))

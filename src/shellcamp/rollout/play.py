@@ -30,7 +30,8 @@ async def run_one(
     artifacts: Path | None = None,
 ) -> Rollout:
     """Play one try at a task. A fault of this rollout is not raised, but becomes an error with no reward."""
-    stop, submissions = "error", list[int]()
+    stop = "error"
+    submissions: list[int] = []
     log = _CallLog(model.turns)
     async with Episode(task, make, timeout, artifacts) as episode:
         while not episode.done:

@@ -1,4 +1,8 @@
-"""Many rollouts at once: bounded, retried, and stored as each one ends."""
+"""Run many rollouts at once: bounded in number, retried after errors, and stored as each one ends.
+
+Evaluations, training and audits all get their rollouts from `Runner.run`. Call `Runner.admit` on the tasks
+first, which marks those that cannot run.
+"""
 
 import asyncio
 import copy
@@ -32,13 +36,12 @@ class Runner:
 
     def __init__(self, recipe: Recipe) -> None:
         self.agents = make_agents(recipe)
-        own, backend = recipe.rollout.environment, recipe.sandbox.backend
-        # Stored under its real name, so that a resumed run cannot change back ends unseen.
-        # This machine's abilities say nothing of a cluster's, whose nodes must all use the same.
-        if backend == "auto" and not own:
-            sandbox = recipe.sandbox.model_copy(
-                update={"backend": "native" if recipe.ray else choose_backend(backend)}
-            )
+        own = recipe.rollout.environment
+        # The back end is stored under its real name, so that a resumed run cannot change it unseen.
+        if recipe.sandbox.backend == "auto" and not own:
+            # This machine's abilities say nothing of a cluster's, whose nodes must all use the same back end.
+            backend = "native" if recipe.ray else choose_backend("auto")
+            sandbox = recipe.sandbox.model_copy(update={"backend": backend})
             recipe = recipe.model_copy(update={"sandbox": sandbox})
         self.recipe = recipe
         self._cluster = Cluster(recipe, recipe.ray) if recipe.ray else None
@@ -48,7 +51,7 @@ class Runner:
         self._warned: set[str] = set()
 
     def with_agent(self, recipe: Recipe) -> "Runner":
-        """The same sandboxes and slots, under the agent and sampling settings of `recipe`."""
+        """Return a runner with the same sandboxes and slots, but the agent and sampling of `recipe`."""
         other = copy.copy(self)
         other.agents = make_agents(recipe)
         other.recipe = self.recipe.model_copy(
@@ -59,27 +62,31 @@ class Runner:
     def admit(
         self, tasks: Sequence[Task], *, build: bool = True, progress: Progress = no_progress
     ) -> list[Task]:
-        """Name the tasks that cannot run. With `build`, also ready every image before any clock starts."""
-        tasks = [self._matched(task) for task in tasks]
+        """Return the tasks in order, with a `refusal` on each that cannot run, and warn of those.
+
+        With `build`, every image is made ready too, so that no agent's time is spent on it.
+        """
+        tasks = [self._checked_for_agent(task) for task in tasks]
         admitted = list(tasks)
-        for home in self._homes:
-            own = {place: task for place, task in enumerate(tasks) if self._home(task) is home}
-            checked = home.admit(list(own.values()), build=build, progress=progress)
-            for place, task in zip(own, checked, strict=True):
-                admitted[place] = task
+        for maker in self._makers:
+            own = {index: task for index, task in enumerate(tasks) if self._maker_for(task) is maker}
+            checked = maker.admit(list(own.values()), build=build, progress=progress)
+            for index, task in zip(own, checked, strict=True):
+                admitted[index] = task
         for refusal in refusals_among(admitted):
-            self._warn(refusal)
+            self._warn_once(refusal)
         return admitted
 
     @property
-    def _homes(self) -> list[EnvironmentMaker | Cluster]:
-        return [home for home in (self._here, self._cluster) if home]
+    def _makers(self) -> list[EnvironmentMaker | Cluster]:
+        """What can make environments: this machine, the cluster, or both in that order."""
+        return [maker for maker in (self._here, self._cluster) if maker]
 
-    def _home(self, task: Task) -> EnvironmentMaker | Cluster:
+    def _maker_for(self, task: Task) -> EnvironmentMaker | Cluster:
         """Return what makes the task's environments. A server is reached from here, which has its token."""
-        return self._homes[0] if kind_of(task).on_server else self._homes[-1]
+        return self._makers[0] if kind_of(task).on_server else self._makers[-1]
 
-    def _matched(self, task: Task) -> Task:
+    def _checked_for_agent(self, task: Task) -> Task:
         """Refuse a task that its agent cannot work on."""
         if task.refusal:
             return task
@@ -92,33 +99,33 @@ class Runner:
     def prefetch(self, tasks: Iterable[Task]) -> None:
         """Start on the tasks' images, without waiting."""
         for task in tasks:
-            self._home(task).prepare(task)
+            self._maker_for(task).prepare(task)
 
     async def ready(self, task: Task) -> Task:
-        """Wait for the task's images. If they cannot be had, it comes back refused."""
+        """Wait for the task's images. If they cannot be had, the task comes back with a `refusal`."""
         if not task.refusal:
-            task = await self._home(task).ready(task)
+            task = await self._maker_for(task).ready(task)
             if task.refusal:
-                self._warn(task.refusal)
+                self._warn_once(task.refusal)
         return task
 
     def close(self) -> None:
         """Give up the builds that are under way, and leave the cluster."""
-        for home in self._homes:
-            home.close()
+        for maker in self._makers:
+            maker.close()
 
-    def _warn(self, text: str) -> None:
+    def _warn_once(self, text: str) -> None:
         if text not in self._warned:
             self._warned.add(text)
             logger.warning("%s", text)
 
-    def _seat(self, task: Task, tried: list[object]) -> AbstractAsyncContextManager[EnvironmentFactory]:
+    def _reserve(self, task: Task, tried: list[object]) -> AbstractAsyncContextManager[EnvironmentFactory]:
         """Hold a place for one try. A cluster prefers a node that is not in `tried`, and adds it there."""
-        home = self._home(task)
-        return home.reserve(task, tried) if isinstance(home, Cluster) else nullcontext(home)
+        maker = self._maker_for(task)
+        return maker.reserve(task, tried) if isinstance(maker, Cluster) else nullcontext(maker)
 
     async def run(self, task: Task, key: Key, responder: Responder | None, store: RolloutStore) -> Rollout:
-        """A scored rollout in the store is reused. Anything else is run.
+        """Return the rollout of `key`. Unless the store has it with a score, it is run and stored first.
 
         If the responder's budget runs out first, nothing is stored, and `BudgetSpent` is raised.
         """
@@ -134,7 +141,7 @@ class Runner:
         rollout = rollout.model_copy(update={"earlier_errors": tuple(errors)})
         store.put(rollout)
         for warning in (*rollout.warnings, *rollout.notes):
-            self._warn(warning)
+            self._warn_once(warning)
         return rollout
 
     async def _try(
@@ -145,17 +152,19 @@ class Runner:
         store: RolloutStore,
         nodes_tried: list[object],
     ) -> Rollout:
-        recipe, limits = self.recipe, self.recipe.agent_for(task.kind)
+        """Make one try at a rollout, with a new environment and a new record of turns."""
+        recipe = self.recipe
+        limits = recipe.agent_for(task.kind)
         if task.limits.max_turns:
             limits = limits.model_copy(update={"max_turns": min(limits.max_turns, task.limits.max_turns)})
-        # The same seed at every try, so that retrying does not search for a reply that scores.
+        # Every try has the same seed, so that retrying does not search for a reply that scores.
         seed = derive_seed(recipe.seed, key.task, key.attempt, key.group)
         while True:
             check_budget(responder)
             model = RecordingModel(responder, recipe.sampling, limits, seed)
-            async with self._seat(task, nodes_tried) as make:
-                agent, artifacts = self.agents[task.kind], store.artifacts(key)
-                rollout = await run_one(task, key, agent, model, make, limits.timeout, artifacts)
+            async with self._reserve(task, nodes_tried) as make:
+                agent = self.agents[task.kind]
+                rollout = await run_one(task, key, agent, model, make, limits.timeout, store.artifacts(key))
             # A chat server may turn out to lack the tool calls that the agent relied on. That is no try.
             if not responder or responder.native_tools == model.native_tools:
                 break

@@ -1,4 +1,4 @@
-"""What makes a recipe unfit for `run`, though each of its keys is valid."""
+"""Refuse a recipe that is unfit for `run` though each of its keys is valid, before any work is done."""
 
 from pathlib import Path
 
@@ -30,13 +30,13 @@ def check_recipe(recipe: Recipe) -> None:
     if recipe.tasks.audit and not (recipe.tasks.train or recipe.tasks.mix):
         raise InputError("tasks.audit selects among tasks.train and tasks.mix; set one of them, or drop it")
     for phase in recipe.phases:
-        make_agents(recipe, phase)
+        make_agents(recipe, phase)  # An agent refuses bad settings when it is made.
     if recipe.sft and recipe.sft.demonstrations:
         _check_demonstrations(recipe)
     require_trackers(recipe.tracking)
     if recipe.vllm:
         vllm.check(recipe)
-    TrainingReward(recipe, Path())  # Loads the user's functions, and writes nothing.
+    TrainingReward(recipe, Path())  # This loads the user's functions, and writes nothing.
     if not recipe.rl:
         return
     check_loss(recipe.rl, recipe.learner)

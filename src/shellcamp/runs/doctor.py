@@ -1,4 +1,4 @@
-"""What this host can do, found by trying."""
+"""The command `doctor`, which finds out what this host can do by trying it."""
 
 import asyncio
 import importlib.metadata
@@ -27,14 +27,20 @@ _SYSCTLS = {
     "kernel.unprivileged_userns_clone": ("0", "1"),
     "user.max_user_namespaces": ("0", "15000"),
 }
-"""Each with the value that forbids user namespaces, and one that allows them."""
+"""The kernel's settings that can forbid user namespaces, each with the value that does and a better one."""
+_QUICKSTART_MEMORY_GB = 6
+_QUICKSTART_DISK_GB = 2
 
 
 class Check(Record):
+    """One ability of the host."""
+
     name: str
     ok: bool
     detail: str
+    """What was found, or how to get what is missing."""
     required: bool = False
+    """Whether the host is of no use without it."""
 
 
 class HostReport(Record):
@@ -46,19 +52,18 @@ class HostReport(Record):
 
 def doctor() -> HostReport:
     """Try what this host can do, and say for each thing that is missing how to get it."""
-    native, docker = native_obstacle(), docker_obstacle()
-    # One back end is enough.
-    detail = native + _remedy(native) if native else "works"
-    checks = [Check(name="native sandbox", ok=not native, detail=detail, required=not native or bool(docker))]
-    checks += [] if native else _native_abilities()
-    detail = docker or f"version {client.daemon_info()['ServerVersion']}"
-    checks.append(Check(name="docker", ok=not docker, detail=detail, required=bool(native and not docker)))
-    if not docker:
-        checks.append(
-            _check(
-                "compose", client.has_compose(), "runs sidecars and allowlists", "install Docker Compose v2"
-            )
-        )
+    native_problem, docker_problem = native_obstacle(), docker_obstacle()
+    native_works, docker_works = not native_problem, not docker_problem
+    only_docker_works = docker_works and not native_works  # One back end is enough.
+    detail = native_problem + _remedy(native_problem) if native_problem else "works"
+    checks = [Check(name="native sandbox", ok=native_works, detail=detail, required=not only_docker_works)]
+    if native_works:
+        checks += _native_abilities()
+    detail = docker_problem or f"version {client.daemon_info()['ServerVersion']}"
+    checks.append(Check(name="docker", ok=docker_works, detail=detail, required=only_docker_works))
+    if docker_works:
+        remedy = "install Docker Compose v2"
+        checks.append(_check("compose", client.has_compose(), "runs sidecars and allowlists", remedy))
     checks += [_training(), _ray(), _harbor(), _resources()]
     return HostReport(ok=all(check.ok for check in checks if check.required), checks=checks)
 
@@ -96,6 +101,7 @@ def _native_abilities() -> Iterator[Check]:
 
 
 async def _try_network() -> str | None:
+    """Start a sandbox with a public network, and return why that failed, if it did."""
     sandbox = NativeSandbox(SandboxSpec(host_image(), Container(network=Network(mode="public"))))
     try:
         await sandbox.start()
@@ -107,6 +113,7 @@ async def _try_network() -> str | None:
 
 
 def _remedy(problem: str) -> str:
+    """Return the advice to append to the reason why native sandboxes do not work."""
     if "is not installed" in problem or sys.platform != "linux":
         return ""
     for name, (forbids, allows) in _SYSCTLS.items():
@@ -145,9 +152,10 @@ def _harbor() -> Check:
 def _resources() -> Check:
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 1e9
     cache = cache_folder()
-    disk = shutil.disk_usage(next(path for path in (cache, *cache.parents) if path.exists())).free / 1e9
+    existing = next(path for path in (cache, *cache.parents) if path.exists())
+    disk = shutil.disk_usage(existing).free / 1e9
     detail = f"{os.cpu_count()} cores, {memory:.0f} GB of memory, {disk:.0f} GB free for {cache}"
-    ok = memory >= 6 and disk >= 2
-    return Check(
-        name="resources", ok=ok, detail=detail if ok else f"{detail}; the quickstart wants 6 and 2 GB"
-    )
+    ok = memory >= _QUICKSTART_MEMORY_GB and disk >= _QUICKSTART_DISK_GB
+    if not ok:
+        detail += f"; the quickstart wants {_QUICKSTART_MEMORY_GB} and {_QUICKSTART_DISK_GB} GB"
+    return Check(name="resources", ok=ok, detail=detail)

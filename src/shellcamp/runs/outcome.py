@@ -1,4 +1,4 @@
-"""What a run's folder says: each stage's score, the gates between them, and the checkpoint."""
+"""Read a run's outcome from its folder: each stage's score, the gates between them, and the checkpoint."""
 
 from itertools import pairwise
 from pathlib import Path
@@ -17,26 +17,29 @@ class SetOutcome(Record):
 
     stages: dict[str, Report]
     gates: dict[str, Verdict]
-    """Each stage against the one before it."""
+    """The verdict on each stage against the one before it."""
 
 
 class Outcome(Record):
+    """The result of `run`: a report and a gate for each stage, and the trained checkpoint."""
+
     path: Path
     stages: dict[str, Report]
     """The scores on the first held-out set."""
     unseen: dict[str, Report]
     """The same stages on families that training never met."""
     gates: dict[str, Verdict]
-    """Each stage against the one before it, on the first held-out set."""
+    """The verdict on each stage against the one before it, on the first held-out set."""
     sets: dict[str, SetOutcome]
     """Every held-out set by name, the first included. That of `[tasks]` is called `held_out`."""
     left_out: dict[str, int]
     """How many tasks were kept from training, by the reason."""
     checkpoint: Path | None
-    """The last stage's, whatever its gate said."""
+    """The last stage's checkpoint, whatever its gate said."""
 
 
 def read_outcome(folder: Path) -> Outcome:
+    """Read the outcome of a run, as far as the run has come."""
     manifest = read_manifest(folder)
     sets = {name: _read_set(parent) for name, parent in held_out_folders(folder, manifest.sets).items()}
     first = sets[manifest.sets[0]]
@@ -47,8 +50,15 @@ def read_outcome(folder: Path) -> Outcome:
         gates=first.gates,
         sets=sets,
         left_out=manifest.left_out,
-        checkpoint=next(filter(None, (StageStore(folder / stage).result() for stage in STAGES[::-1])), None),
+        checkpoint=_last_checkpoint(folder),
     )
+
+
+def _last_checkpoint(folder: Path) -> Path | None:
+    for stage in reversed(STAGES):
+        if checkpoint := StageStore(folder / stage).result():
+            return checkpoint
+    return None
 
 
 def _reports(parent: Path) -> dict[str, Report]:

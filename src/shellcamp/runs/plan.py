@@ -1,4 +1,4 @@
-"""`run --dry-run`: what a run would start and need. Nothing is downloaded, built or loaded."""
+"""The dry run: work out what a run would start and need. Nothing is downloaded, built or loaded."""
 
 import tempfile
 from collections.abc import Iterator
@@ -25,53 +25,65 @@ from shellcamp.tasks.selection import in_tiers, matching, require_matches
 from shellcamp.tasks.sft_data import find_data
 
 _SETS = ("train", "dev", "held_out", "unseen")
+_DEFAULT_CONTEXT = 32768
+"""The context of a recipe that sets none, unless the model's own is shorter."""
 
 
 class Processes(Record):
+    """The processes of one role in a run, such as the learner's ranks."""
+
     role: str
     count: int
     nodes: int
     gpus: int
-    """In all. Those that it shares with the learner are not counted again."""
+    """The GPUs of all these processes. Those that they share with the learner are not counted again."""
 
 
 class RunPlan(Record):
+    """The result of `run --dry-run`."""
+
     stages: list[str]
     tasks: dict[str, int]
+    """The number of tasks in each set."""
     skipped_tasks: int
+    """How many training tasks cannot run."""
     processes: list[Processes]
     gpus: int
     parameters: int | None
     memory: dict[str, dict[str, int]] | None
-    """Bytes on each GPU of the learner and of the sampler. None if the model's shape is unknown."""
+    """The bytes on each GPU of the learner and of the sampler. It is None if the model's shape is unknown."""
     tokens: dict[str, int]
-    """Upper bounds, without the groups that RL replaces."""
+    """Upper bounds on the tokens of an episode, an evaluation and RL, without the groups that RL replaces."""
     not_honoured: list[str]
+    """Where the recipe departs from the published run that it follows."""
     warnings: list[str]
     settings: dict[str, Any]
 
 
 def plan(recipe: Recipe, *, scheduled: bool = False) -> RunPlan:
-    """With `scheduled`, the hosts will come from SLURM."""
+    """Check a recipe as `run` would, and plan its run. With `scheduled`, the hosts will come from SLURM."""
     check_recipe(recipe)
     if recipe.sft:
         find_data(recipe.sft)
     stages = ["base", *(stage for stage in ("sft", "distill", "rl") if getattr(recipe, stage))]
     with closing(Runner(recipe)) as runner, tempfile.TemporaryDirectory() as folder:
         tasks, skipped = _count_tasks(recipe, runner, Path(folder))
-    shape, processes = find_shape(recipe.model.name), list(_processes(recipe))
+    shape = find_shape(recipe.model.name)
+    processes = list(_processes(recipe))
     context = _context(recipe, shape)
-    needs = _memory(recipe, shape, context) if shape else None
-    warnings = [*_too_large(recipe, needs), *(() if scheduled else _crowded(recipe))]
+    memory = _memory(recipe, shape, context) if shape else None
+    warnings = list(_memory_warnings(recipe, memory)) if memory else []
+    if not scheduled:
+        warnings += _host_warnings(recipe)
     settings = stored_settings(recipe)
     return RunPlan(
         stages=stages,
         tasks=tasks,
         skipped_tasks=skipped,
         processes=processes,
-        gpus=sum(each.gpus for each in processes),
+        gpus=sum(group.gpus for group in processes),
         parameters=shape.parameters if shape else None,
-        memory=needs,
+        memory=memory,
         tokens=_tokens(recipe, context, tasks),
         not_honoured=departures(recipe.follows, settings) if recipe.follows else [],
         warnings=warnings if recipe.model.device != "cpu" else [],
@@ -80,35 +92,50 @@ def plan(recipe: Recipe, *, scheduled: bool = False) -> RunPlan:
 
 
 def _count_tasks(recipe: Recipe, runner: Runner, folder: Path) -> tuple[dict[str, int], int]:
-    """And how many training tasks cannot run. A benchmark is only counted, from its manifest.
+    """Return the number of tasks in each set, and the number of training tasks that cannot run."""
+    tasks = recipe.tasks
+    paths = [tasks.train, tasks.dev, tasks.held_out, *(path for _, path in _further_sets(recipe))]
+    if any(map(is_benchmark, paths)):
+        return _estimate_tasks(recipe, runner, folder)
+    sets = prepare_tasks(recipe, runner, folder, build=False)
+    counts = {name: len(getattr(sets, name)) for name in _SETS}
+    return counts | {name: len(sets.named[name]) for name in recipe.eval.sets}, sets.skipped
 
-    That knows no names, tiers or families, so its count is before any of them chooses.
+
+def _further_sets(recipe: Recipe) -> list[tuple[str, str]]:
+    """List the paths of `tasks.mix` and `eval.sets`, each after the name of the set that it counts for."""
+    training = [("train", mixed.path) for mixed in recipe.tasks.mix.values()]
+    return training + [(name, named.path) for name, named in recipe.eval.sets.items()]
+
+
+def _estimate_tasks(recipe: Recipe, runner: Runner, folder: Path) -> tuple[dict[str, int], int]:
+    """Count the tasks of a recipe that names a benchmark, without fetching it.
+
+    A manifest knows no names, tiers or families, so a benchmark's count is before any of those chooses.
     """
-    tasks, named = recipe.tasks, recipe.eval.sets
-    mixed = [mixed.path for mixed in tasks.mix.values()]
-    others = [*(("train", path) for path in mixed), *((name, named[name].path) for name in named)]
-    if not any(map(is_benchmark, (tasks.train, tasks.dev, tasks.held_out, *(path for _, path in others)))):
-        sets = prepare_tasks(recipe, runner, folder, build=False)
-        counts = {name: len(getattr(sets, name)) for name in _SETS}
-        return counts | {name: len(sets.named[name]) for name in named}, sets.skipped
-    counts, skipped, uses = dict.fromkeys([*_SETS, *named], 0), 0, dict[str, str]()
-    for name, path in [*task_sources(recipe, folder).items(), *others]:
+    tasks = recipe.tasks
+    given_for_training = [tasks.train, *(mixed.path for mixed in tasks.mix.values())]
+    counts = dict.fromkeys([*_SETS, *recipe.eval.sets], 0)
+    skipped = 0
+    uses: dict[str, str] = {}
+    for name, path in [*task_sources(recipe, folder).items(), *_further_sets(recipe)]:
         if not path:
             continue
-        use = "held_out" if name in named else name
+        use = "held_out" if name in recipe.eval.sets else name
         other = uses.setdefault(path.lower() if is_benchmark(path) else path, use)
-        if other != use and not (is_url(path) or path == OPENENV):  # A server has a set for each.
+        if other != use and not (is_url(path) or path == OPENENV):  # A server has a set for each use.
             raise InputError(f"{path!r} gives both the {other} and the {name} tasks; choose others for one")
-        trained = name == "train" and path in (tasks.train, *mixed)
-        usable, refused = _count(path, name, runner, trained)
+        usable, refused = _count_source(path, name, runner, name == "train" and path in given_for_training)
         held = round(usable * tasks.held_out_share) if path == tasks.train else 0
         for part, count in ((name, usable - held), ("held_out", held)):
             counts[part] += min(count, limit_of(recipe, part) or count)
-        skipped += refused if name == "train" else 0
+        if name == "train":
+            skipped += refused
     return counts, skipped
 
 
-def _count(source: str, name: str, runner: Runner, trained: bool) -> tuple[int, int]:
+def _count_source(source: str, name: str, runner: Runner, check_fitness: bool) -> tuple[int, int]:
+    """Return how many tasks of one source of the set `name` can run, and how many cannot."""
     if is_benchmark(source):
         return find_benchmark(Path(source).expanduser()).tasks, 0
     recipe = runner.recipe
@@ -117,7 +144,7 @@ def _count(source: str, name: str, runner: Runner, trained: bool) -> tuple[int, 
         require_matches(tasks, named.select, source, f"eval.sets.{name}.select")
         runner = runner.with_agent(for_evaluation(recipe, name))
     tasks = in_tiers(matching(tasks, globs_of(recipe, name), source), recipe.tasks.tiers, source)
-    if trained:
+    if check_fitness:
         tasks = fit_to_train(tasks, recipe.tasks, source)
         refuse_canaries(tasks)
     tasks = runner.admit(tasks, build=False)
@@ -126,38 +153,43 @@ def _count(source: str, name: str, runner: Runner, trained: bool) -> tuple[int, 
 
 
 def _context(recipe: Recipe, shape: Shape | None) -> int:
-    model, longest = recipe.model, shape.max_position_embeddings if shape else None
+    """Return the most tokens in an episode, and refuse a `model.context` that the model cannot take."""
+    model = recipe.model
+    longest = shape.max_position_embeddings if shape else None
     if model.context and longest and model.context > longest:
         raise InputError(
             f"model.context = {model.context}, but {model.name} takes at most {longest}; lower it"
         )
-    return model.context or min(longest or 32768, 32768)
+    return model.context or min(longest or _DEFAULT_CONTEXT, _DEFAULT_CONTEXT)
 
 
 def _processes(recipe: Recipe) -> Iterator[Processes]:
-    learner, vllm, on_gpu = recipe.learner, recipe.vllm, recipe.model.device != "cpu"
+    learner, vllm = recipe.learner, recipe.vllm
+    on_gpu = recipe.model.device != "cpu"
     ranks = learner.world_size
-    yield Processes(role="learner ranks", count=ranks, nodes=learner.nodes, gpus=ranks * on_gpu)
+    yield Processes(role="learner ranks", count=ranks, nodes=learner.nodes, gpus=ranks if on_gpu else 0)
     if not vllm:
         yield Processes(role="local sampler", count=1, nodes=1, gpus=0)
     elif vllm.urls:
         yield Processes(role="vLLM servers, running already", count=len(vllm.urls), nodes=0, gpus=0)
     else:
+        role = "vLLM servers"
         servers = vllm.servers * vllm.nodes
-        gpus = max(0, servers * vllm.tensor_parallel - ranks * vllm.share_gpu) * on_gpu
-        role = "vLLM servers, on the learner's GPUs" if vllm.share_gpu else "vLLM servers"
-        yield Processes(role=role, count=servers, nodes=vllm.nodes, gpus=gpus)
+        gpus = servers * vllm.tensor_parallel
+        if vllm.share_gpu:
+            role = "vLLM servers, on the learner's GPUs"
+            gpus = max(0, gpus - ranks)
+        yield Processes(role=role, count=servers, nodes=vllm.nodes, gpus=gpus if on_gpu else 0)
     role, nodes = ("sandboxes, on Ray", recipe.ray.nodes) if recipe.ray else ("sandboxes", 1)
     yield Processes(role=role, count=recipe.rollout.concurrency, nodes=nodes, gpus=0)
 
 
 def _memory(recipe: Recipe, shape: Shape, context: int) -> dict[str, dict[str, int]]:
-    parts = {
-        "learner": gpu_memory.learner_bytes(recipe, shape, context),
-        "sampler": gpu_memory.server_bytes(recipe, recipe.vllm, shape, context)
-        if recipe.vllm
-        else gpu_memory.local_sampler_bytes(recipe, shape),
-    }
+    if recipe.vllm:
+        sampler = gpu_memory.server_bytes(recipe, recipe.vllm, shape, context)
+    else:
+        sampler = gpu_memory.local_sampler_bytes(recipe, shape)
+    parts = {"learner": gpu_memory.learner_bytes(recipe, shape, context), "sampler": sampler}
     return {role: sizes | {"total": sum(sizes.values())} for role, sizes in parts.items()}
 
 
@@ -170,13 +202,16 @@ def _tokens(recipe: Recipe, context: int, tasks: dict[str, int]) -> dict[str, in
     return {name: count * context for name, count in episodes.items()}
 
 
-def _too_large(recipe: Recipe, needs: dict[str, dict[str, int]] | None) -> Iterator[str]:
-    if not needs:
-        return
-    learner, sampler, vllm = needs["learner"]["total"], needs["sampler"]["total"], recipe.vllm
-    if (total := learner + (0 if vllm else sampler)) > gpu_memory.CARD:
+def _memory_warnings(recipe: Recipe, memory: dict[str, dict[str, int]]) -> Iterator[str]:
+    """Yield a warning for each role that would not fit on its GPU."""
+    vllm = recipe.vllm
+    sampler = memory["sampler"]["total"]
+    learner = memory["learner"]["total"]
+    if not vllm:  # The local sampler shares the first rank's GPU.
+        learner += sampler
+    if learner > gpu_memory.CARD:
         yield (
-            f"the learner needs about {total / 1e9:.0f} GB, more than an 80 GB card; lower model.context, "
+            f"the learner needs about {learner / 1e9:.0f} GB, more than an 80 GB card; lower model.context, "
             "or use learner.activation_checkpointing, a LoRA or more ranks"
         )
     if vllm and not vllm.urls and sampler > vllm.gpu_memory * gpu_memory.CARD:
@@ -186,7 +221,8 @@ def _too_large(recipe: Recipe, needs: dict[str, dict[str, int]] | None) -> Itera
         )
 
 
-def _crowded(recipe: Recipe) -> Iterator[str]:
+def _host_warnings(recipe: Recipe) -> Iterator[str]:
+    """Yield a warning for each role that has several nodes, and no hosts for them."""
     for name, table in (("learner", recipe.learner), ("vllm", recipe.vllm)):
         if table and table.nodes > 1 and not table.hosts:
             yield (

@@ -1,4 +1,4 @@
-"""What training would pay for the rollouts of an evaluation: a way to try a reward before training on it."""
+"""Work out what training would pay for an evaluation's rollouts, to try a reward before training on it."""
 
 import asyncio
 from collections.abc import Sequence
@@ -18,10 +18,15 @@ from shellcamp.train.rewards import TrainingReward
 
 
 def training_rewards(tasks: str | Path | Sequence[Task], recipe: Recipe, out: str | Path) -> list[Payment]:
-    """Takes the arguments that `evaluate` took. A task's attempts are a group, and errors are left out."""
+    """Return what the recipe's training reward would pay for each rollout of the evaluation in `out`.
+
+    Give it the arguments that `evaluate` took. A task's attempts form a group, and errors are left out.
+    """
     if read_manifest(Path(out)).kind != "eval":
         raise InputError(f"{out}: is a whole run; give one of its evaluations, such as {out}/eval/base")
-    by_name = {task.name: task for task in (load_tasks(tasks) if isinstance(tasks, str | Path) else tasks)}
+    if isinstance(tasks, str | Path):
+        tasks = load_tasks(tasks)
+    by_name = {task.name: task for task in tasks}
     store = RolloutStore(Path(out, "rollouts"))
     rollouts = sorted(store, key=lambda rollout: (rollout.key.task, rollout.key.attempt))
     for rollout in rollouts:
@@ -33,7 +38,9 @@ def training_rewards(tasks: str | Path | Sequence[Task], recipe: Recipe, out: st
             raise InputError(
                 f"{out}: its rollouts do not record their calls; evaluate again, into a new folder"
             )
-    reward = TrainingReward(for_evaluation(recipe), store.judgements)  # With the agent that ran.
-    groups = [(by_name[name], list(group)) for name, group in groupby(rollouts, lambda each: each.key.task)]
+    # The rubric must have the settings of the agent that ran, which are those for evaluation.
+    reward = TrainingReward(for_evaluation(recipe), store.judgements)
+    by_task = groupby(rollouts, lambda rollout: rollout.key.task)
+    groups = [(by_name[name], list(group)) for name, group in by_task]
     paid = asyncio.run(gather(reward(task, group) for task, group in groups))
     return [payment for group in paid for _, payment in group]

@@ -1,4 +1,4 @@
-"""`run`: check a recipe, then take it through its stages."""
+"""Run a recipe: check it, begin or resume its folder, gather its tasks, and take it through its stages."""
 
 import asyncio
 import shutil
@@ -31,14 +31,15 @@ _GENERATED = "generated"
 def run(
     recipe: Recipe, out: str | Path, *, kept_out: Sequence[Task] = (), progress: Progress = no_progress
 ) -> Outcome:
-    """Evaluate the base, train, evaluate and gate. Called again with the same `out`, it resumes.
+    """Evaluate the base model, then train, evaluate and gate each stage. The same `out` resumes.
 
     Copies of the tasks of `kept_out` are left out of training, as those of its own held-out tasks are.
     """
     recipe = with_agent_defaults_if_missing(recipe)
     check_recipe(recipe)
     require_torch()
-    out, runner = Path(out), Runner(recipe)
+    out = Path(out)
+    runner = Runner(recipe)
     with closing(runner), locked(out):
         manifest = Manifest(
             kind="run",
@@ -48,12 +49,9 @@ def run(
         stored = read_manifest(out) if (out / MANIFEST).exists() else manifest
         known = stored.tasks
         results = StoredResults(_milestones(out), is_unused=lambda key: bool(need_of(recipe, key, "run")))
-        # Settings first, so that a refused change generates nothing into the folder.
-        begin(
-            out,
-            manifest.model_copy(update=stored.model_dump(include={"sets", "left_out"}) | {"tasks": known}),
-            results,
-        )
+        # The settings are checked first, so that a refused change generates nothing into the folder.
+        unchanged = {"tasks": known, "sets": stored.sets, "left_out": stored.left_out}
+        begin(out, manifest.model_copy(update=unchanged), results)
         if not results.milestones:  # The generated tasks may stem from other settings.
             shutil.rmtree(out / _GENERATED, ignore_errors=True)
         has_trained = Milestone.TRAINING_ROLLOUT in results.milestones
@@ -62,7 +60,8 @@ def run(
             recipe, runner, out / _GENERATED, kept_out=kept_out, begun=begun, progress=progress
         )
         if recipe.sft and recipe.sft.data and not results.depend_on("sft.data"):
-            check_sft_data(recipe.sft, sets)  # Before the base is evaluated, which may take hours.
+            check_sft_data(recipe.sft, sets)  # Evaluating the base first might waste hours.
+        # Now that the tasks are known, they are checked against the folder too.
         entries = task_entries(sets.train)
         settled = entries.keys() | known.keys() if has_trained else ()
         found = {"tasks": entries, "sets": tuple(sets.gated), "left_out": dict(sets.left_out)}
@@ -70,7 +69,7 @@ def run(
         with recording_prompts(out) as record:
             for task in sets.train:
                 record(Prompt.of_task(task))
-        from shellcamp.runs.stages import run_stages
+        from shellcamp.runs.stages import run_stages  # This imports torch.
 
         asyncio.run(run_stages(runner, sets, out, progress))
         return read_outcome(out)

@@ -1,4 +1,4 @@
-"""A model's sizes, from what is on this machine. Nothing is downloaded, and torch is not needed."""
+"""Find a model's sizes from what is on this machine. Nothing is downloaded, and torch is not needed."""
 
 import json
 from contextlib import suppress
@@ -42,7 +42,7 @@ SHIPPED: dict[str, dict[str, Any]] = {
 
 
 class Shape(BaseModel):
-    """The text model of a config.json. Norms and biases are too small to count."""
+    """The sizes of a text model, as its config.json names them. Norms and biases are too small to count."""
 
     vocab_size: PositiveInt
     hidden_size: PositiveInt
@@ -67,6 +67,7 @@ class Shape(BaseModel):
 
     @property
     def attention_layers(self) -> int:
+        """The number of layers with full attention. The others are recurrent."""
         if self.layer_types:
             return sum(kind != "linear_attention" for kind in self.layer_types)
         return self.num_hidden_layers // self.full_attention_interval
@@ -81,61 +82,70 @@ class Shape(BaseModel):
 
     @property
     def cached(self) -> int:
-        """Numbers that a sampler keeps for each token."""
+        """How many numbers a sampler's cache keeps for each token."""
         return self.attention_layers * self._keys_and_values
 
     @property
     def mixer_widths(self) -> tuple[int, int]:
-        """Of all the projections of an attention layer, and of a recurrent one."""
+        """The summed widths of the projections of an attention layer, and those of a recurrent layer."""
         keys = self.linear_num_key_heads * self.linear_key_head_dim
         values = self.linear_num_value_heads * self.linear_value_head_dim
         queries = self.num_attention_heads * self._head_size
         gate = queries if values else 0  # Hybrid models gate their attention's output.
-        return 2 * queries + gate + self._keys_and_values, 2 * (
-            keys + self.linear_num_value_heads
-        ) + 3 * values
+        attention = 2 * queries + gate + self._keys_and_values
+        recurrent = 2 * (keys + self.linear_num_value_heads) + 3 * values
+        return attention, recurrent
 
     def mlp_width(self, *, active: bool) -> int:
-        if not (experts := self.num_experts or self.num_local_experts):
+        """Return the width of a layer's MLP, with all its experts or only those `active` for one token."""
+        experts = self.num_experts or self.num_local_experts
+        if not experts:
             return self.intermediate_size or 4 * self.hidden_size
-        each = self.moe_intermediate_size or self.intermediate_size
-        return each * (self.num_experts_per_tok if active else experts) + self.shared_expert_intermediate_size
+        per_expert = self.moe_intermediate_size or self.intermediate_size
+        counted = self.num_experts_per_tok if active else experts
+        return per_expert * counted + self.shared_expert_intermediate_size
 
     @property
     def head(self) -> int:
+        """The number of parameters in the output head. The embeddings have as many."""
         return self.vocab_size * self.hidden_size
 
     @property
     def body(self) -> int:
-        """Parameters in the layers."""
-        (attention, recurrent), layers = self.mixer_widths, self.num_hidden_layers
+        """The number of parameters in the layers."""
+        attention, recurrent = self.mixer_widths
+        layers = self.num_hidden_layers
         mixers = self.attention_layers * attention + (layers - self.attention_layers) * recurrent
         return self.hidden_size * (mixers + 3 * layers * self.mlp_width(active=False))
 
     @property
     def parameters(self) -> int:
+        """The number of parameters in the whole model."""
         return self.body + self.head * (1 if self.tie_word_embeddings else 2)
 
 
 def find_shape(name: str) -> Shape | None:
-    """From a folder, the Hugging Face cache or what ships. An adapter has its base's."""
-    with suppress(InputError):  # Loading the model will report it.
+    """Find a model's shape in its folder, the Hugging Face cache or `SHIPPED`. An adapter has its base's."""
+    with suppress(InputError):  # Loading the model will report a broken adapter.
         name, _ = layers_of(name)
     shipped = {key.lower(): value for key, value in SHIPPED.items()}
-    config = _read(name, "config.json") or shipped.get(name.lower(), {})
+    config = _read_config(name) or shipped.get(name.lower(), {})
     with suppress(ValueError, TypeError):
         merged = config | (config.get("text_config") or {})
         return Shape.model_validate({key: value for key, value in merged.items() if value is not None})
     return None
 
 
-def _read(name: str, file: str) -> dict[str, Any]:
+def _read_config(name: str) -> dict[str, Any]:
+    """Read a model's config.json from its folder or the cache. The result is empty if that fails."""
     with suppress(ImportError, OSError, ValueError):
-        path: object = Path(name, file).expanduser()
+        path: object = Path(name, "config.json").expanduser()
         if not Path(name).expanduser().is_dir():
             from huggingface_hub import try_to_load_from_cache
 
-            path = try_to_load_from_cache(name, file)
-        if isinstance(path, str | Path) and isinstance(found := json.loads(Path(path).read_bytes()), dict):
-            return found
+            path = try_to_load_from_cache(name, "config.json")
+        if isinstance(path, str | Path):
+            config = json.loads(Path(path).read_bytes())
+            if isinstance(config, dict):
+                return config
     return {}

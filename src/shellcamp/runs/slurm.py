@@ -1,4 +1,8 @@
-"""One sbatch script for a whole run: its GPU nodes, its Ray cluster and `shellcamp run`."""
+"""Write one sbatch script for a whole run: its GPU nodes, its Ray cluster and `shellcamp run`.
+
+The hosts are known only once the job starts, so the script finds them and passes them on with `--set`. With
+`[ray]` the job is heterogeneous: its first group has the GPU nodes, and its second the nodes for sandboxes.
+"""
 
 import json
 import os
@@ -21,6 +25,7 @@ list() { local IFS=,; set -- "${@/#/\"}"; echo "[${*/%/\"}]"; }
 address=$(getent ahostsv4 "${SLURMD_NODENAME:-$HOSTNAME}" | awk '$1 !~ /^127\./ { print $1; exit }') || true
 [ -n "$address" ] || address=$(hostname -I | awk '{ print $1 }')
 """
+"""Bash that sets `hosts` and this machine's `address`, and defines `list`, which prints a TOML list."""
 _RAY = r"""
 # Without the second, the head still reports that usage stats are off.
 export RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=none RAY_AUTH_MODE=token
@@ -42,48 +47,74 @@ for host in $(scontrol show hostnames "$SLURM_JOB_NODELIST_HET_GROUP_1"); do
     SRUN --het-group=1 --nodelist="$host" --chdir=/ "${ray[@]}" --address="$address:6379" </dev/null &
 done
 """.replace("SRUN", _SRUN)
+"""Bash that starts Ray's head on this machine, and a Ray node on each host of the second group."""
 
 
 @dataclass(frozen=True)
-class _Layout:
-    learner: int
-    vllm: int
-    """Nodes of its own."""
-    gpus: int
-    """On each node."""
+class _GpuAllocation:
+    """The GPU nodes that a job asks for."""
+
+    learner_nodes: int
+    vllm_nodes: int
+    """The nodes that only run vLLM. There are none if the servers run on the learner's."""
+    gpus_per_node: int
 
 
 def slurm_script(
     recipe: Recipe, source: str, overrides: Mapping[str, Any], out: Path, *, smoke: bool = False
 ) -> str:
-    """`recipe` is what `source` and `overrides` load as. The job runs in this folder, with this Python."""
-    layout = _layout(recipe)
-    words = ["--out", str(out), *["--smoke"] * smoke]
-    words += [word for key, value in overrides.items() for word in ("--set", f"{key}={_toml(value)}")]
-    launcher = [*_SRUN.split(), *["--het-group=0"] * bool(recipe.ray), "--nodelist={host}"]
-    apart = layout.learner + layout.vllm > 1
-    learner = f'$(list "${{hosts[@]:0:{layout.learner}}}")' if apart else "[]"
-    vllm = f'$(list "${{hosts[@]:{layout.learner}}}")' if layout.vllm else "[]"
-    placed = [f'"learner.hosts={learner}"', *[f'"vllm.hosts={vllm}"'] * bool(recipe.vllm)]
-    placed += ['"cluster.host=${address:-127.0.0.1}"', shlex.quote(f"cluster.launcher={_toml(launcher)}")]
-    placed += ['"ray.address=$address:6379"'] * bool(recipe.ray)
-    command = [f'"$python" -m shellcamp run {shlex.join(words)}', *(f"--set {each}" for each in placed)]
+    """Return the script of a job that runs in the current folder, with this Python.
+
+    `recipe` must be what `source` and `overrides` load as, since the job loads them again.
+    """
+    allocation = _allocate(recipe)
+    words = ["--out", str(out)]
+    if smoke:
+        words.append("--smoke")
+    for key, value in overrides.items():
+        words += ["--set", f"{key}={_toml(value)}"]
+    command = [f'"$python" -m shellcamp run {shlex.join(words)}']
+    command += [f"--set {setting}" for setting in _host_settings(recipe, allocation)]
+    command.append(f"-- {shlex.quote(source)}\n")
     return "\n".join(
         [
             "#!/bin/bash",
-            *(f"#SBATCH {option}" for option in _options(recipe, layout, out)),
+            *(f"#SBATCH {option}" for option in _sbatch_options(recipe, allocation, out)),
             # sbatch reads no option after the first command, so none can come from the user's text.
             "set -euo pipefail",
             f"cd {shlex.quote(os.getcwd())}",
             f"python={shlex.quote(sys.executable)}",
-            _HOSTS + _RAY * bool(recipe.ray),
-            " \\\n  ".join([*command, f"-- {shlex.quote(source)}\n"]),
+            _HOSTS + _RAY if recipe.ray else _HOSTS,
+            " \\\n  ".join(command),
         ]
     )
 
 
-def _layout(recipe: Recipe) -> _Layout:
-    most, learner = recipe.cluster.gpus_per_node, recipe.learner
+def _host_settings(recipe: Recipe, allocation: _GpuAllocation) -> list[str]:
+    """Return the overrides that put the run on the job's hosts, as words that bash is still to expand."""
+    learner_hosts = vllm_hosts = "[]"
+    if allocation.learner_nodes + allocation.vllm_nodes > 1:
+        learner_hosts = f'$(list "${{hosts[@]:0:{allocation.learner_nodes}}}")'
+    if allocation.vllm_nodes:
+        vllm_hosts = f'$(list "${{hosts[@]:{allocation.learner_nodes}}}")'
+    launcher = _SRUN.split()
+    if recipe.ray:
+        launcher.append("--het-group=0")
+    launcher.append("--nodelist={host}")
+
+    settings = [f'"learner.hosts={learner_hosts}"']
+    if recipe.vllm:
+        settings.append(f'"vllm.hosts={vllm_hosts}"')
+    settings += ['"cluster.host=${address:-127.0.0.1}"', shlex.quote(f"cluster.launcher={_toml(launcher)}")]
+    if recipe.ray:
+        settings.append('"ray.address=$address:6379"')
+    return settings
+
+
+def _allocate(recipe: Recipe) -> _GpuAllocation:
+    """Lay the learner and the vLLM servers out on nodes. They share one node if both fit on it."""
+    most = recipe.cluster.gpus_per_node
+    learner = recipe.learner
     vllm = recipe.vllm if recipe.vllm and not recipe.vllm.urls else None
     serving = vllm.servers * vllm.tensor_parallel if vllm else 0
     on_gpus = recipe.model.device != "cpu"
@@ -92,30 +123,33 @@ def _layout(recipe: Recipe) -> _Layout:
             raise InputError(
                 f"{keys} = {count} is more than cluster.gpus_per_node = {most}; raise that, or use more nodes"
             )
-    nodes, gpus = 0, max(learner.ranks, serving)
+    vllm_nodes = 0
+    gpus = max(learner.ranks, serving)
     if vllm and not vllm.share_gpu:
         if learner.nodes == vllm.nodes == 1 and learner.ranks + serving <= most:
             gpus = learner.ranks + serving
         else:
-            nodes = vllm.nodes
-    return _Layout(learner.nodes, nodes, gpus * on_gpus)
+            vllm_nodes = vllm.nodes
+    return _GpuAllocation(learner.nodes, vllm_nodes, gpus if on_gpus else 0)
 
 
-def _options(recipe: Recipe, layout: _Layout, out: Path) -> list[str]:
+def _sbatch_options(recipe: Recipe, allocation: _GpuAllocation, out: Path) -> list[str]:
     name = re.sub(r"[^\w.-]+", "-", f"shellcamp-{out.name}", flags=re.A)[:60]
-    whole = ["--ntasks-per-node=1", "--exclusive", "--mem=0"]
+    whole_nodes = ["--ntasks-per-node=1", "--exclusive", "--mem=0"]
     options = [f"--job-name={name}", "--requeue", "--open-mode=append"]
-    options += [f"--nodes={layout.learner + layout.vllm}", *whole]
-    options += [f"--gpus-per-node={layout.gpus}"] * bool(layout.gpus)
+    options += [f"--nodes={allocation.learner_nodes + allocation.vllm_nodes}", *whole_nodes]
+    if allocation.gpus_per_node:
+        options.append(f"--gpus-per-node={allocation.gpus_per_node}")
     if recipe.ray:
-        options += ["hetjob", f"--nodes={recipe.ray.nodes}", *whole, "--no-kill"]
+        options += ["hetjob", f"--nodes={recipe.ray.nodes}", *whole_nodes, "--no-kill"]
     return options
 
 
 def _toml(value: object) -> str:
-    """On one line, as `--set` reads it."""
+    """Write a value as TOML on one line, as `--set` reads it."""
     if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{_toml(key)} = {_toml(each)}" for key, each in value.items()) + "}"
+        return "{" + ", ".join(f"{_toml(key)} = {_toml(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple):
         return "[" + ", ".join(map(_toml, value)) + "]"
+    # JSON's strings are TOML's too, except that TOML wants the character DEL escaped.
     return json.dumps(value, ensure_ascii=False, default=str).replace("\x7f", "\\u007f")

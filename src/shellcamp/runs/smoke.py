@@ -1,4 +1,4 @@
-"""`run --smoke`: the same processes, model and images, for two steps of every stage."""
+"""Cut a recipe down for `run --smoke`: the same processes, model and images, but two steps per stage."""
 
 from typing import Any
 
@@ -13,6 +13,7 @@ _CAPS: dict[str, dict[str, int]] = {
     "rl": {"groups": 2, "group_size": 4, "eval_every": 2},
     "eval": {"attempts": 1},
 }
+"""For each table, the highest value that some of its keys may have."""
 # However few examples there are, a batch that holds them all makes each epoch one step.
 _TWO_STEPS = {"epochs": 2, "batch": 1024, "warmup": 0}
 _FIXED: dict[str, dict[str, Any]] = {
@@ -21,9 +22,11 @@ _FIXED: dict[str, dict[str, Any]] = {
     "distill": _TWO_STEPS | {"min_reward": 0},
     "rl": {"steps": 2, "warmup": 0, "flat_groups": "keep"},
 }
+"""For each stage that the recipe has, the values that some of its keys are given."""
 
 
 def cut_down(recipe: Recipe) -> Recipe:
+    """Return the recipe of a smoke run, which starts all that the full run would and ends soon."""
     data = recipe.model_dump()
     data["follows"] = recipe.follows  # No dump holds this key.
     data["sandbox"]["options"] = recipe.sandbox.options  # No dump holds them.
@@ -44,6 +47,9 @@ def cut_down(recipe: Recipe) -> Recipe:
 
 
 def _cap(table: dict[str, Any] | None, caps: dict[str, int]) -> None:
-    for key, value in (table or {}).items():
-        if table and key in caps:
-            table[key] = caps[key] if value is None else min(value, caps[key])
+    """Lower the table's values to their caps, in place. A value of None means no limit, so it is lowered."""
+    if table is None:
+        return
+    for key, cap in caps.items():
+        if key in table:
+            table[key] = cap if table[key] is None else min(table[key], cap)

@@ -1,4 +1,8 @@
-"""The stages of a run, on one trainer and one policy. Each skips what its folder already holds."""
+"""Take a run through its stages: base, SFT, distillation and RL, with an evaluation after each.
+
+All stages share one trainer, which holds the weights, and one policy, which samples from them. Each stage
+skips the work that its folder already holds.
+"""
 
 import asyncio
 import logging
@@ -33,9 +37,11 @@ from shellcamp.vllm.policy import follow_on_vllm
 
 logger = logging.getLogger(__name__)
 _MOST_DEV_ERRORS = 0.2
+"""A checkpoint gets no score on the development tasks if more than this share of its rollouts are errors."""
 
 
 async def run_stages(runner: Runner, tasks: TaskSets, out: Path, progress: Progress) -> None:
+    """Start the trackers, the trainer and the policy, and run the recipe's stages into `out`."""
     recipe = runner.recipe
     follow, folder = (follow_on_vllm, out / "logs") if recipe.vllm else (follow_locally, out / ".weights")
     # The user may edit their code while the run goes on with what it has loaded.
@@ -51,6 +57,8 @@ async def run_stages(runner: Runner, tasks: TaskSets, out: Path, progress: Progr
 
 @dataclass(frozen=True)
 class _Stages:
+    """The stages of one run, with all that they share."""
+
     runner: Runner
     tasks: TaskSets
     out: Path
@@ -66,7 +74,8 @@ class _Stages:
         await self._evaluate("base", None)
         for name, stage in (("sft", sft_stage), ("distill", distill_stage)):
             if getattr(recipe, name):
-                store, chat = self._store(name), self._chat
+                store = self._store(name)
+                chat = self._chat
                 await stage(
                     recipe, self.tasks, self.runner, chat, self.trainer, self.policy, store, self.progress
                 )
@@ -83,8 +92,9 @@ class _Stages:
         return StageStore(self.out / stage, partial(self.track, stage))
 
     async def _rl(self, settings: RlSettings) -> Path | None:
-        """Leaves the policy with the weights of the checkpoint that it returns."""
-        store, temperature = self._store("rl"), self.runner.recipe.sampling.temperature
+        """Run RL, and return its best checkpoint. The policy is left with that checkpoint's weights."""
+        store = self._store("rl")
+        temperature = self.runner.recipe.sampling.temperature
         source = GroupSource(self.tasks.mix, settings, self.runner, self.policy.responder, store.rollouts)
 
         async def on_dev(checkpoint: Path) -> float | None:
@@ -99,20 +109,23 @@ class _Stages:
         await RlLoop(
             source, settings, temperature, self.trainer, self.policy, store, self.progress, on_dev
         ).run()
-        if (best := store.keep_result()) and best != store.latest():
+        best = store.keep_result()
+        if best and best != store.latest():
             async with self.policy.learning():
                 await self.trainer.load(best)
             await self.policy.update(step_of(best))
         return best
 
     async def _evaluate(self, stage: str, checkpoint: Path | None) -> None:
+        """Evaluate the policy on every held-out set. It has the weights of `checkpoint`, or the base's."""
         sets = self.tasks.gated | {"unseen": self.tasks.unseen}
         parents = held_out_folders(self.out, list(self.tasks.gated)) | {"unseen": self.out / "unseen"}
         for name, tasks in sets.items():
             if tasks:
                 folder = parents[name] / stage
                 _set_aside_if_outdated(folder, checkpoint)
-                if (report := await self._report(tasks, folder, checkpoint, name)).fault:
+                report = await self._report(tasks, folder, checkpoint, name)
+                if report.fault:
                     raise ShellcampError(f"no rollout could be scored: {report.fault}")
                 step = step_of(checkpoint) if checkpoint else 0
                 self.track(parents[name].name, {"step": step, stage: report.mean})
@@ -125,7 +138,7 @@ class _Stages:
         title = f"{name if name in recipe.eval.sets else folder.parent.name} {folder.name}"
         weights = str(checkpoint) if checkpoint else recipe.model.name
         identity = await asyncio.to_thread(model_identity, weights)
-        trained = await asyncio.to_thread(contamination, tasks, weights)
+        overlap = await asyncio.to_thread(contamination, tasks, weights)
         runner = self.runner.with_agent(for_evaluation(recipe, name))
         model = nullcontext(self.policy.responder)
         return await roll_out_and_report(
@@ -136,13 +149,13 @@ class _Stages:
             folder,
             self.progress,
             title,
-            contamination=trained,
+            contamination=overlap,
             sources=self.sources[name],
         )
 
 
 def _set_aside_if_outdated(folder: Path, checkpoint: Path | None) -> None:
-    """When a finished run is given more steps, its old result stays, under its checkpoint's name."""
+    """Rename the evaluation of an earlier checkpoint, as when a finished run has been given more steps."""
     if checkpoint and (folder / MANIFEST).exists():
         evaluated = Path(read_manifest(folder).settings["model.name"]).name
         if evaluated != checkpoint.name:

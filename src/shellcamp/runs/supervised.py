@@ -28,6 +28,7 @@ from shellcamp.train.sft import check_unchanged, demonstrate, fit, is_finished
 from shellcamp.train.transcripts import transcribe
 
 _DATA = "data.json"
+"""The file in a stage's folder that counts its examples, and what was dropped for which reason."""
 
 
 async def sft_stage(
@@ -40,26 +41,31 @@ async def sft_stage(
     store: StageStore,
     progress: Progress,
 ) -> None:
+    """Train on replays of the training tasks' solutions, and on the conversations of `sft.data`."""
     settings = recipe.sft
     assert settings
 
     async def collect(examples: ExampleFile, tally: Tally) -> None:
-        if count := min(settings.demonstrations, settings.max_examples or settings.demonstrations):
+        count = min(settings.demonstrations, settings.max_examples or settings.demonstrations)
+        if count:
             for rollout in await demonstrate(tasks.train, count, runner, chat, store, tally):
                 for example in to_examples(rollout, 1):
                     examples.add(example)
         if settings.data:
-            with recording_prompts(store.path(0).parent) as record:
+            with recording_prompts(store.folder) as record:
                 await _add_data(
                     settings, _as_when_begun(tasks, store), chat, examples, tally, record, progress
                 )
 
-    await _stage("sft", recipe, collect, trainer, policy, store, progress)
+    await _collect_and_fit("sft", recipe, collect, trainer, policy, store, progress)
 
 
 def _as_when_begun(tasks: TaskSets, store: StageStore) -> TaskSets:
-    """Training that began with all of its data keeps it. The label then tells of any overlap."""
-    if store.latest() and HELD_OUT_ATTEMPT not in read_document(store.path(0).parent / _DATA)["dropped"]:
+    """Protect no held-out set if training has begun without dropping data for one, so that it can resume.
+
+    The label of an evaluation then tells of any overlap.
+    """
+    if store.latest() and HELD_OUT_ATTEMPT not in read_document(store.folder / _DATA)["dropped"]:
         return replace(tasks, protected=())
     return tasks
 
@@ -73,9 +79,12 @@ async def _add_data(
     record: Callable[[Prompt], object],
     progress: Progress,
 ) -> None:
-    # Reading is quick beside rendering, so bad data is refused before any of that.
-    total, solutions = check_sft_data(settings, tasks)["usable"], len(examples)
-    if (most := settings.max_examples or math.inf) <= solutions:
+    """Add the examples of `sft.data` after those of the solutions, up to `sft.max_examples` in all."""
+    # Reading is quick beside rendering, so bad data is refused before anything is rendered.
+    total = check_sft_data(settings, tasks)["usable"]
+    solutions = len(examples)
+    most = settings.max_examples or math.inf
+    if solutions >= most:
         return
     for done, conversation in enumerate(conversations(settings, tally, tasks.protected, tasks.train), 1):
         record(Prompt.of_conversation(conversation))
@@ -99,7 +108,7 @@ async def distill_stage(
     store: StageStore,
     progress: Progress,
 ) -> None:
-    """`policy` must have the trainer's weights."""
+    """Let the policy try some tasks, and train on its successes. It must have the trainer's weights."""
     settings = recipe.distill
     assert settings
 
@@ -124,21 +133,24 @@ async def distill_stage(
                 f"or teach more in [sft] first: {'. '.join(tally.lines())}"
             )
 
-    await _stage("distill", recipe, collect, trainer, policy, store, progress)
+    await _collect_and_fit("distill", recipe, collect, trainer, policy, store, progress)
 
 
 def _began_with_every_reply(tasks: Sequence[Task], settings: DistillSettings, store: StageStore) -> bool:
-    """Release 0.1.0 trained on flawed replies too. A stage that it left half done ends on the same data."""
+    """Tell whether the stage has begun to train on flawed replies too, as release 0.1.0 did.
+
+    Such a stage must end on the same data.
+    """
     if not store.latest():
         return False
-    with closing(ExampleFile(store.path(0).parent)) as examples:
+    with closing(ExampleFile(store.folder)) as examples:
         for task in tasks:
             for example in successes(task, settings, store.rollouts, Tally(), every_reply=True):
                 examples.add(example)
         return bool(store.resume().get("data") == examples.digest)
 
 
-async def _stage(
+async def _collect_and_fit(
     stage: str,
     recipe: Recipe,
     collect: Callable[[ExampleFile, Tally], Awaitable[None]],
@@ -147,20 +159,23 @@ async def _stage(
     store: StageStore,
     progress: Progress,
 ) -> None:
-    settings, folder = getattr(recipe, stage), store.path(0).parent
-    if (latest := store.latest()) and is_finished(settings, store):
+    """Train on the examples that `collect` adds. If the stage is finished, only load its result."""
+    settings = getattr(recipe, stage)
+    latest = store.latest()
+    if latest and is_finished(settings, store):
         async with policy.learning():
             await trainer.load(latest)
         return
-    with closing(ExampleFile(folder)) as examples:
-        await collect(examples, tally := Tally())
+    with closing(ExampleFile(store.folder)) as examples:
+        tally = Tally()
+        await collect(examples, tally)
         check_unchanged(examples, store)
         sizes = {
             "examples": len(examples),
             "tokens": examples.tokens,
             "trained_tokens": examples.trained_tokens,
         }
-        write_document(folder / _DATA, sizes | tally.summary())
+        write_document(store.folder / _DATA, sizes | tally.summary())
         tally.warn(stage)
         async with policy.learning():
             await fit(stage, examples, settings, recipe.seed, trainer, store, progress)

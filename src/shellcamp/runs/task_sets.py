@@ -1,4 +1,7 @@
-"""The tasks of a run: read or generated, selected, and checked before any image is built."""
+"""Gather the tasks of a run: read or generate them, select among them, and keep the sets apart.
+
+All checks are made before any image is built.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +15,7 @@ from shellcamp.core.tally import Tally
 from shellcamp.core.task import Task
 from shellcamp.factory.curriculum.generate import choose_families, generate_tasks, wanted_families
 from shellcamp.factory.sets.trainable import fit_to_train, refuse_canaries
-from shellcamp.recipe import Recipe, SftSettings
+from shellcamp.recipe import CurriculumSettings, Recipe, SftSettings
 from shellcamp.recipe.loading import for_evaluation
 from shellcamp.rollout.runner import Runner
 from shellcamp.tasks.discover import OPENENV, load_set
@@ -24,18 +27,26 @@ from shellcamp.train.order import WeightedSet
 
 HELD_OUT = "held_out"
 """The name of the set that `[tasks]` holds out, as opposed to those of `[eval.sets]`."""
+_MAIN = ""
+"""The name of the main training set, `tasks.train`, beside those of `tasks.mix`."""
+
+_Sets = dict[str, list[Task]]
+"""The tasks of several sets, by the sets' names."""
 
 
 @dataclass(frozen=True)
 class TaskSets:
+    """All tasks of a run, by what they are used for."""
+
     mix: Sequence[WeightedSet]
+    """The training sets, each with its share of RL's groups."""
     dev: Sequence[Task]
-    """For choosing among RL's checkpoints."""
+    """The tasks on which RL chooses among its checkpoints."""
     held_out: Sequence[Task]
     unseen: Sequence[Task]
-    """From families that training never meets."""
+    """Held-out tasks from families that training never meets."""
     skipped: int
-    """Training tasks that cannot run."""
+    """How many training tasks cannot run."""
     named: Mapping[str, Sequence[Task]] = field(default_factory=dict)
     """The sets of `[eval.sets]`."""
     protected: Sequence[HeldOutIndex] = ()
@@ -45,6 +56,7 @@ class TaskSets:
 
     @property
     def train(self) -> list[Task]:
+        """The tasks of all training sets."""
         return [task for weighted in self.mix for task in weighted.tasks]
 
     @property
@@ -69,12 +81,14 @@ def prepare_tasks(
     Training must not meet the tasks of `kept_out` either, which will judge its result later. `begun` has
     the digests of the tasks that the run has begun to train on. They stay, so that it can resume.
     """
-    settings, paths = recipe.tasks, task_sources(recipe, folder)
+    settings = recipe.tasks
+    paths = task_sources(recipe, folder)
     training, evaluated = _read_sets(recipe, paths)
-    sources = {"": paths["train"]} | {name: mixed.path for name, mixed in settings.mix.items()}
+    sources = {_MAIN: paths["train"]} | {name: mixed.path for name, mixed in settings.mix.items()}
     unfit = 0
     for name, source in sources.items():
-        if name or settings.train:  # A generated task has no audit.
+        has_own_path = name != _MAIN or settings.train
+        if has_own_path:  # A generated task has no audit.
             kept = fit_to_train(training[name], settings, source, begun, progress)
             unfit += len(training[name]) - len(kept)
             training[name] = kept
@@ -84,8 +98,9 @@ def prepare_tasks(
             training[name] = in_tiers(training[name], tiers, source, "tasks.train_tiers")
 
     # The checks come before any limit, so that a smoke run is refused where the full one would be.
-    dev, candidates = evaluated["dev"], list(chain(*training.values()))
-    gated = [task for name, tasks in evaluated.items() if name != "dev" for task in tasks]
+    dev = evaluated["dev"]
+    gated = list(chain(*(tasks for name, tasks in evaluated.items() if name != "dev")))
+    candidates = list(chain(*training.values()))
     protected = [HeldOutIndex(tasks, candidates) for tasks in (*evaluated.values(), kept_out) if tasks]
     training = {
         name: without_copies(tasks, protected, sources[name], begun) for name, tasks in training.items()
@@ -99,20 +114,12 @@ def prepare_tasks(
     warn_of_relatives(dev, "development", gated)
     refuse_canaries(trained, [*dev, *gated, *kept_out], progress)
 
-    mix, skipped = [], 0
-    for name in sorted(training):
-        tasks = limited(training[name], settings.limit, recipe.seed)
-        if name:
-            tasks = [task.model_copy(update={"name": f"{name}/{task.name}"}) for task in tasks]
-        if tasks:
-            # Training builds its images as it goes, since a run may meet few of its tasks.
-            usable = [task for task in runner.admit(tasks, build=False) if not task.refusal]
-            mix.append(WeightedSet(usable, settings.mix[name].weight if name else 1))
-            skipped += len(tasks) - len(usable)
+    mix, skipped = _admit_for_training(training, recipe, runner)
     for name, tasks in evaluated.items():
-        if tasks := limited(tasks, limit_of(recipe, name), recipe.seed):
+        if tasks:
+            chosen = limited(tasks, limit_of(recipe, name), recipe.seed)
             evaluator = runner.with_agent(for_evaluation(recipe, name))
-            evaluated[name] = evaluator.admit(tasks, build=build, progress=progress)
+            evaluated[name] = evaluator.admit(chosen, build=build, progress=progress)
     return TaskSets(
         mix,
         evaluated["dev"],
@@ -125,18 +132,36 @@ def prepare_tasks(
     )
 
 
-def _read_sets(
-    recipe: Recipe, paths: Mapping[str, str]
-) -> tuple[dict[str, list[Task]], dict[str, list[Task]]]:
-    """Return the training sets and the evaluated ones by name. `tasks.train` has the empty name."""
-    settings, openenv = recipe.tasks, recipe.tasks.openenv
+def _admit_for_training(training: _Sets, recipe: Recipe, runner: Runner) -> tuple[list[WeightedSet], int]:
+    """Apply `tasks.limit` to each training set. Return the tasks that can run, and how many cannot."""
+    mix = []
+    skipped = 0
+    for name in sorted(training):
+        tasks = limited(training[name], recipe.tasks.limit, recipe.seed)
+        weight: float = 1
+        if name != _MAIN:
+            tasks = [task.model_copy(update={"name": f"{name}/{task.name}"}) for task in tasks]
+            weight = recipe.tasks.mix[name].weight
+        if tasks:
+            # Training builds its images as it goes, since a run may meet few of its tasks.
+            usable = [task for task in runner.admit(tasks, build=False) if not task.refusal]
+            mix.append(WeightedSet(usable, weight))
+            skipped += len(tasks) - len(usable)
+    return mix, skipped
+
+
+def _read_sets(recipe: Recipe, paths: Mapping[str, str]) -> tuple[_Sets, _Sets]:
+    """Read the training sets and the evaluated ones, and choose among their tasks by name and by tier."""
+    settings = recipe.tasks
+    openenv = settings.openenv
     found = {name: load_set(path, openenv, name) if path else [] for name, path in paths.items()}
     mixed = {name: load_set(mixed.path, openenv, "train") for name, mixed in settings.mix.items()}
     if share := settings.held_out_share:  # This comes first, so that no selection moves a family.
         found["train"], found[HELD_OUT] = hold_out(found["train"], share, paths["train"])
     sources = {name: path or "the held-out share" for name, path in paths.items()}
     for name, named in recipe.eval.sets.items():
-        found[name], sources[name] = load_set(named.path, openenv, HELD_OUT), named.path
+        found[name] = load_set(named.path, openenv, HELD_OUT)
+        sources[name] = named.path
         require_matches(found[name], named.select, named.path, f"eval.sets.{name}.select")
     require_matches(chain(*found.values(), *mixed.values()), settings.select, "the recipe", "tasks.select")
     require_tiers(chain(*found.values(), *mixed.values()), settings.tiers, "the recipe")
@@ -146,67 +171,92 @@ def _read_sets(
 
     found = {name: chosen(tasks, globs_of(recipe, name), sources[name]) for name, tasks in found.items()}
     mixed = {name: chosen(tasks, settings.select, settings.mix[name].path) for name, tasks in mixed.items()}
-    return {"": found.pop("train")} | mixed, found
+    training = {_MAIN: found.pop("train")} | mixed
+    return training, found
 
 
 def globs_of(recipe: Recipe, name: str) -> Sequence[str]:
+    """Return the globs that select the tasks of a set: its own if it has any, or else `tasks.select`."""
     named = recipe.eval.sets.get(name)
     return named.select if named and named.select else recipe.tasks.select
 
 
 def limit_of(recipe: Recipe, name: str) -> int | None:
+    """Return the most tasks to take from a set: its own limit if it has one, or else `tasks.limit`."""
     named = recipe.eval.sets.get(name)
     return named.limit if named and named.limit else recipe.tasks.limit
 
 
 def task_sources(recipe: Recipe, folder: Path) -> dict[str, str]:
-    """Where each set is, or "" if the run has none. Those to generate are written to `folder`."""
-    tasks, selects = recipe.tasks, bool(recipe.rl and recipe.rl.eval_every)
-    paths = {
-        "train": tasks.train,
-        "dev": tasks.dev if selects else "",
-        "held_out": tasks.held_out,
-        "unseen": "",
-    }
-    if (share := tasks.held_out_share) and (tasks.held_out or tasks.generate or not tasks.train):
+    """Return the source of the sets `train`, `dev`, `held_out` and `unseen`, or "" where the run has none.
+
+    A set without a path comes from the recipe's OpenEnv servers, or else is generated into `folder` now.
+    """
+    tasks = recipe.tasks
+    share = tasks.held_out_share
+    if share and (tasks.held_out or tasks.generate or not tasks.train):
         raise InputError(
             f"tasks.held_out_share = {share:g} needs tasks.train, and replaces tasks.held_out and "
             "[tasks.generate]; drop those, or set it to 0"
         )
-    trains = bool((recipe.sft and recipe.sft.demonstrations) or recipe.distill or recipe.rl)
-    needs_held_out = not share and not recipe.eval.sets
+    is_used = {
+        "train": bool((recipe.sft and recipe.sft.demonstrations) or recipe.distill or recipe.rl),
+        "dev": bool(recipe.rl and recipe.rl.eval_every),
+        "held_out": not share and not recipe.eval.sets,
+    }
+    paths = {
+        "train": tasks.train,
+        "dev": tasks.dev if is_used["dev"] else "",
+        "held_out": tasks.held_out,
+        "unseen": "",
+    }
     if tasks.openenv and tasks.openenv.has_servers:
-        for name, wanted in (("train", trains), ("dev", selects), ("held_out", needs_held_out)):
-            if wanted and not paths[name]:
+        for name, used in is_used.items():
+            if used and not paths[name]:
                 paths[name] = OPENENV
-    if plan := tasks.generate:
-        unseen = choose_families(plan.unseen)
-        trained = [name for name in wanted_families(plan.families, plan.kinds) if name not in unseen]
-        if not trained:
-            raise InputError("tasks.generate.unseen leaves no family to train on; shorten it")
-        if selects and plan.split == "dev" and not (tasks.dev or tasks.held_out):
-            raise InputError("rl.eval_every chooses on the dev split; set tasks.generate.split to 'test'")
-        for name, families, split, count in (
-            ("train", trained, "train", plan.train),
-            ("dev", trained if selects else [], "dev", plan.held_out),
-            ("held_out", trained, plan.split, plan.held_out),
-            ("unseen", unseen, plan.split, plan.held_out),
-        ):
-            if families and count and not paths[name]:
-                generate_tasks(folder / name, count=count, split=split, seed=recipe.seed, families=families)
-                paths[name] = str(folder / name)
-    for name, needed in (("train", trains and not tasks.mix), ("dev", selects), ("held_out", needs_held_out)):
-        if needed and not paths[name]:
+    if tasks.generate:
+        paths |= _generate_missing(recipe, tasks.generate, paths, folder, with_dev=is_used["dev"])
+    for name, used in is_used.items():
+        has_source = paths[name] or (name == "train" and tasks.mix)
+        if used and not has_source:
             generate = "raise tasks.generate.held_out" if tasks.generate else "add [tasks.generate]"
             raise InputError(f"the recipe has no {name} tasks; set tasks.{name}, or {generate}")
     return paths
 
 
+def _generate_missing(
+    recipe: Recipe, curriculum: CurriculumSettings, paths: Mapping[str, str], folder: Path, *, with_dev: bool
+) -> dict[str, str]:
+    """Generate each set that has no path into `folder`, and return the paths of the new sets."""
+    unseen = choose_families(curriculum.unseen)
+    trained = [name for name in wanted_families(curriculum.families, curriculum.kinds) if name not in unseen]
+    if not trained:
+        raise InputError("tasks.generate.unseen leaves no family to train on; shorten it")
+    if with_dev and curriculum.split == "dev" and not (recipe.tasks.dev or recipe.tasks.held_out):
+        raise InputError("rl.eval_every chooses on the dev split; set tasks.generate.split to 'test'")
+    generated = {}
+    for name, families, split, count in (
+        ("train", trained, "train", curriculum.train),
+        ("dev", trained if with_dev else [], "dev", curriculum.held_out),
+        ("held_out", trained, curriculum.split, curriculum.held_out),
+        ("unseen", unseen, curriculum.split, curriculum.held_out),
+    ):
+        if families and count and not paths[name]:
+            generate_tasks(folder / name, count=count, split=split, seed=recipe.seed, families=families)
+            generated[name] = str(folder / name)
+    return generated
+
+
 def check_sft_data(settings: SftSettings, tasks: TaskSets) -> dict[str, Any]:
-    """Read `sft.data` through, and count. What fits the context shows only once a tokenizer is loaded."""
-    tally, usable = Tally(), 0
+    """Read `sft.data` through, refuse it if nothing is usable, and return the counts.
+
+    Whether a conversation fits the context shows only later, once a tokenizer is loaded.
+    """
+    tally = Tally()
+    usable = 0
     for _ in conversations(settings, tally, tasks.protected, tasks.train):
-        if (usable := usable + 1) == settings.max_examples:
+        usable += 1
+        if usable == settings.max_examples:
             break
     if settings.data and not usable:
         raise nothing_to_train_on(tally)

@@ -32,7 +32,7 @@ class UnusedKey:
 
     key: str
     message: str
-    """It names the file, the key and what the key needs."""
+    """The message for the user, which names the file, the key and what the key needs."""
 
 
 def need_of(recipe: Recipe, key: str, purpose: Purpose, *, in_file: bool = False) -> str:
@@ -79,6 +79,7 @@ def refuse_unused_keys(unused: Iterable[UnusedKey], was_begun_with: Callable[[st
 
 
 def _given_values(recipe: Recipe) -> dict[str, Any]:
+    """Return the values that the recipe sets itself, by dotted key."""
     given = flatten(recipe.model_dump(mode="json", exclude_unset=True))
     if recipe.sandbox.options:  # No dump holds them.
         given["sandbox.options"] = recipe.sandbox.options
@@ -86,6 +87,7 @@ def _given_values(recipe: Recipe) -> dict[str, Any]:
 
 
 def _is_used_by_the_file(source: str | Path | None, key: str, purpose: Purpose) -> bool:
+    """Tell whether the key has an effect in the recipe's file alone, before any override."""
     try:
         return not need_of(read_recipe(source, None), key, purpose, in_file=True)
     except InputError:  # The file is complete only with the overrides, so nothing can be told from it.

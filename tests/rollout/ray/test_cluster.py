@@ -299,7 +299,7 @@ async def test_nodes_that_cannot_start_or_build_hold_nothing_up(monkeypatch):
             assert not (await cluster.ready(task)).refusal
             for each in tried:
                 await seats.enter_async_context(cluster.reserve(task, each))
-    assert {node.member.name for (node,) in tried} == {"a", "b", "c"} - {asked[1]}
+    assert {node.info.name for (node,) in tried} == {"a", "b", "c"} - {asked[1]}
 
 
 def test_a_dry_run_needs_no_cluster_and_a_missing_one_is_named(monkeypatch):
@@ -334,7 +334,7 @@ def test_a_node_drops_the_longest_unused_files_but_none_in_use(monkeypatch, tmp_
         for key in "bcde":
             kept.put(key, archive)
     assert sorted(path.name for path in kept.folder.iterdir() if path.is_dir()) == ["a", "d", "e"]
-    with pytest.raises(node_cache.NotCached):
+    with pytest.raises(node_cache.MissingBundle):
         kept.hold("b")
     before = parcel.key()
     Path("t/solution/solve.sh").chmod(0o755)

@@ -1,4 +1,4 @@
-"""All that is asked of Ray: which nodes there are, one object on each, and calls to it."""
+"""All that is asked of Ray: joining a cluster, listing its nodes, and calling one actor on each."""
 
 import asyncio
 import logging
@@ -14,6 +14,8 @@ from shellcamp.core.errors import SandboxError, ShellcampError
 from shellcamp.core.extras import require_extra
 
 _CALLS_AT_ONCE = 100_000  # The driver keeps the real bound.
+_CONNECT_SECONDS = 30
+_GIST_CHARACTERS = 300
 
 
 class NodeLost(SandboxError):
@@ -22,14 +24,19 @@ class NodeLost(SandboxError):
 
 @dataclass(frozen=True)
 class NodeInfo:
+    """What Ray says about one node."""
+
     id: str
     name: str
+    """The node's name in messages."""
     weight: float
+    """How much the node has of `ray.resource`, which decides its share of the rollouts."""
 
 
 def _ray() -> Any:
+    """Import Ray, set up so that it contacts nothing outside the cluster."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    # Else Ray finds its address by routing to a public DNS server. A driver has its own node's.
+    # Without this, Ray finds its address by routing to a public DNS server. A driver has its own node's.
     os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     require_extra("ray", "[ray] in a recipe", "ray")
     import ray
@@ -38,15 +45,15 @@ def _ray() -> Any:
 
 
 def connect(address: str) -> None:
-    """Once for a process. It never starts a cluster."""
+    """Join the cluster at `address`, unless this process has joined one. It never starts a cluster."""
     ray = _ray()
     if ray.is_initialized():
         return
-    on_term = signal.getsignal(signal.SIGTERM)
+    on_term = signal.getsignal(signal.SIGTERM)  # Ray replaces this handler, so it is put back below.
     try:
-        if address != "auto":  # Ray would try for many minutes.
+        if address != "auto":  # Ray would try a dead address for many minutes.
             host, _, port = address.rpartition(":")
-            socket.create_connection((host.strip("[]"), int(port)), timeout=30).close()
+            socket.create_connection((host.strip("[]"), int(port)), timeout=_CONNECT_SECONDS).close()
         ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
     except Exception as error:
         raise ShellcampError(
@@ -59,29 +66,32 @@ def connect(address: str) -> None:
 
 
 def live_nodes(resource: str) -> list[NodeInfo]:
-    """The live nodes that have it. Blocks."""
-    return [
-        NodeInfo(node["NodeID"], f"{node['NodeManagerHostname']} ({node['NodeID'][:6]})", weight)
-        for node in _ray().nodes()
-        if node["Alive"] and (weight := node["Resources"].get(resource))
-    ]
+    """Return the live nodes that have some of a resource. This blocks while the cluster's head is asked."""
+    nodes = []
+    for node in _ray().nodes():
+        if node["Alive"] and node["Resources"].get(resource):
+            name = f"{node['NodeManagerHostname']} ({node['NodeID'][:6]})"
+            nodes.append(NodeInfo(node["NodeID"], name, node["Resources"][resource]))
+    return nodes
 
 
 class ActorClient:
-    """To an object on one node, which ends when this process does. Any event loop may call it."""
+    """Starts an actor on one node, and calls it from any event loop. The actor ends with this process."""
 
-    def __init__(self, member: NodeInfo, kind: type) -> None:
+    def __init__(self, node: NodeInfo, actor_class: type) -> None:
         ray = self._ray = _ray()
-        there = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(member.id, soft=False)
+        there = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node.id, soft=False)
         options = {"num_cpus": 0, "max_concurrency": _CALLS_AT_ONCE, "scheduling_strategy": there}
-        self._actor, self._name = ray.remote(kind).options(**options).remote(), member.name
+        self._actor = ray.remote(actor_class).options(**options).remote()
+        self._name = node.name
         self.lost: str | None = None
+        """Why the actor is gone, once it is."""
 
     async def call(self, *arguments: object) -> Any:
-        """What its `handle` returns. Cancelling this does not stop that."""
+        """Return what the actor's method `handle` returns. Cancelling this call does not stop that method."""
         if not self.lost:
             answer = asyncio.wrap_future(self._actor.handle.remote(*arguments).future())
-            answer.add_done_callback(lambda done: done.cancelled() or done.exception())
+            answer.add_done_callback(retrieve_exception)
             try:
                 return await asyncio.shield(answer)
             except self._ray.exceptions.RayTaskError as error:  # The process and its other calls are sound.
@@ -91,13 +101,21 @@ class ActorClient:
         raise NodeLost(f"node {self._name} was lost ({self.lost})")
 
     def end(self, reason: str) -> None:
-        """Its sandboxes end with it, and its calls fail."""
+        """Kill the actor. Its sandboxes end with it, and its calls fail with `NodeLost`."""
         if not self.lost:
             self.lost = reason
             with suppress(Exception):  # Ray may be gone too.
                 self._ray.kill(self._actor)
 
 
+def retrieve_exception(future: "asyncio.Future[Any]") -> None:
+    """Look at a finished future's exception, so that asyncio does not log it if nobody awaits the future."""
+    if not future.cancelled():
+        future.exception()
+
+
 def _gist(error: Exception) -> str:
-    last = (str(error).strip().splitlines() or [type(error).__name__])[-1]
-    return last.partition(" Worker exit type:")[0].strip()[:300]  # Guesses at the cause would follow.
+    """Return the last line of one of Ray's long messages, without the guesses at its cause."""
+    lines = str(error).strip().splitlines()
+    last = lines[-1] if lines else type(error).__name__
+    return last.partition(" Worker exit type:")[0].strip()[:_GIST_CHARACTERS]

@@ -1,4 +1,4 @@
-"""Files of the driver that a node needs, as tar archives that keep links, modes and odd names."""
+"""Bundle the driver's files that a node needs, as tar archives that keep links, modes and odd names."""
 
 import hashlib
 import os
@@ -22,30 +22,39 @@ else:
     from backports import tarfile
 
 CHUNK_BYTES = 8 << 20
+"""An archive is sent in pieces of this size."""
 
 
 @dataclass(frozen=True)
 class FileBundle:
+    """Some entries of a folder, with all that lies below them. Nothing is read until it is needed."""
+
     root: Path
     names: tuple[str, ...]
-    """Entries of `root`."""
+    """The entries of `root` that belong to the bundle."""
     followed: frozenset[Path] = frozenset()
-    """Links that stand for their targets. All others stay links."""
+    """The links that are replaced by their targets. All others stay links."""
     owners: bool = False
+    """Whether files keep their owners, if this process is root. Otherwise they all belong to root."""
     digest: str = ""
+    """The digest of the task that the files belong to, if they do."""
 
     def _entries(self) -> Iterator[tuple[str, str]]:
-        """Each one's name in the archive, and the path to read."""
+        """Yield each entry's name in the archive and the path to read, with a folder before its content."""
         stack = sorted(self.names, reverse=True)
         while stack:
-            path = self.root / (name := stack.pop())
+            name = stack.pop()
+            path = self.root / name
             source = os.path.realpath(path) if path in self.followed and path.exists() else str(path)
             yield name, source
             if os.path.isdir(source) and not os.path.islink(source):
-                stack += sorted((f"{name}/{each}" for each in os.listdir(source)), reverse=True)
+                stack += sorted((f"{name}/{child}" for child in os.listdir(source)), reverse=True)
 
     def key(self) -> str:
-        """Changes with the files. A task's digest alone would miss run bits and the targets of links."""
+        """Return the name under which nodes cache the bundle, which changes whenever a file does.
+
+        A task's digest alone would miss the permission to execute and the targets of links.
+        """
         key = hashlib.sha256(ascii((self.root, self.digest)).encode())
         for name, source in self._entries():
             status = os.lstat(source)
@@ -53,6 +62,7 @@ class FileBundle:
         return key.hexdigest()[:32]
 
     def pack(self) -> IO[bytes]:
+        """Write the archive to a temporary file, and return that file open at its start."""
         file = scratch_file()
         with tarfile.TarFile(fileobj=file, mode="w") as archive:
             for name, source in self._entries():
@@ -71,13 +81,14 @@ class FileBundle:
 
 
 def unpack(file: IO[bytes], folder: Path) -> None:
-    """Unfiltered, since `pack` made it: nothing in it lies below a link."""
+    """Unpack an archive that `pack` made. It needs no filter, since none of its entries lies below a link."""
     file.seek(0)
     with tarfile.TarFile(fileobj=file) as archive:
         archive.extractall(folder, numeric_owner=True, filter="fully_trusted")
 
 
 def of_folder(folder: Path) -> FileBundle:
+    """Bundle all that a folder holds."""
     return FileBundle(folder, tuple(os.listdir(folder)))
 
 
@@ -88,40 +99,44 @@ def origin(task: Task) -> Path:
 
 
 def of_task(task: Task, *, built_in: bool) -> FileBundle:
-    """Collect a task's files. Unless the environment is `built_in`, it may read any file of the folder."""
+    """Bundle a task's files. Unless the environment is `built_in`, it may read any file of the folder."""
     kind = kind_of(task)
     if not kind.has_folder:  # The `Task` itself holds the rest.
         files = kind.attachments(task)
         return FileBundle(origin(task).parent, tuple(file.name for file in files), frozenset(files))
     names = [name for name in os.listdir(task.path) if kind.is_needed_to_run(name) or not built_in]
-    named = {task.path / name for name in names}
+    # A link is followed if it is an entry of the folder, or lies on the way to a path that the task names.
+    followed = {task.path / name for name in names}
 
-    def note(path: Path) -> Path:
-        named.update((path, *path.parents))
+    def follow(path: Path) -> Path:
+        followed.update((path, *path.parents))
         return path
 
-    _with_paths(task, note)
-    return FileBundle(task.path, tuple(names), frozenset(named), digest=task.digest)
+    _map_paths(task, follow)
+    return FileBundle(task.path, tuple(names), frozenset(followed), digest=task.digest)
 
 
 def moved(task: Task, folder: Path) -> Task:
+    """Return the task with all its paths pointing into `folder`, where its bundle has been unpacked."""
+
     def move(path: Path) -> Path:
         return folder / (path.relative_to(task.path) if kind_of(task).has_folder else path.name)
 
-    there: Task = _with_paths(task, move)
+    there: Task = _map_paths(task, move)
     return there
 
 
-def _with_paths(value: Any, change: Callable[[Path], Path]) -> Any:
+def _map_paths(value: Any, change: Callable[[Path], Path]) -> Any:
+    """Return a copy of `value` in which `change` is applied to every path, at any depth."""
     if isinstance(value, BaseModel):
-        return value.model_copy(update={name: _with_paths(each, change) for name, each in value})
+        return value.model_copy(update={name: _map_paths(field, change) for name, field in value})
     if isinstance(value, tuple):
-        return tuple(_with_paths(each, change) for each in value)
+        return tuple(_map_paths(item, change) for item in value)
     return change(value) if isinstance(value, Path) else value
 
 
 def of_image(reference: str) -> FileBundle | None:
-    """If it names a folder or a tarball on this machine."""
+    """Bundle a substitute image, if `reference` names a folder or a tarball on this machine."""
     path = Path(reference).expanduser()
     if reference == "host" or not path.exists():
         return None
@@ -130,17 +145,21 @@ def of_image(reference: str) -> FileBundle | None:
 
 
 def of_code(reference: str) -> FileBundle:
-    """The modules and packages of the working folder that are loaded once this one is."""
+    """Load the user's own environment, and bundle all loaded modules and packages of the working folder."""
     load_object("rollout.environment", reference)
-    here, names = Path.cwd(), set()
+    here = Path.cwd()
+    names = set()
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
         top = name.partition(".")[0]
-        for entry in (top, f"{top}.py") if isinstance(file, str) and top != "shellcamp" else ():
-            if Path(str(file)).is_relative_to(here / entry):
+        if not isinstance(file, str) or top == "shellcamp":
+            continue
+        for entry in (top, f"{top}.py"):
+            if Path(file).is_relative_to(here / entry):
                 names.add(entry)
     return FileBundle(here, tuple(names), frozenset(here / name for name in names))
 
 
 def unreadable(error: OSError) -> InputError:
+    """Make the error for a file of a bundle that cannot be read."""
     return InputError(f"{error.filename}: cannot be read, so no node can be sent it ({error.strerror})")

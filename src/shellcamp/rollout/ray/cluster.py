@@ -1,4 +1,9 @@
-"""Which node gets a task's files and images, and which runs a rollout."""
+"""Decide which node gets a task's files and images, and which node runs each rollout.
+
+A task is prepared ahead on one node, where its rollouts then go first, so that its images are built once.
+When that node has its share of the rollouts, the next one goes to the least loaded node, which then prepares
+the task too.
+"""
 
 import asyncio
 import math
@@ -27,31 +32,30 @@ _PREPARE_TRIES = 3
 
 
 class Cluster:
-    """Its state belongs to an event loop of its own, since callers come with none or with several."""
+    """Makes environments on a cluster's nodes, in the place of an `EnvironmentMaker`.
+
+    Its state belongs to an event loop on a thread of its own, since callers have no loop or different ones.
+    """
 
     def __init__(self, recipe: Recipe, settings: RaySettings) -> None:
-        self._recipe, self._settings = recipe, settings
+        self._recipe = recipe
+        self._settings = settings
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._shipments: dict[Path, asyncio.Task[TaskBundle]] = {}
-
-    def _submit(self, work: Callable[..., Coroutine[Any, Any, T]], *arguments: object) -> Future[T]:
-        if self._loop is None:  # Only now, so that a dry run needs no cluster.
-            self._members = NodePool(self._recipe, self._settings)
-            actors.connect(self._settings.address)
-            self._loop = asyncio.new_event_loop()
-            threading.Thread(target=_serve, args=[self._loop], name="shellcamp-ray", daemon=True).start()
-            self._watching = asyncio.run_coroutine_threadsafe(self._members.watch(), self._loop)
-        return asyncio.run_coroutine_threadsafe(work(*arguments), self._loop)
+        self._bundles: dict[Path, asyncio.Task[TaskBundle]] = {}
 
     def admit(self, tasks: Sequence[Task], *, build: bool, progress: Progress) -> list[Task]:
-        terminal = not self._recipe.rollout.environment
-        admitted = [checked_for_anywhere(task, self._recipe.sandbox) if terminal else task for task in tasks]
+        """Return the tasks, with a `refusal` on each that cannot run. With `build`, also prepare them."""
+        admitted = list(tasks)
+        if not self._recipe.rollout.environment:
+            admitted = [checked_for_anywhere(task, self._recipe.sandbox) for task in tasks]
         return built(admitted, self.prepare, progress) if build else admitted
 
     def prepare(self, task: Task) -> Future[None]:
+        """Start to prepare a task on one node. The future fails with InputError if the task cannot run."""
         return self._submit(self._prepare, task)
 
     async def ready(self, task: Task) -> Task:
+        """Wait until a node has prepared the task. If it cannot run, it comes back with a `refusal`."""
         work = self.prepare(task)
         try:
             await asyncio.wrap_future(work)
@@ -59,96 +63,125 @@ class Cluster:
             return refused(task, error)
         return task
 
-    async def _shipment(self, task: Task) -> TaskBundle:
-        def make() -> TaskBundle:
-            parcel = bundles.of_task(task, built_in=not self._recipe.rollout.environment)
-            return TaskBundle(task, parcel, parcel.key())
+    @asynccontextmanager
+    async def reserve(self, task: Task, tried: list[object]) -> AsyncIterator[EnvironmentFactory]:
+        """Hold a slot on a node for one try, and yield what makes the environment there.
 
-        if bundles.origin(task) not in self._shipments:
-            self._shipments[bundles.origin(task)] = asyncio.create_task(asyncio.to_thread(make))
+        A node that is not in `tried` is preferred, and the chosen node is added to that list.
+        """
+        if task.refusal:
+            yield _refuse
+            return
+        slot = object()
+        try:
+            environment = await asyncio.wrap_future(self._submit(self._place, task, tried, slot))
+            yield lambda _: environment
+        finally:
+            if self._loop:
+                self._loop.call_soon_threadsafe(self._release, slot)
+
+    def close(self) -> None:
+        """End our processes on all nodes, and stop the event loop."""
+        if loop := self._loop:
+            self._submit(self._pool.close).result()
+            self._loop = None
+            self._bundles = {}
+            loop.call_soon_threadsafe(loop.stop)
+
+    def _submit(self, work: Callable[..., Coroutine[Any, Any, T]], *arguments: object) -> Future[T]:
+        """Run a coroutine on the cluster's loop. Only this joins the cluster, so a dry run needs none."""
+        if self._loop is None:
+            self._pool = NodePool(self._recipe, self._settings)
+            actors.connect(self._settings.address)
+            self._loop = asyncio.new_event_loop()
+            threading.Thread(target=_run_loop, args=[self._loop], name="shellcamp-ray", daemon=True).start()
+            self._watching = asyncio.run_coroutine_threadsafe(self._pool.watch(), self._loop)
+        return asyncio.run_coroutine_threadsafe(work(*arguments), self._loop)
+
+    # The methods below run on the cluster's loop.
+
+    async def _bundle(self, task: Task) -> TaskBundle:
+        """Return the task with its files, which are listed only once."""
+
+        def make() -> TaskBundle:
+            files = bundles.of_task(task, built_in=not self._recipe.rollout.environment)
+            return TaskBundle(task, files, files.key())
+
+        origin = bundles.origin(task)
+        if origin not in self._bundles:
+            self._bundles[origin] = asyncio.create_task(asyncio.to_thread(make))
         try:
             # The files are the same each time, but training may give the task other limits.
-            return replace(await asyncio.shield(self._shipments[bundles.origin(task)]), task=task)
+            return replace(await asyncio.shield(self._bundles[origin]), task=task)
         except OSError as error:
             raise bundles.unreadable(error) from error
 
     async def _prepare(self, task: Task) -> None:
-        """On one node, where its rollouts then go first. Raises InputError if it cannot run."""
-        shipment = await self._shipment(task)
+        bundle = await self._bundle(task)
         tried: list[NodeClient] = []
         for _ in range(_PREPARE_TRIES):  # After that the rollout meets the fault, and records it.
             nodes = await self._untried(tried)
-            if any(node.holds(task) for node in nodes):
+            if any(node.is_ready_for(task) for node in nodes):
                 break
-            known = [node for node in nodes if node.knows(task)]
-            tried.append(node := min(known or nodes, key=self._outlook))
-            if not known:
+            begun = [node for node in nodes if node.has_begun(task)]
+            node = min(begun or nodes, key=self._expected_load)
+            tried.append(node)
+            if not begun:
                 node.expected.add(bundles.origin(task))
             with suppress(SandboxError, OSError):
-                if refusal := await asyncio.shield(node.prepare(shipment)):
+                if refusal := await asyncio.shield(node.prepare(bundle)):
                     node.expected.discard(bundles.origin(task))
                     raise InputError(refusal)
                 break
 
+    async def _place(self, task: Task, tried: list[object], slot: object) -> RemoteEnvironment:
+        """Choose a node for one rollout, take a slot there, and wait until the node is ready for the task."""
+        bundle = await self._bundle(task)
+        nodes = await self._untried(tried)
+        for node in nodes:
+            node.expected.discard(bundles.origin(task))
+        chosen = self._ready_node(task, nodes, shares=1) or min(nodes, key=_load)
+        chosen.running.add(slot)
+        while not chosen.is_ready_for(task):
+            ended, _ = await asyncio.wait([chosen.prepare(bundle)], timeout=_SPILL_SECONDS)
+            if chosen.is_ready_for(task):
+                break
+            if ended and not any(node.is_ready_for(task) for node in nodes):
+                break  # The preparation failed, and so will the rollout.
+            chosen.running.discard(slot)
+            if ended:  # Another node has the images, so this one is at fault.
+                nodes.remove(chosen)
+                chosen = self._ready_node(task, nodes, shares=1) or min(nodes, key=_load)
+            else:  # The preparation is slow, so a node that is ready may take twice its share.
+                chosen = self._ready_node(task, nodes, shares=2) or chosen
+            chosen.running.add(slot)
+        tried.append(chosen)
+        return RemoteEnvironment(chosen, bundle)
+
+    def _release(self, slot: object) -> None:
+        for node in self._pool.usable():
+            node.running.discard(slot)
+
     async def _untried(self, tried: Sequence[object]) -> list[NodeClient]:
-        nodes = await self._members.some()
+        """Return the usable nodes that are not in `tried`, or all of them if every one has been tried."""
+        nodes = await self._pool.wait_for_nodes()
         return [node for node in nodes if node not in tried] or nodes
 
-    def _outlook(self, node: NodeClient) -> float:
-        each = self._recipe.rl.group_size if self._recipe.rl else self._recipe.eval.attempts
-        return (len(node.running) + each * (len(node.expected) + 1)) / node.member.weight
+    def _ready_node(self, task: Task, nodes: Sequence[NodeClient], shares: int) -> NodeClient | None:
+        """Return the least loaded node that is ready for the task and runs under `shares` times its share."""
+        ready = [node for node in nodes if node.is_ready_for(task) and not node.actor.lost]
+        free = [node for node in ready if len(node.running) < shares * self._share(node)]
+        return min(free, key=_load, default=None)
 
     def _share(self, node: NodeClient) -> int:
-        total = sum(each.member.weight for each in {node, *self._members.now()})
-        return math.ceil(self._recipe.rollout.concurrency * node.member.weight / total)
+        """Return how many of the rollouts that may run at once are the node's, by its weight."""
+        total = sum(other.info.weight for other in {node, *self._pool.usable()})
+        return math.ceil(self._recipe.rollout.concurrency * node.info.weight / total)
 
-    async def _place(self, task: Task, tried: list[object], seat: object) -> RemoteEnvironment:
-        shipment, nodes = await self._shipment(task), await self._untried(tried)
-        for each in nodes:
-            each.expected.discard(bundles.origin(task))
-
-        def holder(shares: int) -> NodeClient | None:
-            free = [n for n in nodes if n.holds(task) and len(n.running) < shares * self._share(n)]
-            return min((each for each in free if not each.link.lost), key=_load, default=None)
-
-        (node := holder(1) or min(nodes, key=_load)).running.add(seat)
-        while not node.holds(task):
-            ended, _ = await asyncio.wait([node.prepare(shipment)], timeout=_SPILL_SECONDS)
-            if node.holds(task) or (ended and not any(each.holds(task) for each in nodes)):
-                break  # If it failed, so does the rollout.
-            node.running.discard(seat)
-            if ended:  # Another node has the images, so this one is at fault.
-                nodes.remove(node)
-                node = holder(1) or min(nodes, key=_load)
-            else:
-                node = holder(2) or node
-            node.running.add(seat)
-        tried.append(node)
-        return RemoteEnvironment(node, shipment)
-
-    @asynccontextmanager
-    async def reserve(self, task: Task, tried: list[object]) -> AsyncIterator[EnvironmentFactory]:
-        """For one try, on a node that is not in `tried` if there is one. It is added there."""
-        if task.refusal:
-            yield _refuse
-            return
-        seat = object()
-        try:
-            environment = await asyncio.wrap_future(self._submit(self._place, task, tried, seat))
-            yield lambda _: environment
-        finally:
-            if self._loop:
-                self._loop.call_soon_threadsafe(self._leave, seat)
-
-    def _leave(self, seat: object) -> None:
-        for node in self._members.now():
-            node.running.discard(seat)
-
-    def close(self) -> None:
-        if loop := self._loop:
-            self._submit(self._members.close).result()
-            self._loop, self._shipments = None, {}
-            loop.call_soon_threadsafe(loop.stop)
+    def _expected_load(self, node: NodeClient) -> float:
+        """Return the node's load with all rollouts of the tasks that it was given ahead, and of one more."""
+        per_task = self._recipe.rl.group_size if self._recipe.rl else self._recipe.eval.attempts
+        return (len(node.running) + per_task * (len(node.expected) + 1)) / node.info.weight
 
 
 def _refuse(task: Task) -> NoReturn:
@@ -156,9 +189,10 @@ def _refuse(task: Task) -> NoReturn:
 
 
 def _load(node: NodeClient) -> float:
-    return (len(node.running) + 1) / node.member.weight
+    """Return the node's rollouts for each unit of its weight, if it took one more."""
+    return (len(node.running) + 1) / node.info.weight
 
 
-def _serve(loop: asyncio.AbstractEventLoop) -> None:
-    with asyncio.Runner(loop_factory=lambda: loop):  # It ends what is left running.
+def _run_loop(loop: asyncio.AbstractEventLoop) -> None:
+    with asyncio.Runner(loop_factory=lambda: loop):  # On exit, the runner cancels what is left running.
         loop.run_forever()

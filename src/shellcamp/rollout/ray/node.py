@@ -1,4 +1,4 @@
-"""The driver's handle on one node."""
+"""The driver's client for one node, which sends it files and has it prepare tasks."""
 
 import asyncio
 import uuid
@@ -10,9 +10,9 @@ from typing import Any
 from shellcamp.core.errors import SandboxError
 from shellcamp.core.task import Task
 from shellcamp.rollout.ray import bundles
-from shellcamp.rollout.ray.actors import ActorClient, NodeInfo
+from shellcamp.rollout.ray.actors import ActorClient, NodeInfo, retrieve_exception
 from shellcamp.rollout.ray.bundles import FileBundle
-from shellcamp.rollout.ray.node_cache import NotCached
+from shellcamp.rollout.ray.node_cache import MissingBundle
 from shellcamp.rollout.ray.worker import NodeSetup, NodeWorker, SerializedError
 
 _PREPARING_AT_ONCE = 16
@@ -23,70 +23,85 @@ class TaskBundle:
     """A task with its files."""
 
     task: Task
-    parcel: FileBundle
+    files: FileBundle
     key: str
+    """The key of `files`, which is computed only once."""
 
 
 class NodeClient:
-    def __init__(self, member: NodeInfo) -> None:
-        self.member, self.link = member, ActorClient(member, NodeWorker)
+    """Starts a `NodeWorker` on a node, calls it, and remembers which tasks it has prepared."""
+
+    def __init__(self, info: NodeInfo) -> None:
+        self.info = info
+        self.actor = ActorClient(info, NodeWorker)
         self.running: set[object] = set()
+        """A token for each rollout that holds a slot on the node."""
         self.expected: set[Path] = set()
-        """Tasks that it was given ahead, and that have yet to run."""
-        self._prepared: dict[Path, asyncio.Task[str | None]] = {}
-        self._turns = asyncio.Semaphore(_PREPARING_AT_ONCE)
+        """The origins of the tasks that the node was given ahead, and that have yet to run."""
+        self._preparations: dict[Path, asyncio.Task[str | None]] = {}
+        self._preparing = asyncio.Semaphore(_PREPARING_AT_ONCE)
 
     async def call(self, method: str, *arguments: object) -> Any:
-        if isinstance(answer := await self.link.call(method, *arguments), SerializedError):
+        """Call the worker's method `_METHOD`, and return its result or raise its error."""
+        answer = await self.actor.call(method, *arguments)
+        if isinstance(answer, SerializedError):
             raise answer.error()
         return answer
 
-    async def set_up(self, setup: NodeSetup, needs: dict[str, FileBundle]) -> None:
+    async def set_up(self, setup: NodeSetup, needed: dict[str, FileBundle]) -> None:
+        """Check the worker's version and set it up. Of the `needed` bundles, it is sent those it lacks."""
         await self.call("greet", setup.version)
         while True:
             try:
                 await self.call("set_up", setup)
                 return
-            except NotCached as missing:
-                await self._send(missing.args[0], needs[missing.args[0]])
+            except MissingBundle as missing:
+                key = missing.args[0]
+                await self._send(key, needed[key])
 
-    async def with_files(self, shipment: TaskBundle, method: str, *arguments: object) -> Any:
-        """A call that needs a task's files, which are sent if the node lacks them."""
-        with suppress(NotCached):
-            return await self.call(method, *arguments, shipment.task, shipment.key)
-        await self._send(shipment.key, shipment.parcel)
-        return await self.call(method, *arguments, shipment.task, shipment.key)
+    async def call_with_files(self, bundle: TaskBundle, method: str, *arguments: object) -> Any:
+        """Make a call that needs a task's files, and send them first if the node lacks them."""
+        with suppress(MissingBundle):
+            return await self.call(method, *arguments, bundle.task, bundle.key)
+        await self._send(bundle.key, bundle.files)
+        return await self.call(method, *arguments, bundle.task, bundle.key)
 
-    async def _send(self, key: str, parcel: FileBundle) -> None:
+    async def _send(self, key: str, files: FileBundle) -> None:
         name = uuid.uuid4().hex
         try:
-            with await asyncio.to_thread(parcel.pack) as archive:
+            with await asyncio.to_thread(files.pack) as archive:
                 while chunk := archive.read(bundles.CHUNK_BYTES):
                     await self.call("write", name, chunk)
-            await self.call("shelve", name, key)
+            await self.call("unpack", name, key)
         except OSError as error:
-            raise SandboxError(f"cannot send {parcel.root} to node {self.member.name}: {error}") from error
+            raise SandboxError(f"cannot send {files.root} to node {self.info.name}: {error}") from error
         finally:
             await self.call("drop", name)
 
-    def knows(self, task: Task) -> bool:
-        """It is ready here, or refused, or will be."""
-        work = self._prepared.get(bundles.origin(task))
-        return work is not None and not (work.done() and (work.cancelled() or work.exception()))
+    def has_begun(self, task: Task) -> bool:
+        """Tell whether the node is preparing the task, or has prepared or refused it. A fault is neither."""
+        work = self._preparations.get(bundles.origin(task))
+        if work is None:
+            return False
+        has_failed = work.done() and (work.cancelled() or work.exception())
+        return not has_failed
 
-    def holds(self, task: Task) -> bool:
-        work = self._prepared.get(bundles.origin(task))
-        return work is not None and self.knows(task) and work.done() and not work.result()
+    def is_ready_for(self, task: Task) -> bool:
+        """Tell whether the node has the task's files and images."""
+        if not self.has_begun(task):
+            return False
+        work = self._preparations[bundles.origin(task)]
+        return work.done() and not work.result()
 
-    def prepare(self, shipment: TaskBundle) -> "asyncio.Task[str | None]":
-        """Gives the reason for which the node refuses it, if any."""
-        origin = bundles.origin(shipment.task)
-        if not self.knows(shipment.task):
-            work = self._prepared[origin] = asyncio.create_task(self._prepare(shipment))
-            work.add_done_callback(lambda done: done.cancelled() or done.exception())
-        return self._prepared[origin]
+    def prepare(self, bundle: TaskBundle) -> "asyncio.Task[str | None]":
+        """Have the node prepare a task, unless it has begun to. The result is its refusal, if it has one."""
+        origin = bundles.origin(bundle.task)
+        if not self.has_begun(bundle.task):
+            self._preparations[origin] = asyncio.create_task(self._prepare(bundle))
+            self._preparations[origin].add_done_callback(retrieve_exception)
+        return self._preparations[origin]
 
-    async def _prepare(self, shipment: TaskBundle) -> str | None:
-        async with self._turns:
-            refusal: str | None = await self.with_files(shipment, "prepare")
+    async def _prepare(self, bundle: TaskBundle) -> str | None:
+        async with self._preparing:
+            refusal: str | None = await self.call_with_files(bundle, "prepare")
             return refusal

@@ -1,4 +1,4 @@
-"""Which nodes can be used, as they come and go."""
+"""Follow which nodes of the cluster can be used, as they come and go."""
 
 import asyncio
 import logging
@@ -15,78 +15,95 @@ from shellcamp.rollout.ray.node import NodeClient
 from shellcamp.rollout.ray.worker import NodeSetup
 
 logger = logging.getLogger(__name__)
-_POLL_SECONDS, _REJOIN_SECONDS = 1, 5
+_POLL_SECONDS = 1
+_REJOIN_SECONDS = 5
+"""How long to wait before a node whose worker was lost gets a new one."""
+_STOP_SECONDS = 10
 
 
 class NodePool:
+    """Keeps a worker running on every live node. All of its tables are by the nodes' ids."""
+
     def __init__(self, recipe: Recipe, settings: RaySettings) -> None:
         self._settings = settings
-        self._setup, self._needs = _setup(recipe)
+        self._setup, self._needed = _node_setup(recipe)
         self._nodes: dict[str, NodeClient] = {}
-        self._usable: dict[str, NodeClient] = {}
-        self._tending: dict[str, asyncio.Task[None]] = {}
+        self._were_set_up: dict[str, NodeClient] = {}
+        self._monitors: dict[str, asyncio.Task[None]] = {}
         self._unfit: set[str] = set()
+        """The nodes that could not be set up, which are not tried again."""
         self._faults: dict[str, str] = {}
         self._last_fault = ""
-        self._gathered = False
+        self._has_started = False
+        """Whether the first wait for nodes is over. From then on, one node is enough."""
         self._deadline: float | None = None
 
     async def watch(self) -> None:
+        """Ask the cluster's head for its nodes again and again, until this is cancelled."""
         while True:
             try:
                 found = await asyncio.to_thread(actors.live_nodes, self._settings.resource)
             except Exception as error:  # The nodes that we have may well go on.
                 self._last_fault = f"the cluster's head does not answer ({error})"
             else:
-                self._update({member.id: member for member in found})
+                self._update({info.id: info for info in found})
             await asyncio.sleep(_POLL_SECONDS)
 
     def _update(self, alive: dict[str, NodeInfo]) -> None:
-        for gone in self._tending.keys() - alive.keys():
-            del self._tending[gone]
-            self._nodes[gone].link.end("Ray reports it dead")
+        """Give up the nodes that are gone, and start a worker on each live node that has none."""
+        for gone in self._monitors.keys() - alive.keys():
+            del self._monitors[gone]
+            self._nodes[gone].actor.end("Ray reports it dead")
         for new in alive.keys() - self._unfit:
-            if new not in self._tending or self._tending[new].done():
+            if new not in self._monitors or self._monitors[new].done():
                 self._nodes[new] = NodeClient(alive[new])
-                self._tending[new] = asyncio.create_task(self._tend(self._nodes[new]))
+                self._monitors[new] = asyncio.create_task(self._monitor(self._nodes[new]))
 
-    async def _tend(self, node: NodeClient) -> None:
-        """Once this ends, a node that is still there gets a new process."""
-        member = node.member
+    async def _monitor(self, node: NodeClient) -> None:
+        """Set a node up, and ping it until its worker is lost. After that, `_update` may start a new one."""
+        info = node.info
         try:
-            await node.set_up(self._setup, self._needs)
-            self._usable[member.id] = node
+            await node.set_up(self._setup, self._needed)
+            self._were_set_up[info.id] = node
             while True:
                 await asyncio.sleep(_POLL_SECONDS)
-                await node.call("drop", "")  # Any call fails once the process is gone.
+                await node.call("ping")
         except NodeLost as error:
             fault = str(error)
         except Exception as error:
-            fault = f"node {member.name} cannot be used: {error}"
-            self._unfit.add(member.id)
-            node.link.end(fault)
-        if fault != self._faults.get(member.id):
+            fault = f"node {info.name} cannot be used: {error}"
+            self._unfit.add(info.id)
+            node.actor.end(fault)
+        if fault != self._faults.get(info.id):
             logger.warning("%s", fault)
-        self._faults[member.id] = self._last_fault = fault
+        self._faults[info.id] = self._last_fault = fault
         await asyncio.sleep(_REJOIN_SECONDS)
 
-    def now(self) -> list[NodeClient]:
-        return [node for node in self._usable.values() if not node.link.lost]
+    def usable(self) -> list[NodeClient]:
+        """Return the nodes that can take a rollout now."""
+        return [node for node in self._were_set_up.values() if not node.actor.lost]
 
-    async def some(self) -> list[NodeClient]:
-        """At first, waits for as many as the recipe names, and for all that are about to be ready."""
+    async def wait_for_nodes(self) -> list[NodeClient]:
+        """Return the usable nodes once there are some. Raise an error if `ray.wait` passes without any.
+
+        The first time, also wait for as many nodes as the recipe names, and for all that are being set up.
+        """
+        settings = self._settings
         while True:
-            self._deadline = self._deadline or time.monotonic() + self._settings.wait
-            nodes, late = self.now(), time.monotonic() > self._deadline
-            heard = len(self._usable.keys() | self._faults.keys())
-            settled = heard >= max(self._settings.nodes, len(self._tending))
-            if nodes and (self._gathered or settled or late):
-                self._gathered, self._deadline = True, None
+            self._deadline = self._deadline or time.monotonic() + settings.wait
+            nodes = self.usable()
+            is_late = time.monotonic() > self._deadline
+            answered = len(self._were_set_up.keys() | self._faults.keys())
+            all_answered = answered >= max(settings.nodes, len(self._monitors))
+            if nodes and (self._has_started or all_answered or is_late):
+                self._has_started = True
+                self._deadline = None
                 return nodes
-            if settled and self._tending and self._tending.keys() <= self._unfit and not self._usable:
+            all_unfit = self._monitors and self._monitors.keys() <= self._unfit
+            if all_answered and all_unfit and not self._were_set_up:
                 raise ShellcampError(self._last_fault)
-            if late:
-                settings, why = self._settings, f" ({self._last_fault})" * bool(self._last_fault)
+            if is_late:
+                why = f" ({self._last_fault})" if self._last_fault else ""
                 raise ShellcampError(
                     f"no Ray node with the resource {settings.resource!r} could be used for "
                     f"{settings.wait:g} s{why}; start one and run the same command again, or raise ray.wait"
@@ -94,27 +111,31 @@ class NodePool:
             await asyncio.sleep(0.1)
 
     async def close(self) -> None:
+        """Cancel all work on the cluster's event loop, ask the workers to stop, and then kill them."""
         for work in asyncio.all_tasks() - {asyncio.current_task()}:  # The loop is the cluster's alone.
             work.cancel()
         with suppress(TimeoutError):
-            async with asyncio.timeout(10):
-                await asyncio.gather(*(node.call("stop") for node in self.now()), return_exceptions=True)
+            async with asyncio.timeout(_STOP_SECONDS):
+                await asyncio.gather(*(node.call("stop") for node in self.usable()), return_exceptions=True)
         for node in self._nodes.values():
-            node.link.end("the run is over")
+            node.actor.end("the run is over")
 
 
-def _setup(recipe: Recipe) -> tuple[NodeSetup, dict[str, bundles.FileBundle]]:
-    needs: dict[str, bundles.FileBundle] = {}
+def _node_setup(recipe: Recipe) -> tuple[NodeSetup, dict[str, bundles.FileBundle]]:
+    """Return what every node is told, and the bundles that it needs for that, by their keys."""
+    needed: dict[str, bundles.FileBundle] = {}
 
-    def need(parcel: bundles.FileBundle) -> str:
+    def add(files: bundles.FileBundle) -> str:
         try:
-            needs[key := parcel.key()] = parcel
+            key = files.key()
         except OSError as error:
             raise bundles.unreadable(error) from error
+        needed[key] = files
         return key
 
     substitutes = {name: bundles.of_image(reference) for name, reference in recipe.sandbox.images.items()}
-    images = {name: (need(parcel), parcel.names[0]) for name, parcel in substitutes.items() if parcel}
-    code = need(bundles.of_code(own)) if (own := recipe.rollout.environment) else None
+    images = {name: (add(files), files.names[0]) for name, files in substitutes.items() if files}
+    own = recipe.rollout.environment
+    code = add(bundles.of_code(own)) if own else None
     variables = {name: os.environ[name] for name in recipe.sandbox.allow_env if name in os.environ}
-    return NodeSetup(recipe, version("shellcamp"), variables, images, code), needs
+    return NodeSetup(recipe, version("shellcamp"), variables, images, code), needed

@@ -18,52 +18,58 @@ from shellcamp.sandbox import archives
 
 
 class RemoteEnvironment:
-    """Always `Stepped` and `Inspected`. The node fills in for an environment that is not."""
+    """An `Environment` that passes every call on to a node.
 
-    def __init__(self, node: NodeClient, shipment: TaskBundle) -> None:
-        self._node, self._shipment = node, shipment
-        self._name, self._numbers = uuid.uuid4().hex, itertools.count()
-        self._view = EnvironmentState()
+    It is always `Stepped` and `Inspected`, since the node fills in for an environment that is not.
+    """
+
+    def __init__(self, node: NodeClient, bundle: TaskBundle) -> None:
+        self._node = node
+        self._bundle = bundle
+        self._name = uuid.uuid4().hex
+        self._call_numbers = itertools.count()
+        self._state = EnvironmentState()
         self._opening: asyncio.Task[None] | None = None
         self._artifacts: IO[bytes] | None = None
         self._faults: list[str] = []
 
     @property
     def instruction(self) -> str:
-        return self._view.instruction
+        return self._state.instruction
 
     @property
     def tools(self) -> Sequence[Tool]:
-        return self._view.tools
+        return self._state.tools
 
     @property
     def warnings(self) -> Sequence[str]:
-        return self._view.warnings
+        return self._state.warnings
 
     @property
     def agent_seconds(self) -> float | None:
-        return self._view.agent_seconds
+        return self._state.agent_seconds
 
     @property
     def tampering(self) -> Sequence[str]:
-        return self._view.tampering
+        return self._state.tampering
 
     @property
     def notes(self) -> Sequence[str]:
-        return (*self._view.notes, *self._faults)
+        return (*self._state.notes, *self._faults)
 
     async def _use(self, method: str, *arguments: object) -> Any:
-        number = next(self._numbers)
+        """Call a method of the environment on the node. Cancelling this call cancels the work there too."""
+        number = next(self._call_numbers)
         try:
-            result, self._view = await self._node.call("use", self._name, number, method, *arguments)
+            result, self._state = await self._node.call("use", self._name, number, method, *arguments)
         except asyncio.CancelledError:
-            with suppress(NodeLost):  # Grading meets that again.
+            with suppress(NodeLost):  # Grading will meet the lost node again.
                 await self._node.call("cancel", self._name, number)
             raise
         return result
 
     async def start(self) -> None:
-        self._opening = asyncio.create_task(self._node.with_files(self._shipment, "open", self._name))
+        self._opening = asyncio.create_task(self._node.call_with_files(self._bundle, "open", self._name))
         await asyncio.shield(self._opening)
         await self._use("start")
 
@@ -79,7 +85,8 @@ class RemoteEnvironment:
     async def next_step(self) -> bool:
         if await self._use("next_step"):
             return True
-        try:  # Here, since `save_artifacts` cannot wait for the node.
+        # The artifacts are fetched now, since `save_artifacts` is not async and cannot wait for the node.
+        try:
             if await self._node.call("pack_artifacts", self._name):
                 self._artifacts = archives.scratch_file()
                 while chunk := await self._node.call("read", self._name):
@@ -89,7 +96,7 @@ class RemoteEnvironment:
         return False
 
     def save_artifacts(self, folder: Path) -> None:
-        shutil.rmtree(folder, ignore_errors=True)  # Those of an earlier try.
+        shutil.rmtree(folder, ignore_errors=True)  # An earlier try may have left artifacts.
         if self._artifacts and not self._faults:
             try:
                 archives.unpack(self._artifacts, folder)
@@ -100,6 +107,6 @@ class RemoteEnvironment:
         if self._artifacts:
             self._artifacts.close()
         if self._opening:
-            await asyncio.wait([self._opening])  # Else it could open after it was closed.
+            await asyncio.wait([self._opening])  # Otherwise it could open after it was closed.
             with suppress(NodeLost):  # A verdict that was given stands.
                 await self._node.call("close", self._name)
