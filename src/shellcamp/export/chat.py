@@ -1,4 +1,8 @@
-"""`sft` and `dpo`: the best attempts at each task, and pairs of a better and a worse one."""
+"""The formats `sft` and `dpo`: the best attempts at each task, and pairs of a better and a worse attempt.
+
+Both write chat messages as TRL reads them. A rollout is one conversation, or several if its agent rewrote
+the history. A reply is called complete if it is neither empty nor cut short by a token limit.
+"""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,201 +12,265 @@ from typing import Any
 
 from shellcamp.core.records import Message, Rollout, Tool
 from shellcamp.export.files import Row, write_rows
-from shellcamp.export.source import DataExport, Entry, Source, Unfit
+from shellcamp.export.source import DataExport, IndexedRollout, RolloutSource, UnusableRollout
 from shellcamp.formats.conversations import Conversation, Origin, flaw_of, from_rollout, reply_flaw
 from shellcamp.models.wire import message_to_wire, tool_to_wire
 
 _ROUNDING = 1e-9
-"""0.7 - 0.2 is a little less than 0.5."""
-_UNSOUND = "reply that is empty or was cut short"
-_MALFORMED = "has a malformed tool call, which a chat row cannot hold"
+"""The tolerance in comparing rewards. In floating point, 0.7 - 0.2 is a little less than 0.5."""
+_INCOMPLETE_REPLY = "reply that is empty or was cut short"
 
 
 @dataclass(frozen=True)
-class _Facts:
-    prompt: bytes
-    replies: bytes
-    malformed: bool
-    teaches: bool
-    whole: bool
-    """No reply is empty or was cut short."""
+class _ChatFacts:
+    """What the choice among attempts needs to know of a rollout's conversations."""
+
+    prompt_digest: bytes
+    replies_digest: bytes
+    has_malformed_call: bool
+    has_trainable_reply: bool
+    is_complete: bool
+    """Whether all replies are complete."""
 
 
-def export_sft(source: Source, out: Path, per_task: int | None = None, min_reward: float = 1) -> DataExport:
+_Entry = IndexedRollout[_ChatFacts]
+
+
+# Supervised rows.
+
+
+def export_sft(
+    source: RolloutSource, out: Path, per_task: int | None = None, min_reward: float = 1
+) -> DataExport:
+    """Write the distinct attempts that scored at least `min_reward`, the best of each task first."""
+
     def rows() -> Iterator[Row]:
         for task, entries in source.index(_facts_for_sft).items():
-            kept: set[bytes] = set()
-            for entry in sorted(
-                entries, key=lambda entry: (-entry.reward, not entry.facts.whole, entry.rank)
-            ):
-                if flaw := _unfit_to_imitate(entry, min_reward):
-                    source.drop(flaw, [entry])
-                elif (mark := entry.facts.prompt + entry.facts.replies) in kept:
-                    source.drop("repeats another attempt", [entry])
-                elif len(kept) == per_task:
-                    source.drop("is beyond --per-task", [entry])
-                else:
-                    kept.add(mark)
-                    about = {"task": task, "attempt": entry.key.attempt, "reward": entry.reward}
-                    yield from (row | about for row in _chat_rows(source, entry))
+            for entry in _best_attempts(source, entries, per_task, min_reward):
+                about = {"task": task, "attempt": entry.key.attempt, "reward": entry.reward}
+                for row in _sft_rows(source, entry):
+                    yield row | about
 
-    return source.result("sft", out, write_rows(rows(), out, source))
+    return source.finish("sft", out, write_rows(rows(), out, source))
 
 
-def _chat_rows(source: Source, entry: Entry[_Facts]) -> Iterator[Row]:
-    for line in map(_sound_start, _lines(source.load(entry))):
-        if trained := _trained(line):
-            messages = _wire(line.messages)
-            for index, message in enumerate(messages):
-                if message["role"] == "assistant" and index not in trained:
-                    message["weight"] = 0
-            yield {"messages": messages, "tools": _schemas(line.tools)}
-    if not entry.facts.whole:
-        source.tally.change(f"ends before its first {_UNSOUND}", entry.place)
+def _facts_for_sft(rollout: Rollout) -> _ChatFacts:
+    conversations = _conversations(rollout)
+    return _facts(conversations, [_complete_start(conversation) for conversation in conversations])
 
 
-def _first_unsound(line: Conversation) -> int | None:
-    """Find the first reply that is empty or was cut short, be it the model's own or a copy."""
-    for index, message in enumerate(line.messages):
-        is_empty = not (message.content or message.tool_calls)
-        if message.role == "assistant" and (is_empty or index in line.cut_short):
-            return index
-    return None
+def _best_attempts(
+    source: RolloutSource, entries: Sequence[_Entry], per_task: int | None, min_reward: float
+) -> Iterator[_Entry]:
+    """Yield the attempts at one task that are exported, and count the others as dropped."""
+    kept: set[bytes] = set()
+    for entry in sorted(entries, key=lambda entry: (-entry.reward, not entry.facts.is_complete, entry.rank)):
+        digest = entry.facts.prompt_digest + entry.facts.replies_digest
+        if reason := _why_not_imitate(entry, min_reward):
+            source.drop(reason, [entry])
+        elif digest in kept:
+            source.drop("repeats another attempt", [entry])
+        elif len(kept) == per_task:
+            source.drop("is beyond --per-task", [entry])
+        else:
+            kept.add(digest)
+            yield entry
 
 
-def _sound_start(line: Conversation) -> Conversation:
-    """Keep the replies before the first unsound one, since TRL trains on every reply that a row holds."""
-    if (end := _first_unsound(line)) is None:
-        return line
-    last = max((index for index in _trained(line) if index < end), default=-1)
-    return replace(line, messages=line.messages[: last + 1])
+def _sft_rows(source: RolloutSource, entry: _Entry) -> Iterator[Row]:
+    """Yield a row for each conversation of an attempt. A reply that is only context gets the weight 0."""
+    for conversation in map(_complete_start, _conversations(source.load(entry))):
+        trained = _trained_replies(conversation)
+        if not trained:
+            continue
+        messages = _wire_messages(conversation.messages)
+        for index, message in enumerate(messages):
+            if message["role"] == "assistant" and index not in trained:
+                message["weight"] = 0
+        yield {"messages": messages, "tools": _wire_tools(conversation.tools)}
+    if not entry.facts.is_complete:
+        source.tally.change(f"ends before its first {_INCOMPLETE_REPLY}", entry.label)
+
+
+def _complete_start(conversation: Conversation) -> Conversation:
+    """Cut a conversation off before its first incomplete reply, since TRL trains on every reply of a row."""
+    end = _first_incomplete_reply(conversation)
+    if end is None:
+        return conversation
+    last = max((index for index in _trained_replies(conversation) if index < end), default=-1)
+    return replace(conversation, messages=conversation.messages[: last + 1])
+
+
+# Preference pairs.
 
 
 def export_dpo(
-    source: Source, out: Path, per_task: int | None = None, min_reward: float | None = None, margin: float = 0
+    source: RolloutSource,
+    out: Path,
+    per_task: int | None = None,
+    min_reward: float | None = None,
+    margin: float = 0,
 ) -> DataExport:
+    """Write pairs of attempts that have the same prompt, and whose rewards differ by at least `margin`."""
+
     def rows() -> Iterator[Row]:
-        for task, entries in source.index(_facts_of_one_line).items():
+        for task, entries in source.index(_facts_for_dpo).items():
             for better, worse in _pairs(source, entries, per_task, min_reward, margin):
-                (chosen,), (rejected,) = (_lines(source.load(each), asides=False) for each in (better, worse))
-                start = _first_reply(chosen)
+                (chosen,) = _conversations(source.load(better), asides=False)
+                (rejected,) = _conversations(source.load(worse), asides=False)
+                start = _first_own_reply(chosen)
                 yield {
-                    "prompt": _wire(chosen.messages[:start]),
-                    "chosen": _wire(chosen.messages[start:]),
-                    "rejected": _wire(rejected.messages[start:]),
-                    "tools": _schemas(chosen.tools),
+                    "prompt": _wire_messages(chosen.messages[:start]),
+                    "chosen": _wire_messages(chosen.messages[start:]),
+                    "rejected": _wire_messages(rejected.messages[start:]),
+                    "tools": _wire_tools(chosen.tools),
                     "task": task,
                     "chosen_reward": better.reward,
                     "rejected_reward": worse.reward,
                 }
 
-    return source.result("dpo", out, write_rows(rows(), out, source))
+    return source.finish("dpo", out, write_rows(rows(), out, source))
+
+
+def _facts_for_dpo(rollout: Rollout) -> _ChatFacts:
+    conversations = _conversations(rollout, asides=False)
+    if len(conversations) != 1:
+        raise UnusableRollout("rewrote its history, so no one conversation shows the attempt")
+    return _facts(conversations, conversations)
 
 
 def _pairs(
-    source: Source,
-    entries: Sequence[Entry[_Facts]],
-    most: int | None,
+    source: RolloutSource,
+    entries: Sequence[_Entry],
+    per_task: int | None,
     min_reward: float | None,
     margin: float,
-) -> Iterator[tuple[Entry[_Facts], Entry[_Facts]]]:
-    """The best with the worst, the second best with the second worst, and so on."""
-    distinct: dict[tuple[bytes, bytes, float], Entry[_Facts]] = {}
-    for entry in sorted(entries, key=lambda each: each.rank):
-        if distinct.setdefault((entry.facts.prompt, entry.facts.replies, entry.reward), entry) is not entry:
-            source.drop("repeats another attempt", [entry])
-    left, count = list(distinct.values()), 0
-    while left:
-        better = left.pop(0)
-        partners = (
-            index
-            for index in reversed(range(len(left)))
-            if better.reward - left[index].reward > max(_ROUNDING, margin - _ROUNDING)
-            and left[index].facts.prompt == better.facts.prompt
-            and left[index].facts.replies != better.facts.replies
-        )
-        if flaw := _unfit_to_imitate(better, min_reward):
-            source.drop(flaw, [better])
-        elif not better.facts.whole:
-            source.drop(f"has a {_UNSOUND}, which must not be the chosen side", [better])
-        elif (index := next(partners, None)) is None:
+) -> Iterator[tuple[_Entry, _Entry]]:
+    """Pair the best attempt at a task with the worst, the second best with the second worst, and so on."""
+    unpaired = _without_repeats(source, sorted(entries, key=lambda entry: entry.rank))
+    count = 0
+    while unpaired:
+        better = unpaired.pop(0)
+        if reason := _why_not_imitate(better, min_reward):
+            source.drop(reason, [better])
+            continue
+        if not better.facts.is_complete:
+            source.drop(f"has a {_INCOMPLETE_REPLY}, which must not be the chosen side", [better])
+            continue
+        worse = _pop_worst_partner(better, unpaired, margin)
+        if worse is None:
             gap = f"by --margin {margin:g} or more" if margin else "and differs"
             source.drop(f"no attempt with the same prompt is left that scored less {gap}", [better])
-        elif count == most:
-            source.drop("is beyond --per-task", [better, left.pop(index)])
+        elif count == per_task:
+            source.drop("is beyond --per-task", [better, worse])
         else:
             count += 1
-            yield better, left.pop(index)
+            yield better, worse
 
 
-def _unfit_to_imitate(entry: Entry[_Facts], min_reward: float | None) -> str:
+def _without_repeats(source: RolloutSource, entries: Sequence[_Entry]) -> list[_Entry]:
+    """Keep the first of the attempts that have the same prompt, replies and reward."""
+    distinct: dict[tuple[bytes, bytes, float], _Entry] = {}
+    for entry in entries:
+        identity = entry.facts.prompt_digest, entry.facts.replies_digest, entry.reward
+        if identity in distinct:
+            source.drop("repeats another attempt", [entry])
+        else:
+            distinct[identity] = entry
+    return list(distinct.values())
+
+
+def _pop_worst_partner(better: _Entry, unpaired: list[_Entry], margin: float) -> _Entry | None:
+    """Take the last attempt out of `unpaired` that can be the rejected side beside `better`."""
+    for index in reversed(range(len(unpaired))):
+        worse = unpaired[index]
+        if (
+            better.reward - worse.reward > max(_ROUNDING, margin - _ROUNDING)
+            and worse.facts.prompt_digest == better.facts.prompt_digest
+            and worse.facts.replies_digest != better.facts.replies_digest
+        ):
+            return unpaired.pop(index)
+    return None
+
+
+# What both formats share.
+
+
+def _why_not_imitate(entry: _Entry, min_reward: float | None) -> str:
+    """Return the reason why a model should not learn to repeat this attempt, or "" if there is none."""
     if flaw := flaw_of(entry.reward, entry.tampered):
         return flaw
     if min_reward is not None and entry.reward < min_reward:
         return f"scored below --min-reward {min_reward:g}"
-    if entry.facts.malformed:
-        return _MALFORMED
-    return "" if entry.facts.teaches else f"has nothing to learn from before its first {_UNSOUND}"
+    if entry.facts.has_malformed_call:
+        return "has a malformed tool call, which a chat row cannot hold"
+    if not entry.facts.has_trainable_reply:
+        return f"has nothing to learn from before its first {_INCOMPLETE_REPLY}"
+    return ""
 
 
-def _lines(rollout: Rollout, *, asides: bool = True) -> list[Conversation]:
+def _conversations(rollout: Rollout, *, asides: bool = True) -> list[Conversation]:
     return list(from_rollout(rollout, Origin(""), asides=asides))
 
 
-def _facts_for_sft(rollout: Rollout) -> _Facts:
-    lines = _lines(rollout)
-    return _facts(lines, [_sound_start(line) for line in lines])
+def _facts(conversations: Sequence[Conversation], exported: Sequence[Conversation]) -> _ChatFacts:
+    """Gather the facts of an attempt. `exported` holds the parts of its conversations that would be written.
 
-
-def _facts_of_one_line(rollout: Rollout) -> _Facts:
-    if len(lines := _lines(rollout, asides=False)) != 1:
-        raise Unfit("rewrote its history, so no one conversation shows the attempt")
-    return _facts(lines, lines)
-
-
-def _facts(lines: Sequence[Conversation], exported: Sequence[Conversation]) -> _Facts:
-    """Attempts are the same if their `exported` parts differ only in ids, or in what commands printed."""
-    first = lines[0]
-    replies = [message for line in exported for message in line.messages if message.role == "assistant"]
-    return _Facts(
-        prompt=_digest(first.messages[: _first_reply(first)], first.tools),
-        replies=_digest(replies, ()),
-        malformed=any(isinstance(call.arguments, str) for reply in replies for call in reply.tool_calls),
-        teaches=any(map(_trained, exported)),
-        whole=all(_first_unsound(line) is None for line in lines),
+    Two attempts get the same digests if those parts differ only in ids, or in what commands printed.
+    """
+    first = conversations[0]
+    replies: list[Message] = []
+    for conversation in exported:
+        replies += (message for message in conversation.messages if message.role == "assistant")
+    return _ChatFacts(
+        prompt_digest=_digest(first.messages[: _first_own_reply(first)], first.tools),
+        replies_digest=_digest(replies, ()),
+        has_malformed_call=any(map(_has_malformed_call, replies)),
+        has_trainable_reply=any(map(_trained_replies, exported)),
+        is_complete=all(_first_incomplete_reply(conversation) is None for conversation in conversations),
     )
 
 
+def _has_malformed_call(reply: Message) -> bool:
+    return any(isinstance(call.arguments, str) for call in reply.tool_calls)
+
+
 def _digest(messages: Iterable[Message], tools: Sequence[Tool]) -> bytes:
-    # A malformed call is written with no arguments, so two of them would look the same.
-    said = [
-        (
-            m["role"],
-            m["content"],
-            m.get("reasoning_content"),
-            [c["function"] for c in m.get("tool_calls", ())],
-        )
-        for m in _wire(messages)
-    ]
-    return hashlib.sha256(ascii((said, tools)).encode()).digest()
+    """Digest messages as they would be written, in which form two malformed calls look the same."""
+    contents = []
+    for message in _wire_messages(messages):
+        calls = [call["function"] for call in message.get("tool_calls", ())]
+        contents.append((message["role"], message["content"], message.get("reasoning_content"), calls))
+    return hashlib.sha256(ascii((contents, tools)).encode()).digest()
 
 
-def _first_reply(line: Conversation) -> int:
-    """The model's own: examples in the prompt do not count."""
-    return min(set(range(len(line.messages))) - line.untrained)
+def _first_own_reply(conversation: Conversation) -> int:
+    """Return the index of the model's first reply. Example replies in the prompt do not count."""
+    return min(set(range(len(conversation.messages))) - conversation.untrained)
 
 
-def _trained(line: Conversation) -> set[int]:
+def _first_incomplete_reply(conversation: Conversation) -> int | None:
+    """Return the index of the first incomplete reply, be it the model's own or a copy in the history."""
+    for index, message in enumerate(conversation.messages):
+        is_empty = not (message.content or message.tool_calls)
+        if message.role == "assistant" and (is_empty or index in conversation.cut_short):
+            return index
+    return None
+
+
+def _trained_replies(conversation: Conversation) -> set[int]:
+    """Return the indices of the model's own replies that have no flaw."""
     return {
         index
-        for index, message in enumerate(line.messages)
-        if index not in line.untrained and not reply_flaw(message, cut_short=index in line.cut_short)
+        for index, message in enumerate(conversation.messages)
+        if index not in conversation.untrained
+        and not reply_flaw(message, cut_short=index in conversation.cut_short)
     }
 
 
-def _wire(messages: Iterable[Message]) -> list[dict[str, Any]]:
+def _wire_messages(messages: Iterable[Message]) -> list[dict[str, Any]]:
     return [message_to_wire(message, for_template=True) for message in messages]
 
 
-def _schemas(tools: Sequence[Tool]) -> list[dict[str, Any]]:
+def _wire_tools(tools: Sequence[Tool]) -> list[dict[str, Any]]:
     return [tool_to_wire(tool) for tool in tools]

@@ -9,7 +9,8 @@ from pathlib import Path
 from shellcamp.core.errors import InputError
 from shellcamp.store.folder import locked
 
-_INSIDE = ".export.partial"
+_SCRATCH_NAME = ".export.partial"
+"""The name of the hidden folder, if it lies inside a target folder that exists already."""
 
 
 @contextmanager
@@ -18,14 +19,15 @@ def draft_for(target: Path) -> Iterator[Path]:
 
     Its name is always the same, so the next export clears what a killed one left.
     """
-    scratch = target / _INSIDE if target.is_dir() else target.with_name(f".{target.name[:100]}.partial")
+    scratch = target / _SCRATCH_NAME if target.is_dir() else target.with_name(f".{target.name[:100]}.partial")
     try:
         scratch.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"--out {target}: cannot be written ({error.strerror}); pick another") from error
     with locked(scratch):
+        draft = scratch / "draft"
         try:
-            shutil.rmtree(draft := scratch / "draft", ignore_errors=True)
+            shutil.rmtree(draft, ignore_errors=True)
             draft.mkdir()
             yield draft
         finally:
@@ -34,7 +36,7 @@ def draft_for(target: Path) -> Iterator[Path]:
 
 def holds_files(folder: Path) -> bool:
     """Say whether `folder` exists and holds anything but a draft."""
-    return folder.is_dir() and any(name != _INSIDE for name in os.listdir(folder))
+    return folder.is_dir() and any(name != _SCRATCH_NAME for name in os.listdir(folder))
 
 
 def publish(draft: Path, folder: Path) -> None:
@@ -44,7 +46,7 @@ def publish(draft: Path, folder: Path) -> None:
         return
     try:
         _move_files(draft, folder)
-    except KeyboardInterrupt:  # Some are in place already, so the rest must follow.
+    except KeyboardInterrupt:  # Some files are in place already, so the rest must follow.
         _move_files(draft, folder)
         raise
 

@@ -1,4 +1,4 @@
-"""The formats of `export`, and the options that each takes."""
+"""The entry point of `export`: check the format and its options, and call the format's writer."""
 
 import math
 from pathlib import Path
@@ -9,7 +9,7 @@ from shellcamp.core.errors import InputError, suggest
 from shellcamp.export.chat import export_dpo, export_sft
 from shellcamp.export.groups import export_groups, post_groups
 from shellcamp.export.model import ModelExport, export_model
-from shellcamp.export.source import DataExport, Source
+from shellcamp.export.source import DataExport, RolloutSource
 from shellcamp.export.trajectories import TrajectoryExport, export_trajectories
 from shellcamp.store.runs import MANIFEST
 
@@ -20,38 +20,42 @@ OPTIONS = {
     "model": (),
     "atif": (),
 }
-_LEAST = {"per_task": 1, "group_size": 2, "margin": 0}
+"""The formats, each with the options that it takes."""
+_MINIMUMS = {"per_task": 1, "group_size": 2, "margin": 0}
 
 
 def export(
     run: str | Path, format: str, out: str | Path, **options: Any
 ) -> DataExport | ModelExport | TrajectoryExport:
-    """An option that is None was not given."""
-    name, options = format.strip().lower(), {key: each for key, each in options.items() if each is not None}
-    _check(name, options)
+    """Export the folder of a run or an evaluation to `out`, which for `atropos` may be a URL.
+
+    An option whose value is None counts as not given.
+    """
+    format = format.strip().lower()
+    options = {key: value for key, value in options.items() if value is not None}
+    _check_options(format, options)
     run = Path(run).expanduser()
-    run = run.parent if run.name == MANIFEST else run
+    if run.name == MANIFEST:
+        run = run.parent
     if "://" in str(out):
-        if name != "atropos":
+        if format != "atropos":
             raise InputError(f"--out {public_url(str(out))}: only --format atropos is posted; give a path")
-        return post_groups(Source(run, sampled=True), str(out), **options)
+        return post_groups(RolloutSource(run, sampled_only=True), str(out), **options)
     if not str(out).strip():
         raise InputError("--out is empty; give a path")
     path = Path(out).expanduser()
-    if name == "model":
+    if format == "model":
         return export_model(run, path)
-    if name == "atif":
+    if format == "atif":
         return export_trajectories(run, path)
-    if name == "atropos":
-        return export_groups(Source(run, sampled=True), path, **options)
-    return (
-        export_sft(Source(run), path, **options)
-        if name == "sft"
-        else export_dpo(Source(run), path, **options)
-    )
+    if format == "atropos":
+        return export_groups(RolloutSource(run, sampled_only=True), path, **options)
+    if format == "sft":
+        return export_sft(RolloutSource(run), path, **options)
+    return export_dpo(RolloutSource(run), path, **options)
 
 
-def _check(format: str, options: dict[str, Any]) -> None:
+def _check_options(format: str, options: dict[str, Any]) -> None:
     if format not in OPTIONS:
         raise InputError(f"--format {format!r} is unknown; {suggest(format, OPTIONS)}")
     for key, value in options.items():
@@ -61,5 +65,5 @@ def _check(format: str, options: dict[str, Any]) -> None:
             raise InputError(f"{flag} is for --format {owners}, not {format}; leave it out")
         if isinstance(value, float) and not math.isfinite(value):
             raise InputError(f"{flag} {value}: give a finite number")
-        if value < _LEAST.get(key, value):
-            raise InputError(f"{flag} {value}: give {_LEAST[key]} or more")
+        if key in _MINIMUMS and value < _MINIMUMS[key]:
+            raise InputError(f"{flag} {value}: give {_MINIMUMS[key]} or more")

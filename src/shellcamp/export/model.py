@@ -1,4 +1,4 @@
-"""`model`: a checkpoint as plain weights, with its tokenizer and a card."""
+"""The format `model`: a checkpoint as plain weights, with its tokenizer and a model card."""
 
 import filecmp
 from pathlib import Path
@@ -8,7 +8,7 @@ from shellcamp.core.task import Record
 from shellcamp.evals.model import require_torch
 from shellcamp.export.card import model_card
 from shellcamp.export.drafts import draft_for, holds_files, publish
-from shellcamp.export.source import TRAINING, run_of
+from shellcamp.export.source import TRAINING_STAGES, run_of
 from shellcamp.recipe import ModelSettings
 from shellcamp.store.checkpoints import StageStore
 from shellcamp.store.runs import read_manifest
@@ -17,46 +17,58 @@ _CARD = "README.md"
 
 
 class ModelExport(Record):
+    """The folder that an export of weights wrote, and the files in it."""
+
     format: str = "model"
     source: Path
+    """The checkpoint that was exported."""
     path: Path
     files: tuple[str, ...]
 
 
 def export_model(source: Path, out: Path) -> ModelExport:
-    """Of a run's result, of a stage's, or of one checkpoint."""
-    checkpoint, target = _checkpoint(source), out.resolve()
+    """Export the last weights of a run or of a stage, or one checkpoint, with any adapter merged in.
+
+    Nothing is overwritten. A folder that holds files is accepted only if it holds this very export.
+    """
+    checkpoint = _find_checkpoint(source)
+    target = out.resolve()
     run = checkpoint.resolve().parent.parent
-    if any(target.is_relative_to(run / stage) for stage in TRAINING):
+    if any(target.is_relative_to(run / stage) for stage in TRAINING_STAGES):
         raise InputError(f"--out {out}: training keeps its own files there; pick another folder")
     card = model_card(checkpoint.resolve()).encode(errors="replace")
-    taken = InputError(f"--out {out}: exists, and differs from this export; give a new or empty folder")
+    in_the_way = InputError(f"--out {out}: exists, and differs from this export; give a new or empty folder")
     if target.exists() and not target.is_dir():
-        raise taken
+        raise in_the_way
     require_torch()
     from shellcamp.engine.loading import write_merged
 
     with draft_for(target) as draft:
-        again = holds_files(target)
-        if again and not ((target / _CARD).is_file() and (target / _CARD).read_bytes() == card):
-            raise taken
+        is_repeat = holds_files(target)
+        # Merging is slow, so the cards are compared first.
+        if is_repeat and not ((target / _CARD).is_file() and (target / _CARD).read_bytes() == card):
+            raise in_the_way
         dtype = read_manifest(run).settings.get("model.dtype", "float32")
         write_merged(ModelSettings(name=str(checkpoint), dtype=dtype), draft)
         (draft / _CARD).write_bytes(card)
         files = sorted(str(path.relative_to(draft)) for path in draft.rglob("*") if path.is_file())
-        if not again:
+        if is_repeat:
+            same_files, _, _ = filecmp.cmpfiles(draft, target, files, shallow=False)
+            if same_files != files:
+                raise in_the_way
+        else:
             publish(draft, target)
-        elif filecmp.cmpfiles(draft, target, files, shallow=False)[0] != files:
-            raise taken
     return ModelExport(source=checkpoint, path=out, files=tuple(files))
 
 
-def _checkpoint(source: Path) -> Path:
+def _find_checkpoint(source: Path) -> Path:
+    """Return the checkpoint that the folder of a checkpoint, of a stage or of a run stands for."""
     if source.is_dir() and source.resolve().name.startswith("step-") and run_of(source.resolve().parent):
         return source
     if not run_of(source) and read_manifest(source).kind != "run":
         raise InputError(f"{source}: an evaluation trains nothing; give a folder that `run` wrote")
-    stages = [source] if run_of(source) else [source / stage for stage in TRAINING[::-1]]
-    if not (found := next(filter(None, (StageStore(stage).result() for stage in stages)), None)):
-        raise InputError(f"{source}: holds no checkpoint yet; start the run again to go on")
-    return found
+    stages = [source] if run_of(source) else [source / stage for stage in reversed(TRAINING_STAGES)]
+    for stage in stages:
+        if checkpoint := StageStore(stage).result():
+            return checkpoint
+    raise InputError(f"{source}: holds no checkpoint yet; start the run again to go on")

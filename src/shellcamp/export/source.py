@@ -1,4 +1,8 @@
-"""The rollouts that training data is made from, and the account of those that were left out."""
+"""The rollouts that training data is made from, and the count of those that are left out.
+
+A run's rollouts may not fit in memory, so an export reads them twice. The first pass keeps a small
+`IndexedRollout` of each, from which the format chooses. The second pass loads only the chosen rollouts.
+"""
 
 import logging
 from collections import defaultdict
@@ -18,91 +22,106 @@ from shellcamp.store.runs import MANIFEST, read_manifest
 from shellcamp.tasks.canaries import canary_in
 
 logger = logging.getLogger(__name__)
-TRAINING = STAGES[1:]
+TRAINING_STAGES = STAGES[1:]
+"""The stages that train, in their order. The first stage, `base`, is only evaluated."""
 T = TypeVar("T")
 
 
 class DataExport(Record):
+    """What an export of training data wrote, and what it left out."""
+
     format: str
     source: Path
     path: str
+    """The file that was written, or the address that was posted to."""
     rows: int
-    """Conversations, pairs or groups."""
+    """The number of conversations, pairs or groups."""
     rollouts: int
+    """The number of rollouts that were read."""
     exported: int
+    """The number of rollouts that were not dropped."""
     errors: int
+    """The number of rollouts that were dropped because they have no verdict."""
     dropped: dict[str, int]
+    """The number of rollouts that were dropped, by reason."""
     held_out: bool
+    """Whether the rollouts are attempts at held-out tasks, which training on them would contaminate."""
 
 
-class Unfit(Exception):
-    """Why a rollout is left out."""
+class UnusableRollout(Exception):
+    """A rollout must be left out of the export. The message is the reason under which it is counted."""
 
 
 @dataclass(frozen=True)
-class Entry(Generic[T]):
-    """What is kept of a rollout while the others are read, since all of them may not fit in memory."""
+class IndexedRollout(Generic[T]):
+    """The little that is kept of a rollout while the others are read."""
 
     folder: Path
+    """The folder of the rollout's evaluation or stage."""
     key: Key
     reward: float
     tampered: bool
     submitted: bool
     tokens: int
     facts: T
+    """What the format needs to know in order to choose among rollouts."""
 
     @property
     def rank(self) -> tuple[float, bool, bool, int]:
-        """The best comes first."""
+        """A sort key that puts the best first: the highest reward, then honest, submitted and short."""
         return -self.reward, self.tampered, not self.submitted, self.tokens
 
     @property
-    def place(self) -> str:
-        return _place(self.key)
+    def label(self) -> str:
+        """The words that name the rollout in a message."""
+        return _label(self.key)
 
 
 def run_of(stage: Path) -> Path | None:
-    """The run, if this is the folder of one of its training stages."""
-    whole = stage.resolve()
-    inside = whole.name in TRAINING and not (stage / MANIFEST).exists() and (whole.parent / MANIFEST).exists()
-    return whole.parent if inside else None
+    """Return the run's folder if `stage` is the folder of one of its training stages, and otherwise None."""
+    resolved = stage.resolve()
+    if resolved.name not in TRAINING_STAGES or (stage / MANIFEST).exists():
+        return None
+    return resolved.parent if (resolved.parent / MANIFEST).exists() else None
 
 
-class Source:
-    """An evaluation, a training stage, or all training stages of a run. With `sampled`, no solutions."""
+class RolloutSource:
+    """The rollouts of an evaluation, of one training stage, or of all training stages of a run."""
 
-    def __init__(self, path: Path, *, sampled: bool = False) -> None:
-        self.path, self.tally = path, Tally()
+    def __init__(self, path: Path, *, sampled_only: bool = False) -> None:
+        """With `sampled_only`, a run's `sft` stage is skipped, since it holds the tasks' solutions."""
+        self.path = path
+        self.tally = Tally()
         run = run_of(path)
         self.manifest = read_manifest(run or path)
-        self._whole_run = not run and self.manifest.kind == "run"
-        stages = [stage for stage in TRAINING if not (sampled and stage == "sft")]
-        self.folders = [path / stage for stage in stages] if self._whole_run else [path]
-        whole = path.resolve()
-        kind = whole.parent.name.partition("-")[0]  # A named set's folder is eval-NAME.
-        in_run = kind in ("eval", "unseen", "dev") and (whole.parent.parent / MANIFEST).exists()
-        self._held_out = in_run or bool(self.manifest.benchmark)
+        self._is_whole_run = not run and self.manifest.kind == "run"
+        stages = [stage for stage in TRAINING_STAGES if not (sampled_only and stage == "sft")]
+        self.folders = [path / stage for stage in stages] if self._is_whole_run else [path]
+        self._held_out = _is_evaluation_of_a_run(path) or bool(self.manifest.benchmark)
 
-    def index(self, examine: Callable[[Rollout], T]) -> dict[str, list[Entry[T]]]:
-        """The scored rollouts by task. `examine` says what to keep of each, or raises Unfit."""
-        tasks: dict[str, list[Entry[T]]] = defaultdict(list)
+    def index(self, examine: Callable[[Rollout], T]) -> dict[str, list[IndexedRollout[T]]]:
+        """Read all rollouts, and return the usable ones by task, ordered by folder, group and attempt.
+
+        `examine` returns the facts to keep of a rollout, or raises UnusableRollout.
+        """
+        by_task: dict[str, list[IndexedRollout[T]]] = defaultdict(list)
         for folder in self.folders:
             for rollout in RolloutStore(folder / "rollouts"):
                 self.tally.read += 1
                 try:
-                    tasks[rollout.key.task] += [_entry(folder, rollout, examine)]
-                except Unfit as reason:
-                    self.tally.drop(str(reason), _place(rollout.key))
+                    entry = _index_rollout(folder, rollout, examine)
+                except UnusableRollout as reason:
+                    self.tally.drop(str(reason), _label(rollout.key))
+                else:
+                    by_task[rollout.key.task].append(entry)
         if not self.tally.read:
-            raise InputError(self._no_rollouts())
-        return {
-            task: sorted(each, key=lambda entry: (entry.folder, entry.key.group or 0, entry.key.attempt))
-            for task, each in sorted(tasks.items())
-            if each
-        }
+            raise InputError(self._no_rollouts_message())
+        for entries in by_task.values():
+            entries.sort(key=lambda entry: (entry.folder, entry.key.group or 0, entry.key.attempt))
+        return dict(sorted(by_task.items()))
 
-    def _no_rollouts(self) -> str:
-        if not self._whole_run:
+    def _no_rollouts_message(self) -> str:
+        if not self._is_whole_run:
             return f"{self.path}: holds no rollouts yet; start the same command again to go on"
         stages = ", ".join(folder.name for folder in self.folders)
         held_out = [self.path / "eval" / stage for stage in evaluated_stages(self.path / "eval")]
@@ -111,19 +130,24 @@ class Source:
             f"{self.path}: holds no training rollouts ({stages}); export an `eval` of training tasks{instead}"
         )
 
-    def load(self, entry: Entry[Any]) -> Rollout:
-        if not (rollout := RolloutStore(entry.folder / "rollouts").get(entry.key)):
-            raise InputError(f"{entry.folder}: {entry.place} went away during the export; export again")
+    def load(self, entry: IndexedRollout[Any]) -> Rollout:
+        """Read the whole rollout that an entry of the index stands for."""
+        rollout = RolloutStore(entry.folder / "rollouts").get(entry.key)
+        if not rollout:
+            raise InputError(f"{entry.folder}: {entry.label} went away during the export; export again")
         return rollout
 
-    def drop(self, reason: str, entries: Collection[Entry[Any]]) -> None:
+    def drop(self, reason: str, entries: Collection[IndexedRollout[Any]]) -> None:
+        """Count these rollouts as left out."""
         for entry in entries:
-            self.tally.drop(reason, entry.place)
+            self.tally.drop(reason, entry.label)
 
-    def nothing(self) -> InputError:
+    def nothing_to_export(self) -> InputError:
+        """Make the error for an export that dropped every rollout. It lists the reasons."""
         return InputError(f"{self.path}: nothing to export: {'. '.join(self.tally.lines())}")
 
-    def result(self, format: str, path: str | Path, rows: int) -> DataExport:
+    def finish(self, format: str, path: str | Path, rows: int) -> DataExport:
+        """Warn of dropped rollouts and of held-out tasks, and return the account of the export."""
         self.tally.warn("export")
         if self._held_out:
             logger.warning(
@@ -131,7 +155,7 @@ class Source:
                 "be scored on them",
                 self.path,
             )
-        dropped = {reason: each["count"] for reason, each in self.tally.summary()["dropped"].items()}
+        dropped = {reason: details["count"] for reason, details in self.tally.summary()["dropped"].items()}
         return DataExport(
             format=format,
             source=self.path,
@@ -145,16 +169,20 @@ class Source:
         )
 
 
-def _entry(folder: Path, rollout: Rollout, examine: Callable[[Rollout], T]) -> Entry[T]:
+def _is_evaluation_of_a_run(path: Path) -> bool:
+    """Tell whether the folder is one such as RUN/eval/rl, RUN/eval-NAME/rl or RUN/dev/step-4."""
+    parent = path.resolve().parent
+    return parent.name.partition("-")[0] in ("eval", "unseen", "dev") and (parent.parent / MANIFEST).exists()
+
+
+def _index_rollout(folder: Path, rollout: Rollout, examine: Callable[[Rollout], T]) -> IndexedRollout[T]:
     if rollout.reward is None:
-        raise Unfit(UNSCORED)
+        raise UnusableRollout(UNSCORED)
     if not rollout.turns:
-        raise Unfit("has no reply of a model")
-    messages = [message for turn in rollout.turns for message in (*turn.messages, turn.reply)]
-    texts = [text for m in messages for text in (m.content, m.reasoning, *map(str, m.tool_calls))]
-    if canary_in("\n".join(texts).encode(errors="replace")) is not None:
-        raise Unfit("carries a benchmark's canary")
-    return Entry(
+        raise UnusableRollout("has no reply of a model")
+    if _carries_a_canary(rollout):
+        raise UnusableRollout("carries a benchmark's canary")
+    return IndexedRollout(
         folder,
         rollout.key,
         reward=rollout.reward,
@@ -165,5 +193,15 @@ def _entry(folder: Path, rollout: Rollout, examine: Callable[[Rollout], T]) -> E
     )
 
 
-def _place(key: Key) -> str:
-    return f"{key.task}{'' if key.group is None else f', group {key.group}'}, attempt {key.attempt}"
+def _carries_a_canary(rollout: Rollout) -> bool:
+    texts: list[str] = []
+    for turn in rollout.turns:
+        for message in (*turn.messages, turn.reply):
+            texts += (message.content, message.reasoning, *map(str, message.tool_calls))
+    return canary_in("\n".join(texts).encode(errors="replace")) is not None
+
+
+def _label(key: Key) -> str:
+    if key.group is None:
+        return f"{key.task}, attempt {key.attempt}"
+    return f"{key.task}, group {key.group}, attempt {key.attempt}"
