@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 from scripts import cli_reference
 from shellcamp import InputError, Recipe
 from shellcamp.agents.table import AGENTS
+from shellcamp.bridges.server import access
 from shellcamp.bridges.server import command as serving
 from shellcamp.cli.main import app, spread_groups
 from shellcamp.cli.options import TaskSetOptions
@@ -68,7 +69,7 @@ def test_help_states_what_the_code_holds():
     """Help has its own copies, as it may not import the code."""
     assert FLAGS["eval"]["--agent"].help.partition(", or ")[0].split(", ") == list(AGENTS)
     assert FLAGS["run"]["recipe"].help.endswith(f": {', '.join(sorted(shipped()))}.")
-    assert serving.TOKEN in FLAGS["serve"]["--host"].help
+    assert access.TOKEN in FLAGS["serve"]["--host"].help
     recipe = Recipe()
     for command, flag, default in (
         ("eval", "--agent", recipe.agent.name),

@@ -17,75 +17,91 @@ from shellcamp.recipe import AgentSettings
 from shellcamp.rollout.episode import Episode
 
 OVER = Result(output="The task is over.", exit_code=1)
+"""The answer to any call after the episode has ended."""
 OUT_OF_TIME = Result(output="The time for the task is up.", exit_code=1)
+"""The answer to a call that comes after the time for its instruction has run out."""
+_SHORTEST_TIMEOUT = 0.001
+"""A call gets at least this many seconds, since to some tools 0 means no limit."""
 
 
 class ClientEpisode(Episode):
-    """An episode that is driven call by call."""
+    """An `Episode` that its client drives call by call."""
 
     def __init__(
         self, task: Task, make: EnvironmentFactory, settings: AgentSettings, *, wall_clock: bool = True
     ) -> None:
-        """Without `wall_clock`, only the time in calls counts, for agents that wait for a whole batch."""
+        """Without `wall_clock`, only the time in calls counts. That suits agents that wait for a batch."""
         self.settings = settings.for_kind(task.kind)
         super().__init__(task, make, self.settings.timeout)
         self._wall_clock = wall_clock
         self.instruction = task.instruction
         self.tools: Sequence[Tool] = ()
-        self._began, self._in_calls = 0.0, 0.0
+        self._clock_start = 0.0
+        self._seconds_in_calls = 0.0
         self._closing: asyncio.Future[None] | None = None
 
     @property
     def seconds_left(self) -> float | None:
+        """The time left for the present instruction, or None if there is no limit or the episode is done."""
         if self.seconds is None or self.done:
             return None
-        return max(0, self.seconds - (time.monotonic() - self._began if self._wall_clock else self._in_calls))
+        spent = time.monotonic() - self._clock_start if self._wall_clock else self._seconds_in_calls
+        return max(0, self.seconds - spent)
 
     @property
     def command_seconds(self) -> float:
+        """The time that the next call may take: the agent's limit for a command, or what time is left."""
         left = self.seconds_left
-        most = self.settings.command_timeout
-        return most if left is None else min(max(left, 0.001), most)  # To some tools, 0 is no limit.
+        if left is None:
+            return self.settings.command_timeout
+        return min(max(left, _SHORTEST_TIMEOUT), self.settings.command_timeout)
 
     def _enter_step(self) -> None:
         super()._enter_step()
-        self.instruction, self.tools = self.environment.instruction, self.environment.tools
+        self.instruction = self.environment.instruction
+        self.tools = self.environment.tools
         self.restart_clock()
 
     def restart_clock(self) -> None:
-        """For an agent that gets its instruction late."""
-        self._began, self._in_calls = time.monotonic(), 0
+        """Start the time for the present instruction anew, as when the agent gets that instruction late."""
+        self._clock_start = time.monotonic()
+        self._seconds_in_calls = 0
 
     async def call(self, tool: str, arguments: Mapping[str, Any], timeout: float | None = None) -> Result:
-        """It hands the work in by itself after a final answer, or when the time is up."""
+        """Call one of the task's tools. After a final answer, or once the time is up, the work is handed in.
+
+        `timeout` can only shorten the time that the call may take.
+        """
         if self.done:
             return OVER
         if self.seconds_left == 0:
             await self.hand_in()
             return OUT_OF_TIME
-        if tool not in (names := [each.name for each in self.tools]):
+        names = [offered.name for offered in self.tools]
+        if tool not in names:
             return no_such_tool(tool, names)
-        began, seconds = time.monotonic(), min(filter(None, (timeout, self.command_seconds)))
+        began = time.monotonic()
+        seconds = min(timeout, self.command_seconds) if timeout else self.command_seconds
         async with self.guarded():
             try:
                 result = await self.environment.call(tool, arguments, timeout=seconds)
-            except LimitReached:  # The agent's doing, so it is graded.
+            except LimitReached:  # The agent caused this, so its work is graded.
                 await self.hand_in()
                 return OVER
-            self._in_calls += time.monotonic() - began
+            self._seconds_in_calls += time.monotonic() - began
             if ends_the_task(tool, result) or self.seconds_left == 0:
                 await self.hand_in()
             return result
-        return FAILED
+        return FAILED  # The guard has caught a fault, and has ended the episode.
 
     async def finish(self) -> float | None:
-        """Hand in every instruction that is left. None is no verdict."""
+        """Hand in every instruction that is left. Return the reward, or None if there is no verdict."""
         while not self.done:
             await self.hand_in()
         return self.reward
 
     async def close(self) -> None:
-        """Closing goes on even if the caller is cancelled, as it is when a client leaves."""
+        """End the episode. Closing goes on even if the caller is cancelled, as when a client leaves."""
         self.done = True
         if self._is_open or self._closing:
             self._closing = self._closing or asyncio.ensure_future(super().close())

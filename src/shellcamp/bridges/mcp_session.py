@@ -1,7 +1,10 @@
-"""`mcp`: an MCP client in the agent's place, for one attempt at one task."""
+"""`shellcamp mcp` lets an MCP client take the agent's place, for one attempt at one task.
+
+The attempt is an ordinary evaluation, whose agent passes on the client's calls. So the usual limits hold, and
+the rollout is stored and graded like any other.
+"""
 
 import asyncio
-import itertools
 import os
 import signal
 from collections.abc import Callable, Sequence
@@ -24,9 +27,9 @@ from shellcamp.store.runs import MANIFEST, read_manifest
 from shellcamp.tasks.discover import load_set
 from shellcamp.tasks.selection import choose
 
-_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _LINGER_SECONDS = 1
-"""After the grade, for a client that is still taking its leave."""
+"""How long the HTTP server stays up after the grading, for a client that is still disconnecting."""
 
 
 class McpAddress(Record):
@@ -37,17 +40,19 @@ class McpAddress(Record):
 
 
 def outlive_the_client() -> None:
-    """Go on in a child of its own session, since a client kills its server seconds after it leaves.
+    """Fork, and return only in a child that has a session of its own.
 
-    The parent passes on signals and the exit status. Call this before any thread starts.
+    A client kills its server seconds after it leaves, and grading may take longer. The parent passes on
+    signals and the exit status. Call this before any thread starts.
     """
-    if not (child := os.fork()):
+    child = os.fork()
+    if child == 0:
         os.setsid()
         return
-    for number in _STOPS:
+    for number in _STOP_SIGNALS:
         signal.signal(number, lambda number, _: os.kill(child, number))
     code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    os._exit(code if code >= 0 else 128 - code)
+    os._exit(code if code >= 0 else 128 - code)  # As in a shell, signal N gives the status 128 + N.
 
 
 def serve_task(
@@ -59,39 +64,61 @@ def serve_task(
     port: int | None,
     announce: Callable[[McpAddress], None],
 ) -> tuple[Rollout | None, Path]:
-    """Over stdio, unless there is a `port`; then `announce` gets the URL and the token.
+    """Serve one task of `source` to a client, and return the rollout and the folder that stores it.
 
-    There is no rollout if the client called no tool. The folder is one for all the tasks of `source`.
+    The client is served over stdio, or with a `port` over HTTP, and then `announce` gets the URL and the
+    token. The rollout is None if the client called no tool. All tasks of `source` share one folder.
     """
     require_mcp()
     tasks = load_set(source, recipe.tasks.openenv)
-    chosen = _chosen(tasks, recipe.selection, source)
-    with closing(Runner(_for_a_client(recipe, client))) as runner:
+    chosen = _choose_one(tasks, recipe.selection, source)
+    with closing(Runner(_recipe_for_client(recipe, client))) as runner:
         (task,) = runner.admit([chosen])
         tasks = runner.admit(tasks, build=False) if len(tasks) > 1 else [task]
         folder = out or default_folder(Path(source), tasks, runner.recipe, {})
         store = RolloutStore(folder / "rollouts")
-        keys = (Key(task=task.name, attempt=number) for number in itertools.count())
-        key = next(key for key in keys if not (old := store.get(key)) or old.reward is None)
-        before = read_manifest(folder).settings.get("eval.attempts", 1) if (folder / MANIFEST).exists() else 1
-        attempts = runner.recipe.eval.model_copy(update={"attempts": max(before, key.attempt + 1)})
-        runner.recipe = runner.recipe.model_copy(update={"eval": attempts})
+        key = _next_attempt(store, task)
+        attempts = max(_stored_attempts(folder), key.attempt + 1)
+        eval_settings = runner.recipe.eval.model_copy(update={"attempts": attempts})
+        runner.recipe = runner.recipe.model_copy(update={"eval": eval_settings})
 
-        async def attend() -> bool:
-            visitor = ExternalClientAgent(runner.recipe.agent_for(task.kind))
+        async def play() -> bool:
+            visitor = Visitor(runner.recipe.agent_for(task.kind))
             runner.agents = dict.fromkeys(runner.agents, visitor)
-            work = roll_out_and_report(tasks, runner, nullcontext(visitor), {}, folder, no_progress, only=key)
-            return await _attend(visitor, asyncio.create_task(work), port, announce)
+            work = evaluate_tasks(tasks, runner, nullcontext(visitor), {}, folder, no_progress, only=key)
+            return await _serve_client(visitor, asyncio.create_task(work), port, announce)
 
-        if not asyncio.run(attend()):
+        if not asyncio.run(play()):
             return None, folder
-    if not (rollout := store.get(key)) or rollout.error:
-        kind = InputError if rollout and rollout.error_kind == "task" else ShellcampError
-        raise kind(f"{task.name} was not graded: {rollout.error if rollout else 'nothing was stored'}")
+    rollout = store.get(key)
+    if not rollout:
+        raise ShellcampError(f"{task.name} was not graded: nothing was stored")
+    if rollout.error:
+        error_type = InputError if rollout.error_kind == "task" else ShellcampError
+        raise error_type(f"{task.name} was not graded: {rollout.error}")
     return rollout, folder
 
 
-def _chosen(tasks: Sequence[Task], selection: Selection, source: str) -> Task:
+def _next_attempt(store: RolloutStore, task: Task) -> Key:
+    """Return the key of the task's first attempt that has no verdict yet."""
+    attempt = 0
+    while True:
+        key = Key(task=task.name, attempt=attempt)
+        stored = store.get(key)
+        if not stored or stored.reward is None:
+            return key
+        attempt += 1
+
+
+def _stored_attempts(folder: Path) -> int:
+    """Return the number of attempts for each task that the folder has been set to so far."""
+    if not (folder / MANIFEST).exists():
+        return 1
+    attempts: int = read_manifest(folder).settings.get("eval.attempts", 1)
+    return attempts
+
+
+def _choose_one(tasks: Sequence[Task], selection: Selection, source: str) -> Task:
     """Return the one task that is selected. A task's whole name wins over other matches."""
     chosen = choose(tasks, selection, source)
     chosen = [task for task in chosen if (task.name,) == selection.select] or chosen
@@ -100,8 +127,8 @@ def _chosen(tasks: Sequence[Task], selection: Selection, source: str) -> Task:
     return chosen[0]
 
 
-def _for_a_client(recipe: Recipe, client: str) -> Recipe:
-    """A client cannot be asked to start again, so there are no retries."""
+def _recipe_for_client(recipe: Recipe, client: str) -> Recipe:
+    """Name the client as the model, and turn retries off, since a client cannot be asked to start again."""
     kinds = {kind: keys | {"name": "mcp"} for kind, keys in recipe.agent.kinds.items()}
     changes = {
         "agent": recipe.agent.model_copy(update={"name": "mcp", "kinds": kinds}),
@@ -112,39 +139,41 @@ def _for_a_client(recipe: Recipe, client: str) -> Recipe:
     return recipe.model_copy(update=changes)
 
 
-async def _attend(
-    visitor: ExternalClientAgent,
+async def _serve_client(
+    visitor: Visitor,
     rollout: "asyncio.Task[object]",
     port: int | None,
     announce: Callable[[McpAddress], None],
 ) -> bool:
-    """Whether the rollout ran to its end."""
+    """Serve the client until it leaves or a signal comes. Tell whether the rollout ran to its end."""
     from shellcamp.environments.mcp_server import serve_http, serve_stdio
 
     stop = asyncio.Event()
-    for number in _STOPS:
+    for number in _STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     rollout.add_done_callback(lambda _: visitor.close())
     stopped = asyncio.create_task(stop.wait())
     try:
-        await _first(rollout, stopped, asyncio.create_task(visitor.ready.wait()))
+        await _wait_for_any(rollout, stopped, asyncio.create_task(visitor.ready.wait()))
         if visitor.ready.is_set() and port is None:
-            await _first(stopped, asyncio.create_task(serve_stdio(visitor)))
+            await _wait_for_any(stopped, asyncio.create_task(serve_stdio(visitor)))
         elif visitor.ready.is_set() and port is not None:
             async with serve_http(visitor, port=port) as endpoint:
                 announce(McpAddress(url=endpoint.url, token=endpoint.token))
-                await _first(stopped, rollout)
+                await _wait_for_any(stopped, rollout)
                 await asyncio.wait([stopped], timeout=_LINGER_SECONDS)
     finally:
         visitor.leave()
-        if not visitor.used:  # Clients start a server just to list its tools, which must not count as a zero.
+        # Clients start a server just to list its tools, which must not count as a zero.
+        if not visitor.used:
             rollout.cancel()
         with suppress(asyncio.CancelledError):
             await rollout
     return not rollout.cancelled()
 
 
-async def _first(*tasks: "asyncio.Task[object]") -> None:
+async def _wait_for_any(*tasks: "asyncio.Task[object]") -> None:
+    """Wait until one of the tasks ends, and raise its exception if it has one."""
     done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     for task in done:
         task.result()

@@ -1,4 +1,4 @@
-"""`shell`: a person in the agent's place."""
+"""`shellcamp shell` puts a person in the agent's place, at a shell in the task's sandbox."""
 
 import asyncio
 from collections.abc import Callable
@@ -18,9 +18,13 @@ from shellcamp.tasks.discover import load_local
 def open_shell(
     source: str, recipe: Recipe, say: Callable[[str], None], *, user: str | None, solve: bool, grade: bool
 ) -> None:
-    """With `grade`, each step of the task gets a shell in turn."""
+    """Open a shell in the one task of `source`, and show the instruction through `say`.
 
-    async def work(task: Task, environments: Environments) -> None:
+    With `solve`, the task's solution runs first. With `grade`, the work is graded when the shell ends, and
+    each further step of the task gets a shell in turn.
+    """
+
+    async def play(task: Task, environments: Environments) -> None:
         async with Episode(task, environments) as episode:
             while not episode.done:
                 terminal = local_terminal(episode.environment)
@@ -33,7 +37,7 @@ def open_shell(
                     break
                 step = episode.step
                 await episode.hand_in()
-                if episode.step > step:
+                if episode.step > step:  # The verifier gave scores.
                     values = [f"{score.name}: {score.value}" for score in episode.scores]
                     say("\n".join([episode.scores[0].explanation, *values]))
                     say("\n".join(f"tampering: {finding}" for finding in terminal.tampering))
@@ -41,15 +45,16 @@ def open_shell(
             raise episode.exception
 
     tasks = load_local(source)
-    if not (terminal := [task for task in tasks if offers(task, "sandbox")]):
+    with_sandbox = [task for task in tasks if offers(task, "sandbox")]
+    if not with_sandbox:
         raise InputError(
             f"{source}: a task of the kind {tasks[0].kind!r} has no shell; "
             "try it with `shellcamp eval --agent oracle`, or from an MCP client with `shellcamp mcp`"
         )
     if len(tasks) > 1:
-        raise InputError(f"{source}: holds {len(tasks)} tasks; name one, such as {terminal[0].path}")
+        raise InputError(f"{source}: holds {len(tasks)} tasks; name one, such as {with_sandbox[0].path}")
     with closing(Environments(recipe.sandbox, recipe.rollout.reward_key)) as environments:
         (task,) = environments.admit(tasks, build=True, progress=no_progress)
         if task.refusal:
             raise InputError(task.refusal)
-        asyncio.run(work(task, environments))
+        asyncio.run(play(task, environments))

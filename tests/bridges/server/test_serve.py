@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 from shellcamp import InputError
-from shellcamp.bridges.server.command import TOKEN, TaskServer
+from shellcamp.bridges.server.access import TOKEN
+from shellcamp.bridges.server.command import TaskServer
 from tests.support.processes import cli, running, unique_sleep, wait_until
 from tests.support.served import serving
 from tests.support.shop import write_tool_task

@@ -3,50 +3,75 @@
 import itertools
 from collections.abc import Sequence
 
-from shellcamp.bridges.server.messages import Json, Refusal, Reset
+from shellcamp.bridges.server.messages import Json, RequestRefused, Reset
 from shellcamp.core.errors import suggest
 from shellcamp.core.task import Task
 from shellcamp.environments.kind import kind_of
 
-NAME, SPLIT = "shellcamp", "all"
+NAME = "shellcamp"
+"""The name of the server's only environment, in OpenEnv's routes."""
+SPLIT = "all"
+"""The name of the only split."""
+_MAX_TASKS_FOR_HINT = 20
+_MAX_NAME_SHOWN = 200
 
 
-class Catalog:
+class TaskCatalog:
+    """The server's tasks, from which each reset chooses one."""
+
     def __init__(self, tasks: Sequence[Task]) -> None:
         self.tasks = tasks
-        self.rows = [_row(index, task) for index, task in enumerate(tasks)]
-        self._named = {task.name: task for task in tasks}
-        self._folders: dict[str, list[Task]] = {}
-        """A client may know a task by its folder, and not as `organisation/name`."""
+        self.rows = [_public_row(index, task) for index, task in enumerate(tasks)]
+        """What a client may know of each task."""
+        self._by_name = {task.name: task for task in tasks}
+        self._by_folder: dict[str, list[Task]] = {}
+        """The tasks by their folder's name, which a client may give in place of `organisation/name`."""
         for task in tasks:
             if kind_of(task).has_folder:
-                self._folders.setdefault(task.path.name, []).append(task)
+                self._by_folder.setdefault(task.path.name, []).append(task)
         self._runnable = [task for task in tasks if not task.refusal]
         self._turns = itertools.cycle(self._runnable)
 
     def choose(self, reset: Reset) -> Task:
-        if (name := reset.task_name if reset.task_id is None else str(reset.task_id)) is not None:
-            return self._by_name(name)
+        """Return the task that a reset chooses by name, index or seed, or else the next task in turn."""
+        if reset.task_id is not None:
+            return self._find(str(reset.task_id))
+        if reset.task_name is not None:
+            return self._find(reset.task_name)
         if reset.index is not None:
-            return self.tasks[self.checked(reset.index)]
-        return next(self._turns) if reset.seed is None else self._runnable[reset.seed % len(self._runnable)]
+            self.check_index(reset.index)
+            return self.tasks[reset.index]
+        if reset.seed is not None:
+            return self._runnable[reset.seed % len(self._runnable)]
+        return next(self._turns)
 
-    def checked(self, index: int) -> int:
+    def check_index(self, index: int) -> None:
+        """Refuse an index that no task has."""
         if not 0 <= index < len(self.tasks):
-            raise Refusal("VALIDATION_ERROR", f"There is no task {index}; the last is {len(self.tasks) - 1}.")
-        return index
+            raise RequestRefused(
+                "VALIDATION_ERROR", f"There is no task {index}; the last is {len(self.tasks) - 1}."
+            )
 
-    def _by_name(self, name: str) -> Task:
-        if name in self._named:
-            return self._named[name]
-        if len(found := self._folders.get(name, [])) == 1:
-            return found[0]
-        hint = suggest(name[:200], self._named) if len(self.tasks) <= 20 else f"POST /{NAME}/tasks lists them"
-        raise Refusal("VALIDATION_ERROR", f"There is no task {name[:200]!r}; {hint}")
+    def _find(self, name: str) -> Task:
+        if name in self._by_name:
+            return self._by_name[name]
+        in_folder = self._by_folder.get(name, [])
+        if len(in_folder) == 1:
+            return in_folder[0]
+        shown = name[:_MAX_NAME_SHOWN]
+        if len(self.tasks) <= _MAX_TASKS_FOR_HINT:
+            hint = suggest(shown, self._by_name)
+        else:
+            hint = f"POST /{NAME}/tasks lists them"
+        raise RequestRefused("VALIDATION_ERROR", f"There is no task {shown!r}; {hint}")
 
 
-def _row(index: int, task: Task) -> Json:
-    """Metadata may hold the answer, and against a question's digest answers could be tried."""
+def _public_row(index: int, task: Task) -> Json:
+    """Return what a client may know of a task.
+
+    The metadata is left out, since it may hold the answer. So is the digest of a task whose answer is known
+    without running anything, since guesses could be tried against that digest.
+    """
     digest = task.digest if kind_of(task).true_answer(task) is None else ""
     shown = task.model_dump(include={"kind", "family", "instruction"})
     return {"task_id": task.name, "index": index, "digest": digest, **shown}

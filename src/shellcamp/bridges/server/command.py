@@ -1,4 +1,4 @@
-"""`serve`: offer tasks to OpenEnv's clients, until a signal ends it."""
+"""The life of `shellcamp serve`: take a port, load the tasks, and serve them until a signal comes."""
 
 import asyncio
 import gc
@@ -8,12 +8,10 @@ import signal
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 
-from shellcamp.bridges.server.access import TOKEN
-from shellcamp.bridges.server.catalog import Catalog
-from shellcamp.bridges.server.messages import MAX_MESSAGE
-from shellcamp.bridges.server.sessions import Sessions
-from shellcamp.core.access import read_token
-from shellcamp.core.addresses import is_loopback
+from shellcamp.bridges.server.access import token_for
+from shellcamp.bridges.server.catalog import TaskCatalog
+from shellcamp.bridges.server.messages import MAX_MESSAGE_BYTES
+from shellcamp.bridges.server.sessions import SessionPool
 from shellcamp.core.errors import InputError
 from shellcamp.core.extras import require_extra
 from shellcamp.core.protocols import Progress
@@ -26,7 +24,10 @@ from shellcamp.tasks.selection import load_chosen
 logger = logging.getLogger(__name__)
 
 CONNECTIONS = 512
-_FILES_EACH, _FILES_SPARE = 12, 128
+"""The default number of clients at once."""
+_FILES_PER_CONNECTION = 12
+_SPARE_FILES = 128
+_MAX_OPEN_FILES = 1 << 20
 
 
 class ServedTasks(Record):
@@ -37,7 +38,10 @@ class ServedTasks(Record):
 
 
 class TaskServer:
-    """Checks what it can, and takes the port, before any image is built."""
+    """A server of tasks for OpenEnv's clients. Call `load`, then `run`, and in the end `close`.
+
+    Making one checks the options and takes the port, so that a mistake shows before any image is built.
+    """
 
     def __init__(self, host: str, port: int, connections: int | None, idle_seconds: float) -> None:
         require_extra("openenv", "serve", "fastapi", "uvicorn", "websockets")
@@ -46,11 +50,13 @@ class TaskServer:
         if not 0 < idle_seconds < float("inf"):
             raise InputError(f"--idle-timeout {idle_seconds:g}: give a number of seconds above 0")
         host = host.strip().strip("[]")
-        self._token = _token(host)
-        self._connections, self._idle_seconds = _allow(connections), idle_seconds
+        self._token = token_for(host)
+        self._connections = _allow_connections(connections)
+        self._idle_seconds = idle_seconds
         self._cleanup = ExitStack()
         self._listener = self._cleanup.enter_context(listen(host, port))
-        self.url = f"http://{f'[{host}]' if ':' in host else host}:{self._listener.getsockname()[1]}"
+        url_host = f"[{host}]" if ":" in host else host
+        self.url = f"http://{url_host}:{self._listener.getsockname()[1]}"
 
     def load(self, source: str, recipe: Recipe, progress: Progress) -> ServedTasks:
         """Read the tasks that the recipe chooses, and build their images."""
@@ -59,10 +65,13 @@ class TaskServer:
         tasks = make.admit(tasks, build=True, progress=progress)
         for refusal in refusals_among(tasks):
             logger.warning("%s", refusal)
-        self._sessions = Sessions(Catalog(tasks), make, recipe.agent, self._connections, self._idle_seconds)
+        self._sessions = SessionPool(
+            TaskCatalog(tasks), make, recipe.agent, self._connections, self._idle_seconds
+        )
         return ServedTasks(url=self.url, tasks=len(tasks))
 
     def run(self, ready: Callable[[], None]) -> None:
+        """Serve until a signal comes. `ready` is called once clients can connect."""
         asyncio.run(self._serve(ready))
 
     async def _serve(self, ready: Callable[[], None]) -> None:
@@ -70,41 +79,41 @@ class TaskServer:
         from shellcamp.environments.web import serving
 
         stop = asyncio.Event()
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
-                asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        # No pings: a trainer that is busy answers none. The idle limit finds the clients that died.
-        options = {"ws_max_size": MAX_MESSAGE, "ws_ping_interval": None, "ws_per_message_deflate": False}
+        stop_signals = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, a hangup stays ignored.
+            stop_signals.append(signal.SIGHUP)
+        for number in stop_signals:
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        # Pings are off, since a busy trainer answers none. The idle limit finds the clients that died.
+        options = {
+            "ws_max_size": MAX_MESSAGE_BYTES,
+            "ws_ping_interval": None,
+            "ws_per_message_deflate": False,
+        }
         async with serving(make_app(self._sessions, self._token), self._listener, **options):
             try:
-                gc.freeze()  # Or each full collection would walk all modules and tasks.
+                gc.freeze()  # Otherwise each full collection would walk all modules and tasks.
                 ready()
                 await stop.wait()
             finally:
                 await self._sessions.close()
 
     def close(self) -> None:
+        """Release the port, and what the tasks' environments share."""
         self._cleanup.close()
 
 
-def _token(host: str) -> str:
-    token = read_token(TOKEN)
-    if not token and not is_loopback(host):
-        raise InputError(
-            f"--host {host!r}: other machines could run commands here, so a token is needed; "
-            f"set {TOKEN}, for example to the output of `openssl rand -hex 16`"
-        )
-    return token
+def _allow_connections(wanted: int | None) -> int:
+    """Raise the limit on open files, and return the number of connections that the server will take.
 
-
-def _allow(connections: int | None) -> int:
-    """Raises the limit on open files. The default gives way to it."""
+    A number that the user wants must fit within that limit. The default is lowered until it does.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    most = max(1, (hard - _FILES_SPARE) // _FILES_EACH)
-    if connections and connections > most:
+    most = max(1, (hard - _SPARE_FILES) // _FILES_PER_CONNECTION)
+    if wanted and wanted > most:
         raise InputError(
-            f"--max-connections {connections}: the limit of {hard} open files allows {most}; "
+            f"--max-connections {wanted}: the limit of {hard} open files allows {most}; "
             "lower it, or raise `ulimit -Hn`"
         )
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 20)), hard))
-    return connections or min(CONNECTIONS, most)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MAX_OPEN_FILES)), hard))
+    return wanted or min(CONNECTIONS, most)

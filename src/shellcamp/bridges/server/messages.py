@@ -1,4 +1,8 @@
-"""What clients send and get. The names are OpenEnv's, and for terminals those of its tbench2_env."""
+"""The messages that clients send and get.
+
+The fields are named as in OpenEnv, and for terminals as in its tbench2_env. The route /schema serves the
+names of the classes and each `description`, and a client may show those to a model.
+"""
 
 import json
 from typing import Annotated, Any, Literal, TypeVar
@@ -8,23 +12,32 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from shellcamp.core.records import Tool
 from shellcamp.core.validation import explain
 
-MAX_MESSAGE = 4 << 20
+MAX_MESSAGE_BYTES = 4 << 20
 Json = dict[str, Any]
+"""A JSON object."""
 Name = Annotated[str, Field(max_length=255)]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 M = TypeVar("M", bound=BaseModel)
 
 
-class Refusal(Exception):
-    """An error for the client, with one of OpenEnv's codes. Its text holds nothing hidden."""
+class RequestRefused(Exception):
+    """An error for the client, with one of OpenEnv's codes. Its text must not reveal a task's secrets."""
 
     def __init__(self, code: str, message: str, **details: object) -> None:
         super().__init__(message)
         self.code, self.details = code, details
 
 
+def _drop_description(schema: Json) -> None:
+    schema.pop("description", None)
+
+
+_DOCSTRING_NOT_SERVED = ConfigDict(json_schema_extra=_drop_description)
+"""Keeps the docstring of a class out of its JSON schema, where pydantic would put it."""
+
+
 class Reset(BaseModel):
-    """Other keys are ignored, as OpenEnv's servers ignore them."""
+    """A request for a new episode, which may choose the task. Other keys are ignored, as in OpenEnv."""
 
     task_id: str | int | None = None
     task_name: str | None = None
@@ -32,7 +45,7 @@ class Reset(BaseModel):
     seed: int | None = None
     episode_id: Name | None = None
     task_path: None = None
-    """tbench2_env takes a path on the server. Ignoring it would give another task than the one meant."""
+    """tbench2_env takes a path on the server here. It is refused, or the client would get another task."""
 
 
 class Action(BaseModel):
@@ -53,7 +66,9 @@ class Action(BaseModel):
 
 
 class ToolAction(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+    """A step that lists the task's tools, or calls one of them."""
+
+    model_config = ConfigDict(extra="forbid") | _DOCSTRING_NOT_SERVED
 
     type: Literal["list_tools", "call_tool"]
     tool_name: str = Field("", description="The tool that call_tool calls.")
@@ -63,6 +78,10 @@ class ToolAction(BaseModel):
 
 
 class Observation(BaseModel):
+    """The answer to a reset or to an `Action`."""
+
+    model_config = _DOCSTRING_NOT_SERVED
+
     instruction: str
     output: str
     success: bool
@@ -74,6 +93,10 @@ class Observation(BaseModel):
 
 
 class ToolObservation(BaseModel):
+    """The answer to a call of a tool."""
+
+    model_config = _DOCSTRING_NOT_SERVED
+
     tool_name: str
     result: Json
     error: Json | None
@@ -81,6 +104,10 @@ class ToolObservation(BaseModel):
 
 
 class State(BaseModel):
+    """The progress of a session's episode, as a client may ask for it."""
+
+    model_config = _DOCSTRING_NOT_SERVED
+
     episode_id: str | None = None
     step_count: int = 0
     task_id: str = ""
@@ -91,21 +118,24 @@ class State(BaseModel):
 
 
 def decode(text: str | bytes) -> Json:
+    """Read a client's message as a JSON object, or refuse it."""
     try:
         message = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise Refusal("INVALID_JSON", f"The message is not JSON: {error}") from None
+        raise RequestRefused("INVALID_JSON", f"The message is not JSON: {error}") from None
     if not isinstance(message, dict):
-        raise Refusal("VALIDATION_ERROR", "A message is one JSON object.")
+        raise RequestRefused("VALIDATION_ERROR", "A message is one JSON object.")
     return message
 
 
 def parse(kind: type[M], data: object) -> M:
+    """Validate a client's data as a message of this kind, or refuse it."""
     try:
         return kind.model_validate(data)
     except ValidationError as error:
-        raise Refusal("VALIDATION_ERROR", explain(error, limit=5)) from None
+        raise RequestRefused("VALIDATION_ERROR", explain(error, limit=5)) from None
 
 
-def described(tool: Tool) -> Json:
+def describe_tool(tool: Tool) -> Json:
+    """Return a tool as OpenEnv's list_tools shows it."""
     return {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}

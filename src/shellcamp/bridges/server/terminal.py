@@ -1,4 +1,8 @@
-"""tbench2_env's actions in a terminal task. All run as the agent's user."""
+"""The actions of OpenEnv's tbench2_env, carried out in a terminal task as the agent's user.
+
+A blocking command runs in the task's own shell. A command in the background gets a shell of its own, under
+a name that tbench2_env calls its session, and later actions can write to it, wait for it or kill it.
+"""
 
 import asyncio
 import posixpath
@@ -12,20 +16,26 @@ from shellcamp.core.records import FAILED, Result
 from shellcamp.environments.terminal.environment import BASH, local_terminal
 
 BACKGROUND = "background"
-"""The session of an action that names none."""
+"""The session of a background action that names none."""
 MAX_BACKGROUND = 8
+"""The most commands that may run in the background at once."""
+_MAX_REMEMBERED = 4 * MAX_BACKGROUND
+"""The most sessions that are kept, including those that have ended and whose output may still be read."""
 _ANSWER_SECONDS = 0.3
-"""For a program to answer the line that it was sent."""
-_WHERE = r"""builtin declare -px; builtin printf 'cd -- %q\n' "$PWD" """
+"""The time that a program gets to answer a line that it was sent."""
+_PRINT_SHELL_STATE = r"""builtin declare -px; builtin printf 'cd -- %q\n' "$PWD" """
+"""Prints a script that restores the shell's exported variables and its working directory."""
 
 
-class Terminal:
+class TerminalActions:
+    """The terminal of one episode, with the commands that run in its background."""
+
     def __init__(self, episode: ClientEpisode) -> None:
         self._episode = episode
         self._background: dict[str, Process] = {}
 
     async def act(self, action: Action) -> tuple[Result, bool]:
-        """With whether a command in the background still runs."""
+        """Carry out an action. Return its result, and whether its background command still runs."""
         if action.action_type == "exec" and action.block:
             return await self._run(action.command), False
         if action.action_type == "write_file":
@@ -38,20 +48,23 @@ class Terminal:
         return await self._episode.call(BASH.name, {"command": command})
 
     async def _write_file(self, path: str, content: str) -> Result:
-        """Through the shell, because `Sandbox.write` has the rights of root."""
+        """Write a file through the shell, because `Sandbox.write` has the rights of root."""
         if not path:
-            return _slip("write_file needs a file_path.")
+            return _usage_error("write_file needs a file_path.")
         folder, file, text = map(shlex.quote, (posixpath.dirname(path) or ".", path, content))
         result = await self._run(f"mkdir -p -- {folder} && builtin printf %s {text} > {file}")
         return result if result.exit_code else Result(output=f"Wrote {path}")
 
     async def _in_background(self, action: Action, name: str) -> tuple[Result, bool]:
+        """Start, view, write to, wait for or kill the background command of this name."""
         seconds = 0.0
         if action.action_type == "exec":
             if refusal := await self._start(name, action.command):
                 return refusal, False
         elif name not in self._background:
-            return _slip(f"There is no session {name!r}; start one with exec and block = false."), False
+            return _usage_error(
+                f"There is no session {name!r}; start one with exec and block = false."
+            ), False
         process = self._background[name]
         if action.action_type == "kill":
             await self._background.pop(name).kill()
@@ -65,22 +78,27 @@ class Terminal:
         return Result(output=process.take_output(), exit_code=code or 0), code is None
 
     async def _start(self, name: str, command: str) -> Result | None:
+        """Start a command in the background. Return None, or the result that says why it did not start."""
         environment = local_terminal(self._episode.environment)
         if not environment:
-            return _slip("This task runs nothing in the background.")
-        running = [key for key, each in self._background.items() if await _exit_code(each, 0) is None]
+            return _usage_error("This task runs nothing in the background.")
+        running = [key for key, process in self._background.items() if await _exit_code(process, 0) is None]
         if name in running or len(running) >= MAX_BACKGROUND:
-            return _slip(f"These sessions still run: {', '.join(running)}. Kill one, or wait for its end.")
+            return _usage_error(
+                f"These sessions still run: {', '.join(running)}. Kill one, or wait for its end."
+            )
         if "\0" in command:
-            return _slip("A command cannot hold a NUL byte.")
-        if (where := await self._run(_WHERE)).exit_code or self._episode.done:
-            return where
-        while len(self._background) >= 4 * MAX_BACKGROUND:
-            del self._background[next(key for key in self._background if key not in running)]
+            return _usage_error("A command cannot hold a NUL byte.")
+        shell_state = await self._run(_PRINT_SHELL_STATE)
+        if shell_state.exit_code or self._episode.done:
+            return shell_state
+        while len(self._background) >= _MAX_REMEMBERED:
+            oldest_ended = next(key for key in self._background if key not in running)
+            del self._background[oldest_ended]
         # The script comes through stdin, as an argument's length is limited. Its subshell keeps the command
         # from passing for an idle shell when the task is graded.
-        state, quoted = shlex.quote(where.output), shlex.quote(command)
-        script = f"exec 2>&1; eval {state} 2>/dev/null; (eval -- {quoted}); exit\n"
+        restore = shlex.quote(shell_state.output)
+        script = f"exec 2>&1; eval {restore} 2>/dev/null; (eval -- {shlex.quote(command)}); exit\n"
         process = await environment.sandbox.spawn(["bash", "--norc"], user=environment.step.agent.user)
         process.send(script.encode(errors="replace"))
         self._background[name] = process
@@ -88,11 +106,12 @@ class Terminal:
 
 
 async def _exit_code(process: Process, seconds: float) -> int | None:
+    """Wait this long for a process to end. Return its exit code, or None if it still runs."""
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             return await process.wait()
     return None
 
 
-def _slip(text: str) -> Result:
+def _usage_error(text: str) -> Result:
     return Result(output=text, exit_code=2)

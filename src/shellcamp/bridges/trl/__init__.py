@@ -1,1 +1,1 @@
-"""Our tasks as environments for TRL's GRPOTrainer."""
+"""shellcamp's tasks as environments for TRL's GRPOTrainer. Read `tasks.py` first."""

@@ -1,4 +1,8 @@
-"""Tasks for TRL's GRPOTrainer: a dataset, environments and a reward function that belong together."""
+"""Tasks for TRL's GRPOTrainer: a dataset, environments and a reward function that belong together.
+
+TRL calls all of these from its own thread, and blocks that thread while it generates. Sandboxes must stay on
+the event loop that started them, so `TrlTasks` runs a loop in a background thread and hands all work to it.
+"""
 
 import asyncio
 import atexit
@@ -13,7 +17,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from shellcamp.bridges.client_episode import ClientEpisode
-from shellcamp.bridges.trl.environment import TrlEpisode, environment_class
+from shellcamp.bridges.trl.environment import TrlEnvironment, environment_class
 from shellcamp.core.concurrency import gather
 from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.protocols import no_progress
@@ -30,15 +34,20 @@ from shellcamp.tasks.selection import choose
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 _HINT_SECONDS = 30
-_SYSTEM = "Do the task with the tools. When it is done, reply without a call."
-_STEPS = " It comes in steps: the command `{submit}` hands one in, and gives you the next."
+"""After this long a wait for a seat on an OpenEnv server, a warning says what may be wrong."""
+_SYSTEM_PROMPT = "Do the task with the tools. When it is done, reply without a call."
+_STEPS_PROMPT = " It comes in steps: the command `{submit}` hands one in, and gives you the next."
 
 
 class TrlTasks:
-    """Give GRPOTrainer `dataset`, `environment_factory` and `reward`. `close` ends all sandboxes."""
+    """A set of tasks to train on with TRL.
+
+    Give GRPOTrainer this object's `dataset`, `environment_factory` and `reward`. Call `close` afterwards, or
+    use the object in a `with` block.
+    """
 
     def __init__(self, tasks: str | Path | Sequence[Task], recipe: Recipe | None = None) -> None:
-        """Builds the images, and learns each task's tools. Those that cannot run are left out."""
+        """Build the images, and learn each task's tools. A task that cannot run is left out."""
         self._recipe = recipe = recipe or Recipe()
         if recipe.ray:
             raise InputError("TRL's sandboxes run on the trainer's machine; take [ray] out of the recipe")
@@ -50,9 +59,8 @@ class TrlTasks:
         if len({task.name for task in found}) < len(found):
             raise InputError("two tasks have the same name; rename one")
         self._environments = make_environments(recipe, for_agents=False)
-        self._live: set[ClientEpisode] = set()
+        self._episodes: set[ClientEpisode] = set()
         self._slots = asyncio.Semaphore(recipe.rollout.concurrency)
-        # TRL blocks its own thread, and sandboxes must stay on the loop that started them.
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="shellcamp-trl", daemon=True)
         self._thread.start()
@@ -64,14 +72,14 @@ class TrlTasks:
             self.close()
             raise
         self._tasks = {task.name: task for task in found if task.name in tools}
-        self._names = {
-            name: hashlib.sha256(ascii(each).encode()).hexdigest()[:12] for name, each in tools.items()
+        self._environment_names = {name: _digest(task_tools) for name, task_tools in tools.items()}
+        """For each task, the key of its factory in `environment_factory`."""
+        tool_sets = {self._environment_names[name]: task_tools for name, task_tools in tools.items()}
+        self.environment_factory: dict[str, Callable[[], TrlEnvironment]] = {
+            name: partial(environment_class(tool_set), self._reset, self._loop)
+            for name, tool_set in tool_sets.items()
         }
-        distinct = {self._names[name]: each for name, each in tools.items()}
-        self.environment_factory: dict[str, Callable[[], TrlEpisode]] = {
-            name: partial(environment_class(each), self._reset, self._loop) for name, each in distinct.items()
-        }
-        """One for each set of tools, so that the model sees only those of its task."""
+        """A factory for each distinct set of tools, so that the model sees only the tools of its task."""
 
     @property
     def dataset(self) -> Any:
@@ -81,24 +89,33 @@ class TrlTasks:
         except ImportError as error:
             raise ShellcampError("TrlTasks.dataset needs the datasets package; install trl") from error
         rows = [
-            {"prompt": self._prompt(task), "task": name, "environment": self._names[name]}
+            {"prompt": self._prompt(task), "task": name, "environment": self._environment_names[name]}
             for name, task in self._tasks.items()
         ]
         return datasets.Dataset.from_list(rows)
 
     def _prompt(self, task: Task) -> list[dict[str, str]]:
+        """Return a row's messages. The user's is empty, since TRL adds to it what `reset` returns."""
         agent = self._recipe.agent_for(task.kind)
-        usual = _SYSTEM + _STEPS.format(submit=agent.submit) * (len(task.steps) > 1)
-        system = usual if agent.system is None else agent.system
-        return [*[{"role": "system", "content": system}] * bool(system), {"role": "user", "content": ""}]
+        if agent.system is not None:
+            system = agent.system
+        elif len(task.steps) > 1:
+            system = _SYSTEM_PROMPT + _STEPS_PROMPT.format(submit=agent.submit)
+        else:
+            system = _SYSTEM_PROMPT
+        user = {"role": "user", "content": ""}
+        return [{"role": "system", "content": system}, user] if system else [user]
 
     def reward(
-        self, *, environments: Sequence[TrlEpisode], completions: Sequence[Any], **more: Any
+        self, *, environments: Sequence[TrlEnvironment], completions: Sequence[Any], **more: Any
     ) -> list[float | None]:
-        """Grades all episodes and closes them. None is no verdict, which TRL leaves out of the advantages."""
+        """Grade and close the episodes of a batch, and return their rewards.
+
+        An episode without a verdict gets None, which TRL leaves out of the advantages.
+        """
         forfeit = (self._recipe.rl or RlSettings()).tampered == "zero"
 
-        async def grade(environment: TrlEpisode, completion: Any) -> float | None:
+        async def grade(environment: TrlEnvironment, completion: Any) -> float | None:
             async with self._slots:
                 return await environment._grade(completion, forfeit_tampering=forfeit)
 
@@ -108,10 +125,16 @@ class TrlTasks:
         return rewards
 
     async def _reset(self, name: str) -> ClientEpisode:
-        """TRL starts a whole batch before it ends any episode, so waiting for our own would never end."""
-        if (task := self._tasks.get(name)) is None:
+        """Start an episode of the named task.
+
+        TRL starts a whole batch before it ends any episode. If the batch itself fills an OpenEnv server, no
+        seat ever becomes free, so the wait for one is limited.
+        """
+        task = self._tasks.get(name)
+        if task is None:
             raise InputError(f"there is no task {name!r}; give the trainer rows of this object's `dataset`")
-        server, held = kind_of(task).server(task), sum(not episode.done for episode in self._live)
+        server = kind_of(task).server(task)
+        held = sum(1 for episode in self._episodes if not episode.done)
         if not (server and held):
             return await self._start(task)
         stuck = (
@@ -127,9 +150,11 @@ class TrlTasks:
             hint.cancel()
 
     async def _start(self, task: Task) -> ClientEpisode:
+        """Start an episode, with retries. If all tries fail, the episode is done and has an `error`."""
+
         async def attempt() -> ClientEpisode:
             episode = ClientEpisode(task, self._environments, self._recipe.agent, wall_clock=False)
-            self._live = {other for other in self._live if not other.done} | {episode}
+            self._episodes = {other for other in self._episodes if not other.done} | {episode}
             await episode.start()
             return episode
 
@@ -137,20 +162,29 @@ class TrlTasks:
         return episode
 
     async def _tools_of(self, tasks: Sequence[Task]) -> dict[str, Sequence[Tool]]:
-        """Of tasks that are sure to have the same tools, only one is started."""
-        alike, tools = defaultdict(list), dict[str, Sequence[Tool]]()
-        faults = [task.refusal for task in tasks if task.refusal]
-        for task in (task for task in tasks if not task.refusal):
+        """Start the tasks to learn their tools, and return the tools of each task that can run.
+
+        Of tasks that are sure to have the same tools, only one has to start.
+        """
+        tools: dict[str, Sequence[Tool]] = {}
+        faults = []
+        alike = defaultdict(list)
+        for task in tasks:
+            if task.refusal:
+                faults.append(task.refusal)
+                continue
             # The user's own environment may give each task other tools.
             group = task.name if self._recipe.rollout.environment else kind_of(task).tool_group(task)
             alike[task.kind, group].append(task)
 
-        async def probe(some: list[Task]) -> None:
-            for index, task in enumerate(some):
+        async def probe(same_tools: list[Task]) -> None:
+            for index, task in enumerate(same_tools):
                 async with self._slots:
-                    await (episode := await self._start(task)).close()
+                    episode = await self._start(task)
+                    await episode.close()
                 if not episode.error:
-                    return tools.update({each.name: episode.tools for each in some[index:]})
+                    tools.update({other.name: episode.tools for other in same_tools[index:]})
+                    return
                 faults.append(f"{task.name}: {episode.error}")
 
         await gather(map(probe, alike.values()))
@@ -161,14 +195,18 @@ class TrlTasks:
         return tools
 
     def _wait(self, work: Coroutine[Any, Any, T]) -> T:
+        """Run a coroutine on the background loop, and block until it ends."""
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
     def close(self) -> None:
+        """End all sandboxes and the background thread. It may be called more than once."""
+
         async def end() -> None:
-            await gather(episode.close() for episode in list(self._live))
-            for task in (left := asyncio.all_tasks() - {asyncio.current_task()}):
+            await gather(episode.close() for episode in list(self._episodes))
+            unfinished = asyncio.all_tasks() - {asyncio.current_task()}
+            for task in unfinished:
                 task.cancel()
-            await asyncio.gather(*left, return_exceptions=True)
+            await asyncio.gather(*unfinished, return_exceptions=True)
 
         if self._thread.is_alive():
             atexit.unregister(self.close)
@@ -183,3 +221,7 @@ class TrlTasks:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _digest(tools: Sequence[Tool]) -> str:
+    return hashlib.sha256(ascii(tools).encode()).hexdigest()[:12]

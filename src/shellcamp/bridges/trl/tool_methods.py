@@ -1,15 +1,20 @@
-"""A tool as a Python method, for TRL, which reads its schema from the signature and the docstring."""
+"""Turn a tool into a Python method, for TRL, which reads a tool's schema from a signature and a docstring.
+
+The tool's JSON schema becomes type hints as far as hints can say it. The rest of the schema, such as a
+minimum or a pattern, is added to the descriptions in the docstring as JSON.
+"""
 
 import inspect
 import json
 import keyword
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
+from inspect import Parameter
 from typing import Any, Literal, Union
 
 from shellcamp.core.records import Tool
 
-_TYPES: dict[str, Any] = {
+_PYTHON_TYPES: dict[str, Any] = {
     "string": str,
     "integer": int,
     "number": float,
@@ -18,66 +23,102 @@ _TYPES: dict[str, Any] = {
     "object": dict,
     "array": list,
 }
-_HEADING = re.compile(r"(Args|Returns|Raises|(?i:\(choices)):")
+_DOCSTRING_MARKER = re.compile(r"(Args|Returns|Raises|(?i:\(choices)):")
+"""Matches the words that transformers, in parsing a docstring, takes for a heading or a list of choices."""
 
 
 def as_method(tool: Tool, call: Callable[[Any, str, dict[str, Any]], Awaitable[str]]) -> Any:
-    """It awaits `call(self, name, arguments)`. What no type hint can say goes into the descriptions."""
-    properties, required = tool.parameters.get("properties") or {}, tool.parameters.get("required") or ()
-    names: dict[str, str] = {}
-    for name in properties:
-        alias = name if name.isidentifier() else "arg_" + re.sub(r"\W", "_", name, flags=re.A)
-        while keyword.iskeyword(alias) or alias in names or (alias != name and alias in properties):
-            alias += "_"
-        names[alias] = name
+    """Make an async method that has the tool's name and schema, and awaits `call(self, name, arguments)`."""
+    properties = tool.parameters.get("properties") or {}
+    required = tool.parameters.get("required") or ()
+    names = _names_by_identifier(properties)
 
     async def method(self: Any, /, **arguments: Any) -> str:
-        return await call(self, tool.name, {names.get(key, key): each for key, each in arguments.items()})
+        return await call(self, tool.name, {names.get(key, key): value for key, value in arguments.items()})
 
+    hints = {identifier: _type_hint(properties[name]) for identifier, name in names.items()}
+    # A tool may have an argument called `self`, so the instance gets a name that is longer than any other.
+    instance = "_" * (1 + max(map(len, names), default=0))
+    parameters = [Parameter(instance, Parameter.POSITIONAL_ONLY)]
+    for identifier, name in names.items():
+        default = Parameter.empty if name in required else None
+        parameters.append(
+            Parameter(identifier, Parameter.KEYWORD_ONLY, default=default, annotation=hints[identifier])
+        )
     method.__name__ = method.__qualname__ = tool.name
-    method.__annotations__ = {alias: _hint(properties[name]) for alias, name in names.items()}
-    parameter = inspect.Parameter
-    parameters = [parameter("_" * (1 + max(map(len, names), default=0)), parameter.POSITIONAL_ONLY)]
-    for alias, name in names.items():
-        default, hint = parameter.empty if name in required else None, method.__annotations__[alias]
-        parameters.append(parameter(alias, parameter.KEYWORD_ONLY, default=default, annotation=hint))
+    method.__annotations__ = hints
     method.__dict__["__signature__"] = inspect.Signature(parameters)
-    shared = json.dumps({"$defs": tool.parameters["$defs"]}) if "$defs" in tool.parameters else ""
-    lines = [_plain(f"{tool.description} {shared}") or _plain(tool.name), "", "Args:"]
-    lines += [f"    {alias}: {_described(properties[name]) or alias}" for alias, name in names.items()]
-    method.__doc__ = "\n".join(lines)
+    method.__doc__ = _docstring(tool, names)
     return method
 
 
-def _hint(schema: Any) -> Any:
+def _names_by_identifier(names: Collection[str]) -> dict[str, str]:
+    """Give each argument of a tool a distinct Python identifier, which is its own name where possible."""
+    found: dict[str, str] = {}
+    for name in names:
+        identifier = name if name.isidentifier() else "arg_" + re.sub(r"\W", "_", name, flags=re.ASCII)
+        while (
+            keyword.iskeyword(identifier)
+            or identifier in found
+            or (identifier != name and identifier in names)
+        ):
+            identifier += "_"
+        found[identifier] = name
+    return found
+
+
+def _type_hint(schema: Any) -> Any:
+    """Return the type hint that comes closest to a JSON schema."""
     if not isinstance(schema, dict):
         return Any
-    if (values := schema.get("enum")) and all(isinstance(each, str | int) for each in values):
-        return Literal[tuple(values)]
-    kind = schema.get("type")
-    if options := [{"type": each} for each in kind] if isinstance(kind, list) else schema.get("anyOf"):
-        return Union[tuple(map(_hint, options))]  # noqa: UP007
-    if kind == "array" and (item := _hint(schema.get("items"))) is not Any:
-        return _TYPES["array"][item]
-    return _TYPES.get(str(kind), Any)
+    choices = schema.get("enum")
+    if choices and all(isinstance(choice, str | int) for choice in choices):
+        return Literal[tuple(choices)]
+    json_type = schema.get("type")
+    options = [{"type": name} for name in json_type] if isinstance(json_type, list) else schema.get("anyOf")
+    if options:
+        return Union[tuple(map(_type_hint, options))]  # noqa: UP007
+    if json_type == "array":
+        item = _type_hint(schema.get("items"))
+        if item is not Any:
+            return _PYTHON_TYPES["array"][item]
+    return _PYTHON_TYPES.get(str(json_type), Any)
 
 
-def _described(schema: Any) -> str:
+def _docstring(tool: Tool, names: dict[str, str]) -> str:
+    """Write a docstring in Google's style. The tool and each argument must have some description in it."""
+    definitions = json.dumps({"$defs": tool.parameters["$defs"]}) if "$defs" in tool.parameters else ""
+    summary = _docstring_line(f"{tool.description} {definitions}") or _docstring_line(tool.name)
+    lines = [summary, "", "Args:"]
+    for identifier, name in names.items():
+        description = _describe_argument(tool.parameters["properties"][name])
+        lines.append(f"    {identifier}: {description or identifier}")
+    return "\n".join(lines)
+
+
+def _describe_argument(schema: Any) -> str:
+    """Return an argument's description, followed by the part of its schema that its type hint lacks."""
     if not isinstance(schema, dict):
         return ""
-    rest = {key: each for key, each in schema.items() if key != "description" and not _is_hinted(key, each)}
-    return _plain(f"{schema.get('description') or ''} {json.dumps(rest, ensure_ascii=False) if rest else ''}")
+    rest = {
+        key: value for key, value in schema.items() if key != "description" and not _is_hinted(key, value)
+    }
+    rest_as_json = json.dumps(rest, ensure_ascii=False) if rest else ""
+    return _docstring_line(f"{schema.get('description') or ''} {rest_as_json}")
 
 
 def _is_hinted(key: str, value: Any) -> bool:
+    """Tell whether the type hint says all that this entry of a schema does. A title needs no saying."""
     if key in ("items", "anyOf"):
         parts = value if isinstance(value, list) else [value]
         return all(
-            isinstance(part, dict) and all(_is_hinted(*pair) for pair in part.items()) for part in parts
+            isinstance(part, dict) and all(_is_hinted(*entry) for entry in part.items()) for part in parts
         )
-    return key in ("type", "title") or (key == "enum" and _hint({key: value}) is not Any)
+    if key == "enum":
+        return _type_hint({"enum": value}) is not Any
+    return key in ("type", "title")
 
 
-def _plain(text: str) -> str:
-    """Nothing that the docstring's parser would take for a heading, or for the next argument."""
-    return _HEADING.sub(r"\1 -", " ".join(text.split()))
+def _docstring_line(text: str) -> str:
+    """Put a text on one line, with nothing that the parser would take for a heading or another argument."""
+    return _DOCSTRING_MARKER.sub(r"\1 -", " ".join(text.split()))
