@@ -1,16 +1,17 @@
-"""A campaign: its goal, what it has shown, and each trial with its gates and its lesson."""
+"""The page of a campaign: its goal, what it has shown, and each trial with its gates and its lesson."""
 
 import json
 from collections.abc import Sequence
+from pathlib import Path
 
-from shellcamp.core.trials import Gate, GateName, Trial
-from shellcamp.store.campaigns import MEMORY, STATUS, CampaignMemory
-from shellcamp.viewer.charts import curve, interval_bar
+from shellcamp.core.trials import Gate, Rung, Trial
+from shellcamp.store.campaigns import MEMORY, STATUS, Memory
+from shellcamp.viewer.charts import Point, curve, interval_bar
 from shellcamp.viewer.markup import Node, badge, h, join, notice, quiet, section, table, tiles
-from shellcamp.viewer.pages import Page, Request, gain, interval, label_badge, number, status_badge
-from shellcamp.viewer.site import NotFound
+from shellcamp.viewer.pages import Page, PageRequest, gain, interval, label_badge, number, status_badge
+from shellcamp.viewer.site import NotFound, Site
 
-_GATES: dict[GateName, str] = {
+_GATE_TITLES: dict[Rung, str] = {
     "smoke": "Smoke",
     "dev": "Development",
     "held_out": "Held-out",
@@ -18,52 +19,71 @@ _GATES: dict[GateName, str] = {
 }
 
 
-def read_memory(request: Request) -> CampaignMemory:
-    request.site.file(request.folder / MEMORY)
-    if not request.site.holds(request.folder / STATUS):
+def read_memory(site: Site, folder: Path) -> Memory:
+    """Read a campaign's memory, after checking that its files lie below the root."""
+    site.file(folder / MEMORY)
+    if not site.contains(folder / STATUS):
         raise NotFound(f"{STATUS} links out of the folder.")
-    return CampaignMemory(request.folder)
+    return Memory(folder)
 
 
-def _link(request: Request, text: Node, folder: str, view: str = "", **query: str) -> Node:
+def _link_if_present(request: PageRequest, text: Node, folder: str, view: str = "", **query: str) -> Node:
+    """Link the text to one of the campaign's folders if that exists, and otherwise return the text alone."""
     path = request.folder / folder
-    there = folder and path.is_dir() and request.site.holds(path)
-    return request.link(text, view, path, **query) if there else text
+    if folder and path.is_dir() and request.site.contains(path):
+        return request.link(text, view, path, **query)
+    return text
 
 
-def _gate(request: Request, gate: Gate, trials: Sequence[Trial]) -> Sequence[Node]:
-    rival = next((trial for trial in trials if trial.number == gate.against), None)
-    # A campaign asks more than the interval does, so the gate's outcome stands for the verdict.
-    change: Node = gain(gate.verdict, gate=False) if gate.verdict else None
-    if change and rival:
-        # The base model is scored on a gate's tasks only once a trial gets there, and has no record of it.
-        own = rival.gate(gate.name)
-        before = request.folder / (own.folder if own and own.folder else f"{rival.folder}/{gate.name}")
-        if before.is_dir():
-            change = _link(request, change, gate.folder, "compare", before=request.site.address(before))
-    if gate.verdict and (count := gate.verdict.errors_before + gate.verdict.errors_after):
-        change = join(change, " ", badge(join("errors: ", count), "warn"))
+def _gate_cells(request: PageRequest, gate: Gate, trials: Sequence[Trial]) -> Sequence[Node]:
     scored = gate.score is not None
     return (
-        _link(request, _GATES[gate.name], gate.folder),
+        _link_if_present(request, _GATE_TITLES[gate.name], gate.folder),
         status_badge(gate.outcome),
         h("b", number(gate.score)) if scored else None,
         h("span", label_badge(gate.label), title="; ".join(gate.label_reasons)) if scored else None,
         join(interval_bar(gate.score, gate.ci95), h("div", interval(gate.ci95))),
-        join(change and h("div", change), quiet(gate.explanation)),
+        join(_gain_over_best(request, gate, trials), quiet(gate.explanation)),
     )
 
 
-def _trial(request: Request, trial: Trial, trials: Sequence[Trial]) -> Node:
+def _gain_over_best(request: PageRequest, gate: Gate, trials: Sequence[Trial]) -> Node:
+    """Show a gate's gain over the trial that was the best at the time, with a link to the comparison."""
+    if not gate.verdict:
+        return None
+    # A campaign asks more than the interval does, so the gate's outcome is shown and the verdict's is not.
+    change: Node = gain(gate.verdict, gate=False)
+    by_number = {trial.number: trial for trial in trials}
+    if gate.against in by_number:
+        before = request.folder / _evaluation_folder(by_number[gate.against], gate.name)
+        if before.is_dir():
+            change = _link_if_present(
+                request, change, gate.folder, "compare", before=request.site.address(before)
+            )
+    if errors := gate.verdict.errors_before + gate.verdict.errors_after:
+        change = join(change, " ", badge(join("errors: ", errors), "warn"))
+    return h("div", change)
+
+
+def _evaluation_folder(trial: Trial, name: Rung) -> str:
+    """Return where a trial was evaluated on a gate's tasks."""
+    gate = trial.gate(name)
+    if gate and gate.folder:
+        return gate.folder
+    # The base model is scored on a gate's tasks only once a later trial gets there, and has no record of it.
+    return f"{trial.folder}/{name}"
+
+
+def _trial_card(request: PageRequest, trial: Trial, trials: Sequence[Trial]) -> Node:
     origin = f"{trial.stage} from trial {trial.start}, " if trial.stage else ""
     notes = {"Diagnosis": trial.diagnosis, "Hypothesis": trial.hypothesis, "Lesson": trial.lesson}
     changes = [h("code.change", f"{key} = {json.dumps(value)}") for key, value in trial.changes.items()]
-    gates = [_gate(request, gate, trials) for gate in trial.gates]
+    gates = [_gate_cells(request, gate, trials) for gate in trial.gates]
     return h(
         "article.card",
         h(
             "header",
-            h("b", _link(request, f"Trial {trial.number}", f"{trial.folder}/run")),
+            h("b", _link_if_present(request, f"Trial {trial.number}", f"{trial.folder}/run")),
             status_badge(trial.outcome),
             quiet(f"{origin}{trial.seconds / 60:.1f} min"),
         ),
@@ -73,15 +93,22 @@ def _trial(request: Request, trial: Trial, trials: Sequence[Trial]) -> Node:
     )
 
 
-def _curve(trials: Sequence[Trial], name: GateName) -> Node:
-    gates = {float(t.number): gate for t in trials if (gate := t.gate(name)) and gate.score is not None}
-    spans = {at: gate.ci95 for at, gate in gates.items() if gate.ci95}
-    points = [(at, gate.score) for at, gate in gates.items()]
-    return curve(f"{_GATES[name]} score", points, share=True, spans=spans, unit="trial")
+def _score_curve(trials: Sequence[Trial], name: Rung) -> Node:
+    """Draw the scores at one gate, by trial."""
+    points: list[Point] = []
+    intervals = {}
+    for trial in trials:
+        gate = trial.gate(name)
+        if gate and gate.score is not None:
+            points.append((trial.number, gate.score))
+            if gate.ci95:
+                intervals[float(trial.number)] = gate.ci95
+    return curve(f"{_GATE_TITLES[name]} score", points, share=True, intervals=intervals, unit="trial")
 
 
-def campaign(request: Request) -> Page:
-    memory = read_memory(request)
+def campaign_page(request: PageRequest) -> Page:
+    """Show where a campaign stands, and then its trials, the newest first."""
+    memory = read_memory(request.site, request.folder)
     standing = memory.standing()
     facts: dict[str, Node] = {
         "Goal": badge("met", "good") if standing.goal_met else badge("not met"),
@@ -92,18 +119,18 @@ def campaign(request: Request) -> Page:
     }
     status = memory.status()
     progress = f" ({status.get('done')} of {status['total']})" if status.get("total") else ""
-    curves = [_curve(standing.trials, name) for name in _GATES if name != "smoke"]
-    blockers = [(each.name, each.reason, each.action) for each in standing.blockers]
+    curves = [_score_curve(standing.trials, name) for name in _GATE_TITLES if name != "smoke"]
+    blockers = [(blocker.name, blocker.reason, blocker.action) for blocker in standing.blockers]
     shown, pager = request.paged(standing.trials[::-1])
     stop = standing.stop
     body = (
         h("p.lead", standing.goal),
-        h("p.label-line", standing.label and label_badge(standing.label), " ", standing.claim),
+        h("p.label-line", label_badge(standing.label) if standing.label else None, " ", standing.claim),
         tiles(facts),
         notice(f"Stopped ({stop.reason}): {stop.explanation}", tone="") if stop else None,
         notice(f"Last at work on {status['doing']}{progress}", tone="") if status.get("doing") else None,
         section("Blockers", table(("What", "Why", "Next action"), blockers)),
         section("Scores", h("div.charts", curves)) if any(curves) else None,
-        section("Trials", (_trial(request, trial, standing.trials) for trial in shown), pager),
+        section("Trials", (_trial_card(request, trial, standing.trials) for trial in shown), pager),
     )
     return Page(request.folder.name, body, "campaign")

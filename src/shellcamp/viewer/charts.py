@@ -1,23 +1,26 @@
-"""Curves and intervals as inline SVG. Widths are in percent, so they fit any screen."""
+"""Curves and intervals as inline SVG. Positions are in percent, so that a chart fits any screen."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import groupby
 
 from shellcamp.viewer.markup import Html, h, quiet
 
 Point = tuple[float, float | None]
-_MOST_POINTS = 400
-
-
-def short(value: float | None) -> str:
-    return "none" if value is None else f"{value:,.0f}" if 1000 <= abs(value) < 1e7 else f"{value:.3g}"
+"""A position on the x axis, such as a step, and the value there. None is a missing value."""
+_MAX_STRETCHES = 400
+"""A long curve is cut into this many stretches, and only a few points of each are drawn."""
+_MAX_DOTS = 40
+"""A curve with more points than this is drawn as a line without dots."""
 
 
 def interval_bar(value: float | None, bounds: tuple[float, float] | None, low: float = 0) -> Html:
-    """On a scale from `low` to 1. What does not fit that scale gets no picture."""
-    ends = bounds or (value or 0, value or 0)
-    if value is None or not low <= ends[0] <= ends[1] <= 1:
+    """Draw a value and its interval on a scale from `low` to 1, or nothing if they do not fit that scale."""
+    if value is None:
+        return Html()
+    start, end = bounds or (value, value)
+    if not low <= start <= end <= 1:
         return Html()
 
     def x(at: float) -> str:
@@ -27,28 +30,30 @@ def interval_bar(value: float | None, bounds: tuple[float, float] | None, low: f
         "svg.bar",
         h("line.track", x1="0", x2="100%", y1=7, y2=7),
         h("line.zero", x1=x(0), x2=x(0), y1=0, y2=14) if low else None,
-        h("line.span", x1=x(ends[0]), x2=x(ends[1]), y1=7, y2=7),
+        h("line.span", x1=x(start), x2=x(end), y1=7, y2=7),
         h("circle", cx=x(value), cy=7, r=3.5),
         aria_hidden="true",
     )
 
 
-def _thinned(points: Sequence[Point]) -> Iterator[Point]:
-    """Each stretch keeps its lowest, its highest and a gap, so that no spike goes unseen."""
-    size = math.ceil(len(points) / _MOST_POINTS)
-    for start in range(0, len(points), size):
-        stretch = points[start : start + size]
-        known = sorted((point for point in stretch if point[1] is not None), key=lambda point: point[1] or 0)
-        gaps = [point for point in stretch if point[1] is None]
-        yield from sorted({*known[:1], *known[-1:], *gaps[:1]}, key=lambda point: point[0])
+@dataclass(frozen=True)
+class _Axes:
+    """The ranges that a curve's axes cover: `first` to `last` across, and `low` to `high` upwards."""
 
+    first: float
+    last: float
+    low: float
+    high: float
 
-def _scale(values: Sequence[float], share: bool) -> tuple[float, float]:
-    low, high = min(0, *values), max(0, *values)
-    if (share and low == 0 and high <= 1) or high - low < 1e-30:
-        return 0, 1
-    unit = 10.0 ** math.floor(math.log10(high - low)) / 2
-    return math.floor(low / unit) * unit, math.ceil(high / unit) * unit
+    def x(self, at: float) -> float:
+        """Return the distance from the left edge, in percent. A single point lies in the middle."""
+        if self.last > self.first:
+            return round(100 * (at - self.first) / (self.last - self.first), 2)
+        return 50
+
+    def y(self, value: float) -> float:
+        """Return the distance from the top edge, in percent."""
+        return round(100 * (self.high - value) / (self.high - self.low), 2)
 
 
 def curve(
@@ -56,43 +61,83 @@ def curve(
     points: Sequence[Point],
     *,
     share: bool = False,
-    spans: Mapping[float, tuple[float, float]] | None = None,
+    intervals: Mapping[float, tuple[float, float]] | None = None,
     unit: str = "step",
 ) -> Html:
-    """A value of None is a gap with a mark, never a zero. `spans` has intervals, by x."""
+    """Draw a line chart. A missing value is a gap with a mark, and never a zero.
+
+    With `share`, the y axis runs from 0 to 1 if the values allow it. `intervals` holds error bars by their
+    position on the x axis, and `unit` names that axis.
+    """
     if not points:
         return Html()
-    spans, first, last = spans or {}, points[0][0], points[-1][0]
-    values = [value for _, value in points if value is not None] + [e for s in spans.values() for e in s]
-    low, high = _scale(values or [0], share)
-
-    def x(at: float) -> float:
-        return round(100 * (at - first) / (last - first), 2) if last > first else 50
-
-    def y(value: float) -> float:
-        return round(100 * (high - value) / (high - low), 2)
-
-    shown, marks, lines = list(_thinned(points)), [], []
-    for level in (low, (low + high) / 2, high):
-        marks.append(h("line.grid", x1=0, x2="100%", y1=f"{y(level)}%", y2=f"{y(level)}%"))
-        marks.append(h("text.y", short(level), x=-8, y=f"{y(level)}%"))
-    kind = "text" if last > first else "text.middle"
-    marks.append(h(kind, f"{unit} {first:.0f}", x=f"{x(first)}%", y="100%", dy=17))
-    if last > first:
-        marks.append(h("text.end", f"{last:.0f}", x="100%", y="100%", dy=17))
-    for at, (bottom, top) in spans.items():
-        marks.append(h("line.span", x1=f"{x(at)}%", x2=f"{x(at)}%", y1=f"{y(bottom)}%", y2=f"{y(top)}%"))
-    for _, run in groupby(shown, lambda point: point[1] is None):
-        stretch = list(run)
-        lines.append(h("polyline", points=" ".join(f"{x(a)},{y(v)}" for a, v in stretch if v is not None)))
-        for at, value in stretch:
-            if value is None or len(shown) <= 40 or len(stretch) == 1:
-                tip = h("title", f"{unit} {at:.0f}: {short(value)}")
-                kind, height = ("circle.gap", 0) if value is None else ("circle", y(value))
-                marks.append(h(kind, tip, cx=f"{x(at)}%", cy=f"{height}%", r=2.5))
-    drawn = h("svg", lines, viewBox="0 0 100 100", preserveAspectRatio="none")
+    intervals = intervals or {}
+    values = [value for _, value in points if value is not None]
+    for bounds in intervals.values():
+        values += bounds
+    axes = _Axes(points[0][0], points[-1][0], *_value_range(values or [0], share))
+    marks = list(_grid_and_labels(axes, unit))
+    for at, (bottom, top) in intervals.items():
+        x = f"{axes.x(at)}%"
+        marks.append(h("line.span", x1=x, x2=x, y1=f"{axes.y(bottom)}%", y2=f"{axes.y(top)}%"))
+    shown = list(_thinned(points))
+    lines = []
+    for is_gap, neighbours in groupby(shown, lambda point: point[1] is None):
+        segment = list(neighbours)
+        corners = [f"{axes.x(at)},{axes.y(value)}" for at, value in segment if value is not None]
+        lines.append(h("polyline", points=" ".join(corners)))
+        if is_gap or len(shown) <= _MAX_DOTS or len(segment) == 1:
+            marks += (_dot(axes, point, unit) for point in segment)
+    # A polyline takes no percentages, so the lines lie in an inner image that is stretched to fit.
+    stretched = h("svg", lines, viewBox="0 0 100 100", preserveAspectRatio="none")
     return h(
         "figure",
-        h("figcaption", quiet(title), h("b", short(points[-1][1]))),
-        h("div.plot", h("svg", marks, drawn, role="img", aria_label=f"{title}, by {unit}")),
+        h("figcaption", quiet(title), h("b", _short_number(points[-1][1]))),
+        h("div.plot", h("svg", marks, stretched, role="img", aria_label=f"{title}, by {unit}")),
     )
+
+
+def _value_range(values: Sequence[float], share: bool) -> tuple[float, float]:
+    """Return round limits for the y axis, which include zero and all the values."""
+    low, high = min(0, *values), max(0, *values)
+    if (share and low == 0 and high <= 1) or high - low < 1e-30:
+        return 0, 1
+    step = 10.0 ** math.floor(math.log10(high - low)) / 2
+    return math.floor(low / step) * step, math.ceil(high / step) * step
+
+
+def _grid_and_labels(axes: _Axes, unit: str) -> Iterator[Html]:
+    for level in (axes.low, (axes.low + axes.high) / 2, axes.high):
+        y = f"{axes.y(level)}%"
+        yield h("line.grid", x1=0, x2="100%", y1=y, y2=y)
+        yield h("text.y", _short_number(level), x=-8, y=y)
+    has_width = axes.last > axes.first
+    tag = "text" if has_width else "text.middle"
+    yield h(tag, f"{unit} {axes.first:.0f}", x=f"{axes.x(axes.first)}%", y="100%", dy=17)
+    if has_width:
+        yield h("text.end", f"{axes.last:.0f}", x="100%", y="100%", dy=17)
+
+
+def _thinned(points: Sequence[Point]) -> Iterator[Point]:
+    """Keep the lowest point, the highest point and one gap of each stretch, so that no spike goes unseen."""
+    size = math.ceil(len(points) / _MAX_STRETCHES)
+    for start in range(0, len(points), size):
+        stretch = points[start : start + size]
+        known = sorted((point for point in stretch if point[1] is not None), key=lambda point: point[1] or 0)
+        gaps = [point for point in stretch if point[1] is None]
+        yield from sorted({*known[:1], *known[-1:], *gaps[:1]}, key=lambda point: point[0])
+
+
+def _dot(axes: _Axes, point: Point, unit: str) -> Html:
+    """Mark a point, with its value as a tooltip. A missing value is marked at the top edge."""
+    at, value = point
+    tooltip = h("title", f"{unit} {at:.0f}: {_short_number(value)}")
+    if value is None:
+        return h("circle.gap", tooltip, cx=f"{axes.x(at)}%", cy="0%", r=2.5)
+    return h("circle", tooltip, cx=f"{axes.x(at)}%", cy=f"{axes.y(value)}%", r=2.5)
+
+
+def _short_number(value: float | None) -> str:
+    if value is None:
+        return "none"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e7 else f"{value:.3g}"

@@ -1,7 +1,7 @@
-"""The results of an evaluation or a Harbor job, by family and by task."""
+"""The page of an evaluation or a Harbor job: its score as a whole, by family and by task."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from shellcamp.evals.causes import error_causes
 from shellcamp.evals.facets import facets
@@ -13,9 +13,9 @@ from shellcamp.viewer.markup import Node, h, join, notice, quiet, section, table
 from shellcamp.viewer.pages import (
     SCORE_HEADERS,
     Page,
-    Request,
-    damage,
-    errors,
+    PageRequest,
+    damage_notice,
+    error_count,
     interval,
     label_line,
     number,
@@ -26,24 +26,13 @@ from shellcamp.viewer.pages import (
 from shellcamp.viewer.site import NotFound
 
 _ORDERS = ("by name", "lowest first", "highest first")
+_FLOOR_ANSWER_CHARACTERS = 60
+_MAX_STOP_REASONS = 50
+_MAX_ERROR_CAUSES = 10
 
 
-def by_task(rows: Iterable[Row]) -> dict[str, list[Row]]:
-    grouped = defaultdict(list)
-    for row in rows:
-        grouped[row.task].append(row)
-    return grouped
-
-
-def _groupings(results: Results) -> dict[str, dict[str, set[str]]]:
-    families = defaultdict(set)
-    for name, task in results.tasks.items():
-        families[task.family].add(name)
-    found = {key: groups for key, groups in facets(results.tasks).items() if len(groups) > 1}
-    return ({"family": dict(sorted(families.items()))} if len(families) < len(results.tasks) else {}) | found
-
-
-def evaluation(request: Request) -> Page:
+def evaluation_page(request: PageRequest) -> Page:
+    """Show an evaluation or a Harbor job. A job with several agents gets a list of them instead."""
     site, folder = request.site, request.folder
     results = site.results(folder, request["job"])
     title = f"{folder.name} {request['job']}".strip()
@@ -51,116 +40,139 @@ def evaluation(request: Request) -> Page:
         rows = [(request.link(name, job=name), *result_cells(job)) for name, job in results.jobs.items()]
         body = label_line(results.label_reasons), section("Agents", table(("Agent", *SCORE_HEADERS), rows))
         return Page(title, body, "Harbor job")
-    own = None if results.harbor else site.manifest(folder)
+    manifest = None if results.harbor else site.manifest(folder)
     links = request.link("All rollouts", "rollouts"), request.link("Compare with another", "compare")
     parts = (
         label_line(results.label_reasons),
         _headline(results),
-        _floor(results),
+        _floor_notice(results),
         h("nav.actions", links),
-        damage(site.stored(folder)[1]) if own else None,
+        damage_notice(site.stored(folder)[1]) if manifest else None,
         (notice(note, tone="") for note in results.notes),
-        _tasks(request, results),
-        endings(request, results.rows),
-        settings_fold(own.settings) if own else None,
+        _breakdown(request, results),
+        stops_and_errors(request, results.rows),
+        settings_fold(manifest.settings) if manifest else None,
     )
-    return Page(title, parts, "evaluation" if own else "Harbor job")
-
-
-def _floor(results: Results) -> Node:
-    if not (floor := results.floor):
-        return None
-    return notice(f"Floor: always answering {floor.answer[:60]!r} would score {floor.score:.3f}.", tone="")
+    return Page(title, parts, "evaluation" if manifest else "Harbor job")
 
 
 def _headline(results: Results) -> Node:
+    """Show the mean and the counts. A named benchmark leads with the mean that counts errors as zero."""
     summary = summarise(results.rows)
-    mean = {"Mean": join(number(summary.mean), interval(summary.ci95))}
-    strict = join(number(summary.mean_errors_as_zero), interval(summary.ci95_errors_as_zero))
+    mean = join(number(summary.mean), interval(summary.ci95))
+    errors_as_zero = join(number(summary.mean_errors_as_zero), interval(summary.ci95_errors_as_zero))
+    figures: dict[str, Node]
     if results.benchmark:
-        mean = {f"{results.benchmark}, errors as zero": strict, "Without errors": mean["Mean"]}
+        figures = {f"{results.benchmark}, errors as zero": errors_as_zero, "Without errors": mean}
     elif summary.errors:
-        mean["With errors as zero"] = strict
-    counts: dict[str, Node] = {
-        "Passed": join(summary.passed, quiet("/", summary.attempts)),
-        "Errors": errors(summary.errors),
-        "Tasks": len(results.tasks),
-    }
-    return tiles(mean | counts | ({"Still to run": results.unfinished} if results.unfinished else {}))
+        figures = {"Mean": mean, "With errors as zero": errors_as_zero}
+    else:
+        figures = {"Mean": mean}
+    figures["Passed"] = join(summary.passed, quiet("/", summary.attempts))
+    figures["Errors"] = error_count(summary.errors)
+    figures["Tasks"] = len(results.tasks)
+    if results.unfinished:
+        figures["Still to run"] = results.unfinished
+    return tiles(figures)
 
 
-def _tasks(request: Request, results: Results) -> Node:
-    rows, groupings = by_task(results.rows), _groupings(results)
+def _floor_notice(results: Results) -> Node:
+    floor = results.floor
+    if not floor:
+        return None
+    answer = floor.answer[:_FLOOR_ANSWER_CHARACTERS]
+    return notice(f"Floor: always answering {answer!r} would score {floor.score:.3f}.", tone="")
+
+
+def _breakdown(request: PageRequest, results: Results) -> Node:
+    """Show the scores by group and by task.
+
+    The parameter `by` chooses the grouping, `value` keeps the tasks of one group, and `order` sorts them.
+    """
+    rows_by_task = defaultdict(list)
+    for row in results.rows:
+        rows_by_task[row.task].append(row)
+    groupings = _groupings(results)
     key = request["by"] or next(iter(groupings), "")
-    groups, names = groupings.get(key, {}), list(rows)
+    groups = groupings.get(key, {})
+    names = list(rows_by_task)
+    filter_note = None
     if value := request["value"]:
         if value not in groups:
             raise NotFound(f"No task has {key} = {value}.")
         names = [name for name in names if name in groups[value]]
-    order = request["order"] if request["order"] in _ORDERS else _ORDERS[0]
-    if order != _ORDERS[0]:
-        means, sign = task_means(results.rows), 1 if order == _ORDERS[1] else -1
-        names.sort(key=lambda name: (name not in means, sign * means.get(name, 0)))
-    shown, pager = request.paged(names)
-    lines = [(request.link(name, "group", task=name), *_task_cells(rows[name])) for name in shown]
-    return (
-        section(
-            "By group" if len(groupings) > 1 else f"By {key}",
-            request.tabs("by", list(groupings), key, value=None, page=None, groups=None)
-            if len(groupings) > 1
-            else None,
-            _groups(request, key, groups, rows),
-        ),
-        section(
-            "By task",
-            h("p", f"Only {key} {value}. ", request.changed("Show all", value=None, page=None))
-            if value
-            else None,
-            request.tabs("order", _ORDERS, order, page=None) if len(names) > 1 else None,
-            table(("Task", *SCORE_HEADERS), lines),
-            pager,
-        ),
-    )
+        filter_note = h("p", f"Only {key} {value}. ", request.link_with("Show all", value=None, page=None))
+    by_task = _task_table(request, results, names, rows_by_task)
+    by_group = _group_table(request, key, groups, rows_by_task)
+    if len(groupings) > 1:
+        tabs = request.tabs("by", list(groupings), key, value=None, page=None, groups=None)
+        group_section = section("By group", tabs, by_group)
+    else:
+        group_section = section(f"By {key}", by_group)
+    return group_section, section("By task", filter_note, by_task)
 
 
-def _groups(
-    request: Request, key: str, groups: Mapping[str, set[str]], rows: Mapping[str, list[Row]]
+def _groupings(results: Results) -> dict[str, dict[str, set[str]]]:
+    """Return the useful ways to group the tasks. Each maps a value of its key to the names of tasks."""
+    families = defaultdict(set)
+    for name, task in results.tasks.items():
+        families[task.family].add(name)
+    groupings = {}
+    if len(families) < len(results.tasks):
+        groupings["family"] = dict(sorted(families.items()))
+    for key, groups in facets(results.tasks).items():
+        if len(groups) > 1:
+            groupings[key] = groups
+    return groupings
+
+
+def _group_table(
+    request: PageRequest, key: str, groups: Mapping[str, set[str]], rows_by_task: Mapping[str, list[Row]]
 ) -> Node:
     values, pager = request.paged([request["value"]] if request["value"] else list(groups), "groups")
     lines = []
     for value in values:
-        summary = summarise([row for name in sorted(groups[value]) for row in rows.get(name, ())])
-        lines.append((request.changed(value, value=value, page=None), summary.tasks, *score_cells(summary)))
+        summary = summarise([row for name in sorted(groups[value]) for row in rows_by_task.get(name, ())])
+        lines.append((request.link_with(value, value=value, page=None), summary.tasks, *score_cells(summary)))
+    # A header that began with # would be taken for that of a column of numbers.
     return table((key.lstrip("#").capitalize(), "#Tasks", *SCORE_HEADERS), lines), pager
 
 
+def _task_table(
+    request: PageRequest, results: Results, names: list[str], rows_by_task: Mapping[str, list[Row]]
+) -> Node:
+    """List the named tasks in the order that the request asks for. Sorted by score, unscored ones go last."""
+    order = request["order"] if request["order"] in _ORDERS else "by name"
+    if order != "by name":
+        means = task_means(results.rows)
+        sign = 1 if order == "lowest first" else -1
+        names = sorted(names, key=lambda name: (name not in means, sign * means.get(name, 0)))
+    shown, pager = request.paged(names)
+    lines = [(request.link(name, "group", task=name), *_task_cells(rows_by_task[name])) for name in shown]
+    tabs = request.tabs("order", _ORDERS, order, page=None) if len(names) > 1 else None
+    return tabs, table(("Task", *SCORE_HEADERS), lines), pager
+
+
 def _task_cells(rows: Sequence[Row]) -> Sequence[Node]:
-    """Within one task, the attempts are what varies."""
+    """Make one task's score cells. Their interval is over attempts, and not over tasks as elsewhere."""
     rewards = [row.reward for row in rows if row.reward is not None]
     return score_cells(summarise(rows).model_copy(update={"ci95": mean_interval(rewards, len(rewards))}))
 
 
-def endings(request: Request, rows: Sequence[Row]) -> Node:
-    stops = Counter(row.stop for row in rows).most_common()
-    failed = [row for row in rows if row.reward is None]
-    causes = [(cause.kind, cause.cause, cause.count) for cause in error_causes(failed)[:10]]
-    tampered = sum(1 for row in rows if row.tampering)
-    return (
-        section(
-            "Stop reasons",
-            table(
-                ("Stop", "#Rollouts", "#Share"),
-                ((request.link(s, "rollouts", stop=s), n, f"{n / len(rows):.1%}") for s, n in stops[:50]),
-            ),
-            notice(request.link(join(tampered, " tampered with the tests"), "rollouts", reward="tampered"))
-            if tampered
-            else None,
-        ),
-        section(
-            "Errors",
-            table(("Kind", "Cause", "#Rollouts"), causes),
-            h("p", request.link("Every rollout without a verdict", "rollouts", reward="error"))
-            if failed
-            else None,
-        ),
-    )
+def stops_and_errors(request: PageRequest, rows: Sequence[Row]) -> Node:
+    """Show why rollouts stopped, and the causes for which some got no verdict."""
+    stops = [
+        (request.link(stop, "rollouts", stop=stop), count, f"{count / len(rows):.1%}")
+        for stop, count in Counter(row.stop for row in rows).most_common(_MAX_STOP_REASONS)
+    ]
+    stop_parts = [table(("Stop", "#Rollouts", "#Share"), stops)]
+    if tampered := sum(1 for row in rows if row.tampering):
+        link = request.link(join(tampered, " tampered with the tests"), "rollouts", reward="tampered")
+        stop_parts.append(notice(link))
+    unscored = [row for row in rows if row.reward is None]
+    causes = [(cause.kind, cause.cause, cause.count) for cause in error_causes(unscored)[:_MAX_ERROR_CAUSES]]
+    error_parts = [table(("Kind", "Cause", "#Rollouts"), causes)]
+    if unscored:
+        link = request.link("Every rollout without a verdict", "rollouts", reward="error")
+        error_parts.append(h("p", link))
+    return section("Stop reasons", stop_parts), section("Errors", error_parts)

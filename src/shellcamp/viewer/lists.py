@@ -1,4 +1,4 @@
-"""The rollouts of an evaluation or a stage: filtered, searched, and in their groups."""
+"""The pages that show many rollouts: a list that can be filtered and searched, and a group side by side."""
 
 import os
 import re
@@ -12,14 +12,20 @@ from statistics import fmean
 from shellcamp.core.errors import InputError, suggest
 from shellcamp.store.index import Row, StoredRow
 from shellcamp.viewer.markup import Html, Node, badge, h, join, notice, quiet, table
-from shellcamp.viewer.pages import PAGE_SIZE, Page, Request, number, reward_badge
+from shellcamp.viewer.pages import PAGE_SIZE, Page, PageRequest, number_or_no_verdict, reward_badge
 from shellcamp.viewer.reading import name_of, read_row
 from shellcamp.viewer.site import NotFound, Site
 from shellcamp.viewer.transcripts import column
 
 SEARCH_SECONDS = 5.0
-_COLUMNS = 16
-_REWARDS: dict[str, Callable[[Row], bool]] = {
+"""The time after which a search stops, and offers a link to go on."""
+_COLUMNS_PER_PAGE = 16
+_UNESCAPED_IN_JSON = re.compile(r"[ !#-\[\]-~]*")
+"""Matches a run of printable ASCII without a quote or a backslash. JSON stores such a run as it is."""
+_CHARACTERS_BEFORE_MATCH = 40
+_CHARACTERS_AFTER_MATCH = 60
+_ERROR_CHARACTERS = 160
+_REWARD_FILTERS: dict[str, Callable[[Row], bool]] = {
     "passed": lambda row: row.reward is not None and row.reward >= 1,
     "partial": lambda row: row.reward is not None and 0 < row.reward < 1,
     "failed": lambda row: row.reward is not None and row.reward <= 0,
@@ -29,14 +35,16 @@ _REWARDS: dict[str, Callable[[Row], bool]] = {
 
 
 def _group_of(row: Row) -> int | None:
+    """Return the number of a rollout's group in RL, or None if it has none."""
     return row.group if isinstance(row, StoredRow) else None
 
 
-def _filtered(request: Request, rows: Sequence[Row]) -> Sequence[Row]:
+def _filtered(request: PageRequest, rows: Sequence[Row]) -> Sequence[Row]:
+    """Keep the rows that pass the request's filters, apart from the search for text."""
     if reward := request["reward"].lower():
-        if reward not in _REWARDS:
-            raise InputError(f"reward = {reward!r}: {suggest(reward, _REWARDS)}")
-        rows = list(filter(_REWARDS[reward], rows))
+        if reward not in _REWARD_FILTERS:
+            raise InputError(f"reward = {reward!r}: {suggest(reward, _REWARD_FILTERS)}")
+        rows = list(filter(_REWARD_FILTERS[reward], rows))
     if (low := request.number("min")) is not None:
         rows = [row for row in rows if row.reward is not None and row.reward >= low]
     if (high := request.number("max")) is not None:
@@ -48,9 +56,12 @@ def _filtered(request: Request, rows: Sequence[Row]) -> Sequence[Row]:
     return rows
 
 
-def _form(request: Request, rows: Sequence[Row]) -> Html:
+def _filter_form(request: PageRequest, rows: Sequence[Row]) -> Html:
+    """Make the form of filters, filled in as the request has them."""
+
     def choice(key: str, names: Sequence[str]) -> Html:
-        options = [h("option", n, selected="" if n.lower() == request[key].lower() else None) for n in names]
+        chosen = request[key].lower()
+        options = [h("option", name, selected="" if name.lower() == chosen else None) for name in names]
         return h("label", key.capitalize(), h("select", h("option", "any", value=""), options, name=key))
 
     def entry(key: str, label: str, kind: str = "search") -> Html:
@@ -60,7 +71,7 @@ def _form(request: Request, rows: Sequence[Row]) -> Html:
     return h(
         "form",
         (h("input", type="hidden", name=key, value=request[key]) for key in ("at", "job") if request[key]),
-        choice("reward", list(_REWARDS)),
+        choice("reward", list(_REWARD_FILTERS)),
         entry("min", "At least", "number"),
         entry("max", "At most", "number"),
         choice("stop", sorted({row.stop for row in rows})),
@@ -72,109 +83,125 @@ def _form(request: Request, rows: Sequence[Row]) -> Html:
 
 
 def _finder(site: Site, folder: Path, text: str) -> Callable[[Row], Node]:
-    """Gives the first match in a rollout, with the words around it."""
+    """Make a function that shows the first match of `text` in a rollout, or returns None if there is none."""
     pattern = re.compile(re.escape(text), re.IGNORECASE)
-    # JSON keeps these characters as they are, so a file without them need not be parsed.
-    plain = max(re.findall(r"[ !#-\[\]-~]*", text), key=len).lower().encode()
+    # A file that lacks these bytes cannot match, so it need not be parsed.
+    needle = max(_UNESCAPED_IN_JSON.findall(text), key=len).lower().encode()
 
     def find(row: Row) -> Node:
         with suppress(OSError, InputError, ValueError):
-            if isinstance(row, StoredRow):
-                fd = os.open(f"{folder}/rollouts/{row.file}", os.O_RDONLY | os.O_NOFOLLOW)
-                try:
-                    if plain not in os.read(fd, row.size).lower():
-                        return None
-                finally:
-                    os.close(fd)
-            for each in read_row(site, folder, row).texts():
-                if hit := pattern.search(each):
-                    start, end = hit.span()
-                    return h(
-                        "code", each[max(0, start - 40) : start], h("mark", hit[0]), each[end : end + 60]
-                    )
+            if isinstance(row, StoredRow) and needle not in _raw_bytes(folder, row).lower():
+                return None
+            for searched in read_row(site, folder, row).texts():
+                if match := pattern.search(searched):
+                    start, end = match.span()
+                    before = searched[max(0, start - _CHARACTERS_BEFORE_MATCH) : start]
+                    after = searched[end : end + _CHARACTERS_AFTER_MATCH]
+                    return h("code", before, h("mark", match[0]), after)
         return None
 
     return find
 
 
-def _search(request: Request, rows: Sequence[Row]) -> tuple[list[tuple[Row, Node]], Html]:
-    """It stops at a full page or when its time is up, and links to the rest."""
-    find, deadline = _finder(request.site, request.folder, request["text"]), time.monotonic() + SEARCH_SECONDS
-    start = place = min(max(0, int(request.number("from") or 0)), len(rows))
+def _raw_bytes(folder: Path, row: StoredRow) -> bytes:
+    """Read a rollout's file with the least overhead, since a search reads thousands. A link is refused."""
+    descriptor = os.open(f"{folder}/rollouts/{row.file}", os.O_RDONLY | os.O_NOFOLLOW)
+    try:
+        return os.read(descriptor, row.size)
+    finally:
+        os.close(descriptor)
+
+
+def _search(request: PageRequest, rows: Sequence[Row]) -> tuple[list[tuple[Row, Node]], Html]:
+    """Search the rows until a page is full or the time is up. Return the matches, and a link to go on."""
+    find = _finder(request.site, request.folder, request["text"])
+    deadline = time.monotonic() + SEARCH_SECONDS
+    start = index = min(max(0, int(request.number("from") or 0)), len(rows))
     found: list[tuple[Row, Node]] = []
-    while place < len(rows) and len(found) < PAGE_SIZE and (place == start or time.monotonic() < deadline):
-        if match := find(rows[place]):
-            found.append((rows[place], match))
-        place += 1
-    told = quiet(len(found), " found in rollouts ", min(start + 1, place), " to ", place, " of ", len(rows))
-    more = request.changed("Search on", **{"from": place}) if place < len(rows) else None
-    return found, h("nav.pager", told, more)
+    while index < len(rows) and len(found) < PAGE_SIZE:
+        if match := find(rows[index]):
+            found.append((rows[index], match))
+        index += 1
+        if time.monotonic() >= deadline:
+            break
+    count = quiet(len(found), " found in rollouts ", min(start + 1, index), " to ", index, " of ", len(rows))
+    more = request.link_with("Search on", **{"from": index}) if index < len(rows) else None
+    return found, h("nav.pager", count, more)
 
 
-def rollouts(request: Request) -> Page:
-    everything = request.site.rows(request.folder, request["job"])
-    rows = _filtered(request, everything)
+def rollouts_page(request: PageRequest) -> Page:
+    """List the rollouts of an evaluation, a stage or a Harbor job that pass the request's filters."""
+    all_rows = request.site.rows(request.folder, request["job"])
+    rows = _filtered(request, all_rows)
     if request["text"]:
         shown, pager = _search(request, rows)
+        count = None
     else:
         page, pager = request.paged(rows)
-        shown = [(row, quiet((row.error or "")[:160])) for row in page]
-    grouped = any(_group_of(row) is not None for row, _ in shown)
-    lines = [
-        (
-            request.link(row.task, "rollout", name=name_of(row, request.folder)),
-            *([request.link(str(_group_of(row)), "group", group=_group_of(row))] if grouped else []),
-            row.attempt,
-            row.turns,
-            reward_badge(row.reward),
-            join(row.stop, " ", badge("tampered", "bad") if row.tampering else None),
-            detail,
-        )
-        for row, detail in shown
-    ]
-    headers = ("Task", *["#Group"] * grouped, "#Attempt", "#Turns", "Reward", "Stop", "")
-    count = None if request["text"] else h("p.count", quiet(len(rows), " of ", len(everything), " rollouts"))
-    listing = table(headers, lines) or notice("No rollout matches.", tone="")
-    return Page("Rollouts", (_form(request, everything), count, listing, pager), live=not request["text"])
+        shown = [(row, quiet((row.error or "")[:_ERROR_CHARACTERS])) for row in page]
+        count = h("p.count", quiet(len(rows), " of ", len(all_rows), " rollouts"))
+    listing = _rollout_table(request, shown) or notice("No rollout matches.", tone="")
+    return Page(
+        "Rollouts", (_filter_form(request, all_rows), count, listing, pager), live=not request["text"]
+    )
 
 
-def group_table(request: Request) -> Node:
-    """Of RL, the newest first."""
-    grouped = defaultdict(list)
-    for row in request.site.stored(request.folder)[0]:
-        if row.group is not None:
-            grouped[row.group].append(row)
-    numbers, pager = request.paged(sorted(grouped, reverse=True))
+def _rollout_table(request: PageRequest, shown: Sequence[tuple[Row, Node]]) -> Html:
+    """Make a table of rollouts. Each comes with a last cell, which is its match or its error."""
+    has_groups = any(_group_of(row) is not None for row, _ in shown)
+    headers = ["Task", "#Attempt", "#Turns", "Reward", "Stop", ""]
+    if has_groups:
+        headers.insert(1, "#Group")
     lines = []
-    for each in numbers:
-        rows = sorted(grouped[each], key=lambda row: row.attempt)
+    for row, detail in shown:
+        cells: list[Node] = [request.link(row.task, "rollout", name=name_of(row, request.folder))]
+        if has_groups:
+            cells.append(request.link(str(_group_of(row)), "group", group=_group_of(row)))
+        stop = join(row.stop, " ", badge("tampered", "bad") if row.tampering else None)
+        lines.append([*cells, row.attempt, row.turns, reward_badge(row.reward), stop, detail])
+    return table(headers, lines)
+
+
+def group_table(request: PageRequest) -> Node:
+    """List the groups of an RL stage with their rewards, the newest first."""
+    by_group = defaultdict(list)
+    stored, _ = request.site.stored(request.folder)
+    for row in stored:
+        if row.group is not None:
+            by_group[row.group].append(row)
+    groups, pager = request.paged(sorted(by_group, reverse=True))
+    lines = []
+    for group in groups:
+        rows = sorted(by_group[group], key=lambda row: row.attempt)
         rewards = [row.reward for row in rows if row.reward is not None]
         lines.append(
             (
-                request.link(str(each), "group", group=each),
+                request.link(str(group), "group", group=group),
                 rows[0].task,
                 h("span.rewards", (reward_badge(row.reward) for row in rows)),
-                number(fmean(rewards)) if rewards else quiet("no verdict"),
+                number_or_no_verdict(fmean(rewards) if rewards else None),
                 quiet("all equal" if len(rewards) > 1 and len(set(rewards)) == 1 else ""),
             )
         )
     return table(("Group", "Task", "Rewards", "#Mean", ""), lines), pager
 
 
-def group(request: Request) -> Page:
-    """An RL group, or the attempts at one task."""
-    everything, wanted = request.site.rows(request.folder, request["job"]), request.number("group")
+def group_page(request: PageRequest) -> Page:
+    """Show the rollouts of an RL group, or all attempts at one task, side by side."""
+    all_rows = request.site.rows(request.folder, request["job"])
+    wanted = request.number("group")
     if wanted is None:
-        rows = [row for row in everything if row.task == request["task"]]
+        rows = [row for row in all_rows if row.task == request["task"]]
     else:
-        rows = [row for row in everything if _group_of(row) == wanted]
+        rows = [row for row in all_rows if _group_of(row) == wanted]
     if not rows:
         raise NotFound("No such task or group has a rollout here.")
-    shown, pager = request.paged(rows, size=_COLUMNS)
+    shown, pager = request.paged(rows, size=_COLUMNS_PER_PAGE)
 
     def heading(row: Row) -> str:
-        mixed = wanted is None and _group_of(row) is not None
-        return f"Group {_group_of(row)}, attempt {row.attempt}" if mixed else f"Attempt {row.attempt}"
+        if wanted is None and _group_of(row) is not None:
+            return f"Group {_group_of(row)}, attempt {row.attempt}"
+        return f"Attempt {row.attempt}"
 
     body = (
         h("p.rewards", quiet("Rewards"), (reward_badge(row.reward) for row in shown)),

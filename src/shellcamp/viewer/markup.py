@@ -1,4 +1,9 @@
-"""HTML in which every string is text, unless it was made here."""
+"""Build HTML in which every string is escaped, unless it was made here.
+
+    h("p.note", "1 < 2, says ", h("a", task, href=url))
+
+Tasks and models write much of what a page shows, so escaping is the default and cannot be forgotten.
+"""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,81 +12,103 @@ from typing import TypeAlias
 
 
 class Html(str):
-    """Already markup."""
+    """A string that is markup already, and is not escaped again."""
 
 
 Node: TypeAlias = "str | int | Iterable[Node] | None"
-_VOID = ("input", "meta", "link", "br")
-# Controls, what reorders or hides text, and halves of characters. Joiners stay: scripts and emoji need them.
-_UNSEEN = re.compile(
+"""Anything that can be put on a page. An integer gets thousands separators, and None shows nothing."""
+_VOID_ELEMENTS = ("input", "meta", "link", "br")
+_TEXT_ONLY_ELEMENTS = ("title", "option", "text")
+_INVISIBLE = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff\ud800-\udfff"
     "\U000e0000-\U000e007f]"
 )
+"""Matches control characters, those that reorder or hide text, and halves of surrogate pairs.
+
+Joiners are not matched, since some scripts and emoji need them.
+"""
 
 
-def _text(text: str, shown: str = '<span class="control">{}</span>') -> str:
-    return _UNSEEN.sub(lambda hit: shown.format(ascii(hit[0])[1:-1]), escape(text.replace("\r\n", "\n")))
+def _escape(text: str, text_only: bool) -> str:
+    """Escape text, and spell out its invisible characters. Unless `text_only`, those are highlighted."""
+    template = "{}" if text_only else '<span class="control">{}</span>'
+    escaped = escape(text.replace("\r\n", "\n"))
+    return _INVISIBLE.sub(lambda match: template.format(ascii(match[0]).strip("'")), escaped)
 
 
-def join(*nodes: Node, shown: str = '<span class="control">{}</span>') -> Html:
+def join(*nodes: Node, text_only: bool = False) -> Html:
+    """Turn nodes into one piece of markup. Use `text_only` where HTML allows no elements."""
     parts: list[str] = []
     for node in nodes:
         if isinstance(node, Html):
             parts.append(node)
         elif isinstance(node, str):
-            parts.append(_text(node, shown))
+            parts.append(_escape(node, text_only))
         elif isinstance(node, int):
             parts.append(f"{node:,}")
         elif node is not None:
-            parts.append(join(*node, shown=shown))
+            parts.append(join(*node, text_only=text_only))
     return Html("".join(parts))
 
 
 def h(tag: str, *children: Node, **attributes: str | float | None) -> Html:
-    """`tag` may end in classes, as in "p.note.bad". An attribute that is None is left out."""
+    """Make an HTML or SVG element. `tag` may end in classes, as in "p.note.bad".
+
+    An underscore in an attribute's name becomes a hyphen, and an attribute that is None is left out.
+    """
     name, *classes = tag.split(".")
-    given = attributes | {"class": " ".join(filter(None, classes)) or None}
-    opening = name + "".join(
-        f' {key.replace("_", "-")}="{_text(str(value), "{}")}"'
-        for key, value in given.items()
-        if value is not None
-    )
-    if name in _VOID:
+    attributes["class"] = " ".join(word for word in classes if word) or None
+    opening = name
+    for key, value in attributes.items():
+        if value is not None:
+            opening += f' {key.replace("_", "-")}="{_escape(str(value), text_only=True)}"'
+    if name in _VOID_ELEMENTS:
         return Html(f"<{opening}>")
-    inner = join(*children, shown="{}") if name in ("title", "option", "text") else join(*children)
-    # Browsers drop the first line break in a <pre>.
-    return Html(f"<{opening}>{chr(10) * (name == 'pre')}{inner}</{name}>")
+    inner: str = join(*children, text_only=name in _TEXT_ONLY_ELEMENTS)
+    if name == "pre":
+        inner = "\n" + inner  # Browsers drop the first line break in a <pre>.
+    return Html(f"<{opening}>{inner}</{name}>")
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[Node]]) -> Html:
-    """A header that begins with # heads a column of numbers."""
-    kinds = [".number" * header.startswith("#") for header in headers]
-    head = [h(f"th{kind}", header.removeprefix("#")) for kind, header in zip(kinds, headers, strict=True)]
-    body = [h("tr", (h(f"td{kind}", cell) for kind, cell in zip(kinds, row, strict=False))) for row in rows]
-    return h("div.table", h("table", h("thead", h("tr", head)), h("tbody", body))) if body else Html()
+    """Make a table, or nothing if it has no rows. A header that begins with # heads a column of numbers."""
+    styles = [".number" if header.startswith("#") else "" for header in headers]
+    head = [h(f"th{style}", header.removeprefix("#")) for style, header in zip(styles, headers, strict=True)]
+    body = []
+    for row in rows:
+        cells = [h(f"td{style}", cell) for style, cell in zip(styles, row, strict=False)]
+        body.append(h("tr", cells))
+    if not body:
+        return Html()
+    return h("div.table", h("table", h("thead", h("tr", head)), h("tbody", body)))
 
 
 def section(title: str, *children: Node) -> Html:
-    """Nothing, if it would be empty."""
+    """Make a section with a heading, or nothing if it would be empty."""
     inner = join(*children)
-    return h("section", h("h2", title), inner) if inner else inner
+    return h("section", h("h2", title), inner) if inner else Html()
 
 
 def fold(title: Node, *children: Node, shown: bool = False) -> Html:
+    """Make a part that a click on its title opens and closes. With `shown`, it is open at first."""
     return h("details", h("summary", title), *children, open="" if shown else None)
 
 
 def badge(text: Node, tone: str = "") -> Html:
+    """Make a small label. Its `tone` is a class of style.css, such as "good", "bad" or "warn"."""
     return h(f"span.badge.{tone}", text)
 
 
 def tiles(values: Mapping[str, Node]) -> Html:
+    """Make a row of headline figures, each with its name."""
     return h("dl.tiles", (h("div", h("dt", name), h("dd", value)) for name, value in values.items()))
 
 
 def notice(*children: Node, tone: str = "warn") -> Html:
+    """Make a paragraph that stands out. Its `tone` is "warn", "bad", or "" for plain information."""
     return h(f"p.notice.{tone}", *children)
 
 
 def quiet(*children: Node) -> Html:
+    """Make text of less importance, which is shown in grey."""
     return h("span.quiet", *children)

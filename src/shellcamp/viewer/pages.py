@@ -1,7 +1,8 @@
-"""What every view shares: its address, paging, and how scores and faults are shown."""
+"""What all pages share: the request with its links and paging, and the display of scores and faults."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -20,27 +21,45 @@ from shellcamp.viewer.site import Site
 T = TypeVar("T")
 PAGE_SIZE = 50
 SCORE_HEADERS = ("#Mean", "", "95% interval", "#Passed", "#Errors")
-GOOD = ("pass", "passed", "promoted", "sound")
-BAD = ("fail", "failed", "needs_repair")
+"""The headers of the cells that `score_cells` and `result_cells` make."""
+_STATUS_TONES = {
+    "pass": "good",
+    "passed": "good",
+    "promoted": "good",
+    "sound": "good",
+    "fail": "bad",
+    "failed": "bad",
+    "needs_repair": "bad",
+    "blocked": "warn",
+}
 
 
 @dataclass(frozen=True)
 class Page:
+    """What a view returns. `routes.py` puts the header and the document around it."""
+
     title: str
     body: Node
     kind: str = ""
+    """What the page shows, such as "run". It stands beside the title."""
     live: bool = True
-    """Its content may change while it is open."""
+    """Whether the content may change while the page is open, so that the page should refresh itself."""
 
 
 @dataclass(frozen=True)
-class Request:
+class PageRequest:
+    """The address of a page, `/VIEW?at=FOLDER&...`, from which the page's own links are made too.
+
+    `request["key"]` is the value of a parameter, or "" if it was not given.
+    """
+
     site: Site
     view: str
     query: Mapping[str, str]
 
     @classmethod
-    def of(cls, site: Site, target: str) -> "Request":
+    def parse(cls, site: Site, target: str) -> "PageRequest":
+        """Read a URL's path and query."""
         path, _, query = target.partition("?")
         try:
             return cls(site, path.removeprefix("/"), dict(parse_qsl(query, errors="surrogatepass")))
@@ -49,99 +68,133 @@ class Request:
 
     @cached_property
     def folder(self) -> Path:
+        """The folder that the page is about. NotFound is raised if there is none."""
         return self.site.folder(self["at"])
 
     def __getitem__(self, key: str) -> str:
         return self.query.get(key, "")
 
     def number(self, key: str) -> float | None:
-        try:
-            if math.isfinite(value := float(self[key])):
+        """Return a parameter as a finite number, or None if it is blank."""
+        if not self[key].strip():
+            return None
+        with suppress(ValueError):
+            value = float(self[key])
+            if math.isfinite(value):
                 return value
-        except ValueError:
-            if not self[key].strip():
-                return None
         raise InputError(f"{key} = {self[key]!r}: give a number.")
 
     def url(self, view: str, at: Path | None = None, /, **query: str | int | None) -> str:
-        """Without `at` it stays with this folder and agent."""
+        """Return the address of a view of the folder `at`. The default is this page's folder and agent."""
         place = {"at": self.site.address(at or self.folder), "job": None if at else self["job"]}
         given = {key: str(value) for key, value in (place | query).items() if value not in (None, "")}
         return f"/{view}?{urlencode(sorted(given.items()), safe='/', errors='surrogatepass')}".rstrip("?")
 
     def link(self, text: Node, view: str = "", at: Path | None = None, /, **query: str | int | None) -> Html:
+        """Make a link to the address that `url` gives."""
         return h("a", text, href=self.url(view, at, **query))
 
-    def changed(self, text: Node, /, **changes: str | int | None) -> Html:
-        """A link to this view with other parameters."""
+    def link_with(self, text: Node, /, **changes: str | int | None) -> Html:
+        """Make a link to this same view with some parameters changed. None removes a parameter."""
         query: dict[str, Any] = {key: value for key, value in self.query.items() if key != "at"} | changes
         return self.link(text, self.view, **query)
 
     def paged(self, items: Sequence[T], key: str = "page", size: int = PAGE_SIZE) -> tuple[Sequence[T], Html]:
-        """One page of the items, and the links to the others."""
-        if (last := math.ceil(len(items) / size)) <= 1:
+        """Return the items on the page that the parameter `key` numbers, and links to the other pages."""
+        last = math.ceil(len(items) / size)
+        if last <= 1:
             return items, Html()
         page = min(max(1, int(self.number(key) or 1)), last)
-        shown, start = items[(page - 1) * size : page * size], (page - 1) * size
+        start = (page - 1) * size
+        shown = items[start : start + size]
         targets = {"First": 1, "Previous": page - 1, "Next": page + 1, "Last": last}
         links = [
-            self.changed(name, **{key: to if to > 1 else None})
-            for name, to in targets.items()
-            if to != page and 1 <= to <= last
+            self.link_with(name, **{key: target if target > 1 else None})
+            for name, target in targets.items()
+            if target != page and 1 <= target <= last
         ]
         return shown, h("nav.pager", quiet(start + 1, " to ", start + len(shown), " of ", len(items)), links)
 
     def tabs(self, key: str, names: Sequence[str], chosen: str, **reset: None) -> Html:
+        """Make tabs that set the parameter `key`, and clear those in `reset`. The first is the default."""
+
         def tab(name: str) -> Html:
-            return self.changed(name, **reset, **{key: None if name == names[0] else name})
+            if name == chosen:
+                return h("b", name)
+            return self.link_with(name, **reset, **{key: None if name == names[0] else name})
 
-        return h("nav.tabs", (h("b", name) if name == chosen else tab(name) for name in names))
+        return h("nav.tabs", map(tab, names))
 
 
-def explain(error: Exception) -> str:
-    known = isinstance(error, ShellcampError | OSError)
-    return str(error) if known else f"This cannot be shown, as its files are damaged ({error!r:.200})"
+# Faults. A file may hold anything, and must spoil only the part of a page that needs it.
+
+
+def error_notice(error: Exception) -> Html:
+    """Show an error. One of an unexpected class is put down to damaged files."""
+    if isinstance(error, ShellcampError | OSError):
+        return notice(str(error), tone="bad")
+    return notice(f"This cannot be shown, as its files are damaged ({error!r:.200})", tone="bad")
 
 
 def guarded(part: Callable[..., Node], *arguments: object) -> Html:
-    """A file may hold anything, and spoils only the part of a page that needs it."""
+    """Make a part of a page by calling `part`. If that raises an error, show the error in its place."""
     try:
         return join(part(*arguments))
     except Exception as error:
-        return notice(explain(error), tone="bad")
+        return error_notice(error)
 
 
 def guarded_row(name: Node, cells: Callable[..., Sequence[Node]], *arguments: object) -> Sequence[Node]:
+    """Make a table's row from its name and a call of `cells`. An error is shown beside the name."""
     try:
         return name, *cells(*arguments)
     except Exception as error:
-        return (join(name, notice(explain(error), tone="bad")),)
+        return (join(name, error_notice(error)),)
+
+
+def damage_notice(files: Sequence[Path]) -> Node:
+    """Warn of the rollout files that cannot be read, if there are any."""
+    if not files:
+        return None
+    return notice("Files that cannot be read, and count as not run: ", len(files), f", as {files[0].name}")
+
+
+# Scores.
 
 
 def number(value: float | None, sign: str = "") -> str:
+    """Format a score. With `sign="+"`, a positive one gets its sign too."""
     return "none" if value is None else f"{value:{sign}.3f}"
 
 
+def number_or_no_verdict(value: float | None) -> Node:
+    """Format a score, or say that there is none."""
+    return quiet("no verdict") if value is None else number(value)
+
+
 def interval(bounds: tuple[float, float] | None, sign: str = "") -> Html:
+    """Show an interval as "LOW to HIGH"."""
     return h("span.interval", f"{number(bounds[0], sign)} to {number(bounds[1], sign)}" if bounds else None)
 
 
-def errors(count: int) -> Node:
+def error_count(count: int) -> Node:
+    """Show a number of rollouts without a verdict, which stands out unless it is zero."""
     return badge(count, "warn") if count else quiet(0)
 
 
 def score_cells(summary: Summary) -> tuple[Node, ...]:
+    """Make the cells that go under `SCORE_HEADERS`."""
     return (
         h("b", number(summary.mean)) if summary.mean is not None else quiet("no verdict"),
         interval_bar(summary.mean, summary.ci95),
         interval(summary.ci95),
         join(summary.passed, quiet("/", summary.attempts)),
-        errors(summary.errors),
+        error_count(summary.errors),
     )
 
 
 def result_cells(results: Results) -> tuple[Node, ...]:
-    """A named benchmark's headline counts errors as zero, with the other mean beside it."""
+    """Make an evaluation's `score_cells`. On a benchmark errors count as zero, with the other mean beside."""
     summary = summarise(results.rows)
     if not (results.benchmark and summary.errors):
         return score_cells(summary)
@@ -151,39 +204,40 @@ def result_cells(results: Results) -> tuple[Node, ...]:
 
 
 def reward_badge(reward: float | None) -> Html:
+    """Show a rollout's reward, coloured by whether it passed. None is shown as an error."""
     if reward is None:
         return badge("error", "warn")
     text = f"{reward:.4g}"
-    if text == "1" and reward < 1:  # It did not pass.
-        text = str(reward)
-    return badge(text, "good" if reward >= 1 else "bad" if reward <= 0 else "")
+    if reward >= 1:
+        return badge(text, "good")
+    if reward <= 0:
+        return badge(text, "bad")
+    return badge(str(reward) if text == "1" else text)  # Rounding must not make a near miss read as a pass.
 
 
 def status_badge(status: str) -> Html:
-    tone = "good" if status in GOOD else "bad" if status in BAD else "warn" * (status == "blocked")
-    return badge(status.replace("_", " "), tone)
+    """Show the outcome of a gate, a trial or an audit in its colour."""
+    return badge(status.replace("_", " "), _STATUS_TONES.get(status, ""))
 
 
 def gain(verdict: Verdict, *, gate: bool = True) -> Html:
+    """Show a comparison's change in score with its interval, and with `gate` whether it passes."""
     change = h("b", number(verdict.delta, "+")), " ", interval(verdict.ci95, "+")
     return h("span.gain", change, (" ", status_badge(verdict.verdict)) if gate else None)
 
 
 def label_badge(label: str) -> Html:
+    """Show a score's label, which is `benchmark` or `proxy`."""
     return badge(label, "label")
 
 
 def label_line(reasons: Sequence[str]) -> Html:
+    """Show a score's label, followed by the reasons why it is only a proxy."""
     return h("p.label-line", label_badge(label_for(reasons)), " ", quiet("; ".join(reasons)))
 
 
-def damage(files: Sequence[Path]) -> Node:
-    if not files:
-        return None
-    return notice("Files that cannot be read, and count as not run: ", len(files), f", as {files[0].name}")
-
-
 def settings_fold(settings: Mapping[str, object]) -> Html:
+    """Show a folder's stored settings in a closed fold, without the credentials in any address."""
     shown = {key: without_credentials(str(value)) for key, value in settings.items() if value is not None}
     rows = [(h("code", key), h("code", value)) for key, value in shown.items()]
     return h("section", fold("Settings", table(("Key", "Value"), rows)))

@@ -1,4 +1,4 @@
-"""One rollout from the disk, be it ours or a Harbor trial."""
+"""Read one rollout from the disk for display, be it one of shellcamp's or a trial of Harbor."""
 
 import json
 import os
@@ -18,18 +18,22 @@ from shellcamp.store.index import Row, StoredRow
 from shellcamp.viewer.site import Site
 
 MAX_LOG_BYTES = 1 << 20
+"""Of a longer log, only the head and the tail are read."""
 _LOGS = ("verifier/test-stdout.txt", "verifier/test-stderr.txt", "exception.txt")
 
 
 @dataclass(frozen=True)
 class Transcript:
+    """A rollout, with what a Harbor trial records beyond the fields of a `Rollout`."""
+
     rollout: Rollout
     after: Sequence[Message] = ()
-    """What came back after the last reply."""
+    """The messages that came after the last reply."""
     logs: dict[str, str] = field(default_factory=dict)
+    """The text of each log file, by its path in the trial."""
 
     def texts(self) -> Iterator[str]:
-        """All that a search looks in."""
+        """Yield every text that a search looks in."""
         rollout = self.rollout
         yield from (rollout.key.task, rollout.error or "", *rollout.earlier_errors, *rollout.tampering)
         yield from (*self.logs.values(), *(score.explanation for score in rollout.scores))
@@ -41,17 +45,22 @@ class Transcript:
 
 
 def arguments_of(arguments: dict[str, object] | str) -> dict[str, str]:
+    """Return each argument of a tool call as text. Arguments that did not parse come as one entry."""
     if isinstance(arguments, str):
         return {"not valid JSON": arguments}
-    return {k: v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for k, v in arguments.items()}
+    return {
+        name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        for name, value in arguments.items()
+    }
 
 
 def name_of(row: Row, folder: Path) -> str:
-    """What stands for it in an address."""
+    """Return what stands for a rollout in an address: the path of its file, or of its trial's folder."""
     return row.file if isinstance(row, StoredRow) else os.path.relpath(row.trial or folder, folder)
 
 
 def read_rollout(site: Site, folder: Path, name: str) -> Transcript:
+    """Read the rollout of this name from an evaluation or a stage."""
     file = site.file(folder / "rollouts" / name)
     try:
         return Transcript(Rollout.model_validate(read_document(file)))
@@ -60,57 +69,67 @@ def read_rollout(site: Site, folder: Path, name: str) -> Transcript:
 
 
 def read_row(site: Site, folder: Path, row: Row) -> Transcript:
-    return (
-        _read_trial(site, row, row.trial) if row.trial else read_rollout(site, folder, name_of(row, folder))
-    )
+    """Read the rollout or the Harbor trial that a row of a folder's results stands for."""
+    if row.trial:
+        return _read_trial(site, row, row.trial)
+    return read_rollout(site, folder, name_of(row, folder))
 
 
 def _read_trial(site: Site, row: Row, trial: Path) -> Transcript:
+    """Read a Harbor trial and its steps. Where there is no trajectory, the agent's logs are shown instead."""
     turns: list[Turn] = []
-    waiting: list[Message] = []
-    logs, notes = dict[str, str](), []
-    for place in (trial, *site.children(trial / "steps")):
-        files = [place / name for name in _LOGS]
-        if site.has(trajectory := place / "agent" / "trajectory.json"):
+    unanswered: list[Message] = []
+    logs: dict[str, str] = {}
+    warnings = []
+    for folder in (trial, *site.children(trial / "steps")):
+        log_files = [folder / name for name in _LOGS]
+        trajectory = folder / "agent" / "trajectory.json"
+        if site.has_file(trajectory):
             try:
                 for conversation in read_trajectory(read_object(trajectory), Origin("")):
-                    waiting = _add_turns(turns, [*waiting, *conversation.messages])
+                    unanswered = _add_turns(turns, [*unanswered, *conversation.messages])
                     if not conversation.messages:
                         raise ValueError("it is damaged or empty")
             except ValueError as error:
-                notes.append(f"{trajectory.relative_to(trial)} cannot be read: {error}")
-        elif site.holds(place / "agent"):
-            files = [*sorted((place / "agent").glob("*.txt")), *files]
-        logs |= {str(file.relative_to(trial)): _log(file) for file in files if site.has(file)}
-    verdict = read_object(trial / "result.json").get("verifier_result")
-    rewards = (
-        verdict.get("rewards") if isinstance(verdict, dict) and row.error_kind != "damaged result" else {}
-    )
+                warnings.append(f"{trajectory.relative_to(trial)} cannot be read: {error}")
+        elif site.contains(folder / "agent"):
+            log_files = [*sorted((folder / "agent").glob("*.txt")), *log_files]
+        logs |= {str(file.relative_to(trial)): _read_log(file) for file in log_files if site.has_file(file)}
     rollout = Rollout(
         key=Key(task=row.task, attempt=row.attempt),
         turns=tuple(turns),
         stop=row.stop,
-        scores=tuple(Score(name=name, value=value) for name, value in (rewards or {}).items()),
+        scores=_trial_scores(row, trial),
         reward=row.reward,
         error=row.error,
-        warnings=tuple(notes),
+        warnings=tuple(warnings),
     )
-    return Transcript(rollout, waiting, logs)
+    return Transcript(rollout, unanswered, logs)
+
+
+def _trial_scores(row: Row, trial: Path) -> tuple[Score, ...]:
+    verdict = read_object(trial / "result.json").get("verifier_result")
+    if not isinstance(verdict, dict) or row.error_kind == "damaged result":
+        return ()
+    rewards = verdict.get("rewards") or {}
+    return tuple(Score(name=name, value=value) for name, value in rewards.items())
 
 
 def _add_turns(turns: list[Turn], messages: Sequence[Message]) -> list[Message]:
-    """Gives the messages that no reply followed."""
-    parent, waiting = None, list[Message]()
+    """Append a turn for each reply among the messages. Return the messages after the last reply."""
+    parent = None
+    unanswered: list[Message] = []
     for message in messages:
         if message.role == "assistant":
-            turns.append(Turn(parent=parent, messages=tuple(waiting), reply=message))
-            parent, waiting = len(turns) - 1, []
+            turns.append(Turn(parent=parent, messages=tuple(unanswered), reply=message))
+            parent = len(turns) - 1
+            unanswered = []
         else:
-            waiting.append(message)
-    return waiting
+            unanswered.append(message)
+    return unanswered
 
 
-def _log(path: Path) -> str:
+def _read_log(path: Path) -> str:
     with path.open("rb") as file:
         data = file.read(MAX_LOG_BYTES // 2)
         if path.stat().st_size > MAX_LOG_BYTES:

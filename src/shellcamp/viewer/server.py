@@ -1,4 +1,4 @@
-"""The pages over HTTP, on loopback only, for their owner or for whoever has the token."""
+"""Serve the pages over HTTP, on loopback only, to the user who started it or to whoever has the token."""
 
 import errno
 import sys
@@ -14,7 +14,9 @@ from shellcamp.viewer.routes import POLICY, document, render
 from shellcamp.viewer.site import Site
 
 PORT = 8765
+"""The port that is tried first if the user names none."""
 TOKEN = "SHELLCAMP_VIEW_TOKEN"
+"""The environment variable that holds the token with which other users may see the pages."""
 
 
 class ViewerAddress(Record):
@@ -25,36 +27,44 @@ class ViewerAddress(Record):
 
 
 class Viewer(ThreadingHTTPServer):
+    """The server of `shellcamp view`. It takes its port when it is made; then call `serve_forever`."""
+
     def __init__(self, root: Path, port: int | None = None) -> None:
-        """Without a port it takes the usual one, or any if that is in use."""
-        self.site, self._fixed = Site(root), port is not None
+        """Without a `port`, take the usual one, or any free port if that is in use."""
+        self.site = Site(root)
+        self._port_was_given = port is not None
         self.token = read_token(TOKEN)
         try:
-            super().__init__(("127.0.0.1", PORT if port is None else port), _Handler)
+            super().__init__(("127.0.0.1", PORT if port is None else port), _PageHandler)
         except OSError as error:
             raise InputError(f"--port {port}: {error.strerror}; pick another, or leave it out") from error
         self.url = f"http://127.0.0.1:{self.server_address[1]}/"
         self.address = ViewerAddress(url=self.url, path=self.site.root)
 
     def server_bind(self) -> None:
+        """Bind the socket, and fall back to a free port if the usual one is in use."""
         try:
-            TCPServer.server_bind(self)  # HTTPServer's own would wait for a name server.
+            TCPServer.server_bind(self)  # HTTPServer's own method would wait for a name server.
         except OSError as error:
-            if self._fixed or error.errno != errno.EADDRINUSE:
+            if self._port_was_given or error.errno != errno.EADDRINUSE:
                 raise
             self.server_address = ("127.0.0.1", 0)
             TCPServer.server_bind(self)
 
     def handle_error(self, request: Any, client_address: Any) -> None:
-        if not isinstance(sys.exception(), ConnectionError):  # A tab was closed.
+        """Print the error of a request, unless it only means that a browser's tab was closed."""
+        if not isinstance(sys.exception(), ConnectionError):
             super().handle_error(request, client_address)
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _PageHandler(BaseHTTPRequestHandler):
+    """Answers GET and HEAD. No other method is served, since the viewer changes nothing."""
+
     server: Viewer
     timeout = 60
 
     def _page(self) -> tuple[int, str]:
+        """Return the status and the text of the answer, which is a refusal if the client has no access."""
         if not names_loopback(self.headers.get("Host", "")):  # Any port will do, for the sake of `ssh -L`.
             return 403, "The viewer answers only as 127.0.0.1 or localhost."
         if not is_from_owner(self.client_address, self.connection.getsockname()):
@@ -88,4 +98,4 @@ class _Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def log_message(self, format: str, *args: Any) -> None:
-        """Open pages ask again every few seconds, which is no news."""
+        """Log nothing, since every open page asks again every few seconds."""

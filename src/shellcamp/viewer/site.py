@@ -1,11 +1,15 @@
-"""The folders below the root, and what has been read from them. Nothing outside the root is opened."""
+"""The folder that is viewed: what lies below it, and a cache of what has been read from there.
+
+Nothing outside the root is opened, not even through a link. Every page reads its files through a `Site`, or
+asks the site first whether it may.
+"""
 
 import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from shellcamp.core.errors import InputError
 from shellcamp.evals.results import STAGES, Results, own_results, read_results
@@ -15,157 +19,220 @@ from shellcamp.store.index import RolloutIndex, Row, StoredRow
 from shellcamp.store.runs import MANIFEST, Manifest, read_manifest
 
 T = TypeVar("T")
-Kind = Literal["campaign", "run", "eval", "stage", "harbor", "audits", "audit", "folder"]
-AUDIT, METRICS = "audit.json", "metrics.jsonl"
+FolderKind = Literal["campaign", "run", "eval", "stage", "harbor", "audits", "audit", "folder"]
+"""What a folder holds. `audit` is one task's evidence, `audits` holds several, and `folder` is any other."""
+AUDIT = "audit.json"
+METRICS = "metrics.jsonl"
 MAX_DEPTH = 6
-_SKIPPED = ("node_modules", "site-packages", "__pycache__")
-_MOST_KEPT = 256
+"""The number of levels below a plain folder that are searched for something to show."""
+_SKIPPED_FOLDERS = ("node_modules", "site-packages", "__pycache__")
+_HARBOR_TRIAL_KEYS = {"trial_name", "task_name"}
+_HARBOR_JOB_KEYS = _HARBOR_TRIAL_KEYS | {"n_total_trials"}
+_TRIALS_TO_PROBE = 5
+_MAX_CACHED = 256
+_SLOW_READ_SECONDS = 0.05
+_SLOW_READ_REUSE = 3
+"""The result of a slow read is reused for this many times as long as the read took."""
 
 
 class NotFound(InputError):
     """An address names nothing below the root."""
 
 
+class _CachedRead(NamedTuple):
+    value: Any
+    version: object
+    """What identifies the state of the file that was read. If it is None, `expires` counts instead."""
+    expires: float
+
+
 class Site:
+    """The root folder of the viewer. It may be used from several threads."""
+
     def __init__(self, root: Path, *, live: bool = True) -> None:
-        """Unless it is live, each thing is read once, so that all pages agree."""
-        if not (root := root.expanduser()).is_dir():
+        """A site that is not `live` does not read again what it has cached, so that its pages agree."""
+        root = root.expanduser()
+        if not root.is_dir():
             what = "is not a folder" if root.exists() else "no such folder"
             raise InputError(f"{root}: {what}; give a folder with runs, campaigns, Harbor jobs or audits")
-        self.root, self.live = root.resolve(), live
-        self._kept: dict[tuple[str, Path], tuple[object, float, Any]] = {}
+        self.root = root.resolve()
+        self.live = live
+        self._cache: dict[tuple[str, Path], _CachedRead] = {}
         self._lock = threading.RLock()
 
-    def holds(self, path: Path) -> bool:
+    # Paths.
+
+    def contains(self, path: Path) -> bool:
+        """Tell whether a path lies below the root once its links are followed. It need not exist."""
         return Path(os.path.realpath(path)).is_relative_to(self.root)
 
-    def has(self, file: Path) -> bool:
-        return os.path.isfile(file) and self.holds(file)
+    def has_file(self, path: Path) -> bool:
+        """Tell whether a path is a file below the root."""
+        return os.path.isfile(path) and self.contains(path)
 
     def file(self, path: Path) -> Path:
-        if not self.has(path):
+        """Return the path if it is a file below the root, and otherwise raise NotFound."""
+        if not self.has_file(path):
             raise NotFound(f"There is no file {path.name} here. It may have been moved or deleted.")
         return path
 
     def folder(self, address: str) -> Path:
-        if not (os.path.isdir(path := self.root / address) and self.holds(path)):
+        """Return the folder at an `address`, or raise NotFound."""
+        path = self.root / address
+        if not (os.path.isdir(path) and self.contains(path)):
             raise NotFound(f"There is no folder {address} here. It may have been moved or deleted.")
         return path.resolve()
 
     def address(self, path: Path) -> str:
+        """Return what stands for a folder in a URL: its path from the root, which for the root is empty."""
         return "" if path == self.root else os.path.relpath(path, self.root)
 
     def name(self, path: Path) -> str:
+        """Return what a page calls a folder."""
         return self.address(path) or self.root.name
 
+    # Finding what there is to show.
+
     def children(self, folder: Path) -> list[Path]:
-        """The folders in it, but for links and hidden ones."""
+        """List a folder's subfolders by name. Links are left out, and so are hidden ones except `.audit`."""
         try:
-            entries = list(os.scandir(folder)) if self.holds(folder) else []
+            entries = list(os.scandir(folder)) if self.contains(folder) else []
         except OSError:
             return []
-        names = (entry.name for entry in entries if entry.is_dir(follow_symlinks=False))
-        return [folder / n for n in sorted(names) if n == ".audit" or not (n[0] == "." or n in _SKIPPED)]
+        names = sorted(entry.name for entry in entries if entry.is_dir(follow_symlinks=False))
+        return [folder / name for name in names if _is_listed(name)]
 
-    def kind(self, folder: Path) -> Kind:
-        # `examples` may have a memory of the same name, with its logs beside it.
-        if self.has(folder / MEMORY) and not os.path.isdir(folder / f"{MEMORY}.files"):
+    def kind(self, folder: Path) -> FolderKind:
+        """Tell from its files what a folder holds."""
+        # `shellcamp examples` may have a memory of the same name, with its logs in a folder beside it.
+        if self.has_file(folder / MEMORY) and not os.path.isdir(folder / f"{MEMORY}.files"):
             return "campaign"
-        if self.has(folder / MANIFEST):
+        if self.has_file(folder / MANIFEST):
             try:
                 return self.manifest(folder).kind
-            except (InputError, OSError):  # Its page says what is wrong.
+            except (InputError, OSError):  # The folder's page says what is wrong.
                 return "eval" if os.path.isdir(folder / "rollouts") else "run"
-        begun = folder.name in STAGES and self.has(folder.parent / MANIFEST)
-        if begun or self.has(folder / METRICS) or os.path.isdir(folder / "rollouts"):
+        is_stage_of_run = folder.name in STAGES and self.has_file(folder.parent / MANIFEST)
+        if is_stage_of_run or self.has_file(folder / METRICS) or os.path.isdir(folder / "rollouts"):
             return "stage"
-        if self.has(folder / AUDIT):
+        if self.has_file(folder / AUDIT):
             return "audit"
         if folder.name == ".audit" or folder.parent.name == ".audit":
             return "audits"
-        trials = [child for child in self.children(folder) if "__" in child.name][:5]
-        marks = (self._marks(folder) & {"n_total_trials", "trial_name", "task_name"}) or any(
-            self._marks(trial) & {"trial_name", "task_name"} for trial in trials
-        )
-        return "harbor" if marks else "folder"
+        return "harbor" if self._is_harbor_output(folder) else "folder"
 
-    def _marks(self, folder: Path) -> set[str]:
-        files = filter(self.has, (folder / "result.json", folder / "config.json"))
-        return {key for file in files for key in read_object(file)}
+    def _is_harbor_output(self, folder: Path) -> bool:
+        """Tell whether a folder is a job or a trial of Harbor, whose trials are named TASK__ID."""
+        if self._harbor_keys(folder) & _HARBOR_JOB_KEYS:
+            return True
+        trials = [child for child in self.children(folder) if "__" in child.name]
+        return any(self._harbor_keys(trial) & _HARBOR_TRIAL_KEYS for trial in trials[:_TRIALS_TO_PROBE])
 
-    def found(self, folder: Path) -> list[tuple[Path, Kind]]:
-        """What there is to see below a plain folder."""
+    def _harbor_keys(self, folder: Path) -> set[str]:
+        """Return the keys of the two JSON files that Harbor writes into a job or a trial."""
+        keys: set[str] = set()
+        for file in (folder / "result.json", folder / "config.json"):
+            if self.has_file(file):
+                keys.update(read_object(file))
+        return keys
 
-        def below(parent: Path, depth: int) -> Iterator[tuple[Path, Kind]]:
+    def discover(self, folder: Path) -> list[tuple[Path, FolderKind]]:
+        """Find the runs, campaigns and all else that has a page below a folder. Tasks are not searched."""
+
+        def below(parent: Path, depth: int) -> Iterator[tuple[Path, FolderKind]]:
             for child in self.children(parent):
                 if os.path.exists(child / "task.toml"):
                     continue
-                if (kind := self.kind(child)) != "folder":
+                kind = self.kind(child)
+                if kind != "folder":
                     yield child, kind
                 elif depth > 1:
                     yield from below(child, depth - 1)
 
-        return self._keep("found", folder, lambda: list(below(folder, MAX_DEPTH)))
+        return self._cached("discover", folder, lambda: list(below(folder, MAX_DEPTH)))
+
+    # Reading.
 
     def manifest(self, folder: Path) -> Manifest:
+        """Return the manifest of a run or an evaluation."""
         stat = self.file(folder / MANIFEST).stat()
-        stamp = stat.st_ino, stat.st_size, stat.st_mtime_ns
-        return self._keep("manifest", folder, lambda: read_manifest(folder), stamp)
+        version = stat.st_ino, stat.st_size, stat.st_mtime_ns
+        return self._cached("manifest", folder, lambda: read_manifest(folder), version)
 
     def stored(self, folder: Path) -> tuple[list[StoredRow], list[Path]]:
-        """The rollouts of an evaluation or a stage, and the files that cannot be read."""
-        if not self.holds(folder):
+        """Return a row for each rollout of an evaluation or a stage, and the files that cannot be read."""
+        if not self.contains(folder):
             return [], []
-        index = self._keep("index", folder, lambda: RolloutIndex(folder / "rollouts", follow_links=False), 0)
-        return self._keep("stored", folder, index.read)
+        # An index keeps itself up to date, so it has one version for good.
+        index = self._cached(
+            "index", folder, lambda: RolloutIndex(folder / "rollouts", follow_links=False), version=0
+        )
+        return self._cached("stored", folder, index.read)
 
     def results(self, folder: Path, job: str = "") -> Results:
-        """Of an evaluation or a Harbor job. `job` picks one of the latter's agents."""
-
-        def read() -> Results:
-            if os.path.lexists(folder / MANIFEST):
-                if (manifest := self.manifest(folder)).kind == "run":
-                    raise NotFound(f"{self.name(folder)} is a run. Choose one of its stages.")
-                return own_results(folder, manifest, self.stored(folder)[0])
-            if self.kind(folder) != "harbor":
-                raise NotFound(f"{self.name(folder)} is neither an evaluation nor a Harbor job.")
-            return self._confined(read_results(folder))
-
-        results = self._keep("results", folder, read)
-        if job and job not in results.jobs:
+        """Return the results of an evaluation or a Harbor job. `job` picks one of a Harbor job's agents."""
+        results = self._cached("results", folder, lambda: self._read_results(folder))
+        if not job:
+            return results
+        if job not in results.jobs:
             raise NotFound(f"{self.name(folder)} has no agent {job}.")
-        return results.jobs[job] if job else results
+        return results.jobs[job]
 
-    def _confined(self, results: Results) -> Results:
-        jobs = (job.folder for job in (results, *results.jobs.values()))
-        for folder in (*jobs, *(row.trial for row in results.rows if row.trial)):
-            if not (self.holds(folder / "result.json") and self.holds(folder / "config.json")):
-                raise InputError(f"{folder}: links out of {self.root}; view a folder that holds both")
+    def _read_results(self, folder: Path) -> Results:
+        if os.path.lexists(folder / MANIFEST):
+            manifest = self.manifest(folder)
+            if manifest.kind == "run":
+                raise NotFound(f"{self.name(folder)} is a run. Choose one of its stages.")
+            rows, _ = self.stored(folder)
+            return own_results(folder, manifest, rows)
+        if self.kind(folder) != "harbor":
+            raise NotFound(f"{self.name(folder)} is neither an evaluation nor a Harbor job.")
+        results = read_results(folder)
+        self._refuse_links_out(results)
         return results
 
+    def _refuse_links_out(self, results: Results) -> None:
+        """Refuse Harbor's results if any file that they were read from lies outside the root."""
+        jobs = [job.folder for job in (results, *results.jobs.values())]
+        trials = [row.trial for row in results.rows if row.trial]
+        for folder in jobs + trials:
+            if not (self.contains(folder / "result.json") and self.contains(folder / "config.json")):
+                raise InputError(f"{folder}: links out of {self.root}; view a folder that holds both")
+
     def rows(self, folder: Path, job: str = "") -> Sequence[Row]:
-        """An evaluation's by task, and a stage's by group."""
+        """Return a row for each rollout. An evaluation's rows are ordered by task, and a stage's by group."""
         if self.kind(folder) != "stage":
             return self.results(folder, job).rows
-        return self._keep("rows", folder, lambda: sorted(self.stored(folder)[0], key=_place))
+        return self._cached("rows", folder, lambda: sorted(self.stored(folder)[0], key=_group_order))
 
-    def _keep(self, what: str, path: Path, read: Callable[[], T], stamp: object = None) -> T:
-        """While the stamp is the same. Without one, for thrice the time that it took to read."""
+    def _cached(self, what: str, path: Path, read: Callable[[], T], version: object = None) -> T:
+        """Return what `read` gives, and reuse it for as long as `version` stays the same.
+
+        Without a version, only the result of a slow read is reused, and only for a while. Open pages refresh
+        themselves, and must not keep a processor busy. The entry that was used longest ago makes room.
+        """
         with self._lock:
-            known, until, value = self._kept.pop((what, path), (None, 0, None))
-            if value is None or (
-                self.live and (time.monotonic() > until if stamp is None else stamp != known)
-            ):
+            entry = self._cache.pop((what, path), None)
+            if entry is None or (self.live and _is_stale(entry, version)):
                 started = time.monotonic()
                 value = read()
                 took = time.monotonic() - started
-                until = time.monotonic() + 3 * took * (took > 0.05)
-            self._kept[what, path] = stamp, until, value
-            if len(self._kept) > _MOST_KEPT:
-                del self._kept[next(iter(self._kept))]
-            kept: T = value
-            return kept
+                lifetime = _SLOW_READ_REUSE * took if took > _SLOW_READ_SECONDS else 0
+                entry = _CachedRead(value, version, time.monotonic() + lifetime)
+            self._cache[what, path] = entry
+            if len(self._cache) > _MAX_CACHED:
+                del self._cache[next(iter(self._cache))]
+            result: T = entry.value
+            return result
 
 
-def _place(row: StoredRow) -> tuple[int, str, int]:
+def _is_listed(name: str) -> bool:
+    return name == ".audit" or not (name.startswith(".") or name in _SKIPPED_FOLDERS)
+
+
+def _is_stale(entry: _CachedRead, version: object) -> bool:
+    return time.monotonic() > entry.expires if version is None else version != entry.version
+
+
+def _group_order(row: StoredRow) -> tuple[int, str, int]:
     return row.group or 0, row.task, row.attempt
