@@ -71,7 +71,7 @@ def test_no_trial_comes_twice_and_the_rules_run_out(space, seed):
         found = rng.choice([LEVEL, LEVEL | {"flat_share": 0.9, "pass_rate": 0.9}, {"failure": "diverged"}])
         mark = space.fingerprint(plan.start, plan.stage, plan.changes)
         trials.append(Trial(number=len(trials), fingerprint=mark, findings=Findings(**found), **vars(plan)))
-        assert not space.objection(plan.stage, plan.changes) and len(trials) < 40
+        assert not space.why_forbidden(plan.stage, plan.changes) and len(trials) < 40
     assert len({(t.stage, json.dumps(t.changes)) for t in trials}) == len(trials) > 10
 
 
@@ -81,7 +81,7 @@ def test_a_seed_a_speed_setting_or_another_stages_key_make_no_new_trial(space):
     )
     longer = SearchSpace(load_campaign("cpu", {"set.rl.steps": 99}))
     assert space.fingerprint(1, "rl", {}) == same.fingerprint(1, "rl", {}) != longer.fingerprint(1, "rl", {})
-    assert space.tidy("rl", {"sft.learning_rate": 4e-4, "tasks.train_tiers": []}) == {}
+    assert space.effective_changes("rl", {"sft.learning_rate": 4e-4, "tasks.train_tiers": []}) == {}
 
 
 def test_a_model_plans_within_the_allowed_changes_and_sees_no_held_out_result(server):

@@ -1,4 +1,8 @@
-"""What a planner is shown. It is built from development results, and has no field for any other."""
+"""What a planner is shown of past trials, and what it answers with.
+
+All of it comes from training and from the development tasks. A planner that saw held-out results would in
+time fit the held-out tasks, so `PastTrial` has no field for them.
+"""
 
 import json
 from collections.abc import Sequence
@@ -11,9 +15,17 @@ from shellcamp.core.trials import Findings, Stage, Trial
 from shellcamp.evals.gate import compare
 from shellcamp.evals.report import Report, report
 
+_FAILURES = {
+    "no_signal": "The attempts gave nothing to learn from.",
+    "diverged": "Training diverged.",
+    "out_of_memory": "Training ran out of memory.",
+}
+
 
 @dataclass(frozen=True)
-class Past:
+class PastTrial:
+    """The fields of a `Trial` that a planner may see."""
+
     number: int
     start: int
     stage: Stage | None
@@ -24,7 +36,9 @@ class Past:
 
 
 @dataclass(frozen=True)
-class Proposal:
+class TrialProposal:
+    """The next trial as a planner proposes it. Its fields become those of a `Trial`."""
+
     start: int
     stage: Stage
     changes: Changes
@@ -33,36 +47,55 @@ class Proposal:
     planner: str = "rules"
 
 
-def history(trials: Sequence[Trial]) -> list[Past]:
-    """Not even which were promoted, since that would tell of the held-out tasks. Trial 0 is first."""
+def history(trials: Sequence[Trial]) -> list[PastTrial]:
+    """Return the trials that have findings, as a planner may see them. Trial 0 comes first.
+
+    Even which of them were promoted is left out, since that would tell of the held-out tasks.
+    """
     return [
-        Past(t.number, t.start, t.stage, t.changes, t.hypothesis, t.fingerprint, t.findings)
-        for t in trials
-        if t.findings
+        PastTrial(
+            number=trial.number,
+            start=trial.start,
+            stage=trial.stage,
+            changes=trial.changes,
+            hypothesis=trial.hypothesis,
+            fingerprint=trial.fingerprint,
+            findings=trial.findings,
+        )
+        for trial in trials
+        if trial.findings
     ]
 
 
-def leader(past: Sequence[Past]) -> Past:
-    """The best on the development tasks, promoted or not, so that gains too small to prove can add up."""
-    scored = [each for each in past if each.findings.score is not None]
-    return max(scored, key=lambda each: (each.findings.score, each.number))
+def leader(past: Sequence[PastTrial]) -> PastTrial:
+    """Return the trial with the best development score, or the latest of several.
+
+    It need not have been promoted, so that gains which are too small to prove can add up.
+    """
+    scored = [trial for trial in past if trial.findings.score is not None]
+    return max(scored, key=lambda trial: (trial.findings.score, trial.number))
 
 
-def of_evaluation(result: Report) -> Findings:
-    slips = result.stops.get("format_errors", 0)
-    return Findings(score=result.mean, format_share=slips / max(1, result.attempts))
+def findings_of_evaluation(result: Report) -> Findings:
+    """Return what an evaluation on the development tasks shows."""
+    format_errors = result.stops.get("format_errors", 0)
+    return Findings(score=result.mean, format_share=format_errors / max(1, result.attempts))
 
 
-def of_run(run: Path, stage: str) -> Findings:
+def findings_of_run(run: Path, stage: str) -> Findings:
+    """Return what a trial's run shows: its development score, its gain over its start, and RL's health."""
     before, after = run / "eval" / "base", run / "eval" / stage
     verdict = compare(before, after)
-    found = {"gain": verdict.delta, "gain_ci95": verdict.ci95} | _of_rl(run / "rl" / "metrics.jsonl")
-    return of_evaluation(report(after)).model_copy(update=found)
+    fields = {"gain": verdict.delta, "gain_ci95": verdict.ci95} | _rl_health(run / "rl" / "metrics.jsonl")
+    return findings_of_evaluation(report(after)).model_copy(update=fields)
 
 
-def _of_rl(file: Path) -> dict[str, float]:
-    if not (steps := [json.loads(line) for line in file.read_text().splitlines()] if file.exists() else []):
+def _rl_health(metrics: Path) -> dict[str, float]:
+    """Return the fields of `Findings` that sum up RL's steps, or nothing if the run had none."""
+    lines = metrics.read_text().splitlines() if metrics.exists() else []
+    if not lines:
         return {}
+    steps = [json.loads(line) for line in lines]
 
     def total(key: str) -> float:
         return float(sum(step[key] for step in steps))
@@ -75,23 +108,25 @@ def _of_rl(file: Path) -> dict[str, float]:
 
 
 def helped(findings: Findings) -> bool:
-    return bool(findings.gain_ci95 and findings.gain_ci95[0] > 0)
+    """Tell whether the whole interval of a trial's gain lies above zero."""
+    return findings.gain_ci95 is not None and findings.gain_ci95[0] > 0
 
 
 def describe(findings: Findings) -> str:
-    """For people and for a planning model alike."""
+    """Put findings into sentences, which people and a planning model both read."""
     if findings.failure:
-        return {
-            "no_signal": "The attempts gave nothing to learn from.",
-            "diverged": "Training diverged.",
-            "out_of_memory": "Training ran out of memory.",
-        }[findings.failure]
+        return _FAILURES[findings.failure]
     if findings.score is None:
         return "It gave no score."
     text = f"It scores {findings.score:.3f} on the development tasks"
     if findings.gain is not None and findings.gain_ci95:
         low, high = findings.gain_ci95
-        effect = "helped" if low > 0 else "did harm" if high < 0 else "was not shown to help"
+        if low > 0:
+            effect = "helped"
+        elif high < 0:
+            effect = "did harm"
+        else:
+            effect = "was not shown to help"
         text += f", {findings.gain:+.3f} [{low:+.3f}, {high:+.3f}] from its start: it {effect}"
     text += f". {findings.format_share:.0%} of those rollouts ended in format errors."
     if findings.flat_share is not None:

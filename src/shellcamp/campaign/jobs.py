@@ -1,4 +1,4 @@
-"""Start a campaign's jobs one at a time, and keep its clock."""
+"""Start a campaign's runs and evaluations, each in a `worker.py` process, and keep the campaign's clock."""
 
 import sys
 import time
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shellcamp.campaign import worker
-from shellcamp.campaign.gate_tasks import Source
+from shellcamp.campaign.gate_tasks import GateTasks
 from shellcamp.core.children import Child
 from shellcamp.core.errors import ShellcampError
 from shellcamp.core.protocols import Progress
@@ -17,11 +17,14 @@ from shellcamp.store.campaigns import STATUS, CampaignMemory
 from shellcamp.store.documents import read_document, write_document
 
 _STATUS_SECONDS = 2
+_POLL_SECONDS = 0.1
 
 
 class JobFailed(ShellcampError):
+    """A run or an evaluation gave no usable result."""
+
     def __init__(self, fault: str, message: str) -> None:
-        """`fault` is "input", "host", or one of `Findings.failure`."""
+        """`fault` says what is to blame: "input", "host", or one of the values of `Findings.failure`."""
         super().__init__(message)
         self.fault = fault
 
@@ -30,56 +33,72 @@ class OutOfTime(ShellcampError):
     """The campaign's minutes are spent."""
 
 
-class Jobs:
+class JobRunner:
+    """Runs one job at a time and waits for it. A job is stopped when the campaign's minutes are spent."""
+
     def __init__(self, memory: CampaignMemory, minutes: float | None, progress: Progress) -> None:
-        self._folder, self._minutes, self._progress = memory.folder, minutes, progress
-        self._origin, self._noted = time.monotonic() - memory.seconds(), 0.0
+        self._folder = memory.folder
+        self._minutes = minutes
+        self._progress = progress
+        self._clock_start = time.monotonic() - memory.seconds()
+        self._status_written = 0.0
 
     @property
     def seconds(self) -> float:
-        """Over all starts."""
-        return time.monotonic() - self._origin
+        """The time that the campaign has spent, over all its starts."""
+        return time.monotonic() - self._clock_start
 
     def check_time(self) -> None:
+        """Raise OutOfTime if the campaign's minutes are spent."""
         if self._minutes and self.seconds > self._minutes * 60:
             raise OutOfTime(f"its {self._minutes:g} minutes are spent; raise budget.minutes to go on")
 
-    def note(self, doing: str = "", done: int = 0, total: int = 0) -> None:
+    def write_status(self, doing: str = "", done: int = 0, total: int = 0) -> None:
+        """Store the clock for the next start, and the work in hand for the viewer."""
         status = {"seconds": round(self.seconds, 1), "doing": doing, "done": done, "total": total}
         write_document(self._folder / STATUS, status)
-        self._noted = time.monotonic()
+        self._status_written = time.monotonic()
 
-    def run(self, recipe: Recipe, out: Path, kept_out: Sequence[tuple[Source, Recipe]]) -> None:
-        self._start(recipe, out, kept_out=[(source, _dump(chooser)) for source, chooser in kept_out])
+    def train(self, recipe: Recipe, out: Path, kept_out: Sequence[tuple[GateTasks, Recipe]]) -> None:
+        """Run a recipe. It must not train on the tasks of `kept_out`, each of which a recipe selects."""
+        self._run(recipe, out, kept_out=[(tasks, _dump(selector)) for tasks, selector in kept_out])
 
-    def evaluate(self, tasks: Source, recipe: Recipe, out: Path, *, whole: bool = False) -> None:
-        self._start(recipe, out, tasks=tasks, whole=whole)
+    def evaluate(self, tasks: GateTasks, recipe: Recipe, out: Path, *, refuse_proxy: bool = False) -> None:
+        """Evaluate a recipe's model. With `refuse_proxy`, fail at once if the score would be a proxy."""
+        self._run(recipe, out, tasks=tasks, refuse_proxy=refuse_proxy)
 
-    def _start(self, recipe: Recipe, out: Path, **more: Any) -> None:
+    def _run(self, recipe: Recipe, out: Path, **job_fields: Any) -> None:
+        """Start a worker, pass on its progress until it ends, and raise JobFailed if it failed."""
         self.check_time()
-        news, title = self._folder / ".job.json", f"trial {int(out.parent.name)} {out.name}"
-        write_document(news, {}, durable=False)
-        env = {
-            worker.VARIABLE: worker.Job(recipe=_dump(recipe), out=out, news=news, **more).model_dump_json()
-        }
-        log, shown = out.with_name(f"{out.name}.log"), ["starting", 0, 1, ""]
+        state_file = self._folder / ".job.json"
+        title = f"trial {int(out.parent.name)} {out.name}"
+        log = out.with_name(f"{out.name}.log")
+        write_document(state_file, {}, durable=False)
+        job = worker.CampaignJob(recipe=_dump(recipe), out=out, state_file=state_file, **job_fields)
+        env = {worker.VARIABLE: job.model_dump_json()}
+        shown: list[Any] = ["starting", 0, 1, ""]
         with closing(Child([sys.executable, "-m", worker.__name__], log, env=env)) as child:
             while True:
-                ended, told = child.status is not None, read_document(news)
-                if told.get("progress", shown) != shown:
-                    stage, done, total, note = shown = told["progress"]
+                # The status is read before the file, so that the worker's last words are not missed.
+                has_ended = child.status is not None
+                state = read_document(state_file)
+                latest = state.get("progress", shown)
+                stage, done, total, note = latest
+                if latest != shown:
+                    shown = latest
                     self._progress(f"{title}: {stage}", done, total, note)
-                if ended:
+                if has_ended:
                     break
-                if time.monotonic() > self._noted + _STATUS_SECONDS:
-                    self.note(f"{title}: {shown[0]}", *told.get("progress", shown)[1:3])
+                if time.monotonic() > self._status_written + _STATUS_SECONDS:
+                    self.write_status(f"{title}: {stage}", done, total)
                 self.check_time()
-                time.sleep(0.1)
+                time.sleep(_POLL_SECONDS)
         if child.status:
             crash = f"its process ended with status {child.status}; see {log}"
-            raise JobFailed(told.get("fault", "host"), told.get("message", crash))
+            raise JobFailed(state.get("fault", "host"), state.get("message", crash))
 
 
 def _dump(recipe: Recipe) -> dict[str, Any]:
+    """Return a recipe as JSON for a worker. It includes `sandbox.options`, which a plain dump omits."""
     dumped = recipe.model_dump(mode="json", exclude_unset=True)
     return dumped | {"sandbox": dumped.get("sandbox", {}) | {"options": recipe.sandbox.options}}

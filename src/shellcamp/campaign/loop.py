@@ -1,19 +1,21 @@
-"""`loop`: read the memory, plan a trial, run it, gate it, record the lesson, and again."""
+"""The loop of a campaign: plan a trial, run it, take it through the gates, record the lesson, and repeat.
+
+All state is in the campaign's memory on disk. A trial is recorded as running before any work on it starts, so
+the next start finds an open trial and goes on with it.
+"""
 
 import asyncio
 import logging
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
-from shellcamp.campaign import model_planner as asking
-from shellcamp.campaign import rule_planner as rules
-from shellcamp.campaign import startup as opening
-from shellcamp.campaign import summaries as notebook
-from shellcamp.campaign.history import Proposal, history
-from shellcamp.campaign.jobs import JobFailed, Jobs, OutOfTime
+from shellcamp.campaign import model_planner, rule_planner, startup, summaries
+from shellcamp.campaign.history import TrialProposal, history
+from shellcamp.campaign.jobs import JobFailed, JobRunner, OutOfTime
 from shellcamp.campaign.search_space import SearchSpace
 from shellcamp.campaign.settings import Campaign
-from shellcamp.campaign.trial_runner import Ladder
+from shellcamp.campaign.trial_runner import TrialRunner
 from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.trials import Blocker, Standing, Stop, Trial
@@ -22,7 +24,7 @@ from shellcamp.models.structured_chat import NoAnswer
 from shellcamp.store.folder import locked
 
 logger = logging.getLogger(__name__)
-_MEND = "mend that, and start the campaign again"
+_FIX_AND_RESTART = "mend that, and start the campaign again"
 
 
 def default_folder(source: str) -> Path:
@@ -34,104 +36,141 @@ def default_folder(source: str) -> Path:
 def loop(
     campaign: Campaign, out: str | Path, *, once: bool = False, progress: Progress = no_progress
 ) -> Standing:
-    """Until the goal is met, the budget is spent, or something blocks it. Called again, it goes on."""
-    space, out = SearchSpace(campaign), Path(out)
-    opening.check_size(space)
+    """Run trials until the goal is met, the budget is spent, or something blocks the campaign.
+
+    With `once`, return as soon as one trial has trained. Calling it again with the same folder resumes.
+    """
+    space = SearchSpace(campaign)
+    out = Path(out)
+    startup.check_size(space)
     with locked(out):
-        memory = opening.open_memory(space, out)
-        ladder = Ladder(space, memory, Jobs(memory, campaign.budget.minutes, progress))
-        stop, found = None, list(opening.of_host(space))
+        memory = startup.open_memory(space, out)
+        runner = TrialRunner(space, memory, JobRunner(memory, campaign.budget.minutes, progress))
+        blockers = list(startup.host_blockers(space))
+        stop = None
         try:
-            if found:
-                stop = Stop(reason="blocked", explanation=f"no trial can run here; {_MEND}")
+            if blockers:
+                stop = Stop(reason="blocked", explanation=f"no trial can run here; {_FIX_AND_RESTART}")
             else:
-                opening.find_tasks(ladder)
-                stop = _rounds(ladder, once, progress)
+                startup.find_tasks(runner)
+                stop = _run_trials(runner, once, progress)
         except OutOfTime as error:
             stop = Stop(reason="budget", explanation=str(error))
         except ShellcampError as error:
-            bad_input = isinstance(error, InputError) or getattr(error, "fault", "") == "input"
-            reason = _in_trial(memory.trials) * isinstance(error, JobFailed) + str(error)
-            found.append(Blocker(name="input" if bad_input else "host", reason=reason, action=_MEND))
+            reason = str(error)
+            bad_input = isinstance(error, InputError)
+            if isinstance(error, JobFailed):
+                reason = _training_trial_prefix(memory.trials) + reason
+                bad_input = error.fault == "input"
+            blockers.append(
+                Blocker(name="input" if bad_input else "host", reason=reason, action=_FIX_AND_RESTART)
+            )
             stop = Stop(reason="blocked" if bad_input else "infrastructure", explanation=reason)
             if bad_input:
                 raise InputError(reason) from error
         finally:
-            ladder.jobs.note()
-            _remember(ladder, found, stop)
+            runner.jobs.write_status()
+            _record_state(runner, blockers, stop)
         return memory.standing()
 
 
-def _in_trial(trials: list[Trial]) -> str:
-    """The cause may be a value in [vary], of which the run's own message knows nothing."""
-    if not trials or (trial := trials[-1]).outcome != "running" or not trial.stage or trial.findings:
+def _run_trials(runner: TrialRunner, once: bool, progress: Progress) -> Stop | None:
+    """Finish the open trial, plan the next, and repeat. Return why that ended, or None if `once` ended it."""
+    memory, campaign = runner.memory, runner.space.campaign
+    finished_one = False
+    while True:
+        last = memory.trials[-1] if memory.trials else None
+        if last and last.outcome == "running":
+            _record_state(runner, [], None)
+            if _is_outdated(runner.space, last):
+                lesson = "Withdrawn, as the campaign changed while it ran."
+                last = runner.save(last, outcome="failed", lesson=lesson)
+            else:
+                last = runner.run(last)
+            progress(f"trial {last.number}", 1, 1, last.outcome)
+            finished_one = _has_trained(last)
+        best = memory.best
+        if best and best.number != 0:
+            runner.try_for_goal(best)
+        if memory.standing().goal_met:
+            return Stop(reason="goal", explanation="the goal is met")
+        # Too many errors stop the campaign once. Starting it again says that the host has been mended.
+        if last and last.findings and memory.halted_after != last.number:
+            share = last.findings.error_share
+            if share > campaign.gates.max_errors:
+                message = f"{share:.0%} of trial {last.number}'s training rollouts had no verdict"
+                raise JobFailed("host", message)
+        if sum(1 for trial in memory.trials if _has_trained(trial)) >= campaign.budget.trials:
+            explanation = f"budget.trials = {campaign.budget.trials} is spent; raise it to go on"
+            return Stop(reason="budget", explanation=explanation)
+        if once and finished_one:
+            return None
+        runner.jobs.check_time()
+        trial = _next_trial(runner)
+        if not trial:
+            explanation = "every allowed trial has been tried from the leading checkpoint; add to [vary]"
+            return Stop(reason="exhausted", explanation=explanation)
+        runner.save(trial, began=datetime.now(UTC).isoformat(timespec="seconds"))
+
+
+def _has_trained(trial: Trial) -> bool:
+    """Tell whether a trial's training is over, even if it failed. Only such trials use up the budget."""
+    return trial.stage is not None and trial.findings is not None
+
+
+def _is_outdated(space: SearchSpace, trial: Trial) -> bool:
+    """Tell whether an edit of the campaign has forbidden or changed a trial that is still training."""
+    if not trial.stage or trial.findings:
+        return False
+    if space.why_forbidden(trial.stage, trial.changes):
+        return True
+    return space.fingerprint(trial.start, trial.stage, trial.changes) != trial.fingerprint
+
+
+def _next_trial(runner: TrialRunner) -> Trial | None:
+    """Return the trial to run next, or None if nothing is left to try."""
+    trials = runner.memory.trials
+    if not trials:
+        return Trial(number=0, hypothesis="The base model sets the score to beat.")
+    proposal = _propose(runner)
+    if not proposal:
+        return None
+    fingerprint = runner.space.fingerprint(proposal.start, proposal.stage, proposal.changes)
+    return Trial(number=len(trials), fingerprint=fingerprint, **vars(proposal))
+
+
+def _propose(runner: TrialRunner) -> TrialProposal | None:
+    """Ask the campaign's planning model, if it has one. The rules plan if there is none, or if it fails."""
+    past = history(runner.memory.trials)
+    if runner.space.campaign.planner.model:
+        try:
+            return asyncio.run(model_planner.ask(runner.space, past, runner.memory.folder / "tokens.json"))
+        except (NoAnswer, BudgetSpent) as error:
+            logger.warning("the rules plan this trial: %s", error)
+    return rule_planner.plan(runner.space, past)
+
+
+def _training_trial_prefix(trials: Sequence[Trial]) -> str:
+    """Name the trial that is training, if any is, for the start of an error message.
+
+    The cause of the error may be a value in [vary], of which the run's own message knows nothing.
+    """
+    if not trials:
         return ""
-    return f"trial {trial.number} ({trial.stage}, with {notebook.changes_of(trial) or 'no change'}): "
+    trial = trials[-1]
+    if trial.outcome != "running" or not trial.stage or trial.findings:
+        return ""
+    return f"trial {trial.number} ({trial.stage}, with {summaries.changes_of(trial) or 'no change'}): "
 
 
-def _remember(ladder: Ladder, found: list[Blocker], stop: Stop | None) -> None:
-    memory, every = ladder.memory, (*found, *ladder.blockers.values())
-    if every != memory.blockers:
-        memory.record("blockers", blockers=[each.model_dump() for each in every])
+def _record_state(runner: TrialRunner, blockers: Sequence[Blocker], stop: Stop | None) -> None:
+    """Record the blockers and the stop if they have changed, and rewrite the summaries of the memory."""
+    memory = runner.memory
+    all_blockers = (*blockers, *runner.blockers.values())
+    if all_blockers != memory.blockers:
+        memory.record("blockers", blockers=[blocker.model_dump() for blocker in all_blockers])
     if stop and stop != memory.stop:
         memory.record("stop", stop=stop.model_dump())
     elif memory.stop and not stop:
         memory.record("resume")
-    notebook.write(memory.folder, memory.standing())
-
-
-def _rounds(ladder: Ladder, once: bool, progress: Progress) -> Stop | None:
-    memory, campaign, finished = ladder.memory, ladder.space.campaign, False
-    while True:
-        last = memory.trials[-1] if memory.trials else None
-        if last and last.outcome == "running":
-            _remember(ladder, [], None)
-            last = _withdrawn(ladder, last) or ladder.climb(last)
-            progress(f"trial {last.number}", 1, 1, last.outcome)
-            finished = bool(last.stage and last.findings)
-        if (best := memory.best) and best.number:
-            ladder.try_for_goal(best)
-        if memory.standing().goal_met:
-            return Stop(reason="goal", explanation="the goal is met")
-        share = last.findings.error_share if last and last.findings else 0
-        if last and share > campaign.gates.max_errors and memory.halted_after != last.number:
-            raise JobFailed("host", f"{share:.0%} of trial {last.number}'s training rollouts had no verdict")
-        if sum(bool(each.stage and each.findings) for each in memory.trials) >= campaign.budget.trials:
-            explanation = f"budget.trials = {campaign.budget.trials} is spent; raise it to go on"
-            return Stop(reason="budget", explanation=explanation)
-        if once and finished:
-            return None
-        ladder.jobs.check_time()
-        if not (trial := _next_trial(ladder)):
-            explanation = "every allowed trial has been tried from the leading checkpoint; add to [vary]"
-            return Stop(reason="exhausted", explanation=explanation)
-        ladder.save(trial, began=datetime.now(UTC).isoformat(timespec="seconds"))
-
-
-def _withdrawn(ladder: Ladder, trial: Trial) -> Trial | None:
-    """An open trial that has not finished training, and that an edit of the campaign has overtaken."""
-    if not trial.stage or trial.findings:
-        return None
-    space, what = ladder.space, (trial.stage, trial.changes)
-    if not space.objection(*what) and space.fingerprint(trial.start, *what) == trial.fingerprint:
-        return None
-    return ladder.save(trial, outcome="failed", lesson="Withdrawn, as the campaign changed while it ran.")
-
-
-def _next_trial(ladder: Ladder) -> Trial | None:
-    if not (trials := ladder.memory.trials):
-        return Trial(number=0, hypothesis="The base model sets the score to beat.")
-    if not (plan := _plan(ladder)):
-        return None
-    fingerprint = ladder.space.fingerprint(plan.start, plan.stage, plan.changes)
-    return Trial(number=len(trials), fingerprint=fingerprint, **vars(plan))
-
-
-def _plan(ladder: Ladder) -> Proposal | None:
-    space, past = ladder.space, history(ladder.memory.trials)
-    if space.campaign.planner.model:
-        try:
-            return asyncio.run(asking.ask(space, past, ladder.memory.folder / "tokens.json"))
-        except (NoAnswer, BudgetSpent) as error:
-            logger.warning("the rules plan this trial: %s", error)
-    return rules.plan(space, past)
+    summaries.write(memory.folder, memory.standing())

@@ -1,4 +1,4 @@
-"""A model as the planner. It sees what the rules see, and may change what they may."""
+"""A chat model as the planner. It sees the same history as the rules, and may make the same changes."""
 
 import json
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Annotated
 
 from pydantic import Field, JsonValue
 
-from shellcamp.campaign.history import Past, Proposal, describe
+from shellcamp.campaign.history import PastTrial, TrialProposal, describe
 from shellcamp.campaign.rule_planner import diagnose
 from shellcamp.campaign.search_space import SearchSpace
 from shellcamp.core.trials import Stage
@@ -18,15 +18,16 @@ from shellcamp.recipe import ModelSettings, SamplingSettings
 from shellcamp.recipe.keys import flatten
 from shellcamp.recipe.section import AnyCase
 
-_RULES = (
+_SYSTEM_PROMPT = (
     "You plan the next trial of a campaign that trains a small model to be a better agent. A trial takes the "
     "checkpoint of an earlier trial and trains it for one stage: sft (on demonstrations), distill (on its "
     "own successes) or rl. Change few settings at a time, and only to the values that are listed. Learn from "
     "what did not help. A trial that was run before, from the same start, is refused."
 )
-_MOST_TRIALS = 100
+_MAX_TRIALS_SHOWN = 100
 
 
+# The model is shown this class's JSON schema, which includes its name and all its docstrings.
 class _Plan(Answer):
     hypothesis: Annotated[str, Field(pattern=r"\S", max_length=600)]
     """One or two sentences: what you expect to happen, and why."""
@@ -37,32 +38,44 @@ class _Plan(Answer):
     """Recipe keys with their values. A key that is left out has its default."""
 
 
-async def ask(space: SearchSpace, past: Sequence[Past], ledger: Path) -> Proposal:
-    """Raises what `StructuredChat.ask` does."""
-    settings, (diagnosis, evidence) = space.campaign.planner, diagnose(past)
-    starts = [each.number for each in past if each.findings.score is not None]
-    tried = {each.fingerprint: each.number for each in past}
+async def ask(space: SearchSpace, past: Sequence[PastTrial], ledger: Path) -> TrialProposal:
+    """Ask the planning model for the next trial. `ledger` is the file that counts the tokens it has spent.
 
-    def read(plan: _Plan) -> Proposal:
-        changes = space.tidy(plan.stage, flatten(plan.changes))
+    Raise NoAnswer if the model gives no plan that is allowed and new, and BudgetSpent if its tokens run out.
+    """
+    settings = space.campaign.planner
+    diagnosis, evidence = diagnose(past)
+    starts = [trial.number for trial in past if trial.findings.score is not None]
+    tried = {trial.fingerprint: trial.number for trial in past}
+
+    def to_proposal(plan: _Plan) -> TrialProposal:
+        """Check a plan. The words of a ValueError go back to the model, which then tries again."""
+        changes = space.effective_changes(plan.stage, flatten(plan.changes))
         if plan.start not in starts:
             raise ValueError(f"start must be a trial that has a score: one of {starts}")
-        if objection := space.objection(plan.stage, changes):
-            raise ValueError(objection)
-        if twin := tried.get(space.fingerprint(plan.start, plan.stage, changes)):
-            raise ValueError(f"trial {twin} did just that; change something")
-        return Proposal(plan.start, plan.stage, changes, diagnosis, plan.hypothesis.strip(), settings.model)
+        if reason := space.why_forbidden(plan.stage, changes):
+            raise ValueError(reason)
+        if earlier := tried.get(space.fingerprint(plan.start, plan.stage, changes)):
+            raise ValueError(f"trial {earlier} did just that; change something")
+        return TrialProposal(
+            plan.start, plan.stage, changes, diagnosis, plan.hypothesis.strip(), settings.model
+        )
 
-    choices = {key: {"default": space.value(key, {}), "allowed": v} for key, v in space.campaign.vary.items()}
+    choices = {
+        key: {"default": space.value(key, {}), "allowed": values}
+        for key, values in space.campaign.vary.items()
+    }
     question = (
         f"The goal is {space.campaign.goal}.\nStages: {', '.join(space.stages)}.\n"
         f"Settings: {json.dumps(choices)}\nA diagnosis by rules: {diagnosis}. {evidence}.\n\n"
-    ) + quoted({f"trial {each.number}": _tell(each) for each in past[-_MOST_TRIALS:]})
+    ) + quoted({f"trial {trial.number}": _describe_trial(trial) for trial in past[-_MAX_TRIALS_SHOWN:]})
     model = ModelSettings(name=settings.model, base_url=settings.base_url, api_key_env=settings.api_key_env)
-    async with StructuredChat(model, SamplingSettings(), budget=Budget(settings.tokens, ledger)) as writer:
-        return read(await writer.ask(_Plan, _RULES, question, check=read))
+    async with StructuredChat(model, SamplingSettings(), budget=Budget(settings.tokens, ledger)) as chat:
+        return to_proposal(await chat.ask(_Plan, _SYSTEM_PROMPT, question, check=to_proposal))
 
 
-def _tell(each: Past) -> str:
-    what = f"{each.stage} from trial {each.start}, with {json.dumps(each.changes)}. " if each.stage else ""
-    return f"{what}{each.hypothesis} {describe(each.findings)}"
+def _describe_trial(trial: PastTrial) -> str:
+    text = f"{trial.hypothesis} {describe(trial.findings)}"
+    if not trial.stage:
+        return text
+    return f"{trial.stage} from trial {trial.start}, with {json.dumps(trial.changes)}. {text}"

@@ -1,134 +1,183 @@
-"""The default planner: diagnose the last run, and take a remedy that memory does not speak against."""
+"""The default planner: diagnose the last trial, and propose a remedy that has not been tried.
+
+The remedies for the diagnosis come first, and then all other trials that change at most one more setting.
+A remedy moves back in that order each time that it fails to help. docs/campaigns.md lists the diagnoses.
+"""
 
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from statistics import fmean
+from typing import NamedTuple
 
 from pydantic import JsonValue
 
-from shellcamp.campaign.history import Past, Proposal, helped, leader
+from shellcamp.campaign.history import PastTrial, TrialProposal, helped, leader
 from shellcamp.campaign.search_space import STAGES, Changes, SearchSpace
 from shellcamp.core.trials import Stage
 
-MOST_FORMAT_ERRORS = 0.2
-MOST_FLAT_GROUPS = 0.5
-_Remedy = tuple[Stage, Changes, str]
-_WORK = {
+_MAX_FORMAT_ERROR_SHARE = 0.2
+_MAX_FLAT_GROUP_SHARE = 0.5
+_EASY_PASS_RATE = 0.5
+"""Above this pass rate, flat groups mean that the tasks are too easy. Otherwise they are too hard."""
+_TRAINING_TABLES = (*STAGES, "tasks", "reward")
+"""The tables whose keys belong to the training of one stage, and not to the agent or the model."""
+_STAGE_HYPOTHESES = {
     "sft": "SFT on demonstrations will teach what the model does not find by itself",
     "distill": "training on the model's own successes will make them more reliable",
     "rl": "RL will make the successes that the model finds more frequent",
 }
 
 
-def diagnose(past: Sequence[Past]) -> tuple[str, str]:
-    """A name, and the evidence for it."""
+class _Remedy(NamedTuple):
+    stage: Stage
+    changes: Changes
+    expectation: str
+    """What the trial should achieve, in words that can follow "so"."""
+
+
+def diagnose(past: Sequence[PastTrial]) -> tuple[str, str]:
+    """Return the name of a diagnosis, and a sentence of evidence for it without its full stop."""
     last, lead = past[-1], leader(past)
-    found = last.findings
-    if found.failure in ("diverged", "out_of_memory"):
-        return found.failure, f"Trial {last.number} {found.failure.replace('out_of_', 'ran out of ')}"
-    if (share := lead.findings.format_share) > MOST_FORMAT_ERRORS:
-        return "format_errors", f"{share:.0%} of trial {lead.number}'s rollouts end in format errors"
-    if found.failure or (found.flat_share or 0) > MOST_FLAT_GROUPS:
-        rate = (lead.findings.score if found.pass_rate is None else found.pass_rate) or 0
-        flat = "nothing to learn from" if found.failure else f"{found.flat_share:.0%} flat groups"
-        name = "too_easy" if rate > 0.5 else "too_hard"
-        return name, f"Trial {last.number} had {flat}, at a pass rate of {rate:.0%}"
+    findings = last.findings
+    if findings.failure == "diverged":
+        return "diverged", f"Trial {last.number} diverged"
+    if findings.failure == "out_of_memory":
+        return "out_of_memory", f"Trial {last.number} ran out of memory"
+    format_share = lead.findings.format_share
+    if format_share > _MAX_FORMAT_ERROR_SHARE:
+        return "format_errors", f"{format_share:.0%} of trial {lead.number}'s rollouts end in format errors"
+    had_no_signal = findings.failure == "no_signal"
+    if had_no_signal or (findings.flat_share or 0) > _MAX_FLAT_GROUP_SHARE:
+        pass_rate = findings.pass_rate
+        if pass_rate is None:
+            pass_rate = lead.findings.score or 0
+        symptom = "nothing to learn from" if had_no_signal else f"{findings.flat_share:.0%} flat groups"
+        name = "too_easy" if pass_rate > _EASY_PASS_RATE else "too_hard"
+        return name, f"Trial {last.number} had {symptom}, at a pass rate of {pass_rate:.0%}"
     if not last.stage:
-        name = "untrained" if found.score else "too_hard"
-        return name, f"The base model keeps the format, and scores {found.score:.3f}"
-    name, verb = ("progress", "gained") if helped(found) else ("plateau", "showed no gain, at")
-    return name, f"Trial {last.number} {verb} {found.gain or 0:+.3f}"
+        name = "untrained" if findings.score else "too_hard"
+        return name, f"The base model keeps the format, and scores {findings.score:.3f}"
+    if helped(findings):
+        return "progress", f"Trial {last.number} gained {findings.gain or 0:+.3f}"
+    return "plateau", f"Trial {last.number} showed no gain, at {findings.gain or 0:+.3f}"
 
 
-def plan(space: SearchSpace, past: Sequence[Past]) -> Proposal | None:
-    """None if all that it can think of has been tried from the leading checkpoint."""
-    (diagnosis, evidence), start = diagnose(past), leader(past).number
+def plan(space: SearchSpace, past: Sequence[PastTrial]) -> TrialProposal | None:
+    """Propose a trial that starts from the leader. Return None if all remedies were tried from there."""
+    diagnosis, evidence = diagnose(past)
+    start = leader(past).number
     remedies = [
-        (stage, space.tidy(stage, changes), why)
-        for stage, changes, why in _Remedies(space, past).all(diagnosis)
-        if stage in space.stages
+        remedy._replace(changes=space.effective_changes(remedy.stage, remedy.changes))
+        for remedy in _Remedies(space, past).in_order(diagnosis)
+        if remedy.stage in space.stages
     ]
-    in_vain = Counter(_name(each.stage, each.changes) for each in past if not helped(each.findings))
-    tried = {each.fingerprint for each in past}
-    for stage, changes, why in sorted(remedies, key=lambda remedy: in_vain[_name(*remedy[:2])]):
-        if not space.objection(stage, changes) and space.fingerprint(start, stage, changes) not in tried:
-            return Proposal(start, stage, changes, diagnosis, f"{evidence}, so {why}.")
+    times_in_vain = Counter(_key(trial.stage, trial.changes) for trial in past if not helped(trial.findings))
+    remedies.sort(key=lambda remedy: times_in_vain[_key(remedy.stage, remedy.changes)])
+    tried = {trial.fingerprint for trial in past}
+    for stage, changes, expectation in remedies:
+        if not space.why_forbidden(stage, changes) and space.fingerprint(start, stage, changes) not in tried:
+            return TrialProposal(start, stage, changes, diagnosis, f"{evidence}, so {expectation}.")
     return None
 
 
-def _name(stage: Stage | None, changes: Changes) -> str:
+def _key(stage: Stage | None, changes: Changes) -> str:
+    """Return a value by which a remedy is recognised, whichever checkpoint it was tried on."""
     return json.dumps([stage, changes], sort_keys=True)
 
 
 class _Remedies:
-    def __init__(self, space: SearchSpace, past: Sequence[Past]) -> None:
-        self._space, self._past, self._last = space, past, past[-1]
+    """Lists the trials that the rules can think of. `plan` drops those that are forbidden or were tried."""
 
-    def all(self, diagnosis: str) -> Iterator[_Remedy]:
-        """Those for the diagnosis, then the rest, from the stage that has gained most."""
+    def __init__(self, space: SearchSpace, past: Sequence[PastTrial]) -> None:
+        self._space = space
+        self._past = past
+        self._last = past[-1]
+
+    def in_order(self, diagnosis: str) -> Iterator[_Remedy]:
+        """Yield the remedies for the diagnosis, and then the rest, from the stage that has gained most."""
         if diagnosis == "diverged":
-            yield from self._smaller("learning_rate", "lag")
+            yield from self._lower_values("learning_rate", "lag")
         elif diagnosis == "out_of_memory":
-            yield from self._smaller("micro_batch_tokens", "context", "cache_tokens", "lora_rank")
+            yield from self._lower_values("micro_batch_tokens", "context", "cache_tokens", "lora_rank")
         elif diagnosis == "format_errors":
-            yield "sft", self._kept("sft"), "SFT on demonstrations will teach the format"
+            yield _Remedy("sft", self._inherited("sft"), "SFT on demonstrations will teach the format")
             yield from self._variations("sft")
         elif diagnosis in ("too_easy", "too_hard"):
             yield from self._for_flat_groups(harder=diagnosis == "too_easy")
+        elif diagnosis == "plateau":
+            yield self._usual("distill")
         else:
-            yield self._plain("distill" if diagnosis == "plateau" else "rl")
-        stages = sorted(self._space.stages, key=self._promise, reverse=True)
-        yield from map(self._plain, stages)
+            yield self._usual("rl")
+        stages = sorted(self._space.stages, key=self._recent_gain, reverse=True)
+        yield from map(self._usual, stages)
         for stage in stages:
             yield from self._variations(stage)
 
-    def _promise(self, stage: Stage) -> float:
-        """A stage that was never tried goes first."""
-        return fmean([each.findings.gain or 0 for each in self._past if each.stage == stage][-2:] or [1])
+    def _recent_gain(self, stage: Stage) -> float:
+        """Return the mean gain of a stage's last two trials. An untried stage gets 1, and so goes first."""
+        gains = [trial.findings.gain or 0 for trial in self._past if trial.stage == stage]
+        return fmean(gains[-2:]) if gains else 1
 
-    def _kept(self, stage: Stage) -> Changes:
-        """The leader's agent and model settings, and the last training settings that helped at this stage."""
-        own = (*STAGES, "tasks", "reward")
-        kept = {k: v for k, v in leader(self._past).changes.items() if k.partition(".")[0] not in own}
-        good = [each.changes for each in self._past if each.stage == stage and helped(each.findings)]
-        kept = (good[-1] if good else {}) | kept
-        return {key: value for key, value in kept.items() if value in self._space.campaign.vary.get(key, ())}
+    def _inherited(self, stage: Stage) -> Changes:
+        """Return the changes that a new trial of this stage starts with, if `[vary]` still allows them.
 
-    def _plain(self, stage: Stage) -> _Remedy:
-        return stage, self._kept(stage), _WORK[stage]
+        They are those of the last trial that helped at this stage, overridden by the leader's changes outside
+        `_TRAINING_TABLES`, such as those to the agent and the model.
+        """
+        helpful = [trial for trial in self._past if trial.stage == stage and helped(trial.findings)]
+        changes = dict(helpful[-1].changes) if helpful else {}
+        for key, value in leader(self._past).changes.items():
+            if key.partition(".")[0] not in _TRAINING_TABLES:
+                changes[key] = value
+        allowed = self._space.campaign.vary
+        return {key: value for key, value in changes.items() if value in allowed.get(key, ())}
 
-    def _with(self, stage: Stage, changes: Changes, key: str, value: JsonValue, effect: str) -> _Remedy:
-        return stage, changes | {key: value}, f"{stage} with {key} = {json.dumps(value)} will {effect}"
+    def _usual(self, stage: Stage) -> _Remedy:
+        return _Remedy(stage, self._inherited(stage), _STAGE_HYPOTHESES[stage])
 
     def _variations(self, stage: Stage) -> Iterator[_Remedy]:
-        kept = self._kept(stage)
+        """Yield each trial that differs from the usual one of this stage in a single value."""
+        inherited = self._inherited(stage)
         for key, values in self._space.options(stage).items():
             for value in values:
-                if value != self._space.value(key, kept):
-                    yield self._with(stage, kept, key, value, "find a gain that the usual settings miss")
+                if value != self._space.value(key, inherited):
+                    yield _changed(stage, inherited, key, value, "find a gain that the usual settings miss")
 
-    def _smaller(self, *names: str) -> Iterator[_Remedy]:
-        stage, changes = self._last.stage or "rl", self._last.changes
+    def _lower_values(self, *suffixes: str) -> Iterator[_Remedy]:
+        """Repeat the last trial with a lower value for a key that ends in a suffix, the nearest first."""
+        stage = self._last.stage or "rl"
+        changes = self._last.changes
         for key, values in self._space.options(stage).items():
-            now = self._space.value(key, changes)
-            if key.endswith(names) and isinstance(now, int | float):
-                lower = (value for value in values if isinstance(value, int | float) and value < now)
+            current = self._space.value(key, changes)
+            if key.endswith(suffixes) and isinstance(current, int | float):
+                lower = [value for value in values if isinstance(value, int | float) and value < current]
                 for value in sorted(lower, reverse=True):
-                    yield self._with(stage, changes, key, value, "run to its end")
+                    yield _changed(stage, changes, key, value, "run to its end")
 
     def _for_flat_groups(self, *, harder: bool) -> Iterator[_Remedy]:
-        """A `tasks` key lists its values from the easiest to the hardest."""
-        changes = self._last.changes if self._last.stage == "rl" else self._kept("rl")
+        """Yield RL on harder or easier tasks, then RL that favours tasks with signal, and if need be SFT.
+
+        In `[vary]`, a key of `[tasks]` lists its values from the easiest to the hardest.
+        """
+        changes = self._last.changes if self._last.stage == "rl" else self._inherited("rl")
+        options = self._space.options("rl")
         effect = f"give more mixed groups, on {'harder' if harder else 'easier'} tasks"
-        for key, values in self._space.options("rl").items():
+        for key, values in options.items():
+            # The number of generated tasks has no bearing on how hard they are.
             if key.startswith("tasks.") and key != "tasks.generate.train":
                 ordered = values if harder else values[::-1]
-                now = self._space.value(key, changes)
+                current = self._space.value(key, changes)
                 # The recipe's own value, unless it is listed, counts as the middle.
-                for value in ordered[ordered.index(now) + 1 if now in ordered else len(ordered) // 2 :]:
-                    yield self._with("rl", changes, key, value, effect)
-        if "signal" in self._space.options("rl").get("rl.order", ()):
-            yield self._with("rl", changes, "rl.order", "signal", "favour the tasks that give mixed groups")
+                first = ordered.index(current) + 1 if current in ordered else len(ordered) // 2
+                for value in ordered[first:]:
+                    yield _changed("rl", changes, key, value, effect)
+        if "signal" in options.get("rl.order", ()):
+            yield _changed("rl", changes, "rl.order", "signal", "favour the tasks that give mixed groups")
         if not harder:
-            yield self._plain("sft")
+            yield self._usual("sft")
+
+
+def _changed(stage: Stage, changes: Changes, key: str, value: JsonValue, effect: str) -> _Remedy:
+    """Make a remedy that sets one more key, and is expected to have this effect."""
+    return _Remedy(stage, changes | {key: value}, f"{stage} with {key} = {json.dumps(value)} will {effect}")

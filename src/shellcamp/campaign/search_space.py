@@ -1,4 +1,8 @@
-"""The trials that a campaign allows, and the recipe of each."""
+"""The trials that a campaign allows, and the recipe of each.
+
+A trial is a stage and some changes, each of which sets a key of `[vary]` to one of its listed values. Its
+recipe is the campaign's, with `[set]` and then those changes applied, and with the other stages turned off.
+"""
 
 import hashlib
 import json
@@ -25,14 +29,18 @@ from shellcamp.runs.unused_keys import UnusedKey, find_unused_keys, need_of
 
 STAGES: tuple[Stage, ...] = typing.get_args(Stage)
 Changes = dict[str, JsonValue]
+"""The values that a trial gives to keys of the recipe, by dotted key."""
 
 
 class SearchSpace:
     """The trials that a campaign allows. Making one checks the campaign against its recipe."""
 
     def __init__(self, campaign: Campaign) -> None:
-        self.campaign, self._fixed = campaign, dict(campaign.set)
+        self.campaign = campaign
+        self._fixed = dict(campaign.set)
+        """The overrides that all trials share."""
         self.base = load_variant(campaign.recipe, self._fixed)
+        """The campaign's recipe with `[set]` applied."""
         self.stages = campaign.stages or tuple(stage for stage in STAGES if getattr(self.base, stage))
         if not self.stages:
             raise InputError(f"{campaign.recipe}: trains nothing; give the campaign `stages`, such as ['rl']")
@@ -45,16 +53,18 @@ class SearchSpace:
                 "and put `eval.sets = {}` in the campaign's [set]"
             )
         if plan := self.base.tasks.generate:
+            # Unseen families are held out, so a trial neither trains on them nor is shown their scores.
             unseen = choose_families(plan.unseen)
             trained = [name for name in wanted_families(plan.families, plan.kinds) if name not in unseen]
             self._fixed |= {"tasks.generate.families": trained, "tasks.generate.unseen": []}
         self._fixed |= {stage: {} for stage in self.stages if not getattr(self.base, stage)}
         self._defaults = stored_settings(load_variant(campaign.recipe, self._fixed))
-        self._check()
-
-    def _check(self) -> None:
         for stage in self.stages:
             check_recipe(self.recipe(stage, {}))
+        self._check_vary()
+
+    def _check_vary(self) -> None:
+        """Refuse a key of `[vary]` that no trial may change, and a value that the recipe would refuse."""
         for key, values in self.campaign.vary.items():
             if not _may_vary(key):
                 raise InputError(f"[vary] {key}: no trial may change this; docs/campaigns.md lists what may")
@@ -63,7 +73,8 @@ class SearchSpace:
                 raise InputError(f"[vary] {key}: no trial may change an address; give it in [set]")
             if key == "tasks.train" and self.base.tasks.held_out_share:
                 raise InputError(f"[vary] {key}: would change tasks.held_out_share's tasks; vary tasks.mix")
-            if not (stages := [stage for stage in self.stages if _concerns(key, stage)]):
+            stages = [stage for stage in self.stages if _concerns(key, stage)]
+            if not stages:
                 raise InputError(f"[vary] {key}: no trial has its stage; add that to `stages`, or drop it")
             for value in values:
                 try:
@@ -73,7 +84,8 @@ class SearchSpace:
 
     def unused_keys(self) -> Iterator[UnusedKey]:
         """Yield the keys of the recipe, of `[set]` and of `[vary]` that no trial would read."""
-        source, found = self.campaign.recipe, {}
+        source = self.campaign.recipe
+        found = {}
         for changes in self._combinations(1):
             overrides = self._fixed | changes
             for unused in find_unused_keys(read_recipe(source, overrides), source, overrides, "agents"):
@@ -89,38 +101,46 @@ class SearchSpace:
         return False
 
     def _combinations(self, most: int) -> Iterator[Changes]:
+        """Yield every way to choose up to `most` values of `[vary]`, starting with none."""
         choices = [(key, value) for key, values in self.campaign.vary.items() for value in values]
-        return (dict(chosen) for size in range(most + 1) for chosen in combinations(choices, size))
+        for size in range(most + 1):
+            yield from map(dict, combinations(choices, size))
 
-    def recipe(self, stage: Stage | None, changes: Mapping[str, Any], **more: Any) -> Recipe:
-        """With that stage alone. The gates choose among checkpoints, so RL does not."""
+    def recipe(self, stage: Stage | None, changes: Mapping[str, Any], **overrides: Any) -> Recipe:
+        """Return a trial's recipe, which trains this stage alone. With None for it, nothing is trained."""
         fixed = {key: value for key, value in self._fixed.items() if _concerns(key, stage)}
         off: dict[str, Any] = {other: False for other in STAGES if other != stage}
-        off |= {"tasks.dev": ""} | ({"rl.eval_every": 0} if stage == "rl" else {})
-        return load_variant(self.campaign.recipe, fixed | dict(changes) | off | more)
+        # The gates choose among checkpoints, so RL does not.
+        off["tasks.dev"] = ""
+        if stage == "rl":
+            off["rl.eval_every"] = 0
+        return load_variant(self.campaign.recipe, fixed | dict(changes) | off | overrides)
 
     def options(self, stage: Stage) -> dict[str, list[JsonValue]]:
+        """Return the keys of `[vary]` that bear on a stage, each with its values."""
         return {key: values for key, values in self.campaign.vary.items() if _concerns(key, stage)}
 
     def value(self, key: str, changes: Mapping[str, JsonValue]) -> Any:
+        """Return the value that a key has in a trial with these changes."""
         return changes.get(key, self._defaults.get(key))
 
-    def tidy(self, stage: Stage, changes: Mapping[str, JsonValue]) -> Changes:
-        """Only those that make a difference to that stage."""
+    def effective_changes(self, stage: Stage, changes: Mapping[str, JsonValue]) -> Changes:
+        """Keep the changes that bear on this stage and differ from the recipe, sorted by key."""
         return {
             key: value
             for key, value in sorted(changes.items())
             if _concerns(key, stage) and value != self._defaults.get(key)
         }
 
-    def objection(self, stage: Stage, changes: Mapping[str, JsonValue]) -> str:
-        """Why the campaign does not allow it, or ""."""
+    def why_forbidden(self, stage: Stage, changes: Mapping[str, JsonValue]) -> str:
+        """Return the reason why the campaign does not allow such a trial, or "" if it does."""
         if stage not in self.stages:
             return f"the stage must be one of {', '.join(self.stages)}"
         for key, value in changes.items():
-            if value not in self.campaign.vary.get(key, ()):
-                allowed = self.campaign.vary.get(key)
-                return f"{key} must be one of {json.dumps(allowed)}" if allowed else f"{key} may not vary"
+            if key not in self.campaign.vary:
+                return f"{key} may not vary"
+            if value not in self.campaign.vary[key]:
+                return f"{key} must be one of {json.dumps(self.campaign.vary[key])}"
         try:
             check_recipe(self.recipe(stage, changes))
         except InputError as error:  # Values that are each allowed may clash.
@@ -128,7 +148,7 @@ class SearchSpace:
         return ""
 
     def fingerprint(self, start: int, stage: Stage, changes: Mapping[str, JsonValue]) -> str:
-        """Equal for trials that differ only in their seed, or in where and how fast they run."""
+        """Digest a trial. Trials that differ only in their seed, or in where and how fast they run, match."""
         settings = {
             key: value
             for key, value in stored_settings(self.recipe(stage, changes)).items()
@@ -157,5 +177,8 @@ def _makes_another_trial(key: str) -> bool:
 
 
 def _concerns(key: str, stage: Stage | None) -> bool:
+    """Tell whether a key bears on a stage. Every key does, except those that belong to another stage."""
     table = key.partition(".")[0]
-    return {"reward": "rl"}.get(table, table) == stage or table not in (*STAGES, "reward")
+    if table == "reward":
+        return stage == "rl"
+    return table == stage or table not in STAGES

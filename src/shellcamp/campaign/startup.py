@@ -1,14 +1,18 @@
-"""Before the first round of each start: is this the campaign that the folder remembers, and what can run?"""
+"""The checks at each start of a campaign, before any trial runs.
+
+In their order, they ask whether the model is small enough, whether this is the campaign that the folder
+remembers, whether this host can train at all, and which gates have tasks.
+"""
 
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from shellcamp.campaign import gate_tasks as sets
+from shellcamp.campaign import gate_tasks
 from shellcamp.campaign.search_space import SearchSpace
 from shellcamp.campaign.settings import Campaign
-from shellcamp.campaign.trial_runner import TITLES, Ladder
+from shellcamp.campaign.trial_runner import TITLES, TrialRunner
 from shellcamp.core.addresses import public_url
 from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.task import Container, Task
@@ -27,14 +31,16 @@ from shellcamp.store.folder import ResumableFolder
 from shellcamp.tasks.benchmarks import find_benchmark
 from shellcamp.tasks.held_out import refuse_held_out
 
-_RECIPE = "recipe."
+_RECIPE_PREFIX = "recipe."
 """The memory stores the recipe's keys with this prefix, beside the campaign's own."""
 
 
 def check_size(space: SearchSpace) -> None:
-    """A model that is not on this machine yet is checked before the benchmark."""
-    name, most = space.base.model.name, space.campaign.goal.model_size
-    if (shape := find_shape(name)) and shape.parameters > most:
+    """Refuse a model that is too large for the goal. One of unknown size is checked before the benchmark."""
+    name = space.base.model.name
+    most = space.campaign.goal.model_size
+    shape = find_shape(name)
+    if shape and shape.parameters > most:
         raise InputError(
             f"{name} has {shape.parameters:,} parameters, and goal.model_size is {most:,}; change one"
         )
@@ -44,10 +50,11 @@ def open_memory(space: SearchSpace, out: Path) -> CampaignMemory:
     """Open the folder's memory. Refuse a change that would mix results or move the goal."""
     folder = ResumableFolder(out, MEMORY)
     has_begun = folder.has_begun()
-    memory, settings = CampaignMemory(out), _settings(space)
+    memory = CampaignMemory(out)
+    settings = _settings_to_store(space)
 
     def was_begun_with(key: str) -> bool:
-        places = (_RECIPE + key, f"vary.{key}")
+        places = (_RECIPE_PREFIX + key, f"vary.{key}")
         return has_begun and all(memory.settings.get(place) == settings.get(place) for place in places)
 
     def decides_scores(key: str) -> bool:
@@ -58,7 +65,8 @@ def open_memory(space: SearchSpace, out: Path) -> CampaignMemory:
 
     refuse_unused_keys(space.unused_keys(), was_begun_with)
     if memory.best:
-        (old_own, old_recipe), (own, recipe) = _split(memory.settings), _split(settings)
+        old_own, old_recipe = _split(memory.settings)
+        own, recipe = _split(settings)
         folder.check_settings(old_own, own, lambda key: find_setting(key, Campaign).is_fixed(), Campaign)
         folder.check_settings(old_recipe, recipe, decides_scores)
     if settings != memory.settings:
@@ -68,45 +76,117 @@ def open_memory(space: SearchSpace, out: Path) -> CampaignMemory:
 
 def _split(settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return the campaign's own settings, and those of its recipe."""
-    own = {key: value for key, value in settings.items() if not key.startswith(_RECIPE)}
-    return own, {key.removeprefix(_RECIPE): value for key, value in settings.items() if key not in own}
+    own = {key: value for key, value in settings.items() if not key.startswith(_RECIPE_PREFIX)}
+    return own, {key.removeprefix(_RECIPE_PREFIX): value for key, value in settings.items() if key not in own}
 
 
-def _settings(space: SearchSpace) -> dict[str, Any]:
+def _settings_to_store(space: SearchSpace) -> dict[str, Any]:
+    """Return the campaign's and the recipe's settings by dotted key, without credentials."""
     own = flatten(space.campaign.model_dump(mode="json", exclude={"set"}))
     own["planner.base_url"] = public_url(space.campaign.planner.base_url)
     recipe = stored_settings(space.base) | model_identity(space.base.model.name)
-    return own | {_RECIPE + key: value for key, value in recipe.items()}
+    return own | {_RECIPE_PREFIX + key: value for key, value in recipe.items()}
 
 
-def find_tasks(ladder: Ladder) -> None:
-    """Fill in its sources, and a blocker for each gate that has none."""
-    space, folder = ladder.space, ladder.memory.folder / "tasks"
-    dev = _admit(ladder, "dev", sets.dev_source(space, folder))
+def host_blockers(space: SearchSpace) -> Iterator[Blocker]:
+    """Yield what keeps this host from training at all. No task or model is fetched to find that out."""
+    recipe = space.base
+    try:
+        require_torch()
+    except ShellcampError as error:
+        yield Blocker(name="torch", reason=str(error).partition(";")[0], action="install the `train` extra")
+    needed, found = _gpus_needed_here(recipe), len(gpus.cards())
+    if needed > found:
+        noun = "GPU" if needed == 1 else "GPUs"
+        yield Blocker(
+            name="GPU",
+            reason=f"the recipe needs {needed} NVIDIA {noun} here, and there are {found}",
+            action="start the campaign on such a machine, or choose a smaller recipe",
+        )
+    vllm = recipe.vllm
+    if vllm and not (vllm.urls or vllm.hosts or shutil.which(vllm.command[0])):
+        action = "install vLLM, or set vllm.command or vllm.urls"
+        yield Blocker(name="vLLM", reason=f"{vllm.command[0]} is not on PATH", action=action)
+    if recipe.ray:
+        return  # Ray's nodes have sandboxes and images of their own.
+    if problem := _sandbox_problem(recipe):
+        yield Blocker(name="sandbox", reason=problem, action="run `shellcamp doctor`, and do as it says")
+    elif problem := _registry_problem(recipe, space.campaign.images):
+        action = "start the campaign where a container registry answers, with sandbox.pull on"
+        yield Blocker(name="registry", reason=problem, action=action)
+
+
+def _gpus_needed_here(recipe: Recipe) -> int:
+    """Count the GPUs of the learner and of the vLLM servers, as far as they run on this machine."""
+    if not recipe.model.device.startswith("cuda"):
+        return 0
+    learner, vllm = recipe.learner, recipe.vllm
+    for_learner = 0 if learner.hosts else learner.ranks * learner.nodes
+    if not vllm or vllm.urls or vllm.hosts:
+        return for_learner
+    for_servers = vllm.servers * vllm.nodes * vllm.tensor_parallel
+    return max(for_learner, for_servers) if vllm.share_gpu else for_learner + for_servers
+
+
+def _sandbox_problem(recipe: Recipe) -> str | None:
+    """Return the reason why the recipe's sandboxes cannot start on this host, if there is one."""
+    if recipe.rollout.environment or recipe.tasks.openenv:
+        return None
+    backend = choose_backend(recipe.sandbox.backend)
+    if backend == "native":
+        return native_obstacle()
+    if backend == "docker":
+        return docker_obstacle()
+    return None
+
+
+def _registry_problem(recipe: Recipe, images: tuple[str, ...]) -> str | None:
+    """Pull the images, and return the reason why the first that fails cannot be had."""
+    for image in images:
+        try:
+            Backend(recipe.sandbox).prepare(Container(image=image))
+        except InputError as error:
+            # The message goes on to advise a substitute, which would make the benchmark's score a proxy.
+            return str(error).partition("; pass --image")[0]
+    return None
+
+
+def find_tasks(runner: TrialRunner) -> None:
+    """Give the runner the tasks of each gate, or a blocker for a gate that has none.
+
+    No task may belong to two gates.
+    """
+    space = runner.space
+    folder = runner.memory.folder / "tasks"
+    dev = _register(runner, "dev", gate_tasks.dev_source(space, folder))
     held_out: list[Task] = []
-    if source := sets.held_out_source(space, folder):
-        held_out = _admit(ladder, "held_out", source)
-    elif "held_out" in ladder.memory.digests:
+    if source := gate_tasks.held_out_source(space, folder):
+        held_out = _register(runner, "held_out", source)
+    elif "held_out" in runner.memory.digests:
         raise InputError("the campaign had held-out tasks, and now has none; set gates.held_out.tasks")
     else:
-        ladder.block("held_out", "the campaign names none")
+        runner.block("held_out", "the campaign names none")
     refuse_held_out(dev, "development", held_out)
     if not space.campaign.gates.benchmark.enabled:
         action = "set gates.benchmark.enabled = true, on a host that can fetch its tasks and images"
-        return ladder.block("benchmark", "the campaign leaves it out", action)
-    source = sets.benchmark_source(space)
+        runner.block("benchmark", "the campaign leaves it out", action)
+        return
+    source = gate_tasks.benchmark_source(space)
     find_benchmark(Path(source.path).expanduser())  # A misspelt name is bad input, and no blocker.
     try:
-        whole = source.load(space)
+        benchmark = source.load(space)
     except ShellcampError as error:
-        return ladder.block("benchmark", error)
-    refuse_held_out(dev + held_out, "proxy", whole)
-    ladder.sources["benchmark"] = source
+        runner.block("benchmark", error)
+        return
+    refuse_held_out(dev + held_out, "proxy", benchmark)
+    runner.gate_tasks["benchmark"] = source
 
 
-def _admit(ladder: Ladder, gate: GateName, source: sets.Source) -> list[Task]:
-    tasks, memory = source.load(ladder.space), ladder.memory
-    digest = sets.digest(tasks)
+def _register(runner: TrialRunner, gate: GateName, source: gate_tasks.GateTasks) -> list[Task]:
+    """Give the runner a gate's tasks, and return them. Once they have been scored, they may not change."""
+    memory = runner.memory
+    tasks = source.load(runner.space)
+    digest = gate_tasks.digest(tasks)
     if memory.digests.get(gate) != digest:
         if any(trial.gate(gate) for trial in memory.trials):
             raise InputError(
@@ -114,53 +194,5 @@ def _admit(ladder: Ladder, gate: GateName, source: sets.Source) -> list[Task]:
                 "put them as they were, or pick another --out"
             )
         memory.record("tasks", gate=gate, digest=digest)
-    ladder.sources[gate] = source
+    runner.gate_tasks[gate] = source
     return tasks
-
-
-def of_host(space: SearchSpace) -> Iterator[Blocker]:
-    recipe = space.base
-    try:
-        require_torch()
-    except ShellcampError as error:
-        yield Blocker(name="torch", reason=str(error).partition(";")[0], action="install the `train` extra")
-    if (wanted := _gpus_here(recipe)) > (found := len(gpus.cards())):
-        yield Blocker(
-            name="GPU",
-            reason=f"the recipe needs {wanted} NVIDIA GPU{'s' * (wanted > 1)} here, and there are {found}",
-            action="start the campaign on such a machine, or choose a smaller recipe",
-        )
-    vllm = recipe.vllm
-    if vllm and not (vllm.urls or vllm.hosts or shutil.which(vllm.command[0])):
-        action = "install vLLM, or set vllm.command or vllm.urls"
-        yield Blocker(name="vLLM", reason=f"{vllm.command[0]} is not on PATH", action=action)
-    if not recipe.ray:  # Ray's nodes have sandboxes and images of their own.
-        yield from _of_sandboxes(recipe, space.campaign.images)
-
-
-def _gpus_here(recipe: Recipe) -> int:
-    if not recipe.model.device.startswith("cuda"):
-        return 0
-    learner, vllm = recipe.learner, recipe.vllm
-    ranks = 0 if learner.hosts else learner.ranks * learner.nodes
-    if not vllm or vllm.urls or vllm.hosts:
-        return ranks
-    servers = vllm.servers * vllm.nodes * vllm.tensor_parallel
-    return max(ranks, servers) if vllm.share_gpu else ranks + servers
-
-
-def _of_sandboxes(recipe: Recipe, images: tuple[str, ...]) -> Iterator[Blocker]:
-    backend = (
-        "" if recipe.rollout.environment or recipe.tasks.openenv else choose_backend(recipe.sandbox.backend)
-    )
-    if problem := native_obstacle() if backend == "native" else backend == "docker" and docker_obstacle():
-        yield Blocker(name="sandbox", reason=problem, action="run `shellcamp doctor`, and do as it says")
-        return
-    for image in images:
-        try:
-            Backend(recipe.sandbox).prepare(Container(image=image))
-        except InputError as error:
-            reason = str(error).partition("; pass --image")[0]
-            action = "start the campaign where a container registry answers, with sandbox.pull on"
-            yield Blocker(name="registry", reason=reason, action=action)
-            return

@@ -1,4 +1,13 @@
-"""One trial's way up the gates. Each step is recorded, so a trial that was cut short goes on from there."""
+"""Take one trial through its training and its gates.
+
+1. The smoke gate runs two steps of the trial's recipe. Then the trial trains.
+2. The development gate turns the trial away if it scores no better than the best trial so far.
+3. The held-out gate decides on promotion. If its tasks cannot run, the development tasks decide instead.
+4. A promoted trial is evaluated on the benchmark, which alone can meet the campaign's goal.
+
+Each step is recorded in the campaign's memory, and a step that is recorded is skipped. So a trial that was
+cut short goes on where it stopped.
+"""
 
 import shutil
 from dataclasses import dataclass, field
@@ -7,9 +16,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from shellcamp.campaign import history
-from shellcamp.campaign.gate_tasks import Source
-from shellcamp.campaign.jobs import JobFailed, Jobs
+from shellcamp.campaign.gate_tasks import GateTasks
+from shellcamp.campaign.history import describe, findings_of_evaluation, findings_of_run
+from shellcamp.campaign.jobs import JobFailed, JobRunner
 from shellcamp.campaign.promotion import lower_bound
 from shellcamp.campaign.search_space import SearchSpace
 from shellcamp.core.errors import InputError
@@ -24,204 +33,280 @@ from shellcamp.store.checkpoints import StageStore
 from shellcamp.store.runs import MANIFEST
 
 TITLES = {"dev": "development tasks", "held_out": "held-out tasks", "benchmark": "benchmark"}
-_ACTIONS = {
+"""What messages call the tasks of each gate."""
+_UNBLOCK_ACTIONS = {
     "held_out": "give gates.held_out.tasks a set that runs here; until then the development tasks promote",
     "benchmark": "start the campaign again where the whole benchmark runs as published",
 }
+_EVALUATED_TABLES = ("agent.", "sampling.", "model.")
+"""A trial's changes to these tables hold for its evaluations too."""
 
 
 @dataclass
-class Ladder:
+class TrialRunner:
+    """Runs the trials of one start of a campaign, and records each step in its memory."""
+
     space: SearchSpace
     memory: CampaignMemory
-    jobs: Jobs
-    sources: dict[GateName, Source] = field(default_factory=dict)
-    """Of the gates whose tasks could be read."""
+    jobs: JobRunner
+    gate_tasks: dict[GateName, GateTasks] = field(default_factory=dict)
+    """The tasks of each gate whose tasks could be read. `startup.find_tasks` fills them in."""
     blockers: dict[GateName, Blocker] = field(default_factory=dict)
+    """The gates that cannot be used during this start, and why."""
 
     def block(self, gate: GateName, reason: object, action: str = "") -> None:
-        self.blockers[gate] = Blocker(name=TITLES[gate], reason=str(reason), action=action or _ACTIONS[gate])
+        """Note that a gate cannot be used. `action` replaces the usual advice for that gate."""
+        action = action or _UNBLOCK_ACTIONS[gate]
+        self.blockers[gate] = Blocker(name=TITLES[gate], reason=str(reason), action=action)
 
     def save(self, trial: Trial, gate: Gate | None = None, **changes: Any) -> Trial:
-        """The campaign's clock is shared out among its trials."""
-        others = sum(each.seconds for each in self.memory.trials if each.number != trial.number)
-        changes |= {"seconds": round(self.jobs.seconds - others, 1)}
-        trial = trial.model_copy(update=changes | ({"gates": (*trial.gates, gate)} if gate else {}))
+        """Record a trial with one more gate and these changed fields, and return it.
+
+        The trial is charged with all of the campaign's time that no other trial has been charged with.
+        """
+        others = sum(other.seconds for other in self.memory.trials if other.number != trial.number)
+        changes["seconds"] = round(self.jobs.seconds - others, 1)
+        if gate:
+            changes["gates"] = (*trial.gates, gate)
+        trial = trial.model_copy(update=changes)
         self.memory.record("trial", trial=trial.model_dump(mode="json"))
         return trial
 
-    def climb(self, trial: Trial) -> Trial:
-        """Raises JobFailed where the trial is not to blame. It then stays open."""
+    def run(self, trial: Trial) -> Trial:
+        """Take an open trial to its outcome, and return it.
+
+        A failure that is due to the host or to bad input raises JobFailed, and the trial stays open.
+        """
         if not trial.stage:
-            result = self._evaluate(trial, "dev")
-            found, gate = history.of_evaluation(result), self._gate("dev", result, True, "")
-            return self.save(trial, gate, outcome="baseline", findings=found, lesson=history.describe(found))
+            return self._score_base_model(trial)
         try:
             trial = self._train(trial)
         except JobFailed as error:
             if error.fault in ("input", "host"):
                 raise
-            found = Findings.model_validate({"failure": error.fault})
-            in_smoke = self.space.campaign.gates.smoke and not trial.gates
-            gate = Gate(name="smoke" if in_smoke else "dev", outcome="failed", explanation=str(error))
-            lesson = f"{history.describe(found)} The run said: {error}"
-            return self.save(trial, gate, outcome="failed", findings=found, lesson=lesson)
+            return self._save_failure(trial, error)
         trial = self._judge(trial)
         deciding = trial.gate("held_out") or trial.gate("dev")
         assert deciding and trial.findings
         outcome = "promoted" if deciding.outcome == "passed" else "rejected"
-        lesson = f"{history.describe(trial.findings)} {outcome.title()}. {deciding.explanation}"
+        lesson = f"{describe(trial.findings)} {outcome.title()}. {deciding.explanation}"
         return self.save(trial, outcome=outcome, lesson=lesson)
 
+    def _score_base_model(self, trial: Trial) -> Trial:
+        result = self._evaluate(trial, "dev")
+        findings = findings_of_evaluation(result)
+        gate = self._gate("dev", result, passed=True)
+        return self.save(trial, gate, outcome="baseline", findings=findings, lesson=describe(findings))
+
+    # Training.
+
     def _train(self, trial: Trial) -> Trial:
+        """Run the smoke gate and the training, unless they are done, and record what the run found."""
         stage = trial.stage
         assert stage
-        folder, seed = self.memory.folder / trial.folder, derive_seed(self.space.base.seed, trial.number)
-        # A new seed gives the trial an order of its own, and new tasks if they are generated.
-        more = {**self.sources["dev"].overrides, "seed": seed} | self._model(self.memory.trials[trial.start])
-        recipe = self.space.recipe(stage, trial.changes, **more)
+        folder = self.memory.folder / trial.folder
+        overrides = {
+            **self.gate_tasks["dev"].overrides,
+            # A new seed gives the trial an order of its own, and new tasks if they are generated.
+            "seed": derive_seed(self.space.base.seed, trial.number),
+            "model.name": self._model_name(self.memory.trials[trial.start]),
+        }
+        recipe = self.space.recipe(stage, trial.changes, **overrides)
         kept_out = [
-            (source, self.space.recipe(None, {}, **source.overrides))
-            for name, source in self.sources.items()
+            (tasks, self.space.recipe(None, {}, **tasks.overrides))
+            for name, tasks in self.gate_tasks.items()
             if name != "dev"
         ]
-        if self.space.campaign.gates.smoke and not trial.gates:
-            self.jobs.run(cut_down(recipe), folder / "smoke", kept_out)
+        if self._awaits_smoke(trial):
+            self.jobs.train(cut_down(recipe), folder / "smoke", kept_out)
             trial = self.save(trial, Gate(name="smoke", outcome="passed", explanation="Two steps ran."))
         shutil.rmtree(folder / "smoke", ignore_errors=True)
         if trial.findings:
             return trial
-        self.jobs.run(recipe, folder / "run", kept_out)
+        self.jobs.train(recipe, folder / "run", kept_out)
         for side in ("base", stage):
-            self._refuse_errors(report(folder / "run" / "eval" / side))
+            self._check_errors(report(folder / "run" / "eval" / side))
         checkpoint = StageStore(folder / "run" / stage).result()
         if not checkpoint:
             raise JobFailed("diverged", "no step was fit to keep")
-        found = history.of_run(folder / "run", stage)
-        return self.save(trial, findings=found, checkpoint=str(checkpoint.relative_to(self.memory.folder)))
+        findings = findings_of_run(folder / "run", stage)
+        return self.save(trial, findings=findings, checkpoint=str(checkpoint.relative_to(self.memory.folder)))
+
+    def _awaits_smoke(self, trial: Trial) -> bool:
+        return self.space.campaign.gates.smoke and not trial.gates
+
+    def _save_failure(self, trial: Trial, error: JobFailed) -> Trial:
+        """Record a failure of training that the trial's own settings are to blame for."""
+        findings = Findings.model_validate({"failure": error.fault})
+        gate = Gate(
+            name="smoke" if self._awaits_smoke(trial) else "dev", outcome="failed", explanation=str(error)
+        )
+        lesson = f"{describe(findings)} The run said: {error}"
+        return self.save(trial, gate, outcome="failed", findings=findings, lesson=lesson)
+
+    # The development and held-out gates.
 
     def _judge(self, trial: Trial) -> Trial:
+        """Compare a trained trial with the best so far, until a gate has turned it away or has decided."""
         best = self.memory.best
         assert best
-        sides = [self.memory.folder / self._dev_folder(each) for each in (best, trial)]
+        dev_folders = self._dev_folder(best), self._dev_folder(trial)
         if not trial.gate("dev"):
-            trial = self.save(trial, self._compare("dev", trial, best, sides, decides=False))
+            trial = self.save(trial, self._compare("dev", trial, best, *dev_folders, decides=False))
         dev = trial.gate("dev")
-        if not dev or dev.outcome == "failed" or dev.bound is not None or trial.gate("held_out"):
+        assert dev
+        is_decided = dev.bound is not None or trial.gate("held_out") is not None
+        if dev.outcome == "failed" or is_decided:
             return trial
         if "held_out" not in self.blockers:
             try:
-                self.memory.use("held_out", trial.number)
-                sides = [self._evaluate(each, "held_out").path for each in (best, trial)]
-                return self.save(trial, self._compare("held_out", trial, best, sides, decides=True))
+                self.memory.use("held_out", trial.number)  # The use counts even if the evaluation breaks off.
+                before = self._evaluate(best, "held_out").path
+                after = self._evaluate(trial, "held_out").path
+                return self.save(trial, self._compare("held_out", trial, best, before, after, decides=True))
             except JobFailed as error:
-                if error.fault != "input" or self._has_run("held_out"):
+                # A gate that has judged before is not given up for a weaker one.
+                has_judged = any(other.gate("held_out") for other in self.memory.trials)
+                if error.fault != "input" or has_judged:
                     raise
                 self.block("held_out", error)
-        trial = self.save(trial, Gate(name="held_out", outcome="blocked", explanation=self._why("held_out")))
-        return self.save(trial, self._compare("dev", trial, best, sides, decides=True))
+        explanation = f"The {TITLES['held_out']} could not be used: {self.blockers['held_out'].reason}."
+        trial = self.save(trial, Gate(name="held_out", outcome="blocked", explanation=explanation))
+        return self.save(trial, self._compare("dev", trial, best, *dev_folders, decides=True))
 
-    def _has_run(self, name: GateName) -> bool:
-        """A gate that has judged before is not given up for a weaker one."""
-        return any(each.gate(name) for each in self.memory.trials)
-
-    def _why(self, name: GateName) -> str:
-        return f"The {TITLES[name]} could not be used: {self.blockers[name].reason}."
+    def _dev_folder(self, trial: Trial) -> Path:
+        """Return a trial's evaluation on the development tasks. A trial that trains has it in its run."""
+        folder = self.memory.folder / trial.folder
+        return folder / "run" / "eval" / trial.stage if trial.stage else folder / "dev"
 
     def _compare(
-        self, name: GateName, trial: Trial, best: Trial, sides: list[Path], *, decides: bool
+        self, name: GateName, trial: Trial, best: Trial, before: Path, after: Path, *, decides: bool
     ) -> Gate:
-        """A gate that does not decide only spares the next one the trials that look no better."""
-        use, verdict, bound = self.memory.use(name, trial.number), compare(*sides), None
+        """Make a gate's record from the evaluations of the best trial (`before`) and of this one (`after`).
+
+        A gate that `decides` needs a proven gain, allowing for all comparisons on its tasks. Any other
+        needs only a higher mean, and so spares the next gate the trials that look no better.
+        """
+        use = self.memory.use(name, trial.number)
+        verdict = compare(before, after)
         if verdict.delta is None or verdict.ci95 is None:
-            raise JobFailed("host", f"{sides[1]}: {verdict.explanation}")
-        text = f" Against trial {best.number} that is {verdict.delta:+.3f}"
-        text += " [{:+.3f}, {:+.3f}]".format(*verdict.ci95)
+            raise JobFailed("host", f"{after}: {verdict.explanation}")
+        low, high = verdict.ci95
+        text = f" Against trial {best.number} that is {verdict.delta:+.3f} [{low:+.3f}, {high:+.3f}]"
+        bound = None
         if decides:
             alpha = self.space.campaign.gates.alpha
-            bound = least_gain(sides[0], sides[1], partial(lower_bound, use=use, alpha=alpha))
+            bound = least_gain(before, after, partial(lower_bound, use=use, alpha=alpha))
             passed = bound > 0 and verdict.verdict == "pass"
-            text += f", and at least {bound:+.3f} allowing for {use} comparison{'s' * (use > 1)}"
-            text += f", but {verdict.explanation}" if bound > 0 and not passed else ""
+            noun = "comparison" if use == 1 else "comparisons"
+            text += f", and at least {bound:+.3f} allowing for {use} {noun}"
+            if bound > 0 and not passed:
+                text += f", but {verdict.explanation}"
         else:
-            passed = least_gain(sides[0], sides[1], lambda old, new: fmean(new) - fmean(old)) > 0
+            passed = least_gain(before, after, lambda old, new: fmean(new) - fmean(old)) > 0
             if verdict.delta > 0 and not passed:
                 text += ", but no gain with its errors as zeros"
-        gate = self._gate(name, report(sides[1]), passed, text + ".")
+        gate = self._gate(name, report(after), passed=passed, remark=text + ".")
         return gate.model_copy(update={"against": best.number, "verdict": verdict, "bound": bound})
 
+    # The benchmark.
+
     def try_for_goal(self, trial: Trial) -> None:
-        """The best of several checkpoints owes some of its score to luck, so a second run must confirm it."""
+        """Evaluate a promoted trial on the benchmark, unless that is blocked or has been done.
+
+        The best of several checkpoints owes some of its score to luck. So a score above the threshold must be
+        confirmed by a second run with another seed, and that run is the one which is reported.
+        """
         if "benchmark" in self.blockers or trial.gate("benchmark"):
             return
         goal = self.space.campaign.goal
-        shape = find_shape(self._model(trial)["model.name"])
+        shape = find_shape(self._model_name(trial))
         if not shape or shape.parameters > goal.model_size:
             size = f"has {shape.parameters:,} parameters" if shape else "is of unknown size"
-            return self.block("benchmark", f"the model {size}", "train a model within goal.model_size")
+            self.block("benchmark", f"the model {size}", "train a model within goal.model_size")
+            return
+        second = None
         try:
-            results = [self._evaluate(trial, "benchmark", whole=True)]
+            first = self._evaluate(trial, "benchmark")
             self.memory.use("benchmark", trial.number)
-            if results[0].label == "benchmark" and (results[0].headline or 0) > goal.threshold:
-                results.append(self._evaluate(trial, "benchmark", whole=True, again=True))
+            if first.label == "benchmark" and (first.headline or 0) > goal.threshold:
+                second = self._evaluate(trial, "benchmark", again=True)
         except JobFailed as error:
             if error.fault != "input":
                 raise
-            return self.block("benchmark", error)
-        last = results[-1]
-        if last.label != "benchmark":
-            action = f"delete {last.path}, and {_ACTIONS['benchmark']}"
-            return self.block("benchmark", "; ".join(last.label_reasons), action)
-        met = len(results) == 2 and (last.headline or 0) > goal.threshold
-        first = f" This second run followed one of {results[0].headline:.3f}." if len(results) == 2 else ""
-        gate = self._gate("benchmark", last, met, f" Errors count as zero.{first}")
+            self.block("benchmark", error)
+            return
+        reported = second or first
+        if reported.label != "benchmark":
+            action = f"delete {reported.path}, and {_UNBLOCK_ACTIONS['benchmark']}"
+            self.block("benchmark", "; ".join(reported.label_reasons), action)
+            return
+        met = second is not None and (second.headline or 0) > goal.threshold
+        remark = " Errors count as zero."
+        if second:
+            remark += f" This second run followed one of {first.headline:.3f}."
+        gate = self._gate("benchmark", reported, passed=met, remark=remark)
         self.save(trial, gate, lesson=f"{trial.lesson} {gate.explanation}")
 
-    def _gate(self, name: GateName, result: Report, passed: bool, more: str) -> Gate:
-        score, ci95, reasons = result.mean, result.ci95, result.label_reasons
+    # What all gates share.
+
+    def _evaluate(self, trial: Trial, name: GateName, *, again: bool = False) -> Report:
+        """Evaluate a trial on a gate's tasks with its own agent and sampling, unless that has been done.
+
+        With `again`, it is a second evaluation, with another seed and a folder of its own.
+        """
+        tasks = self.gate_tasks[name]
+        out = self.memory.folder / trial.folder / (f"{name}-again" if again else name)
+        seed = self.space.base.seed + 1 if again else self.space.base.seed
+        overrides = {**tasks.overrides, "seed": seed, "model.name": self._model_name(trial)}
+        changes = {key: value for key, value in trial.changes.items() if key.startswith(_EVALUATED_TABLES)}
+        recipe = self.space.recipe(None, changes, **overrides)
+        stored = report(out) if (out / MANIFEST).exists() else None
+        if not stored or stored.scored != stored.tasks * recipe.eval.attempts or stored.unfinished:
+            self.jobs.evaluate(tasks, recipe, out, refuse_proxy=name == "benchmark")
+        result = report(out)
+        self._check_errors(result)
+        return result
+
+    def _model_name(self, trial: Trial) -> str:
+        """Return the `model.name` of a trial's weights, which is the base model's if it has no checkpoint."""
+        if not trial.checkpoint:
+            return self.space.base.model.name
+        checkpoint = (self.memory.folder / trial.checkpoint).resolve()
+        if not checkpoint.is_dir():
+            raise InputError(f"{checkpoint}: trial {trial.number}'s checkpoint is gone; restore it")
+        return str(checkpoint)
+
+    def _check_errors(self, result: Report) -> None:
+        """Blame the host if too many rollouts have no verdict. A task that can never run does not count."""
+        faults = [row for row in result.rollouts if row.reward is None and row.error_kind != "task"]
+        if not result.scored or len(faults) > self.space.campaign.gates.max_errors * result.attempts:
+            examples = faults or result.rollouts
+            example = examples[0].error if examples else ""
+            count = f"{result.errors} of {result.attempts} rollouts had no verdict"
+            raise JobFailed("host", f"{result.path}: {count}, as in: {example}")
+
+    def _gate(self, name: GateName, result: Report, *, passed: bool, remark: str = "") -> Gate:
+        """Make a gate's record from its evaluation. `remark` is added to the explanation."""
         if name == "benchmark":
             score, ci95 = result.mean_errors_as_zero, result.ci95_errors_as_zero
-        else:  # They may be a whole benchmark too, but not the goal's.
-            reasons = (f"these are the campaign's {TITLES[name]}, and not its benchmark", *reasons)
+            reasons = result.label_reasons
+        else:
+            score, ci95 = result.mean, result.ci95
+            # These tasks may be a whole benchmark too, but they are not the goal's.
+            reasons = (
+                f"these are the campaign's {TITLES[name]}, and not its benchmark",
+                *result.label_reasons,
+            )
         label = "proxy" if reasons else "benchmark"
-        interval = " [{:.3f}, {:.3f}]".format(*ci95) if ci95 else ""
+        interval = f" [{ci95[0]:.3f}, {ci95[1]:.3f}]" if ci95 else ""
         return Gate(
             name=name,
             outcome="passed" if passed else "failed",
-            explanation=f"On the {TITLES[name]} it scores {score:.3f}{interval}, labelled {label}.{more}",
+            explanation=f"On the {TITLES[name]} it scores {score:.3f}{interval}, labelled {label}.{remark}",
             folder=str(result.path.relative_to(self.memory.folder)),
             score=score,
             ci95=ci95,
             label=label,
             label_reasons=reasons,
         )
-
-    def _dev_folder(self, trial: Trial) -> str:
-        return f"{trial.folder}/run/eval/{trial.stage}" if trial.stage else f"{trial.folder}/dev"
-
-    def _model(self, trial: Trial) -> dict[str, Any]:
-        if not trial.checkpoint:
-            return {"model.name": self.space.base.model.name}
-        if not (checkpoint := (self.memory.folder / trial.checkpoint).resolve()).is_dir():
-            raise InputError(f"{checkpoint}: trial {trial.number}'s checkpoint is gone; restore it")
-        return {"model.name": str(checkpoint)}
-
-    def _evaluate(self, trial: Trial, name: GateName, *, whole: bool = False, again: bool = False) -> Report:
-        """With the trial's own agent and sampling."""
-        source, out = self.sources[name], self.memory.folder / trial.folder / (name + "-again" * again)
-        more = {**source.overrides, "seed": self.space.base.seed + again} | self._model(trial)
-        changes = {k: v for k, v in trial.changes.items() if k.startswith(("agent.", "sampling.", "model."))}
-        recipe = self.space.recipe(None, changes, **more)
-        known = report(out) if (out / MANIFEST).exists() else None
-        if not known or known.scored != known.tasks * recipe.eval.attempts or known.unfinished:
-            self.jobs.evaluate(source, recipe, out, whole=whole)
-        return self._refuse_errors(report(out))
-
-    def _refuse_errors(self, result: Report) -> Report:
-        """A task that can never run is no fault of the host."""
-        faults = [row for row in result.rollouts if row.reward is None and row.error_kind != "task"]
-        if not result.scored or len(faults) > self.space.campaign.gates.max_errors * result.attempts:
-            example = next((row.error for row in faults or result.rollouts), "")
-            count = f"{result.errors} of {result.attempts} rollouts had no verdict"
-            raise JobFailed("host", f"{result.path}: {count}, as in: {example}")
-        return result

@@ -1,4 +1,8 @@
-"""One run or evaluation in a process of its own, which frees its memory and can be stopped at any time."""
+"""The program that does one run or evaluation for a campaign. `jobs.py` starts it.
+
+A process of its own frees all its memory when it ends, and can be stopped at any time. It reports its
+progress, and in the end any fault, by rewriting one JSON file.
+"""
 
 import os
 import time
@@ -7,10 +11,10 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from shellcamp.campaign.gate_tasks import Source
+from shellcamp.campaign.gate_tasks import GateTasks
 from shellcamp.core.errors import Diverged, InputError, NoSignal, ShellcampError
 from shellcamp.core.protocols import Progress
-from shellcamp.core.task import Record
+from shellcamp.core.task import Record, Task
 from shellcamp.evals.command import chosen_tasks, evaluate
 from shellcamp.evals.contamination import contamination
 from shellcamp.evals.label import label_reasons
@@ -22,68 +26,83 @@ from shellcamp.store.documents import write_document
 from shellcamp.tasks.checkouts import checkout_of
 
 VARIABLE = "SHELLCAMP_JOB"
-"""The job goes by the environment, since a recipe may hold credentials."""
+"""The environment variable that holds the job. Unlike an argument, it hides a recipe's credentials."""
+_PROGRESS_SECONDS = 0.5
 _FAULTS = {NoSignal: "no_signal", Diverged: "diverged", InputError: "input", MemoryError: "out_of_memory"}
 
 
-class Job(Record):
+class CampaignJob(Record):
+    """What a worker is asked to do."""
+
     recipe: dict[str, Any]
     out: Path
-    tasks: Source | None = None
-    """To evaluate on. Without them the recipe is run."""
-    whole: bool = False
-    """Refuse an evaluation that is known beforehand to be a proxy."""
-    kept_out: tuple[tuple[Source, dict[str, Any]], ...] = ()
-    """Each with the recipe that chooses its tasks."""
-    news: Path
-    """Where its progress goes, and its fault."""
-
-
-def _work(job: Job, progress: Progress) -> None:
-    recipe = Recipe.model_validate(job.recipe)
-    if not job.tasks:
-        kept_out = [
-            task
-            for source, chooser in job.kept_out
-            for task in chosen_tasks(source.path, Recipe.model_validate(chooser), source.share)
-        ]
-        run(recipe, job.out, kept_out=kept_out, progress=progress)
-        return
-    if job.whole:
-        _refuse_a_proxy(job.tasks, for_evaluation(recipe), progress)
-    evaluate(job.tasks.path, recipe, job.out, held_out=job.tasks.share, progress=progress)
-
-
-def _refuse_a_proxy(source: Source, recipe: Recipe, progress: Progress) -> None:
-    tasks = chosen_tasks(source.path, recipe, False)
-    trained = contamination(tasks, recipe.model.name, recipe)
-    # If it is a proxy already, the images need not be fetched.
-    if not trained and not label_reasons(tasks, recipe, checkout_of(tasks)):
-        with closing(Runner(recipe)) as runner:
-            tasks = runner.admit(tasks, progress=progress)
-    if reasons := (*label_reasons(tasks, recipe, checkout_of(tasks)), *trained):
-        raise InputError("; ".join([*reasons, *[task.refusal for task in tasks if task.refusal][:1]]))
+    tasks: GateTasks | None = None
+    """The tasks to evaluate on. Without them, the recipe is run."""
+    refuse_proxy: bool = False
+    """Whether to refuse an evaluation whose score is known beforehand to be a proxy."""
+    kept_out: tuple[tuple[GateTasks, dict[str, Any]], ...] = ()
+    """The sets that a run must not train on, each with the recipe that selects its tasks."""
+    state_file: Path
+    """The file to which the worker writes its progress, or its fault."""
 
 
 def main() -> None:
-    job, last = Job.model_validate_json(os.environ.pop(VARIABLE)), 0.0
+    """Do the job that the environment holds. After a fault, write whose it is and exit with status 1."""
+    job = CampaignJob.model_validate_json(os.environ.pop(VARIABLE))
+    last_written = 0.0
 
     def progress(stage: str, done: int, total: int, note: str = "") -> None:
-        nonlocal last
-        if done == total or time.monotonic() > last + 0.5:
-            last = time.monotonic()
-            write_document(job.news, {"progress": [stage, done, total, note]}, durable=False)
+        nonlocal last_written
+        if done == total or time.monotonic() > last_written + _PROGRESS_SECONDS:
+            last_written = time.monotonic()
+            write_document(job.state_file, {"progress": [stage, done, total, note]}, durable=False)
 
     try:
         _work(job, progress)
     except Exception as error:
-        fault = next((name for kind, name in _FAULTS.items() if isinstance(error, kind)), "host")
-        if type(error).__name__ == "OutOfMemoryError" or "CUDA out of memory" in str(error):
-            fault = "out_of_memory"
         if not isinstance(error, ShellcampError):
             traceback.print_exc()
-        write_document(job.news, {"fault": fault, "message": str(error) or type(error).__name__})
+        message = str(error) or type(error).__name__
+        write_document(job.state_file, {"fault": _fault_of(error), "message": message})
         raise SystemExit(f"error: {error}") from error
+
+
+def _work(job: CampaignJob, progress: Progress) -> None:
+    recipe = Recipe.model_validate(job.recipe)
+    if job.tasks:
+        if job.refuse_proxy:
+            _refuse_a_proxy(job.tasks, for_evaluation(recipe), progress)
+        evaluate(job.tasks.path, recipe, job.out, held_out=job.tasks.share, progress=progress)
+        return
+    kept_out: list[Task] = []
+    for tasks, selector in job.kept_out:
+        kept_out += chosen_tasks(tasks.path, Recipe.model_validate(selector), tasks.share)
+    run(recipe, job.out, kept_out=kept_out, progress=progress)
+
+
+def _refuse_a_proxy(benchmark: GateTasks, recipe: Recipe, progress: Progress) -> None:
+    """Raise InputError, with the reasons, if an evaluation here could not earn the label `benchmark`."""
+    tasks = chosen_tasks(benchmark.path, recipe, False)
+    overlap_reasons = contamination(tasks, recipe.model.name, recipe)
+    # Fetching the images may show further reasons. It is spared if the score is a proxy already.
+    if not overlap_reasons and not label_reasons(tasks, recipe, checkout_of(tasks)):
+        with closing(Runner(recipe)) as runner:
+            tasks = runner.admit(tasks, progress=progress)
+    reasons = [*label_reasons(tasks, recipe, checkout_of(tasks)), *overlap_reasons]
+    if reasons:
+        refusals = [task.refusal for task in tasks if task.refusal]
+        raise InputError("; ".join(reasons + refusals[:1]))
+
+
+def _fault_of(error: Exception) -> str:
+    """Say what is to blame for an error, as `JobFailed.fault` does."""
+    # The error of torch is known by its name, since this module must not import torch.
+    if type(error).__name__ == "OutOfMemoryError" or "CUDA out of memory" in str(error):
+        return "out_of_memory"
+    for error_type, fault in _FAULTS.items():
+        if isinstance(error, error_type):
+            return fault
+    return "host"
 
 
 if __name__ == "__main__":
