@@ -12,7 +12,7 @@ import yaml
 import shellcamp
 from shellcamp import InputError
 from shellcamp.engine.loading import write_merged
-from shellcamp.export.card import _without_paths
+from shellcamp.export.card import _recipe_lines, _without_paths
 from shellcamp.export.export import export
 from shellcamp.recipe import LearnerSettings, ModelSettings
 from shellcamp.runs.recipes import load_variant
@@ -85,6 +85,13 @@ def test_merging_other_architectures(tiny, kind):
     merged, trained = plain_logprobs(plain_model("m"), IDS), plain_logprobs(model.network, IDS)
     assert torch.allclose(merged, trained, atol=1e-3)
     assert not torch.allclose(merged, plain_logprobs(plain_model(tiny(kind)), IDS), atol=1e-2)
+
+
+def test_a_card_hides_private_keys_whether_or_not_they_have_a_field():
+    fields = ["model.device", "agent.command", "learner.hosts", "tasks.openenv.token_env", "sandbox.backend"]
+    without_fields = ["model.weights", "agent.options.env.TOKEN", "tasks.openenv.reset.user"]
+    settings = dict.fromkeys([*fields, *without_fields], "hunter2") | {"agent.options.parser": "json"}
+    assert list(_recipe_lines(settings, set())) == ['agent.options.parser = "json"']
 
 
 def test_a_reason_loses_its_paths_and_addresses():

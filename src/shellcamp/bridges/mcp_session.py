@@ -83,10 +83,10 @@ def serve_task(
         runner.recipe = runner.recipe.model_copy(update={"eval": eval_settings})
 
         async def play() -> bool:
-            visitor = Visitor(runner.recipe.agent_for(task.kind))
-            runner.agents = dict.fromkeys(runner.agents, visitor)
-            work = evaluate_tasks(tasks, runner, nullcontext(visitor), {}, folder, no_progress, only=key)
-            return await _serve_client(visitor, asyncio.create_task(work), port, announce)
+            agent = ExternalClientAgent(runner.recipe.agent_for(task.kind))
+            runner.agents = dict.fromkeys(runner.agents, agent)
+            work = roll_out_and_report(tasks, runner, nullcontext(agent), {}, folder, no_progress, only=key)
+            return await _serve_client(agent, asyncio.create_task(work), port, announce)
 
         if not asyncio.run(play()):
             return None, folder
@@ -140,7 +140,7 @@ def _recipe_for_client(recipe: Recipe, client: str) -> Recipe:
 
 
 async def _serve_client(
-    visitor: Visitor,
+    agent: ExternalClientAgent,
     rollout: "asyncio.Task[object]",
     port: int | None,
     announce: Callable[[McpAddress], None],
@@ -151,21 +151,21 @@ async def _serve_client(
     stop = asyncio.Event()
     for number in _STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    rollout.add_done_callback(lambda _: visitor.close())
+    rollout.add_done_callback(lambda _: agent.close())
     stopped = asyncio.create_task(stop.wait())
     try:
-        await _wait_for_any(rollout, stopped, asyncio.create_task(visitor.ready.wait()))
-        if visitor.ready.is_set() and port is None:
-            await _wait_for_any(stopped, asyncio.create_task(serve_stdio(visitor)))
-        elif visitor.ready.is_set() and port is not None:
-            async with serve_http(visitor, port=port) as endpoint:
+        await _wait_for_any(rollout, stopped, asyncio.create_task(agent.ready.wait()))
+        if agent.ready.is_set() and port is None:
+            await _wait_for_any(stopped, asyncio.create_task(serve_stdio(agent)))
+        elif agent.ready.is_set() and port is not None:
+            async with serve_http(agent, port=port) as endpoint:
                 announce(McpAddress(url=endpoint.url, token=endpoint.token))
                 await _wait_for_any(stopped, rollout)
                 await asyncio.wait([stopped], timeout=_LINGER_SECONDS)
     finally:
-        visitor.leave()
+        agent.leave()
         # Clients start a server just to list its tools, which must not count as a zero.
-        if not visitor.used:
+        if not agent.used:
             rollout.cancel()
         with suppress(asyncio.CancelledError):
             await rollout

@@ -14,7 +14,7 @@ from shellcamp.evals.identity import model_identity
 from shellcamp.evals.report import Report
 from shellcamp.evals.results import STAGES
 from shellcamp.recipe.keys import find_setting
-from shellcamp.recipe.section import Mark
+from shellcamp.recipe.section import Flag
 from shellcamp.runs.outcome import Outcome, read_outcome
 from shellcamp.store.checkpoints import step_of
 from shellcamp.store.documents import read_document
@@ -194,13 +194,13 @@ def _recipe_lines(settings: Mapping[str, Any], later_stages: set[str]) -> Iterat
 def _is_private(key: str) -> bool:
     """Tell whether a card leaves a setting out.
 
-    The marks of the recipe's fields are not enough. An entry of a free table, such as `agent.options.env`,
+    The flags of the recipe's fields are not enough. An entry of a free table, such as `agent.options.env`,
     has no field, and neither has the stored `model.weights`. So the key's name counts too.
     """
     if key.partition(".")[0] not in _SHOWN_SECTIONS or _PRIVATE_NAME.search(key):
         return True
     setting = find_setting(key)
-    return setting.has(Mark.URL) or setting.has(Mark.SECRET)
+    return setting.has(Flag.URL) or setting.has(Flag.SECRET)
 
 
 def _public_value(key: str, value: Any) -> Any:

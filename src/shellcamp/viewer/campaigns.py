@@ -4,14 +4,14 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from shellcamp.core.trials import Gate, Rung, Trial
-from shellcamp.store.campaigns import MEMORY, STATUS, Memory
+from shellcamp.core.trials import Gate, GateName, Trial
+from shellcamp.store.campaigns import MEMORY, STATUS, CampaignMemory
 from shellcamp.viewer.charts import Point, curve, interval_bar
 from shellcamp.viewer.markup import Node, badge, h, join, notice, quiet, section, table, tiles
 from shellcamp.viewer.pages import Page, PageRequest, gain, interval, label_badge, number, status_badge
 from shellcamp.viewer.site import NotFound, Site
 
-_GATE_TITLES: dict[Rung, str] = {
+_GATE_TITLES: dict[GateName, str] = {
     "smoke": "Smoke",
     "dev": "Development",
     "held_out": "Held-out",
@@ -19,12 +19,12 @@ _GATE_TITLES: dict[Rung, str] = {
 }
 
 
-def read_memory(site: Site, folder: Path) -> Memory:
+def read_memory(site: Site, folder: Path) -> CampaignMemory:
     """Read a campaign's memory, after checking that its files lie below the root."""
     site.file(folder / MEMORY)
     if not site.contains(folder / STATUS):
         raise NotFound(f"{STATUS} links out of the folder.")
-    return Memory(folder)
+    return CampaignMemory(folder)
 
 
 def _link_if_present(request: PageRequest, text: Node, folder: str, view: str = "", **query: str) -> Node:
@@ -65,7 +65,7 @@ def _gain_over_best(request: PageRequest, gate: Gate, trials: Sequence[Trial]) -
     return h("div", change)
 
 
-def _evaluation_folder(trial: Trial, name: Rung) -> str:
+def _evaluation_folder(trial: Trial, name: GateName) -> str:
     """Return where a trial was evaluated on a gate's tasks."""
     gate = trial.gate(name)
     if gate and gate.folder:
@@ -93,7 +93,7 @@ def _trial_card(request: PageRequest, trial: Trial, trials: Sequence[Trial]) -> 
     )
 
 
-def _score_curve(trials: Sequence[Trial], name: Rung) -> Node:
+def _score_curve(trials: Sequence[Trial], name: GateName) -> Node:
     """Draw the scores at one gate, by trial."""
     points: list[Point] = []
     intervals = {}
