@@ -21,7 +21,7 @@ from shellcamp.store.tracking import require_trackers
         ("mcp", "mcp", require_mcp),
         ("peft", "train", require_torch),
         ("trackio", "trackio", lambda: require_trackers(TrackingSettings(to=("trackio",)))),
-        ("pyarrow", "train", lambda: list(row_files._parquet(Path("rows.parquet")))),
+        ("pyarrow", "train", lambda: list(row_files._parquet_rows(Path("rows.parquet")))),
         ("pyarrow", "train", lambda: files._write_parquet(iter(()), io.BytesIO())),
     ],
 )

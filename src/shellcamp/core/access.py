@@ -1,4 +1,7 @@
-"""Who may use a server of ours: whoever has its token, or without one, the user who started it."""
+"""Decide who may use one of shellcamp's servers.
+
+A server with a token admits whoever has the token. One without admits only the user who started it.
+"""
 
 import base64
 import os
@@ -15,16 +18,24 @@ from shellcamp.core.addresses import is_loopback
 from shellcamp.core.errors import InputError
 
 Address = tuple[str, int]
+"""An IP address and a port."""
 
-# These are from sock_diag(7).
-_NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _REQUEST = 4, 20, 1
-_ALL_STATES, _NO_COOKIE, _LISTENING = 0xFFFFFFFF, b"\xff" * 8, 10
+_VISIBLE_ASCII = re.compile(r"[!-~]*")
+
+# These are from netlink(7) and sock_diag(7).
+_NETLINK_SOCK_DIAG = 4
+_SOCK_DIAG_BY_FAMILY = 20
+_REQUEST = 1
+_HEADER_BYTES = 16
+_ALL_STATES = 0xFFFFFFFF
+_NO_COOKIE = b"\xff" * 8
+_LISTENING = 10
 
 
 def read_token(variable: str) -> str:
     """Return the token in an environment variable, which is empty if there is none."""
     token = os.environ.get(variable, "").strip()
-    if not re.fullmatch(r"[!-~]*", token):
+    if not _VISIBLE_ASCII.fullmatch(token):
         raise InputError(f"{variable}: no header can carry it; use ASCII without spaces")
     return token
 
@@ -32,8 +43,10 @@ def read_token(variable: str) -> str:
 def has_token(authorization: bytes, token: str) -> bool:
     """Say whether an Authorization header holds the token, as a bearer token or as any user's password."""
     scheme, _, value = authorization.partition(b" ")
-    given = value.strip() if scheme.lower() == b"bearer" else b""
-    if scheme.lower() == b"basic":  # Clients that take no headers make this from the address.
+    given = b""
+    if scheme.lower() == b"bearer":
+        given = value.strip()
+    elif scheme.lower() == b"basic":  # Clients that take no headers make this one from the address.
         with suppress(ValueError):
             given = base64.b64decode(value).partition(b":")[2]
     return secrets.compare_digest(given, token.encode())
@@ -62,19 +75,24 @@ def _user_of(client: Address, server: Address) -> int | None:
     """Ask Linux who owns the client's socket. /proc/net/tcp would skip rows while other sockets change."""
     family = socket.AF_INET6 if ":" in client[0] else socket.AF_INET
     hosts = (socket.inet_pton(family, host) for host, _ in (client, server))
+    # The three parts are the structs inet_diag_sockid, inet_diag_req_v2 and nlmsghdr.
     identity = struct.pack("!HH16s16s4x8s", client[1], server[1], *hosts, _NO_COOKIE)
     request = struct.pack("BB2xI", family, socket.IPPROTO_TCP, _ALL_STATES) + identity
+    header = struct.pack("IHH8x", _HEADER_BYTES + len(request), _SOCK_DIAG_BY_FAMILY, _REQUEST)
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG) as kernel:
-        kernel.send(struct.pack("IHH8x", 16 + len(request), _SOCK_DIAG_BY_FAMILY, _REQUEST) + request)
+        kernel.send(header + request)
         reply = kernel.recv(4096)
-    if struct.unpack_from("4xH", reply)[0] != _SOCK_DIAG_BY_FAMILY:
+    (reply_type,) = struct.unpack_from("4xH", reply)
+    if reply_type != _SOCK_DIAG_BY_FAMILY:
         return None
-    state, user, inode = struct.unpack_from("xB62xII", reply, 16)
+    state, user, inode = struct.unpack_from("xB62xII", reply, _HEADER_BYTES)  # This is an inet_diag_msg.
     # A socket that was closed has no inode, and shows as root's. If it is gone, a listener may be found.
     return int(user) if inode and state != _LISTENING else None
 
 
 def _is_listed_by_lsof(client: Address, server: Address) -> bool:
+    """Say whether lsof lists the connection among this user's. That is the way to ask on macOS."""
     ends = [f"[{host}]:{port}" if ":" in host else f"{host}:{port}" for host, port in (client, server)]
     argv = ["lsof", "-nP", "-Fn", "-a", f"-u{os.geteuid()}", f"-iTCP:{client[1]}"]
-    return f"n{'->'.join(ends)}" in subprocess.run(argv, capture_output=True, text=True).stdout.split()
+    listed = subprocess.run(argv, capture_output=True, text=True).stdout.split()
+    return f"n{'->'.join(ends)}" in listed

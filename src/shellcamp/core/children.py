@@ -21,8 +21,8 @@ from typing import Any
 from shellcamp.core.errors import InputError
 from shellcamp.core.files import read_tail
 
-# It runs its arguments, and watches the pipe on descriptor 3. Job control (`set -m`) gives the program and
-# the watcher a process group each. Its own messages about jobs are kept out of the program's output.
+# The tether runs its arguments, and watches the pipe on descriptor 3. Job control (`set -m`) gives the
+# program and the watcher a process group each. Bash's messages about jobs are kept out of the output.
 _TETHER = """exec 4>&1 5>&2 >/dev/null 2>&1; set -m
 "$@" >&4 2>&5 3<&- 4>&- 5>&- & child=$!
 exec 4>&- 5>&-
@@ -31,6 +31,7 @@ exec 4>&- 5>&-
 set +m; wait $child; status=$?
 kill -KILL -- -$child -$watcher; exit $status"""
 _GRACE_SECONDS = 10
+_TAIL_BYTES = 1 << 16
 
 
 class TetheredProcess(subprocess.Popen[bytes]):
@@ -44,7 +45,8 @@ class TetheredProcess(subprocess.Popen[bytes]):
         watched, held = os.pipe()
         self._held = os.fdopen(held, "wb", buffering=0)
         script = f"exec 3<&{watched}-\n{_TETHER.format(grace_seconds=grace_seconds)}"
-        if (env := options.get("env")) is not None and "PWD" not in env:
+        env = options.get("env")
+        if env is not None and "PWD" not in env:
             script = f"export -n PWD\n{script}"  # Bash would add it to the program's variables.
         # The program's own PATH must not choose the tether's bash, which also reads no start-up file.
         tether = [shutil.which("bash") or "/bin/bash", "--norc", "-pc", script, "tether"]
@@ -111,7 +113,7 @@ class Child:
     def tail(self, lines: int = 20) -> str:
         """Return the last lines of the log."""
         with self.log.open("rb") as file:
-            return "\n".join(read_tail(file, 1 << 16).splitlines()[-lines:])
+            return "\n".join(read_tail(file, _TAIL_BYTES).splitlines()[-lines:])
 
     def close(self) -> None:
         """End the program, and wait until it is gone."""

@@ -1,4 +1,8 @@
-"""An agent's time limit. It stands still while the run, not the agent, is what takes the time."""
+"""An agent's time limit. It stands still while the run, not the agent, is what takes the time.
+
+The limit is an `asyncio.Timeout` in a context variable. So code that an agent calls, such as a model's client
+that waits out a rate limit, finds the clock of its rollout without being passed it.
+"""
 
 import asyncio
 import math
@@ -11,6 +15,7 @@ _deadline: ContextVar[asyncio.Timeout | None] = ContextVar("deadline", default=N
 
 @asynccontextmanager
 async def limit(seconds: float | None) -> AsyncIterator[asyncio.Timeout]:
+    """Give the block `seconds` of the agent's time. Then it is cancelled, and TimeoutError is raised."""
     async with asyncio.timeout(seconds) as deadline:
         token = _deadline.set(deadline)
         try:
@@ -20,27 +25,33 @@ async def limit(seconds: float | None) -> AsyncIterator[asyncio.Timeout]:
 
 
 def current() -> asyncio.Timeout | None:
+    """Return the deadline of the calling rollout, or None outside of `limit`."""
     return _deadline.get()
 
 
 def seconds_left() -> float:
     """Return the time that the calling rollout has left, which is infinite while no clock runs."""
-    when = deadline.when() if (deadline := current()) else None
+    deadline = current()
+    when = deadline.when() if deadline else None
     return math.inf if when is None else when - asyncio.get_running_loop().time()
 
 
 def refund(seconds: float) -> None:
     """Give the calling rollout back time that turned out not to be the agent's."""
-    if (deadline := current()) and (when := deadline.when()) is not None:
+    deadline = current()
+    when = deadline.when() if deadline else None
+    if deadline and when is not None:
         with suppress(RuntimeError):  # The rollout has ended meanwhile.
             deadline.reschedule(when + seconds)
 
 
 @contextmanager
 def stopped(deadline: asyncio.Timeout | None = None) -> Iterator[None]:
-    """Stops the clock of the rollout that calls it, or the one given."""
-    deadline, now = deadline or current(), asyncio.get_running_loop().time
-    if deadline is None or deadline.expired() or (when := deadline.when()) is None:
+    """Stop a clock during the block: that of `deadline`, or by default that of the calling rollout."""
+    deadline = deadline or current()
+    now = asyncio.get_running_loop().time
+    when = deadline.when() if deadline else None
+    if deadline is None or when is None or deadline.expired():
         yield
         return
     left = when - now()

@@ -8,8 +8,11 @@ T = TypeVar("T")
 
 
 async def gather(work: Iterable[Awaitable[T]]) -> list[T]:
-    """Like asyncio.gather, but a failure waits for the rest to clean up before it is raised."""
-    tasks = [asyncio.ensure_future(each) for each in work]
+    """Run the awaitables at once, and return their results in order.
+
+    Unlike with `asyncio.gather`, a failure cancels the rest, and is raised only once they have cleaned up.
+    """
+    tasks = [asyncio.ensure_future(awaitable) for awaitable in work]
     try:
         return await asyncio.gather(*tasks)
     except (Exception, asyncio.CancelledError):

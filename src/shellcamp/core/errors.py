@@ -1,4 +1,8 @@
-"""What can go wrong, sorted by who has to act."""
+"""What can go wrong, sorted by who has to act.
+
+The command line prints a `ShellcampError` without a traceback, and exits with 2 for an `InputError` and with
+1 for the others. Within a rollout, the class of an error says whose fault it is that there is no verdict.
+"""
 
 import difflib
 from collections.abc import Iterable
@@ -18,11 +22,12 @@ class ShellcampError(Exception):
 
 
 def _without_constructor(kind: type[ShellcampError], args: tuple[Any, ...]) -> ShellcampError:
+    """Rebuild an error that was pickled."""
     return kind.__new__(kind, *args)
 
 
 class InputError(ShellcampError):
-    """Bad input. The message names the file, the value and the fix."""
+    """The user's input is wrong. The message names the file, the value and the fix."""
 
 
 class BuildError(InputError):
@@ -30,7 +35,7 @@ class BuildError(InputError):
 
 
 class SandboxError(ShellcampError):
-    """The host failed to start or keep a sandbox. Never the agent's doing."""
+    """The host failed to start or keep a sandbox. This is never the agent's doing."""
 
 
 class SetupError(ShellcampError):
@@ -42,7 +47,7 @@ class ModelError(ShellcampError):
 
 
 class ServiceError(ShellcampError):
-    """A service that the agent's functions rely on is out."""
+    """A service that the agent's functions rely on, such as web search, is down."""
 
 
 class ProgramError(ShellcampError):
@@ -62,15 +67,16 @@ class Diverged(ShellcampError):
 
 
 class LimitReached(Exception):
-    """The agent has used up a budget. It is stopped, then graded."""
+    """The agent has used up a budget. This is no error: the agent is stopped, then graded."""
 
     def __init__(self, stop: str) -> None:
         super().__init__(stop)
         self.stop = stop
+        """The rollout's stop reason, such as "max_turns", "max_tokens" or "context"."""
 
 
 def suggest(word: str, valid: Iterable[str]) -> str:
-    """The end of a message about a misspelt name."""
+    """Write the end of a message about a misspelt name: the closest valid name, or else all of them."""
     names = sorted(valid)
     close = difflib.get_close_matches(word.lower(), names, n=1)
     return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(names)}"

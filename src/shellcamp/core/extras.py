@@ -1,4 +1,4 @@
-"""Packages that only some features need."""
+"""Check for the packages that only some features need."""
 
 import importlib.util
 
@@ -6,7 +6,10 @@ from shellcamp.core.errors import ShellcampError
 
 
 def require_extra(extra: str, feature: str, *packages: str) -> None:
-    """A missing package is a fault of the host, and not of the input."""
+    """Raise an error that names the extra to install, unless all of `packages` can be imported.
+
+    A missing package is a fault of the host, so the error is no InputError.
+    """
     for package in packages:
         if importlib.util.find_spec(package) is None:
             raise ShellcampError(f"{feature} needs {package}; install shellcamp with its `{extra}` extra")

@@ -1,4 +1,7 @@
-"""Reading what people saved, and writing so that a crash leaves the old or the new."""
+"""Read files however people saved them, and write them so that a crash leaves the old or the new.
+
+The readers raise InputError with the file's name for whatever is wrong with it, including its size.
+"""
 
 import fcntl
 import hashlib
@@ -20,10 +23,11 @@ from shellcamp.core.errors import InputError
 MAX_TEXT_BYTES = 8 << 20
 MAX_FOLDER_DEPTH = 250
 MAX_NESTING = 100
+"""How deep the lists and tables of a parsed file may lie."""
 TOO_DEEP = f"nested more than {MAX_NESTING} levels deep; flatten it"
 NOT_TEXT = "not UTF-8, UTF-16 or Windows-1252; save the file as UTF-8"
 _ENCODINGS = ["utf_8", "utf_32", "utf_16", "cp1252"]
-"""In order of preference. Nearly any bytes are valid Windows-1252, so it comes last."""
+"""The encodings that are read, best first. Nearly any bytes are valid Windows-1252, so it comes last."""
 _NOT_WESTERN = re.compile(
     rb"[^\x00-\x7f\x85\x91-\x97\xa0\xab\xbb]{4}"  # A word in another alphabet.
     rb"|[\x82\x83\x88\x89\x8b\x8c][\x80-\xff]|\x83.\x83"  # Shift JIS.
@@ -33,6 +37,7 @@ _NOT_WESTERN = re.compile(
 
 
 def cache_folder() -> Path:
+    """Return the folder for what shellcamp keeps between runs, such as images. $SHELLCAMP_CACHE moves it."""
     base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return Path(os.environ.get("SHELLCAMP_CACHE") or base / "shellcamp").resolve()
 
@@ -76,6 +81,7 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    """Read a TOML file, however it was saved."""
     try:
         table = tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
@@ -113,18 +119,20 @@ def check_nesting(value: object, place: object) -> None:
         containers = {id(item): item for item in level if isinstance(item, dict | list)}.values()
         if not containers:
             return
-        level = [
-            child for item in containers for child in (item.values() if isinstance(item, dict) else item)
-        ]
+        level = []
+        for container in containers:
+            level.extend(container.values() if isinstance(container, dict) else container)
     raise InputError(f"{place}: {TOO_DEEP}")
 
 
 def read_tail(file: IO[bytes], size: int) -> str:
+    """Return the last `size` bytes of an open file as text."""
     file.seek(max(0, file.seek(0, os.SEEK_END) - size))
     return file.read().decode(errors="replace")
 
 
 def hash_file(path: str | Path) -> str:
+    """Return the SHA-256 of a file's content, in hexadecimal."""
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -137,35 +145,40 @@ def _check_depth(folder: Path) -> None:
         for parent in level:
             with suppress(OSError):  # What cannot be listed is reported by whoever needs it.
                 below += [entry.path for entry in os.scandir(parent) if entry.is_dir(follow_symlinks=False)]
-        if not (level := below):
+        if not below:
             return
+        level = below
     raise InputError(f"{folder}: its folders are nested more than {MAX_FOLDER_DEPTH} deep; flatten them")
 
 
 def digest_parts(folder: Path, parts: Iterable[str]) -> str:
-    """SHA-256 over sorted lines of relative path, NUL and file hash, for the named files and folders.
+    """Return a digest of the named files and folders of `folder`. Parts that do not exist are left out.
 
-    A part may be a link, and is then followed. Links further down count as their text.
+    The digest is the SHA-256 of sorted lines, each of a relative path, a NUL and the file's hash. A part may
+    be a link, and is then followed. Links further down count as their text.
     """
     _check_depth(folder)
     lines = []
 
-    def add(path: str, name: str, follow: bool) -> None:
+    def add(path: str, name: str, *, follow: bool) -> None:
         if os.path.islink(path) and not follow:
             lines.append(f"{name}\0{hashlib.sha256(os.fsencode(os.readlink(path))).hexdigest()}\n")
         elif os.path.isdir(path):
             for entry in os.scandir(path):
-                add(entry.path, f"{name}/{entry.name}", False)
+                add(entry.path, f"{name}/{entry.name}", follow=False)
         elif os.path.isfile(path):
             lines.append(f"{name}\0{hash_file(path)}\n")
 
     for part in parts:
-        add(str(folder / part), part, True)
+        add(str(folder / part), part, follow=True)
     return hashlib.sha256(os.fsencode("".join(sorted(lines)))).hexdigest()
 
 
 def write_atomic(path: Path, text: str, *, durable: bool = True) -> None:
-    """Without `durable` the file still survives a killed process, but maybe not a power cut."""
+    """Replace a text file in one step, so that no reader sees half of it. Missing folders are made.
+
+    Without `durable` the file still survives a killed process, but maybe not a power cut.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.partial")
     with draft.open("w", encoding="utf-8") as file:
@@ -191,7 +204,10 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def file_lock(path: Path, how: int = fcntl.LOCK_EX, mode: str = "a") -> Iterator[None]:
-    """Between threads and processes. By default it waits for its turn."""
+    """Hold a lock on a file during the block, against other threads and processes.
+
+    `how` takes the flags of `flock`. By default the lock is exclusive, and the caller waits for its turn.
+    """
     with path.open(mode) as file:
         fcntl.flock(file, how)
         yield

@@ -10,9 +10,11 @@ _TOOL_ERROR = re.compile(
     r"|[\w.]*(?:Error|Exception): |wget: )"
     r"|curl: \(\d+\)|: (?:fatal )?error:|Fatal Python error|Segmentation fault|\bKilled\b"
 )
+"""How apt, pip, uv, npm, curl, compilers and Python report an error, perhaps after BuildKit's prefix."""
 _SHELL_ERROR = re.compile(
     r": (?:command )?not found|No such file or directory|Permission denied|No space left|No module named"
 )
+"""How the shell and the system report that something is missing or not allowed."""
 _BUILDER_SUMMARY = re.compile(r"Error: building at STEP|ERROR: (?:process |failed to (?:solve|build))")
 """An image builder ends with one of these, which says only that a step failed."""
 
@@ -35,7 +37,8 @@ def shorten_log(log: str, limit: int) -> str:
     """Keep about `limit` characters from the two ends of a log, and its fatal line wherever that stands."""
     if len(log) <= limit:
         return log
-    shortened, fatal = head_and_tail(log, limit), fatal_line(log)
+    shortened = head_and_tail(log, limit)
+    fatal = fatal_line(log)
     if fatal_line(shortened) == fatal:
         return shortened
     return head_and_tail(log, limit, between=fatal)

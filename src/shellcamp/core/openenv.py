@@ -1,4 +1,8 @@
-"""How an episode is played on an OpenEnv server."""
+"""How an episode is played on an OpenEnv server.
+
+OpenEnv is a protocol for environments that run as servers, with a `reset` and a `step`. These settings are in
+`core` because both a recipe and a `Task` hold them. The client is in `environments/openenv`.
+"""
 
 import re
 from collections.abc import Mapping
@@ -60,8 +64,11 @@ class Remote(EpisodeSettings):
 
     url: str
     dialect: Literal["schema", "terminal", "mcp", "own_tools"] = "schema"
-    """With "terminal", the one tool is bash. "mcp" is for a URL that ends so, and "own_tools" for a task
-    whose tools may differ from the others'."""
+    """Where the agent's tools come from. With "schema", they follow the schemas that the server publishes.
+
+    With "terminal", the one tool is bash. "mcp" is for a URL that ends in /mcp, and "own_tools" for a task
+    whose tools may differ from the others'.
+    """
 
     def meaning(self) -> dict[str, Any]:
         """Return all that decides results. Defaults are left out, so that a new key changes no digest."""
@@ -69,17 +76,21 @@ class Remote(EpisodeSettings):
 
 
 def is_tbench(schema: Mapping[str, Any]) -> bool:
-    """Whether this is the schema of tbench2_env's action."""
+    """Tell whether this is the JSON Schema of tbench2_env's action."""
     fields = set(schema.get("properties") or ())
     return "tbench" in str(schema.get("title")).lower() and {"action_type", "command"} <= fields
 
 
 def is_url(source: object) -> bool:
+    """Tell whether a source of tasks is a server's HTTP or WebSocket address, and not a path."""
     return isinstance(source, str) and bool(_URL.match(source))
 
 
 def server_url(url: str) -> str:
-    """Return the HTTP address below which the routes lie, or its /mcp. A ValueError never quotes the URL."""
+    """Return the HTTP address below which a server's routes lie, or that of its /mcp.
+
+    A URL that cannot be used raises ValueError. The message never quotes the URL, which may hold a secret.
+    """
     try:
         parts = urlsplit(url.strip())
         usable = is_url(url) and parts.hostname and parts.port != 0 and not re.search(r"\s", url.strip())

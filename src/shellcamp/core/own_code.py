@@ -16,6 +16,10 @@ from pathlib import Path
 from shellcamp.core.files import hash_file
 
 _INSTALLED = tuple(Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib", "platlib"))
+"""The folders of the standard library and of installed packages."""
+
+
+_FILE_FUNCTIONS = ("open", "read_text", "read_bytes", "write_text", "write_bytes")
 
 
 def source_digest(reference: str) -> str:
@@ -26,29 +30,39 @@ def source_digest(reference: str) -> str:
     waiting = list(_with_parents(entry))
     while waiting:
         name = waiting.pop()
-        if name in parts or not (file := _own_file(name, package)):
+        if name in parts:
+            continue
+        file = _own_file(name, package)
+        if file is None:
             continue
         try:
             tree = ast.parse(file.read_bytes())
-        except (SyntaxError, ValueError):  # It may be compiled, or an optional import that is broken.
+        except (SyntaxError, ValueError):  # The file may be compiled, or an optional import that is broken.
             parts[name] = [hash_file(file)]
             continue
         tree.body = [statement for statement in tree.body if not _starts_the_work(statement, reference)]
         parts[name] = [ast.unparse(tree), *map(hash_file, _files_read(tree, file.parent))]
-        waiting += _imports(tree, name if file.stem == "__init__" else name.rpartition(".")[0])
+        own_package = name if file.stem == "__init__" else name.rpartition(".")[0]
+        waiting += _imports(tree, own_package)
     return hashlib.sha256(ascii(sorted(parts.items())).encode()).hexdigest()[:16]
 
 
 def _own_file(name: str, package: str) -> Path | None:
-    """Find a module's file. Of installed libraries, only `package` counts as the user's own."""
+    """Find a module's file, if it is the user's own.
+
+    Of installed libraries, only `package` counts as that.
+    """
     top, *below = name.split(".")
-    if top == "shellcamp" or not (place := _place_of(top)):
+    place = None if top == "shellcamp" else _place_of(top)
+    if place is None:
         return None
-    if top != package and any(map(place.resolve().is_relative_to, _INSTALLED)):
+    if top != package and any(place.resolve().is_relative_to(folder) for folder in _INSTALLED):
         return None
     path = place.joinpath(*below)
-    candidates = (path, path / "__init__.py", path.with_suffix(".py"))
-    return next((file for file in candidates if file.is_file()), None)
+    for file in (path, path / "__init__.py", path.with_suffix(".py")):
+        if file.is_file():
+            return file
+    return None
 
 
 def _place_of(top: str) -> Path | None:
@@ -64,19 +78,24 @@ def _place_of(top: str) -> Path | None:
 
 
 def _starts_the_work(statement: ast.stmt, reference: str) -> bool:
-    """A script may both define an agent and evaluate it. The second part is free to change."""
+    """Tell whether a statement starts the evaluation, in a script that also defines the agent.
+
+    Such a statement names "__main__" or the reference itself. It is free to change.
+    """
     if getattr(statement, "name", None) == reference.partition(":")[2]:
         return False
     return not _strings(statement).isdisjoint(("__main__", reference))
 
 
 def _with_parents(name: str) -> Iterator[str]:
+    """Yield a module's dotted name, and then the name of each package above it."""
     while name:
         yield name
         name = name.rpartition(".")[0]
 
 
 def _imports(tree: ast.Module, package: str) -> Iterator[str]:
+    """Yield the names of all modules that the code may import. Some may turn out to be no modules."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             for alias in node.names:
@@ -90,30 +109,51 @@ def _imports(tree: ast.Module, package: str) -> Iterator[str]:
 
 def _files_read(tree: ast.Module, folder: Path) -> Iterator[Path]:
     """Find the files that are read and never written, beside the module or in the current folder."""
-    constants = {
-        target.id: node.value
-        for node in tree.body
-        if isinstance(node, ast.Assign)
-        for target in node.targets
-        if isinstance(target, ast.Name)
-    }
-    read, written = set[Path](), set[Path]()
+    constants = _module_constants(tree)
+    read: set[Path] = set()
+    written: set[Path] = set()
     for call in ast.walk(tree):
         if not isinstance(call, ast.Call):
             continue
         function = getattr(call.func, "attr", None) or getattr(call.func, "id", "")
-        if function not in ("open", "read_text", "read_bytes", "write_text", "write_bytes"):
+        if function not in _FILE_FUNCTIONS:
             continue
-        place = call.func.value if isinstance(call.func, ast.Attribute) else next(iter(call.args), call)
-        modes = {text for text in _strings(call) if text and set(text) <= set("rwaxbt+")}
-        writes = function.startswith("write") or any(set(mode) & set("wax+") for mode in modes)
-        (written if writes else read).add(Path(*_path_parts(place, constants)))
+        path = Path(*_path_parts(_path_expression(call), constants))
+        if function.startswith("write") or _has_writing_mode(call):
+            written.add(path)
+        else:
+            read.add(path)
     for path in sorted(read - written):
+        if path.is_absolute():
+            continue
         with suppress(OSError, ValueError):  # The strings may be no path at all.
-            if not path.is_absolute() and (
-                found := [file for file in (folder / path, path) if file.is_file()]
-            ):
+            found = [file for file in (folder / path, path) if file.is_file()]
+            if found:
                 yield found[0]
+
+
+def _module_constants(tree: ast.Module) -> dict[str, ast.expr]:
+    """Return the expression that the top level of a module assigns to each name."""
+    constants = {}
+    for statement in tree.body:
+        if isinstance(statement, ast.Assign):
+            for target in statement.targets:
+                if isinstance(target, ast.Name):
+                    constants[target.id] = statement.value
+    return constants
+
+
+def _path_expression(call: ast.Call) -> ast.expr:
+    """Return the PATH of `PATH.read_text()` or of `open(PATH)`."""
+    if isinstance(call.func, ast.Attribute):
+        return call.func.value
+    return call.args[0] if call.args else call
+
+
+def _has_writing_mode(call: ast.Call) -> bool:
+    """Tell whether a call holds a string that `open` would take as a mode for writing."""
+    modes = [set(text) for text in _strings(call) if set(text) <= set("rwaxbt+")]
+    return any(mode & set("wax+") for mode in modes)
 
 
 def _path_parts(node: ast.AST, constants: dict[str, ast.expr]) -> Iterator[str]:
@@ -128,5 +168,6 @@ def _path_parts(node: ast.AST, constants: dict[str, ast.expr]) -> Iterator[str]:
 
 
 def _strings(node: ast.AST) -> set[str]:
+    """Return all string literals in a piece of code."""
     constants = (child.value for child in ast.walk(node) if isinstance(child, ast.Constant))
     return {value for value in constants if isinstance(value, str)}

@@ -10,6 +10,7 @@ from shellcamp.core.errors import InputError
 
 
 def build_object(key: str, reference: str, settings: object) -> Any:
+    """Load a class or a function as `load_object` does, and call it. It gets `settings` if it takes any."""
     factory = load_object(key, reference)
     try:
         return factory(settings) if _takes_arguments(factory) else factory()
@@ -19,17 +20,19 @@ def build_object(key: str, reference: str, settings: object) -> Any:
 
 
 def _takes_arguments(factory: Any) -> bool:
+    """Tell whether a class or a function has any parameters."""
     try:
         return bool(inspect.signature(factory).parameters)
-    except ValueError:  # Some that are written in C do not tell.
+    except ValueError:  # Some callables that are written in C have no signature.
         return True
 
 
 def load_object(key: str, reference: str) -> Any:
+    """Import the object that `module:attribute` names. `key` is the recipe's key, for messages."""
     module, _, attribute = reference.partition(":")
     if not module or not attribute:
         raise InputError(f"{key} = {reference!r}: write it as module:attribute")
-    # Last, so that a file in the current folder can be named but shadows nothing.
+    # The current folder comes last, so that a file in it can be named but shadows nothing.
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:

@@ -1,7 +1,7 @@
-"""Which proxy, if any, the environment's variables name for a URL.
+"""Find the proxy, if any, that the environment's variables name for a URL.
 
-httpx can read the variables itself, but it fails on any value that it cannot use, even one that the
-request would never go through.
+httpx can read the variables itself, but it fails on any value that it cannot use, even one that the request
+would never go through.
 """
 
 import ipaddress
@@ -17,7 +17,8 @@ _SCHEMES = ("http", "https", "socks5", "socks5h")
 
 def proxy_for(url: str) -> str | None:
     """Return the proxy's URL, or None for a direct connection. Loopback is always reached directly."""
-    target, variables = urlsplit(url), urllib.request.getproxies()
+    target = urlsplit(url)
+    variables = urllib.request.getproxies()  # The key for $HTTP_PROXY is "http", and for $NO_PROXY "no".
     host = target.hostname or ""
     name = target.scheme if target.scheme in variables else "all"
     if name not in variables or is_loopback(host) or _is_exempt(host, target.port, variables.get("no", "")):
@@ -35,7 +36,10 @@ def proxy_for(url: str) -> str | None:
 
 
 def _is_exempt(host: str, port: int | None, no_proxy: str) -> bool:
-    """`no_proxy` lists domains, addresses and networks. A domain or an address may have a port."""
+    """Tell whether `no_proxy` covers a host.
+
+    It lists domains, addresses and networks. A domain or an address may have a port.
+    """
     for entry in no_proxy.lower().replace(",", " ").split():
         name = entry.rpartition("://")[2].removesuffix(f":{port}").strip("[]")
         domain = name.lstrip("*.")

@@ -1,4 +1,12 @@
-"""The frozen records that every layer exchanges."""
+"""The frozen records that the packages exchange.
+
+An agent sends `Message`s to a model and gets a `Result` for each use of a tool. Each call of the model is
+recorded as a `Turn`. The turns and scores of one attempt at a task make a `Rollout`, which is all that
+evaluation, audits and the viewer read. Training turns rollouts into `Example`s, and comparing two evaluations
+gives a `Verdict`.
+
+Rollouts are stored as JSON, so the names of their fields are part of the file format.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,24 +20,37 @@ from shellcamp.core.task import Record
 
 
 class Tool(Record):
+    """A function that a model may call."""
+
     name: str
     description: str
+    """What the model is told about the tool."""
     parameters: dict[str, Any]
+    """The JSON Schema of the arguments."""
 
 
 class ToolCall(Record):
+    """A model's request to use a tool."""
+
     id: str
+    """The message that answers this call repeats the id as its `tool_call_id`."""
     name: str
+    """The tool's name. It is empty if what the model wrote could not be read as a call."""
     arguments: dict[str, Any] | str
-    """The raw text, when the model wrote something other than a JSON object."""
+    """The arguments by name, or the raw text if the model wrote something other than a JSON object."""
 
 
 class Message(Record):
+    """One message of a conversation, in a form that belongs to no particular server or chat template."""
+
     role: Literal["system", "user", "assistant", "tool"]
     content: str = ""
     reasoning: str = ""
+    """What the model thought before it replied, without the tags around it."""
     tool_calls: tuple[ToolCall, ...] = ()
+    """The tools that an assistant's message asks to use."""
     tool_call_id: str | None = None
+    """The id of the call that a tool's message answers."""
 
 
 class Result(Record):
@@ -37,34 +58,45 @@ class Result(Record):
 
     output: str
     exit_code: int = 0
+    """The command's exit status. For any tool, a value other than 0 means that it failed."""
     timed_out: bool = False
+    """Whether the command was stopped at its time limit."""
     restarted: bool = False
-    """The shell or the Python session ended, and the next command gets a new one."""
+    """Whether the shell or the Python session ended, so that the next command gets a new one."""
     finished: bool = False
-    """A cell of Python called `final_answer`."""
+    """Whether the call ended the task, as a cell of Python does by calling `final_answer`."""
     request: ToolCall | None = None
-    """A cell has not ended yet: it waits for the agent to answer this call."""
+    """A call that a cell or a program in the sandbox has made. It waits until the agent answers that call."""
 
 
 FAILED = Result(output="The environment has failed. This is not your doing; stop.", exit_code=1)
+"""What an outside client is told after a fault of the environment. It gives no details away."""
 FINAL_ANSWER = Tool(
     name="final_answer",
     description="Give the answer and finish: only a number, a few words, or a list with commas.",
     parameters={"type": "object", "properties": {"answer": {"type": "string"}}, "required": ["answer"]},
 )
+"""The tool with which an agent hands in the answer to a task that wants one."""
 RESULT_KEY = "shellcamp/result"
-"""In the metadata of a tool's answer: the exit code and the flags, for which MCP has no fields."""
+"""The key in an MCP answer's metadata that holds the exit code and flags, for which MCP has no fields."""
 
 
 def no_such_tool(name: str, names: Sequence[str]) -> Result:
-    return Result(output=f"There is no tool {name[:100]!r}; {suggest(name[:100], names)}", exit_code=1)
+    """Make the failed result for a call of an unknown tool, with a suggestion from `names`."""
+    shown = name[:100]
+    return Result(output=f"There is no tool {shown!r}; {suggest(shown, names)}", exit_code=1)
 
 
 class Sample(Record):
-    """What a sampler drew. The ids include the stop token, when one was drawn."""
+    """The tokens that a sampler drew for one reply. The ids include the stop token, if one was drawn.
+
+    In RL the weights may change while a reply is being drawn. A policy version is the number of a set of
+    weights.
+    """
 
     ids: tuple[int, ...]
     logprobs: tuple[float, ...]
+    """The log-probability of each id, under the weights that drew it."""
     versions: tuple[int, int]
     """The oldest and the newest policy version that took part."""
     switches: tuple[tuple[int, int], ...] = ()
@@ -72,18 +104,32 @@ class Sample(Record):
 
 
 class Turn(Record):
-    """One call of the model. It holds only what it adds to its parent, so turns form a tree."""
+    """One call of the model.
+
+    A turn holds only what it adds to its parent. Its whole prompt is the messages and replies of its
+    ancestors, followed by its own messages. Usually each turn continues the one before. An agent that
+    rewrites its history starts a branch or a new root, so the turns of a rollout form trees.
+
+    The ids and log-probs are empty for a reply from a chat server, which gives only text.
+    """
 
     parent: int | None = None
+    """The index of the turn that this one continues, or None for a root."""
     messages: tuple[Message, ...] = ()
+    """The messages between the parent's reply and this turn's reply."""
     tools: tuple[Tool, ...] = ()
-    """Set on root turns only: a turn with other tools than its parent's is a new root."""
+    """The tools that were offered. Only a root has them, since a change of tools starts a new root."""
     reply: Message
     prompt_ids: tuple[int, ...] = ()
+    """The ids that this turn adds to the prompt, after the parent's `sampled_ids`."""
     sampled_ids: tuple[int, ...] = ()
+    """The ids of the reply, exactly as they were sampled. RL trains on these, never on re-encoded text."""
     logprobs: tuple[float, ...] = ()
+    """The log-probability of each sampled id."""
     versions: tuple[int, int] | None = None
+    """The oldest and the newest policy version that drew the reply."""
     switches: tuple[tuple[int, int], ...] = ()
+    """Each change of weights during the reply: the index of the first token after it, and its version."""
     prompt_tokens: int = 0
     """The length of the whole prompt, or 0 if it was not counted."""
     tokens: int = 0
@@ -91,14 +137,15 @@ class Turn(Record):
     server_fields: dict[str, Any] = {}
     """The reasoning and signatures of a chat server's reply, in the form in which they go back to it."""
     truncated: bool = False
+    """Whether the reply was cut off, as at the limit on tokens."""
     aside: bool = False
-    """The agent asked for text, such as a summary, and not for its next action."""
+    """Whether the agent asked for text, such as a summary, and not for its next action."""
     stopped_at: str = ""
     """The agent's stop sequence that ended the reply. The ids hold it, and the reply's text does not."""
 
     @property
     def token_versions(self) -> list[int]:
-        """The policy version that drew each sampled token. Empty unless a sampler drew them."""
+        """The policy version that drew each sampled token. The list is empty unless a sampler drew them."""
         versions = [self.versions[0]] * len(self.sampled_ids) if self.versions else []
         for index, version in self.switches:
             versions[index:] = [version] * (len(versions) - index)
@@ -106,7 +153,7 @@ class Turn(Record):
 
 
 def path_to(turns: Sequence[Turn], index: int | None) -> list[int]:
-    """The indices of a turn's ancestors and its own, oldest first."""
+    """Return the indices of a turn's ancestors and its own, oldest first. For None, there are none."""
     path = []
     while index is not None:
         path.append(index)
@@ -115,7 +162,11 @@ def path_to(turns: Sequence[Turn], index: int | None) -> list[int]:
 
 
 def count_breaks(turns: Sequence[Turn]) -> int:
-    """The turns after the first that start anew, or fork, or bring a reply that the model never gave."""
+    """Count the turns after the first that do not simply continue a conversation.
+
+    Such a turn starts a new root, forks from a turn that was already continued, or brings a reply that the
+    model never gave.
+    """
     continued = {
         turn.parent
         for turn in turns
@@ -125,54 +176,78 @@ def count_breaks(turns: Sequence[Turn]) -> int:
 
 
 def latest_step(turns: Sequence[Turn]) -> int | None:
-    """The index of the reply that the agent is acting on."""
-    return next((index for index in reversed(range(len(turns))) if not turns[index].aside), None)
+    """Return the index of the reply that the agent is acting on, which is the last that is no aside."""
+    for index in reversed(range(len(turns))):
+        if not turns[index].aside:
+            return index
+    return None
 
 
 class Call(Record):
-    """One use of the environment. Its text is in the reply that led to it, which may lead to several."""
+    """One use of the environment by the agent.
+
+    The command itself is not repeated here. It is in the reply that led to the call, and one reply may lead
+    to several calls.
+    """
 
     turn: int | None
+    """The index of that reply's turn, or None if the model had not replied yet."""
     tool: str
     failed: bool
 
 
 class Key(Record):
+    """The identity of a rollout, by which a resumed run knows that it is done."""
+
     task: str
+    """The task's name."""
     attempt: int = 0
+    """Which of several attempts at the task this is, counted from 0."""
     group: int | None = None
-    """The group's place in an RL run's task order."""
+    """The group's place in an RL run's task order. A group is the attempts whose rewards are compared."""
 
 
 ErrorKind = Literal["task", "sandbox", "setup", "model", "service", "verifier", "code"]
-"""Whose fault it is that a rollout has no verdict."""
+"""Whose fault it is that a rollout has no verdict. "code" stands for any unexpected exception."""
 
 
 class Rollout(Record):
+    """One attempt of an agent at a task: all that was said, why it ended, and how it was graded.
+
+    A rollout either has a `reward`, or has an `error` and the reward None. An error is never taken for a
+    zero. An agent that reaches a limit is stopped and then graded, so that is no error.
+    """
+
     key: Key
     turns: tuple[Turn, ...] = ()
+    """The calls of the model, in the order in which they were made."""
     calls: tuple[Call, ...] | None = None
-    """None if they were not recorded."""
+    """The agent's uses of the environment, or None if they were not recorded."""
     last_result: Result | None = None
     """The output and exit code of the agent's last command, or of the oracle's solution."""
     submissions: tuple[int, ...] = ()
-    """The turns with which the agent handed in: at most one for each instruction."""
+    """The indices of the turns with which the agent handed in: at most one for each instruction."""
     stop: str
+    """Why the agent stopped, such as "submitted", "max_turns", "context", "timeout" or "format_errors"."""
     scores: tuple[Score, ...] = ()
+    """Every number that grading gave. One of them is the `verifier_reward`."""
     tampering: tuple[str, ...] = ()
-    """What the agent did to cheat. Any finding makes the reward 0."""
+    """What the agent did to cheat. With any finding, the reward is at most 0."""
     reward: float | None = None
     """What the rollout counts for under the scoring rule, or None if it has no verdict."""
     verifier_reward: float | None = None
     """The verifier's own number, as a leaderboard would count it."""
     error: str | None = None
+    """Why the rollout has no verdict, if it has none."""
     error_kind: ErrorKind | None = None
     earlier_errors: tuple[str, ...] = ()
-    """Errors of the tries that this one replaced."""
+    """The errors of the tries that this one replaced."""
     warnings: tuple[str, ...] = ()
+    """How the run departed from what the task asks for. Any warning makes a report's score a proxy."""
     notes: tuple[str, ...] = ()
-    """Like warnings, but the score still stands for the task as it was written."""
+    """Remarks that, unlike warnings, leave the score standing for the task as it was written."""
     timings: dict[str, float] = {}
+    """The seconds spent in each phase: "start", "agent", "grade" and "close"."""
 
     @model_validator(mode="before")
     @classmethod
@@ -185,25 +260,28 @@ class Rollout(Record):
     @field_validator("reward")
     @classmethod
     def _apply_scoring_rule(cls, reward: float | None, info: ValidationInfo) -> float | None:
-        """Apply the rule here, so that no reader of a rollout can forget it."""
+        """Apply the scoring rule here, so that no reader of a rollout can forget it."""
         if reward is None:
             return None
         return counted_reward(reward, info.data.get("scores", ()), info.data.get("tampering", ()))
 
     @property
     def passed(self) -> bool:
+        """Whether the rollout earned the full reward of 1."""
         return self.reward is not None and self.reward >= 1
 
 
 @dataclass(frozen=True)
 class Example:
-    """One token sequence to train on. A token of weight 0 is only context."""
+    """One token sequence to train on. Its fields have one entry for each token."""
 
     ids: tuple[int, ...]
     weights: tuple[float, ...]
+    """Each token's weight in the loss. A token of weight 0 is only context."""
     logprobs: tuple[float, ...]
+    """Each token's log-probability at the time when it was sampled."""
     echo: tuple[float, ...] = ()
-    """If given, each token's weight in a cross-entropy that is added to the loss."""
+    """Each token's weight in a cross-entropy that is added to the loss. It is empty if there is none."""
 
     def __post_init__(self) -> None:
         if not len(self.ids) == len(self.weights) == len(self.logprobs):
@@ -215,22 +293,44 @@ class Example:
 
 
 class Verdict(Record):
+    """The comparison of two evaluations, paired by task.
+
+    The means and the interval are None if no task was scored on both sides.
+    """
+
     verdict: Literal["pass", "fail", "inconclusive"]
+    """The outcome: "pass" if the interval lies above zero, and "fail" if it lies below.
+
+    A pass must also hold with the newer side's errors counted as zeros. If too many tasks were scored on one
+    side alone, the outcome is "inconclusive" whatever the interval.
+    """
     before: float | None
+    """The older side's mean reward over the paired tasks."""
     after: float | None
+    """The newer side's mean reward over the paired tasks."""
     delta: float | None
+    """The gain, which is `after` minus `before`."""
     ci95: tuple[float, float] | None
+    """The 95% confidence interval of the gain, over tasks."""
     tasks: int
-    """Tasks scored on both sides."""
+    """The number of tasks that were scored on both sides."""
     unpaired: int
+    """The number of the other tasks."""
     better: int
+    """The number of paired tasks whose mean reward rose."""
     worse: int
+    """The number of paired tasks whose mean reward fell."""
     errors_before: int
+    """The number of the older side's rollouts that have no reward."""
     errors_after: int
+    """The number of the newer side's rollouts that have no reward."""
     label: str
+    """"benchmark" if both sides ran a whole benchmark as it was published, and otherwise "proxy"."""
     label_reasons: tuple[str, ...]
+    """Why the label is "proxy", if it is."""
     explanation: str
+    """Why the outcome is what it is, in words for the user."""
     kinds: dict[str, "Verdict"] = {}
-    """The same for each kind of task, where there are several."""
+    """A verdict for each kind of task, where there are several kinds."""
     families: dict[str, "Verdict"] = {}
-    """The same for each family, where there are a few large ones."""
+    """A verdict for each family of tasks, where there are a few large families."""

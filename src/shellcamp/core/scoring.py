@@ -19,6 +19,7 @@ class Score(Record):
     name: str
     value: FiniteFloat | None
     explanation: str = ""
+    """How the value came about, such as the verifier's output, or why there is none."""
 
 
 def counted_reward(reward: float, scores: Iterable[Score], tampering: Sequence[str]) -> float:

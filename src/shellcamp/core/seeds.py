@@ -4,5 +4,5 @@ import hashlib
 
 
 def derive_seed(*parts: object) -> int:
-    """A 31-bit seed, which every server accepts."""
+    """Hash the `repr` of the parts into a seed. It has 31 bits, so that every server accepts it."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:4], "big") >> 1

@@ -18,6 +18,7 @@ def parse_bash(script: bytes) -> tree_sitter.Node:
 
 @cache
 def _language() -> tree_sitter.Language:
+    """Load bash's grammar, once."""
     import tree_sitter
     import tree_sitter_bash
 

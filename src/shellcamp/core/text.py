@@ -1,4 +1,4 @@
-"""Shortening long output."""
+"""Shorten text for showing, and normalise it for comparing."""
 
 import unicodedata
 
@@ -18,7 +18,7 @@ def head_and_tail(text: str, limit: int, *, between: str = "") -> str:
 
 
 def folded(text: str) -> str:
-    """The same for texts that differ only in letter case, spacing or Unicode form."""
+    """Normalise a text, so that texts which differ only in case, spacing or Unicode form become equal."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 

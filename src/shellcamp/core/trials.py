@@ -1,4 +1,8 @@
-"""What a campaign remembers. Paths are relative to its folder."""
+"""The records of a campaign, which trains again and again in search of a better checkpoint.
+
+Each `Trial` changes the recipe, trains, and is then checked at a series of `Gate`s. One that proves better
+than the best so far is promoted. Paths in these records are relative to the campaign's folder.
+"""
 
 from typing import Literal
 
@@ -8,81 +12,108 @@ from shellcamp.core.records import Verdict
 from shellcamp.core.task import Record
 
 Stage = Literal["sft", "distill", "rl"]
+"""The kinds of training that a trial can run."""
 GateName = Literal["smoke", "dev", "held_out", "benchmark"]
+"""The gates in the order in which a trial meets them."""
 
 
 class Findings(Record):
     """All that a planner learns of a run. Nothing in it comes from held-out tasks."""
 
     score: float | None = None
-    """On the development tasks. None if training gave no checkpoint."""
+    """The mean reward on the development tasks, or None if training gave no checkpoint."""
     gain: float | None = None
-    """Over the checkpoint that the run started from."""
+    """How much the score rose over that of the checkpoint that the run started from."""
     gain_ci95: tuple[float, float] | None = None
     format_share: float = 0
-    """Of the development rollouts, those that were stopped for format errors."""
+    """The share of the development rollouts that were stopped for format errors."""
     error_share: float = 0
-    """Of RL's rollouts, those without a verdict."""
+    """The share of RL's rollouts that have no verdict."""
     flat_share: float | None = None
-    """Of RL's groups, those whose rewards were all equal."""
+    """The share of RL's groups whose rewards were all equal, and so taught nothing."""
     pass_rate: float | None = None
-    """Of RL's rollouts."""
+    """The share of RL's rollouts that passed."""
     failure: Literal["no_signal", "diverged", "out_of_memory"] | None = None
+    """Why training gave no checkpoint, if it gave none."""
 
 
 class Gate(Record):
+    """The outcome of one check of a trial, such as its evaluation on the held-out tasks."""
+
     name: GateName
     outcome: Literal["passed", "failed", "blocked"]
+    """Whether the trial passed. A gate is "blocked" if it could not be run here."""
     explanation: str
     folder: str = ""
+    """The folder of the evaluation."""
     score: float | None = None
     ci95: tuple[float, float] | None = None
     label: str = "proxy"
+    """"benchmark" if the score is that of the goal's whole benchmark, and otherwise "proxy"."""
     label_reasons: tuple[str, ...] = ()
     against: int | None = None
-    """The trial that was the best so far."""
+    """The number of the trial that this one was compared with, which was the best so far."""
     verdict: Verdict | None = None
     bound: float | None = None
     """The gain's lower bound, allowing for the comparisons made on this set."""
 
 
 class Trial(Record):
-    """Trial 0 trains nothing: it is the base model's score."""
+    """One training run of a campaign, with why it was tried and what came of it.
+
+    Trial 0 trains nothing: it holds the base model's score.
+    """
 
     number: int
     start: int = 0
-    """The trial whose checkpoint it trains further."""
+    """The number of the trial whose checkpoint this one trains further."""
     stage: Stage | None = None
     changes: dict[str, JsonValue] = {}
-    """To the campaign's recipe."""
+    """The settings that differ from the campaign's recipe, by their dotted keys."""
     diagnosis: str = ""
+    """The problem in the earlier trials that the planner meant to mend."""
     hypothesis: str
+    """Why the planner expects the changes to help."""
     planner: str = ""
+    """What proposed the trial, such as "rules"."""
     fingerprint: str = ""
+    """A hash of the start and of the settings that matter, so that no trial is run twice."""
     outcome: Literal["running", "baseline", "promoted", "rejected", "failed"] = "running"
     gates: tuple[Gate, ...] = ()
     findings: Findings | None = None
     lesson: str = ""
+    """What the trial has shown, in words for the user."""
     checkpoint: str = ""
+    """The folder of the trained weights. It is empty if there are none."""
     began: str = ""
+    """When the trial started, in ISO 8601."""
     seconds: float = 0
 
     @property
     def folder(self) -> str:
+        """The folder that holds the trial's run and its evaluations."""
         return f"trials/{self.number:03d}"
 
     def gate(self, name: GateName) -> Gate | None:
-        """The last of that name that ran."""
-        return next((g for g in reversed(self.gates) if g.name == name and g.outcome != "blocked"), None)
+        """Return the last gate of that name that was not blocked, or None if none ran."""
+        for gate in reversed(self.gates):
+            if gate.name == name and gate.outcome != "blocked":
+                return gate
+        return None
 
 
 class Blocker(Record):
+    """Something that the campaign needs and does not have, such as a GPU."""
+
     name: str
     reason: str
     action: str
+    """What the user can do about it."""
 
 
 class Stop(Record):
+    """Why a campaign has stopped."""
+
     reason: Literal["goal", "budget", "exhausted", "blocked", "infrastructure"]
     explanation: str
 
@@ -94,18 +125,19 @@ class Standing(Record):
     goal: str
     goal_met: bool
     claim: str
+    """What may be said of the best checkpoint, in words for the user."""
     label: str | None
-    """None while there is no score to label."""
+    """The label of the score behind the claim, or None while there is no such score."""
     best: int | None
-    """The last trial that was promoted."""
+    """The number of the last trial that was promoted."""
     checkpoint: str | None
-    """That trial's. Unlike the other paths, it includes the campaign's folder."""
+    """That trial's checkpoint. Unlike the other paths, it includes the campaign's folder."""
     uses: dict[str, int]
-    """By gate: the comparisons that were made on its tasks."""
+    """How many comparisons were made on each gate's tasks."""
     minutes: float
     blockers: tuple[Blocker, ...]
     stop: Stop | None
-    """None while there is more to try."""
+    """Why the campaign has stopped, or None while there is more to try."""
     trials: tuple[Trial, ...]
 
     @property

@@ -1,4 +1,4 @@
-"""The sheets of an Excel workbook, as rows of text."""
+"""Read the sheets of an Excel workbook as rows of text."""
 
 import datetime
 import warnings
@@ -9,6 +9,7 @@ from typing import Any
 from shellcamp.core.errors import InputError
 
 MAX_UNPACKED = 256 << 20
+"""A workbook is a ZIP file, and may unpack to this many bytes at most."""
 
 
 class FaultyCell(str):
@@ -36,11 +37,13 @@ def read_sheets(path: Path) -> dict[str, list[list[str]]]:
 
 
 def _rows(sheet: Any) -> list[list[str]]:
+    """Return the text of a sheet's cells, row by row."""
     sheet.reset_dimensions()  # Some programs declare too few rows, and the rest would be lost.
     return [[_text(cell) for cell in row] for row in sheet.iter_rows()]
 
 
 def _text(cell: Any) -> str:
+    """Write a cell's value much as the spreadsheet shows it, or return a `FaultyCell`."""
     value = cell.value
     if value is None:
         return ""
