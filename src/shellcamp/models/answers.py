@@ -10,9 +10,11 @@ from shellcamp.core.validation import explain
 from shellcamp.models.wire import read_arguments
 
 T = TypeVar("T", bound=BaseModel)
-_LANDMARK = re.compile(r"""\{\s*["']|<(/?)(think|thinking|reasoning)>""", re.I)
+_OBJECT_OR_TAG = re.compile(r"""\{\s*["']|<(?P<closing>/?)(?P<tag>think|thinking|reasoning)>""", re.I)
+"""The start of a JSON object, or a tag around the model's reasoning."""
 _DECODER = json.JSONDecoder(strict=False)  # Models leave line breaks in strings.
 _MOST_BROKEN = 100
+"""The search is given up after this many objects that do not parse."""
 
 
 class Answer(BaseModel):
@@ -22,49 +24,58 @@ class Answer(BaseModel):
 
 
 def read_answer(text: str, shape: type[T]) -> T:
-    """Raises ValueError, with words for the model, unless `text` holds exactly one `shape`."""
-    objects, broken = _objects(text)
+    """Return the one object in a reply that fits `shape`. It may be repeated, but not contradicted.
+
+    Otherwise raise ValueError, with a message that is meant for the model.
+    """
+    objects, broken = _find_objects(text)
     valid: list[T] = []
     invalid = ""
-    for each in objects:
-        if each.keys() & shape.model_fields.keys():
+    for candidate in objects:
+        if candidate.keys() & shape.model_fields.keys():
             try:
-                valid.append(shape.model_validate(each))
+                valid.append(shape.model_validate(candidate))
             except ValidationError as error:
                 invalid = explain(error, limit=5)
-    # One of them may be a quotation, and nothing says which.
-    if any(each != valid[0] for each in valid):
+    # One of two answers may be a quotation, and nothing says which.
+    if any(answer != valid[0] for answer in valid):
         raise ValueError("it holds several different answers")
     if valid:
         return valid[0]
     if broken:
         raise ValueError(f"its JSON is malformed ({broken[0]})")
-    if invalid or objects:
-        raise ValueError(invalid or f"its JSON object has none of the keys {', '.join(shape.model_fields)}")
+    if invalid:
+        raise ValueError(invalid)
+    if objects:
+        raise ValueError(f"its JSON object has none of the keys {', '.join(shape.model_fields)}")
     said = " ".join(text.split())[:120]
     raise ValueError(f"it holds no JSON object, only {said!r}" if said else "it is empty, or a refusal")
 
 
-def _objects(text: str) -> tuple[list[dict[str, Any]], list[str]]:
-    """The outermost objects that are not part of the model's thinking, and why others did not parse."""
+def _find_objects(text: str) -> tuple[list[dict[str, Any]], list[str]]:
+    """Return the outermost JSON objects outside the model's reasoning, and why others did not parse."""
     objects: list[dict[str, Any]] = []
     broken: list[str] = []
-    at = 0
-    while (mark := _LANDMARK.search(text, at)) and len(broken) < _MOST_BROKEN:
-        at = mark.end()
-        if mark[1]:  # The server's template may have opened the block.
+    position = 0
+    while len(broken) < _MOST_BROKEN:
+        found = _OBJECT_OR_TAG.search(text, position)
+        if not found:
+            break
+        position = found.end()
+        if found["closing"]:  # The server's template opened the block, so all up to here was reasoning.
             objects, broken = [], []
-        elif mark[2]:
-            end = re.compile(f"</{mark[2]}>", re.I).search(text, at)
-            at = end.end() if end else len(text)
+        elif found["tag"]:
+            end = re.compile(f"</{found['tag']}>", re.I).search(text, position)
+            position = end.end() if end else len(text)
         else:
             try:
-                found, at = _DECODER.raw_decode(text, mark.start())
-                if isinstance(cleaned := read_arguments(found), dict):
+                value, position = _DECODER.raw_decode(text, found.start())
+                cleaned = read_arguments(value)
+                if isinstance(cleaned, dict):
                     objects.append(cleaned)
             except json.JSONDecodeError as error:
                 broken.append(f"{error.msg}: near {text[max(0, error.pos - 20) : error.pos + 20]!r}")
-                at = max(at, error.pos)
+                position = max(position, error.pos)
             except (ValueError, RecursionError):
                 broken.append("it is nested too deeply, or a number is too long")
     return objects, broken

@@ -1,38 +1,50 @@
-"""A limit on tokens that many requests share, and that a resumed run goes on with."""
+"""A limit on tokens that many requests share, and that a resumed run goes on with.
+
+A request first claims the most that it could cost, and gives back what it did not use. So requests that run
+at once cannot overspend together.
+"""
 
 import asyncio
 import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from shellcamp.core.clock import stopped
 from shellcamp.core.errors import ShellcampError
 from shellcamp.core.records import Turn
 from shellcamp.models.recorder import ModelRequest, Responder
-from shellcamp.models.wire import message_to_wire, tool_to_wire
+from shellcamp.models.wire import CHARACTERS_PER_TOKEN, message_to_wire, tool_to_wire
 from shellcamp.store.documents import Corrupt, read_document, write_document
 
 _LEAST_REPLY_TOKENS = 512
+"""No request is sent if the budget leaves less than this for a reply that may be longer."""
 _TEMPLATE_TOKENS = 256
+"""The tokens that are allowed for what a chat template adds to the messages."""
 
 
 class BudgetSpent(ShellcampError):
-    """What is left does not pay for the next request. It says nothing of the task."""
+    """What is left of a budget does not pay for the next request. This says nothing about the task."""
 
 
 @dataclass
 class Claim:
+    """The tokens that are set aside for one request."""
+
     tokens: int
     """The most that the request may cost. Its holder sets it to what it did cost."""
 
 
 class Budget:
+    """A count of the tokens that were spent, with a `limit` on them unless that is None."""
+
     def __init__(self, limit: int | None = None, ledger: Path | None = None) -> None:
         """`ledger` is the file that keeps the count between runs."""
-        self.limit, self._ledger = limit, ledger
-        self.spent = self._claimed = 0
+        self.limit = limit
+        self._ledger = ledger
+        self.spent = 0
+        self._claimed = 0
         self._settled = asyncio.Event()
         if ledger and ledger.exists():
             spent = read_document(ledger).get("spent")
@@ -42,7 +54,11 @@ class Budget:
 
     @asynccontextmanager
     async def claim(self, least: int, most: int) -> AsyncIterator[Claim]:
-        """Set tokens aside before a request, so that requests at once cannot overspend together."""
+        """Set up to `most` tokens aside during a request, and then count what it cost.
+
+        This waits while other requests hold the tokens, and raises BudgetSpent if fewer than `least` are
+        left.
+        """
         if self.limit is not None:
             # Requests in flight mostly cost less than they claimed, and give the rest back.
             while self._claimed and self.spent + self._claimed + most > self.limit:
@@ -67,16 +83,17 @@ class Budget:
             self._store()
 
     def _store(self) -> None:
-        # If the process is killed, the server may still bill what was in flight.
+        """Write the ledger. Claims count as spent, since a server may bill what a killed run had sent."""
         if self._ledger:
             write_document(self._ledger, {"spent": self.spent + self._claimed}, durable=False)
 
 
 class BudgetedResponder:
-    """A responder that pays for each request, prompt and reply, from a budget."""
+    """A `Responder` that pays for each request, prompt and reply, from a budget."""
 
     def __init__(self, responder: Responder, budget: Budget) -> None:
-        self._responder, self._budget = responder, budget
+        self._responder = responder
+        self._budget = budget
         self.context: int | None = getattr(responder, "context", None)
         self.refusal: BudgetSpent | None = None
         """The error of the first request that the budget could not pay for."""
@@ -94,20 +111,23 @@ class BudgetedResponder:
 
     async def _respond(self, request: ModelRequest) -> Turn:
         wire = [*map(message_to_wire, request.messages), *map(tool_to_wire, request.tools)]
-        size = len(json.dumps(wire, ensure_ascii=False).encode(errors="replace"))
+        prompt_bytes = len(json.dumps(wire, ensure_ascii=False).encode(errors="replace"))
         # No token is shorter than a byte, so the budget holds whatever the tokenizer.
-        asked, wanted = size + _TEMPLATE_TOKENS, request.sampling.max_tokens
-        async with self._budget.claim(asked + min(wanted, _LEAST_REPLY_TOKENS), asked + wanted) as claim:
-            allowed = claim.tokens - asked
-            request = replace(request, sampling=request.sampling.model_copy(update={"max_tokens": allowed}))
+        prompt_bound = prompt_bytes + _TEMPLATE_TOKENS
+        wanted = request.sampling.max_tokens
+        least = prompt_bound + min(wanted, _LEAST_REPLY_TOKENS)
+        async with self._budget.claim(least, prompt_bound + wanted) as claim:
+            allowed = claim.tokens - prompt_bound
+            request = request.with_max_tokens(allowed)
             try:
                 turn = await self._responder.respond(request)
             except (Exception, asyncio.CancelledError) as error:
-                # A request that was dropped half-way may be billed in full.
+                # A request that was dropped half-way may be billed in full, so it keeps its whole claim.
                 if request.faults or isinstance(error, Exception):
                     claim.tokens = request.usage.total()
                 raise
-            claim.tokens = max(request.usage.total(), (turn.prompt_tokens or size // 4) + turn.tokens)
+            prompt_tokens = turn.prompt_tokens or prompt_bytes // CHARACTERS_PER_TOKEN
+            claim.tokens = max(request.usage.total(), prompt_tokens + turn.tokens)
         if turn.truncated and allowed < wanted:
             raise BudgetSpent(
                 f"the last of {self._budget.limit} tokens cut a reply short; raise --budget to go on"

@@ -1,7 +1,10 @@
-"""Replies from an OpenAI-compatible chat server.
+"""Get replies from an OpenAI-compatible chat server.
 
-The client learns what the server needs as it goes: the parameters that the model refuses, and whether
-it has tool calls. What it changes is noted in each rollout that it affects.
+The client learns what the server needs as it goes: the parameters that the model refuses, and whether it has
+tool calls. What it changes is noted in each rollout that it affects.
+
+`chat_connection.py` sends and retries, `chat_failures.py` reads errors, `chat_parameters.py` writes and
+adjusts the parameters, and `chat_messages.py` reads replies and writes the history.
 """
 
 import asyncio
@@ -23,18 +26,26 @@ from shellcamp.models.chat_parameters import (
     refuses_tools,
     without_limit,
 )
-from shellcamp.models.prompted_tools import as_text
+from shellcamp.models.prompted_tools import tools_as_text
 from shellcamp.models.recorder import ModelRequest
 from shellcamp.models.replies import before_stop, parse_reply
-from shellcamp.models.wire import tool_to_wire
+from shellcamp.models.wire import CHARACTERS_PER_TOKEN, tool_to_wire
 from shellcamp.recipe import ModelSettings
 
 _CUT_OFF = re.compile(r"length|max_tokens|repetition|context", re.I)
+"""The finish reasons of a reply that the model did not end by itself."""
 _ENGINE_KEYS = {"timings", "stop_reason", "matched_stop"}
 """llama.cpp, vLLM and SGLang add these to a completion. They render it with the model's own template."""
 _WORD = re.compile(r"[^\s!-&(-/:-@\[-`{-~]+")
 """A run without white space or punctuation. A text has at least as many tokens as it has of these."""
 _SMALLEST_WINDOW = 200
+"""No server has a shorter context, so a prompt of fewer tokens has not been cut."""
+_STALLED_WINDOW = 1024
+"""From this many tokens on, a count that no longer rises is taken for the server's context."""
+_MARGIN_SHARE, _MARGIN_TOKENS = 0.97, 64
+"""A server's count may fall to this share of the expected one, less these tokens, without a cut."""
+_ROUTER_MARGIN_TOKENS = 1024
+"""A router may send each turn to a provider with another template, so its counts get a wide margin."""
 _CUT_PROMPT = (
     "the server silently cut a prompt that overran its context, so the episode was stopped there; "
     "give the server a longer context (Ollama reads $OLLAMA_CONTEXT_LENGTH)"
@@ -42,6 +53,8 @@ _CUT_PROMPT = (
 
 
 class ChatResponder:
+    """A `Responder` that asks a chat server. It gives text and counts, but no token ids."""
+
     def __init__(
         self,
         settings: ModelSettings,
@@ -53,7 +66,9 @@ class ChatResponder:
 
         `defaults` are further parameters, which are left out if the server refuses them.
         """
-        self._settings, self.context, self._defaults = settings, settings.context, defaults or {}
+        self._settings = settings
+        self._defaults = defaults or {}
+        self.context = settings.context
         self._connection = ChatConnection(settings)
         self.native_tools = native_tools is not False
         self._tools_known = native_tools is not None
@@ -61,9 +76,10 @@ class ChatResponder:
         self._why_no_tools = ""
         self._adjustments: list[Adjustment] = []
         self._opens_thinking: bool | None = None
-        """Whether replies begin inside a think block that the template opened. None until one shows it."""
+        """Whether replies begin inside a think block that the template opened, if that is known yet."""
 
     async def close(self) -> None:
+        """Close the connections to the server."""
         await self._connection.close()
 
     async def respond(self, request: ModelRequest) -> Turn:
@@ -77,7 +93,7 @@ class ChatResponder:
             if room <= 0:
                 raise LimitReached("context")
             if turn.tokens > room:  # A local model's reply would have ended where the context does.
-                turn, answer = await self._generate(_limited(request, room))
+                turn, answer = await self._generate(request.with_max_tokens(room))
         if request.tools and not self._tools_known and not isinstance(answer, ChatFailure):
             await self._check_tools(request, turn, answer)
         if self._settings.thinking is False and turn.reply.reasoning:
@@ -88,16 +104,17 @@ class ChatResponder:
 
     async def _respond_without_tools(self, request: ModelRequest) -> Turn:
         """Write the tools and their calls as text, as is done for a local model without them."""
-        plain = replace(request, messages=as_text(request.messages, request.tools), tools=())
+        plain = replace(request, messages=tools_as_text(request.messages, request.tools), tools=())
         return _with_calls_in_text(await self.respond(plain), request.tools)
 
     async def _generate(self, request: ModelRequest) -> tuple[Turn, dict[str, Any] | ChatFailure]:
         """Return the turn, and the server's answer that it was read from."""
         answer = await self._complete(request)
         if isinstance(answer, ChatFailure):
-            slip = ToolCall(id="call_0", name="", arguments=answer.generated)
-            reply = Message(role="assistant", tool_calls=(slip,))
-            return Turn(reply=reply, tokens=len(answer.generated or answer.words) // 4 + 1), answer
+            # The server could not parse the reply, which the agent then treats as a format error.
+            malformed = ToolCall(id="call_0", name="", arguments=answer.generated)
+            reply = Message(role="assistant", tool_calls=(malformed,))
+            return Turn(reply=reply, tokens=_estimate_tokens(answer.generated or answer.words)), answer
         try:
             turn = self._read(answer, request)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
@@ -123,7 +140,8 @@ class ChatResponder:
             if not isinstance(answer, ChatFailure) or answer.cause is Cause.MALFORMED_REPLY:
                 break
             if answer.cause is Cause.CONTEXT_FULL:
-                if not (unlimited := without_limit(answer.words, body)):
+                unlimited = without_limit(answer.words, body)
+                if not unlimited:
                     raise LimitReached("context")
                 body = unlimited
             elif request.tools and refuses_tools(answer.words):
@@ -141,6 +159,7 @@ class ChatResponder:
         return answer
 
     def _read(self, completion: dict[str, Any], request: ModelRequest) -> Turn:
+        """Make a turn of a chat completion."""
         choice = completion["choices"][0]
         message = choice.get("message") or {}
         cut_off = bool(_CUT_OFF.search(choice.get("finish_reason") or ""))
@@ -148,22 +167,25 @@ class ChatResponder:
             self._opens_thinking = True
         elif self._opens_thinking is None and not cut_off:
             self._opens_thinking = False
-        opens = self._settings.thinking is True if self._opens_thinking is None else self._opens_thinking
-        reply, fields = read_reply(message, opened=cut_off and opens)
-        # Some servers take no notice of stop sequences, and vLLM names the one that it met.
+        opens_thinking = self._opens_thinking
+        if opens_thinking is None:
+            opens_thinking = self._settings.thinking is True
+        reply, fields = read_reply(message, opened=cut_off and opens_thinking)
+
         content, stopped_at = before_stop(reply.content, request.stop)
-        if stopped_at:
+        if stopped_at:  # The server took no notice of the stop sequence.
             fields.pop("content", None)
-        stopped_at = stopped_at or next((s for s in request.stop if s == choice.get("stop_reason")), "")
-        prompt_tokens, tokens = _count(completion, request)
-        # Without a count from the server, about four characters make a token.
+        elif choice.get("stop_reason") in request.stop:  # vLLM names the one that it met.
+            stopped_at = choice["stop_reason"]
+
+        prompt_tokens, tokens = _count_tokens(completion, request)
         written = reply.content + reply.reasoning + "".join(str(call.arguments) for call in reply.tool_calls)
         return Turn(
             reply=reply.model_copy(update={"content": content}),
             server_fields=fields,
             stopped_at=stopped_at,
             prompt_tokens=prompt_tokens,
-            tokens=tokens or len(written) // 4 + 1,
+            tokens=tokens or _estimate_tokens(written),
             truncated=cut_off and not stopped_at,
         )
 
@@ -182,17 +204,19 @@ class ChatResponder:
             async with self._checking_tools:
                 if self._tools_known or not self.native_tools:
                     return
-                bare = await self._complete(_limited(replace(request, tools=()), 1))
+                bare = await self._complete(replace(request, tools=()).with_max_tokens(1))
                 if isinstance(bare, ChatFailure):
                     return
-                if _count(bare, request)[0] == turn.prompt_tokens:
+                tokens_without_tools, _ = _count_tokens(bare, request)
+                if tokens_without_tools == turn.prompt_tokens:
                     self._go_without_tools("its template on the server leaves out tools")
                 else:
                     self._tools_known = True
 
     def _go_without_tools(self, reason: str) -> None:
-        """The runner sees the change, and starts the rollouts that offered tools again."""
-        self.native_tools, self._why_no_tools = False, self._why_no_tools or reason
+        """Stop offering tools. The runner sees the change, and restarts the rollouts that offered them."""
+        self.native_tools = False
+        self._why_no_tools = self._why_no_tools or reason
 
 
 def _with_calls_in_text(turn: Turn, tools: Sequence[Tool]) -> Turn:
@@ -205,15 +229,17 @@ def _with_calls_in_text(turn: Turn, tools: Sequence[Tool]) -> Turn:
     return turn.model_copy(update={"reply": reply, "server_fields": fields})
 
 
-def _limited(request: ModelRequest, max_tokens: int) -> ModelRequest:
-    return replace(request, sampling=request.sampling.model_copy(update={"max_tokens": max_tokens}))
+def _estimate_tokens(text: str) -> int:
+    """Guess the length of a reply that the server did not count."""
+    return len(text) // CHARACTERS_PER_TOKEN + 1
 
 
-def _count(completion: dict[str, Any], request: ModelRequest) -> tuple[int, int]:
+def _count_tokens(completion: dict[str, Any], request: ModelRequest) -> tuple[int, int]:
     """Return the tokens of the prompt and the reply, 0 where unknown, and add them to the request's usage."""
     usage = completion.get("usage")
-    counts = usage.items() if isinstance(usage, dict) else ()
-    known = {name: count for name, count in counts if isinstance(count, int) and count > 0}
+    known = {}
+    if isinstance(usage, dict):
+        known = {name: count for name, count in usage.items() if isinstance(count, int) and count > 0}
     prompt, reply = known.get("prompt_tokens", 0), known.get("completion_tokens", 0)
     if prompt:  # Gemini counts hidden reasoning in the total only.
         reply = max(reply, known.get("total_tokens", 0) - prompt)
@@ -224,27 +250,31 @@ def _count(completion: dict[str, Any], request: ModelRequest) -> tuple[int, int]
 def _prompt_was_cut(request: ModelRequest, prompt_tokens: int, *, routed: bool) -> bool:
     """Tell whether the server counted fewer tokens than the whole prompt must have.
 
-    A prompt has at least the tokens of the one that it continues, and one for each added word.
-    A router may send each turn to a provider with another template, so its counts get a wide margin.
+    `routed` says that the server is a router, which passes requests on to providers.
     """
     if prompt_tokens < _SMALLEST_WINDOW or (request.path and prompt_tokens == request.path[0].prompt_tokens):
         return False  # The server does not really count.
+    least = _least_prompt_tokens(request)
+    if routed:
+        return prompt_tokens < least - _ROUTER_MARGIN_TOKENS
+    if prompt_tokens < _MARGIN_SHARE * least - _MARGIN_TOKENS:
+        return True
+    # A count that was rising and now stands still has met the server's window.
+    previous = request.path[-1].prompt_tokens if request.path else 0
+    return _STALLED_WINDOW <= prompt_tokens <= previous < least
+
+
+def _least_prompt_tokens(request: ModelRequest) -> int:
+    """Return a lower bound on a prompt's tokens: those of the prompt before, and one for each added word."""
     least = reasoning = 0
     steps = [(turn.messages, turn) for turn in request.path]
     for added, turn in [*steps, (request.added, None)]:
         if any(message.role == "user" for message in added):  # Templates drop earlier reasoning here.
-            least, reasoning = least - reasoning, 0
-        least += _words_in(added)
+            least -= reasoning
+            reasoning = 0
+        least += sum(len(_WORD.findall(message.content)) for message in added if message.role != "assistant")
         if turn:
             least = max(least, turn.prompt_tokens)
             if turn.reply.reasoning or turn.server_fields.keys() - {"content"}:
                 reasoning += turn.tokens
-    if routed:
-        return prompt_tokens < least - 1024
-    # A count that was rising and now stands still has met the server's window.
-    previous = request.path[-1].prompt_tokens if request.path else 0
-    return prompt_tokens < 0.97 * least - 64 or 1024 <= prompt_tokens <= previous < least
-
-
-def _words_in(messages: Sequence[Message]) -> int:
-    return sum(len(_WORD.findall(message.content)) for message in messages if message.role != "assistant")
+    return least

@@ -16,9 +16,12 @@ from shellcamp.models.chat_failures import Cause, ChatFailure, read_response
 from shellcamp.recipe import ModelSettings
 
 FIRST_WAIT_SECONDS = 0.5
+"""The wait before the first retry. It doubles with each further one, up to `MAX_WAIT_SECONDS`."""
 MAX_WAIT_SECONDS = 60
 MAX_RETRY_AFTER_SECONDS = 900
+"""If a server asks for a longer wait than this, the request fails instead."""
 LEAST_PATIENCE_SECONDS = 10.0
+"""Until its pace is known, a server that takes this long to answer is not thought to hang."""
 _SHORT_REPLY_TOKENS = 64
 
 
@@ -46,11 +49,13 @@ class ChatConnection:
         key = os.environ.get(settings.api_key_env, "").strip()
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         self._client = httpx.AsyncClient(headers=headers, timeout=None, transport=transport)
-        self._sent = self._in_flight = 0
+        self._sent = 0
+        self._in_flight = 0
         self._patience = LEAST_PATIENCE_SECONDS
         """The seconds within which a server that works, at the pace seen so far, would answer."""
 
     async def close(self) -> None:
+        """Close all connections."""
         await self._client.aclose()
 
     def error(self, problem: str) -> ModelError:
@@ -65,7 +70,8 @@ class ChatConnection:
 
         Other failures are added to `faults` and tried again, and the agent gets their time back.
         """
-        retries, outage_seconds = self._settings.retries, 0.0
+        retries = self._settings.retries
+        outage_seconds = 0.0
         for tried in range(retries + 1):
             began = time.monotonic()
             answer = await self._post_on_agents_clock(body)
@@ -73,7 +79,8 @@ class ChatConnection:
                 return answer
             if answer.cause is Cause.MALFORMED_REPLY:  # The time went into the model's own reply.
                 return answer
-            clock.refund(lost := time.monotonic() - began)
+            lost = time.monotonic() - began
+            clock.refund(lost)
             if answer.cause in (Cause.CONTEXT_FULL, Cause.REFUSED):
                 return answer
             faults.append(answer.description)
@@ -95,11 +102,13 @@ class ChatConnection:
         A slow model has used up its time and is graded, but a server that hangs gives no verdict. Only
         the reply tells them apart, so it is awaited a little longer, and then thrown away.
         """
-        began, posting = time.monotonic(), asyncio.create_task(self._post(body))
+        began = time.monotonic()
+        posting = asyncio.create_task(self._post(body))
         try:
             return await asyncio.shield(posting)
         except asyncio.CancelledError:
-            if (deadline := clock.current()) and deadline.expired():
+            deadline = clock.current()
+            if deadline and deadline.expired():
                 await asyncio.wait([posting], timeout=max(0, began + self._patience - time.monotonic()))
                 problem = f"no answer in {time.monotonic() - began:.0f} s"
                 if posting.done():
@@ -113,8 +122,11 @@ class ChatConnection:
             posting.cancel()
 
     async def _post(self, body: dict[str, Any]) -> dict[str, Any] | ChatFailure:
-        began, began_alone = time.monotonic(), not self._in_flight
-        self._sent = number = self._sent + 1
+        """Post once, within `model.timeout`. Every failure is returned, and none is raised."""
+        began = time.monotonic()
+        began_alone = self._in_flight == 0
+        self._sent += 1
+        number = self._sent
         self._in_flight += 1
         try:
             async with asyncio.timeout(self._settings.timeout):
@@ -129,6 +141,7 @@ class ChatConnection:
         if not isinstance(answer, ChatFailure):
             self._note_pace(time.monotonic() - began, body, answer)
         elif answer.cause is Cause.CACHE_FULL and began_alone and self._sent == number:
+            # No other request of ours shared the cache, so this one filled it by itself.
             return ChatFailure(Cause.CONTEXT_FULL, answer.description)
         return answer
 

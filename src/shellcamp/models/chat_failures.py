@@ -22,7 +22,7 @@ class Cause(Enum):
     """What went wrong, sorted by what the client does about it."""
 
     MALFORMED_REPLY = auto()
-    """The server could not parse what the model wrote. That is the model's slip."""
+    """The server could not parse what the model wrote. That is the model's format error."""
     CONTEXT_FULL = auto()
     CACHE_FULL = auto()
     """llama.cpp's cache is full. All running requests share it, so this one may not be to blame."""
@@ -35,6 +35,8 @@ class Cause(Enum):
 
 @dataclass(frozen=True)
 class ChatFailure:
+    """What a server answered in place of a chat completion, or that it did not answer."""
+
     cause: Cause
     description: str
     """One line for the user."""
@@ -47,6 +49,7 @@ class ChatFailure:
 
 
 def _any_of(*patterns: str) -> re.Pattern[str]:
+    """Compile a pattern that matches any of these, in any letter case."""
     return re.compile("|".join(patterns), re.I)
 
 
@@ -74,14 +77,19 @@ _NOT_THE_PROMPT = _any_of(
     r"deadline|time(d )?out|cancel|memory|\balloc|credit|quota",
     r"input should be",  # This is how pydantic refuses the value of any parameter.
 )
+"""Words which show that something other than the prompt was too long or too large."""
 _RATE_LIMIT = _any_of(r"rate[ _-]?limit|too many requests|throttl|tokens per (min|day)|resource_exhausted")
 _NO_CREDIT = _any_of(r"insufficient_quota")
 _FAILED_FINISH = _any_of(r"error|abort|cancel|fail|timeout|insufficient|overload|malformed|unexpected_tool")
+"""The finish reasons of a reply that the server broke off."""
 _WAIT_IN_WORDS = re.compile(
     r'(?:retryDelay": ?"|(?:try again|retry) (?:in|after) )((?:[\d.]+ ?(?:ms|[hms]))+)'
 )
+"""A wait that a message asks for, such as "try again in 1m30s"."""
 _SECONDS = {"h": 3600, "m": 60, "s": 1, "ms": 0.001}
-_PASSING_STATUSES = (408, 409, 425, 499)
+_TRANSIENT_STATUSES = (408, 409, 425, 499)
+"""The statuses below 500 after which the same request may succeed."""
+_MAX_ERROR_DEPTH = 8
 _WORDED_KEYS = ("code", "type", "error_type", "status", "param", "loc", "message", "msg", "raw")
 _NESTING_KEYS = ("error", "detail", "metadata")
 
@@ -109,6 +117,7 @@ def read_response(response: httpx.Response) -> dict[str, Any] | ChatFailure:
 
 
 def _failed_choice(response: httpx.Response, choice: dict[str, Any]) -> ChatFailure | None:
+    """Return the failure that a completion's choice reports, or None if the choice is a reply."""
     if error := choice.get("error"):
         return _failure(response, _status_in(error), [choice.get("native_finish_reason"), error])
     finish = f"{choice.get('finish_reason') or ''} {choice.get('native_finish_reason') or ''}".strip()
@@ -117,7 +126,8 @@ def _failed_choice(response: httpx.Response, choice: dict[str, Any]) -> ChatFail
     if "content_filter" in finish:
         return _failure(response, 400, f"the reply ended with finish_reason {finish}")
     message = choice.get("message")
-    if not isinstance(message, dict) or not any(message[key] for key in message.keys() - {"role"}):
+    is_empty = not isinstance(message, dict) or not any(message[key] for key in message.keys() - {"role"})
+    if is_empty:
         if _CONTEXT_FULL.search(finish):
             return _failure(response, 400, finish)
         if not finish:
@@ -126,7 +136,7 @@ def _failed_choice(response: httpx.Response, choice: dict[str, Any]) -> ChatFail
 
 
 def _status_in(error: object) -> int:
-    """The status that an error inside a 200 would have had by itself."""
+    """Return the status that an error inside a 200 would have had by itself."""
     match error:
         case {"code": int(code)} if 400 <= code < 600:
             return code
@@ -134,6 +144,7 @@ def _status_in(error: object) -> int:
 
 
 def _failure(response: httpx.Response, status: int, error: object) -> ChatFailure:
+    """Make the failure for an error that a response holds, in whatever shape the server gave it."""
     words = encodable(" ".join(_words_in(error)))
     retry_after = _retry_after(response)
     cause = _cause(status, words[:600])
@@ -148,6 +159,7 @@ def _failure(response: httpx.Response, status: int, error: object) -> ChatFailur
 
 
 def _cause(status: int, words: str) -> Cause:
+    """Sort a failure by its words, and then by its status. The order of the tests matters."""
     if status in (401, 402) or _NO_CREDIT.search(words):
         return Cause.REFUSED
     # This comes early, because the words may go on to quote anything that the model wrote.
@@ -161,19 +173,22 @@ def _cause(status: int, words: str) -> Cause:
         return Cause.CONTEXT_FULL
     if status == 429:
         return Cause.RATE_LIMIT
-    return Cause.OUTAGE if status >= 500 or status in _PASSING_STATUSES else Cause.REFUSED
+    if status >= 500 or status in _TRANSIENT_STATUSES:
+        return Cause.OUTAGE
+    return Cause.REFUSED
 
 
 def _words_in(error: object, depth: int = 0) -> list[str]:
-    """The messages and codes in an error, without the copy of the request that some servers add."""
+    """Return the messages and codes in an error, without the copy of the request that some servers add."""
     if isinstance(error, dict):
         error = [error.get(key) for key in (*_WORDED_KEYS, *_NESTING_KEYS)]
-    if isinstance(error, list) and depth < 8:
+    if isinstance(error, list) and depth < _MAX_ERROR_DEPTH:
         return [word for part in error for word in _words_in(part, depth + 1)]
     if not isinstance(error, str):
         return []
     with suppress(ValueError, RecursionError):  # A gateway quotes its provider's whole answer.
-        if isinstance(quoted := json.loads(error), dict | list):
+        quoted = json.loads(error)
+        if isinstance(quoted, dict | list):
             return _words_in(quoted, depth + 1)
     return [error]
 
@@ -195,6 +210,7 @@ def _retry_after(response: httpx.Response) -> float | None:
 
 
 def _date(text: str) -> datetime | None:
+    """Parse the date in an HTTP header, or return None if it is none."""
     try:
         date = parsedate_to_datetime(text)
     except (ValueError, OverflowError):

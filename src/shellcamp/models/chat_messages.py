@@ -10,7 +10,7 @@ import re
 from typing import Any
 
 from shellcamp.core.records import Message, Turn
-from shellcamp.models.recorder import ModelRequest
+from shellcamp.models.recorder import ModelRequest, same_calls
 from shellcamp.models.wire import REASONING_KEYS, encodable, message_to_wire, reply_from_wire
 
 SIGNATURE_KEYS = (
@@ -21,8 +21,10 @@ SIGNATURE_KEYS = (
     "provider_specific_fields",
     "thought_signature",
 )
+"""The keys under which servers give opaque data about their reasoning, which must go back to them."""
 _NO_ANSWER = "[no answer]"
 _TAG = re.compile(r"<(/?)(think|thinking|thought|seed:think)>|\[(/?)(THINK)\]")
+"""A tag that opens or closes a model's reasoning."""
 _FENCE_LINE = re.compile(r"^[ \t]*```", re.M)
 
 
@@ -34,14 +36,14 @@ def read_reply(wire: dict[str, Any], *, opened: bool) -> tuple[Message, dict[str
     wire = json.loads(encodable(json.dumps(wire, ensure_ascii=False)))
     reply = reply_from_wire(wire)
     fields = {key: wire[key] for key in (*REASONING_KEYS, *SIGNATURE_KEYS) if wire.get(key)}
-    signatures = [
-        {key: call[key] for key in SIGNATURE_KEYS if call.get(key)} for call in wire.get("tool_calls") or ()
-    ]
+    signatures = []
+    for call in wire.get("tool_calls") or ():
+        signatures.append({key: call[key] for key in SIGNATURE_KEYS if call.get(key)})
     thought, answer, finished = split_reasoning(reply.content, opened=opened and not reply.reasoning)
     if answer != (wire.get("content") or ""):
         fields["content"] = wire["content"]
     if answer != reply.content:
-        reasoning = "\n\n".join(filter(None, (reply.reasoning, thought)))
+        reasoning = "\n\n".join(text for text in (reply.reasoning, thought) if text)
         # A call that the server found in an unfinished thought is only a draft.
         calls = reply.tool_calls if finished else ()
         reply = Message(role="assistant", content=answer, reasoning=reasoning, tool_calls=calls)
@@ -53,86 +55,106 @@ def read_reply(wire: dict[str, Any], *, opened: bool) -> tuple[Message, dict[str
 def split_reasoning(text: str, *, opened: bool = False) -> tuple[str, str, bool]:
     """Return the reasoning that a server left in the text, the rest, and whether the reasoning ended.
 
-    A closing tag needs no opening one, which may be the end of the prompt. A tag in code is only text.
+    A closing tag needs no opening one, which may be the end of the prompt. An opening tag counts only at
+    the start of a line. A tag in code is only text.
     """
     thoughts: list[str] = []
-    answer, start, position = "", 0, 0
+    answer = ""
+    start = position = 0  # The text before `start` is sorted, and the next tag is sought from `position`.
     while tag := _TAG.search(text, position):
-        before, position = text[start : tag.start()], tag.end()
-        if tag[1] or tag[3]:
+        before = text[start : tag.start()]
+        position = tag.end()
+        if _is_closing(tag):
             if thoughts or (_ends_in_code(before) and not opened):
                 continue
             thoughts.append(before)
-        elif before.rpartition("\n")[2].strip() or _ends_in_code(before) or "<tool_call>" in before:
-            continue
         else:
+            is_within_line = bool(before.rpartition("\n")[2].strip())
+            if is_within_line or _ends_in_code(before) or "<tool_call>" in before:
+                continue
             answer += before
-            closing = f"{tag[0][0]}/{tag[0][1:]}"
-            thought, closed, _ = text[position:].partition(closing)
+            closing_tag = f"{tag[0][0]}/{tag[0][1:]}"
+            thought, closed, _ = text[position:].partition(closing_tag)
             thoughts.append(thought)
             if not closed:
                 return "\n\n".join(map(str.strip, thoughts)), answer.strip(), False
-            position += len(thought) + len(closing)
+            position += len(thought) + len(closing_tag)
         start = position
-    if not thoughts:
-        return (text.strip(), "", False) if opened else ("", text, True)
-    return "\n\n".join(map(str.strip, thoughts)), (answer + text[start:]).strip(), True
+    if thoughts:
+        return "\n\n".join(map(str.strip, thoughts)), (answer + text[start:]).strip(), True
+    if opened:
+        return text.strip(), "", False
+    return "", text, True
+
+
+def _is_closing(tag: re.Match[str]) -> bool:
+    """Tell whether a match of `_TAG` ends the reasoning."""
+    return tag[0].startswith(("</", "[/"))
 
 
 def _ends_in_code(text: str) -> bool:
     """Tell whether the text ends inside a fenced block, a span of code or a quotation."""
     line = text.rpartition("\n")[2]
-    in_block = len(_FENCE_LINE.findall(text)) % 2
-    in_span = line.replace("```", "").count("`") % 2 or line.replace('\\"', "").count('"') % 2
-    return bool(in_block or in_span or line.endswith(" '"))
+    in_block = len(_FENCE_LINE.findall(text)) % 2 == 1
+    in_span = line.replace("```", "").count("`") % 2 == 1
+    in_quotes = line.replace('\\"', "").count('"') % 2 == 1 or line.endswith(" '")
+    return in_block or in_span or in_quotes
 
 
 def shows_opened_thinking(wire: dict[str, Any]) -> bool:
     """Tell whether a reply closes a think block that the server's template must have opened."""
     content = wire.get("content")
-    tag = _TAG.search(content) if isinstance(content, str) else None
-    return bool(tag and (tag[1] or tag[3]) and not _ends_in_code(tag.string[: tag.start()]))
+    if not isinstance(content, str):
+        return False
+    tag = _TAG.search(content)
+    return tag is not None and _is_closing(tag) and not _ends_in_code(content[: tag.start()])
 
 
 def history_to_wire(request: ModelRequest, *, keep_thinking: bool) -> list[dict[str, Any]]:
     """Return the request's messages, with each reply of this server as it came."""
     # The turns on the path come first, so that replies that read alike keep their own signatures.
     unmatched = [*request.path, *request.recorded]
-    history, unreadable = [], set[str | None]()
+    history = []
+    malformed_ids: set[str] = set()
     for message in request.messages:
         if message.role == "assistant":
-            turn = next((turn for turn in unmatched if _same_reply(turn.reply, message)), None)
-            if turn:
-                unmatched.remove(turn)
-            unreadable = {call.id for call in message.tool_calls if not call.name}
+            turn = _take_turn_of(message, unmatched)
+            malformed_ids = {call.id for call in message.tool_calls if not call.name}
             history.append(_reply_to_wire(message, turn, keep_thinking))
-        elif message.role == "tool" and message.tool_call_id in unreadable:
+        elif message.role == "tool" and message.tool_call_id in malformed_ids:
+            # The call is not sent back, so its result cannot be a tool's message.
             history.append({"role": "user", "content": message.content})
         else:
             history.append(message_to_wire(message))
     return history
 
 
-def _same_reply(recorded: Message, sent: Message) -> bool:
-    calls = [[(call.name, call.arguments) for call in reply.tool_calls] for reply in (recorded, sent)]
-    return recorded.content.strip() == sent.content.strip() and calls[0] == calls[1]
+def _take_turn_of(reply: Message, turns: list[Turn]) -> Turn | None:
+    """Remove from `turns` the first whose reply has this text and these calls, and return it."""
+    for index, turn in enumerate(turns):
+        if turn.reply.content.strip() == reply.content.strip() and same_calls(turn.reply, reply):
+            return turns.pop(index)
+    return None
 
 
 def _reply_to_wire(message: Message, turn: Turn | None, keep_thinking: bool) -> dict[str, Any]:
+    """Write a reply for the history. `turn` is where it was recorded, or None if the agent made it up."""
     fields = dict(turn.server_fields) if turn else {}
     # An agent that drops a reply's reasoning means to. Signatures go back all the same.
-    if not keep_thinking or (turn and turn.reply.reasoning and not message.reasoning):
+    agent_dropped_reasoning = turn and turn.reply.reasoning and not message.reasoning
+    if not keep_thinking or agent_dropped_reasoning:
         fields = {key: value for key, value in fields.items() if key not in (*REASONING_KEYS, "content")}
     wire = message_to_wire(message)
-    if turn or not keep_thinking:
+    if turn or not keep_thinking:  # A recorded reply has its reasoning in `fields`, as the server wrote it.
         wire.pop("reasoning_content", None)
     signatures = fields.pop("tool_calls", ())
     for call, signature in zip(wire.get("tool_calls", ()), signatures, strict=False):
-        call |= signature
+        call.update(signature)
     wire |= fields
     # Servers refuse a call without a name, and a message without content.
-    if calls := [call for call in wire.pop("tool_calls", ()) if call["function"]["name"]]:
-        wire["tool_calls"] = calls
+    named_calls = [call for call in wire.pop("tool_calls", ()) if call["function"]["name"]]
+    if named_calls:
+        wire["tool_calls"] = named_calls
     elif not str(wire["content"] or "").strip():
         wire["content"] = "\n".join(str(call.arguments) for call in message.tool_calls).strip() or _NO_ANSWER
     return wire

@@ -1,4 +1,4 @@
-"""The parameters of a chat request, and what to send instead when a model refuses one."""
+"""Write the parameters of a chat request, and find what to send instead when a model refuses one."""
 
 import re
 from collections.abc import Mapping
@@ -11,12 +11,20 @@ from shellcamp.models.wire import REASONING_KEYS
 from shellcamp.recipe import ModelSettings
 
 WHOLE_DISTRIBUTION = {"top_k": -1, "min_p": 0, "repetition_penalty": 1}
-"""llama.cpp and vLLM narrow the sampling by default, which the local sampler never does."""
+"""The parameters that keep llama.cpp and vLLM from narrowing the sampling, as they do by default.
+
+The local sampler never narrows it in these ways.
+"""
 _LIMITS = ("max_tokens", "max_completion_tokens")
+"""The two names of the limit on a reply's tokens."""
 _MESSAGE_KEYS = (*REASONING_KEYS, *SIGNATURE_KEYS)
 _EMPTY_CONTENT = "the empty content beside a call"
-"""Some templates fail on null there, and some hosted services refuse an empty string."""
+"""The name of the adjustment that sends null for empty content.
+
+Some templates fail on null there, and some hosted services refuse an empty string.
+"""
 _OPTIONAL = ("top_p", "temperature", "seed", "stop", "chat_template_kwargs", "reasoning_effort")
+"""The parameters that may be left out, in the order in which they are given up."""
 _OTHER_NAMES = {
     "chat_template_kwargs": "enable_thinking",
     "reasoning_effort": r"reasoning(?!_)|thinking",
@@ -24,6 +32,7 @@ _OTHER_NAMES = {
     "stop": "stop_?sequences",
     "top_p": "topP|top-p",
 }
+"""Patterns for what servers' messages also call each parameter."""
 _REFUSAL = re.compile(
     r"support|unknown|unrecogni[sz]ed|unexpected|invalid|permit|allow|forbid|deprecat|cannot|can't|must"
     r"|should|only|mandatory",
@@ -33,6 +42,7 @@ _HIGHEST_LIMIT = re.compile(
     r"(?:at most (?=\d+ (?:completion|output))"
     r"|max_\w*tokens.{0,60}?(?:\d+ > |less than or equal to `?|\[1, ))(\d+)"
 )
+"""The highest limit on tokens that a refusal says the model takes."""
 _TOOLS_REFUSED = re.compile(
     r"enable-auto-tool-choice|tools param requires|no endpoints found that support tool"
     r"|(not support|unsupported( parameter)?|unknown (name|field|parameter)):? "
@@ -48,9 +58,12 @@ class Adjustment:
 
     name: str
     new_name: str = ""
+    """The name to send the parameter under, if it is renamed."""
     highest: int = 0
+    """The most that the parameter may be, if it is lowered."""
 
     def apply(self, body: dict[str, Any]) -> None:
+        """Change the body of a request in place."""
         if self.name in _MESSAGE_KEYS:
             body["messages"] = [_without(message, self.name) for message in body["messages"]]
         elif self.name == _EMPTY_CONTENT:
@@ -66,6 +79,7 @@ class Adjustment:
                 body[self.name] = min(value, self.highest)
 
     def __str__(self) -> str:
+        """Describe the change, for the rollout's notes."""
         if self.new_name:
             return f"the server refused {self.name}, which was sent as {self.new_name}"
         if self.highest:
@@ -83,29 +97,32 @@ def parameters(request: ModelRequest, settings: ModelSettings, defaults: Mapping
     if settings.thinking is False:  # Ollama and the hosted services read only this one.
         body["reasoning_effort"] = "none"
     for name, value in settings.extra_body.items():
-        both_tables = isinstance(value, dict) and isinstance(body.get(name), dict)
-        body[name] = body[name] | value if both_tables else value
+        if isinstance(value, dict) and isinstance(body.get(name), dict):
+            body[name] = body[name] | value
+        else:
+            body[name] = value
     return body
 
 
 def adjustment_for(words: str, body: dict[str, Any], settings: ModelSettings) -> Adjustment | None:
     """Find the change to `body` that a server's refusal calls for. The user's `extra_body` never changes."""
-    limit = next((name for name in _LIMITS if name in body), "")
-    if limit and (highest := _HIGHEST_LIMIT.search(words)) and 0 < int(highest[1]) < body[limit]:
+    limit = "max_tokens" if "max_tokens" in body else "max_completion_tokens"
+    highest = _HIGHEST_LIMIT.search(words)
+    if highest and limit in body and 0 < int(highest[1]) < body[limit]:
         return Adjustment(limit, highest=int(highest[1]))
     if re.search(r"empty|blank", words, re.I) and any(map(_has_empty_content, body["messages"])):
         return Adjustment(_EMPTY_CONTENT)
     if not _REFUSAL.search(words):
         return None
     for key in _MESSAGE_KEYS:
-        if _names(words, key) and any(message != _without(message, key) for message in body["messages"]):
+        if _mentions(words, key) and any(message != _without(message, key) for message in body["messages"]):
             return Adjustment(key)
-    if limit == "max_tokens" and _names(words, limit):
+    if limit == "max_tokens" and _mentions(words, limit):
         return Adjustment(limit, new_name="max_completion_tokens")
     named = [
         name
         for name in (*_OPTIONAL, *WHOLE_DISTRIBUTION)
-        if name in body and name not in settings.extra_body and _names(words, name)
+        if name in body and name not in settings.extra_body and _mentions(words, name)
     ]
     if named[:2] == ["top_p", "temperature"] and body["top_p"] != 1 and body["temperature"] == 1:
         return Adjustment("temperature")  # The model takes only one of them, and this one does nothing.
@@ -128,15 +145,18 @@ def without_limit(words: str, body: dict[str, Any]) -> dict[str, Any] | None:
     return rest if counts_reply and rest != body else None
 
 
-def _names(words: str, name: str) -> bool:
+def _mentions(words: str, name: str) -> bool:
+    """Tell whether a server's message names a parameter, by any of its names."""
     return bool(re.search(rf"\b({name}|{_OTHER_NAMES.get(name, name)})\b", words, re.I))
 
 
 def _has_empty_content(message: dict[str, Any]) -> bool:
+    """Tell whether a message has tool calls and an empty string for content."""
     return message["content"] == "" and "tool_calls" in message
 
 
 def _without(message: dict[str, Any], key: str) -> dict[str, Any]:
+    """Return a copy of a message without a key, which is also taken out of its calls."""
     rest = {name: value for name, value in message.items() if name != key}
     if "tool_calls" in rest:
         rest["tool_calls"] = [_without(call, key) for call in rest["tool_calls"]]

@@ -1,4 +1,4 @@
-"""Tools for a model whose template has none: they, their calls and their results become plain text."""
+"""Offer tools to a model whose template has none: the tools, their calls and their results become text."""
 
 import json
 from collections.abc import Sequence
@@ -11,28 +11,35 @@ _HOW = (
 )
 
 
-def as_text(messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[Message, ...]:
+def tools_as_text(messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[Message, ...]:
+    """Rewrite a conversation so that it has no tool calls and no messages of the role "tool".
+
+    The tools are listed in the first message, and their results become messages of the user.
+    """
     plain: list[Message] = []
     after_result = False
     for message in messages:
         if message.role == "tool" or (after_result and message.role == "user"):
             text = f"Result:\n{message.content}" if message.role == "tool" else message.content
-            # Joined, since some templates refuse two user messages in a row.
-            text = f"{plain.pop().content}\n\n{text}" if after_result else text
+            if after_result:  # Some templates refuse two user messages in a row.
+                text = f"{plain.pop().content}\n\n{text}"
             plain.append(Message(role="user", content=text))
         elif message.tool_calls:
-            text = "\n".join(filter(None, (message.content, *map(_written, message.tool_calls))))
-            plain.append(message.model_copy(update={"content": text, "tool_calls": ()}))
+            lines = [message.content] if message.content else []
+            lines += [_call_as_text(call) for call in message.tool_calls]
+            plain.append(message.model_copy(update={"content": "\n".join(lines), "tool_calls": ()}))
         else:
             plain.append(message)
         after_result = message.role == "tool"
-    if tools and plain:  # Not in a system message of its own, which some templates refuse too.
-        how, first = _HOW.format(tools="\n".join(tool.model_dump_json() for tool in tools)), plain[0]
+    if tools and plain:  # The list gets no system message of its own, which some templates refuse too.
+        how = _HOW.format(tools="\n".join(tool.model_dump_json() for tool in tools))
+        first = plain[0]
         parts = (first.content, how) if first.role == "system" else (how, first.content)
         plain[0] = first.model_copy(update={"content": "\n\n".join(parts)})
     return tuple(plain)
 
 
-def _written(call: ToolCall) -> str:
+def _call_as_text(call: ToolCall) -> str:
+    """Write a call in its tags. One that could not be read stays as the model wrote it."""
     body = json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False)
     return f"<tool_call>{body if call.name else call.arguments}</tool_call>"

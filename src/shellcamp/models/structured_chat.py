@@ -1,7 +1,9 @@
-"""Ask a chat server for a checked object, under a token budget.
+"""Ask a chat server for a checked JSON object, under a budget of tokens.
 
-`NoAnswer` is about one question, and `BudgetSpent` about the run, which a larger budget resumes.
-`ModelError` means a dead or refusing server: let it end the run, for it is no verdict on a task.
+The model is shown the object's schema. A reply that does not fit goes back to it with the reason.
+
+`NoAnswer` is about one question, and `BudgetSpent` about the run, which a larger budget resumes. `ModelError`
+means a dead or refusing server: let it end the run, for it is no verdict on a task.
 """
 
 import copy
@@ -23,11 +25,14 @@ from shellcamp.models.wire import encodable
 from shellcamp.recipe import ModelSettings, Recipe, SamplingSettings
 
 TRIES = 3
+"""How many replies the model may give to one question."""
 REPLY_TOKENS = 8192
+"""The limit on a reply, unless the recipe sets one."""
 _ECHOED_CHARACTERS = 4000
 _FILTERED = re.compile(
     r"HTTP [24]\d\d .*(content[_ ](filter|policy|management)|invalid_prompt|flagged)", re.I | re.S
 )
+"""How servers say that their content filter has refused a request."""
 _ANSWER = "Reply with exactly one JSON object, and quote no other. It must fit this JSON Schema:\n{schema}"
 _AGAIN = (
     "That reply cannot be used: {problem}.\n"
@@ -61,12 +66,12 @@ def uses_model(recipe: Recipe, *, named: bool, budget: int | None = None) -> boo
 
 
 def seal(parts: Mapping[str, str]) -> str:
-    """A word that none of `parts` can hold, since it is their hash."""
+    """Return a word that none of `parts` can hold, since it is their hash."""
     return hashlib.sha256(json.dumps(list(parts.items())).encode()).hexdigest()[:16]
 
 
 def quoted(parts: Mapping[str, str]) -> str:
-    """Text that others wrote, by its titles, in blocks that it cannot close."""
+    """Quote untrusted texts for a prompt, each under its title, in blocks that the text cannot close."""
     mark = seal(parts)
     blocks = [
         f"<<<{mark} {json.dumps(title, ensure_ascii=False)}\n{text}\n{mark}>>>"
@@ -76,7 +81,10 @@ def quoted(parts: Mapping[str, str]) -> str:
 
 
 class StructuredChat:
-    """Use it as `async with StructuredChat(...) as writer`. It can also be an agent's `Responder`."""
+    """A model on a chat server that is asked for objects. It can also be an agent's `Responder`.
+
+    Use it as `async with StructuredChat(...) as chat`, which closes its connections.
+    """
 
     native_tools = True
 
@@ -85,8 +93,10 @@ class StructuredChat:
     ) -> None:
         if not (model.name and model.base_url):
             raise InputError("this needs a model on a chat server; give both --model and --base-url")
-        self.name, self.budget = model.name, budget or Budget()
-        self._seed, self._sampling = seed, sampling
+        self.name = model.name
+        self.budget = budget or Budget()
+        self._seed = seed
+        self._sampling = sampling
         if "max_tokens" not in sampling.model_fields_set:  # The default suits an agent's turn.
             self._sampling = sampling.model_copy(update={"max_tokens": REPLY_TOKENS})
         self._server = ChatResponder(model, native_tools=True)
@@ -98,7 +108,7 @@ class StructuredChat:
         await self._server.close()
 
     def with_budget(self, budget: Budget) -> Self:
-        """The same connections, with tokens counted apart."""
+        """Return a copy that shares the connections, and counts its tokens in another budget."""
         other = copy.copy(self)
         other.budget = budget
         return other
@@ -112,7 +122,11 @@ class StructuredChat:
         check: Callable[[T], object] | None = None,
         seed: object = 0,
     ) -> T:
-        """`rules` is the system prompt. `check` may raise ValueError, whose words go back to the model."""
+        """Ask the question, and return the answer as a `shape`. Raise NoAnswer if no reply can be used.
+
+        `rules` is the system prompt. `check` may refuse an answer with a ValueError, whose message goes back
+        to the model. Another `seed` draws another answer to the same question.
+        """
         schema = json.dumps(shape.model_json_schema(), separators=(",", ":"))
         opening = (
             Message(role="system", content=f"{rules}\n\n{_ANSWER.format(schema=schema)}"),
@@ -120,15 +134,22 @@ class StructuredChat:
         )
         messages: tuple[Message, ...] = opening
         for tried in range(TRIES):
-            drawn = derive_seed(self._seed, seed, opening[1].content, tried)
+            request = ModelRequest(
+                messages=messages,
+                tools=(),
+                path=(),
+                added=messages,
+                sampling=self._sampling,
+                seed=derive_seed(self._seed, seed, opening[1].content, tried),
+            )
             try:
-                turn = await self.respond(ModelRequest(messages, (), (), messages, self._sampling, drawn))
+                turn = await self.respond(request)
             except LimitReached as error:
                 raise NoAnswer(
                     f"the question does not fit the context of {self.name}; lower sampling.max_tokens"
                 ) from error
             try:
-                if turn.truncated:  # An object in it may be a draft.
+                if turn.truncated:  # An object in such a reply may be a draft.
                     raise ValueError("it was cut off at the limit on tokens, so it has to be shorter")
                 answer = read_answer(turn.reply.content, shape)
                 if check:

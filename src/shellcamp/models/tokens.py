@@ -1,4 +1,9 @@
-"""Replies from a renderer and a sampler. Old turns keep the very ids that were sampled."""
+"""Get replies from a renderer and a sampler, with the token ids that RL trains on.
+
+Earlier turns keep the very ids that were sampled: a prompt is the ids of the turns that it continues,
+followed by those of the new messages. Only where the renderer cannot append is the conversation rendered
+again, and that turn starts a new root.
+"""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -7,13 +12,15 @@ from typing import Protocol
 from shellcamp.core.errors import LimitReached, ShellcampError
 from shellcamp.core.protocols import Renderer
 from shellcamp.core.records import Message, Sample, Tool, Turn
-from shellcamp.models.prompted_tools import as_text
+from shellcamp.models.prompted_tools import tools_as_text
 from shellcamp.models.recorder import ModelRequest, Unrenderable
-from shellcamp.models.replies import before_stop, parse_reply
+from shellcamp.models.replies import before_stop, opens_thinking, parse_reply
 from shellcamp.recipe import SamplingSettings
 
 
 class Sampler(Protocol):
+    """Draws the tokens of replies from a model's weights, in this process or on a server."""
+
     async def sample(
         self,
         prompt: Sequence[int],
@@ -24,20 +31,25 @@ class Sampler(Protocol):
         rollout: int = 0,
         enough: Callable[[Sequence[int]], bool] | None = None,
     ) -> Sample:
-        """`rollout` is the same for all turns of one rollout, which may then share a server's cache.
+        """Draw tokens after `prompt`, until one of the `stop` ids or `settings.max_tokens` is reached.
 
-        It may end early, at any point after `enough` holds for the ids so far.
+        `rollout` is the same for all turns of one rollout, which may then share a server's cache. Sampling
+        may end early, at any point after `enough` holds for the ids so far.
         """
 
 
 class TokenResponder:
+    """A `Responder` that samples from a model whose prompt and reply may have `context` tokens together."""
+
     def __init__(self, renderer: Renderer, sampler: Sampler, context: int) -> None:
-        self._renderer, self._sampler, self.context = renderer, sampler, context
+        self._renderer = renderer
+        self._sampler = sampler
+        self.context = context
         self.native_tools = renderer.native_tools
 
     async def respond(self, request: ModelRequest) -> Turn:
         try:
-            earlier, added = _prompt(self._renderer, request)
+            earlier, added = _prompt_ids(self._renderer, request)
         except ShellcampError:
             raise
         except Exception as error:  # Templates raise what they like.
@@ -46,16 +58,15 @@ class TokenResponder:
         room = self.context - len(prompt)
         if room <= 0:
             raise LimitReached("context")
-        settings = request.sampling
-        if room < settings.max_tokens:
-            settings = settings.model_copy(update={"max_tokens": room})
-        stop = self._renderer.stop_ids
-        stops = StopSequences(self._renderer, prompt, request.stop)
-        early = {"enough": stops.reached} if request.stop else {}
+        if room < request.sampling.max_tokens:
+            request = request.with_max_tokens(room)
+        stop_ids = self._renderer.stop_ids
+        sequences = StopSequences(self._renderer, prompt, request.stop)
+        early_end = {"enough": sequences.reached} if request.stop else {}
         sample = await self._sampler.sample(
-            prompt, settings, stop=stop, seed=request.seed, rollout=request.rollout, **early
+            prompt, request.sampling, stop=stop_ids, seed=request.seed, rollout=request.rollout, **early_end
         )
-        sample, reply, stopped_at = stops.cut(sample, request.tools)
+        sample, reply, stopped_at = sequences.cut(sample, request.tools)
         return Turn(
             messages=() if earlier else request.messages,
             reply=reply,
@@ -67,22 +78,26 @@ class TokenResponder:
             switches=sample.switches,
             prompt_tokens=len(prompt),
             tokens=len(sample.ids),
-            truncated=not stopped_at and sample.ids[-1] not in stop,
+            truncated=not stopped_at and sample.ids[-1] not in stop_ids,
         )
 
 
 class ReplayResponder:
-    """Gives set replies through the same rendering, so demonstrations have a rollout's prompts."""
+    """A `Responder` that gives prepared replies, so that a demonstration has the prompts of a real rollout.
+
+    When the replies have run out, the agent is stopped as if it had no turns left.
+    """
 
     def __init__(self, renderer: Renderer, replies: Sequence[Message]) -> None:
-        self._renderer, self._replies = renderer, iter(replies)
+        self._renderer = renderer
+        self._replies = iter(replies)
         self.native_tools = renderer.native_tools
 
     async def respond(self, request: ModelRequest) -> Turn:
         reply = next(self._replies, None)
         if reply is None:
             raise LimitReached("max_turns")
-        earlier, added = _prompt(self._renderer, request)
+        earlier, added = _prompt_ids(self._renderer, request)
         ids = self._renderer.write(earlier + added, reply)
         return Turn(
             messages=() if earlier else request.messages,
@@ -94,49 +109,73 @@ class ReplayResponder:
         )
 
 
-def _prompt(renderer: Renderer, request: ModelRequest) -> tuple[list[int], list[int]]:
-    """The ids of the earlier turns, and those to add."""
-    messages, new, tools = request.messages, request.added, request.tools
+def _prompt_ids(renderer: Renderer, request: ModelRequest) -> tuple[list[int], list[int]]:
+    """Return the prompt in two parts: the ids of the earlier turns, and the ids that this turn adds.
+
+    The first part is empty if the whole conversation had to be rendered.
+    """
+    messages, new_messages, tools = request.messages, request.added, request.tools
     if not renderer.native_tools:
-        messages, new, tools = as_text(messages, tools), as_text(new, ()), ()
-    if request.path and (added := renderer.extend(request.path[-1].sampled_ids, new)) is not None:
-        return [token for turn in request.path for token in turn.prompt_ids + turn.sampled_ids], added
+        messages = tools_as_text(messages, tools)
+        new_messages = tools_as_text(new_messages, ())
+        tools = ()
+    if request.path:
+        added = renderer.extend(request.path[-1].sampled_ids, new_messages)
+        if added is not None:
+            earlier: list[int] = []
+            for turn in request.path:
+                earlier += turn.prompt_ids + turn.sampled_ids
+            return earlier, added
     return [], renderer.render(messages, tools)
 
 
 class StopSequences:
-    """For one reply. Reasoning may mention a sequence without ending it."""
+    """Finds an agent's stop sequences in one reply. Reasoning may mention one without ending the reply.
+
+    A stop sequence only shortens the reply, so the tokens that are kept have the right log-probs.
+    """
 
     def __init__(self, renderer: Renderer, prompt: Sequence[int], stops: Sequence[str]) -> None:
-        self._renderer, self._prompt, self._stops = renderer, prompt, stops
-        self._thinking = bool(stops) and renderer.decode(prompt[-8:]).rstrip().endswith("<think>")
+        self._renderer = renderer
+        self._prompt = prompt
+        self._stops = stops
+        self._thinking = bool(stops) and opens_thinking(renderer.decode, prompt)
 
-    def _split(self, ids: Sequence[int]) -> tuple[str, str]:
-        """The reasoning with its tags, and the answer."""
+    def reached(self, ids: Sequence[int]) -> bool:
+        """Tell whether the reply so far holds a stop sequence."""
+        if not self._stops:
+            return False
+        _, answer = self._split_reasoning(ids)
+        _, stop = before_stop(answer, self._stops)
+        return bool(stop)
+
+    def cut(self, sample: Sample, tools: Sequence[Tool]) -> tuple[Sample, Message, str]:
+        """Return the sample up to the token that completes a stop sequence, its reply, and that sequence.
+
+        A sample without a stop sequence is returned whole, with an empty string.
+        """
+        ids = sample.ids
+        if not self.reached(ids):
+            return sample, self._renderer.parse(self._prompt, ids, tools), ""
+        # Binary search finds the shortest prefix that holds a stop sequence.
+        length = 1 + bisect_left(range(1, len(ids)), True, key=lambda end: self.reached(ids[:end]))
+        switches = tuple((index, version) for index, version in sample.switches if index < length)
+        oldest = sample.versions[0]
+        newest = switches[-1][1] if switches else oldest
+        kept = Sample(
+            ids=ids[:length], logprobs=sample.logprobs[:length], versions=(oldest, newest), switches=switches
+        )
+        reasoning, answer = self._split_reasoning(kept.ids)
+        answer, stop = before_stop(answer, self._stops)
+        reply = parse_reply(reasoning + answer, tools, thinking=self._thinking)
+        if reply.content and not reply.tool_calls:
+            # White space at the end is kept, since the client may put the sequence back after it.
+            reply = reply.model_copy(update={"content": answer.lstrip()})
+        return kept, reply, stop
+
+    def _split_reasoning(self, ids: Sequence[int]) -> tuple[str, str]:
+        """Return the text of the reasoning with its tags, and that of the answer."""
         text = self._renderer.decode(ids[:-1] if ids[-1] in self._renderer.stop_ids else ids)
         thinks = self._thinking or text.lstrip().startswith("<think>")
         answer = text.partition("</think>")[2].lstrip() if thinks else text
         return text[: len(text) - len(answer)], answer
-
-    def reached(self, ids: Sequence[int]) -> bool:
-        return bool(self._stops and before_stop(self._split(ids)[1], self._stops)[1])
-
-    def cut(self, sample: Sample, tools: Sequence[Tool]) -> tuple[Sample, Message, str]:
-        """The sample up to the token that completes a sequence, its reply, and that sequence."""
-        ids = sample.ids
-        if not self.reached(ids):
-            return sample, self._renderer.parse(self._prompt, ids, tools), ""
-        count = 1 + bisect_left(range(1, len(ids)), True, key=lambda n: self.reached(ids[:n]))
-        switches = tuple(each for each in sample.switches if each[0] < count)
-        kept = Sample(
-            ids=ids[:count],
-            logprobs=sample.logprobs[:count],
-            versions=(sample.versions[0], switches[-1][1] if switches else sample.versions[0]),
-            switches=switches,
-        )
-        reasoning, answer = self._split(kept.ids)
-        answer, stop = before_stop(answer, self._stops)
-        reply = parse_reply(reasoning + answer, tools, thinking=self._thinking)
-        if reply.content and not reply.tool_calls:  # The client may put the sequence back after it.
-            reply = reply.model_copy(update={"content": answer.lstrip()})
-        return kept, reply, stop

@@ -1,4 +1,4 @@
-"""Whether earlier reasoning stays in the context: one rule, whatever a template would do."""
+"""Decide whether earlier reasoning stays in the context, by one rule, whatever a template would do."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -8,36 +8,44 @@ from shellcamp.core.records import Message, Tool
 
 
 class ReasoningRetention:
-    """A Renderer that keeps the reasoning of all earlier turns, or of none."""
+    """A `Renderer` that wraps another, and keeps the reasoning of all earlier turns or of none."""
 
     def __init__(self, renderer: Renderer, *, keep: bool) -> None:
-        self._renderer, self._keep = renderer, keep
-        self.native_tools, self.stop_ids = renderer.native_tools, renderer.stop_ids
-        self._opening = renderer.render([Message(role="user", content="?")], ())
+        self._renderer = renderer
+        self._keep = keep
+        self.native_tools = renderer.native_tools
+        self.stop_ids = renderer.stop_ids
+        self._short_prompt = renderer.render([Message(role="user", content="?")], ())
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool]) -> list[int]:
         if not self._keep:
             messages = [message.model_copy(update={"reasoning": ""}) for message in messages]
-        elif any(message.reasoning for message in messages) and (ids := self._turn_by_turn(messages, tools)):
-            return ids
+        elif any(message.reasoning for message in messages):
+            ids = self._render_turn_by_turn(messages, tools)
+            if ids:
+                return ids
         return self._renderer.render(messages, tools)
 
-    def _turn_by_turn(self, messages: Sequence[Message], tools: Sequence[Tool]) -> list[int] | None:
-        """Given all at once, a template drops the reasoning before the last user message."""
+    def _render_turn_by_turn(self, messages: Sequence[Message], tools: Sequence[Tool]) -> list[int] | None:
+        """Render a conversation as a rollout would have built it up, or return None if that cannot be done.
+
+        Given all messages at once, a template drops the reasoning before the last user message.
+        """
         replies = [index for index, message in enumerate(messages) if message.role == "assistant"]
-        if not replies or not replies[0]:
+        if not replies or replies[0] == 0:
             return None
         ids = self._renderer.render(messages[: replies[0]], tools)
         for index, end in pairwise([*replies, len(messages)]):
             written = self._renderer.write(ids, messages[index])
-            if (added := self._renderer.extend(written, messages[index + 1 : end])) is None:
+            added = self._renderer.extend(written, messages[index + 1 : end])
+            if added is None:
                 return None
             ids += written + added
         return ids
 
     def extend(self, reply_ids: Sequence[int], messages: Sequence[Message]) -> list[int] | None:
-        if not self._keep and self.parse(self._opening, reply_ids, ()).reasoning:
-            return None
+        if not self._keep and self.parse(self._short_prompt, reply_ids, ()).reasoning:
+            return None  # The reply's ids hold reasoning, which must leave the context.
         return self._renderer.extend(reply_ids, messages)
 
     def parse(self, prompt: Sequence[int], reply_ids: Sequence[int], tools: Sequence[Tool]) -> Message:
