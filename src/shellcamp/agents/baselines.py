@@ -1,16 +1,20 @@
-"""Agents without a model, which check tasks: a sound one passes with the first and fails with the second."""
+"""The agents without a model, which check tasks: a sound task passes with `oracle` and fails with `nop`."""
 
 from shellcamp.agents.spec import AgentSpec
 from shellcamp.core.protocols import Environment, Model
 
 
 class OracleAgent:
+    """An `Agent` that applies the task's reference solution."""
+
     async def run(self, environment: Environment, model: Model) -> str:
         result = await environment.solve()
         return "submitted" if result.exit_code == 0 else "solution_failed"
 
 
 class NopAgent:
+    """An `Agent` that hands in without doing anything."""
+
     async def run(self, environment: Environment, model: Model) -> str:
         return "submitted"
 

@@ -23,6 +23,8 @@ _HOW_TO_ANSWER = (
 )
 _HOW_TOOLS = "In each reply, call the bash tool with a command."
 _HOW_FENCED = "In each reply, write exactly one ```bash code block, which is run."
+_NEEDS_SHELL = re.compile(r"""["'`]|\$[A-Za-z_({]""")
+"""A quote, a variable or a substitution, which the shell has to expand."""
 
 
 class Submitter:
@@ -30,7 +32,9 @@ class Submitter:
 
     def __init__(self, call: ToolCaller, submit: str, *, wants_answer: bool) -> None:
         """`call` uses one of the environment's tools. `submit` is the line that submits."""
-        self._call, self._submit, self._wants_answer = call, submit, wants_answer
+        self._call = call
+        self._submit = submit
+        self._wants_answer = wants_answer
         self._last_output = ""
 
     async def run(self, command: str) -> tuple[Result, bool]:
@@ -53,6 +57,8 @@ class Submitter:
 
 
 class _BashRules(ShellRules):
+    """The `ShellRules` of the bash agent."""
+
     def __init__(self, settings: AgentSettings, environment: Environment, *, native: bool) -> None:
         super().__init__(settings, environment, native=native)
         self._how = _HOW_TOOLS if native else _HOW_FENCED
@@ -82,7 +88,7 @@ class _BashRules(ShellRules):
 
 
 class BashAgent(ShellAgent):
-    """Runs each command in one live shell. Only a command's last line can submit."""
+    """The shell agent that runs each command in one live shell. Only a command's last line can submit."""
 
     rules = _BashRules
 
@@ -93,7 +99,10 @@ BASH = AgentSpec(
 
 
 def split_submit(command: str, submit: str) -> tuple[str, bool]:
-    """Only the command can submit. Output cannot, or printing a file could end the episode."""
+    """Take a last line that submits off a command. Return what is left, and whether there was such a line.
+
+    Only the command can submit. Output cannot, or printing a file could end the episode.
+    """
     script, _, last = command.rstrip().rpartition("\n")
     return (script, True) if last.strip() == submit else (command, False)
 
@@ -114,7 +123,7 @@ async def read_answer(given: str, last_output: str, run: Callable[[str], Awaitab
     """
     if not given:
         return last_output
-    if not re.search(r"""["'`]|\$[A-Za-z_({]""", given):
+    if not _NEEDS_SHELL.search(given):
         return given
     result = await run(f"builtin echo {given}")
     return given if result.exit_code else result.output

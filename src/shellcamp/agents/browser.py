@@ -28,29 +28,32 @@ _ID = r""" *['"]?([A-Za-z0-9]+)['"]? *"""
 _ACTION = re.compile(
     rf"\b(click|dblclick|hover|focus|clear)\({_ID}\)|\b(fill|select_option)\({_ID}, *({_QUOTED}) *\)"
 )
+"""An action on an element's id, or one on an id and a text."""
 _NODE = re.compile(rf"(?:\t*\[(\w+)\] |\t+|(?=RootWebArea))([\w-]+)(?: ({_QUOTED}))?((?: value=|, ).*)?")
+"""A line of the tree: an element's id, its role, its quoted name, and its further properties."""
 _STATE = re.compile(rf" value={_QUOTED}|, (?:checked='true'|(?:selected|expanded|disabled)=True)")
+"""The properties that show an element's state, which are all that the model is shown."""
 _REPEATS = ("RootWebArea", "InlineTextBox")
+"""The roles whose text also stands elsewhere."""
 _LAYOUT = ("LabelText", "MenuListPopup", "dialog", "list", "paragraph", "tablist", "tabpanel")
+"""The roles that only group other elements."""
 
 
 class BrowserAgent:
+    """An `Agent` for a BrowserGym server. It is made for small models, with short pages and few actions."""
+
     def __init__(self, settings: AgentSettings) -> None:
         self._settings = settings
 
     async def run(self, environment: Environment, model: Model) -> str:
-        step = next((tool.parameters for tool in environment.tools if tool.name == STEP), {})
-        if "action_str" not in step.get("properties", ()):  # Or each action would fail, and score 0.
-            raise InputError(
-                "the agent 'browser' needs a BrowserGym server, and this one takes no action_str; "
-                "correct the URL, or use --agent tools"
-            )
-        settings, slips = self._settings, 0
+        _check_browsergym(environment)
+        settings = self._settings
         system = _SYSTEM if settings.system is None else settings.system
         messages = [Message(role="system", content=system)] if system else []
         messages += [*_EXAMPLE, Message(role="user", content=shorten(environment.instruction))]
-        while slips < settings.max_format_errors:
-            messages.append(reply := await model.reply(messages, ()))
+        format_errors = 0
+        while format_errors < settings.max_format_errors:
+            reply = await model.reply(messages, ())
             if action := read_action(reply.content):
                 result = await environment.call(
                     STEP, {"action_str": action}, timeout=settings.command_timeout
@@ -58,52 +61,70 @@ class BrowserAgent:
                 if result.finished:
                     return "submitted"
                 page = result.model_copy(update={"output": shorten(result.output)})
-                text, slips = observation(page, settings), 0
+                text = observation(page, settings)
+                format_errors = 0
             else:
-                text, slips = _FORMAT, slips + 1
-            messages.append(Message(role="user", content=text))
+                text = _FORMAT
+                format_errors += 1
+            messages += [reply, Message(role="user", content=text)]
         return "format_errors"
 
 
 BROWSER = AgentSpec(BrowserAgent, LOOP_KEYS, needs="browser")
 
 
+def _check_browsergym(environment: Environment) -> None:
+    """Refuse a server that is not BrowserGym, where each action would fail and the task would score 0."""
+    for tool in environment.tools:
+        if tool.name == STEP and "action_str" in tool.parameters.get("properties", ()):
+            return
+    raise InputError(
+        "the agent 'browser' needs a BrowserGym server, and this one takes no action_str; "
+        "correct the URL, or use --agent tools"
+    )
+
+
 def shorten(text: str) -> str:
-    """A line for each text of the tree, and for each element, with the action that clicks it.
+    """Rewrite an accessibility tree as a line for each text, and for each element with its click action.
 
     Lines that are no part of a tree stay as they are.
     """
-    lines, name_above = [], ""
+    lines = []
+    shown_above = ""
     for line in text.strip("\n").split("\n"):
-        if not (node := _NODE.fullmatch(line)):
+        node = _NODE.fullmatch(line)
+        if not node:
             lines.append(line)
             continue
-        bid, role, name, rest = node.groups("")
+        element_id, role, quoted_name, properties = node.groups("")
         if role in _REPEATS or role in _LAYOUT:
             continue
-        state = "".join(_STATE.findall(rest))
-        if bid:
-            label = f"{role} {name}" if name[1:-1] else role
-            lines.append(f"{label}{state}: click('{bid}')")
-            name_above = name + state
-        elif name[1:-1] and name not in name_above:
-            lines.append(name[1:-1])
+        name = quoted_name[1:-1]
+        if element_id:
+            state = "".join(_STATE.findall(properties))
+            label = f"{role} {quoted_name}" if name else role
+            lines.append(f"{label}{state}: click('{element_id}')")
+            shown_above = quoted_name + state
+        elif name and quoted_name not in shown_above:
+            lines.append(name)
     return "\n".join(lines)
 
 
 def read_action(reply: str) -> str | None:
-    """The reply's first action, written anew.
+    """Return the reply's first action, written anew, or None if it has none.
 
     BrowserGym runs every call that it finds in a text, on its server, and may know calls that open a URL or
     upload a file. So nothing else of a reply is sent.
     """
-    if not (found := _ACTION.search(reply)):
+    found = _ACTION.search(reply)
+    if not found:
         return None
-    if found[1]:
-        return f"{found[1]}('{found[2]}')"
+    action, element_id, text_action, field_id, quoted_text = found.groups()
+    if action:
+        return f"{action}('{element_id}')"
     try:
         with warnings.catch_warnings(action="ignore"):  # Python warns of an unknown escape, and keeps it.
-            text = ast.literal_eval(found[5])
+            text = ast.literal_eval(quoted_text)
     except (SyntaxError, ValueError):
         return None
-    return f"{found[3]}('{found[4]}', {text!r})"
+    return f"{text_action}('{field_id}', {text!r})"

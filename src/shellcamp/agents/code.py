@@ -4,9 +4,10 @@ import re
 import textwrap
 from collections.abc import Sequence
 
-from shellcamp.agents.code_functions import Functions
+from shellcamp.agents.code_functions import HostFunctions
 from shellcamp.agents.fences import PYTHON, fenced_replies, only_block
 from shellcamp.agents.spec import LOOP_KEYS, AgentSpec
+from shellcamp.agents.tools import opening_messages
 from shellcamp.core.protocols import Environment, Model
 from shellcamp.core.records import Message, Result, Tool
 from shellcamp.core.task import Task
@@ -22,7 +23,7 @@ _SYSTEM = (
     "briefly what you will do. You then see what was printed, and the value of the last expression. "
     "When the task is done, call final_answer.\n\nThese functions are defined:\n\n{functions}"
 )
-_SLIP = f"Format error. {_HOW} To finish, call final_answer in it."
+_FORMAT_ERROR = f"Format error. {_HOW} To finish, call final_answer in it."
 _ASK_SUMMARY = (
     "This conversation is about to be replaced by your summary of it. Write no code now. Say what you have "
     "done and found, which variables hold what, and what is left to do."
@@ -36,73 +37,92 @@ def code_in(reply: str) -> str | None:
     code = (only_block(reply, PYTHON, loose=True) or "").strip("\n")
     if not code.strip():
         return None
-    # Only if it is indented, since dedent also empties the blank lines inside strings.
+    # Only indented code is dedented, since that also empties the blank lines inside strings.
     return textwrap.dedent(code) if code[:1].isspace() else code
 
 
 def system_prompt(template: str | None, tools: Sequence[Tool]) -> str:
-    template = _SYSTEM if template is None else template
+    """Write the system prompt from the user's template, or from the default one if that is None.
+
+    `{functions}`, `{signatures}` and `{names}` in it list the tools, in ever less detail.
+    """
+    if template is None:
+        template = _SYSTEM
     if template and not _PLACEHOLDER.search(template):  # A model cannot guess its functions.
         template += "\n\n{functions}"
 
-    def listing(form: re.Match[str]) -> str:
-        if form[1] == "names":
+    def listing(placeholder: re.Match[str]) -> str:
+        if placeholder[1] == "names":
             return ", ".join(python_name(tool.name) for tool in tools)
-        return "\n".join(
-            described(tool) if form[1] == "functions" else signature(tool, types=False) for tool in tools
-        )
+        if placeholder[1] == "signatures":
+            return "\n".join(signature(tool, types=False) for tool in tools)
+        return "\n".join(described(tool) for tool in tools)
 
     return _PLACEHOLDER.sub(listing, template)
 
 
 class CodeAgent:
+    """An `Agent` that acts by writing Python, in which the task's tools are functions.
+
+    A history longer than `agent.compact_after` is replaced by the model's own summary of it.
+    """
+
     def __init__(self, settings: AgentSettings) -> None:
-        self._settings, self._functions = settings, Functions(settings)
+        self._settings = settings
+        self._functions = HostFunctions(settings)
 
     async def run(self, environment: Environment, model: Model) -> str:
         settings = self._settings
         system = system_prompt(settings.system, self._functions.listed(environment))
-        opening = [Message(role="system", content=system)] if system else []
-        asked = Message(role="user", content=environment.instruction)
-        history, slips = list[Message](), 0
-        while slips < settings.max_format_errors:
-            # A summary that was cut off while thinking is empty, and must not replace the history.
-            if self._is_long(history) and (
-                summary := await self._summary(model, [*opening, asked, *history])
-            ):
-                asked = Message(role="user", content=f"{environment.instruction}\n\n{_GO_ON}\n{summary}")
-                history = []
-            reply = await model.reply([*opening, asked, *history])
-            if (code := code_in(reply.content)) is None:
-                text, slips = _SLIP, slips + 1
+        opening = opening_messages(system, environment.instruction)
+        history: list[Message] = []
+        format_errors = 0
+        while format_errors < settings.max_format_errors:
+            if self._is_long(history):
+                summary = await self._summarise(model, [*opening, *history])
+                if summary:  # One that was cut off while thinking is empty, and must not replace the history.
+                    opening = opening_messages(system, f"{environment.instruction}\n\n{_GO_ON}\n{summary}")
+                    history = []
+            reply = await model.reply([*opening, *history])
+            code = code_in(reply.content)
+            if code is None:
+                text = _FORMAT_ERROR
+                format_errors += 1
             else:
-                result = await self._run(environment, model, code)
+                result = await self._run_cell(environment, model, code)
                 if result.finished:
                     return "submitted"
-                text, slips = self._observe(result), 0
+                text = self._observation(result)
+                format_errors = 0
             history += [reply, Message(role="user", content=text)]
         return "format_errors"
 
-    async def _run(self, environment: Environment, model: Model, code: str) -> Result:
+    async def _run_cell(self, environment: Environment, model: Model, code: str) -> Result:
+        """Run code in the session, and answer its calls of host functions until it has ended."""
         cell = {"code": code, "functions": self._functions.served}
         result = await environment.call(CELL, cell, timeout=self._settings.command_timeout)
         while result.request:
             result = await environment.call(CELL, await self._functions.answer(result.request, model))
         return result
 
-    def _observe(self, result: Result) -> str:
+    def _observation(self, result: Result) -> str:
+        """Write what the model is shown of a cell's result."""
         output, note = result.output, ""
         if result.timed_out or result.restarted:  # The last line says what became of the variables.
             output, _, note = output.rpartition("\n")
-        lines = (head_and_tail(output, self._settings.max_output), note)
-        return "\n".join(filter(str.strip, lines)) or "[no output]"
+        parts = (head_and_tail(output, self._settings.max_output), note)
+        return "\n".join(part for part in parts if part.strip()) or "[no output]"
 
     def _is_long(self, history: Sequence[Message]) -> bool:
+        """Tell whether the history has more characters than `agent.compact_after` allows."""
         most = self._settings.compact_after
-        return most is not None and sum(len(each.content) + len(each.reasoning) for each in history) > most
+        if most is None:
+            return False
+        return sum(len(message.content) + len(message.reasoning) for message in history) > most
 
-    async def _summary(self, model: Model, messages: Sequence[Message]) -> str:
-        # Joined to the last output, since some templates refuse two user messages in a row.
+    async def _summarise(self, model: Model, messages: Sequence[Message]) -> str:
+        """Ask the model for a summary of its work so far."""
+        # The request is joined to the last output, since some templates refuse two user messages in a row.
         last = Message(role="user", content=f"{messages[-1].content}\n\n{_ASK_SUMMARY}")
         return (await model.reply([*messages[:-1], last], aside=True)).content.strip()
 
@@ -115,6 +135,7 @@ def replies_for_cells(cells: Sequence[str]) -> list[Message]:
 
 
 def _demonstrate(settings: AgentSettings, task: Task, native_tools: bool) -> list[Message]:
+    """Write the task's solution as cells: its own Python, or else its tool calls as calls of functions."""
     cells = []
     for name, arguments in kind_of(task).solution(task):
         if offers(task, "python"):
@@ -126,6 +147,7 @@ def _demonstrate(settings: AgentSettings, task: Task, native_tools: bool) -> lis
 
 
 def _idle_keys(settings: AgentSettings) -> dict[str, str]:
+    """Find the keys of the web's functions that are not among `agent.functions`."""
     readers = {"search_url": "web_search", "search_key_env": "web_search", "fetch_hosts": "fetch_page"}
     given = settings.functions or ()
     return {

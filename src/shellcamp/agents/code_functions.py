@@ -20,6 +20,7 @@ from shellcamp.environments.session.python_session import FINAL_ANSWER, PYTHON, 
 from shellcamp.recipe import AgentSettings
 
 MAX_VALUE_BYTES = 16 << 20
+"""The most JSON that a function may return to a cell."""
 READ_FILE = Tool(
     name="read_file",
     description="Text, docx, pptx and PDF give a str, CSV a list of rows, xlsx a dict of sheets with rows, "
@@ -29,15 +30,18 @@ READ_FILE = Tool(
         "required": ["path"],
     },
 )
+"""The reader of attachments. It is only listed here: the session defines it, inside the sandbox."""
 LLM = Tool(
     name="llm",
     description="Ask a language model that sees only the prompt, and get its reply. It uses up a turn.",
     parameters={"properties": {"prompt": {"type": "string"}}, "required": ["prompt"]},
 )
+"""The function with which a cell makes a sub-call, which is a request to the rollout's own model."""
 _WEB = ("fetch_page", "web_search")
 
 
 def _load(reference: str, settings: AgentSettings) -> Any:
+    """Return the function that an entry of `agent.functions` names: one for the web, or the user's own."""
     if ":" in reference:
         return load_object("agent.functions", reference)
     if reference not in _WEB:
@@ -48,7 +52,9 @@ def _load(reference: str, settings: AgentSettings) -> Any:
     return Fetcher(settings).fetch_page if reference == "fetch_page" else Searcher(settings).web_search
 
 
-class Functions:
+class HostFunctions:
+    """The functions that `agent.functions` names. It describes them, and answers a cell's calls of them."""
+
     def __init__(self, settings: AgentSettings) -> None:
         self._settings = settings
         self._tools: dict[str, Tool] = {}
@@ -58,11 +64,17 @@ class Functions:
             name = reference.rpartition(":")[2]
             if name in self._tools or name == FINAL_ANSWER.name:
                 raise InputError(f"agent.functions: the name of {reference!r} is taken; rename it")
-            shipped = {READ_FILE.name: READ_FILE, LLM.name: LLM}.get(reference)
-            self._tools[name] = shipped or self._adopt(name, reference, _load(reference, settings))
+            if reference == READ_FILE.name:
+                self._tools[name] = READ_FILE
+            elif reference == LLM.name:
+                self._tools[name] = LLM
+            else:
+                self._tools[name] = self._register(name, reference, _load(reference, settings))
         self.served = [tool.model_dump() for tool in self._tools.values() if tool is not READ_FILE]
+        """The functions whose calls the session passes out to `answer`, as JSON data."""
 
-    def _adopt(self, name: str, reference: str, function: Any) -> Tool:
+    def _register(self, name: str, reference: str, function: Any) -> Tool:
+        """Make a Python function callable with checked arguments, and describe it as a tool."""
         try:
             self._callables[name] = validate_call(function)
             schema = TypeAdapter(function).json_schema()
@@ -76,26 +88,31 @@ class Functions:
         return Tool(name=name, description=inspect.getdoc(function) or "", parameters=schema)
 
     def listed(self, environment: Environment) -> list[Tool]:
-        """For the prompt. A task's tool hides a function of the same name."""
-        theirs, ours = task_functions(environment), list(self._tools.values())
+        """Return all functions for the prompt to list. A task's tool hides a function of the same name."""
+        of_task = task_functions(environment)
+        added = list(self._tools.values())
         if self._settings.functions is None and PYTHON in environment.tools:
-            ours = [READ_FILE]
-        return [*(tool for tool in ours if all(tool.name != each.name for each in theirs)), *theirs]
+            added = [READ_FILE]
+        taken = {tool.name for tool in of_task}
+        return [*(tool for tool in added if tool.name not in taken), *of_task]
 
     async def answer(self, request: ToolCall, model: Model) -> dict[str, Any]:
-        """What lets the cell go on."""
+        """Carry out a cell's call. Return the arguments of the tool call that lets the cell go on."""
         assert isinstance(request.arguments, dict)
         if self._tools[request.name] is LLM:  # How long a model takes is not the cell's doing.
             return {"reply": await _sub_call(model, request.arguments["prompt"]), "untimed": True}
         return {"reply": await self._apply(request.name, request.arguments)}
 
     async def _apply(self, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Call a function, and return its value or its error. `misfit` marks wrong arguments."""
         try:
             # The web's functions keep their own time, so that an outage is not taken for a slow call.
             async with asyncio.timeout(None if name in self._web else self._settings.command_timeout):
                 value = await asyncio.to_thread(lambda: self._callables[name](**arguments))
-                data = to_json(await value if inspect.isawaitable(value) else value, fallback=str)
-        except ShellcampError:  # An outage, for which the rollout gets no reward at all.
+                if inspect.isawaitable(value):
+                    value = await value
+                data = to_json(value, fallback=str)
+        except ShellcampError:  # This is an outage, for which the rollout gets no reward at all.
             raise
         except ValidationError as error:
             return {"error": explain(error), "misfit": True}
@@ -107,6 +124,7 @@ class Functions:
 
 
 async def _sub_call(model: Model, prompt: object) -> dict[str, Any]:
+    """Ask the model a cell's prompt, and return its text or the error for the cell to raise."""
     if not isinstance(prompt, str) or not prompt.strip():
         return {"error": "llm(prompt) needs some text", "misfit": True}
     try:

@@ -1,4 +1,10 @@
-"""`fetch_page` and `web_search`. They run on the host, so that the sandbox needs no network and no key."""
+"""The code agent's `fetch_page` and `web_search`.
+
+They run on the host, so that the sandbox needs no network and no key. A model chooses the URLs, so a page is
+fetched only from a public address or from `agent.fetch_hosts`, and each redirect is checked again.
+
+The model is shown the docstrings of those two methods, and the messages of the ValueErrors that they raise.
+"""
 
 import asyncio
 import functools
@@ -27,25 +33,31 @@ MAX_REDIRECTS = 5
 MAX_QUERY = 1000
 MAX_RESULTS = 10
 SECONDS = 30.0
+"""The time for one page, with its redirects, or for one request to the search service."""
 _CONTROL_QUERY = "weather"
+"""A query that any search service which works can answer."""
 _GLOBAL_V6 = ipaddress.ip_network("2000::/3")
-"""Outside it lie the forms that wrap an IPv4 address."""
-_SPECIAL = [ipaddress.ip_network(each) for each in ("192.0.0.0/24", "2001::/23", "2002::/16")]
-"""Tunnels and protocols' own addresses, some of which Python takes for global."""
+"""The global IPv6 addresses. Outside this range lie the forms that wrap an IPv4 address."""
+_SPECIAL = [ipaddress.ip_network(network) for network in ("192.0.0.0/24", "2001::/23", "2002::/16")]
+"""The ranges of tunnels and of protocols' own addresses, some of which Python takes for global."""
+_GZIP_WBITS = zlib.MAX_WBITS | 16
+_META_CHARSET = re.compile(rb"<meta[^>]{0,200}charset=[\"']?([\w-]+)", re.I)
 _FAULTS = (httpx.HTTPError, httpx.InvalidURL, OSError, zlib.error)
 _HIDDEN_TAGS = ("script", "style", "template", "svg")
 _TAGS_WITHIN_WORDS = ("b", "i", "u", "em", "strong", "mark", "sub", "sup", "wbr")
-"""html-text puts a space at every other tag."""
+"""The tags that may stand inside a word. html-text puts a space at every other tag."""
 
 
 def is_public(address: str) -> bool:
+    """Tell whether an IP address is on the public internet, and not this machine's or a private network's."""
     ip = ipaddress.ip_address(address)
-    if (ip.version == 6 and ip not in _GLOBAL_V6) or any(ip in each for each in _SPECIAL):
+    if (ip.version == 6 and ip not in _GLOBAL_V6) or any(ip in network for network in _SPECIAL):
         return False
     return ip.is_global and not ip.is_multicast
 
 
 async def _addresses(url: httpx.URL, allowed: Collection[str]) -> list[str]:
+    """Resolve a URL's host. Raise ValueError unless the host is `allowed` or all its addresses are public."""
     if url.scheme not in ("http", "https") or not url.host:
         raise ValueError("only http:// and https:// addresses can be fetched")
     port = url.port or (443 if url.scheme == "https" else 80)
@@ -60,11 +72,15 @@ async def _addresses(url: httpx.URL, allowed: Collection[str]) -> list[str]:
 
 @functools.cache
 def _certificates() -> ssl.SSLContext:
+    """Load the trusted certificates once, since that is slow."""
     return httpx.create_ssl_context()
 
 
 async def _get(url: httpx.URL, headers: dict[str, str], pinned: str = "") -> tuple[httpx.Response, bytes]:
-    """The body is cut after MAX_BYTES + 1. `pinned` is the address to use, whatever DNS says by now."""
+    """Send one GET request. Return the response and its body, which is cut after MAX_BYTES + 1.
+
+    `pinned` is the address to connect to, whatever DNS says by now.
+    """
     headers = {"Host": url.netloc.decode(), "Accept-Encoding": "gzip", "User-Agent": "shellcamp"} | headers
     target = url.copy_with(host=pinned) if pinned else url
     async with (
@@ -74,16 +90,17 @@ async def _get(url: httpx.URL, headers: dict[str, str], pinned: str = "") -> tup
         ) as got,
     ):
         body = bytearray()
-        async for chunk in got.aiter_raw():  # Raw, since httpx would unpack a bomb whole.
+        async for chunk in got.aiter_raw():  # The raw bytes are read, since httpx would unpack a bomb whole.
             body += chunk
             if len(body) > MAX_BYTES:
                 break
     if got.headers.get("content-encoding", "").lower() == "gzip":
-        return got, zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(body, MAX_BYTES + 1)
+        return got, zlib.decompressobj(_GZIP_WBITS).decompress(body, MAX_BYTES + 1)
     return got, bytes(body[: MAX_BYTES + 1])
 
 
 async def _get_checked(url: httpx.URL, allowed: Collection[str]) -> tuple[httpx.Response, bytes]:
+    """Get a URL from the first of its checked addresses that takes a connection."""
     *others, last = await _addresses(url, allowed)
     for address in others:
         with suppress(httpx.ConnectError):
@@ -118,7 +135,8 @@ def _html_to_text(html: str, url: httpx.URL) -> str:
     for hidden in list(page.iter(*_HIDDEN_TAGS)):
         hidden.clear(keep_tail=True)
     for link in list(page.iter("a")):
-        if not (target := link.get("href") or "#").startswith("#"):
+        target = link.get("href")
+        if target and not target.startswith("#"):
             with suppress(httpx.InvalidURL, ValueError):
                 address = str(url.join(target))[:500]
                 etree.SubElement(link, "address").text = f"<{address}>"
@@ -129,10 +147,11 @@ def _html_to_text(html: str, url: httpx.URL) -> str:
 
 
 def _page_text(url: httpx.URL, response: httpx.Response, body: bytes) -> str:
+    """Decode a response as text, without the markup if it is HTML. Raise ValueError if it is no text."""
     kind = response.headers.get("content-type", "text/plain").partition(";")[0].strip().lower()
     if not (kind.startswith("text/") or kind.endswith(("json", "xml", "javascript"))):
         raise ValueError(f"{url} is {kind}, and only text can be fetched")
-    named = re.search(rb"<meta[^>]{0,200}charset=[\"']?([\w-]+)", body[:2048], re.I)
+    named = _META_CHARSET.search(body[:2048])
     encoding = response.charset_encoding or (named[1].decode() if named else "utf-8")
     try:
         text = body[:MAX_BYTES].decode(encoding, errors="replace")
@@ -147,6 +166,8 @@ def _page_text(url: httpx.URL, response: httpx.Response, body: bytes) -> str:
 
 
 class Fetcher:
+    """Holds `fetch_page`, with the private hosts that it may reach."""
+
     def __init__(self, settings: AgentSettings) -> None:
         self._allowed = [host.strip().lower() for host in settings.fetch_hosts]
         if wrong := [host for host in self._allowed if re.search(r"[/*\s]", host)]:
@@ -173,13 +194,15 @@ class Fetcher:
         raise ValueError(f"{url[:200]} redirects more than {MAX_REDIRECTS} times")
 
 
-class _NoAnswer(Exception):
-    """Its message holds nothing of the request, which has the key."""
+class _SearchFailed(Exception):
+    """The search service gave no results. The message holds nothing of the request, which has the key."""
 
 
 class Searcher:
+    """Holds `web_search`, which asks a service that answers in SearXNG's JSON."""
+
     def __init__(self, settings: AgentSettings) -> None:
-        url, variable = httpx.URL(), settings.search_key_env
+        url = httpx.URL()
         with suppress(httpx.InvalidURL):
             url = httpx.URL(settings.search_url.strip())
         if url.scheme not in ("http", "https") or not url.host:
@@ -188,6 +211,7 @@ class Searcher:
                 "such as http://localhost:8888/search"
             )
         self._url = url.copy_with(path="/search") if url.path == "/" else url
+        variable = settings.search_key_env
         key = os.environ.get(variable, "").strip()
         if variable and not re.fullmatch(r"[ -~]+", key):
             raise InputError(f"agent.search_key_env = {variable!r}: that variable holds no key; export it")
@@ -198,38 +222,42 @@ class Searcher:
         if not 0 < len(query.strip()) <= MAX_QUERY:
             raise ValueError(f"a query has 1 to {MAX_QUERY} characters")
         with clock.stopped():  # A service that hangs must not use up the agent's time.
-            with suppress(_NoAnswer):
+            with suppress(_SearchFailed):
                 return await self._ask(query)
-            try:  # Else a query that upsets the service would be a way to dodge a bad reward.
+            # Only a service that also fails a harmless query is down. Otherwise a query that upsets the
+            # service would be a way to dodge a bad reward.
+            try:
                 await self._ask(_CONTROL_QUERY)
-            except _NoAnswer as fault:
+            except _SearchFailed as fault:
                 raise ServiceError(
                     f"the search service at {self._url.netloc.decode()} {fault}; check agent.search_url"
                 ) from None
             try:
                 return await self._ask(query)
-            except _NoAnswer:
+            except _SearchFailed:
                 raise ValueError("the search service cannot answer this query; try another") from None
 
     async def _ask(self, query: str) -> list[dict[str, str]]:
+        """Send one query, and return its results."""
         url = self._url.copy_merge_params({"q": query, "format": "json"})
         try:
             async with asyncio.timeout(SECONDS):
                 response, body = await _get(url, self._headers)
         except _FAULTS as error:
-            raise _NoAnswer(f"did not answer ({type(error).__name__})") from None
+            raise _SearchFailed(f"did not answer ({type(error).__name__})") from None
         if not response.is_success:
-            raise _NoAnswer(f"answered with status {response.status_code}")
+            raise _SearchFailed(f"answered with status {response.status_code}")
         try:
             answer = json.loads(body)
-            found = [_result(each) for each in answer["results"][:MAX_RESULTS]]
+            found = [_read_result(entry) for entry in answer["results"][:MAX_RESULTS]]
         except (ValueError, LookupError, TypeError, AttributeError):
-            raise _NoAnswer("gave no JSON with a list of `results`") from None
+            raise _SearchFailed("gave no JSON with a list of `results`") from None
         if not found and answer.get("unresponsive_engines"):
-            raise _NoAnswer("got no answer from its engines")
+            raise _SearchFailed("got no answer from its engines")
         return found
 
 
-def _result(entry: dict[str, Any]) -> dict[str, str]:
+def _read_result(entry: dict[str, Any]) -> dict[str, str]:
+    """Return the title, the URL and the snippet of one of the service's results."""
     names = {"title": "title", "url": "url", "snippet": "content"}
     return {ours: encodable(str(entry.get(theirs) or "")) for ours, theirs in names.items()}

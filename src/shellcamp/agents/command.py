@@ -1,4 +1,9 @@
-"""Outside agents: a program in the task's sandbox, whose requests the rollout's model answers."""
+"""Outside agents: a program in the task's sandbox, whose requests the rollout's model answers.
+
+The program calls what it takes for an OpenAI server. The environment hands each request out as a result's
+`request`, and `models/endpoint.py` answers it. So the program's turns are recorded like those of any agent.
+The program is the user's `agent.command`, or one of the presets in `programs/`.
+"""
 
 import asyncio
 import base64
@@ -32,7 +37,7 @@ _PRESETS = {
     ),
     "smolagents": ("smolagents[openai]==1.26.*", "smolagents"),
 }
-"""Each one's requirement, and the modules that take its start-up time. Its script is in programs/."""
+"""Each preset's requirement, and the modules that take its start-up time. Its script is in programs/."""
 _WARM_UP = "import os; os.environ['LITELLM_LOCAL_MODEL_COST_MAP'] = 'True'; import {}, openai.resources.chat"
 _HINT = "check that it sends its requests to $OPENAI_BASE_URL"
 _START_SECONDS = 600
@@ -41,6 +46,7 @@ _GAVE_UP = 65
 
 
 def kit_for(settings: AgentSettings) -> Kit:
+    """Describe the Python that the program gets in the sandbox: an interpreter of the host, or packages."""
     if settings.python and settings.packages:
         raise InputError("agent.python and agent.packages are both set; keep one of them")
     if settings.name not in _PRESETS:
@@ -52,17 +58,20 @@ def kit_for(settings: AgentSettings) -> Kit:
 
 
 def _walk(path: Path, name: str) -> Iterator[tuple[str, Path]]:
+    """Yield a file, or the files below a folder, each with its relative path in the sandbox."""
     if not path.is_dir():
         yield name, path
         return
-    for each in sorted(path.iterdir()):
+    for child in sorted(path.iterdir()):
         # A link may lead out of the folder, and a hidden file may hold keys.
-        if not (each.is_symlink() or each.name.startswith(".") or each.name == "__pycache__"):
-            yield from _walk(each, f"{name}/{each.name}")
+        if not (child.is_symlink() or child.name.startswith(".") or child.name == "__pycache__"):
+            yield from _walk(child, f"{name}/{child.name}")
 
 
 def _read_files(names: Sequence[str]) -> dict[str, tuple[int, str]]:
-    files, room = {}, MAX_FILES_BYTES
+    """Read the entries of `agent.files`. Return each file's mode and its content in base64, by its path."""
+    files = {}
+    room = MAX_FILES_BYTES
     for given in names:
         top = Path(os.path.abspath(os.path.expanduser(given)))
         try:
@@ -71,7 +80,8 @@ def _read_files(names: Sequence[str]) -> dict[str, tuple[int, str]]:
                     raise InputError(f"agent.files: {path} is no file or folder; check the path")
                 if name in files:
                     raise InputError(f"agent.files: {name} comes twice; rename one")
-                if (room := room - path.stat().st_size) < 0:
+                room -= path.stat().st_size
+                if room < 0:
                     most = f"{MAX_FILES_BYTES >> 20} MiB"
                     raise InputError(f"agent.files: {given} takes them over {most}; use agent.packages")
                 mode = 0o755 if os.access(path, os.X_OK) else 0o644
@@ -82,14 +92,22 @@ def _read_files(names: Sequence[str]) -> dict[str, tuple[int, str]]:
 
 
 def with_digest(name: str) -> str:
-    """An entry of `agent.files` as it is stored, so that an edited agent does not resume old results."""
+    """Return an entry of `agent.files` with a hash of its content.
+
+    A run stores it in this form, so that an edited agent does not resume old results.
+    """
     return f"{name}@{hashlib.sha256(repr(_read_files([name])).encode()).hexdigest()[:12]}"
 
 
 class CommandAgent:
+    """An `Agent` that starts a program in the sandbox, and answers its requests until it ends."""
+
     def __init__(self, settings: AgentSettings) -> None:
-        self._settings, self._command, files = settings, settings.command, list(settings.files)
-        if settings.name in _PRESETS:
+        self._settings = settings
+        self._is_preset = settings.name in _PRESETS
+        self._command = settings.command
+        files = list(settings.files)
+        if self._is_preset:
             script = f"run_{settings.name.replace('-', '_')}.py"
             files.append(str(Path(__file__).with_name("programs") / script))
             self._command = f'exec python -I "$SHELLCAMP_FILES/{script}"'
@@ -97,25 +115,28 @@ class CommandAgent:
             raise InputError(
                 "the agent 'command' needs a program; pass --set agent.command='PROGRAM ARGUMENTS'"
             )
-        self._kit, self._files = kit_for(settings), _read_files(files)
+        self._kit = kit_for(settings)
+        self._files = _read_files(files)
         self._warned = False
 
     def _variables(self, model: Model) -> dict[str, str]:
+        """Return the program's environment variables. The environment adds the endpoint's URL."""
         env = {"OPENAI_API_KEY": "none", "OPENAI_MODEL": MODEL_NAME, "OPENAI_MODEL_NAME": MODEL_NAME}
-        if self._settings.name not in _PRESETS:
-            return env | {"LITELLM_LOCAL_MODEL_COST_MAP": "True"}  # Or importing litellm goes online.
+        if not self._is_preset:
+            return env | {"LITELLM_LOCAL_MODEL_COST_MAP": "True"}  # Importing litellm would go online.
         options = self._settings.model_dump(include={"command_timeout", "max_format_errors", "max_output"})
         options |= {"tools": uses_tools(self._settings, model.native_tools), "gave_up": _GAVE_UP}
         return env | {"SHELLCAMP_OPTIONS": json.dumps(options)}
 
     async def _start(self, environment: Environment, model: RecordingModel) -> Result:
+        """Start the program, and wait for its first request or its end."""
         order = {
             "command": self._command,
             "kit": self._kit,
             "files": self._files,
             "env": self._variables(model),
         }
-        if self._settings.name not in _PRESETS or model.turns:
+        if not self._is_preset or model.turns:
             return await environment.call(PROGRAM, order)
         # A preset only imports until it first asks, and a busy host must not turn that into zeros.
         with clock.stopped(), suppress(TimeoutError):
@@ -124,28 +145,33 @@ class CommandAgent:
 
     async def run(self, environment: Environment, model: Model) -> str:
         assert isinstance(model, RecordingModel)
-        refused, deadline = "", clock.current()
+        deadline = clock.current()
+        refused = ""
         try:
             result = await self._start(environment, model)
-            # One request at a time, so that those sent at once cannot overdraw a budget together.
-            while result.request and isinstance(asked := result.request.arguments, dict):
-                response = await answer(model, result.request.name, asked["path"], asked["body"])
-                if response.status != 200 and result.request.name == "POST":
+            # Requests are answered one at a time, so that those sent at once cannot overdraw a budget.
+            while result.request and isinstance(result.request.arguments, dict):
+                method, arguments = result.request.name, result.request.arguments
+                response = await answer(model, method, arguments["path"], arguments["body"])
+                if response.status != 200 and method == "POST":
                     refused = f"; a request was refused: {json.loads(response.body)['error']['message']}"
                 result = await environment.call(PROGRAM, response._asdict())
         except (LimitReached, asyncio.CancelledError) as error:
-            if model.turns or not (isinstance(error, LimitReached) or (deadline and deadline.expired())):
+            is_out_of_budget = isinstance(error, LimitReached) or (deadline and deadline.expired())
+            if model.turns or not is_out_of_budget:
                 raise
             model.check_not_stalled()
-            raise ProgramError(f"its budget ran out before any reply{refused or f'; {_HINT}'}") from error
+            reason = refused or f"; {_HINT}"
+            raise ProgramError(f"its budget ran out before any reply{reason}") from error
         # After its first reply the model may be the cause, and must not escape a grade by a crash.
         if not model.turns:
             self._check_unanswered(result, refused)
-        if result.exit_code == _GAVE_UP and self._settings.name in _PRESETS:
+        if result.exit_code == _GAVE_UP and self._is_preset:
             return "format_errors"
         return "crashed" if result.exit_code else "submitted"
 
     def _check_unanswered(self, result: Result, refused: str) -> None:
+        """Raise an error if the program failed before any reply. If it ended well, warn once."""
         if result.exit_code or refused:
             said = " ".join(result.output.split())[-200:] or "no output"
             raise ProgramError(f"it ended with {result.exit_code} before any reply{refused} ({said})")

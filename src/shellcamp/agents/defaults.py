@@ -12,6 +12,7 @@ from shellcamp.recipe import Recipe, Section
 from shellcamp.recipe.agent import EvalSettings, HeldOutSettings
 
 Keys = dict[str, Any]
+"""A table of a recipe as it was written, with only the keys that it sets."""
 S = TypeVar("S", bound=Section)
 E = TypeVar("E", EvalSettings, HeldOutSettings)
 
@@ -34,7 +35,7 @@ def with_agent_defaults(recipe: Recipe) -> Recipe:
         "model": _filled(recipe.model, defaults.model),
         "sampling": _filled(recipe.sampling, defaults.sampling),
         "eval": evaluation.model_copy(update={"sets": sets}),
-        "rl": recipe.rl and _filled(recipe.rl, defaults.rl),
+        "rl": _filled(recipe.rl, defaults.rl) if recipe.rl else None,
     }
     return recipe.model_copy(update=changes)
 
@@ -51,11 +52,13 @@ def with_agent_defaults_if_missing(recipe: Recipe) -> Recipe:
 
 
 def _filled(section: S, defaults: Mapping[str, Any]) -> S:
+    """Return the section with the defaults for the keys that it does not set."""
     unset = {key: value for key, value in defaults.items() if key not in section.model_fields_set}
     return section.model_copy(update=unset)
 
 
 def _with_keys(evaluation: E, agent: Mapping[str, Any], sampling: Mapping[str, Any]) -> E:
+    """Put defaults beneath the `agent` and `sampling` tables of `[eval]`, or of one of its sets."""
     changes = {"agent": {**agent, **evaluation.agent}, "sampling": {**sampling, **evaluation.sampling}}
     return evaluation.model_copy(update=changes)
 
@@ -78,10 +81,15 @@ def _filled_evaluation(evaluation: E, above: list[Keys]) -> E:
 
 
 def _defaults_of_kinds(tables: list[Keys], *, evaluating: bool) -> Keys:
-    """Return the `kinds` table for each kind whose own agent has defaults, with the keys that apply."""
-    kinds, common = {}, _merged(tables)
-    for kind in dict.fromkeys(kind for table in tables for kind in table.get("kinds", {})):
-        given = common | _merged([table.get("kinds", {}).get(kind, {}) for table in tables])
+    """Return a `kinds` table with the defaults of each kind of task that has an agent of its own.
+
+    `tables` are agent tables that override each other, in order. A key that they set keeps its value.
+    """
+    common = _merged(tables)
+    kinds_tables = [table.get("kinds", {}) for table in tables]
+    kinds = {}
+    for kind in _merged(kinds_tables):
+        given = common | _merged([table.get(kind, {}) for table in kinds_tables])
         if given.get("name") == common.get("name"):
             continue
         if defaults := _agent_keys(spec_named(given["name"]).defaults, evaluating=evaluating):
@@ -90,8 +98,13 @@ def _defaults_of_kinds(tables: list[Keys], *, evaluating: bool) -> Keys:
 
 
 def _agent_keys(defaults: Defaults, *, evaluating: bool) -> Keys:
+    """Return an agent's defaults for `[agent]`, in training or in evaluation."""
     return {**defaults.agent, **defaults.eval_agent} if evaluating else dict(defaults.agent)
 
 
 def _merged(tables: list[Keys]) -> Keys:
-    return {key: value for table in tables for key, value in table.items()}
+    """Merge the top level of the tables. A later one overrides an earlier one."""
+    merged: Keys = {}
+    for table in tables:
+        merged |= table
+    return merged

@@ -1,4 +1,8 @@
-"""A program outside in the agent's place. Its calls are recorded as a model's turns."""
+"""Let a client outside shellcamp, such as an MCP client, act in the agent's place.
+
+The client's calls go into a queue, from which an ordinary rollout takes them. So the rollout's limits hold,
+and each call is recorded as if a model had made it.
+"""
 
 import asyncio
 from collections.abc import Mapping, Sequence
@@ -17,34 +21,43 @@ _HANDED_IN = Result(output="Handed in. If the task has another step, reading the
 
 
 class ExternalClientAgent:
-    """The Agent and the Responder of one rollout. To its client it looks like the environment."""
+    """Both the `Agent` and the `Responder` of one rollout. To its client it looks like the environment.
+
+    The client gets the task's tools, and two more: one to read the task, and one to hand it in.
+    """
 
     native_tools = True
 
     def __init__(self, settings: AgentSettings) -> None:
         self._settings = settings
-        self.instruction, self.tools = "", list[Tool]()
-        self.ready, self.used = asyncio.Event(), False
+        self.instruction = ""
+        self.tools: list[Tool] = []
+        self.ready = asyncio.Event()
+        """Set once the rollout has started, and `instruction` and `tools` are known."""
+        self.used = False
+        """Whether the client has made any call."""
         self._calls: asyncio.Queue[tuple[ToolCall, asyncio.Future[Result]] | None] = asyncio.Queue()
+        """Each call with the future for its result. None means that the client has left."""
         self._over: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
         self._reply = Message(role="assistant")
         self._count = 0
 
     async def call(self, tool: str, arguments: Mapping[str, Any], *, timeout: float | None = None) -> Result:
-        """The rollout does the work, so that its limits hold."""
-        self.used, self._count = True, self._count + 1
+        """Have the rollout use a tool for the client. The agent's own time limit holds, and not `timeout`."""
+        self.used = True
+        self._count += 1
+        call = ToolCall(id=f"call_{self._count}", name=tool, arguments=dict(arguments))
         answer: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
-        self._calls.put_nowait(
-            (ToolCall(id=f"call_{self._count}", name=tool, arguments=dict(arguments)), answer)
-        )
+        self._calls.put_nowait((call, answer))
         await asyncio.wait([answer, self._over], return_when=asyncio.FIRST_COMPLETED)
-        return (answer if answer.done() else self._over).result()
+        return answer.result() if answer.done() else self._over.result()
 
     def leave(self) -> None:
+        """Note that the client has gone, so that the rollout stops and is graded."""
         self._calls.put_nowait(None)
 
     def close(self) -> None:
-        """For when the rollout has ended."""
+        """Note that the rollout has ended, so that every call from now on is told that the task is over."""
         self._over.set_result(_OVER)
 
     async def respond(self, request: ModelRequest) -> Turn:
@@ -52,24 +65,32 @@ class ExternalClientAgent:
 
     async def run(self, environment: Environment, model: Model) -> str:
         tools = environment.tools
-        read = _added("read_task", "Read what you are asked to do. Call this first.", tools)
-        finish = _added("finish_task", "Hand your work in, to be graded.", tools)
-        self.instruction, self.tools = environment.instruction, [read, *tools, finish]
+        read = _extra_tool("read_task", "Read what you are asked to do. Call this first.", tools)
+        finish = _extra_tool("finish_task", "Hand your work in, to be graded.", tools)
+        self.instruction = environment.instruction
+        self.tools = [read, *tools, finish]
         self.ready.set()
         messages = [Message(role="user", content=environment.instruction)]
 
         async def record(*calls: ToolCall) -> None:
+            """Record a turn with these calls. The model gets its reply from `respond`."""
             self._reply = Message(role="assistant", content="" if calls else "Done.", tool_calls=calls)
             messages.append(await model.reply(messages, tools))
 
-        while asked := await self._calls.get():
-            call, answer = asked
+        while True:
+            queued = await self._calls.get()
+            if queued is None:
+                self.leave()  # The task's later steps must find that too.
+                stop = "client_left"
+                break
+            call, answer = queued
             assert isinstance(call.arguments, dict)
             if call.name == read.name:
                 answer.set_result(Result(output=environment.instruction))
                 continue
             if call.name == finish.name:
                 answer.set_result(_HANDED_IN)
+                stop = "submitted"
                 break
             await record(call)
             result = await environment.call(call.name, call.arguments, timeout=self._settings.command_timeout)
@@ -78,14 +99,13 @@ class ExternalClientAgent:
                 return "submitted"
             text = observation(result, self._settings)
             messages.append(Message(role="tool", content=text, tool_call_id=call.id))
-        else:
-            self.leave()  # For the steps that are left.
         with suppress(LimitReached):  # A turn holds the results before it, so the last needs one more.
             await record()
-        return "submitted" if asked else "client_left"
+        return stop
 
 
-def _added(name: str, description: str, tools: Sequence[Tool]) -> Tool:
+def _extra_tool(name: str, description: str, tools: Sequence[Tool]) -> Tool:
+    """Make a tool without arguments, whose name is lengthened until none of `tools` has it."""
     while any(tool.name == name for tool in tools):
         name += "_"
     return Tool(name=name, description=description, parameters={"type": "object", "properties": {}})

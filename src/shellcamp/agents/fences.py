@@ -13,22 +13,34 @@ from enum import Enum, auto
 from shellcamp.core.records import Message
 
 SHELL = ("bash", "sh", "shell")
+"""The labels of a block of shell commands."""
 PYTHON = ("python", "py", "python3")
+"""The labels of a block of Python."""
 _MOST_INNER_FENCES = 200
+"""Only this many fences are tried as a block's end, which bounds the time for one reply."""
 
 _OPENING = re.compile(r"^(?P<indent>[ \t]*)(?P<fence>`{3,})[ \t]*(?P<language>[\w+#.-]*)[ \t]*\n", re.M)
+"""An opening fence with its label, alone on its line."""
 _LOOSE_OPENING = re.compile(
     r"(?:^(?P<indent>[ \t]*)(?:Code:[ \t]*)?|(?<!`)(?=`{3,}(?:python3?|py|json)\b))"
     r"(?:(?P<fence>`{3,})[ \t]*(?P<language>[\w+#.-]*)[ \t]*(?:\n|(?=[{\[]))|<code>)",
     re.M | re.I,
 )
+"""An opening fence that may share its line with other text, or a `<code>` tag."""
 _SHELL_TOKEN = re.compile(
     r"""\\.|(?<![^\s;&|(])\#[^\n]*|\$'(?:\\.|[^'\\])*'|'[^']*'|\$?\(\([^\n]*?\)\)|<<<|\$\(|["'()\n]"""
     r"""|<<(?P<tabs>-?)[ \t]*(?P<word>(?:'[^'\n]*'|"[^"\n]*"|[^\s;&|()<>'"])+)""",
     re.S,
 )
+"""What matters in bash outside double quotes.
+
+That is an escape, a comment, a single-quoted string, arithmetic, a here-string, a lone quote, a bracket, the
+end of a line, or the start of a here-document, whose delimiter is `word`.
+"""
 _APOSTROPHE = re.compile(r"(?<=[a-zA-Z])'[a-zA-Z]")
+"""A single quote between two letters, as in prose. It is not taken to open a string."""
 _QUOTED_SHELL_TOKEN = re.compile(r'\\.|\$\(\([^\n]*?\)\)|\$\(|"', re.S)
+"""What matters inside double quotes: an escape, arithmetic, a substitution, or the closing quote."""
 _PYTHON_TOKEN = re.compile(
     r"(?P<long>'{3}|\"{3})(?:\\.|[^\\])*?(?P=long)"
     r"|(?P<unclosed>(?:'{3}|\"{3}).*)"
@@ -36,14 +48,18 @@ _PYTHON_TOKEN = re.compile(
     r"|(?P<unclosed_line>['\"][^\n]*\Z)",
     re.S,
 )
+"""A string or a comment of Python. Named groups tell those that run on to the end of the code."""
 
 
 @dataclass(frozen=True)
 class Block:
+    """One fenced block of a reply."""
+
     language: str
     """The label after the opening fence, in lower case. It may be empty."""
     text: str
     complete: bool
+    """Whether the block was closed. If not, `text` may be only the start of what the model meant."""
 
 
 class _Open(Enum):
@@ -51,9 +67,9 @@ class _Open(Enum):
 
     NOTHING = auto()
     QUOTE = auto()
-    """It may be a slip of the model's, which the language reports."""
+    """A quotation is open. That may be a mistake of the model's, which the language will report."""
     DOCUMENT = auto()
-    """A here-document, which bash would end silently, or an inner block."""
+    """A here-document is open, which bash would end silently, or else an inner block."""
 
 
 def code_blocks(reply: str, unlabelled: str, *, loose: bool = False) -> list[Block]:
@@ -63,10 +79,12 @@ def code_blocks(reply: str, unlabelled: str, *, loose: bool = False) -> list[Blo
     """
     reply = reply.replace("\r\n", "\n")
     blocks: list[Block] = []
+    pattern = _LOOSE_OPENING if loose else _OPENING
     position: int | None = 0
-    while position is not None and (
-        opening := (_LOOSE_OPENING if loose else _OPENING).search(reply, position)
-    ):
+    while position is not None:
+        opening = pattern.search(reply, position)
+        if not opening:
+            break
         block, position = _read_block(opening, unlabelled, loose)
         blocks.append(block)
     return blocks
@@ -85,13 +103,16 @@ def only_block(reply: str, languages: Sequence[str], *, loose: bool = False) -> 
 
 def fenced_replies(language: str, blocks: Sequence[str]) -> list[Message]:
     """Write a reply for each block, in a fence that is longer than any inside it."""
-    fence = "`" * max([3, *(len(run) + 1 for text in blocks for run in re.findall("`+", text))])
+    longest_run = max(map(len, re.findall("`+", "\n".join(blocks))), default=0)
+    fence = "```".ljust(longest_run + 1, "`")
     return [Message(role="assistant", content=f"{fence}{language}\n{text}\n{fence}") for text in blocks]
 
 
 def _read_block(opening: re.Match[str], unlabelled: str, loose: bool) -> tuple[Block, int | None]:
     """Return the block, and where the next may begin: None if the rest of the reply belongs to this one."""
-    reply, fence, language = opening.string, opening["fence"] or "", (opening["language"] or "").lower()
+    reply = opening.string
+    fence = opening["fence"] or ""
+    language = (opening["language"] or "").lower()
     if not fence:
         closing = "</code>"
     elif loose:
@@ -103,7 +124,7 @@ def _read_block(opening: re.Match[str], unlabelled: str, loose: bool) -> tuple[B
 
     def text_before(end: int) -> str:
         lines = reply[opening.end() : end].split("\n")
-        if all(line.startswith(indent) for line in lines if line.strip()):  # It is an item of a list.
+        if all(line.startswith(indent) for line in lines if line.strip()):  # The block is in a list.
             lines = [line.removeprefix(indent) for line in lines]
         return "\n".join(lines)
 
@@ -112,49 +133,62 @@ def _read_block(opening: re.Match[str], unlabelled: str, loose: bool) -> tuple[B
         if _left_open(text, language or unlabelled, fence) is _Open.NOTHING:
             return Block(language, text, complete=True), closed.end()
     if closings:
-        text, end = text_before(closings[0].start()), closings[0].end()
+        text = text_before(closings[0].start())
+        end = closings[0].end()
         if _left_open(text, language or unlabelled, fence) is _Open.QUOTE:
-            # If the reply ends with this fence, the quote is a slip and not the start of a longer text.
+            # If the reply ends with this fence, the quote is a mistake and not the start of a longer text.
             return Block(language, text, complete=not reply[end:].strip()), end
     return Block(language, text_before(len(reply)), complete=False), None
 
 
 def _left_open(code: str, language: str, fence: str) -> _Open:
+    """Say what the code leaves open at its end. `fence` is the one that opened its block."""
     if language in SHELL:
         return _left_open_in_shell(code)
     if language in PYTHON:
         kinds = {token.lastgroup for token in _PYTHON_TOKEN.finditer(code)}
         # A fence at the end of a comment is part of the comment.
-        unclosed = kinds & {"unclosed", "unclosed_line"} or (fence and "last_comment" in kinds)
-        return _Open.QUOTE if unclosed else _Open.NOTHING
+        if "unclosed" in kinds or "unclosed_line" in kinds or (fence and "last_comment" in kinds):
+            return _Open.QUOTE
+        return _Open.NOTHING
     if language == "json":
-        return _Open.QUOTE if re.sub(r"\\.", "", code).count('"') % 2 else _Open.NOTHING
+        without_escapes = re.sub(r"\\.", "", code)
+        return _Open.QUOTE if without_escapes.count('"') % 2 else _Open.NOTHING
     # In prose, a fence with a label opens an inner block, and one without closes it.
     labels = re.findall(rf"^[ \t]*{fence}`*[ \t]*(\S*)", code, re.M)
     opened = sum(1 for label in labels if label)
-    return _Open.DOCUMENT if opened > len(labels) - opened else _Open.NOTHING
+    closed = len(labels) - opened
+    return _Open.DOCUMENT if opened > closed else _Open.NOTHING
 
 
 def _left_open_in_shell(code: str) -> _Open:
-    nesting: list[str] = []
-    awaited: list[re.Pattern[str]] = []  # The last lines of the here-documents that begin on the next line.
+    """Follow a script's quotes, brackets and here-documents, and say what is open at its end."""
+    nesting: list[str] = []  # These are the double quotes and brackets that are open, innermost last.
+    awaited: list[re.Pattern[str]] = []  # These end the here-documents that begin on the next line.
     position = 0
     while True:
-        quoted = nesting[-1:] == ['"']
-        if not (token := (_QUOTED_SHELL_TOKEN if quoted else _SHELL_TOKEN).search(code, position)):
-            return _Open.DOCUMENT if awaited else _Open.QUOTE if '"' in nesting else _Open.NOTHING
-        text, position = token[0], token.end()
+        quoted = bool(nesting) and nesting[-1] == '"'
+        token = (_QUOTED_SHELL_TOKEN if quoted else _SHELL_TOKEN).search(code, position)
+        if not token:
+            break
+        text = token[0]
+        position = token.end()
         if text == "'" and not _APOSTROPHE.match(code, token.start()):
             return _Open.QUOTE
         if text == ('"' if quoted else ")"):
-            del nesting[-1:]
+            if nesting:  # A pattern of `case` has a closing bracket alone.
+                nesting.pop()
         elif text in ('"', "(", "$("):
             nesting.append(text)
         elif not quoted and token["word"]:
-            word = re.escape(re.sub(r"""['"\\]""", "", token["word"]))
-            awaited.append(re.compile(rf"^\t*{word}$" if token["tabs"] else rf"^{word}$", re.M))
+            delimiter = re.escape(re.sub(r"""['"\\]""", "", token["word"]))
+            awaited.append(re.compile(rf"^\t*{delimiter}$" if token["tabs"] else rf"^{delimiter}$", re.M))
         elif text == "\n":
             while awaited:
-                if not (end := awaited.pop(0).search(code, position)):
+                end = awaited.pop(0).search(code, position)
+                if not end:
                     return _Open.DOCUMENT
                 position = min(end.end() + 1, len(code))
+    if awaited:
+        return _Open.DOCUMENT
+    return _Open.QUOTE if '"' in nesting else _Open.NOTHING

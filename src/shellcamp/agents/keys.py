@@ -1,6 +1,11 @@
-"""Which keys of `[agent]`, and of the tables that override it, the agents of a recipe read."""
+"""Find out whether any agent of a recipe reads a key of `[agent]`, or of a table that overrides it.
+
+A recipe is refused if it sets a key that would have no effect.
+"""
 
 import re
+from collections.abc import Sequence
+from itertools import product
 
 from shellcamp.agents.spec import spec_of
 from shellcamp.environments.kind import all_kinds
@@ -11,6 +16,7 @@ _AGENT_KEY = re.compile(
     r"(?:(?P<evaluated>eval)\.(?:sets\.(?P<set>[\w-]+)\.)?)?agent\.(?:kinds\.(?P<kind>\w+)\.)?(?P<name>\w+).*",
     re.DOTALL,
 )
+"""A key such as `agent.submit`, `eval.agent.submit` or `eval.sets.dev.agent.kinds.terminal.submit`."""
 _FOR_EVERY_AGENT = frozenset({"name", "kinds", "max_turns", "max_tokens", "timeout"})
 _FOR_CLIENTS = frozenset({"system", "submit", "command_timeout", "max_output"})
 """TRL, `serve`, `mcp` and the audit read these themselves, whichever agent the recipe names."""
@@ -22,9 +28,11 @@ def need_among_agents(recipe: Recipe, key: str, *, for_clients: bool = False) ->
     It is also "" for a key outside the agent's tables. With `for_clients`, the recipe may be meant for a
     command in which something else acts in the agent's place.
     """
-    if not (found := _AGENT_KEY.fullmatch(key)):
+    found = _AGENT_KEY.fullmatch(key)
+    if not found:
         return ""
-    name, phase = found["name"], found["set"] or found["evaluated"] or "train"
+    name = found["name"]
+    phase = found["set"] or found["evaluated"] or "train"
     if name in _FOR_EVERY_AGENT or name not in AgentSettings.model_fields or phase not in recipe.phases:
         return ""
     if for_clients and name in _FOR_CLIENTS:
@@ -42,9 +50,13 @@ def need_among_agents(recipe: Recipe, key: str, *, for_clients: bool = False) ->
 
 
 def _inheriting(recipe: Recipe, phase: str, kind: str | None, name: str) -> list[AgentSettings]:
-    """Return the agents that have the value which one table gives to the key `name`."""
+    """Return the agents that have the value which one phase's and kind's table gives to the key `name`."""
     table = recipe.agent_for(kind, phase) if kind else recipe.agent_table(phase)
-    phases = {"train": recipe.phases, "eval": recipe.phases[1:]}.get(phase, [phase])
+    phases: Sequence[str] = [phase]
+    if phase == "train":  # Every phase starts from `[agent]`.
+        phases = recipe.phases
+    elif phase == "eval":  # Every held-out set starts from `[eval.agent]`.
+        phases = recipe.phases[1:]
     kinds = [kind] if kind else list(all_kinds())
-    agents = [recipe.agent_for(kind, phase) for phase in phases for kind in kinds]
+    agents = [recipe.agent_for(its_kind, its_phase) for its_phase, its_kind in product(phases, kinds)]
     return [agent for agent in agents if getattr(agent, name) == getattr(table, name)]

@@ -1,4 +1,4 @@
-"""The tools agent's loop, with each call sent through the official MCP client."""
+"""The MCP agent: the tools agent's loop, with each call sent through the official MCP client."""
 
 import importlib.util
 import json
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 
 def require_mcp() -> None:
+    """Raise an error that names the extra to install, unless the `mcp` package is there."""
     require_extra("mcp", "MCP", "mcp")
 
 
@@ -36,22 +37,26 @@ def serve_mcp(
 
 
 class McpAgent(ToolsAgent):
+    """An `Agent` that serves each environment over MCP, and then works on it as that server's client."""
+
     def __init__(self, settings: AgentSettings) -> None:
         require_mcp()
         super().__init__(settings)
-        importlib.import_module("shellcamp.environments.mcp_server")  # Now, not on a rollout's clock.
+        # The server is imported now, so that the time does not go on a rollout's clock.
+        importlib.import_module("shellcamp.environments.mcp_server")
 
     async def run(self, environment: Environment, model: Model) -> str:
         async with serve_mcp(environment, timeout=self._settings.command_timeout) as endpoint:
             try:
                 return await self._as_client(endpoint, environment.instruction, model)
-            except ExceptionGroup as group:  # The client wraps all, even a limit that was reached.
+            except ExceptionGroup as group:  # The client wraps every exception, even LimitReached.
                 error: Exception = group
                 while isinstance(error, ExceptionGroup):
                     error = error.exceptions[0]
                 raise error from None
 
     async def _as_client(self, endpoint: "Endpoint", instruction: str, model: Model) -> str:
+        """Connect to the endpoint, and run the loop on the tools that it lists."""
         import httpx2
         from mcp import Client, MCPError, types
         from mcp.client.streamable_http import streamable_http_client
@@ -79,8 +84,8 @@ class McpAgent(ToolsAgent):
         http = httpx2.AsyncClient(headers=endpoint.headers, timeout=None, trust_env=False, verify=False)
         async with http, Client(streamable_http_client(endpoint.url, http_client=http)) as client:
             tools = [
-                Tool(name=each.name, description=each.description or "", parameters=each.input_schema)
-                for each in (await client.list_tools()).tools
+                Tool(name=tool.name, description=tool.description or "", parameters=tool.input_schema)
+                for tool in (await client.list_tools()).tools
             ]
             return await self.work(instruction, tools, call, model)
 

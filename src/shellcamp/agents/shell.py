@@ -25,7 +25,9 @@ class ShellRules(ABC):
 
     def __init__(self, settings: AgentSettings, environment: Environment, *, native: bool) -> None:
         """With `native`, the model gives commands as tool calls, and otherwise as code blocks."""
-        self.settings, self.environment, self.native = settings, environment, native
+        self.settings = settings
+        self.environment = environment
+        self.native = native
 
     @abstractmethod
     def system_prompt(self) -> str:
@@ -46,11 +48,11 @@ class Action(NamedTuple):
     call_id: str | None
     """The tool call that the output answers, or None for a code block."""
     command: str | None
-    """None if the call or the block is malformed."""
+    """The command, or None if the call or the block is malformed."""
 
 
 class ShellAgent:
-    """An agent whose only tool is a shell."""
+    """An `Agent` whose only tool is a shell. A subclass names its `rules`."""
 
     rules: ClassVar[type[ShellRules]]
 

@@ -70,11 +70,13 @@ class AgentSpec:
 
 
 def _make_own(settings: AgentSettings) -> Agent:
+    """Make the user's own agent, which `agent.name` gives as `module:attribute`."""
     agent: Agent = build_object("agent.name", settings.name, settings)
     return agent
 
 
 def _demonstrate_for_own(settings: AgentSettings, task: Task, native_tools: bool) -> list[Message]:
+    """Write a demonstration for the user's own agent, as the kind's usual agent would."""
     demonstrate = spec_named(kind_of(task).usual_agent).demonstrate
     return demonstrate(settings, task, native_tools) if demonstrate else []
 

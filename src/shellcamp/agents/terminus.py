@@ -1,4 +1,9 @@
-"""Harbor's Terminus-2. It runs in Harbor's process, and this side serves its model and its terminal."""
+"""Harbor's Terminus-2 agent, which types into a tmux terminal and reads its screen.
+
+Terminus-2 itself runs in a worker process that has Harbor installed. Whenever it wants a command run or a
+reply from the model, the worker returns a request, and this side sends the answer with the next step. So the
+rollout's own sandbox and model do all the work.
+"""
 
 import asyncio
 import logging
@@ -25,12 +30,19 @@ from shellcamp.sandbox.harbor import worker
 
 logger = logging.getLogger(__name__)
 _SETUP_SECONDS = 360
-_LOOKS = ("tmux capture-pane", "tmux has-session")
+_READING_COMMANDS = ("tmux capture-pane", "tmux has-session")
+"""The commands with which Terminus-2 only looks at its terminal."""
 _MOST_OVERFLOWS = 3
+"""The agent is stopped when the context is full at this many actions in a row."""
+_SMALL_CONTEXT = 32_000
+"""Below this many tokens, Harbor's threshold of 8,000 would have Terminus-2 summarise at every turn."""
 
 
 class _Options(Section):
-    """Those of Terminus-2 that are not about reaching a model. What is not given keeps Harbor's default."""
+    """The keys of `agent.options`: the options of Terminus-2 that are not about reaching a model.
+
+    One that is not given keeps Harbor's default.
+    """
 
     parser_name: Annotated[Literal["json", "xml"], AnyCase] | None = None
     enable_summarize: bool | None = None
@@ -41,6 +53,8 @@ class _Options(Section):
 
 
 class TerminusAgent:
+    """An `Agent` that runs Terminus-2 on a terminal task."""
+
     def __init__(self, settings: AgentSettings) -> None:
         self._seconds = settings.command_timeout
         try:
@@ -57,9 +71,9 @@ class TerminusAgent:
         if not (terminal and isinstance(model, RecordingModel)):
             raise InputError("terminus-2 needs a terminal task that this machine runs, so not [ray]")
         options = self._options
-        if model.context and model.context < 32_000:  # Harbor's 8,000 would have it summarise at every turn.
+        if model.context and model.context < _SMALL_CONTEXT:
             options = {"proactive_summarization_threshold": model.context // 4} | options
-        session = _Session(environment, terminal, model, options, self._seconds)
+        session = _TerminusSession(environment, terminal, model, options, self._seconds)
         try:
             try:
                 with clock.stopped():  # As in Harbor, set-up has its own time.
@@ -83,12 +97,16 @@ TERMINUS = AgentSpec(
 
 
 def _crashed(reason: object) -> str:
+    """Warn that Terminus-2 ended early, and return the stop reason for that."""
     logger.warning("Terminus-2 stopped early: %s", head_and_tail(str(reason), 300))
     return "crashed"
 
 
-class _Session:
-    """One instruction. Faults of the model or the sandbox are raised here, unseen by Terminus-2."""
+class _TerminusSession:
+    """Terminus-2's work on one instruction.
+
+    Faults of the model or the sandbox are raised on this side, so Terminus-2 cannot swallow them.
+    """
 
     def __init__(
         self,
@@ -98,17 +116,26 @@ class _Session:
         options: dict[str, Any],
         seconds: float,
     ) -> None:
-        self._environment, self._model, self._options, self._seconds = environment, model, options, seconds
-        self._sandbox, self._phase = terminal.sandbox, terminal.step.agent
+        self._environment = environment
+        self._model = model
+        self._options = options
+        self._seconds = seconds
+        self._sandbox = terminal.sandbox
+        self._phase = terminal.step.agent
         self._user = self._phase.user
-        self._worker, self._name = worker.shared(), os.urandom(8).hex()
+        self._worker = worker.shared()
+        self._name = os.urandom(8).hex()
         self._replies: dict[tuple[str, ...], Message] = {}
-        self._overflows, self._alive = 0, True
+        """Each sampled reply, by the texts of the conversation that ends with it."""
+        self._overflows = 0
+        self._terminal_is_open = True
 
     async def _step(self, **answer: Any) -> Any:
+        """Send Terminus-2 the answer to its last request, and return its next request."""
         return await self._worker.call("terminus.step", name=self._name, answer=answer)
 
     async def set_up(self) -> None:
+        """Start Terminus-2, and run its commands until its terminal is ready."""
         offline = self._phase.network.mode == "no-network"
         if not await tmux.provide(self._sandbox) and offline and not self._model.turns:
             raise InputError(
@@ -142,6 +169,7 @@ class _Session:
             raise SetupError(f"Terminus-2 could not set up its terminal: {request['reason']}")
 
     async def play(self) -> str:
+        """Answer the requests of Terminus-2 until it ends, and return the stop reason."""
         request = await self._step()
         while request["kind"] in ("exec", "model"):
             if request["kind"] == "exec":
@@ -152,42 +180,44 @@ class _Session:
             raise SetupError(f"Terminus-2 did not begin: {request.get('reason', 'its terminal closed')}")
         if request["kind"] == "crash":
             return _crashed(request["reason"])
-        return "context" if request["kind"] == "full" else "submitted" if self._alive else "exited"
+        if request["kind"] == "full":
+            return "context"
+        return "submitted" if self._terminal_is_open else "exited"
 
     async def _exec(self, command: str) -> dict[str, Any]:
-        if command.startswith(_LOOKS):
+        """Run one of Terminus-2's tmux commands, and return the answer for it."""
+        if command.startswith(_READING_COMMANDS):
             result = await self._sandbox.exec(tmux.ON_PATH + command, timeout=self._seconds, user=self._user)
-            self._alive = not result.exit_code
+            self._terminal_is_open = result.exit_code == 0
         else:  # Keystrokes are the agent's actions, and the environment must know of them.
             arguments = {"command": f"({tmux.ON_PATH}{command})"}
             result = await self._environment.call(BASH.name, arguments, timeout=self._seconds)
         return {"output": result.output, "code": result.exit_code}
 
     async def _reply(self, history: list[dict[str, str]], aside: bool) -> dict[str, Any]:
-        # Its complaints quote the model's JSON.
-        history = [each | {"content": encodable(each["content"])} for each in history]
-        texts = tuple(each["content"] for each in history)
-        messages = [
-            self._replies.get(texts[: index + 1]) or Message.model_validate(_renamed(each))
-            for index, each in enumerate(history)
-        ]
+        """Ask the model, and return the answer for Terminus-2: the reply, or that the context is full."""
+        # Terminus-2's complaints quote the model's JSON, which may spell half of a surrogate pair.
+        texts = tuple(encodable(wire["content"]) for wire in history)
+        messages = []
+        for index, wire in enumerate(history):
+            fields = wire | {"content": texts[index], "reasoning": wire.get("reasoning_content", "")}
+            messages.append(self._replies.get(texts[: index + 1]) or Message.model_validate(fields))
         try:
             reply = await self._model.reply(messages, aside=aside)
         except LimitReached as limit:
-            self._overflows += not aside
+            if not aside:
+                self._overflows += 1
             if limit.stop != "context" or self._overflows >= _MOST_OVERFLOWS:
                 raise
             return {"full": True}
+        if not aside:
+            self._overflows = 0
         turn = self._model.turns[-1]
-        self._overflows *= aside
         # Terminus-2 sends back only the text, by which a reply with reasoning would not be known again.
         if turn.sampled_ids:
             self._replies[(*texts, reply.content)] = reply
         return {"content": reply.content, "reasoning": reply.reasoning, "truncated": turn.truncated}
 
     def close(self) -> None:
+        """Have the worker drop this session, without waiting for that."""
         self._worker.submit("terminus.end", name=self._name)
-
-
-def _renamed(message: dict[str, str]) -> dict[str, str]:
-    return message | {"reasoning": message.get("reasoning_content", "")}

@@ -1,4 +1,8 @@
-"""The bash agent as TMax ran it: a new bash for each call, and any output can submit."""
+"""The bash agent as TMax ran it: a new bash for each call, and any output can submit.
+
+The working directory and the exported variables pass from one bash to the next through a file in /tmp. A
+command's stderr is collected in another file, and shown after its stdout.
+"""
 
 import shlex
 
@@ -21,7 +25,9 @@ Look around before you change anything, and check your result. Once you are sure
 by itself. That hands in the machine as it stands, and no step follows."""
 _HOW_TOOLS = "Then call the bash tool, once."
 _HOW_FENCED = "Then write one ```bash code block, which is run."
-_SLIP = "Nothing was run, as that reply held no valid command. Give your THOUGHT. {how} `{submit}` hands in."
+_FORMAT_ERROR = (
+    "Nothing was run, as that reply held no valid command. Give your THOUGHT. {how} `{submit}` hands in."
+)
 
 _STATE, _STDERR = '"/tmp/.bash-state-$UID"', '"/tmp/.bash-stderr-$UID"'
 _RESTORE = f"builtin source {_STATE} 2>/dev/null\n"
@@ -34,10 +40,13 @@ _TAKE_STDERR = f"{{ command -p cat {_STDERR}; command -p rm -f {_STDERR}; }} 2>/
 
 
 class _TmaxRules(ShellRules):
+    """The `ShellRules` of the tmax agent."""
+
     def __init__(self, settings: AgentSettings, environment: Environment, *, native: bool) -> None:
         super().__init__(settings, environment, native=native)
         self._how = _HOW_TOOLS if native else _HOW_FENCED
         self._marker = settings.submit.removeprefix("echo ").strip("'\" ") or settings.submit
+        """The text that submits when it appears in any output."""
         self._has_state = False
 
     def system_prompt(self) -> str:
@@ -45,18 +54,21 @@ class _TmaxRules(ShellRules):
         return _SYSTEM.format(how=self._how, submit=settings.submit, seconds=settings.command_timeout)
 
     def format_error(self) -> str:
-        return _SLIP.format(how=self._how, submit=self.settings.submit)
+        return _FORMAT_ERROR.format(how=self._how, submit=self.settings.submit)
 
     async def execute(self, command: str) -> str | None:
         result = await self._run(command)
         return None if self._marker in result.output else self._observe(result)
 
     async def _run(self, command: str) -> Result:
-        """The live shell only starts the new ones, so nothing that a command sets can reach it."""
+        """Run a command in a new bash.
+
+        The live shell only starts the new ones, so nothing that a command sets can reach it.
+        """
         restore = _RESTORE if self._has_state else ""
         self._has_state = True
         script = f"{restore}builtin eval -- {shlex.quote(command)} </dev/null{_SAVE}"
-        # Piped, since an argument's length is limited. Without a usable /tmp, the two streams mix.
+        # The script is piped, since an argument's length is limited. Without a usable /tmp, the streams mix.
         launch = (
             f"printf %s {shlex.quote(script)} | {{ {{ true >{_STDERR}; }} 2>/dev/null && exec 2>{_STDERR}; "
             'exec -a bash "$BASH" --noprofile --norc; }'
@@ -64,9 +76,11 @@ class _TmaxRules(ShellRules):
         seconds = self.settings.command_timeout
         result = await self.environment.call("bash", {"command": launch}, timeout=seconds)
         errors = await self.environment.call("bash", {"command": _TAKE_STDERR}, timeout=seconds)
-        return result.model_copy(update={"output": "\n".join(filter(None, (result.output, errors.output)))})
+        output = "\n".join(text for text in (result.output, errors.output) if text)
+        return result.model_copy(update={"output": output})
 
     def _observe(self, result: Result) -> str:
+        """Write what the model is shown of a command's result."""
         text = head_and_tail(result.output.rstrip(), self.settings.max_output) or "(no output)"
         if result.timed_out:
             text += f"\n[killed after {self.settings.command_timeout:g} s]"
@@ -74,7 +88,7 @@ class _TmaxRules(ShellRules):
 
 
 class TmaxAgent(ShellAgent):
-    """Runs each command in a new bash. It submits when any output holds the marker."""
+    """The shell agent that runs each command in a new bash. It submits when any output holds the marker."""
 
     rules = _TmaxRules
 

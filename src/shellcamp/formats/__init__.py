@@ -1,1 +1,6 @@
-"""Readers and writers of other tools' file formats: ATIF, chat rows, Harbor jobs and Atropos."""
+"""Readers and writers of other tools' file formats: ATIF, chat rows, Harbor jobs and Atropos.
+
+Read `conversations.py` first: it has the record that all training data is read into. `chat_data.py` finds
+that data, and reads it with `chat_rows.py` or `atif.py`. `harbor_jobs.py` reads Harbor's results for reports,
+and `atropos.py` sends scored groups to an Atropos trainer.
+"""

@@ -1,4 +1,9 @@
-"""A rollout as a trajectory in Harbor's Agent Trajectory Interchange Format."""
+"""Write and read trajectories in Harbor's Agent Trajectory Interchange Format (ATIF).
+
+A trajectory is one line of steps, each from the system, the user or the agent. An agent's step holds the
+output that it led to, as its observation. A rollout's turns form a tree, so the branch of the last action is
+the trajectory, and the other branches are nested in it as the trajectories of sub-agents.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -7,7 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from shellcamp.core.records import Message, Rollout, ToolCall, Turn, path_to
 from shellcamp.core.scoring import Score, counted_reward
-from shellcamp.formats.chat_rows import fields, items, read_tools, reply_of, text_of
+from shellcamp.formats.chat_rows import as_list, as_object, lower_keys, read_tools, reply_of, text_of
 from shellcamp.formats.conversations import Conversation, Origin, flaw_of
 from shellcamp.formats.terminus_replies import restore_terminus_replies
 from shellcamp.models.wire import read_arguments, tool_to_wire
@@ -16,40 +21,50 @@ from shellcamp.store.runs import Manifest
 Json = dict[str, Any]
 
 
+_SCORES = TypeAdapter(list[Score])
+
+
+# Writing.
+
+
 def agent_name(rollout: Rollout, manifest: Manifest) -> str:
     """Return the name of the agent that played a stored rollout."""
-    task, settings = manifest.tasks.get(rollout.key.task), manifest.settings
-    of_kind = settings.get(f"agent.kinds.{task.kind if task else 'terminal'}.name")
-    return str(of_kind or settings.get("agent.name", "unknown"))
+    task = manifest.tasks.get(rollout.key.task)
+    of_kind = manifest.settings.get(f"agent.kinds.{task.kind if task else 'terminal'}.name")
+    return str(of_kind or manifest.settings.get("agent.name", "unknown"))
 
 
 def trajectory(
     rollout: Rollout, manifest: Manifest, identity: str, *, user_messages_are_output: bool
 ) -> Json:
-    """Convert a rollout. ATIF is a line and turns form a tree, so the other lines nest in the last turn's.
+    """Write a rollout as a trajectory whose id is `identity`.
 
     With `user_messages_are_output`, what the agent sent as the user after a reply is an observation.
     """
     turns = rollout.turns
-    parents = {turn.parent for turn in turns}
-    leaves = [index for index in reversed(range(len(turns))) if index not in parents]
-    told: set[int] = set()
-    task = manifest.tasks.get(rollout.key.task)
     agent = {"name": agent_name(rollout, manifest), "version": manifest.version}
     if model := manifest.settings.get("model.name"):
         agent["model_name"] = model
     output_roles = ("tool", "user") if user_messages_are_output else ("tool",)
-    leaves.sort(key=lambda index: turns[index].aside)  # A sub-call may be the last turn.
-    main, *branches = [
-        _line(turns, path_to(turns, leaf), told, agent, output_roles)
-        | {"trajectory_id": f"{identity}-turn-{leaf}"}
-        for leaf in leaves
-    ] or [_line((), (), told, agent, output_roles)]
-    if not turns:  # A trajectory needs a step.
+
+    parents = {turn.parent for turn in turns}
+    leaves = [index for index in reversed(range(len(turns))) if index not in parents]
+    leaves.sort(key=lambda index: turns[index].aside)  # The last turn may be an aside, which must not lead.
+    written: set[int] = set()
+    branches = []
+    for leaf in leaves:
+        branch = _write_branch(turns, path_to(turns, leaf), written, agent, output_roles)
+        branches.append(branch | {"trajectory_id": f"{identity}-turn-{leaf}"})
+    if branches:
+        main = branches.pop(0)
+    else:  # A trajectory needs a step.
+        main = _write_branch((), (), written, agent, output_roles)
         main["steps"] = [{"step_id": 1, "source": "agent", "message": "", "llm_call_count": 0}]
         main["notes"] = "No model replied in this rollout."
+
+    task = manifest.tasks.get(rollout.key.task)
     outcome = rollout.key.model_dump() | rollout.model_dump(mode="json", exclude={"key", "turns"})
-    return main | {
+    main |= {
         "session_id": identity,
         "trajectory_id": identity,
         "extra": outcome | {"task_digest": task.digest if task else None},
@@ -57,58 +72,73 @@ def trajectory(
             "total_completion_tokens": sum(turn.tokens for turn in turns),
             "total_steps": len(main["steps"]),
         },
-        **({"subagent_trajectories": branches[::-1]} if branches else {}),
     }
+    if branches:
+        main["subagent_trajectories"] = branches[::-1]
+    return main
 
 
-def _line(
-    turns: Sequence[Turn], path: Sequence[int], told: set[int], agent: Json, output_roles: Sequence[str]
+def _write_branch(
+    turns: Sequence[Turn], path: Sequence[int], written: set[int], agent: Json, output_roles: Sequence[str]
 ) -> Json:
-    """Turns in `told` are already in another line. Marked as copies, they are not trained on twice."""
-    if path and (tools := turns[path[0]].tools):
-        agent = agent | {"tool_definitions": [tool_to_wire(tool) for tool in tools]}
+    """Write the turns on one path as a trajectory, and add their indices to `written`.
+
+    Turns that another branch has written are marked as copies, so that they are not trained on twice.
+    """
+    if path and turns[path[0]].tools:
+        agent = agent | {"tool_definitions": [tool_to_wire(tool) for tool in turns[path[0]].tools]}
     steps: list[Json] = []
     ids: list[int] = []
     for index in path:
-        turn, copied = turns[index], index in told
+        turn = turns[index]
+        copied = index in written
         for message in turn.messages:
             if message.role in output_roles and steps and steps[-1]["source"] == "agent":
-                _observe(steps[-1], message)
+                _add_observation(steps[-1], message)
             else:
-                steps.append(_step(message, copied=copied or message.role == "assistant"))
+                steps.append(_write_step(message, copied=copied or message.role == "assistant"))
         ids += turn.prompt_ids
-        steps.append(_step(turn.reply, copied=copied) | ({} if copied else _sampling(turn, index, ids)))
+        step = _write_step(turn.reply, copied=copied)
+        if not copied:
+            step |= _sampling_fields(turn, index, ids)
+        steps.append(step)
         ids += turn.sampled_ids
-        told.add(index)
+        written.add(index)
     numbered = [{"step_id": number} | step for number, step in enumerate(steps, 1)]
     return {"schema_version": "ATIF-v1.7", "agent": agent, "steps": numbered}
 
 
-def _step(message: Message, *, copied: bool) -> Json:
+def _write_step(message: Message, *, copied: bool) -> Json:
+    """Write a message as a step, which has no number yet."""
     source = {"assistant": "agent", "system": "system"}.get(message.role, "user")
     step: Json = {"source": source, "message": message.content}
     if source == "agent" and message.reasoning:
         step["reasoning_content"] = message.reasoning
     if source == "agent" and message.tool_calls:
-        step["tool_calls"] = [_call(call) for call in message.tool_calls]
-    return step | ({"is_copied_context": True} if copied else {})
+        step["tool_calls"] = [_write_call(call) for call in message.tool_calls]
+    if copied:
+        step["is_copied_context"] = True
+    return step
 
 
-def _call(call: ToolCall) -> Json:
+def _write_call(call: ToolCall) -> Json:
+    """Write a tool call. ATIF's arguments must be an object, so malformed ones go under `extra`."""
     fields = {"tool_call_id": call.id, "function_name": call.name}
     if isinstance(call.arguments, str):
         return fields | {"arguments": {}, "extra": {"malformed_arguments": call.arguments}}
     return fields | {"arguments": call.arguments}
 
 
-def _observe(step: Json, message: Message) -> None:
+def _add_observation(step: Json, message: Message) -> None:
+    """Add a command's output to the agent's step that asked for it."""
     result = {"content": message.content}
     if message.tool_call_id in (call["tool_call_id"] for call in step.get("tool_calls", ())):
         result["source_call_id"] = str(message.tool_call_id)
     step.setdefault("observation", {"results": []})["results"].append(result)
 
 
-def _sampling(turn: Turn, index: int, prompt: Sequence[int]) -> Json:
+def _sampling_fields(turn: Turn, index: int, prompt: Sequence[int]) -> Json:
+    """Return the fields of a step that say how its reply was sampled: counts, ids and log-probs."""
     metrics: Json = {"completion_tokens": turn.tokens}
     if turn.prompt_tokens or turn.sampled_ids:
         metrics["prompt_tokens"] = turn.prompt_tokens or len(prompt)
@@ -121,63 +151,79 @@ def _sampling(turn: Turn, index: int, prompt: Sequence[int]) -> Json:
     return {"llm_call_count": 1, "metrics": metrics, "extra": extra}
 
 
-_SCORES = TypeAdapter(list[Score])
+# Reading.
 
 
 def is_trajectory(value: object) -> bool:
-    keys = {str(key).lower() for key in value} if isinstance(value, dict) else set()
-    return "steps" in keys and bool(keys & {"schema_version", "agent"})
+    """Tell whether a JSON value looks like a trajectory."""
+    keys = lower_keys(value)
+    return "steps" in keys and ("schema_version" in keys or "agent" in keys)
 
 
 def read_trajectory(value: object, origin: Origin) -> Iterator[Conversation]:
-    """Raises ValueError, with what is wrong."""
-    root = fields(value, "the trajectory")
-    extra = root["extra"] if isinstance(root.get("extra"), dict) else {}
-    if "reward" in extra and isinstance(reward := extra["reward"], int | float | None):  # As `export` writes.
-        if reward is not None and "verifier_reward" not in extra:  # Then it is the verifier's own number.
-            reward = counted_reward(reward, _scores(extra), tampering=())
-        # In a trial the agent wrote this file, so the verifier's reward comes first.
-        reward = reward if origin.reward is None else origin.reward
-        flaw = origin.flaw or flaw_of(reward, extra.get("tampering"))
-        origin = Origin(origin.place, str(extra.get("task_digest") or ""), reward, flaw)
-    agent = fields(root.get("agent", {}), "`agent`")
+    """Yield the conversation of a trajectory, and then those of its sub-agents.
+
+    What cannot be read raises ValueError, with what is wrong.
+    """
+    root = as_object(value, "the trajectory")
+    if isinstance(root.get("extra"), dict):
+        origin = _with_exported_outcome(origin, root["extra"])
+    agent = as_object(root.get("agent", {}), "`agent`")
     conversation = Conversation(origin, tools=read_tools(agent.get("tool_definitions")))
-    for number, step in enumerate(items(root.get("steps"), "`steps`"), 1):
-        _add_step(conversation, fields(step, f"step {number}"), f"step {number}")
+    for number, step in enumerate(as_list(root.get("steps"), "`steps`"), 1):
+        _read_step(conversation, as_object(step, f"step {number}"), f"step {number}")
     restore_terminus_replies(conversation, agent)
     yield conversation
-    for nested in items(root.get("subagent_trajectories"), "`subagent_trajectories`"):
+    for nested in as_list(root.get("subagent_trajectories"), "`subagent_trajectories`"):
         yield from read_trajectory(nested, origin)
 
 
-def _scores(extra: dict[str, Any]) -> list[Score]:
+def _with_exported_outcome(origin: Origin, extra: Json) -> Origin:
+    """Add to the origin what `shellcamp export` writes under `extra`: the reward, tampering and the task."""
+    reward = extra.get("reward")
+    if "reward" not in extra or not isinstance(reward, int | float | None):
+        return origin
+    if reward is not None and "verifier_reward" not in extra:  # Then `reward` is the verifier's own number.
+        reward = counted_reward(reward, _read_scores(extra), tampering=())
+    if origin.reward is not None:  # In a trial the agent wrote this file, so the trial's reward comes first.
+        reward = origin.reward
+    flaw = origin.flaw or flaw_of(reward, extra.get("tampering"))
+    return Origin(origin.place, str(extra.get("task_digest") or ""), reward, flaw)
+
+
+def _read_scores(extra: Json) -> list[Score]:
+    """Return the scores that `shellcamp export` wrote, if there are any."""
     try:
         return _SCORES.validate_python(extra.get("scores", []))
     except ValidationError:  # Another program may mean something else by this key.
         return []
 
 
-def _add_step(conversation: Conversation, step: dict[str, Any], what: str) -> None:
-    messages, source = conversation.messages, str(step.get("source")).strip().lower()
+def _read_step(conversation: Conversation, step: Json, what: str) -> None:
+    """Add a step's message to the conversation, and then a message for each result that it observed."""
+    messages = conversation.messages
+    source = str(step.get("source")).strip().lower()
     text = text_of(step.get("message", ""))
     calls = [
-        _read_call(fields(each, "a tool call")) for each in items(step.get("tool_calls"), "`tool_calls`")
+        _read_call(as_object(call, "a tool call")) for call in as_list(step.get("tool_calls"), "`tool_calls`")
     ]
     if source == "agent":
         if step.get("is_copied_context") or step.get("llm_call_count") == 0:
             conversation.untrained.add(len(messages))
-        if fields(step.get("extra", {}), "`extra`").get("truncated") is True:
+        if as_object(step.get("extra", {}), "`extra`").get("truncated") is True:
             conversation.cut_short.add(len(messages))
         messages.append(reply_of(text, text_of(step.get("reasoning_content", "")), calls, conversation.tools))
-    elif source not in ("system", "user"):
+    elif source == "system" and not messages:  # Most templates take a system message only at the start.
+        messages.append(Message(role="system", content=text))
+    elif source in ("system", "user"):
+        messages.append(Message(role="user", content=text))
+    else:
         raise ValueError(f"{what} has the source {source!r:.60}; use system, user or agent")
-    else:  # Most templates take a system message only at the start.
-        messages.append(
-            Message(role="system" if source == "system" and not messages else "user", content=text)
-        )
+
     role: Any = "tool" if messages[-1].tool_calls else "user"
-    for each in items(fields(step.get("observation", {}), "`observation`").get("results"), "`results`"):
-        result = fields(each, "a result")
+    observation = as_object(step.get("observation", {}), "`observation`")
+    for entry in as_list(observation.get("results"), "`results`"):
+        result = as_object(entry, "a result")
         call_id = text_of(result["source_call_id"]) if "source_call_id" in result else None
         if "content" in result or call_id:
             messages.append(
@@ -185,8 +231,9 @@ def _add_step(conversation: Conversation, step: dict[str, Any], what: str) -> No
             )
 
 
-def _read_call(call: dict[str, Any]) -> ToolCall:
-    malformed = fields(call.get("extra", {}), "`extra`").get("malformed_arguments")
+def _read_call(call: Json) -> ToolCall:
+    """Read a tool call, with the malformed arguments that `_write_call` may have kept."""
+    malformed = as_object(call.get("extra", {}), "`extra`").get("malformed_arguments")
     if malformed is None and not call.get("function_name"):
         raise ValueError("a tool call has no `function_name`")
     return ToolCall(

@@ -1,4 +1,4 @@
-"""Conversations to train on, whatever they were read from."""
+"""The record of a conversation to train on, whatever it was read from, and the reasons not to train on it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from shellcamp.core.records import Message, Rollout, Tool
 
 UNSCORED = "has no score"
+"""The flaw of an attempt that has no reward."""
 
 
 @dataclass(frozen=True)
@@ -17,25 +18,31 @@ class Origin:
     task_digest: str = ""
     reward: float | None = None
     flaw: str = ""
-    """Why it must not be trained on."""
+    """Why the conversation must not be trained on. It is empty if nothing speaks against that."""
 
 
 @dataclass
 class Conversation:
+    """A list of messages whose replies are trained on, apart from those that are marked here."""
+
     origin: Origin
     messages: list[Message] = field(default_factory=list)
     tools: tuple[Tool, ...] = ()
     untrained: set[int] = field(default_factory=set)
-    """The indices of replies that are only context."""
+    """The indices of the replies that are only context."""
     cut_short: set[int] = field(default_factory=set)
-    """Those of replies that ran into a token limit."""
+    """The indices of the replies that ran into a limit on tokens."""
 
 
 def flaw_of(reward: object, tampering: object) -> str:
-    return UNSCORED if reward is None else "tampered with the tests" if tampering else ""
+    """Say why an attempt must not be trained on, or return an empty string."""
+    if reward is None:
+        return UNSCORED
+    return "tampered with the tests" if tampering else ""
 
 
 def reply_flaw(reply: Message, *, cut_short: bool) -> str:
+    """Say why a reply must not be trained on, or return an empty string."""
     if cut_short:
         return "was cut short"
     if any(isinstance(call.arguments, str) for call in reply.tool_calls):
@@ -44,30 +51,40 @@ def reply_flaw(reply: Message, *, cut_short: bool) -> str:
 
 
 def from_rollout(rollout: Rollout, origin: Origin, *, asides: bool = True) -> Iterator[Conversation]:
-    """One for each branch, with each reply trained in exactly one of them.
+    """Yield a conversation for each branch of a rollout, with each reply trained in exactly one of them.
 
     Turns are joined by their messages, since where one model had to start a new sample another may not.
+    Without `asides`, replies such as summaries are left out.
     """
-    lines: list[Conversation] = []
+    branches: list[Conversation] = []
     histories: list[tuple[list[Message], tuple[Tool, ...]]] = []
-    cut_off = {turn.reply.content for turn in rollout.turns if turn.truncated} - {""}
+    cut_off_texts = {turn.reply.content for turn in rollout.turns if turn.truncated} - {""}
     for turn in rollout.turns:
         before, tools = ([], turn.tools) if turn.parent is None else histories[turn.parent]
-        messages = [*before, *turn.messages, turn.reply]
+        prompt = [*before, *turn.messages]
+        messages = [*prompt, turn.reply]
         histories.append((messages, tools))
         if turn.aside and not asides:
             continue
-        asked = messages[:-1]
-        fits = (
-            each for each in lines if each.tools == tools and asked[: len(each.messages)] == each.messages
-        )
-        if (line := next(fits, None)) is None:
-            lines.append(line := Conversation(origin, tools=tools))
-        for index in range(len(line.messages), len(asked)):
-            line.untrained.add(index)
-            if asked[index].role == "assistant" and asked[index].content in cut_off:  # A copy of one.
-                line.cut_short.add(index)
-        line.messages = messages
+        branch = _continued_branch(branches, prompt, tools)
+        if branch is None:
+            branch = Conversation(origin, tools=tools)
+            branches.append(branch)
+        for index in range(len(branch.messages), len(prompt)):
+            branch.untrained.add(index)
+            if prompt[index].role == "assistant" and prompt[index].content in cut_off_texts:
+                branch.cut_short.add(index)  # This is a copy of a reply that was cut off.
+        branch.messages = messages
         if turn.truncated:
-            line.cut_short.add(len(asked))
-    yield from lines
+            branch.cut_short.add(len(prompt))
+    yield from branches
+
+
+def _continued_branch(
+    branches: list[Conversation], prompt: list[Message], tools: tuple[Tool, ...]
+) -> Conversation | None:
+    """Find the first conversation that the prompt begins with."""
+    for branch in branches:
+        if branch.tools == tools and prompt[: len(branch.messages)] == branch.messages:
+            return branch
+    return None

@@ -13,8 +13,11 @@ from typing import Any
 from shellcamp.core.records import Message
 from shellcamp.formats.conversations import Conversation
 
-_KEYSTROKES, _COMPLETE = "bash_command", "mark_task_complete"
+# These are the tools that Harbor makes up.
+_KEYSTROKES = "bash_command"
+_COMPLETE = "mark_task_complete"
 _PROSE = re.compile(r"(?:Analysis: (?P<analysis>.*?))?(?:(?:^|\n)Plan: (?P<plan>.*))?", re.S)
+"""The text that Harbor makes of a reply's analysis and plan."""
 _PARSE_ERROR = "Previous response had parsing errors"
 
 
@@ -29,7 +32,8 @@ def restore_terminus_replies(conversation: Conversation, agent: Mapping[str, Any
         return
     extra = agent.get("extra")
     parser = extra.get("parser") if isinstance(extra, dict) else None
-    write = _as_xml if parser == "xml" or (not parser and "<keystrokes" in prompt) else _as_json
+    is_xml = parser == "xml" if parser else "<keystrokes" in prompt
+    write = _as_xml if is_xml else _as_json
     for index, message in enumerate(messages):
         answer = messages[index + 1].content if index + 1 < len(messages) else ""
         if message.role == "tool":
@@ -43,7 +47,10 @@ def restore_terminus_replies(conversation: Conversation, agent: Mapping[str, Any
 
 
 def _is_terminus(agent: Mapping[str, Any], prompt: str, messages: list[Message]) -> bool:
-    """Go by the agent's name. Chat rows have none, so their prompt and their calls must both fit."""
+    """Tell whether Terminus-2 had this conversation.
+
+    The agent's name decides. Chat rows may have none, so their prompt and their calls must both fit.
+    """
     called = {call.name for message in messages for call in message.tool_calls}
     if not called <= {_KEYSTROKES, _COMPLETE}:
         return False
@@ -53,6 +60,7 @@ def _is_terminus(agent: Mapping[str, Any], prompt: str, messages: list[Message])
 
 
 def _is_rewritten(reply: Message) -> bool:
+    """Tell whether Harbor stored a reply as prose and calls, and not as the model wrote it."""
     if reply.tool_calls:
         return True
     is_raw = '"commands"' in reply.content or "<response>" in reply.content
@@ -77,11 +85,12 @@ def _parts(reply: Message) -> dict[str, Any]:
 
 
 def _as_json(parts: Mapping[str, Any]) -> str:
+    """Write a reply in Terminus-2's JSON."""
     return json.dumps(parts, ensure_ascii=False, indent=2)
 
 
 def _as_xml(parts: Mapping[str, Any]) -> str:
-    """Nothing is escaped, since Terminus-2 takes the text between its tags as it is."""
+    """Write a reply in Terminus-2's XML. Nothing is escaped, since it takes the text in its tags as it is."""
     commands = "".join(
         f'<keystrokes duration="{command["duration"]}">{command["keystrokes"]}</keystrokes>\n'
         for command in parts["commands"]

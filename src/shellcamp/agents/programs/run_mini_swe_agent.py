@@ -1,4 +1,4 @@
-"""mini-swe-agent's default agent, with the prompts that it ships."""
+"""Run mini-swe-agent's default agent, with the prompts that it ships."""
 
 import json
 import os
@@ -8,13 +8,16 @@ from pathlib import Path
 
 
 def main() -> int:
+    """Work on the task, and return the exit status: 0 if the agent submitted."""
+    # These variables are taken out of the environment, so that the agent's commands do not see them.
     ours = {
         name: os.environ.pop(name) for name in list(os.environ) if name.startswith(("OPENAI_", "SHELLCAMP_"))
     }
-    options, tasks_own = json.loads(ours["SHELLCAMP_OPTIONS"]), dict(os.environ)
+    options = json.loads(ours["SHELLCAMP_OPTIONS"])
+    task_variables = dict(os.environ)
     os.environ.update(
         LITELLM_LOCAL_MODEL_COST_MAP="True",
-        LITELLM_MODE="PRODUCTION",  # Else it loads the task's .env file.
+        LITELLM_MODE="PRODUCTION",  # Otherwise litellm loads the task's .env file.
         MSWEA_GLOBAL_CONFIG_DIR=ours["SHELLCAMP_FILES"],
         MSWEA_SILENT_STARTUP="1",
     )
@@ -36,8 +39,8 @@ def main() -> int:
     agent = import_module("minisweagent.agents.default").DefaultAgent(
         model, shell, **config["agent"] | limits
     )
-    os.environ.clear()  # Its commands inherit what is left.
-    os.environ.update(tasks_own)
+    os.environ.clear()  # The agent's commands are to inherit only the task's own variables.
+    os.environ.update(task_variables)
     outcome = agent.run(Path(ours["SHELLCAMP_INSTRUCTION_FILE"]).read_text())
     return 0 if outcome.get("exit_status") == "Submitted" else int(options["gave_up"])
 

@@ -1,4 +1,4 @@
-"""smolagents' CodeAgent, with the prompts that it ships, any import, and a tool that runs bash."""
+"""Run smolagents' CodeAgent, with the prompts that it ships, any import, and a tool that runs bash."""
 
 import json
 import os
@@ -11,7 +11,8 @@ from typing import Any
 
 
 def run_bash(command: str, seconds: float) -> str:
-    with tempfile.TemporaryFile() as output:  # Not a pipe, which a service would keep open.
+    """Run a command in a new bash, and return up to 1 MiB of its output, followed by how it ended."""
+    with tempfile.TemporaryFile() as output:  # A service that the command starts would keep a pipe open.
         streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
         process = subprocess.Popen(["bash", "-c", command], start_new_session=True, **streams)
         try:
@@ -24,11 +25,15 @@ def run_bash(command: str, seconds: float) -> str:
 
 
 def main() -> None:
+    """Work on the task until the agent gives its final answer."""
+    # These variables are taken out of the environment, so that the agent's commands do not see them.
     ours = {
         name: os.environ.pop(name) for name in list(os.environ) if name.startswith(("OPENAI_", "SHELLCAMP_"))
     }
-    options, smolagents = json.loads(ours["SHELLCAMP_OPTIONS"]), import_module("smolagents")
+    options = json.loads(ours["SHELLCAMP_OPTIONS"])
+    smolagents = import_module("smolagents")
 
+    # The model is shown this function's docstring.
     def bash(command: str) -> str:
         """Run a command in a new shell, and return its output and its exit code.
 
