@@ -314,7 +314,7 @@ def test_the_session_cannot_read_the_database_the_gold_calls_or_verify(play):
         "[type(each.cell_contents).__name__ for each in pick.__closure__]": "['str', 'Kernel']",
         "verify": "Line 1: NameError: name 'verify' is not defined",
         **{
-            f"pick.__closure__[1].cell_contents._function({name!r}, '')()": (
+            f"pick.__closure__[1].cell_contents._make_function({name!r}, '')()": (
                 f"Line 1: ToolError: there is no function {name!r}"
             )
             for name in hidden
