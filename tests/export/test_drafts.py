@@ -55,7 +55,7 @@ def test_a_full_disk_leaves_an_existing_folder_as_it_was(monkeypatch):
     Path("mine/notes.txt").touch()
     replies = iter([{}, {}])
 
-    def two_and_no_more(*_):
+    def two_and_no_more(*_, **__):
         if (reply := next(replies, None)) is None:
             raise OSError(28, "No space left on device")
         return reply
