@@ -286,7 +286,7 @@ async def test_the_agent_cannot_end_its_sandbox_but_the_host_can(start, backend)
     await sandbox.exec("kill -9 1; kill -INT 1; kill -9 -1")
     assert (await sandbox.exec("echo alive")).output == "alive\n"
     if backend["sandbox__backend"] == "native":
-        init = os.open("1", os.O_RDONLY, dir_fd=sandbox._proc)
+        init = os.open("1", os.O_RDONLY, dir_fd=sandbox._proc_fd)
         signal.pidfd_send_signal(init, signal.SIGKILL)
         os.close(init)
     else:

@@ -1,4 +1,4 @@
-"""`shellcamp cache list` and `cache prune`: what the cache of images holds, and how much disk it takes."""
+"""List and prune the cache of images, for `shellcamp cache list` and `shellcamp cache prune`."""
 
 from datetime import datetime
 from pathlib import Path
@@ -54,7 +54,7 @@ def list_cache() -> CacheListing:
 
 
 def prune_cache(keep_gb: float) -> Pruning:
-    """Remove the longest unused images until the rest take at most `keep_gb`. Those in use stay."""
+    """Remove the longest unused images until the rest take at most `keep_gb`. Images in use stay."""
     cache = open_cache()
     removed = [entry.name for entry in cache.prune(keep_gb)]
     return Pruning(removed=removed, bytes=total_bytes([entry.image for entry in cache.entries()]))

@@ -10,33 +10,44 @@ import tty
 from collections.abc import Awaitable
 from contextlib import ExitStack, suppress
 
+_STDIN, _STDOUT = 0, 1
+_WINDOW_SIZE_BYTES = 8
 
-def _copy(source: int, target: int) -> None:
-    """Owns both descriptors. On a thread, since a redirected stream may be a file, which cannot be polled."""
+
+def _copy_stream(source: int, target: int) -> None:
+    """Copy from one descriptor to another until either ends, and close both.
+
+    This runs on a thread, since a redirected stream may be a file, which an event loop cannot poll.
+    """
     with suppress(OSError), open(source, "rb", 0) as reader, open(target, "wb") as writer:
         while data := reader.read(65536):
             writer.write(data)
             writer.flush()
 
 
-async def relay(keys: int, screen: int, ended: Awaitable[int]) -> int:
-    """`keys` and `screen` are our ends of the shell's input and output, and are closed here."""
+async def relay(shell_input: int, shell_output: int, ended: Awaitable[int]) -> int:
+    """Pass the user's keys to a shell and its output to the screen, and return its exit code from `ended`.
+
+    `shell_input` and `shell_output` are our ends of the shell's streams, and are closed here. If the shell
+    has a terminal, ours is put in raw mode, so that keys such as Ctrl-C reach the shell and not this program.
+    """
     loop = asyncio.get_running_loop()
     with ExitStack() as restore:
-        if os.isatty(keys):
-            terminal = restore.enter_context(open(os.dup(keys), "rb", 0))
+        if os.isatty(shell_input):
+            terminal = restore.enter_context(open(os.dup(shell_input), "rb", 0))
 
-            def resize() -> None:
-                fcntl.ioctl(terminal, termios.TIOCSWINSZ, fcntl.ioctl(0, termios.TIOCGWINSZ, bytes(8)))
+            def copy_window_size() -> None:
+                size = fcntl.ioctl(_STDIN, termios.TIOCGWINSZ, bytes(_WINDOW_SIZE_BYTES))
+                fcntl.ioctl(terminal, termios.TIOCSWINSZ, size)
 
-            resize()
-            loop.add_signal_handler(signal.SIGWINCH, resize)
+            copy_window_size()
+            loop.add_signal_handler(signal.SIGWINCH, copy_window_size)  # It is sent when a window is resized.
             restore.callback(loop.remove_signal_handler, signal.SIGWINCH)
-            restore.callback(termios.tcsetattr, 0, termios.TCSADRAIN, termios.tcgetattr(0))
-            tty.setraw(0, termios.TCSANOW)
-        threading.Thread(target=_copy, args=(os.dup(0), keys), daemon=True).start()
-        output = threading.Thread(target=_copy, args=(screen, os.dup(1)), daemon=True)
+            restore.callback(termios.tcsetattr, _STDIN, termios.TCSADRAIN, termios.tcgetattr(_STDIN))
+            tty.setraw(_STDIN, termios.TCSANOW)
+        threading.Thread(target=_copy_stream, args=(os.dup(_STDIN), shell_input), daemon=True).start()
+        output = threading.Thread(target=_copy_stream, args=(shell_output, os.dup(_STDOUT)), daemon=True)
         output.start()
-        code = await ended
-        await asyncio.to_thread(output.join, 0.5)  # A service may hold the stream open.
-        return code
+        exit_code = await ended
+        await asyncio.to_thread(output.join, 0.5)  # A service may hold the stream open for good.
+        return exit_code

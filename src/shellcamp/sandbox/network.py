@@ -1,7 +1,11 @@
-"""What a task's `public` network may reach: the internet, and of the private ranges only what is allowed.
+"""Decide what a task's `public` network may reach, and which package index and proxy it uses.
 
-This module decides on the rules. Each back end installs them in its sandboxes' network namespaces with
-`native/launcher/firewall.py`.
+A sandbox reaches the internet, and of the private address ranges only what the run allows. The firewall is
+a list of routing rules, of the kind that `ip rule` shows, in the sandbox's own network namespace. The kernel
+tries them in order for each outgoing packet. A rule either hands the packet to the usual routing table, or
+refuses it with "Permission denied".
+
+This module chooses and encodes the rules. Each back end installs them with `native/launcher/firewall.py`.
 """
 
 import functools
@@ -30,15 +34,16 @@ _PRIVATE_RANGES = (
     "10.0.0.0/8",
     "172.16.0.0/12",
     "192.168.0.0/16",
-    "169.254.0.0/16",  # Link-local, with most clouds' metadata service.
-    "100.64.0.0/10",  # Carrier-grade NAT, which VPNs and some clouds use too.
-    "192.0.0.0/24",  # Protocol assignments, with Oracle's older metadata service.
-    "168.63.129.16/32",  # Azure's platform services.
-    "224.0.0.0/3",  # Multicast and the reserved range.
+    "169.254.0.0/16",  # These are link-local addresses, such as most clouds' metadata service.
+    "100.64.0.0/10",  # This is for carrier-grade NAT, and VPNs and some clouds use it too.
+    "192.0.0.0/24",  # This is reserved for protocols, and holds Oracle's older metadata service.
+    "168.63.129.16/32",  # Azure has its platform services here.
+    "224.0.0.0/3",  # These are the multicast range and the reserved range after it.
 )
 _INDEX_VARIABLES = re.compile(
     r"(pip|uv)_\w*(index(_url)?|find_links)|npm_config_registry|goproxy|conda_channel_alias|hf_endpoint", re.I
 )
+"""The names of the variables that give a package manager its index."""
 _PROXY_VARIABLES = re.compile(r"(http|https|all|pip)_proxy", re.I)
 _CONFIG_FILES = (
     "/etc/apt/sources.list",
@@ -59,15 +64,24 @@ _CONFIG_FILES = (
     "~/.npmrc",
     "~/.condarc",
 )
+"""The files in which the host's package managers may name an index or a proxy."""
 _URL = re.compile(r"(?:https?|socks\w+)://[^\s\"',;|]+")
 _LOOKUPS_AT_ONCE = 16
-_TO_TABLE, _PROHIBIT, _MAIN_TABLE = 1, 8, 254
-_DESTINATION, _PRIORITY, _SUPPRESS_PREFIX_LENGTH, _PROTOCOL, _PORT_RANGE = 1, 6, 14, 22, 24
+
+# These numbers are from <linux/fib_rules.h> and <linux/rtnetlink.h>.
+_FR_ACT_TO_TBL = 1
+_FR_ACT_PROHIBIT = 8
+_RT_TABLE_MAIN = 254
+_FRA_DST = 1
+_FRA_PRIORITY = 6
+_FRA_SUPPRESS_PREFIXLEN = 14
+_FRA_IP_PROTO = 22
+_FRA_DPORT_RANGE = 24
 
 
 @dataclass(frozen=True)
 class Rule:
-    """What happens to the packets for some addresses. The first rule that matches a packet decides."""
+    """A rule of the firewall, for the packets to some addresses. The first rule that matches decides."""
 
     action: Literal["allow", "allow-on-link", "deny"]
     """`allow-on-link` matches only addresses on a subnet that the sandbox itself is attached to."""
@@ -80,17 +94,21 @@ class Rule:
     def encode(self, priority: int) -> bytes:
         """Return the body of the netlink message that adds this rule, as <linux/fib_rules.h> defines it."""
         network = ipaddress.IPv4Network(self.network)
-        attributes = {_PRIORITY: struct.pack("I", priority), _DESTINATION: network.network_address.packed}
-        if self.action == "allow-on-link":  # The default route is then no match.
-            attributes[_SUPPRESS_PREFIX_LENGTH] = struct.pack("I", 0)
+        attributes = {_FRA_PRIORITY: struct.pack("I", priority), _FRA_DST: network.network_address.packed}
+        if self.action == "allow-on-link":  # The rule then does not match by way of the default route.
+            attributes[_FRA_SUPPRESS_PREFIXLEN] = struct.pack("I", 0)
         if self.protocol:
-            attributes[_PROTOCOL] = struct.pack("B", self.protocol)
+            attributes[_FRA_IP_PROTO] = struct.pack("B", self.protocol)
         if self.ports:
-            attributes[_PORT_RANGE] = struct.pack("HH", *self.ports)
-        action, table = (_PROHIBIT, 0) if self.action == "deny" else (_TO_TABLE, _MAIN_TABLE)
-        message = struct.pack("BB2xB2xB4x", socket.AF_INET, network.prefixlen, table, action)
+            attributes[_FRA_DPORT_RANGE] = struct.pack("HH", *self.ports)
+        if self.action == "deny":
+            action, table = _FR_ACT_PROHIBIT, 0
+        else:
+            action, table = _FR_ACT_TO_TBL, _RT_TABLE_MAIN
+        message = struct.pack("BB2xB2xB4x", socket.AF_INET, network.prefixlen, table, action)  # fib_rule_hdr
         for kind, value in attributes.items():
-            message += struct.pack("HH4s", 4 + len(value), kind, value)  # Each value is padded to four bytes.
+            # An attribute is its length, its kind, and its value padded to four bytes.
+            message += struct.pack("HH4s", 4 + len(value), kind, value)
         return message
 
 
@@ -110,29 +128,34 @@ def allowed_by(settings: SandboxSettings) -> tuple[Rule, ...]:
     rules = []
     for entry in settings.allow_hosts:
         host, port = host_and_port(entry)
-        if not (networks := _look_up(host)):
+        networks = _look_up(host)
+        if not networks:
             raise InputError(f"sandbox.allow_hosts: {host!r} has no IPv4 address; correct it, or remove it")
         rules += [allow(network, port) for network in networks]
-    rules += _allow_urls(filter(None, (settings.pip_index, settings.proxy, settings.python_mirror)))
+    urls = (settings.pip_index, settings.proxy, settings.python_mirror)
+    rules += _allow_urls(url for url in urls if url)
     if settings.allow_indexes:
         rules += _allow_urls(_urls_of_host())
     return tuple(rules)
 
 
-def _allow_urls(urls: Iterator[str]) -> list[Rule]:
-    """Open only a server's own port, since the same machine may offer more than packages."""
+def _allow_urls(urls: Iterable[str]) -> list[Rule]:
+    """Return the rules that open those of these servers that have private addresses.
+
+    Only a server's own port is opened, since the same machine may offer more than packages.
+    """
     servers = set()
     for url in urls:
-        with suppress(ValueError):  # The host's files are not ours to refuse.
+        with suppress(ValueError):  # A malformed URL in the host's files is no reason to stop a run.
             servers.add(host_and_port(url))
     with ThreadPoolExecutor(_LOOKUPS_AT_ONCE) as threads:
         addresses = threads.map(_look_up, [host for host, _ in servers])
-    opened = {
-        (network, open_port)
-        for (_, port), networks in zip(servers, addresses, strict=True)
-        for network in filter(_is_private, networks)
-        for open_port in ([port] if port else [80, 443])
-    }
+    opened: set[tuple[str, int]] = set()
+    for (_, url_port), networks in zip(servers, addresses, strict=True):
+        ports = [url_port] if url_port else [80, 443]
+        for network in networks:
+            if _is_private(network):
+                opened.update((network, port) for port in ports)
     return [allow(network, port) for network, port in sorted(opened)]
 
 
@@ -143,10 +166,11 @@ def _urls_of_host() -> Iterator[str]:
             yield value  # It may lack a scheme.
         elif _INDEX_VARIABLES.fullmatch(name):
             yield from _URL.findall(value)
-    patterns = [os.path.expandvars(os.path.expanduser(pattern)) for pattern in _CONFIG_FILES]
-    files = [path for pattern in patterns for path in glob.glob(pattern)]
+    files = []
+    for pattern in _CONFIG_FILES:
+        files += glob.glob(os.path.expandvars(os.path.expanduser(pattern)))
     with suppress(importlib.metadata.PackageNotFoundError):
-        # This module names pip's default index, which a site's name server may point at a mirror.
+        # This module of pip names its default index, which a site's name server may point at a mirror.
         files.append(str(importlib.metadata.distribution("pip").locate_file("pip/_internal/models/index.py")))
     for file in files:
         with suppress(OSError):
@@ -156,9 +180,8 @@ def _urls_of_host() -> Iterator[str]:
 
 
 def _is_private(network: str) -> bool:
-    return any(
-        ipaddress.IPv4Network(network).overlaps(ipaddress.IPv4Network(private)) for private in _PRIVATE_RANGES
-    )
+    addresses = ipaddress.IPv4Network(network)
+    return any(addresses.overlaps(ipaddress.IPv4Network(private)) for private in _PRIVATE_RANGES)
 
 
 @functools.cache
@@ -173,21 +196,28 @@ def _look_up(host: str) -> tuple[str, ...]:
 
 
 def index_variables(settings: SandboxSettings) -> dict[str, str]:
-    """Return what points pip and uv at `sandbox.pip_index`, and uv at `sandbox.python_mirror`."""
+    """Return the variables that point pip and uv at `sandbox.pip_index` and `sandbox.python_mirror`."""
     variables = {}
     if settings.pip_index:
         variables = {"PIP_INDEX_URL": settings.pip_index, "UV_INDEX_URL": settings.pip_index}
-        if (url := urlsplit(settings.pip_index)).scheme == "http":  # pip would ignore it otherwise.
+        url = urlsplit(settings.pip_index)
+        if url.scheme == "http":  # pip ignores an index without TLS unless its host is trusted.
             variables["PIP_TRUSTED_HOST"] = url.netloc.rpartition("@")[2]
     if settings.python_mirror:
         variables["UV_PYTHON_INSTALL_MIRROR"] = settings.python_mirror
     return variables
 
 
-def proxy_variables(settings: SandboxSettings, neighbours: Iterable[str] = ()) -> dict[str, str]:
-    """Return what sends HTTP through `sandbox.proxy`, except to the sandbox itself and its `neighbours`."""
+def proxy_variables(settings: SandboxSettings, services: Iterable[str] = ()) -> dict[str, str]:
+    """Return the variables that send HTTP through `sandbox.proxy`, except within the sandbox."""
     if not settings.proxy:
         return {}
-    direct = ",".join(["localhost", "127.0.0.1", "0.0.0.0", "::1", "sandbox", *neighbours])
-    variables = {"http_proxy": settings.proxy, "https_proxy": settings.proxy, "no_proxy": direct}
+    return variables_for_proxy(
+        settings.proxy, ["localhost", "127.0.0.1", "0.0.0.0", "::1", "sandbox", *services]
+    )
+
+
+def variables_for_proxy(url: str, direct_hosts: Iterable[str]) -> dict[str, str]:
+    """Return the variables that name a proxy, in lower and in upper case, since programs read either."""
+    variables = {"http_proxy": url, "https_proxy": url, "no_proxy": ",".join(direct_hosts)}
     return variables | {name.upper(): value for name, value in variables.items()}

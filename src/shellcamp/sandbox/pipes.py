@@ -1,113 +1,94 @@
-"""The host's ends of a program's streams. Output is bounded, and the program's end is its exit.
+"""The host's ends of the streams of a program in a sandbox.
 
-asyncio's subprocesses wait for the pipes to close, which a daemon started by the agent never lets happen.
+A program's stdout is its output, of which only the head and the tail are kept. Its stderr carries records:
+messages for the host that end in a NUL byte, such as a shell's report that a command has finished. With each
+record the program also prints `FENCE` to stdout. A record is delivered only once its fence has arrived, so
+the host then has all the output that came before the record. Docker keeps no order between the two streams.
+
+A program has ended when it exits. asyncio's own subprocesses wait for the pipes to close as well, which a
+daemon that the agent started never lets happen.
 """
 
 import asyncio
 import os
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
+from shellcamp.sandbox.processes import EXIT_KILLED
+
 KEPT_BYTES = 1 << 19
-"""Of each end of a command's output."""
+"""How much is kept of the start of a command's output, and how much of its end."""
 _NONCE = os.urandom(8).hex()
 FENCE = b"\x1e" + _NONCE.encode()
+"""The marker that a program prints to stdout with each record. It is removed from the output."""
 PRINT_FENCE = rf"builtin printf '\036{_NONCE}'"
-"""Goes to stdout with each record. Docker keeps no order between the streams, and this restores it."""
+"""The bash command that prints `FENCE`."""
+_MAX_STDERR_BYTES = 2 * KEPT_BYTES
+_MAX_WAITING_RECORDS = 16
+_RECORD_END = b"\0"
 
 
 class Pipes:
-    def __init__(self, on_close: Callable[["Pipes"], object]) -> None:
-        self._loop, self._on_close = asyncio.get_running_loop(), on_close
-        self._head, self._tail, self._dropped = bytearray(), bytearray(), False
-        self._records, self._unsent = bytearray(), bytearray()
-        self._fences, self._held = 0, b""
-        self._ready: deque[bytes] = deque(maxlen=16)
+    """The three pipes of one program. This implements the `Process` protocol, except for `kill`.
+
+    A back end's subclass starts the program on the ends that `child_ends` gives, and calls `mark_ended` when
+    the program exits. The object is a member of `open_streams` until the program has ended and nothing holds
+    its pipes open, so that its sandbox can close those that are left.
+    """
+
+    def __init__(self, open_streams: set["Pipes"]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._open_streams = open_streams
         self._changed = asyncio.Event()
         self.exit_code: int | None = None
-        # Not a socket, at which `bash -c` would take itself for a remote shell and read ~/.bashrc.
-        stdin, ours = os.pipe()
-        self._stdin = open(ours, "wb", 0)  # noqa: SIM115
-        os.set_blocking(ours, False)
-        (self._out, stdout), (self._err, stderr) = os.pipe(), os.pipe()
-        self._theirs = [stdin, stdout, stderr]
-        self._open = {self._out, self._err}
-        for fd in self._open:
-            os.fchmod(fd, 0o666)  # So that /dev/stdout opens for every user inside.
+
+        self._head = bytearray()
+        self._tail = bytearray()
+        self._was_cut = False
+        self._partial_fence = b""
+        """The last bytes of stdout, which are held back because they may be the start of a fence."""
+        self._unmatched_fences = 0
+        self._stderr = bytearray()
+        """What has come on stderr, and has not been delivered as a record."""
+        self._records: deque[bytes] = deque(maxlen=_MAX_WAITING_RECORDS)
+        self._unsent = bytearray()
+
+        # Stdin is no socket, at which `bash -c` would take itself for a remote shell and read ~/.bashrc.
+        child_stdin, stdin_fd = os.pipe()
+        self._stdin = open(stdin_fd, "wb", 0)  # noqa: SIM115
+        os.set_blocking(stdin_fd, False)
+        self._stdout_fd, child_stdout = os.pipe()
+        self._stderr_fd, child_stderr = os.pipe()
+        self._child_ends = [child_stdin, child_stdout, child_stderr]
+        self._open_fds = {self._stdout_fd, self._stderr_fd}
+        for fd in self._open_fds:
+            os.fchmod(fd, 0o666)  # This lets every user in the sandbox open /dev/stdout.
             os.set_blocking(fd, False)
             self._loop.add_reader(fd, self._read, fd)
+        open_streams.add(self)
 
     @contextmanager
-    def handing_over(self) -> Iterator[list[int]]:
-        """Yields the program's stdin, stdout and stderr."""
+    def child_ends(self) -> Iterator[list[int]]:
+        """Give the program's stdin, stdout and stderr, and close this process's copies of them afterwards."""
         try:
-            yield self._theirs
+            yield self._child_ends
         finally:
-            for fd in self._theirs:
+            for fd in self._child_ends:
                 os.close(fd)
 
-    def _read(self, fd: int) -> None:
-        """One read empties a pipe, so this also serves to collect what is still on its way."""
-        if fd not in self._open:
-            return
-        try:
-            data = os.read(fd, KEPT_BYTES)
-        except BlockingIOError:
-            return
-        if not data:
-            self._shut(fd)
-        elif fd == self._err:
-            self._records += data
-            del self._records[: -2 * KEPT_BYTES]
-        else:
-            self._keep(self._without_fences(self._held + data))
-        while self._fences and (end := self._records.find(0)) >= 0:
-            record, self._fences = bytes(self._records[:end]), self._fences - 1
-            del self._records[: end + 1]
-            self._deliver(record)
-        self._changed.set()
+    # Input.
 
-    def _deliver(self, record: bytes) -> None:
-        self._ready.append(record)
-
-    def _without_fences(self, data: bytes) -> bytes:
-        self._fences += data.count(FENCE)
-        data = data.replace(FENCE, b"")
-        start = data.rfind(FENCE[:1], -len(FENCE))
-        end = start if start >= 0 and FENCE.startswith(data[start:]) else len(data)
-        self._held = data[end:]  # It may be the start of one.
-        return data[:end]
-
-    def _keep(self, data: bytes) -> None:
-        room = KEPT_BYTES - len(self._head)
-        self._head += data[:room]
-        self._tail += data[room:]
-        self._dropped |= len(self._tail) > KEPT_BYTES
-        del self._tail[:-KEPT_BYTES]
-
-    def _shut(self, fd: int) -> None:
-        self._open.remove(fd)
-        self._loop.remove_reader(fd)
-        os.close(fd)
-        if not self._open and self.exit_code is not None:
-            self._on_close(self)
-
-    def ended(self, code: int, note: str = "") -> None:
-        self._read(self._out)
-        self._read(self._err)
-        if self.exit_code is not None:
-            return
-        self._keep(self._held + note.encode())
-        self.exit_code, self._held = code, b""
-        self.end_input()
-        self._changed.set()
-        if not self._open:
-            self._on_close(self)
+    def send(self, data: bytes) -> None:
+        if not self._stdin.closed:
+            self._unsent += data
+            self._flush()
 
     def _flush(self) -> None:
+        """Write as much input as the pipe takes, and have the event loop call again for the rest."""
         try:
-            del self._unsent[: os.write(self._stdin.fileno(), self._unsent)]
+            written = os.write(self._stdin.fileno(), self._unsent)
+            del self._unsent[:written]
         except BlockingIOError:
             pass
         except ConnectionError:
@@ -117,42 +98,114 @@ class Pipes:
         else:
             self._loop.remove_writer(self._stdin.fileno())
 
-    def send(self, data: bytes) -> None:
-        if not self._stdin.closed:
-            self._unsent += data
-            self._flush()
-
     def end_input(self) -> None:
+        """Close the program's stdin, and drop any input that has not been written yet."""
         if self._unsent:
             self._loop.remove_writer(self._stdin)
             self._unsent.clear()
         self._stdin.close()
 
-    async def _change(self) -> None:
+    # Output and records.
+
+    def _read(self, fd: int) -> None:
+        """Take in what stdout or stderr holds. One read empties a pipe, so nothing stays on its way."""
+        if fd not in self._open_fds:
+            return
+        try:
+            data = os.read(fd, KEPT_BYTES)
+        except BlockingIOError:
+            return
+        if not data:
+            self._close_fd(fd)
+        elif fd == self._stderr_fd:
+            self._stderr += data
+            del self._stderr[:-_MAX_STDERR_BYTES]
+        else:
+            self._keep_output(self._remove_fences(self._partial_fence + data))
+        while self._unmatched_fences:
+            end = self._stderr.find(_RECORD_END)
+            if end < 0:
+                break
+            record = bytes(self._stderr[:end])
+            del self._stderr[: end + 1]
+            self._unmatched_fences -= 1
+            self._deliver(record)
+        self._changed.set()
+
+    def _deliver(self, record: bytes) -> None:
+        """Queue a record for `receive`. A subclass may keep some records for itself."""
+        self._records.append(record)
+
+    def _remove_fences(self, data: bytes) -> bytes:
+        """Count the fences in a piece of stdout, and return the output around them."""
+        self._unmatched_fences += data.count(FENCE)
+        data = data.replace(FENCE, b"")
+        # A read may end in the middle of a fence.
+        start = data.rfind(FENCE[:1], -len(FENCE))
+        end = start if start >= 0 and FENCE.startswith(data[start:]) else len(data)
+        self._partial_fence = data[end:]
+        return data[:end]
+
+    def _keep_output(self, data: bytes) -> None:
+        room = KEPT_BYTES - len(self._head)
+        self._head += data[:room]
+        self._tail += data[room:]
+        if len(self._tail) > KEPT_BYTES:
+            self._was_cut = True
+            del self._tail[:-KEPT_BYTES]
+
+    def take_output(self) -> str:
+        self._read(self._stdout_fd)
+        gap = b"\n[... output cut ...]\n" if self._was_cut else b""
+        output = self._head + gap + self._tail
+        self._head = bytearray()
+        self._tail = bytearray()
+        self._was_cut = False
+        if self.exit_code is not None and _RECORD_END not in self._stderr:
+            output += self._stderr  # This is no record, but an error from the program or its launcher.
+            self._stderr.clear()
+        return output.decode(errors="replace")
+
+    async def _wait_for_change(self) -> None:
+        """Wait until something is read, or the program ends."""
         self._changed.clear()
         await self._changed.wait()
 
     async def receive(self) -> bytes | None:
-        while not self._ready and self.exit_code is None:
-            await self._change()
-        return self._ready.popleft() if self._ready else None
+        while not self._records and self.exit_code is None:
+            await self._wait_for_change()
+        return self._records.popleft() if self._records else None
+
+    # The program's end.
 
     async def wait(self) -> int:
         while self.exit_code is None:
-            await self._change()
+            await self._wait_for_change()
         return self.exit_code
 
-    def take_output(self) -> str:
-        self._read(self._out)
-        data = self._head + (b"\n[... output cut ...]\n" if self._dropped else b"") + self._tail
-        self._head, self._tail, self._dropped = bytearray(), bytearray(), False
-        if self.exit_code is not None and 0 not in self._records:
-            data += self._records  # No record, so a plain complaint from the program or its launcher.
-            self._records.clear()
-        return data.decode(errors="replace")
+    def mark_ended(self, exit_code: int, note: str = "") -> None:
+        """Record that the program has ended, and add `note` to its output. The first exit code stands."""
+        self._read(self._stdout_fd)
+        self._read(self._stderr_fd)
+        if self.exit_code is not None:
+            return
+        self._keep_output(self._partial_fence + note.encode())
+        self._partial_fence = b""
+        self.exit_code = exit_code
+        self.end_input()
+        self._changed.set()
+        if not self._open_fds:
+            self._open_streams.discard(self)
+
+    def _close_fd(self, fd: int) -> None:
+        self._open_fds.remove(fd)
+        self._loop.remove_reader(fd)
+        os.close(fd)
+        if not self._open_fds and self.exit_code is not None:
+            self._open_streams.discard(self)
 
     def close(self) -> None:
-        """Give back the descriptors, once the sandbox has ended."""
-        self.ended(137)
-        for fd in list(self._open):
-            self._shut(fd)
+        """Close the pipes, once the sandbox has ended. A program that was still running counts as killed."""
+        self.mark_ended(EXIT_KILLED)
+        for fd in list(self._open_fds):
+            self._close_fd(fd)

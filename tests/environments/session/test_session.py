@@ -128,7 +128,7 @@ async def test_a_cancelled_cell_ends_and_damage_is_no_error():
         work.cancel()
         await asyncio.wait([work])
         assert not running("sleep 7774")
-        environment.sandbox._env["PATH"] = "/nowhere"  # As if the agent had removed python3.
+        environment.sandbox._program_env["PATH"] = "/nowhere"  # As if the agent had removed python3.
         assert (await run("1")).output.endswith(LOST)
 
 

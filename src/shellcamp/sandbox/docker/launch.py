@@ -1,8 +1,10 @@
-"""The commands that bring one sandbox's containers up and down.
+"""Write the shell commands that bring one sandbox's containers up and down.
 
 A container that can reach the outside has no network of its own. It joins that of a network container, which
 starts first and installs the firewall. So nothing of the task runs before the firewall stands, and nothing of
 the task has the right to change it.
+
+Throughout this module, `name` is the sandbox's name, which is also that of its main container.
 """
 
 import copy
@@ -19,171 +21,221 @@ from shellcamp.core.task import MAIN
 from shellcamp.sandbox import network
 from shellcamp.sandbox.base import IDLE, SandboxSpec
 from shellcamp.sandbox.docker import client, proxy
-from shellcamp.sandbox.docker.compose import PROXY
+from shellcamp.sandbox.docker.compose import PROXY, escape, escape_values
 from shellcamp.sandbox.images.image import Image
 from shellcamp.sandbox.native.launcher import firewall
 
 SHARED_NETWORK = "shellcamp"
-"""The way out. There is one for all rollouts, because a bridge for each soon exhausts a daemon."""
-_LABEL = "shellcamp.sandbox"
-# A socket that is bound to an interface can send to the host despite the rules. This drops the answers.
+"""The network that leads outside. All rollouts share it, because a bridge for each soon exhausts a daemon."""
+LABEL = "shellcamp.sandbox"
+"""The label that marks every container of ours."""
+# A socket that is bound to an interface can send to the host despite the rules. With this setting the kernel
+# drops packets from any address that the rules forbid, so such a socket gets no answers.
 _REVERSE_PATH_FILTER = "net.ipv4.conf.all.rp_filter=2"
 _NETWORK_KEYS = ("networks", "hostname", "domainname", "dns", "dns_search", "extra_hosts", "expose")
+"""The keys of a service that move to its network container."""
 
 
 def shared_network_rules() -> list[network.Rule]:
     """Make the shared network if it is missing, and return the firewall's rules that Docker needs on it."""
     cache_folder().mkdir(parents=True, exist_ok=True)
     with file_lock(cache_folder() / "network.lock"):
-        if client.ask("network", "inspect", SHARED_NETWORK).returncode:
-            made = client.ask(
+        if client.run_blocking("network", "inspect", SHARED_NETWORK).returncode:
+            # The option keeps the network's containers from reaching each other.
+            created = client.run_blocking(
                 "network", "create", "--opt=com.docker.network.bridge.enable_icc=false", SHARED_NETWORK
             )
-            if made.returncode:
-                raise SandboxError(f"cannot create a Docker network: {made.stderr.strip()}")
-    found = client.ask("network", "inspect", "--format={{json .IPAM.Config}}", SHARED_NETWORK)
-    if found.returncode:
-        raise SandboxError(f"cannot inspect the Docker network: {found.stderr.strip()}")
-    subnet = json.loads(found.stdout)[0]
-    host = subnet.get("Gateway") or ipaddress.ip_network(subnet["Subnet"])[1]
+            if created.returncode:
+                raise SandboxError(f"cannot create a Docker network: {created.stderr.strip()}")
+    inspected = client.run_blocking("network", "inspect", "--format={{json .IPAM.Config}}", SHARED_NETWORK)
+    if inspected.returncode:
+        raise SandboxError(f"cannot inspect the Docker network: {inspected.stderr.strip()}")
+    subnet = json.loads(inspected.stdout)[0]
+    gateway = subnet.get("Gateway") or ipaddress.ip_network(subnet["Subnet"])[1]
     return [
         # Docker asks its name servers from inside the container, and does not say which they are.
         network.allow("0.0.0.0/0", network.DNS_PORT),
         # Routers with private addresses report packets that are too large.
         network.Rule("allow", protocol=socket.IPPROTO_ICMP),
         # The gateway is the host. Docker looks for a route to it as for UDP without a port, which must stay.
-        network.Rule("deny", f"{host}/32", protocol=socket.IPPROTO_TCP),
-        network.Rule("deny", f"{host}/32", ports=(1, 65534)),
+        network.Rule("deny", f"{gateway}/32", protocol=socket.IPPROTO_TCP),
+        network.Rule("deny", f"{gateway}/32", ports=(1, 65534)),
     ]
 
 
+def container_name(name: str, service: str) -> str:
+    """Return the name of the container that runs a service."""
+    return name if service == MAIN else f"{name}-{service}"
+
+
+def network_container(name: str, service: str) -> str:
+    """Return the name of the container that holds a service's network."""
+    return container_name(name, _network_service(service))
+
+
+def _network_service(service: str) -> str:
+    return f"shellcamp-network-{service}"
+
+
+def networked_services(spec: SandboxSpec) -> list[str]:
+    """List the services that a change of phase connects to the shared network or disconnects from it."""
+    services = spec.project["services"] if spec.project else {MAIN: {}}
+    return [key for key, service in services.items() if key != PROXY and "network_mode" not in service]
+
+
 def _cpus(spec: SandboxSpec) -> float:
-    return float(min(spec.container.limits.cpus or 0, client.daemon_info()["NCPU"]))  # Docker refuses more.
+    """Return the limit on CPUs, or 0 for none. Docker refuses a limit above the number that its host has."""
+    return float(min(spec.container.limits.cpus or 0, client.daemon_info()["NCPU"]))
 
 
-def _script(commands: list[list[str]]) -> str:
-    return f"{{ {' && '.join(map(shlex.join, commands))}; }}"
+def _in_sequence(commands: list[list[str]]) -> str:
+    """Join commands into one shell command, which stops at the first that fails."""
+    return "{ " + " && ".join(map(shlex.join, commands)) + "; }"
 
 
 def _install_firewall(container: str, spec: SandboxSpec) -> list[str]:
-    source, rules = Path(firewall.__file__).read_text(), network.firewall_rules(spec.allowed)
+    source = Path(firewall.__file__).read_text()
+    rules = network.firewall_rules(spec.allowed)
     return [client.program(), "exec", "--user=0", container, "python3", "-Sc", source, *rules]
 
 
-def _run(name: str, image: Image) -> list[str]:
+# A sandbox with one container.
+
+
+def container_commands(name: str, spec: SandboxSpec, workdir: str) -> tuple[str, str]:
+    """Return the shell commands that start and remove a sandbox without a Compose project."""
+    limits = spec.container.limits
+    image = spec.image
+    containers = [name]
+    start_commands = []
+    first_network = SHARED_NETWORK if spec.container.network.mode == "public" else "none"
+    networking = ["--hostname=sandbox", f"--network={first_network}"]
+    if spec.network_image:
+        holder = network_container(name, MAIN)
+        containers.append(holder)
+        argv = [*_docker_run(holder, spec.network_image), *networking]
+        argv += client.env_options(spec.network_image.env)
+        argv += ["--cap-add=NET_ADMIN", f"--sysctl={_REVERSE_PATH_FILTER}", "--entrypoint=sleep"]
+        start_commands.append([*argv, spec.network_image.id, "infinity"])
+        start_commands.append(_install_firewall(holder, spec))
+        # A raw socket, for which a program needs NET_RAW, would bypass the firewall.
+        networking = [f"--network=container:{holder}", "--cap-drop=NET_RAW"]
+    argv = [*_docker_run(name, image), *networking, f"--workdir={workdir}"]
+    argv += [f"--pids-limit={spec.processes}", f"--cpus={_cpus(spec)}"]
+    if limits.memory_mb:
+        argv += [f"--memory={limits.memory_mb}m", f"--memory-swap={limits.memory_mb}m"]
+    if limits.gpus:
+        argv.append(f"--gpus={limits.gpus}")
+    argv += client.env_options(image.env | spec.container.env)
+    start_commands.append([*argv, image.id, image.bash, "-c", IDLE])
+    return _in_sequence(start_commands), shlex.join(
+        [client.program(), "rm", "--force", "--volumes", *containers]
+    )
+
+
+def _docker_run(container: str, image: Image) -> list[str]:
     """Return the start of a `docker run` command, up to the options that differ between containers."""
-    words = [client.program(), "run", "--detach", f"--name={name}", f"--label={_LABEL}", "--pull=never"]
+    argv = [client.program(), "run", "--detach", f"--name={container}", f"--label={LABEL}", "--pull=never"]
     mounts = [
         f'--mount=type=bind,readonly,"src={source}",dst={target}'
         for target, source in image.read_only.items()
     ]
-    return [*words, "--no-healthcheck", *mounts]
+    return [*argv, "--no-healthcheck", *mounts]
 
 
-def single(name: str, spec: SandboxSpec, workdir: str) -> tuple[str, str]:
-    """Return the shell commands that start and remove a sandbox without a Compose project."""
-    limits, image, containers, up = spec.container.limits, spec.image, [name], []
-    attached = SHARED_NETWORK if spec.container.network.mode == "public" else "none"
-    networking = ["--hostname=sandbox", f"--network={attached}"]
-    if spec.network_image:
-        containers.append(holder := network_container(name, MAIN))
-        words = [*_run(holder, spec.network_image), *networking, *client.variables(spec.network_image.env)]
-        words += ["--cap-add=NET_ADMIN", f"--sysctl={_REVERSE_PATH_FILTER}", "--entrypoint=sleep"]
-        up += [[*words, spec.network_image.id, "infinity"], _install_firewall(holder, spec)]
-        networking = [f"--network=container:{holder}", "--cap-drop=NET_RAW"]  # It would pass the firewall by.
-    words = [*_run(name, image), *networking, f"--workdir={workdir}"]
-    words += [f"--pids-limit={spec.processes}", f"--cpus={_cpus(spec)}"]
-    if limits.memory_mb:
-        words += [f"--memory={limits.memory_mb}m", f"--memory-swap={limits.memory_mb}m"]
-    if limits.gpus:
-        words.append(f"--gpus={limits.gpus}")
-    up.append([*words, *client.variables(image.env | spec.container.env), image.id, image.bash, "-c", IDLE])
-    return _script(up), shlex.join([client.program(), "rm", "--force", "--volumes", *containers])
+# A sandbox that is a Compose project.
 
 
-def project(name: str, spec: SandboxSpec, folder: Path) -> tuple[str, str]:
+def project_commands(name: str, spec: SandboxSpec, folder: Path) -> tuple[str, str]:
     """Return the shell commands that start and remove a Compose project, whose file is kept in `folder`."""
-    (folder / "compose.json").write_text(json.dumps(_model(name, spec)))
+    (folder / "compose.json").write_text(json.dumps(_complete_project(name, spec)))
     compose = [client.program(), "compose", f"--project-name={name}", f"--file={folder}/compose.json"]
-    up = []
+    start_commands = []
     if services := _behind_firewall(spec):
-        up.append([*compose, "up", "--detach", *map(_network_service, services)])
-        up += [_install_firewall(network_container(name, service), spec) for service in services]
-    up.append([*compose, "up", "--detach", "--wait", "--no-recreate"])
+        start_commands.append([*compose, "up", "--detach", *map(_network_service, services)])
+        start_commands += [_install_firewall(network_container(name, service), spec) for service in services]
+    start_commands.append([*compose, "up", "--detach", "--wait", "--no-recreate"])
     down = shlex.join([*compose, "down", "--volumes", "--timeout=0"])
-    return _script(up), f"{down}; rm -r {shlex.quote(str(folder))}"
-
-
-def networked(spec: SandboxSpec) -> list[str]:
-    """The services that a change of phase connects or disconnects."""
-    services = spec.project["services"] if spec.project else {MAIN: {}}
-    return [name for name, service in services.items() if name != PROXY and "network_mode" not in service]
+    return _in_sequence(start_commands), f"{down}; rm -r {shlex.quote(str(folder))}"
 
 
 def _behind_firewall(spec: SandboxSpec) -> list[str]:
-    """Return the services of a project that are on the shared network in some phase."""
-    services = networked(spec) if "public" in spec.container.network_modes else []
-    return [*services, PROXY] if PROXY in spec.services else services
+    """List the services of a project that are on the shared network in some phase."""
+    services = networked_services(spec) if "public" in spec.container.network_modes else []
+    if PROXY in spec.services:
+        services.append(PROXY)
+    return services
 
 
-def _literal(text: str) -> str:
-    return text.replace("$", "$$")
-
-
-def _from_image(name: str, service: str, image: Image) -> dict[str, Any]:
+def _image_keys(name: str, service: str, image: Image) -> dict[str, Any]:
+    """Return the keys that make a service run on an image which is already there."""
     return {"image": image.id, "container_name": container_name(name, service), "pull_policy": "never"}
 
 
-def _binds(image: Image) -> list[dict[str, Any]]:
+def _bind_mounts(image: Image) -> list[dict[str, Any]]:
     return [
-        {"type": "bind", "source": _literal(source), "target": target, "read_only": True}
+        {"type": "bind", "source": escape(source), "target": target, "read_only": True}
         for target, source in image.read_only.items()
     ]
 
 
-def _model(name: str, spec: SandboxSpec) -> dict[str, Any]:
+def _complete_project(name: str, spec: SandboxSpec) -> dict[str, Any]:
+    """Return the Compose file of one sandbox: the task's project with its images, limits and networks."""
     assert spec.project
-    model, container = copy.deepcopy(spec.project), spec.container
-    services, limits = model["services"], container.limits
+    project = copy.deepcopy(spec.project)
+    services = project["services"]
     # The project's own networks lead nowhere, not even to the host.
     closed = {"internal": True, "driver_opts": {"com.docker.network.bridge.inhibit_ipv4": "true"}}
-    private = list(dict.fromkeys(["default", *model.get("networks", ())]))
-    model["networks"] = dict.fromkeys(private, closed)
-    through = {}
-    if PROXY in services:
-        url, direct = f"http://{PROXY}:{proxy.PORT}", ",".join(["localhost", "127.0.0.1", *services])
-        through = {"http_proxy": url, "https_proxy": url, "no_proxy": direct}
-        through |= {key.upper(): value for key, value in through.items()}
-        source = _literal(Path(proxy.__file__).read_text())
-        networks = dict.fromkeys([*private, SHARED_NETWORK])
-        services[PROXY] = {"entrypoint": ["python3", "-c", source], "networks": networks}
+    project["networks"] = dict.fromkeys(["default", *project.get("networks", ())], closed)
+    proxy_variables = {}
+    if PROXY in services:  # The proxy is on each of the closed networks, and is their only way out.
+        direct_hosts = ["localhost", "127.0.0.1", *services]
+        proxy_variables = network.variables_for_proxy(f"http://{PROXY}:{proxy.PORT}", direct_hosts)
+        services[PROXY] = {
+            "entrypoint": ["python3", "-c", escape(Path(proxy.__file__).read_text())],
+            "networks": dict.fromkeys([*project["networks"], SHARED_NETWORK]),
+        }
     for key, service in services.items():
         image = spec.services[key]
-        service |= _from_image(name, key, image)
-        service.setdefault("labels", {})[_LABEL] = ""
-        service["environment"] = {k: v for k, v in service.get("environment", {}).items() if v is not None}
-        service["volumes"] = service.get("volumes", []) + _binds(image)
+        service |= _image_keys(name, key, image)
+        service.setdefault("labels", {})[LABEL] = ""
+        # Compose would give a variable without a value the one that it has on the host.
+        variables = service.get("environment", {})
+        service["environment"] = {
+            variable: value for variable, value in variables.items() if value is not None
+        }
+        service["volumes"] = service.get("volumes", []) + _bind_mounts(image)
         if "deploy" not in service:
             service["pids_limit"] = spec.processes
-        if key in networked(spec):
-            service["environment"] |= through
+        if key in networked_services(spec):
+            service["environment"] |= proxy_variables
             service.setdefault("networks", {"default": None})
-            service["networks"] |= {SHARED_NETWORK: None} if container.network.mode == "public" else {}
-    main = services[MAIN]
+            if spec.container.network.mode == "public":
+                service["networks"] |= {SHARED_NETWORK: None}
+    _complete_main(services[MAIN], spec)
+    if _behind_firewall(spec):
+        project["networks"][SHARED_NETWORK] = {"external": True}
+        _add_network_services(name, spec, services)
+    return project
+
+
+def _complete_main(main: dict[str, Any], spec: SandboxSpec) -> None:
+    """Give the main service the task's variables, directory and limits, which win over the Compose file's."""
+    container = spec.container
+    limits = container.limits
     main["command"] = main.get("command") or [spec.image.bash, "-c", IDLE]
-    main["environment"] |= {key: _literal(value) for key, value in container.env.items()}
-    main |= {"working_dir": _literal(container.workdir)} if container.workdir else {}
+    main["environment"] |= escape_values(container.env)
+    if container.workdir:
+        main["working_dir"] = escape(container.workdir)
     main.pop("deploy", None)
-    main |= {"pids_limit": spec.processes, "cpus": _cpus(spec)}
-    main |= dict.fromkeys(("mem_limit", "memswap_limit") if limits.memory_mb else (), f"{limits.memory_mb}m")
+    main["pids_limit"] = spec.processes
+    main["cpus"] = _cpus(spec)
+    if limits.memory_mb:
+        main["mem_limit"] = main["memswap_limit"] = f"{limits.memory_mb}m"
     if limits.gpus:
         main["deploy"] = {
             "resources": {"reservations": {"devices": [{"capabilities": ["gpu"], "count": limits.gpus}]}}
         }
-    if _behind_firewall(spec):
-        model["networks"][SHARED_NETWORK] = {"external": True}
-        _add_network_services(name, spec, services)
-    return model
 
 
 def _add_network_services(name: str, spec: SandboxSpec, services: dict[str, Any]) -> None:
@@ -193,37 +245,24 @@ def _add_network_services(name: str, spec: SandboxSpec, services: dict[str, Any]
     if "public" in spec.container.network_modes:
         for service in services.values():
             service["cap_drop"] = list({*service.get("cap_drop", ()), "NET_RAW"})
-            for link in service.pop("links", ()):  # Docker links only containers with their own network.
+            # Docker links only containers with a network of their own, so a link becomes an alias.
+            for link in service.pop("links", ()):
                 target, _, alias = link.partition(":")
                 if alias and target in aliases:
                     aliases[target].append(alias)
     for key, names in aliases.items():
-        holder = {
-            setting: services[key].pop(setting) for setting in _NETWORK_KEYS if setting in services[key]
-        }
+        service = services[key]
+        holder = {setting: service.pop(setting) for setting in _NETWORK_KEYS if setting in service}
         for joined in holder["networks"].keys() - {SHARED_NETWORK}:
             options = holder["networks"][joined] or {}
             holder["networks"][joined] = options | {"aliases": [*options.get("aliases", ()), *names]}
-        holder |= _from_image(name, _network_service(key), spec.network_image)
+        holder |= _image_keys(name, _network_service(key), spec.network_image)
         services[_network_service(key)] = holder | {
             "entrypoint": ["sleep", "infinity"],
-            "environment": {variable: _literal(value) for variable, value in spec.network_image.env.items()},
-            "volumes": _binds(spec.network_image),
-            "labels": {_LABEL: ""},
+            "environment": escape_values(spec.network_image.env),
+            "volumes": _bind_mounts(spec.network_image),
+            "labels": {LABEL: ""},
             "cap_add": ["NET_ADMIN"],
             "sysctls": [_REVERSE_PATH_FILTER],
         }
-        services[key]["network_mode"] = f"service:{_network_service(key)}"
-
-
-def _network_service(service: str) -> str:
-    return f"shellcamp-network-{service}"
-
-
-def container_name(name: str, service: str) -> str:
-    return name if service == MAIN else f"{name}-{service}"
-
-
-def network_container(name: str, service: str) -> str:
-    """Return the name of the container that holds a service's network."""
-    return container_name(name, _network_service(service))
+        service["network_mode"] = f"service:{_network_service(key)}"

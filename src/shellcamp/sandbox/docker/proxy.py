@@ -1,4 +1,9 @@
-"""An HTTP proxy that reaches only the hosts listed in a file. It runs alone, in a container of its own."""
+"""An HTTP proxy that reaches only the hosts on a task's allowlist.
+
+It runs as a script in a container of its own, so it imports nothing of ours. The sandbox rewrites the list
+when the task's phase changes. For HTTPS a client asks for a tunnel with CONNECT, and the proxy only passes
+bytes on.
+"""
 
 import ipaddress
 import select
@@ -9,55 +14,74 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 PORT = 3128
-LIST = "/tmp/allowed"
+ALLOWLIST_FILE = "/tmp/allowed"
+_MAX_LINE_BYTES = 65536
+_MAX_HEADERS = 200
+_CONNECT_SECONDS = 30
+_CHUNK_BYTES = 1 << 18
 
 
 def allows(entry: str, host: str) -> bool:
+    """Tell whether an entry of the list covers a host. An entry is a name, `*.domain`, `*` or an IP range."""
     with suppress(ValueError):
         return ipaddress.ip_address(host) in ipaddress.ip_network(entry)
     return host == entry or entry == "*" or (entry.startswith("*.") and host.endswith(entry[1:]))
 
 
-def _allowed(host: str) -> bool:
+def _is_allowed(host: str) -> bool:
+    """Tell whether the list, as it is now, covers a host. Without a list, no host is allowed."""
     with suppress(OSError):
-        return any(allows(entry, host) for entry in Path(LIST).read_text().split())
+        return any(allows(entry, host) for entry in Path(ALLOWLIST_FILE).read_text().split())
     return False
 
 
-class _Handler(socketserver.StreamRequestHandler):
-    rbufsize = 0  # What follows the head must stay in the socket.
+class _ProxyHandler(socketserver.StreamRequestHandler):
+    """The handler of one client's connection, which carries one request or one tunnel."""
+
+    rbufsize = 0  # What follows the headers must stay in the socket, where `_relay` reads it.
 
     def handle(self) -> None:
         with suppress(OSError, ValueError):
-            method, target, version = self.rfile.readline(65536).decode("latin-1").split()
-            headers: list[bytes] = []
-            while (line := self.rfile.readline(65536)).strip() and len(headers) < 200:
-                if not line.lower().startswith((b"proxy-", b"connection:")):
-                    headers.append(line)
+            method, target, version = self.rfile.readline(_MAX_LINE_BYTES).decode("latin-1").split()
+            headers = self._read_headers()
             url = urlsplit(f"//{target}" if method == "CONNECT" else target)
             host = (url.hostname or "").rstrip(".")
-            if not _allowed(host):
+            if not _is_allowed(host):
                 self.wfile.write(b"HTTP/1.1 403 Not on the task's allowlist\r\nContent-Length: 0\r\n\r\n")
                 return
-            with socket.create_connection((host, url.port or 80), 30) as remote:
+            with socket.create_connection((host, url.port or 80), _CONNECT_SECONDS) as remote:
                 if method == "CONNECT":
                     self.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
                 else:
-                    path = (url.path or "/") + (f"?{url.query}" if url.query else "")
+                    path = url.path or "/"
+                    if url.query:
+                        path += f"?{url.query}"
                     head = f"{method} {path} {version}\r\nConnection: close\r\n".encode("latin-1")
-                    remote.sendall(head + b"".join(headers) + b"\r\n")
+                    remote.sendall(head + headers + b"\r\n")
                 self._relay(remote, host)
 
-    def _relay(self, remote: socket.socket, host: str) -> None:
-        other = {remote: self.connection, self.connection: remote}
+    def _read_headers(self) -> bytes:
+        """Read a request's headers, and return those that are meant for the server and not for the proxy."""
+        headers: list[bytes] = []
         while True:
-            for source in select.select(list(other), [], [])[0]:
-                # The list changes with the task's phase.
-                if not (data := source.recv(1 << 18)) or not _allowed(host):
+            line = self.rfile.readline(_MAX_LINE_BYTES)
+            if not line.strip() or len(headers) >= _MAX_HEADERS:
+                return b"".join(headers)
+            if not line.lower().startswith((b"proxy-", b"connection:")):
+                headers.append(line)
+
+    def _relay(self, remote: socket.socket, host: str) -> None:
+        """Copy bytes both ways, until one side closes or the host is taken off the list."""
+        other_side = {remote: self.connection, self.connection: remote}
+        while True:
+            readable, _, _ = select.select(list(other_side), [], [])
+            for source in readable:
+                data = source.recv(_CHUNK_BYTES)
+                if not data or not _is_allowed(host):
                     return
-                other[source].sendall(data)
+                other_side[source].sendall(data)
 
 
 if __name__ == "__main__":
     socketserver.ThreadingTCPServer.request_queue_size = 128
-    socketserver.ThreadingTCPServer(("", PORT), _Handler).serve_forever()
+    socketserver.ThreadingTCPServer(("", PORT), _ProxyHandler).serve_forever()

@@ -1,1 +1,6 @@
-"""Sandboxes on Harbor's environment types, and the process in which Harbor runs."""
+"""Sandboxes on Harbor's environment types, such as its cloud providers.
+
+Read `provider.py` first, and then `sandbox.py`. Harbor itself runs in another process, which `worker.py`
+starts, and whose code is in `inside/`. A provider can only run a command to its end and copy a file, so
+`client.py` and `process.py` build the rest from shell scripts.
+"""

@@ -1,4 +1,8 @@
-"""Scripts and files to one of Harbor's environments, with the provider's faults told apart."""
+"""Run scripts in one of Harbor's environments and copy files, and tell who is to blame when that fails.
+
+A failure of the provider is a SandboxError, which makes the rollout an error. A sandbox that the provider
+reaches but that no longer works is `SandboxDamaged`, which is the agent's doing and scores zero.
+"""
 
 import asyncio
 import os
@@ -14,100 +18,123 @@ from shellcamp.sandbox.base import TRANSFER_SECONDS
 from shellcamp.sandbox.harbor.worker import Worker
 from shellcamp.sandbox.images.image import SYSTEM_PATH
 
-FILES = "/.relay"
-"""Where files wait on their way in and out."""
-ROOT = "root"
-INLINE_BYTES = 32_000
-"""Of a script. Some providers limit a command to twice that."""
-_WAITS = (0.1, 1, None)
-_CANNOT_RUN = (126, 127, 128, 254)
-"""What a runtime or bash gives when bash is gone, or no more processes may start."""
+STAGING_FOLDER = "/.relay"
+"""The folder in the sandbox where files wait on their way in and out."""
+MAX_SCRIPT_BYTES = 32_000
+"""The size of the largest script that is sent as a command. Some providers limit a command to twice that."""
+_RETRY_PAUSES = (0.1, 1, None)
+"""The seconds to wait after each try that fails. None marks the last try."""
+_CANNOT_RUN_CODES = (126, 127, 128, 254)
+"""The exit codes that a container runtime or bash gives when bash is gone, or no more processes may start."""
 
 
 class SandboxDamaged(OSError):
-    """The sandbox is there, and cannot run a script."""
+    """The sandbox is there, but cannot run a script."""
 
 
 class EnvironmentClient:
+    """The connection to one environment in Harbor's worker. `label` names the back end in messages."""
+
     def __init__(self, worker: Worker, label: str) -> None:
         self.name = f"shellcamp-{os.urandom(8).hex()}"
-        self.worker, self.label = worker, label
+        self.worker = worker
+        self.label = label
         self.fault: SandboxError | None = None
-        """Once there is one, nothing that the sandbox does can be trusted."""
-        self.given_up = False
+        """The provider's first failure. After it, nothing that the sandbox does can be trusted."""
+        self.destroyed = False
+        """Whether the sandbox was deleted because one of its commands could not be killed."""
 
-    def _failed(self, reason: object) -> SandboxError:
-        self.fault = self.fault or SandboxError(f"{self.label} failed: {reason}")
+    def _record_fault(self, reason: object) -> SandboxError:
+        if self.fault is None:
+            self.fault = SandboxError(f"{self.label} failed: {reason}")
         return self.fault
 
     async def call(self, operation: str, **arguments: Any) -> Any:
-        for wait in _WAITS:
+        """Call a function of `inside/environments.py` on this environment, with retries."""
+        for pause in _RETRY_PAUSES:
             if self.fault:
                 raise self.fault
-            if self.given_up:
+            if self.destroyed:
                 raise SandboxDamaged("a command could not be ended, so the sandbox was deleted")
             try:
                 return await self.worker.call(
                     f"environments.{operation}", name=self.name, seconds=TRANSFER_SECONDS, **arguments
                 )
             except SandboxError as error:
-                if wait is None or self.worker.failure:
-                    raise self._failed(error) from error
-                await asyncio.sleep(wait)
+                if pause is None or self.worker.failure:
+                    raise self._record_fault(error) from error
+                await asyncio.sleep(pause)
 
-    async def run(self, script: str, user: str | None = ROOT, cwd: str | None = "/") -> tuple[int, str]:
-        """The script must do no harm if it runs twice: lost answers are asked for again, also by SDKs."""
-        if len(data := script.encode(errors="surrogateescape")) > INLINE_BYTES or not script.isascii():
-            with tempfile.TemporaryFile() as file:
-                file.write(data)
-                path = await self.upload(file)
-            try:
-                return await self.run(f". {path}", user, cwd)
-            finally:
-                await self.run(f"rm -f {path}")
+    async def run(self, script: str, user: str | None = "root", cwd: str | None = "/") -> tuple[int, str]:
+        """Run a bash script, and return its exit code and its output.
+
+        The script must do no harm if it runs twice, since a lost answer is asked for again, also by the
+        providers' SDKs. It runs with the system's PATH, and finds the image's own in `$_path`.
+        """
+        data = script.encode(errors="surrogateescape")
+        if len(data) > MAX_SCRIPT_BYTES or not script.isascii():
+            return await self._run_from_file(data, user, cwd)
+        # Two marks frame the output. They show that the script finished, and cut off a provider's noise.
         mark = os.urandom(8).hex()
         framed = (
             f'unset _RUN; _path=$PATH; PATH={SYSTEM_PATH}; echo {mark}\n({script}\n) 2>&1; echo "{mark} $?"'
         )
-        for wait in _WAITS:
-            code, output = await self.call("run", script=framed, cwd=cwd, user=user)
-            if hit := re.search(rf"{mark}\r?\n(.*){mark} (\d+)", output, re.S):
-                return int(hit[2]), hit[1]
-            await asyncio.sleep(wait or 0)
-        complaint = " ".join(output.replace(mark, "").split())[-500:]
-        if user != ROOT:
-            await self.run(":")  # If that works, the user is the trouble.
-        elif code not in _CANNOT_RUN and mark not in output:
-            raise self._failed(complaint or f"a command ended with {code} and no output")
-        raise SandboxDamaged(complaint)
+        for pause in _RETRY_PAUSES:
+            exit_code, output = await self.call("run", script=framed, cwd=cwd, user=user)
+            answer = re.search(rf"{mark}\r?\n(?P<output>.*){mark} (?P<exit_code>\d+)", output, re.DOTALL)
+            if answer:
+                return int(answer["exit_code"]), answer["output"]
+            await asyncio.sleep(pause or 0)
+        reason = " ".join(output.replace(mark, "").split())[-500:]
+        if user != "root":
+            await self.run(":")  # If a script runs as root, the trouble lies with the user's account.
+        elif exit_code not in _CANNOT_RUN_CODES and mark not in output:
+            raise self._record_fault(reason or f"a command ended with {exit_code} and no output")
+        raise SandboxDamaged(reason)
+
+    async def _run_from_file(self, script: bytes, user: str | None, cwd: str | None) -> tuple[int, str]:
+        with tempfile.TemporaryFile() as file:
+            file.write(script)
+            path = await self.upload(file)
+        try:
+            return await self.run(f". {path}", user, cwd)
+        finally:
+            await self.run(f"rm -f {path}")
 
     async def upload(self, file: IO[bytes]) -> str:
-        """Returns its path in the sandbox."""
-        target = f"{FILES}/{os.urandom(8).hex()}"
+        """Copy a file into the sandbox's staging folder, and return its path there."""
+        target = f"{STAGING_FOLDER}/{os.urandom(8).hex()}"
         with tempfile.NamedTemporaryFile(dir=self.worker.folder) as copy:
             file.seek(0)
             shutil.copyfileobj(file, copy)
             copy.flush()
             os.fchmod(copy.fileno(), 0o644)
-            await self._transfer("upload", copy.name, target, f"head -c {copy.tell()} /dev/zero >{target}")
+            await self._transfer(
+                "upload", copy.name, target, probe=f"head -c {copy.tell()} /dev/zero >{target}"
+            )
         return target
 
     async def download(self, source: str, file: IO[bytes]) -> None:
+        """Copy a regular file of the sandbox into `file`."""
         with tempfile.TemporaryDirectory(dir=self.worker.folder) as folder:
-            await self._transfer("download", source, str(target := Path(folder, "file")), f"[ -f {source} ]")
+            target = Path(folder, "file")
+            await self._transfer("download", source, str(target), probe=f"[ -f {source} ]")
             if not stat.S_ISREG(target.lstat().st_mode):  # A link would lead to the host's files.
                 raise SandboxDamaged(f"{source} was replaced")
             with target.open("rb") as copy:
                 shutil.copyfileobj(copy, file)
 
-    async def _transfer(self, operation: str, source: str, target: str, possible: str) -> None:
-        """If the script `possible` fails too, the sandbox is at fault: its disk may be full."""
+    async def _transfer(self, operation: str, source: str, target: str, probe: str) -> None:
+        """Upload or download a file. If that fails, the script `probe` tries the sandbox's part of it alone.
+
+        If the probe fails too, the sandbox is to blame and not the provider. Its disk may be full, for one.
+        """
         try:
             await self.call(operation, source=source, target=target)
         except SandboxError as error:
             self.fault = None
-            code, complaint = await self.run(possible)
-            if code:
-                raise SandboxDamaged(complaint.strip()) from error
+            exit_code, output = await self.run(probe)
+            if exit_code:
+                raise SandboxDamaged(output.strip()) from error
             self.fault = error
             raise

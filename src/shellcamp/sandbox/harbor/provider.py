@@ -1,4 +1,4 @@
-"""One of Harbor's environment types: what it refuses, and what its sandboxes are made from."""
+"""Check a task against one of Harbor's environment types, and describe its sandboxes in Harbor's terms."""
 
 import hashlib
 import json
@@ -15,6 +15,7 @@ from shellcamp.core.files import cache_folder, digest_parts, read_text
 from shellcamp.core.task import PYTHON_IMAGE, Container, Network
 from shellcamp.recipe import SandboxSettings
 from shellcamp.sandbox.base import IDLE, SandboxSpec
+from shellcamp.sandbox.docker import compose, launch
 from shellcamp.sandbox.docker import sandbox as docker
 from shellcamp.sandbox.harbor import worker
 from shellcamp.sandbox.harbor.sandbox import HarborSandbox
@@ -22,82 +23,105 @@ from shellcamp.sandbox.images import host
 from shellcamp.sandbox.images.dockerfile import replace_images
 from shellcamp.sandbox.images.image import Image
 from shellcamp.sandbox.images.resolver import ImageResolver
-from shellcamp.sandbox.images.substitutes import named_substitute, substitute_for
+from shellcamp.sandbox.images.substitutes import looks_like_path, named_substitute, substitute_for
 
-_ONLY_HERE = re.compile(rf"host|{PYTHON_IMAGE}|[/.~].*|.*\.(tar(\.\w+)?|tgz)")
+_VARIABLE_REFERENCE = re.compile(r"\$\{(?P<name>\w+)\}")
 
 
 class Provider:
-    """Harbor's Docker type shares this machine's daemon, so it gets our images, `--image` and cache."""
+    """The back end `harbor:TYPE`, for one of Harbor's environment types. Its methods are those of `Backend`.
 
-    def __init__(self, settings: SandboxSettings, library: ImageResolver) -> None:
-        self._settings, self._library, self._label = settings, library, settings.backend
+    Harbor's Docker type shares this machine's daemon, so it gets our images, `--image` and cache. Any other
+    type pulls or builds its images itself.
+    """
+
+    def __init__(self, settings: SandboxSettings, resolver: ImageResolver) -> None:
+        self._settings = settings
+        self._resolver = resolver
+        self._label = settings.backend
         self._kind = settings.backend.removeprefix("harbor:")
-        self._local = self._kind == "docker"
-        secrets: list[str] = []
-        self._options = _expanded(settings.options, secrets)
-        self._preflight = {"kind": self._kind, "options": self._options, "secrets": secrets}
-        self._checked: worker.Worker | None = None
+        self._is_local = self._kind == "docker"
+        self._secrets: list[str] = []
+        self._options = _expand_variables(settings.options, self._secrets)
+        self._checked_worker: worker.Worker | None = None
         self._worker()
 
     def _worker(self) -> worker.Worker:
-        if (current := worker.shared()) is self._checked:
+        """Return Harbor's worker. A new one first checks the type, its options and its credentials."""
+        current = worker.shared()
+        if current is self._checked_worker:
             return current
         kinds = current.submit("environments.kinds").result()
         if ":" not in self._kind and self._kind not in kinds:
             raise InputError(
                 f"--sandbox {self._label}: Harbor has no such type; {suggest(self._kind, kinds)}"
             )
-        state = {"variables": dict(os.environ) | worker.QUIET, "cwd": os.getcwd()}
+        preflight = current.submit(
+            "environments.preflight",
+            kind=self._kind,
+            options=self._options,
+            secrets=self._secrets,
+            variables=dict(os.environ) | worker.NO_TELEMETRY,
+            cwd=os.getcwd(),
+        )
         try:
-            current.submit("environments.preflight", **self._preflight, **state).result()
+            preflight.result()
         except InputError as error:
             raise InputError(f"--sandbox {self._label}, in {worker.find_python()}: {error}") from error
-        self._checked = current
+        self._checked_worker = current
         return current
 
     def refusals(self, container: Container, users: Collection[str | None]) -> Iterator[str]:
-        if container.compose:  # Harbor would fill it in from the variables that hold the credentials.
+        """Yield those reasons against running a container that can be told without asking Harbor."""
+        if container.compose:  # Harbor would fill the file in from the variables that hold the credentials.
             yield f"{container.compose.name} needs --sandbox docker"
-        if self._local:
+        if self._is_local:
             yield from docker.refusals(container, users)
-            if not self._settings.pull and (
-                container.later_networks or container.network.mode == "allowlist"
-            ):
+            needs_harbors_firewall = container.later_networks or container.network.mode == "allowlist"
+            if needs_harbors_firewall and not self._settings.pull:
                 yield (
                     f"for an allowlist or a network_mode that changes, {self._label} pulls images, "
                     "and pulling is off; use --sandbox docker"
                 )
 
     def prepare(self, container: Container) -> SandboxSpec:
-        """Blocks. Raises InputError for what the type cannot enforce."""
+        """Return the spec of a container's sandboxes, with a note for each limit that may not be enforced.
+
+        This blocks. It raises InputError if the type cannot give the task what it asks for.
+        """
         if reasons := list(self.refusals(container, ())):
             raise InputError("; ".join(reasons))
-        image = self._library.for_container(container) if self._local else self._remote_image(container)
-        spec, current = SandboxSpec(image, container, self._settings.processes), self._worker()
+        image = self._resolver.for_container(container) if self._is_local else self._remote_image(container)
+        spec = SandboxSpec(image, container, self._settings.processes)
+        current = self._worker()
         try:
             with tempfile.TemporaryDirectory(dir=current.folder) as folder:
                 enforced = current.submit("environments.check", folder=folder, plan=self._plan(spec)).result()
         except InputError as error:
             raise InputError(f"{self._label} refuses it: {error}") from error
-        asked = ["cpus", "memory_mb", "storage_mb", *["gpu_types"] * self._local]
+        limits = ["cpus", "memory_mb", "storage_mb"]
+        if self._is_local:
+            limits.append("gpu_types")
         notes = [
-            f"{self._label} does not promise to enforce environment.{name}"
-            for name in asked
-            if getattr(container.limits, name) and name not in enforced
+            f"{self._label} does not promise to enforce environment.{limit}"
+            for limit in limits
+            if getattr(container.limits, limit) and limit not in enforced
         ]
-        notes += [f"{self._label} does not enforce sandbox.processes"] * (not self._local)
-        return SandboxSpec(
-            image.model_copy(update={"notes": (*image.notes, *notes)}), container, spec.processes
-        )
+        if not self._is_local:
+            notes.append(f"{self._label} does not enforce sandbox.processes")
+        image = image.model_copy(update={"notes": (*image.notes, *notes)})
+        return SandboxSpec(image, container, spec.processes)
 
     def make(self, spec: SandboxSpec) -> HarborSandbox:
-        self._worker()
+        """Make a sandbox, which the caller starts and closes."""
+        self._worker()  # A worker that has died is replaced and checked here.
         return HarborSandbox(spec, self._plan(spec), self._label)
 
-    def _reference(self, name: str) -> str:
+    def _remote_reference(self, name: str) -> str:
+        """Return the image that stands for `name`, and refuse one that exists only on this machine."""
         reference = substitute_for(name, self._settings.images) or name
-        if _ONLY_HERE.fullmatch(reference) or (reference != name and os.path.exists(reference)):
+        is_existing_path = reference != name and os.path.exists(reference)
+        if reference in ("host", PYTHON_IMAGE) or looks_like_path(reference) or is_existing_path:
             raise InputError(
                 f"{self._label} cannot use {reference!r}, which is on this machine; "
                 f"pass --image {name}=REF, where REF is an image in a registry"
@@ -105,13 +129,15 @@ class Provider:
         return reference
 
     def _remote_image(self, container: Container) -> Image:
-        """Its id is a reference, or the absolute path of a folder for the provider to build."""
-        images, dockerfile = self._settings.images, container.dockerfile
-        if not dockerfile or (
-            container.image and ("*" not in images or named_substitute(container.image, images))
-        ):
-            return Image(id=self._reference(container.image))
-        context, text = dockerfile.parent.resolve(), replace_images(read_text(dockerfile), self._reference)
+        """Return an image whose id is a name for the provider to pull, or the path of a folder to build."""
+        substitutes = self._settings.images
+        dockerfile = container.dockerfile
+        # The substitute `*` stands for a base, so a Dockerfile is still built on it.
+        own_substitute = named_substitute(container.image, substitutes)
+        if not dockerfile or (container.image and (own_substitute or "*" not in substitutes)):
+            return Image(id=self._remote_reference(container.image))
+        context = dockerfile.parent.resolve()
+        text = replace_images(read_text(dockerfile), self._remote_reference)
         for path in context.rglob("*"):
             if path.is_symlink() and path.exists() and not path.resolve().is_relative_to(context):
                 raise InputError(
@@ -127,40 +153,47 @@ class Provider:
         return Image(id=str(host.cached_folder((text, digest_parts(context, ["."]), modes), fill)))
 
     def _plan(self, spec: SandboxSpec) -> dict[str, Any]:
-        container, built = spec.container, spec.image.id.startswith("/")
-        config = container.limits.model_dump(include={"cpus", "memory_mb", "storage_mb", "gpus", "gpu_types"})
-        config = {name: value for name, value in config.items() if value}
-        config |= {
-            "build_timeout_sec": container.build_seconds,
-            "docker_image": None if built else spec.image.id,
-        }
-        networks, options = [container.network, *container.later_networks], dict(self._options)
-        if self._local:
-            # Harbor would pull and build a firewall for what Docker can do alone.
-            offline = networks == [Network()]
-            networks = [Network(mode="public")] if offline else networks
+        """Return the values from which `inside/environments.py` makes Harbor's environment."""
+        container = spec.container
+        needs_build = spec.image.id.startswith("/")
+        limits = container.limits.model_dump(include={"cpus", "memory_mb", "storage_mb", "gpus", "gpu_types"})
+        config = {name: value for name, value in limits.items() if value}
+        config["build_timeout_sec"] = container.build_seconds
+        config["docker_image"] = None if needs_build else spec.image.id
+        networks = [container.network, *container.later_networks]
+        options = dict(self._options)
+        if self._is_local:
+            # For no network at all Harbor would pull and build a firewall, though Docker can do it alone.
+            # So Harbor is told that the network is public, and our Compose file takes it away.
+            offline = networks == [Network(mode="no-network")]
+            if offline:
+                networks = [Network(mode="public")]
             options["extra_docker_compose"] = [_compose_file(spec, offline, self._worker().folder)]
-        else:  # For an entry point. Harbor would fill in a `${NAME}`, and commands get them all from us.
+        else:
+            # Only an entry point needs these, since commands get all variables from us. Harbor would fill in
+            # a `${NAME}` from the host.
             config["env"] = {name: value for name, value in container.env.items() if "$" not in value}
-        (empty := cache_folder() / "host/empty").mkdir(parents=True, exist_ok=True)
+        empty_folder = cache_folder() / "host/empty"
+        empty_folder.mkdir(parents=True, exist_ok=True)
         return {
             "kind": self._kind,
             "name": f"shellcamp-{hashlib.sha256(spec.image.id.encode()).hexdigest()[:12]}",
-            "context": spec.image.id if built else empty,
+            "context": spec.image.id if needs_build else empty_folder,
             "config": config,
-            "networks": [each.model_dump() for each in networks],
+            "networks": [network.model_dump() for network in networks],
             "options": options,
         }
 
 
 def _compose_file(spec: SandboxSpec, offline: bool, folder: Path) -> Path:
-    """What our own Docker back end gives a container."""
-    image, memory = spec.image, spec.container.limits.memory_mb
+    """Write a Compose file that gives Harbor's container the settings of our own Docker back end."""
+    image = spec.image
+    container = spec.container
     main: dict[str, Any] = {
         "command": [image.bash, "-c", IDLE],
-        "environment": image.env | spec.container.env,
+        "environment": image.env | container.env,
         "healthcheck": {"disable": True},
-        "labels": {"shellcamp.sandbox": ""},
+        "labels": {launch.LABEL: ""},
         "pids_limit": spec.processes,
         "pull_policy": "never",
         "stop_grace_period": "0s",
@@ -169,10 +202,13 @@ def _compose_file(spec: SandboxSpec, offline: bool, folder: Path) -> Path:
             for target, source in image.read_only.items()
         ],
     }
-    main |= {"network_mode": "none"} if offline else {}
-    main |= {"memswap_limit": f"{memory}m"} if memory else {}
-    main |= {"working_dir": spec.container.workdir} if spec.container.workdir else {}
-    text = json.dumps({"services": {"main": main}}, ensure_ascii=False).replace("$", "$$")
+    if offline:
+        main["network_mode"] = "none"
+    if container.limits.memory_mb:
+        main["memswap_limit"] = f"{container.limits.memory_mb}m"
+    if container.workdir:
+        main["working_dir"] = container.workdir
+    text = compose.escape(json.dumps({"services": {"main": main}}, ensure_ascii=False))
     path = folder / f"{hashlib.sha256(text.encode()).hexdigest()[:16]}.json"
     if not path.exists():
         with tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=folder, delete=False) as file:
@@ -181,16 +217,19 @@ def _compose_file(spec: SandboxSpec, offline: bool, folder: Path) -> Path:
     return path
 
 
-def _expanded(value: Any, secrets: list[str], key: str = "sandbox.options") -> Any:
-    """With the host's value for each `${NAME}`. What may be a credential is added to `secrets`."""
+def _expand_variables(value: Any, secrets: list[str], key: str = "sandbox.options") -> Any:
+    """Replace each `${NAME}` among the options with the host's value.
+
+    Any text may be a credential, so each is added to `secrets`.
+    """
     if isinstance(value, dict):
-        return {name: _expanded(each, secrets, f"{key}.{name}") for name, each in value.items()}
+        return {name: _expand_variables(item, secrets, f"{key}.{name}") for name, item in value.items()}
     if isinstance(value, list):
-        return [_expanded(each, secrets, key) for each in value]
+        return [_expand_variables(item, secrets, key) for item in value]
     if isinstance(value, str):
-        if hit := re.fullmatch(r"\$\{(\w+)\}", value):
-            if hit[1] not in os.environ:
-                raise InputError(f"{key} = {value!r}, but {hit[1]} is not set; set it")
-            value = os.environ[hit[1]]
+        if reference := _VARIABLE_REFERENCE.fullmatch(value):
+            if reference["name"] not in os.environ:
+                raise InputError(f"{key} = {value!r}, but {reference['name']} is not set; set it")
+            value = os.environ[reference["name"]]
         secrets.append(value)
     return value

@@ -1,4 +1,8 @@
-"""One sandbox on any of Harbor's environment types."""
+"""One sandbox on any of Harbor's environment types.
+
+Nearly every method runs a shell script through `EnvironmentClient`. A provider's answers are text, so the
+scripts print binary data in base64.
+"""
 
 import asyncio
 import base64
@@ -15,122 +19,165 @@ from shellcamp.core.errors import InputError, SandboxError
 from shellcamp.core.records import Result
 from shellcamp.core.task import MAIN, Network
 from shellcamp.sandbox import archives
-from shellcamp.sandbox.base import LOG_FOLDERS, RESET, TEST_SCRIPT, WITNESS, BaseSandbox, SandboxSpec
+from shellcamp.sandbox.base import BASH_PREAMBLE, LOG_FOLDERS, RESET, TEST_SCRIPT, BaseSandbox, SandboxSpec
 from shellcamp.sandbox.harbor import worker
-from shellcamp.sandbox.harbor.client import FILES, INLINE_BYTES, EnvironmentClient, SandboxDamaged
-from shellcamp.sandbox.harbor.process import HarborProcess, program
-from shellcamp.sandbox.processes import ProcessInfo, parse_table
+from shellcamp.sandbox.harbor.client import (
+    MAX_SCRIPT_BYTES,
+    STAGING_FOLDER,
+    EnvironmentClient,
+    SandboxDamaged,
+)
+from shellcamp.sandbox.harbor.process import HarborProcess, program_script
+from shellcamp.sandbox.processes import EXIT_CANNOT_RUN, ProcessInfo, parse_process_table
 
 logger = logging.getLogger(__name__)
 WEAKER_GUARD = "on Harbor, a process that the agent leaves running can read the tests unnoticed"
-_NEEDED = "base64 cat dd find grep mkfifo setsid tar"
-_LOOK = f"""for each in {_NEEDED}; do type -P $each >/dev/null || {{ echo $each; exit 1; }}; done
+"""The note that each rollout on this back end carries."""
+_NEEDED_PROGRAMS = "base64 cat dd find grep mkfifo setsid tar"
+# This fails with the name of a program that the image lacks, or else prints the image's settings.
+_INSPECT_IMAGE = f"""\
+for name in {_NEEDED_PROGRAMS}; do type -P $name >/dev/null || {{ echo $name; exit 1; }}; done
 printf '%s\\0' "$PWD" "$BASH" "$_path" "$PYTHONPATH" "$BASH_ENV" | base64"""
-_FIND_ALL = f"find / -xdev -path {FILES} -prune -o"
-_FIND = f"{_FIND_ALL} ! -type d"
-# Pipes go in memory where they can, so that a full disk does not silence the shell.
-_PREPARE = f"""mkdir -p {FILES} {LOG_FOLDERS} && chmod 1733 {FILES} && chmod 777 {LOG_FOLDERS} || exit
-{_FIND} -print0 >{FILES}/image 2>/dev/null; : >{FILES}/began; sleep 0.02
-{{ mkdir -p /dev{FILES} && chmod 1733 /dev{FILES} && echo /dev{FILES}; }} 2>/dev/null || echo {FILES}
+_FIND_ALL = f"find / -xdev -path {STAGING_FOLDER} -prune -o"
+_FIND_FILES = f"{_FIND_ALL} ! -type d"
+_IMAGE_FILES = f"{STAGING_FOLDER}/image"
+"""A list of the files that the sandbox started with."""
+_START_STAMP = f"{STAGING_FOLDER}/began"
+"""A file whose time is that of the sandbox's start. All that has changed since then is newer."""
+_IN_MEMORY = f"/dev{STAGING_FOLDER}"
+# This prints the folder for the programs' pipes, and then the names in /tests. That folder lies in memory if
+# possible, so that a full disk does not silence the shell.
+_PREPARE = f"""\
+mkdir -p {STAGING_FOLDER} {LOG_FOLDERS} && chmod 1733 {STAGING_FOLDER} && chmod 777 {LOG_FOLDERS} || exit
+{_FIND_FILES} -print0 >{_IMAGE_FILES} 2>/dev/null; : >{_START_STAMP}; sleep 0.02
+{{ mkdir -p {_IN_MEMORY} && chmod 1733 {_IN_MEMORY} && echo {_IN_MEMORY}; }} 2>/dev/null \
+|| echo {STAGING_FOLDER}
 ls -A /tests 2>/dev/null; :"""
-_PROCESSES = (
+_LIST_PROCESSES = (
     r"""for f in /proc/[0-9]*/stat; do l=; read -rd '' l <$f; printf '%s\0' "$l"; done 2>&- | base64"""
 )
-_ERRNOS = {44: errno.ENOENT, 45: errno.EFBIG}
-"""By the exit status of our scripts. tar dies of signal 25 when its archive reaches the limit."""
-# A small archive comes with the answer, which saves two round trips.
+# This packs $path into the archive $to. It prints a small archive, which saves two round trips. tar ends with
+# 1 if a file changed while it was read, and dies of signal 25 (SIGXFSZ) if the archive reaches the limit.
 _PACK = f"""[ -e "$path" ] || exit 44; path=$(readlink -f -- "$path"); ulimit -f {archives.MAX_BYTES >> 10}
 name=${{path##*/}}; tar -cf $to -C "${{path%/*}}/" -- "${{name:-.}}" 2>/dev/null
 code=$?; ((code < 2)) || {{ rm -f $to; exit $((code == 128 + 25 ? 45 : 1)); }}
 (($(wc -c <$to) > 500000)) || {{ base64 <$to; rm $to; }}"""
+_ERRNO_OF_EXIT_CODE = {44: errno.ENOENT, 45: errno.EFBIG}
+_MAX_INLINE_ARCHIVE_BYTES = MAX_SCRIPT_BYTES * 2 // 3
+"""An archive below this size still fits into a script after base64 has made it a third longer."""
 
 
 class HarborSandbox(BaseSandbox):
+    """A `Sandbox` in the Harbor environment that `plan` describes. `label` names the back end in messages."""
+
     notes = (WEAKER_GUARD,)
 
     def __init__(self, spec: SandboxSpec, plan: Mapping[str, Any], label: str) -> None:
-        """`plan` is what Harbor's environment is made from."""
         super().__init__(spec)
-        self._plan, self._client = plan, EnvironmentClient(worker.shared(), label)
+        self._plan = plan
+        self._client = EnvironmentClient(worker.shared(), label)
         self._network = spec.container.network
         self._programs: list[HarborProcess] = []
-        self._changed: set[str] = set()
-        self._image_tests: IO[bytes] | None = None
-        self._graded = False
+        """The programs whose folders are still in the sandbox."""
+        self._written: set[str] = set()
+        self._holds_tests = False
+        """Whether the tests of a finished verifier are still in the sandbox."""
+
+    # Starting and ending, and the network.
 
     async def start(self) -> None:
-        link, container = self._client, self._spec.container
+        client = self._client
+        seconds = self._spec.container.build_seconds
         self._cleanup.enter_context(self._image.in_use())
         self._cleanup.push_async_callback(self._delete)
-        folder = link.worker.folder / link.name
+        folder = client.worker.folder / client.name
         try:
-            async with asyncio.timeout(container.build_seconds):
-                await link.worker.call("environments.start", name=link.name, folder=folder, plan=self._plan)
+            async with asyncio.timeout(seconds):
+                await client.worker.call(
+                    "environments.start", name=client.name, folder=folder, plan=self._plan
+                )
         except (TimeoutError, SandboxError) as error:
-            why = str(error) or f"not up after {container.build_seconds:g} s"
-            raise SandboxError(f"{link.label} did not start a sandbox: {why}") from error
+            reason = str(error) or f"not up after {seconds:g} s"
+            raise SandboxError(f"{client.label} did not start a sandbox: {reason}") from error
         try:
+            await self._inspect_image()
             await self._prepare()
         except OSError as error:
-            raise SandboxError(f"the sandbox on {link.label} cannot be prepared: {error}") from error
+            raise SandboxError(f"the sandbox on {client.label} cannot be prepared: {error}") from error
 
-    async def _prepare(self) -> None:
-        lacks, found = await self._client.run(_LOOK, user=None, cwd=None)
-        if lacks:
+    async def _inspect_image(self) -> None:
+        """Ask the running sandbox for its image's directory, bash and variables, which no provider tells."""
+        failed, output = await self._client.run(_INSPECT_IMAGE, user=None, cwd=None)
+        if failed:
             raise InputError(
-                f"the image has no {found.strip()}, which {self._client.label} needs; install it"
+                f"the image has no {output.strip()}, which {self._client.label} needs; install it"
             )
-        workdir, bash, *values, _ = os.fsdecode(base64.b64decode(found)).split("\0")
+        workdir, bash, *values, _ = os.fsdecode(base64.b64decode(output)).split("\0")
         self.workdir = self._spec.container.workdir or workdir
         self._image = self._image.model_copy(update={"bash": bash})
-        own = zip(("PATH", "PYTHONPATH", "BASH_ENV"), values, strict=True)
-        self.env = self.env | {name: value for name, value in own if value} | self._spec.container.env
+        variables = zip(("PATH", "PYTHONPATH", "BASH_ENV"), values, strict=True)
+        image_env = {name: value for name, value in variables if value}
+        self.env = self.env | image_env | self._spec.container.env
+
+    async def _prepare(self) -> None:
+        """Make the sandbox's folders, and record the files and the tests that it starts with."""
         if self._image.entrypoint:
             await self._await_entrypoint()
-        answer = await self._must(f"mkdir -p -- {shlex.quote(self.workdir)}\n{_PREPARE}")
-        self._pipes, *tests = answer.split()
-        if tests:  # Copied now, before the agent can change them.
-            self._image_tests = self._cleanup.enter_context(archives.scratch_file())
-            await self.get("/tests", self._image_tests)
+        output = await self._check_output(f"mkdir -p -- {shlex.quote(self.workdir)}\n{_PREPARE}")
+        self._pipes_folder, *image_tests = output.split()
+        if image_tests:
+            await self._save_image_tests()
 
     async def _delete(self) -> None:
-        for each in list(self._streams):
-            each.close()
+        for stream in list(self._streams):
+            stream.close()
+        client = self._client
         try:
-            await self._client.worker.call("environments.stop", name=self._client.name)
-        except SandboxError as error:  # The verdict stands.
-            logger.warning(
-                "%s may still run on %s; delete it (%s)", self._client.name, self._client.label, error
-            )
+            await client.worker.call("environments.stop", name=client.name)
+        except SandboxError as error:  # The rollout's verdict stands all the same.
+            logger.warning("%s may still run on %s; delete it (%s)", client.name, client.label, error)
 
-    async def _must(self, script: str) -> str:
-        code, output = await self._client.run(script)
-        if code:
-            raise OSError(_ERRNOS.get(code, errno.EIO), output.strip() or f"exit status {code}")
-        return output
+    async def _destroy(self) -> None:
+        """Delete the sandbox, because a command in it could not be killed. The agent is to blame."""
+        self._client.destroyed = True
+        await self._delete()
 
     async def _check_alive(self) -> None:
         if self._client.fault:
             raise self._client.fault
 
-    async def _wreck(self) -> None:
-        self._client.given_up = True
-        await self._delete()
+    async def set_network(self, network: Network) -> None:
+        if network != self._network and not self._client.destroyed:
+            await self._client.call("set_network", network=network.model_dump())
+            self._network = network
+
+    # Running programs.
+
+    async def _check_output(self, script: str) -> str:
+        """Run a script of ours as root, and return its output. Raise OSError if it fails."""
+        exit_code, output = await self._client.run(script)
+        if exit_code:
+            reason = output.strip() or f"exit status {exit_code}"
+            raise OSError(_ERRNO_OF_EXIT_CODE.get(exit_code, errno.EIO), reason)
+        return output
 
     async def _launch(
-        self, argv: Sequence[str], env: Mapping[str, str], user: str | None, *, anywhere: bool = True
+        self, argv: Sequence[str], env: Mapping[str, str], user: str | None, *, require_workdir: bool = False
     ) -> HarborProcess:
         await self._check_alive()
-        if self._graded:  # The next step's agent must not find the last step's tests.
-            self._graded = False
+        if self._holds_tests:  # The next step's agent must not find the last step's tests.
+            self._holds_tests = False
             with suppress(OSError):
-                await self._must(RESET)
-        finished = [each.folder for each in self._programs if each.exit_code is not None]
-        process = HarborProcess(self._client, self._pipes, self, self._wreck, self._streams)
-        self._programs = [*(each for each in self._programs if each.exit_code is None), process]
-        script = program(argv, {**self._spec.container.env, **env}, self.workdir, anywhere)
-        live = list(argv[:2]) != self._bash("")[:2] or not argv[2].startswith(self._bash("")[2])
-        process.start(script, user, live=live, finished=finished)
+                await self._check_output(RESET)
+        old_folders = [program.folder for program in self._programs if program.exit_code is not None]
+        process = HarborProcess(self._client, self._pipes_folder, self, self._destroy, self._streams)
+        self._programs = [program for program in self._programs if program.exit_code is None]
+        self._programs.append(process)
+        variables = {**self._spec.container.env, **env}
+        script = program_script(argv, variables, self.workdir, require_workdir=require_workdir)
+        # A command of `exec` or `verify` takes no input, and nothing reads its output before it has ended.
+        is_plain_command = list(argv[:2]) == [self._image.bash, "-c"] and argv[2].startswith(BASH_PREAMBLE)
+        process.start(script, user, interactive=not is_plain_command, old_folders=old_folders)
         return process
 
     async def verify(
@@ -144,86 +191,85 @@ class HarborSandbox(BaseSandbox):
         services: bool = True,
     ) -> tuple[Result, dict[str, bytes]]:
         try:
-            await self._must(RESET)
-            if self._image_tests:
-                await self.put(self._image_tests, "/")
-            await self.put(tests, "/tests")
-            await self.put(witness, WITNESS)
+            await self._check_output(RESET)
+            await self._put_tests(tests, witness)
         except OSError as error:
-            return Result(output=str(error), exit_code=126), {}
-        self._graded = False
-        process = await self._launch(self._bash(TEST_SCRIPT), env, user, anywhere=False)
+            return Result(output=str(error), exit_code=EXIT_CANNOT_RUN), {}
+        self._holds_tests = False  # Otherwise `_launch` would remove the new tests.
+        process = await self._launch(self._bash_argv(TEST_SCRIPT), env, user, require_workdir=True)
         result = await self._finish(process, timeout)
-        self._graded = True
+        self._holds_tests = True
         return result, await self._read_rewards()
 
+    async def interact(self, user: str | None) -> int:
+        raise InputError(f"{self._client.label} has no terminal to give; use --sandbox native or docker")
+
+    async def processes(self) -> Mapping[int, ProcessInfo]:
+        stats = _decode_base64(await self._check_output(_LIST_PROCESSES))
+        return parse_process_table(stats.split(b"\0"))
+
+    async def signal(self, pids: Collection[int], name: str) -> None:
+        if pids:
+            await self._client.run(f"kill -{name} {' '.join(map(str, pids))}")
+
+    # Files.
+
     async def put(self, archive: IO[bytes], folder: str) -> None:
-        place = shlex.quote(self._absolute(folder))
-        unpack = f"{{ mkdir -p -- {place} && tar -xpf - -C {place}; }}"
+        target = shlex.quote(self._absolute(folder))
+        unpack = f"{{ mkdir -p -- {target} && tar -xpf - -C {target}; }}"
         archive.seek(0)
-        if len(data := archive.read(INLINE_BYTES)) < INLINE_BYTES * 2 // 3:
-            await self._must(f"printf %s {base64.b64encode(data).decode()} | base64 -d | {unpack}")
+        data = archive.read(MAX_SCRIPT_BYTES)
+        if len(data) < _MAX_INLINE_ARCHIVE_BYTES:
+            await self._check_output(f"printf %s {base64.b64encode(data).decode()} | base64 -d | {unpack}")
             return
-        path = await self._client.upload(archive)
+        uploaded = await self._client.upload(archive)
         try:
-            await self._must(f"{unpack} <{path}")
+            await self._check_output(f"{unpack} <{uploaded}")
         finally:
-            await self._client.run(f"rm -f {path}")
+            await self._client.run(f"rm -f {uploaded}")
 
     async def get(self, path: str, archive: IO[bytes], *, service: str = MAIN) -> None:
-        packed = f"{FILES}/{os.urandom(8).hex()}"
+        packed = f"{STAGING_FOLDER}/{os.urandom(8).hex()}"
         try:
-            answer = await self._must(f"path={shlex.quote(self._absolute(path))} to={packed}\n{_PACK}")
+            output = await self._check_output(
+                f"path={shlex.quote(self._absolute(path))} to={packed}\n{_PACK}"
+            )
         except FileNotFoundError:
             raise OSError(errno.ENOENT, "No such file or directory", path) from None
-        if answer.strip():
-            archive.write(_decoded(answer))
+        if output.strip():
+            archive.write(_decode_base64(output))
         else:
             await self._client.download(packed, archive)
             await self._client.run(f"rm -f {packed}")
         archive.flush()
 
     async def written(self) -> Collection[str]:
-        """No provider tells, so this goes by the times of change."""
         with suppress(OSError):
-            self._changed = await self._newer(_FIND)
-        return self._changed
+            self._written = await self._changed_since_start(_FIND_FILES)
+        return self._written
 
     async def touched(self) -> Collection[str]:
-        return await self._newer(_FIND_ALL)
+        return await self._changed_since_start(_FIND_ALL)
 
-    async def _newer(self, find: str) -> set[str]:
-        answer = await self._must(f"{find} -cnewer {FILES}/began -print0 2>/dev/null | base64")
-        return set(os.fsdecode(_decoded(answer)).split("\0")) - {""}
+    async def _changed_since_start(self, find: str) -> set[str]:
+        """Return the paths of a `find` command whose times show a change, since no provider tracks those."""
+        output = await self._check_output(f"{find} -cnewer {_START_STAMP} -print0 2>/dev/null | base64")
+        return set(os.fsdecode(_decode_base64(output)).split("\0")) - {""}
 
     async def in_image(self, path: str) -> bool:
-        word = shlex.quote(posixpath.normpath(path))
+        quoted = shlex.quote(posixpath.normpath(path))
+        # A path that has not been written is the image's if it exists.
+        test = f"grep -qzxFe {quoted} {_IMAGE_FILES}" if path in self._written else f"[ -e {quoted} ]"
         try:
-            await self._must(
-                f"grep -qzxFe {word} {FILES}/image" if path in self._changed else f"[ -e {word} ]"
-            )
+            await self._check_output(test)
         except OSError:
             return False
         return True
 
-    async def processes(self) -> Mapping[int, ProcessInfo]:
-        return parse_table(_decoded(await self._must(_PROCESSES)).split(b"\0"))
 
-    async def signal(self, pids: Collection[int], name: str) -> None:
-        if pids:
-            await self._client.run(f"kill -{name} {' '.join(map(str, pids))}")
-
-    async def set_network(self, network: Network) -> None:
-        if network != self._network and not self._client.given_up:
-            await self._client.call("set_network", network=network.model_dump())
-            self._network = network
-
-    async def interact(self, user: str | None) -> int:
-        raise InputError(f"{self._client.label} has no terminal to give; use --sandbox native or docker")
-
-
-def _decoded(text: str) -> bytes:
+def _decode_base64(output: str) -> bytes:
+    """Decode a script's output. If that is no base64, the sandbox's programs no longer work."""
     try:
-        return base64.b64decode(text)
+        return base64.b64decode(output)
     except ValueError as error:
-        raise SandboxDamaged(text[-500:]) from error
+        raise SandboxDamaged(output[-500:]) from error

@@ -1,1 +1,6 @@
-"""Images: pulled, built or stood in for, and cached."""
+"""The images that sandboxes run on: how they are pulled, built, replaced by substitutes, and cached.
+
+Read `resolver.py` first. It turns what a task names into an `Image`, with the help of a back end's `Builder`
+and of `cache.py`. `host.py` and `python.py` make the two built-in images from this machine's own programs,
+and `kit.py` makes a Python that can be mounted into any image.
+"""

@@ -1,4 +1,4 @@
-"""What a builder does, and how its programs are run."""
+"""What a back end's image builder must do, and the helpers that both builders use."""
 
 import os
 import shlex
@@ -17,55 +17,79 @@ from shellcamp.core.logs import fatal_line
 from shellcamp.core.task import Healthcheck
 from shellcamp.sandbox.images.image import SYSTEM_PATH, Image
 
-_LOG_LINES = 12
-_SEARCHED_BYTES = 200_000
+_SHOWN_LOG_LINES = 12
+_SHOWN_LOG_CHARACTERS = 3000
+_SEARCHED_LOG_BYTES = 200_000
+_NANOSECONDS_PER_SECOND = 1e9
+
+_running: set[TetheredProcess] = set()
 
 
 @dataclass(frozen=True)
 class ImageBuild:
+    """A request to build a Dockerfile."""
+
     dockerfile: Path
     context: Path
+    """The folder whose files the Dockerfile may copy."""
     seconds: float = 600
+    """The time limit of the build."""
     arguments: Mapping[str, str] = field(default_factory=dict)
+    """The values of the Dockerfile's ARG variables."""
     target: str = ""
+    """The stage to build, if that is not the last one."""
     fresh: bool = False
     """Whether to repeat instructions whose layers the builder has kept."""
 
     def options(self, tag: str) -> list[str]:
-        words = [f"--build-arg={name}={value}" for name, value in self.arguments.items()]
-        words += [f"--target={self.target}"] * bool(self.target)
+        """Return the arguments for this build, which `docker build` and `buildah build` take alike."""
+        options = [f"--build-arg={name}={value}" for name, value in self.arguments.items()]
+        if self.target:
+            options.append(f"--target={self.target}")
         if self.fresh:
-            words.append("--no-cache")
-        return [*words, "--force-rm", f"--tag={tag}", f"--file={self.dockerfile}", str(self.context)]
+            options.append("--no-cache")
+        return [*options, "--force-rm", f"--tag={tag}", f"--file={self.dockerfile}", str(self.context)]
 
 
 class Builder(Protocol):
-    """Each method that makes an image leaves it under `tag`. They block, and raise BuildError."""
+    """A tool that makes images and keeps them in its store, under the `tag` that it is given.
+
+    Every method blocks, and raises BuildError if the tool fails.
+    """
 
     def local(self, name: str) -> Image | None:
-        """One that the user put in the builder's store."""
+        """Return the image of this name if the user has put one into the builder's store."""
 
-    def pull(self, reference: str, tag: str, seconds: float) -> None: ...
+    def pull(self, reference: str, tag: str, seconds: float) -> None:
+        """Download an image from its registry."""
 
-    def load(self, tarball: Path, tag: str) -> None: ...
+    def load(self, tarball: Path, tag: str) -> None:
+        """Make an image from a tarball of a root file system."""
 
-    def build(self, build: ImageBuild, tag: str, mounts: Mapping[str, str]) -> None: ...
+    def build(self, build: ImageBuild, tag: str, mounts: Mapping[str, str]) -> None:
+        """Build a Dockerfile. `mounts` has the host's folders that its commands need, by mount point."""
 
-    def describe(self, tag: str) -> Image: ...
+    def describe(self, tag: str) -> Image:
+        """Read the settings and the layers of an image that this builder has made."""
 
-    def has(self, image: Image) -> bool: ...
+    def has(self, image: Image) -> bool:
+        """Tell whether an image is still in the store."""
 
-    def remove(self, tag: str) -> None: ...
+    def remove(self, tag: str) -> None:
+        """Remove an image from the store."""
 
     def tidy(self) -> None:
-        """Drop what failed builds left. No build is running."""
+        """Remove what failed builds have left. This is called only while no build is running."""
 
 
 def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
-    """From an OCI image's `config`."""
-    env = dict(entry.partition("=")[::2] for entry in config.get("Env") or ())
+    """Convert the `config` of a Docker or OCI image to fields of `Image`."""
+    env = {"PATH": SYSTEM_PATH}
+    for assignment in config.get("Env") or ():
+        name, _, value = assignment.partition("=")
+        env[name] = value
     return {
-        "env": {"PATH": SYSTEM_PATH} | env,
+        "env": env,
         "workdir": os.path.join("/", config.get("WorkingDir") or ""),
         "user": config.get("User") or "",
         "entrypoint": tuple(config.get("Entrypoint") or ()),
@@ -74,16 +98,19 @@ def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _healthcheck(check: Mapping[str, Any]) -> Healthcheck | None:
-    """It gets as long as Docker would give it, but is asked more often."""
+    """Convert an image's HEALTHCHECK. It gets as long to pass as under Docker, but is run more often."""
     kind, *words = check.get("Test") or ["NONE"]
     if kind == "NONE":
         return None
-    defaults = {"StartPeriod": 0, "Interval": 30e9, "Timeout": 30e9}
-    grace, interval, timeout = ((check.get(key) or default) / 1e9 for key, default in defaults.items())
+
+    def seconds(key: str, default: float) -> float:
+        return float(check[key] / _NANOSECONDS_PER_SECOND if check.get(key) else default)
+
+    retries = check.get("Retries") or 3
     return Healthcheck(
         command=shlex.join(words) if kind == "CMD" else " ".join(words),
-        timeout_sec=timeout,
-        start_period_sec=grace + interval * (check.get("Retries") or 3),
+        timeout_sec=seconds("Timeout", 30),
+        start_period_sec=seconds("StartPeriod", 0) + seconds("Interval", 30) * retries,
         start_interval_sec=0.25,
         retries=1,
     )
@@ -95,49 +122,47 @@ def run(
     *,
     env: Mapping[str, str] | None = None,
     quiet: bool = False,
-    started: Callable[["subprocess.Popen[bytes]"], None] | None = None,
+    on_start: Callable[["subprocess.Popen[bytes]"], None] | None = None,
 ) -> str:
-    """Run a builder's program, and return its stdout if `quiet`. A BuildError has the end of its log.
+    """Run a builder's program. If it fails, raise a BuildError with the end of its log.
 
-    Once `started` returns, it gets a line on stdin, which stays open for as long as it is wanted.
+    With `quiet`, its stdout is returned and is no part of the log. `on_start` is called while the program
+    runs, and the program then gets a line on stdin. Its stdin stays open for as long as it is wanted.
     """
     with tempfile.TemporaryFile() as log, tempfile.TemporaryFile() as output:
-        streams: dict[str, Any] = {
-            "stdin": subprocess.PIPE,
-            "stdout": output if quiet else log,
-            "stderr": log,
-        }
-        with TetheredProcess(argv, grace_seconds=0, env=env, **streams) as process:
+        stdout = output if quiet else log
+        with TetheredProcess(
+            argv, grace_seconds=0, env=env, stdin=subprocess.PIPE, stdout=stdout, stderr=log
+        ) as process:
             _running.add(process)
             try:
-                if started and process.stdin:
-                    started(process)
+                if on_start and process.stdin:
+                    on_start(process)
                     with suppress(BrokenPipeError):
                         os.write(process.stdin.fileno(), b"\n")
                 process.wait(seconds)
-                reason = None if process.returncode == 0 else f"exit {process.returncode}"
+                failure = None if process.returncode == 0 else f"exit {process.returncode}"
             except subprocess.TimeoutExpired:
-                reason = f"not done after {seconds:g} s"
+                failure = f"not done after {seconds:g} s"
             finally:
                 _running.remove(process)
-        if reason:
-            raise BuildError(f"{reason}: {_last_lines(read_tail(log, _SEARCHED_BYTES))}")
+        if failure:
+            raise BuildError(f"{failure}: {_last_lines(read_tail(log, _SEARCHED_LOG_BYTES))}")
         output.seek(0)
         return output.read().decode(errors="replace")
 
 
 def _last_lines(log: str) -> str:
     """Join the last lines of a log, after its fatal line if that came earlier."""
-    lines = [line.strip() for line in log[-3000:].splitlines() if line.strip()][-_LOG_LINES:]
-    if (fatal := fatal_line(log)) != fatal_line("\n".join(lines)):
+    lines = [line.strip() for line in log[-_SHOWN_LOG_CHARACTERS:].splitlines() if line.strip()]
+    lines = lines[-_SHOWN_LOG_LINES:]
+    fatal = fatal_line(log)
+    if fatal != fatal_line("\n".join(lines)):
         lines.insert(0, fatal)
     return " | ".join(lines)
 
 
-_running: set[TetheredProcess] = set()
-
-
 def interrupt() -> None:
-    """End the builders that other threads are waiting for."""
+    """End the builders' programs that other threads are waiting for."""
     for process in list(_running):
         process.stop()

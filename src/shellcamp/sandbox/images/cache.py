@@ -1,4 +1,12 @@
-"""Which images are kept, by the content that they were made from."""
+"""Keep images by the content that they were made from, and prune those that have long been unused.
+
+The images themselves lie in their builders' stores. The cache has a file KEY.json for each, whose time of
+modification is the image's last use. Several processes may share the cache, and agree through three locks:
+
+- KEY.lock is held while the image is looked up, made or removed.
+- KEY.json itself is held, shared, by every sandbox and build that uses the image.
+- building.lock is held, shared, by every pull and build, so that nothing is tidied away under them.
+"""
 
 import fcntl
 import hashlib
@@ -6,7 +14,7 @@ import logging
 import os
 import shutil
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,63 +28,97 @@ from shellcamp.sandbox.images.image import Image
 from shellcamp.store.documents import read_document, write_document
 
 logger = logging.getLogger(__name__)
-_RESERVE_BYTES = 1 << 30
+_MIN_FREE_BYTES = 1 << 30
+_EXCLUSIVE_OR_FAIL = fcntl.LOCK_EX | fcntl.LOCK_NB
 
 
 class CacheEntry(Record):
+    """The cache's record of one image."""
+
     key: str
+    """A hash of the back end and of what the image was made from."""
     name: str
+    """What to call the image in a listing: its own name, or the folder that it was built from."""
     backend: str
     image: Image
     used: float = 0
+    """When the image was last used, in seconds since 1970."""
 
 
 def _key(backend: str, identity: object) -> str:
     return hashlib.sha256(repr((backend, identity)).encode(errors="replace")).hexdigest()[:24]
 
 
-def tag_of(key: str) -> str:
+def _tag(key: str) -> str:
     return f"localhost/shellcamp:{key}"
 
 
+def _count_layer_uses(images: Iterable[Image]) -> Counter[str]:
+    """Count how many of the images have each layer."""
+    uses: Counter[str] = Counter()
+    for image in images:
+        uses.update(image.sizes.keys())
+    return uses
+
+
 def total_bytes(images: Sequence[Image]) -> int:
-    return sum({layer: size for image in images for layer, size in image.sizes.items()}.values())
+    """Return the disk space that these images take together. A layer that several share counts once."""
+    sizes: dict[str, int] = {}
+    for image in images:
+        sizes |= image.sizes
+    return sum(sizes.values())
 
 
 def own_bytes(images: Sequence[Image]) -> list[int]:
-    """Of each, the layers that none of the others has."""
-    uses = Counter(layer for image in images for layer in image.sizes)
+    """Return, for each image, the size of its layers that none of the other images has."""
+    uses = _count_layer_uses(images)
     return [sum(size for layer, size in image.sizes.items() if uses[layer] == 1) for image in images]
 
 
 class ImageCache:
+    """The cached images of every back end's builder. With `cap_gb`, each new image prunes old ones.
+
+    An image's `identity` is any value whose `repr` covers all that the image is made from.
+    """
+
     def __init__(self, builders: Mapping[str, Builder], cap_gb: float | None = None) -> None:
-        self._folder, self.builders, self._cap_gb = cache_folder() / "images", builders, cap_gb
+        self.builders = builders
+        self._folder = cache_folder() / "images"
+        self._cap_gb = cap_gb
 
     def free_bytes(self) -> int:
-        return shutil.disk_usage(next(filter(Path.exists, (self._folder, *self._folder.parents)))).free
+        """Return the free space on the cache's disk, even if the cache's folder does not exist yet."""
+        folder = self._folder
+        while not folder.exists():
+            folder = folder.parent
+        return shutil.disk_usage(folder).free
 
     def _read(self, path: Path) -> CacheEntry | None:
-        with suppress(OSError, InputError, ValidationError):  # A damaged entry is made again.
+        """Read an entry. One that is missing or damaged gives None, and its image is then made again."""
+        with suppress(OSError, InputError, ValidationError):
             entry = CacheEntry.model_validate(read_document(path) | {"used": path.stat().st_mtime})
             return entry.model_copy(update={"image": entry.image.model_copy(update={"lock": str(path)})})
         return None
 
     def entries(self) -> list[CacheEntry]:
-        """The longest unused first."""
-        return sorted(
-            filter(None, map(self._read, self._folder.glob("*.json"))), key=lambda entry: entry.used
-        )
+        """List the cached images, the longest unused first."""
+        entries = [self._read(path) for path in self._folder.glob("*.json")]
+        return sorted((entry for entry in entries if entry), key=lambda entry: entry.used)
 
     def get(
         self, backend: str, identity: object, name: str, make: Callable[[str], None] | None
     ) -> Image | None:
-        """`make` gets a tag, and runs once however many ask at a time. Without it, a miss is None."""
+        """Return a cached image. If it is missing, have `make` make it, or without `make` return None.
+
+        `make` gets the tag to give the image. It runs once, however many threads and processes ask at a time.
+        """
         key = _key(backend, identity)
-        path, builder = self._folder / f"{key}.json", self.builders[backend]
+        path = self._folder / f"{key}.json"
+        builder = self.builders[backend]
         self._folder.mkdir(parents=True, exist_ok=True, mode=0o700)
         with file_lock(path.with_suffix(".lock")):
-            if (entry := self._read(path)) and builder.has(entry.image):
+            entry = self._read(path)
+            if entry and builder.has(entry.image):
                 os.utime(path)
                 return entry.image
             if make is None:
@@ -84,56 +126,61 @@ class ImageCache:
             self._check_room()
             with file_lock(self._folder / "building.lock", fcntl.LOCK_SH):
                 try:
-                    make(tag_of(key))
+                    make(_tag(key))
                 except BuildError:
                     self._check_room()  # A full disk is not the task's fault.
                     raise
-                image = builder.describe(tag_of(key))
-            write_document(
-                path, CacheEntry(key=key, name=name, backend=backend, image=image).model_dump(mode="json")
-            )
+                image = builder.describe(_tag(key))
+            entry = CacheEntry(key=key, name=name, backend=backend, image=image)
+            write_document(path, entry.model_dump(mode="json"))
             if self._cap_gb:
-                self.prune(self._cap_gb)  # This one is locked, so it stays.
+                self.prune(self._cap_gb)  # The new image is still locked, so it stays.
             return image.model_copy(update={"lock": str(path)})
 
-    def remove(self, backend: str, identity: object) -> None:
-        """Remove one image, if the cache has it. Raise BuildError if it is in use."""
-        entry = self._read(self._folder / f"{_key(backend, identity)}.json")
-        if entry and not self._remove(entry):
-            raise BuildError(f"the image of {entry.name} is in use; try again when that run has ended")
-
     def _check_room(self) -> None:
-        if self.free_bytes() < _RESERVE_BYTES:
+        if self.free_bytes() < _MIN_FREE_BYTES:
             raise SandboxError(
                 f"less than 1 GB is free for {self._folder.parent}; run `shellcamp cache prune`, "
                 "set sandbox.cache_gb, or point SHELLCAMP_CACHE at another disk"
             )
 
+    def remove(self, backend: str, identity: object) -> None:
+        """Remove one image, if the cache has it. Raise BuildError if it is in use."""
+        entry = self._read(self._folder / f"{_key(backend, identity)}.json")
+        if entry and not self._try_to_remove(entry):
+            raise BuildError(f"the image of {entry.name} is in use; try again when that run has ended")
+
     def prune(self, keep_gb: float) -> list[CacheEntry]:
-        """Remove the longest unused until the rest fit. Those in use stay."""
-        left, removed = self.entries(), []
-        uses = Counter(layer for entry in left for layer in entry.image.sizes)
-        total = total_bytes([entry.image for entry in left])
-        for entry in left:
+        """Remove and return the longest unused images, until the rest take `keep_gb`. Images in use stay."""
+        entries = self.entries()
+        images = [entry.image for entry in entries]
+        uses = _count_layer_uses(images)
+        total = total_bytes(images)
+        removed = []
+        for entry in entries:
             if keep_gb and total <= keep_gb * 1e9:
                 break
-            if self._remove(entry):
+            if self._try_to_remove(entry):
                 removed.append(entry)
                 uses.subtract(entry.image.sizes.keys())
                 total -= sum(size for layer, size in entry.image.sizes.items() if not uses[layer])
-        with suppress(OSError), file_lock(self._folder / "building.lock", fcntl.LOCK_EX | fcntl.LOCK_NB):
+        with suppress(OSError), file_lock(self._folder / "building.lock", _EXCLUSIVE_OR_FAIL):
             for builder in self.builders.values():
                 with suppress(BuildError):
                     builder.tidy()
         return removed
 
-    def _remove(self, entry: CacheEntry) -> bool:
-        path, now = Path(entry.image.lock), fcntl.LOCK_EX | fcntl.LOCK_NB
+    def _try_to_remove(self, entry: CacheEntry) -> bool:
+        """Remove an image with its attachments, and tell whether that worked."""
+        path = Path(entry.image.lock)
         builder = self.builders[entry.backend]
         try:
-            with file_lock(path.with_suffix(".lock"), now), file_lock(path, now, "r+"):
+            with (
+                file_lock(path.with_suffix(".lock"), _EXCLUSIVE_OR_FAIL),
+                file_lock(path, _EXCLUSIVE_OR_FAIL, "r+"),
+            ):
                 if builder.has(entry.image):
-                    builder.remove(tag_of(entry.key))
+                    builder.remove(_tag(entry.key))
                 path.unlink()
                 if entry.image.attachments:
                     shutil.rmtree(entry.image.attachments, ignore_errors=True)
@@ -141,5 +188,5 @@ class ImageCache:
         except (BuildError, SandboxError) as error:
             logger.warning("cannot remove the image of %s: %s", entry.name, error)
         except OSError:
-            pass
+            pass  # The image is in use, or another process has just removed it.
         return False

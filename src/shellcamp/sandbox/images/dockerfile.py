@@ -1,4 +1,7 @@
-"""Find the images that a Dockerfile names. Building it is the builder's job."""
+"""Read and rewrite a Dockerfile's instructions. Building it is the builder's job.
+
+This is no full parser. It splits the text into instructions, and leaves alone whatever it does not know.
+"""
 
 import json
 import posixpath
@@ -6,30 +9,61 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
-_HEREDOC = re.compile(r"""(?<!\S)\d*<<-?(["']?)(\w+)\1(?=[\s>|;&]|$)""")
-_VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?-([^}]*))?\})")
+_HEREDOC = re.compile(r"""(?<!\S)\d*<<-?(?P<quote>["']?)(?P<delimiter>\w+)(?P=quote)(?=[\s>|;&]|$)""")
+"""The opening of a here-document, such as `<<EOF` or `<<-"EOF"`."""
+_VARIABLE = re.compile(r"\$(?:(?P<bare>\w+)|\{(?P<braced>\w+)(?::?-(?P<default>[^}]*))?\})")
+"""A variable, written as `$NAME`, `${NAME}` or `${NAME:-default}`."""
 _GAP = r"(?:\s|\\\n)+"
-_FROM = re.compile(rf"\s*FROM{_GAP}(?:--\S+{_GAP})*([^\s\\]+)(?:{_GAP}AS{_GAP}(\S+))?", re.I)
-_FLAGS = re.compile(rf"\s*(?:COPY|RUN)(?:{_GAP}--\S+)+", re.I)
+"""The space between two words, which may continue on the next line."""
+_FROM = re.compile(
+    rf"\s*FROM{_GAP}(?:--\S+{_GAP})*(?P<image>[^\s\\]+)(?:{_GAP}AS{_GAP}(?P<stage>\S+))?", re.IGNORECASE
+)
+_WITH_FLAGS = re.compile(rf"\s*(?:COPY|RUN)(?:{_GAP}--\S+)+", re.IGNORECASE)
+"""The start of a COPY or a RUN that has flags, up to the end of the flags."""
+_SOURCE_IN_FLAG = re.compile(r"(?<=[-,=]from=)[^\s,]+")
+"""The image or stage in `--from=NAME` or in `--mount=type=bind,from=NAME`."""
+
+
+def _is_instruction(instruction: str, *keywords: str) -> bool:
+    """Tell whether an instruction starts with one of the keywords, in any case."""
+    return bool(re.match(rf"\s*({'|'.join(keywords)})\s", instruction, re.IGNORECASE))
 
 
 def _instructions(text: str) -> Iterator[str]:
-    """Each with its continued lines and here-documents. Joined, they are the text again."""
-    lines, index = text.splitlines(keepends=True), 0
-    while index < len(lines):
-        start, going = index, False
-        while index < len(lines):
-            line, index = lines[index].strip(), index + 1
-            if line and not line.startswith("#"):
-                going = line.endswith("\\")
-            if not going:
-                break
-        head = "".join(lines[start:index])
-        if re.match(r"\s*(RUN|COPY|ADD)\s", head, re.I):
-            for _, word in _HEREDOC.findall(head):
-                ends = (number + 1 for number in range(index, len(lines)) if lines[number].strip() == word)
-                index = next(ends, index)
-        yield "".join(lines[start:index])
+    """Yield each instruction with its continued lines and here-documents. Joined, they are the text again.
+
+    A comment or an empty line between two instructions is yielded as if it were one.
+    """
+    lines = text.splitlines(keepends=True)
+    start = 0
+    while start < len(lines):
+        end = _end_of_continued_lines(lines, start)
+        head = "".join(lines[start:end])
+        if _is_instruction(head, "RUN", "COPY", "ADD"):
+            for opening in _HEREDOC.finditer(head):
+                end = _end_of_heredoc(lines, end, opening["delimiter"])
+        yield "".join(lines[start:end])
+        start = end
+
+
+def _end_of_continued_lines(lines: Sequence[str], start: int) -> int:
+    """Return the index after the lines that backslashes join, among which may be comments and empty lines."""
+    continues = False
+    for index in range(start, len(lines)):
+        line = lines[index].strip()
+        if line and not line.startswith("#"):
+            continues = line.endswith("\\")
+        if not continues:
+            return index + 1
+    return len(lines)
+
+
+def _end_of_heredoc(lines: Sequence[str], start: int, delimiter: str) -> int:
+    """Return the index after a here-document's closing line, or `start` if there is no such line."""
+    for index in range(start, len(lines)):
+        if lines[index].strip() == delimiter:
+            return index + 1
+    return start
 
 
 def replace_images(
@@ -38,62 +72,87 @@ def replace_images(
     arguments: Mapping[str, str] | None = None,
     first_lines: Callable[[str], Sequence[str]] = lambda name: (),
 ) -> str:
-    """Swap each image's name. `first_lines` gives the instructions to add after a FROM of that image."""
-    values: dict[str, str] = {}
-    stages, parts = {"scratch"}, []
+    """Replace the name of each image in a FROM or a `from=` flag with what `replace` returns for it.
+
+    ARG variables in a name are filled in first, from `arguments` or else from their defaults. The
+    Dockerfile's own stages are left alone. `first_lines` gives the instructions to add after an image's FROM.
+    """
+    arguments = arguments or {}
+    variables: dict[str, str] = {}
+    stages = {"scratch"}  # `scratch` is the empty base. Like a stage, it is no image to look for.
+
+    def value_of(variable: re.Match[str]) -> str:
+        return variables.get(variable["bare"] or variable["braced"]) or variable["default"] or ""
 
     def expand(word: str) -> str:
-        return _VARIABLE.sub(lambda hit: values.get(hit[1] or hit[2]) or hit[3] or "", word).strip("\"'")
+        return _VARIABLE.sub(value_of, word).strip("\"'")
 
-    def swap(word: str) -> str:
+    def replace_unless_stage(word: str) -> str:
         name = expand(word)
-        return word if name.lower() in stages or name.isdigit() else replace(name)
+        is_stage = name.lower() in stages or name.isdigit()  # A stage can also be given by its number.
+        return word if is_stage else replace(name)
 
-    for part in _instructions(text):
-        if re.match(r"\s*ARG\s", part, re.I):
-            for name, _, default in (word.partition("=") for word in part.split()[1:]):
-                values.setdefault(name, (arguments or {}).get(name, expand(default)))
-        elif hit := _FROM.match(part):
-            part = part[: hit.start(1)] + swap(hit[1]) + part[hit.end(1) :]
-            if expand(hit[1]).lower() not in stages and (lines := first_lines(expand(hit[1]))):
-                part = "\n".join([part.rstrip(), *lines, ""])
-            stages.add((hit[2] or "scratch").lower())
-        elif hit := _FLAGS.match(part):
-            part = (
-                re.sub(r"(?<=[-,=]from=)[^\s,]+", lambda source: swap(source[0]), hit[0]) + part[hit.end() :]
-            )
-        parts.append(part)
-    return "".join(parts)
+    rewritten = []
+    for instruction in _instructions(text):
+        if _is_instruction(instruction, "ARG"):
+            for declaration in instruction.split()[1:]:
+                name, _, default = declaration.partition("=")
+                variables.setdefault(name, arguments.get(name, expand(default)))
+        elif base := _FROM.match(instruction):
+            start, end = base.span("image")
+            instruction = instruction[:start] + replace_unless_stage(base["image"]) + instruction[end:]
+            image = expand(base["image"])
+            added_lines = () if image.lower() in stages else first_lines(image)
+            if added_lines:
+                instruction = "\n".join([instruction.rstrip(), *added_lines, ""])
+            if base["stage"]:
+                stages.add(base["stage"].lower())
+        elif flags := _WITH_FLAGS.match(instruction):
+            new_flags = _SOURCE_IN_FLAG.sub(lambda source: replace_unless_stage(source[0]), flags[0])
+            instruction = new_flags + instruction[flags.end() :]
+        rewritten.append(instruction)
+    return "".join(rewritten)
+
+
+def images_in(text: str) -> list[str]:
+    """List the images that a Dockerfile names, each once and in their order."""
+    names: list[str] = []
+
+    def collect(name: str) -> str:
+        if name not in names:
+            names.append(name)
+        return name
+
+    replace_images(text, collect)
+    return names
 
 
 def without_early_volumes(text: str) -> str:
     """Leave out each VOLUME that a RUN follows. Older builders silently drop what that RUN writes there."""
-    parts = list(_instructions(text))
-    last_run = max(
-        (index for index, part in enumerate(parts) if re.match(r"\s*RUN\s", part, re.I)), default=0
-    )
-    early = [part for part in parts[:last_run] if not re.match(r"\s*VOLUME\s", part, re.I)]
-    return "".join(early + parts[last_run:])
+    instructions = list(_instructions(text))
+    runs = [index for index, instruction in enumerate(instructions) if _is_instruction(instruction, "RUN")]
+    last_run = max(runs, default=0)
+    early = [
+        instruction for instruction in instructions[:last_run] if not _is_instruction(instruction, "VOLUME")
+    ]
+    return "".join(early + instructions[last_run:])
 
 
-def images_in(text: str) -> list[str]:
-    names: dict[str, str] = {}
-    replace_images(text, lambda name: names.setdefault(name, name))
-    return list(names)
-
-
-def last_argument(text: str, instruction: str) -> list[str]:
+def last_argument(text: str, keyword: str) -> list[str]:
     """Return the words that the last stage's CMD or ENTRYPOINT runs, or none if it sets none."""
     argument = ""
-    for part in _instructions(text):
-        name, _, rest = " ".join(part.replace("\\\n", "").split(None, 1)).partition(" ")
-        if name.upper() == "FROM":
+    for instruction in _instructions(text):
+        words = instruction.replace("\\\n", "").split(maxsplit=1)
+        if not words:
+            continue
+        if words[0].upper() == "FROM":
             argument = ""
-        elif name.upper() == instruction:
-            argument = rest.strip()
-    with suppress(ValueError):
-        if isinstance(words := json.loads(argument), list):
-            return [str(word) for word in words]
+        elif words[0].upper() == keyword:
+            argument = words[1].strip() if len(words) > 1 else ""
+    with suppress(ValueError):  # The argument is a JSON list, or else a command for the shell.
+        parsed = json.loads(argument)
+        if isinstance(parsed, list):
+            return [str(word) for word in parsed]
     return ["/bin/sh", "-c", argument] if argument else []
 
 
@@ -102,19 +161,25 @@ def without_heredocs(text: str) -> str:
 
     That covers RUN, and a COPY of one here-document to a file. The builder refuses other forms.
     """
-    parts = []
-    for part in _instructions(text):
-        instruction, _, script = part.strip().partition(" ")
-        head, _, body = script.strip().partition("\n")
-        opening = _HEREDOC.match(head)
-        if not (body and _HEREDOC.search(script)) or head.startswith("--"):
-            script = ""
-        elif instruction.upper() == "COPY" and opening:
-            target = head[opening.end() :].strip()
-            script = f"mkdir -p {posixpath.dirname(target) or '.'} && cat > {target} {opening[0]}\n{body}"
-        elif instruction.upper() != "RUN":
-            script = ""
-        elif opening and opening[0] == head:  # The document is the script itself.
-            script = "" if body.startswith("#!") else body.rpartition("\n")[0]
-        parts.append(f"RUN {json.dumps(['/bin/sh', '-c', script])}\n" if script else part)
-    return "".join(parts)
+    rewritten = []
+    for instruction in _instructions(text):
+        script = _heredoc_as_script(instruction)
+        rewritten.append(f"RUN {json.dumps(['/bin/sh', '-c', script])}\n" if script else instruction)
+    return "".join(rewritten)
+
+
+def _heredoc_as_script(instruction: str) -> str | None:
+    """Return a shell script that does what an instruction with a here-document does, or None if none can."""
+    keyword, _, argument = instruction.strip().partition(" ")
+    first_line, _, body = argument.strip().partition("\n")
+    if not body or not _HEREDOC.search(argument) or first_line.startswith("--"):
+        return None
+    opening = _HEREDOC.match(first_line)
+    if keyword.upper() == "COPY" and opening:
+        target = first_line[opening.end() :].strip()
+        return f"mkdir -p {posixpath.dirname(target) or '.'} && cat > {target} {opening[0]}\n{body}"
+    if keyword.upper() != "RUN":
+        return None
+    if opening and opening[0] == first_line:  # The here-document is itself the script.
+        return None if body.startswith("#!") else body.rpartition("\n")[0]
+    return argument

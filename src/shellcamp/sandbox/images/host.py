@@ -1,4 +1,8 @@
-"""The image `host`: this machine's system programs on a fresh root, without its data."""
+"""The image `host`: this machine's system programs on a fresh root, without its data.
+
+The *skeleton* is a small folder in the cache, with a minimal /etc and with empty folders where the programs
+go. In a sandbox, the host's own /usr and its like are mounted on those, so no program is copied.
+"""
 
 import hashlib
 import os
@@ -11,35 +15,26 @@ from shellcamp.core.errors import InputError
 from shellcamp.core.files import atomic_folder, cache_folder, file_lock
 from shellcamp.sandbox.images.image import SYSTEM_PATH, Image
 
-_PROGRAMS = ("usr", "bin", "sbin", "lib", "lib32", "lib64", "libx32")
-_DATA = ("/usr/src", "/usr/local/src", "/usr/local/etc", "/usr/local/var")
-# What programs need in order to start. The rest of /etc is the host's data.
-_CONFIG = ("alternatives", "ld.so.cache", "os-release", "protocols", "services", "ssl/certs")
-_OWN_CONFIG = {
+_PROGRAM_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
+_DATA_FOLDERS = ("/usr/src", "/usr/local/src", "/usr/local/etc", "/usr/local/var")
+"""These folders lie among the programs, but may hold the host's data."""
+_COPIED_CONFIG = ("alternatives", "ld.so.cache", "os-release", "protocols", "services", "ssl/certs")
+"""Programs need these parts of /etc in order to start. The rest of /etc is the host's data."""
+_WRITTEN_CONFIG = {
     "passwd": "root:x:0:0:root:/root:/bin/bash\nnobody:x:65534:65534:nobody:/:/bin/false\n",
     "group": "root:x:0:\nnogroup:x:65534:\n",
     "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
     "pam.d/other": "auth sufficient pam_rootok.so\n"
     "account required pam_permit.so\nsession required pam_permit.so\n",
 }
-ENV = {"PATH": SYSTEM_PATH, "LANG": "C.UTF-8"}
-
-
-def program_folders() -> list[str]:
-    return [f"/{name}" for name in _PROGRAMS if os.path.isdir(f"/{name}") and not os.path.islink(f"/{name}")]
-
-
-def skeleton() -> Path:
-    """The root, with empty folders where the programs go."""
-    if sys.platform != "linux":
-        raise InputError("the image `host` needs Linux; give --image another image")
-    config = [path for name in _CONFIG if (path := Path("/etc", name)).exists()]
-    identity = [_OWN_CONFIG, [(str(path), path.stat().st_mtime_ns) for path in config]]
-    return cached_folder(identity, lambda draft: _fill(draft, config))
+_ENV = {"PATH": SYSTEM_PATH, "LANG": "C.UTF-8"}
 
 
 def cached_folder(identity: object, fill: Callable[[Path], None], parent: Path | None = None) -> Path:
-    """A folder in the cache, which is filled once however many ask for it."""
+    """Return a folder in the cache, or in `parent`, which `fill` fills once however many ask for it.
+
+    The folder is named after the `repr` of `identity`, which must cover all that decides its content.
+    """
     folder = (parent or cache_folder() / "host") / hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
@@ -50,19 +45,37 @@ def cached_folder(identity: object, fill: Callable[[Path], None], parent: Path |
     return folder
 
 
-def _fill(root: Path, config: list[Path]) -> None:
+def host_image() -> Image:
+    """Return the image `host` for the native back end, which needs no builder for it."""
+    return with_programs(Image(layers={"/": (str(skeleton()),)}))
+
+
+def skeleton() -> Path:
+    """Return the folder of the image's root. It is made anew when the host's configuration has changed."""
+    if sys.platform != "linux":
+        raise InputError("the image `host` needs Linux; give --image another image")
+    config = [Path("/etc", name) for name in _COPIED_CONFIG if Path("/etc", name).exists()]
+    identity = [_WRITTEN_CONFIG, [(str(path), path.stat().st_mtime_ns) for path in config]]
+    return cached_folder(identity, lambda draft: _fill_skeleton(draft, config))
+
+
+def _fill_skeleton(root: Path, config: list[Path]) -> None:
     for name in ("etc/ssl", "etc/pam.d", "root", "home", "opt", "run", "tmp", "var/tmp", "var/log"):
         (root / name).mkdir(parents=True)
-    for name, text in _OWN_CONFIG.items():
+    for name, text in _WRITTEN_CONFIG.items():
         (root / "etc" / name).write_text(text)
-    for path in (Path("/", name) for name in _PROGRAMS):
+    for path in map(Path, _PROGRAM_FOLDERS):
         if path.is_symlink():
             (root / path.name).symlink_to(os.readlink(path))
         elif path.exists():
             (root / path.name).mkdir()
-    for path in root.rglob("*"):  # Whatever the host's umask.
-        if not path.is_symlink():
-            path.chmod(0o1777 if path.name == "tmp" else 0o755 if path.is_dir() else 0o644)
+    for path in root.rglob("*"):  # The modes must not depend on the host's umask.
+        if path.is_symlink():
+            continue
+        if path.name == "tmp":
+            path.chmod(0o1777)
+        else:
+            path.chmod(0o755 if path.is_dir() else 0o644)
     for path in config:
         if path.is_dir():
             shutil.copytree(path, root / path.relative_to("/"), symlinks=True)
@@ -70,45 +83,49 @@ def _fill(root: Path, config: list[Path]) -> None:
             shutil.copy(path, root / path.relative_to("/"))
 
 
-def masks() -> dict[str, str]:
-    """The folders with data among the programs, each with an empty one to lay over it."""
-    hidden = [
-        name for name in _DATA if os.path.isdir(name) and (not os.access(name, os.R_OK) or os.listdir(name))
-    ]
-    return dict.fromkeys(hidden, str(skeleton() / "opt"))
+def program_folders() -> list[str]:
+    """List the host's top folders of programs and libraries, without those that are only links."""
+    return [folder for folder in _PROGRAM_FOLDERS if os.path.isdir(folder) and not os.path.islink(folder)]
 
 
-def bound() -> dict[str, str]:
-    """Read-only mounts that give the programs, where there is no overlay."""
-    return {folder: folder for folder in program_folders()} | masks()
+def _data_masks() -> dict[str, str]:
+    """Return the mounts that hide the host's data among its programs, each under an empty folder."""
+    hidden = []
+    for folder in _DATA_FOLDERS:
+        if os.path.isdir(folder) and (not os.access(folder, os.R_OK) or os.listdir(folder)):
+            hidden.append(folder)
+    empty_folder = skeleton() / "opt"
+    return dict.fromkeys(hidden, str(empty_folder))
+
+
+def build_mounts() -> dict[str, str]:
+    """Return the read-only mounts that give a build the host's programs, by mount point."""
+    return {folder: folder for folder in program_folders()} | _data_masks()
 
 
 def with_programs(image: Image) -> Image:
-    """`image` is the skeleton, or one built on it."""
-    layers, read_only = dict(image.layers), {}
+    """Add the host's programs to the skeleton, or to an image that was built on it.
+
+    Where possible they become the lowest layer of an overlay, so that a sandbox can write among them.
+    """
+    layers = dict(image.layers)
+    read_only = {}
     with open("/proc/self/mountinfo", errors="replace") as table:
-        mounts = [line.split()[4] for line in table]
+        mount_points = [line.split()[4] for line in table]
     for folder in program_folders():
         # An overlay cannot lie on a folder with mounts below it, as GPU containers and WSL have.
-        if not layers or any(mount.startswith(f"{folder}/") for mount in mounts):
+        has_mounts_below = any(mount_point.startswith(f"{folder}/") for mount_point in mount_points)
+        if not layers or has_mounts_below:  # Docker's images have no layers of ours.
             read_only[folder] = folder
         else:
-            own = [
-                path
-                for layer in layers["/"]
-                if not os.path.islink(path := layer + folder) and os.path.isdir(path)
-            ]
-            layers[folder] = (*own, folder)
-    bash = shutil.which("bash", path="/bin:/usr/bin:/usr/local/bin") or image.bash
+            candidates = [layer + folder for layer in layers["/"]]
+            own_layers = [path for path in candidates if not os.path.islink(path) and os.path.isdir(path)]
+            layers[folder] = (*own_layers, folder)
     changes = {
         "layers": layers,
-        "read_only": read_only | masks(),
-        "env": ENV | image.env,
-        "bash": bash,
+        "read_only": read_only | _data_masks(),
+        "env": _ENV | image.env,
+        "bash": shutil.which("bash", path="/bin:/usr/bin:/usr/local/bin") or image.bash,
         "on_host": True,
     }
     return image.model_copy(update=changes)
-
-
-def host_image() -> Image:
-    return with_programs(Image(layers={"/": (str(skeleton()),)}))

@@ -1,4 +1,4 @@
-"""An image that is ready to run."""
+"""The record of an image that is ready to run."""
 
 import fcntl
 import os
@@ -10,48 +10,55 @@ from shellcamp.core.errors import SandboxError
 from shellcamp.core.task import Healthcheck, Record
 
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+"""The PATH that Docker gives an image which sets none."""
 
 
 class Image(Record):
+    """Where an image's files are, and the settings with which its programs run."""
+
     id: str = ""
-    """What its builder calls it."""
+    """The name by which its builder knows it."""
     layers: dict[str, tuple[str, ...]] = {}
-    """For native: mount point -> folders, topmost first. Each gets a writable overlay."""
+    """For the native back end, the folders of each writable overlay, topmost first, by mount point."""
     read_only: dict[str, str] = {}
-    """Mount point -> a folder of the host."""
+    """The host's folders that a sandbox gets read-only, by mount point."""
     env: dict[str, str] = {"PATH": SYSTEM_PATH}
     workdir: str = "/"
     user: str = ""
     entrypoint: tuple[str, ...] = ()
     healthcheck: Healthcheck | None = None
     bash: str = "/bin/bash"
+    """The path of bash inside the image."""
     on_host: bool = False
-    """Its programs are the host's."""
+    """Whether its programs are the host's."""
     python: str = ""
-    """Where the host has the copy of this program's Python that the image holds."""
+    """If the image holds a copy of this program's Python, the host's folder of that copy."""
     sizes: dict[str, int] = {}
-    """Bytes by layer. Images that share a layer name it alike."""
+    """The bytes of each layer. Images that share a layer have the same name for it."""
     lock: str = ""
-    """A file that is locked while the image must not be pruned."""
+    """For a cached image, the file of its cache entry, which is locked while the image must not be pruned."""
     notes: tuple[str, ...] = ()
-    """How it differs from what the task named."""
+    """The ways in which it differs from what the task asked for. They become a sandbox's warnings."""
 
     @property
     def attachments(self) -> Path | None:
-        """The folder for what was prepared on this image, which is pruned with it."""
+        """Return the folder for what was prepared on this cached image, which is pruned with it."""
         return Path(self.lock).with_suffix("") if self.lock else None
 
     def is_kept(self) -> bool:
+        """Tell whether the image still exists, which it does unless it has been pruned from the cache."""
         return not self.lock or os.path.exists(self.lock)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
+        """Keep the image from being pruned during a `with` block, and record that it was used."""
         if not self.lock:
             yield
             return
         with ExitStack() as stack:
             try:
-                fcntl.flock(stack.enter_context(open(self.lock, "rb", 0)), fcntl.LOCK_SH)
+                lock_file = stack.enter_context(open(self.lock, "rb", 0))
+                fcntl.flock(lock_file, fcntl.LOCK_SH)
                 os.utime(self.lock)
             except FileNotFoundError:
                 raise SandboxError("the image was pruned just before its use") from None

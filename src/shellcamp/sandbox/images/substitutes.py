@@ -1,4 +1,7 @@
-"""Which image stands in for the one that a task names, and which settings it takes over from that one."""
+"""Find the substitute for an image, and the settings that the substitute takes over from that image.
+
+A substitute is what the user puts in the place of an image that a task names, with `--image NAME=REF`.
+"""
 
 import json
 import re
@@ -13,24 +16,38 @@ from shellcamp.sandbox.images.image import Image
 _Value = TypeVar("_Value")
 _TERMINAL_BENCH_BASE = re.compile(r"(.*/)?laude-institute/t-bench/(ubuntu-24-04|python-3-13)([:@].*)?")
 """Terminal-Bench's two base images. Both set `WORKDIR /app`, and no variable that a task depends on."""
+_DEFAULT_REGISTRY = re.compile(r"^(docker\.io/)(library/)?|^library/")
+_TARBALL_SUFFIX = re.compile(r"\.(tar(\.\w+)?|tgz)$")
 
 
 def plain_name(name: str) -> str:
     """Drop the default registry and the default tag from an image's name."""
-    name = re.sub(r"^(docker\.io/)(library/)?|^library/", "", name)
-    return name.removesuffix(":latest")
+    return _DEFAULT_REGISTRY.sub("", name).removesuffix(":latest")
+
+
+def looks_like_path(reference: str) -> bool:
+    """Tell whether a substitute is written as a folder or a tarball, and not as the name of an image."""
+    return reference.startswith(("/", ".", "~")) or bool(_TARBALL_SUFFIX.search(reference))
 
 
 def named_substitute(name: str, table: Mapping[str, _Value]) -> _Value | None:
     """Look an image up by name. The key `ubuntu` also stands for `docker.io/library/ubuntu:latest`."""
-    return table.get(name) or next(
-        (value for key, value in table.items() if plain_name(key) == plain_name(name)), None
-    )
+    if exact := table.get(name):
+        return exact
+    for key, value in table.items():
+        if plain_name(key) == plain_name(name):
+            return value
+    return None
 
 
 def substitute_for(name: str, table: Mapping[str, _Value]) -> _Value | None:
-    """The key `*` stands for the images that would have to be pulled, which the built-in one is not."""
-    return named_substitute(name, table) or (None if name == PYTHON_IMAGE else table.get("*"))
+    """Look an image up by name, or else under the key `*`.
+
+    `*` stands for the images that would have to be pulled, and so not for the built-in `host-python`.
+    """
+    if named := named_substitute(name, table):
+        return named
+    return None if name == PYTHON_IMAGE else table.get("*")
 
 
 def inherited_settings(name: str, settings: SandboxSettings) -> ImageSettings:
@@ -58,4 +75,5 @@ def as_instructions(settings: ImageSettings) -> list[str]:
 
 
 def _quoted(text: str) -> str:
+    """Quote a text so that a Dockerfile takes it literally."""
     return json.dumps(text, ensure_ascii=False).replace("$", r"\$")

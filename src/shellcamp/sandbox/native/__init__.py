@@ -1,1 +1,5 @@
-"""The native back end: Linux namespaces and an overlay, with no daemon. See docs/sandbox.md."""
+"""The native back end, which makes sandboxes from Linux's namespaces and needs no daemon.
+
+Read `sandbox.py` first. It is the side of the owner, the shellcamp process that uses the sandbox. The
+processes that build and run a sandbox are in `launcher/`, whose `__init__.py` explains the Linux terms.
+"""

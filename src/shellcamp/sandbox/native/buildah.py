@@ -1,4 +1,10 @@
-"""Images for the native back end. Sandboxes mount the layers of buildah's own store, so none is copied."""
+"""Pull and build the native back end's images with buildah, an image builder that needs no daemon.
+
+The images lie in a buildah store in our cache. Sandboxes mount its layers in place, so none is copied.
+
+A build runs a task's code, so it must reach no more of the network than a sandbox does. buildah is therefore
+started in a new network namespace with our firewall, and that is the "host" network of the build.
+"""
 
 import functools
 import json
@@ -13,6 +19,7 @@ import time
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any
 
 from shellcamp.core.errors import BuildError
 from shellcamp.core.files import cache_folder, read_text
@@ -25,43 +32,55 @@ from shellcamp.sandbox.native import slirp
 from shellcamp.sandbox.native.host import Launcher, find_program
 from shellcamp.sandbox.native.launcher import firewall
 
-_LOOPBACK = re.compile(r"(localhost|127(\.\d+){3})(:\d+)?/")
-# A build's "host" network is a namespace of ours, so it reaches no more than a sandbox does. Its processes
-# have one too, in which all are killed when the owner's end of stdin closes.
-_OUTSIDE = (
+_LOOPBACK_REGISTRY = re.compile(r"(localhost|127(\.\d+){3})(:\d+)?/")
+# This script runs in the build's network namespace. It installs the firewall, links its own /proc folder
+# where `_connect_network` looks for it, and waits for a line on stdin, which says that the network is up.
+# Then it runs the script in $0 as process 1 of a new pid namespace.
+_IN_NETWORK_NAMESPACE = (
     '{install_firewall} || exit; ln -s /proc/$$ "$TMPDIR/process"; read _; '
     'exec unshare --pid --fork --mount-proc sh -c "$0" sh "$@"'
 )
-_INSIDE = 'exec 3<&0; { read _ <&3; kill -9 -1; } & "$@" </dev/null 3<&-; exit'
-_OVERLAY_HOSTS = {"ext2/ext3", "xfs", "btrfs", "tmpfs", "zfs", "f2fs"}
+# This script runs its arguments, and kills all processes of the namespace when our end of stdin closes.
+_IN_PID_NAMESPACE = 'exec 3<&0; { read _ <&3; kill -9 -1; } & "$@" </dev/null 3<&-; exit'
+_OVERLAY_FILE_SYSTEMS = {"ext2/ext3", "xfs", "btrfs", "tmpfs", "zfs", "f2fs"}
+"""The file systems that can hold an overlay's changes, as `stat` names them."""
+_FIRST_VERSION_WITH_HEREDOCS = (1, 33)
+_BUILD_ULIMITS = (("nofile", resource.RLIMIT_NOFILE, 1 << 20), ("nproc", resource.RLIMIT_NPROC, 1 << 14))
 
 
 class Buildah:
+    """The `Builder` of the native back end."""
+
     def __init__(self, settings: SandboxSettings) -> None:
-        self._root, self._settings = cache_folder() / "buildah", settings
+        self._root = cache_folder() / "buildah"
+        self._settings = settings
 
     @functools.cached_property
     def _driver(self) -> str:
-        """vfs copies a whole image for each layer, but works anywhere."""
+        """Choose the storage driver. `vfs` copies a whole image for each layer, but works anywhere."""
         self._root.mkdir(parents=True, exist_ok=True, mode=0o700)
-        if made := next(self._root.glob("*-images"), None):
-            return made.name.removesuffix("-images")
-        kind = builder.run(["stat", "-fc%T", str(self._root)], quiet=True).strip()
-        return "overlay" if kind in _OVERLAY_HOSTS and not re.search("[,:]", str(self._root)) else "vfs"
+        existing = list(self._root.glob("*-images"))
+        if existing:  # A store keeps the driver that it was made with.
+            return existing[0].name.removesuffix("-images")
+        file_system = builder.run(["stat", "-fc%T", str(self._root)], quiet=True).strip()
+        breaks_mount_options = re.search("[,:]", str(self._root))
+        return "overlay" if file_system in _OVERLAY_FILE_SYSTEMS and not breaks_mount_options else "vfs"
 
     @functools.cached_property
     def _command(self) -> list[str]:
-        if not (program := find_program("buildah")):
+        """Return the start of every buildah command, which names our store."""
+        program = find_program("buildah")
+        if not program:
             raise BuildError("buildah is not installed; install the packages buildah and runc")
-        words = [
+        argv = [
             program,
             f"--root={self._root}",
             f"--runroot={self._root}/run",
             f"--storage-driver={self._driver}",
         ]
         if not Launcher.shared().several_users:
-            words.append(f"--storage-opt={self._driver}.ignore_chown_errors=true")
-        return words
+            argv.append(f"--storage-opt={self._driver}.ignore_chown_errors=true")
+        return argv
 
     @functools.cached_property
     def _version(self) -> tuple[int, ...]:
@@ -71,99 +90,102 @@ class Buildah:
         return builder.run([*self._command, *arguments], seconds, env=_environment(), quiet=True).strip()
 
     def local(self, name: str) -> None:
-        """The store is ours alone."""
+        """Find nothing, since users put no images into our store."""
 
     def pull(self, reference: str, tag: str, seconds: float) -> None:
-        first = reference.partition("/")[0]
-        if "/" not in reference or not (first == "localhost" or re.search("[.:]", first)):
+        if not _names_registry(reference):
             reference = f"docker.io/{reference}"
-        plain = ["--tls-verify=false"] * bool(_LOOPBACK.match(reference))  # As Docker allows.
-        found = self._run(
-            "pull", "--quiet", "--policy=always", *plain, f"docker://{reference}", seconds=seconds
-        )
-        self._run("tag", found.split()[-1], tag)
-        with suppress(BuildError):
-            if "@" not in reference:
-                self._run("rmi", reference)  # Only the name, which would keep it from being pruned.
+        options = ["--quiet", "--policy=always"]
+        if _LOOPBACK_REGISTRY.match(reference):
+            options.append("--tls-verify=false")  # Docker allows plain HTTP there too.
+        image_id = self._run("pull", *options, f"docker://{reference}", seconds=seconds).split()[-1]
+        self._run("tag", image_id, tag)
+        if "@" not in reference:
+            with suppress(BuildError):
+                self._run(
+                    "rmi", reference
+                )  # This drops only the name, which would keep the image from pruning.
 
     def load(self, tarball: Path, tag: str) -> None:
         container = self._run("from", f"--name={os.urandom(8).hex()}", "scratch")
         try:
-            with tempfile.TemporaryDirectory() as folder:  # buildah would take its name for a pattern.
-                os.symlink(tarball, link := f"{folder}/root.tar")
+            with tempfile.TemporaryDirectory() as folder:
+                link = f"{folder}/root.tar"  # buildah would take the tarball's own name for a pattern.
+                os.symlink(tarball, link)
                 self._run("add", "--quiet", container, link, "/")
             self._run("commit", "--quiet", "--format=docker", container, tag)
         finally:
             self._run("rm", container)
 
     def build(self, build: builder.ImageBuild, tag: str, mounts: Mapping[str, str]) -> None:
-        if self._version < (1, 33):  # The Dockerfile is a copy that was made for this build.
+        if self._version < _FIRST_VERSION_WITH_HEREDOCS:  # The Dockerfile is a copy made for this build.
             build.dockerfile.write_text(without_heredocs(read_text(build.dockerfile)), encoding="utf-8")
-        argv = [*self._command, "build", "--layers", "--format=docker", "--pull-never", "--http-proxy=false"]
-        # buildah's own limits may be more than this process can grant.
-        for name, most in (("nofile", 1 << 20), ("nproc", 1 << 14)):
-            most = min(resource.getrlimit(getattr(resource, f"RLIMIT_{name.upper()}"))[1] % (1 << 63), most)
-            argv.append(f"--ulimit={name}={most}:{most}")
-        if runc := find_program("runc"):  # crun refuses a host with both versions of cgroups.
-            argv.append(f"--runtime={runc}")
-        argv += [f"--volume={source}:{target}:ro" for target, source in mounts.items()]
-        # A raw socket would pass the firewall by.
-        argv += ["--network=host", "--cap-drop=NET_RAW", f"--dns={slirp.NAMESERVER}", *build.options(tag)]
+        build_command = self._build_command(build, tag, mounts)
         rootless = Launcher.shared().rootless
-        wrapper = [*self._command, "unshare", "--"] * rootless + [
-            "unshare",
-            "--net",
-            "sh",
-            "-c",
-            _OUTSIDE.format(install_firewall=self._firewall_command()),
-            _INSIDE,
-        ]
-        with ExitStack() as stack:
-            # What a killed build leaves in here goes with the folder.
-            folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-
-            def connect(process: "subprocess.Popen[bytes]") -> None:
-                while not os.path.exists(link := f"{folder}/process") and process.poll() is None:
-                    time.sleep(0.002)
-                if process.poll() is None and not slirp.obstacle():
-                    with open(f"{link}/ns/net", "rb") as net, open(f"{link}/ns/user", "rb") as user:
-                        way_out = slirp.Slirp(net.fileno(), user.fileno() if rootless else None)
-                    stack.callback(way_out.stop)
-                    way_out.ready()
-
+        # An ordinary user may make namespaces only inside a user namespace, which `buildah unshare` gives.
+        argv = [*self._command, "unshare", "--"] if rootless else []
+        script = _IN_NETWORK_NAMESPACE.format(install_firewall=self._firewall_command())
+        argv += ["unshare", "--net", "sh", "-c", script, _IN_PID_NAMESPACE, *build_command]
+        with ExitStack() as cleanup:
+            # What a killed build leaves in this folder goes with the folder.
+            folder = cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
             builder.run(
-                [*wrapper, *argv], build.seconds, env=_environment() | {"TMPDIR": folder}, started=connect
+                argv,
+                build.seconds,
+                env=_environment() | {"TMPDIR": folder},
+                on_start=lambda process: _connect_network(process, folder, rootless, cleanup),
             )
 
+    def _build_command(self, build: builder.ImageBuild, tag: str, mounts: Mapping[str, str]) -> list[str]:
+        argv = [*self._command, "build", "--layers", "--format=docker", "--pull-never", "--http-proxy=false"]
+        for (
+            name,
+            kind,
+            wanted,
+        ) in _BUILD_ULIMITS:  # buildah's defaults may be more than this process can grant.
+            _, hard_limit = resource.getrlimit(kind)
+            limit = wanted if hard_limit == resource.RLIM_INFINITY else min(hard_limit, wanted)
+            argv.append(f"--ulimit={name}={limit}:{limit}")
+        if runc := find_program(
+            "runc"
+        ):  # The other runtime, crun, refuses a host with both versions of cgroups.
+            argv.append(f"--runtime={runc}")
+        argv += [f"--volume={source}:{target}:ro" for target, source in mounts.items()]
+        # A raw socket, for which a program needs NET_RAW, would bypass the firewall.
+        argv += ["--network=host", "--cap-drop=NET_RAW", f"--dns={slirp.NAMESERVER}"]
+        return argv + build.options(tag)
+
     def _firewall_command(self) -> str:
+        """Return the shell command that installs a build's firewall."""
         # For `ADD URL`, buildah itself asks the host's name servers.
         resolvers = [network.allow(f"{address}/32", network.DNS_PORT) for address in slirp.host_nameservers()]
         rules = network.firewall_rules([*network.allowed_by(self._settings), *resolvers])
         return shlex.join([sys.executable, "-ISB", firewall.__file__, *rules])
 
     def describe(self, tag: str) -> Image:
-        facts = json.loads(self._run("inspect", "--type=image", tag))
-        records = {
-            kind: {
-                each["id"]: each
-                for each in json.loads((self._root / f"{self._driver}-{kind}/{kind}.json").read_text())
-            }
-            for kind in ("images", "layers")
-        }
-        sizes, layer = {}, records["images"][facts["FromImageID"]].get("layer")
-        while layer:
-            sizes[layer], layer = (
-                records["layers"][layer].get("diff-size", 0),
-                records["layers"][layer].get("parent"),
-            )
-        folders = [f"{self._root}/overlay/{layer}/diff" for layer in sizes]
-        if self._driver == "vfs":
+        inspected = json.loads(self._run("inspect", "--type=image", tag))
+        image_id = inspected["FromImageID"]
+        images = self._read_index("images")
+        layers = self._read_index("layers")
+        sizes = {}  # The layers come topmost first.
+        layer_id = images[image_id].get("layer")
+        while layer_id:
+            sizes[layer_id] = layers[layer_id].get("diff-size", 0)
+            layer_id = layers[layer_id].get("parent")
+        if self._driver == "vfs":  # The topmost layer holds the whole image.
             folders = [f"{self._root}/vfs/dir/{layer}" for layer in sizes][:1]
-        settings = builder.settings_of(facts["Docker"].get("config") or {})
-        return Image(id=facts["FromImageID"], layers={"/": tuple(folders)}, sizes=sizes, **settings)
+        else:
+            folders = [f"{self._root}/overlay/{layer}/diff" for layer in sizes]
+        settings = builder.settings_of(inspected["Docker"].get("config") or {})
+        return Image(id=image_id, layers={"/": tuple(folders)}, sizes=sizes, **settings)
+
+    def _read_index(self, kind: str) -> dict[str, Any]:
+        """Read the store's own list of its `images` or its `layers`, and return the records by id."""
+        records = json.loads((self._root / f"{self._driver}-{kind}/{kind}.json").read_text())
+        return {record["id"]: record for record in records}
 
     def has(self, image: Image) -> bool:
-        return all(map(os.path.isdir, image.layers["/"]))
+        return all(os.path.isdir(layer) for layer in image.layers["/"])
 
     def remove(self, tag: str) -> None:
         self._run("rmi", "--force", tag)
@@ -174,8 +196,30 @@ class Buildah:
             self._run("rmi", "--prune")
 
 
+def _names_registry(reference: str) -> bool:
+    """Tell, by Docker's rule, whether the first part of an image's name is a registry's host."""
+    first_part, slash, _ = reference.partition("/")
+    return bool(slash) and (first_part == "localhost" or "." in first_part or ":" in first_part)
+
+
+def _connect_network(
+    process: "subprocess.Popen[bytes]", folder: str, rootless: bool, cleanup: ExitStack
+) -> None:
+    """Wait until a build's firewall stands, and then give the build a network if this host can."""
+    proc_folder = f"{folder}/process"
+    while not os.path.exists(proc_folder) and process.poll() is None:
+        time.sleep(0.002)
+    if process.poll() is not None or slirp.obstacle():
+        return
+    with open(f"{proc_folder}/ns/net", "rb") as net, open(f"{proc_folder}/ns/user", "rb") as user:
+        connection = slirp.Slirp(net.fileno(), user.fileno() if rootless else None)
+    cleanup.callback(connection.stop)
+    connection.wait_until_ready()
+
+
 def _environment() -> dict[str, str]:
+    """Return the variables for buildah: ours, without a DOCKER_CONFIG that holds no credentials."""
     env = dict(os.environ)
     if not os.path.exists(f"{env.get('DOCKER_CONFIG')}/config.json"):
-        env.pop("DOCKER_CONFIG", None)  # buildah would insist on credentials there.
+        env.pop("DOCKER_CONFIG", None)  # buildah would insist on finding credentials there.
     return env

@@ -1,4 +1,4 @@
-"""Requests to a sandbox's init, and its replies. Descriptors that come back are closed with the link."""
+"""Send requests to a sandbox's init, and match its replies to them. `launcher/wire.py` has the format."""
 
 import asyncio
 import itertools
@@ -6,90 +6,113 @@ import os
 import socket
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from shellcamp.core.errors import SandboxError
 from shellcamp.sandbox.native.launcher import wire
 
-Reply = asyncio.Future[tuple[int | None, Any, list[int]]]
+
+class InitReply(NamedTuple):
+    """Init's answer to one request."""
+
+    errno: int | None
+    """The number of the error, or None if the request succeeded."""
+    value: Any
+    """The result, or the text of the error."""
+    fds: list[int]
+    """The descriptors that came with the reply. They are closed with the connection."""
+
+    def checked(self) -> "InitReply":
+        """Return this reply, or raise SandboxError if it reports an error."""
+        if self.errno is not None:
+            raise SandboxError(f"the sandbox failed ({self.value}); run `shellcamp doctor`")
+        return self
 
 
 class InitConnection:
+    """The socket to one sandbox, which lives as long as the socket is open.
+
+    Making the connection sends the plan, and `started` gets the reply. `on_end` is called when the sandbox
+    has ended, for whatever reason.
+    """
+
     def __init__(self, channel: socket.socket, plan: wire.LaunchPlan, on_end: Callable[[], None]) -> None:
-        self._channel, self._loop, self._on_end = channel, asyncio.get_running_loop(), on_end
-        self._numbers = itertools.count()
-        self._handlers: dict[int, Callable[[int | None, Any, list[int]], object]] = {}
-        self._waiting: set[Reply] = set()
-        self._handles: list[int] = []
+        self._channel = channel
+        self._loop = asyncio.get_running_loop()
+        self._on_end = on_end
+        self._numbers = itertools.count(wire.PLAN_NUMBER)
+        self._handlers: dict[int, Callable[[InitReply], object]] = {}
+        self._waiting: set[asyncio.Future[InitReply]] = set()
+        self._received_fds: list[int] = []
         self._ended = asyncio.Event()
-        self.started = self._expect()[1]
+        _, self.started = self._expect_reply()
         self._loop.add_reader(channel.fileno(), self._read)
         self._send(plan)
 
-    def _send(self, message: Any, fds: Sequence[int] = ()) -> None:
-        with suppress(ConnectionError):  # The reader is about to see the end.
-            wire.send(self._channel, message, fds)
-
-    def subscribe(self, handler: Callable[[int | None, Any, list[int]], object]) -> int:
-        self._handlers[number := next(self._numbers)] = handler
+    def subscribe(self, handler: Callable[[InitReply], object]) -> int:
+        """Return a new number for a reply, and call `handler` when the reply with that number comes."""
+        number = next(self._numbers)
+        self._handlers[number] = handler
         return number
 
-    def _expect(self) -> tuple[int, Reply]:
-        reply: Reply = self._loop.create_future()
-        self._waiting.add(reply)
+    def request(self, operation: str, *arguments: Any, fds: Sequence[int] = ()) -> asyncio.Future[InitReply]:
+        """Send a request, and return the future of its reply. The caller may close `fds` right away."""
+        self.check_open()
+        number, future = self._expect_reply()
+        self._send((number, operation, arguments), fds)
+        return future
 
-        def deliver(code: int | None, value: Any, fds: list[int]) -> None:
-            self._waiting.remove(reply)
-            self._handles += fds
-            if not reply.cancelled():
-                reply.set_result((code, value, fds))
+    async def call(self, operation: str, *arguments: Any, fds: Sequence[int] = ()) -> Any:
+        """Send a request, and return its result. Raise SandboxError if it fails."""
+        reply = await self.request(operation, *arguments, fds=fds)
+        return reply.checked().value
 
-        return self.subscribe(deliver), reply
-
-    def ask(self, name: str, *arguments: Any, fds: Sequence[int] = ()) -> Reply:
-        """The request has gone, with its descriptors, when this returns."""
-        self.check()
-        number, reply = self._expect()
-        self._send((number, name, arguments), fds)
-        return reply
-
-    @staticmethod
-    async def answer(reply: Reply) -> tuple[Any, list[int]]:
-        code, value, fds = await reply
-        if code is not None:
-            raise SandboxError(f"the sandbox failed ({value}); run `shellcamp doctor`")
-        return value, fds
-
-    async def call(self, name: str, *arguments: Any) -> Any:
-        return (await self.answer(self.ask(name, *arguments)))[0]
-
-    def _read(self) -> None:
-        try:
-            (number, code, value), fds = wire.receive(self._channel)
-        except EOFError:
-            self._loop.remove_reader(self._channel.fileno())
-            self._channel.close()
-            self._ended.set()
-            for reply in self._waiting:
-                if not reply.done():
-                    reply.set_result((0, "it was ended from outside", []))
-            self._handlers.clear()
-            self._on_end()
-            return
-        if handler := self._handlers.pop(number, None):
-            handler(code, value, fds)
-
-    def check(self) -> None:
-        # Nothing inside can end init, so this is never the agent's doing.
+    def check_open(self) -> None:
+        """Raise SandboxError if the sandbox has ended. No agent can end init, so none is to blame."""
         if self._ended.is_set():
             raise SandboxError("the sandbox was ended from outside")
 
     async def close(self) -> None:
-        """Init ends, the kernel kills all the rest, and the monitor clears up."""
+        """End the sandbox, and wait until its processes are killed and its monitor has cleared up."""
         with suppress(OSError):
             self._channel.shutdown(socket.SHUT_WR)
         try:
             await self._ended.wait()
         finally:
-            while self._handles:
-                os.close(self._handles.pop())
+            while self._received_fds:
+                os.close(self._received_fds.pop())
+
+    def _expect_reply(self) -> tuple[int, asyncio.Future[InitReply]]:
+        future: asyncio.Future[InitReply] = self._loop.create_future()
+        self._waiting.add(future)
+
+        def deliver(reply: InitReply) -> None:
+            self._waiting.remove(future)
+            self._received_fds += reply.fds
+            if not future.cancelled():
+                future.set_result(reply)
+
+        return self.subscribe(deliver), future
+
+    def _send(self, message: Any, fds: Sequence[int] = ()) -> None:
+        with suppress(ConnectionError):  # `_read` is about to see that the sandbox has ended.
+            wire.send(self._channel, message, fds)
+
+    def _read(self) -> None:
+        try:
+            (number, errno, value), fds = wire.receive(self._channel)
+        except EOFError:
+            self._handle_end()
+            return
+        if handler := self._handlers.pop(number, None):
+            handler(InitReply(errno, value, fds))
+
+    def _handle_end(self) -> None:
+        self._loop.remove_reader(self._channel.fileno())
+        self._channel.close()
+        self._ended.set()
+        for future in self._waiting:
+            if not future.done():
+                future.set_result(InitReply(0, "it was ended from outside", []))
+        self._handlers.clear()
+        self._on_end()

@@ -1,4 +1,4 @@
-"""What the launcher is told of a sandbox: its files, its limits and its firewall."""
+"""Turn a sandbox's spec into the plan that the launcher follows: its files, its limits and its firewall."""
 
 import os
 
@@ -7,38 +7,58 @@ from shellcamp.sandbox.base import SandboxSpec
 from shellcamp.sandbox.native import cgroups, seccomp, slirp
 from shellcamp.sandbox.native.launcher.wire import LaunchPlan
 
-_SMALL_DISK_MB = 1024
-_FILES = {"/etc/hosts": "127.0.0.1 localhost sandbox\n::1 localhost\n", "/etc/hostname": "sandbox\n"}
+_MAX_IN_MEMORY_MB = 1024
+_MAX_SHARE_OF_MEMORY = 1 / 8
+_HOST_NAME_FILES = {
+    "/etc/hosts": "127.0.0.1 localhost sandbox\n::1 localhost\n",
+    "/etc/hostname": "sandbox\n",
+}
+_SETTING_OF_CONTROLLER = {
+    "cpu": "environment.cpus",
+    "memory": "environment.memory_mb",
+    "pids": "sandbox.processes",
+}
 
 
 def make_plan(
     spec: SandboxSpec, scratch: str, workdir: str, *, guarded: bool
 ) -> tuple[LaunchPlan, list[str]]:
-    """With a warning for each limit that this host does not enforce."""
-    limits, image, processes = spec.container.limits, spec.image, spec.processes
-    groups, lacking = cgroups.plan(limits, processes)
-    by_rlimit = "pids" in lacking and os.getuid() != 0  # Root is exempt from that one.
-    names = {"cpu": "environment.cpus", "memory": "environment.memory_mb", "pids": "sandbox.processes"}
+    """Return a sandbox's plan, and a warning for each limit that this host does not enforce."""
+    limits = spec.container.limits
+    groups, unenforced = cgroups.plan(limits, spec.processes)
+    process_rlimit = 0
+    if "pids" in unenforced and os.getuid() != 0:  # RLIMIT_NPROC can do the job, but root is exempt from it.
+        process_rlimit = spec.processes
+        unenforced.remove("pids")
+    settings = [_SETTING_OF_CONTROLLER[controller] for controller in unenforced]
     warnings = [
-        f"this host gives no cgroup, so {names[name]} is not enforced (see `shellcamp doctor`)"
-        for name in lacking
-        if not (name == "pids" and by_rlimit)
+        f"this host gives no cgroup, so {setting} is not enforced (see `shellcamp doctor`)"
+        for setting in settings
     ]
-    storage = limits.storage_mb or spec.storage_mb
+    storage_mb = limits.storage_mb or spec.storage_mb
     plan = LaunchPlan(
         scratch=scratch,
-        layers={target: list(folders) for target, folders in image.layers.items()},
-        read_only=dict(image.read_only),
+        layers={target: list(folders) for target, folders in spec.image.layers.items()},
+        read_only=dict(spec.image.read_only),
         devices=[],
-        files=_FILES | {"/etc/resolv.conf": slirp.resolver()},
+        files=_HOST_NAME_FILES | {"/etc/resolv.conf": slirp.resolv_conf()},
         workdir=workdir,
         guarded=guarded,
-        storage_mb=storage,
-        # Memory gives an exact limit, but is charged to the task.
-        in_memory=storage <= _SMALL_DISK_MB and storage * 8 <= (limits.memory_mb or storage * 8),
-        processes=processes * by_rlimit,
+        storage_mb=storage_mb,
+        in_memory=_fits_in_memory(storage_mb, limits.memory_mb),
+        processes=process_rlimit,
         cgroups=groups,
-        seccomp=seccomp.program(),
+        seccomp=seccomp.compiled_filter(),
         firewall=network.firewall_rules(spec.allowed),
     )
     return plan, warnings
+
+
+def _fits_in_memory(storage_mb: int, memory_mb: int | None) -> bool:
+    """Tell whether a sandbox's disk is so small that it can be kept in memory.
+
+    That enforces the disk limit exactly, but the files then count against the task's memory limit.
+    """
+    if storage_mb > _MAX_IN_MEMORY_MB:
+        return False
+    return not memory_mb or storage_mb <= memory_mb * _MAX_SHARE_OF_MEMORY

@@ -1,1 +1,4 @@
-"""Runs in Harbor's Python, which need not have shellcamp. Nothing here may import it."""
+"""The code of the worker process, which runs in Harbor's Python. Read `serve.py` first.
+
+That Python need not have shellcamp, so nothing here may import it.
+"""

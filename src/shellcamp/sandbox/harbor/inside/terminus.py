@@ -1,6 +1,8 @@
-"""Harbor's Terminus-2 as it is, with a model and an environment that pass each request on.
+"""Run Harbor's agent Terminus-2 unchanged, with a model and an environment that relay each of its requests.
 
-The other side calls `step` with its answer to the last request, and gets the next.
+The other side is `agents/terminus.py`. It calls `begin` and gets the agent's first request. It then calls
+`step` with its answer to each request, and gets the next. A request's `kind` is `model`, `exec` or `ready`.
+The last one is `end`, `full` (the context is full) or `crash`, and takes no answer.
 """
 
 import asyncio
@@ -16,80 +18,92 @@ from litellm.utils import token_counter  # type: ignore[import-not-found]
 
 from .serve import describe
 
-_MODEL = "openai/shellcamp"
-_UNKNOWN_CONTEXT = 1_000_000
+_MODEL_NAME = "openai/shellcamp"
+_UNKNOWN_CONTEXT_TOKENS = 1_000_000
 
 
-class _Session:
+class _RelayedRun:
+    """One run of the agent, with the queues through which it talks to the other side."""
+
     def __init__(self) -> None:
         self.requests = asyncio.Queue[dict[str, Any]]()
         self.answers = asyncio.Queue[dict[str, Any]]()
         self.task: asyncio.Task[None] | None = None
 
     async def ask(self, kind: str, **request: Any) -> dict[str, Any]:
+        """Send the other side a request, and wait for its answer."""
         self.requests.put_nowait({"kind": kind, **request})
         return await self.answers.get()
 
 
-class _Model(BaseLLM):  # type: ignore[misc]
-    def __init__(self, session: _Session, context: int | None, output: int) -> None:
+class _RelayedModel(BaseLLM):  # type: ignore[misc]
+    """A model of Harbor's, whose replies come from the other side."""
+
+    def __init__(self, run: _RelayedRun, context_tokens: int | None, output_tokens: int) -> None:
         super().__init__()
-        self._session, self._context, self._output = session, context or _UNKNOWN_CONTEXT, output
+        self._run = run
+        self._context_tokens = context_tokens or _UNKNOWN_CONTEXT_TOKENS
+        self._output_tokens = output_tokens
 
     async def call(self, prompt: str, message_history: Any = (), **options: Any) -> Any:
         messages = [*message_history, {"role": "user", "content": prompt}]
-        # Only the main conversation gives the id of its last reply.
-        answer = await self._session.ask(
-            "model", messages=messages, aside="previous_response_id" not in options
-        )
+        is_aside = "previous_response_id" not in options  # Only the main conversation passes that option.
+        answer = await self._run.ask("model", messages=messages, aside=is_aside)
         if answer.get("full"):
-            # It counts with another tokenizer, and shortens nothing while it believes there is room.
-            self._context = min(self._context, token_counter(model=_MODEL, messages=messages))
+            # The agent counts with another tokenizer, and shortens nothing while it believes there is room.
+            counted = token_counter(model=_MODEL_NAME, messages=messages)
+            self._context_tokens = min(self._context_tokens, counted)
             raise ContextLengthExceededError
         if answer["truncated"]:
             raise OutputLengthExceededError("the reply was cut off", truncated_response=answer["content"])
         return LLMResponse(content=answer["content"], reasoning_content=answer["reasoning"] or None)
 
     def get_model_context_limit(self) -> int:
-        return self._context
+        return self._context_tokens
 
     def get_model_output_limit(self) -> int:
-        return self._output
+        return self._output_tokens
 
 
-class _Environment:
-    """The part of an environment that Terminus-2 uses when it makes no screen recording."""
+class _RelayedEnvironment:
+    """The part of Harbor's environment that Terminus-2 uses when it makes no screen recording."""
 
-    default_user, session_id = None, "shellcamp"
+    default_user = None
+    session_id = "shellcamp"
 
-    def __init__(self, session: _Session) -> None:
-        self._session = session
+    def __init__(self, run: _RelayedRun) -> None:
+        self._run = run
 
     async def exec(self, command: str, timeout_sec: int | None = None, user: str | None = None) -> Any:
-        answer = await self._session.ask("exec", command=command, seconds=timeout_sec, root=user == "root")
-        complaint = answer["output"] if answer["code"] else None
-        return ExecResult(stdout=answer["output"], stderr=complaint, return_code=answer["code"])
+        answer = await self._run.ask("exec", command=command, seconds=timeout_sec, root=user == "root")
+        stderr = answer["output"] if answer["code"] else None
+        return ExecResult(stdout=answer["output"], stderr=stderr, return_code=answer["code"])
 
 
-_sessions: dict[str, _Session] = {}
+_runs: dict[str, _RelayedRun] = {}
 
 
-async def _play(session: _Session, folder: Path, instruction: str, model: _Model, options: Any) -> None:
-    class Agent(Terminus2):  # type: ignore[misc]
-        def _init_llm(self, **_: Any) -> _Model:
+async def _run_agent(
+    run: _RelayedRun, folder: Path, instruction: str, model: _RelayedModel, options: Any
+) -> None:
+    """Run Terminus-2 to its end, with its logs in `folder`, and send the last request."""
+
+    class RelayedTerminus(Terminus2):  # type: ignore[misc]
+        def _init_llm(self, **_: Any) -> _RelayedModel:
             return model
 
     try:
         folder.mkdir()
-        agent = Agent(folder, _MODEL, record_terminal_session=False, **options)
-        await agent.setup(environment := _Environment(session))
-        await session.ask("ready")
+        agent = RelayedTerminus(folder, _MODEL_NAME, record_terminal_session=False, **options)
+        environment = _RelayedEnvironment(run)
+        await agent.setup(environment)
+        await run.ask("ready")
         await agent.run(instruction, environment, AgentContext())
-        session.requests.put_nowait({"kind": "end"})
+        run.requests.put_nowait({"kind": "end"})
     except ContextLengthExceededError:
-        session.requests.put_nowait({"kind": "full"})
+        run.requests.put_nowait({"kind": "full"})
     except Exception as error:
-        session.requests.put_nowait({"kind": "crash", "reason": describe(error)})
+        run.requests.put_nowait({"kind": "crash", "reason": describe(error)})
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 
@@ -97,18 +111,22 @@ async def _play(session: _Session, folder: Path, instruction: str, model: _Model
 async def begin(
     name: str, folder: str, instruction: str, context: int | None, output: int, options: dict[str, Any]
 ) -> dict[str, Any]:
-    session = _sessions[name] = _Session()
-    model = _Model(session, context, output)
-    session.task = asyncio.create_task(_play(session, Path(folder), instruction, model, options))
-    return await session.requests.get()
+    """Start a run, and return its first request. `context` and `output` are the model's limits in tokens."""
+    run = _runs[name] = _RelayedRun()
+    model = _RelayedModel(run, context, output)
+    run.task = asyncio.create_task(_run_agent(run, Path(folder), instruction, model, options))
+    return await run.requests.get()
 
 
 async def step(name: str, answer: dict[str, Any]) -> dict[str, Any]:
-    _sessions[name].answers.put_nowait(answer)
-    return await _sessions[name].requests.get()
+    """Give a run the answer to its last request, and return its next request."""
+    _runs[name].answers.put_nowait(answer)
+    return await _runs[name].requests.get()
 
 
 async def end(name: str) -> None:
-    if (session := _sessions.pop(name, None)) and session.task:
-        session.task.cancel()
-        session.requests.put_nowait({"kind": "end"})  # For a step that is still waiting.
+    """Stop a run wherever it is, and forget it."""
+    run = _runs.pop(name, None)
+    if run and run.task:
+        run.task.cancel()
+        run.requests.put_nowait({"kind": "end"})  # A `step` may still be waiting.

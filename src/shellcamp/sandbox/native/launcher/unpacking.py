@@ -1,7 +1,8 @@
-"""Put an archive's files into a sandbox. Init does this itself, which spares a fork.
+"""Put an archive's files into a sandbox.
 
-So no step may block or leave the sandbox: folders are opened without /proc's magic links, and
-what stands in a file's place is removed, never written through.
+The owner reads the archive's headers with `list_members`, and init copies the contents with `unpack`. Init
+does that itself, which spares a fork. So no step may block or leave the sandbox: folders are opened with
+`kernel.open_folder`, and what stands in a file's place is removed, never written through.
 """
 
 import os
@@ -14,73 +15,81 @@ from typing import IO
 from . import kernel
 
 Member = tuple[str, str | None, int, int, int, int, int, int]
-"""Name; a link's target; mode, uid, gid and mtime; the content's offset and its size, -1 for a folder."""
+"""An entry of an archive, as a plain tuple, which `wire` can send.
+
+It holds the name, a link's target or None, the mode, uid, gid and mtime, and the offset and the size of the
+content in the archive. A folder has the size -1.
+"""
+_FOLDER_SIZE = -1
 
 
-def members(file: IO[bytes]) -> list[Member]:
+def list_members(file: IO[bytes]) -> list[Member]:
+    """List an archive's folders, links and regular files. A hard link is listed as a copy of its file."""
     file.seek(0)
-    found: list[Member] = []
+    members: list[Member] = []
     with tarfile.TarFile(fileobj=file) as archive:
-        for each in archive:
-            content = archive.getmember(each.linkname) if each.islnk() else each
-            if each.isdir() or each.issym() or content.isreg():
-                facts = each.mode, each.uid, each.gid, int(each.mtime), content.offset_data
-                found.append(
-                    (
-                        each.name,
-                        each.linkname if each.issym() else None,
-                        *facts,
-                        -1 if each.isdir() else content.size,
-                    )
-                )
-    return found
+        for entry in archive:
+            content = archive.getmember(entry.linkname) if entry.islnk() else entry
+            if entry.isdir() or entry.issym() or content.isreg():
+                link_target = entry.linkname if entry.issym() else None
+                size = _FOLDER_SIZE if entry.isdir() else content.size
+                attributes = entry.mode, entry.uid, entry.gid, int(entry.mtime)
+                members.append((entry.name, link_target, *attributes, content.offset_data, size))
+    return members
 
 
-def _open_folder(root: int, path: str) -> int:
-    """Makes it if need be."""
-    with suppress(FileNotFoundError):
-        return kernel.open_folder(root, path)
-    parent = _open_folder(root, posixpath.dirname(path))
-    try:
-        os.mkdir(posixpath.basename(path), dir_fd=parent)
-    finally:
-        os.close(parent)
-    return kernel.open_folder(root, path)
-
-
-def unpack(archive: int, listed: list[Member], root: int, folder: str) -> None:
-    os.close(_open_folder(root, folder))
-    for member in listed:
+def unpack(archive_fd: int, members: list[Member], root_fd: int, folder: str) -> None:
+    """Unpack an archive into `folder`, which is a path in the tree whose root is `root_fd`."""
+    os.close(_open_or_make_folder(root_fd, folder))
+    for member in members:
         path = posixpath.normpath(f"{folder}/{member[0]}")
-        parent = _open_folder(root, posixpath.dirname(path))
+        parent_fd = _open_or_make_folder(root_fd, posixpath.dirname(path))
         try:
-            _place(archive, member, root, path, parent)
+            _unpack_member(archive_fd, member, root_fd, path, parent_fd)
         finally:
-            os.close(parent)
+            os.close(parent_fd)
 
 
-def _place(archive: int, member: Member, root: int, path: str, parent: int) -> None:
-    _, link, mode, uid, gid, mtime, offset, size = member
-    name = posixpath.basename(path)
-    if size < 0:
-        with suppress(OSError):
-            return os.close(kernel.open_folder(root, path))
+def _open_or_make_folder(root_fd: int, path: str) -> int:
+    with suppress(FileNotFoundError):
+        return kernel.open_folder(root_fd, path)
+    parent_fd = _open_or_make_folder(root_fd, posixpath.dirname(path))
     try:
-        os.unlink(name, dir_fd=parent)
+        os.mkdir(posixpath.basename(path), dir_fd=parent_fd)
+    finally:
+        os.close(parent_fd)
+    return kernel.open_folder(root_fd, path)
+
+
+def _unpack_member(archive_fd: int, member: Member, root_fd: int, path: str, parent_fd: int) -> None:
+    """Make one entry at `path`, in place of whatever is there. Only a folder that already exists is kept."""
+    _, link_target, mode, uid, gid, mtime, offset, size = member
+    name = posixpath.basename(path)
+    is_folder = size == _FOLDER_SIZE
+    if is_folder:
+        with suppress(OSError):
+            os.close(kernel.open_folder(root_fd, path))
+            return
+    try:
+        os.unlink(name, dir_fd=parent_fd)
     except IsADirectoryError:
-        shutil.rmtree(name, dir_fd=parent)
+        shutil.rmtree(name, dir_fd=parent_fd)
     except FileNotFoundError:
         pass
-    if link is not None:
-        return os.symlink(link, name, dir_fd=parent)
-    fd = (
-        _open_folder(root, path)
-        if size < 0
-        else os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, dir_fd=parent)
-    )
+    if link_target is not None:
+        os.symlink(link_target, name, dir_fd=parent_fd)
+        return
+    if is_folder:
+        fd = _open_or_make_folder(root_fd, path)
+    else:
+        fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, dir_fd=parent_fd)
     try:
-        while size > 0 and (sent := os.sendfile(fd, archive, offset, size)):
-            offset, size = offset + sent, size - sent
+        while size > 0:
+            copied = os.sendfile(fd, archive_fd, offset, size)
+            if not copied:
+                break
+            offset += copied
+            size -= copied
         if uid or gid:
             with suppress(OSError):  # This sandbox may have no such id.
                 os.fchown(fd, uid, gid)
