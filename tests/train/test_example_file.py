@@ -4,12 +4,12 @@ import tracemalloc
 from contextlib import closing
 
 from shellcamp.core.records import Example
-from shellcamp.train.examples import ExampleFile
+from shellcamp.train.examples import ExamplesOnDisk
 
 
 def test_examples_stay_on_disk(tmp_path):
     long = Example(tuple(range(4000)), (0.0, 1.0) * 2000, (0.0,) * 4000)
-    with closing(ExampleFile(tmp_path)) as examples:
+    with closing(ExamplesOnDisk(tmp_path)) as examples:
         tracemalloc.start()
         for _ in range(60):
             examples.add(long)

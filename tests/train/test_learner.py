@@ -16,7 +16,7 @@ from shellcamp.engine.sampler import LocalSampler
 from shellcamp.recipe import LearnerSettings, SamplingSettings
 from shellcamp.train import losses
 from shellcamp.train.learner import Learner
-from shellcamp.train.packing import deal, pack
+from shellcamp.train.packing import pack, split_batch
 from tests.support.learners import DPPO, batch, trained_a_little
 from tests.support.tiny_models import FLAT, TREE, load, on_each_device, plain_logprobs, plain_model
 
@@ -40,7 +40,7 @@ def test_packed_gradients_equal_those_of_plain_transformers_and_peft(
     tiny, tmp_path, monkeypatch, kind, rank, device
 ):
     monkeypatch.setattr(head, "CHUNK_LOGITS", 1)
-    monkeypatch.setattr(head, "TILE_WORDS", 7 if kind == "llama" else 270)
+    monkeypatch.setattr(head, "VOCABULARY_TILE", 7 if kind == "llama" else 270)
     _, learner = trained_a_little(tiny(kind), rank, device, micro_batch_tokens=90)
     plain = reload_plainly(tiny(kind), learner, tmp_path / "saved", rank)
     metrics = learner.backward(batch(), DPPO, tokens=50, temperature=0.8)
@@ -162,7 +162,7 @@ def test_packing_keeps_every_prediction_with_its_context(sequences, limit, tree,
     ]
     expected = [(e.ids[:n], e.ids[n], w, n) for e in examples for n, w in enumerate(e.weights) if w]
     found = []
-    shares = deal(examples, limit, tree=tree, ranks=ranks) if expected else [[]]
+    shares = split_batch(examples, limit, tree=tree, ranks=ranks) if expected else [[]]
     assert len({len(share) for share in shares}) == 1
     for each in (pack(micro_batch) for share in shares for micro_batch in share if micro_batch):
         contexts = [tuple(each.ids[index] for index in path) for path in each.paths]

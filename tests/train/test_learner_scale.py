@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.records import Example
-from shellcamp.engine import branches, chunked_mlp, head, recurrent
+from shellcamp.engine import attention, chunked_mlp, head, hybrid
 from shellcamp.engine.adapters import served_name
 from shellcamp.engine.sampler import LocalSampler
 from shellcamp.recipe import LearnerSettings, SamplingSettings
@@ -32,10 +32,10 @@ pytestmark = pytest.mark.heavy
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "qwen3_moe", "qwen3_5"])
 def test_the_paths_for_long_sequences_give_plain_gradients(tiny, monkeypatch, kind, device):
     monkeypatch.setattr(objective, "TILED_LENGTH", 0)
-    monkeypatch.setattr(branches, "FEW_QUERIES", 3)
-    monkeypatch.setattr(chunked_mlp, "LONG", 2)
-    monkeypatch.setattr(chunked_mlp, "_PARTS", 11)
-    monkeypatch.setattr(recurrent, "SEGMENT", 9)
+    monkeypatch.setattr(attention, "FEW_QUERIES", 3)
+    monkeypatch.setattr(chunked_mlp, "LONG_SEQUENCE", 2)
+    monkeypatch.setattr(chunked_mlp, "_CHUNK_TOKENS", 11)
+    monkeypatch.setattr(hybrid, "SEGMENT_TOKENS", 9)
     settings = LearnerSettings(lora_rank=0, activation_checkpointing=True)
     learner, plain = Learner(load(tiny(kind), device), settings, 0), plain_model(tiny(kind))
     first = batch()[0]

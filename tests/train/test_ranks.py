@@ -26,7 +26,7 @@ from shellcamp.engine.adapters import served_name
 from shellcamp.recipe import LearnerSettings, Recipe
 from shellcamp.train.learner import Learner
 from shellcamp.train.losses import cross_entropy, load_loss
-from shellcamp.train.packing import deal, pack
+from shellcamp.train.packing import pack, split_batch
 from shellcamp.train.ranks import channel
 from shellcamp.train.trainer import open_trainer
 from shellcamp.vllm.nccl import Communicator
@@ -254,7 +254,7 @@ def test_a_connection_without_the_key_is_refused():
 @pytest.mark.parametrize("tree", [False, True])
 def test_ranks_get_like_numbers_of_tokens(tree):
     examples = [Example((n,) * n, (0, *[1] * (n - 1)), (0,) * n) for n in range(20, 200, 3)]
-    shares = deal(examples, 1000, tree=tree, ranks=4)
+    shares = split_batch(examples, 1000, tree=tree, ranks=4)
     loads = [sum(len(pack(each).ids) for each in share) for share in shares]
     assert max(loads) < 1.1 * sum(loads) / 4
 

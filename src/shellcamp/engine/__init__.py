@@ -1,1 +1,8 @@
-"""Local PyTorch models: loading, sampling and checkpoints."""
+"""Run PyTorch models in this process: load them, sample from them, and write their weights.
+
+Read `loading.py` first, then `sampler.py`. The sampler gets its logits from `decoders.py`, which caches
+prefixes in `prefix_tree.py`, and it draws tokens with `drawing.py`. The learner in `train/` shares
+`attention.py`, `head.py` and `linear.py` with the sampler. All their work runs on one thread (`threads.py`).
+
+Throughout, `network` is a transformers causal language model, and comments give shapes as [tokens, hidden].
+"""

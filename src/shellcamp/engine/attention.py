@@ -1,15 +1,28 @@
-"""Attention over a prefix tree. The sampler calls it, and transformers does for the learner.
+"""Attention over a prefix tree. The sampler calls it directly, and transformers calls it for the learner.
 
-Tokens come as one flat row, in depth-first order. Neighbours then have nearly the same ancestors,
-so the row is cut into tiles, and each tile reads the union of its tokens' ancestors under a mask.
+Textbook attention takes a padded batch of sequences, each under a causal mask. Here the tokens of many
+sequences form a tree, in which a shared prefix is there once. They come as one flat row in depth-first order,
+and each token attends to its *path*: its ancestors and itself. A path is an array of *slots*, which are
+indices into a pool of keys and values.
+
+A plan is made once for each forward pass and then serves every layer. All plans compute the same thing:
+
+- `TiledAttention` cuts the row into tiles. Neighbours have nearly the same ancestors, so each tile reads the
+  union of its tokens' paths under a mask.
+- `PerTokenAttention` lets each token attend alone.
+- `SplitAttention` cuts the row into spans, and picks one of those two for each. The sampler uses it on a CPU.
+- `BranchAttention` runs causal attention along each branch. The learner uses it for long sequences.
+
+In shapes, `heads` are the query heads, a `group` of which shares one key head, and `depth` is a head's size.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -17,172 +30,280 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import embedding_bag, pad, scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-NAME = "shellcamp_tree"
 Slots = NDArray[np.int64]
-LARGEST_TILE, _SMALL, _RUN = 256, 4, 8
+"""Indices into a pool of keys and values."""
+
+TREE_ATTENTION = "shellcamp_tree"
+"""The name under which transformers finds this module's attention."""
+LARGEST_TILE = 256
+"""The most tokens in a tile of the sampler."""
+FEW_QUERIES = 256
+"""The most tokens of a branch that attends under an explicit mask, and not with the causal kernel."""
+_SMALL_TILE = 4
+_LONG_CHAIN = 8
+"""The least number of tokens for which a chain gets tiles of its own on a CPU."""
+_WIDTH_MULTIPLE = 16
+
+
+class AttentionPlan(Protocol):
+    """A way to compute attention for one row of tokens, whose paths it was made from."""
+
+    def attend(self, query: Tensor, kv: Tensor, scale: float) -> Tensor:
+        """Return the attention's output, which like `query` is [tokens, heads, depth].
+
+        `kv` is [slots, 2 * key heads, depth], with the key heads first and then the value heads.
+        """
 
 
 def without_cudnn() -> AbstractContextManager[Any]:
-    """cuDNN's attention builds a plan for each new shape, and here nearly every shape is new."""
+    """Turn cuDNN's attention off. It builds a plan for each new shape, and here nearly every shape is new."""
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
-def chains(paths: Sequence[Slots]) -> tuple[list[Slots], list[int]]:
-    """The longest of each run of paths that extend one another, and the run that each path is in."""
-    ends: list[Slots] = []
+def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """Attend along one plain sequence, or from its last token alone. Neither case needs a mask.
+
+    `query` and the result are [1, heads, tokens, depth]. `key` and `value` are [1, key heads, length, depth].
+    """
+    if query.shape[2] == 1:
+        return scaled_dot_product_attention(query, key, value, scale=scale, enable_gqa=True)
+    # With shared key heads, fp32 on a GPU would fall back to the kernel that builds a square of scores.
+    key, value = _repeat_key_heads(key, value, query.shape[1])
+    return scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale)
+
+
+def _repeat_key_heads(key: Tensor, value: Tensor, heads: int) -> tuple[Tensor, Tensor]:
+    group = heads // key.shape[1]
+    return key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
+
+
+def _chains(paths: Sequence[Slots]) -> tuple[list[Slots], list[int]]:
+    """Split the row into chains, which are runs of tokens in which each path extends the one before.
+
+    Return each chain's last and longest path, and the index of each token's chain.
+    """
+    longest_paths: list[Slots] = []
     chain_of = []
     for path in paths:
-        if ends and len(path) >= len(ends[-1]) and path[len(ends[-1]) - 1] == ends[-1][-1]:
-            ends.pop()
-        chain_of.append(len(ends))
-        ends.append(path)
-    return ends, chain_of
+        if longest_paths:
+            previous = longest_paths[-1]
+            # A slot stands for its whole prefix, so it is enough to compare one.
+            if len(path) >= len(previous) and path[len(previous) - 1] == previous[-1]:
+                longest_paths.pop()
+        chain_of.append(len(longest_paths))
+        longest_paths.append(path)
+    return longest_paths, chain_of
 
 
 def _distinct(slots: Slots) -> Slots:
-    """Like np.unique, without its sort."""
+    """Return what `np.unique` would, without the cost of its sort."""
     present = np.zeros(slots.max() + 1, bool)
     present[slots] = True
     return np.flatnonzero(present)
 
 
 @dataclass(frozen=True)
-class Tiles:
-    keys: Tensor  # [tiles * width]: the slots that each tile reads
-    bias: Tensor  # [tiles, 1, size * query heads per key head, width]
+class TiledAttention:
+    """An `AttentionPlan` in which each tile of `size` neighbouring tokens reads `width` keys under a mask."""
+
+    keys: Tensor
+    """The slots that each tile reads, as [tiles * width]."""
+    bias: Tensor
+    """The mask, as [tiles, 1, group * size, width]. It is 0 for a key on a token's path, and else -inf."""
     size: int
 
     @staticmethod
-    def plan(paths: Sequence[Slots], size: int, network: Any, widen: Callable[[int], int] = int) -> "Tiles":
-        """`paths` gives each token's ancestors and itself, as slots. `widen` may round the width up."""
-        count = -(-len(paths) // size)
-        size = -(-len(paths) // count)
-        paths = [*paths, *[paths[-1]] * (count * size - len(paths))]
+    def plan(
+        paths: Sequence[Slots], size: int, network: Any, round_width: Callable[[int], int] | None = None
+    ) -> "TiledAttention":
+        """Plan equal tiles of at most `size` tokens. `round_width` may round the number of keys up."""
+        count = math.ceil(len(paths) / size)
+        size = math.ceil(len(paths) / count)
+        paths = list(paths) + [paths[-1]] * (count * size - len(paths))  # This fills the last tile.
         # The host looks at one path of each chain. Looking at all would be quadratic in a prompt's length.
-        tiles = [chains(paths[start : start + size]) for start in range(0, len(paths), size)]
-        unions = [_distinct(np.concatenate(ends)) for ends, _ in tiles]
-        width = widen(-(-max(map(len, unions)) // 16) * 16)
+        tiles = [_chains(paths[start : start + size]) for start in range(0, len(paths), size)]
+        unions = [_distinct(np.concatenate(longest_paths)) for longest_paths, _ in tiles]
+        width = math.ceil(max(map(len, unions)) / _WIDTH_MULTIPLE) * _WIDTH_MULTIPLE
+        if round_width:
+            width = round_width(width)
+
         keys = np.empty((count, width), np.int64)
-        # For each chain, how deep each of its tile's keys lies in it.
-        depths = np.full((sum(len(ends) for ends, _ in tiles), width), np.iinfo(np.int32).max, np.int32)
-        rows: list[int] = []
-        for index, ((ends, chain_of), slots) in enumerate(zip(tiles, unions, strict=True)):
-            # Padding repeats a slot in use, because an unwritten one may hold NaN.
-            keys[index], keys[index, : len(slots)] = slots[0], slots
+        # For each chain, this gives the position in its path of each key of its tile. A key that is not on
+        # the path keeps a position beyond any length.
+        chain_count = sum(len(longest_paths) for longest_paths, _ in tiles)
+        key_positions = np.full((chain_count, width), np.iinfo(np.int32).max, np.int32)
+        chain_of_token: list[int] = []
+        first_chain = 0
+        for tile, ((longest_paths, chain_of), slots) in enumerate(zip(tiles, unions, strict=True)):
+            keys[tile] = slots[0]  # Padding repeats a slot in use, because an unwritten one may hold NaN.
+            keys[tile, : len(slots)] = slots
             column_of = np.empty(slots[-1] + 1, np.int64)
             column_of[slots] = np.arange(len(slots))
-            first = rows[-1] + 1 if rows else 0
-            for row, end in enumerate(ends, first):
-                depths[row, column_of[end]] = np.arange(len(end))
-            rows += [first + each for each in chain_of]
+            for chain, path in enumerate(longest_paths, first_chain):
+                key_positions[chain, column_of[path]] = np.arange(len(path))
+            chain_of_token += [first_chain + chain for chain in chain_of]
+            first_chain += len(longest_paths)
+
+        # A token sees the keys of its chain that lie within the length of its own path.
         device = network.device
-        chain, lengths = torch.from_numpy(np.array([rows, list(map(len, paths))], np.int32)).to(device)
-        unseen = torch.from_numpy(depths).to(device).index_select(0, chain) >= lengths[:, None]
+        per_token = np.array([chain_of_token, list(map(len, paths))], np.int32)
+        chains, lengths = torch.from_numpy(per_token).to(device)  # Each is [tiles * size].
+        unseen = torch.from_numpy(key_positions).to(device).index_select(0, chains) >= lengths[:, None]
         bias = torch.zeros_like(unseen, dtype=network.dtype).masked_fill_(unseen, -torch.inf)
         group = network.config.num_attention_heads // network.config.num_key_value_heads
-        mask = bias.view(count, 1, size, width).repeat(1, 1, group, 1)
-        return Tiles(torch.from_numpy(keys.ravel()).to(device), mask, size)
+        bias = bias.view(count, 1, size, width).repeat(1, 1, group, 1)
+        return TiledAttention(torch.from_numpy(keys.ravel()).to(device), bias, size)
 
-    def attend(self, query: Tensor, pairs: Tensor, scale: float) -> Tensor:
-        """`query` is [tokens, heads, depth]. `pairs` is [slots, key heads then value heads, depth]."""
+    def attend(self, query: Tensor, kv: Tensor, scale: float) -> Tensor:
         tokens, heads, depth = query.shape
-        count, shared = len(self.bias), pairs.shape[1] // 2
-        read = pairs.index_select(0, self.keys).view(count, -1, 2 * shared, depth)
-        key, value = read.transpose(1, 2).chunk(2, 1)
+        count = len(self.bias)
+        key_heads = kv.shape[1] // 2
+        gathered = kv.index_select(0, self.keys).view(count, -1, 2 * key_heads, depth)
+        key, value = gathered.transpose(1, 2).chunk(2, 1)  # [tiles, key heads, width, depth]
         if count * self.size > tokens:
             query = pad(query, (0, 0, 0, 0, 0, count * self.size - tokens))
-        # Query heads that share a key head become more rows of it, so keys are not repeated.
-        query = query.unflatten(0, (count, self.size)).transpose(1, 2).reshape(count, shared, -1, depth)
+        # Query heads that share a key head become more rows of it, so keys are not repeated. The query is
+        # then [tiles, key heads, group * size, depth].
+        query = query.unflatten(0, (count, self.size)).transpose(1, 2).reshape(count, key_heads, -1, depth)
         output: Tensor = scaled_dot_product_attention(query, key, value, attn_mask=self.bias, scale=scale)
+        # [tiles, size, key heads, group, depth]
         output = output.unflatten(2, (-1, self.size)).permute(0, 3, 1, 2, 4)
         return output.reshape(-1, heads, depth)[:tokens]
 
 
 @dataclass(frozen=True)
-class Singles:
-    """Tokens that each attend alone. It suits a model in which every query head has its own key head.
+class PerTokenAttention:
+    """An `AttentionPlan` in which each token attends alone, for a model with a key head for each query head.
 
     A tile would copy such a model's many values, and then multiply each token with its neighbours' keys too.
     Here the values are summed where they lie, as the rows of an embedding bag.
     """
 
     paths: list[Tensor]
-    value_rows: list[Tensor]  # [heads, length] for each token: rows of the pool, seen as [rows, depth]
+    value_rows: list[Tensor]
+    """For each token, as [heads, length], where its values lie in the pool when that is [rows, depth]."""
 
     @staticmethod
-    def plan(paths: Sequence[Slots], heads: int) -> "Singles":
-        """`paths` gives each token's ancestors and itself, as slots."""
+    def plan(paths: Sequence[Slots], heads: int) -> "PerTokenAttention":
+        """Find the rows of the pool that hold the values on each path."""
         slots = [torch.from_numpy(path) for path in paths]
         value_heads = torch.arange(heads, 2 * heads)[:, None]
-        return Singles(slots, [path * 2 * heads + value_heads for path in slots])
+        return PerTokenAttention(slots, [path * 2 * heads + value_heads for path in slots])
 
-    def attend(self, query: Tensor, pairs: Tensor, scale: float) -> Tensor:
-        """The shapes are those of `Tiles.attend`."""
+    def attend(self, query: Tensor, kv: Tensor, scale: float) -> Tensor:
         _, heads, depth = query.shape
-        keys, rows = pairs[:, :heads], pairs.view(-1, depth)
+        keys = kv[:, :heads]  # [slots, heads, depth]
+        rows = kv.view(-1, depth)
         outputs = []
         for scaled, path, value_rows in zip(query.float() * scale, self.paths, self.value_rows, strict=True):
             scores = keys.index_select(0, path).float().mul_(scaled).sum(-1).T  # [heads, length]
-            weights = scores.softmax(-1).to(pairs.dtype)
+            weights = scores.softmax(-1).to(kv.dtype)
             outputs.append(embedding_bag(value_rows, rows, mode="sum", per_sample_weights=weights))
         return torch.stack(outputs)
 
 
 @dataclass(frozen=True)
-class Strips:
-    """Tiles that follow the sequences. A CPU pays for every masked key, and little for one more call."""
+class SplitAttention:
+    """An `AttentionPlan` that follows the sequences, with a plan of its own for each span of the row.
 
-    parts: list[tuple[slice, Tiles | Singles]]
+    It suits a CPU, which pays for every masked key and little for one more call.
+    """
+
+    spans: list[tuple[slice, AttentionPlan]]
 
     @staticmethod
-    def plan(paths: Sequence[Slots], network: Any) -> "Strips":
-        """A long run of one sequence's tokens is tiled alone. The tokens between runs share small tiles."""
-        _, chain_of = chains(paths)
-        lengths, start = Counter(chain_of), 0
-        parts: list[tuple[slice, Tiles | Singles]] = []
+    def plan(paths: Sequence[Slots], network: Any) -> "SplitAttention":
+        """Tile each long chain alone. The tokens between long chains share small tiles, or attend alone."""
+        _, chain_of = _chains(paths)
+        chain_lengths = Counter(chain_of)
+        long_chain_of = [chain if chain_lengths[chain] >= _LONG_CHAIN else None for chain in chain_of]
         heads = network.config.num_attention_heads
-        for run, tokens in groupby(chain_of, lambda chain: chain if lengths[chain] >= _RUN else None):
-            span = slice(start, start := start + len(list(tokens)))
-            if run is not None:
-                parts.append((span, Tiles.plan(paths[span], LARGEST_TILE, network)))
+        spans: list[tuple[slice, AttentionPlan]] = []
+        start = 0
+        for long_chain, tokens in groupby(long_chain_of):
+            span = slice(start, start + len(list(tokens)))
+            if long_chain is not None:
+                spans.append((span, TiledAttention.plan(paths[span], LARGEST_TILE, network)))
             elif heads == network.config.num_key_value_heads:
-                parts.append((span, Singles.plan(paths[span], heads)))
+                spans.append((span, PerTokenAttention.plan(paths[span], heads)))
             else:
-                parts.append((span, Tiles.plan(paths[span], _SMALL, network)))
-        return Strips(parts)
+                spans.append((span, TiledAttention.plan(paths[span], _SMALL_TILE, network)))
+            start = span.stop
+        return SplitAttention(spans)
 
-    def attend(self, query: Tensor, pairs: Tensor, scale: float) -> Tensor:
-        return torch.cat([tiles.attend(query[span], pairs, scale) for span, tiles in self.parts])
-
-
-def causal(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-    """One plain sequence, or its last token alone, which needs no mask at all."""
-    if query.shape[2] == 1:
-        return scaled_dot_product_attention(query, key, value, scale=scale, enable_gqa=True)
-    # With shared key heads, fp32 on a GPU would fall back to the kernel that builds the square.
-    key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for each in (key, value))
-    return scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale)
+    def attend(self, query: Tensor, kv: Tensor, scale: float) -> Tensor:
+        return torch.cat([plan.attend(query[span], kv, scale) for span, plan in self.spans])
 
 
-def _attend(
+@dataclass(frozen=True)
+class BranchAttention:
+    """An `AttentionPlan` for a tree of long sequences, whose memory is linear in their length.
+
+    A branch is a run of tokens that continue one another, so it is the end of one plain sequence.
+    """
+
+    sequences: list[Tensor]
+    """For each branch, the slots of its whole sequence, from the root on."""
+    sizes: list[int]
+    """For each branch, the number of its own tokens."""
+
+    @staticmethod
+    def plan(paths: Sequence[Slots], device: torch.device) -> "BranchAttention":
+        """Cut the row into its branches."""
+        longest_paths, chain_of = _chains(paths)
+        sizes = torch.tensor(chain_of).bincount().tolist()
+        return BranchAttention([torch.from_numpy(path).to(device) for path in longest_paths], sizes)
+
+    def attend(self, query: Tensor, kv: Tensor, scale: float) -> Tensor:
+        outputs = []
+        for own_query, slots in zip(query.split(self.sizes), self.sequences, strict=True):
+            if len(slots) > 2 * len(own_query):
+                # Many short branches would each keep a copy of their long prefix for the backward pass.
+                outputs.append(checkpoint(_attend_branch, own_query, kv, slots, scale, use_reentrant=False))
+            else:
+                outputs.append(_attend_branch(own_query, kv, slots, scale))
+        return torch.cat(outputs)
+
+
+def _attend_branch(query: Tensor, kv: Tensor, slots: Tensor, scale: float) -> Tensor:
+    """Attend from `query` [tokens, heads, depth], which are the last tokens of the sequence in `slots`."""
+    tokens = len(query)
+    prefix = len(slots) - tokens
+    key, value = kv.index_select(0, slots).transpose(0, 1)[None].chunk(2, 1)  # [1, key heads, length, depth]
+    query = query.transpose(0, 1)[None]  # [1, heads, tokens, depth]
+    if tokens <= min(FEW_QUERIES, prefix):
+        seen = torch.ones(tokens, len(slots), dtype=torch.bool, device=query.device).tril(prefix)
+        key, value = _repeat_key_heads(key, value, query.shape[1])
+        output = scaled_dot_product_attention(query, key, value, attn_mask=seen, scale=scale)
+    else:  # The fused causal kernels want a query for each key, so the prefix gets blank queries.
+        output = causal_attention(pad(query, (0, 0, prefix, 0)), key, value, scale)[:, :, prefix:]
+    return output[0].transpose(0, 1)
+
+
+def _attend_for_transformers(
     module: Any,
     query: Tensor,  # [1, heads, tokens, depth]
-    key: Tensor,
+    key: Tensor,  # [1, key heads, length, depth]
     value: Tensor,
     attention_mask: None,
     *,
     scaling: float,
-    tree: Any = None,  # Tiles or Branches
+    tree: AttentionPlan | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
+    """Attend by the plan that the model was called with as `tree`, or else along one plain sequence.
+
+    Return the output as [1, tokens, heads, depth], and no attention weights.
+    """
     if tree is None:
         if query.shape[2] not in (1, key.shape[2]):
             raise NotImplementedError("a cache is extended one token at a time")
-        return causal(query, key, value, scaling).transpose(1, 2), None
-    query, key, value = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
+        return causal_attention(query, key, value, scaling).transpose(1, 2), None
+    query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
     return tree.attend(query, torch.cat((key, value), dim=1), scaling)[None], None
 
 
-AttentionInterface.register(NAME, _attend)
+AttentionInterface.register(TREE_ATTENTION, _attend_for_transformers)

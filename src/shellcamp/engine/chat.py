@@ -1,4 +1,4 @@
-"""A model's side of a conversation, which needs none of its weights."""
+"""Load what a model needs to hold a conversation, apart from its weights."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,58 +15,74 @@ from shellcamp.recipe import ModelSettings
 from shellcamp.store.documents import Corrupt, read_document, write_document
 from shellcamp.store.lineage import base_of, layers_of, locate
 
-_STYLE = "rendering.json"
+_STYLE_FILE = "rendering.json"
+_DEFAULT_CONTEXT = 32768
 
 
 @dataclass(frozen=True)
 class Chat:
+    """A model's tokenizer, with the renderer that turns messages into its ids and back."""
+
     tokenizer: Any
     renderer: Renderer
     context: int
+    """The most tokens that a prompt and its reply may have together."""
     style: Style
+    """The choices with which the renderer was made."""
 
     def save(self, folder: Path) -> None:
-        """Beside a checkpoint's weights, so that it is rendered as it was trained."""
+        """Write the tokenizer and the style beside a checkpoint, so that it is rendered as it was trained."""
         self.tokenizer.save_pretrained(folder)
-        write_document(folder / _STYLE, self.style.model_dump())
+        write_document(folder / _STYLE_FILE, self.style.model_dump())
 
 
-def unloadable(name: str, error: Exception) -> InputError:
+def load_chat(settings: ModelSettings) -> Chat:
+    """Load a model's tokenizer and choose its renderer. An adapter without a tokenizer takes its base's."""
+    name = locate(settings.name)
+    base, _ = layers_of(name)
+    try:
+        config = transformers.AutoConfig.from_pretrained(base).get_text_config()
+        has_tokenizer = Path(name, "tokenizer_config.json").exists()
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name if has_tokenizer else base)
+    except (OSError, ValueError) as error:
+        raise load_error(name, error) from error
+    stop_ids = _stop_ids(base, config)
+    longest = getattr(config, "max_position_embeddings", None) or _DEFAULT_CONTEXT
+    if settings.context and settings.context > longest:
+        raise InputError(f"model.context = {settings.context}, but {name} takes at most {longest}; lower it")
+    renderer, style = choose_renderer(tokenizer, config.model_type, stop_ids, _style(settings, name))
+    return Chat(tokenizer, renderer, settings.context or min(longest, _DEFAULT_CONTEXT), style)
+
+
+def load_error(name: str, error: Exception) -> InputError:
+    """Turn a library's failure to load a model into an error of one line for the user."""
     reason = str(error).strip().splitlines()[0]
     return InputError(f"model {name!r}: cannot be loaded ({reason}); give a hub name or a folder")
 
 
+def _stop_ids(base: str, config: Any) -> list[int]:
+    """Return the end-of-sequence ids of the generation config, or of the model's config if it has none."""
+    ids = getattr(config, "eos_token_id", None)
+    with suppress(OSError):
+        ids = transformers.GenerationConfig.from_pretrained(base).eos_token_id
+    if isinstance(ids, int):
+        return [ids]
+    return ids or []
+
+
 def _style(settings: ModelSettings, name: str) -> Style:
-    """What the recipe says, else what the checkpoint stored, or the one that it is an adapter of."""
+    """Return the style that the checkpoint or a model under it stored, with the recipe's keys on top."""
     folder: str | None = name
-    while folder and not Path(folder, _STYLE).is_file():
+    while folder and not Path(folder, _STYLE_FILE).is_file():
         folder = base_of(folder)
     if not Path(name).is_dir():
         with suppress(OSError):  # Only a model that was exported and then uploaded has the file.
-            folder = str(Path(transformers.utils.cached_file(name, _STYLE)).parent)
+            folder = str(Path(transformers.utils.cached_file(name, _STYLE_FILE)).parent)
     try:
-        stored = Style.model_validate(read_document(Path(folder, _STYLE))) if folder else Style()
+        stored = Style.model_validate(read_document(Path(folder, _STYLE_FILE))) if folder else Style()
     except (Corrupt, ValidationError) as error:
-        raise InputError(f"{folder}/{_STYLE}: damaged; restore it, or delete it to use defaults") from error
+        raise InputError(
+            f"{folder}/{_STYLE_FILE}: damaged; restore it, or delete it to use defaults"
+        ) from error
     given = settings.model_dump(include=set(Style.model_fields), exclude_defaults=True)
     return stored.model_copy(update=given)
-
-
-def load_chat(settings: ModelSettings) -> Chat:
-    name = locate(settings.name)
-    whole, _ = layers_of(name)
-    try:
-        config = transformers.AutoConfig.from_pretrained(whole).get_text_config()
-        has_tokenizer = Path(name, "tokenizer_config.json").exists()
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name if has_tokenizer else whole)
-    except (OSError, ValueError) as error:
-        raise unloadable(name, error) from error
-    ends = getattr(config, "eos_token_id", None)
-    with suppress(OSError):
-        ends = transformers.GenerationConfig.from_pretrained(whole).eos_token_id
-    stop_ids = [ends] if isinstance(ends, int) else ends or []
-    longest = getattr(config, "max_position_embeddings", None) or 32768
-    if settings.context and settings.context > longest:
-        raise InputError(f"model.context = {settings.context}, but {name} takes at most {longest}; lower it")
-    renderer, style = choose_renderer(tokenizer, config.model_type, stop_ids, _style(settings, name))
-    return Chat(tokenizer, renderer, settings.context or min(longest, 32768), style)

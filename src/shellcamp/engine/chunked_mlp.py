@@ -1,4 +1,9 @@
-"""Less main memory for a long sequence on a CPU."""
+"""Save main memory when a CPU trains on a long sequence, by running each MLP a chunk of tokens at a time.
+
+A dense MLP has a layer's widest tensors, and the usual forward pass keeps them all for the backward pass.
+An MLP treats each token alone, so here it takes the sequence in chunks, and the backward pass computes each
+chunk again.
+"""
 
 import ctypes
 from collections.abc import Callable
@@ -10,21 +15,23 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-LONG = 8192
-_PARTS = 1024
+LONG_SEQUENCE = 8192
+"""The least number of tokens at which a sequence is cut into chunks."""
+_CHUNK_TOKENS = 1024
 
 
-def _in_parts(forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
-    if hidden.ndim != 3 or hidden.shape[1] < LONG or not torch.is_grad_enabled():
+def chunk_mlps(network: Any) -> None:
+    """Make the dense MLPs of a network on the CPU take long sequences in chunks."""
+    for name, module in network.named_modules():
+        if network.device.type == "cpu" and name.endswith(".mlp") and hasattr(module, "gate_proj"):
+            module.forward = partial(_forward_in_chunks, module.forward)
+
+
+def _forward_in_chunks(forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+    if hidden.ndim != 3 or hidden.shape[1] < LONG_SEQUENCE or not torch.is_grad_enabled():
         return forward(hidden)
     # glibc keeps the holes that earlier layers left between live tensors, and they count as resident.
     with suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
-    return torch.cat([checkpoint(forward, part, use_reentrant=False) for part in hidden.split(_PARTS, 1)], 1)
-
-
-def split_mlps(network: Any) -> None:
-    """A dense MLP has a layer's widest tensors. It treats each token alone, so it can go in parts."""
-    for name, module in network.named_modules():
-        if network.device.type == "cpu" and name.endswith(".mlp") and hasattr(module, "gate_proj"):
-            module.forward = partial(_in_parts, module.forward)
+    chunks = hidden.split(_CHUNK_TOKENS, 1)  # Each is [sequences, chunk tokens, hidden].
+    return torch.cat([checkpoint(forward, chunk, use_reentrant=False) for chunk in chunks], 1)

@@ -1,6 +1,12 @@
-"""Two ways to get next-token logits for the running requests: over a prefix tree, or flat."""
+"""Compute the next token's logits for the sampler's running requests.
+
+`TreeDecoder` has no separate phases for prompts and for decoding. Each step computes the nodes of the prefix
+tree that still lack their keys and values, whether they come from a prompt or were just sampled.
+`FlatDecoder` serves the architectures for which a tree would not be exact.
+"""
 
 import inspect
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
@@ -8,44 +14,61 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from shellcamp.engine.attention import LARGEST_TILE, Slots, Strips, Tiles
-from shellcamp.engine.cuda_graphs import Graphs, bucket
+from shellcamp.engine.attention import LARGEST_TILE, AttentionPlan, Slots, SplitAttention, TiledAttention
+from shellcamp.engine.cuda_graphs import CudaGraphs, round_to_bucket
 from shellcamp.engine.fused import FusedNetwork
-from shellcamp.engine.hybrid import Past, feed
-from shellcamp.engine.loading import HYBRID
-from shellcamp.engine.prefix_tree import Branch, Node, PrefixTree
+from shellcamp.engine.hybrid import HybridCache, hybrid_forward
+from shellcamp.engine.loading import HYBRID_ARCHITECTURE
+from shellcamp.engine.prefix_tree import Branch, PrefixTree, TokenNode
 
 S = TypeVar("S")
-STEP_TOKENS = 1024  # Long prompts are fed in parts, which bounds memory and the others' wait.
-_TILE = 8
-_GRAPH_TOKENS, _GRAPH_WIDTH = 256, 256  # The most tokens in a replayed step, and its fewest keys.
+
+STEP_TOKENS = 1024
+"""The most tokens in a step of the tree decoder. This bounds memory, and how long a prompt delays others."""
+_DECODING_TILE = 8
+"""The number of tokens in a tile on a GPU, while each request adds only a few."""
+_MOST_GRAPH_TOKENS = 256
+"""The most tokens in a step that is replayed as a CUDA graph."""
+_FEWEST_GRAPH_KEYS = 256
+"""The least number of keys to which the tiles of a replayed step are padded."""
+
+_TokenInput = tuple[int, int, int]
+"""The id, the slot and the position of a token that is to be computed."""
 
 
 class Decoder(Protocol[S]):
-    computed: int
-    """Tokens that the model has been run on."""
+    """Runs the model on a changing set of sequences. `S` is the decoder's own handle for one of them."""
 
-    def open(self, prompt: Sequence[int], longest: int) -> S | None:
-        """None if there is no room yet."""
+    computed: int
+    """The number of tokens that the model has been run on."""
+
+    def open(self, prompt: Sequence[int], max_length: int) -> S | None:
+        """Start a sequence that may grow to `max_length` tokens, or return None if there is no room yet."""
 
     def step(self, sequences: Sequence[S]) -> tuple[Tensor, list[int | None]]:
-        """Rows of logits, and each sequence's row. One that is still being fed has none."""
+        """Return logits as [rows, vocabulary], and each sequence's row.
 
-    def grow(self, sequence: S, token: int, /) -> None: ...
+        Equal sequences may share a row. A sequence whose prompt is still being fed has None.
+        """
 
-    def close(self, sequence: S, /) -> None: ...
+    def grow(self, sequence: S, token: int, /) -> None:
+        """Append a sampled token, which the next step feeds to the model."""
+
+    def close(self, sequence: S, /) -> None:
+        """End a sequence, and release its room."""
 
     def refresh(self) -> None:
-        """The weights have changed."""
+        """Take up the network's changed weights. No later sequence uses what the old weights cached."""
 
 
 class TreeDecoder(PrefixTree):
-    """Each distinct prefix is computed once, whichever turn or rollout it belongs to."""
+    """A `Decoder` that computes each distinct prefix once, whichever turn or rollout it belongs to."""
 
     def __init__(self, network: Any, capacity: int) -> None:
         super().__init__(capacity)
-        self._network, self._fused = network, FusedNetwork(network, capacity)
-        # A request that comes late to a computed prefix then needs only the head.
+        self._network = network
+        self._fused = FusedNetwork(network, capacity)
+        # Each slot keeps its last hidden state, so a request that comes late to it needs only the head.
         self._hidden = torch.empty(
             capacity + 1, network.config.hidden_size, dtype=network.dtype, device=network.device
         )
@@ -56,97 +79,120 @@ class TreeDecoder(PrefixTree):
         self.invalidate()
 
     def step(self, sequences: Sequence[Branch]) -> tuple[Tensor, list[int | None]]:
-        work: dict[Node, tuple[int, Branch]] = {}
-        for branch in sorted(sequences, key=lambda branch: branch.tokens):  # Depth-first order.
+        work: dict[TokenNode, tuple[int, Branch]] = {}
+        for branch in sorted(sequences, key=lambda branch: branch.tokens):  # This order is depth-first.
             for position, node in branch.uncomputed():
                 if len(work) < STEP_TOKENS:
                     work.setdefault(node, (position, branch))
         if work:
             self._compute(work)
-        rows: dict[int, int] = {}
-        row_of = [
-            rows.setdefault(each.tip.slot, len(rows)) if each.tip.computed else None for each in sequences
-        ]
-        if not rows:
-            return torch.empty(0, 0), row_of
-        return self._fused.head(self._hidden[list(rows)]).float(), row_of
+        row_of_slot: dict[int, int] = {}
+        rows: list[int | None] = []
+        for branch in sequences:
+            if branch.tip.computed:
+                rows.append(row_of_slot.setdefault(branch.tip.slot, len(row_of_slot)))
+            else:
+                rows.append(None)
+        if not row_of_slot:
+            return torch.empty(0, 0), rows
+        return self._fused.head(self._hidden[list(row_of_slot)]).float(), rows
 
-    def _compute(self, work: dict[Node, tuple[int, Branch]]) -> None:
-        table = [(node.token, node.slot, position) for node, (position, _) in work.items()]
+    def _compute(self, work: dict[TokenNode, tuple[int, Branch]]) -> None:
+        """Run the model on these nodes, each of which comes with its position and a branch that it is on."""
+        inputs = [(node.token, node.slot, position) for node, (position, _) in work.items()]
         paths = [branch.slots[: position + 1] for position, branch in work.values()]
         per_branch = len(work) // len({branch for _, branch in work.values()})
-        if self._fused.graphs and per_branch <= _TILE and len(work) <= _GRAPH_TOKENS:
-            self._replay(self._fused.graphs, table, paths)
+        if self._fused.graphs and per_branch <= _DECODING_TILE and len(work) <= _MOST_GRAPH_TOKENS:
+            self._replay(self._fused.graphs, inputs, paths)
         elif not self._hidden.is_cuda:
-            self._forward(self._columns(table), Strips.plan(paths, self._network))
+            self._forward(self._to_columns(inputs), SplitAttention.plan(paths, self._network))
         else:
-            # Along one long prompt every tile would gather the same keys again.
-            size = max(_TILE, min(LARGEST_TILE, max(map(len, paths)) // 16, per_branch))
-            self._forward(self._columns(table), Tiles.plan(paths, size, self._network))
+            # Along one long prompt every tile would gather the same keys again, so tiles grow with it.
+            longest = max(map(len, paths))
+            size = max(_DECODING_TILE, min(LARGEST_TILE, longest // 16, per_branch))
+            self._forward(self._to_columns(inputs), TiledAttention.plan(paths, size, self._network))
         for node in work:
             node.computed = True
         self.computed += len(work)
 
-    def _columns(self, table: list[tuple[int, int, int]]) -> Tensor:
-        return torch.tensor(table, device=self._hidden.device).T.contiguous()
+    def _to_columns(self, inputs: list[_TokenInput]) -> Tensor:
+        """Return the ids, the slots and the positions as one tensor of [3, tokens]."""
+        return torch.tensor(inputs, device=self._hidden.device).T.contiguous()
 
-    def _forward(self, columns: Tensor, tiles: Tiles | Strips) -> None:
+    def _forward(self, columns: Tensor, plan: AttentionPlan) -> None:
         ids, slots, positions = columns
-        self._hidden[slots] = self._fused(ids, positions, slots, tiles)
+        self._hidden[slots] = self._fused(ids, positions, slots, plan)
 
-    def _replay(self, graphs: Graphs, table: list[tuple[int, int, int]], paths: list[Slots]) -> None:
-        """Pads the step to one of a few shapes, each of which has a graph."""
-        spare = bucket(-(-len(table) // _TILE)) * _TILE - len(table)
-        paths = paths + [paths[-1][:1]] * spare
-        tiles = Tiles.plan(paths, _TILE, self._network, lambda width: bucket(max(width, _GRAPH_WIDTH)))
-        inputs = self._columns(table + [(0, self.capacity, 0)] * spare), tiles.keys, tiles.bias
-        graphs.run(lambda columns, keys, bias: self._forward(columns, Tiles(keys, bias, _TILE)), *inputs)
+    def _replay(self, graphs: CudaGraphs, inputs: list[_TokenInput], paths: list[Slots]) -> None:
+        """Pad the step to one of a few shapes, and run the CUDA graph of that shape."""
+        tiles = round_to_bucket(math.ceil(len(inputs) / _DECODING_TILE))
+        padding = tiles * _DECODING_TILE - len(inputs)
+        # A padding token writes to the pool's spare slot, and attends to a single real token.
+        inputs = inputs + [(0, self.capacity, 0)] * padding
+        paths = paths + [paths[-1][:1]] * padding
+
+        def round_width(width: int) -> int:
+            return round_to_bucket(max(width, _FEWEST_GRAPH_KEYS))
+
+        def forward(columns: Tensor, keys: Tensor, bias: Tensor) -> None:
+            self._forward(columns, TiledAttention(keys, bias, _DECODING_TILE))
+
+        plan = TiledAttention.plan(paths, _DECODING_TILE, self._network, round_width)
+        graphs.run(forward, self._to_columns(inputs), plan.keys, plan.bias)
 
 
-@dataclass
-class _Sequence:
+@dataclass(eq=False)
+class _FlatSequence:
+    """One request of the flat decoder."""
+
     unfed: list[int]
+    """The tokens that the model has not seen yet."""
     cache: Any = None
+    """A `HybridCache` for Qwen3.5, and otherwise whatever transformers returned as the cache."""
 
 
 class FlatDecoder:
-    """Each request has a cache of its own and, but for Qwen3.5's decoding, a forward pass of its own."""
+    """A `Decoder` in which each request has a cache of its own.
+
+    Each also has a forward pass of its own, except that Qwen3.5's requests decode as one batch.
+    """
 
     def __init__(self, network: Any, capacity: int) -> None:
-        self._network, self._room = network, capacity
-        self._hybrid = network.config.model_type == HYBRID
-        self._reserved: dict[int, int] = {}
-        # The name depends on the version of transformers, and on the architecture.
-        arguments = inspect.signature(network.forward).parameters
-        self._cache_name = next(
-            (name for name in ("cache", "cache_params") if name in arguments), "past_key_values"
-        )
+        self._network = network
+        self._capacity = capacity
+        self._is_hybrid = network.config.model_type == HYBRID_ARCHITECTURE
+        self._reserved: dict[_FlatSequence, int] = {}
+        self._cache_name = _name_of_cache(network)
         self.computed = 0
 
-    def open(self, prompt: Sequence[int], longest: int) -> _Sequence | None:
-        if sum(self._reserved.values()) + longest > self._room:
+    def open(self, prompt: Sequence[int], max_length: int) -> _FlatSequence | None:
+        if sum(self._reserved.values()) + max_length > self._capacity:
             return None
-        sequence = _Sequence(list(prompt), Past(longest) if self._hybrid else None)
-        self._reserved[id(sequence)] = longest
+        sequence = _FlatSequence(list(prompt), HybridCache(max_length) if self._is_hybrid else None)
+        self._reserved[sequence] = max_length
         return sequence
 
-    def step(self, sequences: Sequence[_Sequence]) -> tuple[Tensor, list[int | None]]:
+    def step(self, sequences: Sequence[_FlatSequence]) -> tuple[Tensor, list[int | None]]:
         self.computed += sum(len(sequence.unfed) for sequence in sequences)
-        logits = self._together(sequences) if self._hybrid else self._one_by_one(sequences)
+        logits = self._hybrid_logits(sequences) if self._is_hybrid else self._logits_one_by_one(sequences)
         for sequence in sequences:
             sequence.unfed = []
         return logits, list(range(len(sequences)))
 
-    def _together(self, sequences: Sequence[_Sequence]) -> Tensor:
-        running = [each for each in sequences if each.cache.length]
-        hidden: dict[int, Tensor] = {}
-        for batch in filter(None, [running, *([each] for each in sequences if not each.cache.length)]):
-            states = feed(self._network, [each.unfed for each in batch], [each.cache for each in batch])
-            hidden.update(zip(map(id, batch), states, strict=True))
-        logits: Tensor = self._network.lm_head(torch.stack([hidden[id(each)] for each in sequences]))
+    def _hybrid_logits(self, sequences: Sequence[_FlatSequence]) -> Tensor:
+        """Feed the sequences that are decoding as one batch, and each new prompt alone."""
+        decoding = [sequence for sequence in sequences if sequence.cache.length]
+        batches = [decoding] if decoding else []
+        batches += [[sequence] for sequence in sequences if not sequence.cache.length]
+        hidden: dict[_FlatSequence, Tensor] = {}
+        for batch in batches:
+            ids = [sequence.unfed for sequence in batch]
+            states = hybrid_forward(self._network, ids, [sequence.cache for sequence in batch])
+            hidden.update(zip(batch, states, strict=True))
+        logits: Tensor = self._network.lm_head(torch.stack([hidden[sequence] for sequence in sequences]))
         return logits
 
-    def _one_by_one(self, sequences: Sequence[_Sequence]) -> Tensor:
+    def _logits_one_by_one(self, sequences: Sequence[_FlatSequence]) -> Tensor:
         rows = []
         for sequence in sequences:
             ids = torch.tensor([sequence.unfed], device=self._network.device)
@@ -156,11 +202,20 @@ class FlatDecoder:
             rows.append(output.logits[0, -1].float())
         return torch.stack(rows)
 
-    def grow(self, sequence: _Sequence, token: int) -> None:
+    def grow(self, sequence: _FlatSequence, token: int) -> None:
         sequence.unfed.append(token)
 
-    def close(self, sequence: _Sequence) -> None:
-        del self._reserved[id(sequence)]
+    def close(self, sequence: _FlatSequence) -> None:
+        del self._reserved[sequence]
 
     def refresh(self) -> None:
-        """The network is used as it is, and nothing is shared between requests."""
+        """Do nothing, since the network is used as it is and requests share no cache."""
+
+
+def _name_of_cache(network: Any) -> str:
+    """Return what the network calls its cache, which depends on its architecture and on transformers."""
+    parameters = inspect.signature(network.forward).parameters
+    for name in ("cache", "cache_params"):
+        if name in parameters:
+            return name
+    return "past_key_values"

@@ -1,4 +1,14 @@
-"""The output layer, in fp32 whatever the model's dtype, and a part of the logits at a time."""
+"""The output layer, which turns hidden states into log-probs.
+
+The textbook head builds the whole [tokens, vocabulary] matrix of logits in the model's dtype. This one
+differs in two ways.
+
+- Logits are always fp32. Rounded to bf16 they would be off by up to 0.06, which would part the sampler's
+  log-probs from the learner's.
+- The learner never holds all logits. It goes forward and back through one chunk of tokens at a time. A CPU
+  also cuts the vocabulary into tiles that stay in its cache. Each tile then has a softmax of its own, and
+  log p(token) = log p(token | its tile) + log p(its tile).
+"""
 
 from collections.abc import Iterator
 from types import MethodType
@@ -9,115 +19,147 @@ from torch import Tensor
 
 from shellcamp.engine.linear import product
 
-CHUNK_LOGITS = 1 << 26  # Logits held at one time. A GPU holds twice as many.
-TILE_WORDS = 4096  # A CPU takes the vocabulary in tiles that stay in its cache.
-_CPU_ROWS = 512
+CHUNK_LOGITS = 1 << 26
+"""The most logits that are held at one time. A GPU holds twice as many."""
+VOCABULARY_TILE = 4096
+"""The number of tokens of the vocabulary in one tile, on a CPU."""
+_FEWEST_CHUNK_ROWS = 16
+_MOST_CPU_CHUNK_ROWS = 512
+
+
+def use_fp32_head(network: Any) -> None:
+    """Make the network's own output layer give fp32 logits, for sampling."""
+    layer = network.get_output_embeddings()
+    if layer.weight.dtype != torch.float32:
+        layer.forward = MethodType(_fp32_forward, layer)
+
+
+def _fp32_forward(layer: Any, hidden: Tensor) -> Tensor:
+    logits = torch.cat([_fp32_product(hidden.flatten(0, -2), tile) for tile in _tiles(layer.weight)], 1)
+    if layer.bias is not None:
+        logits = logits + layer.bias
+    return logits.view(*hidden.shape[:-1], -1)  # [..., vocabulary]
 
 
 def _tiles(weight: Tensor) -> tuple[Tensor, ...]:
-    return (weight,) if weight.is_cuda else tuple(weight.split(TILE_WORDS))
+    """Cut a weight [vocabulary, hidden] into tiles of the vocabulary. On a GPU it stays in one piece."""
+    return (weight,) if weight.is_cuda else tuple(weight.split(VOCABULARY_TILE))
 
 
-def _wide(inputs: Tensor, weight: Tensor) -> Tensor:
-    """`inputs @ weight.T` in fp32."""
+def _fp32_product(inputs: Tensor, weight: Tensor) -> Tensor:
+    """Return `inputs @ weight.T` in fp32."""
     if weight.is_cuda and weight.dtype != torch.float32:
         # Products of bf16 numbers are exact in fp32, so tensor cores that sum in fp32 lose nothing.
         return torch.mm(inputs.to(weight.dtype), weight.T, out_dtype=torch.float32)
     return product(inputs.float(), weight.float())
 
 
-def _forward(layer: Any, hidden: Tensor) -> Tensor:
-    logits = torch.cat([_wide(hidden.flatten(0, -2), tile) for tile in _tiles(layer.weight)], 1)
-    return (logits if layer.bias is None else logits + layer.bias).view(*hidden.shape[:-1], -1)
-
-
-def widen_head(network: Any) -> None:
-    """For sampling. Logits rounded to bf16 would be off by up to 0.06."""
-    layer = network.get_output_embeddings()
-    if layer.weight.dtype != torch.float32:
-        layer.forward = MethodType(_forward, layer)
-
-
-class _Logits(torch.autograd.Function):
-    """Adds the weight's gradient to `total`, which is fp32 even where the weight is not."""
+class _TileLogits(torch.autograd.Function):
+    """Computes one tile's logits. The weight's gradient is added to `weight_grad`, which is always fp32."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, total: Tensor | None) -> Tensor:
-        ctx.operands = hidden.detach(), weight, total
-        return _wide(hidden, weight)
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, weight_grad: Tensor | None) -> Tensor:
+        ctx.operands = hidden.detach(), weight, weight_grad
+        return _fp32_product(hidden, weight)  # [rows, tile]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        hidden, weight, total = ctx.operands
-        grad = grad.to(weight.dtype) if grad.is_cuda else grad
-        if total is not None:
-            total += _wide(grad.T, hidden.T.to(grad.dtype))
-        return _wide(grad, weight.T), None, None
+        hidden, weight, weight_grad = ctx.operands
+        if grad.is_cuda:
+            grad = grad.to(weight.dtype)
+        if weight_grad is not None:
+            weight_grad += _fp32_product(grad.T, hidden.T.to(grad.dtype))  # [tile, hidden]
+        return _fp32_product(grad, weight.T), None, None
 
 
-class _Softmax(torch.autograd.Function):
-    """Within a tile: the chosen log-probs, and each row's log-sum-exp and entropy."""
+class _TileSoftmax(torch.autograd.Function):
+    """Computes, within one tile, the log-probs at (`rows`, `columns`) and each row's log-sum-exp and entropy.
+
+    The entropy has no gradient. The backward pass overwrites the saved probabilities, so it runs only once.
+    """
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        logprobs = logits.log_softmax(-1)
-        chosen, mass, probabilities = logprobs[rows, columns], logits[:, 0] - logprobs[:, 0], logprobs.exp()
-        entropy = -logprobs.mul_(probabilities).sum(-1)
+        logprobs = logits.log_softmax(-1)  # [rows, tile]
+        chosen = logprobs[rows, columns]  # [targets]
+        logsumexp = logits[:, 0] - logprobs[:, 0]  # [rows]
+        probabilities = logprobs.exp()
+        entropy = -logprobs.mul_(probabilities).sum(-1)  # [rows]
         ctx.save_for_backward(probabilities, rows, columns)
         ctx.mark_non_differentiable(entropy)
-        return chosen, mass, entropy
+        return chosen, logsumexp, entropy
 
     @staticmethod
-    def backward(ctx: Any, chosen: Tensor, mass: Tensor, _: Tensor) -> tuple[Tensor, None, None]:
+    def backward(
+        ctx: Any, chosen_grad: Tensor, logsumexp_grad: Tensor, _: Tensor
+    ) -> tuple[Tensor, None, None]:
+        # By the logits, the log-sum-exp has the derivative p, and a chosen log-prob has one-hot - p.
         probabilities, rows, columns = ctx.saved_tensors
-        probabilities.mul_(mass.index_add(0, rows, -chosen)[:, None])
-        return probabilities.index_put_((rows, columns), chosen, accumulate=True), None, None
+        grad = probabilities.mul_(logsumexp_grad.index_add(0, rows, -chosen_grad)[:, None])
+        return grad.index_put_((rows, columns), chosen_grad, accumulate=True), None, None
 
 
 class Head:
-    """The learner's head for one micro-batch. It gathers its own gradient, which `finish` hands on."""
+    """The learner's output layer for one micro-batch.
+
+    It works on detached weights and adds up their gradient over the chunks. `backward` hands that on.
+    """
 
     def __init__(self, network: Any, temperature: float) -> None:
-        layer, self._temperature = network.get_output_embeddings(), temperature
-        self._cap = getattr(network.config.get_text_config(), "final_logit_softcapping", None)
-        self._weight, self._bias, self._tiles = layer.weight, layer.bias, _tiles(layer.weight.detach())
-        self._own_bias = None if layer.bias is None else layer.bias.detach().float().requires_grad_()
-        learns = layer.weight.requires_grad and torch.is_grad_enabled()
-        self._total = torch.zeros_like(layer.weight, dtype=torch.float32) if learns else None
-        rows = max(16, CHUNK_LOGITS // len(layer.weight))
-        self.rows = 2 * rows if layer.weight.is_cuda else min(rows, _CPU_ROWS)
-        """How many to take at a time."""
+        layer = network.get_output_embeddings()
+        self._temperature = temperature
+        self._soft_cap = getattr(network.config.get_text_config(), "final_logit_softcapping", None)
+        self._weight = layer.weight
+        self._tiles = _tiles(layer.weight.detach())
+        self._tile_size = len(self._tiles[0])
+        self._bias = layer.bias
+        self._detached_bias = None if layer.bias is None else layer.bias.detach().float().requires_grad_()
+        is_trained = layer.weight.requires_grad and torch.is_grad_enabled()
+        self._weight_grad = torch.zeros_like(layer.weight, dtype=torch.float32) if is_trained else None
+        rows = max(_FEWEST_CHUNK_ROWS, CHUNK_LOGITS // len(layer.weight))
+        self.chunk_rows = 2 * rows if layer.weight.is_cuda else min(rows, _MOST_CPU_CHUNK_ROWS)
+        """The number of hidden states that a caller should pass at a time."""
 
     def logits(self, hidden: Tensor) -> Iterator[Tensor]:
-        function: Any = _Logits
+        """Yield the logits of `hidden` [rows, hidden] after the temperature, as one [rows, tile] per tile."""
         for index, tile in enumerate(self._tiles):
-            words = slice(index * len(self._tiles[0]), (index + 1) * len(self._tiles[0]))
-            logits = function.apply(hidden, tile, None if self._total is None else self._total[words])
-            logits = logits if self._own_bias is None else logits + self._own_bias[words]
-            logits = torch.tanh(logits / self._cap) * self._cap if self._cap else logits
+            span = slice(index * self._tile_size, (index + 1) * self._tile_size)
+            weight_grad = None if self._weight_grad is None else self._weight_grad[span]
+            logits = _TileLogits.apply(hidden, tile, weight_grad)  # type: ignore[no-untyped-call]
+            if self._detached_bias is not None:
+                logits = logits + self._detached_bias[span]
+            if self._soft_cap:
+                logits = torch.tanh(logits / self._soft_cap) * self._soft_cap
             yield logits if self._temperature == 1 else logits / self._temperature
 
     def __call__(self, hidden: Tensor, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Each target's log-prob after its row of `hidden`, and that row's entropy."""
-        function: Any = _Softmax
-        tile_of, columns = targets // len(self._tiles[0]), targets % len(self._tiles[0])
-        parts = [
-            function.apply(logits, rows, columns.clamp(max=logits.shape[1] - 1))
+        """Return each target's log-prob after its row of `hidden`, and that row's entropy.
+
+        `hidden` is [rows, hidden], and the other tensors are [targets]. At a fork, targets share a row.
+        """
+        target_tiles = targets // self._tile_size
+        columns = targets % self._tile_size
+        # Every tile scores every target's column, and the target's own tile is picked at the end.
+        per_tile = [
+            _TileSoftmax.apply(logits, rows, columns.clamp(max=logits.shape[1] - 1))  # type: ignore[no-untyped-call]
             for logits in self.logits(hidden)
         ]
-        within, masses, entropies = (torch.stack(each, 1) for each in zip(*parts, strict=True))
-        shares = masses.log_softmax(1)
-        entropy = (shares.exp() * (entropies - shares)).detach().sum(1)
-        return (within + shares[rows]).gather(1, tile_of[:, None])[:, 0], entropy[rows]
+        # `within_tile` is [targets, tiles], and the other two are [rows, tiles].
+        within_tile, logsumexps, entropies = (torch.stack(parts, 1) for parts in zip(*per_tile, strict=True))
+        tile_logprobs = logsumexps.log_softmax(1)
+        entropy = (tile_logprobs.exp() * (entropies - tile_logprobs)).detach().sum(1)  # [rows]
+        logprobs = (within_tile + tile_logprobs[rows]).gather(1, target_tiles[:, None])[:, 0]
+        return logprobs, entropy[rows]
 
-    def finish(self, hidden: Tensor, grad: Tensor) -> None:
-        """One backward pass through the whole model, as FSDP needs it."""
-        outputs, grads = [hidden], [grad.to(hidden.dtype)]
-        if self._total is not None:
+    def backward(self, hidden: Tensor, hidden_grad: Tensor) -> None:
+        """Send the gradients of `hidden` and of the head's weights back in one pass, as FSDP needs it."""
+        outputs = [hidden]
+        grads = [hidden_grad.to(hidden.dtype)]
+        if self._weight_grad is not None:
             outputs.append(self._weight)
-            grads.append(self._total.to(self._weight.dtype))
-            if self._own_bias is not None:
+            grads.append(self._weight_grad.to(self._weight.dtype))
+            if self._detached_bias is not None:
                 outputs.append(self._bias)
-                grads.append(self._own_bias.grad.to(self._bias.dtype))
-        self._total = None
+                grads.append(self._detached_bias.grad.to(self._bias.dtype))
+        self._weight_grad = None
         torch.autograd.backward(outputs, grads)

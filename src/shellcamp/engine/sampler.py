@@ -1,4 +1,12 @@
-"""The local sampler: requests join and leave one running batch, a token at a time."""
+"""The local sampler, which batches continuously: requests join and leave one running batch between tokens.
+
+Unlike an inference server, it has no weights of its own. It follows the network that a learner in the same
+process trains. The weights may change in the middle of a request, which then records the policy version that
+drew each token.
+
+Two threads take part. The event loop queues requests and receives their results. The compute thread admits
+them, steps the decoder and draws the tokens, and it alone touches the running requests and the decoder.
+"""
 
 import asyncio
 import random
@@ -17,29 +25,33 @@ from shellcamp.engine.attention import without_cudnn
 from shellcamp.engine.decoders import Decoder, FlatDecoder, TreeDecoder
 from shellcamp.engine.drawing import draw
 from shellcamp.engine.loading import LocalModel, load_model, takes_trees
-from shellcamp.engine.threads import compute, others_wait, sharing_cores
+from shellcamp.engine.threads import compute, other_work_is_waiting, sharing_cores
 from shellcamp.models.tokens import TokenResponder
 from shellcamp.recipe import ModelSettings, SamplingSettings
 
-_TOKENS_PER_LOOK = 4
+_TOKENS_PER_STOP_CHECK = 4
 
 
 @dataclass(eq=False)
-class _Request:
+class _SamplingRequest:
+    """One call of `LocalSampler.sample`, with the tokens that have been drawn for it so far."""
+
     prompt: Sequence[int]
     settings: SamplingSettings
     stop: Sequence[int]
     rng: random.Random
     result: "asyncio.Future[Sample]"
     enough: Callable[[Sequence[int]], bool] | None = None
-    satisfied: bool = False
+    """The caller's test of whether the sampled ids may end here, before any stop token."""
+    has_enough: bool = False
     sequence: Any = None
+    """The decoder's handle for this request, once it has been admitted."""
     versions: dict[int, int] = field(default_factory=dict)
     """Each policy version that took part, with the index of its first token."""
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
 
-    def sample(self) -> Sample:
+    def to_sample(self) -> Sample:
         versions = list(self.versions)
         return Sample(
             ids=tuple(self.ids),
@@ -49,16 +61,20 @@ class _Request:
         )
 
     def ask_if_enough(self) -> None:
-        """On the loop's thread, which alone uses the tokenizer. Sampling goes on meanwhile."""
+        """Every few tokens, have the event loop call `enough`. Sampling goes on meanwhile.
+
+        The test may need the tokenizer, which only the loop's thread uses.
+        """
 
         def ask() -> None:
-            self.satisfied = self.satisfied or bool(self.enough and self.enough(self.ids[:]))
+            if self.enough and not self.has_enough:
+                self.has_enough = self.enough(self.ids.copy())
 
-        if self.enough and len(self.ids) % _TOKENS_PER_LOOK == 0 and not self.result.done():
+        if self.enough and len(self.ids) % _TOKENS_PER_STOP_CHECK == 0 and not self.result.done():
             self.result.get_loop().call_soon_threadsafe(ask)
 
     def finish(self, outcome: Sample | Exception) -> None:
-        """From any thread."""
+        """Hand the outcome to the caller, unless the caller has given up. Any thread may call this."""
 
         def deliver() -> None:
             if self.result.done():
@@ -73,23 +89,29 @@ class _Request:
 
 
 class LocalSampler:
-    """Follows `network`, which a learner may adapt and train. Call `refresh` after each change."""
+    """A `Sampler` on a network in this process, with a cache of `capacity` tokens.
+
+    A learner may adapt and train the network. Call `refresh` after each change.
+    """
 
     def __init__(self, network: Any, capacity: int) -> None:
-        self._capacity, self._vocabulary = capacity, len(network.get_input_embeddings().weight)
-        self._decoder: Decoder[Any] = (TreeDecoder if takes_trees(network) else FlatDecoder)(
-            network, capacity
-        )
-        self._waiting: deque[_Request] = deque()
-        self._running: list[_Request] = []
+        self._capacity = capacity
+        self._vocabulary = len(network.get_input_embeddings().weight)
+        decoder_class = TreeDecoder if takes_trees(network) else FlatDecoder
+        self._decoder: Decoder[Any] = decoder_class(network, capacity)
+        self._waiting: deque[_SamplingRequest] = deque()
+        self._running: list[_SamplingRequest] = []
         self._driver: asyncio.Task[None] | None = None
-        self._awake = asyncio.Event()
-        self._awake.set()
-        self._deadlines: dict[_Request, asyncio.Timeout | None] = {}
+        self._unpaused = asyncio.Event()
+        self._unpaused.set()
+        self._deadlines: dict[_SamplingRequest, asyncio.Timeout | None] = {}
+        """For each open request, the time limit of the agent that made it."""
         self.version = 0
+        """The policy version of the present weights."""
 
     @property
     def computed_tokens(self) -> int:
+        """The number of tokens that the model has been run on. A hit in the cache does not count."""
         return self._decoder.computed
 
     async def refresh(self, version: int) -> None:
@@ -104,8 +126,8 @@ class LocalSampler:
 
     @asynccontextmanager
     async def paused(self) -> AsyncIterator[None]:
-        """While the weights change. Requests keep their place, and the wait costs their agents no time."""
-        self._awake.clear()
+        """Stop sampling while the weights change. Requests keep their place, and agents lose no time."""
+        self._unpaused.clear()
         try:
             with ExitStack() as clocks:
                 for request, deadline in self._deadlines.items():
@@ -113,7 +135,7 @@ class LocalSampler:
                         clocks.enter_context(clock.stopped(deadline))
                 yield
         finally:
-            self._awake.set()
+            self._unpaused.set()
 
     async def sample(
         self,
@@ -125,16 +147,17 @@ class LocalSampler:
         rollout: int = 0,
         enough: Callable[[Sequence[int]], bool] | None = None,
     ) -> Sample:
+        """Queue a request, and wait until the running batch has finished it."""
         if not prompt or len(prompt) + settings.max_tokens > self._capacity:
             raise ModelError(f"{len(prompt)} + {settings.max_tokens} tokens do not fit model.cache_tokens")
         # On a GPU the lookup would fail an assertion, after which the process cannot use the GPU at all.
         if min(prompt) < 0 or max(prompt) >= self._vocabulary:
             raise ModelError(f"the prompt has a token outside the model's vocabulary of {self._vocabulary}")
-        while not self._awake.is_set():
+        while not self._unpaused.is_set():
             with clock.stopped():
-                await self._awake.wait()
+                await self._unpaused.wait()
         result = asyncio.get_running_loop().create_future()
-        request = _Request(prompt, settings, stop, random.Random(seed), result, enough)
+        request = _SamplingRequest(prompt, settings, stop, random.Random(seed), result, enough)
         self._waiting.append(request)
         if self._driver is None or self._driver.done():
             self._driver = asyncio.create_task(self._drive())
@@ -146,33 +169,38 @@ class LocalSampler:
         return sample
 
     async def _drive(self) -> None:
+        """Keep the compute thread stepping for as long as there are requests."""
         while self._waiting or self._running:
-            await self._awake.wait()
-            await compute(self._work)
+            await self._unpaused.wait()
+            await compute(self._run_steps)
+
+    # The methods below run on the compute thread.
 
     @torch.no_grad()
-    def _work(self) -> None:
-        """Runs on the compute thread, which alone touches the running requests and the decoder."""
+    def _run_steps(self) -> None:
+        """Step until no request is left, the sampler is paused, or other work needs the thread."""
         with sharing_cores() as fit_threads, without_cudnn():
-            while (self._waiting or self._running) and self._awake.is_set():
+            while (self._waiting or self._running) and self._unpaused.is_set():
                 try:
                     self._admit()
                     if self._running:
                         fit_threads()
                         self._step()
                 except Exception as error:
-                    self._abandon(error)
-                if others_wait():
+                    self._fail_requests(error)
+                if other_work_is_waiting():
                     return
 
     def _admit(self) -> None:
-        for request in [request for request in self._running if request.result.cancelled()]:
+        """Drop cancelled requests, and start waiting ones in their order until the cache is full."""
+        cancelled = [request for request in self._running if request.result.cancelled()]
+        for request in cancelled:
             self._retire(request)
         while self._waiting:
             request = self._waiting[0]
             if not request.result.cancelled():
-                longest = len(request.prompt) + request.settings.max_tokens
-                request.sequence = self._decoder.open(request.prompt, longest)
+                max_length = len(request.prompt) + request.settings.max_tokens
+                request.sequence = self._decoder.open(request.prompt, max_length)
                 if request.sequence is None:
                     break
                 request.versions[self.version] = 0
@@ -180,34 +208,36 @@ class LocalSampler:
             self._waiting.popleft()
 
     def _step(self) -> None:
+        """Run the model once, and draw a token for each request whose prompt has been fed in full."""
         logits, rows = self._decoder.step([request.sequence for request in self._running])
-        alike = defaultdict(list)
+        by_settings = defaultdict(list)
         for request, row in zip(self._running, rows, strict=True):
             if row is not None:
-                alike[request.settings.temperature, request.settings.top_p].append((request, row))
-        for shape, ready in alike.items():
-            uniforms = [1 - request.rng.random() for request, _ in ready]
-            drawn = draw(logits, [row for _, row in ready], uniforms, *shape)
-            for (request, _), token, logprob in zip(ready, *drawn, strict=True):
-                self._add(request, token, logprob)
+                by_settings[request.settings.temperature, request.settings.top_p].append((request, row))
+        for (temperature, top_p), ready in by_settings.items():
+            uniforms = [1 - request.rng.random() for request, _ in ready]  # These lie in (0, 1].
+            tokens, logprobs = draw(logits, [row for _, row in ready], uniforms, temperature, top_p)
+            for (request, _), token, logprob in zip(ready, tokens, logprobs, strict=True):
+                self._add_token(request, token, logprob)
 
-    def _add(self, request: _Request, token: int, logprob: float) -> None:
+    def _add_token(self, request: _SamplingRequest, token: int, logprob: float) -> None:
         request.versions.setdefault(self.version, len(request.ids))
         request.ids.append(token)
         request.logprobs.append(logprob)
-        if token in request.stop or request.satisfied or len(request.ids) == request.settings.max_tokens:
+        if token in request.stop or request.has_enough or len(request.ids) == request.settings.max_tokens:
             self._retire(request)
-            request.finish(request.sample())
+            request.finish(request.to_sample())
         else:
             self._decoder.grow(request.sequence, token)
             request.ask_if_enough()
 
-    def _retire(self, request: _Request) -> None:
+    def _retire(self, request: _SamplingRequest) -> None:
         self._running.remove(request)
         self._decoder.close(request.sequence)
 
-    def _abandon(self, error: Exception) -> None:
-        failed = list(self._running) or [self._waiting.popleft()]
+    def _fail_requests(self, error: Exception) -> None:
+        """Fail the whole running batch. If there is none, fail the request that was being admitted."""
+        failed = list(self._running) if self._running else [self._waiting.popleft()]
         for request in failed:
             if request in self._running:
                 self._retire(request)
@@ -215,6 +245,8 @@ class LocalSampler:
 
 
 class LocalPolicy:
+    """A local model with its sampler, and the responder through which it answers an agent."""
+
     def __init__(self, model: LocalModel, cache_tokens: int) -> None:
         self.model = model
         self.sampler = LocalSampler(model.network, max(cache_tokens, model.chat.context))
@@ -222,4 +254,5 @@ class LocalPolicy:
 
     @classmethod
     async def load(cls, settings: ModelSettings) -> "LocalPolicy":
+        """Load a model on the compute thread, and make it ready to answer."""
         return await compute(lambda: cls(load_model(settings), settings.cache_tokens))

@@ -1,4 +1,8 @@
-"""Where tensor work runs, and on how many cores."""
+"""The one thread on which all tensor work runs, and the number of cores that it uses.
+
+With a single compute thread the event loop stays free for sandboxes, and PyTorch keeps one pool of worker
+threads in place of a pool for each calling thread.
+"""
 
 import asyncio
 import ctypes
@@ -11,57 +15,65 @@ from typing import Any, TypeVar
 import torch
 
 T = TypeVar("T")
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+
+# These are parameters of glibc's `mallopt`, as malloc.h numbers them.
+_M_TRIM_THRESHOLD = -1
+_M_TOP_PAD = -2
+_M_MMAP_THRESHOLD = -3
+_MIB = 1 << 20
 
 
 def _prepare_thread() -> None:
-    torch.set_flush_denormal(True)  # Softmax leaves many, and some processors crawl through them.
-    # By default glibc hands each large tensor back to the kernel, and the next one faults in anew.
+    # Softmax leaves many denormal numbers, and some processors are very slow with them.
+    torch.set_flush_denormal(True)
+    # By default glibc returns each large tensor's memory to the kernel, so the next tensor causes new page
+    # faults. Another C library may have no `mallopt`.
     with suppress(AttributeError):
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        mallopt(_M_TOP_PAD, 64 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+        mallopt(_M_MMAP_THRESHOLD, 32 * _MIB)
+        mallopt(_M_TOP_PAD, 64 * _MIB)
+        mallopt(_M_TRIM_THRESHOLD, 1024 * _MIB)
 
 
-# One thread for all tensor work: the event loop stays free for sandboxes, and PyTorch keeps one
-# team of workers instead of one for each calling thread.
 _COMPUTE = ThreadPoolExecutor(1, "shellcamp-compute", initializer=_prepare_thread)
-
-
 _unfinished: set[Future[Any]] = set()
 
 
 async def compute(work: Callable[..., T], *arguments: Any) -> T:
+    """Run `work` on the compute thread, after all the work that was submitted before it."""
     future = _COMPUTE.submit(work, *arguments)
     _unfinished.add(future)
     future.add_done_callback(_unfinished.discard)
     return await asyncio.wrap_future(future)
 
 
-def others_wait() -> bool:
-    """For work on the compute thread that could go on for ever."""
+def other_work_is_waiting() -> bool:
+    """Tell work on the compute thread whether more is queued, so that an endless loop can give way."""
     return len(_unfinished) > 1
 
 
 @contextmanager
 def sharing_cores() -> Iterator[Callable[[], None]]:
-    """Yields a function that fits PyTorch's team to the cores that are idle at that moment.
+    """Yield a function that fits the number of PyTorch's threads to the cores that are idle at that moment.
 
-    The team meets hundreds of times in a step. If a sandbox takes one member's core, the others
-    spin until it is back, so a smaller team is faster while sandboxes are busy.
+    The threads synchronise hundreds of times in a step. If a sandbox takes one thread's core, the others
+    spin until that thread is back, so fewer threads are faster while sandboxes are busy.
     """
-    most, cores = torch.get_num_threads(), os.cpu_count() or 1
+    most_threads = torch.get_num_threads()
+    cores = os.cpu_count() or 1
 
-    def fit() -> None:
+    def fit_threads() -> None:
         with suppress(OSError), open("/proc/loadavg") as file:
-            team = torch.get_num_threads()
-            others = int(file.read().split()[3].partition("/")[0]) - team
-            if (wanted := max(1, min(most, cores - others))) != team:
+            threads = torch.get_num_threads()
+            # The fourth field counts the machine's threads, as RUNNABLE/ALL.
+            runnable = int(file.read().split()[3].partition("/")[0])
+            busy_cores = runnable - threads
+            wanted = max(1, min(most_threads, cores - busy_cores))
+            if wanted != threads:
                 torch.set_num_threads(wanted)
 
     try:
-        yield fit
+        yield fit_threads
     finally:
-        if torch.get_num_threads() != most:
-            torch.set_num_threads(most)
+        if torch.get_num_threads() != most_threads:
+            torch.set_num_threads(most_threads)

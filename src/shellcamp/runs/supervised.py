@@ -22,7 +22,7 @@ from shellcamp.store.documents import read_document, write_document
 from shellcamp.tasks.selection import interleave
 from shellcamp.tasks.sft_data import HELD_OUT_ATTEMPT, conversations, nothing_to_train_on
 from shellcamp.train.distill import run_attempts, successes
-from shellcamp.train.examples import ExampleFile, to_examples
+from shellcamp.train.examples import ExamplesOnDisk, to_examples
 from shellcamp.train.protocols import Policy, Trainer
 from shellcamp.train.sft import check_unchanged, demonstrate, fit, is_finished
 from shellcamp.train.transcripts import transcribe
@@ -45,7 +45,7 @@ async def sft_stage(
     settings = recipe.sft
     assert settings
 
-    async def collect(examples: ExampleFile, tally: Tally) -> None:
+    async def collect(examples: ExamplesOnDisk, tally: Tally) -> None:
         count = min(settings.demonstrations, settings.max_examples or settings.demonstrations)
         if count:
             for rollout in await demonstrate(tasks.train, count, runner, chat, store, tally):
@@ -74,7 +74,7 @@ async def _add_data(
     settings: SftSettings,
     tasks: TaskSets,
     chat: Chat,
-    examples: ExampleFile,
+    examples: ExamplesOnDisk,
     tally: Tally,
     record: Callable[[Prompt], object],
     progress: Progress,
@@ -112,7 +112,7 @@ async def distill_stage(
     settings = recipe.distill
     assert settings
 
-    async def collect(examples: ExampleFile, tally: Tally) -> None:
+    async def collect(examples: ExamplesOnDisk, tally: Tally) -> None:
         chosen = interleave(tasks.train, derive_seed(recipe.seed, "distill"))[: settings.tasks]
         # Once training has begun, a second try at an error would change the set under it.
         if not store.latest():
@@ -143,7 +143,7 @@ def _began_with_every_reply(tasks: Sequence[Task], settings: DistillSettings, st
     """
     if not store.latest():
         return False
-    with closing(ExampleFile(store.folder)) as examples:
+    with closing(ExamplesOnDisk(store.folder)) as examples:
         for task in tasks:
             for example in successes(task, settings, store.rollouts, Tally(), every_reply=True):
                 examples.add(example)
@@ -153,7 +153,7 @@ def _began_with_every_reply(tasks: Sequence[Task], settings: DistillSettings, st
 async def _collect_and_fit(
     stage: str,
     recipe: Recipe,
-    collect: Callable[[ExampleFile, Tally], Awaitable[None]],
+    collect: Callable[[ExamplesOnDisk, Tally], Awaitable[None]],
     trainer: Trainer,
     policy: Policy,
     store: StageStore,
@@ -166,7 +166,7 @@ async def _collect_and_fit(
         async with policy.learning():
             await trainer.load(latest)
         return
-    with closing(ExampleFile(store.folder)) as examples:
+    with closing(ExamplesOnDisk(store.folder)) as examples:
         tally = Tally()
         await collect(examples, tally)
         check_unchanged(examples, store)

@@ -1,6 +1,10 @@
-"""Self-distillation's data: the model's own verified successes, with the ids that it sampled."""
+"""Collect the data for self-distillation, which is rejection sampling followed by supervised training.
+
+The model tries each task several times. Its verified successes become examples, with the ids that it sampled.
+"""
 
 from collections.abc import Iterator, Sequence
+from itertools import product
 
 from shellcamp.core.concurrency import gather
 from shellcamp.core.protocols import Progress
@@ -23,8 +27,9 @@ async def run_attempts(
     store: RolloutStore,
     progress: Progress,
 ) -> None:
-    """Run what the store lacks. Rollouts stay there, since all of them may not fit in memory."""
-    done, total = 0, len(tasks) * attempts
+    """Run the attempts that the store lacks. Rollouts stay there, since they may not all fit in memory."""
+    done = 0
+    total = len(tasks) * attempts
 
     async def run(task: Task, number: int) -> None:
         nonlocal done
@@ -33,7 +38,7 @@ async def run_attempts(
         progress("distill rollouts", done, total)
 
     progress("distill rollouts", done, total)
-    await gather(run(task, number) for task in tasks for number in range(attempts))
+    await gather(run(task, number) for task, number in product(tasks, range(attempts)))
 
 
 def _flawed_turns(rollout: Rollout) -> list[int]:
@@ -45,23 +50,30 @@ def _flawed_turns(rollout: Rollout) -> list[int]:
 def successes(
     task: Task, settings: DistillSettings, store: RolloutStore, tally: Tally, *, every_reply: bool = False
 ) -> Iterator[Example]:
-    """Give the first few that differ. Without a cap, the easiest tasks would make up most of the data.
+    """Yield the examples of a task's first few distinct successes, and tally why other attempts are dropped.
 
-    Flawed replies are only context, unless `every_reply` is set.
+    Without that cap, the easiest tasks would make up most of the data. Flawed replies are only context,
+    unless `every_reply` is set.
     """
     kept: list[list[tuple[int, ...]]] = []
     for number in range(settings.attempts):
         tally.read += 1
-        place, rollout = f"{task.name}, attempt {number}", store.get(Key(task=task.name, attempt=number))
+        place = f"{task.name}, attempt {number}"
+        rollout = store.get(Key(task=task.name, attempt=number))
         if rollout is None or rollout.error:
             tally.drop(UNSCORED, f"{place}: {rollout.error if rollout else 'its file is gone'}")
-        elif flaw := flaw_of(rollout.reward, rollout.tampering):
+            continue
+        if flaw := flaw_of(rollout.reward, rollout.tampering):
             tally.drop(flaw, place)
-        elif (rollout.reward or 0) < settings.min_reward:
+            continue
+        if (rollout.reward or 0) < settings.min_reward:
             tally.drop("failed", place)
-        elif not (examples := to_examples(rollout, 1, skip=() if every_reply else _flawed_turns(rollout))):
+            continue
+        examples = to_examples(rollout, 1, skip=() if every_reply else _flawed_turns(rollout))
+        ids = [example.ids for example in examples]
+        if not examples:
             tally.drop("has no reply to train on", place)
-        elif (ids := [example.ids for example in examples]) in kept:
+        elif ids in kept:
             tally.drop("repeats another success", place)
         elif len(kept) == settings.per_task:
             tally.drop("is beyond distill.per_task", place)

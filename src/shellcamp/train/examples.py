@@ -1,4 +1,8 @@
-"""Rollouts to training examples. Only recorded ids are used, never text."""
+"""Make training examples from rollouts, weight them, and keep many of them on disk.
+
+An example is made of the ids that were recorded while sampling. Text is never encoded again, since that could
+give other tokens than the model drew.
+"""
 
 import hashlib
 import tempfile
@@ -8,81 +12,97 @@ from pathlib import Path
 
 from shellcamp.core.records import Example, Rollout, path_to
 
+_EPSILON = 1e-6
+
 
 def to_examples(
     rollout: Rollout, weight: float, echo: float = 0, skip: Collection[int] = ()
 ) -> list[Example]:
-    """One example for each branch. Each sampled token gets `weight` in exactly one of them.
+    """Return an example for each branch of a rollout. Each sampled token gets `weight` in exactly one.
 
     Likewise, each token that the environment added after a reply gets `echo`. The turns whose indices are in
-    `skip` are only context.
+    `skip` are only context. A branch with nothing to train on is left out.
     """
     turns = rollout.turns
     parents = {turn.parent for turn in turns}
-    trained = set(skip)
+    leaves = [index for index in range(len(turns)) if index not in parents]
+    context_only = set(skip)
     examples = []
-    for leaf in (index for index in range(len(turns)) if index not in parents):
+    for leaf in leaves:
         path = path_to(turns, leaf)
         ids: list[int] = []
         weights: list[float] = []
         logprobs: list[float] = []
-        observed: list[float] = []
+        echoes: list[float] = []
         for index in path:
             turn = turns[index]
-            context, written = [0.0] * len(turn.prompt_ids), len(turn.sampled_ids)
+            is_trained = index not in context_only
+            reply_weight = weight if is_trained else 0.0
+            # A root turn's prompt is the instruction, and no answer of the environment.
+            prompt_echo = echo if is_trained and turn.parent is not None else 0.0
+            prompt_length, reply_length = len(turn.prompt_ids), len(turn.sampled_ids)
             ids += turn.prompt_ids + turn.sampled_ids
-            weights += context + [0.0 if index in trained else weight] * written
-            logprobs += context + list(turn.logprobs or [0.0] * written)
-            seen = 0.0 if index in trained or turn.parent is None else echo
-            observed += [seen] * len(context) + [0.0] * written
-        trained.update(path)
-        if any(weights) or any(observed):
+            weights += [0.0] * prompt_length + [reply_weight] * reply_length
+            logprobs += [0.0] * prompt_length + list(turn.logprobs or [0.0] * reply_length)
+            echoes += [prompt_echo] * prompt_length + [0.0] * reply_length
+        context_only.update(path)  # A later branch must not train the turns that it shares with this one.
+        if any(weights) or any(echoes):
             examples.append(
-                Example(tuple(ids), tuple(weights), tuple(logprobs), tuple(observed if echo else ()))
+                Example(tuple(ids), tuple(weights), tuple(logprobs), tuple(echoes if echo else ()))
             )
     return examples
 
 
 def advantages(rewards: Sequence[float], *, normalise: bool) -> list[float]:
-    """Each reward less the group's mean; with `normalise`, over the group's standard deviation."""
+    """Return each reward less the group's mean, and with `normalise` divided by the standard deviation."""
     mean = sum(rewards) / len(rewards)
     centred = [reward - mean for reward in rewards]
-    scale = (sum(value**2 for value in centred) / (len(rewards) - 1)) ** 0.5 + 1e-6 if normalise else 1.0
-    return [value / scale for value in centred]
+    if not normalise:
+        return centred
+    deviation = (sum(value**2 for value in centred) / (len(rewards) - 1)) ** 0.5
+    return [value / (deviation + _EPSILON) for value in centred]
 
 
-class ExampleFile:
-    """Four bytes for each token, in a file without a name, which goes when its process ends."""
+class ExamplesOnDisk:
+    """A supervised stage's examples on disk, since thousands of long ones would take many GB as objects.
+
+    Each token takes four bytes. The file has no name, so it goes when its process ends.
+    """
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-        self._ends, self._hash = [0], hashlib.sha256()
-        self.tokens = self.trained_tokens = 0
+        self._offsets = [0]  # Example N lies between the offsets N and N + 1.
+        self._hash = hashlib.sha256()
+        self.tokens = 0
+        self.trained_tokens = 0
 
     def add(self, example: Example) -> None:
-        """Only whether a token has weight is kept, as the sign of its id."""
+        """Append an example. Its weights become 0 or 1, since a trained token is just stored as `~id`."""
         pairs = zip(example.ids, example.weights, strict=True)
         data = array("i", [~token if weight else token for token, weight in pairs]).tobytes()
-        self._file.seek(self._ends[-1])
+        self._file.seek(self._offsets[-1])
         self._file.write(data)
-        self._ends.append(self._ends[-1] + len(data))
+        self._offsets.append(self._offsets[-1] + len(data))
         self._hash.update(hashlib.sha256(data).digest())
         self.tokens += len(example.ids)
         self.trained_tokens += len(example.ids) - example.weights.count(0)
 
     def __len__(self) -> int:
-        return len(self._ends) - 1
+        return len(self._offsets) - 1
 
     def __getitem__(self, index: int) -> Example:
-        self._file.seek(self._ends[index])
-        signed = array("i", self._file.read(self._ends[index + 1] - self._ends[index]))
-        ids = tuple(~token if token < 0 else token for token in signed)
-        return Example(ids, tuple(1.0 if token < 0 else 0.0 for token in signed), (0.0,) * len(ids))
+        self._file.seek(self._offsets[index])
+        stored = array("i", self._file.read(self._offsets[index + 1] - self._offsets[index]))
+        ids = tuple(~token if token < 0 else token for token in stored)
+        weights = tuple(1.0 if token < 0 else 0.0 for token in stored)
+        return Example(ids, weights, (0.0,) * len(ids))
 
     @property
     def digest(self) -> str:
+        """A digest of the examples and their order, by which a resumed stage recognises its data."""
         return self._hash.hexdigest()
 
     def close(self) -> None:
+        """Close the file, which deletes it."""
         self._file.close()

@@ -1,8 +1,17 @@
-"""Collect the groups of one RL step, replacing those that give no signal."""
+"""Collect the groups of rollouts for one RL step.
+
+Plain GRPO takes a fixed number of groups. But a *flat* group, whose rewards are all equal, gives no gradient.
+So by default it is replaced, as in dynamic sampling, until the step has enough groups with *signal*.
+
+Each group takes the task at one position of an endless order (`order.py`). With a lag, several steps collect
+at once. Each of them then has a *lane* of its own, which is every (lag + 1)th position. So the number of
+groups that one step needs never moves the tasks of the others, whichever finishes first.
+"""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from statistics import fmean
 
 from shellcamp.core.concurrency import gather
@@ -17,39 +26,48 @@ from shellcamp.store.rollouts import RolloutStore
 from shellcamp.train.order import TaskOrder, WeightedSet
 from shellcamp.train.rewards import TrainingReward
 
+_LOWEST_USEFUL_SHARE = 0.125
+"""The lowest share of useful groups that a wave is sized for, so it has at most 8 for each missing one."""
+_PREFETCHED_WAVES = 3
+_SKIPS_PER_GROUP = 10
+"""A step gives up once this many times `rl.max_groups` of its tasks could not run."""
+
 
 @dataclass(frozen=True)
 class Group:
+    """The rollouts on one task whose rewards are compared with each other."""
+
     rollouts: Sequence[Rollout]
     paid: Sequence[tuple[Rollout, Payment]]
-    """Those with a verdict."""
+    """The rollouts that have a verdict, each with its training reward."""
     kind: Kind
     skipped: str | None = None
-    """Why its task could not run."""
+    """Why the task could not run. A skipped group has no rollouts."""
 
     @property
     def scored(self) -> list[tuple[Rollout, float]]:
+        """The rollouts that have a verdict, each with the total of its training reward."""
         return [(rollout, payment.total) for rollout, payment in self.paid]
 
     @property
     def has_signal(self) -> bool:
+        """Whether the rewards differ, so that some advantage is not 0."""
         return len({reward for _, reward in self.scored}) > 1
 
 
-class Taken(Record):
-    """What a step took from the task order. The list of these decides all later tasks."""
+class StepSummary(Record):
+    """What a step took from the task order. Checkpoints store these, since they decide all later tasks."""
 
     groups: int
-    """Dropped ones are used up too."""
+    """The number of positions that the step used up, with those of dropped groups."""
     useful: int
+    """The number of groups that were trained on."""
     pass_rates: tuple[tuple[str, float], ...]
+    """The task's name and the pass rate of each group that has a verdict."""
 
 
 class GroupSource:
-    """Steps that are under way together each take every (lag + 1)th place of the task order.
-
-    So how many groups one of them needs never moves the others' tasks, whichever finishes first.
-    """
+    """Chooses each step's tasks, rolls them out, and computes the training rewards."""
 
     def __init__(
         self,
@@ -61,64 +79,81 @@ class GroupSource:
     ) -> None:
         self._order = TaskOrder(sets, runner.recipe.seed)
         self._reward = TrainingReward(runner.recipe, store.judgements)
-        self._settings, self._runner, self._responder, self._store = settings, runner, responder, store
-        self._stride = settings.lag + 1
-        self.kinds = sorted({task.kind for each in sets for task in each.tasks})
+        self._settings = settings
+        self._runner = runner
+        self._responder = responder
+        self._store = store
+        self._lanes = settings.lag + 1
+        tasks = chain.from_iterable(task_set.tasks for task_set in sets)
+        self.kinds = sorted({task.kind for task in tasks})
+        """The kinds of task that the sets hold."""
 
-    def first_place(self, step: int, past: Sequence[Taken]) -> int:
-        lane = (step - 1) % self._stride
-        return lane + self._stride * sum(each.groups for each in past[lane : step - 1 : self._stride])
+    def first_position(self, step: int, past: Sequence[StepSummary]) -> int:
+        """Return the position in the task order of a step's first group. `past` starts at step 1."""
+        lane = (step - 1) % self._lanes
+        earlier_in_lane = past[lane : step - 1 : self._lanes]
+        return lane + self._lanes * sum(summary.groups for summary in earlier_in_lane)
 
-    async def collect(self, step: int, past: Sequence[Taken]) -> list[Group]:
-        """Groups until enough can be trained on, or the bound is reached.
+    async def collect(self, step: int, past: Sequence[StepSummary]) -> list[Group]:
+        """Roll out groups until enough are useful or `rl.max_groups` is reached, and return all of them.
 
         Replacements go in waves sized by the recent share of useful groups, since a lone group would
         waste the sampler's batch.
         """
-        # A resumed run knows more than was known when this step was first admitted.
-        past = past[: max(0, step - self._stride)]
-        settings, start, task_at = self._settings, self.first_place(step, past), self._choice(past)
-        share = 1.0
-        for each in past:
-            share = (share + each.useful / each.groups) / 2
+        settings = self._settings
+        # A resumed run knows of more steps than were finished when this step first started.
+        past = past[: max(0, step - self._lanes)]
+        start = self.first_position(step, past)
+        task_at = self._task_chooser(past)
+        useful_share = _recent_useful_share(past)
         groups: list[Group] = []
         while (missing := settings.groups - len(self.useful(groups))) > 0:
             skipped = sum(group.skipped is not None for group in groups)
-            size = min(math.ceil(missing / max(share, 0.125)), settings.max_groups - len(groups) + skipped)
-            if size <= 0 or skipped >= 10 * settings.max_groups:
+            allowed = settings.max_groups - (len(groups) - skipped)
+            size = min(math.ceil(missing / useful_share), allowed)
+            if size <= 0 or skipped >= _SKIPS_PER_GROUP * settings.max_groups:
                 break
-            places = [start + self._stride * (len(groups) + index) for index in range(3 * size)]
             # The images of the next waves are built while this one runs.
-            self._runner.prefetch(map(task_at, places))
-            groups += await gather(self._group(task_at(place), place) for place in places[:size])
+            ahead = [start + self._lanes * (len(groups) + index) for index in range(_PREFETCHED_WAVES * size)]
+            self._runner.prefetch(map(task_at, ahead))
+            groups += await gather(self._roll_out(task_at(position), position) for position in ahead[:size])
         return groups
 
     def useful(self, groups: Sequence[Group]) -> list[Group]:
-        keep = self._settings.flat_groups == "keep"
-        return [group for group in groups if group.has_signal or (keep and len(group.scored) > 1)]
+        """Return the groups to train on. `rl.flat_groups` can keep flat ones with two or more verdicts."""
+        keep_flat = self._settings.flat_groups == "keep"
+        return [group for group in groups if group.has_signal or (keep_flat and len(group.scored) > 1)]
 
-    def record(self, groups: Sequence[Group]) -> Taken:
+    def summarise(self, groups: Sequence[Group]) -> StepSummary:
+        """Return what later steps need to know of a step's groups."""
         rates = [(group.rollouts[0].key.task, self._pass_rate(group)) for group in groups if group.scored]
-        return Taken(groups=len(groups), useful=len(self.useful(groups)), pass_rates=tuple(rates))
+        return StepSummary(groups=len(groups), useful=len(self.useful(groups)), pass_rates=tuple(rates))
 
     def _pass_rate(self, group: Group) -> float:
+        """Return the rate from which the task order estimates the task's chance of a group with signal."""
         rate = fmean(self._reward.solved(rollout) for rollout, _ in group.scored)
-        # Partial credit gives signal too, even if nothing passes. Points for form do not count.
-        return 0.5 if len({payment.earned for _, payment in group.paid}) > 1 and not rate else rate
+        # Partial credit gives signal too, even if nothing passes. The rubric's points for form do not count.
+        if rate == 0 and len({payment.earned for _, payment in group.paid}) > 1:
+            return 0.5
+        return rate
 
-    def _choice(self, past: Sequence[Taken]) -> Callable[[int], Task]:
+    def _task_chooser(self, past: Sequence[StepSummary]) -> Callable[[int], Task]:
+        """Return the function that gives the task at a position, as `rl.order` has it."""
         if self._settings.order == "even":
             return self._order.evenly
-        rates = (pair for each in past for pair in each.pass_rates)
+        rates = chain.from_iterable(summary.pass_rates for summary in past)
         return self._order.by_signal(rates, self._settings.group_size)
 
-    async def _group(self, task: Task, place: int) -> Group:
-        task = task.with_time_of_at_least(
-            self._settings.min_agent_seconds, self._settings.min_verifier_seconds
-        )
-        if (task := await self._runner.ready(task)).refusal:
-            return Group((), (), task.kind, task.refusal)
-        keys = [Key(task=task.name, attempt=index, group=place) for index in range(self._settings.group_size)]
+    async def _roll_out(self, task: Task, position: int) -> Group:
+        """Run one group on a task, and compute its training rewards."""
+        settings = self._settings
+        task = task.with_time_of_at_least(settings.min_agent_seconds, settings.min_verifier_seconds)
+        task = await self._runner.ready(task)
+        if task.refusal:
+            return Group((), (), task.kind, skipped=task.refusal)
+        keys = [
+            Key(task=task.name, attempt=attempt, group=position) for attempt in range(settings.group_size)
+        ]
         rollouts = await gather(self._runner.run(task, key, self._responder, self._store) for key in keys)
         paid = await self._reward(task, rollouts)
         if self._runner.recipe.reward:
@@ -127,3 +162,11 @@ class GroupSource:
                     self._store.payment(rollout.key), payment.model_dump(mode="json"), durable=False
                 )
         return Group(rollouts, paid, task.kind)
+
+
+def _recent_useful_share(past: Sequence[StepSummary]) -> float:
+    """Return a moving average of the share of useful groups, in which each new step gets half the weight."""
+    share = 1.0
+    for summary in past:
+        share = (share + summary.useful / summary.groups) / 2
+    return max(share, _LOWEST_USEFUL_SHARE)

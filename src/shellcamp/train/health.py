@@ -1,6 +1,8 @@
-"""How a step went, and when training has gone wrong for too long."""
+"""Measure how a step went, and stop training that has gone wrong for too long."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
 from statistics import fmean
 
 from shellcamp.core.errors import Diverged, ShellcampError
@@ -9,43 +11,78 @@ from shellcamp.core.task import Kind
 from shellcamp.train.groups import Group
 
 PATIENCE = 3
-_ANEW = "start another run from the last good checkpoint, with"
-# A metric, the level above which it is a fault, and what that points to.
-_FAULTS = (
-    ("skipped", 0, f"the gradient was not finite; {_ANEW} a lower learning rate or float32"),
-    ("error_rate", 0.5, "most rollouts ended in errors; mend the cause and start the run again"),
-    ("logprob_gap", 1, f"sampler and learner were far apart; {_ANEW} a lower lag or learning rate"),
-    ("masked_share", 0.5, f"most tokens were masked; {_ANEW} a lower lag or learning rate"),
+"""The number of steps in a row with the same fault at which training stops."""
+
+
+@dataclass(frozen=True)
+class _FaultRule:
+    """A step is faulty if this metric is above the limit. The diagnosis says what that points to."""
+
+    metric: str
+    limit: float
+    diagnosis: str
+    error: type[ShellcampError] = Diverged
+
+
+_START_ANEW = "start another run from the last good checkpoint, with"
+_FAULT_RULES = (
+    _FaultRule("skipped", 0, f"the gradient was not finite; {_START_ANEW} a lower learning rate or float32"),
+    _FaultRule(
+        "error_rate",
+        0.5,
+        "most rollouts ended in errors; mend the cause and start the run again",
+        error=ShellcampError,
+    ),
+    _FaultRule(
+        "logprob_gap", 1, f"sampler and learner were far apart; {_START_ANEW} a lower lag or learning rate"
+    ),
+    _FaultRule("masked_share", 0.5, f"most tokens were masked; {_START_ANEW} a lower lag or learning rate"),
 )
 
 
-class Faults:
+class FaultMonitor:
+    """Counts for how many steps in a row each kind of fault has lasted."""
+
     def __init__(self) -> None:
-        self._streaks = {name: 0 for name, _, _ in _FAULTS}
+        self._streaks = {rule.metric: 0 for rule in _FAULT_RULES}
 
     @property
     def present(self) -> bool:
-        """While this holds, a new checkpoint should not replace the last good one."""
+        """Whether the last step was faulty. A checkpoint of it should not replace the last good one."""
         return any(self._streaks.values())
 
     def check(self, step: int, metrics: Mapping[str, float]) -> None:
-        for name, level, diagnosis in _FAULTS:
-            self._streaks[name] = self._streaks[name] + 1 if metrics.get(name, 0) > level else 0
-            if self._streaks[name] >= PATIENCE:
-                raise (ShellcampError if name == "error_rate" else Diverged)(
-                    f"stopped at step {step} with {name} = {metrics[name]:.3g}: "
-                    f"in {PATIENCE} steps in a row {diagnosis}"
+        """Take note of a step's metrics, and raise an error if a fault has lasted for `PATIENCE` steps."""
+        for rule in _FAULT_RULES:
+            if metrics.get(rule.metric, 0) > rule.limit:
+                self._streaks[rule.metric] += 1
+            else:
+                self._streaks[rule.metric] = 0
+            if self._streaks[rule.metric] >= PATIENCE:
+                raise rule.error(
+                    f"stopped at step {step} with {rule.metric} = {metrics[rule.metric]:.3g}: "
+                    f"in {PATIENCE} steps in a row {rule.diagnosis}"
                 )
 
 
-def describe(rollouts: Sequence[Rollout], version: int) -> dict[str, float]:
-    """`version` is the policy that learns from them."""
-    turns = [turn for rollout in rollouts for turn in rollout.turns]
-    lags = [version - each for turn in turns for each in turn.token_versions] or [0]
+def group_metrics(groups: Sequence[Group]) -> dict[str, float]:
+    """Count all groups that a step tried, those without signal, and those whose task could not run."""
+    return {
+        "groups": len(groups),
+        "flat_groups": sum(not (group.has_signal or group.skipped) for group in groups),
+        "skipped_groups": sum(group.skipped is not None for group in groups),
+    }
+
+
+def rollout_metrics(rollouts: Sequence[Rollout], version: int) -> dict[str, float]:
+    """Sum up a step's rollouts. The lag counts up to `version`, which is the policy that learns from them."""
+    turns = list(chain.from_iterable(rollout.turns for rollout in rollouts))
+    token_versions = chain.from_iterable(turn.token_versions for turn in turns)
+    lags = [version - token_version for token_version in token_versions] or [0]
     errors = sum(rollout.reward is None for rollout in rollouts)
     truncated = sum(turn.truncated for turn in turns)
-    later = sum(len(rollout.turns[1:]) for rollout in rollouts)
-    return {
+    later_turns = sum(len(rollout.turns[1:]) for rollout in rollouts)
+    metrics = {
         "rollouts": len(rollouts),
         "pass_rate": sum(rollout.passed for rollout in rollouts) / max(1, len(rollouts) - errors),
         "errors": errors,
@@ -55,33 +92,38 @@ def describe(rollouts: Sequence[Rollout], version: int) -> dict[str, float]:
         "turns": len(turns),
         "truncated_turns": truncated,
         "truncated_share": truncated / max(1, len(turns)),
-        "repeated_share": sum(map(_repeats, rollouts)) / max(1, len(turns)),
-        "break_share": sum(count_breaks(rollout.turns) for rollout in rollouts) / max(1, later),
+        "repeated_share": sum(map(_count_repeats, rollouts)) / max(1, len(turns)),
+        "break_share": sum(count_breaks(rollout.turns) for rollout in rollouts) / max(1, later_turns),
         "sampled_tokens": sum(turn.tokens for turn in turns),
         "lag": fmean(lags),
         "lag_max": max(lags),
-    } | {
-        f"{phase}_seconds": fmean(rollout.timings.get(phase, 0) for rollout in rollouts)
-        for phase in ("start", "agent", "grade")
     }
+    for phase in ("start", "agent", "grade"):
+        metrics[f"{phase}_seconds"] = fmean(rollout.timings.get(phase, 0) for rollout in rollouts)
+    return metrics
 
 
 def pass_rates_by_kind(groups: Sequence[Group], kinds: Sequence[Kind]) -> dict[str, float]:
-    """Only if the run has several kinds. One that the step has no verdict on is left out."""
+    """Return the pass rate of each kind of task that has a verdict, if the run has several kinds."""
+    if len(kinds) < 2:
+        return {}
     rates = {}
-    for kind in kinds if len(kinds) > 1 else ():
-        rollouts = [rollout for group in groups if group.kind == kind for rollout in group.rollouts]
-        if passed := [rollout.passed for rollout in rollouts if rollout.reward is not None]:
+    for kind in kinds:
+        rollouts = chain.from_iterable(group.rollouts for group in groups if group.kind == kind)
+        passed = [rollout.passed for rollout in rollouts if rollout.reward is not None]
+        if passed:
             rates[f"pass_rate/{kind}"] = fmean(passed)
     return rates
 
 
-def _repeats(rollout: Rollout) -> int:
-    return len(rollout.turns) - len({_command(turn.reply) for turn in rollout.turns})
+def _count_repeats(rollout: Rollout) -> int:
+    """Count the turns that do what an earlier turn of the rollout did."""
+    return len(rollout.turns) - len({_action(turn.reply) for turn in rollout.turns})
 
 
-def _command(reply: Message) -> str:
-    """What a reply does, without the words around it."""
+def _action(reply: Message) -> str:
+    """Return what a reply does: its tool calls, or else its fenced code, or else its whole text."""
     if reply.tool_calls:
         return repr([(call.name, call.arguments) for call in reply.tool_calls])
-    return "".join(reply.content.split("```")[1::2]) or reply.content
+    fenced_blocks = reply.content.split("```")[1::2]
+    return "".join(fenced_blocks) or reply.content

@@ -1,7 +1,10 @@
-"""One optimizer step on a batch of examples, in one process or as one rank of many."""
+"""The learner, which holds the weights and the optimizer and takes one step on a batch of examples.
+
+The same class runs alone in the run's process, or as one rank of many. Unlike a usual trainer it keeps the
+network in eval mode, since dropout would part its log-probs from the sampler's.
+"""
 
 import math
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,70 +17,57 @@ from transformers.pytorch_utils import Conv1D
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.records import Example
-from shellcamp.engine import weights
 from shellcamp.engine.adapters import AdapterFiles
-from shellcamp.engine.chat import unloadable
-from shellcamp.engine.chunked_mlp import split_mlps
+from shellcamp.engine.chat import load_error
+from shellcamp.engine.chunked_mlp import chunk_mlps
 from shellcamp.engine.head import Head
+from shellcamp.engine.hybrid import segment_recurrence
 from shellcamp.engine.linear import speed_up_training
 from shellcamp.engine.loading import LocalModel, check_head, hidden_states, takes_trees
-from shellcamp.engine.recurrent import segment_recurrence
+from shellcamp.engine.weights import adapter_name, as_in_checkpoint, is_from_multimodal, write_model
 from shellcamp.recipe import LearnerSettings
 from shellcamp.train.losses import Loss
 from shellcamp.train.objective import Objective
-from shellcamp.train.optimizer import Optimizer, writing
-from shellcamp.train.packing import Share, deal, pack
-from shellcamp.train.sharding import Root, assign, checkpoint_layers, shard, whole
-
-
-def _adapt(network: Any, settings: LearnerSettings, seed: int) -> Any:
-    """Adds an adapter to each linear layer but the head, and returns its config. Experts get none."""
-    names = {
-        name.rpartition(".")[2]
-        for name, layer in network.named_modules()
-        if isinstance(layer, torch.nn.Linear | Conv1D) and layer is not network.get_output_embeddings()
-    }
-    config = peft.LoraConfig(
-        r=settings.lora_rank, lora_alpha=settings.lora_alpha, target_modules=names, task_type="CAUSAL_LM"
-    )
-    torch.manual_seed(seed)
-    return peft.get_peft_model(network, config).eval().peft_config["default"]
+from shellcamp.train.optimizer import Optimizer, writing_into
+from shellcamp.train.packing import MicroBatches, pack, split_batch
+from shellcamp.train.sharding import FsdpRoot, assign, checkpoint_layers, full_tensor, shard
 
 
 class Learner:
-    """Trains `model.network` in place. It stays in eval mode: dropout would part it from the sampler.
+    """Trains `model.network` in place, through a new LoRA adapter or on all its weights.
 
-    With `shard_on`, the device of this rank, every rank must make the same calls in the same order.
+    With `shard_on`, which is the device of this rank, every rank must make the same calls in the same order.
     """
 
     def __init__(
         self, model: LocalModel, settings: LearnerSettings, seed: int, shard_on: torch.device | None = None
     ) -> None:
-        self.model, self._settings, self._sharded = model, settings, shard_on is not None
-        self._first = not self._sharded or torch.distributed.get_rank() == 0
+        self.model = model
+        self._settings = settings
+        self._sharded = shard_on is not None
+        self._is_first_rank = not self._sharded or torch.distributed.get_rank() == 0
         network = self._network = model.network.requires_grad_(not settings.lora_rank)
         self._adapter = None
         if settings.lora_rank:
-            self._adapter = AdapterFiles(_adapt(network, settings, seed), weights.is_wrapped(network))
-        self._root = Root(network)
+            self._adapter = AdapterFiles(_add_adapter(network, settings, seed), is_from_multimodal(network))
+        self._root = FsdpRoot(network)
         if settings.activation_checkpointing:
             checkpoint_layers(network)
         if shard_on is not None:
             shard(self._root, shard_on)
         self._device = network.device
-        self.parameters = {name: each for name, each in network.named_parameters() if each.requires_grad}
+        self.parameters = {
+            name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad
+        }
+        """The parameters that are trained, by name."""
         speed_up_training(network)
         segment_recurrence(network)
-        split_mlps(network)
+        chunk_mlps(network)
         self._root(lambda: check_head(network))
         self._root.release()
         self.optimizer = Optimizer(self.parameters)
 
-    def takes_trees(self) -> bool:
-        return takes_trees(self._network)
-
-    def reset_optimizer(self) -> None:
-        self.optimizer.reset()
+    # Training.
 
     def step(
         self,
@@ -88,115 +78,159 @@ class Learner:
         learning_rate: float,
         temperature: float = 1,
     ) -> dict[str, float]:
-        """The loss is summed over the batch and divided by `tokens`."""
-        return self.backward(examples, loss, tokens=tokens, temperature=temperature) | self.update(
-            learning_rate
-        )
+        """Take one step in a single process, and return its metrics. The loss is divided by `tokens`."""
+        metrics = self.backward(examples, loss, tokens=tokens, temperature=temperature)
+        return metrics | self.update(learning_rate)
 
     def backward(
         self, examples: Sequence[Example], loss: Loss, *, tokens: int, temperature: float = 1
     ) -> dict[str, float]:
-        (share,) = deal(examples, self._settings.micro_batch_tokens, tree=self.takes_trees())
-        metrics = self.accumulate(share, Objective(loss, tokens, temperature))
+        """Compute a whole batch's gradient in a single process, and return its metrics."""
+        (micro_batches,) = split_batch(examples, self._settings.micro_batch_tokens, tree=self.takes_trees())
+        metrics = self.accumulate(micro_batches, Objective(loss, tokens, temperature))
         return metrics | {"unpacked_tokens": sum(len(example.ids) for example in examples)}
 
-    def accumulate(self, share: Share, objective: Objective) -> dict[str, float]:
-        reports = []
-        for examples in share:
-            reports.append(objective.backward(self._root, pack(examples)))
-            self.optimizer.collect()
-        return objective.metrics(reports, sharded=self._sharded)
+    def accumulate(self, micro_batches: MicroBatches, objective: Objective) -> dict[str, float]:
+        """Add up the gradients of this rank's micro-batches, and return the metrics of all ranks together."""
+        statistics = []
+        for examples in micro_batches:
+            statistics.append(objective.backward(self._root, pack(examples)))
+            self.optimizer.collect_gradients()
+        return objective.metrics(statistics, sharded=self._sharded)
 
     def update(self, learning_rate: float) -> dict[str, float]:
+        """Apply the accumulated gradient. If it is not finite, drop it and report `skipped` = 1."""
         norm = self.optimizer.step(learning_rate, self._settings.max_grad_norm)
-        return {"grad_norm": norm, "skipped": int(not math.isfinite(norm))}
+        return {"grad_norm": norm, "skipped": 0 if math.isfinite(norm) else 1}
+
+    def takes_trees(self) -> bool:
+        """Tell whether several examples can share a micro-batch, as a prefix tree."""
+        return takes_trees(self._network)
+
+    def reset_optimizer(self) -> None:
+        """Start the optimizer afresh, as a new stage does."""
+        self.optimizer.reset()
 
     @torch.no_grad()
     def logprobs(self, ids: Sequence[int], temperature: float = 1) -> list[float]:
+        """Return the log-prob of each token after the first."""
         if len(ids) < 2:
             return []
-        row = torch.tensor(ids, device=self._network.device)
-        hidden = self._root(lambda: hidden_states(self._network, row[:-1]))
-        head, found = Head(self._network, temperature), []
-        for chunk, targets in zip(hidden.split(head.rows), row[1:].split(head.rows), strict=True):
-            found += head(chunk, torch.arange(len(chunk), device=row.device), targets)[0].tolist()
+        tokens = torch.tensor(ids, device=self._network.device)
+        hidden = self._root(lambda: hidden_states(self._network, tokens[:-1]))  # [tokens - 1, hidden]
+        head = Head(self._network, temperature)
+        found = []
+        for chunk, targets in zip(
+            hidden.split(head.chunk_rows), tokens[1:].split(head.chunk_rows), strict=True
+        ):
+            logprobs, _ = head(chunk, torch.arange(len(chunk), device=tokens.device), targets)
+            found += logprobs.tolist()
         self._root.release()
         return found
 
-    def _published(self, gather: Callable[[Tensor], Tensor]) -> Iterator[tuple[str, Tensor]]:
-        for name, parameter in self.parameters.items():
-            if self._adapter:
-                yield weights.adapter_name(name), gather(parameter)
-            else:
-                yield from weights.published(self._network, {name: gather(parameter)}).items()
+    # Working beside a server.
 
     def describe_weights(self) -> list[tuple[str, str, tuple[int, ...]]]:
-        blanks = self._published(lambda each: torch.empty(each.shape, dtype=each.dtype, device="meta"))
-        return [(name, str(each.dtype).removeprefix("torch."), tuple(each.shape)) for name, each in blanks]
+        """Return the name, dtype and shape of each tensor that `send_weights` gives. None is gathered."""
+
+        def placeholder(parameter: Tensor) -> Tensor:
+            return torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
+
+        return [
+            (name, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
+            for name, tensor in self._checkpoint_tensors(placeholder)
+        ]
 
     def send_weights(self, send: Callable[[Iterator[tuple[str, Tensor]]], None]) -> None:
-        tensors = ((name, each.contiguous()) for name, each in self._published(whole))
+        """Call `send` on the first rank with the trained tensors, which are gathered one at a time."""
+        tensors = ((name, tensor.contiguous()) for name, tensor in self._checkpoint_tensors(full_tensor))
         try:
-            if self._first:
+            if self._is_first_rank:
                 send(tensors)
-        finally:  # Every rank takes part in gathering each one, even if a server has died meanwhile.
-            deque(tensors, maxlen=0)
+        finally:
+            for _ in tensors:  # Every rank takes part in gathering each tensor, even if a server has died.
+                pass
+
+    def _checkpoint_tensors(self, gather: Callable[[Tensor], Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """Yield what `gather` makes of each trained parameter, under the names that a checkpoint uses."""
+        for name, parameter in self.parameters.items():
+            if self._adapter:
+                yield adapter_name(name), gather(parameter)
+            else:
+                yield from as_in_checkpoint(self._network, {name: gather(parameter)}).items()
 
     def set_resident(self, resident: bool) -> None:
+        """Move the weights and the optimizer onto the GPU, or off it. On a CPU this does nothing."""
         if self._device.type == "cuda":
             device = self._device if resident else torch.device("cpu")
             self._root.to(device)
             self.optimizer.move(device)
             torch.cuda.empty_cache()
 
-    def export(self, folder: Path) -> None:
-        """As peft or transformers would save it."""
-        tensors = {
-            name: kept for name, each in self.parameters.items() if (kept := self._keep(each)) is not None
-        }
-        if not self._first:
-            return
-        with writing(folder):
-            if self._adapter:
-                named = {weights.adapter_name(name): each for name, each in tensors.items()}
-                self._adapter.write(named, folder)
-            else:
-                stored = self._network.state_dict()
-                tensors |= {
-                    name: each.cpu() for name, each in self._network.named_buffers() if name in stored
-                }
-                weights.write_model(self._network, tensors, folder)
+    # Checkpoints.
 
-    def _keep(self, parameter: Tensor) -> Tensor | None:
-        tensor = whole(parameter)
-        return tensor.cpu() if self._first else None
+    def export(self, folder: Path) -> None:
+        """Write the adapter or the whole model, as peft or transformers would save it."""
+        tensors = {}
+        for name, parameter in self.parameters.items():
+            gathered = full_tensor(parameter)  # Every rank takes part, but only the first keeps the result.
+            if self._is_first_rank:
+                tensors[name] = gathered.cpu()
+            del gathered  # The next tensor should not have to fit on the GPU beside this one.
+        if not self._is_first_rank:
+            return
+        with writing_into(folder):
+            if self._adapter:
+                self._adapter.write({adapter_name(name): tensor for name, tensor in tensors.items()}, folder)
+            else:
+                persistent = self._network.state_dict()
+                for name, buffer in self._network.named_buffers():
+                    if name in persistent:
+                        tensors[name] = buffer.cpu()
+                write_model(self._network, tensors, folder)
 
     def save(self, folder: Path) -> None:
+        """Write a checkpoint: the optimizer's state, the weights and the tokenizer."""
         # What the first rank does alone comes last, so that no other waits for it if it fails.
-        with writing(folder):
+        with writing_into(folder):
             self.optimizer.save(folder)
             self.export(folder)
-            if self._first:
+            if self._is_first_rank:
                 self.model.chat.save(folder)
 
     def load_weights(self, folder: Path) -> None:
-        """Reads what `export` wrote."""
+        """Read the weights that `export` wrote. If any of them does not fit, none is changed."""
         saved: dict[str, Any]
         try:
             if self._adapter:
-                file = self._adapter.read(folder)
-                saved = {name: file.get(weights.adapter_name(name)) for name in self.parameters}
+                adapter = self._adapter.read(folder)
+                saved = {name: adapter.get(adapter_name(name)) for name in self.parameters}
             else:
                 saved = type(self._network).from_pretrained(folder, dtype=self._network.dtype).state_dict()
         except (OSError, ValueError, SafetensorError) as error:
-            raise unloadable(str(folder), error) from error
+            raise load_error(str(folder), error) from error
         for name, parameter in self.parameters.items():
-            if getattr(saved.get(name), "shape", None) != parameter.shape:
+            if saved.get(name) is None or saved[name].shape != parameter.shape:
                 raise InputError(f"{folder}: has no {name} that fits; use its model and learner.lora_rank")
         for name, parameter in self.parameters.items():
             assign(parameter, saved[name])
-        self.optimizer.adopt()
+        self.optimizer.copy_model_to_masters()
 
     def load(self, folder: Path) -> None:
+        """Read the weights and the optimizer's state from a checkpoint that `save` wrote."""
         self.load_weights(folder)
         self.optimizer.load(folder)
+
+
+def _add_adapter(network: Any, settings: LearnerSettings, seed: int) -> Any:
+    """Add a LoRA adapter to each linear layer but the head, and return peft's config. Experts get none."""
+    names = {
+        name.rpartition(".")[2]
+        for name, layer in network.named_modules()
+        if isinstance(layer, torch.nn.Linear | Conv1D) and layer is not network.get_output_embeddings()
+    }
+    config = peft.LoraConfig(
+        r=settings.lora_rank, lora_alpha=settings.lora_alpha, target_modules=names, task_type="CAUSAL_LM"
+    )
+    torch.manual_seed(seed)
+    return peft.get_peft_model(network, config).eval().peft_config["default"]

@@ -1,4 +1,4 @@
-"""The local sampler as the policy of a run."""
+"""The local sampler as the policy of a run, for recipes without `[vllm]`."""
 
 import shutil
 from collections.abc import AsyncIterator
@@ -15,10 +15,11 @@ from shellcamp.train.trainer import LocalTrainer
 
 
 class SharedPolicy:
-    """Samples from the very network that this process trains."""
+    """A `Policy` that samples from the very network that this process trains, and so pauses for each step."""
 
     def __init__(self, local: LocalPolicy) -> None:
-        self._sampler, self.responder = local.sampler, local.responder
+        self._sampler = local.sampler
+        self.responder = local.responder
 
     async def update(self, version: int) -> dict[str, float]:
         await self._sampler.refresh(version)
@@ -29,11 +30,17 @@ class SharedPolicy:
 
 
 class CopiedPolicy:
-    """Samples from a network of its own, which gets the weights of ranks elsewhere through files."""
+    """A `Policy` that samples from a network of its own, which gets the ranks' weights through files.
+
+    `copy` is a learner on that network. It never takes a step, and only serves to load the weights.
+    """
 
     def __init__(self, local: LocalPolicy, copy: Learner, trainer: Trainer, folder: Path) -> None:
-        self._sampler, self.responder = local.sampler, local.responder
-        self._copy, self._trainer, self._folder = copy, trainer, folder
+        self._sampler = local.sampler
+        self.responder = local.responder
+        self._copy = copy
+        self._trainer = trainer
+        self._folder = folder
 
     async def update(self, version: int) -> dict[str, float]:
         await self._trainer.export(self._folder)
@@ -48,7 +55,10 @@ class CopiedPolicy:
 
 @asynccontextmanager
 async def follow_locally(recipe: Recipe, trainer: Trainer, folder: Path) -> AsyncIterator[Policy]:
-    """`folder` is for weights on their way, and every rank must be able to reach it."""
+    """Open a local sampler that follows the trainer's weights.
+
+    If the trainer has ranks, the weights pass through `folder`, which every rank must be able to reach.
+    """
     if isinstance(trainer, LocalTrainer):
         yield SharedPolicy(await compute(LocalPolicy, trainer.learner.model, recipe.model.cache_tokens))
         return

@@ -1,4 +1,8 @@
-"""The order in which training meets its tasks. It depends on the seed and on rewards, never on timing."""
+"""The order in which RL meets its tasks. It depends on the seed and on rewards, never on timing.
+
+There is no shuffled list that is read from the front. The order is an endless row of positions, and the task
+at any position can be computed by itself. So steps may ask in any order, and a resumed run finds its place.
+"""
 
 import heapq
 import random
@@ -6,80 +10,102 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import accumulate, count
+from itertools import accumulate, chain, count
 from statistics import fmean
 
 from shellcamp.core.seeds import derive_seed
 from shellcamp.core.task import Task
 from shellcamp.tasks.selection import interleave
 
-_FLOOR = 0.05  # Every task keeps this chance, relative to the best, since the policy changes.
-_RECENT = 16
+_LOWEST_CHANCE = 0.05
+"""Every task counts as having at least this chance of a group with signal, since the policy changes."""
+_RECENT_GROUPS = 16
+"""The number of a family's latest groups from which the chance of its untried tasks is estimated."""
+_CACHED_EPOCHS_PER_SET = 4
 
 
 @dataclass(frozen=True)
 class WeightedSet:
+    """A set of training tasks. Its share of the groups follows from its weight, whatever its size."""
+
     tasks: Sequence[Task]
     weight: float = 1
 
 
 class TaskOrder:
-    """An endless row of places. Each belongs to a set, and the sets get them by weight."""
+    """Gives each position to one of the sets by their weights, and then to a task of that set."""
 
     def __init__(self, sets: Sequence[WeightedSet], seed: int) -> None:
-        self._sets = [sorted(each.tasks, key=lambda task: task.name) for each in sets]
+        self._sets = [sorted(task_set.tasks, key=lambda task: task.name) for task_set in sets]
         self._seed = seed
-        self._turns = heapq.merge(*(self._turns_of(n, each.weight) for n, each in enumerate(sets)))
-        self._places: list[tuple[int, int]] = []
-        self._epoch = lru_cache(4 * len(sets))(
-            lambda number, epoch: interleave(self._sets[number], derive_seed(seed, "rl", epoch))
+        self._turns = heapq.merge(
+            *(self._turns_of(set_index, task_set.weight) for set_index, task_set in enumerate(sets))
         )
+        self._located: list[tuple[int, int]] = []
+        self._epoch = lru_cache(_CACHED_EPOCHS_PER_SET * len(sets))(self._shuffle)
 
-    def _turns_of(self, number: int, weight: float) -> Iterator[tuple[float, int, int]]:
-        rng = random.Random(derive_seed(self._seed, "mix", number))
-        return (((index + rng.random()) / weight, number, index) for index in count())
-
-    def _locate(self, place: int) -> tuple[int, int]:
-        """The place's set, and how many places that set had before."""
-        while len(self._places) <= place:
-            self._places.append(next(self._turns)[1:])
-        return self._places[place]
-
-    def evenly(self, place: int) -> Task:
-        """Each task of a set once, before any comes again."""
-        number, index = self._locate(place)
-        epoch, index = divmod(index, len(self._sets[number]))
-        return self._epoch(number, epoch)[index]
+    def evenly(self, position: int) -> Task:
+        """Return the task at a position, in the order in which each task of a set comes once in an epoch."""
+        set_index, turn = self._locate(position)
+        epoch, index = divmod(turn, len(self._sets[set_index]))
+        return self._epoch(set_index, epoch)[index]
 
     def by_signal(self, rates: Iterable[tuple[str, float]], group_size: int) -> Callable[[int], Task]:
-        """Tasks drawn by their chance of a mixed group. `rates` has past groups' pass rates, oldest first.
+        """Return a function that draws a position's task in proportion to its chance of a group with signal.
 
-        A task that has not been tried counts as its family's recent groups did.
+        `rates` has the task's name and the pass rate of each past group, oldest first.
+        """
+        chances = self._chances_of_signal(rates, group_size)
+        cumulative = [list(accumulate(set_chances)) for set_chances in chances]
+
+        def task_at(position: int) -> Task:
+            set_index, _ = self._locate(position)
+            rng = random.Random(derive_seed(self._seed, "signal", position))
+            return rng.choices(self._sets[set_index], cum_weights=cumulative[set_index])[0]
+
+        return task_at
+
+    def _chances_of_signal(self, rates: Iterable[tuple[str, float]], group_size: int) -> list[list[float]]:
+        """Estimate, for each task of each set, the chance that a group on it both passes and fails.
+
+        A task's pass rate is a moving average, in which each new group gets half the weight. A task that has
+        not been tried counts as its family's recent groups did.
         """
 
-        def chance(rate: float) -> float:
+        def chance_at(rate: float) -> float:
             return 1 - rate**group_size - (1 - rate) ** group_size
 
-        family_of = {task.name: task.family for tasks in self._sets for task in tasks}
-        known: dict[str, float] = {}
-        families: dict[str, deque[float]] = defaultdict(lambda: deque([1.0], _RECENT))
+        family_of = {task.name: task.family for task in chain.from_iterable(self._sets)}
+        pass_rates: dict[str, float] = {}
+        # Each family starts with one chance of 1, so that an untried family is tried soon.
+        recent: dict[str, deque[float]] = defaultdict(lambda: deque([1.0], maxlen=_RECENT_GROUPS))
         for name, rate in rates:
-            known[name] = (known.get(name, rate) + rate) / 2
-            families[family_of.get(name, "")].append(chance(rate))
-        untried = {family: fmean(families[family]) for family in set(family_of.values())}
-        totals = [
-            list(
-                accumulate(
-                    max(_FLOOR, chance(known[task.name]) if task.name in known else untried[task.family])
-                    for task in tasks
-                )
-            )
-            for tasks in self._sets
-        ]
+            pass_rates[name] = (pass_rates.get(name, rate) + rate) / 2
+            recent[family_of.get(name, "")].append(chance_at(rate))
+        untried = {family: fmean(recent[family]) for family in set(family_of.values())}
 
-        def draw(place: int) -> Task:
-            number, _ = self._locate(place)
-            rng = random.Random(derive_seed(self._seed, "signal", place))
-            return rng.choices(self._sets[number], cum_weights=totals[number])[0]
+        def chance_of(task: Task) -> float:
+            chance = chance_at(pass_rates[task.name]) if task.name in pass_rates else untried[task.family]
+            return max(_LOWEST_CHANCE, chance)
 
-        return draw
+        return [list(map(chance_of, tasks)) for tasks in self._sets]
+
+    def _turns_of(self, set_index: int, weight: float) -> Iterator[tuple[float, int, int]]:
+        """Yield a set's turns as (time, set index, turn). Merged by time, all sets' turns are the positions.
+
+        Turn N falls at a random time between N / weight and (N + 1) / weight, so the mix is even throughout.
+        """
+        rng = random.Random(derive_seed(self._seed, "mix", set_index))
+        for turn in count():
+            yield (turn + rng.random()) / weight, set_index, turn
+
+    def _locate(self, position: int) -> tuple[int, int]:
+        """Return the index of the set that has this position, and how many positions that set had before."""
+        while len(self._located) <= position:
+            _, set_index, turn = next(self._turns)
+            self._located.append((set_index, turn))
+        return self._located[position]
+
+    def _shuffle(self, set_index: int, epoch: int) -> Sequence[Task]:
+        """Return a set's tasks in the order of one epoch, with the families spread evenly."""
+        return interleave(self._sets[set_index], derive_seed(self._seed, "rl", epoch))

@@ -1,8 +1,15 @@
-"""Pack examples into micro-batches in which a shared prefix is there once."""
+"""Divide a batch into micro-batches, and pack each one as a prefix tree.
 
+The usual micro-batch pads its sequences, or lays them end to end. But the rollouts of a group share their
+prompt, and often the start of a reply. Here a shared prefix is in the micro-batch once, and the network
+attends along the tree (see `engine/attention.py`). The gradient is the same.
+"""
+
+import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,87 +17,130 @@ from shellcamp.core.errors import ShellcampError
 from shellcamp.core.records import Example
 from shellcamp.engine.attention import Slots
 
-Share = list[list[Example]]
+MicroBatches = list[list[Example]]
 """The micro-batches of one rank."""
 
 
 @dataclass
-class Pack:
-    """A prefix tree as one depth-first row of tokens, and the predictions to train on it."""
+class PackedBatch:
+    """A prefix tree as one depth-first row of tokens, and the predictions to train on it.
+
+    `ids` and `paths` have an entry for each token. The other lists have one for each prediction.
+    """
 
     ids: list[int] = field(default_factory=list)
     paths: list[Slots] = field(default_factory=list)
-    """For each token, the indices of its ancestors and itself."""
+    """The indices of the token's ancestors and of itself."""
     rows: list[int] = field(default_factory=list)
-    """For each prediction, the index of the token that makes it."""
+    """The index of the token that makes the prediction. Several examples may predict from the same token."""
     targets: list[int] = field(default_factory=list)
+    """The id that is to be predicted."""
     weights: list[float] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    """The sampler's log-prob of the target."""
     echo: list[float] = field(default_factory=list)
 
     @property
     def branches(self) -> bool:
+        """Whether the row is more than one plain sequence."""
         return len(self.paths[-1]) < len(self.ids)
 
 
-def deal(examples: Sequence[Example], tokens: int, *, tree: bool, ranks: int = 1) -> list[Share]:
-    """Each rank's micro-batches of up to `tokens`. A longer example, or any without `tree`, is alone in one.
+class _SortedExample(NamedTuple):
+    example: Example
+    length: int
+    """The number of its input tokens."""
+    shared: int
+    """How many of those it shares with the example before it."""
 
-    Ranks meet at every layer, so all get the same number, and those of a turn are of like size.
+
+@dataclass
+class _MicroBatch:
+    examples: list[Example]
+    tokens: int
+    """The number of tokens once it is packed."""
+
+
+def split_batch(
+    examples: Sequence[Example], tokens: int, *, tree: bool, ranks: int = 1
+) -> list[MicroBatches]:
+    """Divide examples into micro-batches of up to `tokens` packed tokens, and return those of each rank.
+
+    A longer example is alone in its micro-batch, and without `tree` every example is. Ranks meet at every
+    layer, so all get the same number of micro-batches, and those that run at the same time are of like size.
     """
-    # Sorted, each example shares the most with the one before it.
-    pairs = sorted(filter(lambda pair: pair[0], map(_inputs, examples)), key=lambda pair: pair[0])
-    if not pairs:
+    ordered = _sort_by_prefix(examples)
+    if not ordered:
         raise ShellcampError("the batch has no token to train on")
-    ordered = [
-        (len(inputs), _common_length(pairs[index - 1][0], inputs) if index else 0, example)
-        for index, (inputs, example) in enumerate(pairs)
-    ]
     batches = _cut(ordered, tokens if tree else 0)
-    if tree and len(batches) % ranks:  # Smaller ones, so that the last turn has work for every rank.
-        wanted = -(-len(batches) // ranks) * ranks
-        least = bisect_left(range(tokens), True, key=lambda limit: len(_cut(ordered, limit)) <= wanted)
-        batches = _cut(ordered, least)
-    batches.sort(key=lambda batch: -batch[0])
-    batches += [(0, [])] * (-len(batches) % ranks)
-    shares: list[Share] = [[] for _ in range(ranks)]
+    if tree and len(batches) % ranks:
+        # Some ranks would idle in the last round, so look for the lowest limit that adds no further round.
+        most_batches = math.ceil(len(batches) / ranks) * ranks
+        limit = bisect_left(range(tokens), True, key=lambda limit: len(_cut(ordered, limit)) <= most_batches)
+        batches = _cut(ordered, limit)
+    return _assign_to_ranks(batches, ranks)
+
+
+def _sort_by_prefix(examples: Sequence[Example]) -> list[_SortedExample]:
+    """Sort the examples that train anything by their ids, so each shares the most with the one before."""
+    pairs = [(_input_ids(example), example) for example in examples]
+    pairs.sort(key=lambda pair: pair[0])
+    ordered = []
+    previous: tuple[int, ...] = ()
+    for inputs, example in pairs:
+        if inputs:
+            ordered.append(_SortedExample(example, len(inputs), _common_prefix_length(previous, inputs)))
+            previous = inputs
+    return ordered
+
+
+def _cut(ordered: Sequence[_SortedExample], limit: int) -> list[_MicroBatch]:
+    """Fill one micro-batch after another with up to `limit` packed tokens."""
+    batches: list[_MicroBatch] = []
+    for example, length, shared in ordered:
+        if batches and batches[-1].tokens + length - shared <= limit:
+            batches[-1].examples.append(example)
+            batches[-1].tokens += length - shared
+        else:
+            batches.append(_MicroBatch([example], length))
+    return batches
+
+
+def _assign_to_ranks(batches: list[_MicroBatch], ranks: int) -> list[MicroBatches]:
+    """Hand out micro-batches in rounds. A round's largest goes to the rank with the fewest tokens."""
+    batches = sorted(batches, key=lambda batch: -batch.tokens)
+    while len(batches) % ranks:
+        batches.append(_MicroBatch([], 0))
+    assigned: list[MicroBatches] = [[] for _ in range(ranks)]
     loads = [0] * ranks
     for start in range(0, len(batches), ranks):
-        idlest = sorted(range(ranks), key=loads.__getitem__)
-        for rank, (size, batch) in zip(idlest, batches[start : start + ranks], strict=True):
-            shares[rank].append(batch)
-            loads[rank] += size
-    return shares
+        idlest_first = sorted(range(ranks), key=lambda rank: loads[rank])
+        for rank, batch in zip(idlest_first, batches[start : start + ranks], strict=True):
+            assigned[rank].append(batch.examples)
+            loads[rank] += batch.tokens
+    return assigned
 
 
-def _cut(ordered: Sequence[tuple[int, int, Example]], tokens: int) -> list[tuple[int, list[Example]]]:
-    """Takes each example with its length and what it shares with the one before. Gives sized batches."""
-    sizes: list[int] = []
-    batches: list[list[Example]] = []
-    for length, shared, example in ordered:
-        if batches and sizes[-1] + length - shared <= tokens:
-            sizes[-1] += length - shared
-            batches[-1].append(example)
-        else:
-            sizes.append(length)
-            batches.append([example])
-    return list(zip(sizes, batches, strict=True))
+def pack(examples: Sequence[Example]) -> PackedBatch:
+    """Pack one micro-batch from `split_batch`, whose examples are sorted.
 
-
-def pack(examples: Sequence[Example]) -> Pack:
-    """Of one micro-batch from `deal`. An empty one gets a token of no weight, so that its rank takes part."""
+    An empty micro-batch gets one token of no weight, so that its rank still takes part in every layer.
+    """
     if not examples:
-        return Pack([0], [np.zeros(1, np.int64)], [0], [0], [0.0], [0.0], [0.0])
-    packed = Pack()
+        path = np.zeros(1, np.int64)
+        return PackedBatch([0], [path], rows=[0], targets=[0], weights=[0.0], logprobs=[0.0], echo=[0.0])
+    packed = PackedBatch()
     previous: tuple[int, ...] = ()
-    path: Slots = np.empty(0, np.int64)
-    for inputs, example in map(_inputs, examples):
-        shared, start = _common_length(previous, inputs), len(packed.ids)
+    indices: Slots = np.empty(0, np.int64)  # These say where in the row the example's input tokens lie.
+    for example in examples:
+        inputs = _input_ids(example)
+        shared = _common_prefix_length(previous, inputs)
+        start = len(packed.ids)
         packed.ids += inputs[shared:]
-        path = np.concatenate((path[:shared], np.arange(start, len(packed.ids))))
-        packed.paths += [path[: end + 1] for end in range(shared, len(path))]
-        for position in _trained(example):
-            packed.rows.append(int(path[position - 1]))
+        indices = np.concatenate((indices[:shared], np.arange(start, len(packed.ids))))
+        packed.paths += [indices[: end + 1] for end in range(shared, len(indices))]
+        for position in _trained_positions(example):
+            packed.rows.append(int(indices[position - 1]))
             packed.targets.append(example.ids[position])
             packed.weights.append(example.weights[position])
             packed.logprobs.append(example.logprobs[position])
@@ -99,16 +149,20 @@ def pack(examples: Sequence[Example]) -> Pack:
     return packed
 
 
-def _trained(example: Example) -> list[int]:
-    pairs = zip(example.weights, example.echo or example.weights, strict=True)
+def _trained_positions(example: Example) -> list[int]:
+    """Return the positions of the tokens that have a weight, in the loss or in the echo."""
+    echoes = example.echo or (0.0,) * len(example.weights)
+    pairs = zip(example.weights, echoes, strict=True)
     return [position for position, (weight, echo) in enumerate(pairs) if weight or echo]
 
 
-def _inputs(example: Example) -> tuple[tuple[int, ...], Example]:
-    """The model need not see the last trained token, nor anything after it."""
-    return example.ids[: max(_trained(example), default=0)], example
+def _input_ids(example: Example) -> tuple[int, ...]:
+    """Return the ids that the model must see, which are those before the last trained token."""
+    return example.ids[: max(_trained_positions(example), default=0)]
 
 
-def _common_length(first: Sequence[int], second: Sequence[int]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
+def _common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
+    for index, (a, b) in enumerate(zip(first, second, strict=False)):
+        if a != b:
+            return index
+    return min(len(first), len(second))

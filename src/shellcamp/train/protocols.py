@@ -12,7 +12,7 @@ from shellcamp.vllm.transfer import WeightSource
 
 
 class Trainer(WeightSource, Protocol):
-    """A learner in this process, or its ranks in others. What is passed to it must pickle."""
+    """The side that learns: a learner in this process, or its ranks in others. Arguments must pickle."""
 
     async def step(
         self,
@@ -23,24 +23,31 @@ class Trainer(WeightSource, Protocol):
         learning_rate: float,
         temperature: float = 1,
     ) -> dict[str, float]:
-        """A gradient that is not finite changes nothing, and gives `skipped` = 1."""
+        """Take one optimizer step, and return its metrics.
 
-    async def reset_optimizer(self) -> None: ...
+        The loss is summed over the batch and divided by `tokens`. A gradient that is not finite changes
+        nothing, and gives `skipped` = 1.
+        """
+
+    async def reset_optimizer(self) -> None:
+        """Start the optimizer afresh, as a new stage does. The weights stay."""
 
     async def save(self, folder: Path) -> None:
-        """What `export` writes, with the tokenizer and the optimizer beside it."""
+        """Write a checkpoint: what `export` writes, with the tokenizer and the optimizer beside it."""
 
-    async def load(self, folder: Path) -> None: ...
+    async def load(self, folder: Path) -> None:
+        """Read the weights and the optimizer's state from a checkpoint that `save` wrote."""
 
 
 class Policy(Protocol):
-    """The sampling side. It follows one trainer."""
+    """The side that samples. It follows the weights of one trainer."""
 
     @property
-    def responder(self) -> Responder: ...
+    def responder(self) -> Responder:
+        """What answers the agents of this policy's rollouts."""
 
     async def update(self, version: int) -> dict[str, float]:
-        """Take up the trainer's present weights under this version. Returns metrics of the update."""
+        """Take up the trainer's present weights under this version, and return metrics of the update."""
 
     def learning(self) -> AbstractAsyncContextManager[None]:
-        """Around the trainer's work. A sampler that shares its hardware stands aside meanwhile."""
+        """Return a context for the trainer's work, in which a sampler on the same hardware stands aside."""

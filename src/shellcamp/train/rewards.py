@@ -1,6 +1,12 @@
-"""What a rollout is paid in training. Evaluation reports `Rollout.reward`, whatever is set here.
+"""Compute a rollout's training reward. Evaluation reports `Rollout.reward`, whatever is set here.
 
-In order: the task's reward, the rubric over it, a forfeit, the judge's bonus, the length penalty.
+The reward is built up in this order, and a `Payment` records each part.
+
+1. The rollout earns the task's reward, or what the function `rl.reward` makes of the rollout.
+2. The rubric of `[reward]` combines that with its other parts.
+3. A rollout that tampered or did not submit may forfeit its reward. It then gets at most 0.
+4. The judge adds a bonus to rollouts that solved the task.
+5. The length penalty is taken off.
 """
 
 from collections.abc import Sequence
@@ -17,10 +23,12 @@ from shellcamp.rewards.payment import Payment, bonuses
 from shellcamp.rewards.rubric import Rubric, finite_or_none
 
 _DIGITS = 9
-"""Sums that are equal but for rounding would pass for a signal, which `grpo` scales to full size."""
+"""The decimals that a total keeps. A rounding error could pass for signal, which `grpo` scales up."""
 
 
 class TrainingReward:
+    """Computes the training rewards of a group, as a recipe's `[rl]` and `[reward]` define them."""
+
     def __init__(self, recipe: Recipe, cache: Path) -> None:
         """`cache` is the folder for the judge's answers."""
         self._settings = settings = recipe.rl or RlSettings()
@@ -31,40 +39,50 @@ class TrainingReward:
         self._alpha = judge.alpha if judge else 0.0
 
     async def __call__(self, task: Task, group: Sequence[Rollout]) -> list[tuple[Rollout, Payment]]:
-        """Those with a verdict, each with its payment. Errors take no part."""
+        """Return the rollouts that have a verdict, each with its payment. Errors take no part."""
         earned = [(rollout, self._earned(rollout)) for rollout in group if rollout.reward is not None]
         paid = [(rollout, self._pay(task, rollout, value)) for rollout, value in earned if value is not None]
         if paid and self._judge:
-            paid = await self._judged(self._judge, paid)
-        return self._less_length(paid) if paid and self._settings.length_penalty else paid
+            paid = await self._with_judge_bonus(self._judge, paid)
+        if paid and self._settings.length_penalty:
+            paid = self._with_length_penalty(paid)
+        return paid
 
     def solved(self, rollout: Rollout) -> bool:
+        """Tell whether a rollout got the task's full reward, and did not forfeit it."""
         return (self._task_reward(rollout) or 0) >= 1 and not self._forfeits(rollout)
 
     def _task_reward(self, rollout: Rollout) -> float | None:
+        """Return the rollout's reward, or with `rl.tampered = "keep"` what it would be without that rule."""
         if self._settings.tampered == "keep" and rollout.verifier_reward is not None:
             return counted_reward(rollout.verifier_reward, rollout.scores, tampering=())
         return rollout.reward
 
     def _forfeits(self, rollout: Rollout) -> bool:
         tampered = bool(rollout.tampering) and self._settings.tampered == "zero"
-        return tampered or (rollout.stop != "submitted" and self._settings.unsubmitted == "zero")
+        unsubmitted = rollout.stop != "submitted" and self._settings.unsubmitted == "zero"
+        return tampered or unsubmitted
 
     def _earned(self, rollout: Rollout) -> float | None:
+        """Return the reward before the rubric. It is None if `rl.reward` gives this rollout no verdict."""
         if self._forfeits(rollout):
             return min(0.0, rollout.reward or 0.0)
         setting = f"rl.reward = {self._settings.reward!r}"
         return finite_or_none(lambda: self._function(rollout), setting, rollout.key.task)
 
     def _pay(self, task: Task, rollout: Rollout, earned: float) -> Payment:
-        parts, total, forfeited = {}, earned, self._forfeits(rollout)
+        """Apply the rubric and any forfeit to what a rollout earned."""
+        parts = {}
+        total = earned
         if self._rubric:
             parts = self._rubric.parts(rollout, task, earned)
             total = round(self._rubric.total(parts), _DIGITS)
-        total = min(0.0, total) if forfeited else total  # Its penalties stand.
+        forfeited = self._forfeits(rollout)
+        if forfeited:
+            total = min(0.0, total)  # The rubric's penalties still stand.
         return Payment(key=rollout.key, earned=earned, parts=parts, forfeited=forfeited, total=total)
 
-    async def _judged(
+    async def _with_judge_bonus(
         self, judge: Judge, paid: list[tuple[Rollout, Payment]]
     ) -> list[tuple[Rollout, Payment]]:
         judgements = await judge([rollout for rollout, _ in paid])
@@ -75,8 +93,8 @@ class TrainingReward:
             judged.append((rollout, payment.model_copy(update=update)))
         return judged
 
-    def _less_length(self, paid: list[tuple[Rollout, Payment]]) -> list[tuple[Rollout, Payment]]:
-        # Scaled by the pass rate, or giving up at once would be the best way through a hard task.
+    def _with_length_penalty(self, paid: list[tuple[Rollout, Payment]]) -> list[tuple[Rollout, Payment]]:
+        # The penalty is scaled by the pass rate, or giving up at once would pay best on a hard task.
         scale = self._settings.length_penalty * fmean(self.solved(rollout) for rollout, _ in paid)
         lengths = [sum(turn.tokens for turn in rollout.turns) for rollout, _ in paid]
         costs = [scale * length / max(1, *lengths) for length in lengths]

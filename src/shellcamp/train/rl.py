@@ -1,7 +1,8 @@
-"""The RL loop. Policy version N has had N steps.
+"""The RL loop: collect groups of rollouts, take one optimizer step, and hand the weights to the sampler.
 
-The rollouts of step N start once version N - 1 - lag is out. None is ever too old to use, so none is
-dropped for being slow. With a lag of 0 the loop is synchronous.
+Policy version N has had N steps. The rollouts of step N start once version N - 1 - lag is out, and go on
+while the learner takes the steps before. So staleness is bounded when a rollout starts, and not by dropping
+old ones when they finish: none is dropped for being slow. With a lag of 0 the same loop is synchronous.
 """
 
 import asyncio
@@ -10,6 +11,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 
@@ -18,8 +20,8 @@ from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.recipe import RlSettings
 from shellcamp.rewards.payment import payment_metrics
 from shellcamp.store.checkpoints import StageStore
-from shellcamp.train.groups import Group, GroupSource, Taken
-from shellcamp.train.health import Faults, describe, pass_rates_by_kind
+from shellcamp.train.groups import Group, GroupSource, StepSummary
+from shellcamp.train.health import FaultMonitor, group_metrics, pass_rates_by_kind, rollout_metrics
 from shellcamp.train.protocols import Policy, Trainer
 from shellcamp.train.update import learn
 
@@ -28,6 +30,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class RlLoop:
+    """The RL stage of a run. `_steps` is the loop itself."""
+
     source: GroupSource
     settings: RlSettings
     temperature: float
@@ -36,15 +40,17 @@ class RlLoop:
     store: StageStore
     progress: Progress = no_progress
     evaluate: Callable[[Path], Awaitable[float | None]] | None = None
-    """Scores the policy, whose checkpoint it is given, on the development split, if it can."""
-    _faults: Faults = field(default_factory=Faults, init=False)
+    """Scores the policy on the development split, given its checkpoint. It returns None if it cannot."""
+    _faults: FaultMonitor = field(default_factory=FaultMonitor, init=False)
     _settled: int = field(default=0, init=False)
-    """The last step after which no save or evaluation was owed."""
-    _past: list[Taken] = field(default_factory=list, init=False)
+    """The last step at which all saves and evaluations that were due had been made."""
+    _past: list[StepSummary] = field(default_factory=list, init=False)
+    """A summary of each finished step, so its length is the present policy version."""
     _under_way: dict[int, "asyncio.Task[list[Group]]"] = field(default_factory=dict, init=False)
+    """By step, the tasks that are collecting groups."""
 
     async def run(self) -> None:
-        """Takes up where the store's latest checkpoint left off."""
+        """Train up to `rl.steps`, from where the store's latest checkpoint left off."""
         await self._resume()
         try:
             await self._steps()
@@ -61,73 +67,82 @@ class RlLoop:
         await self._checkpoint(last=True)
 
     async def _resume(self) -> None:
-        self._past = [Taken.model_validate(each) for each in self.store.resume().get("taken", ())]
+        """Load the latest checkpoint, if there is one, into the trainer and the policy."""
+        self._past = [StepSummary.model_validate(stored) for stored in self.store.resume().get("taken", ())]
         async with self.policy.learning():
-            latest = self.store.latest()
-            await (self.trainer.load(latest) if latest else self.trainer.reset_optimizer())
+            if latest := self.store.latest():
+                await self.trainer.load(latest)
+            else:
+                await self.trainer.reset_optimizer()
         await self.policy.update(len(self._past))
         self._settled = len(self._past) - 1
-        await self._checkpoint()  # Its evaluation may have been cut short.
+        await self._checkpoint()  # The latest checkpoint's evaluation may have been cut short.
 
     async def _steps(self) -> None:
         settings, faults = self.settings, self._faults
         self.progress("rl", min(len(self._past), settings.steps), settings.steps)
         for step in range(len(self._past) + 1, settings.steps + 1):
-            self._admit()
+            self._start_collecting()
             started = time.monotonic()
             groups = await self._under_way.pop(step)
             if not self.source.useful(groups):
                 return _explain_no_signal(groups, step)
             metrics = {"rollout_seconds": time.monotonic() - started} | await self._learn(step, groups)
-            self._past.append(self.source.record(groups))
+            self._past.append(self.source.summarise(groups))
             self.store.log({"step": step, **metrics})
             faults.check(step, metrics)
             if settings.lag:  # Rollouts need not wait for a checkpoint's evaluation.
-                self._admit()
+                self._start_collecting()
             if not faults.present:
                 await self._checkpoint()
             note = f"reward {metrics['reward']:.2f}, gap {metrics['logprob_gap']:.0e}"
             self.progress("rl", step, settings.steps, note)
 
-    def _admit(self) -> None:
+    def _start_collecting(self) -> None:
+        """Start collecting for the next step, and for as many further steps as the lag allows."""
         done = len(self._past)
         for step in range(done + 1, min(done + 1 + self.settings.lag, self.settings.steps) + 1):
             if step not in self._under_way:
                 self._under_way[step] = asyncio.create_task(self.source.collect(step, self._past))
 
     async def _learn(self, step: int, groups: Sequence[Group]) -> dict[str, float]:
+        """Train on a step's useful groups, update the policy, and return the metrics of all its groups."""
         started = time.monotonic()
         async with self.policy.learning():
             useful = self.source.useful(groups)
             metrics = await learn(useful, self.settings, step, self.temperature, self.trainer)
         learnt = time.monotonic()
         metrics |= await self.policy.update(step)
+        rollouts = list(chain.from_iterable(group.rollouts for group in groups))
+        payments = [payment for _, payment in chain.from_iterable(group.paid for group in groups)]
         return {
             "learn_seconds": learnt - started,
             "update_seconds": time.monotonic() - learnt,
-            "reward": fmean(reward for group in groups for _, reward in group.scored),
-            "first_group": self.source.first_place(step, self._past),
-            "groups": len(groups),
-            "flat_groups": sum(not (group.has_signal or group.skipped) for group in groups),
-            "skipped_groups": sum(group.skipped is not None for group in groups),
-            **describe([rollout for group in groups for rollout in group.rollouts], step - 1),
+            "reward": fmean(payment.total for payment in payments),
+            "first_group": self.source.first_position(step, self._past),
+            **group_metrics(groups),
+            **rollout_metrics(rollouts, step - 1),
             **pass_rates_by_kind(groups, self.source.kinds),
-            **payment_metrics([payment for group in groups for _, payment in group.paid]),
+            **payment_metrics(payments),
             **metrics,
         }
 
     async def _checkpoint(self, *, last: bool = False) -> None:
         """Save and evaluate, as far as that is due at this step and not yet done."""
-        settings, step = self.settings, len(self._past)
-        evaluating, saving = (
-            every and (last or step // every > self._settled // every)
-            for every in (settings.eval_every, settings.checkpoint_every)
-        )
+        settings = self.settings
+        step = len(self._past)
+
+        def is_due(every: int) -> bool:
+            # What fell due at a faulty step was put off, so look for any multiple since the settled step.
+            return every > 0 and (last or step // every > self._settled // every)
+
+        evaluating, saving = is_due(settings.eval_every), is_due(settings.checkpoint_every)
         self._settled = step
         if not step or not (evaluating or saving):
             return
-        if not (checkpoint := self.store.path(step)).exists():
-            state = {"step": step, "taken": [each.model_dump() for each in self._past]}
+        checkpoint = self.store.path(step)
+        if not checkpoint.exists():
+            state = {"step": step, "taken": [summary.model_dump() for summary in self._past]}
             # With lag, rollouts are under way, and a local sampler must stop their clocks.
             async with self.policy.learning() if settings.lag else nullcontext():
                 await self.store.save(self.trainer.save, state)
@@ -136,8 +151,11 @@ class RlLoop:
 
 
 def _explain_no_signal(groups: Sequence[Group], step: int) -> None:
-    """Raises, unless earlier steps trained something that is worth evaluating."""
-    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    """Raise an error that says why a step has no useful group.
+
+    If the rollouts were sound and earlier steps trained something that is worth evaluating, only warn.
+    """
+    rollouts = list(chain.from_iterable(group.rollouts for group in groups))
     if not rollouts:
         raise ShellcampError(f"RL step {step}: none of {len(groups)} tasks could run: {groups[-1].skipped}")
     errors = [rollout.error for rollout in rollouts if rollout.error]

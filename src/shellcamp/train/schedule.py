@@ -9,6 +9,6 @@ def learning_rate(settings: StageSettings, step: int, steps: int) -> float:
     """Return the learning rate of a step. Steps count from 1, and the last still has a rate above zero."""
     if step <= settings.warmup:
         return settings.learning_rate * step / settings.warmup
-    passed = (step - settings.warmup - 1) / (steps - settings.warmup)
-    shares = {"constant": 1.0, "linear": 1 - passed, "cosine": (1 + math.cos(math.pi * passed)) / 2}
-    return settings.learning_rate * shares[settings.schedule]
+    progress = (step - settings.warmup - 1) / (steps - settings.warmup)
+    factors = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return settings.learning_rate * factors[settings.schedule]

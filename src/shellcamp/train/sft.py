@@ -1,9 +1,13 @@
-"""Supervised training, and its demonstrations: solutions replayed through the agent, in real sandboxes."""
+"""Supervised training (`fit`), and the demonstrations that it can train on (`demonstrate`).
 
+A demonstration is not written as text. A task's solution is replayed through the real agent in a real
+sandbox, as if the model had sampled it. So its prompts and observations are exactly those of a rollout.
+"""
+
+import math
 import random
 import time
 from collections.abc import Sequence
-from itertools import islice
 
 from shellcamp.agents.spec import solution_replies
 from shellcamp.core.concurrency import gather
@@ -20,38 +24,41 @@ from shellcamp.recipe.training import SupervisedSettings
 from shellcamp.rollout.runner import Runner
 from shellcamp.store.checkpoints import StageStore
 from shellcamp.tasks.selection import interleave
-from shellcamp.train.examples import ExampleFile, to_examples
-from shellcamp.train.health import Faults
+from shellcamp.train.examples import ExamplesOnDisk, to_examples
+from shellcamp.train.health import FaultMonitor
 from shellcamp.train.losses import cross_entropy
 from shellcamp.train.protocols import Trainer
 from shellcamp.train.schedule import learning_rate
 
-_METRICS = ("loss", "grad_norm", "skipped", "trained_tokens", "packed_tokens")
+_LOGGED_METRICS = ("loss", "grad_norm", "skipped", "trained_tokens", "packed_tokens")
 _OVERRAN = "the solution overran model.context"
 
 
 async def demonstrate(
     tasks: Sequence[Task], count: int, runner: Runner, chat: Chat, store: StageStore, tally: Tally
 ) -> list[Rollout]:
-    """Of `count` solutions, spread over the families, those that pass and fit the context."""
-    solved = (
-        (task, solution_replies(task, runner.recipe.agent_for(task.kind), chat.renderer.native_tools))
-        for task in interleave(tasks, derive_seed(runner.recipe.seed, "sft"))
-    )
-    chosen = list(islice(((task, replies) for task, replies in solved if replies), count))
+    """Replay `count` solutions, spread over the families, and return those that pass and fit the context."""
+    chosen: list[tuple[Task, Sequence[Message]]] = []
+    for task in interleave(tasks, derive_seed(runner.recipe.seed, "sft")):
+        if len(chosen) == count:
+            break
+        replies = solution_replies(task, runner.recipe.agent_for(task.kind), chat.renderer.native_tools)
+        if replies:
+            chosen.append((task, replies))
     if not chosen:
         raise InputError(
             "[sft] needs training tasks with solution/solve.sh, gold.json or a `solution` column; "
             "add solutions, or set sft.data"
         )
-    trained = store.latest() is not None
+    has_begun = store.latest() is not None
     agent = without_summaries(runner.recipe.agent)
     runner = runner.with_agent(runner.recipe.model_copy(update={"agent": agent}))
 
     async def replay(task: Task, replies: Sequence[Message]) -> Rollout:
         key = Key(task=task.name)
         # Once training has begun, a second try at an error would change the set under it.
-        if trained and (stored := store.rollouts.get(key)):
+        stored = store.rollouts.get(key) if has_begun else None
+        if stored:
             return stored
         return await runner.run(task, key, ReplayResponder(chat.renderer, replies), store.rollouts)
 
@@ -68,27 +75,34 @@ async def demonstrate(
         else:
             kept.append(rollout)
     if not any(rollout.turns for rollout in kept):
-        fix = (
-            "raise model.context" if tally.dropped(_OVERRAN) else "check the tasks with `eval --agent oracle`"
-        )
-        why = next((each.error for each in rollouts if each.error), fix)
-        raise ShellcampError(f"no demonstration is fit to train on; {why}")
+        raise ShellcampError(f"no demonstration is fit to train on; {_why_none_is_fit(rollouts, tally)}")
     return kept
 
 
+def _why_none_is_fit(rollouts: Sequence[Rollout], tally: Tally) -> str:
+    """Return the first error among the rollouts, or else advice on what to change."""
+    for rollout in rollouts:
+        if rollout.error:
+            return rollout.error
+    if tally.dropped(_OVERRAN):
+        return "raise model.context"
+    return "check the tasks with `eval --agent oracle`"
+
+
 def _steps_per_epoch(examples: int, settings: SupervisedSettings) -> int:
-    return -(-examples // settings.batch)
+    return math.ceil(examples / settings.batch)
 
 
 def is_finished(settings: SupervisedSettings, store: StageStore) -> bool:
-    """Told from the checkpoint alone, so that a finished stage needs its data no more."""
+    """Tell from the checkpoint alone whether a stage has finished, so that it needs its data no more."""
     state = store.resume()
-    return "examples" in state and bool(
-        state["step"] >= _steps_per_epoch(state["examples"], settings) * settings.epochs
-    )
+    if "examples" not in state:
+        return False
+    return bool(state["step"] >= _steps_per_epoch(state["examples"], settings) * settings.epochs)
 
 
-def check_unchanged(examples: ExampleFile, store: StageStore) -> None:
+def check_unchanged(examples: ExamplesOnDisk, store: StageStore) -> None:
+    """Refuse to resume a stage on other examples than its latest checkpoint was trained on."""
     state = store.resume()
     if state.get("data", examples.digest) != examples.digest:
         raise InputError(
@@ -99,31 +113,40 @@ def check_unchanged(examples: ExampleFile, store: StageStore) -> None:
 
 async def fit(
     stage: str,
-    examples: ExampleFile,
+    examples: ExamplesOnDisk,
     settings: SupervisedSettings,
     seed: int,
     trainer: Trainer,
     store: StageStore,
     progress: Progress,
 ) -> None:
-    """Takes up where the store's latest checkpoint left off. Each step follows from its number alone."""
-    done, latest, faults = store.resume()["step"], store.latest(), Faults()
-    await (trainer.load(latest) if latest else trainer.reset_optimizer())
-    count, per_epoch = len(examples), _steps_per_epoch(len(examples), settings)
+    """Train on the examples with cross-entropy, from where the store's latest checkpoint left off.
+
+    Each step's batch follows from the seed and the step's number alone, so a checkpoint needs no loader.
+    """
+    done = store.resume()["step"]
+    if latest := store.latest():
+        await trainer.load(latest)
+    else:
+        await trainer.reset_optimizer()
+    faults = FaultMonitor()
+    count = len(examples)
+    per_epoch = _steps_per_epoch(count, settings)
     total = per_epoch * settings.epochs
     for step in range(done + 1, total + 1):
         started = time.monotonic()
         epoch, index = divmod(step - 1, per_epoch)
         order = random.Random(derive_seed(seed, stage, epoch)).sample(range(count), count)
-        batch = [examples[place] for place in order[index * settings.batch :][: settings.batch]]
+        start = index * settings.batch
+        batch = [examples[number] for number in order[start : start + settings.batch]]
         tokens = round(sum(sum(example.weights) for example in batch))
         rate = learning_rate(settings, step, total)
         metrics = await trainer.step(batch, cross_entropy, tokens=tokens, learning_rate=rate)
-        kept = {name: metrics[name] for name in _METRICS}
-        store.log({"step": step, **kept, "learning_rate": rate, "seconds": time.monotonic() - started})
-        faults.check(step, kept)
-        due = index + 1 == per_epoch or (index + 1) % settings.checkpoint_every == 0
-        if step == total or (due and not faults.present):
+        logged = {name: metrics[name] for name in _LOGGED_METRICS}
+        store.log({"step": step, **logged, "learning_rate": rate, "seconds": time.monotonic() - started})
+        faults.check(step, logged)
+        save_is_due = index + 1 == per_epoch or (index + 1) % settings.checkpoint_every == 0
+        if step == total or (save_is_due and not faults.present):
             await store.save(trainer.save, {"step": step, "examples": count, "data": examples.digest})
         progress(stage, step, total, f"loss {metrics['loss']:.3f}")
 

@@ -1,4 +1,7 @@
-"""FSDP2 and activation checkpointing. All but `shard` also work in a single process."""
+"""Shard a network over the ranks with FSDP2, and checkpoint its activations.
+
+Everything but `shard` also works in a single process, so the learner has one code path for both.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,43 +16,33 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils.checkpoint import checkpoint
 
 
-class Root(nn.Module):
-    """FSDP gathers the embeddings and the head when this is called, and keeps them until `release`."""
+class FsdpRoot(nn.Module):
+    """The outermost FSDP module, through which all work on the network goes.
+
+    The learner calls the network's body and its head apart, and never the network's own `forward`. So this
+    module's `forward` runs any function. FSDP gathers the embeddings and the head when it is called, and
+    keeps them until `release` or a backward pass.
+    """
 
     def __init__(self, network: Any) -> None:
         super().__init__()
         self.network = network
 
     def forward(self, work: Callable[[], Any]) -> Any:
+        """Call `work` with the embeddings and the head gathered."""
         return work()
 
     def release(self) -> None:
-        """A backward pass does this by itself."""
+        """Shard the embeddings and the head again, after work that has no backward pass."""
         if isinstance(self, FSDPModule):
             self.reshard()
 
 
-def _layers(network: Any) -> list[Any]:
-    return [each for each in network.modules() if type(each).__name__ in (network._no_split_modules or ())]
-
-
-def _recomputed(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*arguments, **options)
-    return checkpoint(forward, *arguments, use_reentrant=False, **options)
-
-
-def checkpoint_layers(network: Any) -> None:
-    """transformers' own switch works only in training mode, which would also turn on dropout."""
-    for layer in _layers(network):
-        layer.forward = partial(_recomputed, layer.forward)
-
-
-def shard(root: Root, device: torch.device) -> None:
-    """Moves the model to `device` a layer at a time, and keeps this rank's part."""
+def shard(root: FsdpRoot, device: torch.device) -> None:
+    """Move the model to `device` a layer at a time, and keep only this rank's part of each."""
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     policy = MixedPrecisionPolicy(reduce_dtype=torch.float32)
-    modules: list[Any] = [*_layers(root.network), root]
+    modules: list[Any] = [*_decoder_layers(root.network), root]
     for module in modules:
         fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=module is not root)
         # The loss is divided by the whole batch's tokens already, so the ranks' gradients just add up.
@@ -57,14 +50,35 @@ def shard(root: Root, device: torch.device) -> None:
         module.set_force_sum_reduction_for_comms(True)
 
 
-def whole(tensor: Tensor) -> Tensor:
-    """Every rank must call it."""
+def full_tensor(tensor: Tensor) -> Tensor:
+    """Return a tensor detached and unsharded. If it is sharded, every rank must make this call."""
     tensor = tensor.detach()
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 @torch.no_grad()
 def assign(parameter: Tensor, value: Tensor) -> None:
+    """Copy an unsharded `value` into a parameter. If that is sharded, this rank takes only its own part."""
     if isinstance(parameter, DTensor):
         value = distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
     parameter.copy_(value)
+
+
+def checkpoint_layers(network: Any) -> None:
+    """Make each layer keep only its input, and compute its activations again in the backward pass.
+
+    The switch that transformers has for this works only in training mode, which would also turn on dropout.
+    """
+    for layer in _decoder_layers(network):
+        layer.forward = partial(_checkpointed, layer.forward)
+
+
+def _checkpointed(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*arguments, **options)
+    return checkpoint(forward, *arguments, use_reentrant=False, **options)
+
+
+def _decoder_layers(network: Any) -> list[Any]:
+    layer_classes = network._no_split_modules or ()
+    return [module for module in network.modules() if type(module).__name__ in layer_classes]

@@ -1,4 +1,4 @@
-"""Open the trainer that a recipe asks for."""
+"""The two trainers, through which asynchronous code uses a learner: one in this process, and one on ranks."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
@@ -16,12 +16,14 @@ from shellcamp.recipe import Recipe
 from shellcamp.train.learner import Learner
 from shellcamp.train.losses import Loss
 from shellcamp.train.objective import Objective
-from shellcamp.train.packing import deal
+from shellcamp.train.packing import split_batch
 from shellcamp.train.protocols import Trainer
 from shellcamp.train.ranks.driver import Ranks
 
 
 class LocalTrainer:
+    """A `Trainer` whose learner is in this process, and works on the compute thread."""
+
     def __init__(self, learner: Learner) -> None:
         self.learner = learner
 
@@ -63,14 +65,15 @@ class LocalTrainer:
 
 
 class ShardedTrainer:
-    """FSDP2 over ranks in other processes. Each is sent only its own micro-batches."""
+    """A `Trainer` whose learner is sharded over ranks. Each rank is sent only its own micro-batches."""
 
     def __init__(self, ranks: Ranks, micro_batch_tokens: int) -> None:
-        self._ranks, self._limit = ranks, micro_batch_tokens
-        self._turn = asyncio.Lock()  # A step is several calls, and nothing may come between them.
+        self._ranks = ranks
+        self._micro_batch_tokens = micro_batch_tokens
+        self._lock = asyncio.Lock()  # A step is several calls, and nothing may come between them.
 
     async def _call(self, method: str, *arguments: Any) -> Any:
-        async with self._turn:
+        async with self._lock:
             return await asyncio.to_thread(self._ranks.call, method, *arguments)
 
     async def step(
@@ -83,13 +86,16 @@ class ShardedTrainer:
         temperature: float = 1,
     ) -> dict[str, float]:
         def work() -> dict[str, float]:
-            ranks, objective = self._ranks, Objective(loss, tokens, temperature)
-            shares = deal(examples, self._limit, tree=ranks.call("takes_trees"), ranks=ranks.size)
-            metrics: dict[str, float] = ranks.scatter("accumulate", [(share, objective) for share in shares])
+            ranks = self._ranks
+            tree = ranks.call("takes_trees")
+            per_rank = split_batch(examples, self._micro_batch_tokens, tree=tree, ranks=ranks.world_size)
+            objective = Objective(loss, tokens, temperature)
+            arguments = [(micro_batches, objective) for micro_batches in per_rank]
+            metrics: dict[str, float] = ranks.scatter("accumulate", arguments)
             metrics |= ranks.call("update", learning_rate)
             return metrics | {"unpacked_tokens": sum(len(example.ids) for example in examples)}
 
-        async with self._turn:
+        async with self._lock:
             return await asyncio.to_thread(work)
 
     async def reset_optimizer(self) -> None:
@@ -119,7 +125,7 @@ class ShardedTrainer:
 
 @asynccontextmanager
 async def open_trainer(recipe: Recipe, logs: Path) -> AsyncIterator[Trainer]:
-    """`logs` is a folder, which gets a file for each node if there are several ranks."""
+    """Open the trainer that a recipe asks for. With ranks, each node logs to a file in the folder `logs`."""
     if not recipe.learner.has_ranks:
         model = await compute(load_model, recipe.model)
         yield LocalTrainer(await compute(Learner, model, recipe.learner, recipe.seed))

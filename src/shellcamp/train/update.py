@@ -1,4 +1,8 @@
-"""From a step's groups to one step of the optimizer."""
+"""Turn the groups of an RL step into one step of the optimizer.
+
+There is no value function, no reference model, and no second pass over a batch. A rollout's advantage comes
+from the rewards of its group, and every token that the rollout sampled gets that advantage as its weight.
+"""
 
 from collections.abc import Sequence
 
@@ -16,8 +20,10 @@ async def learn(
 ) -> dict[str, float]:
     """Take one optimizer step on these groups, and return its metrics."""
     loss = losses.load_loss(settings)
-    # A batch of flat groups has no gradient. It still goes through the learner, to measure the gap.
-    flat = not any(group.has_signal for group in groups)
+    # A batch of flat groups has no gradient. It still goes through the learner, to measure the log-prob gap.
+    # For that its tokens need a weight, which the loss then ignores.
+    all_flat = not any(group.has_signal for group in groups)
+    flat_weight = 1.0 if all_flat else 0.0
     examples: list[Example] = []
     tokens = 0
     for group in groups:
@@ -25,12 +31,16 @@ async def learn(
         if group.has_signal:
             weights = advantages(rewards, normalise=loss.normalises_advantages)
         else:
-            weights = [1.0 if flat else 0.0] * len(rewards)
+            weights = [flat_weight] * len(rewards)
         for (rollout, _), weight in zip(group.scored, weights, strict=True):
             examples += to_examples(rollout, weight, settings.echo)
             tokens += sum(len(turn.sampled_ids) for turn in rollout.turns)
     rate = learning_rate(settings, step, settings.steps)
     metrics = await trainer.step(
-        examples, losses.nothing if flat else loss, tokens=tokens, learning_rate=rate, temperature=temperature
+        examples,
+        losses.nothing if all_flat else loss,
+        tokens=tokens,
+        learning_rate=rate,
+        temperature=temperature,
     )
     return metrics | {"learning_rate": rate}

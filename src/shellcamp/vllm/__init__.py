@@ -1,1 +1,8 @@
-"""vLLM servers as a sampler. Nothing here needs torch, or vLLM itself."""
+"""Sample from vLLM servers, and keep their weights in step with a learner.
+
+vLLM runs as separate programs that are reached over HTTP, so nothing here imports it. Read `policy.py` first.
+It has a `Fleet` (`fleet.py`) of servers (`server.py`, `launch.py`), sends them weights (`transfer.py`), and
+checks that those arrived (`probe.py`). Rollouts sample through `sampler.py`.
+
+`checks.py` serves dry runs, so neither it nor this file may import torch.
+"""

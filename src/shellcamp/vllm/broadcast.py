@@ -1,4 +1,9 @@
-"""Send full weights to vLLM's workers by NCCL. This runs on the learner's first rank."""
+"""Send whole weights to vLLM's workers by NCCL. This runs on the learner's first rank.
+
+That rank and all workers of all servers form one communicator. Each NCCL call blocks until the workers make
+theirs, and an HTTP request that tells a server to do so blocks just as long. So both run on background
+threads, and whichever fails first ends the wait.
+"""
 
 import base64
 import threading
@@ -14,71 +19,84 @@ from torch import Tensor
 from shellcamp.core.errors import ShellcampError
 from shellcamp.vllm import nccl
 
-_groups: dict[str, nccl.Communicator] = {}  # The last one, kept while the same servers take part.
+_communicators: dict[str, nccl.Communicator] = {}
+"""The last broadcast's communicator under its group, kept for as long as the same servers take part."""
 
 
 @dataclass(frozen=True)
 class Broadcast:
-    """For `Trainer.send_weights`. The servers are paused, and finish the update afterwards."""
+    """One broadcast, as the function that `WeightSource.send_weights` takes. It pickles to the first rank.
+
+    The caller pauses the servers before it, and has them finish the update afterwards.
+    """
 
     group: str
-    """Changes whenever a server comes, goes or restarts."""
+    """The name of the communicator, which changes whenever a server comes, goes or restarts."""
     workers: dict[str, int]
-    """How many each URL has."""
+    """The number of workers of the server at each URL."""
     weights: Sequence[tuple[str, str, tuple[int, ...]]]
+    """The name, dtype and shape of each tensor, in the order in which they are sent."""
     timeout: float
     keys: dict[str, str] = field(repr=False)
     """The API key of each URL, or an empty string."""
 
     def __call__(self, tensors: Iterator[tuple[str, Tensor]]) -> None:
-        group = _groups.pop(self.group, None)
-        while _groups:
-            _groups.popitem()[1].abort()
+        communicator = _communicators.pop(self.group, None)
+        while _communicators:
+            _, outdated = _communicators.popitem()
+            outdated.abort()
         try:
-            first = next(tensors)
-            if not group:
-                group = nccl.Communicator(first[1].device)
-                self._join(group)
-            self._send(group, chain([first], tensors))
-            _groups[self.group] = group
+            first_name, first_tensor = next(tensors)
+            if not communicator:
+                communicator = nccl.Communicator(first_tensor.device)
+                self._join(communicator)
+            self._send(communicator, chain([(first_name, first_tensor)], tensors))
+            _communicators[self.group] = communicator
         except ShellcampError:
-            if group:
-                _in_background(group.abort)
+            if communicator:
+                _in_background(communicator.abort)
             raise
         finally:
-            for _ in tensors:  # The other ranks take part in gathering each one.
+            for _ in tensors:  # The other ranks take part in gathering each tensor, so none may be left out.
                 pass
 
-    def _join(self, group: nccl.Communicator) -> None:
-        size, offset, calls = 1 + sum(self.workers.values()), 1, []
-        shared = {"nccl_unique_id_b64": base64.b64encode(group.unique_id).decode(), "packed": False}
+    def _join(self, communicator: nccl.Communicator) -> None:
+        """Join a new communicator as rank 0, and have each server's workers join as the next ranks."""
+        world_size = 1 + sum(self.workers.values())
+        common = {"nccl_unique_id_b64": base64.b64encode(communicator.unique_id).decode(), "packed": False}
+        next_rank = 1
+        requests = []
         for url, workers in self.workers.items():
-            info = shared | {"rank_offset": offset, "world_size": size}
-            calls.append(_in_background(self._post, url, "/init_weight_transfer_engine", {"init_info": info}))
-            offset += workers
-        self._await([_in_background(group.join, size), *calls])
+            body = {"init_info": common | {"rank_offset": next_rank, "world_size": world_size}}
+            requests.append(_in_background(self._post, url, "/init_weight_transfer_engine", body))
+            next_rank += workers
+        self._wait_for([_in_background(communicator.join, world_size), *requests])
 
-    def _send(self, group: nccl.Communicator, tensors: Iterator[tuple[str, Tensor]]) -> None:
+    def _send(self, communicator: nccl.Communicator, tensors: Iterator[tuple[str, Tensor]]) -> None:
+        """Announce the tensors to every server, and broadcast them one by one."""
         names, dtypes, shapes = zip(*self.weights, strict=True)
         body = {"update_info": {"names": names, "dtype_names": dtypes, "shapes": shapes}}
-        self._await([_in_background(self._post, url, "/start_weight_update", {}) for url in self.workers])
-        calls = [_in_background(self._post, url, "/update_weights", body) for url in self.workers]
+        self._wait_for([_in_background(self._post, url, "/start_weight_update", {}) for url in self.workers])
+        requests = [_in_background(self._post, url, "/update_weights", body) for url in self.workers]
         for (name, dtype, shape), (_, tensor) in zip(self.weights, tensors, strict=True):
-            # NCCL would not notice, and the server would load garbage.
+            # NCCL would not notice a mismatch, and the server would load garbage.
             if (str(tensor.dtype), tuple(tensor.shape)) != (f"torch.{dtype}", tuple(shape)):
                 raise ShellcampError(f"{name} was announced as {dtype} {shape}, but is not")
-            self._await([_in_background(group.broadcast, tensor)], calls)
-        self._await(calls)
+            self._wait_for([_in_background(communicator.broadcast, tensor)], watched=requests)
+        self._wait_for(requests)
 
-    def _await(self, needed: Sequence[Future[None]], watched: Sequence[Future[None]] = ()) -> None:
-        """NCCL waits for ever for a worker that has failed, so its server's reply must end the wait."""
+    def _wait_for(self, needed: Sequence[Future[None]], watched: Sequence[Future[None]] = ()) -> None:
+        """Wait until all `needed` work is done, and raise as soon as any of it or of the `watched` fails.
+
+        NCCL waits for ever for a worker that has failed, so the reply of its server must end the wait.
+        """
         pending = {*needed, *watched}
         while not pending.isdisjoint(needed):
             done, pending = wait(pending, self.timeout, FIRST_COMPLETED)
             if not done:
                 raise ShellcampError("the broadcast of weights has stalled for model.timeout")
-            for each in done:
-                each.result()
+            for future in done:
+                future.result()
 
     def _post(self, url: str, route: str, body: Any) -> None:
         headers = {"Authorization": f"Bearer {self.keys[url]}"} if self.keys[url] else {}
@@ -91,7 +109,7 @@ class Broadcast:
 
 
 def _in_background(work: Callable[..., None], *arguments: Any) -> Future[None]:
-    """On a thread that may never return, and so must not hold up the exit as a pool's would."""
+    """Run `work` on a daemon thread. It may never return, and a pool's thread would then block the exit."""
     future: Future[None] = Future()
 
     def run() -> None:

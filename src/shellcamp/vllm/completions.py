@@ -1,4 +1,4 @@
-"""The requests to /v1/completions, and what their replies must hold."""
+"""The requests to vLLM's /v1/completions, and what their replies must hold. Only ids travel, never text."""
 
 import asyncio
 import math
@@ -9,8 +9,8 @@ from shellcamp.core.errors import ModelError
 from shellcamp.recipe import SamplingSettings
 from shellcamp.vllm.server import VllmServer
 
-ROUTE = "/v1/completions"
-_MISSING = -9999  # What vLLM gives for a log-prob that it does not have.
+_MISSING_LOGPROB = -9999
+"""What vLLM gives for a log-prob that it does not have."""
 _SLOWEST_TOKENS_PER_SECOND = 4
 
 
@@ -23,9 +23,13 @@ async def complete(
     salt: str,
     stop: Sequence[int] = (),
     seed: int = 0,
-    **more: Any,
+    **extra_fields: Any,
 ) -> dict[str, Any]:
-    """The reply's one choice. Whatever is left out of a request, the server would take from its defaults."""
+    """Ask for one completion, and return the reply's only choice.
+
+    Requests share the server's prefix cache only if they have the same `salt`.
+    """
+    # Every sampling setting is spelled out, since the server would take a missing one from its defaults.
     body = {
         "model": model,
         "prompt": list(prompt),
@@ -40,51 +44,57 @@ async def complete(
         "seed": seed % 2**63,
         "stop_token_ids": list(stop),
         "ignore_eos": True,  # The renderer alone says what ends a turn.
-        "cache_salt": f"{salt}-{server.life}",  # After a restart, the base may have used the plain one.
-        "logprobs": 0,
+        # A server that restarted unnoticed may have filled its cache from the base model, under this salt.
+        "cache_salt": f"{salt}-{server.incarnation}",
+        "logprobs": 0,  # This asks for the sampled token's log-prob, and for no others.
         "return_token_ids": True,
         "return_tokens_as_token_ids": True,
         "return_weight_versions": True,
     }
     timeout = server.timeout + settings.max_tokens / _SLOWEST_TOKENS_PER_SECOND
-    match await server.call(ROUTE, body | more, timeout=timeout):
+    match await server.call("/v1/completions", body | extra_fields, timeout=timeout):
         case {"choices": [dict(choice)]}:
             return choice
     raise ModelError(f"vLLM at {server.url}: the reply is not a completion")
 
 
-def drawn(server: VllmServer, choice: dict[str, Any]) -> tuple[tuple[int, ...], tuple[float, ...]]:
+def sampled_tokens(server: VllmServer, choice: dict[str, Any]) -> tuple[tuple[int, ...], tuple[float, ...]]:
+    """Return the ids and the log-probs of a choice. One that was aborted or lacks either is an error."""
     match choice:
         case {"finish_reason": reason} if reason not in ("stop", "length"):
             raise ModelError(f"vLLM at {server.url}: the request ended by {reason!r}")
         case {"token_ids": list(ids)} if ids and all(isinstance(token, int) for token in ids):
             logprobs = (choice.get("logprobs") or {}).get("token_logprobs") or ()
-            return tuple(ids), _checked(server, logprobs, len(ids))
+            return tuple(ids), _checked_logprobs(server, logprobs, len(ids))
     raise ModelError(f"vLLM at {server.url}: the reply has no token ids; use vLLM 0.32 or later")
 
 
 async def score(server: VllmServer, model: str, ids: Sequence[int], salt: str) -> tuple[float, ...]:
-    """The log-prob of each token after the first, at temperature 1.
+    """Return the server's log-prob of each token after the first, at temperature 1.
 
-    By one request each, which takes the path of sampling. `prompt_logprobs` does not, and crashes a
-    CPU server that has adapters and other requests.
+    Each token takes a request of its own, which goes the same way through the server as sampling does. The
+    usual `prompt_logprobs` goes another way, and crashes a CPU server that has adapters and other requests.
     """
 
-    async def one(index: int) -> Any:
-        settings, wanted = SamplingSettings(max_tokens=1), [ids[index]]
-        choice = await complete(server, model, ids[:index], settings, salt=salt, logprob_token_ids=wanted)
-        (top,) = (choice.get("logprobs") or {}).get("top_logprobs") or [None]
-        return (top or {}).get(f"token_id:{ids[index]}")
+    async def logprob_at(index: int) -> Any:
+        token = ids[index]
+        settings = SamplingSettings(max_tokens=1)
+        choice = await complete(server, model, ids[:index], settings, salt=salt, logprob_token_ids=[token])
+        (candidates,) = (choice.get("logprobs") or {}).get("top_logprobs") or [None]
+        return candidates.get(f"token_id:{token}") if candidates else None
 
-    logprobs = await asyncio.gather(*map(one, range(1, len(ids))), return_exceptions=True)
-    for each in logprobs:
-        if isinstance(each, BaseException):
-            raise each
-    return _checked(server, logprobs, len(ids) - 1)
+    results = await asyncio.gather(*map(logprob_at, range(1, len(ids))), return_exceptions=True)
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+    return _checked_logprobs(server, results, len(ids) - 1)
 
 
-def _checked(server: VllmServer, logprobs: Sequence[Any], count: int) -> tuple[float, ...]:
-    usable = (isinstance(each, int | float) and math.isfinite(each) and each > _MISSING for each in logprobs)
-    if len(logprobs) != count or not all(usable):
+def _checked_logprobs(server: VllmServer, logprobs: Sequence[Any], count: int) -> tuple[float, ...]:
+    if len(logprobs) != count or not all(map(_is_usable, logprobs)):
         raise ModelError(f"vLLM at {server.url}: a token came without a usable log-prob")
     return tuple(map(float, logprobs))
+
+
+def _is_usable(logprob: object) -> bool:
+    return isinstance(logprob, int | float) and math.isfinite(logprob) and logprob > _MISSING_LOGPROB

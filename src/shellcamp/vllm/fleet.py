@@ -1,4 +1,9 @@
-"""Keep several servers alive, and on one set of weights."""
+"""Keep several vLLM servers alive, and on one set of weights.
+
+A server is *serving* once the current weights are installed on it, and only then does it get requests.
+Whoever sees it fail reports it as *lost*. Its supervisor task then restarts it, or waits for a user's server
+to come back, and installs the latest weights again. A server that keeps failing is given up.
+"""
 
 import asyncio
 import logging
@@ -10,163 +15,222 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from shellcamp.core.clock import stopped
+from shellcamp.core import clock
 from shellcamp.core.errors import ModelError, ShellcampError
-from shellcamp.vllm.server import POLL_SECONDS, Cut, VllmServer
+from shellcamp.vllm.server import POLL_SECONDS, ConnectionFailed, VllmServer
 
 logger = logging.getLogger(__name__)
-RESTARTS = 3
-"""Of one server. An hour of service clears its count."""
-LABEL = "shellcamp-"
+
+LABEL_PREFIX = "shellcamp-"
+"""The start of each update's label. It shows that a server holds the weights of a training run."""
+_MOST_RESTARTS = 3
+"""How often one server is restored before it is given up."""
+_STABLE_SECONDS = 3600
+"""The time in service that clears a server's count of failures."""
 
 
 @dataclass(eq=False)
 class WeightUpdate:
-    """One update. Version numbers repeat, so the label alone names an adapter or salts a cache."""
+    """One set of weights for the servers, with the function that installs it."""
 
     version: int
+    """The policy version. Its numbers repeat, as when a new stage starts from 0."""
     install: Callable[["WeightUpdate", Sequence[VllmServer]], Awaitable[None]]
-    """Runs under the fleet's lock, and reports a server that fails with `Fleet.each`."""
+    """Puts the weights on some servers. It runs under the fleet's lock, and calls them through `run_on`."""
     adapter: bool = False
+    """Whether the weights are an adapter, which is served beside earlier ones under its label."""
     in_place: bool = False
-    """It replaces the server's whole model, under the requests in flight."""
+    """Whether the weights replace the server's whole model, under the requests in flight."""
     folder: Path | None = None
-    label: str = field(default_factory=lambda: LABEL + secrets.token_hex(8))
-    users: int = 0
+    """Where the files are, for as long as there are any."""
+    label: str = field(default_factory=lambda: LABEL_PREFIX + secrets.token_hex(8))
+    """A name that never repeats, unlike the version. It names the adapter and salts the prefix cache."""
+    in_flight: int = 0
+    """The number of unfinished requests that started on these weights."""
 
-    def name(self, server: VllmServer) -> str:
+    def model_name(self, server: VllmServer) -> str:
+        """Return the model that a request to this server must name in order to get these weights."""
         return self.label if self.adapter else server.model
 
 
 class Fleet:
+    """The servers of a run or an evaluation, and the weights that each of them has."""
+
     def __init__(self, servers: Sequence[VllmServer]) -> None:
         self.servers = servers
         self.lock = asyncio.Lock()
-        """Held while weights, or the use of a shared GPU, change."""
+        """It is held while the weights change, or while a shared GPU changes hands."""
         self.serving: dict[VllmServer, WeightUpdate] = {}
-        """Only these may be asked. The others are down, or not yet up to date."""
+        """The servers that may be asked, with their weights. The others are down, or not yet up to date."""
         self.history: list[WeightUpdate] = []
+        """All updates so far, with the current one last."""
         self.updating = False
-        self.clocks: list[asyncio.Timeout | None] = []
-        """Of the agents whose requests are in flight."""
-        self.before_waking: Callable[[], Awaitable[None]] | None = None
-        """Set while the servers sleep."""
-        self.shared = False
+        """Whether whole weights are being replaced, so that new requests must wait."""
+        self.deadlines: list[asyncio.Timeout | None] = []
+        """The time limits of the agents whose requests are in flight."""
+        self.shares_gpu = False
+        """Whether the servers take turns on their GPUs with the learner."""
         self.fault: ShellcampError | None = None
-        self.absent: dict[VllmServer, str] = {}
-        """Not worth waiting for, and why."""
+        """An error that no restart would mend. Once it is set, every request and update fails."""
+        self.given_up: dict[VllmServer, str] = {}
+        """The servers that are not worth waiting for, each with the reason."""
         self.restarts = 0
+        self._before_waking: Callable[[], Awaitable[None]] | None = None
         self._changed = asyncio.Event()
-        self._keepers: list[asyncio.Task[None]] = []
+        self._supervisors: list[asyncio.Task[None]] = []
+
+    # Starting and ending.
 
     async def start(self) -> None:
-        async def reach(server: VllmServer) -> None:
-            await (server.start() if server.launch else server.call("/health"))
+        """Start our own servers, or check that the user's answer. None serves until `publish` is called."""
 
-        starts = [asyncio.create_task(reach(server)) for server in self.servers]
+        async def start_or_reach(server: VllmServer) -> None:
+            if server.launch:
+                await server.start()
+            else:
+                await server.call("/health")
+
+        starts = [asyncio.create_task(start_or_reach(server)) for server in self.servers]
         try:
             await asyncio.gather(*starts)
         finally:
             await _cancel(starts)
 
     async def leave(self) -> None:
-        """Stop looking after them. Those that are not ours must not be left asleep."""
-        await _cancel(self._keepers)
+        """Stop supervising the servers. If they are the user's, make sure that they are not left asleep."""
+        await _cancel(self._supervisors)
         if not self.servers[0].launch:
             with suppress(ShellcampError):
                 await self.wake()
 
     async def close(self) -> None:
+        """End our own servers, and close all connections."""
         await asyncio.gather(*(server.close() for server in self.servers))
 
+    # Calling the servers.
+
     async def changed(self) -> None:
+        """Wait until a server comes or goes, an update ends, or the servers wake."""
         await self._changed.wait()
 
     def _notify(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()
 
-    def lose(self, server: VllmServer, life: int, reason: object) -> None:
-        """`life` is the server's when the trouble began, so that late news of an old death does no harm."""
-        if server.life == life:
+    def lose(self, server: VllmServer, incarnation: int, reason: object) -> None:
+        """Take a server out of use until its supervisor has restored it.
+
+        `incarnation` is the server's when the trouble began, so that late news of an old death does no harm.
+        """
+        if server.incarnation == incarnation:
             logger.warning("a server is out of use until it has the current weights: %s", reason)
-            server.life += 1
+            server.incarnation += 1
             self.serving.pop(server, None)
             self._notify()
 
-    async def each(
+    async def run_on(
         self, servers: Iterable[VllmServer], work: Callable[[VllmServer], Awaitable[Any]]
     ) -> list[VllmServer]:
-        """Returns those that did it. One that died is lost; a refusal by a living one is raised."""
+        """Do `work` on all these servers at once, and return those on which it succeeded.
+
+        A server that dies meanwhile is lost and left out. The error of a server that is alive is raised.
+        """
 
         async def attempt(server: VllmServer) -> bool:
-            life = server.life
+            incarnation = server.incarnation
             try:
                 await work(server)
             except ModelError as error:
-                if server.life == life and not isinstance(error, Cut) and await server.healthy():
+                may_be_alive = server.incarnation == incarnation and not isinstance(error, ConnectionFailed)
+                if may_be_alive and await server.healthy():
                     raise
-                self.lose(server, life, error)
-            return server.life == life
+                self.lose(server, incarnation, error)
+            return server.incarnation == incarnation
 
         servers = list(servers)
         results = await asyncio.gather(*map(attempt, servers), return_exceptions=True)
         for result in results:
             if isinstance(result, BaseException):
                 raise result
-        return [server for server, done in zip(servers, results, strict=True) if done]
+        return [server for server, succeeded in zip(servers, results, strict=True) if succeeded]
+
+    def _live_servers(self) -> list[VllmServer]:
+        """Return the serving servers, or, before the first update, all that have not been lost."""
+        if self._supervisors:
+            return list(self.serving)
+        return [server for server in self.servers if server.incarnation == 0]
+
+    # Changing the weights.
 
     async def publish(self, weights: WeightUpdate) -> None:
-        """Under the lock. Afterwards no new request gets other weights."""
+        """Install weights on all live servers, so no new request gets others. The caller has the lock."""
         if self.fault:
             raise self.fault
         await self.wake()
         self.history.append(weights)
         self.updating = weights.in_place
         try:
-            with ExitStack() as paused:
-                for clock in filter(None, self.clocks if weights.in_place else ()):
-                    paused.enter_context(stopped(clock))
-                await self._install(self._up())
+            with ExitStack() as stopped_clocks:
+                if weights.in_place:  # The servers pause, which must cost the agents no time.
+                    for deadline in self.deadlines:
+                        if deadline:
+                            stopped_clocks.enter_context(clock.stopped(deadline))
+                await self._install_latest(self._live_servers())
         finally:
             self.updating = False
             self._notify()
-        self._keepers = self._keepers or [asyncio.create_task(self._keep(each)) for each in self.servers]
+        if not self._supervisors:
+            self._supervisors = [asyncio.create_task(self._supervise(server)) for server in self.servers]
 
-    def _up(self) -> list[VllmServer]:
-        return list(self.serving) if self._keepers else [each for each in self.servers if not each.life]
-
-    async def _install(self, servers: list[VllmServer]) -> None:
-        weights, lives = self.history[-1], {server: server.life for server in servers}
+    async def _install_latest(self, servers: list[VllmServer]) -> None:
+        """Install the current weights, and put each server into service that was not lost meanwhile."""
+        weights = self.history[-1]
+        incarnations = {server: server.incarnation for server in servers}
         try:
             await weights.install(weights, servers)
         except ShellcampError as error:
             self.fault = error
             raise
-        self.serving |= {server: weights for server in servers if server.life == lives[server]}
+        self.serving |= {server: weights for server in servers if server.incarnation == incarnations[server]}
+
+    # Sharing a GPU.
+
+    @property
+    def asleep(self) -> bool:
+        """Whether the servers have left their GPUs, or are about to."""
+        return self._before_waking is not None
 
     async def sleep(self, before_waking: Callable[[], Awaitable[None]]) -> None:
-        """Under the lock. Requests in flight finish first."""
-        self.before_waking = before_waking
-        while any(weights.users for weights in self.history):
+        """Let the requests in flight finish, and then free the servers' GPUs. The caller has the lock.
+
+        `before_waking` is called when the servers need their GPUs again.
+        """
+        self._before_waking = before_waking
+        while any(weights.in_flight for weights in self.history):
             await asyncio.sleep(0.01)
-        await self.each(self._up(), lambda server: server.call("/sleep?level=1", {}))
+        await self.run_on(self._live_servers(), lambda server: server.call("/sleep?level=1", {}))
 
     async def wake(self) -> None:
-        """Under the lock."""
-        if self.before_waking:
-            await self.before_waking()
-            await self.each(self._up(), lambda server: server.call("/wake_up", {}))
-            self.before_waking = None
+        """Bring the servers back onto their GPUs, if they are asleep. The caller has the lock."""
+        if self._before_waking:
+            await self._before_waking()
+            await self.run_on(self._live_servers(), lambda server: server.call("/wake_up", {}))
+            self._before_waking = None
             self._notify()
 
-    async def _keep(self, server: VllmServer) -> None:
+    # Supervising one server.
+
+    async def _supervise(self, server: VllmServer) -> None:
+        """Restore a server whenever it is lost, until it has failed too often."""
         failures = 0
         while not self.fault:
-            failures = (0 if await self._watch(server) > 3600 else failures) + 1
-            if failures > RESTARTS:
-                self.absent[server] = f"vLLM at {server.url} failed {failures} times.{server.last_words()}"
-                logger.warning("%s", self.absent[server])
+            seconds_in_service = await self._watch(server)
+            if seconds_in_service > _STABLE_SECONDS:
+                failures = 0
+            failures += 1
+            if failures > _MOST_RESTARTS:
+                self.given_up[server] = f"vLLM at {server.url} failed {failures} times.{server.log_excerpt()}"
+                logger.warning("%s", self.given_up[server])
                 await server.stop()
                 break
             self.restarts += 1
@@ -180,34 +244,36 @@ class Fleet:
         self._notify()
 
     async def _watch(self, server: VllmServer) -> float:
-        """Until it is lost. Returns how long it served."""
+        """Check a server's health until it is lost, and return for how many seconds it served."""
         since = time.monotonic()
         while server in self.serving:
-            life = server.life
+            incarnation = server.incarnation
             if not await server.healthy():
-                self.lose(server, life, f"vLLM at {server.url} does not answer")
+                self.lose(server, incarnation, f"vLLM at {server.url} does not answer")
             await asyncio.sleep(POLL_SECONDS)
         return time.monotonic() - since
 
     async def _restore(self, server: VllmServer) -> None:
+        """Restart a server of ours or wait for a user's, and install the current weights on it."""
         if not server.launch:
-            await self._await_return(server)
-        elif not self.shared:
+            await self._wait_for_return(server)
+        elif not self.shares_gpu:
             await server.start()
         async with self.lock:
             await self.wake()
-            if server.launch and self.shared:  # It needs the GPU to itself to start.
+            if server.launch and self.shares_gpu:  # It can start only once the learner has left the GPU.
                 await server.start()
-            await self._install([server])
+            await self._install_latest([server])
 
-    async def _await_return(self, server: VllmServer) -> None:
+    async def _wait_for_return(self, server: VllmServer) -> None:
+        """Wait until a user's server answers again. After its timeout, requests no longer wait for it."""
         deadline = time.monotonic() + server.timeout
         while not await server.healthy():
-            if time.monotonic() > deadline and server not in self.absent:
-                self.absent[server] = f"vLLM at {server.url} has not come back within model.timeout"
+            if time.monotonic() > deadline and server not in self.given_up:
+                self.given_up[server] = f"vLLM at {server.url} has not come back within model.timeout"
                 self._notify()
             await asyncio.sleep(POLL_SECONDS)
-        self.absent.pop(server, None)
+        self.given_up.pop(server, None)
 
 
 async def _cancel(tasks: Sequence["asyncio.Task[None]"]) -> None:

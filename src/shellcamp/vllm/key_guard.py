@@ -16,12 +16,13 @@ class KeyGuard:
     """Wraps an ASGI app, and refuses each request that lacks the key in $VLLM_API_KEY."""
 
     def __init__(self, app: Callable[..., Awaitable[None]]) -> None:
-        self._app, self._wanted = app, f"Bearer {os.environ['VLLM_API_KEY']}".encode()
+        self._app = app
+        self._expected = f"Bearer {os.environ['VLLM_API_KEY']}".encode()
 
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
         given = dict(scope.get("headers", ())).get(b"authorization", b"")
         needs_key = scope["type"] != "lifespan" and scope["path"] not in _OPEN_ROUTES
-        if not needs_key or secrets.compare_digest(given, self._wanted):
+        if not needs_key or secrets.compare_digest(given, self._expected):
             await self._app(scope, receive, send)
         elif scope["type"] == "websocket":
             await send({"type": "websocket.close"})

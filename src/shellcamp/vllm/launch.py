@@ -1,4 +1,4 @@
-"""Where each server runs, and with which command."""
+"""Work out where each vLLM server runs, on which GPUs, and with which command. Nothing is started here."""
 
 import os
 import socket
@@ -9,8 +9,10 @@ from shellcamp.core.errors import InputError
 from shellcamp.recipe import ClusterSettings, LearnerSettings, ModelSettings, Recipe, VllmSettings
 from shellcamp.vllm.checks import LORA_RANKS
 
-MODEL = "policy"
-_MOST_ADAPTERS = 8  # In one batch. Requests for a further one wait in the server.
+SERVED_MODEL_NAME = "policy"
+"""The name under which the servers that we start serve their whole model."""
+_MOST_ADAPTERS = 8
+"""The most adapters in one batch. Requests for a further adapter wait in the server."""
 
 
 @dataclass(frozen=True)
@@ -21,64 +23,89 @@ class ServerRequirements:
     """A whole model, by hub name or folder."""
     context: int
     training: bool = False
+    """Whether a learner runs beside the servers and sends them new weights."""
     lora_rank: int = 0
+    """The rank of the adapters that the servers will get. It is 0 if they get none."""
     nccl: bool = False
-    wrapped: bool = False
-    """The language model is one part of a multimodal one."""
+    """Whether whole weights will arrive by an NCCL broadcast."""
+    multimodal: bool = False
+    """Whether the language model is one part of a multimodal model."""
 
 
 @dataclass(frozen=True)
 class Launch:
-    """One server, but for its port and key."""
+    """How to start one server. Its port and its key are added at each start."""
 
     argv: tuple[str, ...]
     env: dict[str, str] = field(default_factory=dict)
     host: str = ""
-    """Empty for this machine."""
+    """The machine that it runs on, as the launcher takes it. It is empty for this machine."""
     launcher: tuple[str, ...] = ()
     address: str = "127.0.0.1"
+    """The name or address at which clients reach the server."""
 
 
 def launches(recipe: Recipe, needs: ServerRequirements) -> list[Launch]:
+    """Plan all servers of a recipe. On each machine they take the first GPUs that the learner leaves free."""
     vllm = recipe.vllm
     assert vllm
     taken = _learner_gpus(recipe) if needs.training and not vllm.share_gpu else {}
-    # The learner's first rank makes the calls of a broadcast, perhaps from another machine.
-    seen = needs.nccl and recipe.learner.hosts and _remote(recipe.cluster, recipe.learner.hosts[0])
     lag = recipe.rl.lag if needs.training and recipe.rl else 0
-    result = []
-    for given in (each for each in vllm.hosts or [""] * vllm.nodes for _ in range(vllm.servers)):
-        name = _remote(recipe.cluster, given)
-        host = given if name else ""  # Letter case matters in a user's name, and to a launcher.
-        used = taken.setdefault(name, set())
-        gpus = [n for n in range(len(used) + vllm.tensor_parallel) if n not in used][: vllm.tensor_parallel]
-        used.update(gpus)
-        env = _environment(vllm, needs) | _interface(recipe.learner, recipe.cluster, needs, host)
-        if recipe.model.device != "cpu":
-            env["CUDA_VISIBLE_DEVICES"] = _devices(gpus, host)
-        address = host.rpartition("@")[2] or (recipe.cluster.host if seen else "127.0.0.1")
-        # A machine's own name often resolves to loopback there.
-        argv = (*_command(vllm, recipe.model, needs, lag), "--host", "0.0.0.0" if host else address)
-        result.append(Launch(argv, env, host, recipe.cluster.launcher, address))
-    return result
+    planned = []
+    for node in vllm.hosts or [""] * vllm.nodes:
+        machine = _machine(recipe.cluster, node)
+        host = node if machine else ""  # Letter case matters in a user's name, and to a launcher.
+        address = _address(recipe, needs, host)
+        # A machine's own name often resolves to loopback there, so a remote server listens on all addresses.
+        listen_on = "0.0.0.0" if host else address
+        for _ in range(vllm.servers):
+            gpus = _take_gpus(taken.setdefault(machine, set()), vllm.tensor_parallel)
+            env = _environment(vllm, needs) | _nccl_interface(recipe.learner, recipe.cluster, needs, host)
+            if recipe.model.device != "cpu":
+                env["CUDA_VISIBLE_DEVICES"] = _visible_devices(gpus, host)
+            argv = (*_command(vllm, recipe.model, needs, lag), "--host", listen_on)
+            planned.append(Launch(argv, env, host, recipe.cluster.launcher, address))
+    return planned
 
 
-def _remote(cluster: ClusterSettings, host: str) -> str:
+def _machine(cluster: ClusterSettings, host: str) -> str:
+    """Return a name by which to compare hosts: empty for this machine, and otherwise in lower case."""
     name = socket.gethostname().lower()
     here = ("localhost", "127.0.0.1", cluster.host.lower(), name, name.partition(".")[0])
     return "" if host.lower() in here else host.lower()
 
 
+def _address(recipe: Recipe, needs: ServerRequirements, host: str) -> str:
+    """Return the address at which a server on this host is reached."""
+    if host:
+        return host.rpartition("@")[2]
+    # The learner's first rank makes the calls of a broadcast, perhaps from another machine.
+    if needs.nccl and recipe.learner.hosts and _machine(recipe.cluster, recipe.learner.hosts[0]):
+        return recipe.cluster.host
+    return "127.0.0.1"
+
+
 def _learner_gpus(recipe: Recipe) -> dict[str, set[int]]:
+    """Return the indices of the GPUs that the learner takes on each machine."""
     learner = recipe.learner
-    nodes = Counter(_remote(recipe.cluster, host) for host in learner.hosts or [""] * learner.nodes)
-    if learner.ranks == learner.nodes == 1 and (index := recipe.model.device.partition(":")[2]):
-        return {host: {int(index)} for host in nodes}
-    return {host: set(range(count * learner.ranks)) for host, count in nodes.items()}
+    nodes = Counter(_machine(recipe.cluster, host) for host in learner.hosts or [""] * learner.nodes)
+    _, _, device_index = recipe.model.device.partition(":")
+    if learner.world_size == 1 and device_index:
+        return {machine: {int(device_index)} for machine in nodes}
+    return {machine: set(range(count * learner.ranks)) for machine, count in nodes.items()}
 
 
-def _devices(gpus: list[int], host: str) -> str:
-    visible = "" if host else os.environ.get("CUDA_VISIBLE_DEVICES")
+def _take_gpus(taken: set[int], count: int) -> list[int]:
+    """Return the lowest `count` indices that are not `taken`, and add them to that set."""
+    free = [index for index in range(len(taken) + count) if index not in taken]
+    gpus = free[:count]
+    taken.update(gpus)
+    return gpus
+
+
+def _visible_devices(gpus: list[int], host: str) -> str:
+    """Return a server's CUDA_VISIBLE_DEVICES. On this machine, the indices count within our own value."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if host or visible is None:
         return ",".join(map(str, gpus))
     names = [name.strip() for name in visible.split(",") if name.strip()]
@@ -90,12 +117,12 @@ def _devices(gpus: list[int], host: str) -> str:
     return ",".join(names[index] for index in gpus)
 
 
-def _interface(
+def _nccl_interface(
     learner: LearnerSettings, cluster: ClusterSettings, needs: ServerRequirements, host: str
 ) -> dict[str, str]:
-    """Ranks that meet on loopback keep NCCL there too, and a broadcast needs both sides on one network."""
-    several = learner.world_size > 1
-    if not (needs.nccl and several and cluster.host.startswith(("127.", "localhost"))):
+    """Put a server's NCCL on loopback if the ranks' is, since a broadcast needs both on one network."""
+    ranks_on_loopback = learner.world_size > 1 and cluster.host.startswith(("127.", "localhost"))
+    if not (needs.nccl and ranks_on_loopback):
         return {}
     if host:
         raise InputError(
@@ -105,20 +132,24 @@ def _interface(
 
 
 def _command(vllm: VllmSettings, model: ModelSettings, needs: ServerRequirements, lag: int) -> list[str]:
+    """Return the `vllm serve` command, without the host and the port."""
     options: dict[str, object] = {
-        "served-model-name": MODEL,
+        "served-model-name": SERVED_MODEL_NAME,
         "dtype": model.dtype,
         "max-model-len": needs.context,
         "tensor-parallel-size": vllm.tensor_parallel,
         "gpu-memory-utilization": vllm.gpu_memory,
-        "logprobs-mode": "processed_logprobs",  # After temperature, like the learner's.
-        "generation-config": "vllm",  # Or the model's own sampling defaults would apply.
+        "logprobs-mode": "processed_logprobs",  # These come after the temperature, as the learner's do.
+        "generation-config": "vllm",  # Otherwise the model's own sampling defaults would apply.
     }
     flags = ["enable-prefix-caching", "disable-uvicorn-access-log"]
-    flags += ["language-model-only"] * needs.wrapped
-    flags += ["enable-sleep-mode"] * (needs.training and vllm.share_gpu and model.device != "cpu")
-    # On a CPU, vLLM 0.32 dies if the prompt of a request with a seed is read in parts.
-    flags += ["no-enable-chunked-prefill"] * (model.device == "cpu")
+    if needs.multimodal:
+        flags.append("language-model-only")
+    if model.device == "cpu":
+        # On a CPU, vLLM 0.32 dies if the prompt of a request with a seed is read in parts.
+        flags.append("no-enable-chunked-prefill")
+    elif needs.training and vllm.share_gpu:
+        flags.append("enable-sleep-mode")
     if model.dtype != "float32":
         options["hf-overrides"] = '{"head_dtype": "float32"}'
     if needs.nccl:
@@ -129,18 +160,22 @@ def _command(vllm: VllmSettings, model: ModelSettings, needs: ServerRequirements
         flags.append("enable-lora")
         options["max-lora-rank"] = min(rank for rank in LORA_RANKS if rank >= needs.lora_rank)
         options["max-loras"] = min(1 + lag, _MOST_ADAPTERS)
-    words = [word for name, value in options.items() for word in (f"--{name}", str(value))]
-    return [*vllm.command, "serve", needs.model, *words, *(f"--{flag}" for flag in flags), *vllm.arguments]
+    argv = [*vllm.command, "serve", needs.model]
+    for name, value in options.items():
+        argv += [f"--{name}", str(value)]
+    argv += [f"--{flag}" for flag in flags]
+    return [*argv, *vllm.arguments]
 
 
 def _environment(vllm: VllmSettings, needs: ServerRequirements) -> dict[str, str]:
+    """Return the variables that every server gets. Its telemetry is off."""
     env = dict.fromkeys(("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "HF_HUB_DISABLE_TELEMETRY"), "1")
-    env["VLLM_HOST_IP"] = "127.0.0.1"  # For the sockets between a server's own processes.
+    env["VLLM_HOST_IP"] = "127.0.0.1"  # This is for the sockets between a server's own processes.
     # A launcher such as ssh passes on no environment.
     env |= {name: os.environ[name] for name in ("HF_HOME", "HF_HUB_OFFLINE") if name in os.environ}
     if needs.lora_rank:
         env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
-    # These routes can call into the workers, so they exist only where they are needed.
+    # The development routes can call into the workers, so they are on only for sleep and for whole weights.
     if needs.training and (vllm.share_gpu or not needs.lora_rank):
         env["VLLM_SERVER_DEV_MODE"] = "1"
     return env

@@ -1,33 +1,42 @@
-"""Ids in, ids and log-probs out, from whichever server a rollout is pinned to."""
+"""Sample from a fleet of vLLM servers.
+
+All turns of a rollout are pinned to one server, whose prefix cache then holds the rollout's history. A
+request that never reached its server goes to another. The agent's clock stands while no server can be asked.
+"""
 
 import asyncio
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from shellcamp.core.clock import current, stopped
+from shellcamp.core import clock
 from shellcamp.core.errors import ModelError
 from shellcamp.core.records import Sample
 from shellcamp.recipe import SamplingSettings
-from shellcamp.vllm.completions import complete, drawn
+from shellcamp.vllm.completions import complete, sampled_tokens
 from shellcamp.vllm.fleet import Fleet, WeightUpdate
-from shellcamp.vllm.server import Refused, Unreached, VllmServer
+from shellcamp.vllm.server import Refused, Unreachable, VllmServer
 from shellcamp.vllm.updates import weight_label
 
-_PINS = 1 << 16  # Nothing tells of a rollout's end, so the least recent pin is dropped.
+_MOST_PINS = 1 << 16
+"""The most rollouts whose server is remembered. Nothing tells of a rollout's end, so the stalest pin goes."""
 _SILENT_SECONDS = 30
+"""How long a server may take over a health check before it counts as dead, once an agent's time is up."""
 
 
-class _Forgot(ModelError):
-    """The server has restarted unnoticed, and lacks its weights."""
+class _WeightsLost(ModelError):
+    """The server has restarted unnoticed, and lacks the weights that it was given."""
 
 
 class VllmSampler:
+    """A `Sampler` that sends each request to the server that its rollout is pinned to."""
+
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._pins: dict[int, VllmServer] = {}
-        self._busy: Counter[VllmServer] = Counter()
-        self._pinned: Counter[VllmServer] = Counter()
+        """Each rollout's server, with the most recently used pin last."""
+        self._in_flight: Counter[VllmServer] = Counter()
+        self._pins_given: Counter[VllmServer] = Counter()
 
     async def sample(
         self,
@@ -39,56 +48,65 @@ class VllmSampler:
         rollout: int = 0,
         enough: Callable[[Sequence[int]], bool] | None = None,
     ) -> Sample:
-        """Cancelling it closes the connection, at which vLLM aborts the request."""
+        """Sample from a server. Cancelling the call closes its connection, and vLLM aborts the request."""
         fleet = self._fleet
-        while True:  # Each round loses a server, which can happen only so often.
+        while True:  # Each further round loses a server, which can happen only so often.
             server = await self._server_for(rollout)
-            weights, life = fleet.serving[server], server.life
-            weights.users += 1
-            self._busy[server] += 1
-            fleet.clocks.append(clock := current())
+            weights = fleet.serving[server]
+            incarnation = server.incarnation
+            deadline = clock.current()
+            weights.in_flight += 1
+            self._in_flight[server] += 1
+            fleet.deadlines.append(deadline)
             try:
                 return await self._ask(server, weights, prompt, settings, stop, seed)
-            except (Unreached, _Forgot) as error:
-                fleet.lose(server, life, error)
+            except (Unreachable, _WeightsLost) as error:
+                fleet.lose(server, incarnation, error)
             except ModelError as error:
-                # Or the rollout's retries would all go to the same dead engine.
-                with stopped():
+                # Without this check, the rollout's retries could all go to the same dead engine.
+                with clock.stopped():
                     if not await server.healthy():
-                        fleet.lose(server, life, error)
+                        fleet.lose(server, incarnation, error)
                 raise
             except asyncio.CancelledError:
-                if clock and clock.expired():
-                    await self._check_not_silent(server, life)
+                if deadline and deadline.expired():
+                    await self._check_not_silent(server, incarnation)
                 raise
             finally:
-                weights.users -= 1
-                self._busy[server] -= 1
-                fleet.clocks.remove(clock)
+                weights.in_flight -= 1
+                self._in_flight[server] -= 1
+                fleet.deadlines.remove(deadline)
 
-    async def _check_not_silent(self, server: VllmServer, life: int) -> None:
-        """For when the agent's time is up: time lost to a dead server must not be graded."""
-        if server.life != life or not await server.healthy(_SILENT_SECONDS):
+    async def _check_not_silent(self, server: VllmServer, incarnation: int) -> None:
+        """Raise an error if the agent's time ran out on a dead server, since that must not be graded."""
+        if server.incarnation != incarnation or not await server.healthy(_SILENT_SECONDS):
             error = ModelError(f"the agent's time ran out while vLLM at {server.url} did not answer")
-            self._fleet.lose(server, life, error)
+            self._fleet.lose(server, incarnation, error)
             raise error
 
     async def _server_for(self, rollout: int) -> VllmServer:
+        """Wait until the fleet can be asked, and return the rollout's server, or else the least busy one."""
         fleet = self._fleet
-        while fleet.fault or fleet.updating or fleet.before_waking or not fleet.serving:
+        while fleet.fault or fleet.updating or fleet.asleep or not fleet.serving:
             if fleet.fault:
                 raise ModelError(str(fleet.fault))
-            if len(fleet.absent) == len(fleet.servers):
-                raise ModelError(fleet.absent[fleet.servers[0]])
-            with stopped():
-                await (asyncio.shield(self._wake()) if fleet.before_waking else fleet.changed())
+            if len(fleet.given_up) == len(fleet.servers):
+                raise ModelError(fleet.given_up[fleet.servers[0]])
+            with clock.stopped():
+                if fleet.asleep:
+                    await asyncio.shield(self._wake())
+                else:
+                    await fleet.changed()
         server = self._pins.pop(rollout, None)
         if server is None or server not in fleet.serving:
-            server = min(fleet.serving, key=lambda each: (self._busy[each], self._pinned[each]))
-            self._pinned[server] += 1
+            server = min(
+                fleet.serving, key=lambda server: (self._in_flight[server], self._pins_given[server])
+            )
+            self._pins_given[server] += 1
         self._pins[rollout] = server
-        if len(self._pins) > _PINS:
-            del self._pins[next(iter(self._pins))]
+        if len(self._pins) > _MOST_PINS:
+            stalest = next(iter(self._pins))
+            del self._pins[stalest]
         return server
 
     async def _wake(self) -> None:
@@ -104,34 +122,43 @@ class VllmSampler:
         stop: Sequence[int],
         seed: int,
     ) -> Sample:
-        history, life = self._fleet.history, server.life
-        first = len(history) - 1
+        """Make one request, and work out which policy versions drew its tokens."""
+        history = self._fleet.history
+        latest_at_start = len(history) - 1
+        incarnation = server.incarnation
         try:
-            name = weights.name(server)
-            choice = await complete(server, name, prompt, settings, salt=weights.label, stop=stop, seed=seed)
+            model = weights.model_name(server)
+            choice = await complete(server, model, prompt, settings, salt=weights.label, stop=stop, seed=seed)
         except Refused as error:
-            raise _Forgot(str(error)) if error.status == 404 else error from None
-        ids, logprobs = drawn(server, choice)
+            if error.status == 404:  # The server does not know the adapter.
+                raise _WeightsLost(str(error)) from None
+            raise error from None
+        ids, logprobs = sampled_tokens(server, choice)
         if not weights.in_place:  # An adapter stays with its request to the end.
             return Sample(ids=ids, logprobs=logprobs, versions=(weights.version, weights.version))
+        # Whole weights may have changed under the request. Each span names the label that drew its tokens.
         spans = choice.get("weight_versions")
         labels = [span["version"] for span in spans] if spans else [await weight_label(server)]
-        since = {each.label: each.version for each in history[first:]}
-        if not set(labels) <= since.keys() or server.life != life:
-            raise _Forgot(f"vLLM at {server.url} has restarted, and lost its weights")
-        versions, switches = _versions(weights.version, since, spans)
+        version_of = {update.label: update.version for update in history[latest_at_start:]}
+        if not set(labels) <= version_of.keys() or server.incarnation != incarnation:
+            raise _WeightsLost(f"vLLM at {server.url} has restarted, and lost its weights")
+        versions, switches = _versions_and_switches(weights.version, version_of, spans)
         return Sample(ids=ids, logprobs=logprobs, versions=versions, switches=switches)
 
 
-def _versions(
-    sent: int, since: dict[str, int], spans: list[dict[str, Any]] | None
+def _versions_and_switches(
+    version_at_start: int, version_of: dict[str, int], spans: list[dict[str, Any]] | None
 ) -> tuple[tuple[int, int], tuple[tuple[int, int], ...]]:
-    if not spans:  # The server cannot tell when the weights changed, so only the oldest is certain.
-        return (min(since.values()),) * 2, ()
-    took_part = [sent, *(since[span["version"]] for span in spans)]  # `sent` may have filled the cache.
-    version, switches = min(took_part), []
+    """Return a `Sample`'s `versions` and `switches`. `version_of` has each label in use since the start."""
+    if not spans:  # The server cannot tell when the weights changed, so only the oldest version is certain.
+        oldest = min(version_of.values())
+        return (oldest, oldest), ()
+    # The version at the start may have filled the cache, even if it drew no token.
+    took_part = [version_at_start, *(version_of[span["version"]] for span in spans)]
+    version = min(took_part)
+    switches = []
     for span in spans:
-        if since[span["version"]] != version:
-            version = since[span["version"]]
+        if version_of[span["version"]] != version:
+            version = version_of[span["version"]]
             switches.append((span["start"], version))
     return (min(took_part), max(took_part)), tuple(switches)

@@ -1,4 +1,7 @@
-"""Three ways for the trainer's weights to reach the servers: an adapter, files, and NCCL."""
+"""The three ways in which the trainer's weights reach the servers: as an adapter, as files, and by NCCL.
+
+Each way is called with the fleet, the update and some servers, and returns those that now have the weights.
+"""
 
 import secrets
 from collections.abc import Callable, Iterator, Sequence
@@ -19,44 +22,50 @@ class WeightSource(Protocol):
     """The part of a trainer from which servers get their weights."""
 
     async def logprobs(self, ids: Sequence[int], temperature: float = 1) -> list[float]:
-        """Of each token after the first."""
+        """Return the trainer's log-prob of each token after the first."""
 
     async def export(self, folder: Path) -> None:
-        """The adapter or the whole model, as peft or transformers would save it."""
+        """Write the adapter or the whole model, as peft or transformers would save it."""
 
     async def describe_weights(self) -> list[tuple[str, str, tuple[int, ...]]]:
-        """The name, dtype and shape of each tensor that `send_weights` gives, in its order."""
+        """Return the name, dtype and shape of each tensor that `send_weights` gives, in its order."""
 
     async def send_weights(self, send: Callable[[Iterator[tuple[str, Tensor]]], None]) -> None:
-        """Calls `send` on the first rank with the whole tensors, in the model's dtype, one at a time."""
+        """Call `send` on the first rank with the unsharded tensors, in the model's dtype, one at a time."""
 
     async def set_resident(self, resident: bool) -> None:
-        """Leave the GPU to a server, or come back to it."""
+        """Move the weights and the optimizer onto the GPU, or off it to leave the GPU to a server."""
 
 
 async def send_adapter(
     fleet: Fleet, weights: WeightUpdate, servers: Sequence[VllmServer]
 ) -> list[VllmServer]:
-    """Each returns the servers that now have the weights."""
+    """Load an adapter from its folder, beside the earlier ones. The servers go on sampling meanwhile."""
     folder = weights.folder
     assert folder
-    return await fleet.each(servers, lambda server: load_adapter(server, weights.label, folder))
+    return await fleet.run_on(servers, lambda server: load_adapter(server, weights.label, folder))
 
 
 async def send_files(fleet: Fleet, weights: WeightUpdate, servers: Sequence[VllmServer]) -> list[VllmServer]:
+    """Pause each server while it reads whole weights from their folder."""
+
     async def swap(server: VllmServer) -> None:
         assert weights.folder
         await pause(server)
         await reload(server, weights.folder)
         await resume(server, weights.label)
 
-    return await fleet.each(servers, swap)
+    return await fleet.run_on(servers, swap)
 
 
 class NcclSender:
-    def __init__(self, trainer: WeightSource, wrapped: bool) -> None:
-        self._trainer, self._wrapped = trainer, wrapped
+    """Pauses the servers while the trainer's first rank broadcasts whole weights to all their workers."""
+
+    def __init__(self, trainer: WeightSource, multimodal: bool) -> None:
+        self._trainer = trainer
+        self._multimodal = multimodal
         self._members: dict[VllmServer, int] = {}
+        """The servers of the last broadcast, each with its incarnation at that time."""
         self._group = ""
 
     async def __call__(
@@ -72,24 +81,31 @@ class NcclSender:
             await server.call("/finish_weight_update", {})
             await resume(server, weights.label)
 
-        if not (servers := await fleet.each(servers, prepare)):
+        servers = await fleet.run_on(servers, prepare)
+        if not servers:
             return []
-        members = {server: server.life for server in servers}
+        members = {server: server.incarnation for server in servers}
         if members != self._members:
-            self._members, self._group = members, secrets.token_hex(8)
+            self._members = members
+            self._group = secrets.token_hex(8)
         described = await self._trainer.describe_weights()
-        named = [(served_name(name, self._wrapped), dtype, shape) for name, dtype, shape in described]
-        urls = {server.url: workers[server] for server in servers}
-        keys = {server.url: server.key for server in servers}
+        broadcast = Broadcast(
+            group=self._group,
+            workers={server.url: workers[server] for server in servers},
+            weights=[(served_name(name, self._multimodal), dtype, shape) for name, dtype, shape in described],
+            timeout=servers[0].timeout,
+            keys={server.url: server.key for server in servers},
+        )
         try:
-            await self._trainer.send_weights(Broadcast(self._group, urls, named, servers[0].timeout, keys))
+            await self._trainer.send_weights(broadcast)
         except ShellcampError as error:
             if all([await server.healthy() for server in servers]):
                 raise ShellcampError(
                     f"{error}; the servers need --weight-transfer-config with the backend nccl, and the "
                     "learner's version of NCCL. Or set vllm.transfer = 'files'"
                 ) from error
-            for server, life in members.items():  # One has died, and the others hold half an update.
-                fleet.lose(server, life, error)
+            # One server has died, and the others hold half an update.
+            for server, incarnation in members.items():
+                fleet.lose(server, incarnation, error)
             return []
-        return await fleet.each(servers, finish)
+        return await fleet.run_on(servers, finish)

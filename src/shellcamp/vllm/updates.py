@@ -1,77 +1,93 @@
-"""The calls that give a server other weights."""
+"""The HTTP calls that prepare one server for other weights, and that give them to it."""
 
 from contextlib import suppress
 from pathlib import Path
 
 from shellcamp.core.errors import InputError, ModelError
-from shellcamp.vllm.fleet import LABEL
+from shellcamp.vllm.fleet import LABEL_PREFIX
 from shellcamp.vllm.server import Refused, VllmServer
 
-_LORA = "start it with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, where it can read these files"
-_DEV = "start it with VLLM_SERVER_DEV_MODE=1"
+_LORA_HINT = (
+    "start it with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, where it can read these files"
+)
+_DEV_MODE_HINT = "start it with VLLM_SERVER_DEV_MODE=1"
 
 
 async def find_model(server: VllmServer, name: str, *, replaced: bool) -> None:
-    """Learn what a given server calls its model. Unless that will be `replaced`, it must be `name`."""
+    """Set `server.model` to what a server of the user's calls its whole model.
+
+    Unless its weights are about to be `replaced`, that must be the model `name`, as it was published.
+    """
     if server.launch:
         return
     match await server.call("/v1/models"):
         case {"data": [dict(), *_] as cards}:
-            whole = [card for card in cards if not card.get("parent")]
+            whole_models = [card for card in cards if not card.get("parent")]  # An adapter has a parent.
         case _:
             raise InputError(f"vllm.urls: {server.url} lists no model; give the URL of a vLLM server")
-    named = [card for card in whole if name in (card["id"], str(card.get("root")).rstrip("/"))]
-    if not (named or replaced):
+    matching = [card for card in whole_models if name in (card["id"], str(card.get("root")).rstrip("/"))]
+    if not (matching or replaced):
         raise InputError(
-            f"vllm.urls: {server.url} serves {whole[0]['id']!r}, not {name!r}; "
+            f"vllm.urls: {server.url} serves {whole_models[0]['id']!r}, not {name!r}; "
             "serve that, or name it with --served-model-name"
         )
-    server.model = (named or whole)[0]["id"]
-    with suppress(Refused):  # Without this route, nobody can have changed its weights.
-        if not replaced and str(await weight_label(server)).startswith(LABEL):
+    server.model = (matching or whole_models)[0]["id"]
+    with suppress(Refused):  # If the server lacks this route, nobody can have changed its weights.
+        if not replaced and str(await weight_label(server)).startswith(LABEL_PREFIX):
             raise InputError(f"vllm.urls: {server.url} holds the weights of a training run; restart it")
 
 
 async def weight_label(server: VllmServer) -> object:
-    return ((await server.call("/weight_info")) or {}).get("weight_version")
+    """Ask a server for the label of its whole weights, which `resume` sets."""
+    info = await server.call("/weight_info")
+    return info.get("weight_version") if info else None
 
 
-async def rouse(server: VllmServer, *, shared: bool) -> None:
-    """A run that was killed, or that lost touch with it, may have left it asleep or paused."""
+async def wake(server: VllmServer, *, shares_gpu: bool) -> None:
+    """Wake and resume a user's server. A run that was killed or lost touch may have left it stopped."""
     try:
-        if shared:
+        if shares_gpu:
             await server.call("/wake_up", {})
         await server.call("/resume", {})
     except Refused as error:
-        raise InputError(f"vllm.urls: {server.url} cannot sleep or take full weights; {_DEV}") from error
+        raise InputError(
+            f"vllm.urls: {server.url} cannot sleep or take full weights; {_DEV_MODE_HINT}"
+        ) from error
 
 
 async def load_adapter(server: VllmServer, name: str, folder: Path) -> None:
+    """Have a server read the adapter in `folder`, and serve it as the model `name`."""
     try:
         await server.call("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
     except Refused as error:
-        if error.status == 400 and "already been loaded" in str(error):  # It was only out of reach.
-            return
-        hint = "it must see the run's folder under the same path" if server.launch else _LORA
+        if error.status == 400 and "already been loaded" in str(error):
+            return  # The server was only out of reach for a while, and has lost nothing.
+        hint = "it must see the run's folder under the same path" if server.launch else _LORA_HINT
         raise ModelError(f"{error}; {hint}" if error.status == 404 else str(error)) from error
 
 
 async def unload_adapter(server: VllmServer, name: str) -> None:
-    with suppress(ModelError):  # It has restarted since, or is down.
+    """Have a server drop an adapter. It is no error if the server has restarted since, or is down."""
+    with suppress(ModelError):
         await server.call("/v1/unload_lora_adapter", {"lora_name": name})
 
 
 async def pause(server: VllmServer) -> None:
-    """Requests in flight keep their place and their cache. The salt keeps new ones out of it."""
+    """Stop a server's sampling. Requests in flight keep their place and their cache.
+
+    The cache need not be cleared, since later requests have another salt.
+    """
     await server.call("/pause?mode=keep&clear_cache=false", {})
 
 
 async def reload(server: VllmServer, folder: Path) -> None:
+    """Have a paused server replace its whole weights with those in `folder`."""
     await server.call(
         "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
     )
 
 
 async def resume(server: VllmServer, label: str) -> None:
+    """Give a paused server's weights their new label, and let it sample again."""
     await server.call("/update_weight_version", {"new_version": label})
     await server.call("/resume", {})

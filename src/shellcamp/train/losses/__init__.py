@@ -26,8 +26,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Loss = Callable[["Tensor", "Tensor", "Tensor"], tuple["Tensor", "Tensor"]]
-"""Takes the learner's log-probs, the sampler's, and a weight for each token. Returns each token's loss, and
-whether its gradient was masked."""
+"""A function of the learner's log-probs, the sampler's log-probs and the weights. It returns each token's
+loss, and whether that token's gradient was masked. All five tensors are [tokens]."""
 
 
 def cross_entropy(logprobs: "Tensor", sampled: "Tensor", weights: "Tensor") -> tuple["Tensor", "Tensor"]:
@@ -105,7 +105,7 @@ def check_loss(settings: RlSettings, learner: LearnerSettings) -> None:
 
 
 def loss_reads(name: str, key: str) -> bool:
-    """Tell whether a loss reads this key of `[rl]`. One that cannot be loaded without torch is taken to."""
+    """Tell whether a loss reads this key of `[rl]`. If it needs torch and that is missing, assume so."""
     with _unless_torch_is_missing():
         return key in _keys_of(_function(name))
     return True
@@ -132,7 +132,7 @@ def _keys_of(function: Any) -> set[str]:
     """Return the keys of `[rl]` that the function has parameters for, after its three tensors."""
     try:
         parameters = list(inspect.signature(function).parameters)
-    except ValueError:  # Some that are written in C do not tell.
+    except ValueError:  # Some functions that are written in C have no signature.
         return set()
     return set(parameters[3:]) & RlSettings.model_fields.keys()
 

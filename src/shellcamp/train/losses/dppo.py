@@ -1,4 +1,8 @@
-"""DPPO, the loss of TMax: a policy gradient that masks the tokens which have already moved far enough."""
+"""DPPO, the loss of TMax: a policy gradient that masks the tokens which have already moved far enough.
+
+PPO bounds the ratio of a token's two probabilities, which holds a rare token back far more than a likely one.
+DPPO bounds their difference instead.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +11,15 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from torch import Tensor
 
+_LOWEST_LOGPROB = -30
+
 
 def loss(
     logprobs: Tensor, sampled: Tensor, advantages: Tensor, *, divergence: float = 0.1
 ) -> tuple[Tensor, Tensor]:
     """Mask a token whose probability has already moved by more than `divergence` the way it is pushed."""
-    moved = logprobs.detach().clamp(-30, 0).exp() - sampled.clamp(-30, 0).exp()
+    moved = logprobs.detach().clamp(_LOWEST_LOGPROB, 0).exp() - sampled.clamp(_LOWEST_LOGPROB, 0).exp()
     masked = moved * advantages.sign() > divergence
+    # A masked token's ratio is set to 1 before `exp`, since an overflow there would make the gradient NaN.
     ratio = (logprobs - sampled).masked_fill(masked, 0).exp()
     return (-ratio * advantages).masked_fill(masked, 0), masked

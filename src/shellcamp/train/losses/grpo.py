@@ -1,4 +1,8 @@
-"""GRPO: PPO's clipped loss, on advantages that are scaled by their group's standard deviation."""
+"""GRPO: PPO's clipped loss, on advantages that are scaled by their group's standard deviation.
+
+Unlike the original, it has no KL penalty to a reference model, and it averages over the batch's tokens and
+not within each rollout first. The ratio is taken against the sampler's own log-probs.
+"""
 
 from __future__ import annotations
 
@@ -13,5 +17,6 @@ NORMALISE_ADVANTAGES = True
 def loss(logprobs: Tensor, sampled: Tensor, advantages: Tensor, *, clip: float) -> tuple[Tensor, Tensor]:
     """Mask a token whose ratio has already moved from 1 by more than `clip` the way it is pushed."""
     ratio = (logprobs - sampled).exp()
-    plain, clipped = ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages
-    return -plain.minimum(clipped), clipped < plain
+    unclipped = ratio * advantages
+    clipped = ratio.clamp(1 - clip, 1 + clip) * advantages
+    return -unclipped.minimum(clipped), clipped < unclipped

@@ -9,10 +9,12 @@ from shellcamp.train.losses import dppo
 if TYPE_CHECKING:
     from torch import Tensor
 
+_PULL_WEIGHT = 1e-3
+
 
 def loss(
     logprobs: Tensor, sampled: Tensor, advantages: Tensor, *, divergence: float = 0.2
 ) -> tuple[Tensor, Tensor]:
     """Add the squared log-ratio to DPPO's loss on every token, whether it is masked or not."""
     values, masked = dppo.loss(logprobs, sampled, advantages, divergence=divergence)
-    return values + 1e-3 * (logprobs - sampled) ** 2, masked
+    return values + _PULL_WEIGHT * (logprobs - sampled) ** 2, masked

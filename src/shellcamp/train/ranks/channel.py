@@ -7,40 +7,29 @@ from multiprocessing.connection import Connection, answer_challenge, deliver_cha
 
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
+_CONNECT_SECONDS = 60
 _HANDSHAKE_SECONDS = 5
-
-
-def _open(link: socket.socket, key: bytes, *, listening: bool) -> Connection:
-    with link:
-        link.setblocking(True)
-        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        # A machine that loses its power or its network sends no goodbye.
-        link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30)
-        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 10)
-        connection = Connection(link.dup().detach())
-        if listening:  # A stranger that says nothing must not hold up the ranks.
-            link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", _HANDSHAKE_SECONDS, 0))
-        for prove in (deliver_challenge, answer_challenge)[:: 1 if listening else -1]:
-            prove(connection, key)
-        link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, 0))
-    return connection
+_IDLE_SECONDS_BEFORE_KEEPALIVE = 30
+_SECONDS_BETWEEN_KEEPALIVES = 10
 
 
 def accept(listener: socket.socket, key: bytes) -> Connection | None:
-    """None if nobody came in the listener's time, or somebody without the key."""
+    """Accept a rank. Return None if the listener times out, or if the caller lacks the key."""
     try:
-        return _open(listener.accept()[0], key, listening=True)
+        link, _ = listener.accept()
+        return _authenticate(link, key, listening=True)
     except (OSError, EOFError, AuthenticationError, AssertionError):
         return None
 
 
 def connect(host: str, port: int, key: bytes) -> Connection:
-    return _open(socket.create_connection((host, port), timeout=60), key, listening=False)
+    """Connect a rank to the driver."""
+    link = socket.create_connection((host, port), timeout=_CONNECT_SECONDS)
+    return _authenticate(link, key, listening=False)
 
 
 def serve_store(host: str) -> TCPStore:
-    """A rendezvous on this one address. Left to itself, torch would listen on all."""
+    """Open a rendezvous store on a free port of this one address. By itself, torch would listen on all."""
     listener = socket.create_server((host, 0))
     port = listener.getsockname()[1]
     return TCPStore(
@@ -51,3 +40,30 @@ def serve_store(host: str) -> TCPStore:
         multi_tenant=True,
         master_listen_fd=listener.detach(),
     )
+
+
+def _authenticate(link: socket.socket, key: bytes, *, listening: bool) -> Connection:
+    """Turn a socket into a connection on which each end has proved to the other that it has the key."""
+    with link:
+        link.setblocking(True)
+        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # A machine that loses its power or its network does not close its connections.
+        link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _IDLE_SECONDS_BEFORE_KEEPALIVE)
+        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, _SECONDS_BETWEEN_KEEPALIVES)
+        connection = Connection(link.dup().detach())
+        if listening:
+            # A stranger that says nothing must not hold up the ranks.
+            _set_receive_timeout(link, _HANDSHAKE_SECONDS)
+            deliver_challenge(connection, key)
+            answer_challenge(connection, key)
+            _set_receive_timeout(link, 0)
+        else:
+            answer_challenge(connection, key)
+            deliver_challenge(connection, key)
+    return connection
+
+
+def _set_receive_timeout(link: socket.socket, seconds: int) -> None:
+    """Set the kernel's own timeout, which holds for a `Connection` too. With 0 there is none."""
+    link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", seconds, 0))

@@ -1,6 +1,11 @@
-"""The driver's side of the ranks: start them, call them, and say why if one is lost."""
+"""The driver's side of the ranks: start them, call them, and say why if one is lost.
+
+Under the usual torchrun job, every rank runs the whole training script. Here only the driver runs the recipe,
+and the ranks wait for its calls. If one rank is lost, all are ended, and the run must be started again.
+"""
 
 import ipaddress
+import math
 import os
 import secrets
 import socket
@@ -16,27 +21,42 @@ from shellcamp.core.children import Child
 from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.recipe import Recipe
 from shellcamp.train.ranks.channel import accept, serve_store
-from shellcamp.train.ranks.rank import Place
+from shellcamp.train.ranks.rank import DRIVER_VARIABLE, RankPlacement
 
 _START_SECONDS = 900
-_GRACE_SECONDS = 10  # After one rank's error, for the others' answers and for torchrun's report.
+_GRACE_SECONDS = 10
+"""How long to wait after one rank's error, for the others' answers and for torchrun's report."""
+_POLL_SECONDS = 0.2
+_LOG_LINES_SHOWN = 60
+"""torchrun's report is long, and what a rank said last comes before it."""
+_PASSED_ON_VARIABLES = ("PYTHONPATH", "HF_HOME", "HF_HUB_OFFLINE")
+"""A launcher such as ssh passes on no environment, so the nodes are given these variables."""
 
 
 class Ranks:
-    """Every method blocks. `close` may come from another thread, and ends a call that is waiting."""
+    """All ranks of a learner. Each node writes its output to a file in `logs`.
+
+    Every method blocks. `close` may come from another thread, and then ends a call that is waiting.
+    """
 
     def __init__(self, recipe: Recipe, logs: Path) -> None:
-        self._recipe, self._logs, self._each = recipe, logs, recipe.learner.ranks
-        self.size = recipe.learner.world_size
+        self._recipe = recipe
+        self._logs = logs
+        self._ranks_per_node = recipe.learner.ranks
+        self.world_size = recipe.learner.world_size
         self._hosts = recipe.learner.hosts or ("",) * recipe.learner.nodes
         self._nodes: list[Child] = []
         self._links: dict[Connection, int] = {}
-        self._lock, self._ended = threading.Lock(), ""
+        """Each connection, with the rank at its other end."""
+        self._lock = threading.Lock()
+        self._end_reason = ""
 
     def start(self) -> None:
-        host, key = self._recipe.cluster.host, secrets.token_bytes(32)
+        """Launch the nodes, wait until every rank has connected, and have each make its learner."""
+        host = self._recipe.cluster.host
+        key = secrets.token_bytes(32)
         try:
-            listener = socket.create_server((host, 0), backlog=max(128, self.size))
+            listener = socket.create_server((host, 0), backlog=max(128, self.world_size))
         except OSError as error:
             raise InputError(
                 f"cluster.host = {host!r}: {error}; give an IPv4 address of this machine"
@@ -45,111 +65,125 @@ class Ranks:
             self._store = serve_store(host)
             for node in range(len(self._hosts)):
                 self._nodes.append(self._launch(node, listener.getsockname(), key))
-            listener.settimeout(0.2)
-            deadline = time.monotonic() + _START_SECONDS
-            while len(self._links) < self.size:
-                self._check()
-                if time.monotonic() > deadline:
-                    self._fail(
-                        f"the learner's ranks did not all start in {_START_SECONDS} s; see {self._logs}"
-                    )
-                if link := accept(listener, key):
-                    self._links[link] = link.recv()
-        self.scatter("start", [(self._recipe, self._place(rank), sys.path) for rank in range(self.size)])
+            self._accept_ranks(listener, key)
+        arguments = [(self._recipe, self._placement(rank), sys.path) for rank in range(self.world_size)]
+        self.scatter("start", arguments)
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        """Call a method of every rank's learner with the same arguments, and return rank 0's result."""
+        return self.scatter(method, [arguments] * self.world_size)
+
+    def scatter(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> Any:
+        """Call a method of every rank's learner with that rank's own arguments, and return rank 0's result.
+
+        The first error to arrive is raised. The ranks live on only if all of them answered, and the error is
+        one of ours or of the operating system, such as a full disk.
+        """
+        with self._lock:
+            self._check_alive()
+            for link, rank in self._links.items():
+                try:
+                    link.send((method, arguments[rank]))
+                except OSError:
+                    self._fail_for_lost_rank(rank)
+            answers = self._collect_answers()
+            errors = [(rank, answer) for rank, answer in answers.items() if isinstance(answer, Exception)]
+            if not errors:
+                return answers[0]
+            rank, error = errors[0]
+            if not isinstance(error, ShellcampError | OSError):
+                self._fail(f"the learner's rank {rank} failed: {error}")
+            if len(answers) < self.world_size:
+                self._end(f"the learner's ranks were stopped after this: {error}")
+            raise error
+
+    def close(self) -> None:
+        """End all ranks."""
+        # A waiting call sees the reason at its next check, raises, and so releases the lock.
+        self._end_reason = self._end_reason or "the learner's ranks were stopped"
+        with self._lock:
+            self._end(self._end_reason)
 
     def _launch(self, node: int, driver: tuple[str, int], key: bytes) -> Child:
+        """Start one node's torchrun, whose ranks will connect to the `driver` address."""
         address, port = driver
-        env = {"SHELLCAMP_DRIVER": f"{address} {port} {node * self._each} {key.hex()}"}
+        env = {DRIVER_VARIABLE: f"{address} {port} {node * self._ranks_per_node} {key.hex()}"}
         if ipaddress.ip_address(address).is_loopback:
             env |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-        # A launcher such as ssh passes on no environment.
-        env |= {
-            name: os.environ[name]
-            for name in ("PYTHONPATH", "HF_HOME", "HF_HUB_OFFLINE")
-            if name in os.environ
-        }
-        argv = [sys.executable, "-m", "shellcamp.train.ranks.torchrun", f"--nproc-per-node={self._each}"]
+        env |= {name: os.environ[name] for name in _PASSED_ON_VARIABLES if name in os.environ}
+        torchrun = [sys.executable, "-m", "shellcamp.train.ranks.torchrun"]
         return Child(
-            [*argv, "-m", "shellcamp.train.ranks.rank"],
+            [*torchrun, f"--nproc-per-node={self._ranks_per_node}", "-m", "shellcamp.train.ranks.rank"],
             self._logs / f"learner-{node}.log",
             env=env,
             host=self._hosts[node],
             launcher=self._recipe.cluster.launcher,
         )
 
-    def _place(self, rank: int) -> Place:
-        hosts = [host for host in self._hosts for _ in range(self._each)]
-        return Place(rank, hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank]), self._store.port)
+    def _accept_ranks(self, listener: socket.socket, key: bytes) -> None:
+        listener.settimeout(_POLL_SECONDS)
+        deadline = time.monotonic() + _START_SECONDS
+        while len(self._links) < self.world_size:
+            self._check_alive()
+            if time.monotonic() > deadline:
+                self._fail(f"the learner's ranks did not all start in {_START_SECONDS} s; see {self._logs}")
+            if link := accept(listener, key):
+                self._links[link] = link.recv()  # A rank's first message is its number.
 
-    def call(self, method: str, *arguments: Any) -> Any:
-        """Calls every rank's learner, and returns the first one's result."""
-        return self.scatter(method, [arguments] * self.size)
+    def _placement(self, rank: int) -> RankPlacement:
+        host_of_rank = [self._hosts[other // self._ranks_per_node] for other in range(self.world_size)]
+        host = host_of_rank[rank]
+        return RankPlacement(
+            rank=rank,
+            index_on_machine=host_of_rank[:rank].count(host),
+            ranks_on_machine=host_of_rank.count(host),
+            store_port=self._store.port,
+        )
 
-    def scatter(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> Any:
-        with self._lock:
-            self._check()
-            for link, rank in self._links.items():
-                try:
-                    link.send((method, arguments[rank]))
-                except OSError:
-                    self._lost(rank)
-            answers = self._collect()
-            errors = {rank: each for rank, each in answers.items() if isinstance(each, Exception)}
-            if not errors:
-                return answers[0]
-            rank, error = next(iter(errors.items()))
-            if not isinstance(error, ShellcampError | OSError):
-                self._fail(f"the learner's rank {rank} failed: {error}")
-            if len(answers) < self.size:
-                self._end(f"the learner's ranks were stopped after this: {error}")
-            raise error
-
-    def _collect(self) -> dict[int, Any]:
-        """The answers in the order of their arrival. After an error, some may never come."""
+    def _collect_answers(self) -> dict[int, Any]:
+        """Return the answers by rank, in the order of their arrival. After an error, some may never come."""
         answers: dict[int, Any] = {}
-        deadline = float("inf")
-        while len(answers) < self.size and time.monotonic() < deadline:
-            ready = wait(list(self._links), 0.2)
+        deadline = math.inf
+        while len(answers) < self.world_size and time.monotonic() < deadline:
+            ready = wait(list(self._links), _POLL_SECONDS)
             for link, rank in self._links.items():
                 if link in ready:
                     try:
                         answers[rank] = link.recv()
                     except (EOFError, OSError):
-                        self._lost(rank)
+                        self._fail_for_lost_rank(rank)
                     if isinstance(answers[rank], Exception):
                         deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
-            self._check()
+            self._check_alive()
         return answers
 
-    def _check(self) -> None:
-        if self._ended:
-            raise ShellcampError(self._ended)
+    def _check_alive(self) -> None:
+        """Raise an error if the ranks have been ended, or if a node's process has exited."""
+        if self._end_reason:
+            raise ShellcampError(self._end_reason)
         for node, child in enumerate(self._nodes):
             if child.status is not None:
-                self._died(f"the learner's node {node} ended with status {child.status}", child)
+                self._fail_with_log(f"the learner's node {node} ended with status {child.status}", child)
 
-    def _lost(self, rank: int) -> NoReturn:
-        child, deadline = self._nodes[rank // self._each], time.monotonic() + _GRACE_SECONDS
+    def _fail_for_lost_rank(self, rank: int) -> NoReturn:
+        """Give the rank's torchrun time to write its report and exit, and then fail with that node's log."""
+        child = self._nodes[rank // self._ranks_per_node]
+        deadline = time.monotonic() + _GRACE_SECONDS
         while child.status is None and time.monotonic() < deadline:
             time.sleep(0.1)
-        self._died(f"the learner's rank {rank} died", child)
+        self._fail_with_log(f"the learner's rank {rank} died", child)
 
-    def _died(self, what: str, child: Child) -> NoReturn:
-        # torchrun's report is long, and what a rank said last comes before it.
-        self._fail(f"{what}. The end of {child.log}:\n{child.tail(60)}")
+    def _fail_with_log(self, message: str, child: Child) -> NoReturn:
+        self._fail(f"{message}. The end of {child.log}:\n{child.tail(_LOG_LINES_SHOWN)}")
 
     def _fail(self, message: str) -> NoReturn:
         self._end(message)
         raise ShellcampError(message)
 
     def _end(self, reason: str) -> None:
-        self._ended = reason
+        """End all ranks. Every later call fails with this reason."""
+        self._end_reason = reason
         for link in self._links:
             link.close()
         while self._nodes:
             self._nodes.pop().close()
-
-    def close(self) -> None:
-        self._ended = self._ended or "the learner's ranks were stopped"
-        with self._lock:
-            self._end(self._ended)

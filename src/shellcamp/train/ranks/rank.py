@@ -1,4 +1,8 @@
-"""The program of one rank: it calls its learner as the driver says, and ends when the driver is gone."""
+"""The program of one rank. It calls its learner as the driver says, and ends when the driver is gone.
+
+A request is a pickled pair of a method's name and its arguments. The first is `start`, which makes the
+learner, and all others name a method of `Learner`. The answer is the method's result, or its exception.
+"""
 
 import asyncio
 import os
@@ -22,43 +26,60 @@ from shellcamp.recipe import Recipe
 from shellcamp.train.learner import Learner
 from shellcamp.train.ranks.channel import connect
 
-_PATIENCE = timedelta(hours=1)  # For a rank that loads or writes a large model. A dead one is seen at once.
+DRIVER_VARIABLE = "SHELLCAMP_DRIVER"
+"""The variable that gives a node the driver's address and port, the node's first rank, and the key."""
+_COLLECTIVE_TIMEOUT = timedelta(hours=1)
+"""How long ranks wait for one that loads or writes a large model. The driver sees a dead one at once."""
+_TRACEBACK_FRAMES = 6
 
 
 @dataclass(frozen=True)
-class Place:
+class RankPlacement:
+    """Where a rank stands among the others. Several nodes may share a machine, and then count together."""
+
     rank: int
-    on_machine: int
-    machine_ranks: int
+    index_on_machine: int
+    """The rank's index among those of its machine, which is also that of its GPU."""
+    ranks_on_machine: int
     store_port: int
+    """The port of the driver's rendezvous store."""
 
 
-def _start(recipe: Recipe, place: Place, import_path: list[str]) -> Learner:
-    # The user's own loss is imported here, and must be found wherever the driver found it.
-    sys.path += [folder for folder in import_path if folder not in sys.path]
-    device, backend = torch.device("cpu"), "gloo"
-    if choose_device(recipe.model) != "cpu":
-        if (gpus := torch.cuda.device_count()) < place.machine_ranks:
-            raise InputError(
-                f"learner.ranks = {recipe.learner.ranks} needs {place.machine_ranks} GPUs on "
-                f"{os.uname().nodename}, which has {gpus}; lower it, or set model.device = 'cpu'"
-            )
-        device, backend = torch.device("cuda", place.on_machine), "cpu:gloo,cuda:nccl"
-        torch.cuda.set_device(device)
-    torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // place.machine_ranks))
-    model = load_model(recipe.model.model_copy(update={"device": "cpu"}))
-    store = TCPStore(recipe.cluster.host, place.store_port, timeout=_PATIENCE)
-    size = recipe.learner.world_size
-    dist.init_process_group(backend, store=store, rank=place.rank, world_size=size, timeout=_PATIENCE)
-    return Learner(model, recipe.learner, recipe.seed, device)
+def main() -> None:
+    """Connect to the driver, tell it this rank's number, and serve it."""
+    host, port, first_rank, key = os.environ.pop(DRIVER_VARIABLE).split()
+    try:
+        driver = connect(host, int(port), bytes.fromhex(key))
+    except OSError as error:
+        raise SystemExit(
+            f"cannot reach cluster.host = {host!r} ({error}); give the driver's address"
+        ) from None
+    driver.send(int(first_rank) + int(os.environ["LOCAL_RANK"]))
+    asyncio.run(_serve(driver))
+
+
+async def _serve(driver: Connection) -> None:
+    """Answer requests on the compute thread until the connection ends, and then end the process at once."""
+    rank = _Rank(driver)
+    work = None
+    with suppress(EOFError, OSError):
+        while True:  # Reading goes on during the work, so the driver's end is noticed even in a collective.
+            request = await asyncio.to_thread(driver.recv_bytes)
+            if work:
+                await work
+            work = asyncio.create_task(compute(rank.answer, request))
+    os._exit(0)
 
 
 class _Rank:
+    """Holds this rank's learner, and answers the driver's requests with it."""
+
     def __init__(self, driver: Connection) -> None:
         self._driver = driver
         self._learner: Learner | None = None
 
     def answer(self, request: bytes) -> None:
+        """Carry out a request, and send back its result. An unexpected error goes as its traceback's text."""
         result: Any = None
         try:
             method, arguments = pickle.loads(request)
@@ -69,7 +90,7 @@ class _Rank:
         except (ShellcampError, OSError) as error:
             result = error
         except BaseException:
-            result = RuntimeError(traceback.format_exc(-6))
+            result = RuntimeError(traceback.format_exc(-_TRACEBACK_FRAMES))
         try:
             self._driver.send(result)
         except Exception:  # The driver must not wait for an answer that cannot be sent.
@@ -77,27 +98,33 @@ class _Rank:
             os._exit(1)
 
 
-async def _serve(driver: Connection) -> None:
-    rank, work = _Rank(driver), None
-    with suppress(EOFError, OSError):
-        while True:  # Reading goes on during the work, so the driver's end is noticed even in a collective.
-            request = await asyncio.to_thread(driver.recv_bytes)
-            if work:
-                await work
-            work = asyncio.create_task(compute(rank.answer, request))
-    os._exit(0)
-
-
-def main() -> None:
-    host, port, first, key = os.environ.pop("SHELLCAMP_DRIVER").split()
-    try:
-        driver = connect(host, int(port), bytes.fromhex(key))
-    except OSError as error:
-        raise SystemExit(
-            f"cannot reach cluster.host = {host!r} ({error}); give the driver's address"
-        ) from None
-    driver.send(int(first) + int(os.environ["LOCAL_RANK"]))
-    asyncio.run(_serve(driver))
+def _start(recipe: Recipe, placement: RankPlacement, import_path: list[str]) -> Learner:
+    """Load the model on the CPU, join the process group, and make a learner that keeps this rank's shard."""
+    # The user's own loss is imported here, and must be found wherever the driver found it.
+    sys.path += [folder for folder in import_path if folder not in sys.path]
+    if choose_device(recipe.model) == "cpu":
+        device = torch.device("cpu")
+        backend = "gloo"
+    else:
+        gpus = torch.cuda.device_count()
+        if gpus < placement.ranks_on_machine:
+            raise InputError(
+                f"learner.ranks = {recipe.learner.ranks} needs {placement.ranks_on_machine} GPUs on "
+                f"{os.uname().nodename}, which has {gpus}; lower it, or set model.device = 'cpu'"
+            )
+        device = torch.device("cuda", placement.index_on_machine)
+        backend = "cpu:gloo,cuda:nccl"
+        torch.cuda.set_device(device)
+    torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // placement.ranks_on_machine))
+    model = load_model(recipe.model.model_copy(update={"device": "cpu"}))
+    dist.init_process_group(
+        backend,
+        store=TCPStore(recipe.cluster.host, placement.store_port, timeout=_COLLECTIVE_TIMEOUT),
+        rank=placement.rank,
+        world_size=recipe.learner.world_size,
+        timeout=_COLLECTIVE_TIMEOUT,
+    )
+    return Learner(model, recipe.learner, recipe.seed, device)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""torchrun for the ranks of one node. They meet those of other nodes at the driver."""
+"""The program that starts the ranks of one node: torchrun, with its own rendezvous kept on loopback.
+
+Each node's torchrun knows only of that node. The ranks of all nodes meet at the driver's store instead.
+"""
 
 import sys
 
