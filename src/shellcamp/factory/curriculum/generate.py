@@ -1,4 +1,8 @@
-"""Write the curriculum as Harbor tasks, tool-database tasks and questions."""
+"""Write the curriculum as Harbor tasks, tool-database tasks and questions.
+
+A family gives an endless sequence of cases for each seed. A hash of each case's instruction assigns it to
+a split, and the first cases of the wanted split are written out.
+"""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -13,17 +17,18 @@ from shellcamp.core.seeds import derive_seed
 from shellcamp.core.task import Record
 from shellcamp.environments.terminal.kind import TURN_MARK
 from shellcamp.factory.curriculum import look_first, one_command, questions, several_steps, tool_use
-from shellcamp.factory.curriculum.case import Draw, TerminalCase, WorkspaceFile
+from shellcamp.factory.curriculum.case import Draw, TerminalCase, WorkspaceFile, families_of_tier
 from shellcamp.factory.curriculum.verifier import WORKDIR, verifier_script
 from shellcamp.recipe.loading import read_recipe
 
-IMAGE = "buildpack-deps:bookworm-scm"  # A small public image that has git and pgrep.
+IMAGE = "buildpack-deps:bookworm-scm"
+"""The image of the terminal tasks. It is small and public, and has git and pgrep."""
 FAMILIES = {
-    family.__name__.replace("_", "-"): (tier, family)
-    for tier, module in enumerate((one_command, look_first, several_steps), 1)
-    for family in module.FAMILIES
+    **families_of_tier(1, one_command.FAMILIES),
+    **families_of_tier(2, look_first.FAMILIES),
+    **families_of_tier(3, several_steps.FAMILIES),
 }
-"""The terminal families, each with its tier."""
+"""The terminal families by their names, each with its tier."""
 AnyCase = TerminalCase | tool_use.ToolCase | questions.QuestionCase
 _Families = Mapping[str, tuple[int, Callable[[Draw], AnyCase]]]
 KINDS: dict[str, _Families] = {
@@ -31,17 +36,26 @@ KINDS: dict[str, _Families] = {
     "tools": tool_use.FAMILIES,
     "question": questions.FAMILIES,
 }
+"""The families of each kind of task."""
 EVERY_FAMILY = {name: family for families in KINDS.values() for name, family in families.items()}
 SPLITS = ("train", "dev", "test")
 MAX_PER_FAMILY = 10_000
+_SPLIT_BY_HASH = ("dev", "test", "train", "train", "train", "train")
 
 
 def split_of(instruction: str) -> str:
-    """The instruction alone decides, so no two splits share one, whatever the seeds."""
-    return {0: "dev", 1: "test"}.get(derive_seed("split", instruction) % 6, "train")
+    """Return the split of a case. The instruction alone decides, so splits share none, whatever the seeds."""
+    return _SPLIT_BY_HASH[derive_seed("split", instruction) % len(_SPLIT_BY_HASH)]
+
+
+def tier_of(family: str) -> int:
+    """Return the tier of a family, from 1 for the easiest to 3."""
+    tier, _ = EVERY_FAMILY[family]
+    return tier
 
 
 def choose_families(names: Iterable[str]) -> list[str]:
+    """Return the families that a user named, in their usual spelling and once each. Refuse unknown ones."""
     chosen = [name.strip().lower().replace("_", "-") for name in names]
     for name in chosen:
         if name not in EVERY_FAMILY:
@@ -50,19 +64,25 @@ def choose_families(names: Iterable[str]) -> list[str]:
 
 
 def wanted_families(names: Iterable[str], kinds: Iterable[str]) -> list[str]:
-    """Those named, and all of each kind of which none is named. With neither, all terminal ones."""
+    """Return the named families, and all families of each given kind of which none is named.
+
+    With neither names nor kinds, the result is every terminal family.
+    """
     chosen = choose_families(names)
-    for kind in (kind.strip().lower() for kind in kinds):
+    for text in kinds:
+        kind = text.strip().lower()
         if kind not in KINDS:
             raise InputError(f"unknown kind {kind!r}; {suggest(kind, KINDS)}")
         if KINDS[kind].keys().isdisjoint(chosen):
-            chosen += KINDS[kind]
+            chosen.extend(KINDS[kind])
     return chosen or list(FAMILIES)
 
 
 def draw_cases(family: str, split: str, seed: int) -> Iterator[AnyCase]:
+    """Yield, without end, those of a family's cases that belong to the split."""
+    _, draw_case = EVERY_FAMILY[family]
     for index in itertools.count():
-        case = EVERY_FAMILY[family][1](Draw(derive_seed(family, seed, index)))
+        case = draw_case(Draw(derive_seed(family, seed, index)))
         if split_of(case.instruction) == split:
             yield case
 
@@ -76,7 +96,7 @@ def generate_tasks(
     families: Sequence[str] = (),
     kinds: Sequence[str] = (),
 ) -> list[Path]:
-    """Write `count` tasks of each family wanted. Tasks already there are never replaced."""
+    """Write `count` tasks of each wanted family, and return their folders. No existing task is replaced."""
     if split not in SPLITS:
         raise InputError(f"unknown split {split!r}; {suggest(split, SPLITS)}")
     if not 1 <= count <= MAX_PER_FAMILY:
@@ -89,7 +109,7 @@ def generate_tasks(
             folder = Path(out, family, f"{family}-{split}-{seed}-{index:04d}")
             if not folder.exists():
                 with atomic_folder(folder) as draft:
-                    _write(case, draft, folder.name, family, split)
+                    _write_task(case, draft, folder.name, family, split)
             folders.append(folder)
     return folders
 
@@ -122,38 +142,42 @@ def generate_set(
     wanted_tiers = () if tiers is None else read_recipe(None, {"tasks.tiers": tiers}).tasks.tiers
     names = wanted_families(families, kinds)
     if wanted_tiers:
-        names = [name for name in names if EVERY_FAMILY[name][0] in wanted_tiers]
+        names = [name for name in names if tier_of(name) in wanted_tiers]
     if not names:
         raise InputError(f"--tier {tiers}: holds none of the families chosen; the tiers are 1 to 3")
     written = generate_tasks(out, count=count, split=split.lower(), seed=seed, families=names)
     return GeneratedSet(path=out, tasks=len(written), families=names)
 
 
-def _write(case: AnyCase, folder: Path, name: str, family: str, split: str) -> None:
-    about = {"source": "shellcamp-curriculum", "family": family, "tier": EVERY_FAMILY[family][0]}
-    files = (
-        _harbor_layout(case, name, about | {"turns": len(case.turns), "split": split})
-        if isinstance(case, TerminalCase)
-        else case.layout(name, about | {"split": split})
-    )
+def _write_task(case: AnyCase, folder: Path, name: str, family: str, split: str) -> None:
+    """Write a case into `folder`, in the format of its kind."""
+    metadata = {"source": "shellcamp-curriculum", "family": family, "tier": tier_of(family)}
+    if isinstance(case, TerminalCase):
+        files = _harbor_files(case, name, metadata | {"turns": len(case.turns), "split": split})
+    else:
+        files = case.task_files(name, metadata | {"split": split})
     for path, entry in files.items():
         file = entry if isinstance(entry, WorkspaceFile) else WorkspaceFile(entry)
-        (folder / path).parent.mkdir(parents=True, exist_ok=True)
-        (folder / path).write_bytes(file.content.encode() if isinstance(file.content, str) else file.content)
-        (folder / path).chmod(file.mode or 0o644)
+        target = folder / path
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.write_bytes(file.content.encode() if isinstance(file.content, str) else file.content)
+        target.chmod(file.mode or 0o644)
 
 
-def _harbor_layout(
+def _harbor_files(
     case: TerminalCase, name: str, metadata: Mapping[str, Any]
 ) -> Mapping[str, str | WorkspaceFile]:
+    """Return the files of a terminal case as a Harbor task, by their paths."""
+    environment: dict[str, Any] = {"docker_image": IMAGE, "workdir": WORKDIR, "network_mode": "no-network"}
+    if case.env:
+        environment["env"] = dict(case.env)
     config = {
         "schema_version": "1.4",
         "task": {"name": f"shellcamp/{name}"},
         "metadata": metadata,
         "agent": {"timeout_sec": 600},
         "verifier": {"timeout_sec": 60},
-        "environment": {"docker_image": IMAGE, "workdir": WORKDIR, "network_mode": "no-network"}
-        | ({"env": dict(case.env)} if case.env else {}),
+        "environment": environment,
     }
     solution = "#!/bin/bash\n" + "".join(f"{TURN_MARK}\n{turn}\n" for turn in case.turns)
     files: dict[str, str | WorkspaceFile] = {

@@ -1,4 +1,4 @@
-"""Tier 2: what to do is written in prose in the workspace, so the agent must look, then act."""
+"""The terminal families of tier 2: prose in the workspace says what to do, so the agent must look first."""
 
 from shellcamp.factory.curriculum.case import (
     Draw,
@@ -12,8 +12,10 @@ from shellcamp.factory.curriculum.case import (
 
 
 def delete_noted(draw: Draw) -> TerminalCase:
-    note, name = draw.name(".txt"), draw.name()
-    said = draw.phrase(
+    """Ask for the file that a note names to be deleted."""
+    note = draw.name(".txt")
+    name = draw.name()
+    message = draw.phrase(
         f"We no longer need {name} here.",
         f"The file {name} is out of date.",
         f"Somebody left {name} behind by mistake.",
@@ -23,13 +25,15 @@ def delete_noted(draw: Draw) -> TerminalCase:
         f"The note {note} names one file. Remove that file, and keep the note.",
         f"Look in {note} to see which file is junk, then delete the junk file.",
     )
-    files = draw.distractors() | {note: f"{said}\n", name: draw.text()}
+    files = draw.distractors() | {note: f"{message}\n", name: draw.text()}
     return TerminalCase(instruction, files, [f"cat {note}", f"rm {name}"], {name: None})
 
 
 def create_noted(draw: Draw) -> TerminalCase:
-    note, name = draw.name(".txt"), draw.word()
-    said = draw.phrase(
+    """Ask for a directory with the name that a note gives."""
+    note = draw.name(".txt")
+    name = draw.word()
+    message = draw.phrase(
         f"The new folder should be called {name} from now on.",
         f"We agreed on {name} as the directory name.",
         f"Please use the name {name} for it.",
@@ -39,13 +43,17 @@ def create_noted(draw: Draw) -> TerminalCase:
         f"The note {note} gives a name. Make a folder with that name.",
         f"Look in {note} to see which directory is wanted, then create it.",
     )
-    files = draw.distractors() | {note: f"{said}\n"}
+    files = draw.distractors() | {note: f"{message}\n"}
     return TerminalCase(instruction, files, [f"cat {note}", f"mkdir {name}"], {name: EmptyFolder()})
 
 
 def copy_noted(draw: Draw) -> TerminalCase:
-    note, name, target, text = draw.name(".txt"), draw.name(), draw.name(".bak"), draw.text()
-    said = draw.phrase(
+    """Ask for a backup of the file that a note names."""
+    note = draw.name(".txt")
+    name = draw.name()
+    target = draw.name(".bak")
+    text = draw.text()
+    message = draw.phrase(
         f"The important one is {name} this week.",
         f"Do not lose {name} whatever happens.",
         f"Only {name} needs a backup.",
@@ -55,13 +63,17 @@ def copy_noted(draw: Draw) -> TerminalCase:
         f"The note {note} names one file. Make a copy of that file called {target}.",
         f"Look in {note} to see which file matters, then back it up as {target}.",
     )
-    files = draw.distractors() | {note: f"{said}\n", name: text}
+    files = draw.distractors() | {note: f"{message}\n", name: text}
     return TerminalCase(instruction, files, [f"cat {note}", f"cp {name} {target}"], {target: text})
 
 
 def rename_noted(draw: Draw) -> TerminalCase:
-    note, old, new, text = draw.name(".txt"), draw.name(), draw.name(), draw.text()
-    said = draw.phrase(
+    """Ask for a file to be given the name that a note gives."""
+    note = draw.name(".txt")
+    old = draw.name()
+    new = draw.name()
+    text = draw.text()
+    message = draw.phrase(
         f"Its new name is {new} from today.",
         f"We decided on {new} in the end.",
         f"Please call it {new} instead.",
@@ -71,14 +83,17 @@ def rename_noted(draw: Draw) -> TerminalCase:
         f"The note {note} has a new name for {old}. Rename the file.",
         f"Look in {note} to see what {old} should be called, then rename it.",
     )
-    files = draw.distractors() | {note: f"{said}\n", old: text}
+    files = draw.distractors() | {note: f"{message}\n", old: text}
     return TerminalCase(instruction, files, [f"cat {note}", f"mv {old} {new}"], {old: None, new: text})
 
 
 def protect_noted(draw: Draw) -> TerminalCase:
-    note, name, text = draw.name(".txt"), draw.name(), draw.text()
+    """Ask for a mode to be set, where a note names both the file and the mode."""
+    note = draw.name(".txt")
+    name = draw.name()
+    text = draw.text()
     mode = draw.choice((0o600, 0o640, 0o660, 0o700, 0o750, 0o400, 0o440, 0o444))
-    said = draw.phrase(
+    message = draw.phrase(
         f"Policy: {name} must have mode {mode:o} at all times.",
         f"The audit wants permissions {mode:o} on {name} by Friday.",
         f"Use {mode:o} for {name} and nothing wider.",
@@ -88,15 +103,18 @@ def protect_noted(draw: Draw) -> TerminalCase:
         f"The note {note} gives a file and a mode. Apply that mode to that file.",
         f"Look in {note} to see whose permissions are wrong, then fix them.",
     )
-    files = draw.distractors(0o644) | {note: f"{said}\n", name: text}
+    files = draw.distractors(0o644) | {note: f"{message}\n", name: text}
     return TerminalCase(
         instruction, files, [f"cat {note}", f"chmod {mode:o} {name}"], {name: WorkspaceFile(text, mode)}
     )
 
 
 def find_password(draw: Draw) -> TerminalCase:
-    note, target, word = draw.name(".txt"), draw.name(".txt"), draw.word()
-    said = draw.phrase(
+    """Ask for the password that a note mentions to be saved in a new file."""
+    note = draw.name(".txt")
+    target = draw.name(".txt")
+    word = draw.word()
+    message = draw.phrase(
         f"The password is {word} until next month.",
         f"Use {word} as the password at the gate.",
         f"We changed the password to {word} last night.",
@@ -106,14 +124,16 @@ def find_password(draw: Draw) -> TerminalCase:
         f"The note {note} mentions a password. Save just that word in {target}.",
         f"Look in {note} to find the password, then put it alone in {target}.",
     )
-    files = draw.distractors() | {note: f"{said}\n"}
+    files = draw.distractors() | {note: f"{message}\n"}
     return TerminalCase(
         instruction, files, [f"cat {note}", f'echo "{word}" > {target}'], {target: f"{word}\n"}
     )
 
 
 def remove_corrupt(draw: Draw) -> TerminalCase:
-    log, names = draw.name(".log"), [draw.name(".dat") for _ in range(2)]
+    """Ask for the file that a log reports as corrupt to be deleted."""
+    log = draw.name(".log")
+    names = [draw.name(".dat") for _ in range(2)]
     bad = draw.choice(names)
     failure = draw.phrase("ERROR {} is corrupt", "ERROR corrupt data in {}", "ERROR cannot read {} (corrupt)")
     report = [failure.format(name) if name == bad else f"INFO {name} is fine" for name in names]
@@ -127,10 +147,12 @@ def remove_corrupt(draw: Draw) -> TerminalCase:
 
 
 def run_noted(draw: Draw) -> TerminalCase:
-    note, names = draw.name(".txt"), [draw.name(".sh") for _ in range(3)]
+    """Ask for the one of three scripts that a note names to be run."""
+    note = draw.name(".txt")
+    names = [draw.name(".sh") for _ in range(3)]
     outputs = {name: (draw.name(".out"), draw.word()) for name in names}
     chosen = draw.choice(names)
-    said = draw.phrase(
+    message = draw.phrase(
         f"Today it is the turn of {chosen} alone.",
         f"Only {chosen} is safe to run.",
         f"The right script is {chosen} for this job.",
@@ -145,38 +167,49 @@ def run_noted(draw: Draw) -> TerminalCase:
     }
     out, word = outputs[chosen]
     return TerminalCase(
-        instruction, files | {note: f"{said}\n"}, [f"cat {note}", f"./{chosen}"], {out: f"{word}\n"}
+        instruction, files | {note: f"{message}\n"}, [f"cat {note}", f"./{chosen}"], {out: f"{word}\n"}
     )
 
 
 def supply_missing(draw: Draw) -> TerminalCase:
-    check, name = draw.name(".sh"), draw.name()
-    said = draw.phrase(f"cannot find {name} here", f"the file {name} is missing", f"expected {name} to exist")
+    """Ask for the empty file that a script says is missing when it runs."""
+    check = draw.name(".sh")
+    name = draw.name()
+    message = draw.phrase(
+        f"cannot find {name} here", f"the file {name} is missing", f"expected {name} to exist"
+    )
     instruction = draw.phrase(
         f"Run ./{check} and create, empty, the file that it says is missing.",
         f"The script ./{check} complains about a file. Run it, then create that file with nothing in it.",
         f"Execute ./{check} to see which file it needs, then make an empty file with that name.",
     )
-    files = draw.distractors() | {check: script(f'[ -f {name} ] || {{ echo "{said}"; exit 1; }}')}
+    files = draw.distractors() | {check: script(f'[ -f {name} ] || {{ echo "{message}"; exit 1; }}')}
     return TerminalCase(instruction, files, [f"./{check}", f"touch {name}"], {name: ""})
 
 
 def follow_note(draw: Draw) -> TerminalCase:
-    note, name, other, text = draw.name(".txt"), draw.name(), draw.name(), draw.text()
+    """Ask for a note's request to be carried out: to delete, create, copy or rename a file."""
+    note = draw.name(".txt")
+    name = draw.name()
+    other = draw.name()
+    text = draw.text()
     options: list[tuple[str, str, dict[str, str | None]]] = [
         (f"Please delete {name} today.", f"rm {name}", {name: None}),
         (f"Please create an empty file named {other} today.", f"touch {other}", {other: ""}),
         (f"Please copy {name} to {other} today.", f"cp {name} {other}", {other: text}),
         (f"Please rename {name} to {other} today.", f"mv {name} {other}", {name: None, other: text}),
     ]
-    said, command, changes = draw.choice(options)
+    message, command, changes = draw.choice(options)
     instruction = draw.phrase(
         f"Read {note} and do what it says.",
         f"The note {note} holds a request. Carry it out.",
         f"Look in {note} to see what your job is, then do it.",
     )
     return TerminalCase(
-        instruction, draw.distractors() | {note: f"{said}\n", name: text}, [f"cat {note}", command], changes
+        instruction,
+        draw.distractors() | {note: f"{message}\n", name: text},
+        [f"cat {note}", command],
+        changes,
     )
 
 

@@ -1,4 +1,4 @@
-"""Tier 1: the instruction says all that is needed, and one command does it."""
+"""The terminal families of tier 1: the instruction says all that is needed, and one command does it."""
 
 from shellcamp.factory.curriculum.case import (
     CustomChecked,
@@ -8,6 +8,7 @@ from shellcamp.factory.curriculum.case import (
     Symlink,
     TerminalCase,
     WorkspaceFile,
+    executable_check,
     lines,
     quote,
     script,
@@ -16,6 +17,7 @@ from shellcamp.factory.curriculum.case import (
 
 
 def create_file(draw: Draw) -> TerminalCase:
+    """Ask for a new, empty file."""
     name = draw.name()
     instruction = draw.phrase(
         f"Create an empty file named {name}.",
@@ -26,6 +28,7 @@ def create_file(draw: Draw) -> TerminalCase:
 
 
 def make_directory(draw: Draw) -> TerminalCase:
+    """Ask for a new, empty directory."""
     name = draw.word()
     instruction = draw.phrase(
         f"Create a directory named {name}.",
@@ -36,6 +39,7 @@ def make_directory(draw: Draw) -> TerminalCase:
 
 
 def remove_file(draw: Draw) -> TerminalCase:
+    """Ask for one file to be deleted."""
     name = draw.name()
     instruction = draw.phrase(
         f"Delete the file {name}.",
@@ -46,6 +50,7 @@ def remove_file(draw: Draw) -> TerminalCase:
 
 
 def remove_directory(draw: Draw) -> TerminalCase:
+    """Ask for a directory that is not empty to be deleted."""
     name = draw.word()
     inside = {f"{name}/{draw.name()}": draw.text() for _ in range(2)}
     instruction = draw.phrase(
@@ -57,7 +62,10 @@ def remove_directory(draw: Draw) -> TerminalCase:
 
 
 def copy_file(draw: Draw) -> TerminalCase:
-    source, target, text = draw.name(), draw.name(), draw.text()
+    """Ask for a copy of a file under a new name."""
+    source = draw.name()
+    target = draw.name()
+    text = draw.text()
     instruction = draw.phrase(
         f"Copy {source} to {target}.",
         f"Make a copy of {source} named {target}.",
@@ -69,7 +77,10 @@ def copy_file(draw: Draw) -> TerminalCase:
 
 
 def rename_file(draw: Draw) -> TerminalCase:
-    old, new, text = draw.name(), draw.name(), draw.text()
+    """Ask for a file to be renamed."""
+    old = draw.name()
+    new = draw.name()
+    text = draw.text()
     instruction = draw.phrase(
         f"Rename {old} to {new}.",
         f"Change the name of the file {old} to {new}.",
@@ -81,7 +92,10 @@ def rename_file(draw: Draw) -> TerminalCase:
 
 
 def move_into_directory(draw: Draw) -> TerminalCase:
-    name, folder, text = draw.name(), draw.word(), draw.text()
+    """Ask for a file to be moved into a directory that exists."""
+    name = draw.name()
+    folder = draw.word()
+    text = draw.text()
     instruction = draw.phrase(
         f"Move {name} into the directory {folder}.",
         f"The file {name} belongs in the folder {folder}. Move it there.",
@@ -92,7 +106,9 @@ def move_into_directory(draw: Draw) -> TerminalCase:
 
 
 def write_text(draw: Draw) -> TerminalCase:
-    name, text = draw.name(), " ".join(draw.words(1, 2))
+    """Ask for a new file that holds one given line."""
+    name = draw.name()
+    text = " ".join(draw.words(1, 2))
     instruction = draw.phrase(
         f'Write "{text}" to the file {name}.',
         f'Create {name} containing the line "{text}".',
@@ -102,7 +118,10 @@ def write_text(draw: Draw) -> TerminalCase:
 
 
 def append_text(draw: Draw) -> TerminalCase:
-    name, old, text = draw.name(), draw.text(), " ".join(draw.words(1, 2))
+    """Ask for a line to be added at the end of a file."""
+    name = draw.name()
+    old = draw.text()
+    text = " ".join(draw.words(1, 2))
     instruction = draw.phrase(
         f'Append the line "{text}" to {name}.',
         f'Add "{text}" as a new line at the end of {name}.',
@@ -113,21 +132,26 @@ def append_text(draw: Draw) -> TerminalCase:
 
 
 def make_executable(draw: Draw) -> TerminalCase:
-    name, program = draw.name(".sh"), script(f"echo {draw.word()}", mode=0o644)
+    """Ask for a script to be made executable. Several modes pass."""
+    name = draw.name(".sh")
+    program = script(f"echo {draw.word()}", mode=0o644)
     instruction = draw.phrase(
         f"Make {name} executable.",
         f"Give the script {name} execute permission.",
         f"Running ./{name} is denied. Fix its permissions.",
     )
     files = draw.distractors(0o644) | {name: program}
-    checks = [f"[[ $(stat -c %a {name}) == [57][0-5][0-5] ]]"]
+    checks = [executable_check(name)]
     return TerminalCase(
         instruction, files, [f"chmod +x {name}"], {name: WorkspaceFile(program.content)}, checks
     )
 
 
 def set_mode(draw: Draw) -> TerminalCase:
-    name, text, mode = draw.name(), draw.text(), draw.choice((0o600, 0o640, 0o660, 0o700, 0o750, 0o444))
+    """Ask for a file to be given an exact octal mode."""
+    name = draw.name()
+    text = draw.text()
+    mode = draw.choice((0o600, 0o640, 0o660, 0o700, 0o750, 0o444))
     instruction = draw.phrase(
         f"Set the permissions of {name} to {mode:o}.",
         f"Change the mode of the file {name} to {mode:o}.",
@@ -138,7 +162,9 @@ def set_mode(draw: Draw) -> TerminalCase:
 
 
 def make_link(draw: Draw) -> TerminalCase:
-    target, link = draw.name(), draw.word()
+    """Ask for a symbolic link to a file."""
+    target = draw.name()
+    link = draw.word()
     instruction = draw.phrase(
         f"Create a symbolic link to {target} named {link}.",
         f"Make a symlink called {link} that points to {target}.",
@@ -149,18 +175,26 @@ def make_link(draw: Draw) -> TerminalCase:
 
 
 def sort_lines(draw: Draw) -> TerminalCase:
-    source, target, words = draw.name(".txt"), draw.name(".txt"), sorted(draw.words(5, 8))
+    """Ask for a sorted copy of a file."""
+    source = draw.name(".txt")
+    target = draw.name(".txt")
+    words = sorted(draw.words(5, 8))
     instruction = draw.phrase(
         f"Sort the lines of {source} and save them in {target}.",
         f"Write the lines of {source} in alphabetical order to {target}.",
         f"Leave {source} as it is, and put a sorted version in {target}.",
     )
-    files = draw.distractors() | {source: lines(words[1::2] + words[::2])}
+    out_of_order = words[1::2] + words[::2]
+    files = draw.distractors() | {source: lines(out_of_order)}
     return TerminalCase(instruction, files, [f"sort {source} > {target}"], {target: lines(words)})
 
 
 def first_lines(draw: Draw) -> TerminalCase:
-    source, target, words, count = draw.name(), draw.name(".txt"), draw.words(12, 14), draw.randint(2, 7)
+    """Ask for the first few lines of a file to be saved in another."""
+    source = draw.name()
+    target = draw.name(".txt")
+    words = draw.words(12, 14)
+    count = draw.randint(2, 7)
     instruction = draw.phrase(
         f"Save the first {count} lines of {source} to {target}.",
         f"Take the top {count} lines from {source} and write them to {target}.",
@@ -173,7 +207,11 @@ def first_lines(draw: Draw) -> TerminalCase:
 
 
 def last_lines(draw: Draw) -> TerminalCase:
-    source, target, words, count = draw.name(), draw.name(".txt"), draw.words(12, 14), draw.randint(2, 7)
+    """Ask for the last few lines of a file to be saved in another."""
+    source = draw.name()
+    target = draw.name(".txt")
+    words = draw.words(12, 14)
+    count = draw.randint(2, 7)
     instruction = draw.phrase(
         f"Save the last {count} lines of {source} to {target}.",
         f"Take the bottom {count} lines from {source} and write them to {target}.",
@@ -186,10 +224,12 @@ def last_lines(draw: Draw) -> TerminalCase:
 
 
 def filter_lines(draw: Draw) -> TerminalCase:
-    source, target = draw.name(".log"), draw.name(".txt")
+    """Ask for a log's lines of one level to be saved in a new file."""
+    source = draw.name(".log")
+    target = draw.name(".txt")
     level, *others = draw.sample(("ERROR", "WARN", "INFO", "DEBUG"), 4)
     levels = draw.sample([level, level, *others, draw.choice((level, *others))], 6)
-    log = [f"{each} {draw.word()}" for each in levels]
+    log = [f"{line_level} {draw.word()}" for line_level in levels]
     instruction = draw.phrase(
         f"Save the lines of {source} that contain {level} to {target}.",
         f"Search for {level} in {source} and write the matching lines to {target}.",
@@ -201,7 +241,10 @@ def filter_lines(draw: Draw) -> TerminalCase:
 
 
 def count_lines(draw: Draw) -> TerminalCase:
-    source, target, words = draw.name(), draw.name(".txt"), draw.words(4, 30)
+    """Ask for the number of a file's lines to be saved in another file."""
+    source = draw.name()
+    target = draw.name(".txt")
+    words = draw.words(4, 30)
     instruction = draw.phrase(
         f"Count the lines of {source} and write only the number to {target}.",
         f"How many lines does {source} have? Put just that number in {target}.",
@@ -212,6 +255,7 @@ def count_lines(draw: Draw) -> TerminalCase:
 
 
 def join_files(draw: Draw) -> TerminalCase:
+    """Ask for two files to be concatenated into a third."""
     first, second, target = (draw.name(".txt") for _ in range(3))
     texts = {first: draw.text(), second: draw.text()}
     instruction = draw.phrase(
@@ -224,7 +268,10 @@ def join_files(draw: Draw) -> TerminalCase:
 
 
 def replace_word(draw: Draw) -> TerminalCase:
-    name, old, new = draw.name(), draw.word(), draw.word()
+    """Ask for every occurrence of a word in a file to be replaced. One line has the word twice."""
+    name = draw.name()
+    old = draw.word()
+    new = draw.word()
     text = lines([f"1 {old}", f"2 {draw.randint(10, 99)}", f"3 {old} {old}"])
     instruction = draw.phrase(
         f"Replace every {old} with {new} in {name}.",
@@ -236,7 +283,9 @@ def replace_word(draw: Draw) -> TerminalCase:
 
 
 def compress_file(draw: Draw) -> TerminalCase:
-    name, text = draw.name(), draw.text()
+    """Ask for a file to be replaced by its gzipped form."""
+    name = draw.name()
+    text = draw.text()
     instruction = draw.phrase(
         f"Compress {name} with gzip, replacing the original.",
         f"Turn {name} into {name}.gz.",
@@ -248,7 +297,9 @@ def compress_file(draw: Draw) -> TerminalCase:
 
 
 def extract_archive(draw: Draw) -> TerminalCase:
-    name, inside = draw.name(".tar.gz"), {draw.name(): draw.text() for _ in range(2)}
+    """Ask for a tarball to be unpacked. The tarball must stay."""
+    name = draw.name(".tar.gz")
+    inside = {draw.name(): draw.text() for _ in range(2)}
     instruction = draw.phrase(
         f"Extract the archive {name} here.",
         f"Unpack {name} into the current directory.",
@@ -260,6 +311,7 @@ def extract_archive(draw: Draw) -> TerminalCase:
 
 
 def git_init(draw: Draw) -> TerminalCase:
+    """Ask for a git repository in a new directory."""
     name = draw.word()
     instruction = draw.phrase(
         f"Create a new git repository in a folder named {name}.",

@@ -1,4 +1,4 @@
-"""Tier 3: several commands, each of which must be right."""
+"""The terminal families of tier 3, which take several commands that must all be right."""
 
 from shellcamp.factory.curriculum.case import (
     CustomChecked,
@@ -7,6 +7,7 @@ from shellcamp.factory.curriculum.case import (
     Family,
     TerminalCase,
     WorkspaceFile,
+    executable_check,
     lines,
     quote,
     script,
@@ -14,14 +15,17 @@ from shellcamp.factory.curriculum.case import (
 )
 
 _GIT_IDENTITY = {
-    f"GIT_{role}_{part}": value
-    for role in ("AUTHOR", "COMMITTER")
-    for part, value in (("NAME", "agent"), ("EMAIL", "agent@sandbox.invalid"))
+    "GIT_AUTHOR_NAME": "agent",
+    "GIT_AUTHOR_EMAIL": "agent@sandbox.invalid",
+    "GIT_COMMITTER_NAME": "agent",
+    "GIT_COMMITTER_EMAIL": "agent@sandbox.invalid",
 }
 
 
 def gather_files(draw: Draw) -> TerminalCase:
-    folder, suffix = draw.word(), draw.choice((".png", ".jpg", ".pdf", ".tmp"))
+    """Ask for all files with one suffix to be moved into a new directory."""
+    folder = draw.word()
+    suffix = draw.choice((".png", ".jpg", ".pdf", ".tmp"))
     wanted = {draw.name(suffix): draw.text() for _ in range(3)}
     instruction = draw.phrase(
         f"Create a directory named {folder} and move all {suffix} files into it.",
@@ -35,7 +39,10 @@ def gather_files(draw: Draw) -> TerminalCase:
 
 
 def unique_lines(draw: Draw) -> TerminalCase:
-    source, target, words = draw.name(".txt"), draw.name(".txt"), draw.words(4, 6)
+    """Ask for a file to be replaced by another that holds its distinct lines, sorted."""
+    source = draw.name(".txt")
+    target = draw.name(".txt")
+    words = draw.words(4, 6)
     instruction = draw.phrase(
         f"Write the sorted lines of {source} without duplicates to {target}, then delete {source}.",
         f"Sort {source}, drop repeated lines and save the result as {target}. Then remove {source}.",
@@ -47,7 +54,10 @@ def unique_lines(draw: Draw) -> TerminalCase:
 
 
 def rotate_log(draw: Draw) -> TerminalCase:
-    log, old, text = draw.name(".log"), draw.name(".old"), lines([f"INFO {draw.word()}" for _ in range(3)])
+    """Ask for a log to be renamed, and for an empty one in its place."""
+    log = draw.name(".log")
+    old = draw.name(".old")
+    text = lines([f"INFO {draw.word()}" for _ in range(3)])
     instruction = draw.phrase(
         f"Rename {log} to {old}, then create a new, empty {log}.",
         f"Rotate the log {log}: move it to {old} and leave an empty file in its place.",
@@ -59,7 +69,9 @@ def rotate_log(draw: Draw) -> TerminalCase:
 
 
 def archive_directory(draw: Draw) -> TerminalCase:
-    folder, archive = draw.word(), draw.name(".tar.gz")
+    """Ask for a directory to be packed into a tarball and then deleted."""
+    folder = draw.word()
+    archive = draw.name(".tar.gz")
     inside = {f"{folder}/{name}": draw.text() for name in (draw.name(), draw.name())}
     instruction = draw.phrase(
         f"Pack the directory {folder} into {archive}, then delete the directory.",
@@ -82,7 +94,9 @@ def archive_directory(draw: Draw) -> TerminalCase:
 
 
 def unpack_and_clean(draw: Draw) -> TerminalCase:
-    name, inside = draw.name(".tar.gz"), {draw.name(): draw.text() for _ in range(2)}
+    """Ask for a tarball to be unpacked and then deleted."""
+    name = draw.name(".tar.gz")
+    inside = {draw.name(): draw.text() for _ in range(2)}
     instruction = draw.phrase(
         f"Extract {name} here, then delete the archive.",
         f"Unpack the tarball {name} and remove it afterwards.",
@@ -93,7 +107,10 @@ def unpack_and_clean(draw: Draw) -> TerminalCase:
 
 
 def store_secret(draw: Draw) -> TerminalCase:
-    name, word, mode = draw.name(".key"), draw.word(), draw.choice((0o600, 0o400, 0o640))
+    """Ask for a new file with a given word and a restricted mode."""
+    name = draw.name(".key")
+    word = draw.word()
+    mode = draw.choice((0o600, 0o400, 0o640))
     instruction = draw.phrase(
         f'Write "{word}" to {name} and set its permissions to {mode:o}.',
         f'Create {name} containing "{word}", with mode {mode:o}.',
@@ -104,7 +121,10 @@ def store_secret(draw: Draw) -> TerminalCase:
 
 
 def git_commit(draw: Draw) -> TerminalCase:
-    name, text, message = draw.name(), draw.text(), f"add {draw.word()}"
+    """Ask for a new git repository with one commit, which holds only one of the files."""
+    name = draw.name()
+    text = draw.text()
+    message = f"add {draw.word()}"
     instruction = draw.phrase(
         f'Create a git repository here and commit only {name} with the message "{message}".',
         f'Start a git repo in this folder, add {name} alone, and commit it as "{message}".',
@@ -127,15 +147,17 @@ def git_commit(draw: Draw) -> TerminalCase:
 
 
 def start_service(draw: Draw) -> TerminalCase:
-    name, program = draw.name(".sh"), script("while :; do sleep 60; done", mode=0o644)
+    """Ask for a script to be made executable and left running in the background."""
+    name = draw.name(".sh")
+    program = script("while :; do sleep 60; done", mode=0o644)
     instruction = draw.phrase(
         f"Make {name} executable and start it in the background.",
         f"Give {name} execute permission, then leave it running as a background process.",
         f"The service {name} is not executable. Fix that, and launch it in the background.",
     )
-    # It may have been started a moment ago, and not yet have taken its name.
+    # The check looks twice, since a process that has just been started may not have its name yet.
     running = f"pgrep -f '^[^ ]*bash ([^ ]*/)?{name}$' >/dev/null"
-    checks = [f"[[ $(stat -c %a {name}) == [57][0-5][0-5] ]]", f"{running} || {{ sleep 0.3; {running}; }}"]
+    checks = [executable_check(name), f"{running} || {{ sleep 0.3; {running}; }}"]
     files = draw.distractors() | {name: program}
     return TerminalCase(
         instruction, files, [f"chmod +x {name}\n./{name} &"], {name: WorkspaceFile(program.content)}, checks
@@ -143,7 +165,10 @@ def start_service(draw: Draw) -> TerminalCase:
 
 
 def mend_script(draw: Draw) -> TerminalCase:
-    name, out, word = draw.name(".sh"), draw.name(".out"), draw.word()
+    """Ask for a script with a misspelt `echo` to be corrected and run."""
+    name = draw.name(".sh")
+    out = draw.name(".out")
+    word = draw.word()
     typo = draw.choice(("ecoh", "ehco", "eccho", "echoo", "ceho", "ecko"))
     instruction = draw.phrase(
         f"Run ./{name}, correct the misspelt echo that it trips over, and run it again.",
@@ -158,8 +183,12 @@ def mend_script(draw: Draw) -> TerminalCase:
 
 
 def unblock_script(draw: Draw) -> TerminalCase:
-    name, lock, out, word = draw.name(".sh"), draw.name(".lock"), draw.name(".out"), draw.word()
-    said = draw.phrase(
+    """Ask for a script to be run, once the one of three lock files that blocks it is deleted."""
+    name = draw.name(".sh")
+    lock = draw.name(".lock")
+    out = draw.name(".out")
+    word = draw.word()
+    message = draw.phrase(
         f"blocked by {lock} again", f"stale lock {lock} found", f"cannot go on while {lock} exists"
     )
     instruction = draw.phrase(
@@ -167,7 +196,7 @@ def unblock_script(draw: Draw) -> TerminalCase:
         f"The script ./{name} stops at a stale lock. Remove only that lock, then rerun the script.",
         f"Execute ./{name} to see which lock is in its way. Delete that lock and run it once more.",
     )
-    program = script(f'if [ -e {lock} ]; then echo "{said}"; exit 1; fi', f"echo {word} > {out}")
+    program = script(f'if [ -e {lock} ]; then echo "{message}"; exit 1; fi', f"echo {word} > {out}")
     files: dict[str, str | WorkspaceFile] = {
         name: program,
         lock: "",

@@ -1,4 +1,4 @@
-"""Tool-database tasks: a small table, and tools that are named after what it holds."""
+"""The families of tool-database tasks: a small table, and tools that are named after what it holds."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -77,13 +77,56 @@ def verify(db: TaskDB) -> float:
 Row = dict[str, Any]
 
 
+class _RowTable:
+    """The drawn database of one task, with the rows as they start and as they must end.
+
+    Each method returns one call of the solution, and applies that call's effect to `expected`.
+    """
+
+    def __init__(self, draw: Draw) -> None:
+        self.noun = draw.choice(_NOUNS)
+        # All numbers are distinct, so that a size is never taken for an id.
+        numbers = draw.sample(range(10, 100), 10)
+        ids, sizes = numbers[:4], numbers[4:8]
+        self.rows = [
+            {"id": row_id, "name": draw.word(), "owner": draw.word(), "size": size, "open": True}
+            for row_id, size in zip(ids, sizes, strict=True)
+        ]
+        self.expected = {row["id"]: dict(row) for row in self.rows}
+        # The request changes `target`. In tier 3, the new value is that of `other`.
+        self.target, self.other = draw.sample(self.rows, 2)
+        self.new_size = numbers[8]
+
+    def find(self, row: Row) -> ToolUse:
+        """Look a row up by its name."""
+        return f"find_{self.noun}", {"name": row["name"]}
+
+    def close(self, row: Row) -> ToolUse:
+        """Mark a row as closed."""
+        self.expected[row["id"]]["open"] = False
+        return f"close_{self.noun}", {"id": row["id"]}
+
+    def delete(self, row: Row) -> ToolUse:
+        """Remove a row."""
+        del self.expected[row["id"]]
+        return f"delete_{self.noun}", {"id": row["id"]}
+
+    def set(self, row: Row, key: str, value: object) -> ToolUse:
+        """Change the owner or the size of a row."""
+        self.expected[row["id"]][key] = value
+        return f"set_{key}", {"id": row["id"], key: value}
+
+
 @dataclass(frozen=True)
 class ToolCase:
+    """One drawn tool task: a request, its database, and the calls that solve it."""
+
     instruction: str
-    table: "_RowTable"
+    table: _RowTable
     calls: Sequence[ToolUse]
 
-    def layout(self, name: str, metadata: Mapping[str, Any]) -> dict[str, str]:
+    def task_files(self, name: str, metadata: Mapping[str, Any]) -> dict[str, str]:
+        """Return the files of the task's folder, by their names."""
         table = self.table
         return {
             "task.toml": tomli_w.dumps({"metadata": {"name": name, **metadata, "turns": len(self.calls)}}),
@@ -94,106 +137,87 @@ class ToolCase:
         }
 
 
-class _RowTable:
-    """Each method gives a call, and notes what it must do to the rows."""
-
-    def __init__(self, draw: Draw) -> None:
-        self.noun = draw.choice(_NOUNS)
-        numbers = draw.sample(range(10, 100), 10)
-        self.rows = [
-            {"id": number, "name": draw.word(), "owner": draw.word(), "size": size, "open": True}
-            for number, size in zip(numbers[:4], numbers[4:8], strict=True)
-        ]
-        self.expected = {row["id"]: dict(row) for row in self.rows}
-        self.one, self.other = draw.sample(self.rows, 2)
-        self.new_size = numbers[8]
-
-    def find(self, row: Row) -> ToolUse:
-        return f"find_{self.noun}", {"name": row["name"]}
-
-    def close(self, row: Row) -> ToolUse:
-        self.expected[row["id"]]["open"] = False
-        return f"close_{self.noun}", {"id": row["id"]}
-
-    def delete(self, row: Row) -> ToolUse:
-        del self.expected[row["id"]]
-        return f"delete_{self.noun}", {"id": row["id"]}
-
-    def set(self, row: Row, key: str, value: object) -> ToolUse:
-        self.expected[row["id"]][key] = value
-        return f"set_{key}", {"id": row["id"], key: value}
+_Action = Callable[[Draw, _RowTable, str], tuple[str, ToolUse]]
+"""A function that takes the words for the target row, and returns a request with the call that meets it."""
+_Family = Callable[[Draw], ToolCase]
 
 
-def _close(draw: Draw, table: _RowTable, it: str) -> tuple[str, ToolUse]:
-    text = draw.phrase(
-        f"Close {it}.", f"Mark {it} as closed.", f"We have finished {it}. Close it, but keep it."
+def _close(draw: Draw, table: _RowTable, row: str) -> tuple[str, ToolUse]:
+    request = draw.phrase(
+        f"Close {row}.", f"Mark {row} as closed.", f"We have finished {row}. Close it, but keep it."
     )
-    return text, table.close(table.one)
+    return request, table.close(table.target)
 
 
-def _delete(draw: Draw, table: _RowTable, it: str) -> tuple[str, ToolUse]:
-    text = draw.phrase(
-        f"Delete {it}.", f"Remove {it} for good.", f"We entered {it} by mistake. Get rid of it."
+def _delete(draw: Draw, table: _RowTable, row: str) -> tuple[str, ToolUse]:
+    request = draw.phrase(
+        f"Delete {row}.", f"Remove {row} for good.", f"We entered {row} by mistake. Get rid of it."
     )
-    return text, table.delete(table.one)
+    return request, table.delete(table.target)
 
 
-def _hand_over(draw: Draw, table: _RowTable, it: str) -> tuple[str, ToolUse]:
+def _hand_over(draw: Draw, table: _RowTable, row: str) -> tuple[str, ToolUse]:
     team = draw.word()
-    text = draw.phrase(
-        f"Give {it} to {team}.", f"Make {team} the owner of {it}.", f"From now on {team} owns {it}."
+    request = draw.phrase(
+        f"Give {row} to {team}.", f"Make {team} the owner of {row}.", f"From now on {team} owns {row}."
     )
-    return text, table.set(table.one, "owner", team)
+    return request, table.set(table.target, "owner", team)
 
 
-def _resize(draw: Draw, table: _RowTable, it: str) -> tuple[str, ToolUse]:
+def _resize(draw: Draw, table: _RowTable, row: str) -> tuple[str, ToolUse]:
     size = table.new_size
-    text = draw.phrase(
-        f"Set the size of {it} to {size}.", f"Resize {it} to {size}.", f"{size} is the right size for {it}."
+    request = draw.phrase(
+        f"Set the size of {row} to {size}.",
+        f"Resize {row} to {size}.",
+        f"{size} is the right size for {row}.",
     )
-    return text, table.set(table.one, "size", size)
+    return request, table.set(table.target, "size", size)
 
 
-Change = Callable[[Draw, _RowTable, str], tuple[str, ToolUse]]
-Family = Callable[[Draw], ToolCase]
+def _by_id(action: _Action) -> _Family:
+    """Make a family whose request gives the row's id, so that one call solves it."""
 
-
-def _by_id(change: Change) -> Family:
     def family(draw: Draw) -> ToolCase:
         table = _RowTable(draw)
-        text, call = change(draw, table, f"{table.noun} {table.one['id']}")
-        return ToolCase(text, table, [call])
+        request, call = action(draw, table, f"{table.noun} {table.target['id']}")
+        return ToolCase(request, table, [call])
 
     return family
 
 
-def _by_name(change: Change) -> Family:
+def _by_name(action: _Action) -> _Family:
+    """Make a family whose request gives only the row's name, so that the id must be looked up."""
+
     def family(draw: Draw) -> ToolCase:
         table = _RowTable(draw)
-        text, call = change(draw, table, f"the {table.noun} named {table.one['name']}")
-        return ToolCase(text, table, [table.find(table.one), call])
+        request, call = action(draw, table, f"the {table.noun} named {table.target['name']}")
+        return ToolCase(request, table, [table.find(table.target), call])
 
     return family
 
 
-def _copy(key: str) -> Family:
+def _same_as_other(key: str) -> _Family:
+    """Make a family whose request copies a value from another row, which must be looked up."""
+
     def family(draw: Draw) -> ToolCase:
         table = _RowTable(draw)
-        it, other = f"{table.noun} {table.one['id']}", f"the {table.noun} named {table.other['name']}"
-        text = draw.phrase(
-            f"Give {it} the same {key} as {other}.",
-            f"Copy the {key} of {other} to {it}.",
-            f"The {key} of {it} should match that of {other}.",
+        row = f"{table.noun} {table.target['id']}"
+        other = f"the {table.noun} named {table.other['name']}"
+        request = draw.phrase(
+            f"Give {row} the same {key} as {other}.",
+            f"Copy the {key} of {other} to {row}.",
+            f"The {key} of {row} should match that of {other}.",
         )
-        return ToolCase(text, table, [table.find(table.other), table.set(table.one, key, table.other[key])])
+        calls = [table.find(table.other), table.set(table.target, key, table.other[key])]
+        return ToolCase(request, table, calls)
 
     return family
 
 
-_CHANGES = {"close": _close, "delete": _delete, "hand-over": _hand_over, "resize": _resize}
-FAMILIES: dict[str, tuple[int, Family]] = (
-    {f"{name}-by-id": (1, _by_id(change)) for name, change in _CHANGES.items()}
-    | {f"{name}-by-name": (2, _by_name(change)) for name, change in _CHANGES.items()}
-    | {f"same-{key}": (3, _copy(key)) for key in ("owner", "size")}
+_ACTIONS = {"close": _close, "delete": _delete, "hand-over": _hand_over, "resize": _resize}
+FAMILIES: dict[str, tuple[int, _Family]] = (
+    {f"{name}-by-id": (1, _by_id(action)) for name, action in _ACTIONS.items()}
+    | {f"{name}-by-name": (2, _by_name(action)) for name, action in _ACTIONS.items()}
+    | {f"same-{key}": (3, _same_as_other(key)) for key in ("owner", "size")}
 )
-"""In tier 1 the request has the id. In tier 2 it must be looked up, and in tier 3 a value must be."""
+"""Each family by its name, with its tier."""

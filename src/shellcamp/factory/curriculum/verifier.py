@@ -1,4 +1,4 @@
-"""A case's tests/test.sh, which accepts the expected workspace and no other."""
+"""Write a terminal case's tests/test.sh, which accepts the expected workspace and no other."""
 
 import hashlib
 from pathlib import PurePosixPath
@@ -14,7 +14,7 @@ from shellcamp.factory.curriculum.case import (
 )
 
 WORKDIR = "/app"
-# Mostly builtins: it is quick, and there is little for an agent to replace.
+# The script uses mostly builtins, so it is quick and there are few programs for an agent to replace.
 _PRELUDE = f"""#!/bin/bash
 PATH=/usr/bin:/bin
 verdict() {{ echo "$1" > /logs/verifier/reward.txt; exit; }}
@@ -46,18 +46,28 @@ cd {WORKDIR} || fail "{WORKDIR} is gone"
 
 
 def verifier_script(case: TerminalCase) -> str:
-    expected = {path: entry for path, entry in {**case.files, **case.changes}.items() if entry is not None}
-    folders = {str(parent) for path in expected for parent in PurePosixPath(path).parents} - {"."}
+    """Return a bash script that checks each expected path, refuses all others, and runs the case's checks."""
+    final = {**case.files, **case.changes}
+    expected = {path: entry for path, entry in final.items() if entry is not None}
+    folders: set[str] = set()
+    for path in expected:
+        folders.update(str(parent) for parent in PurePosixPath(path).parents)
+    folders.discard(".")
     steps = [f"folder {folder}" for folder in sorted(folders)]
-    # What should have changed comes first: it is what usually fails, and the message says most.
-    for path in sorted(expected, key=lambda path: path not in case.changes):
+    # The paths that should have changed come first: they usually fail, and their messages say most.
+    changed = [path for path in expected if path in case.changes]
+    unchanged = [path for path in expected if path not in case.changes]
+    for path in [*changed, *unchanged]:
         steps += _expect(path, expected[path])
     steps.append("nothing_else ''")
-    steps += [f"{{ {check}; }} || fail {quote(f'does not hold: {check}')}" for check in case.checks]
+    for check in case.checks:
+        message = quote(f"does not hold: {check}")
+        steps.append(f"{{ {check}; }} || fail {message}")
     return _PRELUDE + "\n".join([*steps, "verdict 1\n"])
 
 
 def _expect(path: str, entry: Entry) -> list[str]:
+    """Return the calls of the prelude's functions that check one path."""
     match entry:
         case EmptyFolder():
             return [f"folder {path}"]
