@@ -1,4 +1,8 @@
-"""Put bugs into a commit, and turn each that its tests catch into the draft of a task."""
+"""Put bugs into a commit, and turn each bug that the tests catch into the draft of a task.
+
+All tests first run once, traced. That run, the baseline, shows which tests cover each line. Bugs are put
+only on covered lines, and only a few tests run for each bug.
+"""
 
 import hashlib
 import random
@@ -8,7 +12,7 @@ from dataclasses import dataclass
 
 from shellcamp.core.seeds import derive_seed
 from shellcamp.factory.mine import suite
-from shellcamp.factory.mine.draft import TaskDraft, explain_failures, failures, still_passing
+from shellcamp.factory.mine.draft import TaskDraft, explain_failures, fail_to_pass, pass_to_pass
 from shellcamp.factory.mine.image import ProjectImage
 from shellcamp.factory.mine.mutations import Mutant, mutants
 from shellcamp.factory.mine.patch import Patch
@@ -19,55 +23,80 @@ from shellcamp.factory.mine.records import (
     Tree,
     file_of,
     function_of,
+    functions_of,
     text_of,
     with_texts,
 )
 from shellcamp.factory.mine.syntax import Function, definitions, parse
 
-MAX_CATCHERS = 20
-_QUICK_SECONDS, _HANG_SECONDS, _NEIGHBOURS, _RESTARTS = 0.25, 2, 4, 20
+MAX_COVERING_FUNCTIONS = 20
+"""The most test functions that are run because they cover a bug's line."""
+_MAX_MODULES = 2
+_NEIGHBOURS = 4
+_QUICK_SECONDS = 0.25  # Slower tests are not used.
+_HANG_SECONDS = 2
+_BASELINE_RESTARTS = 20
+_SHOWN_CHARACTERS = 240
 
 
 @dataclass(frozen=True)
 class Bug:
+    """One wrong edit of one function of the source."""
+
     path: str
     function: str
     mutant: Mutant
 
     @property
     def id(self) -> str:
+        """A short hash of the edited file, so that two edits with the same result are one bug."""
         return hashlib.sha256(f"{self.path}\0{self.mutant.text}".encode(errors="replace")).hexdigest()[:8]
 
 
-async def survey(tree: Tree, environment: ProjectImage, benches: PytestSandboxes) -> PytestReport:
-    """All the tests once, with the lines that each runs."""
-    layout = environment.layout
-    if not (modules := list(filter(layout.is_test_module, tree))):
+async def run_baseline(tree: Tree, image: ProjectImage, sandboxes: PytestSandboxes) -> PytestReport:
+    """Run all the tests once, and record the lines of the source that each of them runs."""
+    layout = image.layout
+    modules = [path for path in tree if layout.is_test_module(path)]
+    if not modules:
         raise Rejected("tests_cannot_pass", "it has no test module; name their folder with --tests")
     watched = [path for path in tree if layout.is_source(path) and path.endswith(".py")]
-    async with benches.open(environment, tree) as bench:
-        report = await bench.run(tree, modules, "--assert=plain", restarts=_RESTARTS, watch=watched)
+    async with sandboxes.open(image, tree) as sandbox:
+        report = await sandbox.run(
+            tree, modules, "--assert=plain", restarts=_BASELINE_RESTARTS, watch=watched
+        )
     if not report.passing:
-        why = explain_failures(report, list(map(function_of, report.results)))
-        raise Rejected("tests_cannot_pass", "; ".join(["none of its tests passes", *why]))
+        causes = explain_failures(report, functions_of(report.results))
+        raise Rejected("tests_cannot_pass", "; ".join(["none of its tests passes", *causes]))
     return report
 
 
 class BugSeeder:
-    def __init__(self, tree: Tree, environment: ProjectImage, baseline: PytestReport) -> None:
-        self._tree, self._environment, self._baseline = tree, environment, baseline
-        self._covering: dict[str, dict[int, list[str]]] = {}
-        results = baseline.results
-        # A test that runs few lines is about those, and so makes the better example.
-        for name in sorted(baseline.passing, key=lambda name: sum(map(len, results[name].lines.values()))):
-            if results[name].seconds <= _QUICK_SECONDS and self._is_found(name):
-                for path, lines in results[name].lines.items():
-                    for line in lines:
-                        self._covering.setdefault(path, {}).setdefault(line, []).append(name)
+    """Draws bugs for one commit, and tries the commit's tests on them."""
 
-    def _is_found(self, test: str) -> bool:
-        """One that a hook or a loop makes could be neither shown nor hidden."""
-        return self._parses(file_of(test)) and suite.local(test) in suite.module_of(self._tree, test).tests
+    def __init__(self, tree: Tree, image: ProjectImage, baseline: PytestReport) -> None:
+        self._tree = tree
+        self._image = image
+        self._baseline = baseline
+        self._coverage: dict[str, dict[int, list[str]]] = {}
+        """The usable tests that run each line, by the line's file and number."""
+        # A test that runs few lines comes first. It is about those lines, and so makes the better example.
+        for test in sorted(baseline.passing, key=self._lines_run):
+            if self._is_quick(test) and self._is_written_out(test):
+                for path, lines in baseline.results[test].lines.items():
+                    for line in lines:
+                        self._coverage.setdefault(path, {}).setdefault(line, []).append(test)
+
+    def _lines_run(self, test: str) -> int:
+        return sum(len(lines) for lines in self._baseline.results[test].lines.values())
+
+    def _is_quick(self, test: str) -> bool:
+        return self._baseline.results[test].seconds <= _QUICK_SECONDS
+
+    def _is_written_out(self, test: str) -> bool:
+        """Tell whether a test stands in its file. A generated one could be neither shown nor hidden."""
+        if not self._parses(file_of(test)):
+            return False
+        return suite.name_in_module(test) in suite.module_of(self._tree, test).tests
 
     def _parses(self, path: str) -> bool:
         try:
@@ -77,51 +106,63 @@ class BugSeeder:
         return True
 
     def draw(self, seed: int) -> Iterator[Bug]:
-        """One from each function in turn, so that few share one."""
-        turns = [
-            self._of(path, name, node, derive_seed(seed, path, name))
-            for path in sorted(filter(self._parses, self._covering))
-            for name, node in definitions(self._tree[path].text).items()
-            if isinstance(node, Function)
-        ]
-        random.Random(seed).shuffle(turns)
-        waiting, seen = deque(turns), set()
+        """Yield distinct bugs in a seeded order. The functions take turns, so that few bugs share one."""
+        streams = []
+        for path in sorted(filter(self._parses, self._coverage)):
+            for name, node in definitions(self._tree[path].text).items():
+                if isinstance(node, Function):
+                    streams.append(self._bugs_of(path, name, node, derive_seed(seed, path, name)))
+        random.Random(seed).shuffle(streams)
+        waiting = deque(streams)
+        seen = set()
         while waiting:
-            if bug := next(turn := waiting.popleft(), None):
-                waiting.append(turn)
-                if bug.id not in seen and bug.mutant.text != self._tree[bug.path].text:
-                    seen.add(bug.id)
-                    yield bug
+            stream = waiting.popleft()
+            bug = next(stream, None)
+            if bug is None:
+                continue
+            waiting.append(stream)
+            if bug.id not in seen and bug.mutant.text != self._tree[bug.path].text:
+                seen.add(bug.id)
+                yield bug
 
-    def _of(self, path: str, name: str, node: Function, seed: int) -> Iterator[Bug]:
-        return (
-            Bug(path, name, each) for each in mutants(self._tree[path].text, node, self._covering[path], seed)
-        )
+    def _bugs_of(self, path: str, name: str, function: Function, seed: int) -> Iterator[Bug]:
+        for mutant in mutants(self._tree[path].text, function, self._coverage[path], seed):
+            yield Bug(path, name, mutant)
 
-    def _tests(self, bug: Bug) -> list[str]:
-        """Functions that run the line, from two modules at most, and their neighbours."""
-        covering = list(dict.fromkeys(map(function_of, self._covering[bug.path][bug.mutant.line])))
-        modules = list(dict.fromkeys(map(file_of, covering)))[:2]
-        covering = [name for name in covering if file_of(name) in modules][:MAX_CATCHERS]
-        row = suite.tests_in(self._tree, modules[0])
-        index = row.index(covering[0])
-        return list(dict.fromkeys([*covering, *row[max(0, index - _NEIGHBOURS) : index + _NEIGHBOURS + 1]]))
+    def _functions_to_run(self, bug: Bug) -> list[str]:
+        """Choose test functions that run the bug's line, from few modules, and the first one's neighbours."""
+        covering = functions_of(self._coverage[bug.path][bug.mutant.line])
+        modules = list(dict.fromkeys(map(file_of, covering)))[:_MAX_MODULES]
+        covering = [test for test in covering if file_of(test) in modules][:MAX_COVERING_FUNCTIONS]
+        file_tests = suite.tests_in(self._tree, modules[0])
+        index = file_tests.index(covering[0])
+        neighbours = file_tests[max(0, index - _NEIGHBOURS) : index + _NEIGHBOURS + 1]
+        return list(dict.fromkeys([*covering, *neighbours]))
 
-    async def draft(self, bug: Bug, benches: PytestSandboxes) -> TaskDraft:
-        broken, functions = with_texts(self._tree, {bug.path: bug.mutant.text}), self._tests(bug)
-        results = self._baseline.results
-        tests = [name for name in self._baseline.passing if function_of(name) in functions]
-        tests = [name for name in tests if results[name].seconds <= _QUICK_SECONDS]
-        async with benches.open(self._environment, narrow := suite.with_only_tests(broken, tests)) as bench:
-            report = await bench.run(narrow, tests, seconds=_HANG_SECONDS)
-        if report.broken:
-            raise Rejected("breaks_import", " ".join(next(iter(report.broken.values())).split())[-240:])
-        if hung := [name for name, result in report.results.items() if result.outcome == "hung"]:
+    async def draft(self, bug: Bug, sandboxes: PytestSandboxes) -> TaskDraft:
+        """Make the draft of a task from a bug. Raise Rejected unless some tests catch it and others pass."""
+        baseline = self._baseline
+        buggy = with_texts(self._tree, {bug.path: bug.mutant.text})
+        functions = self._functions_to_run(bug)
+        tests = [test for test in baseline.passing if function_of(test) in functions and self._is_quick(test)]
+        only_these_tests = suite.with_only_tests(buggy, tests)
+        async with sandboxes.open(self._image, only_these_tests) as sandbox:
+            report = await sandbox.run(only_these_tests, tests, seconds=_HANG_SECONDS)
+        if errors := list(report.broken.values()):
+            raise Rejected("breaks_import", " ".join(errors[0].split())[-_SHOWN_CHARACTERS:])
+        if hung := [test for test, result in report.results.items() if result.outcome == "hung"]:
             raise Rejected("hangs", f"{hung[0]} does not end")
-        if not (failing := failures(self._baseline, report)):
+        failing = fail_to_pass(baseline, report)
+        if not failing:
             raise Rejected("not_caught", f"the {len(tests)} tests that were run pass with it")
-        if not (passing := still_passing(self._baseline, report, functions)):
+        passing = pass_to_pass(baseline, report, functions)
+        if not passing:
             raise Rejected("breaks_all", f"all the {len(tests)} tests that were run fail with it")
-        traces = {name: results[name] for name in failing}
-        workspace = suite.without_tests(broken, failing)
-        return TaskDraft(self._environment, Patch(broken, self._tree), workspace, failing, passing, traces)
+        return TaskDraft(
+            image=self._image,
+            patch=Patch(buggy, self._tree),
+            workspace=suite.without_tests(buggy, failing),
+            failing=failing,
+            passing=passing,
+            traces={test: baseline.results[test] for test in failing},
+        )

@@ -1,4 +1,8 @@
-"""`tasks mine` and `tasks mutate`: draft each candidate, write it, audit it, and keep it if it is sound."""
+"""`tasks mine` and `tasks mutate`: draft each candidate, write it, audit it, and keep it if it is sound.
+
+A candidate is a merged change for `mine`, and a seeded bug for `mutate`. The two commands differ only in
+how they list candidates and draft them.
+"""
 
 import asyncio
 import hashlib
@@ -19,13 +23,13 @@ from shellcamp.environments.terminal.reader import read_task
 from shellcamp.factory.audit.command import load_or_audit
 from shellcamp.factory.audit.records import AuditSettings
 from shellcamp.factory.batch import default_concurrency
-from shellcamp.factory.mine.bugs import Bug, BugSeeder, survey
+from shellcamp.factory.mine.bugs import Bug, BugSeeder, run_baseline
 from shellcamp.factory.mine.changes import draft_change
 from shellcamp.factory.mine.draft import TaskDraft
 from shellcamp.factory.mine.folder import RETRIED, CandidateOutcome, MiningFolder, MiningSummary
 from shellcamp.factory.mine.harbor_task import write_task
 from shellcamp.factory.mine.history import Repository, split_pull
-from shellcamp.factory.mine.instruction import instruct, rewritten
+from shellcamp.factory.mine.instruction import build_instruction, with_model_description
 from shellcamp.factory.mine.layout import SourceLayout
 from shellcamp.factory.mine.options import ChangeChoice, chosen_changes
 from shellcamp.factory.mine.pytest_sandbox import PytestSandboxes
@@ -38,6 +42,9 @@ from shellcamp.store.documents import read_document, write_document
 from shellcamp.store.folder import locked
 
 TRIES_PER_MUTANT = 10
+"""`mutate` gives up after this many candidates for each task that is wanted."""
+MIN_MUTANT_TRIES = 100
+"""`mutate` may try this many candidates, however few tasks are wanted."""
 
 
 @dataclass(frozen=True)
@@ -51,179 +58,219 @@ class MiningSettings:
     limit: int | None = None
     """Stop at this many tasks."""
     repeats: int = 2
+    """How often each audit runs the solution."""
     concurrency: int | None = None
     with_model: bool = False
+    """Whether the recipe's model writes the description in each instruction."""
     budget: int | None = None
+    """The most tokens that the model may use."""
 
 
 @dataclass(frozen=True)
 class _MiningCandidate:
+    """A change or a bug that may become a task."""
+
     name: str
     about: str
+    """One line for the report, such as the commit's subject."""
     draft: Callable[[], Awaitable[TaskDraft]]
     opening: str
+    """The name of the prompt that the instruction opens with."""
     metadata: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class _Miner:
-    job: MiningSettings
-    folder: MiningFolder
-    lab: ProbeRunner
-    benches: PytestSandboxes
-    writer: StructuredChat | None
+    """Turns candidates into tasks in one output folder."""
 
-    async def all(
+    settings: MiningSettings
+    folder: MiningFolder
+    probes: ProbeRunner
+    sandboxes: PytestSandboxes
+    chat: StructuredChat | None
+
+    async def try_all(
         self, candidates: Iterable[_MiningCandidate], total: int | None, stage: str, progress: Progress
     ) -> MiningSummary:
-        """A limit keeps the first candidates that give a task, whatever the concurrency."""
-        waiting, limit = enumerate(candidates), self.job.limit
+        """Try the candidates, several at a time, until the limit is reached or none is left.
+
+        A candidate that is under way counts towards the limit. So the tasks that are kept are those of the
+        first candidates that give one, whatever the concurrency.
+        """
+        waiting = enumerate(candidates)
+        limit = self.settings.limit
         outcomes: dict[int, CandidateOutcome] = {}
-        kept = running = 0
+        kept = 0
+        running = 0
 
-        async def work() -> None:
+        async def worker() -> None:
             nonlocal kept, running
-            while (not limit or kept + running < limit) and (entry := next(waiting, None)):
+            while not limit or kept + running < limit:
+                try:
+                    index, candidate = next(waiting)
+                except StopIteration:
+                    return
                 running += 1
-                outcomes[entry[0]] = outcome = self.folder.known(entry[1].name) or await self._one(entry[1])
-                kept, running = kept + bool(outcome.task), running - 1
-                done, whole = (kept, limit) if limit else (len(outcomes), total or 0)
-                progress(stage, done, whole, f"{len(outcomes)} tried, {kept} kept")
+                outcome = self.folder.earlier_outcome(candidate.name) or await self._try(candidate)
+                running -= 1
+                outcomes[index] = outcome
+                if outcome.task:
+                    kept += 1
+                note = f"{len(outcomes)} tried, {kept} kept"
+                if limit:
+                    progress(stage, kept, limit, note)
+                else:
+                    progress(stage, len(outcomes), total or 0, note)
 
-        await gather(work() for _ in range(self.job.concurrency or default_concurrency()))
+        await gather(worker() for _ in range(self.settings.concurrency or default_concurrency()))
         return MiningSummary.of(self.folder.path, [outcomes[index] for index in sorted(outcomes)], total)
 
-    async def _one(self, candidate: _MiningCandidate) -> CandidateOutcome:
+    async def _try(self, candidate: _MiningCandidate) -> CandidateOutcome:
+        """Try one candidate, and record what became of it."""
         began = time.monotonic()
+        fields: dict[str, Any]
         try:
-            found = await self._make(candidate)
-        except (Rejected, SandboxError) as error:
-            found = {"reason": getattr(error, "reason", "host"), "detail": str(error)}
+            task, notes = await self._make_task(candidate)
+            fields = {"task": task, "notes": notes}
+        except Rejected as error:
+            fields = {"reason": error.reason, "detail": str(error)}
+        except SandboxError as error:
+            fields = {"reason": "host", "detail": str(error)}
         except (SyntaxError, RecursionError) as error:
-            found = {"reason": "unreadable", "detail": f"a part of its code does not parse: {error}"}
+            fields = {"reason": "unreadable", "detail": f"a part of its code does not parse: {error}"}
         seconds = round(time.monotonic() - began, 2)
-        outcome = CandidateOutcome(candidate=candidate.name, about=candidate.about, seconds=seconds, **found)
+        outcome = CandidateOutcome(candidate=candidate.name, about=candidate.about, seconds=seconds, **fields)
         self.folder.record(outcome)
         return outcome
 
-    async def _make(self, candidate: _MiningCandidate) -> dict[str, Any]:
+    async def _make_task(self, candidate: _MiningCandidate) -> tuple[str, list[str]]:
+        """Draft, write, audit and keep a task. Return its name and the notes on it, or raise Rejected."""
         draft = await candidate.draft()
-        instruction, notes, author = instruct(draft, candidate.opening), list(draft.notes), "rules"
-        if self.writer:
+        instruction = build_instruction(draft, candidate.opening)
+        notes = list(draft.notes)
+        author = "rules"
+        if self.chat:
             try:
-                instruction, author = await rewritten(instruction, draft, self.writer), self.writer.name
+                instruction = await with_model_description(instruction, draft, self.chat)
+                author = self.chat.name
             except NoAnswer as error:
                 notes.append(f"its instruction was made without the model: {error}")
-        place = self.folder.draft(f"{draft.environment.project.name}-{candidate.name}")
-        write_task(place, draft, instruction, {**candidate.metadata, "instruction_by": author})
-        audit = await load_or_audit(
-            self.lab, read_task(place), AuditSettings(repeats=self.job.repeats, first=True)
-        )
+        path = self.folder.new_draft_path(f"{draft.image.project.name}-{candidate.name}")
+        write_task(path, draft, instruction, {**candidate.metadata, "instruction_by": author})
+        audit_settings = AuditSettings(repeats=self.settings.repeats, first=True)
+        audit = await load_or_audit(self.probes, read_task(path), audit_settings)
         if audit.status == "blocked":
             raise Rejected("host", audit.blocked)
         if audit.status != "sound":
-            raise Rejected("unsound", f"{audit.reasons[0]}; the task is in {place}")
-        self.folder.keep(place)
-        return {"task": place.name, "notes": notes}
-
-
-def _default_folder(source: str, suffix: str) -> Path:
-    address, _ = split_pull(source)
-    name = Path(address).expanduser().resolve().name.removesuffix(".git") or "repository"
-    return Path("tasks", f"{name}-{suffix}")
-
-
-@asynccontextmanager
-async def _start(job: MiningSettings, out: Path) -> AsyncIterator[_Miner]:
-    recipe = job.recipe
-    settings = job.overrides.model_dump(mode="json") | {
-        "repeats": job.repeats,
-        "image": recipe.sandbox.images,
-        "model": recipe.model.name if job.with_model else None,
-    }
-    async with AsyncExitStack() as stack:
-        stack.enter_context(locked(out))
-        folder, writer = MiningFolder(out.resolve(), settings), None
-        if job.with_model:
-            writer = await stack.enter_async_context(
-                StructuredChat(
-                    recipe.model,
-                    recipe.sampling,
-                    recipe.seed,
-                    Budget(job.budget, folder.work / "tokens.json"),
-                )
-            )
-        lab = stack.enter_context(closing(ProbeRunner(recipe)))
-        yield _Miner(
-            job, folder, lab, PytestSandboxes(lab, folder.work / "environments", job.overrides), writer
-        )
-
-
-def _origin(repository: Repository, source: str, commit: str) -> dict[str, str]:
-    return {"source": source, "commit": commit} | ({"repository": repository.url} if repository.url else {})
+            raise Rejected("unsound", f"{audit.reasons[0]}; the task is in {path}")
+        self.folder.keep(path)
+        return path.name, notes
 
 
 def mine(
-    source: str, choice: ChangeChoice, job: MiningSettings, progress: Progress = no_progress
+    source: str, choice: ChangeChoice, settings: MiningSettings, progress: Progress = no_progress
 ) -> MiningSummary:
     """Make a task of each chosen change of the repository at `source`, and keep those that are sound."""
     repository, changes = chosen_changes(source, choice)
 
     async def main() -> MiningSummary:
-        async with _start(job, job.out or _default_folder(source, "mined")) as run:
+        async with _open_miner(settings, settings.out or _default_folder(source, "mined")) as miner:
             candidates = (
                 _MiningCandidate(
                     name=change.head[:10],
                     about=change.subject,
-                    draft=partial(draft_change, repository, change, run.benches),
+                    draft=partial(draft_change, repository, change, miner.sandboxes),
                     opening="mined_task",
                     metadata=_origin(repository, "shellcamp-mine", change.head) | {"base": change.base},
                 )
                 for change in changes
             )
-            return await run.all(candidates, len(changes), "mine", progress)
+            return await miner.try_all(candidates, len(changes), "mine", progress)
 
     return asyncio.run(main())
 
 
-async def _bugs(run: _Miner, repository: Repository, commit: str) -> BugSeeder:
-    try:
-        tree = repository.tree(commit)
-        environment = await run.benches.environment(tree, SourceLayout.of(tree, run.job.overrides))
-        identity = json.dumps([commit, environment.dockerfile(), run.job.overrides.model_dump()])
-        file = run.folder.work / f"tests-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.json"
-        if not file.exists():
-            write_document(file, (await survey(tree, environment, run.benches)).model_dump(), durable=False)
-        return BugSeeder(tree, environment, PytestReport.model_validate(read_document(file)))
-    except Rejected as error:
-        kind = ShellcampError if error.reason in RETRIED else InputError
-        raise kind(f"{repository.name} at {commit[:10]}: {error}") from error
-
-
 def mutate(
-    source: str, revision: str, seed: int, job: MiningSettings, progress: Progress = no_progress
+    source: str, revision: str, seed: int, settings: MiningSettings, progress: Progress = no_progress
 ) -> MiningSummary:
     """Make tasks of bugs seeded into a revision of the repository at `source`, and keep the sound ones."""
     repository = Repository(source.strip())
     commit = repository.commit(revision)
+    origin = _origin(repository, "shellcamp-mutate", commit)
 
     async def main() -> MiningSummary:
-        async with _start(job, job.out or _default_folder(source, "mutants")) as run:
+        async with _open_miner(settings, settings.out or _default_folder(source, "mutants")) as miner:
             progress("tests", 0, 1)
-            bugs = await _bugs(run, repository, commit)
+            seeder = await _make_seeder(miner, repository, commit)
             progress("tests", 1, 1)
 
             def candidate(bug: Bug) -> _MiningCandidate:
                 return _MiningCandidate(
                     name=f"{commit[:7]}-{bug.id}",
                     about=f"{bug.mutant.operator} in {bug.function}, at {bug.path}:{bug.mutant.line}",
-                    draft=partial(bugs.draft, bug, run.benches),
+                    draft=partial(seeder.draft, bug, miner.sandboxes),
                     opening="mutant_task",
-                    metadata=_origin(repository, "shellcamp-mutate", commit)
-                    | {"operator": bug.mutant.operator},
+                    metadata=origin | {"operator": bug.mutant.operator},
                 )
 
-            drawn = islice(bugs.draw(seed), job.limit and TRIES_PER_MUTANT * max(job.limit, 10))
-            return await run.all(map(candidate, drawn), None, "mutate", progress)
+            bugs = seeder.draw(seed)
+            if settings.limit:
+                bugs = islice(bugs, max(TRIES_PER_MUTANT * settings.limit, MIN_MUTANT_TRIES))
+            return await miner.try_all(map(candidate, bugs), None, "mutate", progress)
 
     return asyncio.run(main())
+
+
+@asynccontextmanager
+async def _open_miner(settings: MiningSettings, out: Path) -> AsyncIterator[_Miner]:
+    """Lock the output folder, and open the sandboxes' back end and the model, if one is used."""
+    recipe = settings.recipe
+    fixed_settings = settings.overrides.model_dump(mode="json") | {
+        "repeats": settings.repeats,
+        "image": recipe.sandbox.images,
+        "model": recipe.model.name if settings.with_model else None,
+    }
+    async with AsyncExitStack() as stack:
+        stack.enter_context(locked(out))
+        folder = MiningFolder(out.resolve(), fixed_settings)
+        chat = None
+        if settings.with_model:
+            budget = Budget(settings.budget, folder.work / "tokens.json")
+            chat = await stack.enter_async_context(
+                StructuredChat(recipe.model, recipe.sampling, recipe.seed, budget)
+            )
+        probes = stack.enter_context(closing(ProbeRunner(recipe)))
+        sandboxes = PytestSandboxes(probes, folder.work / "environments", settings.overrides)
+        yield _Miner(settings, folder, probes, sandboxes, chat)
+
+
+async def _make_seeder(miner: _Miner, repository: Repository, commit: str) -> BugSeeder:
+    """Prepare to put bugs into a commit. Its tests run once, and their report is stored for a resume."""
+    overrides = miner.settings.overrides
+    try:
+        tree = repository.tree(commit)
+        image = await miner.sandboxes.pinned_image(tree, SourceLayout.of(tree, overrides))
+        identity = json.dumps([commit, image.dockerfile(), overrides.model_dump()])
+        file = miner.folder.work / f"tests-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.json"
+        if not file.exists():
+            baseline = await run_baseline(tree, image, miner.sandboxes)
+            write_document(file, baseline.model_dump(), durable=False)
+        return BugSeeder(tree, image, PytestReport.model_validate(read_document(file)))
+    except Rejected as error:
+        error_class = ShellcampError if error.reason in RETRIED else InputError
+        raise error_class(f"{repository.name} at {commit[:10]}: {error}") from error
+
+
+def _default_folder(source: str, suffix: str) -> Path:
+    """Return a folder under tasks/ that is named after the repository."""
+    address, _ = split_pull(source)
+    name = Path(address).expanduser().resolve().name.removesuffix(".git") or "repository"
+    return Path("tasks", f"{name}-{suffix}")
+
+
+def _origin(repository: Repository, source: str, commit: str) -> dict[str, str]:
+    """Return the metadata that says where a task comes from. A local repository's path is left out."""
+    metadata = {"source": source, "commit": commit}
+    if repository.url:
+        metadata["repository"] = repository.url
+    return metadata

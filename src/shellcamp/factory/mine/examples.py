@@ -1,4 +1,4 @@
-"""The failing behaviour: which tests to show, and each as its code with what happens now."""
+"""Choose the failing tests that an instruction shows, and format each as its code and its present failure."""
 
 import ast
 import re
@@ -6,103 +6,137 @@ from collections.abc import Iterator, Sequence
 
 from shellcamp.core.text import head_and_tail
 from shellcamp.factory.mine.draft import TaskDraft
-from shellcamp.factory.mine.records import Rejected, file_of, function_of
+from shellcamp.factory.mine.records import Rejected, file_of, function_of, functions_of
 from shellcamp.factory.mine.suite import changed_tests, excerpt
 
 MAX_EXAMPLES = 8
+"""A candidate is rejected if its instruction would have to show more test functions."""
+_SHOWN_CHARACTERS = 600
+_OBJECT_REPR = re.compile(r"<\w[^<>]*>")
+_MEMORY_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+_PYTEST_FILLER = re.compile(r"\s*(Use -v|Full diff|\?|$)")
+"""The lines of pytest's message that are blank, give a hint, or only point at a difference."""
 
 
-def fenced(text: str, language: str = "") -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}{language}\n{text}\n{fence}"
-
-
-def choose(draft: TaskDraft) -> list[str]:
-    """Enough tests that the others run no line of the solution that these do not.
+def choose_examples(draft: TaskDraft) -> list[str]:
+    """Choose enough tests that the others run no line of the solution that these do not.
 
     So nothing is checked that was never shown. Raises Rejected if no failing test stays hidden, since an
     answer that fits only the examples would then pass.
     """
-    added, tree = draft.patch.added_code(), draft.patch.after
-    reach = {
-        name: {(path, line) for path, lines in result.lines.items() for line in lines} & added.keys()
-        for name, result in draft.traces.items()
-    }
-    size = {name: len(excerpt(tree, name)) for name in dict.fromkeys(map(function_of, reach))}
-    chosen = list(dict.fromkeys(name for name in draft.witnesses if name in reach))
-    left = set().union(*reach.values()).difference(*(reach[name] for name in chosen))
-    while left or not chosen:
-        shown = set(map(function_of, chosen))
-        best = max(
-            reach, key=lambda n: (len(reach[n] & left), function_of(n) in shown, -size[function_of(n)])
-        )
-        chosen.append(best)
-        left -= reach[best]
-    # Cases of one test may differ in data alone, so one from the other end is shown too.
-    for function in dict.fromkeys(map(function_of, chosen)):
-        cases = [name for name in reach if function_of(name) == function]
-        chosen += [cases[-1]] * (len(cases) > 2 and cases[-1] not in chosen)
-    if (count := len(set(map(function_of, chosen)))) > MAX_EXAMPLES:
+    chosen = _cover_solution(draft)
+    # The cases of one function may differ in their data alone, so its last case is shown too.
+    cases_by_function = _by_function(list(draft.traces))
+    for function in functions_of(chosen):
+        cases = cases_by_function[function]
+        if len(cases) > 2 and cases[-1] not in chosen:
+            chosen.append(cases[-1])
+    count = len(functions_of(chosen))
+    if count > MAX_EXAMPLES:
         raise Rejected("undescribable", f"it takes {count} examples to show what its tests check")
-    if not _hidden(draft, chosen):
+    if not _hidden_tests(draft, chosen):
         raise Rejected("all_shown", "the agent would see every failing test, so hard-coding them would pass")
     return chosen
 
 
-def _hidden(draft: TaskDraft, chosen: Sequence[str]) -> list[str]:
+def _cover_solution(draft: TaskDraft) -> list[str]:
+    """Choose at least one test, and then more, greedily, until they run all the added lines that any runs.
+
+    The tests that are known to need a hunk of the solution are always chosen.
+    """
+    added = draft.patch.added_code().keys()
+    covered = {}
+    for test, result in draft.traces.items():
+        lines_run = {(path, line) for path, lines in result.lines.items() for line in lines}
+        covered[test] = lines_run & added
+    length = {function: len(excerpt(draft.patch.after, function)) for function in functions_of(covered)}
+    chosen = list(dict.fromkeys(test for test in draft.hunk_tests if test in covered))
+    uncovered: set[tuple[str, int]] = set().union(*covered.values())
+    for test in chosen:
+        uncovered -= covered[test]
+
+    def merit(test: str) -> tuple[int, bool, int]:
+        """Prefer more new lines, then a function that is shown anyway, and then shorter code."""
+        function = function_of(test)
+        return len(covered[test] & uncovered), function in functions_of(chosen), -length[function]
+
+    while uncovered or not chosen:
+        best = max(covered, key=merit)
+        chosen.append(best)
+        uncovered -= covered[best]
+    return chosen
+
+
+def _hidden_tests(draft: TaskDraft, chosen: Sequence[str]) -> list[str]:
     """Return the failing tests that neither the instruction nor the workspace shows, even by another name."""
-    tree = draft.patch.after
-    seen = {_identity(draft, name) for name in chosen}
-    listed = {function for function, cases in _by_function(chosen).items() if not _values(draft, cases)}
-    modules = set(map(file_of, draft.traces))
-    absent = {function for path in modules for function in changed_tests(draft.workspace, tree, path)}
+    shown = {_identity(draft, test) for test in chosen}
+    hidden_functions: set[str] = set()
+    for path in set(map(file_of, draft.traces)):
+        hidden_functions.update(changed_tests(draft.workspace, draft.patch.after, path))
+    for function, cases in _by_function(chosen).items():
+        if not _parameter_texts(draft, cases):  # The example then shows all of the function's cases.
+            hidden_functions.discard(function)
     return [
-        name
-        for name in draft.traces
-        if function_of(name) in absent - listed and _identity(draft, name) not in seen
+        test
+        for test in draft.traces
+        if function_of(test) in hidden_functions and _identity(draft, test) not in shown
     ]
 
 
-def _identity(draft: TaskDraft, name: str) -> tuple[str, str]:
+def _identity(draft: TaskDraft, test: str) -> tuple[str, str]:
     """Return a test's code without its name, and the values of its parameters."""
-    own_name = function_of(name).rpartition("::")[2]
-    code = ast.unparse(ast.parse(excerpt(draft.patch.after, function_of(name))))
-    return code.replace(f"def {own_name}(", "def test("), str(draft.traces[name].values)
+    own_name = function_of(test).rpartition("::")[2]
+    code = ast.unparse(ast.parse(excerpt(draft.patch.after, function_of(test))))
+    return code.replace(f"def {own_name}(", "def test("), str(draft.traces[test].values)
 
 
 def _by_function(tests: Sequence[str]) -> dict[str, list[str]]:
     cases: dict[str, list[str]] = {}
-    for name in tests:
-        cases.setdefault(function_of(name), []).append(name)
+    for test in tests:
+        cases.setdefault(function_of(test), []).append(test)
     return cases
 
 
-def _values(draft: TaskDraft, cases: Sequence[str]) -> list[str]:
-    """Return each case's parameters as text, or nothing if they must be shown as the test lists them all.
+def _parameter_texts(draft: TaskDraft, cases: Sequence[str]) -> list[str]:
+    """Return each case's parameters as text, or nothing if the function must be shown with its decorators.
 
-    That is so where one of them is an object, whose repr does not say how to make it.
+    That is so if a case has no parameters, very long ones, or an object, whose repr does not say how to
+    make it.
     """
-    values = [", ".join(f"{key}={value}" for key, value in draft.traces[n].values.items()) for n in cases]
-    if all(text and len(text) < 600 and not re.search(r"<\w[^<>]*>", text) for text in values):
-        return values
-    return []
+    texts = []
+    for case in cases:
+        text = ", ".join(f"{name}={value}" for name, value in draft.traces[case].values.items())
+        if not text or len(text) >= _SHOWN_CHARACTERS or _OBJECT_REPR.search(text):
+            return []
+        texts.append(text)
+    return texts
 
 
-def _seen(draft: TaskDraft, name: str) -> str:
-    result = draft.failing[name]
-    lines = [line for line in result.seen.splitlines() if not re.match(r"\s*(Use -v|Full diff|\?|$)", line)]
-    text = re.sub(r" at 0x[0-9a-f]+", "", head_and_tail("\n".join(lines), 600))
-    place = f"at: {result.at}\n" if result.at and not result.at.endswith(("(", "[", ",")) else ""
-    return place + text
-
-
-def shown(draft: TaskDraft, chosen: Sequence[str]) -> Iterator[str]:
+def format_examples(draft: TaskDraft, chosen: Sequence[str]) -> Iterator[str]:
+    """Yield Markdown for each function of the chosen tests: its code, and how it fails now."""
     for function, cases in _by_function(chosen).items():
-        values = _values(draft, cases)
-        parts = [fenced(excerpt(draft.patch.after, function, decorators=not values), "python")]
-        if values:
-            for name, given in zip(cases, values, strict=True):
-                parts += ["With these values, it now fails so:", fenced(f"{given}\n{_seen(draft, name)}")]
+        parameters = _parameter_texts(draft, cases)
+        parts = [fenced(excerpt(draft.patch.after, function, decorators=not parameters), "python")]
+        if parameters:
+            for case, values in zip(cases, parameters, strict=True):
+                parts += ["With these values, it now fails so:", fenced(f"{values}\n{_failure(draft, case)}")]
         else:
-            parts += ["It now fails so:", fenced(_seen(draft, cases[0]))]
+            parts += ["It now fails so:", fenced(_failure(draft, cases[0]))]
         yield "\n\n".join(parts)
+
+
+def _failure(draft: TaskDraft, test: str) -> str:
+    """Return a test's error on the unsolved files, after the line that raised it if that line is whole."""
+    result = draft.failing[test]
+    lines = [line for line in result.seen.splitlines() if not _PYTEST_FILLER.match(line)]
+    error = _MEMORY_ADDRESS.sub("", head_and_tail("\n".join(lines), _SHOWN_CHARACTERS))
+    if result.at and not result.at.endswith(("(", "[", ",")):
+        return f"at: {result.at}\n{error}"
+    return error
+
+
+def fenced(text: str, language: str = "") -> str:
+    """Put a text in a Markdown code block, whose fence is longer than any run of backticks in the text."""
+    longest_run = max(map(len, re.findall("`+", text)), default=0)
+    fence = "`" * max(3, longest_run + 1)
+    return f"{fence}{language}\n{text}\n{fence}"

@@ -1,4 +1,4 @@
-"""The folder of `tasks mine` and `tasks mutate`: the kept tasks, and what became of every candidate."""
+"""The output folder of `tasks mine` and `tasks mutate`: the kept tasks, and every candidate's outcome."""
 
 import shutil
 from collections import Counter
@@ -14,29 +14,36 @@ from shellcamp.store.documents import Corrupt, read_document, write_document
 from shellcamp.store.folder import ResumableFolder, changed_settings
 
 RETRIED = ("environment", "host")
-"""These say nothing of the candidate, so it is tried again."""
+"""The reasons for a rejection that say nothing about the candidate, so that the next run tries it again."""
 
 
 class CandidateOutcome(Record):
+    """What became of one change or bug: either a task, or a reason why it gave none."""
+
     candidate: str
     about: str
+    """One line on the candidate, such as the commit's subject."""
     task: str | None = None
-    """Its folder's name, if it was kept."""
+    """The name of the task's folder, if a task was kept."""
     reason: str | None = None
+    """The short name of the reason for a rejection, which `detail` explains."""
     detail: str = ""
     notes: tuple[str, ...] = ()
     seconds: float = 0
 
 
 class MiningSummary(Record):
+    """The result of `tasks mine` or `tasks mutate`."""
+
     path: Path
     candidates: int | None
-    """None where they are not counted ahead."""
+    """How many candidates there are. It is None for mutants, which are not counted ahead."""
     tried: int
     kept: int
     rejected: dict[str, int]
+    """The number of rejected candidates for each reason, the most common first."""
     seconds_per_task: float | None
-    """All the candidates' time, each as long as it took, over the tasks kept."""
+    """The sum of all the candidates' times, divided by the number of tasks that were kept."""
     outcomes: tuple[CandidateOutcome, ...]
 
     @property
@@ -49,61 +56,74 @@ class MiningSummary(Record):
 
     @staticmethod
     def of(path: Path, outcomes: Sequence[CandidateOutcome], candidates: int | None) -> "MiningSummary":
-        kept = sum(bool(each.task) for each in outcomes)
+        """Sum up the outcomes of the candidates that were tried."""
+        kept = sum(1 for outcome in outcomes if outcome.task)
+        reasons = Counter(outcome.reason for outcome in outcomes if outcome.reason)
+        seconds = sum(outcome.seconds for outcome in outcomes)
         return MiningSummary(
             path=path,
             candidates=candidates,
             tried=len(outcomes),
             kept=kept,
-            rejected=dict(Counter(each.reason for each in outcomes if each.reason).most_common()),
-            seconds_per_task=round(sum(each.seconds for each in outcomes) / kept, 1) if kept else None,
+            rejected=dict(reasons.most_common()),
+            seconds_per_task=round(seconds / kept, 1) if kept else None,
             outcomes=tuple(outcomes),
         )
 
 
 class MiningFolder:
+    """A folder of mined tasks. Its hidden folder `work` holds the drafts and the candidates' outcomes."""
+
     def __init__(self, path: Path, settings: Mapping[str, Any]) -> None:
-        """Raises InputError if its tasks were made with other settings."""
+        """Open or begin the folder. Raise InputError if it has tasks that were made with other settings."""
         self._folder = ResumableFolder(path, ".mining")
-        self.path, self.work, self._settings = path, path / self._folder.record, dict(settings)
-        self._known: dict[str, CandidateOutcome] = {}
+        self.path = path
+        self.work = path / self._folder.record
+        self._settings = dict(settings)
+        self._earlier: dict[str, CandidateOutcome] = {}
         if not self._folder.has_begun():
             self.work.mkdir()
         for file in sorted(self.work.glob("outcomes/*.json")):
             self._load(file)
 
     def _load(self, file: Path) -> None:
+        """Take over a stored outcome, unless its candidate has to be tried again."""
         stored = read_document(file)
         try:
-            outcome, settings = CandidateOutcome.model_validate(stored), dict(stored["settings"])
+            outcome = CandidateOutcome.model_validate(stored)
+            settings = dict(stored["settings"])
         except (ValidationError, KeyError, TypeError, ValueError) as error:
             raise Corrupt(f"{file}: is damaged; delete it to try its candidate again") from error
-        if outcome.task and not (self.path / outcome.task).is_dir():
-            return
         if outcome.task:
+            if not (self.path / outcome.task).is_dir():
+                return
             self._folder.check_settings(settings, self._settings)
-        # Other settings may well be the answer to a rejection.
+        # A candidate that was rejected under other settings may give a task under these.
         if not changed_settings(settings, self._settings) and outcome.reason not in RETRIED:
-            self._known[outcome.candidate] = outcome
+            self._earlier[outcome.candidate] = outcome
 
-    def known(self, candidate: str) -> CandidateOutcome | None:
-        return self._known.get(candidate)
+    def earlier_outcome(self, candidate: str) -> CandidateOutcome | None:
+        """Return what an earlier run made of a candidate, or None if the candidate is to be tried."""
+        return self._earlier.get(candidate)
 
     def record(self, outcome: CandidateOutcome) -> None:
+        """Store an outcome with the settings under which it came about."""
         content = outcome.model_dump() | {"settings": self._settings}
         write_document(self.work / "outcomes" / f"{outcome.candidate}.json", content, durable=False)
 
-    def draft(self, name: str) -> Path:
-        """A place for a task until it has been audited. One that is not sound stays there."""
-        _remove(place := self.work / "drafts" / name)
-        return place
+    def new_draft_path(self, name: str) -> Path:
+        """Clear and return the path where a task waits for its audit. A task that is unsound stays there."""
+        path = self.work / "drafts" / name
+        _remove_with_evidence(path)
+        return path
 
     def keep(self, draft: Path) -> None:
-        # If a task is there, the run that wrote it ended before it could say so.
+        """Move a draft and its audit's evidence to the kept tasks."""
+        # A task of this name is there already if an earlier run ended before it recorded the outcome.
         evidence.copy_task(draft, self.path / draft.name)
-        _remove(draft)
+        _remove_with_evidence(draft)
 
 
-def _remove(task: Path) -> None:
+def _remove_with_evidence(task: Path) -> None:
     for folder in (task, evidence.evidence_folder(task)):
         shutil.rmtree(folder, ignore_errors=True)

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from packaging.requirements import InvalidRequirement, Requirement
+
 from shellcamp.core.errors import InputError
 from shellcamp.factory.mine.history import MergedChange, Repository, split_pull
-from shellcamp.factory.mine.project import check_requirements
 from shellcamp.factory.mine.records import ProjectOverrides
 
 DEFAULT_LAST = 300
@@ -20,10 +21,12 @@ class ChangeChoice:
     """The options that say which of a repository's changes to mine. With none, the latest are tried."""
 
     last: int | None = None
+    """How many first-parent commits to try."""
     span: str | None = None
     """Either `OLDER..NEWER`, or the revision at which the `last` commits end."""
     commit: str | None = None
     pull: int | None = None
+    """The number of a pull request."""
 
 
 def chosen_changes(source: str, choice: ChangeChoice) -> tuple[Repository, list[MergedChange]]:
@@ -43,7 +46,8 @@ def chosen_changes(source: str, choice: ChangeChoice) -> tuple[Repository, list[
         return repository, [repository.pull(pull)]
     if choice.commit is not None:
         return repository, repository.changes(repository.commit(choice.commit), 1)
-    span, last = choice.span or "HEAD", choice.last
+    span = choice.span or "HEAD"
+    last = choice.last
     if last is None and ".." not in span:
         last = DEFAULT_LAST
     return repository, repository.changes(span, last)
@@ -52,7 +56,7 @@ def chosen_changes(source: str, choice: ChangeChoice) -> tuple[Repository, list[
 def read_overrides(options: Mapping[str, Any]) -> ProjectOverrides:
     """Check the options that describe the project. They come by the names of the fields of `Overrides`."""
     values = {name: value for name, value in options.items() if value}
-    check_requirements(values.get("require", ()))
+    _check_requirements(values.get("require", ()))
     if not re.fullmatch(r"[\w./:@-]*", values.get("base", "")):
         raise InputError(f"--base-image {values['base']!r}: give an image's name, such as python:3.12-slim")
     _check_commands("--setup", values.get("setup", ()))
@@ -63,7 +67,16 @@ def read_overrides(options: Mapping[str, Any]) -> ProjectOverrides:
     return ProjectOverrides(**values)
 
 
+def _check_requirements(texts: Iterable[str]) -> None:
+    for text in texts:
+        try:
+            Requirement(text)
+        except InvalidRequirement:
+            raise InputError(f"--require {text!r}: write it as pip takes it, such as 'numpy>=2'") from None
+
+
 def _check_commands(option: str, commands: Iterable[str]) -> None:
+    """Refuse a command that would not be exactly one line of the Dockerfile."""
     for command in commands:
         if len(command.splitlines()) != 1 or command.rstrip().endswith("\\"):
             raise InputError(f"{option} {command!r}: give one whole line; repeat the option for more")

@@ -1,16 +1,28 @@
-"""The source patch: its hunks, the part of it that the tests need, and a script that applies it."""
+"""The patch that solves a task: its hunks, the part of it that the tests need, and a script that applies it.
+
+"Prose" here means docstrings, comments and blank lines, which no test depends on.
+"""
 
 import difflib
 import functools
 import symtable
 import warnings
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 
-from shellcamp.factory.mine.records import WORKSPACE, Rejected, Tree, differing, text_of, with_texts
-from shellcamp.factory.mine.syntax import definitions, lines_of, owner, prose_lines, source_of, span
+from shellcamp.factory.mine.records import WORKSPACE, Rejected, Tree, differing_paths, text_of, with_texts
+from shellcamp.factory.mine.syntax import (
+    definitions,
+    enclosing_definition,
+    line_range,
+    lines_of,
+    prose_lines,
+    source_of,
+)
 
-_EDITOR = f'''\
+_SCRIPT_HEAD = f'''\
 #!/bin/bash
 python3 - <<'END'
 from pathlib import Path
@@ -27,92 +39,125 @@ def edit(name, start, end, lines):
 
 @dataclass(frozen=True)
 class Hunk:
-    """Lines count from 1. Changes up to two lines apart are one hunk, as they are for the audit."""
+    """A group of changed lines. Changes up to two lines apart are one hunk, as they are for the audit."""
 
     path: str
     old: range
+    """The numbers of the lines that the hunk spans in the old file. Lines count from 1."""
     new: range
+    """The numbers of the lines that take their place in the new file."""
     removed: tuple[int, ...]
+    """The numbers within `old` of the lines that really go. The others lie between two changes."""
     added: tuple[int, ...]
+    """The numbers within `new` of the lines that are really new."""
 
 
 @functools.lru_cache(maxsize=16)
 def _hunks(path: str, old: str, new: str) -> list[Hunk]:
-    found = []
+    """Compare two versions of a file, and return the hunks from top to bottom."""
+    hunks = []
     for group in difflib.SequenceMatcher(None, lines_of(old), lines_of(new)).get_grouped_opcodes(1):
-        edits = [each for each in group if each[0] != "equal"]
-        removed = tuple(n + 1 for _, start, end, _, _ in edits for n in range(start, end))
-        added = tuple(n + 1 for _, _, _, start, end in edits for n in range(start, end))
-        (_, start, _, first, _), (_, _, end, _, last) = edits[0], edits[-1]
-        found.append(Hunk(path, range(start + 1, end + 1), range(first + 1, last + 1), removed, added))
-    return found
+        old_ranges: list[range] = []
+        new_ranges: list[range] = []
+        for tag, old_start, old_end, new_start, new_end in group:
+            if tag != "equal":
+                old_ranges.append(range(old_start + 1, old_end + 1))
+                new_ranges.append(range(new_start + 1, new_end + 1))
+        hunks.append(
+            Hunk(
+                path,
+                old=range(old_ranges[0].start, old_ranges[-1].stop),
+                new=range(new_ranges[0].start, new_ranges[-1].stop),
+                removed=tuple(chain.from_iterable(old_ranges)),
+                added=tuple(chain.from_iterable(new_ranges)),
+            )
+        )
+    return hunks
 
 
-def _part(text: str, numbers: range) -> list[str]:
+def _lines_at(text: str, numbers: range) -> list[str]:
     return lines_of(text)[numbers.start - 1 : numbers.stop - 1]
 
 
 @dataclass(frozen=True)
 class Patch:
+    """The difference between two versions of a project's files."""
+
     before: Tree
     after: Tree
 
     @functools.cached_property
     def paths(self) -> list[str]:
-        return differing(self.before, self.after)
+        """The paths of the files that the patch adds, changes or removes."""
+        return differing_paths(self.before, self.after)
 
     @property
     def modules(self) -> list[str]:
+        """The paths of the Python files that the patch touches."""
         return [path for path in self.paths if path.endswith(".py")]
 
     def texts(self, path: str) -> tuple[str, str]:
+        """Return a file's text before and after the patch. Where the file is missing, its text is empty."""
         return text_of(self.before, path), text_of(self.after, path)
 
     @functools.cached_property
     def hunks(self) -> list[Hunk]:
+        """All hunks, file by file and from top to bottom."""
         return [hunk for path in self.paths for hunk in _hunks(path, *self.texts(path))]
 
-    def is_prose(self, hunk: Hunk) -> bool:
-        if not hunk.path.endswith(".py"):
-            return False
-        old, new = map(prose_lines, self.texts(hunk.path))
-        return old.issuperset(hunk.removed) and new.issuperset(hunk.added)
+    def hunks_of(self, path: str) -> list[Hunk]:
+        """Return the hunks of one file."""
+        return [hunk for hunk in self.hunks if hunk.path == path]
 
     @functools.cached_property
     def code_hunks(self) -> list[Hunk]:
-        return [hunk for hunk in self.hunks if not self.is_prose(hunk)]
+        """The hunks that change more than prose."""
+        return [hunk for hunk in self.hunks if not self._is_prose(hunk)]
+
+    def _is_prose(self, hunk: Hunk) -> bool:
+        if not hunk.path.endswith(".py"):
+            return False
+        old_prose, new_prose = map(prose_lines, self.texts(hunk.path))
+        return old_prose.issuperset(hunk.removed) and new_prose.issuperset(hunk.added)
 
     def without_hunks(self, hunks: Iterable[Hunk]) -> Tree:
+        """Return the files after the patch, but with these hunks undone."""
         texts: dict[str, str | None] = {}
+        # Going from the bottom up keeps the line numbers of the remaining hunks valid.
         for hunk in sorted(hunks, key=lambda hunk: -hunk.new.start):
             old, new = self.texts(hunk.path)
             lines = lines_of(texts.get(hunk.path, new) or "")
-            lines[hunk.new.start - 1 : hunk.new.stop - 1] = _part(old, hunk.old)
-            texts[hunk.path] = "".join(lines) if lines or hunk.path in self.before else None
+            lines[hunk.new.start - 1 : hunk.new.stop - 1] = _lines_at(old, hunk.old)
+            file_exists = bool(lines) or hunk.path in self.before
+            texts[hunk.path] = "".join(lines) if file_exists else None
         return with_texts(self.after, texts)
 
     def added_code(self) -> dict[tuple[str, int], str]:
-        """By file and line."""
-        found: dict[tuple[str, int], str] = {}
+        """Return the stripped lines of Python that the patch adds, by file and line number, without prose."""
+        added = {}
         for path in self.modules:
-            new = text_of(self.after, path)
-            lines, prose = lines_of(new), prose_lines(new)
-            numbers = (n for hunk in self.hunks if hunk.path == path for n in hunk.added if n not in prose)
-            found |= {(path, number): lines[number - 1].strip() for number in numbers}
-        return found
+            text = text_of(self.after, path)
+            lines = lines_of(text)
+            prose = prose_lines(text)
+            for hunk in self.hunks_of(path):
+                for number in hunk.added:
+                    if number not in prose:
+                        added[path, number] = lines[number - 1].strip()
+        return added
 
-    def touched(self) -> list[str]:
-        """The dotted names of the definitions whose code changes, those that change most first."""
-        names: list[str] = []
+    def touched_definitions(self) -> list[str]:
+        """Return the dotted names of the definitions whose code changes, those that change most first."""
+        changed_lines: Counter[str] = Counter()
         for path in self.modules:
             old, new = map(definitions, self.texts(path))
-            for hunk in (each for each in self.code_hunks if each.path == path):
-                names += [owner(old, line) for line in hunk.removed] + [
-                    owner(new, line) for line in hunk.added
-                ]
-        return sorted(dict.fromkeys(filter(None, names)), key=lambda name: -names.count(name))
+            for hunk in self.code_hunks:
+                if hunk.path == path:
+                    changed_lines.update(enclosing_definition(old, line) for line in hunk.removed)
+                    changed_lines.update(enclosing_definition(new, line) for line in hunk.added)
+        return [name for name, _ in changed_lines.most_common() if name]
 
     def diff(self) -> str:
+        """Return the patch as a unified diff, for a model to read."""
         lines: list[str] = []
         for path in self.paths:
             old, new = map(lines_of, self.texts(path))
@@ -120,63 +165,84 @@ class Patch:
         return "".join(lines)
 
     def script(self) -> str:
-        """It needs neither `patch` nor git, which slim images lack."""
-        return _EDITOR + "".join(f"{line}\n" for path in self.paths for line in self._edits(path)) + "END\n"
+        """Return a script that applies the patch. It does without `patch` and git, which slim images lack."""
+        script = _SCRIPT_HEAD
+        for path in self.paths:
+            script += "".join(f"{line}\n" for line in self._script_lines(path))
+        return script + "END\n"
 
-    def _edits(self, path: str) -> Iterator[str]:
+    def _script_lines(self, path: str) -> Iterator[str]:
+        """Yield the lines of Python that patch one file, from its bottom to its top."""
         if path not in self.after:
             yield f"Path({WORKSPACE!r}, {path!r}).unlink()"
             return
         old, new = self.texts(path)
-        for hunk in reversed(_hunks(path, old, new) or [Hunk(path, range(1, 1), range(1, 1), (), ())]):
+        # A new file that is empty has no hunk, and still has to be made.
+        hunks = _hunks(path, old, new) or [Hunk(path, range(1, 1), range(1, 1), (), ())]
+        for hunk in reversed(hunks):
             yield f"edit({path!r}, {hunk.old.start - 1}, {hunk.old.stop - 1}, ["
-            yield from (f"    {line!r}," for line in _part(new, hunk.new))
+            for line in _lines_at(new, hunk.new):
+                yield f"    {line!r},"
             yield "])"
 
 
 async def minimize_patch(
-    whole: Patch, failure: Callable[[Tree], Awaitable[str | None]]
+    whole: Patch, failing_test: Callable[[Tree], Awaitable[str | None]]
 ) -> tuple[Patch, list[str]]:
-    """A patch from which no hunk of code can go, and for each a test that fails without it.
+    """Drop hunks of code one by one while the tests still pass, until no further hunk can go.
 
-    `failure` names a test that fails on a tree.
+    `failing_test` names a test that fails on the given files, or returns None if all pass. The result is
+    the smaller patch, and for each of its hunks a test that fails without that hunk. A patch with only one
+    hunk comes with no such test.
     """
-    patch, witnesses = whole, {}
+    patch = whole
     while True:
         dropped: list[Hunk] = []
-        # From the end, since a use mostly stands below what it needs.
+        needed_by: list[str] = []
+        # The last hunk is tried first, since a use mostly stands below the definition that it needs.
         for hunk in reversed(patch.code_hunks):
             if len(dropped) + 1 == len(patch.code_hunks):
-                break  # The tests are known to fail without any.
-            if (test := await failure(patch.without_hunks([*dropped, hunk]))) is None:
+                break  # Only this hunk is left, and the tests are known to fail without any.
+            test = await failing_test(patch.without_hunks([*dropped, hunk]))
+            if test is None:
                 dropped.append(hunk)
             else:
-                witnesses[hunk] = test
+                needed_by.append(test)
         if not dropped:
             break
-        patch, witnesses = Patch(whole.before, patch.without_hunks(dropped)), {}
-    patch = Patch(whole.before, patch.without_hunks(_stray_prose(patch)))
+        patch = Patch(whole.before, patch.without_hunks(dropped))
+    patch = Patch(whole.before, patch.without_hunks(_unrelated_prose(patch)))
     for path in patch.modules:
-        if lost := _unbound(patch.texts(path)[1]).difference(*map(_unbound, whole.texts(path))):
+        old, new = whole.texts(path)
+        lost = _unbound_names(text_of(patch.after, path)) - _unbound_names(old) - _unbound_names(new)
+        if lost:
             raise Rejected("untested_code", f"the tests pass although {path} uses {min(lost)} and lacks it")
-    return patch, list(witnesses.values())
+    return patch, needed_by
 
 
-def _stray_prose(patch: Patch) -> Iterator[Hunk]:
-    """Docstrings and comments of definitions whose code stays as it is."""
+def _unrelated_prose(patch: Patch) -> Iterator[Hunk]:
+    """Yield the hunks of prose that do not lie in a definition whose code changes."""
     for hunk in patch.hunks:
-        if hunk not in patch.code_hunks:
-            found = definitions(patch.texts(hunk.path)[1])
-            lines = span(found[name]) if (name := owner(found, hunk.new.start)) else ()
-            if not any(each.path == hunk.path and each.new.start in lines for each in patch.code_hunks):
-                yield hunk
+        if hunk in patch.code_hunks:
+            continue
+        defined = definitions(text_of(patch.after, hunk.path))
+        name = enclosing_definition(defined, hunk.new.start)
+        lines = line_range(defined[name]) if name else ()
+        if not any(code.path == hunk.path and code.new.start in lines for code in patch.code_hunks):
+            yield hunk
 
 
-def _unbound(text: str) -> set[str]:
-    """Global names that are read and never bound, built-in ones among them."""
+def _unbound_names(text: str) -> set[str]:
+    """Return the global names that a module uses and never binds. Built-in names are among them."""
     with warnings.catch_warnings(action="ignore"):
-        tables = [top := symtable.symtable(source_of(text), "", "exec")]
-    for table in tables:
-        tables += table.get_children()
-    read = {each.get_name() for table in tables for each in table.get_symbols() if each.is_global()}
-    return read - {each.get_name() for each in top.get_symbols() if each.is_assigned() or each.is_imported()}
+        module = symtable.symtable(source_of(text), "", "exec")
+    used: set[str] = set()
+    scopes = [module]
+    while scopes:
+        scope = scopes.pop()
+        used.update(symbol.get_name() for symbol in scope.get_symbols() if symbol.is_global())
+        scopes += scope.get_children()
+    bound = {
+        symbol.get_name() for symbol in module.get_symbols() if symbol.is_assigned() or symbol.is_imported()
+    }
+    return used - bound

@@ -1,4 +1,8 @@
-"""What a project's packaging files say. They are read, never run."""
+"""Find a project's name, Python version and requirements in its packaging files, which are never run.
+
+pyproject.toml (with Poetry's tables), setup.cfg and setup.py are read in that order. The first that gives
+a name or a version decides it, and their requirements add up.
+"""
 
 import ast
 import configparser
@@ -8,24 +12,28 @@ import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 
-from shellcamp.core.errors import InputError
 from shellcamp.core.files import decode
 from shellcamp.factory.mine.layout import SourceLayout
 from shellcamp.factory.mine.records import ProjectOverrides, Rejected, Tree
 from shellcamp.factory.mine.syntax import parse
 
-_TESTING = ("test", "tests", "testing")
-_TEST_LISTS = ("requirements/{}", "requirements-{}", "requirements_{}", "{}-requirements", "{}/requirements")
-# Lists for testing hold these too. Leaving them out lets many more commits share an image.
-_TOOLS = re.compile(r"ruff|black|flake8.*|isort|mypy|pyright|pylint|pre-commit|tox.*|nox|coverage|codecov")
+_TEST_GROUPS = ("test", "tests", "testing")
+"""The usual names of the extra, the group or the file that lists what the tests need."""
+_TEST_FILES = ("requirements/{}", "requirements-{}", "requirements_{}", "{}-requirements", "{}/requirements")
+_DEV_TOOLS = re.compile(
+    r"ruff|black|flake8.*|isort|mypy|pyright|pylint|pre-commit|tox.*|nox|coverage|codecov"
+)
+"""Tools that lists for testing often hold too. Leaving them out lets many more commits share an image."""
 _PYTHONS = ("3.11", "3.12", "3.13", "3.14", "3.10", "3.9", "3.8")
-_SETTINGS = {
+"""The versions of Python that an image can have, the preferred one first."""
+_PYTEST_CONFIGS = {
     "pytest.toml": "",
     "pytest.ini": "",
     ".pytest.ini": "",
@@ -33,181 +41,291 @@ _SETTINGS = {
     "tox.ini": "[pytest]",
     "setup.cfg": "[tool:pytest]",
 }
+"""The files that can configure pytest, by precedence, each with the text that it must hold to do so."""
+_POETRY_RANGE = re.compile(r"(?P<operator>\^|~(?!=))\s*(?P<version>[\d.]+)")
+_INCLUDED_FILE = re.compile(r"\s*(?:-r|--requirement)[\s=]*(\S+)")
+_COMMENT_OR_OPTION = re.compile(r"(?:^|\s)(?:#|--)")
+_MAX_NAME_CHARACTERS = 60
 
 
 @dataclass(frozen=True)
 class PythonProject:
+    """What must be known of a project to build an image in which its tests run."""
+
     name: str
     version: str
     python: str
+    """The version of Python to build on, such as "3.11"."""
     requirements: tuple[str, ...]
-    settings: str
-    """pytest's file, if it has one."""
+    """All that pip is to install, for the project and for its tests."""
+    pytest_config: str
+    """The path of the file that configures pytest. It is empty if there is none."""
 
 
 @dataclass
-class _Declared:
+class _Declarations:
+    """What the packaging files that were read so far declare."""
+
     name: str = ""
     version: str = ""
     python: str = ""
-    needs: list[str] = field(default_factory=list)
+    dependencies: list[str] = field(default_factory=list)
     groups: dict[str, list[Any]] = field(default_factory=dict)
-    """Extras and dependency groups."""
+    """The entries of each extra and each dependency group."""
 
-    def add(self, name: Any, version: Any, python: Any, needs: Any, groups: Mapping[str, Any]) -> None:
-        self.name, self.version = self.name or str(name or ""), self.version or str(version or "")
+    def add(self, name: Any, version: Any, python: Any, dependencies: Any) -> None:
+        """Add what one file says. The values are as the file has them, so any may be None."""
+        self.name = self.name or str(name or "")
+        self.version = self.version or str(version or "")
         self.python = self.python or str(python or "")
-        self.needs += _listed(needs)
+        self.dependencies += _as_list(dependencies)
+
+    def add_groups(self, groups: Mapping[str, Any]) -> None:
+        """Add entries to extras or dependency groups."""
         for group, entries in groups.items():
-            self.groups.setdefault(canonicalize_name(group), []).extend(_listed(entries))
+            self.groups.setdefault(canonicalize_name(group), []).extend(_as_list(entries))
 
 
-def _listed(value: Any) -> list[Any]:
-    return value.splitlines() if isinstance(value, str) else list(value or ())
+def read_project(tree: Tree, layout: SourceLayout, overrides: ProjectOverrides) -> PythonProject:
+    """Read the project in a commit's files. Raise Rejected if one of its packaging files is broken."""
+    declared = _Declarations()
+    readers = {"pyproject.toml": _read_pyproject, "setup.cfg": _read_setup_cfg, "setup.py": _read_setup_py}
+    for path, read in readers.items():
+        try:
+            read(_text(tree, path), declared)
+        except (ValueError, TypeError, AttributeError, LookupError, configparser.Error, Rejected) as error:
+            raise Rejected("unreadable", f"{path} cannot be read: {error}") from error
+    pytest_config = _find_pytest_config(tree)
+    if "--cov" in _text(tree, pytest_config):
+        declared.add_groups({"pytest": ["pytest-cov"]})
+    if not declared.name:
+        declared.name = posixpath.basename(layout.sources[0]).removesuffix(".py")
+    slug = re.sub(r"[^a-z0-9]+", "-", declared.name.lower()).strip("-")
+    return PythonProject(
+        name=slug[:_MAX_NAME_CHARACTERS] or "project",
+        version=_find_version(tree, layout, declared),
+        python=_choose_python(declared.python),
+        requirements=_requirements(tree, declared, overrides),
+        pytest_config=pytest_config,
+    )
 
 
 def _text(tree: Tree, path: str) -> str:
+    """Return the text of a file in whatever encoding it was saved, or an empty text if it is missing."""
     return decode(tree[path].data, "replace") if path in tree else ""
 
 
-def _pyproject(text: str, found: _Declared) -> None:
+def _as_list(value: Any) -> list[Any]:
+    """Return the entries of a list of requirements, which may also be given as the lines of one string."""
+    if isinstance(value, str):
+        return value.splitlines()
+    return list(value or ())
+
+
+def _find_pytest_config(tree: Tree) -> str:
+    for path, marker in _PYTEST_CONFIGS.items():
+        if path in tree and marker in _text(tree, path):
+            return path
+    return ""
+
+
+def _find_version(tree: Tree, layout: SourceLayout, declared: _Declarations) -> str:
+    """Return the first literal version in the packaging files, a `__version__` or the file VERSION."""
+    init_code = "".join(_text(tree, f"{source}/__init__.py") for source in layout.sources)
+    assigned = re.findall(r"^__version__ = ['\"](.*)['\"]", init_code, re.M)
+    for version in [declared.version, *assigned, _text(tree, "VERSION")]:
+        if re.fullmatch(r"\d[\w.+!-]*\s*", version):
+            return version.strip()
+    return "0"
+
+
+def _choose_python(specifier: str) -> str:
+    """Return the most preferred Python whose latest release the project allows."""
+    allowed = SpecifierSet()
+    with suppress(InvalidSpecifier):  # Old tools accepted specifiers such as ">=3.6.*".
+        allowed = SpecifierSet(specifier)
+    for python in _PYTHONS:
+        if f"{python}.99" in allowed:
+            return python
+    return _PYTHONS[0]
+
+
+# Reading each packaging file.
+
+
+def _read_pyproject(text: str, declared: _Declarations) -> None:
     document = tomllib.loads(text)
-    table, poetry = document.get("project", {}), document.get("tool", {}).get("poetry", {})
-    keys = ("name", "version", "requires-python", "dependencies")
-    found.add(*(table.get(key) for key in keys), table.get("optional-dependencies", {}))  # type: ignore[call-arg]
-    found.add("", "", "", (), document.get("dependency-groups", {}))
-    groups = {name: _poetry(each.get("dependencies", {})) for name, each in poetry.get("group", {}).items()}
-    needs = dict(poetry.get("dependencies", {}))
-    python = "".join(_poetry({"": needs.pop("python", "*")}))
-    found.add(poetry.get("name"), poetry.get("version"), python, _poetry(needs), groups)
+    table = document.get("project", {})
+    declared.add(
+        table.get("name"), table.get("version"), table.get("requires-python"), table.get("dependencies")
+    )
+    declared.add_groups(table.get("optional-dependencies", {}))
+    declared.add_groups(document.get("dependency-groups", {}))
+    _read_poetry(document.get("tool", {}).get("poetry", {}), declared)
 
 
-def _poetry(table: Mapping[str, Any]) -> Iterator[str]:
-    for name, value in table.items():
-        entry = value if isinstance(value, dict) else {"version": value if isinstance(value, str) else "*"}
+def _read_poetry(table: Mapping[str, Any], declared: _Declarations) -> None:
+    dependencies = dict(table.get("dependencies", {}))
+    # Poetry lists Python among the dependencies. Without a name, only its specifier is left.
+    python = "".join(_poetry_requirements({"": dependencies.pop("python", "*")}))
+    declared.add(table.get("name"), table.get("version"), python, _poetry_requirements(dependencies))
+    for name, group in table.get("group", {}).items():
+        declared.add_groups({name: _poetry_requirements(group.get("dependencies", {}))})
+
+
+def _poetry_requirements(dependencies: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the dependencies in one of Poetry's tables as pip takes them, apart from the optional ones."""
+    for name, value in dependencies.items():
+        if isinstance(value, dict):
+            entry = value
+        elif isinstance(value, str):
+            entry = {"version": value}
+        else:
+            entry = {}
         if not entry.get("optional"):
-            version = entry.get("version", "*").strip()
-            if hit := re.fullmatch(r"(\^|~(?!=))\s*([\d.]+)", version):
-                parts = hit[2].split(".")
-                fixed = (
-                    2 if hit[1] == "~" else next((i for i, n in enumerate(parts, 1) if int(n)), len(parts))
-                )
-                version = f">={hit[2]},=={'.'.join(parts[:fixed])}.*"
+            specifier = _poetry_specifier(entry.get("version", "*").strip())
             extras = f"[{','.join(entry['extras'])}]" if entry.get("extras") else ""
-            yield name + extras + ("" if version == "*" else "==" * version[0].isdigit() + version)
+            yield name + extras + specifier
 
 
-def _setup_cfg(text: str, found: _Declared) -> None:
+def _poetry_specifier(constraint: str) -> str:
+    """Translate one of Poetry's version constraints for pip. For example, "^1.2" becomes ">=1.2,==1.*"."""
+    if constraint == "*":
+        return ""
+    if match := _POETRY_RANGE.fullmatch(constraint):
+        parts = match["version"].split(".")
+        fixed_parts = parts[:2] if match["operator"] == "~" else _up_to_first_nonzero(parts)
+        return f">={match['version']},=={'.'.join(fixed_parts)}.*"
+    if constraint[0].isdigit():
+        return f"=={constraint}"
+    return constraint
+
+
+def _up_to_first_nonzero(parts: list[str]) -> list[str]:
+    for index, part in enumerate(parts):
+        if int(part):
+            return parts[: index + 1]
+    return parts
+
+
+def _read_setup_cfg(text: str, declared: _Declarations) -> None:
     parser = configparser.ConfigParser(interpolation=None, strict=False)
     parser.read_string(text)
-    names = ("metadata", "options", "options.extras_require")
-    about, options, extras = (dict(parser[name]) if name in parser else {} for name in names)
-    _setuptools({**about, **options, "extras_require": extras}, found)
+
+    def section(name: str) -> dict[str, str]:
+        return dict(parser[name]) if name in parser else {}
+
+    extras = section("options.extras_require")
+    _add_setup_arguments({**section("metadata"), **section("options"), "extras_require": extras}, declared)
 
 
-def _setup_py(text: str, found: _Declared) -> None:
-    """Only literals, and names that are bound to one."""
-    nodes, given = list(ast.walk(parse(text))), {}
-    bound = {ast.unparse(node.targets[0]): node.value for node in nodes if isinstance(node, ast.Assign)}
+def _read_setup_py(text: str, declared: _Declarations) -> None:
+    """Read those arguments of `setup(...)` that are literals, or names that a literal is assigned to."""
+    nodes = list(ast.walk(parse(text)))
+    assigned = {ast.unparse(node.targets[0]): node.value for node in nodes if isinstance(node, ast.Assign)}
+    arguments = {}
     for node in nodes:
         if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("setup"):
-            for each in node.keywords:
+            for keyword in node.keywords:
+                value = assigned.get(ast.unparse(keyword.value), keyword.value)
                 with suppress(ValueError):
-                    given[each.arg or ""] = ast.literal_eval(bound.get(ast.unparse(each.value), each.value))
-    _setuptools(given, found)
+                    arguments[keyword.arg or ""] = ast.literal_eval(value)
+    _add_setup_arguments(arguments, declared)
 
 
-def _setuptools(given: Mapping[str, Any], found: _Declared) -> None:
-    get = given.get
-    found.add(get("name"), get("version"), get("python_requires"), get("install_requires"), {})
-    found.add("", "", "", (), get("extras_require") or {})
-    found.add("", "", "", (), {"test": get("tests_require")})
+def _add_setup_arguments(arguments: Mapping[str, Any], declared: _Declarations) -> None:
+    declared.add(
+        arguments.get("name"),
+        arguments.get("version"),
+        arguments.get("python_requires"),
+        arguments.get("install_requires"),
+    )
+    declared.add_groups(arguments.get("extras_require") or {})
+    declared.add_groups({"test": arguments.get("tests_require")})
 
 
-def _requirement_file(tree: Tree, path: str, seen: frozenset[str] = frozenset()) -> Iterator[str]:
+# Working out the requirements.
+
+
+def _requirements(tree: Tree, declared: _Declarations, overrides: ProjectOverrides) -> tuple[str, ...]:
+    """Return the sorted requirements of the project and of its tests, with the user's changes."""
+    extras = [{"include-group": name} for name in (*overrides.extras, "pytest")]
+    wanted = list(_expand([*_runtime_entries(tree, declared), *extras, "pytest"], declared))
+    for requirement in _expand(_test_entries(tree, declared), declared):
+        if not _DEV_TOOLS.fullmatch(requirement.name.lower()):
+            wanted.append(requirement)
+    from_user = [Requirement(text) for text in overrides.require]
+    dropped = {canonicalize_name(name) for name in overrides.without}
+    dropped |= {canonicalize_name(requirement.name) for requirement in from_user}
+    texts = {str(requirement) for requirement in from_user}
+    for requirement in wanted:
+        requirement.name = canonicalize_name(requirement.name)
+        if requirement.name not in dropped:
+            texts.add(str(requirement))
+    return tuple(sorted(texts))
+
+
+def _runtime_entries(tree: Tree, declared: _Declarations) -> list[Any]:
+    """Return what the project itself needs. If it declares nothing, requirements.txt is read."""
+    if not declared.dependencies:
+        return list(_requirement_file(tree, "requirements.txt"))
+    entries = list(declared.dependencies)
+    for entry in declared.dependencies:
+        if str(entry).startswith("file:"):  # setup.cfg may say `file: a.txt, b.txt`.
+            for path in entry.removeprefix("file:").split(","):
+                entries += _requirement_file(tree, path.strip())
+    return entries
+
+
+def _test_entries(tree: Tree, declared: _Declarations) -> list[Any]:
+    """Return what the tests need, from the groups for testing or else from the first file for testing."""
+    entries: list[Any] = []
+    for name in _TEST_GROUPS:
+        entries += declared.groups.get(name, ())
+    if entries:
+        return entries
+    # A `.in` file is preferred, since the lock file that is compiled from it changes far more often.
+    for suffix, pattern, name in product((".in", ".txt"), _TEST_FILES, _TEST_GROUPS):
+        path = pattern.format(name) + suffix
+        if path in tree:
+            return list(_requirement_file(tree, path))
+    return []
+
+
+def _requirement_file(tree: Tree, path: str, including: frozenset[str] = frozenset()) -> Iterator[str]:
+    """Yield the lines of a requirements file, and of those that it includes. Cycles are cut."""
     for line in _text(tree, path).replace("\\\n", " ").splitlines():
-        if hit := re.match(r"\s*(?:-r|--requirement)[\s=]*(\S+)", line):
-            other = posixpath.normpath(posixpath.join(posixpath.dirname(path), hit[1]))
-            yield from () if other in seen else _requirement_file(tree, other, seen | {path})
+        if match := _INCLUDED_FILE.match(line):
+            included = posixpath.normpath(posixpath.join(posixpath.dirname(path), match[1]))
+            if included not in including:
+                yield from _requirement_file(tree, included, including | {path})
         else:
             yield line
 
 
-def _parsed(lines: Iterable[str]) -> Iterator[Requirement]:
-    """pip's options and local paths are passed over."""
-    for line in lines:
-        with suppress(InvalidRequirement):
-            yield Requirement(re.split(r"(?:^|\s)(?:#|--)", line)[0].strip())
+def _expand(
+    entries: Iterable[Any], declared: _Declarations, including: frozenset[str] = frozenset()
+) -> Iterator[Requirement]:
+    """Yield the requirements that entries stand for. Cycles among groups are cut.
 
-
-def _expanded(entries: Iterable[Any], found: _Declared, seen: frozenset[str]) -> Iterator[Requirement]:
-    """A group may include another, and an extra may name the project itself."""
+    An entry can stand for a whole group, either as `{include-group = "NAME"}` or as `PROJECT[NAME]`.
+    """
     for entry in entries:
-        groups = [entry.get("include-group", "")] if isinstance(entry, dict) else []
-        for each in _parsed([entry] if isinstance(entry, str) else ()):
-            if canonicalize_name(each.name) == canonicalize_name(found.name):
-                groups += each.extras
+        groups: Iterable[str] = ()
+        if isinstance(entry, dict):
+            groups = [entry.get("include-group", "")]
+        elif isinstance(entry, str) and (requirement := _parse_requirement(entry)):
+            if canonicalize_name(requirement.name) == canonicalize_name(declared.name):
+                groups = requirement.extras
             else:
-                yield each
-        for group in set(map(canonicalize_name, groups)) - seen:
-            yield from _expanded(found.groups.get(group, ()), found, seen | {group})
+                yield requirement
+        for group in set(map(canonicalize_name, groups)) - including:
+            yield from _expand(declared.groups.get(group, ()), declared, including | {group})
 
 
-def _requirements(tree: Tree, found: _Declared, overrides: ProjectOverrides) -> tuple[str, ...]:
-    files = [
-        name.strip() for each in found.needs if str(each).startswith("file:") for name in each[5:].split(",")
-    ]
-    files += ["requirements.txt"] * (not found.needs)
-    needs = [*found.needs, *(line for name in files for line in _requirement_file(tree, name))]
-    testing: list[Any] = [entry for name in _TESTING for entry in found.groups.get(name, ())]
-    # The lock file that is compiled from a `.in` changes far more often.
-    lists = (form.format(name) + end for end in (".in", ".txt") for form in _TEST_LISTS for name in _TESTING)
-    testing = testing or list(_requirement_file(tree, next(filter(tree.__contains__, lists), "")))
-    extras = [{"include-group": name} for name in (*overrides.extras, "pytest")]
-    wanted = [*_expanded([*needs, *extras, "pytest"], found, frozenset())]
-    wanted += [
-        each for each in _expanded(testing, found, frozenset()) if not _TOOLS.fullmatch(each.name.lower())
-    ]
-    given = [Requirement(text) for text in overrides.require]
-    dropped = set(map(canonicalize_name, [*overrides.without, *(each.name for each in given)]))
-    for each in wanted:
-        each.name = canonicalize_name(each.name)
-    return tuple(sorted({str(each) for each in wanted if each.name not in dropped} | set(map(str, given))))
-
-
-def read_project(tree: Tree, layout: SourceLayout, overrides: ProjectOverrides) -> PythonProject:
-    found = _Declared()
-    for path, read in (("pyproject.toml", _pyproject), ("setup.cfg", _setup_cfg), ("setup.py", _setup_py)):
-        try:
-            read(_text(tree, path), found)
-        except (ValueError, TypeError, AttributeError, LookupError, configparser.Error, Rejected) as error:
-            raise Rejected("unreadable", f"{path} cannot be read: {error}") from error
-    allowed = SpecifierSet()
-    with suppress(InvalidSpecifier):  # Such as ">=3.6.*", which old tools took.
-        allowed = SpecifierSet(found.python)
-    settings = next(
-        (path for path, mark in _SETTINGS.items() if path in tree and mark in _text(tree, path)), ""
-    )
-    found.groups.setdefault("pytest", []).extend(["pytest-cov"] * ("--cov" in _text(tree, settings)))
-    found.name = found.name or posixpath.basename(layout.sources[0]).removesuffix(".py")
-    own = "".join(_text(tree, f"{each}/__init__.py") for each in layout.sources)
-    versions = [
-        found.version,
-        *re.findall(r"^__version__ = ['\"](.*)['\"]", own, re.M),
-        _text(tree, "VERSION"),
-    ]
-    return PythonProject(
-        name=re.sub(r"[^a-z0-9]+", "-", found.name.lower()).strip("-")[:60] or "project",
-        version=next((each.strip() for each in versions if re.fullmatch(r"\d[\w.+!-]*\s*", each)), "0"),
-        python=next((each for each in _PYTHONS if f"{each}.99" in allowed), _PYTHONS[0]),
-        requirements=_requirements(tree, found, overrides),
-        settings=settings,
-    )
-
-
-def check_requirements(texts: Iterable[str]) -> None:
-    for text in texts:
-        try:
-            Requirement(text)
-        except InvalidRequirement:
-            raise InputError(f"--require {text!r}: write it as pip takes it, such as 'numpy>=2'") from None
+def _parse_requirement(line: str) -> Requirement | None:
+    """Parse a line as pip would, but return None for a comment, one of pip's options or a local path."""
+    try:
+        return Requirement(_COMMENT_OR_OPTION.split(line)[0].strip())
+    except InvalidRequirement:
+        return None

@@ -1,29 +1,52 @@
-"""A test module's tests, found without running it, and copies that hold only some of them."""
+"""Find a module's tests without running it, and cut the module down to some of them.
+
+Cutting works on lines, so that what is left keeps its comments and its layout. A "helper" is whatever the
+module defines or assigns at its top level, apart from test functions and imports.
+"""
 
 import ast
 import functools
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from re import findall
 
 from shellcamp.factory.mine.records import Tree, file_of, function_of, text_of, with_texts
-from shellcamp.factory.mine.syntax import Function, lines_of, parse, source_of, span, words_of
+from shellcamp.factory.mine.syntax import (
+    Function,
+    assignment_targets,
+    is_blank_or_comment,
+    line_range,
+    lines_of,
+    parse,
+    source_of,
+    words_of,
+)
+
+_CALL_OF_TEST = re.compile(r"(?<!def )\b(test\w*)\(")
 
 
 def _is_test(node: ast.AST) -> bool:
+    """Tell whether a node is a function that is named like a test, and is no fixture."""
     if not (isinstance(node, Function) and node.name.startswith("test")):
         return False
-    return not any(
-        ast.unparse(getattr(each, "func", each)).endswith("fixture") for each in node.decorator_list
-    )
+    for decorator in node.decorator_list:
+        name = decorator.func if isinstance(decorator, ast.Call) else decorator
+        if ast.unparse(name).endswith("fixture"):
+            return False
+    return True
 
 
 def _variables(code: str) -> set[str]:
-    """Arguments too, since they name fixtures."""
-    nodes = list(ast.walk(ast.parse(code)))
-    return {n.id for n in nodes if isinstance(n, ast.Name)} | {n.arg for n in nodes if isinstance(n, ast.arg)}
+    """Return the variables in some code. Arguments count too, since they name fixtures."""
+    names = set()
+    for node in ast.walk(ast.parse(code)):
+        if isinstance(node, ast.Name):
+            names.add(node.id)
+        elif isinstance(node, ast.arg):
+            names.add(node.arg)
+    return names
 
 
 @dataclass(frozen=True)
@@ -35,186 +58,227 @@ class _FoundTest:
 
 
 class PytestModule:
-    """Its tests go by pytest's ids, without the file and the parameters."""
+    """A parsed test module. Its tests are named as in pytest's ids, without the file and the parameters."""
 
     def __init__(self, text: str) -> None:
-        self._text, self._lines, self._body = text, lines_of(source_of(text)), parse(text).body
-        self._bodies: dict[ast.stmt, list[ast.stmt]] = {}
-        """Each class's, by its first statement."""
+        self._text = text
+        self._lines = lines_of(source_of(text))
+        self._body = parse(text).body
+        self._class_bodies: dict[ast.stmt, list[ast.stmt]] = {}
+        """The statements of each class, by the first of them."""
         self._classes = {node.name: node for node in self._body if isinstance(node, ast.ClassDef)}
-        self.tests = dict(self._find(self._body, "", ()))
+        self.tests = dict(self._find_tests(self._body, "", ()))
 
-    def _find(
+    def _find_tests(
         self, body: Iterable[ast.stmt], prefix: str, classes: tuple[ast.ClassDef, ...]
     ) -> Iterator[tuple[str, _FoundTest]]:
         for node in body:
             if isinstance(node, Function) and _is_test(node):
                 yield prefix + node.name, _FoundTest(node, classes)
             elif isinstance(node, ast.ClassDef):
-                yield from self._members(node, f"{prefix}{node.name}::", classes)
+                yield from self._find_class_tests(node, f"{prefix}{node.name}::", classes)
 
-    def _members(
+    def _find_class_tests(
         self, node: ast.ClassDef, prefix: str, classes: tuple[ast.ClassDef, ...]
     ) -> Iterator[tuple[str, _FoundTest]]:
-        classes, self._bodies[node.body[0]] = (*classes, node), node.body
+        """Yield the tests that a class inherits within this module, and then its own, which override them."""
+        classes = (*classes, node)
+        self._class_bodies[node.body[0]] = node.body
         for base in reversed(node.bases):
-            if (parent := self._classes.get(getattr(base, "id", ""))) and parent not in classes:
-                yield from self._members(parent, prefix, classes)
-        yield from self._find(node.body, prefix, classes)
-
-    def _cut(self, numbers: range) -> str:
-        return "".join(self._lines[numbers.start - 1 : numbers.stop - 1])
+            parent = self._classes.get(base.id) if isinstance(base, ast.Name) else None
+            if parent and parent not in classes:
+                yield from self._find_class_tests(parent, prefix, classes)
+        yield from self._find_tests(node.body, prefix, classes)
 
     def source(self, name: str) -> str:
-        return self._cut(span(self.tests[name].node))
+        """Return the code of one test function, with its decorators."""
+        numbers = line_range(self.tests[name].node)
+        return "".join(self._lines[numbers.start - 1 : numbers.stop - 1])
 
-    def helpers(self) -> set[tuple[str, str]]:
-        """Each name at the top level, with its code apart from tests."""
-        return {(name, self._part(node, ())) for name, nodes in self._helpers.items() for node in nodes}
+    def helper_sources(self) -> set[tuple[str, str]]:
+        """Return each helper's name with its code. A class's code comes without its tests."""
+        sources: set[tuple[str, str]] = set()
+        for name, nodes in self._helpers.items():
+            sources.update((name, self._code_of(node, kept=())) for node in nodes)
+        return sources
 
-    def reach(self, name: str) -> set[str]:
-        """The top-level names that a test may depend on."""
-        found = [node.name for node in self.tests[name].classes]
-        found += words_of(self.source(name)) & self._helpers.keys()
-        for each in found:
-            for node in self._helpers.get(each, ()):
-                found += (words_of(self._part(node, ())) & self._helpers.keys()).difference(found)
-        return set(found)
+    def dependencies(self, name: str) -> set[str]:
+        """Return the helpers that a test may depend on, directly or not. Any mention of a name counts."""
+        waiting = [node.name for node in self.tests[name].classes]
+        waiting += words_of(self.source(name)) & self._helpers.keys()
+        found = set()
+        while waiting:
+            helper = waiting.pop()
+            if helper not in found:
+                found.add(helper)
+                for node in self._helpers.get(helper, ()):
+                    waiting += words_of(self._code_of(node, kept=())) & self._helpers.keys()
+        return found
 
-    def _part(self, node: ast.stmt, kept: Collection[ast.stmt], marks: Collection[int] = ()) -> str:
-        others = self._others(node.body, kept) if isinstance(node, ast.ClassDef) else ()
-        return self._without(others, (number for number in span(node) if number not in marks))
+    def only(self, names: Iterable[str]) -> str:
+        """Return the module's text without its other tests, since a large module takes seconds to collect."""
+        others = self._other_tests(self._body, self._needed_nodes(names))
+        return self._lines_without(others, range(1, len(self._lines) + 1))
+
+    def excerpt(self, names: Iterable[str], *, imports: bool = True, decorators: bool = True) -> str:
+        """Return these tests for a reader, with only the helpers and the imports that they use."""
+        kept = self._needed_nodes(names)
+        hidden_lines: set[int] = set()
+        if not decorators:
+            for node in kept:
+                if isinstance(node, Function):
+                    hidden_lines.update(range(line_range(node).start, node.lineno))
+        code: dict[ast.stmt, str] = {}
+        waiting = [node for node in self._body if node in kept]
+        while waiting:
+            node = waiting.pop()
+            if node not in code:
+                code[node] = self._code_of(node, kept, hidden_lines)
+                for variable in _variables(code[node]):
+                    waiting += self._helpers.get(variable, ())
+        text = "\n\n".join(code[node].rstrip() for node in sorted(code, key=lambda node: node.lineno))
+        head = "\n".join(self._imports(_variables(text))) if imports else ""
+        return f"{head}\n\n{text}".strip()
 
     @cached_property
-    def _uses(self) -> Counter[str]:
-        return Counter(findall(r"\w+", self._text))
+    def _word_counts(self) -> Counter[str]:
+        return Counter(re.findall(r"\w+", self._text))
 
     @cached_property
     def _helpers(self) -> dict[str, list[ast.stmt]]:
-        """What binds each name at the top level, apart from imports."""
-        found: dict[str, list[ast.stmt]] = {}
+        """The statements that bind each helper's name."""
+        helpers: dict[str, list[ast.stmt]] = {}
         for node in self._body:
-            if isinstance(node, ast.Assign | ast.AnnAssign):
-                for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
-                    for name in words_of(ast.unparse(target)):
-                        found.setdefault(name, []).append(node)
-            elif isinstance(node, Function | ast.ClassDef) and not _is_test(node):
-                found.setdefault(node.name, []).append(node)
-        return found
+            if isinstance(node, Function | ast.ClassDef) and not _is_test(node):
+                helpers.setdefault(node.name, []).append(node)
+            for target in assignment_targets(node):
+                for name in words_of(ast.unparse(target)):
+                    helpers.setdefault(name, []).append(node)
+        return helpers
 
-    def _without(self, nodes: Iterable[ast.stmt], within: Iterable[int]) -> str:
-        """Each goes with the comments and blank lines above it. A class that loses all gets a `pass`."""
-        gone: dict[int, str] = {}
-        for node in (dropped := set(nodes)):
-            first = span(node).start
-            while first > 1 and self._lines[first - 2].strip()[:1] in ("", "#"):
-                first -= 1
-            gone |= dict.fromkeys(range(first, span(node).stop), "")
-            if node in self._bodies and dropped.issuperset(self._bodies[node]):
-                gone[node.lineno] = f"{self._lines[node.lineno - 1][: node.col_offset]}pass\n"
-        return "".join(gone.get(number, self._lines[number - 1]) for number in within)
+    def _needed_nodes(self, names: Iterable[str]) -> set[ast.stmt]:
+        """Return the functions and the classes of these tests, and the other tests that they call."""
+        needed: set[ast.stmt] = set()
+        called: set[str] = set()
+        for name in names:
+            if test := self.tests.get(name):
+                needed.update([test.node, *test.classes])
+                called.update(_CALL_OF_TEST.findall(self.source(name)))
+        return needed | {test.node for test in self.tests.values() if test.node.name in called}
 
-    def _others(self, body: list[ast.stmt], kept: Collection[ast.stmt]) -> Iterator[ast.stmt]:
+    def _other_tests(self, body: list[ast.stmt], kept: Collection[ast.stmt]) -> Iterator[ast.stmt]:
+        """Yield the tests that are not kept. A class of such tests goes whole, unless other code names it."""
         for node in body:
             if _is_test(node) and node not in kept:
                 yield node
             elif isinstance(node, ast.ClassDef) and any(map(_is_test, node.body)):
-                unused = node not in kept and self._uses[node.name] == 1
-                yield from [node] if unused else self._others(node.body, kept)
+                if node not in kept and self._word_counts[node.name] == 1:
+                    yield node
+                else:
+                    yield from self._other_tests(node.body, kept)
 
-    def _nodes(self, names: Iterable[str]) -> set[ast.stmt]:
-        cases = [self.tests[name] for name in names if name in self.tests]
-        kept: set[ast.stmt] = {node for case in cases for node in (case.node, *case.classes)}
-        called = set(
-            findall(r"(?<!def )\b(test\w*)\(", "".join(self._cut(span(case.node)) for case in cases))
-        )
-        return kept | {case.node for case in self.tests.values() if case.node.name in called}
+    def _code_of(self, node: ast.stmt, kept: Collection[ast.stmt], hidden_lines: Collection[int] = ()) -> str:
+        """Return a statement's code. Of the tests in a class, only the `kept` ones stay."""
+        others = self._other_tests(node.body, kept) if isinstance(node, ast.ClassDef) else ()
+        numbers = [number for number in line_range(node) if number not in hidden_lines]
+        return self._lines_without(others, numbers)
 
-    def only(self, names: Iterable[str]) -> str:
-        """The module without its other tests. A large one takes seconds to collect."""
-        return self._without(self._others(self._body, self._nodes(names)), range(1, len(self._lines) + 1))
+    def _lines_without(self, nodes: Iterable[ast.stmt], numbers: Iterable[int]) -> str:
+        """Join the lines with these numbers, without the nodes and the comments and blank lines above each.
 
-    def excerpt(self, names: Iterable[str], *, imports: bool = True, decorators: bool = True) -> str:
-        """For a reader: these tests, with the helpers and imports that they name."""
-        kept = self._nodes(names)
-        parts: dict[ast.stmt, str] = {}
-        waiting = [node for node in self._body if node in kept]
-        cases = [node for node in kept if isinstance(node, Function) and not decorators]
-        marks = {n for node in cases for n in range(span(node).start, node.lineno)}
-        while waiting:
-            if (node := waiting.pop()) not in parts:
-                parts[node] = self._part(node, kept, marks)
-                used = _variables(parts[node])
-                waiting += [each for word in used for each in self._helpers.get(word, ())]
-        text = "\n\n".join(parts[node].rstrip() for node in sorted(parts, key=lambda node: node.lineno))
-        head = "\n".join(self._imports(_variables(text))) if imports else ""
-        return f"{head}\n\n{text}".strip()
+        A class that loses all its statements gets a `pass`.
+        """
+        dropped = set(nodes)
+        replacements: dict[int, str] = {}
+        for node in dropped:
+            first = line_range(node).start
+            while first > 1 and is_blank_or_comment(self._lines[first - 2]):
+                first -= 1
+            replacements |= dict.fromkeys(range(first, line_range(node).stop), "")
+            if node in self._class_bodies and dropped.issuperset(self._class_bodies[node]):
+                indent = self._lines[node.lineno - 1][: node.col_offset]
+                replacements[node.lineno] = f"{indent}pass\n"
+        return "".join(replacements.get(number, self._lines[number - 1]) for number in numbers)
 
     def _imports(self, used: Collection[str]) -> Iterator[str]:
+        """Yield the module's import statements, each cut down to the names that are used."""
         for node in self._body:
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                names = [each for each in node.names if (each.asname or each.name.partition(".")[0]) in used]
-                if names and isinstance(node, ast.Import):
-                    yield ast.unparse(ast.Import(names))
-                elif names and isinstance(node, ast.ImportFrom):
-                    yield ast.unparse(ast.ImportFrom(node.module, names, node.level))
+            if not isinstance(node, ast.Import | ast.ImportFrom):
+                continue
+            aliases = [alias for alias in node.names if _bound_name(alias) in used]
+            if not aliases:
+                continue
+            if isinstance(node, ast.Import):
+                yield ast.unparse(ast.Import(aliases))
+            else:
+                yield ast.unparse(ast.ImportFrom(node.module, aliases, node.level))
+
+
+def _bound_name(alias: ast.alias) -> str:
+    return alias.asname or alias.name.partition(".")[0]
 
 
 @functools.lru_cache(maxsize=32)
-def _module(text: str) -> PytestModule:
+def _parse_module(text: str) -> PytestModule:
     return PytestModule(text)
 
 
 def module_of(tree: Tree, test: str) -> PytestModule:
-    """`test` is a path, or an id that begins with one."""
-    return _module(text_of(tree, file_of(test)))
+    """Return the module that holds a test. A file's path may stand in for the test's id."""
+    return _parse_module(text_of(tree, file_of(test)))
 
 
-def local(test: str) -> str:
+def name_in_module(test: str) -> str:
+    """Return a test's id without its file and its parameters, as `PytestModule` names it."""
     return function_of(test).partition("::")[2]
 
 
 def tests_in(tree: Tree, path: str) -> list[str]:
+    """Return the ids of a file's test functions, from top to bottom."""
     return [f"{path}::{name}" for name in module_of(tree, path).tests]
 
 
-def excerpt(tree: Tree, test: str, *, imports: bool = True, decorators: bool = True) -> str:
-    return module_of(tree, test).excerpt([local(test)], imports=imports, decorators=decorators)
+def excerpt(tree: Tree, test: str, *, decorators: bool = True) -> str:
+    """Return one test's code for a reader, with the helpers and the imports that it uses."""
+    return module_of(tree, test).excerpt([name_in_module(test)], decorators=decorators)
 
 
 def with_only_tests(tree: Tree, tests: Collection[str]) -> Tree:
-    """The files of these tests hold no others."""
-    return with_texts(
-        tree,
-        {
-            path: module_of(tree, path).only(local(test) for test in tests if file_of(test) == path)
-            for path in set(map(file_of, tests))
-        },
-    )
+    """Return a copy of a tree in which the files of these tests hold no other tests."""
+    texts = {}
+    for path in set(map(file_of, tests)):
+        names = [name_in_module(test) for test in tests if file_of(test) == path]
+        texts[path] = module_of(tree, path).only(names)
+    return with_texts(tree, texts)
 
 
 def without_tests(tree: Tree, tests: Collection[str]) -> Tree:
-    """Without these tests."""
+    """Return a copy of a tree from which the functions of these tests are removed."""
     texts = {}
     for path in set(map(file_of, tests)):
         module = module_of(tree, path)
-        gone = {module.tests[local(test)].node for test in tests if file_of(test) == path}
-        texts[path] = module.only(name for name, case in module.tests.items() if case.node not in gone)
+        gone = {module.tests[name_in_module(test)].node for test in tests if file_of(test) == path}
+        texts[path] = module.only(name for name, test in module.tests.items() if test.node not in gone)
     return with_texts(tree, texts)
 
 
 def changed_tests(before: Tree, after: Tree, path: str) -> list[str]:
-    """Those that are new, or whose code or helpers differ in more than layout."""
-    old, new = module_of(before, path), module_of(after, path)
+    """Return a file's tests that are new, or whose code or helpers differ in more than their layout."""
+    old = module_of(before, path)
+    new = module_of(after, path)
+    changed_helpers = {name for name, _ in new.helper_sources() - old.helper_sources()}
 
-    def differs(name: str) -> bool:
-        one, other = (module.excerpt([name], imports=False) for module in (old, new))
-        return one.split() != other.split() and ast.dump(ast.parse(one)) != ast.dump(ast.parse(other))
+    def has_changed(name: str) -> bool:
+        if name not in old.tests:
+            return True
+        # Most of a large module is as it was, and needs no closer look.
+        same_helpers = not changed_helpers or changed_helpers.isdisjoint(new.dependencies(name))
+        if same_helpers and old.source(name) == new.source(name):
+            return False
+        old_code = old.excerpt([name], imports=False)
+        new_code = new.excerpt([name], imports=False)
+        if old_code.split() == new_code.split():
+            return False
+        return ast.dump(ast.parse(old_code)) != ast.dump(ast.parse(new_code))
 
-    # Most of a large module is as it was, and needs no closer look.
-    names = old.tests.keys() & new.tests.keys()
-    same = {name for name in names if old.source(name) == new.source(name)}
-    if moved := {name for name, text in new.helpers() - old.helpers()}:
-        same = {name for name in same if not moved & new.reach(name)}
-    changed = (name for name in new.tests if name not in names or (name not in same and differs(name)))
-    return [f"{path}::{name}" for name in changed]
+    return [f"{path}::{name}" for name in new.tests if has_changed(name)]
