@@ -9,7 +9,7 @@ from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.factory.audit.records import AuditSettings
 from shellcamp.factory.sets.calibration import parse_band
 from shellcamp.factory.synth.axes import choose
-from shellcamp.factory.synth.methods import BANDS
+from shellcamp.factory.synth.methods import BANDS, Band
 from shellcamp.factory.synth.terminal import (
     IMAGE,
     TerminalSynthesis,
@@ -64,11 +64,11 @@ def synthesize_kind(
     if kind == "tools":
         given = {name: value for name, value in asdict(tools).items() if value is not None}
         bands = parse_bands(given.pop("band", ()))
-        tool_order = ToolSynthSettings(
+        tool_settings = ToolSynthSettings(
             count=count, repairs=repairs, budget=budget, bands=tuple(bands), **given
         )
-        return synthesize_tools(out, recipe, tool_order, concurrency=concurrency, progress=progress)
-    order = TerminalSynthSettings(
+        return synthesize_tools(out, recipe, tool_settings, concurrency=concurrency, progress=progress)
+    settings = TerminalSynthSettings(
         count=count,
         repairs=repairs,
         budget=budget,
@@ -76,8 +76,10 @@ def synthesize_kind(
         base_image=terminal.base_image or IMAGE,
         review=not terminal.no_review,
     )
-    settings = AuditSettings(repeats=terminal.repeats)
-    return synthesize_terminal(out, recipe, order, settings, concurrency=concurrency, progress=progress)
+    audit_settings = AuditSettings(repeats=terminal.repeats)
+    return synthesize_terminal(
+        out, recipe, settings, audit_settings, concurrency=concurrency, progress=progress
+    )
 
 
 def refuse_other_kinds_options(kind: str, options_by_kind: Mapping[str, Mapping[str, object]]) -> None:
@@ -91,7 +93,7 @@ def refuse_other_kinds_options(kind: str, options_by_kind: Mapping[str, Mapping[
                 raise InputError(f"{flag} is for --kind {owner}; drop it, or give that kind")
 
 
-def parse_bands(texts: Iterable[str]) -> list[tuple[float, float]]:
+def parse_bands(texts: Iterable[str]) -> list[Band]:
     """Return each tier's band of pass rates: the default one, unless a `TIER=LOW-HIGH` replaces it."""
     bands = list(BANDS)
     tiers = [str(tier) for tier in range(len(bands))]

@@ -1,11 +1,13 @@
-"""What a family of tool tasks is about, and how each tier gets harder."""
+"""Draw what a family of tool tasks is about, and the ways in which each of its tiers gets harder."""
 
 import random
 
 from shellcamp.core.seeds import derive_seed
 
+Band = tuple[float, float]
+"""The lowest and the highest pass rate that a tier may have, both included."""
 BANDS = ((0.8, 1.0), (0.6, 0.8), (0.4, 0.6), (0.2, 0.4), (0.0, 0.2))
-"""The pass rates that each tier may have, ends included."""
+"""The default band of each tier, from tier 0 upwards."""
 METHODS = {
     "ambiguity_resolution": "the request fits several records, and only a lookup tells which is meant",
     "conditional_rules": "what has to be done depends on what the solver finds, by if-then rules",
@@ -17,7 +19,8 @@ METHODS = {
     "stricter_thresholds": "tighter limits on numbers, which leave few valid choices",
     "tool_proliferation": "more tools, some of which look useful and are not",
 }
-"""The names are those of the general-agent corpus."""
+"""The ways to make a task harder, as the model is told them. The names are the general-agent corpus's."""
+_METHODS_PER_TIER = 2
 _SECTORS = (
     *("farming", "fishing", "mining", "energy", "water and waste", "building", "manufacturing", "repair"),
     *("freight", "passenger travel", "warehousing", "retail", "food and drink", "lodging", "events"),
@@ -28,12 +31,21 @@ _SECTORS = (
 
 
 def sector(seed: int, index: int) -> str:
-    """Each comes once before any comes again."""
-    round_, place = divmod(index, len(_SECTORS))
-    return random.Random(derive_seed(seed, "sectors", round_)).sample(_SECTORS, len(_SECTORS))[place]
+    """Return the sector of the family with this index. Every sector comes once before any comes again."""
+    cycle, position = divmod(index, len(_SECTORS))
+    shuffled = random.Random(derive_seed(seed, "sectors", cycle)).sample(_SECTORS, len(_SECTORS))
+    return shuffled[position]
 
 
 def methods(seed: int, index: int, tier: int) -> list[str]:
-    """Two for each tier above 0. None repeats within a family."""
-    order = random.Random(derive_seed(seed, "methods", index)).sample(list(METHODS), len(METHODS))
-    return order[2 * tier - 2 : 2 * tier] if tier else []
+    """Return the methods by which a tier is harder than the one before. A family uses none twice."""
+    if tier == 0:
+        return []
+    shuffled = random.Random(derive_seed(seed, "methods", index)).sample(list(METHODS), len(METHODS))
+    return shuffled[_METHODS_PER_TIER * (tier - 1) : _METHODS_PER_TIER * tier]
+
+
+def format_band(band: Band) -> str:
+    """Spell out a band for the model, as in "60% to 80%"."""
+    low, high = band
+    return f"{low:.0%} to {high:.0%}"

@@ -1,4 +1,4 @@
-"""Measure a draft's pass rate, and tell its writer what to make of it."""
+"""Measure how often a model solves a draft of a tool task, and say why that rate will not do."""
 
 import json
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from shellcamp.core.task import Task
 from shellcamp.core.text import head_and_tail
 from shellcamp.factory.audit.records import Blocked
 from shellcamp.factory.audit.terminal.review import ErrorKeepingResponder
-from shellcamp.factory.synth.tool_drafts import percent
+from shellcamp.factory.synth.methods import Band, format_band
 from shellcamp.models.budget import BudgetSpent
 from shellcamp.models.structured_chat import StructuredChat
 from shellcamp.rollout.runner import Runner
@@ -23,44 +23,58 @@ _SHOWN_CHARACTERS = 4000
 
 @dataclass(frozen=True)
 class Solver:
+    """The model whose pass rate measures how hard a draft is, with the runner of its attempts."""
+
     runner: Runner
     model: StructuredChat
     attempts: int
 
-    async def scored(self, task: Task, folder: Path) -> list[Rollout]:
-        """The attempts that got a verdict. Those that `folder` has are not run again."""
-        store, models = (
-            RolloutStore(folder),
-            [ErrorKeepingResponder(self.model) for _ in range(self.attempts)],
-        )
+    async def scored_rollouts(self, task: Task, folder: Path) -> list[Rollout]:
+        """Run the attempts that `folder` does not hold yet, and return all those that got a verdict.
+
+        If most got none, there is no rate, as in `tasks calibrate`. Then the server's error or Blocked is
+        raised. A spent budget is raised in any case.
+        """
+        store = RolloutStore(folder)
+        responders = [ErrorKeepingResponder(self.model) for _ in range(self.attempts)]
         rollouts = await gather(
-            self.runner.run(task, Key(task=task.name, attempt=n), model, store)
-            for n, model in enumerate(models)
+            self.runner.run(task, Key(task=task.name, attempt=attempt), responder, store)
+            for attempt, responder in enumerate(responders)
         )
-        failed = [model.error for model, each in zip(models, rollouts, strict=True) if each.reward is None]
-        scored = [each for each in rollouts if each.reward is not None]
-        unmeasured = len(failed) > len(scored)  # As in `tasks calibrate`.
-        for error in failed:
+        scored = [rollout for rollout in rollouts if rollout.reward is not None]
+        unscored = [rollout for rollout in rollouts if rollout.reward is None]
+        unmeasured = len(unscored) > len(scored)
+        for responder, rollout in zip(responders, rollouts, strict=True):
+            error = responder.error if rollout.reward is None else None
             if isinstance(error, BudgetSpent) or (unmeasured and isinstance(error, ModelError)):
                 raise error
         if unmeasured:
-            why = next(each.error for each in rollouts if each.reward is None)
-            raise Blocked(f"{len(failed)} of the solver's {self.attempts} attempts got no verdict: {why}")
+            why = unscored[0].error
+            raise Blocked(f"{len(unscored)} of the solver's {self.attempts} attempts got no verdict: {why}")
         return scored
 
 
-def out_of_band(scored: Sequence[Rollout], band: tuple[float, float]) -> str:
-    """Why the rate will not do, with one attempt that shows it. Empty if it lies in the band."""
-    passed = sum(each.passed for each in scored)
-    if band[0] <= (rate := passed / len(scored)) <= band[1]:
+def out_of_band(scored: Sequence[Rollout], band: Band) -> str:
+    """Tell the task's writer why the pass rate will not do, with one attempt that shows it.
+
+    The text is empty if the rate lies within the band.
+    """
+    passed = [rollout for rollout in scored if rollout.passed]
+    failed = [rollout for rollout in scored if not rollout.passed]
+    rate = len(passed) / len(scored)
+    low, high = band
+    if low <= rate <= high:
         return ""
-    easy = rate > band[1]
-    typical = next(each for each in scored if each.passed == easy)
+    counts = f"the solver passed {len(passed)} of {len(scored)} attempts, and should pass {format_band(band)}"
+    if rate > high:
+        return f"too easy: {counts}\nOne that passed:\n{_transcript(passed[0])}"
+    return f"too hard: {counts}\nOne that failed:\n{_transcript(failed[0])}"
+
+
+def _transcript(rollout: Rollout) -> str:
+    """Return the solver's calls, one to a line, and the text of each reply that made none."""
     lines = []
-    for reply in (turn.reply for turn in typical.turns):
-        calls = [f"{call.name}({json.dumps(call.arguments)})" for call in reply.tool_calls]
-        lines += calls or [reply.content]
-    return (
-        f"too {'easy' if easy else 'hard'}: the solver passed {passed} of {len(scored)} attempts, "
-        f"and should pass {percent(band)}\nOne that {'passed' if easy else 'failed'}:\n"
-    ) + head_and_tail("\n".join(lines), _SHOWN_CHARACTERS)
+    for turn in rollout.turns:
+        calls = [f"{call.name}({json.dumps(call.arguments)})" for call in turn.reply.tool_calls]
+        lines += calls or [turn.reply.content]
+    return head_and_tail("\n".join(lines), _SHOWN_CHARACTERS)

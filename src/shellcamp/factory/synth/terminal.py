@@ -1,14 +1,16 @@
-"""`tasks synth`."""
+"""`tasks synth --kind terminal`: a model drafts a task for each brief, and repairs what the audit finds.
+
+The model writes the instruction, the files, the solution and a check in Python. task.toml and tests/test.sh
+are ours, so the model has no say in what the sandbox grants.
+"""
 
 import asyncio
 import tempfile
 from collections import Counter
-from collections.abc import Callable
 from contextlib import closing
-from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import tomli_w
 from pydantic import Field
@@ -23,168 +25,206 @@ from shellcamp.factory.batch import map_concurrently
 from shellcamp.factory.probes import ProbeRunner, nop
 from shellcamp.factory.prompts import prompt
 from shellcamp.factory.repair.drafts import DRAFTS, Drafts
-from shellcamp.factory.repair.edits import MAX_FILES, Edit, File, Text
+from shellcamp.factory.repair.edits import MAX_FILES, Edit, File
 from shellcamp.factory.repair.reviser import Reviser, ask_once, check_agent, fails_to_build
 from shellcamp.factory.synth.axes import Brief, draw
+from shellcamp.factory.synth.shared import MAX_COUNT, NonBlankText, SynthResult, begin_or_resume
 from shellcamp.models.answers import Answer
 from shellcamp.models.budget import Budget, BudgetSpent
 from shellcamp.models.structured_chat import StructuredChat
 from shellcamp.recipe import Recipe
 from shellcamp.recipe.keys import flatten
-from shellcamp.store.documents import read_document, write_document
-from shellcamp.store.folder import ResumableFolder, locked
+from shellcamp.store.folder import locked
 
-IMAGE = "python:3.13-bookworm"  # It has a C compiler, make and git too.
-MAX_COUNT = 100_000
-Result = Literal["kept", "rejected", "unanswered", "blocked", "unfinished"]
+IMAGE = "python:3.13-bookworm"
+"""The default image to build on. It has a C compiler, make and git too."""
+WORKDIR = "/app"
+# Python runs in isolated mode, so that no file in the workspace can stand in for a module.
+_TEST_SCRIPT = """#!/bin/bash
+if python3 -I -B /tests/check.py; then reward=1; else reward=0; fi
+echo "$reward" > /logs/verifier/reward.txt
+"""
 
 
 class TerminalSynthSettings(Record):
+    """What the user asks of `tasks synth --kind terminal`."""
+
     count: int = 10
-    """Drafts to ask for. Fewer are kept."""
+    """How many tasks to ask for. Fewer are kept."""
     repairs: int = 3
+    """The most repairs of one task."""
     budget: int | None = None
+    """The most tokens that the model may use."""
     axes: dict[str, list[str]] = {}
+    """The values that may be drawn, for each axis that the user narrowed."""
     base_image: str = IMAGE
     review: bool = True
+    """Whether each audit includes the model's probes and its blind rollout."""
 
 
 class TerminalOutcome(Record):
+    """What became of one terminal task that was asked for."""
+
     task: str
-    result: Result
+    result: SynthResult
     brief: Brief
     reasons: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     repairs: int = 0
     path: Path | None = None
+    """The folder of the kept task, or else of its last draft."""
 
 
 class TerminalSynthesis(Record):
+    """The result of `tasks synth --kind terminal`."""
+
     path: Path
     tasks: list[TerminalOutcome]
     counts: dict[str, int]
+    """The number of tasks with each result."""
     tokens: int
     stopped: str | None
-    """Why some tasks are not finished."""
+    """Why some tasks are not finished, if that is so."""
+
+
+# This is the model's first draft of a task. The model is sent the class's name and all its docstrings.
+class Draft(Answer):
+    title: str
+    instruction: NonBlankText
+    """All that the solver is told."""
+    files: Annotated[tuple[File, ...], Field(max_length=MAX_FILES - 3)] = ()
+    """Below environment/, or below tests/ or solution/ for what the check or the solution reads."""
+    solution: NonBlankText
+    """Bash. It becomes solution/solve.sh."""
+    check: NonBlankText
+    """Python. It becomes tests/check.py."""
+
+    def as_edit(self) -> Edit:
+        """Return the edit that turns an empty task into this draft. Raise ValueError if two files clash."""
+        texts = {
+            "instruction.md": self.instruction,
+            "solution/solve.sh": self.solution,
+            "tests/check.py": self.check,
+        }
+        for file in self.files:
+            if file.path in (*texts, "tests/test.sh"):
+                raise ValueError(f"{file.path} must not be among the files")
+        main_files = [File(path=path, content=text.strip() + "\n") for path, text in texts.items()]
+        return Edit(summary=self.title, write=(*main_files, *self.files))
 
 
 def synthesize_terminal(
     out: Path,
     recipe: Recipe,
-    order: TerminalSynthSettings,
-    settings: AuditSettings,
+    settings: TerminalSynthSettings,
+    audit_settings: AuditSettings,
     *,
     concurrency: int | None = None,
     progress: Progress = no_progress,
 ) -> TerminalSynthesis:
-    if not 1 <= order.count <= MAX_COUNT:
-        raise InputError(f"--count {order.count}: give from 1 to {MAX_COUNT} tasks")
-    if order.review:
+    """Have the recipe's model write terminal tasks into `out`. The same call again resumes."""
+    if not 1 <= settings.count <= MAX_COUNT:
+        raise InputError(f"--count {settings.count}: give from 1 to {MAX_COUNT} tasks")
+    if settings.review:
         check_agent(recipe)
-    stops: list[str] = []
+    budget_errors: list[str] = []
 
-    async def one(reviser: Reviser, index: int) -> TerminalOutcome:
-        drafts, brief = Drafts(out, f"synth-{recipe.seed}-{index:05d}"), draw(recipe.seed, index, order.axes)
+    async def make_one(chat: StructuredChat, reviser: Reviser, index: int) -> TerminalOutcome:
+        drafts = Drafts(out, f"synth-{recipe.seed}-{index:05d}")
+        brief = draw(recipe.seed, index, settings.axes)
         try:
-            return await _make(reviser, drafts, brief, order.base_image, begin=not stops)
+            # Once the budget has refused a request, what is left goes to the tasks that have begun.
+            return await _make_task(
+                chat, reviser, drafts, brief, settings.base_image, may_begin=not budget_errors
+            )
         except BudgetSpent as error:
-            stops.append(str(error))
+            budget_errors.append(str(error))
             return TerminalOutcome(task=drafts.target.name, result="unfinished", brief=brief)
 
-    async def run(lab: ProbeRunner, budget: Budget) -> list[TerminalOutcome]:
-        async with StructuredChat(recipe.model, recipe.sampling, recipe.seed, budget) as writer:
-            await check_image(lab, order.base_image)
-            reviser = Reviser(lab, settings, writer, order.repairs, order.review)
-            return await map_concurrently(
-                range(order.count), partial(one, reviser), concurrency, progress, "synth"
-            )
+    async def make_all(probes: ProbeRunner, budget: Budget) -> list[TerminalOutcome]:
+        async with StructuredChat(recipe.model, recipe.sampling, recipe.seed, budget) as chat:
+            await _check_image(probes, settings.base_image)
+            reviser = Reviser(probes, audit_settings, chat, settings.repairs, settings.review)
+            work = partial(make_one, chat, reviser)
+            return await map_concurrently(range(settings.count), work, concurrency, progress, "synth")
 
-    with locked(out), closing(ProbeRunner(recipe)) as lab:
-        fixed = recipe.model_dump(include={"seed": True, "model": {"name"}}) | settings.stored(lab)
-        fixed |= order.model_dump(include={"axes", "base_image", "review"})
-        begin(out, flatten(fixed), order.model_dump(include={"count", "repairs", "budget"}))
-        budget = Budget(order.budget, out / DRAFTS / "tokens.json")
-        made = asyncio.run(run(lab, budget))
-    counts: Counter[str] = Counter(each.result for each in made)
+    with locked(out), closing(ProbeRunner(recipe)) as probes:
+        fixed = recipe.model_dump(include={"seed": True, "model": {"name"}}) | audit_settings.stored(probes)
+        fixed |= settings.model_dump(include={"axes", "base_image", "review"})
+        begin_or_resume(out, flatten(fixed), settings.model_dump(include={"count", "repairs", "budget"}))
+        budget = Budget(settings.budget, out / DRAFTS / "tokens.json")
+        outcomes = asyncio.run(make_all(probes, budget))
     return TerminalSynthesis(
-        path=out, tasks=made, counts=counts, tokens=budget.spent, stopped=next(iter(stops), None)
+        path=out,
+        tasks=outcomes,
+        counts=Counter[str](outcome.result for outcome in outcomes),
+        tokens=budget.spent,
+        stopped=budget_errors[0] if budget_errors else None,
     )
 
 
-async def _make(
-    reviser: Reviser, drafts: Drafts, brief: Brief, image: str, *, begin: bool
+async def _make_task(
+    chat: StructuredChat, reviser: Reviser, drafts: Drafts, brief: Brief, image: str, *, may_begin: bool
 ) -> TerminalOutcome:
-    assert reviser.writer
-    made = partial(TerminalOutcome, task=drafts.target.name, brief=brief)
-    if not (drafts.revisions or drafts.target.exists()):
-        if not (begin or drafts.unanswered(reviser.writer.name)):
-            return made(result="unfinished")
-        ask = partial(write_draft, reviser.writer, drafts, brief, image)
-        if reason := await ask_once(reviser.writer, drafts, ask):
-            return made(result="unanswered", reasons=(reason,))
-    copy, obstacle = await reviser.revise(drafts)
-    assert copy
-    blocked = copy.audit.status == "blocked" and not fails_to_build(copy.audit)
-    return made(
-        result="kept" if copy.kept else "blocked" if blocked else "rejected",
-        reasons=(*copy.audit.reasons, *filter(None, [obstacle])),
-        notes=copy.audit.notes,
-        repairs=sum(each.kind == "repaired" for each in copy.revisions),
-        path=copy.task.path,
+    """Get a first draft of one task unless there is one, and then have it audited and repaired."""
+    name = drafts.target.name
+    has_begun = bool(drafts.revisions) or drafts.target.exists()
+    if not has_begun:
+        if not may_begin and not drafts.unanswered(chat.name):
+            return TerminalOutcome(task=name, result="unfinished", brief=brief)
+        if reason := await ask_once(chat, drafts, partial(_write_first_draft, chat, drafts, brief, image)):
+            return TerminalOutcome(task=name, result="unanswered", brief=brief, reasons=(reason,))
+    revised, obstacle = await reviser.revise(drafts)
+    assert revised
+    result: SynthResult
+    if revised.kept:
+        result = "kept"
+    elif revised.audit.status == "blocked" and not fails_to_build(revised.audit):
+        result = "blocked"
+    else:
+        result = "rejected"
+    reasons = list(revised.audit.reasons)
+    if obstacle:
+        reasons.append(obstacle)
+    return TerminalOutcome(
+        task=name,
+        result=result,
+        brief=brief,
+        reasons=tuple(reasons),
+        notes=revised.audit.notes,
+        repairs=sum(revision.kind == "repaired" for revision in revised.revisions),
+        path=revised.task.path,
     )
 
 
-def begin(
-    out: Path, fixed: dict[str, Any], free: dict[str, Any], is_fixed: Callable[[str], bool] = lambda key: True
-) -> None:
-    """Start or resume. What is `free` may change, and is recorded at each start.
-
-    `is_fixed` can exempt those of the `fixed` settings that nothing reads.
-    """
-    folder = ResumableFolder(out, f"{DRAFTS}/synth.json")
-    file, starts = out / folder.record, []
-    if folder.has_begun():
-        stored = read_document(file)
-        old, starts = stored.get("settings", {}), stored.get("starts", [])
-        if any(file.parent.glob("synth-*/1")):  # Until there is a draft, everything may change.
-            # Another kind of task changes most other settings too, so it is the one to name.
-            folder.check_settings(old, fixed, lambda key: key == "kind")
-            folder.check_settings(old, fixed, is_fixed)
-    start = {"at": datetime.now(UTC).isoformat(timespec="seconds")}
-    starts.append(start | free)
-    write_document(file, {"settings": fixed, "starts": starts})
+async def _write_first_draft(chat: StructuredChat, drafts: Drafts, brief: Brief, image: str) -> None:
+    """Ask the model for a task and store it as the first revision, or raise NoAnswer."""
+    name = drafts.target.name
+    rules = f"{prompt('synth', image=image, workdir=WORKDIR)}\n\n{prompt('soundness')}"
+    with tempfile.TemporaryDirectory() as folder:
+        empty = _write_empty_task(Path(folder), name, image, brief.model_dump() | {"model": chat.name})
+        # Storing the draft is also its check, so the model hears why a draft could not be stored.
+        await chat.ask(
+            Draft,
+            rules,
+            brief.as_prompt(),
+            check=lambda draft: drafts.add("written", empty, draft.as_edit()),
+            seed=name,
+        )
 
 
-WORKDIR = "/app"
-# In isolated mode, nothing in the workspace can stand in for a module.
-_TEST = """#!/bin/bash
-if python3 -I -B /tests/check.py; then reward=1; else reward=0; fi
-echo "$reward" > /logs/verifier/reward.txt
-"""
-Filled = Annotated[Text, Field(pattern=r"\S")]
+async def _check_image(probes: ProbeRunner, image: str) -> None:
+    """Refuse an unusable base image before any token is spent. Later, the drafts would get the blame."""
+    with tempfile.TemporaryDirectory() as folder:
+        task = await probes.ready(_write_empty_task(Path(folder), "trial", image, {}))
+        attempt = await probes.run(task, nop())
+        if not attempt.passed:
+            why = (attempt.error or attempt.log).removeprefix(f"{task.path}: ")
+            raise InputError(f"--base-image {image}: must run here, and have python3 ({one_line(why, 600)})")
 
 
-class Draft(Answer):
-    title: str
-    instruction: Filled
-    """All that the solver is told."""
-    files: Annotated[tuple[File, ...], Field(max_length=MAX_FILES - 3)] = ()
-    """Below environment/, or below tests/ or solution/ for what the check or the solution reads."""
-    solution: Filled
-    """Bash. It becomes solution/solve.sh."""
-    check: Filled
-    """Python. It becomes tests/check.py."""
-
-    def edit(self) -> Edit:
-        own = {"instruction.md": self.instruction, "solution/solve.sh": self.solution}
-        own["tests/check.py"] = self.check
-        if taken := [each.path for each in self.files if each.path in (*own, "tests/test.sh")]:
-            raise ValueError(f"{taken[0]} must not be among the files")
-        files = [File(path=path, content=text.strip() + "\n") for path, text in own.items()]
-        return Edit(summary=self.title, write=(*files, *self.files))
-
-
-def _skeleton(folder: Path, name: str, image: str, metadata: dict[str, Any]) -> Task:
+def _write_empty_task(folder: Path, name: str, image: str, metadata: dict[str, Any]) -> Task:
+    """Write a task that asks for nothing, and whose check passes on any image that has python3."""
     config = {
         "schema_version": "1.4",
         "task": {"name": f"shellcamp/{name}"},
@@ -196,7 +236,7 @@ def _skeleton(folder: Path, name: str, image: str, metadata: dict[str, Any]) -> 
     files = {
         "task.toml": tomli_w.dumps(config),
         "instruction.md": "Do nothing.\n",
-        "tests/test.sh": _TEST,
+        "tests/test.sh": _TEST_SCRIPT,
         "tests/check.py": "",
     }
     for path, text in files.items():
@@ -204,28 +244,3 @@ def _skeleton(folder: Path, name: str, image: str, metadata: dict[str, Any]) -> 
         (folder / path).write_text(text, encoding="utf-8")
     (folder / "tests/test.sh").chmod(0o755)
     return read_task(folder)
-
-
-async def check_image(lab: ProbeRunner, image: str) -> None:
-    """Before any token is spent. Later, a draft would get the blame for an image that cannot be had."""
-    with tempfile.TemporaryDirectory() as folder:
-        task = await lab.ready(_skeleton(Path(folder), "trial", image, {}))
-        attempt = await lab.run(task, nop())
-        if not attempt.passed:
-            why = (attempt.error or attempt.log).removeprefix(f"{task.path}: ")
-            raise InputError(f"--base-image {image}: must run here, and have python3 ({one_line(why, 600)})")
-
-
-async def write_draft(writer: StructuredChat, drafts: Drafts, brief: Brief, image: str) -> None:
-    """Adds the first revision, or raises NoAnswer."""
-    name = drafts.target.name
-    rules = f"{prompt('synth', image=image, workdir=WORKDIR)}\n\n{prompt('soundness')}"
-    with tempfile.TemporaryDirectory() as folder:
-        empty = _skeleton(Path(folder), name, image, brief.model_dump() | {"model": writer.name})
-        await writer.ask(
-            Draft,
-            rules,
-            brief.lines(),
-            check=lambda draft: drafts.add("written", empty, draft.edit()),
-            seed=name,
-        )

@@ -1,4 +1,8 @@
-"""One tier of a family of tool tasks: what the model is asked, and the folder that its answer becomes."""
+"""One draft of a tool task: what the model is asked, its answer, and the folder that the answer becomes.
+
+The model is sent the schema of `ToolDraft`, which holds the names and the docstrings of the classes and
+their fields. To change those is to change the prompt.
+"""
 
 import json
 import re
@@ -17,27 +21,29 @@ from shellcamp.environments.tools.reader import CONTAINER
 from shellcamp.factory.probes import ProbeRunner
 from shellcamp.factory.prompts import prompt
 from shellcamp.factory.repair.edits import Text
-from shellcamp.factory.synth.methods import METHODS
-from shellcamp.factory.synth.terminal import Filled
+from shellcamp.factory.synth.methods import METHODS, Band, format_band
+from shellcamp.factory.synth.shared import NonBlankText
 from shellcamp.models.answers import Answer
 from shellcamp.models.structured_chat import quoted
 
 _SCRIPT_SECONDS = 30
 
 
+# This is one call of the solution.
 class Call(Answer):
     tool: str
     arguments: dict[str, Any] = {}
 
 
+# This is the model's draft of one tier.
 class ToolDraft(Answer):
     domain: Annotated[str, Field(pattern=r"[A-Za-z]", max_length=100)]
     """Two or three English words for the kind of place, such as "ferry office"."""
     description: Annotated[str, Field(max_length=1000)]
     """One sentence on what this task asks."""
-    instruction: Filled
+    instruction: NonBlankText
     """The request. It is all that the solver is told."""
-    module: Filled
+    module: NonBlankText
     """Python. It becomes tools.py."""
     db: dict[str, Any] = {}
     """The database at the start."""
@@ -53,60 +59,69 @@ class ToolDraft(Answer):
 
     @property
     def slug(self) -> str:
+        """The domain as the start of a folder's name."""
         return "_".join(re.findall(r"[a-z]+", self.domain.lower()))[:40]
 
     def check_differs(self, parent: "ToolDraft | None") -> None:
-        seen = {"instruction", "module", "db", "db_script"}
-        if parent and self.model_dump(include=seen) == parent.model_dump(include=seen):
+        """Raise ValueError if the solver could not tell this draft from the tier before."""
+        visible = {"instruction", "module", "db", "db_script"}
+        if parent and self.model_dump(include=visible) == parent.model_dump(include=visible):
             raise ValueError("it is the same task as the tier before")
 
     def files(self) -> dict[str, str]:
-        data = {"gen_db.py": self.db_script} if self.db_script.strip() else {"db.json": json.dumps(self.db)}
+        """Return the task's files by name. With a `db_script`, db.json is still to be generated."""
         gold = json.dumps([[call.tool, call.arguments] for call in self.gold])
-        return {"instruction.md": self.instruction, "tools.py": self.module, "gold.json": gold} | data
+        files = {"instruction.md": self.instruction, "tools.py": self.module, "gold.json": gold}
+        if self.db_script.strip():
+            files["gen_db.py"] = self.db_script
+        else:
+            files["db.json"] = json.dumps(self.db)
+        return files
 
 
-def percent(band: tuple[float, float]) -> str:
-    return f"{band[0]:.0%} to {band[1]:.0%}"
+def first_question(sector: str, band: Band) -> str:
+    """Ask for tier 0 of a new family."""
+    return prompt("tool_seed", sector=sector, band=format_band(band))
 
 
-def first_question(sector: str, band: tuple[float, float]) -> str:
-    return prompt("tool_seed", sector=sector, band=percent(band))
-
-
-def next_question(
-    parent: ToolDraft, rate: float, tier: int, methods: Sequence[str], band: tuple[float, float]
-) -> str:
+def next_question(parent: ToolDraft, rate: float, tier: int, methods: Sequence[str], band: Band) -> str:
+    """Ask for a tier that is harder than `parent`, which the solver passed at this `rate`."""
     ways = "\n".join(f"- {name}: {METHODS[name]}" for name in methods)
     text = prompt(
-        "tool_tier", before=tier - 1, tier=tier, rate=f"{rate:.0%}", band=percent(band), methods=ways
+        "tool_tier", before=tier - 1, tier=tier, rate=f"{rate:.0%}", band=format_band(band), methods=ways
     )
     return f"{text}\n\n{quoted(parent.files())}"
 
 
 def retry_question(question: str, last: ToolDraft, reason: str) -> str:
+    """Ask a question again, with the last draft and the reason why it was not kept."""
     return f"{question}\n\n{prompt('tool_retry')}\n\n{quoted(last.files() | {'the reason': reason})}"
 
 
 def write_folder(folder: Path, files: Mapping[str, str], metadata: Mapping[str, Any]) -> None:
+    """Write a tool task's files and its task.toml, either all or none."""
     config = tomli_w.dumps({"metadata": {"name": folder.name, **metadata}})
     with atomic_folder(folder) as draft:
         for name, text in {**files, "task.toml": config}.items():
             (draft / name).write_text(text.strip() + "\n", encoding="utf-8", errors="replace")
 
 
-async def generated_db(lab: ProbeRunner, folder: Path, script: str) -> str:
-    """What a model's script prints, in a sandbox. Raises ValueError, with words for the model."""
-    names = {"name": folder.name, "family": "", "digest": "", "instruction": ""}
-    task = Task.model_validate(names | {"path": folder, "kind": "tools", "container": CONTAINER})
-    if refusal := (await lab.ready(task)).refusal:
+async def run_db_script(probes: ProbeRunner, folder: Path, script: str) -> str:
+    """Run a model's script in a sandbox, and return the JSON that it prints.
+
+    If the script fails, this raises ValueError with a message for the model.
+    """
+    task = Task(
+        name=folder.name, family="", digest="", instruction="", path=folder, kind="tools", container=CONTAINER
+    )
+    if refusal := (await probes.ready(task)).refusal:
         raise InputError(refusal)
-    sandbox = await lab.environments.sandbox(task, task.container)
+    sandbox = await probes.environments.sandbox(task, task.container)
     try:
         await sandbox.start()
         await sandbox.write("gen_db.py", script.encode(errors="replace"))
-        cut = f"python3 gen_db.py > printed && head -c {MAX_TEXT_BYTES} printed > db.json"
-        result = await sandbox.exec(cut, timeout=_SCRIPT_SECONDS)
+        command = f"python3 gen_db.py > printed && head -c {MAX_TEXT_BYTES} printed > db.json"
+        result = await sandbox.exec(command, timeout=_SCRIPT_SECONDS)
         if result.timed_out:
             raise ValueError(f"db_script takes more than {_SCRIPT_SECONDS} s")
         if result.exit_code:
