@@ -1,4 +1,8 @@
-"""What a user asks for, and the command line that it makes of an example."""
+"""The settings of a round, and the command line that they make for a script or a recipe.
+
+The workload is what the user points the examples at: tasks, a model and its server. A script gets it in
+environment variables and in its arguments, and a recipe gets it as options.
+"""
 
 import os
 import re
@@ -15,109 +19,151 @@ from shellcamp.recipe import Recipe
 from shellcamp.recipe.loading import parse_override
 from shellcamp.tasks.benchmarks import is_benchmark
 
-SECONDS = 600
+DEFAULT_SECONDS = 600
+"""The time limit of an example, unless `--timeout` or its header gives one."""
 VARIABLES = {"tasks": "SHELLCAMP_TASKS", "model": "SHELLCAMP_MODEL", "base_url": "SHELLCAMP_BASE_URL"}
-_PLACE = re.compile(rf"\{{({'|'.join(VARIABLES)})\}}")
+"""The keys of a workload, each with the environment variable that carries it."""
+_RECIPE_KEYS = {"model": "model.name", "base_url": "model.base_url"}
+_PLACEHOLDER = re.compile(r"\{(" + "|".join(VARIABLES) + r")\}")
 
 
 @dataclass(frozen=True)
 class RoundSettings:
+    """What the user asks of one round."""
+
     count: int = 3
+    """The most examples to run, and the most to patch."""
     retry: bool = False
+    """Whether the examples that failed run again, before the others."""
     timeout: float | None = None
+    """The time limit of each example, in place of its own."""
     whole: bool = False
+    """Whether recipes run in full, and not as a smoke run."""
     workload: Mapping[str, str] = field(default_factory=dict)
     flags: tuple[str, ...] = ()
-    """Options of `run` and `eval`, for recipes."""
+    """Options that are passed on to `run` or `eval` for each recipe."""
 
     @property
     def env(self) -> dict[str, str]:
-        given = {VARIABLES[key]: value for key, value in self.workload.items()}
-        return given | {"PYTHONUNBUFFERED": "1"}
+        """The environment variables that every example gets."""
+        workload = {VARIABLES[key]: value for key, value in self.workload.items()}
+        return workload | {"PYTHONUNBUFFERED": "1"}
 
     def seconds(self, header: Header) -> float:
-        return self.timeout or header.timeout or SECONDS
+        """Return the time limit of an example with this header."""
+        return self.timeout or header.timeout or DEFAULT_SECONDS
 
 
 def read_workload(texts: Iterable[str]) -> dict[str, str]:
+    """Read the `--workload KEY=VALUE` options. Paths become absolute, since examples start elsewhere."""
     workload = {}
     for text in texts:
         key, _, value = (part.strip() for part in text.partition("="))
         if not value:
             raise InputError(f"--workload {text!r}: write it as KEY=VALUE, such as tasks=my-tasks")
-        if (key := key.lower().replace("-", "_")) not in VARIABLES:
+        key = key.lower().replace("-", "_")
+        if key not in VARIABLES:
             raise InputError(f"--workload {text!r}: no such key; {suggest(key, VARIABLES)}")
         if key == "base_url":
             if not value.lower().startswith(("http://", "https://")):
                 raise InputError(f"--workload {text!r}: give a URL, such as http://HOST:PORT/v1")
-        elif os.path.exists(path := os.path.expanduser(value)):  # Examples start in another folder.
-            value = os.path.abspath(path)
+        elif os.path.exists(os.path.expanduser(value)):
+            value = os.path.abspath(os.path.expanduser(value))
         elif key == "tasks" and not (is_url(value) or is_benchmark(value)):
             raise InputError(f"--workload {text!r}: no such file or folder; give tasks as `eval` takes them")
         workload[key] = value
     return workload
 
 
-def reason_to_skip(header: Header, order: RoundSettings) -> str:
-    wanted = {key for each in header.args for key in _PLACE.findall(each)} - order.workload.keys()
-    needs = " ".join(f"--workload {key}={key.upper()}" for key in sorted(wanted))
-    return header.skip or (needs and f"it needs {needs}")
+def reason_to_skip(header: Header, settings: RoundSettings) -> str:
+    """Say why an example cannot run: it asks to be skipped, or lacks a workload. Otherwise return ""."""
+    if header.skip:
+        return header.skip
+    needed = {key for argument in header.args for key in _PLACEHOLDER.findall(argument)}
+    if missing := sorted(needed - settings.workload.keys()):
+        return "it needs " + " ".join(f"--workload {key}={key.upper()}" for key in missing)
+    return ""
 
 
 def script_command(
-    example: ExampleFile, header: Header, order: RoundSettings, python: str, file: str
+    example: ExampleFile, header: Header, settings: RoundSettings, python: str, file: str
 ) -> list[str]:
-    words = (os.fsdecode(each.encode()) for each in header.args)  # The locale may lack their letters.
-    args = [_PLACE.sub(lambda hit: order.workload.get(hit[1], hit[0]), each) for each in words]
+    """Return the command that runs the script at `file`, with the workload filled into its arguments."""
+    arguments = []
+    for argument in header.args:
+        # The argument is passed on as UTF-8, since the locale's encoding may lack its letters.
+        text = os.fsdecode(argument.encode())
+        arguments.append(_PLACEHOLDER.sub(lambda match: settings.workload.get(match[1], match[0]), text))
     if example.kind == "python":
-        return [python, file, *args]
-    first = example.text.partition("\n")[0]
-    return [file, *args] if first.startswith("#!") else ["bash", file, *args]
-
-
-def given_keys(order: RoundSettings) -> dict[str, object]:
-    """What `--set` and the workload change in a recipe."""
-    sets = [flag.removeprefix("--set=") for flag in order.flags if flag.startswith("--set=")]
-    keys = {"model": "model.name", "base_url": "model.base_url"}
-    named = {keys[key]: value for key, value in order.workload.items() if key in keys}
-    return dict(map(parse_override, sets)) | named
-
-
-def paths_in(recipe: Recipe) -> dict[str, str]:
-    """The keys that may name a file or a folder."""
-    tasks = recipe.tasks
-    paths = {"model.name": recipe.model.name, "tasks.train": tasks.train, "tasks.dev": tasks.dev}
-    paths |= {f"tasks.mix.{name}.path": each.path for name, each in tasks.mix.items()}
-    paths |= {f"eval.sets.{name}.path": named.path for name, named in recipe.eval.sets.items()}
-    return {key: value for key, value in (paths | {"tasks.held_out": tasks.held_out}).items() if value}
+        return [python, file, *arguments]
+    if example.text.startswith("#!"):
+        return [file, *arguments]
+    return ["bash", file, *arguments]
 
 
 def recipe_command(
-    recipe: Recipe, order: RoundSettings, found: Mapping[str, str], python: str, file: str, out: str
+    recipe: Recipe, settings: RoundSettings, paths: Mapping[str, str], python: str, file: str, out: str
 ) -> list[str]:
-    """`found` says where the paths of some keys lead. A model on a chat server can only be evaluated."""
-    keys = dict(found) | ({"model.name": model} if (model := order.workload.get("model")) else {})
-    tasks, url = order.workload.get("tasks"), order.workload.get("base_url")
+    """Return the command that runs the recipe at `file`. `paths` has new values for keys that name paths.
+
+    A model on a chat server cannot be trained, and an agent without a model has nothing to train. For
+    those the command is `eval`, and otherwise it is `run`.
+    """
+    keys = dict(paths)
+    if model := settings.workload.get("model"):
+        keys["model.name"] = model
+    tasks = settings.workload.get("tasks")
+    url = settings.workload.get("base_url")
     trains = recipe.sft or recipe.distill or recipe.rl
     if url or recipe.model.base_url or (not trains and spec_of(recipe.agent).uses_model is False):
-        if not (tasks := tasks or keys.get("tasks.held_out") or recipe.tasks.held_out):
+        tasks = tasks or keys.get("tasks.held_out") or recipe.tasks.held_out
+        if not tasks:
             raise InputError(
                 "it can only be evaluated, and names no tasks.held_out; add --workload tasks=DIR"
             )
-        words = ["eval", tasks, f"--recipe={file}", *[f"--base-url={url}"] * bool(url)]
-        words += [] if order.whole else ["--attempts=1"]
+        words = ["eval", tasks, f"--recipe={file}"]
+        if url:
+            words.append(f"--base-url={url}")
+        if not settings.whole:
+            words.append("--attempts=1")
     else:
-        keys |= {"tasks.train" if trains else "tasks.held_out": tasks} if tasks else {}
-        words = ["run", file, *["--smoke"] * (not order.whole)]
+        if tasks:
+            keys["tasks.train" if trains else "tasks.held_out"] = tasks
+        words = ["run", file]
+        if not settings.whole:
+            words.append("--smoke")
     sets = [f"--set={key}={value}" for key, value in keys.items()]
-    # The last --set of a key counts, and the user's may hold a path that starts elsewhere.
-    return [python, "-P", "-m", "shellcamp", *words, f"--out={out}", *order.flags, *sets]
+    # The last --set of a key counts. Ours come last, since the user's may hold a path that is relative.
+    return [python, "-P", "-m", "shellcamp", *words, f"--out={out}", *settings.flags, *sets]
 
 
-def found_elsewhere(recipe: Recipe, beside: Path) -> dict[str, str]:
-    """A recipe's paths start at its own folder, or else where the user stands, as with `run`."""
+def recipe_overrides(settings: RoundSettings) -> dict[str, object]:
+    """Return the keys that `--set` and the workload change in every recipe."""
+    sets = [flag.removeprefix("--set=") for flag in settings.flags if flag.startswith("--set=")]
+    workload = {_RECIPE_KEYS[key]: value for key, value in settings.workload.items() if key in _RECIPE_KEYS}
+    return dict(map(parse_override, sets)) | workload
+
+
+def paths_in(recipe: Recipe) -> dict[str, str]:
+    """Return those of a recipe's keys that may name a file or a folder, with their values."""
+    values = {
+        "model.name": recipe.model.name,
+        "tasks.train": recipe.tasks.train,
+        "tasks.dev": recipe.tasks.dev,
+        **{f"tasks.mix.{name}.path": source.path for name, source in recipe.tasks.mix.items()},
+        **{f"eval.sets.{name}.path": eval_set.path for name, eval_set in recipe.eval.sets.items()},
+        "tasks.held_out": recipe.tasks.held_out,
+    }
+    return {key: value for key, value in values.items() if value}
+
+
+def paths_from_cwd(recipe: Recipe, recipe_folder: Path) -> dict[str, str]:
+    """Return, made absolute, the recipe's paths that exist only from the user's working directory.
+
+    A recipe's paths start at its own folder, or else where the user stands, as they would with `run`.
+    """
     return {
         key: os.path.abspath(value)
         for key, value in paths_in(recipe).items()
-        if os.path.exists(value) and not os.path.exists(beside / value)
+        if os.path.exists(value) and not os.path.exists(recipe_folder / value)
     }

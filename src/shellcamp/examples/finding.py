@@ -1,4 +1,8 @@
-"""Which files of a folder are examples."""
+"""Find the files of a folder that are examples, and put the newest first.
+
+An example is a recipe, or a script that is meant to be run by itself. Files that other scripts import or
+source are none, and nor is anything within a task, a package or a program's output.
+"""
 
 import ast
 import hashlib
@@ -19,35 +23,63 @@ from shellcamp.examples.header import has_header
 from shellcamp.recipe import Recipe
 from shellcamp.tasks.git import run_git
 
-Kind = Literal["python", "shell", "recipe"]
+logger = logging.getLogger(__name__)
+
+ExampleKind = Literal["python", "shell", "recipe"]
 MARK = ".shellcamp-examples"
 """A file by this name marks the folder of a memory's logs."""
-_KINDS: dict[str, Kind] = {".py": "python", ".sh": "shell", ".bash": "shell", ".toml": "recipe"}
+_KIND_BY_SUFFIX: dict[str, ExampleKind] = {
+    ".py": "python",
+    ".sh": "shell",
+    ".bash": "shell",
+    ".toml": "recipe",
+}
 _TOOLING = {"pyproject.toml", "setup.py", "conftest.py", "noxfile.py", "task.toml"}
+_TASK_OR_PACKAGE_FILES = ("task.toml", "instruction.md", "__init__.py")
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-_MAIN = re.compile(r"""^if\b.*["']__main__["']""", re.M)
+_MAIN_GUARD = re.compile(r"""^if\b.*["']__main__["']""", re.M)
+_SHEBANG = re.compile(r"#!.*\b(?:(?P<python>python|uv run)|(?:ba)?sh\b)")
+_SOURCED_PATH = re.compile(r"""^\s*(?:source|\.)\s.*?([\w.-]+(?:/[\w.-]+)*)["']?\s*$""", re.M)
+_TOML_TABLE_NAME = re.compile(r"^\s*\[+\s*([\w-]+)", re.M)
 
 
 @dataclass(frozen=True)
 class ExampleFile:
+    """A script or a recipe, with its present content."""
+
     name: str
-    """Its path below the folder, as text that any output can hold."""
+    """The file's path below the folder, as text that any output can hold."""
     path: Path
-    kind: Kind
+    kind: ExampleKind
     text: str
     digest: str
+    """The hash of the content, by which an edit is noticed."""
     problem: str = ""
-    """Why it cannot be read."""
+    """Why the file cannot be read, if that is so."""
+
+
+def find_examples(folder: Path, memory: Path) -> list[ExampleFile]:
+    """Return the examples at any depth of a folder, by path. The `memory` file is none, whatever its name."""
+    candidates = []
+    for path in _walk(folder):
+        kind = _kind_of(path) if path != memory else None
+        if kind:
+            candidates.append(_read(path, kind, folder))
+    used_by_others: set[Path] = set()
+    for file in candidates:
+        used_by_others.update(path for path in _paths_used_by(file, folder) if path != file.path)
+    return [file for file in candidates if _stands_alone(file, is_used=file.path in used_by_others)]
 
 
 def is_output(folder: Path) -> bool:
-    """Written by a program, and perhaps large."""
-    known = folder.name == "node_modules" or folder == cache_folder() or holds_results(folder)
-    return known or any(os.path.exists(folder / mark) for mark in ("pyvenv.cfg", MARK))
+    """Tell whether a program wrote a folder, which may then be large, such as a virtual environment."""
+    if folder.name == "node_modules" or folder == cache_folder() or holds_results(folder):
+        return True
+    return any(os.path.exists(folder / mark) for mark in ("pyvenv.cfg", MARK))
 
 
 def holds_results(folder: Path) -> bool:
-    """A run, a stage or a Harbor trial. The scripts in it may be an agent's."""
+    """Tell whether a folder is a run, a stage or a Harbor trial, whose scripts an agent may have written."""
     if any(os.path.exists(folder / mark) for mark in ("rollouts.index", "trial.log")):
         return True
     # These are common names, so the content decides.
@@ -59,143 +91,172 @@ def holds_results(folder: Path) -> bool:
     return False
 
 
-def find_examples(folder: Path, memory: Path) -> list[ExampleFile]:
-    found = [_read(path, kind, folder) for path in _files(folder) if path != memory and (kind := _kind(path))]
-    used = {path for each in found for path in _used(each, folder) if path != each.path}
-    return [each for each in found if _stands_alone(each, each.path in used)]
-
-
-def imports(text: str) -> set[str]:
-    names = set()
-    for node in ast.walk(_parsed(text)):
-        if isinstance(node, ast.Import):
-            names |= {each.name for each in node.names}
-        elif isinstance(node, ast.ImportFrom):
-            module = [node.module] if node.module else []
-            names |= {*module, *(".".join([*module, each.name]) for each in node.names)}
+def imported_modules(text: str) -> set[str]:
+    """Return the dotted names that a script may import. `from a import b` gives both `a` and `a.b`."""
+    names: set[str] = set()
+    for node in ast.walk(_parse(text)):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = ""
+            if isinstance(node, ast.ImportFrom) and node.module:
+                names.add(node.module)
+                prefix = f"{node.module}."
+            names.update(prefix + alias.name for alias in node.names)
     return names
 
 
-def _files(folder: Path) -> Iterator[Path]:
+def path_as_text(path: Path) -> str:
+    """Return a path as text that any output can hold. Bytes that are not UTF-8 become escapes."""
+    return os.fsencode(path).decode(errors="backslashreplace")
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    """Yield the files below a folder, without hidden ones, tooling, tasks, packages and programs' output."""
     for path in sorted(folder.iterdir()):
         if path.name.startswith((".", "_")) or path.name.lower() in _TOOLING:
             continue
         if path.is_file():
             yield path
         elif path.is_dir() and not path.is_symlink() and os.access(path, os.R_OK | os.X_OK):
-            parts = ("task.toml", "instruction.md", "__init__.py")  # Of a task, or of a package.
-            if not (is_output(path) or any((path / part).exists() for part in parts)):
-                yield from _files(path)
+            if is_output(path) or any((path / name).exists() for name in _TASK_OR_PACKAGE_FILES):
+                continue
+            yield from _walk(path)
 
 
-def _kind(path: Path) -> Kind | None:
+def _kind_of(path: Path) -> ExampleKind | None:
+    """Tell a file's kind by its suffix, or by its `#!` line if it has no suffix."""
     if path.suffix or not os.access(path, os.R_OK):
-        return _KINDS.get(path.suffix.lower())
+        return _KIND_BY_SUFFIX.get(path.suffix.lower())
     with path.open("rb") as file:
-        found = re.match(r"#!.*\b(?:(python|uv run)|(?:ba)?sh\b)", decode(file.read(200), "replace"))
-    return ("python" if found[1] else "shell") if found else None
+        shebang = _SHEBANG.match(decode(file.read(200), "replace"))
+    if not shebang:
+        return None
+    return "python" if shebang["python"] else "shell"
 
 
-def _read(path: Path, kind: Kind, folder: Path) -> ExampleFile:
-    name = os.fsencode(path.relative_to(folder)).decode(errors="backslashreplace")
+def _read(path: Path, kind: ExampleKind, folder: Path) -> ExampleFile:
+    """Read a file. One that cannot be read gets a `problem`, which is reported when it is due to run."""
+    problem = ""
     try:
-        text, problem = read_text(path), ""
+        text = read_text(path)
         content = text.encode()
     except InputError as error:
         problem = str(error).removeprefix(f"{path}: ")
-        readable = os.access(path, os.R_OK) and path.stat().st_size <= MAX_TEXT_BYTES
-        content = path.read_bytes() if readable else problem.encode()
-        text = content.decode(errors="replace") if readable else ""  # Enough to tell what it is.
+        if os.access(path, os.R_OK) and path.stat().st_size <= MAX_TEXT_BYTES:
+            content = path.read_bytes()
+            text = content.decode(errors="replace")  # This is enough to tell whether it is an example.
+        else:
+            content = problem.encode()
+            text = ""
+    name = path_as_text(path.relative_to(folder))
     return ExampleFile(name, path, kind, text, hashlib.sha256(content).hexdigest(), problem)
 
 
-def _parsed(text: str) -> ast.Module:
+def _parse(text: str) -> ast.Module:
+    """Parse a script. A broken one counts as empty here, since running it will show the error."""
     with warnings.catch_warnings(action="ignore"):
         try:
             return ast.parse(text)
-        except (SyntaxError, ValueError, RecursionError):  # Running it will tell.
+        except (SyntaxError, ValueError, RecursionError):
             return ast.Module([], [])
 
 
-def _used(example: ExampleFile, folder: Path) -> Iterator[Path]:
-    """The files that it may import or source."""
+def _paths_used_by(file: ExampleFile, folder: Path) -> Iterator[Path]:
+    """Yield the paths that a script may import or source, both from its own folder and from the top one."""
     names = []
-    if example.kind == "python":
-        names = [f"{module.replace('.', '/')}.py" for module in imports(example.text)]
-    elif example.kind == "shell":
-        names = re.findall(r"""^\s*(?:source|\.)\s.*?([\w.-]+(?:/[\w.-]+)*)["']?\s*$""", example.text, re.M)
+    if file.kind == "python":
+        names = [f"{module.replace('.', '/')}.py" for module in imported_modules(file.text)]
+    elif file.kind == "shell":
+        names = _SOURCED_PATH.findall(file.text)
     for name in names:
-        yield from (Path(os.path.normpath(base / name)) for base in (example.path.parent, folder))
+        for base in (file.path.parent, folder):
+            yield Path(os.path.normpath(base / name))
 
 
-def _stands_alone(example: ExampleFile, used: bool) -> bool:
-    if example.kind == "recipe":
-        return _is_recipe(example.text)
-    if has_header(example.text) or (example.kind == "python" and _MAIN.search(example.text)):
+def _stands_alone(file: ExampleFile, *, is_used: bool) -> bool:
+    """Tell whether a file is meant to be run by itself. `is_used` says whether another script uses it."""
+    if file.kind == "recipe":
+        return _is_recipe(file.text)
+    if has_header(file.text):
         return True
-    return not used and not (example.kind == "python" and _only_defines(_parsed(example.text)))
+    if file.kind == "shell":
+        return not is_used
+    if _MAIN_GUARD.search(file.text):
+        return True
+    return not is_used and not _only_defines(_parse(file.text))
 
 
 def _only_defines(module: ast.Module) -> bool:
-    others = [each for each in module.body if not isinstance(each, _DEFINITIONS)]
-    own = {each.name for each in module.body if isinstance(each, _DEFINITIONS)}
-    for each in others:
-        docstring = isinstance(each, ast.Expr) and isinstance(each.value, ast.Constant)
-        if not (docstring or isinstance(each, ast.Import | ast.ImportFrom | ast.Assign | ast.AnnAssign)):
+    """Tell whether a module is a library: it defines functions or classes, and does nothing with them."""
+    defined = {node.name for node in module.body if isinstance(node, _DEFINITIONS)}
+    for statement in module.body:
+        if isinstance(statement, _DEFINITIONS):
+            continue
+        is_docstring = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+        binds_names = isinstance(statement, ast.Import | ast.ImportFrom | ast.Assign | ast.AnnAssign)
+        if not (is_docstring or binds_names):
             return False
-        if any(isinstance(node, ast.Call) and ast.unparse(node.func) in own for node in ast.walk(each)):
-            return False
-    return bool(own)
+        for node in ast.walk(statement):
+            if isinstance(node, ast.Call) and ast.unparse(node.func) in defined:
+                return False
+    return bool(defined)
 
 
 def _is_recipe(text: str) -> bool:
-    """A broken recipe is one too, so that it is reported."""
+    """Tell whether at least half of a TOML file's tables are a recipe's. A broken recipe counts too."""
     try:
-        keys = {key for key, value in tomllib.loads(text).items() if isinstance(value, dict)}
+        tables = {key for key, value in tomllib.loads(text).items() if isinstance(value, dict)}
     except tomllib.TOMLDecodeError:
-        keys = set(re.findall(r"^\s*\[+\s*([\w-]+)", text, re.M))
-    known = sum(key.lower() in Recipe.model_fields for key in keys)
-    return known > 0 and 2 * known >= len(keys)
+        tables = set(_TOML_TABLE_NAME.findall(text))
+    known = sum(table.lower() in Recipe.model_fields for table in tables)
+    return known > 0 and 2 * known >= len(tables)
 
 
-logger = logging.getLogger(__name__)
+# Ordering by age.
 
 
 def newest_first(examples: Sequence[ExampleFile], folder: Path) -> list[ExampleFile]:
-    """What is not committed comes first, by file time. Files of one commit go by name."""
+    """Sort examples by their last change. Those that are not committed come first, by their files' times.
+
+    The others follow in the order of git's history, and by name within one commit.
+    """
     try:
-        ages = _ages(folder)
+        ages = _ages_in_commits(folder)
     except (ShellcampError, OSError) as error:
-        if any(os.path.exists(each / ".git") for each in (folder, *folder.parents)):
+        if any(os.path.exists(place / ".git") for place in (folder, *folder.parents)):
             logger.warning("the history cannot be read (%s), so file times order the examples", error)
         ages = {}
+    uncommitted = [example for example in examples if not ages.get(example.path)]
+    uncommitted.sort(key=lambda example: (-example.path.stat().st_mtime_ns, example.name))
+    committed = [example for example in examples if ages.get(example.path)]
+    committed.sort(key=lambda example: (ages[example.path], example.name))
+    return uncommitted + committed
 
-    def order(example: ExampleFile) -> tuple[int, int, str]:
-        age = ages.get(example.path, 0)
-        return age, 0 if age else -example.path.stat().st_mtime_ns, example.name
 
-    return sorted(examples, key=order)
+def _ages_in_commits(folder: Path) -> dict[Path, int]:
+    """Return, for each file that is as it was committed, how many commits back it last changed.
 
-
-def _ages(folder: Path) -> dict[Path, int]:
-    """For each unchanged file, how many commits back it last changed. Commit times can tie, or lie."""
+    Commits are counted because their times can be equal, or wrong.
+    """
 
     def git(*arguments: str) -> str:
         return os.fsdecode(run_git(folder, "--no-optional-locks", "-c", "log.follow=false", *arguments))
 
     root = Path(git("rev-parse", "--show-toplevel").removesuffix("\n"))
-    plain = ("-z", "--no-renames")
-    # No path starts with a slash. With -c, a merge lists the files that it changed itself.
+    plain_paths = ("-z", "--no-renames")
+    # A commit is printed as "/", which no path is. With -c, a merge lists the files that it changed itself.
     listing = ("--format=tformat:/", "--name-only", "-c", "--root", "--no-relative", "--no-show-signature")
+    commits = ("--date-order", "--ignore-missing", "HEAD")  # There may be no commit yet.
     ages: dict[Path, int] = {}
-    age, first = 0, False
-    commits = ("--date-order", "--ignore-missing", "HEAD")  # There may be none yet.
-    for word in git("log", *listing, *plain, *commits, "--", ".").split("\0"):
-        if word == "/":
+    age = 0
+    previous = ""
+    for entry in git("log", *listing, *plain_paths, *commits, "--", ".").split("\0"):
+        if entry == "/":
             age += 1
-        elif word:
-            ages.setdefault(root / (word.removeprefix("\n") if first else word), age)
-        first = word == "/"
-    for word in git("status", "--porcelain", "--untracked-files=all", *plain, "--", ".").split("\0"):
-        ages.pop(root / word[3:], None)
+        elif entry:
+            # git puts a newline before the first path of a commit.
+            name = entry.removeprefix("\n") if previous == "/" else entry
+            ages.setdefault(root / name, age)
+        previous = entry
+    for entry in git("status", "--porcelain", "--untracked-files=all", *plain_paths, "--", ".").split("\0"):
+        ages.pop(root / entry[3:], None)  # Two letters of status and a space precede each path.
     return ages

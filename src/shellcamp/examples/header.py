@@ -1,5 +1,6 @@
-"""The `# /// script` block of PEP 723, and our table in it."""
+"""Read a script's header: the `# /// script` block of PEP 723, with our table `[tool.shellcamp]` in it."""
 
+import math
 import re
 import tomllib
 from dataclasses import dataclass, field
@@ -13,91 +14,130 @@ from packaging.version import InvalidVersion
 from shellcamp.core.errors import InputError, suggest
 
 _OPENING = re.compile(r"^[ \t]*#[ \t]*///[ \t]*script[ \t]*$", re.M | re.I)
+_ESCAPED_NUL = re.compile(r"\\(u0000|U00000000)")
+_TOP_KEYS = ("dependencies", "requires-python", "tool")
 _OWN_KEYS = {"skip": (str, bool), "args": (list,), "timeout": (int, float)}
+"""The keys of `[tool.shellcamp]`, each with the types that it may have."""
 
 
 @dataclass(frozen=True)
 class Header:
+    """What a script says that it needs, and how it wants to be run."""
+
     requirements: tuple[Requirement, ...] = ()
-    """All but shellcamp, which is never installed again."""
+    """The script's dependencies apart from shellcamp, which is never installed again."""
     shellcamp: Requirement | None = None
+    """The dependency on shellcamp, if the script lists one."""
     python: SpecifierSet = field(default_factory=SpecifierSet)
+    """The versions of Python that the script can run on."""
     uv: dict[str, Any] = field(default_factory=dict)
+    """The table `[tool.uv]`."""
     skip: str = ""
+    """Why the script is not to be run, if that is so."""
     args: tuple[str, ...] = ()
+    """The script's arguments, in which a placeholder such as `{tasks}` stands for a part of the workload."""
     timeout: float | None = None
 
 
 def has_header(text: str) -> bool:
+    """Tell whether a script opens a header, even one that is broken."""
     return bool(_OPENING.search(text))
 
 
 def read_header(text: str) -> Header:
-    """An empty one if there is no block."""
-    data = _table(text)
-    for key in data.keys() - {"dependencies", "requires-python", "tool"}:
-        raise InputError(f"unknown key {key!r}; {suggest(key, ('dependencies', 'requires-python', 'tool'))}")
-    tools = _typed(data, "tool", {}, dict)
-    own = _typed(tools, "shellcamp", {}, dict)
+    """Read a script's header, or raise InputError. A script without one gets an empty `Header`."""
+    block = _parse_block(text)
+    for key in block:
+        if key not in _TOP_KEYS:
+            raise InputError(f"unknown key {key!r}; {suggest(key, _TOP_KEYS)}")
+    tools = _get_typed(block, "tool", {}, dict)
+    own = _get_typed(tools, "shellcamp", {}, dict)
     for key in own:
         if key not in _OWN_KEYS:
             raise InputError(f"unknown key 'tool.shellcamp.{key}'; {suggest(key, _OWN_KEYS)}")
-        _typed(own, key, None, *_OWN_KEYS[key])
-    if not 0 < own.get("timeout", 1) < float("inf"):
-        raise InputError(f"timeout = {own['timeout']}: give a number of seconds above 0")
+        _get_typed(own, key, None, *_OWN_KEYS[key])
+    timeout = own.get("timeout")
+    if timeout is not None and not 0 < timeout < math.inf:
+        raise InputError(f"timeout = {timeout}: give a number of seconds above 0")
     try:
-        python = SpecifierSet(_typed(data, "requires-python", "", str))
+        python = SpecifierSet(_get_typed(block, "requires-python", "", str))
     except InvalidSpecifier:
-        raise InputError(f"requires-python = {data['requires-python']!r}: write it as in '>=3.11'") from None
-    listed = [_requirement(each) for each in _typed(data, "dependencies", [], list)]
-    ours = [each for each in listed if canonicalize_name(each.name) == "shellcamp"]
+        raise InputError(f"requires-python = {block['requires-python']!r}: write it as in '>=3.11'") from None
+    listed = [_parse_requirement(entry) for entry in _get_typed(block, "dependencies", [], list)]
+    ours = [requirement for requirement in listed if canonicalize_name(requirement.name) == "shellcamp"]
+    skip = own.get("skip") or ""
+    if skip is True:
+        skip = "it asks to be skipped"
     return Header(
-        requirements=tuple(each for each in listed if each not in ours),
-        shellcamp=next(iter(ours), None),
+        requirements=tuple(requirement for requirement in listed if requirement not in ours),
+        shellcamp=ours[0] if ours else None,
         python=python,
-        uv=_typed(tools, "uv", {}, dict),
-        skip="it asks to be skipped" if own.get("skip") is True else own.get("skip") or "",
+        uv=_get_typed(tools, "uv", {}, dict),
+        skip=skip,
         args=tuple(map(str, own.get("args", ()))),
-        timeout=own.get("timeout"),
+        timeout=timeout,
     )
 
 
-def _table(text: str) -> dict[str, Any]:
-    if not (opening := _OPENING.search(text)):
+def read_header_or_empty(text: str) -> Header:
+    """Read a script's header, and take a broken one for empty. Its fault is reported when the script runs."""
+    try:
+        return read_header(text)
+    except InputError:
+        return Header()
+
+
+def _parse_block(text: str) -> dict[str, Any]:
+    """Parse the TOML in a script's block. Without a block, the result is empty."""
+    opening = _OPENING.search(text)
+    if not opening:
         return {}
+    toml = _uncomment_block(text[opening.end() :])
+    if _ESCAPED_NUL.search(toml):  # No command line can carry a NUL.
+        raise InputError("its `# /// script` block holds a NUL; remove it")
+    # With as many blank lines in front, an error in the TOML gets the script's own line number.
+    lines_above = text.count("\n", 0, opening.end())
+    try:
+        return tomllib.loads("\n" * lines_above + toml)
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"its `# /// script` block is not valid TOML: {error}") from error
+
+
+def _uncomment_block(rest: str) -> str:
+    """Return the lines that follow a block's opening, up to its closing `# ///`, without their `#`.
+
+    A string in the block may hold such a line too. So the last one closes the block, unless a blank line
+    or the opening of another block comes first.
+    """
     lines: list[str] = []
     end = None
-    for line in map(str.strip, text[opening.end() :].split("\n")):
+    for line in map(str.strip, rest.split("\n")):
         if line and not line.startswith("#"):
             break
-        # A string may hold such a line too, so the last one closes the block, unless another type opens.
-        if (content := line[1:].strip()) == "///":
+        content = line[1:].strip()
+        if content == "///":
             end = len(lines)
         elif end is not None and (not line or content.startswith("/// ")):
             break
         lines.append(line[1:].removeprefix(" "))
     if end is None:
         raise InputError("its `# /// script` block is not closed; end it with a line `# ///`")
-    if re.search(r"\\(u0000|U00000000)", "\n".join(lines[:end])):  # No command line can carry it.
-        raise InputError("its `# /// script` block holds a NUL; remove it")
-    try:  # With the file's own line numbers.
-        return tomllib.loads("\n" * text.count("\n", 0, opening.end()) + "\n".join(lines[:end]))
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"its `# /// script` block is not valid TOML: {error}") from error
+    return "\n".join(lines[:end])
 
 
-def _typed(table: dict[str, Any], key: str, default: Any, *kinds: type) -> Any:
-    if key in table and type(table[key]) not in kinds:
-        wanted = {list: "a list", dict: "a table", str: "text", int: "a number"}[kinds[0]]
+def _get_typed(table: dict[str, Any], key: str, default: Any, *types: type) -> Any:
+    """Return a key's value or the default. Refuse a value that has none of these types."""
+    if key in table and type(table[key]) not in types:
+        wanted = {list: "a list", dict: "a table", str: "text", int: "a number"}[types[0]]
         raise InputError(f"{key} = {table[key]!r}: must be {wanted}")
     return table.get(key, default)
 
 
-def _requirement(text: object) -> Requirement:
+def _parse_requirement(entry: object) -> Requirement:
     try:
-        requirement = Requirement(str(text))
+        requirement = Requirement(str(entry))
         if requirement.marker:
-            requirement.marker.evaluate()
+            requirement.marker.evaluate()  # Some faults of a marker show only then.
     except (InvalidRequirement, InvalidVersion, ValueError, KeyError):
-        raise InputError(f"dependencies: {text!r} is no requirement; write it as in 'rich>=13'") from None
+        raise InputError(f"dependencies: {entry!r} is no requirement; write it as in 'rich>=13'") from None
     return requirement

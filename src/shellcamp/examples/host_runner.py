@@ -1,4 +1,4 @@
-"""Programs that run on the host under one time limit, into one bounded log."""
+"""Run programs on the host under one time limit, with their output in one log of bounded size."""
 
 import os
 import select
@@ -17,12 +17,18 @@ KEPT_BYTES = 1 << 17
 
 
 class HostRunner:
-    """Runs programs one after another, which share a deadline and a log."""
+    """Runs programs one after another, such as an installer and then an example, under one deadline."""
 
     def __init__(self, log: IO[bytes], seconds: float, cwd: Path, env: Mapping[str, str]) -> None:
-        self.cwd, self.env, self.timed_out = cwd, dict(env), False
-        self._log, self._deadline = log, time.monotonic() + seconds
-        self._room, self._tail, self._cut = KEPT_BYTES, bytearray(), False
+        self.cwd = cwd
+        self.env = dict(env)
+        self.timed_out = False
+        """Whether the last program was still running at the deadline."""
+        self._log = log
+        self._deadline = time.monotonic() + seconds
+        self._head_room = KEPT_BYTES
+        self._tail = bytearray()
+        self._is_cut = False
 
     def run(self, argv: Sequence[str | Path], env: Mapping[str, str] | None = None) -> int:
         """Run a program and return its exit status. No process of it is left, however it or this one ends."""
@@ -47,9 +53,12 @@ class HostRunner:
         return process.returncode
 
     def _follow(self, process: TetheredProcess, output: int, deadline: float) -> None:
+        """Copy a process's output to the log, until the process has ended or the deadline has come."""
         while time.monotonic() < deadline:
-            if not select.select([output], [], [], 0.1)[0]:
-                if process.poll() is not None:  # What it could not kill may hold the pipe.
+            readable, _, _ = select.select([output], [], [], 0.1)
+            if not readable:
+                # The pipe may never close, if a process that could not be killed holds it.
+                if process.poll() is not None:
                     return
             elif data := os.read(output, 1 << 16):
                 self.write(data)
@@ -59,17 +68,18 @@ class HostRunner:
 
     def write(self, data: bytes) -> None:
         """Add to the log. Its start is written at once, so that it can be watched."""
-        head = data[: self._room]
+        head = data[: self._head_room]
         self._log.write(head)
         self._log.flush()
-        self._room -= len(head)
+        self._head_room -= len(head)
         self._tail += data[len(head) :]
-        self._cut |= len(self._tail) > KEPT_BYTES
-        del self._tail[:-KEPT_BYTES]
+        if len(self._tail) > KEPT_BYTES:
+            self._is_cut = True
+            del self._tail[:-KEPT_BYTES]
 
     def close(self) -> None:
         """Write the end of the log, and close it."""
-        if self._cut:
+        if self._is_cut:
             self._log.write(b"\n[... output cut ...]\n")
         self._log.write(self._tail)
         self._log.close()

@@ -1,4 +1,4 @@
-"""Have a model patch examples, try each patch, and leave it for review."""
+"""Have a model patch examples, try each patch in a sandbox, and leave it as a diff for the user to review."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -12,71 +12,86 @@ from shellcamp.examples.finding import ExampleFile
 from shellcamp.examples.host_runner import KEPT_BYTES
 from shellcamp.examples.memory import ExampleMemory
 from shellcamp.examples.patch_sandbox import PatchSandbox
-from shellcamp.examples.records import ExamplePatch, ExampleRun, last_words
+from shellcamp.examples.records import ExamplePatch, ExampleRun, PatchOutcome, last_line
 from shellcamp.models.budget import Budget
 from shellcamp.models.structured_chat import NoAnswer, StructuredChat
 from shellcamp.recipe import Recipe
 
-_NO_SANDBOX = "run `shellcamp doctor`"
+_NO_SANDBOX_MESSAGE = "run `shellcamp doctor`"
+"""What shellcamp says, near the end of its output, when it cannot start a sandbox."""
+_SEARCHED_CHARACTERS = 2000
 
 
-def improve(
+def improve_examples(
     examples: Sequence[ExampleFile],
     folder: Path,
     memory: ExampleMemory,
-    bench: PatchSandbox,
+    sandbox: PatchSandbox,
     recipe: Recipe,
     tokens: int | None,
     keep: Callable[[ExamplePatch], None],
 ) -> None:
-    async def work() -> None:
-        async with StructuredChat(
-            recipe.model, recipe.sampling, recipe.seed, Budget(tokens, memory.files / "tokens.json")
-        ) as writer:
-            for example in examples:
-                keep(await _improve(example, folder, memory, bench, writer))
+    """Ask the recipe's model for a patch of each example, and call `keep` as soon as one has been tried."""
 
-    asyncio.run(work())
+    async def improve_all() -> None:
+        budget = Budget(tokens, memory.files / "tokens.json")
+        async with StructuredChat(recipe.model, recipe.sampling, recipe.seed, budget) as chat:
+            for example in examples:
+                keep(await _improve(example, folder, memory, sandbox, chat))
+
+    asyncio.run(improve_all())
 
 
 async def _improve(
-    example: ExampleFile, folder: Path, memory: ExampleMemory, bench: PatchSandbox, writer: StructuredChat
+    example: ExampleFile, folder: Path, memory: ExampleMemory, sandbox: PatchSandbox, chat: StructuredChat
 ) -> ExamplePatch:
+    """Get and try a patch for one example. The diff and the new log go beside the log of its last run."""
     run = memory.run_of(example)
     assert run
     log = memory.files / Path(run.log).name
-    patch = ExamplePatch(example=example.name, digest=example.digest, model=writer.name, outcome="unchanged")
+    patch = ExamplePatch(example=example.name, digest=example.digest, model=chat.name, outcome="unchanged")
     original = example.path.read_bytes()
+    log_text = log.read_text("utf-8", "replace") if log.is_file() else "(lost)"
     try:
-        said = log.read_text("utf-8", "replace") if log.is_file() else "(lost)"
-        proposal = await patches.propose(writer, example, run, said)
+        proposal = await patches.propose(chat, example, run, log_text)
     except NoAnswer as error:
         return patch.model_copy(update={"outcome": "no_answer", "reason": str(error)})
     patch = patch.model_copy(update={"summary": proposal.summary})
-    if (text := patches.patched(example.text, proposal)) == example.text:
+    text = patches.apply_proposal(example.text, proposal)
+    if text == example.text:
         return patch
-    diff, tried = log.with_suffix(".diff"), log.with_suffix(".patched.log")
-    # Before the sandbox, which may fail to start.
-    changes = patches.diff(str(example.path.relative_to(folder)), original, example.text, text)
-    write_atomic(diff, changes.decode())
-    result = await bench.run(example, text)
-    write_atomic(tried, head_and_tail(result.output, 2 * KEPT_BYTES))
-    outcome, reason = await _judge(result, example, run, bench)
+    # The diff is written first, so that it is not lost if the sandbox fails to start.
+    diff_file = log.with_suffix(".diff")
+    diff = patches.diff(str(example.path.relative_to(folder)), original, example.text, text)
+    write_atomic(diff_file, diff.decode())
+    result = await sandbox.run(example, text)
+    patched_log = log.with_suffix(".patched.log")
+    write_atomic(patched_log, head_and_tail(result.output, 2 * KEPT_BYTES))
+    outcome, reason = await _judge(result, example, run, sandbox)
     return patch.model_copy(
-        update={"outcome": outcome, "reason": reason, "diff": diff.name, "log": tried.name}
+        update={"outcome": outcome, "reason": reason, "diff": diff_file.name, "log": patched_log.name}
     )
 
 
 async def _judge(
-    result: Result, example: ExampleFile, run: ExampleRun, bench: PatchSandbox
-) -> tuple[str, str]:
-    """The sandbox lacks much that the host has, which is no fault of the patch."""
-    if not (result.exit_code or result.timed_out):
+    result: Result, example: ExampleFile, run: ExampleRun, sandbox: PatchSandbox
+) -> tuple[PatchOutcome, str]:
+    """Return the outcome of a patched example's run, and the reason for it.
+
+    The sandbox lacks much that the host has, which is no fault of the patch. So a failure is inconclusive
+    if the original passed on the host and fails in the sandbox too.
+    """
+    if not result.exit_code and not result.timed_out:
         return "passed", ""
-    words = last_words(result.output)
-    if _NO_SANDBOX in result.output[-2000:]:
+    if _NO_SANDBOX_MESSAGE in result.output[-_SEARCHED_CHARACTERS:]:
         return "inconclusive", "it got as far as starting a sandbox, which cannot be done inside one"
-    reason = "it did not end in time" if result.timed_out else f"exit {result.exit_code}: {words}"
-    if run.ok and (await bench.run(example, example.text)).exit_code:
+    outcome: PatchOutcome
+    if result.timed_out:
+        outcome = "timed_out"
+        reason = "it did not end in time"
+    else:
+        outcome = "failed"
+        reason = f"exit {result.exit_code}: {last_line(result.output)}"
+    if run.ok and (await sandbox.run(example, example.text)).exit_code:
         return "inconclusive", f"the original fails in the sandbox too; {reason}"
-    return "timed_out" if result.timed_out else "failed", reason.removesuffix(": ")
+    return outcome, reason.removesuffix(": ")

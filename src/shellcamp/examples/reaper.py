@@ -16,11 +16,11 @@ from contextlib import suppress
 _PR_SET_CHILD_SUBREAPER = 36
 _GRACE_SECONDS = 2
 GIVE_UP_SECONDS = 10
-"""It waits no longer than this, because a process that sudo started cannot be killed."""
+"""The longest wait for processes to end. It is needed because one that sudo started cannot be killed."""
 
 
 def _signal_descendants(number: int) -> None:
-    import psutil  # It is on the path only once `main` has put it there.
+    import psutil  # psutil is on the path only once `main` has put it there.
 
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
@@ -47,11 +47,15 @@ def _reap(statuses: dict[int, int]) -> bool:
 
 
 def _end_all(leader: int, statuses: dict[int, int]) -> None:
+    """Ask all descendants to end, and kill those that are still there after a short grace."""
     _signal_group(leader, signal.SIGTERM)
     if _reap(statuses):
         _signal_descendants(signal.SIGTERM)
     began = time.monotonic()
-    while _reap(statuses) and (waited := time.monotonic() - began) < GIVE_UP_SECONDS:
+    while _reap(statuses):
+        waited = time.monotonic() - began
+        if waited >= GIVE_UP_SECONDS:
+            break
         if waited > _GRACE_SECONDS:
             _signal_descendants(signal.SIGKILL)
         time.sleep(0.01)
@@ -77,11 +81,14 @@ def main() -> int:
         return 127
     statuses: dict[int, int] = {}
     while _reap(statuses) and child.pid not in statuses:
-        if set(os.read(arrived, 512)) != {signal.SIGCHLD}:
+        signals = set(os.read(arrived, 512))
+        if signals != {signal.SIGCHLD}:  # Any other signal tells this program to stop.
             break
     _end_all(child.pid, statuses)
     status = statuses.get(child.pid, -signal.SIGKILL)
-    return status if status >= 0 else 128 - status
+    if status < 0:  # A signal ended the command, and a shell reports that as 128 plus its number.
+        return 128 + abs(status)
+    return status
 
 
 if __name__ == "__main__":

@@ -1,4 +1,8 @@
-"""`examples`: one round over a folder."""
+"""One round of `shellcamp examples`: check the options, run the examples that are due, and ask for patches.
+
+An example is due if it has not yet run with its present content. The options are checked first, or a slip
+in one of them would be remembered as the failure of every recipe.
+"""
 
 import math
 import os
@@ -8,12 +12,13 @@ from typing import Any, TypeVar
 
 from shellcamp.core.errors import InputError, ModelError, SandboxError
 from shellcamp.examples.commands import RoundSettings, reason_to_skip
-from shellcamp.examples.finding import ExampleFile, find_examples, holds_results, newest_first
-from shellcamp.examples.improving import improve
+from shellcamp.examples.finding import ExampleFile, find_examples, holds_results, newest_first, path_as_text
+from shellcamp.examples.header import read_header_or_empty
+from shellcamp.examples.improving import improve_examples
 from shellcamp.examples.memory import ExampleMemory, default_memory
 from shellcamp.examples.patch_sandbox import PatchSandbox
 from shellcamp.examples.records import ExamplePatch, ExampleRun, Round, Skip
-from shellcamp.examples.running import header_or_none, run_example
+from shellcamp.examples.running import run_example
 from shellcamp.models.budget import BudgetSpent
 from shellcamp.models.structured_chat import uses_model
 from shellcamp.recipe import Recipe
@@ -22,105 +27,10 @@ from shellcamp.runs.recipes import load_variant
 Entry = TypeVar("Entry", ExampleRun, ExamplePatch)
 
 
-def run_examples(
-    folder: Path,
-    file: Path | None,
-    order: RoundSettings,
-    *,
-    improver: Recipe | None = None,
-    tokens: int | None = None,
-    tell: Callable[[str], None] = lambda _: None,
-) -> Round:
-    """`file` is the memory. `improver` names the model that proposes patches, and the sandbox for them."""
-    folder = _checked(folder)
-    memory = ExampleMemory(Path(os.path.realpath(file.expanduser() if file else default_memory(folder))))
-    bench = improver and PatchSandbox(improver.sandbox, folder, order, memory.scratch)
-    found = newest_first(find_examples(folder, memory.file), folder)
-    skipped = {each.name: why for each in found if (why := reason_to_skip(header_or_none(each), order))}
-    examples = [each for each in found if each.name not in skipped]
-    ran: list[ExampleRun] = []
-    patches: list[ExamplePatch] = []
-    stopped = ""
-
-    def keep(entry: Entry, entries: list[Entry]) -> None:
-        memory.record(entry)
-        memory.write_summary(found)
-        entries.append(entry)
-
-    with memory.held():
-        memory.write_summary(found)
-        for example in _due(examples, memory, order.retry)[: order.count]:
-            tell(f"running {example.name}")
-            keep(run_example(example, folder, order, memory), ran)
-        if improver and bench and (chosen := _unpatched(examples, memory, ran)[: order.count]):
-            tell(f"asking {improver.model.name} to improve {', '.join(each.name for each in chosen)}")
-            try:
-                improve(chosen, folder, memory, bench, improver, tokens, lambda patch: keep(patch, patches))
-            except (ModelError, BudgetSpent, SandboxError) as error:
-                stopped = str(error)
-        return Round(
-            ran=tuple(_located(each, memory) for each in ran),
-            failures=tuple(_located(each, memory) for each in memory.failures(found)),
-            patches=tuple(_located(each, memory) for each in patches),
-            skipped=tuple(Skip(example=name, reason=reason) for name, reason in skipped.items()),
-            due=tuple(each.name for each in _due(examples, memory, False)),
-            examples=len(found),
-            memory=_shown(memory.file),
-            summary=_shown(memory.summary),
-            stopped=stopped,
-        )
-
-
-def _checked(folder: Path) -> Path:
-    if not os.path.isdir(path := folder.expanduser()):
-        problem = (
-            "is a file; give its folder" if os.path.exists(path) else "no such folder; give one of examples"
-        )
-        raise InputError(f"{folder}: {problem}")
-    if not os.access(path, os.R_OK | os.X_OK):
-        raise InputError(f"{folder}: cannot be read; check its permissions")
-    if (path / "task.toml").exists():
-        raise InputError(f"{folder}: is a task, whose scripts only run in a sandbox; use `shellcamp eval`")
-    path = path.resolve()
-    for place in (path, *path.parents):
-        task = all(os.path.exists(place / name) for name in ("task.toml", "instruction.md"))
-        if task or holds_results(place):
-            raise InputError(
-                f"{folder}: belongs to the {'task' if task else 'results'} in {place}, whose scripts only "
-                "run in a sandbox; give a folder of your own examples"
-            )
-    return path
-
-
-def _due(examples: list[ExampleFile], memory: ExampleMemory, retry: bool) -> list[ExampleFile]:
-    """Failures come first, and of those the longest untried, so that each gets its turn."""
-    failed = {run.example: memory.runs.index(run) for run in memory.failures(examples) if retry}
-    again = sorted((each for each in examples if each.name in failed), key=lambda each: failed[each.name])
-    return again + [each for each in examples if not memory.run_of(each)]
-
-
-def _unpatched(
-    examples: list[ExampleFile], memory: ExampleMemory, ran: list[ExampleRun]
-) -> list[ExampleFile]:
-    """Those of this round, then earlier failures, then the rest."""
-    runs = [(each, run) for each in examples if (run := memory.run_of(each)) and not each.problem]
-    runs.sort(key=lambda pair: (pair[1] not in ran, pair[1].ok))
-    return [each for each, _ in runs if not memory.patch_of(each)]
-
-
-def _shown(path: Path) -> str:
-    return os.fsencode(path).decode(errors="backslashreplace")
-
-
-def _located(entry: Entry, memory: ExampleMemory) -> Entry:
-    names = entry.model_dump(include={"log", "diff"}, exclude_none=True)
-    return entry.model_copy(update={key: _shown(memory.files / name) for key, name in names.items()})
-
-
 def check_and_run(
     folder: Path,
     memory: Path | None,
-    order: RoundSettings,
+    settings: RoundSettings,
     *,
     overrides: Mapping[str, Any],
     improve: bool,
@@ -130,11 +40,11 @@ def check_and_run(
 ) -> Round:
     """Run the examples that are due. With `improve`, also have a model propose patches for them.
 
-    `overrides` holds the recipe keys that `order.flags` set, and `model_overrides` those that `--model`
+    `overrides` holds the recipe keys that `settings.flags` set, and `model_overrides` those that `--model`
     and `--base-url` set.
     """
-    if order.timeout is not None and not 0 < order.timeout < math.inf:
-        raise InputError(f"--timeout {order.timeout:g}: give a number of seconds above 0")
+    if settings.timeout is not None and not 0 < settings.timeout < math.inf:
+        raise InputError(f"--timeout {settings.timeout:g}: give a number of seconds above 0")
     if not improve and (any(model_overrides.values()) or budget):
         raise InputError(
             "--model, --base-url and --budget are for --improve; add that, or point the examples at a model "
@@ -142,7 +52,71 @@ def check_and_run(
         )
     _check_overrides(overrides)
     improver = _load_improver(overrides, model_overrides) if improve else None
-    return run_examples(folder, memory, order, improver=improver, tokens=budget, tell=tell)
+    return run_examples(folder, memory, settings, improver=improver, tokens=budget, tell=tell)
+
+
+def run_examples(
+    folder: Path,
+    memory_file: Path | None,
+    settings: RoundSettings,
+    *,
+    improver: Recipe | None = None,
+    tokens: int | None = None,
+    tell: Callable[[str], None] = lambda _: None,
+) -> Round:
+    """Run one round over a folder, and record each result as soon as it is known.
+
+    `improver` names the model that proposes patches and the sandbox that tries them, and `tokens` is that
+    model's budget. `tell` is called with a line on each step.
+    """
+    folder = _resolve_folder(folder)
+    memory_file = memory_file.expanduser() if memory_file else default_memory(folder)
+    memory = ExampleMemory(Path(os.path.realpath(memory_file)))
+    sandbox = PatchSandbox(improver.sandbox, folder, settings, memory.scratch) if improver else None
+    examples = newest_first(find_examples(folder, memory.file), folder)
+    runnable, skipped = _split_off_skipped(examples, settings)
+    ran: list[ExampleRun] = []
+    patches: list[ExamplePatch] = []
+    stopped = ""
+
+    def keep_patch(patch: ExamplePatch) -> None:
+        memory.record(patch)
+        memory.write_summary(examples)
+        patches.append(patch)
+
+    with memory.opened():
+        memory.write_summary(examples)
+        waiting = _due(runnable, memory)
+        if settings.retry:
+            waiting = _failed(runnable, memory) + waiting
+        for example in waiting[: settings.count]:
+            tell(f"running {example.name}")
+            run = run_example(example, folder, settings, memory)
+            memory.record(run)
+            memory.write_summary(examples)
+            ran.append(run)
+        unpatched = _unpatched(runnable, memory, ran)[: settings.count]
+        if improver and sandbox and unpatched:
+            names = ", ".join(example.name for example in unpatched)
+            tell(f"asking {improver.model.name} to improve {names}")
+            try:
+                improve_examples(unpatched, folder, memory, sandbox, improver, tokens, keep_patch)
+            except (ModelError, BudgetSpent, SandboxError) as error:
+                stopped = str(error)
+        return Round(
+            ran=tuple(_with_full_paths(run, memory) for run in ran),
+            failures=tuple(_with_full_paths(run, memory) for run in memory.failures(examples)),
+            patches=tuple(_with_full_paths(patch, memory) for patch in patches),
+            skipped=tuple(skipped),
+            due=tuple(example.name for example in _due(runnable, memory)),
+            examples=len(examples),
+            memory=path_as_text(memory.file),
+            summary=path_as_text(memory.summary),
+            stopped=stopped,
+        )
+
+
+# Checking the options.
 
 
 def with_absolute_path(image: str) -> str:
@@ -154,6 +128,7 @@ def with_absolute_path(image: str) -> str:
 
 
 def _check_overrides(overrides: Mapping[str, Any]) -> None:
+    """Refuse recipe keys that are wrong whatever recipe they are applied to."""
     try:
         load_variant(None, overrides)
     except InputError as error:
@@ -173,3 +148,77 @@ def _load_improver(overrides: Mapping[str, Any], model_overrides: Mapping[str, A
 
 def _sandbox_keys(overrides: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in overrides.items() if key.startswith("sandbox.")}
+
+
+def _resolve_folder(folder: Path) -> Path:
+    """Return the folder's real path. Refuse tasks and results, whose scripts must not run on the host."""
+    path = folder.expanduser()
+    if not os.path.exists(path):
+        raise InputError(f"{folder}: no such folder; give one of examples")
+    if not os.path.isdir(path):
+        raise InputError(f"{folder}: is a file; give its folder")
+    if not os.access(path, os.R_OK | os.X_OK):
+        raise InputError(f"{folder}: cannot be read; check its permissions")
+    if (path / "task.toml").exists():
+        raise InputError(f"{folder}: is a task, whose scripts only run in a sandbox; use `shellcamp eval`")
+    path = path.resolve()
+    for place in (path, *path.parents):
+        is_task = all(os.path.exists(place / name) for name in ("task.toml", "instruction.md"))
+        if is_task or holds_results(place):
+            raise InputError(
+                f"{folder}: belongs to the {'task' if is_task else 'results'} in {place}, whose scripts only "
+                "run in a sandbox; give a folder of your own examples"
+            )
+    return path
+
+
+# Choosing the examples.
+
+
+def _split_off_skipped(
+    examples: list[ExampleFile], settings: RoundSettings
+) -> tuple[list[ExampleFile], list[Skip]]:
+    """Return the examples that can run in this round, and the reason why each of the others cannot."""
+    runnable = []
+    skipped = []
+    for example in examples:
+        if reason := reason_to_skip(read_header_or_empty(example.text), settings):
+            skipped.append(Skip(example=example.name, reason=reason))
+        else:
+            runnable.append(example)
+    return runnable, skipped
+
+
+def _due(examples: list[ExampleFile], memory: ExampleMemory) -> list[ExampleFile]:
+    """Return the examples that have not yet run with their present content."""
+    return [example for example in examples if not memory.run_of(example)]
+
+
+def _failed(examples: list[ExampleFile], memory: ExampleMemory) -> list[ExampleFile]:
+    """Return the examples whose last run failed, the longest untried first, so that each gets its turn."""
+    position = {run.example: memory.runs.index(run) for run in memory.failures(examples)}
+    failed = [example for example in examples if example.name in position]
+    return sorted(failed, key=lambda example: position[example.name])
+
+
+def _unpatched(
+    examples: list[ExampleFile], memory: ExampleMemory, ran: list[ExampleRun]
+) -> list[ExampleFile]:
+    """Return the readable examples that have run and have no patch yet.
+
+    Those of this round come before the others, and within both groups the failures come first.
+    """
+    ranked = []
+    for example in examples:
+        run = memory.run_of(example)
+        if run and not example.problem and not memory.patch_of(example):
+            rank = (run not in ran, run.ok)
+            ranked.append((rank, example))
+    ranked.sort(key=lambda pair: pair[0])
+    return [example for _, example in ranked]
+
+
+def _with_full_paths(entry: Entry, memory: ExampleMemory) -> Entry:
+    """Return a copy of a record that gives its log and its diff as full paths."""
+    names = entry.model_dump(include={"log", "diff"}, exclude_none=True)
+    return entry.model_copy(update={key: path_as_text(memory.files / name) for key, name in names.items()})

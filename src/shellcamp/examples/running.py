@@ -1,11 +1,11 @@
-"""Run one of the user's examples, on the host."""
+"""Run one of the user's own examples on the host, in a copy of its folder."""
 
 import hashlib
 import os
 import sys
 import sysconfig
 import time
-from contextlib import closing, suppress
+from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -13,89 +13,95 @@ from shellcamp.core.addresses import without_credentials
 from shellcamp.core.errors import InputError
 from shellcamp.examples import commands, copies
 from shellcamp.examples.commands import RoundSettings
-from shellcamp.examples.finding import ExampleFile, imports
-from shellcamp.examples.header import Header, read_header
+from shellcamp.examples.finding import ExampleFile, imported_modules
+from shellcamp.examples.header import read_header, read_header_or_empty
 from shellcamp.examples.host_runner import HostRunner
 from shellcamp.examples.memory import ExampleMemory
 from shellcamp.examples.packages import python_for
-from shellcamp.examples.records import ExampleRun, last_words
+from shellcamp.examples.records import ExampleRun, RunOutcome, last_line
 from shellcamp.runs.recipes import load_recipe
 
 
-def header_or_none(example: ExampleFile) -> Header:
-    """A broken block is reported when the example runs."""
-    with suppress(InputError):
-        return read_header(example.text)
-    return Header()
-
-
 def run_example(
-    example: ExampleFile, folder: Path, order: RoundSettings, memory: ExampleMemory
+    example: ExampleFile, folder: Path, settings: RoundSettings, memory: ExampleMemory
 ) -> ExampleRun:
-    log, seconds = memory.new_log(example), order.seconds(header_or_none(example))
-    at, code, reason = datetime.now(UTC).isoformat(timespec="seconds"), None, ""
-    with copies.empty(memory.scratch) as scratch:
-        file = copies.copy_in_place(folder, scratch) / example.path.relative_to(folder)
+    """Run an example into a new log. A fault of the file, such as a broken header, is a failed run."""
+    log = memory.new_log(example)
+    seconds = settings.seconds(read_header_or_empty(example.text))
+    started_at = datetime.now(UTC).isoformat(timespec="seconds")
+    exit_code = None
+    reason = ""
+    with copies.empty_folder(memory.scratch) as scratch:
+        file = copies.copy_with_surroundings(folder, scratch) / example.path.relative_to(folder)
         began = time.monotonic()
-        with closing(
-            HostRunner(log.open("wb"), seconds, file.parent, _environment(order, file.parent))
-        ) as job:
+        runner = HostRunner(log.open("wb"), seconds, file.parent, _environment(settings, file.parent))
+        with closing(runner):
             try:
-                argv = _command(example, file, order, job, memory)
-                code = job.run(argv)
+                exit_code = runner.run(_prepare_command(example, file, settings, runner, memory))
             except InputError as error:
                 reason = str(error).replace(f"{file}: ", "").encode(errors="backslashreplace").decode()
-                job.write(f"error: {reason}\n".encode())
+                runner.write(f"error: {reason}\n".encode())
         took = time.monotonic() - began
-    if job.timed_out:
+    outcome: RunOutcome
+    if runner.timed_out:
+        outcome = "timed_out"
         reason = f"it did not end in {seconds:g} s"
-    elif code:
-        reason = f"exit {code}: {last_words(log.read_text('utf-8', 'replace'))}".removesuffix(": ")
+    elif exit_code:
+        outcome = "failed"
+        reason = f"exit {exit_code}: {last_line(log.read_text('utf-8', 'replace'))}".removesuffix(": ")
+    elif reason:
+        outcome = "failed"
+    else:
+        outcome = "passed"
     return ExampleRun(
         example=example.name,
         digest=example.digest,
-        ok=not reason,
-        outcome="timed_out" if job.timed_out else "failed" if reason else "passed",
-        exit_code=code,
+        ok=outcome == "passed",
+        outcome=outcome,
+        exit_code=exit_code,
         reason=reason,
         seconds=round(took, 2),
-        at=at,
+        at=started_at,
         log=log.name,
-        workload={key: without_credentials(value) for key, value in order.workload.items()},
+        workload={key: without_credentials(value) for key, value in settings.workload.items()},
     )
 
 
-def _run_folder(example: ExampleFile, order: RoundSettings, memory: ExampleMemory) -> Path:
-    """The same recipe resumes in the same folder, and other settings would be refused there."""
-    settings = repr((example.digest, order.whole, order.workload, order.flags))
-    return memory.files / "runs" / hashlib.sha256(settings.encode()).hexdigest()[:12]
-
-
-def _environment(order: RoundSettings, cwd: Path) -> dict[str, str]:
-    env = os.environ | order.env | {"PWD": str(cwd)}
+def _environment(settings: RoundSettings, cwd: Path) -> dict[str, str]:
+    """Return an example's variables: the host's and the workload's, with `shellcamp` on the PATH."""
+    env = os.environ | settings.env | {"PWD": str(cwd)}
     env["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
-    for name in ("PATH", "PYTHONPATH", "SHELLCAMP_CACHE"):  # The working directory is another.
+    # Relative paths would lead elsewhere from the example's working directory.
+    for name in ("PATH", "PYTHONPATH", "SHELLCAMP_CACHE"):
         if env.get(name):
             env[name] = os.pathsep.join(map(os.path.abspath, env[name].split(os.pathsep)))
     return env
 
 
-def _command(
-    example: ExampleFile, file: Path, order: RoundSettings, job: HostRunner, memory: ExampleMemory
+def _prepare_command(
+    example: ExampleFile, file: Path, settings: RoundSettings, runner: HostRunner, memory: ExampleMemory
 ) -> list[str]:
+    """Write the example's copy at `file`, install what it needs, and return the command that runs it."""
     if example.problem:
         raise InputError(example.problem)
-    header, python = read_header(example.text), Path(sys.executable)
-    copies.put(file, example.text)
+    header = read_header(example.text)
+    copies.write_script(file, example.text)
+    python = Path(sys.executable)
     if header.requirements or header.python or header.shellcamp:
-        imported = {name.partition(".")[0] for name in imports(example.text)}
-        needed = bool(header.shellcamp) or "shellcamp" in imported or example.kind == "recipe"
-        python = python_for(header, job, example.path.parent, with_shellcamp=needed)
-    job.env["PATH"] = f"{python.parent}{os.pathsep}{job.env['PATH']}"
+        imported = {name.partition(".")[0] for name in imported_modules(example.text)}
+        needs_shellcamp = bool(header.shellcamp) or "shellcamp" in imported or example.kind == "recipe"
+        python = python_for(header, runner, example.path.parent, with_shellcamp=needs_shellcamp)
+    runner.env["PATH"] = f"{python.parent}{os.pathsep}{runner.env['PATH']}"
     if example.kind != "recipe":
-        return commands.script_command(example, header, order, str(python), str(file))
-    recipe = load_recipe(file, commands.given_keys(order))
-    out = _run_folder(example, order, memory)
-    job.write(os.fsencode(f"The run's folder is {out}\n"))
-    found = commands.found_elsewhere(recipe, example.path.parent)
-    return commands.recipe_command(recipe, order, found, str(python), str(file), str(out))
+        return commands.script_command(example, header, settings, str(python), str(file))
+    recipe = load_recipe(file, commands.recipe_overrides(settings))
+    out = _run_folder(example, settings, memory)
+    runner.write(os.fsencode(f"The run's folder is {out}\n"))
+    paths = commands.paths_from_cwd(recipe, example.path.parent)
+    return commands.recipe_command(recipe, settings, paths, str(python), str(file), str(out))
+
+
+def _run_folder(example: ExampleFile, settings: RoundSettings, memory: ExampleMemory) -> Path:
+    """Return the folder for a recipe's run. With the same content and settings, the run resumes there."""
+    identity = repr((example.digest, settings.whole, settings.workload, settings.flags))
+    return memory.files / "runs" / hashlib.sha256(identity.encode()).hexdigest()[:12]
