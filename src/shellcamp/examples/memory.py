@@ -58,7 +58,7 @@ class ExampleMemory:
 
     @contextmanager
     def opened(self) -> Iterator[None]:
-        """Lock the memory against other commands, and read it. The lock ends with the process at the latest."""
+        """Lock the memory against other commands, and read it. A killed process leaves no lock behind."""
         self._refuse_foreign_files()
         try:
             self.file.parent.mkdir(parents=True, exist_ok=True)

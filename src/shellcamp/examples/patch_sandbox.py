@@ -85,7 +85,7 @@ class PatchSandbox:
                 await sandbox.close()
 
     def _command(self, example: ExampleFile, header: Header, file: Path, inside: str) -> list[str]:
-        """Return the command that runs an example, which is `file` on the host and `inside` in the sandbox."""
+        """Return the command for an example, which is `file` on the host and `inside` in the sandbox."""
         if example.kind != "recipe":
             return commands.script_command(example, header, self._settings, _PYTHON, inside)
         # Loading a recipe imports nothing that it names, so none of the model's code runs on the host.

@@ -226,8 +226,9 @@ class ToolFamily:
             draft = _read_stored(folder / "draft.json", ToolDraft) or await self._ask(question, folder)
             if tier == 0:
                 self.slug = draft.slug
-            verdict = _read_stored(folder / "verdict.json", DraftVerdict)
-            if verdict is None:
+            if stored := _read_stored(folder / "verdict.json", DraftVerdict):
+                verdict = stored
+            else:
                 verdict = await self._judge(draft, tier, folder)
                 write_document(folder / "verdict.json", verdict.model_dump())
             if not verdict.reason:
