@@ -110,3 +110,18 @@ def test_options_that_cannot_work_are_refused(server):
         refuse_other_kinds_options("terminal", {"terminal": {}, "tools": {"solver_url": "x"}})
     drawn = [name for tier in range(5) for name in methods.methods(0, 3, tier)]
     assert len(set(drawn)) == 8 and set(drawn) < set(methods.METHODS)
+
+
+@pytest.mark.parametrize(
+    ("kind", "option", "value", "owner"),
+    [
+        ("terminal", "--tiers", 0, "tools"),
+        ("terminal", "--solver", "", "tools"),
+        ("tools", "--base-image", "", "terminal"),
+    ],
+)
+def test_another_kinds_option_is_refused_even_if_zero_or_empty(server, kind, option, value, owner):
+    model = ["--model", "scripted", "--base-url", server.url]
+    done = cli("tasks", "synth", "made", "--kind", kind, option, value, *model)
+    assert done.returncode == 2 and f"{option} is for --kind {owner}" in done.stderr
+    assert not server.requests and not Path("made").exists()

@@ -88,7 +88,9 @@ def refuse_other_kinds_options(kind: str, options_by_kind: Mapping[str, Mapping[
         raise InputError(f"--kind {kind}: a model writes {' or '.join(options_by_kind)} tasks; choose one")
     for owner, options in options_by_kind.items():
         for name, value in options.items():
-            if value and owner != kind:
+            # An option that is left out is None, or False if it is a flag. Zero and "" were given.
+            is_given = value is not None and value is not False
+            if is_given and owner != kind:
                 flag = "--" + name.replace("_", "-")
                 raise InputError(f"{flag} is for --kind {owner}; drop it, or give that kind")
 
