@@ -42,7 +42,7 @@ class ShellRules(ABC):
         """Run a command, and return what the model is shown. Return None if the command submitted."""
 
 
-class Action(NamedTuple):
+class ShellAction(NamedTuple):
     """One command that a reply asks for."""
 
     call_id: str | None
@@ -84,16 +84,16 @@ class ShellAgent:
         return "format_errors"
 
 
-def actions_in(reply: Message, *, native: bool) -> list[Action]:
+def actions_in(reply: Message, *, native: bool) -> list[ShellAction]:
     """Read the commands in a reply's calls or in its block. A reply with none is one malformed action."""
     if not native:
-        return [Action(None, only_block(reply.content, SHELL))]
+        return [ShellAction(None, only_block(reply.content, SHELL))]
     actions = []
     for call in reply.tool_calls:
         command = call.arguments.get("command") if isinstance(call.arguments, dict) else None
         is_valid = call.name == "bash" and isinstance(command, str)
-        actions.append(Action(call.id, command if is_valid else None))
-    return actions or [Action(None, None)]
+        actions.append(ShellAction(call.id, command if is_valid else None))
+    return actions or [ShellAction(None, None)]
 
 
 def demonstrate_commands(settings: AgentSettings, task: Task, native_tools: bool) -> list[Message]:
