@@ -39,7 +39,7 @@ If nothing is worth changing, give only the summary."""
 
 
 # This is one edit within a proposal.
-class Replacement(Answer):
+class ExampleEdit(Answer):
     old: Annotated[str, Field(min_length=1)]
     """Text that the file holds exactly once."""
     new: str
@@ -49,7 +49,7 @@ class Replacement(Answer):
 class Proposal(Answer):
     summary: Annotated[str, Field(max_length=2000)]
     """What changes and why, in one sentence."""
-    replace: tuple[Replacement, ...] = ()
+    replace: tuple[ExampleEdit, ...] = ()
     content: str | None = None
     """The whole new file, in the place of `replace`. Not for a file that is shown with a cut."""
 

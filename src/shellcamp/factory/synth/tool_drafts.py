@@ -30,7 +30,7 @@ _SCRIPT_SECONDS = 30
 
 
 # This is one call of the solution.
-class Call(Answer):
+class GoldCall(Answer):
     tool: str
     arguments: dict[str, Any] = {}
 
@@ -49,7 +49,7 @@ class ToolDraft(Answer):
     """The database at the start."""
     db_script: Text = ""
     """In place of `db`, for a large one: Python that seeds `random`, and prints the database as JSON."""
-    gold: Annotated[tuple[Call, ...], Field(min_length=1, max_length=500)]
+    gold: Annotated[tuple[GoldCall, ...], Field(min_length=1, max_length=500)]
 
     @model_validator(mode="after")
     def _one_database(self) -> Self:
