@@ -11,7 +11,7 @@ import os
 import re
 import shutil
 import tomllib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -211,3 +211,12 @@ def file_lock(path: Path, how: int = fcntl.LOCK_EX, mode: str = "a") -> Iterator
     with path.open(mode) as file:
         fcntl.flock(file, how)
         yield
+
+
+def write_once(folder: Path, write: Callable[[Path], None]) -> None:
+    """Have `write` fill a new folder atomically, unless another process that wants it gets there first."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with file_lock(folder.with_name(f".{folder.name}.lock")):
+        if not folder.exists():
+            with atomic_folder(folder) as draft:
+                write(draft)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Protocol
 
 from shellcamp.core.errors import InputError, suggest
-from shellcamp.core.files import atomic_folder, cache_folder, file_lock
+from shellcamp.core.files import cache_folder, write_once
 from shellcamp.tasks import agentbench, alfa
 
 VERSION = 1
@@ -66,12 +66,3 @@ def cached_folder(content: object, write: Callable[[Path], None]) -> Path:
     if not folder.exists():
         write_once(folder, write)
     return folder
-
-
-def write_once(folder: Path, write: Callable[[Path], None]) -> None:
-    """Have `write` fill a new folder atomically, unless another process that wants it gets there first."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with file_lock(folder.with_name(f".{folder.name}.lock")):
-        if not folder.exists():
-            with atomic_folder(folder) as draft:
-                write(draft)

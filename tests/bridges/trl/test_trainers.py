@@ -179,6 +179,7 @@ async def test_any_schema_becomes_a_method():
         "from": {"type": "string", "enum": ["a", "b"], "description": "Returns: x\ny: (choices: no)"},
         "a-b": {"type": "array", "items": {"type": "integer"}},
         "self": {"anyOf": [{"$ref": "#/$defs/P"}, {"type": "null"}], "default": None},
+        "tags": {"type": ["array", "null"], "items": {"type": "string"}},
     }
     tool = Tool(name="reset", description="", parameters={"properties": properties, "required": ["from"]})
 
@@ -187,11 +188,12 @@ async def test_any_schema_becomes_a_method():
 
     method = type("E", (), {"tool": as_method(tool, call)})().tool
     schema = get_json_schema(method)["function"]
-    first, second, third = schema["parameters"]["properties"].values()
+    first, second, third, tags = schema["parameters"]["properties"].values()
     assert (schema["name"], schema["parameters"]["required"]) == ("reset", ["from_"])
     assert (first["enum"], second["items"]) == (["a", "b"], {"type": "integer"}) and "$ref" in third[
         "description"
     ]
+    assert tags["items"] == {"type": "string"}
     assert await method(from_="a", arg_a_b=[1], self=2) == ("reset", {"from": "a", "a-b": [1], "self": 2})
 
 

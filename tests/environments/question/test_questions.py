@@ -275,6 +275,8 @@ def test_other_columns_are_never_taken_for_the_answer_or_dropped_unseen(caplog):
     own = write_jsonl("own.jsonl", {"question": "?", "solution": "guess(2)", "answer": 2})
     assert load_tasks(own)[0].question.solution == ("guess(2)",)
     assert load_tasks(prose)[0].question.solution == () and "solutions are left out" in caplog.text
+    steps = write_jsonl("steps.jsonl", {"question": "?", "solution": ["Add 2 and 3.", "So 5."], "answer": 5})
+    assert load_tasks(steps)[0].question.solution == ()
     parquet.write_table(table({"question": ["?", "!"], "answer": array([2.1, None], "float32")}), "q.parquet")
     assert [load_tasks(file)[0].question.answer for file in (worked, "q.parquet")] == ["1200", "2.1"]
 

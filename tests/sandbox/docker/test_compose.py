@@ -6,6 +6,7 @@ import pytest
 
 from shellcamp import InputError
 from shellcamp.core.task import Network
+from shellcamp.sandbox.docker import launch
 from tests.support.evaluation import grade
 from tests.support.tasks import passes_if
 
@@ -18,6 +19,7 @@ services:
   web:
     build: ./web
     ports: ["8000:8000"]
+    deploy: {resources: {limits: {memory: 512M}}}
     environment: ["GIVEN=${GIVEN}", "KEPT=${KEPT:-default}", "KEPT_TOO", "PRICE=$$5"]
     command: sh -c 'cd /srv; echo "$$GIVEN $$KEPT$$KEPT_TOO $$PRICE" > page; sleep 2; python3 -m http.server'
     healthcheck: {test: curl -s localhost:8000, interval: 0.5s, retries: 60}
@@ -33,6 +35,8 @@ def leftovers():
 def test_a_sidecar(docker, monkeypatch, outer_server, mode):
     for name in ("GIVEN", "KEPT", "KEPT_TOO"):
         monkeypatch.setenv(name, name.lower())
+    projects, complete = [], launch._complete_project
+    monkeypatch.setattr(launch, "_complete_project", lambda *a: projects.append(complete(*a)) or projects[-1])
     files = {
         "environment/docker-compose.yaml": SIDECAR,
         "environment/web/Dockerfile": "FROM base:1",
@@ -53,6 +57,7 @@ def test_a_sidecar(docker, monkeypatch, outer_server, mode):
     assert (
         grade(on=on, solve=solve, test=test, files=files, config=config | {"verifier": verifier}).reward == 1
     )
+    assert projects[0]["services"]["web"]["pids_limit"] == 2048
     assert not leftovers()
 
 

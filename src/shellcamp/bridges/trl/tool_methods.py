@@ -75,7 +75,9 @@ def _type_hint(schema: Any) -> Any:
     if choices and all(isinstance(choice, str | int) for choice in choices):
         return Literal[tuple(choices)]
     json_type = schema.get("type")
-    options = [{"type": name} for name in json_type] if isinstance(json_type, list) else schema.get("anyOf")
+    options = schema.get("anyOf")
+    if isinstance(json_type, list):
+        options = [schema | {"type": name} for name in json_type]
     if options:
         return Union[tuple(map(_type_hint, options))]  # noqa: UP007
     if json_type == "array":

@@ -121,8 +121,8 @@ def _without_prose_solutions(file: Path, rows: list[PlacedRow]) -> list[PlacedRo
 
     In many data sets it is a worked solution in words, which SFT would run and the audit would fail.
     """
-    solutions = [str(row["solution"]) for _, row in rows if row.get("solution")]
-    if any("final_answer" in solution for solution in solutions) or all(map(_is_python, solutions)):
+    texts = [str(part) for _, row in rows for part in _solution_parts(row.get("solution")) if part]
+    if any("final_answer" in text for text in texts) or all(map(_is_python, texts)):
         return rows
     logger.warning("%s: its solutions are left out, since they are not Python", file)
     return [(place, row | {"solution": None}) for place, row in rows]
@@ -305,14 +305,19 @@ def _true_answer(row: Mapping[str, Any], conventions: _FileConventions) -> str:
     return answer
 
 
-def _solution_cells(solution: object) -> tuple[str, ...]:
-    """Read a solution as Python cells. It is one text, or a list of texts."""
+def _solution_parts(solution: object) -> list[object]:
+    """Return the parts of a row's solution, which is one text or a list of texts."""
     if isinstance(solution, str) and solution.lstrip().startswith('["'):  # CSV holds a list as JSON.
         with suppress(ValueError, RecursionError):
             solution = json.loads(solution)
     if solution is None:
-        return ()
-    cells = solution if isinstance(solution, list) else [solution]
+        return []
+    return solution if isinstance(solution, list) else [solution]
+
+
+def _solution_cells(solution: object) -> tuple[str, ...]:
+    """Read a row's solution as blocks of Python, one for each turn of a demonstration."""
+    cells = _solution_parts(solution)
     if any(isinstance(cell, list | dict) for cell in cells):
         raise InputError("the solution is neither Python text nor a list of such; mend or remove it")
     return tuple(text for text in map(cell_text, cells) if text)

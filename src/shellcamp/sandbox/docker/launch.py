@@ -205,8 +205,10 @@ def _complete_project(name: str, spec: SandboxSpec) -> dict[str, Any]:
             variable: value for variable, value in variables.items() if value is not None
         }
         service["volumes"] = service.get("volumes", []) + _bind_mounts(image)
-        if "deploy" not in service:
-            service["pids_limit"] = spec.processes
+        service["pids_limit"] = spec.processes
+        deploy_limits = service.get("deploy", {}).get("resources", {}).get("limits")
+        if deploy_limits is not None:  # Compose refuses a service whose two ways to say a limit differ.
+            deploy_limits["pids"] = spec.processes
         if key in networked_services(spec):
             service["environment"] |= proxy_variables
             service.setdefault("networks", {"default": None})

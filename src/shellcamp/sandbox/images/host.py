@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from shellcamp.core.errors import InputError
-from shellcamp.core.files import atomic_folder, cache_folder, file_lock
+from shellcamp.core.files import cache_folder, write_once
 from shellcamp.sandbox.images.image import SYSTEM_PATH, Image
 
 _PROGRAM_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
@@ -38,10 +38,7 @@ def cached_folder(identity: object, fill: Callable[[Path], None], parent: Path |
     folder = (parent or cache_folder() / "host") / hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-        with file_lock(folder.with_suffix(".lock")):
-            if not folder.exists():
-                with atomic_folder(folder) as draft:
-                    fill(draft)
+        write_once(folder, fill)
     return folder
 
 
