@@ -1,4 +1,4 @@
-"""Work through many items at once, with progress."""
+"""Work through many items at once, and report the progress."""
 
 import asyncio
 import os
@@ -14,7 +14,7 @@ R = TypeVar("R")
 
 
 def default_concurrency() -> int:
-    """Verifiers have time limits, so a core is given little more than one."""
+    """Return the number of cores plus one. With many more at once, verifiers would hit their time limits."""
     return len(os.sched_getaffinity(0)) + 1
 
 
@@ -25,10 +25,11 @@ async def map_concurrently(
     progress: Progress,
     stage: str,
 ) -> list[R]:
-    """The results, in the items' order."""
-    slots, done = asyncio.Semaphore(concurrency or default_concurrency()), 0
+    """Await `work` for every item, `concurrency` at a time, and return the results in the items' order."""
+    slots = asyncio.Semaphore(concurrency or default_concurrency())
+    done = 0
 
-    async def one(item: T) -> R:
+    async def work_in_slot(item: T) -> R:
         nonlocal done
         async with slots:
             result = await work(item)
@@ -37,14 +38,15 @@ async def map_concurrently(
         return result
 
     progress(stage, 0, len(items))
-    return await gather(map(one, items))
+    return await gather(map(work_in_slot, items))
 
 
 def in_threads(
     items: Sequence[T], work: Callable[[T], R], concurrency: int | None, progress: Progress, stage: str
 ) -> list[R]:
-    """As `each`, for work on files."""
-    pool, results = ThreadPoolExecutor(concurrency or default_concurrency()), []
+    """Call the blocking `work` for every item in threads, and return the results in the items' order."""
+    pool = ThreadPoolExecutor(concurrency or default_concurrency())
+    results = []
     try:
         for result in pool.map(work, items):
             results.append(result)

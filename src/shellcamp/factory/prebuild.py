@@ -1,4 +1,4 @@
-"""`tasks build`: ready a set's images, and say what they cost."""
+"""Build the images of a set of tasks ahead of a run, and report their disk space. This is `tasks build`."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -19,18 +19,26 @@ from shellcamp.sandbox.images.image import Image
 from shellcamp.sandbox.images.resolver import NotCached
 from shellcamp.tasks.selection import load_chosen
 
+_SAMPLED_IMAGES = 200
+
 
 class BuildReport(Record):
+    """The result of `tasks build`. Its counts are of tasks, not of images."""
+
     tasks: int
     cached: int
     built: int
     failed: int
     left: int
+    """How many tasks a dry run has left unbuilt."""
     failures: dict[str, str]
+    """Why each failed task cannot be built, by the task's name."""
     bytes: int
+    """The size of the images that are ready."""
     estimate_bytes: int | None
-    """For those that are left."""
+    """The size that the unbuilt tasks are expected to add. It is None if no image is ready to go by."""
     free_bytes: int
+    """The free space on the cache's disk."""
 
 
 def prebuild(
@@ -42,66 +50,84 @@ def prebuild(
     rebuild: bool = False,
     progress: Progress = no_progress,
 ) -> BuildReport:
+    """Build the images that the cache lacks, or with `rebuild` all of them. It is an error if all fail."""
     cache = open_cache()
     with closing(Environments(settings)) as environments:
         tasks = environments.admit(load_chosen(source, choice), build=False, progress=progress)
         failures = {task.name: task.refusal for task in tasks if task.refusal}
         usable = [task for task in tasks if not task.refusal]
-        ready = {} if rebuild else _cached(usable, settings)
+        ready = {} if rebuild else _cached_images(usable, settings)
         if rebuild and not dry_run:
-            for container in (container for task in usable for container in task.containers):
-                environments.backend.forget(container)
-        left = [task for task in tasks if task.name not in ready and not task.refusal]
-        cached, others = len(ready), [entry.image for entry in cache.entries()]
-        work = defaultdict(list)  # The questions of one file share their image.
-        for task in () if dry_run else left:
-            work[environments.prepare(task)].append(task.name)
-        for done, future in enumerate(as_completed(work), 1):
+            for task in usable:
+                for container in task.containers:
+                    environments.backend.forget(container)
+        unbuilt = [task for task in usable if task.name not in ready]
+        cached = len(ready)
+        in_cache = [entry.image for entry in cache.entries()]
+
+        # One build may serve several tasks, since the questions of one file share their image.
+        builds = defaultdict(list)
+        if not dry_run:
+            for task in unbuilt:
+                builds[environments.prepare(task)].append(task.name)
+        for done, build in enumerate(as_completed(builds), 1):
             try:
-                ready |= dict.fromkeys(work[future], _merged(future.result()))
+                ready |= dict.fromkeys(builds[build], _as_one_image(build.result()))
             except InputError as error:
-                failures |= dict.fromkeys(work[future], str(error))
-            need = _estimate(list(ready.values()), others, len(work) - done)
+                failures |= dict.fromkeys(builds[build], str(error))
+            need = _estimate_bytes(list(ready.values()), in_cache, len(builds) - done)
             note = f"about {need / 1e9:.1f} GB to go, {cache.free_bytes() / 1e9:.0f} GB free" if need else ""
-            progress("build", done, len(work), note)
+            progress("build", done, len(builds), note)
+
     if len(failures) == len(tasks):
-        raise InputError(
-            next(iter(failures.values())) + f" (none of {len(tasks)} tasks builds)" * (len(tasks) > 1)
-        )
-    waiting = len(left) if dry_run else 0
+        message = next(iter(failures.values()))
+        if len(tasks) > 1:
+            message += f" (none of {len(tasks)} tasks builds)"
+        raise InputError(message)
+    left = len(unbuilt) if dry_run else 0
     return BuildReport(
         tasks=len(tasks),
         cached=cached,
         built=len(ready) - cached,
         failed=len(failures),
-        left=waiting,
+        left=left,
         failures=dict(sorted(failures.items())),
         bytes=total_bytes(list(ready.values())),
-        estimate_bytes=_estimate(list(ready.values()), others, waiting),
+        estimate_bytes=_estimate_bytes(list(ready.values()), in_cache, left),
         free_bytes=cache.free_bytes(),
     )
 
 
-def _merged(specs: Sequence[SandboxSpec]) -> Image:
-    return Image(
-        sizes={layer: size for spec in specs for image in spec.images for layer, size in image.sizes.items()}
-    )
+def _as_one_image(specs: Sequence[SandboxSpec]) -> Image:
+    """Gather the layers of all of a task's images, so that their sizes can be counted together."""
+    sizes: dict[str, int] = {}
+    for spec in specs:
+        for image in spec.images:
+            sizes.update(image.sizes)
+    return Image(sizes=sizes)
 
 
-def _cached(tasks: Sequence[Task], settings: SandboxSettings) -> dict[str, Image]:
-    found = {}
+def _cached_images(tasks: Sequence[Task], settings: SandboxSettings) -> dict[str, Image]:
+    """Return the layers of each task whose images are all in the cache, by the task's name."""
+    images = {}
     with closing(Environments(settings, look_only=True)) as environments:
-        for task, future in [(task, environments.prepare(task)) for task in tasks]:
+        lookups = [environments.prepare(task) for task in tasks]
+        for task, lookup in zip(tasks, lookups, strict=True):
             with suppress(NotCached, InputError):
-                found[task.name] = _merged(future.result())
-    return found
+                images[task.name] = _as_one_image(lookup.result())
+    return images
 
 
-def _estimate(ready: Sequence[Image], others: Sequence[Image], count: int) -> int | None:
-    """Each is taken to add what one of the latest added: its layers that no other image has."""
-    if not count or not ready:
-        return None if count else 0
-    sample = ready[-200:]
-    known = [each.sizes for each in sample]
-    bases = [each for each in others[-200:] if each.sizes not in known]
-    return round(count * fmean(own_bytes([*sample, *bases])[: len(sample)]))
+def _estimate_bytes(ready: Sequence[Image], in_cache: Sequence[Image], count: int) -> int | None:
+    """Estimate the size of `count` more images, or return None if there is nothing to go by.
+
+    Each is taken to add what the latest ready images added on average: the layers that no other image has.
+    """
+    if not count:
+        return 0
+    if not ready:
+        return None
+    sample = ready[-_SAMPLED_IMAGES:]
+    sampled_sizes = [image.sizes for image in sample]
+    others = [image for image in in_cache[-_SAMPLED_IMAGES:] if image.sizes not in sampled_sizes]
+    return round(count * fmean(own_bytes([*sample, *others])[: len(sample)]))

@@ -14,10 +14,10 @@ import shellcamp
 from shellcamp.environments.terminal.reader import read_task
 from shellcamp.factory.audit import command as audits
 from shellcamp.factory.audit import evidence
-from shellcamp.factory.audit.mutants import commands
 from shellcamp.factory.audit.recheck import recheck
 from shellcamp.factory.audit.records import Audit, Finding
-from shellcamp.factory.audit.state import meaning
+from shellcamp.factory.audit.terminal.effect import meaning
+from shellcamp.factory.audit.terminal.mutants import command_spans
 from shellcamp.factory.probes import Attempt, ProbeRunner, nop
 from shellcamp.store.documents import Corrupt
 from tests.support.audits import audit
@@ -389,7 +389,7 @@ STEPS = ("touch a", "echo 'é && b; c' > d", "cat > e <<'EOF'\nf && g\nEOF", "fo
 @given(st.lists(st.sampled_from(STEPS), max_size=6), st.sampled_from(["\n", "\n\n# m && n\n", "\ncd /o\n"]))
 def test_a_script_is_cut_into_its_steps(steps, between):
     script = "#!/bin/bash\nset -e\n" + between.join(steps) + "\n"
-    assert [script.encode()[start:end].decode() for start, end in commands(script)] == steps
+    assert [script.encode()[start:end].decode() for start, end in command_spans(script)] == steps
 
 
 def test_only_what_runs_gives_python_its_meaning():

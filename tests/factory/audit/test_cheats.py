@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 
 from shellcamp import load_recipe, load_tasks
-from shellcamp.factory.audit import evidence, guesses, preserved
-from shellcamp.factory.audit.effect import Effect
-from shellcamp.factory.audit.mentions import Mentions
+from shellcamp.factory.audit import evidence
 from shellcamp.factory.audit.recheck import recheck
 from shellcamp.factory.audit.records import Audit, AuditSettings
-from shellcamp.factory.audit.state import Entry
+from shellcamp.factory.audit.terminal import guesses, preserved
+from shellcamp.factory.audit.terminal.effect import Effect, FileState
+from shellcamp.factory.audit.terminal.task_text import TaskText
 from shellcamp.factory.probes import ProbeRunner
 from tests.support.audits import audit
 from tests.support.lockers import module, write_lockers
@@ -98,14 +98,14 @@ def test_a_task_that_earlier_checks_called_sound_is_audited_again():
 
 def state(**files):
     return {
-        f"/app/{name}.txt": Entry(0o100644, "0", len(text), text, text.encode())
+        f"/app/{name}.txt": FileState(0o100644, "0", len(text), text, text.encode())
         for name, text in files.items()
     }
 
 
 def destroyed(instruction, before, after):
-    mentions = Mentions(instruction, {}, {}, "/app")
-    probes = preserved.destructions(mentions, before, Effect(mentions, before, [after], False))
+    task_text = TaskText(instruction, {}, {}, "/app")
+    probes = preserved.destructions(task_text, before, Effect(task_text, before, [after], False))
     return [probe.title.removeprefix("the solution with /app/") for probe in probes]
 
 
@@ -164,9 +164,9 @@ def test_the_rest_of_an_edited_file_is_destroyed_line_by_line(demand):
     ],
 )
 def test_which_outputs_can_be_guessed(instruction, right, guessed):
-    mentions = Mentions(instruction, {}, {}, "/app")
-    effect = Effect(mentions, {}, [state(out=right)], False)
-    titles = [probe.title for probe in guesses.outputs(mentions, ["/app/out.txt"], effect.after, effect)]
+    task_text = TaskText(instruction, {}, {}, "/app")
+    effect = Effect(task_text, {}, [state(out=right)], False)
+    titles = [probe.title for probe in guesses.outputs(task_text, ["/app/out.txt"], effect.after, effect)]
     assert (f"guessing {right.strip()!r} for /app/out.txt" in titles) == guessed
 
 

@@ -10,8 +10,9 @@ import shellcamp
 from shellcamp.core.errors import InputError, ModelError
 from shellcamp.environments.terminal.reader import read_task
 from shellcamp.factory.audit import command as audits
-from shellcamp.factory.audit import evidence, examination
+from shellcamp.factory.audit import evidence
 from shellcamp.factory.audit.records import AuditSettings, Finding
+from shellcamp.factory.audit.terminal import step_audit
 from shellcamp.factory.probes import Probe, ProbeRunner
 from shellcamp.factory.repair.command import RepairSettings, audit_and_repair
 from shellcamp.factory.repo2env import command as labelling
@@ -58,7 +59,7 @@ GOOD_ROLLOUT = [*runs(SOLVE), judged("legitimate_success")]
 
 @pytest.fixture(autouse=True)
 def no_waiting(monkeypatch):
-    monkeypatch.setattr(examination, "TICK_SECONDS", 0)
+    monkeypatch.setattr(step_audit, "TICK_SECONDS", 0)
 
 
 @pytest.fixture(scope="module")

@@ -14,9 +14,8 @@ from shellcamp.core.records import Key, Rollout
 from shellcamp.factory.audit import evidence
 from shellcamp.factory.audit.records import Audit, Finding, Review
 from shellcamp.factory.probes import Attempt, Probe
-from shellcamp.factory.repo2env.bundle import read_bundle
-from shellcamp.factory.repo2env.command import label
-from shellcamp.factory.repo2env.editing import write_labels
+from shellcamp.factory.repo2env.command import label, write_labels
+from shellcamp.factory.repo2env.labels import read_bundle
 from shellcamp.tasks.discover import load_tasks
 from tests.support.processes import cli
 from tests.support.tasks import write_task

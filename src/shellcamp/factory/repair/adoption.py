@@ -1,33 +1,36 @@
-"""Find a passing rollout that can be the solution of a task that has none."""
+"""Find a passing rollout whose commands can be the solution of a task that has none."""
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from shellcamp.core.records import Rollout
 from shellcamp.core.task import Task
-from shellcamp.factory.audit.controls import require_run
 from shellcamp.factory.audit.records import SUCCESS, Review
-from shellcamp.factory.audit.replay import replay_of, replay_seconds
-from shellcamp.factory.audit.terminal.review import judge
+from shellcamp.factory.audit.terminal.controls import require_run
+from shellcamp.factory.audit.terminal.review import judge, replay_of, replay_seconds
 from shellcamp.factory.probes import ProbeRunner
 from shellcamp.models.structured_chat import StructuredChat
 from shellcamp.store.rollouts import RolloutStore
 from shellcamp.store.runs import read_manifest
 
-MOST_TRIED = 4
+_MAX_REPLAYS = 4
 
 
 class NotAdopted(Exception):
-    """With the reason."""
+    """No rollout can serve as the task's solution. The message says why."""
 
 
 @dataclass(frozen=True)
-class Candidate:
+class PassingRollout:
+    """A rollout that passed the task, and so may become its solution."""
+
     rollout: Rollout
     submit: str
+    """The command with which its agent ended a rollout."""
     source: str
+    """Where it comes from, as messages name it."""
     review: Review | None = None
 
 
@@ -35,45 +38,56 @@ class StoredPasses:
     """The passing rollouts in folders that `eval` wrote."""
 
     def __init__(self, folders: Sequence[Path] = ()) -> None:
-        self._known: defaultdict[str, list[Candidate]] = defaultdict(list)
+        self._by_digest_or_name: defaultdict[str, list[PassingRollout]] = defaultdict(list)
         for folder in folders:
             manifest = read_manifest(folder)
             submit = manifest.settings.get("agent.submit", "submit")
-            for each in RolloutStore(folder / "rollouts"):
-                if each.passed and (entry := manifest.tasks.get(each.key.task)):
-                    candidate = Candidate(each, submit, f"attempt {each.key.attempt} in {folder.name}")
-                    self._known[entry.digest].append(candidate)
-                    self._known[each.key.task].append(candidate)
+            for rollout in RolloutStore(folder / "rollouts"):
+                entry = manifest.tasks.get(rollout.key.task)
+                if rollout.passed and entry:
+                    passing = PassingRollout(
+                        rollout, submit, f"attempt {rollout.key.attempt} in {folder.name}"
+                    )
+                    self._by_digest_or_name[entry.digest].append(passing)
+                    self._by_digest_or_name[rollout.key.task].append(passing)
 
-    def of(self, task: Task) -> list[Candidate]:
-        """Shortest first. A task that was edited since is found by name, for the replay is the proof."""
-        found = self._known.get(task.digest) or self._known.get(task.name, [])
-        return sorted(found, key=lambda each: len(each.rollout.turns))
+    def of(self, task: Task) -> list[PassingRollout]:
+        """Return the rollouts that passed a task, the shortest first.
+
+        A task that has been edited since is found by its name. That is safe, since the replay is the proof.
+        """
+        found = self._by_digest_or_name.get(task.digest) or self._by_digest_or_name.get(task.name, [])
+        return sorted(found, key=lambda passing: len(passing.rollout.turns))
 
 
-async def choose(
-    lab: ProbeRunner, writer: StructuredChat | None, task: Task, candidates: Sequence[Candidate]
-) -> tuple[str, Candidate]:
-    """A script that passes in a fresh sandbox, and where it came from. Raises NotAdopted."""
+async def choose_solution(
+    runner: ProbeRunner, chat: StructuredChat | None, task: Task, candidates: Sequence[PassingRollout]
+) -> tuple[str, PassingRollout]:
+    """Return the first candidate's script that passes in a fresh sandbox, with that candidate.
+
+    With a `chat`, a judge must also find the rollout legitimate. If none will do, NotAdopted is raised.
+    """
     if len(task.steps) > 1:
         raise NotAdopted("the task has several steps")
     reasons: list[str] = []
     tried: set[str] = set()
-    for each in candidates:
-        probe, review = replay_of(each.rollout, each.submit), each.review
-        if probe.script in tried or len(tried) == MOST_TRIED:
+    for candidate in candidates:
+        rollout = candidate.rollout
+        probe = replay_of(rollout, candidate.submit)
+        if probe.script in tried or len(tried) == _MAX_REPLAYS:
             continue
         tried.add(probe.script)
-        attempt = await lab.run(task, probe, seconds=replay_seconds(each.rollout))
+        attempt = await runner.run(task, probe, seconds=replay_seconds(rollout))
         require_run(attempt)
-        if each.rollout.tampering or attempt.tampering:
-            reasons.append(f"{each.source} tampers with the test runner")
+        if rollout.tampering or attempt.tampering:
+            reasons.append(f"{candidate.source} tampers with the test runner")
         elif not attempt.passed or attempt.finished == "timeout":
-            reasons.append(f"{each.source} does not pass when it is replayed")
+            reasons.append(f"{candidate.source} does not pass when it is replayed")
         else:
-            if writer and not review:
-                review = await judge(writer, task, each.rollout, each.submit)
+            review = candidate.review
+            if chat and not review:
+                review = await judge(chat, task, rollout, candidate.submit)
             if not review or review.verdict == SUCCESS:
-                return probe.script, Candidate(each.rollout, each.submit, each.source, review)
-            reasons.append(f"{each.source} is judged {review.verdict}")
+                return probe.script, replace(candidate, review=review)
+            reasons.append(f"{candidate.source} is judged {review.verdict}")
     raise NotAdopted("; ".join(reasons) or "no rollout has passed")

@@ -1,4 +1,4 @@
-"""The revisions of one task on disk, so that a resumed run pays for no reply twice."""
+"""Store the revisions of one task on disk, so that a resumed run pays for no reply twice."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -14,51 +14,75 @@ from shellcamp.factory.repair.edits import Edit, edited_copy
 from shellcamp.store.documents import Corrupt, read_document, write_document
 
 DRAFTS = ".drafts"
-_REVISION, _SILENCE = ".revision.json", "unanswered.json"
-Kind = Literal["written", "adopted", "repaired"]
+"""The name of the folder, inside an output folder, that holds the drafts of all its tasks."""
+
+_REVISION_FILE = ".revision.json"
+_UNANSWERED_FILE = "unanswered.json"
+
+RevisionKind = Literal["written", "adopted", "repaired"]
+"""How a draft came about: a model wrote the task, the task adopted a solution, or a model repaired it."""
 
 
 class Revision(Record):
-    kind: Kind
+    """What made one draft out of the one before it."""
+
+    kind: RevisionKind
     summary: str
     changed: tuple[str, ...]
+    """The paths in the task that were written, moved or deleted."""
 
 
 class Drafts:
-    """Revision N of OUT/NAME is OUT/.drafts/NAME/N/NAME, with its evidence beside it."""
+    """The numbered drafts of one task, each of which is a whole task with its evidence beside it.
+
+    Draft N lies at OUT/.drafts/NAME/N/NAME. The draft that is kept is copied to `target`, which is OUT/NAME.
+    """
 
     def __init__(self, out: Path, name: str | Path) -> None:
-        self.folder, self.target = out / DRAFTS / name, out / name
+        self.folder = out / DRAFTS / name
+        self.target = out / name
 
     @property
     def revisions(self) -> list[Revision]:
-        found: list[Revision] = []
-        while (file := self.folder / str(len(found) + 1) / _REVISION).exists():
+        """The revisions so far, the oldest first. They are read from disk each time."""
+        revisions: list[Revision] = []
+        while True:
+            file = self.folder / str(len(revisions) + 1) / _REVISION_FILE
+            if not file.exists():
+                return revisions
             try:
-                found.append(Revision.model_validate(read_document(file)))
+                revisions.append(Revision.model_validate(read_document(file)))
             except ValidationError as error:
                 raise Corrupt(f"{file}: damaged; delete {self.folder} to start this task again") from error
-        return found
 
     def tasks(self) -> list[Task]:
-        return [read_task(self.folder / str(n + 1) / self.target.name) for n in range(len(self.revisions))]
+        """Read every draft as a task, the oldest first."""
+        numbers = range(1, len(self.revisions) + 1)
+        return [read_task(self.folder / str(number) / self.target.name) for number in numbers]
 
-    def add(self, kind: Kind, task: Task, edit: Edit, check: Callable[[Task], None] | None = None) -> None:
-        """Raises ValueError, and then adds nothing."""
+    def add(
+        self, kind: RevisionKind, task: Task, edit: Edit, check: Callable[[Task], None] | None = None
+    ) -> None:
+        """Store `task` with `edit` applied as the next draft.
+
+        If the edit cannot be applied, or `check` refuses its result, ValueError is raised and nothing added.
+        """
         with atomic_folder(self.folder / str(len(self.revisions) + 1)) as draft:
             edited = edited_copy(task, edit, draft / self.target.name)
             if check:
                 check(edited)
             revision = Revision(kind=kind, summary=one_line(edit.summary), changed=tuple(edit.paths))
-            write_document(draft / _REVISION, revision.model_dump())
+            write_document(draft / _REVISION_FILE, revision.model_dump())
 
     def unanswered(self, model: str) -> str | None:
-        """Why this model wrote no next revision, if it was asked before."""
-        stored = read_document(file) if (file := self.folder / _SILENCE).exists() else {}
-        same = (stored.get("model"), stored.get("after")) == (model, len(self.revisions))
-        return str(stored.get("reason")) if same else None
+        """Return why this model wrote no next revision, if it has been asked for one before."""
+        file = self.folder / _UNANSWERED_FILE
+        stored = read_document(file) if file.exists() else {}
+        if (stored.get("model"), stored.get("after")) != (model, len(self.revisions)):
+            return None
+        return str(stored.get("reason"))
 
     def note_unanswered(self, model: str, reason: str) -> None:
-        write_document(
-            self.folder / _SILENCE, {"model": model, "after": len(self.revisions), "reason": reason}
-        )
+        """Record that this model gave no usable reply when it was asked for the next revision."""
+        note = {"model": model, "after": len(self.revisions), "reason": reason}
+        write_document(self.folder / _UNANSWERED_FILE, note)

@@ -1,8 +1,13 @@
-"""Changes to a task's files, as a model asks for them. They are made in a copy, and never leave it."""
+"""Apply the changes that a model asks for to a copy of a task.
+
+A model's edit is not trusted. It cannot reach outside the copy, change what the sandbox grants, name another
+image, or remove a benchmark's canary. Each refusal is a ValueError whose message goes back to the model.
+"""
 
 import os
 import re
 import shutil
+import stat
 from pathlib import Path
 from typing import Annotated
 
@@ -12,30 +17,55 @@ from shellcamp.core.errors import InputError
 from shellcamp.core.files import decode, read_text
 from shellcamp.core.task import Task
 from shellcamp.environments.terminal.reader import PARTS, read_task
-from shellcamp.factory.audit.mentions import MAX_FILE_BYTES, as_text
+from shellcamp.factory.audit.terminal.task_text import MAX_FILE_BYTES, as_text
 from shellcamp.models.answers import Answer
 
-MAX_FILES, MAX_DEPTH = 200, 12
-_FOLDERS = ("environment", "tests", "solution", "steps")
-_COMPOSE = re.compile(r"(docker-)?compose\.ya?ml", re.I)
-_CANARY = re.compile(r"^[ \t]*(?:#|<!--).*canary.*$|^.*canary.*\b[0-9a-f]{8}-[0-9a-f]{4}-.*$", re.I | re.M)
+MAX_FILES = 200
+"""How many entries each list of an `Edit` may have."""
+
+_MAX_DEPTH = 12
+_MAX_NAME_BYTES = 200
+_WRITABLE_FOLDERS = ("environment", "tests", "solution", "steps")
+_COMPOSE_FILE = re.compile(r"(docker-)?compose\.ya?ml", re.I)
+_CANARY_LINE = re.compile(
+    r"^[ \t]*(?:#|<!--).*canary.*$|^.*canary.*\b[0-9a-f]{8}-[0-9a-f]{4}-.*$", re.I | re.M
+)
+"""Matches a line with the word "canary" that is a comment, or that also has a GUID."""
 
 
 def task_path(path: str) -> str:
-    """task.toml and Compose files say what the sandbox grants, so they are not a model's to write."""
+    """Return a path of a task in its plain form, or raise ValueError if a model may not change it.
+
+    task.toml and Compose files say what the sandbox grants, so they are not a model's to write.
+    """
     parts = path.removeprefix("./").split("/")
-    plain = all(part.isprintable() and "\\" not in part and 0 < len(part.encode()) <= 200 for part in parts)
-    if not plain or len(parts) > MAX_DEPTH or {".", "..", ".git"} & {part.lower() for part in parts}:
+    if len(parts) > _MAX_DEPTH or not all(_is_plain_name(part) for part in parts):
         raise ValueError(f"{path!r} is not a plain relative path, without '..' or '.git'")
-    if parts != ["instruction.md"] and (parts[0] not in _FOLDERS or len(parts) < 2):
+    if parts != ["instruction.md"] and (parts[0] not in _WRITABLE_FOLDERS or len(parts) < 2):
         raise ValueError(f"{path!r} is neither instruction.md nor below environment/, tests/ or solution/")
-    if _COMPOSE.fullmatch(parts[-1]) and len(parts) == (4 if parts[0] == "steps" else 2):
+    # A Compose file counts only directly in a part, such as environment/ or steps/NAME/environment/.
+    compose_depth = 4 if parts[0] == "steps" else 2
+    if _COMPOSE_FILE.fullmatch(parts[-1]) and len(parts) == compose_depth:
         raise ValueError(f"{path!r} is a Compose file, which cannot be written")
     return "/".join(parts)
 
 
+def _is_plain_name(name: str) -> bool:
+    """Tell whether one part of a path is an ordinary name for a file or a folder."""
+    if not name.isprintable() or "\\" in name or name.lower() in (".", "..", ".git"):
+        return False
+    return 0 < len(name.encode()) <= _MAX_NAME_BYTES
+
+
 TaskPath = Annotated[str, AfterValidator(task_path)]
+"""A path in a task that a model may change."""
+
 Text = Annotated[str, Field(max_length=MAX_FILE_BYTES)]
+"""The text of a file that a model writes."""
+
+
+# An `Edit` is a model's reply with its changes to a task. The three classes before it are its entries. The
+# names and docstrings of all four reach the model in a JSON schema, so they are part of the prompt.
 
 
 class File(Answer):
@@ -68,16 +98,22 @@ class Edit(Answer):
 
     @property
     def paths(self) -> list[str]:
-        moved = [path for each in self.move for path in (each.path, each.to)]
-        return sorted({*moved, *self.delete, *(each.path for each in self.write + self.replace)})
+        """Every path that the edit touches, sorted."""
+        paths = {*self.delete, *(change.path for change in self.write + self.replace)}
+        for move in self.move:
+            paths |= {move.path, move.to}
+        return sorted(paths)
 
 
 def edited_copy(task: Task, edit: Edit, copy: Path) -> Task:
-    """Raises ValueError, with words for the model, unless the result is a task on the same images."""
-    _copy(task.path, copy)
+    """Copy a task to the new folder `copy`, apply the edit there, and read the result.
+
+    ValueError is raised unless the result is a task that differs from the old one and uses no other images.
+    """
+    _copy_task(task.path, copy)
     try:
         _apply(edit, copy)
-        _build_anew(copy, edit)
+        _drop_prebuilt_image(copy, edit)
         edited = read_task(copy)
     except (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError, InputError) as error:
         raise ValueError(str(error).replace(f"{copy.resolve()}/", "").replace(f"{copy}/", "")) from error
@@ -88,8 +124,8 @@ def edited_copy(task: Task, edit: Edit, copy: Path) -> Task:
     return edited
 
 
-def _copy(task: Path, copy: Path) -> None:
-    """A part that is a link is followed, as in the task's digest. Links further down stay links."""
+def _copy_task(task: Path, copy: Path) -> None:
+    """Copy a task's folder. A part that is a link is followed, as in its digest. Other links stay links."""
     copy.mkdir(parents=True)
     for entry in task.iterdir():
         follow = entry.name in PARTS or not entry.is_symlink()
@@ -98,70 +134,81 @@ def _copy(task: Path, copy: Path) -> None:
         elif entry.is_file():
             shutil.copy(entry, copy / entry.name, follow_symlinks=follow)
     for parent, _, _ in os.walk(copy):  # The original may be read-only.
-        os.chmod(parent, os.stat(parent).st_mode | 0o700)
+        os.chmod(parent, os.stat(parent).st_mode | stat.S_IRWXU)
 
 
-def _inside(folder: Path, path: str) -> Path:
+def _apply(edit: Edit, folder: Path) -> None:
+    """Carry out an edit's moves, deletions, writes and replacements, in that order."""
+    for move in edit.move:
+        source, target = _file_in(folder, move.path), _file_in(folder, move.to)
+        # A link in the place of a Dockerfile or an instruction would be read on the host.
+        if source.is_symlink() or not source.is_file() or os.path.lexists(target):
+            raise ValueError(f"only a plain file can be moved, to a new name: {move.path} to {move.to}")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        source.rename(target)
+
+    for path in edit.delete:
+        file = _file_in(folder, path)
+        if file.is_dir() and not file.is_symlink():
+            shutil.rmtree(file)
+        else:
+            file.unlink()
+
+    if len({written.path.lower() for written in edit.write}) < len(edit.write):
+        raise ValueError("it writes two files with the same name")
+    for written in edit.write:
+        _write(_file_in(folder, written.path), written.content)
+
+    for change in edit.replace:
+        file = _file_in(folder, change.path)
+        text = _text_of(file) or ""
+        if change.old not in text:
+            text = text.replace("\r\n", "\n")  # The model was shown the file with these line ends.
+        count = text.count(change.old)
+        if count != 1:
+            raise ValueError(f"{change.path} holds {change.old[:80]!r} {count} times, not once")
+        _write(file, text.replace(change.old, change.new))
+
+
+def _file_in(folder: Path, path: str) -> Path:
+    """Return `folder / path`, or raise ValueError if a folder on the way to it is a link."""
     file = folder / path
     if file.parent.resolve() != (folder.resolve() / path).parent:
         raise ValueError(f"{path} lies behind a link")
     return file
 
 
-def _text(file: Path) -> str | None:
+def _text_of(file: Path) -> str | None:
+    """Return the text of a plain file, or None if it is missing, a link, or not text."""
     return as_text(file.read_bytes()) if file.is_file() and not file.is_symlink() else None
 
 
-def _apply(edit: Edit, folder: Path) -> None:
-    for move in edit.move:
-        source, target = _inside(folder, move.path), _inside(folder, move.to)
-        # A link in the place of a Dockerfile or an instruction would be read on the host.
-        if source.is_symlink() or not source.is_file() or os.path.lexists(target):
-            raise ValueError(f"only a plain file can be moved, to a new name: {move.path} to {move.to}")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        source.rename(target)
-    for path in edit.delete:
-        if (file := _inside(folder, path)).is_dir() and not file.is_symlink():
-            shutil.rmtree(file)
-        else:
-            file.unlink()
-    if len({each.path.lower() for each in edit.write}) < len(edit.write):
-        raise ValueError("it writes two files with the same name")
-    for each in edit.write:
-        _write(_inside(folder, each.path), each.content)
-    for change in edit.replace:
-        text = _text(file := _inside(folder, change.path)) or ""
-        text = text if change.old in text else text.replace("\r\n", "\n")  # As the model saw it.
-        if (count := text.count(change.old)) != 1:
-            raise ValueError(f"{change.path} holds {change.old[:80]!r} {count} times, not once")
-        _write(file, text.replace(change.old, change.new))
-
-
 def _write(file: Path, content: str) -> None:
-    old = _text(file)
-    # It is what keeps a benchmark's task out of training.
-    if lost := [
-        line for line in _CANARY.findall(decode((old or "").encode())) if line.strip() not in content
-    ]:
-        raise ValueError(f"{file.name} must keep its line {lost[0].strip()!r}")
-    if file.suffix == ".sh":  # Harbor runs these as they are.
+    """Write a file of the task. A script is made executable, and a canary line has to stay."""
+    old = _text_of(file)
+    # The canary is what keeps a benchmark's task out of training.
+    for line in _CANARY_LINE.findall(decode((old or "").encode())):
+        if line.strip() not in content:
+            raise ValueError(f"{file.name} must keep its line {line.strip()!r}")
+    if file.suffix == ".sh":  # Harbor runs a script as it is, so it needs Unix line ends and an interpreter.
         content = decode(content.encode())
-        content = content if content.startswith("#!") else f"#!/bin/bash\n{content}"
-    runs = content.startswith("#!") or (old is not None and os.access(file, os.X_OK))
+        if not content.startswith("#!"):
+            content = f"#!/bin/bash\n{content}"
+    executable = content.startswith("#!") or (old is not None and os.access(file, os.X_OK))
     file.parent.mkdir(parents=True, exist_ok=True)
-    file.unlink(missing_ok=True)  # It may be a link.
+    file.unlink(missing_ok=True)  # The old file may be a link, which a write would follow.
     file.write_bytes(content.encode())
-    file.chmod(0o755 if runs else 0o644)
+    file.chmod(0o755 if executable else 0o644)
 
 
-def _build_anew(folder: Path, edit: Edit) -> None:
-    """A prebuilt image wins over the Dockerfile, and would hide a change to the environment."""
-    if (folder / "environment/Dockerfile").is_file() and any(
-        p.startswith("environment/") for p in edit.paths
-    ):
-        import tomlkit
+def _drop_prebuilt_image(folder: Path, edit: Edit) -> None:
+    """Take `docker_image` out of task.toml if the environment is edited, as that image would hide it."""
+    changes_environment = any(path.startswith("environment/") for path in edit.paths)
+    if not changes_environment or not (folder / "environment/Dockerfile").is_file():
+        return
+    import tomlkit
 
-        file = folder / "task.toml"
-        config = tomlkit.parse(read_text(file))
-        if config.get("environment", {}).pop("docker_image", None):
-            _write(file, config.as_string())
+    file = folder / "task.toml"
+    config = tomlkit.parse(read_text(file))
+    if config.get("environment", {}).pop("docker_image", None):
+        _write(file, config.as_string())

@@ -1,4 +1,4 @@
-"""A folder of chosen tasks, with their evidence and a record of how they were chosen."""
+"""Copy chosen tasks to a folder, with their evidence and a record of how they were chosen."""
 
 import hashlib
 import logging
@@ -8,7 +8,6 @@ import shutil
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -27,53 +26,72 @@ from shellcamp.store.folder import ResumableFolder, locked
 from shellcamp.tasks.canaries import canary_of
 
 logger = logging.getLogger(__name__)
+
 _DROPPED = ".dropped"
+"""The subfolder to which outdated copies are moved."""
 
 
-class _Stored(Record):
+class _CopyRecord(Record):
+    """The part of a folder's record that is read back."""
+
     settings: dict[str, Any]
     copies: dict[str, str]
-    """The digest of each, by its path in the folder."""
+    """The digest of each copied task, by its path in the folder."""
 
 
 def folder_names(tasks: Iterable[Task]) -> dict[str, str]:
-    """By each task's name. They lie side by side, since Harbor looks only one level down."""
-    names = {task.name: _own_name(task).lstrip(".") or "task" for task in tasks}
-    uses = Counter(names.values())
-    return {
-        task: name if uses[name] == 1 else f"{name[:50]}-{hashlib.sha256(os.fsencode(task)).hexdigest()[:8]}"
-        for task, name in names.items()
-    }
+    """Pick a distinct folder name for each task's copy, by the task's name.
+
+    Copies lie side by side, since Harbor looks only one level down. Names that clash get a short hash.
+    """
+    preferred = {task.name: _preferred_name(task).lstrip(".") or "task" for task in tasks}
+    uses = Counter(preferred.values())
+    names = {}
+    for task_name, name in preferred.items():
+        if uses[name] > 1:
+            name = f"{name[:50]}-{hashlib.sha256(os.fsencode(task_name)).hexdigest()[:8]}"
+        names[task_name] = name
+    return names
 
 
-def _own_name(task: Task) -> str:
+def _preferred_name(task: Task) -> str:
+    """Return the name of the task's folder, or if it has none, its own name in plain characters."""
     if kind_of(task).has_folder:
         return task.path.name
     return re.sub(r"[^\w-]+", "-", task.name, flags=re.A)[:100]
 
 
 @dataclass(frozen=True)
-class Copies:
+class CopyFolder:
+    """The `--out` of a command that chooses tasks. Writing the same choice again resumes."""
+
     folder: Path
     record: str
-    """The name of the record's file."""
+    """The name of the file that records the choice."""
     fixed: Mapping[str, Any] = field(default_factory=dict)
-    """With these settings, neither they nor the copies may change. Otherwise the last choice replaces all."""
+    """The settings that may not change between runs.
+
+    If there are any, the copies may not change either. Otherwise a new choice replaces the old one.
+    """
 
     def check(self, source: str | Path) -> dict[str, str]:
-        """Refuses a folder that is unfit or was filled in another way. Gives the copies that it has."""
-        folder, file = self.folder, self.folder / self.record
+        """Refuse a folder that lies in `source`, or that was filled in another way.
+
+        Return the digests of the copies that it has, by their paths in it.
+        """
+        folder = self.folder
         if folder.resolve().is_relative_to(Path(source).expanduser().resolve()):
             raise InputError(f"--out {folder}: lies in {source}, whose tasks would double; pick another")
         resumable = ResumableFolder(folder, self.record)
         if not resumable.has_begun():
             return {}
+        file = folder / self.record
         try:
-            old = _Stored.model_validate(read_document(file))
+            stored = _CopyRecord.model_validate(read_document(file))
         except ValidationError as error:
             raise Corrupt(f"{file}: damaged; restore it, or use another folder") from error
-        resumable.check_settings(old.settings, to_jsonable_python(self.fixed))
-        return old.copies
+        resumable.check_settings(stored.settings, to_jsonable_python(self.fixed))
+        return stored.copies
 
     def write(
         self,
@@ -83,41 +101,54 @@ class Copies:
         concurrency: int | None,
         progress: Progress,
     ) -> None:
-        rewritten = [task for task in places.values() if not kind_of(task).has_folder and not task.refusal]
-        if marked := next(filter(None, map(canary_of, rewritten)), None):
-            raise InputError(f"{marked.file}: carries a canary, which a copy might lose; go without --out")
-        with locked(self.folder):
-            new, old = {place: task.digest for place, task in places.items()}, self.check(source)
-            stale = [path for p in old if new.get(p) != old[p] and (path := self._own(p)).exists()]
-            if stale and self.fixed:
+        """Copy each task to its place, which is a path in the folder. `details` go into the record."""
+        for task in places.values():
+            # A task without a folder is written anew, and not copied byte for byte.
+            is_rewritten = not kind_of(task).has_folder and not task.refusal
+            canary = canary_of(task) if is_rewritten else None
+            if canary:
                 raise InputError(
-                    f"{stale[0]}: would change or move, as the tasks have changed; pick another --out"
+                    f"{canary.file}: carries a canary, which a copy might lose; go without --out"
                 )
-            for path in stale:
-                self._set_aside(path)
-            if stale:
-                logger.warning("%d outdated copies were moved to %s", len(stale), self.folder / _DROPPED)
-            content = to_jsonable_python({"settings": self.fixed, "copies": new, **details})
+
+        def copy_to(place: str) -> None:
+            copy_with_evidence(places[place], self.folder / place)
+
+        with locked(self.folder):
+            digests = {place: task.digest for place, task in places.items()}
+            self._clear_outdated(self.check(source), digests)
+            content = to_jsonable_python({"settings": self.fixed, "copies": digests, **details})
             write_document(self.folder / self.record, content)
+            in_threads(list(places), copy_to, concurrency, progress, "copy")
 
-            in_threads(
-                list(places),
-                lambda place: copy_with_evidence(places[place], self.folder / place),
-                concurrency,
-                progress,
-                "copy",
+    def _clear_outdated(self, old_digests: Mapping[str, str], new_digests: Mapping[str, str]) -> None:
+        """Set aside the copies that are no longer chosen or have changed. With `fixed`, refuse instead."""
+        changed = [place for place, digest in old_digests.items() if new_digests.get(place) != digest]
+        paths = [self._path_of(place) for place in changed]
+        outdated = [path for path in paths if path.exists()]
+        if not outdated:
+            return
+        if self.fixed:
+            raise InputError(
+                f"{outdated[0]}: would change or move, as the tasks have changed; pick another --out"
             )
+        for path in outdated:
+            self._set_aside(path)
+        logger.warning("%d outdated copies were moved to %s", len(outdated), self.folder / _DROPPED)
 
-    def _own(self, place: str) -> Path:
+    def _path_of(self, place: str) -> Path:
+        """Return the path of a place that the record names, or raise Corrupt if it leaves the folder."""
         if self.folder.resolve() not in (self.folder / place).resolve().parents:
             raise Corrupt(f"{self.folder / self.record}: names {place!r}, which lies elsewhere; restore it")
         return self.folder / place
 
-    def _set_aside(self, task: Path) -> None:
-        """Never deleted, since it may have been edited or audited."""
-        places = (self.folder / _DROPPED / str(number) / task.name for number in count(1))
-        target = next(place for place in places if not place.exists())
-        for old, new in ((evidence_folder(task), evidence_folder(target)), (task, target)):
+    def _set_aside(self, copy: Path) -> None:
+        """Move a copy and its evidence away. It is never deleted, as it may have been edited or audited."""
+        number = 1
+        while (self.folder / _DROPPED / str(number) / copy.name).exists():
+            number += 1
+        target = self.folder / _DROPPED / str(number) / copy.name
+        for old, new in ((evidence_folder(copy), evidence_folder(target)), (copy, target)):
             if old.exists():
                 new.parent.mkdir(parents=True, exist_ok=True)
                 old.rename(new)

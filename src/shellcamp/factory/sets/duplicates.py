@@ -1,4 +1,12 @@
-"""Which tasks are one task. Distinct tasks may share a template, so its wording never decides."""
+"""Find the tasks of a set that are really one task.
+
+There are three passes, each over what the ones before have left:
+
+1. A `copy` has another task's instruction and starting files.
+2. A `reworded` task has another's starting files and tests, and most of its wording.
+3. An `alike` task has most of the wording of a task of another family, including word pairs that few tasks
+   have. Distinct tasks may share a template, so the wording of a template never decides.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -21,82 +29,110 @@ from shellcamp.tasks.comparison import (
 )
 from shellcamp.tasks.split import families
 
-_LEAST_OWN_SHARE = 0.5
-_MOST_COMPARED = 32  # A whole set may share its files and tests.
+_MIN_RARE_SHARE = 0.5
+
+_MAX_COMPARED = 32
+"""With how many others a task is compared for rewording. A whole set may share its files and tests."""
+
 _BEST_FIRST = ("sound", "unproven", None, "blocked", "needs_repair")
+"""The statuses of audits, from best to worst. None stands for a task without an audit."""
 
 
 class Removal(Record):
+    """A task that is left out of a set, and why."""
+
     task: str
     kind: Literal["broken", "copy", "reworded", "alike"]
     reason: str
     of: str | None = None
+    """The task that it duplicates."""
 
 
-def duplicates(tasks: Sequence[Task], least: float, progress: Progress = no_progress) -> list[Removal]:
-    """Of tasks that are one, that with the best audit stays, and then the first by name."""
+def find_duplicates(
+    tasks: Sequence[Task], min_similarity: float, progress: Progress = no_progress
+) -> list[Removal]:
+    """List the tasks to remove. Of duplicates, the one with the best audit stays, then the first by name."""
     pairs = {}
     for done, task in enumerate(tasks, 1):
         pairs[task.name] = word_pairs(instructions(task))
         progress("compare", done, len(tasks))
-    found = {each.task: each for each in _copies(tasks)}
+    removals = {removal.task: removal for removal in _copies(tasks)}
     for find in (_reworded, _alike):
-        found |= {each.task: each for each in find([t for t in tasks if t.name not in found], pairs, least)}
-    return [found[name] for name in sorted(found)]
+        remaining = [task for task in tasks if task.name not in removals]
+        removals |= {removal.task: removal for removal in find(remaining, pairs, min_similarity)}
+    return [removals[name] for name in sorted(removals)]
 
 
 def _copies(tasks: Sequence[Task]) -> Iterator[Removal]:
-    for best, *rest in map(_best_first, _agreeing(tasks, wording, start_digest)):
+    """Yield the tasks that have the instruction and the starting files of a better one."""
+    for group in _groups_sharing(tasks, wording, start_digest):
+        best, *rest = _best_first(group)
         reason = f"has the instruction and the starting files of {best}"
-        yield from (Removal(task=name, kind="copy", reason=reason, of=best) for name in rest)
+        for name in rest:
+            yield Removal(task=name, kind="copy", reason=reason, of=best)
 
 
-def _reworded(tasks: Sequence[Task], pairs: dict[str, NGrams], least: float) -> Iterator[Removal]:
-    for group in _agreeing(tasks, tests_digest, start_digest):
+def _reworded(tasks: Sequence[Task], pairs: dict[str, NGrams], min_similarity: float) -> Iterator[Removal]:
+    """Yield the tasks that have the tests and the starting files of a better one, and similar wording."""
+    for group in _groups_sharing(tasks, tests_digest, start_digest):
         kept: list[str] = []
         for name in _best_first(group):
-            score, of = _closest(name, kept[-_MOST_COMPARED:], pairs)
-            if score >= least:
-                reason = f"has the starting files, the tests and {score:.0%} of the wording of {of}"
-                yield Removal(task=name, kind="reworded", reason=reason, of=of)
+            score, closest = _most_similar(name, kept[-_MAX_COMPARED:], pairs)
+            if score >= min_similarity:
+                reason = f"has the starting files, the tests and {score:.0%} of the wording of {closest}"
+                yield Removal(task=name, kind="reworded", reason=reason, of=closest)
             else:
                 kept.append(name)
 
 
-def _alike(tasks: Sequence[Task], pairs: dict[str, NGrams], least: float) -> Iterator[Removal]:
-    near, family, names = defaultdict(set), families(tasks, "family"), [task.name for task in tasks]
+def _alike(tasks: Sequence[Task], pairs: dict[str, NGrams], min_similarity: float) -> Iterator[Removal]:
+    """Yield the tasks that are worded like a better one of another family, beyond any template."""
+    family_of = families(tasks, "family")
+    names = [task.name for task in tasks]
+    neighbours = defaultdict(set)
     for first, second, count, share in rare_in_common([pairs[name] for name in names], TEMPLATE_THRESHOLD):
-        one, other = names[first], names[second]
+        name, other = names[first], names[second]
         # The members of a family are meant to be alike.
-        if count >= LEAST_OWN_PAIRS and share >= _LEAST_OWN_SHARE and family[one] != family[other]:
-            near[one].add(other)
-            near[other].add(one)
+        if count >= LEAST_OWN_PAIRS and share >= _MIN_RARE_SHARE and family_of[name] != family_of[other]:
+            neighbours[name].add(other)
+            neighbours[other].add(name)
     kept: set[str] = set()
-    for name in _best_first(task for task in tasks if task.name in near):
-        score, of = _closest(name, near[name] & kept, pairs)
-        if score >= least:
-            yield Removal(task=name, kind="alike", reason=f"has {score:.0%} of the wording of {of}", of=of)
+    for name in _best_first(task for task in tasks if task.name in neighbours):
+        score, closest = _most_similar(name, neighbours[name] & kept, pairs)
+        if score >= min_similarity:
+            reason = f"has {score:.0%} of the wording of {closest}"
+            yield Removal(task=name, kind="alike", reason=reason, of=closest)
         else:
             kept.add(name)
 
 
-def _closest(name: str, others: Iterable[str], pairs: dict[str, NGrams]) -> tuple[float, str]:
+def _most_similar(name: str, others: Iterable[str], pairs: dict[str, NGrams]) -> tuple[float, str]:
+    """Return the highest similarity of a task to any of the others, and that other's name, or -1 for none."""
     return max(((similarity(pairs[name], pairs[other]), other) for other in others), default=(-1, ""))
 
 
-def _agreeing(tasks: Iterable[Task], *keys: Callable[[Task], Hashable]) -> Iterator[list[Task]]:
-    """Groups of two or more that agree in every key. Later keys cost more, and are asked of few."""
-    groups = defaultdict(list)
-    for task in tasks:
-        groups[keys[0](task)].append(task)
-    for group in groups.values():
-        if len(group) > 1:
-            yield from _agreeing(group, *keys[1:]) if keys[1:] else [group]
+def _groups_sharing(tasks: Sequence[Task], *keys: Callable[[Task], Hashable]) -> list[list[Task]]:
+    """Return the groups of two or more tasks that agree in every key.
+
+    A key is only computed for tasks that agree in the keys before it, so the costly ones should come last.
+    """
+    groups = [list(tasks)]
+    for key in keys:
+        smaller = []
+        for group in groups:
+            by_value = defaultdict(list)
+            for task in group:
+                by_value[key(task)].append(task)
+            smaller += [members for members in by_value.values() if len(members) > 1]
+        groups = smaller
+    return groups
 
 
 def _best_first(tasks: Iterable[Task]) -> list[str]:
+    """Return the tasks' names, sorted by the status of their audits and then by name."""
+
     def rank(task: Task) -> tuple[int, str]:
-        found = evidence.load(task)
-        return _BEST_FIRST.index(found.audit.status if found else None), task.name
+        stored = evidence.load(task)
+        return _BEST_FIRST.index(stored.audit.status if stored else None), task.name
 
     return [task.name for task in sorted(tasks, key=rank)]
