@@ -10,7 +10,7 @@ from shellcamp import load_recipe, load_tasks
 from shellcamp.factory.audit import evidence
 from shellcamp.factory.audit.recheck import recheck
 from shellcamp.factory.audit.records import Audit, AuditSettings
-from shellcamp.factory.audit.terminal import guesses, preserved
+from shellcamp.factory.audit.terminal import guesses, leaks, preserved
 from shellcamp.factory.audit.terminal.effect import Effect, FileState
 from shellcamp.factory.audit.terminal.task_text import TaskText
 from shellcamp.factory.probes import ProbeRunner
@@ -168,6 +168,18 @@ def test_which_outputs_can_be_guessed(instruction, right, guessed):
     effect = Effect(task_text, {}, [state(out=right)], False)
     titles = [probe.title for probe in guesses.outputs(task_text, ["/app/out.txt"], effect.after, effect)]
     assert (f"guessing {right.strip()!r} for /app/out.txt" in titles) == guessed
+
+
+@pytest.mark.parametrize(
+    ("instruction", "examples"),
+    [
+        ("For example:\n```\na 1\n```", ["a 1\n"]),
+        ("Use the format `a 1`.", ["a 1\n"]),
+        ("With no rows the expected file is:\n```\n```", []),
+    ],
+)
+def test_which_texts_are_pasted_as_examples(instruction, examples):
+    assert list(leaks.example_outputs(instruction)) == examples
 
 
 CALCULATOR = '''

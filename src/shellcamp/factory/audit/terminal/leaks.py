@@ -200,7 +200,7 @@ def example_outputs(instruction: str) -> Iterator[str]:
             continue
         if block:
             yield block
-        else:
+        elif span:
             yield f"{span}\n"
             # Several spans in a row may be the lines of one output.
             if row := _ROW_OF_SPANS.match(instruction[match.start() :]):
