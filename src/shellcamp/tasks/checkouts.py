@@ -14,7 +14,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from shellcamp.core.errors import InputError
-from shellcamp.core.files import cache_folder
+from shellcamp.core.files import cache_folder, write_once
 from shellcamp.core.task import Record, Task
 from shellcamp.store.documents import Corrupt, read_document, write_document
 from shellcamp.tasks import conversion
@@ -105,7 +105,7 @@ def _fetch_once(benchmark: BenchmarkManifest, folder: Path, read: Reader) -> Non
     notice = threading.Timer(_QUIET_SECONDS, logger.warning, ("fetching %s into %s", benchmark.name, folder))
     notice.start()
     try:
-        conversion.write_once(folder, lambda draft: _fetch(benchmark, draft, read))
+        write_once(folder, lambda draft: _fetch(benchmark, draft, read))
     finally:
         notice.cancel()
 
