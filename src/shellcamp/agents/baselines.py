@@ -1,4 +1,8 @@
-"""The agents without a model, which check tasks: a sound task passes with `oracle` and fails with `nop`."""
+"""The two agents that use no model, and serve to check tasks.
+
+`oracle` runs the task's reference solution, and `nop` does nothing. A sound task passes with the first and
+fails with the second.
+"""
 
 from shellcamp.agents.spec import AgentSpec
 from shellcamp.core.protocols import Environment, Model

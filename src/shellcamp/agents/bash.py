@@ -31,7 +31,11 @@ class Submitter:
     """Runs commands, and hands the work in when a command's last line says so."""
 
     def __init__(self, call: ToolCaller, submit: str, *, wants_answer: bool) -> None:
-        """`call` uses one of the environment's tools. `submit` is the line that submits."""
+        """Set up the commands of one instruction.
+
+        `call` uses one of the environment's tools, and `submit` is the line that submits. With
+        `wants_answer`, that line may carry an answer, as in `submit 42`.
+        """
         self._call = call
         self._submit = submit
         self._wants_answer = wants_answer
@@ -116,9 +120,9 @@ def split_answer(command: str, submit: str) -> tuple[str, str]:
 
 
 async def read_answer(given: str, last_output: str, run: Callable[[str], Awaitable[Result]]) -> str:
-    """Give the answer that `submit GIVEN` hands in. Without one, it is the output of the last command.
+    """Return the answer that the line `submit GIVEN` hands in. If `given` is empty, that is `last_output`.
 
-    `run` runs a command in the agent's shell, which reads the quotes, variables and `$(...)` of the answer.
+    `run` runs a command in the agent's shell, which expands the quotes, variables and `$(...)` of the answer.
     What the shell cannot read, such as a lone apostrophe, is taken as it stands.
     """
     if not given:

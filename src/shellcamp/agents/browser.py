@@ -1,4 +1,8 @@
-"""The browser agent: BrowserGym's accessibility tree as a short list, and one action in each reply."""
+"""The browser agent, which shows the model a web page as a short list, and takes one action from each reply.
+
+It works on BrowserGym, a set of browser tasks that an OpenEnv server offers. The server describes a page by
+its accessibility tree, which is an indented list of the page's elements with their ids.
+"""
 
 import ast
 import re
@@ -17,7 +21,7 @@ _SYSTEM = (
     "select_option('ID', 'text'), or dblclick, hover, focus or clear with an ID."
 )
 _FORMAT = "Format error. Reply with one action, such as click('12') or fill('12', 'text')."
-# A small model follows an exchange, but not an example inside the system prompt.
+# The example is a pair of messages, since a small model does not follow one inside the system prompt.
 _EXAMPLE = (
     Message(role="user", content="link 'Home': click('41')\nlink 'Help': click('35')\nOpen the help."),
     Message(role="assistant", content="click('35')"),

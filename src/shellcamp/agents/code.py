@@ -1,4 +1,8 @@
-"""The code agent: a thought, a block of Python, its output, and again until `final_answer` is called."""
+"""The code agent: a thought, a block of Python, its output, and again until `final_answer` is called.
+
+Each block is a cell, as in a notebook: it runs in a Python session that keeps its variables. A cell may call
+host functions, which run outside the sandbox (see `code_functions.py`).
+"""
 
 import re
 import textwrap
@@ -80,7 +84,9 @@ class CodeAgent:
         while format_errors < settings.max_format_errors:
             if self._is_long(history):
                 summary = await self._summarise(model, [*opening, *history])
-                if summary:  # One that was cut off while thinking is empty, and must not replace the history.
+                # The summary is empty if the model was cut off while it was thinking. The history is then
+                # kept.
+                if summary:
                     opening = opening_messages(system, f"{environment.instruction}\n\n{_GO_ON}\n{summary}")
                     history = []
             reply = await model.reply([*opening, *history])
@@ -147,7 +153,7 @@ def _demonstrate(settings: AgentSettings, task: Task, native_tools: bool) -> lis
 
 
 def _idle_keys(settings: AgentSettings) -> dict[str, str]:
-    """Find the keys of the web's functions that are not among `agent.functions`."""
+    """Return the web settings that have no effect here, each with the function that it needs."""
     readers = {"search_url": "web_search", "search_key_env": "web_search", "fetch_hosts": "fetch_page"}
     given = settings.functions or ()
     return {

@@ -90,7 +90,8 @@ async def _get(url: httpx.URL, headers: dict[str, str], pinned: str = "") -> tup
         ) as got,
     ):
         body = bytearray()
-        async for chunk in got.aiter_raw():  # The raw bytes are read, since httpx would unpack a bomb whole.
+        # The raw bytes are read, since httpx would decompress a body without any limit on its size.
+        async for chunk in got.aiter_raw():
             body += chunk
             if len(body) > MAX_BYTES:
                 break

@@ -2,7 +2,10 @@
 
 The program calls what it takes for an OpenAI server. The environment hands each request out as a result's
 `request`, and `models/endpoint.py` answers it. So the program's turns are recorded like those of any agent.
-The program is the user's `agent.command`, or one of the presets in `programs/`.
+
+The program is the user's `agent.command` or a preset, which is a script in `programs/` that runs
+mini-swe-agent or smolagents. It runs on a kit, which is a Python with its packages that is mounted into the
+sandbox.
 """
 
 import asyncio
@@ -138,7 +141,8 @@ class CommandAgent:
         }
         if not self._is_preset or model.turns:
             return await environment.call(PROGRAM, order)
-        # A preset only imports until it first asks, and a busy host must not turn that into zeros.
+        # Until its first request, a preset only imports modules. That time is not counted, or on a busy host
+        # the agent would time out and score 0.
         with clock.stopped(), suppress(TimeoutError):
             return await asyncio.wait_for(environment.call(PROGRAM, order), _START_SECONDS)
         raise ProgramError(f"it made no request in {_START_SECONDS} s; lower the concurrency")
@@ -163,7 +167,8 @@ class CommandAgent:
             model.check_not_stalled()
             reason = refused or f"; {_HINT}"
             raise ProgramError(f"its budget ran out before any reply{reason}") from error
-        # After its first reply the model may be the cause, and must not escape a grade by a crash.
+        # A crash is an error only before the model's first reply. Later the model may have caused it, so the
+        # rollout is graded.
         if not model.turns:
             self._check_unanswered(result, refused)
         if result.exit_code == _GAVE_UP and self._is_preset:
@@ -171,7 +176,10 @@ class CommandAgent:
         return "crashed" if result.exit_code else "submitted"
 
     def _check_unanswered(self, result: Result, refused: str) -> None:
-        """Raise an error if the program failed before any reply. If it ended well, warn once."""
+        """Raise an error if the program failed before any reply. If it ended well, warn once.
+
+        `refused` describes the last request that the endpoint refused, and is empty if there was none.
+        """
         if result.exit_code or refused:
             said = " ".join(result.output.split())[-200:] or "no output"
             raise ProgramError(f"it ended with {result.exit_code} before any reply{refused} ({said})")

@@ -2,6 +2,9 @@
 
 They are written into the recipe's tables, so that a run stores the values that it used, and
 `Recipe.agent_for` has only to merge tables.
+
+For instance, the agent `tmax` brings its own `agent.submit` and sampling settings. "Kind" here means a kind
+of task, which may have an agent of its own in `agent.kinds`.
 """
 
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Let a client outside shellcamp, such as an MCP client, act in the agent's place.
+"""Let a client outside shellcamp act in the agent's place, such as one of the Model Context Protocol (MCP).
 
 The client's calls go into a queue, from which an ordinary rollout takes them. So the rollout's limits hold,
 and each call is recorded as if a model had made it.
@@ -80,7 +80,8 @@ class ExternalClientAgent:
         while True:
             queued = await self._calls.get()
             if queued is None:
-                self.leave()  # The task's later steps must find that too.
+                # The notice is queued again, so that the task's later instructions end at once too.
+                self.leave()
                 stop = "client_left"
                 break
             call, answer = queued
@@ -99,7 +100,8 @@ class ExternalClientAgent:
                 return "submitted"
             text = observation(result, self._settings)
             messages.append(Message(role="tool", content=text, tool_call_id=call.id))
-        with suppress(LimitReached):  # A turn holds the results before it, so the last needs one more.
+        # A tool's result is stored with the next turn, so one more turn is recorded to keep the last result.
+        with suppress(LimitReached):
             await record()
         return stop
 

@@ -1,8 +1,9 @@
 """Find the code blocks in a model's reply, and write replies that hold one.
 
-A command that writes Markdown has fences of its own, and models seldom lengthen the outer fence for
-that. So a fence closes a block only where the block's language has no string or here-document open.
-A block that never gets there is incomplete, and no agent runs any part of it.
+A fence is the line of backticks that opens or closes a Markdown code block. A command that writes Markdown
+has fences of its own, and models seldom lengthen the outer fence for that. So a fence closes a block only if
+the code before it has no string or here-document open. A block that no fence closes is incomplete, and no
+agent runs any part of it.
 """
 
 import re
@@ -93,7 +94,8 @@ def code_blocks(reply: str, unlabelled: str, *, loose: bool = False) -> list[Blo
 def only_block(reply: str, languages: Sequence[str], *, loose: bool = False) -> str | None:
     """Return the code of the reply's one block in these languages, or else of its one unlabelled block.
 
-    With several there is none, for the second was written without seeing the output of the first.
+    Return None if there is no such block, or if it is incomplete. Also return None if there are several,
+    since the model wrote the second without seeing the output of the first. `loose` is as for `code_blocks`.
     """
     blocks = code_blocks(reply, languages[0], loose=loose)
     found = [block for block in blocks if block.language in languages]

@@ -1,6 +1,7 @@
 """Find out whether any agent of a recipe reads a key of `[agent]`, or of a table that overrides it.
 
-A recipe is refused if it sets a key that would have no effect.
+A recipe is refused if it sets a key that would have no effect. Its agents may differ by kind of task, and by
+phase, which is "train", "eval" or the name of a held-out set.
 """
 
 import re
@@ -23,10 +24,11 @@ _FOR_CLIENTS = frozenset({"system", "submit", "command_timeout", "max_output"})
 
 
 def need_among_agents(recipe: Recipe, key: str, *, for_clients: bool = False) -> str:
-    """Say what the recipe lacks for an agent to read this dotted key. It is "" if one does.
+    """Say what the recipe lacks for a dotted key to have an effect, such as "an agent that reads it".
 
-    It is also "" for a key outside the agent's tables. With `for_clients`, the recipe may be meant for a
-    command in which something else acts in the agent's place.
+    Return "" if an agent does read the key, or if the key is outside the agent's tables. Set `for_clients` if
+    the recipe may be meant for a command such as `serve`, in which an outside client acts in the agent's
+    place. The keys that such commands read themselves then count as read.
     """
     found = _AGENT_KEY.fullmatch(key)
     if not found:
@@ -50,7 +52,11 @@ def need_among_agents(recipe: Recipe, key: str, *, for_clients: bool = False) ->
 
 
 def _inheriting(recipe: Recipe, phase: str, kind: str | None, name: str) -> list[AgentSettings]:
-    """Return the agents that have the value which one phase's and kind's table gives to the key `name`."""
+    """Return the settings of each agent that inherits the key `name` from one table.
+
+    That table is the one of `phase`, or its table for `kind` if a kind is given. An agent that overrides the
+    key with another value is left out.
+    """
     table = recipe.agent_for(kind, phase) if kind else recipe.agent_table(phase)
     phases: Sequence[str] = [phase]
     if phase == "train":  # Every phase starts from `[agent]`.

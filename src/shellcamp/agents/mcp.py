@@ -1,4 +1,7 @@
-"""The MCP agent: the tools agent's loop, with each call sent through the official MCP client."""
+"""The MCP agent: the tools agent's loop, with each call sent through the official MCP client.
+
+MCP is the Model Context Protocol, by which a server offers tools to a model's client.
+"""
 
 import importlib.util
 import json
@@ -77,7 +80,9 @@ class McpAgent(ToolsAgent):
             text = answer.content[0]
             assert isinstance(text, types.TextContent) and answer.meta
             if answer.meta[FAULT_KEY]:
-                raise SandboxError(text.text)  # The server replaces it with the cause.
+                # The environment has failed. On leaving its block, `serve_mcp` raises the real fault in place
+                # of this.
+                raise SandboxError(text.text)
             return Result(output=text.text, **answer.meta[RESULT_KEY])
 
         # No proxy may see the token. There is no TLS, and loading certificates would take 20 ms a rollout.

@@ -1,7 +1,8 @@
 """The loop of the shell agents: a reply gives a command, and gets its output, until the model submits.
 
-`bash` and `tmax` differ only in their prompts, in how they run a command, and in what submits. Each
-says that in a subclass of `ShellRules`.
+The two shell agents, `bash` and `tmax`, differ only in their prompts, in how they run a command, and in what
+submits. Each says that in a subclass of `ShellRules`. Throughout, `native` means that the model gives
+commands as tool calls, and not as code blocks.
 """
 
 from abc import ABC, abstractmethod

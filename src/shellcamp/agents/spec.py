@@ -1,8 +1,8 @@
-"""What each agent must say about itself.
+"""`AgentSpec`, the description that each agent gives of itself, and the functions that read it.
 
-No module outside this package compares an agent's name. It asks `spec_of(settings)` what the agent
-needs and what it can do. To add an agent, write a module with its class and an `AgentSpec`, and add a
-line to `table.py`.
+No module outside this package compares an agent's name. It asks `spec_of(settings)` what the agent needs and
+what it can do. To add an agent, write a module with its class and an `AgentSpec`, and add a line to
+`table.py`.
 """
 
 from collections.abc import Callable, Mapping
@@ -23,12 +23,16 @@ if TYPE_CHECKING:
     from shellcamp.sandbox.images.kit import Kit
 
 LOOP_KEYS = frozenset({"system", "max_format_errors", "max_output", "command_timeout"})
-"""The keys of `[agent]` that every agent reads whose prompt and loop are ours."""
+"""The keys of `[agent]` that are read by every agent whose prompt and loop are shellcamp's own."""
 
 
 @dataclass(frozen=True)
 class Defaults:
-    """The settings that an agent's name brings with it, by the recipe's table. What a recipe sets wins."""
+    """The default settings that come with an agent, with a field for each table of the recipe.
+
+    `eval_agent` stands for `[eval.agent]`, and `eval_sampling` for `[eval.sampling]`. What a recipe sets
+    wins.
+    """
 
     agent: Mapping[str, Any] = field(default_factory=dict)
     sampling: Mapping[str, Any] = field(default_factory=dict)
@@ -47,26 +51,32 @@ class AgentSpec:
     keys: frozenset[str] = frozenset()
     """The keys of `[agent]` that it reads. The budgets of turns, tokens and time act on every agent."""
     idle_keys: Callable[[AgentSettings], Mapping[str, str]] = lambda settings: {}
-    """Finds those of its `keys` that have no effect under these settings, each with what it needs."""
+    """Returns those of its `keys` that have no effect under the given settings, each with what it needs.
+
+    An example is `{"search_url": "'web_search' in agent.functions"}`.
+    """
     needs: Offer | None = None
-    """What a task must offer. With None, the agent works on every kind."""
+    """What a task must offer, such as "shell". With None, the agent works on every kind of task."""
     uses_model: bool | None = True
-    """Whether it asks a model. That is not known of the user's own agent."""
+    """Whether it asks a model. This is None for the user's own agent, of which that is not known."""
     defaults: Defaults = Defaults()
     demonstrate: Callable[[AgentSettings, Task, bool], list[Message]] | None = None
-    """Writes the replies that make it carry out a task's solution. The flag is the model's `native_tools`."""
+    """Writes the model's replies that would make the agent carry out a task's solution, for SFT.
+
+    Its third argument says whether the model has tool calls of its own.
+    """
     hands_in_answers: bool = True
     """Whether it can end a terminal task with an answer."""
     runs_single_commands: bool = True
     """Whether its commands go through the tool `bash`, so that a task can grade the last one's output."""
     user_messages_are_output: bool = False
-    """Whether all that it sends as the user after a reply is that reply's output."""
+    """Whether each user message that it sends after a reply holds only the output of that reply's action."""
     runs_python: bool = False
     """Whether it needs a Python session beside the environment."""
     asks_for_thought: Callable[[AgentSettings], bool] = lambda settings: False
     """Tells whether its prompt asks for a line "Thought:", which a rubric can pay for."""
     kit: Callable[[AgentSettings], "Kit"] | None = None
-    """Describes the Python packages that it brings into the task's sandbox."""
+    """Returns its kit, which is the Python and the packages that it needs inside the task's sandbox."""
 
 
 def _make_own(settings: AgentSettings) -> Agent:

@@ -14,4 +14,4 @@ AGENTS = {
     "oracle": "shellcamp.agents.baselines:ORACLE",
     "nop": "shellcamp.agents.baselines:NOP",
 }
-"""Each built-in agent's spec, by its name. A module is imported only when its agent is used."""
+"""Where each built-in agent's `AgentSpec` is, by its name. A module is imported only when it is used."""

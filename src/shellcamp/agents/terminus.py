@@ -1,8 +1,8 @@
-"""Harbor's Terminus-2 agent, which types into a tmux terminal and reads its screen.
+"""Terminus-2, an agent that types into a tmux terminal and reads its screen.
 
-Terminus-2 itself runs in a worker process that has Harbor installed. Whenever it wants a command run or a
-reply from the model, the worker returns a request, and this side sends the answer with the next step. So the
-rollout's own sandbox and model do all the work.
+It belongs to Harbor, another framework for running agents on tasks, and runs in a worker process that has
+Harbor installed. Whenever it wants a command run or a reply from the model, the worker returns a request, and
+this module sends the answer with its next call. So the rollout's own sandbox and model do all the work.
 """
 
 import asyncio
@@ -33,9 +33,12 @@ _SETUP_SECONDS = 360
 _READING_COMMANDS = ("tmux capture-pane", "tmux has-session")
 """The commands with which Terminus-2 only looks at its terminal."""
 _MOST_OVERFLOWS = 3
-"""The agent is stopped when the context is full at this many actions in a row."""
+"""The agent is stopped once this many requests for an action in a row have found the context full."""
 _SMALL_CONTEXT = 32_000
-"""Below this many tokens, Harbor's threshold of 8,000 would have Terminus-2 summarise at every turn."""
+"""A context of fewer tokens than this gets a lower threshold for summarising.
+
+With Harbor's default of 8,000 tokens, Terminus-2 would summarise at every turn.
+"""
 
 
 class _Options(Section):
@@ -81,7 +84,9 @@ class TerminusAgent:
             except SetupError as error:
                 if not model.turns:
                     raise
-                return _crashed(error)  # The terminal worked before the agent's earlier steps.
+                # The terminal worked for an earlier instruction, so the agent may have broken it, and is
+                # graded.
+                return _crashed(error)
             return await session.play()
         finally:
             session.close()
@@ -142,7 +147,9 @@ class _TerminusSession:
                 "terminus-2 needs tmux, and the task has no network to install it; "
                 "add it to the image, or install it on this machine"
             )
-        if self._model.turns:  # What runs in the last step's terminal lives on.
+        # The previous instruction's tmux session is renamed and not killed, so that its programs keep
+        # running.
+        if self._model.turns:
             await self._sandbox.exec(
                 f"{tmux.ON_PATH}tmux rename-session -t =terminus-2 {self._name}", timeout=60, user=self._user
             )
@@ -195,7 +202,11 @@ class _TerminusSession:
         return {"output": result.output, "code": result.exit_code}
 
     async def _reply(self, history: list[dict[str, str]], aside: bool) -> dict[str, Any]:
-        """Ask the model, and return the answer for Terminus-2: the reply, or that the context is full."""
+        """Ask the model, and return the answer for Terminus-2: the reply, or that the context is full.
+
+        `history` is the conversation, as dictionaries with a `role` and a `content`. `aside` says that
+        Terminus-2 asks for text, such as a summary, and not for its next action.
+        """
         # Terminus-2's complaints quote the model's JSON, which may spell half of a surrogate pair.
         texts = tuple(encodable(wire["content"]) for wire in history)
         messages = []
@@ -213,7 +224,8 @@ class _TerminusSession:
         if not aside:
             self._overflows = 0
         turn = self._model.turns[-1]
-        # Terminus-2 sends back only the text, by which a reply with reasoning would not be known again.
+        # Terminus-2 sends a reply back without its reasoning. The whole reply is kept and put back into later
+        # requests, so that the recorder recognises the turn.
         if turn.sampled_ids:
             self._replies[(*texts, reply.content)] = reply
         return {"content": reply.content, "reasoning": reply.reasoning, "truncated": turn.truncated}

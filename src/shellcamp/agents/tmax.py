@@ -1,7 +1,8 @@
 """The bash agent as TMax ran it: a new bash for each call, and any output can submit.
 
-The working directory and the exported variables pass from one bash to the next through a file in /tmp. A
-command's stderr is collected in another file, and shown after its stdout.
+TMax is a published project that trained Qwen3.5 models on terminal tasks with RL. The working directory and
+the exported variables pass from one bash to the next through a file in /tmp. A command's stderr is collected
+in another file, and shown after its stdout.
 """
 
 import shlex
@@ -88,7 +89,10 @@ class _TmaxRules(ShellRules):
 
 
 class TmaxAgent(ShellAgent):
-    """The shell agent that runs each command in a new bash. It submits when any output holds the marker."""
+    """The shell agent that runs each command in a new bash.
+
+    It submits as soon as any output holds the text that the command in `agent.submit` prints.
+    """
 
     rules = _TmaxRules
 

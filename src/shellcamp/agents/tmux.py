@@ -1,4 +1,7 @@
-"""Copy this machine's tmux, with all the libraries that it loads, into a sandbox whose image has none."""
+"""Copy this machine's tmux, with all the libraries that it loads, into a sandbox whose image has none.
+
+The agent Terminus-2 needs tmux, and a task may have no network to install it with.
+"""
 
 import functools
 import re

@@ -1,7 +1,8 @@
-"""The tools agent: function calls on the environment's tools, until a reply has none.
+"""The tools agent, which calls the environment's tools until a reply of the model makes no call.
 
-A model without native tool calls writes each call as JSON in a code block. Where the only tool is an OpenEnv
-action that is one string, such a model's whole reply is that string.
+A model without tool calls of its own, which the code calls native ones, writes each call as JSON in a code
+block. There is one exception. A server that follows the OpenEnv protocol may take a single string as its
+action, and such a model's whole reply is then that string.
 """
 
 import json
@@ -85,7 +86,10 @@ class ToolsAgent:
     async def _work_in_text(
         self, instruction: str, tool: Tool, field: str, call_tool: ToolCaller, model: Model
     ) -> str:
-        """Run the loop in which each reply is the bare action, since a small model has no tokens for JSON."""
+        """Run the loop in which each reply is the bare action, which spares a small model from writing JSON.
+
+        The reply is passed to `tool` as its one argument, whose name is `field`.
+        """
         about = tool.parameters["properties"][field].get("description") or field
         system = self._settings.system
         if system is None:

@@ -46,14 +46,19 @@ def has_token(authorization: bytes, token: str) -> bool:
     given = b""
     if scheme.lower() == b"bearer":
         given = value.strip()
-    elif scheme.lower() == b"basic":  # Clients that take no headers make this one from the address.
+    # A client that cannot be given headers builds this one from the password in the URL.
+    elif scheme.lower() == b"basic":
         with suppress(ValueError):
             given = base64.b64decode(value).partition(b":")[2]
     return secrets.compare_digest(given, token.encode())
 
 
 def names_loopback(host_header: str) -> bool:
-    """Say whether a request was meant for this machine, since a web page can point its own name here."""
+    """Say whether a request's Host header names this machine's loopback.
+
+    A web page can make its own domain resolve to 127.0.0.1. Its requests then arrive on loopback, but their
+    Host header still holds that domain.
+    """
     with suppress(ValueError):
         return is_loopback(urlsplit(f"//{host_header}").hostname or "")
     return False
@@ -62,7 +67,8 @@ def names_loopback(host_header: str) -> bool:
 def is_from_owner(client: Address, server: Address) -> bool:
     """Say whether a TCP connection on loopback was opened by this user, or by root.
 
-    Root can read a token anyway, and forwards ports under WSL. If the system does not tell, the answer is no.
+    `client` and `server` are the connection's two ends. Root is admitted because it could read a token
+    anyway, and because root forwards ports under WSL. If the system does not name an owner, the answer is no.
     """
     with suppress(OSError):
         if sys.platform == "linux":
@@ -86,7 +92,8 @@ def _user_of(client: Address, server: Address) -> int | None:
     if reply_type != _SOCK_DIAG_BY_FAMILY:
         return None
     state, user, inode = struct.unpack_from("xB62xII", reply, _HEADER_BYTES)  # This is an inet_diag_msg.
-    # A socket that was closed has no inode, and shows as root's. If it is gone, a listener may be found.
+    # A closed socket has no inode, and Linux reports it as root's. If the socket is gone altogether, Linux
+    # may answer with a listening socket. Neither tells who opened the connection.
     return int(user) if inode and state != _LISTENING else None
 
 

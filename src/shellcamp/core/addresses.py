@@ -38,6 +38,7 @@ def without_credentials(text: str) -> str:
 def public_url(url: str) -> str:
     """Return one URL without its user name and password, for messages and stored settings.
 
-    Unlike `without_credentials`, it takes white space for a part of the URL, and not for its end.
+    Use this for a string that is a single URL. Unlike `without_credentials`, it also removes a password that
+    holds white space.
     """
     return re.sub(r"//[^/]*@", "//", url)

@@ -70,8 +70,9 @@ class TetheredProcess(subprocess.Popen[bytes]):
 class Child:
     """A long-lived program, here or on another machine, whose output goes to a log file.
 
-    With a `host`, it is started through `launcher`, in which `{host}` stands for that name. A launcher
-    passes on only the standard streams, so the tether's pipe is stdin.
+    `argv` is its command, and `env` holds further environment variables. With a `host`, the program is
+    started through `launcher`, a command such as `("ssh", "{host}")`. A launcher passes on only the standard
+    streams, so the tether's pipe is stdin.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""An agent's time limit. It stands still while the run, not the agent, is what takes the time.
+"""An agent's time limit, which can be paused for delays that are not the agent's fault.
 
 The limit is an `asyncio.Timeout` in a context variable. So code that an agent calls, such as a model's client
 that waits out a rate limit, finds the clock of its rollout without being passed it.
@@ -37,7 +37,7 @@ def seconds_left() -> float:
 
 
 def refund(seconds: float) -> None:
-    """Give the calling rollout back time that turned out not to be the agent's."""
+    """Move the calling rollout's deadline later by `seconds`, such as those that a failed request took."""
     deadline = current()
     when = deadline.when() if deadline else None
     if deadline and when is not None:

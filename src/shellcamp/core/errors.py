@@ -51,7 +51,7 @@ class ServiceError(ShellcampError):
 
 
 class ProgramError(ShellcampError):
-    """An outside agent failed before the model had any say."""
+    """An outside agent's program failed before the model's first reply, so the model is not to blame."""
 
 
 class VerifierError(ShellcampError):
@@ -59,11 +59,11 @@ class VerifierError(ShellcampError):
 
 
 class NoSignal(ShellcampError):
-    """The model's attempts gave nothing to learn from."""
+    """Training found nothing to learn from, as when all rollouts of each task earned the same reward."""
 
 
 class Diverged(ShellcampError):
-    """Training went wrong at these settings, though the host is sound."""
+    """Training became unstable. The cause lies in its settings, and is no fault of the host."""
 
 
 class LimitReached(Exception):

@@ -112,7 +112,10 @@ def read_inside(folder: Path, name: str) -> str:
 
 
 def check_nesting(value: object, place: object) -> None:
-    """Refuse parsed data whose lists and tables lie so deep that later code would run out of stack."""
+    """Refuse parsed data whose lists and tables lie so deep that later code would run out of stack.
+
+    `place` says in the message where the data came from, such as a file's path.
+    """
     level = [value]
     for _ in range(MAX_NESTING + 1):
         # YAML's aliases can name one list many times, so each is visited once.

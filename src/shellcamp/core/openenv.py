@@ -1,7 +1,11 @@
 """How an episode is played on an OpenEnv server.
 
-OpenEnv is a protocol for environments that run as servers, with a `reset` and a `step`. These settings are in
-`core` because both a recipe and a `Task` hold them. The client is in `environments/openenv`.
+OpenEnv is a protocol for environments that run as servers. A client calls `reset` to begin an episode, and
+`step` for each action, so "step" here means one action. tbench2_env is OpenEnv's server for Terminal-Bench 2.
+MCP is the Model Context Protocol, by which some servers offer their actions as tools.
+
+These settings are in `core` because both a recipe and a `Task` hold them. The client is in
+`environments/openenv`.
 """
 
 import re
@@ -12,9 +16,12 @@ from urllib.parse import urlsplit
 from pydantic import BaseModel, BeforeValidator, ConfigDict, JsonValue, PositiveFloat
 
 STEP = "step"
-"""The tool that takes a server's own action. OpenEnv lets no MCP tool have this name."""
+"""The name of the tool through which an agent sends an action to the server.
+
+It cannot clash with a server's MCP tools, since OpenEnv reserves the name.
+"""
 EVALUATE: dict[str, JsonValue] = {"action_type": "evaluate"}
-"""The closing action of tbench2_env and of `shellcamp serve`."""
+"""The action that asks tbench2_env or `shellcamp serve` to grade the episode and end it."""
 _AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 _URL = re.compile(r"\s*(http|ws)s?://", re.I)
 
@@ -71,7 +78,10 @@ class Remote(EpisodeSettings):
     """
 
     def meaning(self) -> dict[str, Any]:
-        """Return all that decides results. Defaults are left out, so that a new key changes no digest."""
+        """Return the settings that decide results, for the task's digest.
+
+        Defaults are left out, so that adding a setting to shellcamp changes no existing digest.
+        """
         return self.model_dump(include={*EpisodeRules.model_fields, "dialect"}, exclude_defaults=True)
 
 

@@ -48,9 +48,10 @@ def source_digest(reference: str) -> str:
 
 
 def _own_file(name: str, package: str) -> Path | None:
-    """Find a module's file, if it is the user's own.
+    """Find the file of the module `name`, or return None unless it is the user's own code.
 
-    Of installed libraries, only `package` counts as that.
+    `package` is the top-level package that the recipe names. It counts as the user's even if it is installed,
+    and all other installed libraries do not.
     """
     top, *below = name.split(".")
     place = None if top == "shellcamp" else _place_of(top)
@@ -80,7 +81,8 @@ def _place_of(top: str) -> Path | None:
 def _starts_the_work(statement: ast.stmt, reference: str) -> bool:
     """Tell whether a statement starts the evaluation, in a script that also defines the agent.
 
-    Such a statement names "__main__" or the reference itself. It is free to change.
+    Such a statement holds the string "__main__" or the `module:attribute` in `reference`. It is left out of
+    the digest, so that editing how the evaluation is started does not count as editing the agent.
     """
     if getattr(statement, "name", None) == reference.partition(":")[2]:
         return False

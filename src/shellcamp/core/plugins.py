@@ -10,7 +10,10 @@ from shellcamp.core.errors import InputError
 
 
 def build_object(key: str, reference: str, settings: object) -> Any:
-    """Load a class or a function as `load_object` does, and call it. It gets `settings` if it takes any."""
+    """Load the class or function that `reference` names as `module:attribute`, and return what it makes.
+
+    It is called with `settings` if it has any parameters. `key` is the recipe's key, for messages.
+    """
     factory = load_object(key, reference)
     try:
         return factory(settings) if _takes_arguments(factory) else factory()

@@ -34,9 +34,9 @@ class Process(Protocol):
         """Wait until the program has ended, and return its exit status."""
 
     async def kill(self, spare: Collection[int] = (), *, jobs: bool = True) -> None:
-        """End the program and its children, except daemons and those below the pids in `spare`.
+        """End the program and its children. Daemons survive, as do the processes below the pids in `spare`.
 
-        Without `jobs`, its background jobs live on too.
+        If `jobs` is false, the program's background jobs survive too.
         """
 
 
@@ -92,7 +92,8 @@ class Sandbox(Protocol):
     ) -> Result:
         """Run a command in a new bash without input, and wait for it. Its stderr is part of the output.
 
-        After `timeout` seconds the command is killed, and the result says so.
+        After `timeout` seconds the command is killed, and the result says so. In a task with several
+        containers, `service` names the Compose service to run it in.
         """
 
     async def verify(
@@ -105,10 +106,11 @@ class Sandbox(Protocol):
         user: str | None,
         services: bool = True,
     ) -> tuple[Result, dict[str, bytes]]:
-        """Run a task's test.sh. Return its result, and the reward files and the witness's journal by name.
+        """Run a task's test.sh. Return its result, and the content of the files that grading reads, by name.
 
-        `tests` and `witness` are tar archives, which are unpacked first. The witness is the code that watches
-        the tests for tampering. Without `services` the tests need no process that is running, so a back end
+        `tests` and `witness` are tar archives, which are unpacked first. The witness is shellcamp's code that
+        watches the tests for tampering. The files that are returned are the reward files and the witness's
+        journal. If `services` is false, the tests need none of the sandbox's running processes, so a back end
         may pause them all.
         """
 
@@ -181,7 +183,10 @@ class Environment(Protocol):
         """
 
     async def solve(self) -> Result:
-        """Apply the task's reference solution. Only the oracle agent may call this."""
+        """Apply the task's reference solution.
+
+        Only `oracle` may call this, the agent that checks a task by running its solution.
+        """
 
     async def grade(self) -> Sequence[Score]:
         """Grade the agent's work. The score named `reward`, or the only score, is the rollout's reward."""
@@ -192,7 +197,10 @@ class Environment(Protocol):
 
 @runtime_checkable
 class Stepped(Protocol):
-    """What an environment may add, to give the agent several instructions in turn."""
+    """What an environment may add, to give the agent several instructions in turn.
+
+    Each instruction, with its grading, is one step of the task.
+    """
 
     @property
     def agent_seconds(self) -> float | None:
@@ -272,7 +280,7 @@ class Model(Protocol):
         """Return the model's reply to the whole conversation so far.
 
         When a budget of turns, tokens or context is spent, this raises LimitReached, which an agent should
-        let pass. `aside` marks a request for text, such as a summary, and not for the next action.
+        not catch. Set `aside` when asking for text, such as a summary, and not for the agent's next action.
         """
 
 

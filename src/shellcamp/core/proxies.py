@@ -1,4 +1,4 @@
-"""Find the proxy, if any, that the environment's variables name for a URL.
+"""Find the HTTP or SOCKS proxy, if any, that variables such as $HTTPS_PROXY name for a URL.
 
 httpx can read the variables itself, but it fails on any value that it cannot use, even one that the request
 would never go through.

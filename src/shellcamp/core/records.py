@@ -64,9 +64,12 @@ class Result(Record):
     restarted: bool = False
     """Whether the shell or the Python session ended, so that the next command gets a new one."""
     finished: bool = False
-    """Whether the call ended the task, as a cell of Python does by calling `final_answer`."""
+    """Whether the call ended the task, as the agent's Python code does by calling `final_answer`."""
     request: ToolCall | None = None
-    """A call that a cell or a program in the sandbox has made. It waits until the agent answers that call."""
+    """A call that code in the sandbox has made to the host, such as an outside program's request to a model.
+
+    That code is paused until the agent sends the answer with its next call of the environment.
+    """
 
 
 FAILED = Result(output="The environment has failed. This is not your doing; stop.", exit_code=1)
@@ -78,7 +81,10 @@ FINAL_ANSWER = Tool(
 )
 """The tool with which an agent hands in the answer to a task that wants one."""
 RESULT_KEY = "shellcamp/result"
-"""The key in an MCP answer's metadata that holds the exit code and flags, for which MCP has no fields."""
+"""The key for a result's exit code and flags in the metadata of an MCP answer.
+
+MCP, the Model Context Protocol, has no fields of its own for them.
+"""
 
 
 def no_such_tool(name: str, names: Sequence[str]) -> Result:
@@ -114,7 +120,7 @@ class Turn(Record):
     """
 
     parent: int | None = None
-    """The index of the turn that this one continues, or None for a root."""
+    """The index of the turn that this one continues. It is None for a root, which starts a conversation."""
     messages: tuple[Message, ...] = ()
     """The messages between the parent's reply and this turn's reply."""
     tools: tuple[Tool, ...] = ()
@@ -135,7 +141,10 @@ class Turn(Record):
     tokens: int = 0
     """The reply's length. A chat server reports it without giving ids."""
     server_fields: dict[str, Any] = {}
-    """The reasoning and signatures of a chat server's reply, in the form in which they go back to it."""
+    """The parts of a chat server's reply that later requests must send back to it unchanged.
+
+    They are its reasoning and opaque signatures, by the server's own keys, such as `reasoning_content`.
+    """
     truncated: bool = False
     """Whether the reply was cut off, as at the limit on tokens."""
     aside: bool = False
@@ -176,7 +185,10 @@ def count_breaks(turns: Sequence[Turn]) -> int:
 
 
 def latest_step(turns: Sequence[Turn]) -> int | None:
-    """Return the index of the reply that the agent is acting on, which is the last that is no aside."""
+    """Return the index of the last turn in which the model was asked to act, or None if there is none.
+
+    Asides are skipped. They are the turns that only ask for text, such as a summary.
+    """
     for index in reversed(range(len(turns))):
         if not turns[index].aside:
             return index
@@ -208,7 +220,7 @@ class Key(Record):
 
 
 ErrorKind = Literal["task", "sandbox", "setup", "model", "service", "verifier", "code"]
-"""Whose fault it is that a rollout has no verdict. "code" stands for any unexpected exception."""
+"""Whose fault it is that a rollout could not be graded. "code" stands for any unexpected exception."""
 
 
 class Rollout(Record):
@@ -224,9 +236,9 @@ class Rollout(Record):
     calls: tuple[Call, ...] | None = None
     """The agent's uses of the environment, or None if they were not recorded."""
     last_result: Result | None = None
-    """The output and exit code of the agent's last command, or of the oracle's solution."""
+    """The output and exit code of the agent's last command, or of the reference solution if that was run."""
     submissions: tuple[int, ...] = ()
-    """The indices of the turns with which the agent handed in: at most one for each instruction."""
+    """The indices of the turns in which the agent submitted its work: at most one for each instruction."""
     stop: str
     """Why the agent stopped, such as "submitted", "max_turns", "context", "timeout" or "format_errors"."""
     scores: tuple[Score, ...] = ()
@@ -234,7 +246,7 @@ class Rollout(Record):
     tampering: tuple[str, ...] = ()
     """What the agent did to cheat. With any finding, the reward is at most 0."""
     reward: float | None = None
-    """What the rollout counts for under the scoring rule, or None if it has no verdict."""
+    """What the rollout counts for under the rule in `scoring.py`, or None if it could not be graded."""
     verifier_reward: float | None = None
     """The verifier's own number, as a leaderboard would count it."""
     error: str | None = None
@@ -243,16 +255,19 @@ class Rollout(Record):
     earlier_errors: tuple[str, ...] = ()
     """The errors of the tries that this one replaced."""
     warnings: tuple[str, ...] = ()
-    """How the run departed from what the task asks for. Any warning makes a report's score a proxy."""
+    """How the run departed from what the task asks for, such as a memory limit that was not enforced.
+
+    With any warning, a report labels its score "proxy", which means that it is not the benchmark's own.
+    """
     notes: tuple[str, ...] = ()
-    """Remarks that, unlike warnings, leave the score standing for the task as it was written."""
+    """Remarks for the user. Unlike warnings, they do not change the label of a report's score."""
     timings: dict[str, float] = {}
-    """The seconds spent in each phase: "start", "agent", "grade" and "close"."""
+    """The seconds spent in each part of the rollout, under the keys "start", "agent", "grade" and "close"."""
 
     @model_validator(mode="before")
     @classmethod
     def _keep_verifier_reward(cls, fields: Any) -> Any:
-        """Take a `reward` that comes alone, from grading or from a stored file, for the verifier's."""
+        """Copy `reward` to `verifier_reward` unless that is given, before the scoring rule can lower it."""
         if isinstance(fields, dict):
             return {"verifier_reward": fields.get("reward")} | fields
         return fields
@@ -281,7 +296,10 @@ class Example:
     logprobs: tuple[float, ...]
     """Each token's log-probability at the time when it was sampled."""
     echo: tuple[float, ...] = ()
-    """Each token's weight in a cross-entropy that is added to the loss. It is empty if there is none."""
+    """Each token's weight in the extra cross-entropy that `rl.echo` puts on the environment's output.
+
+    It is empty if that loss is not used.
+    """
 
     def __post_init__(self) -> None:
         if not len(self.ids) == len(self.weights) == len(self.logprobs):

@@ -38,7 +38,7 @@ _GZIP = b"\x1f\x8b"
 _ZSTANDARD = b"\x28\xb5\x2f\xfd"
 
 _NOTES = re.compile(r"(?:\s*(?:```|//|#).*$)*\s*", re.M)
-"""Blank lines, comments and Markdown's fences, which stand around JSON that was pasted or exported."""
+"""Blank lines, comments and Markdown's code fences, which stand around JSON that was pasted or exported."""
 _GAP = re.compile(r"(?:[\s,]+|(?:```|//|#).*)*")
 """What may stand between two JSON values: white space, commas, comments and fences."""
 _MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|from|content|value)"', re.I)
@@ -75,7 +75,11 @@ IsHeader = Callable[[list[str]], bool]
 
 
 def read_rows(path: Path, is_header: IsHeader | None = None) -> Rows:
-    """Yield a file's rows. CSV and workbooks are read only with `is_header`, which finds their table."""
+    """Yield each row of a file as a pair of its place, such as "data.jsonl:3", and its value.
+
+    CSV files and workbooks are read only if `is_header` is given. It is called with the cells of each line
+    until it accepts one as the table's header.
+    """
     try:
         with path.open("rb") as file:
             magic = file.read(4)

@@ -1,6 +1,8 @@
-"""The scoring rule: what a graded rollout counts for in reports, gates, training, exports and `serve`.
+"""The scoring rule: what a graded rollout counts for in reports, comparisons, training and exports.
 
-Cheating and stopping early never pay. The verifier's own number is kept beside the result.
+Cheating and stopping early never pay. A task may have several steps, which are instructions that are graded
+one after another, and a step that never ran counts as 0. The number that the task's verifier gave is stored
+beside the result.
 """
 
 from collections.abc import Iterable, Sequence
@@ -25,8 +27,9 @@ class Score(Record):
 def counted_reward(reward: float, scores: Iterable[Score], tampering: Sequence[str]) -> float:
     """Return what the verifier's `reward` counts for.
 
-    Steps that never ran count as 0, and a rollout that tampered gets 0. The rule never raises a reward, so a
-    negative one stands, and applying it to its own result changes nothing.
+    `scores` are all the numbers from grading. If `ALL_STEPS` is among them, it caps the reward. `tampering`
+    lists what the agent did to cheat, and any entry caps the reward at 0. The rule never raises a reward, so
+    a negative one stands, and applying the rule twice changes nothing.
     """
     for score in scores:
         if score.name == ALL_STEPS and score.value is not None:

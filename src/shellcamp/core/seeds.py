@@ -1,4 +1,7 @@
-"""Seeds that depend on what is drawn, not on when, so that order and resuming change nothing."""
+"""Derive random seeds from the identity of the work, such as a task's name and an attempt's number.
+
+No generator is shared, so neither the order of the work nor resuming changes a seed.
+"""
 
 import hashlib
 

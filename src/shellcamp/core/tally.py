@@ -36,7 +36,10 @@ class Tally:
             self._places[reason].append(place)
 
     def summary(self) -> dict[str, Any]:
-        """Return the counts and places as JSON data, with the commonest reasons first."""
+        """Return the counts and places as JSON data, with the commonest reasons first.
+
+        The form is `{"read": N, "dropped": {REASON: {"count": N, "first": [PLACE, ...]}}, "changed": {...}}`.
+        """
         summary: dict[str, Any] = {"read": self.read}
         for outcome, counts in self._counts.items():
             summary[outcome] = {

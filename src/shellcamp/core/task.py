@@ -1,8 +1,10 @@
 """What a task asks for, with every default and override already applied.
 
-The readers in `environments` make these records from a task's files. Read `Task`, at the end, first. A
-terminal task has a `Container` to run in and one or more `Step`s, and each step has a `Phase` for the agent
-and one for the verifier, which is the program that grades the agent's work.
+The readers in `environments` make these records from a task's files. Read `Task`, at the end, first.
+
+A terminal task has a `Container` to run in and one or more `Step`s. A step is one instruction with its tests.
+It has two `Phase`s: first the agent works, and then the verifier runs, which is the program that grades the
+agent's work.
 """
 
 from pathlib import Path
@@ -13,9 +15,12 @@ from pydantic import BaseModel, ConfigDict
 from shellcamp.core.openenv import Remote
 
 MAIN = "main"
-"""The Compose service that the agent works in."""
+"""The name of the agent's container among the services of a Docker Compose file."""
 PYTHON_IMAGE = "host-python"
-"""The image of tool and question tasks: `host`, with this Python and pydantic. It needs no download."""
+"""The image of tool and question tasks: the host's system programs, with this Python and pydantic.
+
+It needs no download.
+"""
 Kind = Literal["terminal", "tools", "question", "openenv"]
 """The kinds of task. Only `environments` tests a task's kind: see `environments/kind.py`."""
 
@@ -38,9 +43,9 @@ class Limits(Record):
     """The time and resources that a task asks for. None means that the task names no limit."""
 
     agent_seconds: float | None = None
-    """The agent's time. Of several steps, this is the longest."""
+    """The agent's time in seconds. If the task has several steps, this is the longest of their limits."""
     verifier_seconds: float = 600
-    """The verifier's time. Of several steps, this is the last one's."""
+    """The verifier's time in seconds. If the task has several steps, this is the last step's limit."""
     max_turns: int | None = None
     """How many replies the task allows the model. The agent's own limit holds where that is lower."""
     network: bool = False
@@ -137,11 +142,14 @@ class Hook(Record):
 
 
 class References(Record):
-    """Commands that do what a task asks. The agent is graded by whether it has the effect of one of them."""
+    """Reference commands, each of which does what a task asks.
+
+    A task that has them has no tests. The agent passes if its work has the same effect as one of them.
+    """
 
     commands: tuple[str, ...]
     undecidable: str = ""
-    """Why the effect cannot tell right from wrong, if that is known. Such a task gets no verdict."""
+    """Why comparing effects cannot grade this task, if that is known. Its rollouts then get no reward."""
     lax_state: str = ""
     """A command that describes the files as the benchmark's own, laxer rule sees them."""
 
@@ -185,11 +193,11 @@ class Question(Record):
     choices: dict[str, str] = {}
     """The text of each choice, by its letter."""
     matching: Literal["careful", "gaia"] = "careful"
-    """The rule by which answers are compared."""
+    """The rule by which answers are compared: shellcamp's own ("careful"), or the GAIA benchmark's."""
     file: Path | None = None
     """An attachment, for the sandbox's working directory."""
     solution: tuple[str, ...] = ()
-    """Python that finds the answer, with a cell for each turn. Demonstrations are made from it."""
+    """Python that finds the answer, as one block of code for each turn. SFT examples are made from it."""
 
 
 class Task(Record):
@@ -210,7 +218,10 @@ class Task(Record):
     kind: Kind = "terminal"
     limits: Limits = Limits()
     image: str = ""
-    """The image of `container`. `limits`, `workdir` and `env` also sum up `container` and `steps`."""
+    """The name of `container`'s image.
+
+    Like `limits`, `workdir` and `env`, it repeats for convenience what `container` and `steps` hold.
+    """
     workdir: str = "/"
     env: dict[str, str] = {}
     solution_env: dict[str, str] = {}
@@ -228,7 +239,7 @@ class Task(Record):
     question: Question | None = None
     """The answer to a question task, and how it is matched."""
     remote: Remote | None = None
-    """The server that plays the task. Such a task has no files, and its `path` only names it."""
+    """The OpenEnv server that plays the task. Such a task has no files, and its `path` only names it."""
 
     @property
     def containers(self) -> list[Container]:
@@ -249,7 +260,10 @@ class Task(Record):
         return any(step.answer for step in self.steps)
 
     def with_time_of_at_least(self, agent: float, verifier: float) -> "Task":
-        """Return a copy whose time limits are at least these seconds. No limit is added where none is."""
+        """Return a copy whose time limits are raised to at least `agent` and `verifier` seconds.
+
+        A phase that has no time limit stays without one.
+        """
 
         def at_least(seconds: float | None, least: float) -> float | None:
             return max(seconds, least) if seconds else seconds

@@ -6,9 +6,9 @@ _CUT = "\n[... output cut ...]\n"
 
 
 def head_and_tail(text: str, limit: int, *, between: str = "") -> str:
-    """Keep `limit` characters, half from each end, and say that the rest was cut.
+    """Keep `limit` characters, half from each end, and mark where the rest was cut.
 
-    `between` is a line of the middle that is kept too.
+    `between` is a line to show at the cut, such as an error from the part that is dropped.
     """
     if len(text) <= limit:
         return text

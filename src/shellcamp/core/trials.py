@@ -1,7 +1,9 @@
 """The records of a campaign, which trains again and again in search of a better checkpoint.
 
-Each `Trial` changes the recipe, trains, and is then checked at a series of `Gate`s. One that proves better
-than the best so far is promoted. Paths in these records are relative to the campaign's folder.
+A planner, which is a set of rules or a model, proposes each `Trial`. The trial changes the recipe, trains,
+and must then pass a series of hurdles, which are called `Gate`s. A trial that proves better than the best so
+far is promoted, which makes it the new best. File paths in these records are relative to the campaign's
+folder.
 """
 
 from typing import Literal
@@ -14,7 +16,11 @@ from shellcamp.core.task import Record
 Stage = Literal["sft", "distill", "rl"]
 """The kinds of training that a trial can run."""
 GateName = Literal["smoke", "dev", "held_out", "benchmark"]
-"""The gates in the order in which a trial meets them."""
+"""The gates, in the order in which a trial meets them.
+
+"smoke" is a run of two training steps. The others are evaluations: on the development tasks, whose results
+the planner sees, on the held-out tasks, whose results it does not, and on the goal's benchmark.
+"""
 
 
 class Findings(Record):
@@ -28,7 +34,7 @@ class Findings(Record):
     format_share: float = 0
     """The share of the development rollouts that were stopped for format errors."""
     error_share: float = 0
-    """The share of RL's rollouts that have no verdict."""
+    """The share of RL's rollouts that ended in an error, and so have no reward."""
     flat_share: float | None = None
     """The share of RL's groups whose rewards were all equal, and so taught nothing."""
     pass_rate: float | None = None
@@ -55,7 +61,7 @@ class Gate(Record):
     """The number of the trial that this one was compared with, which was the best so far."""
     verdict: Verdict | None = None
     bound: float | None = None
-    """The gain's lower bound, allowing for the comparisons made on this set."""
+    """The lower confidence bound of the gain, corrected for the number of trials compared on these tasks."""
 
 
 class Trial(Record):
@@ -77,7 +83,7 @@ class Trial(Record):
     planner: str = ""
     """What proposed the trial, such as "rules"."""
     fingerprint: str = ""
-    """A hash of the start and of the settings that matter, so that no trial is run twice."""
+    """A hash of `start` and of the settings that affect training, so that no trial is run twice."""
     outcome: Literal["running", "baseline", "promoted", "rejected", "failed"] = "running"
     gates: tuple[Gate, ...] = ()
     findings: Findings | None = None
@@ -127,7 +133,7 @@ class Standing(Record):
     claim: str
     """What may be said of the best checkpoint, in words for the user."""
     label: str | None
-    """The label of the score behind the claim, or None while there is no such score."""
+    """Whether the score behind the claim is a "benchmark" or only a "proxy". It is None without a score."""
     best: int | None
     """The number of the last trial that was promoted."""
     checkpoint: str | None

@@ -34,7 +34,7 @@ class InvalidValue:
         return self.error_type.startswith("missing")
 
     def message(self, reason: str = "") -> str:
-        """Say what is wrong. A caller that knows a better reason for a wrong value passes it."""
+        """Say what is wrong, in one line. A `reason` replaces pydantic's own explanation of a wrong value."""
         if self.is_unknown:
             return f"unknown key {self.key!r}"
         if self.is_missing:

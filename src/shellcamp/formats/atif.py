@@ -1,8 +1,11 @@
-"""Write and read trajectories in Harbor's Agent Trajectory Interchange Format (ATIF).
+"""Write and read trajectories in the Agent Trajectory Interchange Format (ATIF).
 
-A trajectory is one line of steps, each from the system, the user or the agent. An agent's step holds the
-output that it led to, as its observation. A rollout's turns form a tree, so the branch of the last action is
-the trajectory, and the other branches are nested in it as the trajectories of sub-agents.
+ATIF comes from Harbor, a framework for running agents on tasks. A trajectory is a sequence of steps. A step
+here is one message, from the system, the user or the agent. An agent's step also holds the output that it led
+to, as its observation.
+
+A rollout's turns form a tree, and a trajectory has no branches. So the branch of the last action becomes the
+trajectory, and the other branches are nested in it as the trajectories of sub-agents.
 """
 
 from collections.abc import Iterator, Sequence
@@ -39,7 +42,9 @@ def trajectory(
 ) -> Json:
     """Write a rollout as a trajectory whose id is `identity`.
 
-    With `user_messages_are_output`, what the agent sent as the user after a reply is an observation.
+    `manifest` is that of the rollout's folder, and names the agent and the model. Set
+    `user_messages_are_output` for an agent that shows the model its commands' output in user messages. Those
+    are then written as observations.
     """
     turns = rollout.turns
     agent = {"name": agent_name(rollout, manifest), "version": manifest.version}
@@ -49,7 +54,9 @@ def trajectory(
 
     parents = {turn.parent for turn in turns}
     leaves = [index for index in reversed(range(len(turns))) if index not in parents]
-    leaves.sort(key=lambda index: turns[index].aside)  # The last turn may be an aside, which must not lead.
+    # The first leaf becomes the main trajectory, so asides, which only ask for text such as a summary, go
+    # last.
+    leaves.sort(key=lambda index: turns[index].aside)
     written: set[int] = set()
     branches = []
     for leaf in leaves:
@@ -81,9 +88,10 @@ def trajectory(
 def _write_branch(
     turns: Sequence[Turn], path: Sequence[int], written: set[int], agent: Json, output_roles: Sequence[str]
 ) -> Json:
-    """Write the turns on one path as a trajectory, and add their indices to `written`.
+    """Write the turns whose indices are in `path` as a trajectory, and add those indices to `written`.
 
-    Turns that another branch has written are marked as copies, so that they are not trained on twice.
+    A turn that is in `written` already is marked as a copy, so that it is not trained on twice. `agent` is
+    ATIF's record of the agent. A message with one of the `output_roles` becomes an observation.
     """
     if path and turns[path[0]].tools:
         agent = agent | {"tool_definitions": [tool_to_wire(tool) for tool in turns[path[0]].tools]}
@@ -164,6 +172,8 @@ def read_trajectory(value: object, origin: Origin) -> Iterator[Conversation]:
     """Yield the conversation of a trajectory, and then those of its sub-agents.
 
     What cannot be read raises ValueError, with what is wrong.
+
+    `origin` says where the trajectory was found, and what is already known of its reward.
     """
     root = as_object(value, "the trajectory")
     if isinstance(root.get("extra"), dict):
@@ -185,7 +195,8 @@ def _with_exported_outcome(origin: Origin, extra: Json) -> Origin:
         return origin
     if reward is not None and "verifier_reward" not in extra:  # Then `reward` is the verifier's own number.
         reward = counted_reward(reward, _read_scores(extra), tampering=())
-    if origin.reward is not None:  # In a trial the agent wrote this file, so the trial's reward comes first.
+    # In a Harbor trial the agent could write this file, so the reward in the trial's own result wins.
+    if origin.reward is not None:
         reward = origin.reward
     flaw = origin.flaw or flaw_of(reward, extra.get("tampering"))
     return Origin(origin.place, str(extra.get("task_digest") or ""), reward, flaw)

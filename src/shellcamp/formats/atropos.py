@@ -1,4 +1,8 @@
-"""Write scored groups for Atropos, and send them to its trajectory API as one of its environments would."""
+"""Write scored groups for Atropos, and send them to its trajectory API as one of its environments would.
+
+Atropos is a framework for RL in which environments send their data to a server, and a trainer fetches it from
+there. A scored group is the attempts at one task, as token ids with a score for each attempt.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -52,7 +56,8 @@ class TrajectoryApi:
             raise InputError(f"--out {self.name}: /info gives no batch size; give an Atropos API's address")
         self.batch_size = batch_size
         self.max_tokens = max_tokens
-        if self.batch_size < 1:  # Data that comes first makes the server ignore the trainer's registration.
+        # If data arrives before the trainer has registered, the server ignores that registration.
+        if self.batch_size < 1:
             raise ShellcampError(
                 f"{self.name}: no trainer has registered, so nothing was sent; start it, then export again"
             )
@@ -69,7 +74,8 @@ class TrajectoryApi:
         try:
             yield
         finally:
-            if self._identity:  # Left registered, its weight would hold back the other environments.
+            # If this environment stayed registered with its weight, it would hold back the other ones.
+            if self._identity:
                 with suppress(ShellcampError):
                     self._ask("/disconnect-env", self._identity)
 

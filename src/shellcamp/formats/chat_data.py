@@ -1,4 +1,8 @@
-"""Find the conversations in a file or below a folder: chat rows, trajectories, or a teacher's rollouts."""
+"""Find the conversations to train on, in a file or below a folder.
+
+They may be rows of a chat data set, rollouts that `eval` stored, or trajectories in ATIF. That is the format
+of Harbor, a framework for running agents on tasks, which keeps each attempt in a folder called a trial.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace

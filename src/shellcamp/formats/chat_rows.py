@@ -35,7 +35,10 @@ _ANY_TOOL = Tool(name="", description="", parameters={})
 
 
 def read_row(value: object, place: str) -> Conversation:
-    """Read a row, which is a list of messages or an object that holds one."""
+    """Read a row, which is a list of messages or an object that holds one.
+
+    `place` says where the row was found, such as "data.jsonl:3".
+    """
     row = as_object({"messages": value} if isinstance(value, list) else value, "the row")
     prompt, completion = _prompt_and_completion(row)
     conversation = Conversation(Origin(place), tools=read_tools(row.get("tools") or row.get("functions")))
@@ -239,9 +242,10 @@ def _reply(wire: dict[str, Any], content: object, tools: tuple[Tool, ...]) -> Me
 
 
 def reply_of(text: str, reasoning: str, calls: list[ToolCall], tools: tuple[Tool, ...]) -> Message:
-    """Make a reply, and take out any reasoning and calls that were left in its text.
+    """Make a reply from a data set's fields, and parse any reasoning and calls that were left in `text`.
 
-    Any model can then write them in its own way.
+    A renderer can then write them in the format of whichever model is trained. `reasoning` and `calls` are
+    those that had fields of their own, and `tools` are the tools that the conversation offers.
     """
     opened = not reasoning and "</think>" in text and "<think>" not in text
     has_calls_in_text = not calls and "<tool_call>" in text

@@ -23,7 +23,7 @@ class Origin:
 
 @dataclass
 class Conversation:
-    """A list of messages whose replies are trained on, apart from those that are marked here."""
+    """A list of messages whose replies are trained on, apart from those in `untrained` or `cut_short`."""
 
     origin: Origin
     messages: list[Message] = field(default_factory=list)
@@ -53,8 +53,9 @@ def reply_flaw(reply: Message, *, cut_short: bool) -> str:
 def from_rollout(rollout: Rollout, origin: Origin, *, asides: bool = True) -> Iterator[Conversation]:
     """Yield a conversation for each branch of a rollout, with each reply trained in exactly one of them.
 
-    Turns are joined by their messages, since where one model had to start a new sample another may not.
-    Without `asides`, replies such as summaries are left out.
+    A turn joins a conversation if its messages continue it, whatever its recorded parent. The model that
+    played the rollout may have had to start a new token sequence where the model to be trained does not. If
+    `asides` is false, replies that are text and not an action, such as summaries, are left out.
     """
     branches: list[Conversation] = []
     histories: list[tuple[list[Message], tuple[Tool, ...]]] = []

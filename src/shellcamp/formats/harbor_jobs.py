@@ -1,7 +1,8 @@
-"""Read the results of Harbor, in any of its versions.
+"""Read the results of any version of Harbor, a framework for running agents on tasks.
 
-A job is a folder of trials, and a trial is one attempt at a task, with a result.json. Every trial that a job
-started is accounted for: one whose result is missing or damaged is a trial without a verdict.
+In Harbor's terms, a job is a folder of trials, and a trial is one attempt at a task, with a result.json.
+Every trial that a job started is accounted for: one whose result is missing or damaged has an error and no
+reward.
 """
 
 import json
@@ -19,7 +20,10 @@ from shellcamp.core.task import Record
 from shellcamp.core.validation import explain
 
 MAX_DEPTH = 4
-"""How deep jobs are sought. It suits jobs filed by provider, model and benchmark, and spares a whole disk."""
+"""How many levels of folders are searched for jobs.
+
+That is enough for jobs filed by provider, model and benchmark, and avoids searching a whole disk.
+"""
 _TRIAL_NAME = re.compile(r"(.+)__[A-Za-z0-9]{7}")
 """The name of a trial's folder: a stem from the task's name, and a random suffix."""
 _MAX_STEM_CHARACTERS = 32
@@ -144,7 +148,8 @@ def _outcome(result: _TrialResult) -> dict[str, Any]:
     raised = [step.exception_info for step in (result, *(result.step_results or ())) if step.exception_info]
     limits = [info for info in raised if info.exception_type.lower() in _STOPS]
     others = [info for info in raised if info not in limits]
-    # A limit that the agent reached is a stop. Anything else explains a missing verdict better.
+    # Reaching a limit gives the stop reason. If the reward is missing, any other exception is the likelier
+    # cause, so that one is reported.
     limit = _STOPS[limits[0].exception_type.lower()] if limits else None
     fault = (others or limits)[0] if raised else None
 

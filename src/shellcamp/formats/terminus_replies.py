@@ -1,8 +1,9 @@
 """Give Terminus-2's replies back the form in which the model wrote them.
 
-Terminus-2 has no tools: its model replies in JSON or XML, and gets the terminal's screen as a user's
-message. By default Harbor stores each reply as prose and made-up tool calls instead. A model that is
-trained on those writes replies that Terminus-2 cannot parse.
+Terminus-2 is the terminal agent of Harbor, a framework for running agents on tasks. It has no tools: its
+model replies in JSON or XML, and gets the terminal's screen as a user's message. By default Harbor stores
+each reply as prose and made-up tool calls instead. A model that is trained on those writes replies that
+Terminus-2 cannot parse.
 """
 
 import json
@@ -22,9 +23,10 @@ _PARSE_ERROR = "Previous response had parsing errors"
 
 
 def restore_terminus_replies(conversation: Conversation, agent: Mapping[str, Any]) -> None:
-    """Rebuild the replies in place, if they are Terminus-2's. `agent` is ATIF's record, or empty.
+    """Rebuild the conversation's replies in place, if they are Terminus-2's.
 
-    A reply that Terminus-2 could not parse stays as it is, and becomes mere context.
+    `agent` is what the data says of its agent, such as `{"name": "terminus-2", "extra": {"parser": "xml"}}`,
+    and may be empty. A reply that Terminus-2 could not parse stays as it is, and is not trained on.
     """
     messages = conversation.messages
     prompt = next((message.content for message in messages if message.role == "user"), "")

@@ -24,9 +24,10 @@ class Answer(BaseModel):
 
 
 def read_answer(text: str, shape: type[T]) -> T:
-    """Return the one object in a reply that fits `shape`. It may be repeated, but not contradicted.
+    """Return the JSON object in a reply that fits the pydantic model `shape`.
 
-    Otherwise raise ValueError, with a message that is meant for the model.
+    Raise ValueError, with a message that is meant for the model, if no object fits or if two different ones
+    do. The same object may appear several times.
     """
     objects, broken = _find_objects(text)
     valid: list[T] = []

@@ -56,8 +56,8 @@ class Budget:
     async def claim(self, least: int, most: int) -> AsyncIterator[Claim]:
         """Set up to `most` tokens aside during a request, and then count what it cost.
 
-        This waits while other requests hold the tokens, and raises BudgetSpent if fewer than `least` are
-        left.
+        The caller sets the yielded claim's `tokens` to the real cost. This waits while other requests hold
+        the tokens, and raises BudgetSpent if fewer than `least` are left.
         """
         if self.limit is not None:
             # Requests in flight mostly cost less than they claimed, and give the rest back.

@@ -35,7 +35,10 @@ from shellcamp.recipe import ModelSettings
 _CUT_OFF = re.compile(r"length|max_tokens|repetition|context", re.I)
 """The finish reasons of a reply that the model did not end by itself."""
 _ENGINE_KEYS = {"timings", "stop_reason", "matched_stop"}
-"""llama.cpp, vLLM and SGLang add these to a completion. They render it with the model's own template."""
+"""The keys that show a completion to come from llama.cpp, vLLM or SGLang.
+
+Those servers render the prompt with the model's own chat template.
+"""
 _WORD = re.compile(r"[^\s!-&(-/:-@\[-`{-~]+")
 """A run without white space or punctuation. A text has at least as many tokens as it has of these."""
 _SMALLEST_WINDOW = 200
@@ -45,7 +48,10 @@ _STALLED_WINDOW = 1024
 _MARGIN_SHARE, _MARGIN_TOKENS = 0.97, 64
 """A server's count may fall to this share of the expected one, less these tokens, without a cut."""
 _ROUTER_MARGIN_TOKENS = 1024
-"""A router may send each turn to a provider with another template, so its counts get a wide margin."""
+"""The wider margin for a router, which is a server that passes each request on to one of several providers.
+
+Each provider may use another chat template, so the counts of tokens vary from turn to turn.
+"""
 _CUT_PROMPT = (
     "the server silently cut a prompt that overran its context, so the episode was stopped there; "
     "give the server a longer context (Ollama reads $OLLAMA_CONTEXT_LENGTH)"
@@ -127,7 +133,11 @@ class ChatResponder:
         return turn, answer
 
     async def _complete(self, request: ModelRequest) -> dict[str, Any] | ChatFailure:
-        """Send the request, changed as often as the server asks. The only failure returned is the model's."""
+        """Send the request, and send it again with other parameters for as long as the server refuses one.
+
+        Return the completion, or a `ChatFailure` if the server could not parse what the model wrote. Any
+        other failure is raised.
+        """
         body = parameters(request, self._settings, self._defaults)
         body["messages"] = history_to_wire(request, keep_thinking=self._settings.keep_thinking is not False)
         if request.tools:
@@ -153,7 +163,8 @@ class ChatResponder:
                 adjustments.append(adjustment)
             else:
                 raise self._connection.error(answer.description)
-        # Only changes that led to a reply are kept, since a refusal may name a parameter in passing.
+        # Adjustments are remembered only once they have led to a reply. An error message may mention a
+        # parameter that was not its cause.
         self._adjustments = list(dict.fromkeys([*self._adjustments, *adjustments]))
         request.notes.extend(str(change) for change in adjustments if change.name not in self._defaults)
         return answer
@@ -192,7 +203,8 @@ class ChatResponder:
     async def _check_tools(self, request: ModelRequest, turn: Turn, completion: dict[str, Any]) -> None:
         """Find out whether a model that made no call was ever shown the tools.
 
-        A template without tool calls drops them silently, so the prompt is as long without them.
+        A chat template without tool calls drops the tools silently. So the request is sent again without
+        them. If the server counts as many prompt tokens as before, the model never saw them.
         """
         if turn.reply.tool_calls:
             self._tools_known = self.native_tools
@@ -253,7 +265,8 @@ def _prompt_was_cut(request: ModelRequest, prompt_tokens: int, *, routed: bool) 
     `routed` says that the server is a router, which passes requests on to providers.
     """
     if prompt_tokens < _SMALLEST_WINDOW or (request.path and prompt_tokens == request.path[0].prompt_tokens):
-        return False  # The server does not really count.
+        # The count is tiny or the same as in the first turn, so it shows nothing.
+        return False
     least = _least_prompt_tokens(request)
     if routed:
         return prompt_tokens < least - _ROUTER_MARGIN_TOKENS
@@ -269,7 +282,8 @@ def _least_prompt_tokens(request: ModelRequest) -> int:
     least = reasoning = 0
     steps = [(turn.messages, turn) for turn in request.path]
     for added, turn in [*steps, (request.added, None)]:
-        if any(message.role == "user" for message in added):  # Templates drop earlier reasoning here.
+        # At a user's message, a chat template drops the reasoning of earlier turns.
+        if any(message.role == "user" for message in added):
             least -= reasoning
             reasoning = 0
         least += sum(len(_WORD.findall(message.content)) for message in added if message.role != "assistant")

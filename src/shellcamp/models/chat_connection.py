@@ -1,4 +1,7 @@
-"""Send a request to a chat server until it is answered, and keep its faults off the agent's clock."""
+"""Send a request to a chat server until it is answered.
+
+Time that is lost to the server's faults does not count against the agent's time limit (see `core/clock.py`).
+"""
 
 import asyncio
 import os
@@ -66,9 +69,10 @@ class ChatConnection:
         return ModelError(f"{public_url(str(self._url.copy_with(query=None)))}{through}: {problem}")
 
     async def send(self, body: dict[str, Any], faults: list[str]) -> dict[str, Any] | ChatFailure:
-        """Return the completion, or a failure that the same request would meet again.
+        """Post the JSON `body`. Return the completion, or a failure that a retry would not mend.
 
-        Other failures are added to `faults` and tried again, and the agent gets their time back.
+        Any other failure is described in the list `faults` and retried, and the agent gets the lost time
+        back. When the retries run out, ModelError is raised.
         """
         retries = self._settings.retries
         outage_seconds = 0.0
@@ -77,7 +81,8 @@ class ChatConnection:
             answer = await self._post_on_agents_clock(body)
             if not isinstance(answer, ChatFailure):
                 return answer
-            if answer.cause is Cause.MALFORMED_REPLY:  # The time went into the model's own reply.
+            # The model spent this time writing, so the agent does not get it back.
+            if answer.cause is Cause.MALFORMED_REPLY:
                 return answer
             lost = time.monotonic() - began
             clock.refund(lost)
@@ -99,8 +104,9 @@ class ChatConnection:
     async def _post_on_agents_clock(self, body: dict[str, Any]) -> dict[str, Any] | ChatFailure:
         """Post once. If the agent's time runs out meanwhile, find out whether the server was working.
 
-        A slow model has used up its time and is graded, but a server that hangs gives no verdict. Only
-        the reply tells them apart, so it is awaited a little longer, and then thrown away.
+        If the model was merely slow, the agent has used up its time and is graded. If the server hung, the
+        rollout is an error with no reward. Only a reply tells the two apart, so it is awaited a little
+        longer, and then thrown away.
         """
         began = time.monotonic()
         posting = asyncio.create_task(self._post(body))
@@ -146,7 +152,10 @@ class ChatConnection:
         return answer
 
     def _note_pace(self, seconds: float, body: dict[str, Any], completion: dict[str, Any]) -> None:
-        """Allow twice the time that this reply would have taken, had it run to the limit on tokens."""
+        """Learn from a reply that took `seconds` how long to wait before the server is thought to hang.
+
+        That is twice the time that the reply would have taken, had it run to the limit on tokens.
+        """
         match completion:
             case {"usage": {"completion_tokens": int(tokens)}}:
                 limit = body.get("max_tokens") or body.get("max_completion_tokens") or 0

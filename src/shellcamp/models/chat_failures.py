@@ -1,7 +1,8 @@
 """Tell what a chat server means by a failure, and so whose fault it is.
 
-Servers agree on neither the status nor the words. One reports a full context with 400 and another
-with 500, and a gateway may pass either on inside a 200. So the words decide first, then the status.
+Servers agree on neither the HTTP status nor the wording. One reports a full context with status 400 and
+another with 500, and a gateway may pass either on inside a response with status 200. So the text of the error
+decides first, and then the status.
 """
 
 import json
@@ -136,7 +137,7 @@ def _failed_choice(response: httpx.Response, choice: dict[str, Any]) -> ChatFail
 
 
 def _status_in(error: object) -> int:
-    """Return the status that an error inside a 200 would have had by itself."""
+    """Return the HTTP status that an error in the body of a successful response names, or else 500."""
     match error:
         case {"code": int(code)} if 400 <= code < 600:
             return code

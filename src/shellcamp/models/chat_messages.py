@@ -1,8 +1,8 @@
 """Read a chat server's reply, and send it back in later requests as it came.
 
-A `Message` holds reasoning as plain text. Servers want it back under the key that they used, or
-inside the content, and some refuse a history without their signatures. A turn keeps those parts in
-`server_fields`.
+A `Message` holds reasoning as plain text. Servers want it back under the key that they used, or inside the
+content. Some also attach signatures, which are opaque data about the reasoning, and refuse a history without
+them. A turn keeps those parts in `server_fields`. "Wire" means OpenAI's JSON form of a message.
 """
 
 import json
@@ -33,6 +33,7 @@ def read_reply(wire: dict[str, Any], *, opened: bool) -> tuple[Message, dict[str
 
     `opened` says that the content is known to begin inside a think block.
     """
+    # The round trip through JSON lets `encodable` mend every string in the message, at any depth.
     wire = json.loads(encodable(json.dumps(wire, ensure_ascii=False)))
     reply = reply_from_wire(wire)
     fields = {key: wire[key] for key in (*REASONING_KEYS, *SIGNATURE_KEYS) if wire.get(key)}
@@ -55,12 +56,15 @@ def read_reply(wire: dict[str, Any], *, opened: bool) -> tuple[Message, dict[str
 def split_reasoning(text: str, *, opened: bool = False) -> tuple[str, str, bool]:
     """Return the reasoning that a server left in the text, the rest, and whether the reasoning ended.
 
-    A closing tag needs no opening one, which may be the end of the prompt. An opening tag counts only at
-    the start of a line. A tag in code is only text.
+    `opened` says that the prompt ended with an opening tag such as `<think>`, so the text begins as
+    reasoning. Even without it, a closing tag needs no opening one. An opening tag counts only at the start of
+    a line, and a tag inside code is ordinary text.
     """
     thoughts: list[str] = []
     answer = ""
-    start = position = 0  # The text before `start` is sorted, and the next tag is sought from `position`.
+    # The text before `start` has been classified as reasoning or answer. The search for the next tag begins
+    # at `position`.
+    start = position = 0
     while tag := _TAG.search(text, position):
         before = text[start : tag.start()]
         position = tag.end()
@@ -112,7 +116,8 @@ def shows_opened_thinking(wire: dict[str, Any]) -> bool:
 
 def history_to_wire(request: ModelRequest, *, keep_thinking: bool) -> list[dict[str, Any]]:
     """Return the request's messages, with each reply of this server as it came."""
-    # The turns on the path come first, so that replies that read alike keep their own signatures.
+    # The turns that this request continues are matched first. If two replies have the same text, each then
+    # gets its own signatures.
     unmatched = [*request.path, *request.recorded]
     history = []
     malformed_ids: set[str] = set()
@@ -140,7 +145,7 @@ def _take_turn_of(reply: Message, turns: list[Turn]) -> Turn | None:
 def _reply_to_wire(message: Message, turn: Turn | None, keep_thinking: bool) -> dict[str, Any]:
     """Write a reply for the history. `turn` is where it was recorded, or None if the agent made it up."""
     fields = dict(turn.server_fields) if turn else {}
-    # An agent that drops a reply's reasoning means to. Signatures go back all the same.
+    # If the agent removed a reply's reasoning, it is not put back. The signatures are still sent.
     agent_dropped_reasoning = turn and turn.reply.reasoning and not message.reasoning
     if not keep_thinking or agent_dropped_reasoning:
         fields = {key: value for key, value in fields.items() if key not in (*REASONING_KEYS, "content")}

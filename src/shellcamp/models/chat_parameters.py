@@ -88,7 +88,10 @@ class Adjustment:
 
 
 def parameters(request: ModelRequest, settings: ModelSettings, defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """Return all of a request's body but its messages and tools."""
+    """Return all of a request's body but its messages and tools.
+
+    `defaults` are further parameters from the caller. The user's `model.extra_body` overrides them.
+    """
     body = {"model": settings.name, "seed": request.seed, **request.sampling.model_dump(), **defaults}
     if request.stop:
         body["stop"] = list(request.stop)
@@ -105,7 +108,10 @@ def parameters(request: ModelRequest, settings: ModelSettings, defaults: Mapping
 
 
 def adjustment_for(words: str, body: dict[str, Any], settings: ModelSettings) -> Adjustment | None:
-    """Find the change to `body` that a server's refusal calls for. The user's `extra_body` never changes."""
+    """Find the change to the request's `body` that a server's refusal calls for, or return None.
+
+    `words` is the text of the refusal. A parameter from the user's `model.extra_body` is never left out.
+    """
     limit = "max_tokens" if "max_tokens" in body else "max_completion_tokens"
     highest = _HIGHEST_LIMIT.search(words)
     if highest and limit in body and 0 < int(highest[1]) < body[limit]:
@@ -125,7 +131,8 @@ def adjustment_for(words: str, body: dict[str, Any], settings: ModelSettings) ->
         if name in body and name not in settings.extra_body and _mentions(words, name)
     ]
     if named[:2] == ["top_p", "temperature"] and body["top_p"] != 1 and body["temperature"] == 1:
-        return Adjustment("temperature")  # The model takes only one of them, and this one does nothing.
+        # The model takes only one of the two. A temperature of 1 has no effect, so that one is left out.
+        return Adjustment("temperature")
     return Adjustment(named[0]) if named else None
 
 
@@ -135,10 +142,10 @@ def refuses_tools(words: str) -> bool:
 
 
 def without_limit(words: str, body: dict[str, Any]) -> dict[str, Any] | None:
-    """Return the body without its limit on tokens, if a full context may be due to that limit.
+    """Return the body without its limit on tokens, or None unless the error in `words` blames that limit.
 
-    vLLM refuses a prompt that fits unless the longest reply fits too. With no limit, the reply gets
-    the room that is left, as a local model's does.
+    vLLM refuses a prompt that fits unless the longest reply fits too. With no limit, the reply gets the room
+    that is left, as a local model's does.
     """
     counts_reply = re.search(r"\d+ (in the (completion|output)|output tokens)|max_\w*tokens", words)
     rest = {name: value for name, value in body.items() if name not in _LIMITS}

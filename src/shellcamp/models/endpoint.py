@@ -122,6 +122,7 @@ class ChatRequest(BaseModel):
 def read_request(body: bytes) -> ChatRequest:
     """Parse the body of a request, or raise ValueError with a message for the client."""
     try:
+        # The round trip through JSON refuses NaN, and lets `encodable` mend every string at any depth.
         text = encodable(json.dumps(json.loads(body), ensure_ascii=False, allow_nan=False))
     except (ValueError, RecursionError) as error:
         raise ValueError(f"the body is not JSON: {error}") from None
@@ -152,9 +153,11 @@ def _refusal(status: int, code: str, message: str) -> Response:
 
 
 async def answer(model: RecordingModel, method: str, path: str, body: bytes) -> Response:
-    """Answer one HTTP request. The caller must pass requests one at a time.
+    """Answer one HTTP request with the rollout's `model`. The caller must pass requests one at a time.
 
-    A bad request gets an error response. A spent budget and a failing model are raised, to end the rollout.
+    `method`, `path` and `body` are the request's, such as "POST" and "/v1/chat/completions". A bad request
+    gets an error response. If a budget is spent or the model fails, the exception is raised, which ends the
+    rollout.
     """
     route = path.partition("?")[0].replace("//", "/").rstrip("/").removeprefix("/v1")
     if method == "GET" and route in ("/models", f"/models/{MODEL_NAME}"):
@@ -175,7 +178,8 @@ async def answer(model: RecordingModel, method: str, path: str, body: bytes) -> 
             stop=[sequence for sequence in request.stop or () if sequence],
             max_tokens=request.max_completion_tokens or request.max_tokens,
         )
-    except Unrenderable as error:  # A bad request must not cost the rollout its verdict.
+    # The program made a bad request. Raising would turn the rollout into an error, when it should be graded.
+    except Unrenderable as error:
         return _refusal(400, "invalid_request", f"the model cannot take these messages: {error}")
     return _completion(request, turn, len(model.turns))
 

@@ -1,11 +1,12 @@
 """The `Model` that agents talk to. It records each turn and keeps the budgets.
 
 An agent sends its whole conversation with every request. The recorder finds the deepest recorded turn that
-the conversation continues, and passes a `Responder` that turn's path and the messages added since. So a
-responder can append to the ids that were sampled, and a turn stores only what is new.
+the conversation continues. It passes a `Responder` the path of turns that leads to that one, and the messages
+added since. So a responder can append to the ids that were sampled, and a turn stores only what is new.
 
 An agent in this process sends replies back unchanged, and calls `reply`. An outside client may trim them,
-drop their reasoning or renumber their calls. Its requests go to `serve`, which allows for that.
+drop their reasoning or renumber their calls. Such a copy of a reply is called an echo. The client's requests
+go to `serve`, which recognises echoes.
 """
 
 from collections import Counter
@@ -22,7 +23,7 @@ from shellcamp.recipe import AgentSettings, SamplingSettings
 
 @dataclass(frozen=True)
 class ModelRequest:
-    """What a `Responder` needs to give one reply, with room for what it has to report."""
+    """What a `Responder` needs to give one reply. It reports back through `faults`, `usage` and `notes`."""
 
     messages: tuple[Message, ...]
     """The whole conversation."""
@@ -36,7 +37,7 @@ class ModelRequest:
     rollout: int = 0
     """A number that is the same for all requests of one rollout."""
     faults: list[str] = field(default_factory=list)
-    """A responder notes here each failure that it tries again after."""
+    """The responder adds here a description of each failure after which it retried."""
     usage: Counter[str] = field(default_factory=Counter)
     """A responder adds here the `prompt_tokens` and `completion_tokens` that a chat server bills."""
     stop: tuple[str, ...] = ()
@@ -71,7 +72,11 @@ class Responder(Protocol):
 
 
 class RecordingModel:
-    """The `Model` of one rollout. Without a responder, it serves an agent that asks for no reply."""
+    """The `Model` of one rollout.
+
+    `responder` gives the replies, and may be None for an agent that asks for none. `limits` has the budgets
+    `max_turns` and `max_tokens`. Each request's seed is derived from `seed`.
+    """
 
     def __init__(
         self, responder: Responder | None, sampling: SamplingSettings, limits: AgentSettings, seed: int
@@ -109,9 +114,10 @@ class RecordingModel:
         stop: Sequence[str] = (),
         max_tokens: int | None = None,
     ) -> Turn:
-        """Return the next turn, for a client that normalises the replies which it sends back.
+        """Return the next turn for an outside client, whose history may hold echoes of the recorded replies.
 
-        The client's `max_tokens` can lower the limit on the reply, but not raise it.
+        The reply ends before the first of the texts in `stop`. The client's `max_tokens` can lower the limit
+        on the reply, but not raise it.
         """
         messages, tools = tuple(messages), tuple(tools)
         parent = self._echoed_parent(messages, tools)
@@ -194,7 +200,7 @@ class RecordingModel:
         return self.sampling.model_copy(update={"max_tokens": min(left, self.sampling.max_tokens)})
 
     async def _ask(self, request: ModelRequest) -> Turn:
-        """Get the responder's turn, and remember for the two checks above if it gave none."""
+        """Get the responder's turn. If none comes, note why for `check_not_failed` or `check_not_stalled`."""
         assert self._responder
         self._unanswered = request
         try:
@@ -268,7 +274,10 @@ def _is_echo(sent: Message, known: Message, stopped_at: str = "") -> bool:
 
 
 def _with_recorded_ids(added: Sequence[Message], echo: Message, reply: Message) -> tuple[Message, ...]:
-    """Put tools' results under the ids of the recorded `reply`, where its `echo` has the client's own ids."""
+    """Return the `added` messages, with each tool result pointing at the call id in the recorded `reply`.
+
+    `echo` is the client's copy of that reply, in which the calls may have other ids.
+    """
     recorded_ids = {sent.id: call.id for sent, call in zip(echo.tool_calls, reply.tool_calls, strict=True)}
     messages = []
     for message in added:

@@ -58,7 +58,11 @@ def numbered_calls(calls: Sequence[ParsedCall]) -> tuple[ToolCall, ...]:
 
 
 def read_call(body: str, tools: Sequence[Tool]) -> ParsedCall:
-    """Read one call, in JSON or in XML. A body that is no call gets no name, and itself for arguments."""
+    """Read the text of one call, in JSON or in XML, and return its name and arguments.
+
+    `tools` gives the types of XML parameters. If `body` is not a call, the name is empty, and `body` itself
+    is returned in place of the arguments.
+    """
     if function := _FUNCTION.fullmatch(body):
         name, inside = function.groups()
         if "<parameter" in _PARAMETER.sub("", inside):  # An unclosed parameter would vanish from the call.

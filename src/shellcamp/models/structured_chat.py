@@ -2,8 +2,11 @@
 
 The model is shown the object's schema. A reply that does not fit goes back to it with the reason.
 
-`NoAnswer` is about one question, and `BudgetSpent` about the run, which a larger budget resumes. `ModelError`
-means a dead or refusing server: let it end the run, for it is no verdict on a task.
+Callers should treat the three errors differently:
+
+- `NoAnswer` means that one question failed. Other questions may still be asked.
+- `BudgetSpent` means that the tokens are used up. The command can resume with a larger budget.
+- `ModelError` means that the server is down or refuses. Let it end the command, and blame no task for it.
 """
 
 import copy
@@ -97,7 +100,8 @@ class StructuredChat:
         self.budget = budget or Budget()
         self._seed = seed
         self._sampling = sampling
-        if "max_tokens" not in sampling.model_fields_set:  # The default suits an agent's turn.
+        # The default limit is sized for an agent's turn, so the larger `REPLY_TOKENS` replaces it.
+        if "max_tokens" not in sampling.model_fields_set:
             self._sampling = sampling.model_copy(update={"max_tokens": REPLY_TOKENS})
         self._server = ChatResponder(model, native_tools=True)
 
@@ -166,7 +170,8 @@ class StructuredChat:
         try:
             return await BudgetedResponder(self._server, self.budget).respond(request)
         except ModelError as error:
-            # The same question would end the run again at every resume.
+            # A content filter's refusal must fail only this question. As a ModelError it would end the
+            # command again each time that it resumed.
             if _FILTERED.search(str(error)):
                 raise NoAnswer(f"the server's content filter refused the question ({error})") from error
             raise

@@ -1,8 +1,10 @@
 """Get replies from a renderer and a sampler, with the token ids that RL trains on.
 
+The renderer turns messages into ids and back, and the sampler draws a reply's ids from the model.
+
 Earlier turns keep the very ids that were sampled: a prompt is the ids of the turns that it continues,
 followed by those of the new messages. Only where the renderer cannot append is the conversation rendered
-again, and that turn starts a new root.
+again. That turn is then a root, which is a turn without a parent.
 """
 
 from bisect import bisect_left
@@ -33,8 +35,9 @@ class Sampler(Protocol):
     ) -> Sample:
         """Draw tokens after `prompt`, until one of the `stop` ids or `settings.max_tokens` is reached.
 
-        `rollout` is the same for all turns of one rollout, which may then share a server's cache. Sampling
-        may end early, at any point after `enough` holds for the ids so far.
+        `rollout` is a number that is the same for all turns of one rollout, which may then share a server's
+        cache. `enough` takes the ids drawn so far. Once it returns true the sampler may stop, though it need
+        not stop at once.
         """
 
 

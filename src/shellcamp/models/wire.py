@@ -1,4 +1,7 @@
-"""Convert messages and tools to and from OpenAI's chat format, which chat templates also read."""
+"""Convert messages and tools to and from OpenAI's chat format, which chat templates also read.
+
+"Wire" in a name means that JSON form, as it is sent over the network.
+"""
 
 import json
 from typing import Any
@@ -27,7 +30,8 @@ def message_to_wire(message: Message, *, for_template: bool = False) -> dict[str
     if message.tool_call_id is not None:
         wire["tool_call_id"] = message.tool_call_id
     for call in message.tool_calls:
-        # Servers reject a history with malformed arguments, which would turn a format error into a fault.
+        # Malformed arguments are sent as an empty object. A server would reject them, and the model's format
+        # error would then end the rollout without a reward.
         arguments = call.arguments if isinstance(call.arguments, dict) else {}
         function = {"name": call.name, "arguments": arguments if for_template else json.dumps(arguments)}
         wire.setdefault("tool_calls", []).append({"id": call.id, "type": "function", "function": function})
@@ -68,6 +72,7 @@ def read_arguments(raw: object) -> dict[str, Any] | str:
     try:
         parsed = json.loads(raw, strict=False) if isinstance(raw, str) else raw
         if isinstance(parsed, dict):
+            # The round trip through JSON lets `encodable` mend every string, at any depth.
             return dict(json.loads(encodable(json.dumps(parsed, ensure_ascii=False))))
     except (ValueError, RecursionError):
         pass

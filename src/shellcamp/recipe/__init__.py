@@ -1,6 +1,7 @@
 """Everything that a recipe can set.
 
-Each table is a `Section`, whose fields carry their descriptions and their marks (see `section.py`).
+A recipe is a TOML file, and each of its tables is a `Section`. A field carries its description and its marks,
+which are annotations that say, for instance, whether it may change when a run resumes (see `section.py`).
 `loading.py` reads a recipe, and `keys.py` finds the field of a dotted key.
 """
 
@@ -33,7 +34,7 @@ from shellcamp.recipe.training import TrackingSettings as TrackingSettings
 _UNTIL_TRAINED = MayChange(until=Milestone.TRAINED_WEIGHTS)
 _UNTIL_DISTILLED = MayChange(until=Milestone.DISTILL_CHECKPOINT)
 _UNTIL_RL = MayChange(until=Milestone.RL_ROLLOUT)
-# `training_rewards` reads `[reward]` without `[rl]`.
+# Only `run` refuses `[reward]` without `[rl]`, since the function `training_rewards` reads it either way.
 _FOR_RL = OnlyWith("`[rl]`", lambda recipe: recipe.rl, "for_run")
 
 
@@ -91,19 +92,23 @@ class Recipe(Section):
 
     @property
     def phases(self) -> list[str]:
-        """The phases that may each have another agent: "train", "eval", and the names of `[eval.sets]`."""
+        """The names of the parts of a run that may each have a different agent.
+
+        They are "train", "eval", and the name of each held-out set in `[eval.sets]`.
+        """
         return ["train", "eval", *self.eval.sets]
 
     def agent_for(self, kind: str, phase: str = "train") -> AgentSettings:
-        """Return the settings of the agent that works on one kind of task in one of the `phases`.
+        """Return the settings of the agent for one kind of task, such as "terminal", in one of the `phases`.
 
-        From weakest to strongest, the tables are `[agent]`, `[eval.agent]` and a set's `agent`, and then
-        the `kinds.KIND` tables of those three. A recipe from `load_recipe` holds its agents' defaults.
+        Tables are applied in this order, and a later one wins: `[agent]`, `[eval.agent]`, a held-out set's
+        `agent`, and then the `kinds.KIND` tables of those three. The agents' own defaults are not added here,
+        since `load_recipe` has already written them into the recipe.
         """
         return self.agent_table(phase).for_kind(kind)
 
     def agent_table(self, phase: str) -> AgentSettings:
-        """Return `[agent]` as one of the `phases` overrides it, with the tables of kinds still apart."""
+        """Return `[agent]` with the overrides of one of the `phases` applied, but not its `kinds` tables."""
         if phase == "train":
             return self.agent
         evaluated = self.agent.overridden(self.eval.agent)

@@ -1,4 +1,7 @@
-"""The agent, and how it is evaluated."""
+"""The recipe's tables `[agent]` and `[eval]`: the agent, and how it is evaluated.
+
+"Kind" here means a kind of task, such as "terminal". `section.py` explains the fields' annotations.
+"""
 
 import json
 import re
@@ -21,7 +24,7 @@ def _keys_of_a_kind(table: dict[str, Any]) -> dict[str, Any]:
 
 
 def _as_bash(value: object) -> object:
-    """Quote a list of words, also one that `--set` has passed on as text."""
+    """Join a list of words into one bash command. The list may come from `--set` as JSON text."""
     if isinstance(value, str) and value.startswith('["'):
         with suppress(ValueError):
             value = json.loads(value)

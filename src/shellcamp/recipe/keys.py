@@ -1,7 +1,8 @@
 """Dotted keys, such as `rl.steps`, and the fields that they stand for.
 
-Overrides, stored folders and messages all name settings by such keys. `find_setting` leads from a key to
-its field, and so to its marks and its default.
+Overrides, stored folders and messages all name settings by such keys. `find_setting` leads from a key to its
+field, and so to its default and its marks. Marks are the annotations of `section.py`, which say such things
+as whether the key may change when a run resumes.
 """
 
 from collections.abc import Collection, Iterator, Mapping
@@ -45,7 +46,10 @@ class Setting:
         return marks[0] if marks else MayChange(until=Milestone.FIRST_RESULT)
 
     def is_fixed(self, reached: Collection[Milestone] = tuple(Milestone)) -> bool:
-        """Tell whether the results of a folder that has reached these milestones depend on the key."""
+        """Tell whether the key may no longer change in an output folder, because stored results depend on it.
+
+        `reached` lists the kinds of result that the folder has. By default it is taken to have them all.
+        """
         return self.may_change.until in reached
 
     def unmet_needs(self, recipe: Recipe) -> list[OnlyWith]:
@@ -92,7 +96,10 @@ def find_setting(key: str, root: type[Section] = Recipe) -> Setting:
 
 
 def all_keys(table: type[Section] = Recipe, prefix: str = "") -> Iterator[tuple[str, type[Section], str]]:
-    """Yield each key once, with the class and the name of its field. `NAME` stands for a user's name."""
+    """Yield each dotted key once, with the class that declares it and its field's name.
+
+    `NAME` stands for a name that the user chooses, as in `eval.sets.NAME.path`.
+    """
     for name, field in table.model_fields.items():
         yield prefix + name, table, name
         if (inner := table_of(field)) and not _overrides(field):
@@ -112,7 +119,7 @@ def is_optional(field: FieldInfo) -> bool:
 
 
 def is_by_name(field: FieldInfo) -> bool:
-    """Tell whether a field is a plain dictionary, which holds only what was put into it."""
+    """Tell whether a field is a dictionary whose keys the user chooses, such as `sandbox.images`."""
     return get_origin(field.annotation) is dict
 
 
@@ -138,7 +145,10 @@ def _section_in(annotation: Any) -> type[Section] | None:
 
 
 def code_references(recipe: Recipe, tables: set[str] | None = None) -> dict[str, list[str]]:
-    """Return the `module:attribute` names of the user's own code, by the key that holds them."""
+    """Return the `module:attribute` names of the user's own code, by the key that holds them.
+
+    An example is `{"agent.name": ["mine:Agent"]}`. With `tables`, only those top-level tables are searched.
+    """
     references = {}
     for key, value in flatten(recipe.model_dump(mode="json", include=tables)).items():
         if value and find_setting(key).has(Flag.CODE):

@@ -25,7 +25,11 @@ _WRONG_TYPE = {
 
 
 def read_recipe(source: str | Path | None, overrides: Mapping[str, Any] | None) -> Recipe:
-    """Read and validate a recipe as it is written. `load_recipe` then adds its agents' defaults."""
+    """Read and validate a recipe as it is written. `load_recipe` then adds its agents' defaults.
+
+    `source` is a file, the name of a shipped recipe, or None for an empty recipe. `overrides` has values by
+    dotted key, such as `{"rl.steps": 10}`, which win over the file's.
+    """
     data = read_toml(_locate(source)) if source else {}
     for key, value in (overrides or {}).items():
         # TOML has no null, so `false` takes a table away.
@@ -47,7 +51,8 @@ def read_recipe(source: str | Path | None, overrides: Mapping[str, Any] | None) 
 
 def is_overridden(key: str, overrides: Iterable[str]) -> bool:
     """Tell whether one of these overrides sets the key, a table around it, or a key inside it."""
-    key = f"{key.lower()}."  # A kind or a part of a rubric may be written in any letter case.
+    # Keys are compared in lower case, since a kind of task or a rubric's part may have any letter case.
+    key = f"{key.lower()}."
     names = [f"{name.lower()}." for name in overrides]
     return any(name.startswith(key) or key.startswith(name) for name in names)
 

@@ -1,4 +1,8 @@
-"""Which model is used, how it is sampled, and the vLLM servers that may serve it."""
+"""The recipe's tables `[model]`, `[sampling]` and `[vllm]`.
+
+They say which model is used, how it is sampled, and which vLLM servers may serve it. `section.py` explains
+the fields' annotations.
+"""
 
 from typing import Annotated, Any, Literal
 

@@ -1,6 +1,7 @@
-"""The published runs that a recipe can follow, and where a recipe departs from one.
+"""The published training runs that a recipe can reproduce, and how a recipe differs from one.
 
-Each run is a TOML file in `shipped/published/`. A recipe names it in its key `follows`.
+Each run is a TOML file in `shipped/published/`. A recipe names it in its key `follows`. A departure is one
+difference from the published run, as a line of text for the user.
 """
 
 from collections.abc import Mapping
@@ -18,7 +19,7 @@ _FOLDER = Path(__file__).with_name("shipped") / "published"
 
 
 class ConditionalDeparture(Record):
-    """A departure that only a recipe with this value for this key makes."""
+    """A departure that applies only if the recipe sets `key` to `value`."""
 
     key: str
     value: Any

@@ -1,4 +1,8 @@
-"""The rubric and the behaviour judge. They shape the training reward, and nothing else."""
+"""The recipe's table `[reward]`, which changes what training pays and never an evaluation's score.
+
+A rubric is a weighted sum of parts, such as correctness and format. The judge is a model that scores how the
+agent behaved. `section.py` explains the fields' annotations.
+"""
 
 from typing import Annotated, Any, Literal
 

@@ -1,4 +1,9 @@
-"""Where rollouts run: their sandboxes, a Ray cluster, and the other machines of a run."""
+"""The recipe's tables for where rollouts run: their sandboxes, a Ray cluster, and other machines.
+
+Harbor is another framework for running agents on tasks, through which sandboxes can run in a cloud. A
+substitute is an image that runs in place of the one that a task names. `section.py` explains the fields'
+annotations.
+"""
 
 import os
 import re
@@ -49,7 +54,8 @@ def _check_server_url(url: str) -> str:
 
 ServerUrl = Annotated[str, AfterValidator(_check_server_url), Flag.URL]
 
-# The user's own environment is given the recipe, and may read any of these keys.
+# Each condition below also holds with `rollout.environment`. The user's own environment is given the whole
+# recipe, so it may read any of these keys.
 _ON_HARBOR = OnlyWith(
     '`sandbox.backend = "harbor:TYPE"`',
     lambda recipe: recipe.sandbox.is_on_harbor or recipe.rollout.environment,

@@ -1,6 +1,7 @@
-"""What all of a recipe's tables have in common, and the marks by which a field says what it means.
+"""What all of a recipe's tables have in common, and the marks that their fields carry.
 
-A field is declared once, with everything that other packages need to know about it:
+A mark is an annotation that tells other packages how to treat a setting. Here the first field is refused
+unless a LoRA is trained, and the second may change when a run resumes:
 
     lora_alpha: Annotated[PositiveFloat, _WITH_LORA] = 32
     steps: Annotated[PositiveInt, MAY_CHANGE] = 30
@@ -34,7 +35,10 @@ class Section(BaseModel):
 
 
 class Milestone(Enum):
-    """A kind of result that a folder has stored. From then on, the settings behind it are fixed."""
+    """A point in a run at which it first stores some kind of result.
+
+    Once the output folder has that result, the settings that it depends on may no longer change.
+    """
 
     FIRST_RESULT = "the folder has a result"
     TRAINING_ROLLOUT = "a training task is used"
@@ -46,12 +50,15 @@ class Milestone(Enum):
 
 @dataclass(frozen=True)
 class MayChange:
-    """Marks a key that may change when a folder resumes. Without this mark, the first result fixes a key."""
+    """Marks a key that may change when a run resumes. A key without it is frozen by the first result."""
 
     until: Milestone | None = None
-    """The milestone that fixes the key. With None, it may always change."""
+    """The milestone after which the key may no longer change. With None, it may always change."""
     proviso: str = ""
-    """What is guarded in the key's place, in words for the reference."""
+    """A condition on the change, such as "if the tasks stay the same".
+
+    It is only text for the reference in the docs. Other code enforces it.
+    """
 
 
 MAY_CHANGE = MayChange()
@@ -61,7 +68,7 @@ SAME_TASKS = MayChange(proviso="if the tasks stay the same")
 
 @dataclass(frozen=True)
 class OnlyWith:
-    """Marks a key that has no effect unless other keys are set in a certain way. It is then refused."""
+    """Marks a key that has an effect only if a condition holds. A recipe that sets it in vain is refused."""
 
     need: str
     """What the recipe must have, in words that follow "It needs"."""
@@ -80,6 +87,7 @@ class OverrideOf:
     """Marks a table whose keys are those of one of the recipe's own tables, and override them."""
 
     table: str
+    """The name of the table that is overridden, such as "agent"."""
     by_kind: bool = False
     """Whether there is one such table for each kind of task."""
 
@@ -102,8 +110,14 @@ class Flag(Enum):
     FOR_LOSSES = auto()
     """The key is read only by the losses that have a parameter of its name."""
     MAY_VARY = auto()
-    """A campaign's trials may vary the key, since it changes neither the model's size nor the gates."""
+    """A campaign may try other values of the key.
+
+    Such a key changes neither the model's size nor the checks that a campaign's trials must pass.
+    """
     SHAPES_TRAINING = auto()
-    """The key may change on resuming, and another value still makes another trial of a campaign."""
+    """The key affects what is learnt, although it may change on resuming.
+
+    So a campaign counts two trials that differ in it as different trials.
+    """
     CHOOSES_FOR_RUN = auto()
     """The key chooses tasks only for `run`, so a command that takes TASKS refuses it in `--set`."""

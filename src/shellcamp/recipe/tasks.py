@@ -1,4 +1,9 @@
-"""Which tasks are trained and evaluated on."""
+"""The recipe's table `[tasks]`: which tasks are trained and evaluated on.
+
+A family is a group of variants of one problem, and a tier is a level of difficulty. The curriculum is
+shellcamp's own generator of tasks. OpenEnv is a protocol for environments that run as servers. `section.py`
+explains the fields' annotations.
+"""
 
 import re
 from typing import Annotated, Any, Literal, NamedTuple
@@ -57,7 +62,8 @@ _WITHOUT_HELD_OUT_TASKS = OnlyWith(
     lambda recipe: not recipe.tasks.held_out or (recipe.tasks.generate and recipe.tasks.generate.unseen),
 )
 _WITH_RL = OnlyWith("`[rl]`", lambda recipe: recipe.rl)
-# A campaign takes its development tasks from the same keys.
+# Only `run` refuses these keys without `rl.eval_every`, since a campaign also reads them, for its development
+# tasks.
 _WITH_EVALUATIONS_IN_RL = OnlyWith(
     "`rl.eval_every`", lambda recipe: recipe.rl and recipe.rl.eval_every, "for_run"
 )
@@ -103,7 +109,7 @@ SeedsOrSplit = Annotated[str, BeforeValidator(_as_text)]
 
 
 class OpenEnvFamily(Section):
-    """A family of an OpenEnv server's tasks, which has every seed."""
+    """One family of an OpenEnv server's tasks. It has a task for each seed of a set."""
 
     url: ServerUrl = ""
     """The family's own server, in place of `tasks.openenv.url`."""

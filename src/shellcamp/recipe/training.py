@@ -1,4 +1,9 @@
-"""How a model is trained: the learner, the three stages, and where their metrics go."""
+"""How a model is trained: the learner, the three stages, and where their metrics go.
+
+The stages are SFT, self-distillation and RL. "Step" here means an optimizer step, and a rank is one of the
+processes over which the learner is sharded, except in `lora_rank`. `section.py` explains the fields'
+annotations.
+"""
 
 from typing import Annotated, Any, Literal, Self
 

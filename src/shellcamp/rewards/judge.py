@@ -1,7 +1,8 @@
 """The behaviour judge: a model on a chat server scores how an agent went about its task.
 
-The judge reads a rollout's transcript, and marks each behaviour that applies from 0 to 1. Its answers are
-cached on disk under a hash of the question, so that a resumed step gets the rewards that it had.
+The judge reads a rollout's transcript, and gives each behaviour that applies a mark, which is a score from 0
+to 1 with its evidence. Its answers are cached on disk under a hash of the question, so that an RL step that
+is resumed gets the rewards that it had.
 """
 
 import asyncio
@@ -129,7 +130,8 @@ class Judge:
         known = {path: stored for path in paths if (stored := _read(path))}
         missing = {path: text for path, text in zip(paths, texts, strict=True) if path not in known}
         if missing:
-            # A resumed step must get the rewards it had. Outside training, a failure is worth another try.
+            # In training a failure is cached too, since a resumed RL step must get the rewards that it had.
+            # Elsewhere a failure is not cached, so that the judge is asked again.
             training = group[0].key.group is not None
 
             async def fill(path: Path) -> None:
@@ -143,7 +145,8 @@ class Judge:
         judgements = []
         for path in paths:
             judgements.append(known[path])
-            known[path] = known[path].model_copy(update={"tokens": 0})  # A later twin costs nothing.
+            # A later rollout with the same transcript shares this judgement, whose tokens count only once.
+            known[path] = known[path].model_copy(update={"tokens": 0})
         return judgements
 
     def _cache_file(self, rollout: Rollout, text: dict[str, str]) -> Path:

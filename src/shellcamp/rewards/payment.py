@@ -1,4 +1,8 @@
-"""The record of what a rollout was paid in training and for what, and the metrics of many such records."""
+"""The record of a rollout's training reward with its terms, and the metrics of many such records.
+
+The terms come from the task, from the rubric's weighted parts, and from the judge, which is a model that
+scores the agent's behaviour.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -29,9 +33,10 @@ class Payment(Record):
 
 
 def bonuses(judgements: Sequence[BehaviourJudgement], solved: Sequence[bool], alpha: float) -> list[float]:
-    """Return the judge's bonus for each rollout of a group. Only one that solved its task gets a bonus.
+    """Return the judge's bonus for each rollout of a group, which is `alpha` times its mean score.
 
-    A rollout is not to blame if the judge failed on it, so it gets the mean of the other solved ones.
+    Only a rollout whose entry in `solved` is true gets a bonus. A rollout is not to blame if the judge failed
+    on it, so it gets the mean of the other solved ones.
     """
     outcomes = list(zip(judgements, solved, strict=True))
     means = [judgement.mean for judgement, is_solved in outcomes if is_solved and judgement.mean is not None]
@@ -44,7 +49,7 @@ def bonuses(judgements: Sequence[BehaviourJudgement], solved: Sequence[bool], al
 
 
 def payment_metrics(payments: Sequence[Payment]) -> dict[str, float]:
-    """Return the metrics of a step's payments.
+    """Return the metrics of one RL step's payments, under names such as `part/format` and `judge/mean`.
 
     The mean of a part or a behaviour is taken before its weight, and over the rollouts to which it applies.
     """

@@ -24,7 +24,11 @@ _Block = tuple[str, str]
 
 
 def transcript(rollout: Rollout, limit: int) -> dict[str, str]:
-    """Return the text of each message by its title, in about `limit` characters at most, frames included."""
+    """Return the text of each message by its title, such as "2. to the agent", and then the stop reason.
+
+    The result has about `limit` characters at most. That includes each message's frame, which is the title
+    and the delimiters that the judge's prompt puts around it.
+    """
     blocks = [(f"{number}. {role}", text) for number, (role, text) in enumerate(_messages(rollout), 1)]
     least_needed = sum(min(len(text), _LEAST_CHARACTERS) + _FRAME_CHARACTERS for _, text in blocks)
     if least_needed > limit:
@@ -50,7 +54,8 @@ def _cut_longest(blocks: list[_Block], room: int) -> list[_Block]:
 def _messages(rollout: Rollout) -> Iterator[tuple[str, str]]:
     """Yield the role and the text of each message, once.
 
-    Asides are left out. So is the model's reasoning, since it should not learn to write that for a judge.
+    Asides, which are requests for text such as a summary, are left out. So is the model's reasoning, since
+    the model should not learn to write its reasoning for a judge.
     """
     history: list[Message] = []
     for turn in rollout.turns:

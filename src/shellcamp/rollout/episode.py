@@ -1,7 +1,8 @@
 """The episode driver: start an environment, let someone act, grade, go to the next step, and close.
 
-Everything that plays a task goes through `Episode`: a rollout of an agent, a client of `serve`, TRL, the
-audit and a person in `shellcamp shell`. `with_retries` is the one rule for trying again.
+An episode is one try at a task, and a step is one of the task's instructions. Everything that plays a task
+goes through `Episode`: a rollout of an agent, a client of `serve`, Hugging Face's trainer TRL, the audit and
+a person in `shellcamp shell`. `with_retries` is the one rule for trying again.
 
     async with Episode(task, make) as episode:
         while not episode.done:
@@ -58,7 +59,11 @@ class Episode:
         timeout: float | None = None,
         artifacts: Path | None = None,
     ) -> None:
-        """`timeout` shortens the task's time for each step. `artifacts` is the folder to keep them in."""
+        """Set the episode up, without starting it.
+
+        `make` makes the task's environment. `timeout` caps the agent's seconds for each step. `artifacts` is
+        the folder in which to save the files that are taken from the sandbox.
+        """
         self.task = task
         self._make, self._timeout, self._artifacts = make, timeout, artifacts
         self._is_open = False
@@ -123,13 +128,13 @@ class Episode:
             await self.close()
 
     def fail(self, error: Exception) -> None:
-        """Take the verdict away. Of several faults, the first is kept."""
+        """Record a fault, which leaves the episode without a reward. Of several faults, the first is kept."""
         self.exception = self.exception or error
         self.verifier_reward = None
 
     @contextmanager
     def timed(self, phase: str) -> Iterator[None]:
-        """Add the time that the block takes to `timings`."""
+        """Add the time that the block takes to `timings[phase]`, where `phase` is a name such as "grade"."""
         began = time.monotonic()
         try:
             yield
@@ -152,7 +157,7 @@ class Episode:
         self.seconds = min((seconds for seconds in limits if seconds), default=None)
 
     async def hand_in(self) -> None:
-        """Grade the present instruction. Then there is a next one, or the episode is done and closed."""
+        """Grade the present instruction, and move to the next. After the last one, close the episode."""
         if self.done:
             return
         async with self.guarded():
@@ -185,7 +190,8 @@ class Episode:
         try:
             with self.timed("close"):
                 await self.environment.close()
-        except Exception as error:  # A host that cannot clean up is not trusted.
+        # A failed clean-up casts doubt on the host, so the episode loses its reward.
+        except Exception as error:
             self.fail(error)
 
 
@@ -220,9 +226,10 @@ T = TypeVar("T", bound=Try)
 async def with_retries(
     attempt: Callable[[], Awaitable[T]], retries: int, *, is_final: Callable[[T], bool] = lambda _: False
 ) -> tuple[T, list[str]]:
-    """Try again after an error, at most `retries` times. Return the last try, and the errors before it.
+    """Call `attempt` again after an error, at most `retries` times.
 
-    A fault of the task itself would only come again, so it is never retried. Nor is a try that `is_final`.
+    Return the last try, and the error messages of those before it. An error of the task itself would only
+    come again, so it is never retried. Nor is a try for which `is_final` returns true.
     """
     earlier_errors: list[str] = []
     while True:

@@ -12,7 +12,11 @@ from shellcamp.sandbox.images.kit import Kit
 
 
 def make_agents(recipe: Recipe, phase: str = "train") -> dict[str, Agent]:
-    """Make the agent for each kind of task. Kinds without a table of their own share one."""
+    """Make the agent for each kind of task, and return them by kind, such as "terminal".
+
+    `phase` is "train", "eval" or the name of a held-out set. The kinds that have no table in `agent.kinds`
+    share one agent.
+    """
     settings = recipe.agent_table(phase)
     common = make_agent(settings)
     return {
@@ -22,9 +26,10 @@ def make_agents(recipe: Recipe, phase: str = "train") -> dict[str, Agent]:
 
 
 def make_environments(recipe: Recipe, *, for_agents: bool = True) -> EnvironmentMaker:
-    """Make what gives a recipe's tasks their environments on this machine.
+    """Return the object that makes an environment for each of a recipe's tasks, on this machine.
 
-    Without `for_agents`, a client acts in the agents' place, so nothing that they bring is installed.
+    Pass `for_agents=False` if an outside client will act in place of the recipe's agents. The packages that
+    those agents need are then not installed.
     """
     if recipe.rollout.environment:
         with_python = [
@@ -37,7 +42,11 @@ def make_environments(recipe: Recipe, *, for_agents: bool = True) -> Environment
 
 
 def _kits(recipe: Recipe) -> Sequence[Kit]:
-    """Collect the kits of training and of evaluation, since they share the specs of their sandboxes."""
+    """Collect the kits of all the recipe's agents, whether they train or evaluate.
+
+    A kit is a Python with an outside agent's packages, which is mounted into the sandbox. A task's sandbox is
+    prepared once for both training and evaluation, so it must have every kit.
+    """
     kinds = [name for name, kind in all_kinds().items() if "sandbox" in kind.abilities]
     agents = [recipe.agent_for(kind, phase) for phase in recipe.phases for kind in kinds]
     kits = [make_kit(agent) for agent in agents if (make_kit := spec_of(agent).kit)]

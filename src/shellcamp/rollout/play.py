@@ -29,7 +29,14 @@ async def run_one(
     timeout: float | None,
     artifacts: Path | None = None,
 ) -> Rollout:
-    """Play one try at a task. A fault of this rollout is not raised, but becomes an error with no reward."""
+    """Let `agent` play one try at `task`, and return the rollout, with `key` as its identity.
+
+    `model` answers the agent and records its turns, so each try needs a new one. `make` makes the task's
+    environment. `timeout` caps the agent's seconds for each instruction. `artifacts` is the folder in which
+    to save the files that are taken from the sandbox.
+
+    A fault during the try is not raised. The rollout then has an `error` and no reward.
+    """
     stop = "error"
     submissions: list[int] = []
     log = _CallLog(model.turns)
@@ -45,7 +52,9 @@ async def run_one(
             await episode.hand_in()
 
     def record() -> Rollout:
-        is_sound = episode.error_kind != "code"  # Otherwise what that code handed back may be the fault.
+        # The error kind "code" means an unexpected exception. Its cause may be a stop reason or a score of
+        # the wrong type from the user's own agent or environment, so neither is stored.
+        is_sound = episode.error_kind != "code"
         return Rollout(
             key=key,
             turns=tuple(model.turns),
@@ -99,9 +108,10 @@ class _CallLog:
 
 
 class _LoggedEnvironment(EnvironmentWrapper):
-    """The environment as an agent gets it, which notes how each call went.
+    """A wrapper that the agent gets in place of the environment, and that logs how each call went.
 
-    The user's own environment may return something other than a `Result` to the user's own agent.
+    Each result's type is checked, since the user's own environment may return something other than a `Result`
+    to the user's own agent.
     """
 
     def __init__(self, inner: Environment, task: Task, log: _CallLog) -> None:
@@ -116,7 +126,8 @@ class _LoggedEnvironment(EnvironmentWrapper):
 
     async def call(self, tool: str, arguments: Mapping[str, Any], *, timeout: float | None = None) -> Result:
         turn = latest_step(self._log.turns)
-        failed, paused = True, False  # It stays so if the call is cut short.
+        # A call that is cancelled or raises an exception is logged as failed.
+        failed, paused = True, False
         try:
             result = await self._inner.call(tool, arguments, timeout=timeout)
             failed = False
@@ -127,5 +138,6 @@ class _LoggedEnvironment(EnvironmentWrapper):
                     self._log.keep(result)
             return result
         finally:
-            if not paused:  # A cell of Python counts once, when it ends.
+            # Code that pauses to call the host is logged only once, when it ends.
+            if not paused:
                 self._log.calls.append(Call(turn=turn, tool=encodable(str(tool)), failed=failed))

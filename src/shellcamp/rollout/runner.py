@@ -37,9 +37,10 @@ class Runner:
     def __init__(self, recipe: Recipe) -> None:
         self.agents = make_agents(recipe)
         own = recipe.rollout.environment
-        # The back end is stored under its real name, so that a resumed run cannot change it unseen.
+        # "auto" is replaced by the sandbox back end that it stands for. The run stores that name, so resuming
+        # on a machine with another back end is noticed.
         if recipe.sandbox.backend == "auto" and not own:
-            # This machine's abilities say nothing of a cluster's, whose nodes must all use the same back end.
+            # A cluster's nodes must all use one back end, and this machine cannot tell what they have.
             backend = "native" if recipe.ray else choose_backend("auto")
             sandbox = recipe.sandbox.model_copy(update={"backend": backend})
             recipe = recipe.model_copy(update={"sandbox": sandbox})
@@ -62,9 +63,9 @@ class Runner:
     def admit(
         self, tasks: Sequence[Task], *, build: bool = True, progress: Progress = no_progress
     ) -> list[Task]:
-        """Return the tasks in order, with a `refusal` on each that cannot run, and warn of those.
+        """Return the tasks in order, with the reason in `refusal` on each that cannot run, and warn of those.
 
-        With `build`, every image is made ready too, so that no agent's time is spent on it.
+        With `build`, every image is pulled or built too, so that no agent's time is spent on that.
         """
         tasks = [self._checked_for_agent(task) for task in tasks]
         admitted = list(tasks)
@@ -83,7 +84,10 @@ class Runner:
         return [maker for maker in (self._here, self._cluster) if maker]
 
     def _maker_for(self, task: Task) -> EnvironmentMaker | Cluster:
-        """Return what makes the task's environments. A server is reached from here, which has its token."""
+        """Return what makes the task's environments, which is the cluster if there is one.
+
+        A task on an OpenEnv server stays on this machine, since only this machine has the server's token.
+        """
         return self._makers[0] if kind_of(task).on_server else self._makers[-1]
 
     def _checked_for_agent(self, task: Task) -> Task:
@@ -125,9 +129,11 @@ class Runner:
         return maker.reserve(task, tried) if isinstance(maker, Cluster) else nullcontext(maker)
 
     async def run(self, task: Task, key: Key, responder: Responder | None, store: RolloutStore) -> Rollout:
-        """Return the rollout of `key`. Unless the store has it with a score, it is run and stored first.
+        """Return the rollout of `task` that `key` identifies, and run it unless `store` has it with a reward.
 
-        If the responder's budget runs out first, nothing is stored, and `BudgetSpent` is raised.
+        `responder` gives the model's replies, and is None for an agent that needs no model. A new rollout is
+        stored before it is returned. If the responder's budget of tokens runs out first, nothing is stored,
+        and `BudgetSpent` is raised.
         """
         stored = store.get(key)
         if stored and stored.reward is not None:
@@ -165,7 +171,8 @@ class Runner:
             async with self._reserve(task, nodes_tried) as make:
                 agent = self.agents[task.kind]
                 rollout = await run_one(task, key, agent, model, make, limits.timeout, store.artifacts(key))
-            # A chat server may turn out to lack the tool calls that the agent relied on. That is no try.
+            # The responder may have found out meanwhile that the chat server has no tool calls. The rollout
+            # is then played again without them, which does not count as a retry.
             if not responder or responder.native_tools == model.native_tools:
                 break
         if rollout.error is not None:

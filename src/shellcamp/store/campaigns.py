@@ -1,4 +1,9 @@
-"""A campaign's memory: the events in its journal, and the state that follows from them."""
+"""A campaign's memory: the events in its journal, and the state that follows from them.
+
+A campaign runs training trials one after another. A trial must pass gates, which are evaluations on the
+development tasks, the held-out tasks and the benchmark. A blocker is something that the campaign needs and
+lacks, such as a GPU. Their records are in `core/trials.py`.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -46,7 +51,10 @@ class CampaignMemory:
             raise Corrupt(f"{folder / MEMORY}: damaged; restore it, or use another folder") from error
 
     def record(self, event: str, **content: Any) -> None:
-        """Append an event to the journal, and then apply it to this state."""
+        """Append an event to the journal, and then apply it to this state.
+
+        `_apply` shows the events, and the `content` that each one needs.
+        """
         journal.append(self.folder / MEMORY, event, content)
         self._apply(event, content)
 
@@ -87,9 +95,10 @@ class CampaignMemory:
         return None
 
     def use(self, gate: GateName, trial: int) -> int:
-        """Record that a trial is compared on a gate, and return which use of the gate that is, from 1.
+        """Record that a trial is compared on a gate's tasks, and return the comparison's number, from 1.
 
-        Call this before the result is seen. A trial that is resumed is not counted again.
+        Promotion gets stricter with that number, so call this before the result is seen. A trial that is
+        resumed keeps its number.
         """
         if trial not in self.uses[gate]:
             self.record("use", gate=gate, trial=trial)

@@ -1,7 +1,7 @@
-"""A training stage's folder: its checkpoints, the metrics of its steps, and its rollouts.
+"""A training stage's folder: its checkpoints, the metrics of its optimizer steps, and its rollouts.
 
 A checkpoint is a folder `step-N`, with the trainer's files and a `state.json`. Only the latest checkpoint,
-the best one and those marked `final` are kept.
+the best one and those whose state has `final` set are kept.
 """
 
 import asyncio

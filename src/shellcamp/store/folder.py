@@ -1,7 +1,9 @@
-"""The resumable folder: one writer at a time, and no change of a setting that would mix its results.
+"""An output folder in which a command can resume its work.
 
-Evaluations, runs, campaigns and the commands that make tasks each store their settings in a record of their
-own. All of them decide through `ResumableFolder` whether a folder is theirs, and whether it may go on.
+The folder has one writer at a time. A setting may not change if old and new results would then be mixed.
+
+Evaluations, runs, campaigns and the commands that make tasks each store their settings in a file of their
+own. All of them ask `ResumableFolder` whether they wrote a folder, and whether they may resume in it.
 """
 
 import fcntl
@@ -38,7 +40,10 @@ class ResumableFolder:
     """The name of the file or folder inside it that shows that this command has begun there."""
 
     def has_begun(self) -> bool:
-        """Tell whether the command has begun here. If not, refuse a folder with files that are not hidden."""
+        """Tell whether the command has written to this folder before.
+
+        If it has not, and the folder holds files that are not hidden, raise InputError.
+        """
         if (self.path / self.record).exists():
             return True
         if self.path.is_file() or any(not path.name.startswith(".") for path in self.path.glob("*")):
@@ -52,10 +57,15 @@ class ResumableFolder:
         is_fixed: Callable[[str], bool] = lambda key: True,
         root: type[Section] = Recipe,
     ) -> list[ChangedSetting]:
-        """Refuse a change to a key for which `is_fixed` holds, and return the changes that are allowed."""
+        """Raise InputError if a setting has changed that must not, and return the other changes.
+
+        `stored` and `now` are the old and the new settings, by dotted key. `is_fixed` tells whether a key
+        must stay as it was. `root` is the class that declares the keys and their defaults.
+        """
         changes = changed_settings(stored, now, root)
         for key, before, after in changes:
-            moved = key == "model.name" and WEIGHTS in stored  # A folder is known by its weights.
+            # A local model may have moved. The digest of its weights is compared in place of its path.
+            moved = key == "model.name" and WEIGHTS in stored
             if is_fixed(key) and not moved:
                 raise self.would_mix(f"{key} was {before!r} and is now {after!r}")
         return changes
@@ -92,10 +102,14 @@ def locked(folder: Path) -> Iterator[None]:
 def changed_settings(
     stored: Mapping[str, Any], now: Mapping[str, Any], root: type[Section] = Recipe
 ) -> list[ChangedSetting]:
-    """Compare two sets of dotted keys, whose fields are declared in `root` or nowhere.
+    """List the differences between the `stored` settings and those of `now`, both by dotted key.
 
-    A key that is newer than the stored settings had its default. One that its table no longer has is no
-    change. Nor is a secret key of which no digest was stored, since nothing is known of its value.
+    `root` is the class that declares the keys. Keys that it does not declare are compared as they are. Three
+    rules let a folder that an earlier version of shellcamp wrote resume:
+
+    - A key that was not stored is taken to have had its default.
+    - A stored key that its table no longer declares is ignored.
+    - A secret key is ignored if no digest of it was stored, since its old value is unknown.
     """
     changes = []
     for key in sorted(stored.keys() | now.keys()):

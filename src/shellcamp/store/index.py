@@ -1,7 +1,7 @@
 """An index that tells how each rollout in a folder ended, without opening every file.
 
-`rollouts.index` lies beside `rollouts/` and only grows. The files remain the truth: a line counts only
-while its file has the size and the time that the line gives, and any other file is read itself.
+`rollouts.index` lies beside `rollouts/` and only grows. It is a cache: a line is trusted only while its
+rollout's file has the size and the modification time that the line gives. Any other file is opened and read.
 """
 
 import json
@@ -24,7 +24,10 @@ _FORMAT = 2
 # This is no Record, since a page of the viewer may make 100,000 rows, and Records take five times as long.
 @dataclass(slots=True)
 class Row:
-    """The outcome of one rollout or of one Harbor trial, as reports need it."""
+    """The outcome of one rollout or of one Harbor trial, as reports need it.
+
+    Harbor is another framework for running agents on tasks, and a trial is its word for one attempt.
+    """
 
     task: str
     attempt: int
@@ -50,7 +53,7 @@ class StoredRow(Row):
     group: int | None = None
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
-    # Equal outcomes are equal, wherever and whenever they were stored.
+    # The fields that describe the file take no part in comparisons, so two rows with one outcome are equal.
     file: str = field(default="", compare=False)
     """The rollout's file, relative to the folder of rollouts."""
     size: int = field(default=0, compare=False)

@@ -2,6 +2,9 @@
 
 Runs and adapters name the model under them by an absolute path. A run also records a digest of that
 model's weights. So a model that moved together with the run can be looked for nearby, and recognised.
+
+An adapter is a set of LoRA weights that applies to a base model. A run that starts from an adapter stacks the
+old and the new one into a single adapter, whose rank is the sum of theirs.
 """
 
 import functools
@@ -71,7 +74,10 @@ def _starting_model(run: Path) -> str:
 
 
 def _places(recorded: Path, run: Path) -> Iterator[Path]:
-    """Yield where `recorded` would be if it had moved with a folder above the run, and then itself."""
+    """Yield the paths at which a model may lie that `run` recorded as `recorded`.
+
+    Each tail of `recorded` is tried below each folder above the run. `recorded` itself comes last.
+    """
     for start in range(1, len(recorded.parts)):
         for folder in run.parents:
             yield folder.joinpath(*recorded.parts[start:])
@@ -92,7 +98,8 @@ def base_of(name: str) -> str | None:
     if run := run_of_checkpoint(name):
         start = _starting_model(run)
         if os.path.isdir(start) and run != run_of_checkpoint(start):
-            # A rank above the run's own shows that the adapters of `start` are stacked into this one.
+            # If this adapter's LoRA rank is not the one that the run trained, the adapters of `start` are
+            # stacked into it. Its base is then the whole model under `start`.
             stacked = config.get("r") != read_manifest(run).settings.get("learner.lora_rank")
             return layers_of(start)[0] if stacked else start
     if not os.path.isdir(base):

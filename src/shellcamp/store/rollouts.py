@@ -32,14 +32,14 @@ class RolloutStore:
         return self._folder / group_folder(key) / f"{name}.{digest}.{key.attempt}.json"
 
     def artifacts(self, key: Key) -> Path:
-        """Return the folder for a rollout's artifacts.
+        """Return the folder for a rollout's artifacts, which are the files taken from its sandbox.
 
         It lies outside the folder of rollouts, so that no file of an agent's can be read as a rollout.
         """
         return self._folder.with_name("artifacts") / self._path(key).relative_to(self._folder).with_suffix("")
 
     def payment(self, key: Key) -> Path:
-        """Return the file that says what training paid for the rollout, part by part."""
+        """Return the file that breaks the rollout's training reward down into its terms."""
         return self._folder.with_name("payments") / self._path(key).relative_to(self._folder)
 
     def put(self, rollout: Rollout) -> None:

@@ -64,7 +64,9 @@ class Manifest(Record):
     """The content of `run.json`."""
 
     kind: Literal["eval", "run"]
+    """The command that wrote the folder."""
     settings: dict[str, Any]
+    """The settings by dotted key, such as `{"rl.steps": 30}`."""
     tasks: dict[str, TaskEntry] = {}
     sets: tuple[str, ...] = ("held_out",)
     """The names of a run's held-out sets, in order."""
@@ -72,13 +74,13 @@ class Manifest(Record):
     """How many tasks a run kept from training, by the reason."""
     benchmark: str | None = None
     scaffold: str = ""
-    """A hash of the agent's source file."""
+    """A hash of the source files that define the agents' classes."""
     scaffold_is_own: bool = False
-    """Whether that file is the user's, so that an upgrade of shellcamp does not change it."""
+    """Whether those files are all the user's, so that an upgrade of shellcamp does not change the hash."""
     sources: dict[str, str] = {}
     """For each setting that names the user's own code, a digest of that code."""
     label_reasons: tuple[str, ...] = ()
-    """Why the score is only a proxy, as far as that is known before any rollout runs."""
+    """Why the score is labelled "proxy" and not "benchmark", as far as is known before any rollout runs."""
     changes: tuple[RecordedChange, ...] = ()
     version: str = version("shellcamp")
 
@@ -103,7 +105,7 @@ class StoredResults:
     """What a folder already holds, as far as that limits what may change."""
 
     milestones: Collection[Milestone] = tuple(Milestone)
-    """The kinds of result that it has. Each fixes the settings that are marked with it."""
+    """The kinds of result that the folder has. Each one freezes the settings that it depends on."""
     tasks: Collection[str] = ()
     """The names of the tasks that its results depend on."""
     is_unused: Callable[[str], bool] = lambda key: False
@@ -115,7 +117,11 @@ class StoredResults:
 
 
 def begin(path: Path, manifest: Manifest, results: StoredResults = StoredResults()) -> None:
-    """Start a folder with this manifest, or resume it and record the changes that its results allow."""
+    """Write the manifest into a new folder, or into one that is resumed.
+
+    On resuming, `results` says what the folder already holds. A change of a setting, a task or the user's
+    code raises InputError if those results depend on it. Any other change is recorded in the manifest.
+    """
     folder = ResumableFolder(path, MANIFEST)
     changes: list[RecordedChange] = []
     if folder.has_begun():
@@ -137,7 +143,11 @@ def begin(path: Path, manifest: Manifest, results: StoredResults = StoredResults
 
 
 def _is_harmless_substitute(key: str, old: Manifest, settled: Collection[str]) -> bool:
-    """Tell whether the key adds a substitute for an image on which none of the `settled` tasks ran."""
+    """Tell whether `key` is a new entry of `sandbox.images` that cannot affect the stored results.
+
+    Such an entry replaces an image. It is harmless if none of the `settled` tasks, which are those with
+    results, ran on that image.
+    """
     if not key.startswith(_IMAGES) or key in old.settings or f"{_IMAGES}*" in old.settings:
         return False
     used = {image for name in old.tasks.keys() & settled for image in old.tasks[name].images}

@@ -1,4 +1,8 @@
-"""Run mini-swe-agent's default agent, with the prompts that it ships."""
+"""Run mini-swe-agent's default agent, with the prompts that it ships.
+
+mini-swe-agent is a third party's small bash agent. `agents/command.py` starts this script in the sandbox, and
+passes its settings as JSON in $SHELLCAMP_OPTIONS.
+"""
 
 import json
 import os
@@ -27,7 +31,8 @@ def main() -> int:
     config["model"].update(
         model_class="litellm" if options["tools"] else "litellm_textbased", cost_tracking="ignore_errors"
     )
-    # The rollout keeps the time: a client that gave up on a slow reply would only ask for it again.
+    # The request's timeout is a whole day, since the rollout enforces the time limit. A client that gave up
+    # on a slow reply would only ask for it again.
     config["model"].setdefault("model_kwargs", {}).update(
         api_base=ours["OPENAI_BASE_URL"], api_key=ours["OPENAI_API_KEY"], timeout=86400
     )

@@ -1,4 +1,8 @@
-"""Run smolagents' CodeAgent, with the prompts that it ships, any import, and a tool that runs bash."""
+"""Run smolagents' CodeAgent, with the prompts that it ships, any import, and a tool that runs bash.
+
+smolagents is Hugging Face's library of agents. `agents/command.py` starts this script in the sandbox, and
+passes its settings as JSON in $SHELLCAMP_OPTIONS.
+"""
 
 import json
 import os
@@ -12,7 +16,8 @@ from typing import Any
 
 def run_bash(command: str, seconds: float) -> str:
     """Run a command in a new bash, and return up to 1 MiB of its output, followed by how it ended."""
-    with tempfile.TemporaryFile() as output:  # A service that the command starts would keep a pipe open.
+    # Output goes to a file. A service that the command starts would keep a pipe open, and block its reader.
+    with tempfile.TemporaryFile() as output:
         streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
         process = subprocess.Popen(["bash", "-c", command], start_new_session=True, **streams)
         try:
@@ -42,7 +47,7 @@ def main() -> None:
         """
         return run_bash(command, options["command_timeout"])
 
-    # The rollout keeps the time and counts the turns.
+    # The rollout enforces the limits on time and turns, so smolagents' own are lifted.
     model = smolagents.OpenAIModel(
         ours["OPENAI_MODEL"],
         api_base=ours["OPENAI_BASE_URL"],

@@ -1,5 +1,6 @@
-"""Choose how a model's conversations are rendered.
+"""Choose how a model's conversations are rendered, which means turned into token ids.
 
+A family is a line of models with one chat format, such as Qwen3, for which the `renderers` package has code.
 A family's renderer is used only where it is known, or has been seen, to give the same ids as the model's own
 chat template. Every other model gets the renderer that applies that template.
 """
@@ -43,9 +44,10 @@ class Style(Record):
 def choose_renderer(
     tokenizer: Any, model_type: str, stop_ids: Sequence[int], style: Style
 ) -> tuple[Renderer, Style]:
-    """Return the renderer for a model, and `style` with what it left open filled in.
+    """Return the renderer for a model, and a copy of `style` with the choices that were made filled in.
 
-    `model_type` is that of the model's config, and `stop_ids` are further tokens that end a reply.
+    `model_type` comes from the model's config, such as "qwen3". `stop_ids` are further tokens that end a
+    reply.
     """
     family = _detect_family(tokenizer, model_type) if style.family == "auto" else style.family
     thinking = style.thinking

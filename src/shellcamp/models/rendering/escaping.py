@@ -1,4 +1,8 @@
-"""Keep text that spells a control token, say in a file that the agent printed, from becoming that token."""
+"""Keep ordinary text from being encoded as a control token, such as `<|im_end|>`.
+
+Control tokens mark the structure of a conversation. If the agent prints a file that spells one, the model
+must see the characters, and not the end of a message.
+"""
 
 import json
 import re
@@ -16,7 +20,10 @@ _TAGS = {"<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>"
 
 
 class ControlTokenEscaper:
-    """Swaps such text for placeholders before a template sees it, and back when its output is encoded."""
+    """Swaps text that spells a control token for a placeholder, which a chat template leaves alone.
+
+    `encode` then turns each placeholder in the template's output back into ordinary tokens.
+    """
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer

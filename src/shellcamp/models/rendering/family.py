@@ -1,4 +1,7 @@
-"""The renderer for a model family that the `renderers` package knows."""
+"""The renderer for a family of models, such as Qwen3, whose chat format the `renderers` package knows.
+
+`Renderer` in `core/protocols.py` documents the methods.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +16,10 @@ _ASKED = Message(role="user", content="?")
 
 
 class _EscapingTokenizer:
-    """All that the package needs of a tokenizer. It cannot be called, so no offsets are worked out."""
+    """The tokenizer that `renderers` is given, whose `encode` resolves the escaper's placeholders.
+
+    It has no `__call__`, which keeps the package from computing the tokens' character offsets.
+    """
 
     def __init__(self, tokenizer: Any, escaper: ControlTokenEscaper) -> None:
         self._tokenizer = tokenizer
@@ -41,7 +47,7 @@ class FamilyRenderer:
         self._is_llama = family == "llama-3"
         self._thinking = thinking and not self._is_llama
         config = renderers.config_from_name(family)
-        # `ReasoningRetention` drops reasoning for all renderers, so the package is to append whenever it can.
+        # The package is told to keep all reasoning. Where it must be dropped, `ReasoningRetention` does that.
         options: dict[str, object] = {"thinking_retention": "all"}
         if not self._is_llama:
             options["enable_thinking"] = thinking

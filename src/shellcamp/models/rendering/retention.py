@@ -1,4 +1,7 @@
-"""Decide whether earlier reasoning stays in the context, by one rule, whatever a template would do."""
+"""Keep or drop the reasoning of earlier turns, as `model.keep_thinking` says.
+
+Chat templates differ in which reasoning they drop, so the choice is made here for all of them.
+"""
 
 from collections.abc import Sequence
 from itertools import pairwise

@@ -1,4 +1,8 @@
-"""All that is asked of Ray: joining a cluster, listing its nodes, and calling one actor on each."""
+"""All that is asked of Ray: joining a cluster, listing its nodes, and calling one actor on each.
+
+An actor is Ray's term for an object that lives in a process of its own on a node. The driver is the process
+that runs the recipe.
+"""
 
 import asyncio
 import logging
@@ -13,7 +17,8 @@ from typing import Any
 from shellcamp.core.errors import SandboxError, ShellcampError
 from shellcamp.core.extras import require_extra
 
-_CALLS_AT_ONCE = 100_000  # The driver keeps the real bound.
+# This is set high so that Ray never limits the calls. The driver limits them by `rollout.concurrency`.
+_CALLS_AT_ONCE = 100_000
 _CONNECT_SECONDS = 30
 _GIST_CHARACTERS = 300
 
@@ -94,7 +99,8 @@ class ActorClient:
             answer.add_done_callback(retrieve_exception)
             try:
                 return await asyncio.shield(answer)
-            except self._ray.exceptions.RayTaskError as error:  # The process and its other calls are sound.
+            # Only this call has failed, so the actor is kept.
+            except self._ray.exceptions.RayTaskError as error:
                 raise SandboxError(f"node {self._name} could not send its answer ({_gist(error)})") from error
             except self._ray.exceptions.RayError as error:
                 self.end(_gist(error))

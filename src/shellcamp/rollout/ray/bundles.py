@@ -1,4 +1,8 @@
-"""Bundle the driver's files that a node needs, as tar archives that keep links, modes and odd names."""
+"""Bundle the driver's files that a node needs, as tar archives that keep links, modes and odd names.
+
+The driver is the process that runs the recipe, and a node is a machine of the Ray cluster. A bundle holds a
+task's files, an image, the user's code or a rollout's artifacts.
+"""
 
 import hashlib
 import os
@@ -93,13 +97,17 @@ def of_folder(folder: Path) -> FileBundle:
 
 
 def origin(task: Task) -> Path:
-    """Return a path that tasks share if they need the same files and images."""
+    """Return the path that identifies a task's files. Tasks with one origin share files and images."""
     attachments = kind_of(task).attachments(task)
     return attachments[0] if attachments else task.path
 
 
 def of_task(task: Task, *, built_in: bool) -> FileBundle:
-    """Bundle a task's files. Unless the environment is `built_in`, it may read any file of the folder."""
+    """Bundle a task's files.
+
+    `built_in` says that one of shellcamp's environments will run the task, so only the files that it needs
+    are taken. The user's own environment may read any file, and gets the whole folder.
+    """
     kind = kind_of(task)
     if not kind.has_folder:  # The `Task` itself holds the rest.
         files = kind.attachments(task)
@@ -136,7 +144,7 @@ def _map_paths(value: Any, change: Callable[[Path], Path]) -> Any:
 
 
 def of_image(reference: str) -> FileBundle | None:
-    """Bundle a substitute image, if `reference` names a folder or a tarball on this machine."""
+    """Bundle the image that a value of `sandbox.images` names, if it is a local folder or tarball."""
     path = Path(reference).expanduser()
     if reference == "host" or not path.exists():
         return None

@@ -3,6 +3,9 @@
 A task is prepared ahead on one node, where its rollouts then go first, so that its images are built once.
 When that node has its share of the rollouts, the next one goes to the least loaded node, which then prepares
 the task too.
+
+A node's share is its part of `rollout.concurrency`, in proportion to its weight, which is how much it has of
+`ray.resource`. A slot is a token that stands for one rollout on a node.
 """
 
 import asyncio
@@ -89,7 +92,10 @@ class Cluster:
             loop.call_soon_threadsafe(loop.stop)
 
     def _submit(self, work: Callable[..., Coroutine[Any, Any, T]], *arguments: object) -> Future[T]:
-        """Run a coroutine on the cluster's loop. Only this joins the cluster, so a dry run needs none."""
+        """Run `work(*arguments)` on the cluster's event loop.
+
+        The first call joins the Ray cluster. A dry run never gets here, so it needs no cluster.
+        """
         if self._loop is None:
             self._pool = NodePool(self._recipe, self._settings)
             actors.connect(self._settings.address)
@@ -119,7 +125,8 @@ class Cluster:
     async def _prepare(self, task: Task) -> None:
         bundle = await self._bundle(task)
         tried: list[NodeClient] = []
-        for _ in range(_PREPARE_TRIES):  # After that the rollout meets the fault, and records it.
+        # If every try fails, nothing is raised here. The rollout will meet the same fault, and record it.
+        for _ in range(_PREPARE_TRIES):
             nodes = await self._untried(tried)
             if any(node.is_ready_for(task) for node in nodes):
                 break
@@ -179,7 +186,10 @@ class Cluster:
         return math.ceil(self._recipe.rollout.concurrency * node.info.weight / total)
 
     def _expected_load(self, node: NodeClient) -> float:
-        """Return the node's load with all rollouts of the tasks that it was given ahead, and of one more."""
+        """Estimate the node's load if it were given one more task to prepare.
+
+        That counts its running rollouts, and all rollouts to come of the tasks that it was given ahead.
+        """
         per_task = self._recipe.rl.group_size if self._recipe.rl else self._recipe.eval.attempts
         return (len(node.running) + per_task * (len(node.expected) + 1)) / node.info.weight
 

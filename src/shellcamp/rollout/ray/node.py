@@ -1,4 +1,9 @@
-"""The driver's client for one node, which sends it files and has it prepare tasks."""
+"""The driver's client for one node, which sends it files and has it prepare tasks.
+
+The driver is the process that runs the recipe, and a node is a machine of the Ray cluster. Files travel as
+bundles (see `bundles.py`), which a node caches by their keys. To prepare a task is to pull or build its
+images.
+"""
 
 import asyncio
 import uuid
@@ -79,7 +84,10 @@ class NodeClient:
             await self.call("drop", name)
 
     def has_begun(self, task: Task) -> bool:
-        """Tell whether the node is preparing the task, or has prepared or refused it. A fault is neither."""
+        """Tell whether the node is preparing the task, or has prepared or refused it.
+
+        A preparation that raised an error does not count, so it can be started again.
+        """
         work = self._preparations.get(bundles.origin(task))
         if work is None:
             return False
@@ -94,7 +102,10 @@ class NodeClient:
         return work.done() and not work.result()
 
     def prepare(self, bundle: TaskBundle) -> "asyncio.Task[str | None]":
-        """Have the node prepare a task, unless it has begun to. The result is its refusal, if it has one."""
+        """Have the node prepare a task, unless it has begun to.
+
+        The asyncio task that is returned gives the reason why the task cannot run, or None if it can.
+        """
         origin = bundles.origin(bundle.task)
         if not self.has_begun(bundle.task):
             self._preparations[origin] = asyncio.create_task(self._prepare(bundle))

@@ -2,6 +2,8 @@
 
 Each bundle is unpacked into a folder `KEY`. Beside it lies a marker `KEY.size`, which holds its size,
 has the time of its last use, and is locked while the bundle is in use. Several runs may share the cache.
+
+A bundle is an archive of files from the driver, which is the process that runs the recipe.
 """
 
 import fcntl
@@ -33,7 +35,10 @@ class NodeCache:
         self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)  # It holds tests and solutions.
 
     def hold(self, key: str) -> IO[bytes]:
-        """Keep a bundle from eviction until the result is closed. It may raise `MissingBundle`."""
+        """Lock a bundle against eviction, and return the open file whose closing releases the lock.
+
+        Raise `MissingBundle` if the cache does not have the bundle.
+        """
         marker = self.folder / f"{key}.size"
         try:
             file = marker.open("rb", 0)

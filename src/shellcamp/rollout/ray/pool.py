@@ -22,7 +22,7 @@ _STOP_SECONDS = 10
 
 
 class NodePool:
-    """Keeps a worker running on every live node. All of its tables are by the nodes' ids."""
+    """Keeps a `NodeWorker` running on every live node. Its dictionaries are keyed by Ray's node ids."""
 
     def __init__(self, recipe: Recipe, settings: RaySettings) -> None:
         self._settings = settings
@@ -43,7 +43,8 @@ class NodePool:
         while True:
             try:
                 found = await asyncio.to_thread(actors.live_nodes, self._settings.resource)
-            except Exception as error:  # The nodes that we have may well go on.
+            # The known nodes may still work while the head is silent, so they are kept.
+            except Exception as error:
                 self._last_fault = f"the cluster's head does not answer ({error})"
             else:
                 self._update({info.id: info for info in found})

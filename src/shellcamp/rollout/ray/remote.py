@@ -1,4 +1,7 @@
-"""An environment that lives on a node, as its agent in the driver sees it."""
+"""An environment that lives on a node, as its agent in the driver sees it.
+
+The driver is the process that runs the recipe, and a node is a machine of the Ray cluster.
+"""
 
 import asyncio
 import itertools
@@ -20,7 +23,8 @@ from shellcamp.sandbox import archives
 class RemoteEnvironment:
     """An `Environment` that passes every call on to a node.
 
-    It is always `Stepped` and `Inspected`, since the node fills in for an environment that is not.
+    It always has the optional methods of the protocols `Stepped` and `Inspected`. If the real environment
+    lacks them, the node supplies defaults.
     """
 
     def __init__(self, node: NodeClient, bundle: TaskBundle) -> None:
@@ -107,6 +111,8 @@ class RemoteEnvironment:
         if self._artifacts:
             self._artifacts.close()
         if self._opening:
-            await asyncio.wait([self._opening])  # Otherwise it could open after it was closed.
-            with suppress(NodeLost):  # A verdict that was given stands.
+            # The node must finish opening the environment first, or it would be left open.
+            await asyncio.wait([self._opening])
+            # Losing the node now must not take away a reward that was already given.
+            with suppress(NodeLost):
                 await self._node.call("close", self._name)

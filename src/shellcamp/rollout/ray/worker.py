@@ -1,4 +1,8 @@
-"""The process on a node, which receives files, prepares images, and holds its rollouts' environments."""
+"""The process on a node, which receives files, prepares images, and holds its rollouts' environments.
+
+The driver is the process that runs the recipe. It sends files as bundles (see `bundles.py`), which the node
+caches by their keys.
+"""
 
 import asyncio
 import os
@@ -40,7 +44,7 @@ class NodeSetup:
     variables: Mapping[str, str]
     """The driver's values for `sandbox.allow_env`."""
     images: Mapping[str, tuple[str, str]]
-    """For each substitute that is sent, the key of its bundle and its name in that bundle."""
+    """The local images of `sandbox.images`: for each name, its bundle's key and its entry in that bundle."""
     code: str | None
     """The key of the bundle that holds the user's own environment, if there is one."""
 
@@ -138,7 +142,9 @@ class NodeWorker:
 
     async def _set_up(self, setup: NodeSetup) -> None:
         """Take over the driver's variables, substitutes and code. This may raise `MissingBundle`."""
-        os.environ["SHELLCAMP_CACHE"] = str(cache_folder())  # The driver's HOME may be among the variables.
+        # The cache's folder is pinned first, since the driver's variables may include a HOME that would move
+        # it.
+        os.environ["SHELLCAMP_CACHE"] = str(cache_folder())
         for name in setup.recipe.sandbox.allow_env:
             os.environ.pop(name, None)
         os.environ.update(setup.variables)
@@ -198,7 +204,7 @@ class NodeWorker:
             here = bundles.moved(task, self._cache.folder / key)
             assert self._environments, "the node is set up first"
             if refusal := self._environments.checked(here).refusal:
-                # Another node took the task, so this one is at fault.
+                # The task was admitted earlier, so a refusal now is a fault of this node and not of the task.
                 raise SandboxError(refusal.replace(str(here.path), str(task.path)))
             environment = EnvironmentWrapper(self._environments(here), here)
             self._opened[name] = _OpenEnvironment(environment, here, task.path, held)
