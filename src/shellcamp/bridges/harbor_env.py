@@ -1,6 +1,10 @@
 """The native sandbox as an environment for Harbor: `harbor run --env shellcamp.bridges.harbor_env:Native`.
 
-Only Harbor imports this module. Harbor drives the trial, so the grader is guarded only as Harbor guards it.
+Harbor is a framework for evaluating agents in containers, and calls one attempt at a task a trial. The native
+sandbox is shellcamp's own, which needs no Docker.
+
+Only Harbor imports this module. Harbor runs both the agent and the tests, so shellcamp's own protection of
+the tests against tampering does not apply.
 """
 
 import asyncio
@@ -26,6 +30,9 @@ class Native(BaseEnvironment):  # type: ignore[misc]
     """An implementation of Harbor's `BaseEnvironment` that runs a trial in shellcamp's native sandbox.
 
     Its options are `--ek images=NAME=REF,NAME=REF` and `--ek pull=false`.
+
+    `--ek` is how Harbor's command line passes a keyword argument to an environment. Each `NAME=REF` runs the
+    tasks that ask for the image NAME on REF instead.
     """
 
     def __init__(self, *arguments: Any, images: str = "", pull: bool | None = None, **options: Any) -> None:
@@ -77,7 +84,8 @@ class Native(BaseEnvironment):  # type: ignore[misc]
         """Start the sandbox. With `force_build`, a Dockerfile is used even if the task names an image."""
         changes: dict[str, Any] = {
             "network": Network(mode=self.network_policy.network_mode.value),
-            "later_networks": (Network(mode="public"),),  # Harbor may open the network in any phase.
+            # Harbor may open the network later, for the agent or for the verifier.
+            "later_networks": (Network(mode="public"),),
         }
         if force_build and self._container.dockerfile:
             changes["image"] = ""
@@ -106,7 +114,10 @@ class Native(BaseEnvironment):  # type: ignore[misc]
         timeout_sec: int | None = None,
         user: str | int | None = None,
     ) -> Any:
-        """Run a command, and return Harbor's `ExecResult`. All of the output is given as stdout."""
+        """Run a command, and return Harbor's `ExecResult`. All of the output is given as stdout.
+
+        `env` adds environment variables. A command that outlasts `timeout_sec` raises RuntimeError.
+        """
         user = self._resolve_user(user)
         result = await self._running_sandbox.exec(
             f"cd -- {shlex.quote(cwd)} || exit; {command}" if cwd else command,

@@ -1,7 +1,8 @@
 """`shellcamp mcp` lets an MCP client take the agent's place, for one attempt at one task.
 
-The attempt is an ordinary evaluation, whose agent passes on the client's calls. So the usual limits hold, and
-the rollout is stored and graded like any other.
+MCP is the Model Context Protocol, by which a program such as a coding assistant calls a server's tools. The
+attempt is an ordinary evaluation, whose agent passes on the client's calls. So the usual limits hold, and the
+rollout is stored and graded like any other.
 """
 
 import asyncio
@@ -40,10 +41,11 @@ class McpAddress(Record):
 
 
 def outlive_the_client() -> None:
-    """Fork, and return only in a child that has a session of its own.
+    """Fork, and return only in the child, which gets a process session of its own (`setsid`).
 
-    A client kills its server seconds after it leaves, and grading may take longer. The parent passes on
-    signals and the exit status. Call this before any thread starts.
+    A client kills its server seconds after it disconnects, and grading may take longer. The child survives
+    that and finishes the grading. The parent waits, passes stop signals on to the child, and exits with the
+    child's status. Call this before any thread starts.
     """
     child = os.fork()
     if child == 0:
@@ -66,8 +68,11 @@ def serve_task(
 ) -> tuple[Rollout | None, Path]:
     """Serve one task of `source` to a client, and return the rollout and the folder that stores it.
 
-    The client is served over stdio, or with a `port` over HTTP, and then `announce` gets the URL and the
-    token. The rollout is None if the client called no tool. All tasks of `source` share one folder.
+    `source` names tasks as the command line does, and the recipe must select just one of them. `out` is the
+    folder, and by default all tasks of `source` share one. `client` is stored as the name of the model.
+
+    Without a `port`, the client is served over stdio. With one it is served over HTTP, and `announce` is
+    called with the URL and the token. The rollout is None if the client called no tool.
     """
     require_mcp()
     tasks = load_set(source, recipe.tasks.openenv)
@@ -164,7 +169,7 @@ async def _serve_client(
                 await asyncio.wait([stopped], timeout=_LINGER_SECONDS)
     finally:
         agent.leave()
-        # Clients start a server just to list its tools, which must not count as a zero.
+        # A client may start a server just to list its tools. That rollout is cancelled, or it would score 0.
         if not agent.used:
             rollout.cancel()
         with suppress(asyncio.CancelledError):

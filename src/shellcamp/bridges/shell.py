@@ -18,10 +18,11 @@ from shellcamp.tasks.discover import load_local
 def open_shell(
     source: str, recipe: Recipe, say: Callable[[str], None], *, user: str | None, solve: bool, grade: bool
 ) -> None:
-    """Open a shell in the one task of `source`, and show the instruction through `say`.
+    """Open a shell in the one task of `source`, and show the instruction by calling `say`.
 
-    With `solve`, the task's solution runs first. With `grade`, the work is graded when the shell ends, and
-    each further step of the task gets a shell in turn.
+    The shell runs as `user`, if that is given. With `solve`, the task's solution runs first. With `grade`,
+    the work is graded when the shell ends. If the task has further instructions, which are called its steps,
+    each then gets a shell in turn.
     """
 
     async def play(task: Task, environments: Environments) -> None:

@@ -1,4 +1,10 @@
-"""Find the tasks of each gate, from the campaign's `[gates]` or else from its recipe."""
+"""Find the tasks of each gate, from the campaign's `[gates]` or else from its recipe.
+
+A gate is a hurdle that a trial's checkpoint must clear, and each has its own tasks: the development tasks,
+the held-out tasks, and the goal's benchmark. The first two sets are called proxies, since they stand in for
+the benchmark. A set may also be generated from the built-in curriculum, or come from remote servers that
+speak OpenEnv, a protocol for environments. The argument `space` holds the campaign and its base recipe.
+"""
 
 import hashlib
 from collections.abc import Mapping
@@ -18,11 +24,11 @@ class GateTasks(Record):
     """Where the tasks of one gate come from."""
 
     path: str
-    """A folder, a question file, a benchmark, or the word that stands for the recipe's OpenEnv servers."""
+    """A folder, a question file, a benchmark, or `OPENENV`, which stands for the recipe's servers."""
     share: bool = False
     """Whether to take only the families that `tasks.held_out_share` keeps from training."""
     overrides: Mapping[str, Any] = {}
-    """The keys that a recipe must set in order to be evaluated on these tasks."""
+    """The recipe keys to set for an evaluation on these tasks, such as `{"eval.attempts": 4}`."""
 
     def load(self, space: SearchSpace) -> list[Task]:
         """Read the tasks that the campaign's recipe selects."""
@@ -32,7 +38,8 @@ class GateTasks(Record):
 def dev_source(space: SearchSpace, folder: Path) -> GateTasks:
     """Find the development tasks. If they have to be generated, that is done below `folder`.
 
-    A trial's run takes these as its held-out tasks, so that nothing in a run comes from the real ones.
+    A trial's run evaluates itself on its recipe's `tasks.held_out`. The overrides point that key at the
+    development tasks, so that the run never sees the campaign's real held-out tasks.
     """
     gate = space.campaign.gates.dev
     tasks = space.base.tasks
@@ -92,7 +99,8 @@ def _generate(space: SearchSpace, gate: ProxyGate, split: str, folder: Path) -> 
     if not plan:
         return ""
     count = gate.per_family or plan.held_out
-    # Each choice of settings has its own folder, so that a change which is refused spoils nothing.
+    # The folder is named after the settings. So if the user changes them and the campaign refuses that,
+    # the tasks that were scored before have not been overwritten.
     choice = hashlib.sha256(repr((count, recipe.seed, plan.families)).encode()).hexdigest()[:8]
     generate_tasks(folder / choice, count=count, split=split, seed=recipe.seed, families=plan.families)
     return str(folder / choice)

@@ -1,7 +1,8 @@
-"""What a planner is shown of past trials, and what it answers with.
+"""What a campaign's planner is shown of past trials, and the proposal that it answers with.
 
-All of it comes from training and from the development tasks. A planner that saw held-out results would in
-time fit the held-out tasks, so `PastTrial` has no field for them.
+A trial trains an earlier checkpoint for one stage. Its findings are the figures that sum up its training and
+its score on the development tasks. A planner sees nothing else: one that saw held-out results would in time
+fit the held-out tasks, so `PastTrial` has no field for them.
 """
 
 import json
@@ -28,10 +29,13 @@ class PastTrial:
 
     number: int
     start: int
+    """The number of the trial whose checkpoint this one trained further. 0 is the base model."""
     stage: Stage | None
+    """The stage that was trained. It is None for trial 0, which only scores the base model."""
     changes: Changes
     hypothesis: str
     fingerprint: str
+    """A hash of the start, the stage and the settings, by which a repeated trial is recognised."""
     findings: Findings
 
 
@@ -40,17 +44,21 @@ class TrialProposal:
     """The next trial as a planner proposes it. Its fields become those of a `Trial`."""
 
     start: int
+    """The number of the trial whose checkpoint is to be trained further."""
     stage: Stage
     changes: Changes
     diagnosis: str
+    """The name of what the rules found in the past trials, such as "plateau" or "too_hard"."""
     hypothesis: str
     planner: str = "rules"
+    """Who made the proposal: "rules", or the name of the planning model."""
 
 
 def history(trials: Sequence[Trial]) -> list[PastTrial]:
     """Return the trials that have findings, as a planner may see them. Trial 0 comes first.
 
-    Even which of them were promoted is left out, since that would tell of the held-out tasks.
+    The result does not say which trials were promoted to the best so far, since promotion depends on the
+    held-out tasks.
     """
     return [
         PastTrial(
@@ -68,9 +76,10 @@ def history(trials: Sequence[Trial]) -> list[PastTrial]:
 
 
 def leader(past: Sequence[PastTrial]) -> PastTrial:
-    """Return the trial with the best development score, or the latest of several.
+    """Return the trial with the best development score. In a tie, the latest wins.
 
-    It need not have been promoted, so that gains which are too small to prove can add up.
+    The leader need not have been promoted. The next trial builds on it anyway, so that gains which are each
+    too small to prove can add up.
     """
     scored = [trial for trial in past if trial.findings.score is not None]
     return max(scored, key=lambda trial: (trial.findings.score, trial.number))
@@ -113,7 +122,10 @@ def helped(findings: Findings) -> bool:
 
 
 def describe(findings: Findings) -> str:
-    """Put findings into sentences, which people and a planning model both read."""
+    """Put findings into sentences, which people and a planning model both read.
+
+    A group of RL's rollouts is called flat if all its rewards are equal, so that it teaches nothing.
+    """
     if findings.failure:
         return _FAILURES[findings.failure]
     if findings.score is None:

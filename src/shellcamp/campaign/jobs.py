@@ -1,4 +1,7 @@
-"""Start a campaign's runs and evaluations, each in a `worker.py` process, and keep the campaign's clock."""
+"""Start a campaign's jobs, each in a `worker.py` process, and count the time that the campaign has spent.
+
+A job is one training run or one evaluation.
+"""
 
 import sys
 import time
@@ -24,7 +27,11 @@ class JobFailed(ShellcampError):
     """A run or an evaluation gave no usable result."""
 
     def __init__(self, fault: str, message: str) -> None:
-        """`fault` says what is to blame: "input", "host", or one of the values of `Findings.failure`."""
+        """Make an error that says in `fault` what is to blame.
+
+        "input" and "host" stop the campaign. "no_signal", "diverged" and "out_of_memory" are blamed on the
+        trial's own settings, and fail only that trial.
+        """
         super().__init__(message)
         self.fault = fault
 
@@ -54,17 +61,28 @@ class JobRunner:
             raise OutOfTime(f"its {self._minutes:g} minutes are spent; raise budget.minutes to go on")
 
     def write_status(self, doing: str = "", done: int = 0, total: int = 0) -> None:
-        """Store the clock for the next start, and the work in hand for the viewer."""
+        """Store the seconds spent, for the next start, and the progress of the present job, for the viewer.
+
+        `doing` names the work, and `done` and `total` count its items.
+        """
         status = {"seconds": round(self.seconds, 1), "doing": doing, "done": done, "total": total}
         write_document(self._folder / STATUS, status)
         self._status_written = time.monotonic()
 
     def train(self, recipe: Recipe, out: Path, kept_out: Sequence[tuple[GateTasks, Recipe]]) -> None:
-        """Run a recipe. It must not train on the tasks of `kept_out`, each of which a recipe selects."""
+        """Run a recipe into the folder `out`.
+
+        `kept_out` lists the sets of tasks that the run must not train on. Each is paired with the recipe
+        whose settings select the tasks from that set.
+        """
         self._run(recipe, out, kept_out=[(tasks, _dump(selector)) for tasks, selector in kept_out])
 
     def evaluate(self, tasks: GateTasks, recipe: Recipe, out: Path, *, refuse_proxy: bool = False) -> None:
-        """Evaluate a recipe's model. With `refuse_proxy`, fail at once if the score would be a proxy."""
+        """Evaluate a recipe's model on `tasks`, into the folder `out`.
+
+        With `refuse_proxy`, the job fails before any rollout if its score would be labelled `proxy`, which
+        means that it would not count as a result on the benchmark.
+        """
         self._run(recipe, out, tasks=tasks, refuse_proxy=refuse_proxy)
 
     def _run(self, recipe: Recipe, out: Path, **job_fields: Any) -> None:
@@ -79,7 +97,7 @@ class JobRunner:
         shown: list[Any] = ["starting", 0, 1, ""]
         with closing(Child([sys.executable, "-m", worker.__name__], log, env=env)) as child:
             while True:
-                # The status is read before the file, so that the worker's last words are not missed.
+                # The exit status is read before the file, so that the worker's final write is not missed.
                 has_ended = child.status is not None
                 state = read_document(state_file)
                 latest = state.get("progress", shown)

@@ -1,7 +1,11 @@
 """The loop of a campaign: plan a trial, run it, take it through the gates, record the lesson, and repeat.
 
-All state is in the campaign's memory on disk. A trial is recorded as running before any work on it starts, so
-the next start finds an open trial and goes on with it.
+A trial trains an earlier checkpoint for one stage. The gates are the hurdles that it must then clear:
+development tasks, held-out tasks, and the goal's benchmark. A blocker is a record of something that the
+campaign lacks, such as a GPU, with advice for the user.
+
+All state is in the campaign's memory, a journal on disk. A trial is recorded as running, or "open", before
+any work on it starts. So the next start finds an interrupted trial, and goes on with it.
 """
 
 import asyncio
@@ -38,7 +42,8 @@ def loop(
 ) -> Standing:
     """Run trials until the goal is met, the budget is spent, or something blocks the campaign.
 
-    With `once`, return as soon as one trial has trained. Calling it again with the same folder resumes.
+    Return where the campaign stands then. `out` is its folder, and a second call with the same folder
+    resumes. With `once`, return as soon as one trial has trained.
     """
     space = SearchSpace(campaign)
     out = Path(out)
@@ -94,7 +99,8 @@ def _run_trials(runner: TrialRunner, once: bool, progress: Progress) -> Stop | N
             runner.try_for_goal(best)
         if memory.standing().goal_met:
             return Stop(reason="goal", explanation="the goal is met")
-        # Too many errors stop the campaign once. Starting it again says that the host has been mended.
+        # A trial with too many errors stops the campaign only once, which `halted_after` remembers. If the
+        # user starts the campaign again, the host is taken to be mended.
         if last and last.findings and memory.halted_after != last.number:
             share = last.findings.error_share
             if share > campaign.gates.max_errors:
@@ -153,7 +159,8 @@ def _propose(runner: TrialRunner) -> TrialProposal | None:
 def _training_trial_prefix(trials: Sequence[Trial]) -> str:
     """Name the trial that is training, if any is, for the start of an error message.
 
-    The cause of the error may be a value in [vary], of which the run's own message knows nothing.
+    The error may be due to a value from `[vary]`. The run's own message does not say which trial or changes
+    it had, so the prefix does.
     """
     if not trials:
         return ""

@@ -1,4 +1,8 @@
-"""A chat model as the planner. It sees the same history as the rules, and may make the same changes."""
+"""Have a chat model plan a campaign's next trial.
+
+The model sees the same past trials as the default planner in `rule_planner.py`, and that planner's diagnosis.
+It picks the checkpoint to start from, the stage to train, and values from the campaign's `[vary]`.
+"""
 
 import json
 from collections.abc import Sequence
@@ -49,7 +53,7 @@ async def ask(space: SearchSpace, past: Sequence[PastTrial], ledger: Path) -> Tr
     tried = {trial.fingerprint: trial.number for trial in past}
 
     def to_proposal(plan: _Plan) -> TrialProposal:
-        """Check a plan. The words of a ValueError go back to the model, which then tries again."""
+        """Check a plan. The message of a ValueError is sent back to the model, which then tries again."""
         changes = space.effective_changes(plan.stage, flatten(plan.changes))
         if plan.start not in starts:
             raise ValueError(f"start must be a trial that has a score: one of {starts}")

@@ -1,7 +1,12 @@
-"""The default planner: diagnose the last trial, and propose a remedy that has not been tried.
+"""A campaign's default planner: diagnose the last trial, and propose a remedy that has not been tried.
 
-The remedies for the diagnosis come first, and then all other trials that change at most one more setting.
-A remedy moves back in that order each time that it fails to help. docs/campaigns.md lists the diagnoses.
+A remedy is a stage to train, with values for some of the recipe keys that the campaign's `[vary]` lists. It
+starts from the leader, which is the trial with the best score on the development tasks. The remedies for the
+diagnosis come first, and then all other trials that change at most one more setting. A remedy moves back in
+that order each time that it fails to help. docs/campaigns.md lists the diagnoses.
+
+A group is RL's set of attempts at one task. It is flat if all its rewards are equal, so that it teaches
+nothing. Otherwise it is mixed, and its task is said to give signal.
 """
 
 import json
@@ -33,7 +38,7 @@ class _Remedy(NamedTuple):
     stage: Stage
     changes: Changes
     expectation: str
-    """What the trial should achieve, in words that can follow "so"."""
+    """What the trial should achieve. In its hypothesis, these words follow the evidence and ", so"."""
 
 
 def diagnose(past: Sequence[PastTrial]) -> tuple[str, str]:
@@ -95,7 +100,7 @@ class _Remedies:
         self._last = past[-1]
 
     def in_order(self, diagnosis: str) -> Iterator[_Remedy]:
-        """Yield the remedies for the diagnosis, and then the rest, from the stage that has gained most."""
+        """Yield the remedies for the diagnosis, and then all others, the stage that gained most first."""
         if diagnosis == "diverged":
             yield from self._lower_values("learning_rate", "lag")
         elif diagnosis == "out_of_memory":
@@ -134,6 +139,7 @@ class _Remedies:
         return {key: value for key, value in changes.items() if value in allowed.get(key, ())}
 
     def _usual(self, stage: Stage) -> _Remedy:
+        """Return the trial of this stage that has the inherited changes and no others."""
         return _Remedy(stage, self._inherited(stage), _STAGE_HYPOTHESES[stage])
 
     def _variations(self, stage: Stage) -> Iterator[_Remedy]:
@@ -145,7 +151,10 @@ class _Remedies:
                     yield _changed(stage, inherited, key, value, "find a gain that the usual settings miss")
 
     def _lower_values(self, *suffixes: str) -> Iterator[_Remedy]:
-        """Repeat the last trial with a lower value for a key that ends in a suffix, the nearest first."""
+        """Yield the last trial again, each time with one lower value for a key that ends in a suffix.
+
+        Of a key's lower values, the one nearest to its present value comes first.
+        """
         stage = self._last.stage or "rl"
         changes = self._last.changes
         for key, values in self._space.options(stage).items():
@@ -168,7 +177,7 @@ class _Remedies:
             if key.startswith("tasks.") and key != "tasks.generate.train":
                 ordered = values if harder else values[::-1]
                 current = self._space.value(key, changes)
-                # The recipe's own value, unless it is listed, counts as the middle.
+                # If `[vary]` does not list the present value, it is taken to lie in the middle of the list.
                 first = ordered.index(current) + 1 if current in ordered else len(ordered) // 2
                 for value in ordered[first:]:
                     yield _changed("rl", changes, key, value, effect)
@@ -179,5 +188,5 @@ class _Remedies:
 
 
 def _changed(stage: Stage, changes: Changes, key: str, value: JsonValue, effect: str) -> _Remedy:
-    """Make a remedy that sets one more key, and is expected to have this effect."""
+    """Make a remedy that adds `key = value` to `changes`. `effect` says what that "will" do."""
     return _Remedy(stage, changes | {key: value}, f"{stage} with {key} = {json.dumps(value)} will {effect}")

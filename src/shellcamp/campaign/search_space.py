@@ -1,7 +1,13 @@
 """The trials that a campaign allows, and the recipe of each.
 
-A trial is a stage and some changes, each of which sets a key of `[vary]` to one of its listed values. Its
-recipe is the campaign's, with `[set]` and then those changes applied, and with the other stages turned off.
+A campaign file names a recipe, which holds the settings of a training run, and has two tables of recipe keys.
+`[set]` changes the recipe for all trials. `[vary]` lists the values that a single trial may give to a key, as
+in `rl.learning_rate = [1e-4, 5e-4]`.
+
+A trial trains for one stage (`sft`, `distill` or `rl`), with some changes that are picked from `[vary]`. Its
+recipe is the campaign's recipe with `[set]` and then those changes applied, and with the other stages turned
+off. The campaign then judges the trial's checkpoint at its gates, which are evaluations on development tasks,
+held-out tasks and a benchmark.
 """
 
 import hashlib
@@ -29,7 +35,7 @@ from shellcamp.runs.unused_keys import UnusedKey, find_unused_keys, need_of
 
 STAGES: tuple[Stage, ...] = typing.get_args(Stage)
 Changes = dict[str, JsonValue]
-"""The values that a trial gives to keys of the recipe, by dotted key."""
+"""The values that a trial gives to recipe keys, by dotted key, such as `{"rl.learning_rate": 1e-4}`."""
 
 
 class SearchSpace:
@@ -38,10 +44,11 @@ class SearchSpace:
     def __init__(self, campaign: Campaign) -> None:
         self.campaign = campaign
         self._fixed = dict(campaign.set)
-        """The overrides that all trials share."""
+        """The overrides of recipe keys that all trials share: `[set]`, and those that are added below."""
         self.base = load_variant(campaign.recipe, self._fixed)
         """The campaign's recipe with `[set]` applied."""
         self.stages = campaign.stages or tuple(stage for stage in STAGES if getattr(self.base, stage))
+        """The stages that a trial may train."""
         if not self.stages:
             raise InputError(f"{campaign.recipe}: trains nothing; give the campaign `stages`, such as ['rl']")
         for key in ("limit", "select"):
@@ -53,12 +60,15 @@ class SearchSpace:
                 "and put `eval.sets = {}` in the campaign's [set]"
             )
         if plan := self.base.tasks.generate:
-            # Unseen families are held out, so a trial neither trains on them nor is shown their scores.
+            # `unseen` names families of generated tasks that are kept for testing. They are taken out of the
+            # trials' recipes, so that a trial neither trains on them nor is shown their scores.
             unseen = choose_families(plan.unseen)
             trained = [name for name in wanted_families(plan.families, plan.kinds) if name not in unseen]
             self._fixed |= {"tasks.generate.families": trained, "tasks.generate.unseen": []}
+        # An empty table turns on, with its default settings, a stage that the recipe itself lacks.
         self._fixed |= {stage: {} for stage in self.stages if not getattr(self.base, stage)}
         self._defaults = stored_settings(load_variant(campaign.recipe, self._fixed))
+        """The value of each dotted key in a trial that does not change it."""
         for stage in self.stages:
             check_recipe(self.recipe(stage, {}))
         self._check_vary()
@@ -69,7 +79,7 @@ class SearchSpace:
             if not _may_vary(key):
                 raise InputError(f"[vary] {key}: no trial may change this; docs/campaigns.md lists what may")
             if find_setting(key).has(Flag.URL) or key.endswith("_url"):
-                # Values are stored and shown, and an address may hold a password.
+                # A trial's changes are stored and shown as they are, and a URL may hold a password.
                 raise InputError(f"[vary] {key}: no trial may change an address; give it in [set]")
             if key == "tasks.train" and self.base.tasks.held_out_share:
                 raise InputError(f"[vary] {key}: would change tasks.held_out_share's tasks; vary tasks.mix")
@@ -88,14 +98,20 @@ class SearchSpace:
         found = {}
         for changes in self._combinations(1):
             overrides = self._fixed | changes
+            # "agents" says what the recipe is checked for: work by shellcamp's own agents.
             for unused in find_unused_keys(read_recipe(source, overrides), source, overrides, "agents"):
                 found[unused.key] = unused
         return (unused for key, unused in found.items() if not self.may_read(key))
 
     def may_read(self, key: str) -> bool:
-        """Tell whether the key has an effect in some trial. Up to two values of `[vary]` may enable it."""
+        """Tell whether a recipe key has an effect in some trial.
+
+        A key may act only together with other settings, as `rl.divergence` does only with some losses. So the
+        recipe is tried as it is, with each value of `[vary]`, and with each pair of such values.
+        """
         for changes in self._combinations(2):
-            with suppress(InputError):  # Values that are each allowed may clash.
+            with suppress(InputError):  # Two values that are valid alone may make an invalid recipe.
+                # `need_of` returns what the recipe lacks for the key to act, or "" if it lacks nothing.
                 if not need_of(read_recipe(self.campaign.recipe, self._fixed | changes), key, "agents"):
                     return True
         return False
@@ -107,10 +123,15 @@ class SearchSpace:
             yield from map(dict, combinations(choices, size))
 
     def recipe(self, stage: Stage | None, changes: Mapping[str, Any], **overrides: Any) -> Recipe:
-        """Return a trial's recipe, which trains this stage alone. With None for it, nothing is trained."""
+        """Return the recipe of a trial that trains only `stage`, with these changes.
+
+        If `stage` is None, the recipe trains nothing and serves for evaluation. `overrides` holds further
+        dotted keys, such as the trial's seed, and wins over everything else.
+        """
         fixed = {key: value for key, value in self._fixed.items() if _concerns(key, stage)}
         off: dict[str, Any] = {other: False for other in STAGES if other != stage}
-        # The gates choose among checkpoints, so RL does not.
+        # A plain RL run picks its best checkpoint on `tasks.dev`. That is turned off here, because a
+        # campaign compares checkpoints itself, at its gates.
         off["tasks.dev"] = ""
         if stage == "rl":
             off["rl.eval_every"] = 0
@@ -143,33 +164,46 @@ class SearchSpace:
                 return f"{key} must be one of {json.dumps(self.campaign.vary[key])}"
         try:
             check_recipe(self.recipe(stage, changes))
-        except InputError as error:  # Values that are each allowed may clash.
+        except InputError as error:  # Two values that are valid alone may make an invalid recipe.
             return str(error)
         return ""
 
     def fingerprint(self, start: int, stage: Stage, changes: Mapping[str, JsonValue]) -> str:
-        """Digest a trial. Trials that differ only in their seed, or in where and how fast they run, match."""
+        """Return a hash by which a planner knows that a trial has been run before.
+
+        `start` is the number of the earlier trial whose checkpoint this one trains further, and 0 stands for
+        the base model. Two trials get the same hash if they differ only in their seed, or in settings that
+        decide where and how fast they run.
+        """
         settings = {
             key: value
             for key, value in stored_settings(self.recipe(stage, changes)).items()
             if key in changes or _makes_another_trial(key)
         }
-        # A key that a later version adds must not make an old trial look new.
+        # Keys that have shellcamp's default value are left out. Otherwise a key that a later version of
+        # shellcamp adds would change the hash of every stored trial.
         unset = stored_settings(Recipe.model_validate({stage: {}}))
         differing = {key: value for key, value in settings.items() if unset.get(key) != value}
         return hashlib.sha256(json.dumps([start, stage, differing], sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _may_vary(key: str) -> bool:
-    """Tell whether `[vary]` may list the key. A marked table offers its keys, and not itself as a whole."""
+    """Tell whether `[vary]` may list the key, which it may if the key or its table has `Flag.MAY_VARY`.
+
+    The flag on a table allows the keys inside it, but not the table's own name. So `rl.learning_rate` may
+    vary, and `rl` may not.
+    """
     setting = find_setting(key)
     is_marked_table = setting.is_table and Flag.MAY_VARY in setting.fields[-1].metadata
-    # The gates choose among checkpoints, so the campaign turns RL's own choice off.
+    # `SearchSpace.recipe` always sets `rl.eval_every` to 0, so varying it would have no effect.
     return setting.has(Flag.MAY_VARY) and not is_marked_table and key != "rl.eval_every"
 
 
 def _makes_another_trial(key: str) -> bool:
-    """Tell whether the key decides what is learnt, and not only where or how fast."""
+    """Tell whether the key decides what a trial learns, rather than only where or how fast it runs.
+
+    Such a key either may not change when a run resumes (`is_fixed`), or has `Flag.SHAPES_TRAINING`.
+    """
     setting = find_setting(key)
     if key == "seed" or key.startswith("sandbox."):
         return False
@@ -177,7 +211,10 @@ def _makes_another_trial(key: str) -> bool:
 
 
 def _concerns(key: str, stage: Stage | None) -> bool:
-    """Tell whether a key bears on a stage. Every key does, except those that belong to another stage."""
+    """Tell whether a key applies to a stage. Every key does, except those of another stage's table.
+
+    The keys of `[reward]` count as RL's. If `stage` is None, no key of any stage applies.
+    """
     table = key.partition(".")[0]
     if table == "reward":
         return stage == "rl"

@@ -1,4 +1,8 @@
-"""The keys of a campaign file, and how one is loaded. docs/campaigns.md is the user's guide to them."""
+"""The keys of a campaign file, and how one is loaded. docs/campaigns.md is the user's guide to them.
+
+A campaign runs training trials towards a goal. A gate is a hurdle that a trial must clear. The development
+and held-out gates are called proxy gates, since their tasks stand in for the goal's benchmark.
+"""
 
 import copy
 import re
@@ -51,7 +55,10 @@ def _parse_share(value: object) -> object:
 
 
 def _flatten_table(table: object) -> object:
-    """Flatten a table to dotted keys. An empty table is kept if it turns a part on, as [set.vllm] does."""
+    """Flatten a nested table to dotted keys.
+
+    An empty table is kept as a key if its presence turns a part of the recipe on, as `[set.vllm]` does.
+    """
     if not isinstance(table, dict):
         return table
     switches: dict[str, Any] = {
@@ -132,7 +139,7 @@ class PlannerSettings(Section):
 
 
 class Campaign(Section):
-    """A campaign file. Once a score is known, only the keys that are marked so may change."""
+    """A campaign file. Once a score is stored, only the keys annotated with `MAY_CHANGE` may change."""
 
     recipe: Annotated[str, MAY_CHANGE]
     """The recipe that all trials start from: a file, or the name of one that ships."""
@@ -188,7 +195,11 @@ def load_campaign(source: str | Path, overrides: Mapping[str, Any] | None = None
 
 
 def _override(data: dict[str, Any], key: str, value: Any) -> None:
-    """Set a dotted key in a campaign's data. In [set] and [vary], the rest of the key stays in one piece."""
+    """Set a dotted key in a campaign's data.
+
+    `[set]` and `[vary]` are flat tables of dotted recipe keys. So `set.rl.steps` sets their entry "rl.steps",
+    and makes no nested table.
+    """
     table, _, recipe_key = key.partition(".")
     if table in _TABLES_OF_RECIPE_KEYS and recipe_key:
         given = _flatten_table(data.get(table, {}))

@@ -1,7 +1,17 @@
 """The checks at each start of a campaign, before any trial runs.
 
-In their order, they ask whether the model is small enough, whether this is the campaign that the folder
-remembers, whether this host can train at all, and which gates have tasks.
+A campaign runs training trials towards a goal, and may be stopped and started again many times. Its memory is
+a journal in its folder, which holds its settings and trials. `loop.py` calls these functions in order:
+
+1. `check_size` asks whether the model is small enough for the goal.
+2. `open_memory` asks whether the settings still fit the results in the folder.
+3. `host_blockers` asks whether this host can train at all.
+4. `assign_gate_tasks` finds the tasks of each gate.
+
+A gate is a hurdle that a trained checkpoint must clear: the development tasks, the held-out tasks, and then
+the goal's benchmark. The first two are called proxies, since they stand in for the benchmark. A blocker is a
+record of something that the campaign lacks, such as a GPU, with advice for the user. The argument `space`
+holds the campaign's own settings (`space.campaign`) and the recipe that its trials start from (`space.base`).
 """
 
 import shutil
@@ -36,7 +46,11 @@ _RECIPE_PREFIX = "recipe."
 
 
 def check_size(space: SearchSpace) -> None:
-    """Refuse a model that is too large for the goal. One of unknown size is checked before the benchmark."""
+    """Raise InputError if the model has more parameters than `goal.model_size` allows.
+
+    A model whose size cannot be found yet, such as one that has not been downloaded, is let through.
+    `TrialRunner.try_for_goal` checks the size again before it runs the benchmark.
+    """
     name = space.base.model.name
     most = space.campaign.goal.model_size
     shape = find_shape(name)
@@ -47,24 +61,32 @@ def check_size(space: SearchSpace) -> None:
 
 
 def open_memory(space: SearchSpace, out: Path) -> CampaignMemory:
-    """Open the folder's memory. Refuse a change that would mix results or move the goal."""
+    """Open the memory in the campaign's folder `out`, and record the present settings in it.
+
+    Once the base model has been scored, a change to the goal or to how checkpoints are evaluated raises
+    InputError, since old and new scores could not be compared. A recipe key that no trial would read is
+    refused too, unless the folder was begun with that key.
+    """
     folder = ResumableFolder(out, MEMORY)
     has_begun = folder.has_begun()
     memory = CampaignMemory(out)
     settings = _settings_to_store(space)
 
     def was_begun_with(key: str) -> bool:
+        """Tell whether the memory holds a recipe key with its present value and its present `[vary]` list."""
         places = (_RECIPE_PREFIX + key, f"vary.{key}")
         return has_begun and all(memory.settings.get(place) == settings.get(place) for place in places)
 
     def decides_scores(key: str) -> bool:
-        # A campaign may go on in other sandboxes, as when it moves to a host that can run its benchmark.
+        # Sandbox keys are exempt, so that a campaign can move to a host that can run its benchmark.
+        """Tell whether a change to this recipe key would make new scores incomparable with stored ones."""
         setting = find_setting(key)
+        # EVALUATED marks a key that can affect a score. `is_fixed` means that it may not change on resuming.
         is_guarded = setting.has(Flag.EVALUATED) and setting.is_fixed() and not key.startswith("sandbox.")
         return is_guarded and space.may_read(key)
 
     refuse_unused_keys(space.unused_keys(), was_begun_with)
-    if memory.best:
+    if memory.best:  # There is a best trial as soon as the base model has been scored.
         old_own, old_recipe = _split(memory.settings)
         own, recipe = _split(settings)
         folder.check_settings(old_own, own, lambda key: find_setting(key, Campaign).is_fixed(), Campaign)
@@ -75,13 +97,17 @@ def open_memory(space: SearchSpace, out: Path) -> CampaignMemory:
 
 
 def _split(settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return the campaign's own settings, and those of its recipe."""
+    """Split stored settings into the campaign's own and its recipe's, whose keys lose their prefix."""
     own = {key: value for key, value in settings.items() if not key.startswith(_RECIPE_PREFIX)}
     return own, {key.removeprefix(_RECIPE_PREFIX): value for key, value in settings.items() if key not in own}
 
 
 def _settings_to_store(space: SearchSpace) -> dict[str, Any]:
-    """Return the campaign's and the recipe's settings by dotted key, without credentials."""
+    """Return the campaign's and the recipe's settings by dotted key, without credentials.
+
+    An example is `{"goal.threshold": 0.4, "recipe.rl.steps": 20, ...}`. The campaign's `[set]` is not stored
+    by itself, since its values have been applied to the recipe.
+    """
     own = flatten(space.campaign.model_dump(mode="json", exclude={"set"}))
     own["planner.base_url"] = public_url(space.campaign.planner.base_url)
     recipe = stored_settings(space.base) | model_identity(space.base.model.name)
@@ -89,7 +115,11 @@ def _settings_to_store(space: SearchSpace) -> dict[str, Any]:
 
 
 def host_blockers(space: SearchSpace) -> Iterator[Blocker]:
-    """Yield what keeps this host from training at all. No task or model is fetched to find that out."""
+    """Yield a blocker for each thing that training needs and this host lacks.
+
+    The checks cover torch, GPUs, vLLM, sandboxes and the images that the campaign lists. They fetch no task
+    and no model.
+    """
     recipe = space.base
     try:
         require_torch()
@@ -108,7 +138,7 @@ def host_blockers(space: SearchSpace) -> Iterator[Blocker]:
         action = "install vLLM, or set vllm.command or vllm.urls"
         yield Blocker(name="vLLM", reason=f"{vllm.command[0]} is not on PATH", action=action)
     if recipe.ray:
-        return  # Ray's nodes have sandboxes and images of their own.
+        return  # The sandboxes run on Ray's nodes, so this host needs neither sandboxes nor images.
     if problem := _sandbox_problem(recipe):
         yield Blocker(name="sandbox", reason=problem, action="run `shellcamp doctor`, and do as it says")
     elif problem := _registry_problem(recipe, space.campaign.images):
@@ -130,6 +160,7 @@ def _gpus_needed_here(recipe: Recipe) -> int:
 
 def _sandbox_problem(recipe: Recipe) -> str | None:
     """Return the reason why the recipe's sandboxes cannot start on this host, if there is one."""
+    # The user's own environment class, or a remote server of OpenEnv's protocol, may need no sandbox here.
     if recipe.rollout.environment or recipe.tasks.openenv:
         return None
     backend = choose_backend(recipe.sandbox.backend)
@@ -141,20 +172,21 @@ def _sandbox_problem(recipe: Recipe) -> str | None:
 
 
 def _registry_problem(recipe: Recipe, images: tuple[str, ...]) -> str | None:
-    """Pull the images, and return the reason why the first that fails cannot be had."""
+    """Pull the images in turn. Return the error of the first that fails, or None if all are there."""
     for image in images:
         try:
             Backend(recipe.sandbox).prepare(Container(image=image))
         except InputError as error:
-            # The message goes on to advise a substitute, which would make the benchmark's score a proxy.
+            # The advice to use a substitute image is cut off: a score on one cannot meet the goal.
             return str(error).partition("; pass --image")[0]
     return None
 
 
 def find_tasks(runner: TrialRunner) -> None:
-    """Give the runner the tasks of each gate, or a blocker for a gate that has none.
+    """Fill in `runner.gate_tasks`, and record a blocker in the runner for each gate that cannot be used.
 
-    No task may belong to two gates.
+    The campaign can go on without held-out tasks or without its benchmark, but not without development tasks.
+    InputError is raised if a task belongs to two gates.
     """
     space = runner.space
     folder = runner.memory.folder / "tasks"
@@ -172,7 +204,9 @@ def find_tasks(runner: TrialRunner) -> None:
         runner.block("benchmark", "the campaign leaves it out", action)
         return
     source = gate_tasks.benchmark_source(space)
-    find_benchmark(Path(source.path).expanduser())  # A misspelt name is bad input, and no blocker.
+    # An unknown name raises InputError here, outside the `try`, and so stops the campaign. A known benchmark
+    # whose tasks cannot be loaded only blocks its own gate, and the trials go on.
+    find_benchmark(Path(source.path).expanduser())
     try:
         benchmark = source.load(space)
     except ShellcampError as error:
@@ -183,7 +217,11 @@ def find_tasks(runner: TrialRunner) -> None:
 
 
 def _register(runner: TrialRunner, gate: GateName, source: gate_tasks.GateTasks) -> list[Task]:
-    """Give the runner a gate's tasks, and return them. Once they have been scored, they may not change."""
+    """Load a gate's tasks from `source`, enter the source in `runner.gate_tasks`, and return the tasks.
+
+    The memory keeps a digest of the tasks. If they have changed after a trial was scored on them, InputError
+    is raised.
+    """
     memory = runner.memory
     tasks = source.load(runner.space)
     digest = gate_tasks.digest(tasks)

@@ -1,6 +1,10 @@
-"""A campaign's memory as people read it: memory.md and results.tsv. Both are rewritten from the journal.
+"""Write memory.md and results.tsv, which show people a campaign's trials and their results.
 
-A planning model writes some of the text, so none of it may act as a formula, a link or markup.
+Both are rewritten from the campaign's journal. A gate is a hurdle that a trial must clear, such as the
+held-out tasks, and a blocker is something that the campaign lacks, such as a GPU.
+
+A planning model may have written some of the text, so all text is escaped: none of it may act as a formula, a
+link or markup.
 """
 
 import json
@@ -84,7 +88,10 @@ def _row(trial: Trial) -> dict[str, object]:
 
 
 def cell(value: object) -> str:
-    """Format a value so that a spreadsheet reads it as one text or number, even one that splits at commas."""
+    """Format a value as a cell of results.tsv, so that a spreadsheet never runs it as a formula.
+
+    Text with a comma or a semicolon is quoted, since a spreadsheet may split at those as well as at tabs.
+    """
     if value is None:
         return ""
     if isinstance(value, float):

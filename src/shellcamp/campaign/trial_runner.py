@@ -1,12 +1,16 @@
-"""Take one trial through its training and its gates.
+"""Take one of a campaign's trials through its training and its gates.
 
-1. The smoke gate runs two steps of the trial's recipe. Then the trial trains.
+A trial trains an earlier trial's checkpoint for one stage. A gate is a hurdle that it must clear, and to be
+promoted is to become the best trial so far.
+
+1. The smoke gate runs two optimizer steps of the trial's recipe. Then the trial trains.
 2. The development gate turns the trial away if it scores no better than the best trial so far.
 3. The held-out gate decides on promotion. If its tasks cannot run, the development tasks decide instead.
 4. A promoted trial is evaluated on the benchmark, which alone can meet the campaign's goal.
 
-Each step is recorded in the campaign's memory, and a step that is recorded is skipped. So a trial that was
-cut short goes on where it stopped.
+Each result is recorded in the campaign's memory, and work with a recorded result is skipped. So a trial that
+was cut short goes on where it stopped. A score's label is `benchmark` if it counts as a result on the goal's
+benchmark, and `proxy` otherwise.
 """
 
 import shutil
@@ -44,7 +48,7 @@ _EVALUATED_TABLES = ("agent.", "sampling.", "model.")
 
 @dataclass
 class TrialRunner:
-    """Runs the trials of one start of a campaign, and records each step in its memory."""
+    """Runs trials until this process ends, and records their progress in the campaign's memory."""
 
     space: SearchSpace
     memory: CampaignMemory
@@ -60,9 +64,10 @@ class TrialRunner:
         self.blockers[gate] = Blocker(name=TITLES[gate], reason=str(reason), action=action)
 
     def save(self, trial: Trial, gate: Gate | None = None, **changes: Any) -> Trial:
-        """Record a trial with one more gate and these changed fields, and return it.
+        """Record a trial in the memory, and return it as it was recorded.
 
-        The trial is charged with all of the campaign's time that no other trial has been charged with.
+        `gate` is the result of one more gate, and `changes` holds new values for fields of the `Trial`. The
+        trial is charged with all of the campaign's time that no other trial has been charged with.
         """
         others = sum(other.seconds for other in self.memory.trials if other.number != trial.number)
         changes["seconds"] = round(self.jobs.seconds - others, 1)
@@ -107,7 +112,7 @@ class TrialRunner:
         folder = self.memory.folder / trial.folder
         overrides = {
             **self.gate_tasks["dev"].overrides,
-            # A new seed gives the trial an order of its own, and new tasks if they are generated.
+            # With its own seed, the trial draws its tasks in another order, or generates new ones.
             "seed": derive_seed(self.space.base.seed, trial.number),
             "model.name": self._model_name(self.memory.trials[trial.start]),
         }
@@ -147,7 +152,10 @@ class TrialRunner:
     # The development and held-out gates.
 
     def _judge(self, trial: Trial) -> Trial:
-        """Compare a trained trial with the best so far, until a gate has turned it away or has decided."""
+        """Take a trained trial through the development and held-out gates, against the best trial so far.
+
+        Return the trial with the results of those gates added.
+        """
         best = self.memory.best
         assert best
         dev_folders = self._dev_folder(best), self._dev_folder(trial)
@@ -160,12 +168,14 @@ class TrialRunner:
             return trial
         if "held_out" not in self.blockers:
             try:
-                self.memory.use("held_out", trial.number)  # The use counts even if the evaluation breaks off.
+                # The comparison is counted first, so that it counts even if the evaluation breaks off.
+                self.memory.use("held_out", trial.number)
                 before = self._evaluate(best, "held_out").path
                 after = self._evaluate(trial, "held_out").path
                 return self.save(trial, self._compare("held_out", trial, best, before, after, decides=True))
             except JobFailed as error:
-                # A gate that has judged before is not given up for a weaker one.
+                # The development tasks give a weaker guarantee. They take over only if the held-out tasks
+                # are refused as bad input and no trial has been judged on them yet.
                 has_judged = any(other.gate("held_out") for other in self.memory.trials)
                 if error.fault != "input" or has_judged:
                     raise
@@ -182,10 +192,11 @@ class TrialRunner:
     def _compare(
         self, name: GateName, trial: Trial, best: Trial, before: Path, after: Path, *, decides: bool
     ) -> Gate:
-        """Make a gate's record from the evaluations of the best trial (`before`) and of this one (`after`).
+        """Compare the evaluation folders of the best trial (`before`) and this one (`after`) at a gate.
 
-        A gate that `decides` needs a proven gain, allowing for all comparisons on its tasks. Any other
-        needs only a higher mean, and so spares the next gate the trials that look no better.
+        With `decides`, passing promotes the trial. That takes a gain whose lower bound is above zero,
+        allowing for all earlier comparisons on the gate's tasks. Without `decides`, a higher mean is enough:
+        the gate only keeps trials that look no better from using up the held-out tasks.
         """
         use = self.memory.use(name, trial.number)
         verdict = compare(before, after)
@@ -293,7 +304,7 @@ class TrialRunner:
             reasons = result.label_reasons
         else:
             score, ci95 = result.mean, result.ci95
-            # These tasks may be a whole benchmark too, but they are not the goal's.
+            # The label is always `proxy` here. Even if these tasks are a benchmark, it is not the goal's.
             reasons = (
                 f"these are the campaign's {TITLES[name]}, and not its benchmark",
                 *result.label_reasons,

@@ -2,6 +2,9 @@
 
 A process of its own frees all its memory when it ends, and can be stopped at any time. It reports its
 progress, and in the end any fault, by rewriting one JSON file.
+
+A score is called a proxy if it does not count as a result on the benchmark, as when an image was replaced or
+the model has trained on the benchmark's tasks.
 """
 
 import os
@@ -26,7 +29,10 @@ from shellcamp.store.documents import write_document
 from shellcamp.tasks.checkouts import checkout_of
 
 VARIABLE = "SHELLCAMP_JOB"
-"""The environment variable that holds the job. Unlike an argument, it hides a recipe's credentials."""
+"""The environment variable that holds the job as JSON.
+
+A recipe may hold credentials, which a command-line argument would show in the list of processes.
+"""
 _PROGRESS_SECONDS = 0.5
 _FAULTS = {NoSignal: "no_signal", Diverged: "diverged", InputError: "input", MemoryError: "out_of_memory"}
 
@@ -35,6 +41,7 @@ class CampaignJob(Record):
     """What a worker is asked to do."""
 
     recipe: dict[str, Any]
+    """The fields of a `Recipe`, as JSON."""
     out: Path
     tasks: GateTasks | None = None
     """The tasks to evaluate on. Without them, the recipe is run."""
@@ -47,7 +54,7 @@ class CampaignJob(Record):
 
 
 def main() -> None:
-    """Do the job that the environment holds. After a fault, write whose it is and exit with status 1."""
+    """Do the job in `VARIABLE`. If it fails, write what is to blame into its state file, and exit with 1."""
     job = CampaignJob.model_validate_json(os.environ.pop(VARIABLE))
     last_written = 0.0
 
@@ -84,7 +91,7 @@ def _refuse_a_proxy(benchmark: GateTasks, recipe: Recipe, progress: Progress) ->
     """Raise InputError, with the reasons, if an evaluation here could not earn the label `benchmark`."""
     tasks = chosen_tasks(benchmark.path, recipe, False)
     overlap_reasons = contamination(tasks, recipe.model.name, recipe)
-    # Fetching the images may show further reasons. It is spared if the score is a proxy already.
+    # `admit` fetches the images, which may show further reasons. It is skipped if there is a reason already.
     if not overlap_reasons and not label_reasons(tasks, recipe, checkout_of(tasks)):
         with closing(Runner(recipe)) as runner:
             tasks = runner.admit(tasks, progress=progress)
@@ -96,7 +103,7 @@ def _refuse_a_proxy(benchmark: GateTasks, recipe: Recipe, progress: Progress) ->
 
 def _fault_of(error: Exception) -> str:
     """Say what is to blame for an error, as `JobFailed.fault` does."""
-    # The error of torch is known by its name, since this module must not import torch.
+    # torch's error is recognised by the name of its class, since this module must not import torch.
     if type(error).__name__ == "OutOfMemoryError" or "CUDA out of memory" in str(error):
         return "out_of_memory"
     for error_type, fault in _FAULTS.items():

@@ -1,5 +1,8 @@
 """The settings of a round, and the command line that they make for a script or a recipe.
 
+A round is one call of `shellcamp examples`, which runs some of a folder's scripts and recipes. A script's
+header is the `# /// script` block in which it lists its packages and arguments.
+
 The workload is what the user points the examples at: tasks, a model and its server. A script gets it in
 environment variables and in its arguments, and a recipe gets it as options.
 """
@@ -38,8 +41,9 @@ class RoundSettings:
     timeout: float | None = None
     """The time limit of each example, in place of its own."""
     whole: bool = False
-    """Whether recipes run in full, and not as a smoke run."""
+    """Whether recipes run in full. Otherwise they are cut down to a short check, as by `run --smoke`."""
     workload: Mapping[str, str] = field(default_factory=dict)
+    """The values for keys of `VARIABLES`, such as `{"tasks": "/data/my-tasks"}`."""
     flags: tuple[str, ...] = ()
     """Options that are passed on to `run` or `eval` for each recipe."""
 
@@ -88,7 +92,10 @@ def reason_to_skip(header: Header, settings: RoundSettings) -> str:
 def script_command(
     example: ExampleFile, header: Header, settings: RoundSettings, python: str, file: str
 ) -> list[str]:
-    """Return the command that runs the script at `file`, with the workload filled into its arguments."""
+    """Return the command that runs the script at `file`, with the workload filled into its arguments.
+
+    `file` is the path of the example's copy, and `python` is the interpreter for a Python script.
+    """
     arguments = []
     for argument in header.args:
         # The argument is passed on as UTF-8, since the locale's encoding may lack its letters.
@@ -104,10 +111,12 @@ def script_command(
 def recipe_command(
     recipe: Recipe, settings: RoundSettings, paths: Mapping[str, str], python: str, file: str, out: str
 ) -> list[str]:
-    """Return the command that runs the recipe at `file`. `paths` has new values for keys that name paths.
+    """Return the command that runs the recipe at `file` into the folder `out`, on the interpreter `python`.
 
-    A model on a chat server cannot be trained, and an agent without a model has nothing to train. For
-    those the command is `eval`, and otherwise it is `run`.
+    `recipe` is that file as it was loaded. `paths` has new values for its dotted keys that name paths.
+
+    A model on a chat server cannot be trained, and an agent without a model has nothing to train. For those
+    the command is `eval`, and otherwise it is `run`.
     """
     keys = dict(paths)
     if model := settings.workload.get("model"):
@@ -133,7 +142,8 @@ def recipe_command(
         if not settings.whole:
             words.append("--smoke")
     sets = [f"--set={key}={value}" for key, value in keys.items()]
-    # The last --set of a key counts. Ours come last, since the user's may hold a path that is relative.
+    # The last --set of a key wins. `sets` comes last, so that its absolute paths replace any relative ones
+    # in the user's own flags.
     return [python, "-P", "-m", "shellcamp", *words, f"--out={out}", *settings.flags, *sets]
 
 
@@ -160,7 +170,8 @@ def paths_in(recipe: Recipe) -> dict[str, str]:
 def paths_from_cwd(recipe: Recipe, recipe_folder: Path) -> dict[str, str]:
     """Return, made absolute, the recipe's paths that exist only from the user's working directory.
 
-    A recipe's paths start at its own folder, or else where the user stands, as they would with `run`.
+    An example runs in a copy of `recipe_folder`, so a relative path is first looked for there. A path that is
+    not there may be meant from the user's working directory, as it would be with `shellcamp run`.
     """
     return {
         key: os.path.abspath(value)

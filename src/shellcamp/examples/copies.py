@@ -14,7 +14,10 @@ MAX_COPIED_BYTES = 16 << 20
 
 @contextmanager
 def empty_folder(scratch: Path) -> Iterator[Path]:
-    """Provide an empty folder at this path, and remove it afterwards. What a killed command left goes too."""
+    """Provide an empty folder at `scratch`, and remove it afterwards.
+
+    Anything that a killed command left at that path is removed first.
+    """
     _remove(scratch)
     scratch.mkdir(parents=True, mode=0o700, exist_ok=True)
     try:
@@ -37,7 +40,8 @@ def _remove(folder: Path) -> None:
 def copy_with_surroundings(folder: Path, scratch: Path) -> Path:
     """Copy a folder into `scratch`, and return the copy's path.
 
-    Links lead to all that lies around the folder, up to its repository's root, so that `../data` is found.
+    The folders above it, up to its repository's root, are rebuilt with symbolic links to their other entries.
+    So an example in the copy still finds `../data`.
     """
     original = _repository_root(folder) or folder.parent
     mirror = scratch
@@ -62,7 +66,7 @@ def _repository_root(folder: Path) -> Path | None:
 
 
 def copy_folder(folder: Path, target: Path, scratch: Path, *, with_hidden: bool = True) -> None:
-    """Copy a folder, with links in place of large files and of programs' output.
+    """Copy a folder to `target`, with symbolic links in place of large files and of programs' output.
 
     `scratch` is never copied, in case it lies within the folder. Without `with_hidden`, hidden files stay
     behind, since they often hold keys.

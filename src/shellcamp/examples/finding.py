@@ -1,7 +1,7 @@
 """Find the files of a folder that are examples, and put the newest first.
 
-An example is a recipe, or a script that is meant to be run by itself. Files that other scripts import or
-source are none, and nor is anything within a task, a package or a program's output.
+An example is a recipe, or a script that is meant to be run by itself. A file that other scripts import or
+source does not count, and nor does anything within a task, a package or a program's output.
 """
 
 import ast
@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 ExampleKind = Literal["python", "shell", "recipe"]
 MARK = ".shellcamp-examples"
-"""A file by this name marks the folder of a memory's logs."""
+"""An empty file by this name marks the folder in which `shellcamp examples` keeps its own logs."""
 _KIND_BY_SUFFIX: dict[str, ExampleKind] = {
     ".py": "python",
     ".sh": "shell",
@@ -59,7 +59,10 @@ class ExampleFile:
 
 
 def find_examples(folder: Path, memory: Path) -> list[ExampleFile]:
-    """Return the examples at any depth of a folder, by path. The `memory` file is none, whatever its name."""
+    """Return the examples at any depth of a folder, ordered by path.
+
+    `memory` is the file in which runs are remembered. It is never taken for an example, whatever its name.
+    """
     candidates = []
     for path in _walk(folder):
         kind = _kind_of(path) if path != memory else None
@@ -79,10 +82,13 @@ def is_output(folder: Path) -> bool:
 
 
 def holds_results(folder: Path) -> bool:
-    """Tell whether a folder is a run, a stage or a Harbor trial, whose scripts an agent may have written."""
+    """Tell whether a folder holds the results of agents, so that an agent may have written its scripts.
+
+    That is a run or a stage of shellcamp, or a trial of Harbor, another framework for evaluating agents.
+    """
     if any(os.path.exists(folder / mark) for mark in ("rollouts.index", "trial.log")):
         return True
-    # These are common names, so the content decides.
+    # Other programs use these file names too, so a key in the file's start must confirm it.
     for name, key in (("run.json", b'"format":'), ("result.json", b'"trial_name":')):
         if os.path.isfile(folder / name):
             with suppress(OSError), (folder / name).open("rb") as file:
@@ -202,7 +208,11 @@ def _only_defines(module: ast.Module) -> bool:
 
 
 def _is_recipe(text: str) -> bool:
-    """Tell whether at least half of a TOML file's tables are a recipe's. A broken recipe counts too."""
+    """Tell whether at least half of a TOML file's tables have the name of a recipe's table.
+
+    A file that is not valid TOML is judged by its table headings, so that a broken recipe is still run and
+    reported.
+    """
     try:
         tables = {key for key, value in tomllib.loads(text).items() if isinstance(value, dict)}
     except tomllib.TOMLDecodeError:

@@ -1,4 +1,8 @@
-"""Read a script's header: the `# /// script` block of PEP 723, with our table `[tool.shellcamp]` in it."""
+"""Read a script's header: the `# /// script` block of PEP 723, with our table `[tool.shellcamp]` in it.
+
+The block is TOML inside comment lines. It lists the packages that the script needs, and our table says how
+`shellcamp examples` should run it.
+"""
 
 import math
 import re
@@ -35,8 +39,9 @@ class Header:
     skip: str = ""
     """Why the script is not to be run, if that is so."""
     args: tuple[str, ...] = ()
-    """The script's arguments, in which a placeholder such as `{tasks}` stands for a part of the workload."""
+    """The script's arguments. A placeholder such as `{tasks}` gets its value from `--workload tasks=...`."""
     timeout: float | None = None
+    """The script's time limit, in seconds."""
 
 
 def has_header(text: str) -> bool:
@@ -106,8 +111,9 @@ def _parse_block(text: str) -> dict[str, Any]:
 def _uncomment_block(rest: str) -> str:
     """Return the lines that follow a block's opening, up to its closing `# ///`, without their `#`.
 
-    A string in the block may hold such a line too. So the last one closes the block, unless a blank line
-    or the opening of another block comes first.
+    A multi-line string in the block may hold a line `# ///` too. So the last such line closes the block. The
+    search for it ends at a line of code, or once one has been found, at a blank line or the opening of
+    another block.
     """
     lines: list[str] = []
     end = None
@@ -137,7 +143,7 @@ def _parse_requirement(entry: object) -> Requirement:
     try:
         requirement = Requirement(str(entry))
         if requirement.marker:
-            requirement.marker.evaluate()  # Some faults of a marker show only then.
+            requirement.marker.evaluate()  # Some faults of a marker, such as `; os_name ...`, show only here.
     except (InvalidRequirement, InvalidVersion, ValueError, KeyError):
         raise InputError(f"dependencies: {entry!r} is no requirement; write it as in 'rich>=13'") from None
     return requirement

@@ -20,6 +20,10 @@ class HostRunner:
     """Runs programs one after another, such as an installer and then an example, under one deadline."""
 
     def __init__(self, log: IO[bytes], seconds: float, cwd: Path, env: Mapping[str, str]) -> None:
+        """Start the clock: all programs together may take `seconds`.
+
+        They run in the folder `cwd` with the variables `env`, and their output goes to the open file `log`.
+        """
         self.cwd = cwd
         self.env = dict(env)
         self.timed_out = False
@@ -31,7 +35,10 @@ class HostRunner:
         self._is_cut = False
 
     def run(self, argv: Sequence[str | Path], env: Mapping[str, str] | None = None) -> int:
-        """Run a program and return its exit status. No process of it is left, however it or this one ends."""
+        """Run a program, with `env` added to its variables, and return its exit status.
+
+        It runs under `reaper.py`, which ends every process that it started, even if shellcamp is killed.
+        """
         import psutil
 
         with TetheredProcess(
@@ -67,7 +74,7 @@ class HostRunner:
                 return
 
     def write(self, data: bytes) -> None:
-        """Add to the log. Its start is written at once, so that it can be watched."""
+        """Add to the log. The first `KEPT_BYTES` are written at once, and the last ones only by `close`."""
         head = data[: self._head_room]
         self._log.write(head)
         self._log.flush()

@@ -31,7 +31,11 @@ def improve_examples(
     tokens: int | None,
     keep: Callable[[ExamplePatch], None],
 ) -> None:
-    """Ask the recipe's model for a patch of each example, and call `keep` as soon as one has been tried."""
+    """Ask the recipe's model for a patch of each example, and call `keep` as soon as one has been tried.
+
+    `folder` holds the examples, and `memory` holds their last runs and logs, which the model is shown.
+    `sandbox` runs the patched versions. `tokens` is the most that the model may spend, or None for no limit.
+    """
 
     async def improve_all() -> None:
         budget = Budget(tokens, memory.files / "tokens.json")

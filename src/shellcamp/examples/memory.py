@@ -1,6 +1,7 @@
-"""The memory of the examples: a journal of their runs and patches, with a summary and the logs beside it.
+"""The memory of `shellcamp examples`: a journal of runs and patches, with a summary and the logs beside it.
 
-An entry belongs to an example's name together with the digest of its content, so an edit makes it due again.
+An example is a script or a recipe, and a patch is a model's proposed change to one. An entry is keyed by the
+example's name and the hash of its content. So an edited example counts as not yet run.
 """
 
 import fcntl
@@ -43,7 +44,7 @@ def _hash(path: Path) -> str:
 
 
 class ExampleMemory:
-    """One memory file, and what belongs to it. It knows its entries only within `opened()`."""
+    """One journal file, with its summary and logs. Its entries are read when `opened()` is entered."""
 
     def __init__(self, file: Path) -> None:
         self.file = file
@@ -128,7 +129,7 @@ class ExampleMemory:
         return [run for run in map(self.run_of, examples) if run and not run.ok]
 
     def new_log(self, example: ExampleFile) -> Path:
-        """Return a path for a new log. Numbers are skipped if a deleted memory's logs still have them."""
+        """Return a path for a new log. A number is skipped if a log from a deleted journal still has it."""
         number = len(self.runs) + 1
         while True:
             log = self.files / f"{number:04}-{_slug(example.name)}.log"

@@ -1,5 +1,7 @@
 """Choose the Python that a script runs on, and install the packages that its header lists.
 
+The header is the script's `# /// script` block (PEP 723).
+
 shellcamp's own Python is never changed. A script that needs more gets a virtual environment in the cache,
 which uv makes if it is on the PATH, and pip otherwise.
 """
@@ -65,7 +67,7 @@ def _has_version(package: str, versions: SpecifierSet) -> bool:
 def pip_arguments(header: Header) -> list[str]:
     """Return the arguments of `pip install` for a script, with what pip can follow of its `[tool.uv]`.
 
-    Paths among them start at the script's folder.
+    Any relative path among them is relative to the script's folder, so pip must run there.
     """
     options = []
     links = header.uv.get("find-links")
@@ -96,7 +98,8 @@ def _local_source(requirement: Requirement, header: Header) -> str:
 def python_for(header: Header, runner: HostRunner, folder: Path, *, with_shellcamp: bool) -> Path:
     """Return a Python that has what a script needs, or raise InputError if there can be none.
 
-    `folder` is the script's own, and the runner works in a copy of it.
+    `runner` runs the installers. `folder` is the script's own, and the runner works in a copy of it.
+    `with_shellcamp` says that the script must also be able to import shellcamp.
     """
     fits = fits_this_python(header)
     if with_shellcamp and not fits:
@@ -124,7 +127,8 @@ def _cached_venv(header: Header, runner: HostRunner, folder: Path, with_shellcam
     ready = venv / "ready"
     with file_lock(venv.with_suffix(".lock")):
         is_ready = ready.exists() and (venv / "bin/python").exists()
-        if is_ready and not has_sources:  # A path or a URL may hold something else by now.
+        # Packages from a path or a URL are installed again each time, since their content may have changed.
+        if is_ready and not has_sources:
             return venv
         if not is_ready:
             shutil.rmtree(venv, ignore_errors=True)

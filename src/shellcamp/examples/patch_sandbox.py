@@ -1,7 +1,8 @@
-"""Run a model's version of an example in a sandbox. Its dependencies are installed there too.
+"""Run a model's patched version of an example, which is a script or a recipe, in a sandbox.
 
 The sandbox gets a copy of the examples' folder without its hidden files. The host's installed packages are
-mounted read-only, so the example finds shellcamp and all that it found on the host.
+mounted read-only, so the example finds shellcamp and all that it found on the host. Any further packages in
+the script's header, its `# /// script` block, are installed inside the sandbox.
 """
 
 import asyncio
@@ -46,6 +47,10 @@ class PatchSandbox:
     def __init__(
         self, sandbox_settings: SandboxSettings, folder: Path, settings: RoundSettings, scratch: Path
     ) -> None:
+        """Prepare to run versions of the examples in `folder`, with the round's `settings`.
+
+        `scratch` is a folder on the host, in which each copy is put together before it goes into the sandbox.
+        """
         self._backend = Backend(sandbox_settings)
         if self._backend.name.startswith("harbor:"):
             raise InputError(
@@ -61,7 +66,11 @@ class PatchSandbox:
         self._container = offline if self._why_offline else online
 
     async def run(self, example: ExampleFile, text: str) -> Result:
-        """Run `text` in the example's place. Only the user's own version decides what is mounted."""
+        """Run `text` in the place of the example's own text, and return its output and exit status.
+
+        The mounts are chosen from the user's original, so that a model cannot gain access to a path of the
+        host by naming it in `text`.
+        """
         relative_path = example.path.relative_to(self._folder)
         inside = Path(_WORKDIR) / relative_path
         seconds = self._settings.seconds(read_header_or_empty(example.text))
@@ -115,7 +124,7 @@ class PatchSandbox:
         return mounts
 
     def _named_inputs(self, example: ExampleFile) -> list[str]:
-        """Return what may be a path or a model in the workload, an example's header or its recipe."""
+        """Return the values that may name a path or a model: from `--workload`, the header and the recipe."""
         names = list(self._settings.workload.values())
         for requirement in read_header_or_empty(example.text).requirements:
             url = urlsplit(requirement.url or "")

@@ -67,7 +67,10 @@ async def propose(chat: StructuredChat, example: ExampleFile, run: ExampleRun, l
 
 
 def _without_secrets(text: str) -> str:
-    """Hide the secrets among the host's variables, which an example may print, and passwords in URLs."""
+    """Hide passwords in URLs, and the values of environment variables whose names suggest a secret.
+
+    An example may have printed them into its log, which is sent to the model.
+    """
     secrets = [
         value
         for name, value in os.environ.items()
@@ -91,7 +94,7 @@ def apply_proposal(old: str, proposal: Proposal) -> str:
         if count != 1:
             raise ValueError(f"the file holds {change.old[:80]!r} {count} times, not once")
         text = text.replace(change.old, change.new)
-    # A bare CR, an escape code or a change of direction could hide a line from whoever reads the diff.
+    # A bare CR, an escape code or a right-to-left control could hide a line from whoever reads the diff.
     text = text.replace("\r\n", "\n")
     added = set(text) - set(old) - {"\n", "\t"}
     if hidden := [character for character in added if not character.isprintable()]:
@@ -107,10 +110,10 @@ def apply_proposal(old: str, proposal: Proposal) -> str:
 
 
 def diff(name: str, original: bytes, old: str, new: str) -> bytes:
-    """Return a diff that `patch -p1` can apply in the examples' folder.
+    """Return a diff from the text `old` to `new`, which `patch -p1` can apply in the examples' folder.
 
-    `original` is the file as it is stored, and `old` is its text. The diff keeps the stored file's byte
-    order mark and line ends.
+    `name` is the file's path in that folder, and `original` is its bytes, of which `old` is the decoded text.
+    The diff keeps the stored file's byte order mark and line ends.
     """
     encoding = "utf_8_sig" if encoding_of(original) == "utf_8_sig" else "utf_8"
     ending = b"\r\n" if b"\r\n" in original else b"\n"

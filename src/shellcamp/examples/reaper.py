@@ -1,8 +1,11 @@
-"""A program that runs a command, and ends all that it started once it exits or this program gets SIGTERM.
+"""A program that runs a command, and then ends every process that the command started.
 
-An example may start daemons, which leave its process group. On Linux this program adopts every orphan below
-it, so that they stay in its process tree. It runs as `python -IS reaper.py PSUTIL_FOLDER COMMAND...`, where
-the example's variables cannot change what it imports.
+It does so once the command exits, or once this program gets SIGTERM. An example may start daemons, which
+leave its process group. On Linux this program adopts every orphan below it, so that they stay in its process
+tree.
+
+It runs as `python -IS reaper.py PSUTIL_FOLDER COMMAND...`. With `-IS`, the example's environment variables
+cannot change what it imports. Installed packages are then off the path too, so psutil's folder is passed in.
 """
 
 import ctypes
@@ -28,14 +31,14 @@ def _signal_descendants(number: int) -> None:
 
 
 def _signal_group(leader: int, number: int) -> None:
-    """Reach the orphans in a process group, on systems where they cannot be adopted."""
+    """Send a signal to the process group of `leader`, except on Linux, where orphans are adopted instead."""
     if sys.platform != "linux":
         with suppress(OSError):
             os.killpg(leader, number)
 
 
 def _reap(statuses: dict[int, int]) -> bool:
-    """Record the exit status of each child that has ended, and return whether any child is left."""
+    """Enter the exit status of each child that has ended in `statuses`, by pid. Tell whether any is left."""
     while True:
         try:
             pid, status = os.waitpid(-1, os.WNOHANG)

@@ -1,7 +1,8 @@
 """The records that `shellcamp examples` remembers and reports.
 
-A stored record names its log and its diff relative to the memory's folder of logs, so that the memory can
-be moved. In a `Round`, they are full paths.
+An example is a script or a recipe, a round is one call of the command, and the memory is its journal of runs
+and patches. A stored record names its log and its diff relative to the memory's folder of logs, so that the
+memory can be moved. In a `Round`, they are full paths.
 """
 
 import re

@@ -1,7 +1,8 @@
 """One round of `shellcamp examples`: check the options, run the examples that are due, and ask for patches.
 
-An example is due if it has not yet run with its present content. The options are checked first, or a slip
-in one of them would be remembered as the failure of every recipe.
+An example is a script or a recipe. It is due if the memory, a journal of earlier runs, has no run of its
+present content. The options are checked first. Otherwise a wrong option would make every recipe fail, and
+each failure would be remembered as that recipe's own.
 """
 
 import math
@@ -38,10 +39,11 @@ def check_and_run(
     budget: int | None,
     tell: Callable[[str], None],
 ) -> Round:
-    """Run the examples that are due. With `improve`, also have a model propose patches for them.
+    """Run the examples in `folder` that are due. With `improve`, also have a model propose patches for them.
 
-    `overrides` holds the recipe keys that `settings.flags` set, and `model_overrides` those that `--model`
-    and `--base-url` set.
+    `memory` is the journal's file, or None for the folder's default. `overrides` holds the recipe keys that
+    `settings.flags` set, and `model_overrides` those that `--model` and `--base-url` set. `budget` is the
+    most tokens that the model may spend, and `tell` is called with each line of progress.
     """
     if settings.timeout is not None and not 0 < settings.timeout < math.inf:
         raise InputError(f"--timeout {settings.timeout:g}: give a number of seconds above 0")
@@ -64,10 +66,11 @@ def run_examples(
     tokens: int | None = None,
     tell: Callable[[str], None] = lambda _: None,
 ) -> Round:
-    """Run one round over a folder, and record each result as soon as it is known.
+    """Run one round over a folder, and record each result in `memory_file` as soon as it is known.
 
-    `improver` names the model that proposes patches and the sandbox that tries them, and `tokens` is that
-    model's budget. `tell` is called with a line on each step.
+    `improver` is a recipe that names the model that proposes patches and the sandbox that tries them. Without
+    it, no patch is asked for. `tokens` is that model's budget, and `tell` is called with each line of
+    progress.
     """
     folder = _resolve_folder(folder)
     memory_file = memory_file.expanduser() if memory_file else default_memory(folder)
@@ -132,7 +135,8 @@ def _check_overrides(overrides: Mapping[str, Any]) -> None:
     try:
         load_variant(None, overrides)
     except InputError as error:
-        if " is required" in str(error):  # An example's recipe may have the rest of that table.
+        # A missing key is no fault yet, since an example's own recipe may supply it.
+        if " is required" in str(error):
             load_variant(None, _sandbox_keys(overrides))
         else:
             raise

@@ -1,4 +1,4 @@
-"""Run one of the user's own examples on the host, in a copy of its folder."""
+"""Run one of the user's own examples, a script or a recipe, on the host and in a copy of its folder."""
 
 import hashlib
 import os
@@ -25,7 +25,11 @@ from shellcamp.runs.recipes import load_recipe
 def run_example(
     example: ExampleFile, folder: Path, settings: RoundSettings, memory: ExampleMemory
 ) -> ExampleRun:
-    """Run an example into a new log. A fault of the file, such as a broken header, is a failed run."""
+    """Run an example of `folder`, and return the record of the run, which the caller stores.
+
+    `memory` provides the paths for the log and for the copy. A fault of the file, such as a broken `# ///
+    script` header, raises nothing and gives a failed run.
+    """
     log = memory.new_log(example)
     seconds = settings.seconds(read_header_or_empty(example.text))
     started_at = datetime.now(UTC).isoformat(timespec="seconds")
@@ -68,7 +72,7 @@ def run_example(
 
 
 def _environment(settings: RoundSettings, cwd: Path) -> dict[str, str]:
-    """Return an example's variables: the host's and the workload's, with `shellcamp` on the PATH."""
+    """Return an example's variables: the host's, and those for `--workload`. `shellcamp` is on the PATH."""
     env = os.environ | settings.env | {"PWD": str(cwd)}
     env["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
     # Relative paths would lead elsewhere from the example's working directory.

@@ -1,4 +1,9 @@
-"""A model card that can be published: no path, address, command or prompt of the run is in it."""
+"""Write the model card, which is the README.md of exported weights.
+
+The card is meant to be published, so it holds no path, address, command or prompt of the run. A gate is here
+the statistical comparison of a stage's held-out scores with those of the stage before. A score is labelled
+`proxy` if it does not count as a result on a benchmark.
+"""
 
 import html
 import json
@@ -143,7 +148,11 @@ def _score_lines(checkpoint: Path, manifest: Manifest, stages: tuple[str, ...]) 
 
 
 def _score_rows(outcome: Outcome, stages: tuple[str, ...], weights: object) -> Iterator[_ScoreRow]:
-    """Yield the stages' scores. Those of the last stage count only if they were made with these weights."""
+    """Yield the score of each stage on each set of tasks.
+
+    `weights` is the digest of the exported checkpoint. The last stage may have been evaluated at another of
+    its checkpoints, so its scores are yielded only if their digest is the same.
+    """
     reports_by_set = {}
     for name, scores in outcome.sets.items():
         title = "held out" if name == "held_out" else f"held out as {_escape(name)}"
@@ -194,8 +203,9 @@ def _recipe_lines(settings: Mapping[str, Any], later_stages: set[str]) -> Iterat
 def _is_private(key: str) -> bool:
     """Tell whether a card leaves a setting out.
 
-    The flags of the recipe's fields are not enough. An entry of a free table, such as `agent.options.env`,
-    has no field, and neither has the stored `model.weights`. So the key's name counts too.
+    A recipe's field may be flagged as a URL or a secret, but some keys have no field to flag: the entries of
+    a table that takes any key, such as `agent.options.env`, and the stored `model.weights`. So the words in
+    the key's name are checked too.
     """
     if key.partition(".")[0] not in _SHOWN_SECTIONS or _PRIVATE_NAME.search(key):
         return True

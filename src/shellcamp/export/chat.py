@@ -1,7 +1,9 @@
 """The formats `sft` and `dpo`: the best attempts at each task, and pairs of a better and a worse attempt.
 
-Both write chat messages as TRL reads them. A rollout is one conversation, or several if its agent rewrote
-the history. A reply is called complete if it is neither empty nor cut short by a token limit.
+Both write chat messages as the training library TRL reads them. A rollout is one conversation, or several if
+its agent rewrote the history. A reply is called complete if it is neither empty nor cut short by a token
+limit. An aside is a reply that is no action, such as a summary that the agent asked its model for. "Wire"
+messages and tools are those in the JSON form of a chat API.
 """
 
 import hashlib
@@ -42,7 +44,10 @@ _Entry = IndexedRollout[_ChatFacts]
 def export_sft(
     source: RolloutSource, out: Path, per_task: int | None = None, min_reward: float = 1
 ) -> DataExport:
-    """Write the distinct attempts that scored at least `min_reward`, the best of each task first."""
+    """Write the distinct attempts that scored at least `min_reward`, the best of each task first.
+
+    `out` is the JSONL or Parquet file to write, and `per_task` is the most attempts to take from one task.
+    """
 
     def rows() -> Iterator[Row]:
         for task, entries in source.index(_facts_for_sft).items():
@@ -111,7 +116,11 @@ def export_dpo(
     min_reward: float | None = None,
     margin: float = 0,
 ) -> DataExport:
-    """Write pairs of attempts that have the same prompt, and whose rewards differ by at least `margin`."""
+    """Write pairs of attempts that have the same prompt, and whose rewards differ by at least `margin`.
+
+    `out` is the JSONL or Parquet file to write, and `per_task` is the most pairs to take from one task. The
+    better attempt of a pair must have scored at least `min_reward`.
+    """
 
     def rows() -> Iterator[Row]:
         for task, entries in source.index(_facts_for_dpo).items():
@@ -236,7 +245,10 @@ def _has_malformed_call(reply: Message) -> bool:
 
 
 def _digest(messages: Iterable[Message], tools: Sequence[Tool]) -> bytes:
-    """Digest messages as they would be written, in which form two malformed calls look the same."""
+    """Hash messages in the form in which they are exported, without the ids of their tool calls.
+
+    That form does not keep what a malformed call held, so two malformed calls can get the same hash.
+    """
     contents = []
     for message in _wire_messages(messages):
         calls = [call["function"] for call in message.get("tool_calls", ())]

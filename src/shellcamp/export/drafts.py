@@ -1,4 +1,7 @@
-"""Write an export out of sight and then put it in place, so that an interrupted one leaves nothing."""
+"""Write an export into a hidden folder, the draft, and move it into place only when it is whole.
+
+An export that is interrupted therefore leaves no half-written file at its target.
+"""
 
 import os
 import shutil

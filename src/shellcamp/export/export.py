@@ -1,4 +1,9 @@
-"""The entry point of `export`: check the format and its options, and call the format's writer."""
+"""The entry point of `export`: check the format and its options, and call the format's writer.
+
+`sft` and `dpo` are chat data for supervised and preference training. `atropos` is scored groups of token ids
+for the RL framework Atropos. `model` is a checkpoint's weights. `atif` is the Agent Trajectory Interchange
+Format of Harbor, a framework for evaluating agents.
+"""
 
 import math
 from pathlib import Path
@@ -27,9 +32,10 @@ _MINIMUMS = {"per_task": 1, "group_size": 2, "margin": 0}
 def export(
     run: str | Path, format: str, out: str | Path, **options: Any
 ) -> DataExport | ModelExport | TrajectoryExport:
-    """Export the folder of a run or an evaluation to `out`, which for `atropos` may be a URL.
+    """Export the folder of a run or an evaluation to `out`, and return an account of what was written.
 
-    An option whose value is None counts as not given.
+    `format` is a key of `OPTIONS`, which also lists the `options` that it takes. An option whose value is
+    None counts as not given. For `atropos`, `out` may be the URL of a server.
     """
     format = format.strip().lower()
     options = {key: value for key, value in options.items() if value is not None}

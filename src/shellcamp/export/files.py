@@ -26,7 +26,11 @@ _Position = tuple[str | None, ...]
 """The keys that lead to a value inside a row. None stands for any item of a list."""
 _JSONL_SUFFIXES = (".jsonl", ".ndjson", ".json", "")
 _HEAD_BYTES = 4 << 20
-"""The size up to which rows keep their order. `datasets` infers the types from a file's first 10 MiB."""
+"""Rows are written in their own order until a JSONL file has this size.
+
+After that, a row of a new shape is put before the other later rows, since `datasets` infers the types from a
+file's first 10 MiB.
+"""
 _PARQUET_ROW_GROUP = 128
 
 
@@ -34,11 +38,15 @@ def write_rows(rows: Iterator[Row], out: Path, source: RolloutSource, *, allow_p
     """Write the rows in the format that the suffix of `out` names, and return their number.
 
     Nothing is overwritten: a file that exists must be empty, or the same as the new one.
+
+    `source` holds the rollouts that the rows come from. It serves to refuse an `out` among their own files,
+    and to say why they were all dropped if there is no row.
     """
     _check_destination(out, source, allow_parquet)
     first = next(rows, None)
     if first is None:
         raise source.nothing_to_export()
+    # The round trip through JSON replaces, in all strings of a row, any half of a surrogate pair.
     clean = (json.loads(encodable(json.dumps(row, ensure_ascii=False))) for row in chain([first], rows))
     write = _write_parquet if out.suffix.lower() == ".parquet" else _write_jsonl
     target = out.resolve()

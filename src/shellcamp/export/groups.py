@@ -1,7 +1,8 @@
 """The format `atropos`: groups of attempts at one task, with the token ids that were sampled.
 
-A group is a list of token sequences. A rollout gives one sequence, or one for each branch if its agent
-rewrote the history. A group is called flat if all its rewards are equal, so that it gives no advantages.
+Atropos is an RL framework whose trainer takes scored groups from a queue on a server. A group is a list of
+token sequences. A rollout gives one sequence, or several if its agent rewrote the history, and each of those
+is called a branch. A group is called flat if all its rewards are equal, so that it gives no advantages.
 """
 
 import logging
@@ -37,7 +38,10 @@ _Group = list[_GroupMember]
 def export_groups(
     source: RolloutSource, out: Path, group_size: int | None = None, keep_flat: bool = False
 ) -> DataExport:
-    """Write a line of JSON for each group. Without `group_size`, each group keeps its own size."""
+    """Write a line of JSON for each group. Without `group_size`, each group keeps its own size.
+
+    `out` is the file to write. Flat groups are dropped unless `keep_flat` is set.
+    """
 
     def rows() -> Iterator[Row]:
         groups = _find_groups(source, None, keep_flat)
@@ -49,10 +53,10 @@ def export_groups(
 def post_groups(
     source: RolloutSource, url: str, group_size: int | None = None, keep_flat: bool = False
 ) -> DataExport:
-    """Post the groups to an Atropos trajectory server.
+    """Post the groups to the Atropos server at `url`. Flat groups are dropped unless `keep_flat` is set.
 
-    All groups get one size that divides the trainer's batch. Any other size would stall the server's queue,
-    for every environment that feeds it.
+    All groups get one size that divides the trainer's batch: `group_size`, or else one that is chosen here.
+    Any other size would stall the server's queue, for every environment that feeds it.
     """
     with httpx.Client(timeout=120, trust_env=False) as client:
         api = TrajectoryApi(url, client)
@@ -85,7 +89,10 @@ def _size_for_batch(api: TrajectoryApi, groups: Sequence[_Group], group_size: in
 
 
 def _find_groups(source: RolloutSource, max_tokens: int | None, keep_flat: bool) -> list[_Group]:
-    """Return RL's groups as they were drawn. In any other folder, all attempts at a task are one group."""
+    """Return RL's groups as they were drawn. In any other folder, all attempts at a task are one group.
+
+    A rollout with a sequence longer than `max_tokens` is dropped.
+    """
 
     def count_branches(rollout: Rollout) -> int:
         has_logprobs = all(len(turn.logprobs) == len(turn.sampled_ids) for turn in rollout.turns)

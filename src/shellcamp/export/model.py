@@ -30,6 +30,8 @@ def export_model(source: Path, out: Path) -> ModelExport:
     """Export the last weights of a run or of a stage, or one checkpoint, with any adapter merged in.
 
     Nothing is overwritten. A folder that holds files is accepted only if it holds this very export.
+
+    `source` is the folder of the run, the stage or the checkpoint, and `out` is the folder to write.
     """
     checkpoint = _find_checkpoint(source)
     target = out.resolve()
@@ -45,7 +47,7 @@ def export_model(source: Path, out: Path) -> ModelExport:
 
     with draft_for(target) as draft:
         is_repeat = holds_files(target)
-        # Merging is slow, so the cards are compared first.
+        # Merging the adapter is slow, so a folder with another model card is refused before that.
         if is_repeat and not ((target / _CARD).is_file() and (target / _CARD).read_bytes() == card):
             raise in_the_way
         dtype = read_manifest(run).settings.get("model.dtype", "float32")

@@ -61,7 +61,9 @@ class IndexedRollout(Generic[T]):
     key: Key
     reward: float
     tampered: bool
+    """Whether the agent tampered with the tests."""
     submitted: bool
+    """Whether the agent handed its work in by itself, and was not stopped."""
     tokens: int
     facts: T
     """What the format needs to know in order to choose among rollouts."""
@@ -89,9 +91,14 @@ class RolloutSource:
     """The rollouts of an evaluation, of one training stage, or of all training stages of a run."""
 
     def __init__(self, path: Path, *, sampled_only: bool = False) -> None:
-        """With `sampled_only`, a run's `sft` stage is skipped, since it holds the tasks' solutions."""
+        """Open the folder at `path`.
+
+        With `sampled_only`, a run's `sft` stage is skipped, since its rollouts replay the tasks' solutions
+        and no model sampled them.
+        """
         self.path = path
         self.tally = Tally()
+        """Counts the rollouts that were read, and those that were dropped or changed, by reason."""
         run = run_of(path)
         self.manifest = read_manifest(run or path)
         self._is_whole_run = not run and self.manifest.kind == "run"
@@ -147,7 +154,10 @@ class RolloutSource:
         return InputError(f"{self.path}: nothing to export: {'. '.join(self.tally.lines())}")
 
     def finish(self, format: str, path: str | Path, rows: int) -> DataExport:
-        """Warn of dropped rollouts and of held-out tasks, and return the account of the export."""
+        """Warn of dropped rollouts and of held-out tasks, and return the account of the export.
+
+        `path` is the file or the address that the export went to, and `rows` is the number of rows it got.
+        """
         self.tally.warn("export")
         if self._held_out:
             logger.warning(
@@ -194,6 +204,7 @@ def _index_rollout(folder: Path, rollout: Rollout, examine: Callable[[Rollout], 
 
 
 def _carries_a_canary(rollout: Rollout) -> bool:
+    """Tell whether a rollout holds a canary: a marker by which a benchmark asks not to be trained on."""
     texts: list[str] = []
     for turn in rollout.turns:
         for message in (*turn.messages, turn.reply):

@@ -1,4 +1,7 @@
-"""The format `atif`: a file in Harbor's trajectory format for each rollout."""
+"""The format `atif`: a JSON file for each rollout, in the Agent Trajectory Interchange Format.
+
+That is the format in which Harbor, a framework for evaluating agents, stores what an agent did.
+"""
 
 import hashlib
 import json

@@ -1,4 +1,9 @@
-"""The pages for the evidence of `tasks audit`: what was found, and the runs that show it."""
+"""The pages for the evidence of `tasks audit`: what was found, and the runs that show it.
+
+An audit checks that a task grades fairly. It runs probes, which are scripted attempts such as doing nothing
+or running the solution. A finding is a problem that a probe has shown: either a fault, or only a warning. A
+fold is a part of a page that opens on a click.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -23,7 +28,10 @@ def _read_audit(site: Site, folder: Path) -> Audit:
 
 
 def _outdated_notice(site: Site, folder: Path) -> Node:
-    """Warn if the task has changed since its audit. That takes a task whose folder is below the root."""
+    """Warn if the task has changed since its audit.
+
+    That can be checked only if the task's own folder lies within the folder that is viewed.
+    """
     task = folder.parent.parent / folder.name
     if folder.parent.name != ".audit" or not (task.is_dir() and site.contains(task)):
         return h("p", quiet("The task is not at hand, so it may have changed since."))

@@ -1,4 +1,9 @@
-"""The page of a campaign: its goal, what it has shown, and each trial with its gates and its lesson."""
+"""The page of a campaign: its goal, what it has shown, and each trial with its gates and its lesson.
+
+A campaign runs trials, each of which trains an earlier checkpoint further. A gate is here a hurdle that a
+trial must clear: a short smoke run, the development tasks, the held-out tasks or the benchmark. A blocker is
+something that the campaign lacks, such as a GPU.
+"""
 
 import json
 from collections.abc import Sequence
@@ -20,7 +25,7 @@ _GATE_TITLES: dict[GateName, str] = {
 
 
 def read_memory(site: Site, folder: Path) -> CampaignMemory:
-    """Read a campaign's memory, after checking that its files lie below the root."""
+    """Read a campaign's journal, after checking that its files lie within the folder that is viewed."""
     site.file(folder / MEMORY)
     if not site.contains(folder / STATUS):
         raise NotFound(f"{STATUS} links out of the folder.")
@@ -51,7 +56,8 @@ def _gain_over_best(request: PageRequest, gate: Gate, trials: Sequence[Trial]) -
     """Show a gate's gain over the trial that was the best at the time, with a link to the comparison."""
     if not gate.verdict:
         return None
-    # A campaign asks more than the interval does, so the gate's outcome is shown and the verdict's is not.
+    # The comparison's own pass or fail is hidden, since a campaign's gates decide by other rules. The row
+    # shows the gate's outcome instead.
     change: Node = gain(gate.verdict, gate=False)
     by_number = {trial.number: trial for trial in trials}
     if gate.against in by_number:
@@ -70,7 +76,8 @@ def _evaluation_folder(trial: Trial, name: GateName) -> str:
     gate = trial.gate(name)
     if gate and gate.folder:
         return gate.folder
-    # The base model is scored on a gate's tasks only once a later trial gets there, and has no record of it.
+    # Trial 0, the base model, is scored on the held-out tasks only when a later trial is compared with it.
+    # That adds no gate to its record, so the folder is found by its name.
     return f"{trial.folder}/{name}"
 
 

@@ -16,7 +16,10 @@ _MAX_DOTS = 40
 
 
 def interval_bar(value: float | None, bounds: tuple[float, float] | None, low: float = 0) -> Html:
-    """Draw a value and its interval on a scale from `low` to 1, or nothing if they do not fit that scale."""
+    """Draw a value and its interval on a scale from `low` to 1, or nothing if they do not fit that scale.
+
+    `bounds` is the interval. `low` is 0 for a score, and -1 for a change in score.
+    """
     if value is None:
         return Html()
     start, end = bounds or (value, value)
@@ -64,7 +67,7 @@ def curve(
     intervals: Mapping[float, tuple[float, float]] | None = None,
     unit: str = "step",
 ) -> Html:
-    """Draw a line chart. A missing value is a gap with a mark, and never a zero.
+    """Draw a line chart. A missing value is shown as a gap with a dot at the top, and never as a zero.
 
     With `share`, the y axis runs from 0 to 1 if the values allow it. `intervals` holds error bars by their
     position on the x axis, and `unit` names that axis.
@@ -100,6 +103,7 @@ def curve(
 def _value_range(values: Sequence[float], share: bool) -> tuple[float, float]:
     """Return round limits for the y axis, which include zero and all the values."""
     low, high = min(0, *values), max(0, *values)
+    # If all values are about zero, the range has no size from which to take a logarithm.
     if (share and low == 0 and high <= 1) or high - low < 1e-30:
         return 0, 1
     step = 10.0 ** math.floor(math.log10(high - low)) / 2

@@ -1,4 +1,8 @@
-"""The pages that compare two evaluations: the gate between them, and their attempts at one task."""
+"""The pages that compare two evaluations, as a whole or by their attempts at one task.
+
+The gate is here the statistical test, paired by task, of whether the later evaluation is better. Either side
+may be a job of Harbor, another framework for evaluating agents.
+"""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -67,7 +71,7 @@ def _side_link(request: PageRequest, side: Results) -> Node:
 
 
 def _subset_section(what: str, verdicts: dict[str, Verdict]) -> Node:
-    """Show the gain on each kind or each family of tasks."""
+    """Show the gain on each subset of the tasks. `what` is "Kind" (such as terminal tasks) or "Family"."""
     rows = []
     for name, verdict in verdicts.items():
         bar = interval_bar(verdict.delta, verdict.ci95, low=-1)
@@ -164,9 +168,10 @@ def _evaluations_below(site: Site, folder: Path, depth: int = _MAX_NESTING) -> I
 
 
 def _task_names(site: Site, folder: Path, job: str = "") -> set[str]:
-    """Return the names of an evaluation's tasks without their organisation, which Harbor may leave out.
+    """Return the names of an evaluation's tasks, without the `organisation/` that Harbor may leave out.
 
-    A folder that cannot be compared has none. That is one which is damaged, or a job of several agents.
+    The set is empty for a folder that cannot be compared, because it is damaged or is a job of several
+    agents.
     """
     try:
         if site.kind(folder) == "harbor":

@@ -1,4 +1,8 @@
-"""The page of an evaluation or a Harbor job: its score as a whole, by family and by task."""
+"""The page of an evaluation or a Harbor job: its score as a whole, by family and by task.
+
+Harbor is another framework for evaluating agents, and a job is the folder of results that it writes. A family
+is a set of related tasks. The cells here are those of an HTML table.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -77,6 +81,7 @@ def _headline(results: Results) -> Node:
 
 
 def _floor_notice(results: Results) -> Node:
+    """Show the floor, if there is one: the score of an agent that always gives the best constant answer."""
     floor = results.floor
     if not floor:
         return None
@@ -113,7 +118,10 @@ def _breakdown(request: PageRequest, results: Results) -> Node:
 
 
 def _groupings(results: Results) -> dict[str, dict[str, set[str]]]:
-    """Return the useful ways to group the tasks. Each maps a value of its key to the names of tasks."""
+    """Return the useful ways to group the tasks: by family, and by keys of their metadata.
+
+    An example is `{"difficulty": {"easy": {"task-a", "task-b"}, "hard": {"task-c"}}}`.
+    """
     families = defaultdict(set)
     for name, task in results.tasks.items():
         families[task.family].add(name)
@@ -134,7 +142,7 @@ def _group_table(
     for value in values:
         summary = summarise([row for name in sorted(groups[value]) for row in rows_by_task.get(name, ())])
         lines.append((request.link_with(value, value=value, page=None), summary.tasks, *score_cells(summary)))
-    # A header that began with # would be taken for that of a column of numbers.
+    # A leading # is stripped from the key, since `table` takes it to mean a column of numbers.
     return table((key.lstrip("#").capitalize(), "#Tasks", *SCORE_HEADERS), lines), pager
 
 

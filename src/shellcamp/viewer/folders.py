@@ -1,4 +1,9 @@
-"""The page of a plain folder, which lists the runs, campaigns, evaluations and audits below it."""
+"""The page of a plain folder, which lists the runs, campaigns, evaluations and audits below it.
+
+A campaign is a series of training trials, and an audit is a check that tasks grade fairly. The jobs of
+Harbor, another framework for evaluating agents, are listed too. Each `_cells` function makes the cells of a
+table's row that follow the folder's name.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,4 +1,8 @@
-"""The pages that show many rollouts: a list that can be filtered and searched, and a group side by side."""
+"""The pages that show many rollouts: a list that can be filtered and searched, and a group side by side.
+
+A group is the set of attempts at one task that RL compares with each other. A `Row` is the short record of
+one rollout, with its task, reward and stop reason, but without its turns.
+"""
 
 import os
 import re
@@ -85,7 +89,8 @@ def _filter_form(request: PageRequest, rows: Sequence[Row]) -> Html:
 def _finder(site: Site, folder: Path, text: str) -> Callable[[Row], Node]:
     """Make a function that shows the first match of `text` in a rollout, or returns None if there is none."""
     pattern = re.compile(re.escape(text), re.IGNORECASE)
-    # A file that lacks these bytes cannot match, so it need not be parsed.
+    # The needle is the longest part of the text that JSON stores unescaped. A file that lacks it cannot
+    # match, and so need not be parsed.
     needle = max(_UNESCAPED_IN_JSON.findall(text), key=len).lower().encode()
 
     def find(row: Row) -> Node:
@@ -130,7 +135,10 @@ def _search(request: PageRequest, rows: Sequence[Row]) -> tuple[list[tuple[Row, 
 
 
 def rollouts_page(request: PageRequest) -> Page:
-    """List the rollouts of an evaluation, a stage or a Harbor job that pass the request's filters."""
+    """List the rollouts that pass the request's filters.
+
+    The folder is an evaluation, a training stage, or a job of the evaluation framework Harbor.
+    """
     all_rows = request.site.rows(request.folder, request["job"])
     rows = _filtered(request, all_rows)
     if request["text"]:

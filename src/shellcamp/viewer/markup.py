@@ -37,7 +37,11 @@ def _escape(text: str, text_only: bool) -> str:
 
 
 def join(*nodes: Node, text_only: bool = False) -> Html:
-    """Turn nodes into one piece of markup. Use `text_only` where HTML allows no elements."""
+    """Turn nodes into one piece of markup.
+
+    Use `text_only` where HTML allows no elements, as in a <title>. Invisible characters are then spelt out
+    without the <span> that highlights them.
+    """
     parts: list[str] = []
     for node in nodes:
         if isinstance(node, Html):

@@ -1,4 +1,8 @@
-"""What all pages share: the request with its links and paging, and the display of scores and faults."""
+"""What all pages share: the request with its links and paging, and the display of scores and faults.
+
+A gate is here the statistical test of whether one evaluation beats another. A score's label is `benchmark` if
+it counts as a result on a benchmark, and `proxy` otherwise. The cells are those of an HTML table.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -21,7 +25,10 @@ from shellcamp.viewer.site import Site
 T = TypeVar("T")
 PAGE_SIZE = 50
 SCORE_HEADERS = ("#Mean", "", "95% interval", "#Passed", "#Errors")
-"""The headers of the cells that `score_cells` and `result_cells` make."""
+"""The headers of the cells that `score_cells` and `result_cells` make.
+
+A leading # tells `markup.table` that the column holds numbers.
+"""
 _STATUS_TONES = {
     "pass": "good",
     "passed": "good",
@@ -85,13 +92,17 @@ class PageRequest:
         raise InputError(f"{key} = {self[key]!r}: give a number.")
 
     def url(self, view: str, at: Path | None = None, /, **query: str | int | None) -> str:
-        """Return the address of a view of the folder `at`. The default is this page's folder and agent."""
+        """Return the address of a view of the folder `at`, with the parameters in `query`.
+
+        Without `at`, the address keeps this page's folder and its parameter `job`, which picks one agent from
+        results that hold several.
+        """
         place = {"at": self.site.address(at or self.folder), "job": None if at else self["job"]}
         given = {key: str(value) for key, value in (place | query).items() if value not in (None, "")}
         return f"/{view}?{urlencode(sorted(given.items()), safe='/', errors='surrogatepass')}".rstrip("?")
 
     def link(self, text: Node, view: str = "", at: Path | None = None, /, **query: str | int | None) -> Html:
-        """Make a link to the address that `url` gives."""
+        """Make a link that shows `text`, to the address that `url` makes of the other arguments."""
         return h("a", text, href=self.url(view, at, **query))
 
     def link_with(self, text: Node, /, **changes: str | int | None) -> Html:
@@ -116,7 +127,11 @@ class PageRequest:
         return shown, h("nav.pager", quiet(start + 1, " to ", start + len(shown), " of ", len(items)), links)
 
     def tabs(self, key: str, names: Sequence[str], chosen: str, **reset: None) -> Html:
-        """Make tabs that set the parameter `key`, and clear those in `reset`. The first is the default."""
+        """Make a tab for each of the `names`, which sets the URL's parameter `key` to that name.
+
+        `chosen` is the present tab, and the first name is the default. Each keyword in `reset`, as in
+        `page=None`, is a parameter that the tabs' links drop.
+        """
 
         def tab(name: str) -> Html:
             if name == chosen:
@@ -126,7 +141,7 @@ class PageRequest:
         return h("nav.tabs", map(tab, names))
 
 
-# Faults. A file may hold anything, and must spoil only the part of a page that needs it.
+# Faults. Any file may be damaged. Its error then replaces only the part of the page that needs that file.
 
 
 def error_notice(error: Exception) -> Html:
@@ -194,7 +209,10 @@ def score_cells(summary: Summary) -> tuple[Node, ...]:
 
 
 def result_cells(results: Results) -> tuple[Node, ...]:
-    """Make an evaluation's `score_cells`. On a benchmark errors count as zero, with the other mean beside."""
+    """Make an evaluation's `score_cells`.
+
+    On a benchmark, the mean counts errors as zero, and the mean without errors is shown beside it.
+    """
     summary = summarise(results.rows)
     if not (results.benchmark and summary.errors):
         return score_cells(summary)
@@ -221,7 +239,7 @@ def status_badge(status: str) -> Html:
 
 
 def gain(verdict: Verdict, *, gate: bool = True) -> Html:
-    """Show a comparison's change in score with its interval, and with `gate` whether it passes."""
+    """Show a comparison's change in score with its interval. With `gate`, add its verdict, such as "pass"."""
     change = h("b", number(verdict.delta, "+")), " ", interval(verdict.ci95, "+")
     return h("span.gain", change, (" ", status_badge(verdict.verdict)) if gate else None)
 

@@ -1,4 +1,8 @@
-"""Read one rollout from the disk for display, be it one of shellcamp's or a trial of Harbor."""
+"""Read one rollout from the disk for display, be it one of shellcamp's or a trial of Harbor.
+
+Harbor is another framework for evaluating agents. It calls one attempt at a task a trial, and stores the
+agent's conversation as a trajectory. A task with several instructions has a folder in `steps/` for each.
+"""
 
 import json
 import os

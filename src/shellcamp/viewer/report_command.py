@@ -13,7 +13,7 @@ from shellcamp.store.runs import MANIFEST, read_manifest
 
 
 class ReportWithPaperRule(Report):
-    """A report on InterCode-ALFA, with the score that the rule of its paper gives."""
+    """A report on the shell benchmark InterCode-ALFA, with a second score by the rule of its own paper."""
 
     paper_rule: PaperScore
 
@@ -27,7 +27,12 @@ class PagesOnly(Record):
 def report_folder(
     folder: Path, *, html: Path | None, paper_rule: bool, tell: Callable[[str], None]
 ) -> Report | PagesOnly:
-    """Report on an evaluation, a run or Harbor's jobs. With `html`, any folder that `view` shows will do."""
+    """Report on an evaluation, a run, or the jobs of the evaluation framework Harbor.
+
+    `html` is a file to write the pages into, and `tell` is then called with a line that says so. With `html`,
+    any folder that `view` shows will do, and one without a single score gives `PagesOnly`. `paper_rule` adds
+    the score by the rule of InterCode-ALFA's paper.
+    """
     result: Report | PagesOnly
     try:
         result = report(folder)
@@ -46,7 +51,7 @@ def report_folder(
 
 
 def outcome_if_run(folder: Path) -> Outcome | None:
-    """Return the scores and gates of every stage if `run` wrote the folder, and None for any other folder."""
+    """Return each stage's scores and its comparison with the stage before, if `run` wrote the folder."""
     return read_outcome(folder) if _written_by(folder, "run") else None
 
 

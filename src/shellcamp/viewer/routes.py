@@ -33,7 +33,7 @@ POLICY = (
 
 
 def _folder_page(request: PageRequest) -> Page:
-    """Show a folder in the way that suits its kind."""
+    """Show a folder with the page that suits what it holds, such as a run or an evaluation."""
     kind = request.site.kind(request.folder)
     if kind in ("audit", "audits"):
         from shellcamp.viewer import audits  # It imports the sandboxes, which would slow every start.
@@ -61,7 +61,10 @@ VIEWS: dict[str, Callable[[PageRequest], Page]] = {
 
 
 def render(site: Site, target: str) -> tuple[int, str, Html]:
-    """Return the HTTP status, the title and the content for an address. Any error becomes a page too."""
+    """Return the HTTP status, the title and the content for an address. Any error becomes a page too.
+
+    `target` is the address's path and query, such as `/rollouts?at=run/rl`.
+    """
     breadcrumbs: Node = h("a", site.root.name, href="/")
     try:
         request = PageRequest.parse(site, target)
@@ -92,7 +95,7 @@ def _breadcrumbs(request: PageRequest) -> Node:
 def _error_status(error: Exception) -> int:
     if isinstance(error, NotFound):
         return 404
-    # A subclass of InputError, such as that for a damaged file, is no fault of the request.
+    # Only InputError itself means a bad request. Its subclasses, such as that for a damaged file, get 500.
     return 400 if type(error) is InputError else 500
 
 

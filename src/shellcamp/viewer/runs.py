@@ -1,4 +1,9 @@
-"""The pages of a run and of its training stages: scores, gates, learning curves and health."""
+"""The pages of a run and of its training stages: scores, gates, learning curves and health.
+
+A gate is here the statistical test of whether a stage beats the stage before it on held-out tasks. A step is
+an optimizer step. A group is RL's set of attempts at one task, and it is flat if all its rewards are equal,
+so that it teaches nothing. A score's label is `benchmark` if it counts as a result on one, and else `proxy`.
+"""
 
 import json
 import math
@@ -52,7 +57,8 @@ def run_page(request: PageRequest) -> Page:
     held_out = evaluations_in(site, folder / "eval")
     dev = evaluations_in(site, folder / "dev")
     if folder.name == "run" and folder.parent.parent.name == "trials":
-        # A campaign keeps its held-out tasks for its own gates, and gives a trial the development tasks.
+        # This run is a trial of a campaign (`shellcamp loop`). Its eval/ holds scores on the development
+        # tasks, since the campaign keeps the real held-out tasks away from its trials.
         scores = _score_table(request, "Development tasks", held_out)
     else:
         scores = _held_out_sections(request)
@@ -123,7 +129,10 @@ def evaluations_in(site: Site, parent: Path) -> list[Path]:
 
 
 def _held_out_sections(request: PageRequest) -> Node:
-    """Show the scores on each held-out set. The page's label is the first set's, and others show theirs."""
+    """Show the scores on each held-out set.
+
+    The first set's label stands at the top of the page. Each further set shows its own below its table.
+    """
     site = request.site
     names: Sequence[str] = ("held_out",)
     with suppress(InputError):  # The page says elsewhere that run.json is damaged.
@@ -226,7 +235,10 @@ def _metric_curve(metrics: Metrics, key: str, title: str) -> Node:
 
 
 def _learning_curves(stage: Path, metrics: Metrics) -> list[Node]:
-    """Draw a supervised stage's loss, or RL's reward and its pass rates where those say more."""
+    """Draw a supervised stage's loss, or RL's reward.
+
+    RL's pass rate is added if it differs from the reward, and so is each metric named `pass_rate/NAME`.
+    """
     name = _STAGE_TITLES.get(stage.name, stage.name)
     if not any("reward" in step for step in metrics):
         return [_metric_curve(metrics, "loss", f"{name} loss")]

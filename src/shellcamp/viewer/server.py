@@ -65,7 +65,8 @@ class _PageHandler(BaseHTTPRequestHandler):
 
     def _page(self) -> tuple[int, str]:
         """Return the status and the text of the answer, which is a refusal if the client has no access."""
-        if not names_loopback(self.headers.get("Host", "")):  # Any port will do, for the sake of `ssh -L`.
+        # Only the name in Host is checked, and not its port, since `ssh -L` may forward from another one.
+        if not names_loopback(self.headers.get("Host", "")):
             return 403, "The viewer answers only as 127.0.0.1 or localhost."
         if not is_from_owner(self.client_address, self.connection.getsockname()):
             if not self.server.token:

@@ -19,7 +19,10 @@ from shellcamp.viewer.site import Site
 
 MAX_BYTES = 20 << 20
 MAX_PAGES = {"folder": 200, "": 60, "rollouts": 40, "compare": 100, "group": 200, "rollout": 500}
-"""The most pages of each view. "folder" stands for a folder's first page, and "" for its further ones."""
+"""The most pages of each view, by the path of the view's address.
+
+Folders have the path "". A folder's first page counts under "folder", and its other pages and tabs under "".
+"""
 _FOOTER = "Written by shellcamp report. What did not fit has no link here, and `shellcamp view` shows it."
 # All text is escaped, so these patterns match only markup that the views made.
 _LINK = re.compile(r'<a href="(/[^"]*)">')

@@ -1,7 +1,10 @@
-"""The folder that is viewed: what lies below it, and a cache of what has been read from there.
+"""The folder that is viewed, called the root: what lies below it, and a cache of what has been read there.
 
-Nothing outside the root is opened, not even through a link. Every page reads its files through a `Site`, or
-asks the site first whether it may.
+Nothing outside the root is opened, not even through a symbolic link. Every page reads its files through a
+`Site`, or asks the site first whether it may.
+
+A manifest is the file that holds the settings and tasks of a run or an evaluation. Harbor is another
+framework for evaluating agents. Its folder of results is a job, which holds a trial for each attempt.
 """
 
 import os
@@ -20,7 +23,11 @@ from shellcamp.store.runs import MANIFEST, Manifest, read_manifest
 
 T = TypeVar("T")
 FolderKind = Literal["campaign", "run", "eval", "stage", "harbor", "audits", "audit", "folder"]
-"""What a folder holds. `audit` is one task's evidence, `audits` holds several, and `folder` is any other."""
+"""What a folder holds.
+
+A `campaign` is written by `shellcamp loop`, and a `stage` is a run's folder for SFT, distillation or RL.
+`audit` is the evidence of `tasks audit` for one task, `audits` holds several, and `folder` is any other.
+"""
 AUDIT = "audit.json"
 METRICS = "metrics.jsonl"
 MAX_DEPTH = 6
@@ -29,6 +36,7 @@ _SKIPPED_FOLDERS = ("node_modules", "site-packages", "__pycache__")
 _HARBOR_TRIAL_KEYS = {"trial_name", "task_name"}
 _HARBOR_JOB_KEYS = _HARBOR_TRIAL_KEYS | {"n_total_trials"}
 _TRIALS_TO_PROBE = 5
+"""The most subfolders that are looked into, to tell whether a folder is a job of Harbor."""
 _MAX_CACHED = 256
 _SLOW_READ_SECONDS = 0.05
 _SLOW_READ_REUSE = 3
@@ -50,7 +58,10 @@ class Site:
     """The root folder of the viewer. It may be used from several threads."""
 
     def __init__(self, root: Path, *, live: bool = True) -> None:
-        """A site that is not `live` does not read again what it has cached, so that its pages agree."""
+        """Open the folder `root`.
+
+        Without `live`, nothing in the cache is ever read again, so that all pages of a report show one state.
+        """
         root = root.expanduser()
         if not root.is_dir():
             what = "is not a folder" if root.exists() else "no such folder"
@@ -104,7 +115,8 @@ class Site:
 
     def kind(self, folder: Path) -> FolderKind:
         """Tell from its files what a folder holds."""
-        # `shellcamp examples` may have a memory of the same name, with its logs in a folder beside it.
+        # A campaign is known by its journal, MEMORY. `shellcamp examples` may write a file of the same name,
+        # but has a folder of logs beside it.
         if self.has_file(folder / MEMORY) and not os.path.isdir(folder / f"{MEMORY}.files"):
             return "campaign"
         if self.has_file(folder / MANIFEST):
@@ -163,7 +175,7 @@ class Site:
         """Return a row for each rollout of an evaluation or a stage, and the files that cannot be read."""
         if not self.contains(folder):
             return [], []
-        # An index keeps itself up to date, so it has one version for good.
+        # The index notices new rollouts by itself, so a constant version keeps it in the cache.
         index = self._cached(
             "index", folder, lambda: RolloutIndex(folder / "rollouts", follow_links=False), version=0
         )
@@ -208,8 +220,9 @@ class Site:
     def _cached(self, what: str, path: Path, read: Callable[[], T], version: object = None) -> T:
         """Return what `read` gives, and reuse it for as long as `version` stays the same.
 
-        Without a version, only the result of a slow read is reused, and only for a while. Open pages refresh
-        themselves, and must not keep a processor busy. The entry that was used longest ago makes room.
+        `what` and `path` are the key in the cache. Without a version, only the result of a slow read is
+        reused, and only for a while, so that open pages which refresh themselves do not keep a processor
+        busy. When the cache is full, the entry that was used longest ago is dropped.
         """
         with self._lock:
             entry = self._cache.pop((what, path), None)

@@ -1,4 +1,9 @@
-"""Show one rollout: what the agent did, how it was graded, and what training paid for it."""
+"""Show one rollout: what the agent did, how it was graded, and what reward training gave it.
+
+A turn is one reply of the model, with the messages that came before it. An aside is a turn that is no action,
+such as a summary. The payment is the reward that RL trained on, with its bonuses and penalties. A trial of
+Harbor, another framework for evaluating agents, is shown like a rollout.
+"""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -59,7 +64,10 @@ def _requested_transcript(request: PageRequest) -> Transcript:
 
 
 def column(request: PageRequest, folder: Path, row: Row, heading: str) -> Html:
-    """Show a rollout in brief, as one of several columns side by side."""
+    """Show a rollout in brief, as one of several columns side by side.
+
+    `row` stands for the rollout among the results in `folder`. `heading` is the text of the link to its page.
+    """
     name = name_of(row, folder)
 
     def body() -> Node:
@@ -76,7 +84,10 @@ def column(request: PageRequest, folder: Path, row: Row, heading: str) -> Html:
 
 
 def text_block(request: PageRequest, text: str, style: str = "") -> Node:
-    """Show preformatted text. A long one is cut, with a link to the same page with all texts whole."""
+    """Show preformatted text. A long one is cut, with a link to the same page with all texts whole.
+
+    `style` is a class of style.css, such as "log".
+    """
     if not text:
         return None
     if len(text) <= MAX_CHARACTERS or request["full"]:
@@ -120,7 +131,10 @@ def conversation(request: PageRequest, transcript: Transcript, *, brief: bool = 
 
 
 def _message(request: PageRequest, message: Message, *badges: Node, is_output: bool = False) -> Html:
-    """Show a message with its reasoning and its calls. `is_output` labels it as a command's output."""
+    """Show a message with its reasoning and its calls, and with `badges` beside the speaker's name.
+
+    With `is_output`, it is labelled as a command's output, whatever its role.
+    """
     parts: list[Node] = []
     if message.reasoning:
         parts.append(fold("Reasoning", text_block(request, message.reasoning, "reasoning"), shown=True))

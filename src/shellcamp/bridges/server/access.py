@@ -1,4 +1,8 @@
-"""Who may use the server: whoever has the token, or without one, its owner's programs on this machine."""
+"""Decide who may use the server of `shellcamp serve`.
+
+If the server has a token, anyone who sends it may. Otherwise only programs on this machine may, and only
+those of the user who started the server.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -23,13 +27,17 @@ def token_for(host: str) -> str:
 
 
 def obstacle(scope: Mapping[str, Any], token: str) -> tuple[int, str] | None:
-    """Return an HTTP status and its reason if an ASGI request may not pass, and None if it may."""
+    """Return an HTTP status and its reason if an ASGI request may not pass, and None if it may.
+
+    `scope` is ASGI's description of the request. `token` is the server's own, or "" if it has none.
+    """
     headers = dict(scope["headers"])
     if token:
         if has_token(headers.get(b"authorization", b""), token):
             return None
         return 401, "Send Authorization: Bearer TOKEN, or use the address http://token:TOKEN@HOST:PORT."
-    # A web page can reach loopback. It then names its origin, or else has pointed a name of its own here.
+    # A page in the user's browser can reach loopback too. Its requests show in the headers Origin and
+    # Sec-Fetch-Site. If it has pointed its own host name at loopback (DNS rebinding), they show in Host.
     host = headers.get(b"host", b"").decode("latin-1").lower()
     origin = headers.get(b"origin", b"").decode("latin-1").lower()
     from_page = origin not in ("", f"http://{host}") or headers.get(b"sec-fetch-site", b"none") != b"none"

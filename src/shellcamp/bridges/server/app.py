@@ -1,5 +1,7 @@
 """The server's HTTP routes, and the check of access that every request and WebSocket passes first.
 
+The routes are those of OpenEnv, a protocol for RL environments. An episode is one attempt at a task.
+
 FastAPI puts the names and docstrings of the route functions into the served /openapi.json.
 """
 
@@ -23,7 +25,10 @@ _NO_EPISODES = "HTTP keeps no episode from one request to the next; use the WebS
 
 
 class _AsciiJsonResponse(Response):
-    """A JSON response in ASCII. Unlike UTF-8, its escapes can spell half of a surrogate pair."""
+    """A JSON response in ASCII.
+
+    A text may hold half of a surrogate pair. UTF-8 cannot encode that, but JSON's ASCII escapes can.
+    """
 
     media_type = "application/json"
 

@@ -1,4 +1,7 @@
-"""The tasks on offer, and what a client may know of them."""
+"""The tasks that `shellcamp serve` offers, and what a client may know of them.
+
+A client starts an attempt at a task with the message `reset` of OpenEnv, a protocol for RL environments.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -11,7 +14,7 @@ from shellcamp.environments.kind import kind_of
 NAME = "shellcamp"
 """The name of the server's only environment, in OpenEnv's routes."""
 SPLIT = "all"
-"""The name of the only split."""
+"""The name of the only split. OpenEnv lists tasks by split, as data sets have "train" and "test"."""
 _MAX_TASKS_FOR_HINT = 20
 _MAX_NAME_SHOWN = 200
 
@@ -31,6 +34,7 @@ class TaskCatalog:
                 self._by_folder.setdefault(task.path.name, []).append(task)
         self._runnable = [task for task in tasks if not task.refusal]
         self._turns = itertools.cycle(self._runnable)
+        """Yields the runnable tasks in turn, for the resets that choose none."""
 
     def choose(self, reset: Reset) -> Task:
         """Return the task that a reset chooses by name, index or seed, or else the next task in turn."""

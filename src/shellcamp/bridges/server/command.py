@@ -1,4 +1,7 @@
-"""The life of `shellcamp serve`: take a port, load the tasks, and serve them until a signal comes."""
+"""The life of `shellcamp serve`: take a port, load the tasks, and serve them until a signal comes.
+
+The clients speak OpenEnv, a protocol for RL environments.
+"""
 
 import asyncio
 import gc
@@ -44,6 +47,11 @@ class TaskServer:
     """
 
     def __init__(self, host: str, port: int, connections: int | None, idle_seconds: float) -> None:
+        """Check the options, and listen on `host` and `port`.
+
+        `connections` is the most clients at once, or None for the default. A client that is silent for
+        `idle_seconds` loses its session.
+        """
         require_extra("openenv", "serve", "fastapi", "uvicorn", "websockets")
         from shellcamp.environments.web import listen
 
@@ -84,7 +92,8 @@ class TaskServer:
             stop_signals.append(signal.SIGHUP)
         for number in stop_signals:
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        # Pings are off, since a busy trainer answers none. The idle limit finds the clients that died.
+        # WebSocket pings are off, since a trainer that is busy does not answer them and would be dropped.
+        # A client that has died is dropped after `idle_seconds` instead.
         options = {
             "ws_max_size": MAX_MESSAGE_BYTES,
             "ws_ping_interval": None,
@@ -92,7 +101,7 @@ class TaskServer:
         }
         async with serving(make_app(self._sessions, self._token), self._listener, **options):
             try:
-                gc.freeze()  # Otherwise each full collection would walk all modules and tasks.
+                gc.freeze()  # Otherwise each full garbage collection would walk all modules and tasks.
                 ready()
                 await stop.wait()
             finally:

@@ -1,7 +1,8 @@
-"""The messages that clients send and get.
+"""The messages that clients of `shellcamp serve` send and get.
 
-The fields are named as in OpenEnv, and for terminals as in its tbench2_env. The route /schema serves the
-names of the classes and each `description`, and a client may show those to a model.
+The fields are named as in OpenEnv, a protocol for RL environments in which a step is one action of the
+client. Those for terminals are named as in tbench2_env, OpenEnv's own environment for Terminal-Bench 2. The
+route /schema serves the names of the classes and each `description`, and a client may show those to a model.
 """
 
 import json
@@ -24,6 +25,7 @@ class RequestRefused(Exception):
     """An error for the client, with one of OpenEnv's codes. Its text must not reveal a task's secrets."""
 
     def __init__(self, code: str, message: str, **details: object) -> None:
+        """`code` is one such as "VALIDATION_ERROR", and `details` are further fields of the error's JSON."""
         super().__init__(message)
         self.code, self.details = code, details
 
@@ -129,7 +131,7 @@ def decode(text: str | bytes) -> Json:
 
 
 def parse(kind: type[M], data: object) -> M:
-    """Validate a client's data as a message of this kind, or refuse it."""
+    """Validate a client's data as a message of the class `kind`, or raise RequestRefused."""
     try:
         return kind.model_validate(data)
     except ValidationError as error:

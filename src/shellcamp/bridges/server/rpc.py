@@ -1,7 +1,8 @@
-"""OpenEnv's /mcp route: JSON-RPC calls that list and call a task's tools.
+"""The route /mcp of `shellcamp serve`: JSON-RPC calls that list and call a task's tools.
 
-This is OpenEnv's own dialect, in which a client creates a session and then names it in each call. Standard
-MCP is spoken by `shellcamp mcp`.
+OpenEnv, the protocol for RL environments that the server speaks, has its own dialect of the Model Context
+Protocol (MCP). In it, a client creates a session and then names that session in each call. Standard MCP is
+spoken by `shellcamp mcp`. A session's worker is the one asyncio task that does all of its work.
 """
 
 from typing import Literal
@@ -12,7 +13,7 @@ from shellcamp.bridges.server.messages import Json, RequestRefused, ToolAction, 
 from shellcamp.bridges.server.sessions import ClientSession, SessionPool
 
 _CODES = {"INVALID_JSON": -32700, "UNKNOWN_TYPE": -32601, "VALIDATION_ERROR": -32602}
-"""JSON-RPC's error codes, by OpenEnv's."""
+"""The JSON-RPC error code for each of OpenEnv's error codes."""
 _INVALID_REQUEST = -32600
 _SERVER_ERROR = -32000
 _METHODS = ("openenv/session/create", "openenv/session/close", "tools/list", "tools/call")

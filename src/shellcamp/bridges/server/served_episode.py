@@ -1,7 +1,13 @@
-"""An episode as an OpenEnv client sees it: actions come in, and observations go out.
+"""An episode, which is one attempt at a task, as an OpenEnv client sees it.
 
-The client must learn nothing about the tests or the host. So of a verdict it gets only the reward and a few
-flags, and of a fault only that there was one. The fault itself goes to the server's log.
+OpenEnv is a protocol for RL environments, in which actions come in and observations go out. "Step" has two
+meanings here. In OpenEnv, and so in `step` and `_count_step`, it is one action. In `episode.step` and
+`_client_step`, it is the index of one of the task's instructions, each of which is handed in and graded in
+turn.
+
+The client must learn nothing about the tests or the host. So after grading it gets only the reward and a few
+flags. If the task or the host fails, the client learns only that there is no verdict, and the cause goes to
+the server's log.
 """
 
 import logging
@@ -44,7 +50,10 @@ class ServedEpisode:
         self.state = State(episode_id=episode_id or str(uuid.uuid4()), task_id=episode.task.name)
         self._terminal = TerminalActions(episode)
         self._client_step = 0
-        """The step that the client works on. The episode is ahead of it once that step's time has run out."""
+        """The index of the instruction that the client works on.
+
+        When its time runs out, the episode moves on at once, and the client only at its next `evaluate`.
+        """
         self._instruction = ""
         """The last instruction that the client was given."""
         self._reward_sent = False
@@ -101,7 +110,10 @@ class ServedEpisode:
         )
 
     async def _evaluate(self) -> Json:
-        """Hand the work in, unless the clock has done so, and answer with the next step or the verdict."""
+        """Hand the work in, and answer with the next instruction or with the verdict.
+
+        If the time has run out, the work was handed in then, and is not handed in again.
+        """
         episode = self.episode
         if self._client_step == episode.step:
             await episode.hand_in()
@@ -116,7 +128,10 @@ class ServedEpisode:
         return self._observation("evaluate", f"Reward: {episode.reward:g}", info=self.verdict())
 
     def verdict(self) -> Json:
-        """Return what a trainer needs beside the reward. Other scores could give the tests away."""
+        """Return what a trainer needs beside the reward, or an empty object if there is no reward.
+
+        The verifier's other scores are left out, since they could reveal what the tests check.
+        """
         reward = self.episode.reward
         if reward is None:
             return {}
@@ -205,7 +220,7 @@ class ServedEpisode:
             return "timeout"
         if offers(self.episode.task, "database") or self.episode.error:
             return "execution_error"
-        return None  # A program's exit code is its answer.
+        return None  # A command that exits with a status other than 0 has still run, which is no error.
 
     # Replies.
 
@@ -234,7 +249,10 @@ class ServedEpisode:
         success: bool = True,
         session: str | None = None,
     ) -> Json:
-        """Answer with the fields of an `Observation`. A fault of the episode replaces any other error."""
+        """Answer with the fields of an `Observation`. A fault of the episode replaces any other error.
+
+        `kind` is the type of the action that is answered, and `session` names its background command.
+        """
         if self.episode.error and kind != "close":
             error = _NO_VERDICT
         self.state.last_output = output

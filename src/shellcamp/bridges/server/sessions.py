@@ -1,4 +1,8 @@
-"""Each client's session on the server: one episode at a time, which is closed however the client leaves."""
+"""Each client's session with `shellcamp serve`.
+
+A session holds one episode at a time, which is one attempt at a task. The episode is closed however the
+client leaves, so that no sandbox is left running.
+"""
 
 import asyncio
 import logging
@@ -31,6 +35,11 @@ class SessionPool:
         capacity: int,
         idle_seconds: float,
     ) -> None:
+        """Make a pool of at most `capacity` sessions.
+
+        `make` makes a task's environment. `agent` holds the agent's settings, whose time limits apply to the
+        clients.
+        """
         self.catalog = catalog
         self.make = make
         self.agent = agent
@@ -43,7 +52,7 @@ class SessionPool:
 
     async def create(self) -> "ClientSession":
         """Open a new session, or refuse because the server is full or is stopping."""
-        # A client that has just left must not keep the next one out.
+        # A session that has ended keeps its place while its episode closes. Wait for that before refusing.
         while len(self._open) >= self.capacity:
             ending = [session.worker for session in self._open.values() if session.end_reason]
             if not ending:
@@ -223,5 +232,5 @@ class ClientSession:
 
     @property
     def state(self) -> Json:
-        """The answer to OpenEnv's message `state`."""
+        """The answer to a client's message `state`, which asks for the progress of its episode."""
         return (self._served.state if self._served else State()).model_dump()

@@ -1,4 +1,8 @@
-"""The WebSockets /ws and /mcp. Each holds a session, which ends with it."""
+"""The WebSockets /ws and /mcp of `shellcamp serve`.
+
+Each socket holds one client's session, which ends when the socket closes. /ws speaks OpenEnv, a protocol for
+RL environments. A session's worker is the one asyncio task that does all of its work.
+"""
 
 import asyncio
 import json
@@ -35,7 +39,7 @@ class WebSocketConnection:
         except RequestRefused as refusal:
             await self._close(refusal)
             return
-        # Reading goes on while a step runs, or a dropped connection would go unnoticed until its end.
+        # Reading goes on while an action runs, so that a dropped connection is noticed at once.
         reading = asyncio.create_task(self._read(session))
         try:
             await asyncio.wait([session.worker])

@@ -1,7 +1,9 @@
-"""The actions of OpenEnv's tbench2_env, carried out in a terminal task as the agent's user.
+"""Carry out a client's actions in a terminal task, as the user that the agent would be.
 
-A blocking command runs in the task's own shell. A command in the background gets a shell of its own, under
-a name that tbench2_env calls its session, and later actions can write to it, wait for it or kill it.
+The actions are those of tbench2_env, the environment for Terminal-Bench 2 in the OpenEnv project, so that its
+clients work unchanged. A blocking command runs in the task's own shell. A command in the background gets a
+shell of its own and a name, by which later actions can write to it, wait for it or kill it. tbench2_env calls
+such a named command a session, and so does this module.
 """
 
 import asyncio
@@ -95,8 +97,8 @@ class TerminalActions:
         while len(self._background) >= _MAX_REMEMBERED:
             oldest_ended = next(key for key in self._background if key not in running)
             del self._background[oldest_ended]
-        # The script comes through stdin, as an argument's length is limited. Its subshell keeps the command
-        # from passing for an idle shell when the task is graded.
+        # The script comes through stdin, as an argument's length is limited. The command runs in a subshell.
+        # Otherwise the check at grading for programs that still run could take it for an idle shell.
         restore = shlex.quote(shell_state.output)
         script = f"exec 2>&1; eval {restore} 2>/dev/null; (eval -- {shlex.quote(command)}); exit\n"
         process = await environment.sandbox.spawn(["bash", "--norc"], user=environment.step.agent.user)

@@ -1,1 +1,1 @@
-"""shellcamp's tasks as environments for TRL's GRPOTrainer. Read `tasks.py` first."""
+"""shellcamp's tasks as environments for the GRPOTrainer of TRL, a training library. Read `tasks.py` first."""

@@ -1,5 +1,8 @@
 """An environment in the form that TRL's GRPOTrainer wants: an object whose methods are the model's tools.
 
+TRL is Hugging Face's library for RL training. An episode is one attempt at a task, and a step is one of the
+task's instructions, each of which is handed in and graded in turn.
+
 TRL shows the model every public method but `reset`, with its docstring as the tool's description. So every
 helper of `TrlEnvironment` must be private, even one that `TrlTasks` calls.
 """
@@ -78,7 +81,11 @@ class TrlEnvironment:
         return result
 
     async def _grade(self, completion: Any, *, forfeit_tampering: bool) -> float | None:
-        """Hand in all steps that are left. Return the reward, or None if there is no verdict."""
+        """Hand in all steps that are left. Return the reward, or None if there is no verdict.
+
+        `completion` is TRL's list of the messages that followed the prompt. With `forfeit_tampering`, an
+        episode that tampered with the tests earns 0. Without it, tampering is ignored.
+        """
         episode = self._episode
         if episode is None:
             return None

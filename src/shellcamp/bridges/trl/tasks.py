@@ -1,7 +1,11 @@
 """Tasks for TRL's GRPOTrainer: a dataset, environments and a reward function that belong together.
 
-TRL calls all of these from its own thread, and blocks that thread while it generates. Sandboxes must stay on
-the event loop that started them, so `TrlTasks` runs a loop in a background thread and hands all work to it.
+TRL is Hugging Face's library for RL training. It calls all three from its own thread, and blocks that thread
+while it generates. Sandboxes must stay on the event loop that started them, so `TrlTasks` runs a loop in a
+background thread and hands all work to it.
+
+An episode is one attempt at a task. A task may also lie on a remote server that speaks OpenEnv, a protocol
+for RL environments. Such a server runs a limited number of episodes at once, and each place is called a seat.
 """
 
 import asyncio
@@ -109,9 +113,11 @@ class TrlTasks:
     def reward(
         self, *, environments: Sequence[TrlEnvironment], completions: Sequence[Any], **more: Any
     ) -> list[float | None]:
-        """Grade and close the episodes of a batch, and return their rewards.
+        """Grade and close the episodes of a batch, and return their rewards in the same order.
 
-        An episode without a verdict gets None, which TRL leaves out of the advantages.
+        TRL passes each episode's environment and its completion, which is the messages that followed the
+        prompt. Of its other arguments, only `log_metric` is used, to log the share of errors. An episode
+        without a verdict gets None, which TRL leaves out of the advantages.
         """
         forfeit = (self._recipe.rl or RlSettings()).tampered == "zero"
 
@@ -178,6 +184,7 @@ class TrlTasks:
             alike[task.kind, group].append(task)
 
         async def probe(same_tools: list[Task]) -> None:
+            """Start these tasks in turn until one runs, and take its tools for those after it too."""
             for index, task in enumerate(same_tools):
                 async with self._slots:
                     episode = await self._start(task)
