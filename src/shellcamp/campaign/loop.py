@@ -57,7 +57,7 @@ def loop(
             if blockers:
                 stop = Stop(reason="blocked", explanation=f"no trial can run here; {_FIX_AND_RESTART}")
             else:
-                startup.find_tasks(runner)
+                startup.assign_gate_tasks(runner)
                 stop = _run_trials(runner, once, progress)
         except OutOfTime as error:
             stop = Stop(reason="budget", explanation=str(error))

@@ -43,9 +43,9 @@ class SearchSpace:
 
     def __init__(self, campaign: Campaign) -> None:
         self.campaign = campaign
-        self._fixed = dict(campaign.set)
+        self._shared_overrides = dict(campaign.set)
         """The overrides of recipe keys that all trials share: `[set]`, and those that are added below."""
-        self.base = load_variant(campaign.recipe, self._fixed)
+        self.base = load_variant(campaign.recipe, self._shared_overrides)
         """The campaign's recipe with `[set]` applied."""
         self.stages = campaign.stages or tuple(stage for stage in STAGES if getattr(self.base, stage))
         """The stages that a trial may train."""
@@ -64,10 +64,10 @@ class SearchSpace:
             # trials' recipes, so that a trial neither trains on them nor is shown their scores.
             unseen = choose_families(plan.unseen)
             trained = [name for name in wanted_families(plan.families, plan.kinds) if name not in unseen]
-            self._fixed |= {"tasks.generate.families": trained, "tasks.generate.unseen": []}
+            self._shared_overrides |= {"tasks.generate.families": trained, "tasks.generate.unseen": []}
         # An empty table turns on, with its default settings, a stage that the recipe itself lacks.
-        self._fixed |= {stage: {} for stage in self.stages if not getattr(self.base, stage)}
-        self._defaults = stored_settings(load_variant(campaign.recipe, self._fixed))
+        self._shared_overrides |= {stage: {} for stage in self.stages if not getattr(self.base, stage)}
+        self._defaults = stored_settings(load_variant(campaign.recipe, self._shared_overrides))
         """The value of each dotted key in a trial that does not change it."""
         for stage in self.stages:
             check_recipe(self.recipe(stage, {}))
@@ -83,7 +83,7 @@ class SearchSpace:
                 raise InputError(f"[vary] {key}: no trial may change an address; give it in [set]")
             if key == "tasks.train" and self.base.tasks.held_out_share:
                 raise InputError(f"[vary] {key}: would change tasks.held_out_share's tasks; vary tasks.mix")
-            stages = [stage for stage in self.stages if _concerns(key, stage)]
+            stages = [stage for stage in self.stages if _applies_to(key, stage)]
             if not stages:
                 raise InputError(f"[vary] {key}: no trial has its stage; add that to `stages`, or drop it")
             for value in values:
@@ -97,7 +97,7 @@ class SearchSpace:
         source = self.campaign.recipe
         found = {}
         for changes in self._combinations(1):
-            overrides = self._fixed | changes
+            overrides = self._shared_overrides | changes
             # "agents" says what the recipe is checked for: work by shellcamp's own agents.
             for unused in find_unused_keys(read_recipe(source, overrides), source, overrides, "agents"):
                 found[unused.key] = unused
@@ -112,7 +112,9 @@ class SearchSpace:
         for changes in self._combinations(2):
             with suppress(InputError):  # Two values that are valid alone may make an invalid recipe.
                 # `need_of` returns what the recipe lacks for the key to act, or "" if it lacks nothing.
-                if not need_of(read_recipe(self.campaign.recipe, self._fixed | changes), key, "agents"):
+                if not need_of(
+                    read_recipe(self.campaign.recipe, self._shared_overrides | changes), key, "agents"
+                ):
                     return True
         return False
 
@@ -128,18 +130,18 @@ class SearchSpace:
         If `stage` is None, the recipe trains nothing and serves for evaluation. `overrides` holds further
         dotted keys, such as the trial's seed, and wins over everything else.
         """
-        fixed = {key: value for key, value in self._fixed.items() if _concerns(key, stage)}
+        shared = {key: value for key, value in self._shared_overrides.items() if _applies_to(key, stage)}
         off: dict[str, Any] = {other: False for other in STAGES if other != stage}
         # A plain RL run picks its best checkpoint on `tasks.dev`. That is turned off here, because a
         # campaign compares checkpoints itself, at its gates.
         off["tasks.dev"] = ""
         if stage == "rl":
             off["rl.eval_every"] = 0
-        return load_variant(self.campaign.recipe, fixed | dict(changes) | off | overrides)
+        return load_variant(self.campaign.recipe, shared | dict(changes) | off | overrides)
 
     def options(self, stage: Stage) -> dict[str, list[JsonValue]]:
         """Return the keys of `[vary]` that bear on a stage, each with its values."""
-        return {key: values for key, values in self.campaign.vary.items() if _concerns(key, stage)}
+        return {key: values for key, values in self.campaign.vary.items() if _applies_to(key, stage)}
 
     def value(self, key: str, changes: Mapping[str, JsonValue]) -> Any:
         """Return the value that a key has in a trial with these changes."""
@@ -150,7 +152,7 @@ class SearchSpace:
         return {
             key: value
             for key, value in sorted(changes.items())
-            if _concerns(key, stage) and value != self._defaults.get(key)
+            if _applies_to(key, stage) and value != self._defaults.get(key)
         }
 
     def why_forbidden(self, stage: Stage, changes: Mapping[str, JsonValue]) -> str:
@@ -178,7 +180,7 @@ class SearchSpace:
         settings = {
             key: value
             for key, value in stored_settings(self.recipe(stage, changes)).items()
-            if key in changes or _makes_another_trial(key)
+            if key in changes or _affects_learning(key)
         }
         # Keys that have shellcamp's default value are left out. Otherwise a key that a later version of
         # shellcamp adds would change the hash of every stored trial.
@@ -199,7 +201,7 @@ def _may_vary(key: str) -> bool:
     return setting.has(Flag.MAY_VARY) and not is_marked_table and key != "rl.eval_every"
 
 
-def _makes_another_trial(key: str) -> bool:
+def _affects_learning(key: str) -> bool:
     """Tell whether the key decides what a trial learns, rather than only where or how fast it runs.
 
     Such a key either may not change when a run resumes (`is_fixed`), or has `Flag.SHAPES_TRAINING`.
@@ -210,7 +212,7 @@ def _makes_another_trial(key: str) -> bool:
     return setting.is_fixed() or setting.has(Flag.SHAPES_TRAINING)
 
 
-def _concerns(key: str, stage: Stage | None) -> bool:
+def _applies_to(key: str, stage: Stage | None) -> bool:
     """Tell whether a key applies to a stage. Every key does, except those of another stage's table.
 
     The keys of `[reward]` count as RL's. If `stage` is None, no key of any stage applies.

@@ -78,10 +78,10 @@ def open_memory(space: SearchSpace, out: Path) -> CampaignMemory:
         return has_begun and all(memory.settings.get(place) == settings.get(place) for place in places)
 
     def decides_scores(key: str) -> bool:
-        # Sandbox keys are exempt, so that a campaign can move to a host that can run its benchmark.
         """Tell whether a change to this recipe key would make new scores incomparable with stored ones."""
         setting = find_setting(key)
         # EVALUATED marks a key that can affect a score. `is_fixed` means that it may not change on resuming.
+        # Sandbox keys are exempt, so that a campaign can move to a host that can run its benchmark.
         is_guarded = setting.has(Flag.EVALUATED) and setting.is_fixed() and not key.startswith("sandbox.")
         return is_guarded and space.may_read(key)
 
@@ -182,7 +182,7 @@ def _registry_problem(recipe: Recipe, images: tuple[str, ...]) -> str | None:
     return None
 
 
-def find_tasks(runner: TrialRunner) -> None:
+def assign_gate_tasks(runner: TrialRunner) -> None:
     """Fill in `runner.gate_tasks`, and record a blocker in the runner for each gate that cannot be used.
 
     The campaign can go on without held-out tasks or without its benchmark, but not without development tasks.
@@ -190,10 +190,10 @@ def find_tasks(runner: TrialRunner) -> None:
     """
     space = runner.space
     folder = runner.memory.folder / "tasks"
-    dev = _register(runner, "dev", gate_tasks.dev_source(space, folder))
+    dev = _assign_tasks(runner, "dev", gate_tasks.dev_source(space, folder))
     held_out: list[Task] = []
     if source := gate_tasks.held_out_source(space, folder):
-        held_out = _register(runner, "held_out", source)
+        held_out = _assign_tasks(runner, "held_out", source)
     elif "held_out" in runner.memory.digests:
         raise InputError("the campaign had held-out tasks, and now has none; set gates.held_out.tasks")
     else:
@@ -216,7 +216,7 @@ def find_tasks(runner: TrialRunner) -> None:
     runner.gate_tasks["benchmark"] = source
 
 
-def _register(runner: TrialRunner, gate: GateName, source: gate_tasks.GateTasks) -> list[Task]:
+def _assign_tasks(runner: TrialRunner, gate: GateName, source: gate_tasks.GateTasks) -> list[Task]:
     """Load a gate's tasks from `source`, enter the source in `runner.gate_tasks`, and return the tasks.
 
     The memory keeps a digest of the tasks. If they have changed after a trial was scored on them, InputError

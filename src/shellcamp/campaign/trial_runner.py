@@ -54,7 +54,7 @@ class TrialRunner:
     memory: CampaignMemory
     jobs: JobRunner
     gate_tasks: dict[GateName, GateTasks] = field(default_factory=dict)
-    """The tasks of each gate whose tasks could be read. `startup.find_tasks` fills them in."""
+    """The tasks of each gate whose tasks could be read. `startup.assign_gate_tasks` fills them in."""
     blockers: dict[GateName, Blocker] = field(default_factory=dict)
     """The gates that cannot be used during this start, and why."""
 

@@ -18,15 +18,15 @@ _STYLE = Path(__file__).with_name("style.css").read_text("utf-8")
 _SCRIPT = Path(__file__).with_name("live.js").read_text("utf-8")
 
 
-def _allowed(source: str) -> str:
+def _policy_hash(source: str) -> str:
     """Return the term by which a Content-Security-Policy allows exactly this inline style or script."""
     return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
 
 
-FILE_POLICY = f"default-src 'none'; style-src {_allowed(_STYLE)}; img-src data:; base-uri 'none'"
+FILE_POLICY = f"default-src 'none'; style-src {_policy_hash(_STYLE)}; img-src data:; base-uri 'none'"
 """The Content-Security-Policy of a report in one file, which may run no script and load nothing."""
 POLICY = (
-    f"{FILE_POLICY}; script-src {_allowed(_SCRIPT)}; connect-src 'self'; form-action 'self'; "
+    f"{FILE_POLICY}; script-src {_policy_hash(_SCRIPT)}; connect-src 'self'; form-action 'self'; "
     "frame-ancestors 'none'"
 )
 """The Content-Security-Policy of a served page, which may also refresh itself and submit its filter."""

@@ -33,7 +33,7 @@ class TaskCatalog:
             if kind_of(task).has_folder:
                 self._by_folder.setdefault(task.path.name, []).append(task)
         self._runnable = [task for task in tasks if not task.refusal]
-        self._turns = itertools.cycle(self._runnable)
+        self._round_robin = itertools.cycle(self._runnable)
         """Yields the runnable tasks in turn, for the resets that choose none."""
 
     def choose(self, reset: Reset) -> Task:
@@ -47,7 +47,7 @@ class TaskCatalog:
             return self.tasks[reset.index]
         if reset.seed is not None:
             return self._runnable[reset.seed % len(self._runnable)]
-        return next(self._turns)
+        return next(self._round_robin)
 
     def check_index(self, index: int) -> None:
         """Refuse an index that no task has."""
