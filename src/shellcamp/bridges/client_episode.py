@@ -1,6 +1,8 @@
-"""An episode whose agent is somewhere else: a client of `serve`, or TRL's trainer.
+"""An episode, which is one attempt at a task, whose agent runs outside shellcamp.
 
-Nothing here can stop such an agent at its time limit, so the clock is checked at each call.
+That agent is a client of `shellcamp serve`, or the trainer of the RL library TRL. Nothing here can stop it at
+its time limit, so the clock is checked at each call. A task may have several instructions, called steps. Each
+has its own time limit, and to hand one in is to have it graded and move on to the next.
 """
 
 import asyncio
@@ -30,7 +32,11 @@ class ClientEpisode(Episode):
     def __init__(
         self, task: Task, make: EnvironmentFactory, settings: AgentSettings, *, wall_clock: bool = True
     ) -> None:
-        """Without `wall_clock`, only the time in calls counts. That suits agents that wait for a batch."""
+        """Prepare an attempt at `task`, in an environment from `make` and with the time limits in `settings`.
+
+        Without `wall_clock`, only the time spent in tool calls counts against the limit. That suits a
+        trainer, whose episodes wait while it generates replies for a whole batch.
+        """
         self.settings = settings.for_kind(task.kind)
         super().__init__(task, make, self.settings.timeout)
         self._wall_clock = wall_clock

@@ -1,7 +1,8 @@
-"""Turn a tool into a Python method, for TRL, which reads a tool's schema from a signature and a docstring.
+"""Turn a task's tool into a Python method, for the RL library TRL.
 
-The tool's JSON schema becomes type hints as far as hints can say it. The rest of the schema, such as a
-minimum or a pattern, is added to the descriptions in the docstring as JSON.
+TRL derives the schema that it shows a model from a method's signature and docstring. So the tool's JSON
+schema is turned into type hints wherever a hint can express it. The rest of the schema, such as a minimum or
+a pattern, is added to the descriptions in the docstring as JSON.
 """
 
 import inspect
@@ -53,7 +54,10 @@ def as_method(tool: Tool, call: Callable[[Any, str, dict[str, Any]], Awaitable[s
 
 
 def _names_by_identifier(names: Collection[str]) -> dict[str, str]:
-    """Give each argument of a tool a distinct Python identifier, which is its own name where possible."""
+    """Give each argument of a tool a distinct Python identifier, which is its own name where possible.
+
+    The result maps each identifier to the argument's name, as in `{"arg_file_name": "file-name"}`.
+    """
     found: dict[str, str] = {}
     for name in names:
         identifier = name if name.isidentifier() else "arg_" + re.sub(r"\W", "_", name, flags=re.ASCII)
@@ -110,7 +114,7 @@ def _describe_argument(schema: Any) -> str:
 
 
 def _is_hinted(key: str, value: Any) -> bool:
-    """Tell whether the type hint says all that this entry of a schema does. A title needs no saying."""
+    """Tell whether the type hint already expresses this entry of a schema. A title is never needed."""
     if key in ("items", "anyOf"):
         parts = value if isinstance(value, list) else [value]
         return all(
