@@ -1,6 +1,7 @@
-"""The functions that the code agent adds to a task's: sub-calls, the web, and the user's own.
+"""The functions that the code agent adds to a task's: calls of the model, the web, and the user's own.
 
-They run beside the agent, outside the sandbox. A cell that calls one waits, and only JSON passes.
+They run on the host, outside the sandbox. A cell is one block of the agent's Python in the sandbox. When it
+calls such a function, it pauses until the result comes back. Arguments and results travel as JSON.
 """
 
 import asyncio
@@ -99,20 +100,26 @@ class HostFunctions:
     async def answer(self, request: ToolCall, model: Model) -> dict[str, Any]:
         """Carry out a cell's call. Return the arguments of the tool call that lets the cell go on."""
         assert isinstance(request.arguments, dict)
-        if self._tools[request.name] is LLM:  # How long a model takes is not the cell's doing.
+        # With `untimed`, the wait for the model's reply does not count against the cell's time limit.
+        if self._tools[request.name] is LLM:
             return {"reply": await _sub_call(model, request.arguments["prompt"]), "untimed": True}
         return {"reply": await self._apply(request.name, request.arguments)}
 
     async def _apply(self, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
-        """Call a function, and return its value or its error. `misfit` marks wrong arguments."""
+        """Call a function, and return `{"json": TEXT}` with its value, or `{"error": MESSAGE}`.
+
+        An error that is due to wrong arguments also has `"misfit": True`, and the cell then raises TypeError.
+        """
         try:
-            # The web's functions keep their own time, so that an outage is not taken for a slow call.
+            # The web functions have time limits of their own. Cut off here, a search service that is down
+            # would look like a slow call of the agent's.
             async with asyncio.timeout(None if name in self._web else self._settings.command_timeout):
                 value = await asyncio.to_thread(lambda: self._callables[name](**arguments))
                 if inspect.isawaitable(value):
                     value = await value
                 data = to_json(value, fallback=str)
-        except ShellcampError:  # This is an outage, for which the rollout gets no reward at all.
+        # A service is down, so the rollout must end as an error, with no reward.
+        except ShellcampError:
             raise
         except ValidationError as error:
             return {"error": explain(error), "misfit": True}

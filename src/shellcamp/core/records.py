@@ -184,7 +184,7 @@ def count_breaks(turns: Sequence[Turn]) -> int:
     return max(0, len(turns) - 1 - len(continued))
 
 
-def latest_step(turns: Sequence[Turn]) -> int | None:
+def latest_action_turn(turns: Sequence[Turn]) -> int | None:
     """Return the index of the last turn in which the model was asked to act, or None if there is none.
 
     Asides are skipped. They are the turns that only ask for text, such as a summary.

@@ -1,7 +1,7 @@
-"""A rubric: a weighted sum of parts, each of which is built in or is a function of the user's own.
+"""A rubric, which computes the training reward as a weighted sum of parts.
 
-The built-in parts go by the calls that a rollout recorded, and never by what a model or a tool says happened.
-docs/rewards.md#parts lists their values.
+Each part is built in, or is a function of the user's own. The built-in parts go by the calls that a rollout
+recorded, and never by what a model or a tool says happened. docs/rewards.md#parts lists their values.
 """
 
 import inspect
@@ -27,7 +27,7 @@ _ATROPOS = {
     "efficiency": 0.1,
     "long_answer": -1,
 }
-"""The weights of the preset `atropos`."""
+"""The weights of the preset `atropos`, which come from the RL framework of that name."""
 _START_OF_CODE = re.compile(r"```|<code>|^[ \t]*Code:", re.M)
 _THOUGHT = re.compile(r"^[ \t*_#]*Thought[*_]*:\W*\w", re.M)
 """Matches a line that starts with `Thought:`, perhaps in Markdown, and the first letter of the thought."""
@@ -59,7 +59,8 @@ class Rubric:
             preset = {name: PartSettings(weight=weight) for name, weight in _ATROPOS.items()}
             self._parts = preset | settings.parts
             self._floor = 0 if settings.floor is None else settings.floor
-        # Without this default, adding one small part would silently stop paying for the task.
+        # The task's own reward is a part by default. Otherwise a recipe that lists one small part would
+        # silently stop paying for solving the task.
         if not self._parts.keys() & {"task", "correctness"}:
             self._parts = {"task": PartSettings(weight=1)} | self._parts
         self._own = {name: _load(name, part.function) for name, part in self._parts.items() if part.function}
@@ -120,7 +121,10 @@ def _load(name: str, reference: str) -> _OwnPart:
 
 @dataclass(frozen=True)
 class RolloutFacts:
-    """A rollout, with what several built-in parts need to know about it. Replies are given by their index."""
+    """A rollout, with what several built-in parts need to know about it.
+
+    A reply is identified by the index of its turn.
+    """
 
     rollout: Rollout
     earned: float
@@ -129,8 +133,8 @@ class RolloutFacts:
     """The settings of the agent for the task's kind."""
 
     @cached_property
-    def steps(self) -> list[int]:
-        """The turns in which the model was asked to act."""
+    def action_turns(self) -> list[int]:
+        """The indices of the turns in which the model was asked to act, and not just for text."""
         return [index for index, turn in enumerate(self.rollout.turns) if not turn.aside]
 
     @cached_property
@@ -150,7 +154,7 @@ class RolloutFacts:
 
         An agent that gives up at once must not be paid for having been clean or quick.
         """
-        last = self.steps[-1] if self.steps else None
+        last = self.action_turns[-1] if self.action_turns else None
         return self.rollout.passed or any(turn not in (None, last) for turn in self.failed)
 
     def is_whole(self, index: int) -> bool:
@@ -187,7 +191,7 @@ def _format(facts: RolloutFacts) -> float:
         has_thought = bool(_THOUGHT.search(before_code))
         return (float(is_usable) + float(has_thought)) / 2
 
-    return sum(map(mark, facts.steps)) / max(1, len(facts.steps))
+    return sum(map(mark, facts.action_turns)) / max(1, len(facts.action_turns))
 
 
 def _final_answer(facts: RolloutFacts) -> float:
@@ -212,13 +216,16 @@ def _efficiency(facts: RolloutFacts) -> float:
     """Return 1 for up to 75% of the allowed turns, and then less, down to 0.5 at 87.5%."""
     if not facts.tried:
         return 0
-    # Asides count, since they use up the limit too.
+    # All turns count, even those that only asked for a summary, since they use up `agent.max_turns` too.
     used = len(facts.rollout.turns) / facts.agent.max_turns
     return min(1, max(0.5, 4 * (1 - used)))
 
 
 def _long_answer(facts: RolloutFacts) -> float:
-    """Return a penalty for a long answer. If the task takes none, a closing reply without calls is one."""
+    """Return the penalty for a long answer.
+
+    If the task takes no answer, the reply with which the agent submitted is measured, unless it made a call.
+    """
     length = facts.score("answer_length")
     if length is None:
         closing = [index for index in facts.rollout.submissions if index not in facts.failed]

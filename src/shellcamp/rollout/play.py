@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from shellcamp.core.clock import limit
 from shellcamp.core.errors import LimitReached
 from shellcamp.core.protocols import Agent, Environment, EnvironmentFactory
-from shellcamp.core.records import FINAL_ANSWER, Call, Key, Result, Rollout, Turn, latest_step
+from shellcamp.core.records import FINAL_ANSWER, Call, Key, Result, Rollout, Turn, latest_action_turn
 from shellcamp.core.task import Task
 from shellcamp.core.text import head_and_tail
 from shellcamp.environments.wrapper import EnvironmentWrapper
@@ -47,7 +47,7 @@ async def run_one(
                 with episode.timed("agent"):
                     stop = await _act(agent, environment, model, episode.seconds)
                 model.check_not_failed()
-                if stop == "submitted" and (turn := latest_step(model.turns)) is not None:
+                if stop == "submitted" and (turn := latest_action_turn(model.turns)) is not None:
                     submissions.append(turn)
             await episode.hand_in()
 
@@ -125,7 +125,7 @@ class _LoggedEnvironment(EnvironmentWrapper):
         return result
 
     async def call(self, tool: str, arguments: Mapping[str, Any], *, timeout: float | None = None) -> Result:
-        turn = latest_step(self._log.turns)
+        turn = latest_action_turn(self._log.turns)
         # A call that is cancelled or raises an exception is logged as failed.
         failed, paused = True, False
         try:
