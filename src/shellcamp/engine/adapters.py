@@ -95,7 +95,10 @@ class AdapterFiles:
         save_adapter_tensors(tensors, folder)
 
     def read(self, folder: Path) -> dict[str, Tensor]:
-        """Return the learner's own tensors, which are the last ranks of a stack."""
+        """Read what `write` wrote, and return the learner's own tensors.
+
+        If other adapters were stacked with them, they are the last entries along LoRA's rank axis.
+        """
         tensors = _read_tensors(folder)
         own_rank = self._config.r
         stacked_rank = own_rank + sum(adapter.rank for adapter in self._below)
@@ -127,7 +130,10 @@ def served_name(name: str, multimodal: bool) -> str:
 
 
 def write_adapter(adapters: Sequence[Path], folder: Path, multimodal: bool) -> None:
-    """Write one adapter for vLLM that does what all of these do together."""
+    """Write one adapter for vLLM that does what all of these do together.
+
+    `multimodal` says that vLLM holds a multimodal model, whose text layers have longer names.
+    """
     if len(adapters) > 1:
         stack = _stack([_LoraAdapter.read(adapter) for adapter in adapters])
         config = {"peft_type": "LORA", **stack.config()}
@@ -139,7 +145,9 @@ def write_adapter(adapters: Sequence[Path], folder: Path, multimodal: bool) -> N
 
 
 def write_canaries(adapter: Path, folder: Path) -> Iterator[tuple[str, Path]]:
-    """Write test adapters of the same shape as `adapter`, and yield each one's kind of layer and folder.
+    """Write canaries, which are test adapters that show whether a server applies each kind of layer.
+
+    Each has the shape of `adapter` and lies below `folder`. It is yielded as (kind of layer, its own folder).
 
     The first is all zeros, and its kind is empty. Each further one has loud noise in one kind of layer, such
     as `q_proj`, so a server that applies those layers must give other log-probs with it.

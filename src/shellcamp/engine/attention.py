@@ -119,11 +119,15 @@ class TiledAttention:
     def plan(
         paths: Sequence[Slots], size: int, network: Any, round_width: Callable[[int], int] | None = None
     ) -> "TiledAttention":
-        """Plan equal tiles of at most `size` tokens. `round_width` may round the number of keys up."""
+        """Plan equal tiles of at most `size` tokens, for the row whose tokens have these `paths`.
+
+        `network` gives the device, the dtype and the numbers of heads. `round_width` may round the number of
+        keys in a tile up, so that a CUDA graph meets few shapes.
+        """
         count = math.ceil(len(paths) / size)
         size = math.ceil(len(paths) / count)
         paths = list(paths) + [paths[-1]] * (count * size - len(paths))  # This fills the last tile.
-        # The host looks at one path of each chain. Looking at all would be quadratic in a prompt's length.
+        # Only each chain's longest path is read. Reading all would be quadratic in a prompt's length.
         tiles = [_chains(paths[start : start + size]) for start in range(0, len(paths), size)]
         unions = [_distinct(np.concatenate(longest_paths)) for longest_paths, _ in tiles]
         width = math.ceil(max(map(len, unions)) / _WIDTH_MULTIPLE) * _WIDTH_MULTIPLE

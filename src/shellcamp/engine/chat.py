@@ -28,7 +28,7 @@ class Chat:
     context: int
     """The most tokens that a prompt and its reply may have together."""
     style: Style
-    """The choices with which the renderer was made."""
+    """The choices with which the renderer was made, such as the model's family and whether it thinks."""
 
     def save(self, folder: Path) -> None:
         """Write the tokenizer and the style beside a checkpoint, so that it is rendered as it was trained."""

@@ -3,6 +3,10 @@
 `TreeDecoder` has no separate phases for prompts and for decoding. Each step computes the nodes of the prefix
 tree that still lack their keys and values, whether they come from a prompt or were just sampled.
 `FlatDecoder` serves the architectures for which a tree would not be exact.
+
+In the prefix tree (`prefix_tree.py`), each node is one token, and a branch is one request. A slot is a node's
+place in the cache. A step is one forward pass, and a tile is a run of tokens that attend together
+(`attention.py`).
 """
 
 import inspect

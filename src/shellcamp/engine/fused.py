@@ -33,12 +33,12 @@ class FusedNetwork:
             self._body.layers[0].self_attn.head_dim,
         )
         self._pool = torch.empty(shape, dtype=network.dtype, device=network.device)
-        # Routing to experts may wait for the host, which a graph cannot do.
+        # Routing tokens to experts may need a result on the CPU, which a CUDA graph cannot wait for.
         can_record = self._pool.is_cuda and all(layer.is_dense for layer in self._layers)
         self.graphs = CudaGraphs(network.device) if can_record else None
 
     def refresh(self) -> None:
-        """Take up the network's present weights, and drop the CUDA graphs if any weight has moved."""
+        """Take up the network's present weights. If any now lies at a new address, drop the CUDA graphs."""
         moved = [layer.refresh() for layer in self._layers]
         if isinstance(self.head, MergedLinear):
             self.head.refresh()
@@ -46,7 +46,11 @@ class FusedNetwork:
             self.graphs = CudaGraphs(self._pool.device)
 
     def __call__(self, ids: Tensor, positions: Tensor, slots: Tensor, plan: AttentionPlan) -> Tensor:
-        """Return the last hidden states as [tokens, hidden], and write the keys and values to `slots`."""
+        """Return the last hidden states as [tokens, hidden], and write the keys and values to `slots`.
+
+        `ids`, `positions` and `slots` are [tokens]. A slot is a token's place in the pool, and `plan` says
+        which slots each token attends to.
+        """
         hidden = self._body.embed_tokens(ids)
         cos, sin = self._body.rotary_emb(hidden, positions[None])
         cos, sin = cos[0, :, None], sin[0, :, None]  # [tokens, 1, depth]

@@ -133,9 +133,10 @@ class Head:
             yield logits if self._temperature == 1 else logits / self._temperature
 
     def __call__(self, hidden: Tensor, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Return each target's log-prob after its row of `hidden`, and that row's entropy.
+        """Return the log-prob of each token id in `targets`, and the entropy of its distribution.
 
-        `hidden` is [rows, hidden], and the other tensors are [targets]. At a fork, targets share a row.
+        `hidden` is [rows, hidden], and the other tensors are [targets]. `rows` says which row of `hidden`
+        predicts each target. Where sequences with a common prefix part, several targets have the same row.
         """
         target_tiles = targets // self._tile_size
         columns = targets % self._tile_size

@@ -156,7 +156,10 @@ class MergedLinear:
         return nn.functional.linear(inputs, self._weight, self._bias)
 
     def refresh(self) -> bool:
-        """Take up the layers' present weights, and tell whether they moved, which outdates a CUDA graph."""
+        """Take up the layers' present weights, and tell whether the merged ones now lie at a new address.
+
+        A CUDA graph that was recorded with the old address is then out of date.
+        """
         if not any(_adapter(layer) or layer.weight.requires_grad for layer in self._layers()):
             return False
         in_place = self._weight.is_cuda and self._is_copy

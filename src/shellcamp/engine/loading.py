@@ -19,7 +19,7 @@ from shellcamp.store.lineage import layers_of, locate
 TREE_ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
 """The architectures whose layers mix tokens through plain causal attention alone, so a prefix tree is exact.
 
-Any other architecture takes the flat path: one sequence at a time, with no state shared between sequences.
+Any other architecture runs one sequence at a time, with no state shared between sequences.
 """
 HYBRID_ARCHITECTURE = "qwen3_5_text"
 """The architecture of Qwen3.5's text model, which `hybrid.py` runs."""
@@ -82,12 +82,15 @@ def _load_network(settings: ModelSettings) -> Any:
             network = PeftModel.from_pretrained(network, str(adapter), key_mapping=renames).merge_and_unload()
     except (OSError, ValueError) as error:
         raise load_error(name, error) from error
-    network.name_or_path = name  # A further adapter takes this as the model that it lies on.
+    network.name_or_path = name  # peft records this as the base of any adapter that is added.
     return network
 
 
 def takes_trees(network: Any) -> bool:
-    """Tell whether the network gives exact results on sequences that are packed as a prefix tree."""
+    """Tell whether the network gives exact results on sequences that are packed as a prefix tree.
+
+    A prefix tree holds the common start of several sequences only once (see `attention.py`).
+    """
     config = network.config
     rope_type = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
     return (

@@ -6,6 +6,8 @@ drew each token.
 
 Two threads take part. The event loop queues requests and receives their results. The compute thread admits
 them, steps the decoder and draws the tokens, and it alone touches the running requests and the decoder.
+
+A policy version is the number of optimizer steps behind the weights. A step here is one forward pass.
 """
 
 import asyncio
@@ -126,7 +128,10 @@ class LocalSampler:
 
     @asynccontextmanager
     async def paused(self) -> AsyncIterator[None]:
-        """Stop sampling while the weights change. Requests keep their place, and agents lose no time."""
+        """Stop sampling while the weights change.
+
+        Requests keep their place, and the pause does not count against their agents' time limits.
+        """
         self._unpaused.clear()
         try:
             with ExitStack() as clocks:
@@ -147,7 +152,12 @@ class LocalSampler:
         rollout: int = 0,
         enough: Callable[[Sequence[int]], bool] | None = None,
     ) -> Sample:
-        """Queue a request, and wait until the running batch has finished it."""
+        """Queue a request, and wait until the running batch has finished it.
+
+        Sampling ends at a token id in `stop`, at `settings.max_tokens`, or soon after `enough` returns true
+        for the ids so far. `seed` decides the draws. `rollout` is unused, since only a sampler with several
+        servers needs it.
+        """
         if not prompt or len(prompt) + settings.max_tokens > self._capacity:
             raise ModelError(f"{len(prompt)} + {settings.max_tokens} tokens do not fit model.cache_tokens")
         # On a GPU the lookup would fail an assertion, after which the process cannot use the GPU at all.

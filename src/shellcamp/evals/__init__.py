@@ -1,6 +1,7 @@
 """Evaluate an agent on tasks, report its score, and compare two evaluations.
 
-Read `command.py` first, which is `shellcamp eval`. It prepares with `identity.py` and `model.py`,
-and `rollouts.py` does the work. `results.py` reads a folder back, `report.py` computes its figures, and
-`gate.py` decides whether it beats another. `label.py` and `contamination.py` say why a score is a proxy.
+Read `command.py` first, which is `shellcamp eval`. It prepares with `identity.py` and `model.py`, and
+`rollouts.py` does the work. `results.py` reads a folder back, `report.py` computes its figures, and `gate.py`
+tests whether one evaluation beats another. A score that cannot be quoted as a benchmark's own is labelled
+`proxy`, and `label.py` and `contamination.py` find the reasons for that.
 """

@@ -1,4 +1,4 @@
-"""Group the rollouts that have no verdict by the cause of their error."""
+"""Group the rollouts that ended in an error, and so have no reward, by the cause of that error."""
 
 import re
 from collections import defaultdict
@@ -14,7 +14,7 @@ _START_OF_LOG = re.compile(r"; its output:|: (?:Hit|Get|Ign|Err):\d|: Reading pa
 _INCIDENTAL = re.compile(r"\b(?=\w*\d)\w{8,}\b|\d{4,}|\d+\.\d+|(?<=line )\d+|(?<=process )\d+|\d+ m?s\b")
 """Matches ids, ports, line numbers and times, which differ within one cause. It spares exit codes."""
 _LOST_FILES = ("damaged result", "missing result")
-"""Each error of these kinds is a cause of its own, so that the report names every file."""
+"""The kinds of error that name a lost file. They are not merged, so that the report names every file."""
 _FOLDERS = re.compile(r"(?<![\w:/])/\S*/")
 """Matches the folders of an absolute path, and leaves the file's name."""
 
@@ -23,11 +23,12 @@ class ErrorCause(Record):
     """Errors of one kind whose messages differ only in the task, ids and times."""
 
     kind: str
+    """The kind of error, such as `missing result`. It is `unknown` if the rollout recorded none."""
     cause: str
-    """What failed and the fatal or last line of its log, as the first of the rollouts has them."""
+    """What failed and the fatal or last line of its log, taken from the first rollout with this cause."""
     count: int
     tasks: tuple[str, ...]
-    """The tasks of those rollouts, or the folders of Harbor's trials."""
+    """The names of those rollouts' tasks. For a job of the Harbor framework, they are its trials' folders."""
 
 
 def error_causes(rows: Iterable[Row]) -> tuple[ErrorCause, ...]:

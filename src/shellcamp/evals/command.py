@@ -40,6 +40,9 @@ def evaluate(
 ) -> Report:
     """Evaluate the recipe's agent and model on `tasks`. Called again in the same way, it resumes.
 
+    `tasks` is a task, a folder of tasks, a file of questions, or a benchmark as `name@version`. `out` is the
+    folder for the results, by default below runs/.
+
     With `held_out`, only the families that `tasks.held_out_share` keeps from training are evaluated.
     `budget` limits the tokens of prompts and replies over all resumes. Rollouts that it cannot pay
     for are left unfinished.
@@ -48,7 +51,7 @@ def evaluate(
     if spec_of(recipe.agent).uses_model is False:  # Such an agent takes every kind of task.
         agent = recipe.agent.model_copy(update={"kinds": {}})
         recipe = recipe.model_copy(update={"agent": agent, "model": ModelSettings(), "vllm": None})
-    if not recipe.agent.kinds:  # With one agent, a missing model shows before a benchmark is fetched.
+    if not recipe.agent.kinds:  # One agent takes all tasks, so check it before any is fetched.
         _require_model(recipe.model, recipe.agent)
     if budget is not None and not recipe.model.name:
         raise InputError(f"--budget {budget}: limits a model's tokens, and no model is used; remove it")

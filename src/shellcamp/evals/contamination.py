@@ -1,4 +1,6 @@
-"""Find out whether a model was trained on a benchmark's tasks, which makes its score there a proxy.
+"""Find out whether a model was trained on a benchmark's tasks.
+
+If it was, its score is labelled `proxy`, which means that it cannot be quoted as the benchmark's own.
 
 A run stores the prompts that it trains on, so its checkpoints can be checked against any benchmark later.
 For a model without a run, the recipe's training data is read instead.
@@ -28,7 +30,10 @@ from shellcamp.tasks.held_out import HeldOutIndex
 from shellcamp.tasks.sft_data import conversations, opening
 
 PROMPTS = "prompts.jsonl.gz"
-"""In a run's folder it holds the training tasks' instructions, and in `sft` the prompts of `sft.data`."""
+"""The name of a file of training prompts, with one JSON object on each line.
+
+The file in a run's folder has the training tasks' instructions. That in `sft` has the prompts of `sft.data`.
+"""
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,7 @@ class Prompt:
     """What a model was asked in training."""
 
     task_digest: str
+    """The digest of the task that the prompt comes from, if that is known."""
     messages: Sequence[str]
 
     @staticmethod
@@ -59,9 +65,10 @@ def recording_prompts(folder: Path) -> Iterator[Callable[[Prompt], object]]:
 
 
 def contamination(tasks: Sequence[Task], model: str, recipe: Recipe | None = None) -> tuple[str, ...]:
-    """Return the reasons why the training of `model` makes its score on a benchmark's `tasks` a proxy.
+    """Return the reasons, as phrases for the report, why `model` may have been trained on these tasks.
 
-    `recipe` stands in for the history of a served model, or of a folder that lies in no run.
+    There are none unless `tasks` belong to a named benchmark. `model` is a name or a checkpoint's folder. If
+    no run records how a served model or a folder was trained, the training data of `recipe` is checked.
     """
     if not checkout_of(tasks):
         return ()
@@ -134,7 +141,7 @@ def _prompts_of_training(tasks: TaskSettings, sft: SftSettings | None) -> Iterat
     sources = [("tasks.train=''", tasks.train)]
     sources += [("tasks.mix={}", mixed.path) for mixed in tasks.mix.values()]
     for without, source in sources:
-        if source and not is_url(source):  # A server shows no content.
+        if source and not is_url(source):  # The tasks on a server cannot be read from here.
             with _needed_for_the_label(without):
                 yield from map(Prompt.of_task, load_tasks(source))
     if sft and sft.data:

@@ -1,4 +1,7 @@
-"""Group an evaluation's tasks by their metadata, so that a report can break its score down."""
+"""Group an evaluation's tasks by their metadata, so that a report can break its score down.
+
+A facet is one key of the metadata, such as `tier`, with the tasks that have each of its values.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -7,16 +10,18 @@ from shellcamp.environments.kind import kind_named
 from shellcamp.store.runs import TaskEntry
 
 CURRICULUM_KEYS = ("kind", "level", "tier", "turns", "family")
-"""The keys that always make a breakdown, and come first."""
+"""The keys that the built-in tasks have. A report always breaks its score down by these, and first."""
 FEW_VALUES = 12
 """A key with at most this many values makes a breakdown that is short enough to read."""
 MAX_VALUE_LENGTH = 200
+"""A key gets no breakdown if one of its values has more characters than this."""
 
 
 def facets(tasks: Mapping[str, TaskEntry]) -> dict[str, dict[str, set[str]]]:
-    """Return the names of the tasks for each value of each key of the metadata that groups them usefully.
+    """Return the tasks' names by metadata key and then by value, as in `{"tier": {"0": {"a", "b"}}}`.
 
-    A task whose value is a list is in the group of each item.
+    Keys that do not group the tasks usefully are left out. A task whose value is a list is in the group of
+    each item.
     """
     found: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     has_several_kinds = len({task.kind for task in tasks.values()}) > 1
@@ -37,7 +42,10 @@ def facets(tasks: Mapping[str, TaskEntry]) -> dict[str, dict[str, set[str]]]:
 
 
 def _groups_usefully(groups: Mapping[str, set[str]]) -> bool:
-    """Tell whether a key has few values, or half its tasks share one with another task. Ids do neither."""
+    """Tell whether a key has few values, or at least half its tasks share their value with another task.
+
+    `groups` has the tasks' names by value. The test rules out keys such as ids, which differ for every task.
+    """
     if max(map(len, groups)) > MAX_VALUE_LENGTH:
         return False
     everyone = set[str]().union(*groups.values())

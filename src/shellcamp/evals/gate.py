@@ -1,7 +1,10 @@
-"""The gate, which decides whether one evaluation is better than another.
+"""The gate: a statistical test of whether one evaluation is better than another.
 
 The two sides are paired by task. The newer side passes if the 95% interval of the mean change lies above
 zero, and would still do so with its errors counted as zeros.
+
+Either side may also be a job of Harbor, an outside framework that runs agents on terminal tasks. A family is
+the variants of one problem. Throughout, `pairs` maps a task's name on the newer side to that on the older.
 """
 
 from collections import Counter, defaultdict
@@ -21,7 +24,10 @@ from shellcamp.evals.statistics import paired_interval
 from shellcamp.store.runs import TaskEntry
 
 MAX_UNPAIRED_SHARE = 0.1
-"""Errors may pick out the hard tasks, so too many tasks scored on one side alone allow no claim."""
+"""The verdict is inconclusive if more than this share of the scored tasks has a score on one side only.
+
+Errors may strike the hard tasks most, and the tasks that remain would then give a biased comparison.
+"""
 MIN_FAMILY_TASKS = 10
 """Families get verdicts of their own only if each has at least this many tasks."""
 Measure = Callable[[Sequence[float], Sequence[float]], float]
@@ -50,7 +56,8 @@ def compare_results(before: Results, after: Results) -> Verdict:
 def least_gain(before: str | Path, after: str | Path, measure: Measure) -> float:
     """Measure the gain with the newer side's errors left out and as zeros, and return the lesser.
 
-    A decision that goes by the gain must go by this, or turning failures into errors would pass for one.
+    `before` and `after` are folders, as for `compare`. Use this for any decision that rests on the size of a
+    gain. Otherwise a model whose failures turned into errors would seem to have improved.
     """
     old, new = read_results(before), read_results(after)
     pairs = pair_tasks(old, new)

@@ -31,7 +31,10 @@ EVAL_SECTIONS = {name for name in Recipe.model_fields if find_setting(name).has(
 
 
 def stored_settings(recipe: Recipe, sections: set[str] | None = None) -> dict[str, Any]:
-    """Return the settings as a folder stores them: by dotted keys, with digests and without credentials."""
+    """Return the settings as a folder stores them: by dotted keys, with digests and without credentials.
+
+    `sections` names the parts of the recipe to include, such as `{"agent", "eval"}`. By default all are.
+    """
     settings = flatten(recipe.model_dump(mode="json", include=sections))
     for key, value in settings.items():
         setting = find_setting(key)
@@ -59,7 +62,10 @@ def evaluation_settings(recipe: Recipe) -> dict[str, Any]:
 
 
 def own_code_digests(recipe: Recipe, sections: set[str] | None = None) -> dict[str, str]:
-    """Return a digest for each setting that names code of the user's own."""
+    """Return a digest of the source code behind each `module:attribute` setting, by the setting's key.
+
+    The code is imported, so a wrong name is refused here. `sections` is as for `stored_settings`.
+    """
     digests = {}
     for key, references in code_references(recipe, sections).items():
         for reference in references:
@@ -71,7 +77,8 @@ def own_code_digests(recipe: Recipe, sections: set[str] | None = None) -> dict[s
 def model_identity(name: str, *, local: bool = True) -> dict[str, str]:
     """Return the settings that identify a local model's folder: its full path and a digest of its weights.
 
-    So new weights in the same place cannot mix with old results. Any other model needs no such settings.
+    With these stored, new weights in the same place cannot mix with old results. The result is empty for a
+    hub name, and without `local`, which is false for a model on a chat server.
     """
     folder = Path(name).expanduser()
     if not (local and name and folder.is_dir()):
@@ -80,9 +87,13 @@ def model_identity(name: str, *, local: bool = True) -> dict[str, str]:
 
 
 def default_folder(source: Path, tasks: Sequence[Task], recipe: Recipe, identity: dict[str, str]) -> Path:
-    """Name a folder by all that would mix results, so the same evaluation resumes and another never clashes.
+    """Return the folder for an evaluation that was given no `--out`.
 
-    Settings at their defaults are left out, so that a new key of the recipe renames no folder.
+    Its name holds a hash of the tasks and of all settings that decide the results. So the same evaluation
+    resumes, and a different one gets another folder. Settings at their defaults are left out, so that a new
+    key of the recipe renames no folder.
+
+    `source` is where the `tasks` were read from, and `identity` is what `model_identity` returned.
     """
     defaults = evaluation_settings(Recipe())
     fixed = {}

@@ -1,7 +1,8 @@
 """Score a finished evaluation of InterCode-ALFA by the rule of its paper, to compare with published figures.
 
-The rule wants the same `git status` as the gold command leaves, and an output that is equal or similar. It
-takes `cat FILE` for `head FILE`, so it is only ever computed afterwards and is never a reward.
+InterCode-ALFA is a benchmark of requests that each have one reference (gold) Bash command. By the paper's
+rule, the agent's command must leave the same `git status` as the gold command, and print an equal or similar
+output. That is lax enough to accept `cat FILE` for `head FILE`, so it is never used as a reward.
 """
 
 import json

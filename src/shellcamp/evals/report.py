@@ -1,4 +1,8 @@
-"""Compute the figures of an evaluation. Means are taken within each task first, and then over the tasks."""
+"""Compute the figures of an evaluation. Means are taken within each task first, and then over the tasks.
+
+A score is labelled `proxy` if it cannot be quoted as a benchmark's own, for example because only some tasks
+ran. A report can also cover jobs of Harbor, an outside framework that runs agents on terminal tasks.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -50,9 +54,9 @@ class Report(Summary):
     tampered: int
     """How many rollouts cheated, and so count as 0."""
     verifier: Summary
-    """The same figures by the verifiers' own numbers, for comparison with leaderboards."""
+    """The same figures from the verifiers' own rewards, before cheating is zeroed, as leaderboards count."""
     breaks: int
-    """How many turns did not go on from a recorded one, as after a rewritten history."""
+    """How many turns had a prompt that extends no earlier turn, as after a rewritten history."""
     break_share: float | None
     """The share of breaks among the turns after each rollout's first, if there are any such turns."""
     unfinished: int
@@ -65,9 +69,9 @@ class Report(Summary):
     error_kinds: dict[str, int]
     error_causes: tuple[ErrorCause, ...]
     breakdown: dict[str, dict[str, Summary]]
-    """The figures for each value of some keys of the tasks' metadata, and for each stop reason."""
+    """The figures by metadata key and value, as in `breakdown["tier"]["0"]`, and by `stop` reason."""
     jobs: dict[str, "Report"]
-    """The parts, where the figures pool several Harbor jobs or agents."""
+    """A report for each Harbor job or agent by name, if these figures pool several. Otherwise it is empty."""
     rollouts: tuple[Row, ...]
 
     @property
@@ -86,7 +90,7 @@ def report(folder: str | Path) -> Report:
 def _report(results: Results) -> Report:
     rows = results.rows
     summary = summarise(rows)
-    tries = () if results.jobs else rows  # Attempts of different models are not tries of one.
+    tries = () if results.jobs else rows  # pass@k means nothing over pooled models.
     breaks = sum(row.breaks or 0 for row in rows)
     later_turns = sum((row.turns or 1) - 1 for row in rows)
     error_kinds = Counter(row.error_kind or "unknown" for row in rows if row.reward is None)
@@ -117,7 +121,7 @@ def _report(results: Results) -> Report:
 
 
 def label_for(reasons: Sequence[str]) -> str:
-    """Return the label of a score that has these reasons to be a proxy."""
+    """Return `proxy` if there are reasons not to quote a score as a benchmark's, and else `benchmark`."""
     return "proxy" if reasons else "benchmark"
 
 

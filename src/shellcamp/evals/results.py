@@ -1,4 +1,8 @@
-"""Read the outcomes in a folder, whether shellcamp or Harbor wrote it."""
+"""Read the outcomes in a folder, whether shellcamp or Harbor wrote it.
+
+Harbor is an outside framework that runs agents on terminal tasks. It calls a rollout a trial, and an
+evaluation a job. Either way the result is one `Row` for each rollout.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -36,7 +40,7 @@ class Results:
     unfinished: int
     """How many rollouts have yet to run."""
     label_reasons: tuple[str, ...]
-    """Why the score is only a proxy for a benchmark's."""
+    """Why the score cannot be quoted as a benchmark's own. With any such reason, it is labelled `proxy`."""
     benchmark: str | None = None
     harbor: bool = False
     """Whether Harbor ran the trials."""
@@ -45,7 +49,7 @@ class Results:
     attempts: int = 0
     """How many rollouts each task is to get, or 0 if that is not known."""
     jobs: Mapping[str, "Results"] = field(default_factory=dict)
-    """The parts, where the rows pool several jobs or several agents."""
+    """The results of each Harbor job or agent by name, if the rows pool several. Otherwise it is empty."""
 
 
 def evaluated_stages(folder: Path) -> list[str]:
@@ -111,7 +115,10 @@ def own_results(folder: Path, manifest: Manifest, stored: Iterable[StoredRow]) -
 
 
 def _by_agent(job: HarborJob) -> dict[str, HarborJob]:
-    """Split a job by its agents and models, whose scores must not be mixed. With one, its name is empty."""
+    """Split a job by its agents and models, whose scores must not be mixed.
+
+    A job with only one agent comes back whole, under the name "".
+    """
     if len({trial.agent for trial in job.trials} - {""}) < 2:
         return {"": job}
     groups = defaultdict(list)
@@ -125,7 +132,7 @@ def _by_agent(job: HarborJob) -> dict[str, HarborJob]:
 
 
 def _read_job(job: HarborJob) -> Results:
-    """Make the results of one Harbor job. Tasks of one name in several datasets get their dataset's too."""
+    """Make the results of one Harbor job. A task name that several datasets use becomes `dataset/task`."""
     distinct = {(trial.task, trial.dataset) for trial in job.trials if trial.dataset}
     datasets = Counter(task for task, _ in distinct)
     tasks: dict[str, TaskEntry] = {}

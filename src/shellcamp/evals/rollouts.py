@@ -50,12 +50,14 @@ async def roll_out_and_report(
     contamination: Sequence[str] = (),
     sources: Mapping[str, str] | None = None,
 ) -> Report:
-    """Run the rollouts that the folder lacks, and report on it.
+    """Run the rollouts that `folder` lacks, with the recipe of `runner`, and report on the folder.
 
-    `model` is entered only if there is work left, and `identity` says which weights it has. `stage` is the
-    title of the progress. With `only`, the other rollouts are left for later. `contamination` has the label's
-    reasons that lie in the model's training. `sources` is what `own_code_digests` gave when the user's code
-    was loaded, if that was earlier.
+    - `model` is a context manager, which is entered only if a rollout is left to run.
+    - `identity` is what `model_identity` returned for that model.
+    - `stage` is the title under which progress is shown.
+    - `only` is the key of a single rollout to run. The others are then left for a later call.
+    - `contamination` has the reasons, if any, why the model may have been trained on these tasks.
+    - `sources` is what `own_code_digests` gave when the user's code was loaded, if that was earlier.
     """
     recipe = runner.recipe
     store = RolloutStore(folder / "rollouts")
@@ -107,7 +109,10 @@ def _is_unused(recipe: Recipe, key: str) -> bool:
 
 
 def _scaffold_digest(agents: Iterable[Agent]) -> str:
-    """Digest the source files of the agents' classes. The result is empty if one has no such file."""
+    """Digest the source files of the agents' classes, which are the scaffold around the model.
+
+    The result is empty if one of the classes has no source file.
+    """
     with suppress(OSError, TypeError):
         files = sorted({Path(inspect.getfile(type(agent))) for agent in agents})
         return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
@@ -126,7 +131,10 @@ async def _record_floor(tasks: Sequence[Task], runner: Runner, folder: Path) -> 
 
 
 async def _answers_of_solutions(tasks: Sequence[Task], runner: Runner, folder: Path) -> list[str]:
-    """Run the oracle on the terminal tasks that take an answer, since only their solutions know it."""
+    """Return the right answers of the terminal tasks that ask for one.
+
+    Only a task's solution knows its answer, so the `oracle` agent, which runs solutions, is run on each.
+    """
     answered = [task for task in tasks if task.wants_answer and not task.refusal]
     if not answered:
         return []

@@ -11,7 +11,11 @@ _NO_VARIANCE = 1e-15
 
 
 def pass_at_k(attempts: int, passed: int, k: int) -> float:
-    """Return the chance that k of a task's attempts hold a pass, which is the unbiased estimate of pass@k."""
+    """Return the unbiased estimate of pass@k for a task on which `passed` of `attempts` rollouts passed.
+
+    This is the chance that at least one passes, among k rollouts that are drawn from those without
+    replacement.
+    """
     return 1 - comb(attempts - passed, k) / comb(attempts, k)
 
 
@@ -41,6 +45,8 @@ def paired_interval(
     before: Sequence[float], after: Sequence[float], tail: float = 0.025
 ) -> tuple[float, float]:
     """Return the interval of the mean change per task. `tail` is the chance that it misses on each side.
+
+    `before` and `after` have each task's mean reward, with the tasks in the same order.
 
     One made-up win and one made-up loss join the differences, as in Bonett and Price's interval.
     Without them, two tasks that both improved would have no spread and prove a gain.

@@ -36,7 +36,7 @@ def check_recipe(recipe: Recipe) -> None:
     require_trackers(recipe.tracking)
     if recipe.vllm:
         vllm.check(recipe)
-    TrainingReward(recipe, Path())  # This loads the user's functions, and writes nothing.
+    TrainingReward(recipe, Path())  # Making it checks the user's reward functions. It writes nothing.
     if not recipe.rl:
         return
     check_loss(recipe.rl, recipe.learner)
@@ -49,7 +49,10 @@ def check_recipe(recipe: Recipe) -> None:
 
 
 def _check_demonstrations(recipe: Recipe) -> None:
-    """Refuse an agent that would be asked to replay solutions, and cannot."""
+    """Refuse an agent that `sft.demonstrations` would ask to replay tasks' solutions, and that cannot.
+
+    Each kind of task may have another agent, whose `AgentSpec` says what it needs and what it can do.
+    """
     for name, kind in all_kinds().items():
         agent = recipe.agent_for(name)
         spec = spec_of(agent)

@@ -27,7 +27,10 @@ def run_or_plan(
 ) -> Outcome | RunPlan:
     """Run the recipe that `source` names. With `dry_run` or `slurm`, return its plan and start nothing.
 
-    `slurm` is the file that gets a script for sbatch. A dry run checks that script, but does not write it.
+    `source` is a TOML file or the name of a shipped recipe, and `overrides` maps dotted keys to values. `out`
+    is the run's folder, by default below runs/. `smoke` cuts the recipe down to two optimizer steps per
+    stage. `slurm` is the file that gets a script for sbatch. A dry run checks that script, but does not write
+    it.
     """
     name = Path(source).stem
     folder = out or Path("runs", f"{name}-smoke" if smoke else name)

@@ -1,4 +1,8 @@
-"""The command `doctor`, which finds out what this host can do by trying it."""
+"""The command `doctor`, which finds out what this host can do by trying it.
+
+The checks cover the sandbox back ends, the programs that the built-in tasks (the curriculum) need, the
+training libraries, Ray, and Harbor, an outside framework that runs agents on terminal tasks.
+"""
 
 import asyncio
 import importlib.metadata
@@ -27,7 +31,7 @@ _SYSCTLS = {
     "kernel.unprivileged_userns_clone": ("0", "1"),
     "user.max_user_namespaces": ("0", "15000"),
 }
-"""The kernel's settings that can forbid user namespaces, each with the value that does and a better one."""
+"""The kernel's settings that can forbid user namespaces, each as (forbidding value, allowing value)."""
 _QUICKSTART_MEMORY_GB = 6
 _QUICKSTART_DISK_GB = 2
 
@@ -69,6 +73,7 @@ def doctor() -> HostReport:
 
 
 def _check(name: str, ok: object, works: str, remedy: str) -> Check:
+    """Make a check whose detail is the text `works` if `ok` is true, and otherwise the text `remedy`."""
     return Check(name=name, ok=bool(ok), detail=works if ok else remedy)
 
 

@@ -1,12 +1,16 @@
-"""Estimate roughly how many bytes each GPU needs, from a model's shape alone."""
+"""Estimate roughly how many bytes each GPU needs, from a model's shape alone.
+
+The shape is the sizes in the model's config.json (see `shapes.py`). Each estimate maps a use of memory, such
+as `weights` or `cache`, to its bytes. A rank is one of the learner's processes, and has one GPU.
+"""
 
 from shellcamp.recipe import Recipe, VllmSettings
 from shellcamp.runs.shapes import Shape
 
 CARD = 80 * 10**9
-"""The memory of the GPU against which a dry run warns."""
+"""The bytes of an 80 GB GPU. A dry run warns of a learner or a server that would need more."""
 _RUNTIME = 2 * 10**9
-"""The bytes of CUDA's context and the kernels' work space. The learner's include a chunk of logits."""
+"""The bytes of CUDA's context and the kernels' work space, and in the learner of one chunk of logits."""
 _FLOAT32 = 4
 _TRAINED = 4 * _FLOAT32
 """The bytes of a trained parameter: its weight, its gradient and Adam's two moments."""
@@ -27,7 +31,7 @@ def learner_bytes(recipe: Recipe, shape: Shape, context: int) -> dict[str, int]:
         state = size * shape.parameters + _TRAINED * adapter
     else:
         state = _TRAINED * shape.parameters
-        if size < _FLOAT32:  # Narrower weights and their gradients lie beside a float32 master.
+        if size < _FLOAT32:  # The bfloat16 weights and gradients come on top of a float32 copy.
             state += 2 * size * shape.parameters
     gathered = 0
     if learner.world_size > 1:  # A rank gathers the embeddings, and two layers at a time.
@@ -45,7 +49,10 @@ def learner_bytes(recipe: Recipe, shape: Shape, context: int) -> dict[str, int]:
 
 
 def server_bytes(recipe: Recipe, vllm: VllmSettings, shape: Shape, context: int) -> dict[str, int]:
-    """Estimate the least that vLLM needs, with a cache for one episode. It takes its whole share anyway."""
+    """Estimate the least that a vLLM server needs on each GPU, to cache one episode of `context` tokens.
+
+    The server will really take all that `vllm.gpu_memory` allows it.
+    """
     size = _bytes_per_number(recipe)
     heads = shape.num_key_value_heads or shape.num_attention_heads
     return {
@@ -56,7 +63,10 @@ def server_bytes(recipe: Recipe, vllm: VllmSettings, shape: Shape, context: int)
 
 
 def local_sampler_bytes(recipe: Recipe, shape: Shape) -> dict[str, int]:
-    """Estimate what the local sampler adds to the first rank. If it can, it uses the learner's weights."""
+    """Estimate what the local sampler adds to the first rank's GPU.
+
+    It needs its own copy of the weights only if the learner has several ranks, or if RL has a lag.
+    """
     size = _bytes_per_number(recipe)
     has_own_weights = recipe.learner.world_size > 1 or bool(recipe.rl and recipe.rl.lag)
     return {

@@ -1,4 +1,8 @@
-"""Read a run's outcome from its folder: each stage's score, the gates between them, and the checkpoint."""
+"""Read a run's outcome from its folder: each stage's score, the gates between them, and the checkpoint.
+
+A stage is the base model, SFT, distillation or RL. A gate is the statistical comparison of a stage's held-out
+scores with those of the stage before it (see `evals/gate.py`).
+"""
 
 from itertools import pairwise
 from pathlib import Path
@@ -27,7 +31,7 @@ class Outcome(Record):
     stages: dict[str, Report]
     """The scores on the first held-out set."""
     unseen: dict[str, Report]
-    """The same stages on families that training never met."""
+    """Each stage's scores on the task families that the recipe keeps out of training altogether."""
     gates: dict[str, Verdict]
     """The verdict on each stage against the one before it, on the first held-out set."""
     sets: dict[str, SetOutcome]

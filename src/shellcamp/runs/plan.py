@@ -36,7 +36,7 @@ class Processes(Record):
     count: int
     nodes: int
     gpus: int
-    """The GPUs of all these processes. Those that they share with the learner are not counted again."""
+    """The GPUs of all these processes together, apart from any that they share with the learner."""
 
 
 class RunPlan(Record):
@@ -51,11 +51,18 @@ class RunPlan(Record):
     gpus: int
     parameters: int | None
     memory: dict[str, dict[str, int]] | None
-    """The bytes on each GPU of the learner and of the sampler. It is None if the model's shape is unknown."""
+    """The bytes on each GPU by role and use, as in `memory["learner"]["activations"]`.
+
+    The roles are `learner` and `sampler`, and each has a `total`. It is None if the model's sizes are
+    unknown.
+    """
     tokens: dict[str, int]
-    """Upper bounds on the tokens of an episode, an evaluation and RL, without the groups that RL replaces."""
+    """Upper bounds on the tokens of an `episode`, an `evaluation`, an `rl_step` and all of `rl`.
+
+    They leave out the further groups that RL rolls out in place of those whose rewards are all equal.
+    """
     not_honoured: list[str]
-    """Where the recipe departs from the published run that it follows."""
+    """Where the recipe departs from the published training run that its key `follows` names."""
     warnings: list[str]
     settings: dict[str, Any]
 
@@ -103,7 +110,7 @@ def _count_tasks(recipe: Recipe, runner: Runner, folder: Path) -> tuple[dict[str
 
 
 def _further_sets(recipe: Recipe) -> list[tuple[str, str]]:
-    """List the paths of `tasks.mix` and `eval.sets`, each after the name of the set that it counts for."""
+    """List the sources in `tasks.mix` and `eval.sets` as (name of the set that it counts for, source)."""
     training = [("train", mixed.path) for mixed in recipe.tasks.mix.values()]
     return training + [(name, named.path) for name, named in recipe.eval.sets.items()]
 
@@ -111,7 +118,8 @@ def _further_sets(recipe: Recipe) -> list[tuple[str, str]]:
 def _estimate_tasks(recipe: Recipe, runner: Runner, folder: Path) -> tuple[dict[str, int], int]:
     """Count the tasks of a recipe that names a benchmark, without fetching it.
 
-    A manifest knows no names, tiers or families, so a benchmark's count is before any of those chooses.
+    The result is that of `_count_tasks`. A benchmark's manifest gives only the number of its tasks, so that
+    count ignores any selection by name, tier or family.
     """
     tasks = recipe.tasks
     given_for_training = [tasks.train, *(mixed.path for mixed in tasks.mix.values())]
@@ -123,7 +131,7 @@ def _estimate_tasks(recipe: Recipe, runner: Runner, folder: Path) -> tuple[dict[
             continue
         use = "held_out" if name in recipe.eval.sets else name
         other = uses.setdefault(path.lower() if is_benchmark(path) else path, use)
-        if other != use and not (is_url(path) or path == OPENENV):  # A server has a set for each use.
+        if other != use and not (is_url(path) or path == OPENENV):  # A server has separate sets.
             raise InputError(f"{path!r} gives both the {other} and the {name} tasks; choose others for one")
         usable, refused = _count_source(path, name, runner, name == "train" and path in given_for_training)
         held = round(usable * tasks.held_out_share) if path == tasks.train else 0
@@ -135,7 +143,11 @@ def _estimate_tasks(recipe: Recipe, runner: Runner, folder: Path) -> tuple[dict[
 
 
 def _count_source(source: str, name: str, runner: Runner, check_fitness: bool) -> tuple[int, int]:
-    """Return how many tasks of one source of the set `name` can run, and how many cannot."""
+    """Return how many tasks of one source of the set `name` can run, and how many cannot.
+
+    With `check_fitness`, the source is checked as training data: tasks that the audit rules out are not
+    counted, and a benchmark's do-not-train marker (its canary) is refused.
+    """
     if is_benchmark(source):
         return find_benchmark(Path(source).expanduser()).tasks, 0
     recipe = runner.recipe

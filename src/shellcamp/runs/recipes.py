@@ -31,7 +31,10 @@ def load_recipe(
 def load_for(
     purpose: Purpose, source: str | Path | None, overrides: Mapping[str, Any], resuming: str | Path | None
 ) -> Recipe:
-    """Load a recipe as `load_recipe` does. With a narrower purpose, more keys are known to be unused."""
+    """Load a recipe as `load_recipe` does, for a command with this `purpose`.
+
+    The purpose decides which keys count as unused: `any` refuses the fewest, and `agents` and `run` more.
+    """
     written = read_recipe(source, overrides)
     recipe = _completed(written)
     unused = find_unused_keys(written, source, overrides, purpose)
@@ -40,7 +43,10 @@ def load_for(
 
 
 def load_variant(source: str | Path | None, overrides: Mapping[str, Any]) -> Recipe:
-    """Load one of many recipes that share their overrides, so that some keys may be meant for the others."""
+    """Load a recipe without refusing its unused keys.
+
+    This is for one of several recipes that share their overrides, where a key may be meant for the others.
+    """
     return _completed(read_recipe(source, overrides))
 
 
@@ -52,9 +58,10 @@ def load_for_evaluation(
     purpose: Purpose = "any",
     resuming: Path | None = None,
 ) -> Recipe:
-    """Load a recipe with its settings for evaluation applied. An override also wins over those.
+    """Load a recipe, with `[eval.agent]` and `[eval.sampling]` applied on top of `[agent]` and `[sampling]`.
 
-    If `tasks` is the path of one of `[eval.sets]`, that set's agent, sampling and attempts apply.
+    An override such as `agent.max_turns` wins over both tables. If `tasks` is the path of one of
+    `[eval.sets]`, that set's agent, sampling and attempts apply. `purpose` and `resuming` go to `load_for`.
     """
     mirrored = {
         f"eval.{key}": value
@@ -74,7 +81,7 @@ def load_for_evaluation(
 
 
 def _completed(written: Recipe) -> Recipe:
-    """Check the names that only the tables of losses and agents know, and add the agents' defaults."""
+    """Refuse an unknown loss or agent, and return the recipe with its agents' defaults added."""
     if written.rl:
         require_known_loss(written.rl.loss)
     return with_agent_defaults(written)

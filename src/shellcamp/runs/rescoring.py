@@ -1,4 +1,4 @@
-"""Work out what training would pay for an evaluation's rollouts, to try a reward before training on it."""
+"""Compute the training rewards of an evaluation's rollouts, to try a reward before training on it."""
 
 import asyncio
 from collections.abc import Sequence
@@ -18,9 +18,10 @@ from shellcamp.train.rewards import TrainingReward
 
 
 def training_rewards(tasks: str | Path | Sequence[Task], recipe: Recipe, out: str | Path) -> list[Payment]:
-    """Return what the recipe's training reward would pay for each rollout of the evaluation in `out`.
+    """Return the training reward, with its parts, of each rollout of the evaluation in the folder `out`.
 
-    Give it the arguments that `evaluate` took. A task's attempts form a group, and errors are left out.
+    `tasks`, `recipe` and `out` are the arguments that `evaluate` took. The attempts at one task count as one
+    RL group. Rollouts that ended in errors are left out.
     """
     if read_manifest(Path(out)).kind != "eval":
         raise InputError(f"{out}: is a whole run; give one of its evaluations, such as {out}/eval/base")

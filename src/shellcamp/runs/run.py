@@ -1,4 +1,8 @@
-"""Run a recipe: check it, begin or resume its folder, gather its tasks, and take it through its stages."""
+"""Run a recipe: check it, begin or resume its folder, gather its tasks, and take it through its stages.
+
+The stages are SFT, distillation and RL. The folder's manifest records the settings and the training tasks, so
+that a resume can refuse a change that would mix old results with new ones.
+"""
 
 import asyncio
 import shutil
@@ -31,9 +35,10 @@ _GENERATED = "generated"
 def run(
     recipe: Recipe, out: str | Path, *, kept_out: Sequence[Task] = (), progress: Progress = no_progress
 ) -> Outcome:
-    """Evaluate the base model, then train, evaluate and gate each stage. The same `out` resumes.
+    """Evaluate the base model, then train and evaluate each stage, and compare it with the one before.
 
-    Copies of the tasks of `kept_out` are left out of training, as those of its own held-out tasks are.
+    `out` is the run's folder, and the same `out` resumes. `kept_out` has further tasks that will judge the
+    result later. Training leaves out their copies, as it does the copies of the recipe's held-out tasks.
     """
     recipe = with_agent_defaults_if_missing(recipe)
     check_recipe(recipe)
@@ -52,7 +57,7 @@ def run(
         # The settings are checked first, so that a refused change generates nothing into the folder.
         unchanged = {"tasks": known, "sets": stored.sets, "left_out": stored.left_out}
         begin(out, manifest.model_copy(update=unchanged), results)
-        if not results.milestones:  # The generated tasks may stem from other settings.
+        if not results.milestones:  # Tasks left by an earlier start may stem from other settings.
             shutil.rmtree(out / _GENERATED, ignore_errors=True)
         has_trained = Milestone.TRAINING_ROLLOUT in results.milestones
         begun = {entry.digest for entry in known.values()} if has_trained else set()
@@ -60,7 +65,7 @@ def run(
             recipe, runner, out / _GENERATED, kept_out=kept_out, begun=begun, progress=progress
         )
         if recipe.sft and recipe.sft.data and not results.depend_on("sft.data"):
-            check_sft_data(recipe.sft, sets)  # Evaluating the base first might waste hours.
+            check_sft_data(recipe.sft, sets)  # Bad data must show before hours of evaluation.
         # Now that the tasks are known, they are checked against the folder too.
         entries = task_entries(sets.train)
         settled = entries.keys() | known.keys() if has_trained else ()
@@ -76,7 +81,10 @@ def run(
 
 
 def _milestones(out: Path) -> set[Milestone]:
-    """Find the kinds of result that a run's folder holds. A later stage's result implies the earlier ones."""
+    """Find how far the run in `out` has come, which decides the settings that may no longer change.
+
+    A later stage's result implies the milestones of all earlier stages.
+    """
 
     def has_scores(stage: str) -> bool:
         return any(rollout.reward is not None for rollout in RolloutStore(out / stage / "rollouts"))

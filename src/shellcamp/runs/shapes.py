@@ -38,7 +38,7 @@ SHIPPED: dict[str, dict[str, Any]] = {
         ("Qwen/Qwen3-30B-A3B-Instruct-2507", (48, 2048, 6144, False, 32, 4), _QWEN3 | _EXPERTS),
     )
 }
-"""The models of the recipes that ship, under the keys of their config.json."""
+"""The sizes of the shipped recipes' models by hub name, each with the keys of its config.json."""
 
 
 class Shape(BaseModel):
@@ -87,7 +87,11 @@ class Shape(BaseModel):
 
     @property
     def mixer_widths(self) -> tuple[int, int]:
-        """The summed widths of the projections of an attention layer, and those of a recurrent layer."""
+        """The summed widths of the projections of an attention layer, and those of a recurrent layer.
+
+        A mixer is the part of a layer that mixes tokens, as opposed to its MLP. Its width times `hidden_size`
+        is the number of its parameters.
+        """
         keys = self.linear_num_key_heads * self.linear_key_head_dim
         values = self.linear_num_value_heads * self.linear_value_head_dim
         queries = self.num_attention_heads * self._head_size
@@ -125,7 +129,10 @@ class Shape(BaseModel):
 
 
 def find_shape(name: str) -> Shape | None:
-    """Find a model's shape in its folder, the Hugging Face cache or `SHIPPED`. An adapter has its base's."""
+    """Find a model's sizes in its folder, the Hugging Face cache or `SHIPPED`, or else return None.
+
+    For an adapter, the sizes are those of its base model.
+    """
     with suppress(InputError):  # Loading the model will report a broken adapter.
         name, _ = layers_of(name)
     shipped = {key.lower(): value for key, value in SHIPPED.items()}

@@ -66,6 +66,8 @@ def slurm_script(
     """Return the script of a job that runs in the current folder, with this Python.
 
     `recipe` must be what `source` and `overrides` load as, since the job loads them again.
+
+    `out` and `smoke` become the options `--out` and `--smoke` of the job's `shellcamp run`.
     """
     allocation = _allocate(recipe)
     words = ["--out", str(out)]
@@ -91,7 +93,10 @@ def slurm_script(
 
 
 def _host_settings(recipe: Recipe, allocation: _GpuAllocation) -> list[str]:
-    """Return the overrides that put the run on the job's hosts, as words that bash is still to expand."""
+    """Return the overrides that put the run on the job's hosts, as shell words.
+
+    They use the variables of `_HOSTS`, which bash expands once the job has started.
+    """
     learner_hosts = vllm_hosts = "[]"
     if allocation.learner_nodes + allocation.vllm_nodes > 1:
         learner_hosts = f'$(list "${{hosts[@]:0:{allocation.learner_nodes}}}")'

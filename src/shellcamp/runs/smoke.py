@@ -1,4 +1,7 @@
-"""Cut a recipe down for `run --smoke`: the same processes, model and images, but two steps per stage."""
+"""Cut a recipe down for `run --smoke`, which tries the whole setup quickly.
+
+A smoke run has the same processes, model and images, but few tasks and two optimizer steps per stage.
+"""
 
 from typing import Any
 
@@ -28,8 +31,8 @@ _FIXED: dict[str, dict[str, Any]] = {
 def cut_down(recipe: Recipe) -> Recipe:
     """Return the recipe of a smoke run, which starts all that the full run would and ends soon."""
     data = recipe.model_dump()
-    data["follows"] = recipe.follows  # No dump holds this key.
-    data["sandbox"]["options"] = recipe.sandbox.options  # No dump holds them.
+    data["follows"] = recipe.follows  # `model_dump` leaves this field out.
+    data["sandbox"]["options"] = recipe.sandbox.options  # It leaves these out too, as secrets.
     for name, caps in _CAPS.items():
         _cap(data[name], caps)
     named_sets = data["eval"]["sets"].values()

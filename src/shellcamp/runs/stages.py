@@ -2,6 +2,10 @@
 
 All stages share one trainer, which holds the weights, and one policy, which samples from them. Each stage
 skips the work that its folder already holds.
+
+The base stage is the model before any training. RL chooses among its checkpoints on the development tasks
+(`dev`). Every stage is then scored on the held-out sets, and on `unseen`, which has the task families that
+are kept out of training altogether.
 """
 
 import asyncio
@@ -41,7 +45,10 @@ _MOST_DEV_ERRORS = 0.2
 
 
 async def run_stages(runner: Runner, tasks: TaskSets, out: Path, progress: Progress) -> None:
-    """Start the trackers, the trainer and the policy, and run the recipe's stages into `out`."""
+    """Start the trackers, the trainer and the policy, and run the recipe's stages into `out`.
+
+    The recipe is `runner.recipe`. Trackers are the services, such as TensorBoard, that get the metrics.
+    """
     recipe = runner.recipe
     follow, folder = (follow_on_vllm, out / "logs") if recipe.vllm else (follow_locally, out / ".weights")
     # The user may edit their code while the run goes on with what it has loaded.
@@ -67,7 +74,7 @@ class _Stages:
     trainer: Trainer
     policy: Policy
     sources: Mapping[str, Mapping[str, str]]
-    """For each evaluated set, the digests of the user's own code."""
+    """For each evaluated set by name, what `own_code_digests` gave when the run started."""
 
     async def run(self) -> None:
         recipe = self.runner.recipe
@@ -100,11 +107,12 @@ class _Stages:
         async def on_dev(checkpoint: Path) -> float | None:
             tasks = [task for task in self.tasks.dev if not task.refusal]
             report = await self._report(tasks, self.out / "dev" / checkpoint.name, checkpoint, "dev")
-            # A mean over the few that an outage left could displace the best checkpoint.
+            # After an outage few rollouts have a score, and their mean could displace the best checkpoint.
             if report.errors > _MOST_DEV_ERRORS * report.attempts:
                 logger.warning("%s is not ranked: %d of its rollouts were errors", checkpoint, report.errors)
                 return None
-            return report.mean_errors_as_zero  # As at the gate, failures that became errors are no gain.
+            # Errors count as zero, so that a checkpoint gains nothing when its failures turn into errors.
+            return report.mean_errors_as_zero
 
         await RlLoop(
             source, settings, temperature, self.trainer, self.policy, store, self.progress, on_dev
@@ -133,7 +141,11 @@ class _Stages:
     async def _report(
         self, tasks: Sequence[Task], folder: Path, checkpoint: Path | None, name: str
     ) -> Report:
-        """Evaluate the policy on the set called `name`, with that set's settings."""
+        """Evaluate the policy on the set called `name`, with that set's settings.
+
+        The results go into `folder`. `checkpoint` says which weights the policy has, and is None for the
+        base.
+        """
         recipe = self.runner.recipe
         title = f"{name if name in recipe.eval.sets else folder.parent.name} {folder.name}"
         weights = str(checkpoint) if checkpoint else recipe.model.name

@@ -1,4 +1,8 @@
-"""The SFT and self-distillation stages. Each leaves its result in the trainer, and does only what is left."""
+"""The two supervised stages of a run: SFT and self-distillation.
+
+Each collects examples and trains on them, and ends with the trained weights in the trainer. A stage that was
+interrupted goes on from its latest checkpoint. A `Tally` counts the data that is dropped, by reason.
+"""
 
 import asyncio
 import math
@@ -41,7 +45,11 @@ async def sft_stage(
     store: StageStore,
     progress: Progress,
 ) -> None:
-    """Train on replays of the training tasks' solutions, and on the conversations of `sft.data`."""
+    """Train on replays of the training tasks' solutions, and on the conversations of `sft.data`.
+
+    `runner` runs the replays, and `chat` turns messages into the model's token ids. `policy` samples nothing
+    here, and is only paused while `trainer` works. `store` is the stage's folder.
+    """
     settings = recipe.sft
     assert settings
 
@@ -61,9 +69,10 @@ async def sft_stage(
 
 
 def _as_when_begun(tasks: TaskSets, store: StageStore) -> TaskSets:
-    """Protect no held-out set if training has begun without dropping data for one, so that it can resume.
+    """Return the task sets against which `sft.data` is to be filtered, so that a resume gets the same data.
 
-    The label of an evaluation then tells of any overlap.
+    If training has begun and dropped no conversation for attempting a held-out task, none is dropped now
+    either. Any overlap with a benchmark then shows in the label of its evaluation.
     """
     if store.latest() and HELD_OUT_ATTEMPT not in read_document(store.folder / _DATA)["dropped"]:
         return replace(tasks, protected=())
@@ -79,7 +88,10 @@ async def _add_data(
     record: Callable[[Prompt], object],
     progress: Progress,
 ) -> None:
-    """Add the examples of `sft.data` after those of the solutions, up to `sft.max_examples` in all."""
+    """Add the examples of `sft.data` after those of the solutions, up to `sft.max_examples` in all.
+
+    `record` is called with each conversation's prompt, for later checks of overlap with benchmarks.
+    """
     # Reading is quick beside rendering, so bad data is refused before anything is rendered.
     total = check_sft_data(settings, tasks)["usable"]
     solutions = len(examples)
@@ -108,13 +120,17 @@ async def distill_stage(
     store: StageStore,
     progress: Progress,
 ) -> None:
-    """Let the policy try some tasks, and train on its successes. It must have the trainer's weights."""
+    """Let the policy try some training tasks, and train on its successes.
+
+    `policy` must already have the weights of `trainer`. `runner` runs the attempts, and `store` is the
+    stage's folder. `chat` is unused, and is there so that both stages take the same arguments.
+    """
     settings = recipe.distill
     assert settings
 
     async def collect(examples: ExamplesOnDisk, tally: Tally) -> None:
         chosen = interleave(tasks.train, derive_seed(recipe.seed, "distill"))[: settings.tasks]
-        # Once training has begun, a second try at an error would change the set under it.
+        # Once training has begun, errors are not retried, since a success would change the data.
         if not store.latest():
             await run_attempts(chosen, settings.attempts, runner, policy.responder, store.rollouts, progress)
         every_reply = _began_with_every_reply(chosen, settings, store)
@@ -139,7 +155,8 @@ async def distill_stage(
 def _began_with_every_reply(tasks: Sequence[Task], settings: DistillSettings, store: StageStore) -> bool:
     """Tell whether the stage has begun to train on flawed replies too, as release 0.1.0 did.
 
-    Such a stage must end on the same data.
+    A flawed reply is one that is cut short, empty or malformed. A stage that began with them must keep them,
+    or its data would change when it resumes.
     """
     if not store.latest():
         return False
@@ -159,7 +176,10 @@ async def _collect_and_fit(
     store: StageStore,
     progress: Progress,
 ) -> None:
-    """Train on the examples that `collect` adds. If the stage is finished, only load its result."""
+    """Train on the examples that `collect` adds. If the stage is finished, only load its result.
+
+    `stage` is `sft` or `distill`, which is also the name of its table in the recipe.
+    """
     settings = getattr(recipe, stage)
     latest = store.latest()
     if latest and is_finished(settings, store):

@@ -1,6 +1,11 @@
 """Gather the tasks of a run: read or generate them, select among them, and keep the sets apart.
 
 All checks are made before any image is built.
+
+A run has training sets, a development set (`dev`) on which RL chooses among its checkpoints, and held-out
+sets on which each stage is scored. A family is the variants of one problem, and a tier is a level of
+difficulty. The audit is `tasks audit`, which checks that a task is graded soundly. A canary is a string by
+which a benchmark asks not to be trained on. OpenEnv is a protocol for servers that host and grade tasks.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -50,7 +55,7 @@ class TaskSets:
     named: Mapping[str, Sequence[Task]] = field(default_factory=dict)
     """The sets of `[eval.sets]`."""
     protected: Sequence[HeldOutIndex] = ()
-    """Every set that training must not meet, whole, whatever limit its evaluation has."""
+    """An index of each set whose tasks must stay out of training. It covers them all, despite any limit."""
     left_out: Mapping[str, int] = field(default_factory=dict)
     """How many tasks were kept from training, by the reason."""
 
@@ -61,7 +66,7 @@ class TaskSets:
 
     @property
     def gated(self) -> dict[str, Sequence[Task]]:
-        """The held-out sets by name, each of which gets a score and a gate."""
+        """The held-out sets by name. On each, every stage is scored and compared with the stage before."""
         own = {HELD_OUT: self.held_out} if self.held_out else {}
         return own | dict(self.named)
 
@@ -78,8 +83,10 @@ def prepare_tasks(
 ) -> TaskSets:
     """Read, select and check a run's tasks. A set that has no path is generated into `folder`.
 
-    Training must not meet the tasks of `kept_out` either, which will judge its result later. `begun` has
-    the digests of the tasks that the run has begun to train on. They stay, so that it can resume.
+    `runner` finds the tasks that cannot run, and with `build` it builds the images of the evaluated ones.
+    `kept_out` has further tasks that will judge the run's result later, so their copies are left out of
+    training too. `begun` has the digests of the tasks that the run has already begun to train on. Those are
+    never left out, so that the run can resume.
     """
     settings = recipe.tasks
     paths = task_sources(recipe, folder)
@@ -156,7 +163,8 @@ def _read_sets(recipe: Recipe, paths: Mapping[str, str]) -> tuple[_Sets, _Sets]:
     openenv = settings.openenv
     found = {name: load_set(path, openenv, name) if path else [] for name, path in paths.items()}
     mixed = {name: load_set(mixed.path, openenv, "train") for name, mixed in settings.mix.items()}
-    if share := settings.held_out_share:  # This comes first, so that no selection moves a family.
+    # The split comes before any selection, which could otherwise move a family to the other side.
+    if share := settings.held_out_share:
         found["train"], found[HELD_OUT] = hold_out(found["train"], share, paths["train"])
     sources = {name: path or "the held-out share" for name, path in paths.items()}
     for name, named in recipe.eval.sets.items():
@@ -248,7 +256,7 @@ def _generate_missing(
 
 
 def check_sft_data(settings: SftSettings, tasks: TaskSets) -> dict[str, Any]:
-    """Read `sft.data` through, refuse it if nothing is usable, and return the counts.
+    """Read `sft.data` through, refuse it if nothing is usable, and return `usable` and the tally's counts.
 
     Whether a conversation fits the context shows only later, once a tokenizer is loaded.
     """

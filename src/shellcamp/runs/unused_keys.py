@@ -1,8 +1,11 @@
 """Find the keys that a recipe sets and nothing in it uses, so that none is accepted and then ignored.
 
-Three owners say what a key needs: the `OnlyWith` marks of its field, the agents, and the loss. A key with its
-default value changes nothing, and passes. So does a key that its file puts to use before the overrides
-apply, or an option such as `--agent` or `--set sft=false` would turn a sound recipe into a refused one.
+For example, `rl.divergence` has no effect with the loss `grpo`. Three places say what a key needs: the
+`OnlyWith` annotations (marks) on its field, the table of agents, and the parameters of the loss.
+
+Two kinds of unused key are accepted. One is a key at its default value, which changes nothing. The other is a
+key that has an effect in the recipe's file, and loses it only through an override. Otherwise an option such
+as `--agent` or `--set sft=false` would get a sound recipe refused.
 """
 
 import logging
@@ -36,14 +39,18 @@ class UnusedKey:
 
 
 def need_of(recipe: Recipe, key: str, purpose: Purpose, *, in_file: bool = False) -> str:
-    """Say what the recipe lacks for a dotted key to have an effect. It is "" if the key has one."""
+    """Say what the recipe lacks for a dotted key to have an effect. It is "" if the key has one.
+
+    `in_file` says that the key comes from the recipe's file, and not from an override. Some needs are checked
+    only for overrides, and some only if the `purpose` is `run`.
+    """
     setting = find_setting(key)
     is_checked = {"always": True, "for_run": purpose == "run", "in_overrides": not in_file}
     for mark in setting.unmet_needs(recipe):
         if is_checked[mark.checked]:
             return mark.need.replace("`", "")
     if setting.has(Flag.FOR_LOSSES) and recipe.rl:
-        # Only a run may import the user's own loss. For anything else, a recipe is data.
+        # Importing the user's own loss runs their code, which only a run may do.
         may_look = purpose == "run" or not is_own_loss(recipe.rl.loss)
         if may_look and not loss_reads(recipe.rl.loss, key.removeprefix("rl.")):
             return f"a loss that reads it, not {recipe.rl.loss!r}"
@@ -81,7 +88,7 @@ def refuse_unused_keys(unused: Iterable[UnusedKey], was_begun_with: Callable[[st
 def _given_values(recipe: Recipe) -> dict[str, Any]:
     """Return the values that the recipe sets itself, by dotted key."""
     given = flatten(recipe.model_dump(mode="json", exclude_unset=True))
-    if recipe.sandbox.options:  # No dump holds them.
+    if recipe.sandbox.options:  # `model_dump` leaves them out, since they may be secrets.
         given["sandbox.options"] = recipe.sandbox.options
     return given
 

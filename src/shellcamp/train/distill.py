@@ -27,7 +27,11 @@ async def run_attempts(
     store: RolloutStore,
     progress: Progress,
 ) -> None:
-    """Run the attempts that the store lacks. Rollouts stay there, since they may not all fit in memory."""
+    """Roll out each task `attempts` times into `store`, apart from the rollouts that it holds already.
+
+    `responder` is the model that answers the agent. Nothing is returned, since the rollouts may not all fit
+    in memory.
+    """
     done = 0
     total = len(tasks) * attempts
 
@@ -50,10 +54,11 @@ def _flawed_turns(rollout: Rollout) -> list[int]:
 def successes(
     task: Task, settings: DistillSettings, store: RolloutStore, tally: Tally, *, every_reply: bool = False
 ) -> Iterator[Example]:
-    """Yield the examples of a task's first few distinct successes, and tally why other attempts are dropped.
+    """Yield the examples of a task's first `distill.per_task` distinct successes among those in `store`.
 
-    Without that cap, the easiest tasks would make up most of the data. Flawed replies are only context,
-    unless `every_reply` is set.
+    Without that cap, the easiest tasks would make up most of the data. `tally` counts the other attempts, by
+    the reason why they are dropped. A reply that is cut short, empty or malformed stays in its example but is
+    not trained on, unless `every_reply` is set.
     """
     kept: list[list[tuple[int, ...]]] = []
     for number in range(settings.attempts):

@@ -13,15 +13,18 @@ from pathlib import Path
 from shellcamp.core.records import Example, Rollout, path_to
 
 _EPSILON = 1e-6
+"""This keeps the division by a group's standard deviation finite when that is 0."""
 
 
 def to_examples(
     rollout: Rollout, weight: float, echo: float = 0, skip: Collection[int] = ()
 ) -> list[Example]:
-    """Return an example for each branch of a rollout. Each sampled token gets `weight` in exactly one.
+    """Return an example for each branch of a rollout, which is a chain of turns from a root to a leaf.
 
-    Likewise, each token that the environment added after a reply gets `echo`. The turns whose indices are in
-    `skip` are only context. A branch with nothing to train on is left out.
+    A rollout has one branch, unless its agent rewrote its history. Each sampled token gets `weight` in
+    exactly one example. Likewise, each token that the environment added after a reply gets the weight `echo`,
+    in a cross-entropy loss of its own. The turns whose indices are in `skip` are not trained on. A branch
+    with nothing to train on is left out.
     """
     turns = rollout.turns
     parents = {turn.parent for turn in turns}
@@ -78,7 +81,7 @@ class ExamplesOnDisk:
         self.trained_tokens = 0
 
     def add(self, example: Example) -> None:
-        """Append an example. Its weights become 0 or 1, since a trained token is just stored as `~id`."""
+        """Append an example. Its weights become 0 or 1, since a trained token is simply stored as `~id`."""
         pairs = zip(example.ids, example.weights, strict=True)
         data = array("i", [~token if weight else token for token, weight in pairs]).tobytes()
         self._file.seek(self._offsets[-1])

@@ -6,6 +6,10 @@ So by default it is replaced, as in dynamic sampling, until the step has enough 
 Each group takes the task at one position of an endless order (`order.py`). With a lag, several steps collect
 at once. Each of them then has a *lane* of its own, which is every (lag + 1)th position. So the number of
 groups that one step needs never moves the tasks of the others, whichever finishes first.
+
+A step here is one optimizer step. The lag (`rl.lag`) is how many steps the sampler's weights may be behind
+the learner's. A rollout has a verdict if it got a reward, and did not end in an error. A step starts its
+groups in *waves*, each of which ends before the next is sized.
 """
 
 import math
@@ -27,7 +31,7 @@ from shellcamp.train.order import TaskOrder, WeightedSet
 from shellcamp.train.rewards import TrainingReward
 
 _LOWEST_USEFUL_SHARE = 0.125
-"""The lowest share of useful groups that a wave is sized for, so it has at most 8 for each missing one."""
+"""The lowest share of useful groups that a wave assumes. So it starts at most 8 groups per missing one."""
 _PREFETCHED_WAVES = 3
 _SKIPS_PER_GROUP = 10
 """A step gives up once this many times `rl.max_groups` of its tasks could not run."""
@@ -41,6 +45,7 @@ class Group:
     paid: Sequence[tuple[Rollout, Payment]]
     """The rollouts that have a verdict, each with its training reward."""
     kind: Kind
+    """The kind of the task, such as `terminal`."""
     skipped: str | None = None
     """Why the task could not run. A skipped group has no rollouts."""
 
@@ -59,7 +64,7 @@ class StepSummary(Record):
     """What a step took from the task order. Checkpoints store these, since they decide all later tasks."""
 
     groups: int
-    """The number of positions that the step used up, with those of dropped groups."""
+    """The number of groups that the step started, with the dropped ones. Each used up one position."""
     useful: int
     """The number of groups that were trained on."""
     pass_rates: tuple[tuple[str, float], ...]
@@ -89,7 +94,10 @@ class GroupSource:
         """The kinds of task that the sets hold."""
 
     def first_position(self, step: int, past: Sequence[StepSummary]) -> int:
-        """Return the position in the task order of a step's first group. `past` starts at step 1."""
+        """Return the position in the task order of a step's first group.
+
+        `past` has the summaries of the finished steps, in order from step 1.
+        """
         lane = (step - 1) % self._lanes
         earlier_in_lane = past[lane : step - 1 : self._lanes]
         return lane + self._lanes * sum(summary.groups for summary in earlier_in_lane)
@@ -97,11 +105,14 @@ class GroupSource:
     async def collect(self, step: int, past: Sequence[StepSummary]) -> list[Group]:
         """Roll out groups until enough are useful or `rl.max_groups` is reached, and return all of them.
 
+        `past` has the summaries of the finished steps, in order from step 1.
+
         Replacements go in waves sized by the recent share of useful groups, since a lone group would
         waste the sampler's batch.
         """
         settings = self._settings
-        # A resumed run knows of more steps than were finished when this step first started.
+        # Use only the steps that had finished when this one first started. A resumed run knows of more,
+        # and must still choose the same tasks.
         past = past[: max(0, step - self._lanes)]
         start = self.first_position(step, past)
         task_at = self._task_chooser(past)

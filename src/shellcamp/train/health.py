@@ -1,4 +1,4 @@
-"""Measure how a step went, and stop training that has gone wrong for too long."""
+"""Measure how an optimizer step went, and stop training that has gone wrong for too long."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -75,7 +75,11 @@ def group_metrics(groups: Sequence[Group]) -> dict[str, float]:
 
 
 def rollout_metrics(rollouts: Sequence[Rollout], version: int) -> dict[str, float]:
-    """Sum up a step's rollouts. The lag counts up to `version`, which is the policy that learns from them."""
+    """Sum up the rollouts of one optimizer step as metrics.
+
+    `version` is the number of steps that the learner had taken before this one. A token's lag is how many
+    steps older the weights were that sampled it. A break is a turn whose prompt extends no earlier turn.
+    """
     turns = list(chain.from_iterable(rollout.turns for rollout in rollouts))
     token_versions = chain.from_iterable(turn.token_versions for turn in turns)
     lags = [version - token_version for token_version in token_versions] or [0]

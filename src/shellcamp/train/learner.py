@@ -2,6 +2,10 @@
 
 The same class runs alone in the run's process, or as one rank of many. Unlike a usual trainer it keeps the
 network in eval mode, since dropout would part its log-probs from the sampler's.
+
+A rank is one of the processes over which the model is sharded. In the methods that take a batch, `loss` gives
+each token's loss, and their sum is divided by `tokens`. `temperature` must be the one at which the examples
+were sampled, so that the learner's log-probs match the sampler's.
 """
 
 import math
@@ -104,7 +108,7 @@ class Learner:
         return {"grad_norm": norm, "skipped": 0 if math.isfinite(norm) else 1}
 
     def takes_trees(self) -> bool:
-        """Tell whether several examples can share a micro-batch, as a prefix tree."""
+        """Tell whether several examples can share a micro-batch, with their common prefixes computed once."""
         return takes_trees(self._network)
 
     def reset_optimizer(self) -> None:
@@ -131,7 +135,7 @@ class Learner:
     # Working beside a server.
 
     def describe_weights(self) -> list[tuple[str, str, tuple[int, ...]]]:
-        """Return the name, dtype and shape of each tensor that `send_weights` gives. None is gathered."""
+        """Return the name, dtype and shape of each tensor that `send_weights` gives. No data is moved."""
 
         def placeholder(parameter: Tensor) -> Tensor:
             return torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
@@ -160,7 +164,10 @@ class Learner:
                 yield from as_in_checkpoint(self._network, {name: gather(parameter)}).items()
 
     def set_resident(self, resident: bool) -> None:
-        """Move the weights and the optimizer onto the GPU, or off it. On a CPU this does nothing."""
+        """Move the weights and the optimizer onto the GPU if `resident`, and otherwise off it.
+
+        On a CPU this does nothing.
+        """
         if self._device.type == "cuda":
             device = self._device if resident else torch.device("cpu")
             self._root.to(device)
@@ -191,7 +198,7 @@ class Learner:
 
     def save(self, folder: Path) -> None:
         """Write a checkpoint: the optimizer's state, the weights and the tokenizer."""
-        # What the first rank does alone comes last, so that no other waits for it if it fails.
+        # The first rank's own work comes last. If that fails, no other rank is left waiting for it.
         with writing_into(folder):
             self.optimizer.save(folder)
             self.export(folder)

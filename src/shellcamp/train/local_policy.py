@@ -1,4 +1,9 @@
-"""The local sampler as the policy of a run, for recipes without `[vllm]`."""
+"""The local sampler as the policy of a run, for recipes without `[vllm]`.
+
+A policy (see `protocols.py`) is the side of training that samples. The local sampler runs in this process. A
+learner in this process shares its network with it. A learner that is sharded over other processes, its ranks,
+sends it copies of the weights.
+"""
 
 import shutil
 from collections.abc import AsyncIterator

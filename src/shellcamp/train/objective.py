@@ -6,6 +6,8 @@ time, so the whole logits never exist. Last, the chunks' gradients go back throu
 
 The loss is a sum over tokens, divided by one count for the whole batch and not by each sequence's length. So
 the gradient does not depend on how the batch is divided among micro-batches and ranks.
+
+The echo is an optional cross-entropy on the tokens that the environment wrote, weighted by `rl.echo`.
 """
 
 from collections.abc import Sequence
@@ -25,7 +27,10 @@ from shellcamp.train.packing import PackedBatch
 from shellcamp.train.sharding import FsdpRoot
 
 TILED_LENGTH = 1024
-"""The longest sequence in a tree that attends in tiles. Tiles are fast, but their masks grow with length."""
+"""A micro-batch uses `TiledAttention` unless one of its sequences has more tokens than this.
+
+Tiles are fast, but their masks grow with the length.
+"""
 _SMALLEST_TILE = 32
 
 # A chunk's statistics stay on the device, as one row: the sums below, and then the maxima below.

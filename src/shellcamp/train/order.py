@@ -2,6 +2,9 @@
 
 There is no shuffled list that is read from the front. The order is an endless row of positions, and the task
 at any position can be computed by itself. So steps may ask in any order, and a resumed run finds its place.
+
+A group is the rollouts on one task whose rewards are compared. It has *signal* if those rewards differ, since
+only then does it give a gradient. A family is the variants of one problem.
 """
 
 import heapq
@@ -38,16 +41,16 @@ class TaskOrder:
     def __init__(self, sets: Sequence[WeightedSet], seed: int) -> None:
         self._sets = [sorted(task_set.tasks, key=lambda task: task.name) for task_set in sets]
         self._seed = seed
-        self._turns = heapq.merge(
-            *(self._turns_of(set_index, task_set.weight) for set_index, task_set in enumerate(sets))
+        self._draws = heapq.merge(
+            *(self._draws_of(set_index, task_set.weight) for set_index, task_set in enumerate(sets))
         )
         self._located: list[tuple[int, int]] = []
         self._epoch = lru_cache(_CACHED_EPOCHS_PER_SET * len(sets))(self._shuffle)
 
     def evenly(self, position: int) -> Task:
         """Return the task at a position, in the order in which each task of a set comes once in an epoch."""
-        set_index, turn = self._locate(position)
-        epoch, index = divmod(turn, len(self._sets[set_index]))
+        set_index, draw = self._locate(position)
+        epoch, index = divmod(draw, len(self._sets[set_index]))
         return self._epoch(set_index, epoch)[index]
 
     def by_signal(self, rates: Iterable[tuple[str, float]], group_size: int) -> Callable[[int], Task]:
@@ -90,20 +93,20 @@ class TaskOrder:
 
         return [list(map(chance_of, tasks)) for tasks in self._sets]
 
-    def _turns_of(self, set_index: int, weight: float) -> Iterator[tuple[float, int, int]]:
-        """Yield a set's turns as (time, set index, turn). Merged by time, all sets' turns are the positions.
+    def _draws_of(self, set_index: int, weight: float) -> Iterator[tuple[float, int, int]]:
+        """Yield a set's draws as (time, set index, draw). Merged by time, all sets' draws are the positions.
 
-        Turn N falls at a random time between N / weight and (N + 1) / weight, so the mix is even throughout.
+        Draw N falls at a random time between N / weight and (N + 1) / weight, so the mix is even throughout.
         """
         rng = random.Random(derive_seed(self._seed, "mix", set_index))
-        for turn in count():
-            yield (turn + rng.random()) / weight, set_index, turn
+        for draw in count():
+            yield (draw + rng.random()) / weight, set_index, draw
 
     def _locate(self, position: int) -> tuple[int, int]:
         """Return the index of the set that has this position, and how many positions that set had before."""
         while len(self._located) <= position:
-            _, set_index, turn = next(self._turns)
-            self._located.append((set_index, turn))
+            _, set_index, draw = next(self._draws)
+            self._located.append((set_index, draw))
         return self._located[position]
 
     def _shuffle(self, set_index: int, epoch: int) -> Sequence[Task]:

@@ -30,15 +30,17 @@ class PackedBatch:
 
     ids: list[int] = field(default_factory=list)
     paths: list[Slots] = field(default_factory=list)
-    """The indices of the token's ancestors and of itself."""
+    """For each token, the indices in `ids` of its ancestors in the tree and of itself."""
     rows: list[int] = field(default_factory=list)
     """The index of the token that makes the prediction. Several examples may predict from the same token."""
     targets: list[int] = field(default_factory=list)
     """The id that is to be predicted."""
     weights: list[float] = field(default_factory=list)
+    """The target's weight in the loss, which in RL is its rollout's advantage."""
     logprobs: list[float] = field(default_factory=list)
     """The sampler's log-prob of the target."""
     echo: list[float] = field(default_factory=list)
+    """The target's weight in the cross-entropy on what the environment wrote (`rl.echo`)."""
 
     @property
     def branches(self) -> bool:
@@ -66,8 +68,11 @@ def split_batch(
 ) -> list[MicroBatches]:
     """Divide examples into micro-batches of up to `tokens` packed tokens, and return those of each rank.
 
-    A longer example is alone in its micro-batch, and without `tree` every example is. Ranks meet at every
-    layer, so all get the same number of micro-batches, and those that run at the same time are of like size.
+    `tree` says that the network can take several examples as one prefix tree. Without it, each example is
+    alone in its micro-batch, as one that is longer than `tokens` always is.
+
+    `ranks` is the number of the learner's processes. They wait for each other at every layer, so all get the
+    same number of micro-batches, and those that run at the same time are of like size.
     """
     ordered = _sort_by_prefix(examples)
     if not ordered:

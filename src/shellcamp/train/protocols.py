@@ -12,7 +12,10 @@ from shellcamp.vllm.transfer import WeightSource
 
 
 class Trainer(WeightSource, Protocol):
-    """The side that learns: a learner in this process, or its ranks in others. Arguments must pickle."""
+    """The side that learns: a learner in this process, or one sharded over other processes, its ranks.
+
+    Arguments may be sent to those processes, so they must pickle.
+    """
 
     async def step(
         self,
@@ -27,6 +30,9 @@ class Trainer(WeightSource, Protocol):
 
         The loss is summed over the batch and divided by `tokens`. A gradient that is not finite changes
         nothing, and gives `skipped` = 1.
+
+        `temperature` is the one at which the examples were sampled. The learner takes its log-probs at it
+        too.
         """
 
     async def reset_optimizer(self) -> None:
@@ -47,7 +53,10 @@ class Policy(Protocol):
         """What answers the agents of this policy's rollouts."""
 
     async def update(self, version: int) -> dict[str, float]:
-        """Take up the trainer's present weights under this version, and return metrics of the update."""
+        """Take up the trainer's present weights under this version, and return metrics of the update.
+
+        `version` is the number of optimizer steps behind the weights. Each sampled token records it.
+        """
 
     def learning(self) -> AbstractAsyncContextManager[None]:
-        """Return a context for the trainer's work, in which a sampler on the same hardware stands aside."""
+        """Return a context to hold while the trainer works. A sampler on the same hardware pauses in it."""

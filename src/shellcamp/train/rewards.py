@@ -7,6 +7,9 @@ The reward is built up in this order, and a `Payment` records each part.
 3. A rollout that tampered or did not submit may forfeit its reward. It then gets at most 0.
 4. The judge adds a bonus to rollouts that solved the task.
 5. The length penalty is taken off.
+
+A rubric is a weighted combination of rewards, and the judge is a model that rates the rollouts. A rollout has
+a verdict if it got a reward, and did not end in an error. It tampered if it cheated on the grading.
 """
 
 from collections.abc import Sequence
@@ -23,7 +26,11 @@ from shellcamp.rewards.payment import Payment, bonuses
 from shellcamp.rewards.rubric import Rubric, finite_or_none
 
 _DIGITS = 9
-"""The decimals that a total keeps. A rounding error could pass for signal, which `grpo` scales up."""
+"""The decimals to which a total is rounded.
+
+Otherwise equal rewards could differ by a floating-point error, which `grpo` would scale up to a full
+advantage.
+"""
 
 
 class TrainingReward:
@@ -53,7 +60,7 @@ class TrainingReward:
         return (self._task_reward(rollout) or 0) >= 1 and not self._forfeits(rollout)
 
     def _task_reward(self, rollout: Rollout) -> float | None:
-        """Return the rollout's reward, or with `rl.tampered = "keep"` what it would be without that rule."""
+        """Return the rollout's reward. With `rl.tampered = "keep"`, tampering does not set it to 0."""
         if self._settings.tampered == "keep" and rollout.verifier_reward is not None:
             return counted_reward(rollout.verifier_reward, rollout.scores, tampering=())
         return rollout.reward

@@ -3,6 +3,9 @@
 Policy version N has had N steps. The rollouts of step N start once version N - 1 - lag is out, and go on
 while the learner takes the steps before. So staleness is bounded when a rollout starts, and not by dropping
 old ones when they finish: none is dropped for being slow. With a lag of 0 the same loop is synchronous.
+
+A step is one optimizer step. A group is the rollouts on one task whose rewards are compared, and by default it
+is useful only if they differ. The lag, `rl.lag`, is the most steps by which the sampler may be behind.
 """
 
 import asyncio
@@ -35,6 +38,7 @@ class RlLoop:
     source: GroupSource
     settings: RlSettings
     temperature: float
+    """The sampling temperature, at which the learner must take its log-probs too."""
     trainer: Trainer
     policy: Policy
     store: StageStore
@@ -47,7 +51,7 @@ class RlLoop:
     _past: list[StepSummary] = field(default_factory=list, init=False)
     """A summary of each finished step, so its length is the present policy version."""
     _under_way: dict[int, "asyncio.Task[list[Group]]"] = field(default_factory=dict, init=False)
-    """By step, the tasks that are collecting groups."""
+    """The asyncio tasks that are collecting groups, by the step that will train on them."""
 
     async def run(self) -> None:
         """Train up to `rl.steps`, from where the store's latest checkpoint left off."""
@@ -128,12 +132,15 @@ class RlLoop:
         }
 
     async def _checkpoint(self, *, last: bool = False) -> None:
-        """Save and evaluate, as far as that is due at this step and not yet done."""
+        """Save and evaluate, as far as that is due at this step and not yet done.
+
+        With `last`, training has ended, so a save and an evaluation are due unless they are turned off.
+        """
         settings = self.settings
         step = len(self._past)
 
         def is_due(every: int) -> bool:
-            # What fell due at a faulty step was put off, so look for any multiple since the settled step.
+            # A faulty step skips its save and evaluation, so any multiple of `every` since then counts.
             return every > 0 and (last or step // every > self._settled // every)
 
         evaluating, saving = is_due(settings.eval_every), is_due(settings.checkpoint_every)
@@ -143,7 +150,8 @@ class RlLoop:
         checkpoint = self.store.path(step)
         if not checkpoint.exists():
             state = {"step": step, "taken": [summary.model_dump() for summary in self._past]}
-            # With lag, rollouts are under way, and a local sampler must stop their clocks.
+            # With a lag, rollouts are under way. A save holds up a local sampler, and that time must not
+            # count against the agents' limits.
             async with self.policy.learning() if settings.lag else nullcontext():
                 await self.store.save(self.trainer.save, state)
         if evaluating and self.evaluate and self.store.score(checkpoint) is None:

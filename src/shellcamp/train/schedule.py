@@ -6,7 +6,10 @@ from shellcamp.recipe.training import StageSettings
 
 
 def learning_rate(settings: StageSettings, step: int, steps: int) -> float:
-    """Return the learning rate of a step. Steps count from 1, and the last still has a rate above zero."""
+    """Return the learning rate of optimizer step `step`, out of `steps` in all.
+
+    Steps count from 1, and the last still has a rate above zero.
+    """
     if step <= settings.warmup:
         return settings.learning_rate * step / settings.warmup
     progress = (step - settings.warmup - 1) / (steps - settings.warmup)

@@ -37,7 +37,12 @@ _OVERRAN = "the solution overran model.context"
 async def demonstrate(
     tasks: Sequence[Task], count: int, runner: Runner, chat: Chat, store: StageStore, tally: Tally
 ) -> list[Rollout]:
-    """Replay `count` solutions, spread over the families, and return those that pass and fit the context."""
+    """Replay the solutions of `count` tasks, and return the rollouts that pass and fit the context.
+
+    The tasks are spread over their families, which are the variants of one problem. `chat` turns the replies
+    into the model's token ids. The rollouts are kept in `store`, and `tally` counts the dropped ones by
+    reason.
+    """
     chosen: list[tuple[Task, Sequence[Message]]] = []
     for task in interleave(tasks, derive_seed(runner.recipe.seed, "sft")):
         if len(chosen) == count:
@@ -56,7 +61,7 @@ async def demonstrate(
 
     async def replay(task: Task, replies: Sequence[Message]) -> Rollout:
         key = Key(task=task.name)
-        # Once training has begun, a second try at an error would change the set under it.
+        # Once training has begun, an error is not retried, since a success would change the data.
         stored = store.rollouts.get(key) if has_begun else None
         if stored:
             return stored
@@ -123,6 +128,9 @@ async def fit(
     """Train on the examples with cross-entropy, from where the store's latest checkpoint left off.
 
     Each step's batch follows from the seed and the step's number alone, so a checkpoint needs no loader.
+
+    `stage` is `sft` or `distill`. It titles the progress, and with `seed` it decides the order of the
+    examples.
     """
     done = store.resume()["step"]
     if latest := store.latest():
@@ -152,6 +160,9 @@ async def fit(
 
 
 def without_summaries(agent: AgentSettings) -> AgentSettings:
-    """Turn summaries off. A solution has none to give, so its next step would be taken for one."""
+    """Turn `compact_after` off, so that the agent never asks the model to summarise its history.
+
+    A replayed solution has no summary to give, and the agent would take its next command for one.
+    """
     never = {"compact_after": None}
     return agent.overridden(never | {"kinds": dict.fromkeys(agent.kinds, never)})

@@ -1,4 +1,7 @@
-"""The two trainers, through which asynchronous code uses a learner: one in this process, and one on ranks."""
+"""The two trainers, through which asynchronous code uses a learner: one in this process, and one on ranks.
+
+Ranks are the processes over which a learner is sharded. `protocols.py` describes the trainers' methods.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence

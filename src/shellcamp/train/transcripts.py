@@ -17,6 +17,8 @@ _TRUNCATED = "truncated after the last reply that fits model.context"
 def transcribe(conversation: Conversation, renderer: Renderer, context: int, tally: Tally) -> list[Example]:
     """Return a conversation's examples, and note in the tally whatever is dropped or changed.
 
+    `renderer` turns messages into the model's token ids, and `context` is the most tokens in an example.
+
     There are several if the template rewrites the history on the way, as by stripping earlier reasoning.
     """
     place = conversation.origin.place

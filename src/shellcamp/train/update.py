@@ -18,9 +18,13 @@ from shellcamp.train.schedule import learning_rate
 async def learn(
     groups: Sequence[Group], settings: RlSettings, step: int, temperature: float, trainer: Trainer
 ) -> dict[str, float]:
-    """Take one optimizer step on these groups, and return its metrics."""
+    """Take one optimizer step on these groups, and return its metrics.
+
+    `step` is the step's number, from 1, which sets the learning rate. `temperature` is the sampler's.
+    """
     loss = losses.load_loss(settings)
-    # A batch of flat groups has no gradient. It still goes through the learner, to measure the log-prob gap.
+    # A group is flat if its rewards are all equal, and a batch of such groups has no gradient. It still
+    # goes through the learner, to measure how far the learner's log-probs lie from the sampler's.
     # For that its tokens need a weight, which the loss then ignores.
     all_flat = not any(group.has_signal for group in groups)
     flat_weight = 1.0 if all_flat else 0.0

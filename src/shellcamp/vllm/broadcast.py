@@ -20,7 +20,7 @@ from shellcamp.core.errors import ShellcampError
 from shellcamp.vllm import nccl
 
 _communicators: dict[str, nccl.Communicator] = {}
-"""The last broadcast's communicator under its group, kept for as long as the same servers take part."""
+"""The last broadcast's communicator, by its `Broadcast.group`. It is reused until the servers change."""
 
 
 @dataclass(frozen=True)

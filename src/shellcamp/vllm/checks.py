@@ -8,7 +8,7 @@ from shellcamp.core.errors import InputError
 from shellcamp.recipe import Recipe, VllmSettings
 
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
-"""The sizes that vLLM takes for its adapter slots."""
+"""The values that vLLM accepts for `--max-lora-rank`."""
 
 _SECRET = re.compile(r"--api[-_]key|--hf[-_]token|[A-Z0-9_]*(_KEY|_TOKEN|_SECRET|PASSWORD)(?==)")
 """Matches the name in an option that takes a secret, or in an assignment such as `HF_TOKEN=...`."""
@@ -68,7 +68,7 @@ def check_servers(vllm: VllmSettings) -> None:
 
 
 def root_url(url: str) -> str:
-    """Check a server's URL and return it without `/v1`, since the routes for weights lie beside that."""
+    """Check a server's URL and return it without `/v1`, since the routes for weights are not below that."""
     if "@" in url or "?" in url:
         raise InputError("vllm.urls would be stored with its password or query; put a key in $VLLM_API_KEY")
     try:

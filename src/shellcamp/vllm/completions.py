@@ -12,6 +12,7 @@ from shellcamp.vllm.server import VllmServer
 _MISSING_LOGPROB = -9999
 """What vLLM gives for a log-prob that it does not have."""
 _SLOWEST_TOKENS_PER_SECOND = 4
+"""A request's timeout grows by the time that its most tokens would take at this rate."""
 
 
 async def complete(
@@ -25,9 +26,11 @@ async def complete(
     seed: int = 0,
     **extra_fields: Any,
 ) -> dict[str, Any]:
-    """Ask for one completion, and return the reply's only choice.
+    """Ask for one completion of the token ids in `prompt`, and return the reply's only entry of `choices`.
 
-    Requests share the server's prefix cache only if they have the same `salt`.
+    `model` is the name under which the server has the whole model or an adapter. Sampling ends at an id in
+    `stop`. Requests share the server's prefix cache only if they have the same `salt`. `extra_fields` go into
+    the request's body as they are.
     """
     # Every sampling setting is spelled out, since the server would take a missing one from its defaults.
     body = {
@@ -45,6 +48,7 @@ async def complete(
         "stop_token_ids": list(stop),
         "ignore_eos": True,  # The renderer alone says what ends a turn.
         # A server that restarted unnoticed may have filled its cache from the base model, under this salt.
+        # Its incarnation rises once the restart is noticed, so those entries are never used again.
         "cache_salt": f"{salt}-{server.incarnation}",
         "logprobs": 0,  # This asks for the sampled token's log-prob, and for no others.
         "return_token_ids": True,
@@ -71,6 +75,8 @@ def sampled_tokens(server: VllmServer, choice: dict[str, Any]) -> tuple[tuple[in
 
 async def score(server: VllmServer, model: str, ids: Sequence[int], salt: str) -> tuple[float, ...]:
     """Return the server's log-prob of each token after the first, at temperature 1.
+
+    `model` and `salt` are as for `complete`.
 
     Each token takes a request of its own, which goes the same way through the server as sampling does. The
     usual `prompt_logprobs` goes another way, and crashes a CPU server that has adapters and other requests.

@@ -3,6 +3,9 @@
 A server is *serving* once the current weights are installed on it, and only then does it get requests.
 Whoever sees it fail reports it as *lost*. Its supervisor task then restarts it, or waits for a user's server
 to come back, and installs the latest weights again. A server that keeps failing is given up.
+
+A server is either *ours*, which means that we started it, or the *user's*, from `vllm.urls`. Its
+*incarnation* is a count that rises each time it is lost.
 """
 
 import asyncio
@@ -82,7 +85,7 @@ class Fleet:
     # Starting and ending.
 
     async def start(self) -> None:
-        """Start our own servers, or check that the user's answer. None serves until `publish` is called."""
+        """Start our own servers, or check that the user's servers answer. None serves before `publish`."""
 
         async def start_or_reach(server: VllmServer) -> None:
             if server.launch:
@@ -118,9 +121,10 @@ class Fleet:
         self._changed = asyncio.Event()
 
     def lose(self, server: VllmServer, incarnation: int, reason: object) -> None:
-        """Take a server out of use until its supervisor has restored it.
+        """Take a server out of use until its supervisor has restored it. `reason` is logged.
 
-        `incarnation` is the server's when the trouble began, so that late news of an old death does no harm.
+        `incarnation` is the value that the server had when the failed call began. If that has risen since,
+        the failure is already known, and nothing happens.
         """
         if server.incarnation == incarnation:
             logger.warning("a server is out of use until it has the current weights: %s", reason)

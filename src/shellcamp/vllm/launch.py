@@ -41,6 +41,7 @@ class Launch:
     host: str = ""
     """The machine that it runs on, as the launcher takes it. It is empty for this machine."""
     launcher: tuple[str, ...] = ()
+    """The command, such as ssh or srun, that runs a program on `host`. It comes from `cluster.launcher`."""
     address: str = "127.0.0.1"
     """The name or address at which clients reach the server."""
 

@@ -3,6 +3,9 @@
 An update of a run's policy exports the trainer's weights, installs them on every server, and then checks
 each server's log-probs against the trainer's. With `vllm.share_gpu`, the servers and the trainer take turns
 on the GPU: the servers sleep while the trainer works, and the trainer moves to main memory before they wake.
+
+The policy is the side of training that samples. The fleet (`fleet.py`) is all its servers, and the probe
+(`probe.py`) is the check of their log-probs on one short text.
 """
 
 import asyncio
@@ -67,14 +70,18 @@ class ServedPolicy:
 
         The servers stay asleep afterwards, until the next update or request. That saves a handover each step.
         """
-        # A server that comes back meanwhile needs only files, unless it needs the trainer or its GPU.
+        # Restoring a lost server takes the lock. That must wait for the trainer only if the server needs
+        # the trainer's GPU or its broadcast. Otherwise it loads files that are already written.
         must_hold_servers_back = self._fleet.shares_gpu or self._needs.nccl
         async with self._fleet.lock if must_hold_servers_back else nullcontext():
             await self._give_gpu_to_trainer()
             yield
 
     async def update(self, version: int) -> dict[str, float]:
-        """Install the trainer's present weights on the servers, and return metrics of the fleet."""
+        """Install the trainer's present weights on the servers, as policy version `version`.
+
+        The metrics that it returns count the servers and their restarts, and give the probe's widest gap.
+        """
         fleet = self._fleet
         is_adapter = bool(self._needs.lora_rank)
         weights = WeightUpdate(version, self._install, adapter=is_adapter, in_place=not is_adapter)

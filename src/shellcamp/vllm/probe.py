@@ -2,6 +2,9 @@
 
 vLLM can accept an update and then ignore some or all of it, without any error. So after each update the
 server and the learner both score one short text, and their log-probs must agree.
+
+That check is the *probe*. A second check loads *canaries*, which are test adapters with loud noise in one
+kind of layer each, to find the layers that a server ignores.
 """
 
 import asyncio
@@ -45,7 +48,11 @@ class ParityProbe:
         self._canaries_passed = False
 
     async def compare(self, server: VllmServer, weights: WeightUpdate, expected: Sequence[float]) -> float:
-        """Return the gap between the server's log-probs and `expected`, or raise if it is too wide."""
+        """Return the gap between the server's log-probs and `expected`, or raise if it is too wide.
+
+        `expected` has the learner's log-probs of the text under `weights`. The gap is their mean absolute
+        difference.
+        """
         served = await score(server, weights.model_name(server), self.ids, weights.label)
         gap = _gap(served, expected)
         if not gap <= self._tolerance:  # Written this way, it also refuses NaN.
@@ -96,8 +103,8 @@ class ParityProbe:
     ) -> None:
         """Refuse a server that ignores some kind of layer in an adapter.
 
-        A young adapter moves the log-probs by less than the tolerance, so `compare` would not notice. Canary
-        adapters with loud noise are tried in its place.
+        A briefly trained adapter moves the log-probs by less than the tolerance, so `compare` would not
+        notice. Canary adapters with loud noise are tried in its place.
         """
         for server in servers:
             if server.launch and self._canaries_passed:

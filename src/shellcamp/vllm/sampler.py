@@ -1,7 +1,8 @@
-"""Sample from a fleet of vLLM servers.
+"""Sample from a fleet of vLLM servers (see `fleet.py`).
 
 All turns of a rollout are pinned to one server, whose prefix cache then holds the rollout's history. A
-request that never reached its server goes to another. The agent's clock stands while no server can be asked.
+request that never reached its server goes to another. Time in which no server can be asked does not count
+against the agent's time limit.
 """
 
 import asyncio
@@ -19,7 +20,10 @@ from shellcamp.vllm.server import Refused, Unreachable, VllmServer
 from shellcamp.vllm.updates import weight_label
 
 _MOST_PINS = 1 << 16
-"""The most rollouts whose server is remembered. Nothing tells of a rollout's end, so the stalest pin goes."""
+"""The most rollouts whose server is remembered.
+
+The sampler is not told when a rollout ends, so beyond this number it forgets the least recently used.
+"""
 _SILENT_SECONDS = 30
 """How long a server may take over a health check before it counts as dead, once an agent's time is up."""
 
@@ -48,9 +52,13 @@ class VllmSampler:
         rollout: int = 0,
         enough: Callable[[Sequence[int]], bool] | None = None,
     ) -> Sample:
-        """Sample from a server. Cancelling the call closes its connection, and vLLM aborts the request."""
+        """Sample from a server. Cancelling the call closes its connection, and vLLM aborts the request.
+
+        `rollout` identifies the rollout, so that all its turns go to one server. Sampling ends at a token id
+        in `stop`. `enough`, the caller's test for an early end, is not used here.
+        """
         fleet = self._fleet
-        while True:  # Each further round loses a server, which can happen only so often.
+        while True:  # This ends, since a server that is lost too often is given up.
             server = await self._server_for(rollout)
             weights = fleet.serving[server]
             incarnation = server.incarnation
@@ -149,7 +157,11 @@ class VllmSampler:
 def _versions_and_switches(
     version_at_start: int, version_of: dict[str, int], spans: list[dict[str, Any]] | None
 ) -> tuple[tuple[int, int], tuple[tuple[int, int], ...]]:
-    """Return a `Sample`'s `versions` and `switches`. `version_of` has each label in use since the start."""
+    """Return a `Sample`'s `versions` and `switches`: (oldest, newest), and each (token index, new version).
+
+    `version_of` maps the label of each set of weights in use since the request began to its policy version.
+    `spans` is the server's list of `{"version": label, "start": token index}`, if it gave one.
+    """
     if not spans:  # The server cannot tell when the weights changed, so only the oldest version is certain.
         oldest = min(version_of.values())
         return (oldest, oldest), ()

@@ -24,7 +24,7 @@ POLL_SECONDS = 0.5
 _START_SECONDS = 3600
 """The longest that a server may take to start. It may have to download the model, and to compile."""
 _KEEPALIVE_SECONDS = 2
-"""vLLM closes an idle connection after 5 seconds, and a request must not meet that moment."""
+"""How long an idle connection is reused. vLLM closes it after 5 seconds, which could cut off a request."""
 _PORT_RETRIES = 3
 _COMMAND_NOT_FOUND = 127
 _LOG_LINES_SEARCHED = 400
@@ -96,7 +96,7 @@ class VllmServer:
             headers={"Authorization": f"Bearer {self.key}"} if self.key else {},
             limits=httpx.Limits(keepalive_expiry=_KEEPALIVE_SECONDS),
             verify=_tls_context(),
-            trust_env=False,  # A proxy for the internet is no way to a node of the cluster.
+            trust_env=False,  # An HTTP proxy from the environment would not lead to the cluster's nodes.
         )
 
     async def healthy(self, timeout: float | None = None) -> bool:

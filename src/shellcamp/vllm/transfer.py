@@ -1,6 +1,8 @@
 """The three ways in which the trainer's weights reach the servers: as an adapter, as files, and by NCCL.
 
 Each way is called with the fleet, the update and some servers, and returns those that now have the weights.
+
+The fleet (`fleet.py`) is all the servers of a run. NCCL is NVIDIA's library for sending tensors between GPUs.
 """
 
 import secrets
@@ -62,6 +64,7 @@ class NcclSender:
     """Pauses the servers while the trainer's first rank broadcasts whole weights to all their workers."""
 
     def __init__(self, trainer: WeightSource, multimodal: bool) -> None:
+        """`multimodal` says that the servers hold a multimodal model, whose text layers have longer names."""
         self._trainer = trainer
         self._multimodal = multimodal
         self._members: dict[VllmServer, int] = {}

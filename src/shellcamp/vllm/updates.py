@@ -14,9 +14,11 @@ _DEV_MODE_HINT = "start it with VLLM_SERVER_DEV_MODE=1"
 
 
 async def find_model(server: VllmServer, name: str, *, replaced: bool) -> None:
-    """Set `server.model` to what a server of the user's calls its whole model.
+    """Set `server.model` to the name under which a user's server has its whole model.
 
-    Unless its weights are about to be `replaced`, that must be the model `name`, as it was published.
+    `replaced` says that the server's weights are about to be replaced. Otherwise it is refused unless it
+    serves the model `name`, with no weights from a training run. A server that we started needs no such
+    check.
     """
     if server.launch:
         return
@@ -75,7 +77,8 @@ async def unload_adapter(server: VllmServer, name: str) -> None:
 async def pause(server: VllmServer) -> None:
     """Stop a server's sampling. Requests in flight keep their place and their cache.
 
-    The cache need not be cleared, since later requests have another salt.
+    The prefix cache need not be cleared. Requests for the new weights send another `cache_salt`, and so never
+    use the old entries.
     """
     await server.call("/pause?mode=keep&clear_cache=false", {})
 

@@ -33,7 +33,7 @@ MAX_COVERING_FUNCTIONS = 20
 """The most test functions that are run because they cover a bug's line."""
 _MAX_MODULES = 2
 _NEIGHBOURS = 4
-_QUICK_SECONDS = 0.25  # Slower tests are not used.
+_QUICK_SECONDS = 0.25  # A test that takes longer in the baseline is not used.
 _HANG_SECONDS = 2
 _BASELINE_RESTARTS = 20
 _SHOWN_CHARACTERS = 240
@@ -140,7 +140,11 @@ class BugSeeder:
         return list(dict.fromkeys([*covering, *neighbours]))
 
     async def draft(self, bug: Bug, sandboxes: PytestSandboxes) -> TaskDraft:
-        """Make the draft of a task from a bug. Raise Rejected unless some tests catch it and others pass."""
+        """Make the draft of a task from a bug. Raise Rejected unless some tests catch it and others pass.
+
+        `sandboxes` runs the chosen tests on the code with the bug. A draft is all that a task is written
+        from.
+        """
         baseline = self._baseline
         buggy = with_texts(self._tree, {bug.path: bug.mutant.text})
         functions = self._functions_to_run(bug)

@@ -1,7 +1,8 @@
-"""Turn one merged change into the draft of a task.
+"""Turn one merged change into a draft, which is all that a task is written from.
 
-The unsolved files are the head's, with the source as it was before the change. The tests that the change
-touches, and some related ones, run on both versions. The patch is then cut down to what those tests need.
+The change leads from the commit `base` to the commit `head`. The *unsolved* files are those of `head`, with
+the source as it was in `base`. The tests that the change touches, and some related ones, run on both the
+unsolved and the solved files. The patch is then cut down to the hunks that those tests need.
 """
 
 import ast
@@ -63,7 +64,7 @@ async def draft_change(repository: Repository, change: MergedChange, sandboxes: 
         patch, hunk_tests = await _minimize(sandbox, whole, [*failing, *passing])
         # Where a module cannot be imported all its tests fail, and only the changed ones show why.
         showable = [test for test in failing if function_of(test) in changed] or list(failing)
-        # Parameters are recorded only while something is watched, even if no module is patched.
+        # The tests' parameters are recorded only if `watch` is not empty, so "." stands in for no module.
         watched = patch.modules or ["."]
         traced = await sandbox.run(suite.with_only_tests(patch.after, showable), showable, watch=watched)
     if not traced.passing:
@@ -173,7 +174,11 @@ def _neighbours(tree: Tree, changed: Sequence[str]) -> Iterator[str]:
 async def _choose_graded_tests(
     sandbox: PytestSandbox, patch: Patch, changed: list[str], related: list[str]
 ) -> tuple[dict[str, PytestResult], list[str], list[str]]:
-    """Return the fail-to-pass tests, the pass-to-pass tests, and notes on the tests that were left out."""
+    """Return the fail-to-pass tests, the pass-to-pass tests, and notes on the tests that were left out.
+
+    A fail-to-pass test passes only with the patch, and comes with its failure. A pass-to-pass test passes
+    with and without it.
+    """
     tests = [*changed, *related]
     if not tests:
         raise Rejected("no_test_change", "the modules that it changes hold no tests")

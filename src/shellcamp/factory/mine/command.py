@@ -2,6 +2,9 @@
 
 A candidate is a merged change for `mine`, and a seeded bug for `mutate`. The two commands differ only in
 how they list candidates and draft them.
+
+A draft is all that a task is written from. The audit tries a task's grading with *probes*, which are rollouts
+such as running the solution or doing nothing. A task is *sound* if it passes the audit.
 """
 
 import asyncio
@@ -96,6 +99,9 @@ class _Miner:
 
         A candidate that is under way counts towards the limit. So the tasks that are kept are those of the
         first candidates that give one, whatever the concurrency.
+
+        `total` is the number of candidates, if that is known, and `stage` is the title under which progress
+        is shown.
         """
         waiting = enumerate(candidates)
         limit = self.settings.limit
@@ -170,7 +176,10 @@ class _Miner:
 def mine(
     source: str, choice: ChangeChoice, settings: MiningSettings, progress: Progress = no_progress
 ) -> MiningSummary:
-    """Make a task of each chosen change of the repository at `source`, and keep those that are sound."""
+    """Make a task of each chosen change of the repository at `source`, and keep those that are sound.
+
+    `source` is a folder or a URL, and `choice` says which commits or which pull request to try.
+    """
     repository, changes = chosen_changes(source, choice)
 
     async def main() -> MiningSummary:
@@ -193,7 +202,10 @@ def mine(
 def mutate(
     source: str, revision: str, seed: int, settings: MiningSettings, progress: Progress = no_progress
 ) -> MiningSummary:
-    """Make tasks of bugs seeded into a revision of the repository at `source`, and keep the sound ones."""
+    """Make tasks of bugs seeded into a revision of the repository at `source`, and keep the sound ones.
+
+    `source` is a folder or a URL, and `revision` is a branch, a tag or a commit. `seed` decides the bugs.
+    """
     repository = Repository(source.strip())
     commit = repository.commit(revision)
     origin = _origin(repository, "shellcamp-mutate", commit)

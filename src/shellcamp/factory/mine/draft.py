@@ -53,7 +53,10 @@ class TaskDraft:
 
 
 def fail_to_pass(solved: PytestReport, unsolved: PytestReport) -> dict[str, PytestResult]:
-    """Return the fail-to-pass tests with their failures. A hung test is none, as it would hold up grading."""
+    """Return the fail-to-pass tests, each with its result on the unsolved files.
+
+    A test that hangs there is left out, since it would hold up the grading of every wrong answer.
+    """
     failing = {}
     for test in solved.passing:
         result = unsolved.result_of(test)

@@ -19,10 +19,11 @@ _PYTEST_FILLER = re.compile(r"\s*(Use -v|Full diff|\?|$)")
 
 
 def choose_examples(draft: TaskDraft) -> list[str]:
-    """Choose enough tests that the others run no line of the solution that these do not.
+    """Return the ids of the failing tests that the instruction is to show.
 
-    So nothing is checked that was never shown. Raises Rejected if no failing test stays hidden, since an
-    answer that fits only the examples would then pass.
+    Together they run every line of the solution that any failing test runs, so the hidden tests check no code
+    that the examples leave out. Raises Rejected if no failing test stays hidden, since an answer that fits
+    only the examples would then pass.
     """
     chosen = _cover_solution(draft)
     # The cases of one function may differ in their data alone, so its last case is shown too.
@@ -40,7 +41,7 @@ def choose_examples(draft: TaskDraft) -> list[str]:
 
 
 def _cover_solution(draft: TaskDraft) -> list[str]:
-    """Choose at least one test, and then more, greedily, until they run all the added lines that any runs.
+    """Choose at least one test, and then greedily more, until no other test runs a further added line.
 
     The tests that are known to need a hunk of the solution are always chosen.
     """

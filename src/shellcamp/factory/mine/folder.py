@@ -1,4 +1,8 @@
-"""The output folder of `tasks mine` and `tasks mutate`: the kept tasks, and every candidate's outcome."""
+"""The output folder of `tasks mine` and `tasks mutate`: the kept tasks, and every candidate's outcome.
+
+A candidate is a merged change or a seeded bug that may become a task. It is first written as a draft, and
+kept only if the audit finds its grading sound. The audit's record of that is its *evidence*.
+"""
 
 import shutil
 from collections import Counter
@@ -37,7 +41,7 @@ class MiningSummary(Record):
 
     path: Path
     candidates: int | None
-    """How many candidates there are. It is None for mutants, which are not counted ahead."""
+    """How many candidates there are. It is None for `tasks mutate`, which draws bugs as it goes."""
     tried: int
     kept: int
     rejected: dict[str, int]

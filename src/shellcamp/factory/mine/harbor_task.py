@@ -1,4 +1,4 @@
-"""Write a draft as a Harbor task.
+"""Write a draft as a task folder in the format of Harbor, a framework for terminal tasks.
 
 The task has a separate verifier, which gets only the project's source from the agent's sandbox. There,
 inside/grade.py lays the hidden tests over the workspace and runs them.
@@ -26,7 +26,10 @@ _VERIFIER_TIME_FACTOR = 5  # The verifier gets this many times the limits for py
 
 
 def write_task(folder: Path, draft: TaskDraft, instruction: Instruction, metadata: Mapping[str, Any]) -> None:
-    """Write a task's folder, either whole or not at all."""
+    """Write a task's folder, either whole or not at all.
+
+    `metadata` is added to the table of that name in task.toml.
+    """
     image = draft.image
     tests = [*draft.failing, *draft.passing]
     test_seconds = _TEST_TIME_FACTOR * image.overrides.test_seconds

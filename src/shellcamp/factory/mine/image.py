@@ -27,7 +27,7 @@ class ProjectImage:
     layout: SourceLayout
     overrides: ProjectOverrides
     pins: tuple[str, ...] = ()
-    """Every package with its version. It is empty until a first build has shown the versions."""
+    """Every package as `name==version`. It is empty until a first build has shown the versions."""
 
     @property
     def base(self) -> str:

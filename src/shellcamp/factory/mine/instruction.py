@@ -50,7 +50,10 @@ class Instruction:
 
 
 def build_instruction(draft: TaskDraft, opening: str) -> Instruction:
-    """Write a draft's instruction without a model. `opening` names the prompt that it begins with."""
+    """Write a draft's instruction without a model.
+
+    `opening` is the name of the stored prompt that it begins with, such as `mined_task`.
+    """
     examples = choose_examples(draft)
     sources = ", ".join(f"`{source}`" for source in draft.image.layout.sources)
     instruction = Instruction(

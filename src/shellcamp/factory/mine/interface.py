@@ -1,6 +1,8 @@
 """Find what the hidden tests rely on and nobody could guess: new names, signatures, docstrings and wording.
 
 The instruction has to tell these, or only the original solution could pass.
+
+Throughout, `patch` is the task's solution, and `told` is the text that the instruction has so far.
 """
 
 import ast

@@ -119,9 +119,9 @@ class _Replacer(cst.CSTTransformer):
 
 
 def mutants(text: str, function: Function, covered: Collection[int], seed: int) -> Iterator[Mutant]:
-    """Yield the mutants of one function of a file that lie on the `covered` lines, in a seeded order.
+    """Yield copies of the file `text` with one wrong edit each in `function`, in a seeded order.
 
-    Some of them may not compile.
+    Edits go only on the lines whose numbers are in `covered`. Some of the results may not compile.
     """
     lines = lines_of(text)
     first = function.lineno

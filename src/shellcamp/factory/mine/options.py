@@ -54,7 +54,7 @@ def chosen_changes(source: str, choice: ChangeChoice) -> tuple[Repository, list[
 
 
 def read_overrides(options: Mapping[str, Any]) -> ProjectOverrides:
-    """Check the options that describe the project. They come by the names of the fields of `Overrides`."""
+    """Check the options that describe the project. Their keys are the fields of `ProjectOverrides`."""
     values = {name: value for name, value in options.items() if value}
     _check_requirements(values.get("require", ()))
     if not re.fullmatch(r"[\w./:@-]*", values.get("base", "")):

@@ -1,6 +1,9 @@
 """Run a repository's tests on versions of its files, in a sandbox like the verifier's.
 
 The tests are run by inside/grade.py, the same program that later grades the task. It takes a plan in JSON.
+
+A `Tree` is one version of the files, by path. The audit's `ProbeRunner` is used here only to build images and
+to start sandboxes.
 """
 
 import asyncio
@@ -96,7 +99,7 @@ class PytestSandbox:
         restarts: int = 0,
         watch: Sequence[str] = (),
     ) -> PytestReport:
-        """Run tests on these files, with further options for pytest.
+        """Run the `tests`, given by their pytest ids, on the files of `tree`. `options` go to pytest.
 
         `seconds` limits each single test. `restarts` is how often pytest starts again after a test that
         hangs, before the rest are given up. For the files in `watch`, each test's lines are recorded.

@@ -61,7 +61,10 @@ def differing_paths(one: Tree, other: Tree) -> list[str]:
 
 
 class Rejected(Exception):
-    """This change or mutant gives no task. docs/mining.md lists the reasons."""
+    """This change or seeded bug gives no task.
+
+    `reason` is a short name such as `too_large`, from the list in docs/mining.md. `detail` is the message.
+    """
 
     def __init__(self, reason: str, detail: str) -> None:
         super().__init__(detail)

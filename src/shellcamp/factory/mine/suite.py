@@ -121,7 +121,10 @@ class PytestModule:
         return self._lines_without(others, range(1, len(self._lines) + 1))
 
     def excerpt(self, names: Iterable[str], *, imports: bool = True, decorators: bool = True) -> str:
-        """Return these tests for a reader, with only the helpers and the imports that they use."""
+        """Return these tests for a reader, with only the helpers and the imports that they use.
+
+        Without `imports` the import statements are left out, and without `decorators` those of the tests are.
+        """
         kept = self._needed_nodes(names)
         hidden_lines: set[int] = set()
         if not decorators:

@@ -56,7 +56,13 @@ def synthesize_kind(
     concurrency: int | None = None,
     progress: Progress = no_progress,
 ) -> TerminalSynthesis | ToolSynthesis:
-    """Have the recipe's model write tasks of one kind. `model_named` says whether an option named it."""
+    """Have the recipe's model write tasks into `out`. `kind` is `terminal` or `tools`.
+
+    `terminal` and `tools` have each kind's own options, and those of the other kind must be unset.
+    `model_named` says whether a command-line option named the model. `count` is the number of terminal tasks
+    or of families of tool tasks to ask for. `repairs` is how often a faulty draft may be rewritten, and
+    `budget` is the most tokens to spend.
+    """
     if not uses_model(recipe, named=model_named):
         raise InputError("synth needs a model; give --model NAME and --base-url http://HOST:PORT/v1")
     kind = kind.strip().lower()

@@ -1,4 +1,8 @@
-"""Draw what a family of tool tasks is about, and the ways in which each of its tiers gets harder."""
+"""Draw what a family of tool tasks is about, and the ways in which each of its tiers gets harder.
+
+A family is a series of tasks on one subject, and its tiers are those tasks, from the easiest, tier 0,
+upwards. A tier's band is the range in which a model's pass rate on it must lie.
+"""
 
 import random
 
@@ -19,7 +23,10 @@ METHODS = {
     "stricter_thresholds": "tighter limits on numbers, which leave few valid choices",
     "tool_proliferation": "more tools, some of which look useful and are not",
 }
-"""The ways to make a task harder, as the model is told them. The names are the general-agent corpus's."""
+"""The ways to make a task harder, as the model is told them.
+
+The names are those of general-agent, a published set of tool tasks (see docs/general-agent.md).
+"""
 _METHODS_PER_TIER = 2
 _SECTORS = (
     *("farming", "fishing", "mining", "energy", "water and waste", "building", "manufacturing", "repair"),

@@ -34,8 +34,8 @@ def begin_or_resume(
 ) -> None:
     """Record a start in the output folder. Once a draft exists, refuse changes of the `fixed` settings.
 
-    The `free` settings may change, and are recorded at each start. `is_fixed` can exempt those of the
-    `fixed` settings that nothing reads.
+    The `free` settings may change, and are recorded at each start. `is_fixed` is asked about each changed key
+    of `fixed`, and can let a key change that has no effect on the tasks.
     """
     folder = ResumableFolder(out, f"{DRAFTS}/synth.json")
     file = out / folder.record

@@ -1,4 +1,8 @@
-"""Measure how often a model solves a draft of a tool task, and say why that rate will not do."""
+"""Measure how often a model, the solver, passes a draft of a tool task.
+
+The rate must lie within a band, which is the lowest and the highest rate that the task's tier allows. If it
+does not, the model that wrote the draft is told why.
+"""
 
 import json
 from collections.abc import Sequence
@@ -30,10 +34,11 @@ class Solver:
     attempts: int
 
     async def scored_rollouts(self, task: Task, folder: Path) -> list[Rollout]:
-        """Run the attempts that `folder` does not hold yet, and return all those that got a verdict.
+        """Run the attempts that `folder` does not hold yet, and return all those that got a reward.
 
-        If most got none, there is no rate, as in `tasks calibrate`. Then the server's error or Blocked is
-        raised. A spent budget is raised in any case.
+        If most ended in errors, no pass rate can be measured. This then raises the model server's error if
+        there was one, and otherwise Blocked. It raises BudgetSpent whenever an attempt ran out of the budget
+        of tokens.
         """
         store = RolloutStore(folder)
         responders = [ErrorKeepingResponder(self.model) for _ in range(self.attempts)]

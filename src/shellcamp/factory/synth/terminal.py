@@ -2,6 +2,9 @@
 
 The model writes the instruction, the files, the solution and a check in Python. task.toml and tests/test.sh
 are ours, so the model has no say in what the sandbox grants.
+
+A brief is a drawn subject for one task (see `axes.py`). The audit tries a task's grading with *probes*, which
+are rollouts such as running the solution or doing nothing.
 """
 
 import asyncio
@@ -59,7 +62,7 @@ class TerminalSynthSettings(Record):
     """The values that may be drawn, for each axis that the user narrowed."""
     base_image: str = IMAGE
     review: bool = True
-    """Whether each audit includes the model's probes and its blind rollout."""
+    """Whether each audit also has the model write probes, and try the task without seeing its solution."""
 
 
 class TerminalOutcome(Record):
@@ -122,7 +125,11 @@ def synthesize_terminal(
     concurrency: int | None = None,
     progress: Progress = no_progress,
 ) -> TerminalSynthesis:
-    """Have the recipe's model write terminal tasks into `out`. The same call again resumes."""
+    """Have the recipe's model write terminal tasks into `out`. The same call again resumes.
+
+    `settings` says what to ask for, and `audit_settings` how each draft is audited. `concurrency` is the most
+    tasks that are worked on at a time.
+    """
     if not 1 <= settings.count <= MAX_COUNT:
         raise InputError(f"--count {settings.count}: give from 1 to {MAX_COUNT} tasks")
     if settings.review:

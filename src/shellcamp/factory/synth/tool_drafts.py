@@ -2,6 +2,9 @@
 
 The model is sent the schema of `ToolDraft`, which holds the names and the docstrings of the classes and
 their fields. To change those is to change the prompt.
+
+Tool tasks come in families, whose tiers are ever harder tasks on one subject. The solver is the model whose
+pass rate measures a draft, and a band is the range in which that rate must lie.
 """
 
 import json
@@ -80,12 +83,15 @@ class ToolDraft(Answer):
 
 
 def first_question(sector: str, band: Band) -> str:
-    """Ask for tier 0 of a new family."""
+    """Ask for tier 0 of a new family. `sector` is its field of work, such as "fishing"."""
     return prompt("tool_seed", sector=sector, band=format_band(band))
 
 
 def next_question(parent: ToolDraft, rate: float, tier: int, methods: Sequence[str], band: Band) -> str:
-    """Ask for a tier that is harder than `parent`, which the solver passed at this `rate`."""
+    """Ask for a tier that is harder than `parent`, which the solver passed at this `rate`.
+
+    `tier` is the new tier's number, and `methods` are the keys of `METHODS` by which it is to get harder.
+    """
     ways = "\n".join(f"- {name}: {METHODS[name]}" for name in methods)
     text = prompt(
         "tool_tier", before=tier - 1, tier=tier, rate=f"{rate:.0%}", band=format_band(band), methods=ways

@@ -3,6 +3,9 @@
 The writer, a model, drafts each tier from the one before it. A draft is kept if it passes the audit, and if
 the solver's pass rate lies in the tier's band. Otherwise the writer is told why, and drafts the tier again.
 Every draft, rollout and verdict is stored, so a resumed run pays for none of them twice.
+
+The solver is the model that attempts each draft, and a band is a range of pass rates. The audit tries a
+task's grading with *probes*, which are rollouts such as running the solution or doing nothing.
 """
 
 import asyncio
@@ -306,7 +309,7 @@ class ToolFamily:
                 "value": verdict.rate,
             }
             tool_drafts.write_folder(target, files, self._metadata(draft, tier) | {"pass_rates": [rate]})
-        # The pass rate has changed task.toml, so the draft's evidence does not hold for the kept task.
+        # Adding the pass rate changed task.toml, so the draft's audit does not count for the kept task.
         await load_or_audit(self.probes, load_tasks(target)[0], _STRICT)
         self.parent = draft
         self.parent_rate = verdict.rate or 0

@@ -31,7 +31,10 @@ loss, and whether that token's gradient was masked. All five tensors are [tokens
 
 
 def cross_entropy(logprobs: "Tensor", sampled: "Tensor", weights: "Tensor") -> tuple["Tensor", "Tensor"]:
-    """Return the loss of supervised training, which masks no token."""
+    """Return the loss of supervised training, which masks no token.
+
+    `sampled`, the sampler's log-probs, is unused. It is there because every `Loss` takes it.
+    """
     return -weights * logprobs, weights.new_zeros(weights.shape).bool()
 
 

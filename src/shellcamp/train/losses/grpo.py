@@ -15,7 +15,11 @@ NORMALISE_ADVANTAGES = True
 
 
 def loss(logprobs: Tensor, sampled: Tensor, advantages: Tensor, *, clip: float) -> tuple[Tensor, Tensor]:
-    """Mask a token whose ratio has already moved from 1 by more than `clip` the way it is pushed."""
+    """Return each token's loss and whether it is masked. `sampled` has the sampler's log-probs.
+
+    A token is masked if the ratio of its two probabilities has already moved from 1 by more than `clip`, in
+    the direction in which its advantage pushes it.
+    """
     ratio = (logprobs - sampled).exp()
     unclipped = ratio * advantages
     clipped = ratio.clamp(1 - clip, 1 + clip) * advantages

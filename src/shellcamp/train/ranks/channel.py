@@ -1,4 +1,8 @@
-"""Connections between the driver and its ranks. Both ends prove the key before anything is unpickled."""
+"""Connections between the driver, which is the run's process, and the learner's ranks, which it starts.
+
+Messages are pickled, and unpickling can run code. So each end first proves that it knows `key`, a random
+secret that the driver gave the ranks.
+"""
 
 import socket
 import struct
@@ -29,7 +33,10 @@ def connect(host: str, port: int, key: bytes) -> Connection:
 
 
 def serve_store(host: str) -> TCPStore:
-    """Open a rendezvous store on a free port of this one address. By itself, torch would listen on all."""
+    """Open the store through which the ranks find each other, on a free port of `host`.
+
+    The socket is made here because torch by itself would listen on all addresses.
+    """
     listener = socket.create_server((host, 0))
     port = listener.getsockname()[1]
     return TCPStore(

@@ -1,5 +1,8 @@
 """The driver's side of the ranks: start them, call them, and say why if one is lost.
 
+The driver is the run's own process. A rank is a process that holds one shard of the learner, and a node is
+the ranks that one torchrun starts.
+
 Under the usual torchrun job, every rank runs the whole training script. Here only the driver runs the recipe,
 and the ranks wait for its calls. If one rank is lost, all are ended, and the run must be started again.
 """
@@ -28,7 +31,7 @@ _GRACE_SECONDS = 10
 """How long to wait after one rank's error, for the others' answers and for torchrun's report."""
 _POLL_SECONDS = 0.2
 _LOG_LINES_SHOWN = 60
-"""torchrun's report is long, and what a rank said last comes before it."""
+"""The lines of a log that an error shows. They must reach past torchrun's long report to the rank's own."""
 _PASSED_ON_VARIABLES = ("PYTHONPATH", "HF_HOME", "HF_HUB_OFFLINE")
 """A launcher such as ssh passes on no environment, so the nodes are given these variables."""
 

@@ -1,5 +1,7 @@
 """The program of one rank. It calls its learner as the driver says, and ends when the driver is gone.
 
+A rank is a process that holds one shard of the learner. The driver is the run's own process.
+
 A request is a pickled pair of a method's name and its arguments. The first is `start`, which makes the
 learner, and all others name a method of `Learner`. The answer is the method's result, or its exception.
 """
@@ -27,7 +29,10 @@ from shellcamp.train.learner import Learner
 from shellcamp.train.ranks.channel import connect
 
 DRIVER_VARIABLE = "SHELLCAMP_DRIVER"
-"""The variable that gives a node the driver's address and port, the node's first rank, and the key."""
+"""The environment variable that tells a rank how to reach the driver, as `HOST PORT FIRST_RANK HEX_KEY`.
+
+FIRST_RANK is the number of the first rank on this node, and the key authenticates the connection.
+"""
 _COLLECTIVE_TIMEOUT = timedelta(hours=1)
 """How long ranks wait for one that loads or writes a large model. The driver sees a dead one at once."""
 _TRACEBACK_FRAMES = 6
