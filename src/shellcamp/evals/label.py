@@ -1,4 +1,4 @@
-"""Find the reasons why a score is only a proxy for a benchmark's.
+"""Find the reasons why a score cannot be quoted as a benchmark's own, and so is labelled `proxy`.
 
 A score without any such reason is labelled `benchmark`. The reasons here are known before any rollout runs.
 `contamination.py` adds those that lie in the model's training, and `results.py` those that lie in rollouts.

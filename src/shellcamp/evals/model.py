@@ -63,7 +63,7 @@ def require_torch() -> None:
 def chat_responder(settings: ModelSettings, agent: AgentSettings, *, trained: bool = False) -> ChatResponder:
     """Return the client for a chat server, set up so that a checkpoint scores there as it does locally.
 
-    `trained` says that the model comes from a recipe's training, as a checkpoint's path shows by itself.
+    `trained` says that a recipe trained the model. It is not needed if `model.name` is a checkpoint's folder.
     """
     native_tools = None
     is_checkpoint = Path(settings.name, "rendering.json").expanduser().is_file()

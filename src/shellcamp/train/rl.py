@@ -4,8 +4,8 @@ Policy version N has had N steps. The rollouts of step N start once version N - 
 while the learner takes the steps before. So staleness is bounded when a rollout starts, and not by dropping
 old ones when they finish: none is dropped for being slow. With a lag of 0 the same loop is synchronous.
 
-A step is one optimizer step. A group is the rollouts on one task whose rewards are compared, and by default it
-is useful only if they differ. The lag, `rl.lag`, is the most steps by which the sampler may be behind.
+A step is one optimizer step. A group is the rollouts on one task whose rewards are compared, and by default
+it is useful only if they differ. The lag, `rl.lag`, is the most steps by which the sampler may be behind.
 """
 
 import asyncio
