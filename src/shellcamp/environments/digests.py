@@ -33,7 +33,10 @@ def _entries_in_reverse(folder: str | Path) -> list[os.DirEntry[str]]:
 
 
 def digest_of_folders(settings: object, folders: Iterable[Path]) -> str:
-    """Digest some settings, and the names and contents of all files below the folders."""
+    """Digest some settings, and the names and contents of all files below the folders.
+
+    `settings` is any value whose `repr` should count too, such as an image's name and its variables.
+    """
     files = [
         [(entry.path.removeprefix(str(folder)), _digest_of_entry(entry)) for entry in entries_below(folder)]
         for folder in folders

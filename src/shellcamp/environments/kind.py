@@ -1,7 +1,8 @@
 """The kinds of task, and what each kind must say about itself.
 
-A kind is a folder of this package with a `kind.py`. No module outside this package asks which kind a
-task has. It asks `kind_of(task)` what the task offers, where its files are, or what its solution is.
+A kind of task, such as `terminal` or `question`, decides how a task is read, played and graded. Each kind is
+a folder of this package with a `kind.py`. No module outside this package asks which kind a task has. It asks
+`kind_of(task)` what the task offers, where its files are, or what its solution is.
 
 To add a kind, subclass `TaskKind` and `Opener` in a new folder, add a line to `_TABLE` below, and add
 the kind's name to `Kind` in `core/task.py`.
@@ -41,6 +42,8 @@ Offer = Literal["shell", "sandbox", "python", "database", "browser"]
 - `python` is the tool `python`, in a session that keeps its variables.
 - `database` is a set of tools that act on data which the agent cannot see.
 - `browser` is a server whose actions may be BrowserGym's.
+
+BrowserGym is a library of web tasks, in which an agent clicks and types in a browser.
 """
 
 ToolUse = tuple[str, dict[str, Any]]
@@ -55,7 +58,10 @@ class Sandboxes(Protocol):
     reward_key: str
     """The name of the verifier's score that is the reward."""
     kits: Sequence["Kit"]
-    """What outside agents bring into a task's sandbox."""
+    """The kits of the run's outside agents.
+
+    A kit is a Python with an agent's packages, which is mounted into a task's sandbox.
+    """
     look_only: bool
     """Whether only what is cached may be used, and nothing is built."""
 
@@ -63,14 +69,17 @@ class Sandboxes(Protocol):
         """Make a sandbox for one of the task's containers. The caller starts and closes it."""
 
     def expand(self, env: Mapping[str, str]) -> dict[str, str]:
-        """Fill in the host's variables that `sandbox.allow_env` allows."""
+        """Fill in each `${NAME}` in `env` with the host's variable, if `sandbox.allow_env` allows it."""
 
 
 class TaskKind(ABC):
     """What all tasks of one kind have in common. The defaults suit a kind whose task is a folder."""
 
     usual_agent: ClassVar[str] = "tools"
-    """The built-in agent that is suggested for this kind, and that writes demonstrations for one's own."""
+    """The built-in agent that is suggested for this kind.
+
+    It also writes the demonstrations when the recipe names an agent that the user wrote.
+    """
     abilities: ClassVar[frozenset[Offer]] = frozenset()
     """What every task of this kind offers."""
     has_folder: ClassVar[bool] = True
@@ -78,9 +87,15 @@ class TaskKind(ABC):
     on_server: ClassVar[bool] = False
     """Whether another machine plays and grades the task, so that it has no files and needs no image."""
     harbor_format: ClassVar[bool] = False
-    """Whether the folder is a Harbor task, whose solution and tests are scripts that can be edited."""
+    """Whether the folder is a Harbor task, whose solution and tests are scripts that can be edited.
+
+    Harbor is a framework for agent benchmarks. Its tasks are folders with a task.toml.
+    """
     families_are_tiers: ClassVar[bool] = False
-    """Whether the tasks of a family are ever harder versions of one task, named after their folders."""
+    """Whether the tasks of a family are ever harder versions of one task, named after their folders.
+
+    Such a version is called a tier. For example, `shop_t1` and `shop_t2` are tiers of the family `shop`.
+    """
 
     # Reading.
 
@@ -100,7 +115,7 @@ class TaskKind(ABC):
 
     @abstractmethod
     def opener(self, sandboxes: Sandboxes) -> "Opener":
-        """Make what opens this kind's environments during one run."""
+        """Make the `Opener`, which makes this kind's environments during one run."""
 
     def offers(self, task: Task) -> frozenset[Offer]:
         """Return what this task offers an agent."""
@@ -131,7 +146,7 @@ class TaskKind(ABC):
     # Files.
 
     def is_needed_to_run(self, name: str) -> bool:
-        """Tell whether a rollout reads this entry of the task's folder."""
+        """Tell whether a rollout reads the file or folder `name` at the top of the task's folder."""
         return True
 
     def attachments(self, task: Task) -> list[Path]:
@@ -166,7 +181,11 @@ class Opener(ABC):
         """Raise an error before any rollout starts, if something that all these tasks need is down."""
 
     def prepare(self, task: Task, specs: list["SandboxSpec"]) -> list["SandboxSpec"]:
-        """Add to the specs of the task's containers, once their images exist. It blocks, in any thread."""
+        """Add what this kind needs to the specs of the task's containers, and return them.
+
+        A spec holds all that is needed to start a sandbox. `specs` has one for each of `task.containers`, in
+        that order, and their images exist already. This method blocks, and any thread may call it.
+        """
         return specs
 
     def close(self) -> None:  # noqa: B027

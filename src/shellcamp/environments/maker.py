@@ -1,4 +1,8 @@
-"""Check that tasks can run here, build their images, and make an environment for each rollout."""
+"""Check that tasks can run here, build their images, and make an environment for each rollout.
+
+A task that cannot run is *refused*: it stays in its set, with the reason in `task.refusal`. A container whose
+image is ready is described by a *spec* (`SandboxSpec`), from which any number of sandboxes can start.
+"""
 
 import asyncio
 import os
@@ -28,9 +32,12 @@ from shellcamp.sandbox.native.sandbox import refusals_on_any_host
 _REMOTE_SESSION = Task(
     name="session", family="", digest="", instruction="", path=Path("openenv:"), container=SESSION_CONTAINER
 )
-"""The owner of the sandboxes of all tasks on a server. Only the code agent's Python needs such a sandbox."""
+"""A placeholder task, under which all tasks on a server share the spec of one sandbox.
+
+They need that sandbox only to run the code agent's Python.
+"""
 _HOST_VARIABLE = re.compile(r"\$\{([^}:]+)(?::-(.*))?\}")
-"""Matches `${NAME}` and `${NAME:-default}`. As in Harbor, it must be the whole value."""
+"""Matches `${NAME}` and `${NAME:-default}`. Harbor's task format requires it to be the whole value."""
 _QUIET_SECONDS = 2
 """No progress is shown for this long, so that a run whose images are all cached shows none."""
 
@@ -87,7 +94,10 @@ def _refused_if_any(task: Task, reasons: list[str]) -> Task:
 
 
 def checked_for_anywhere(task: Task, settings: SandboxSettings) -> Task:
-    """Return the task, with a `refusal` if no machine could run it. This suits a task that runs elsewhere."""
+    """Return the task, with a `refusal` if no machine could run it.
+
+    Use this for a task that will run on another machine, where this host's abilities do not matter.
+    """
     if task.refusal or kind_of(task).on_server:
         return task
     reasons: list[str] = []
@@ -134,11 +144,14 @@ class EnvironmentMaker(ABC):
         return task
 
     def admit(self, tasks: Sequence[Task], *, build: bool, progress: Progress) -> list[Task]:
-        """Check the tasks, and with `build` wait for their images. Those that fail come back refused."""
+        """Check the tasks, and with `build` wait for their images. Those that fail come back refused.
+
+        The result has every task, in the same order. `progress` is told how many builds have finished.
+        """
         return list(tasks)
 
     def prepare(self, task: Task) -> Future[list[SandboxSpec]]:
-        """Start on the task's images. The result has a spec for each of its containers."""
+        """Start to pull or build the task's images. The result has a spec for each of its containers."""
         nothing: Future[list[SandboxSpec]] = Future()
         nothing.set_result([])
         return nothing
@@ -206,7 +219,11 @@ class Environments(EnvironmentMaker):
         return _refused_if_any(task, reasons + _variable_refusals(task, self.settings))
 
     def prepare(self, task: Task) -> Future[list[SandboxSpec]]:
-        """Start on the task's images. That is done once, unless they were pruned since or the host failed."""
+        """Start to pull or build the task's images, or return the future of an earlier call.
+
+        The work is repeated only if the images have been pruned since, or if it failed through the host's
+        fault.
+        """
         if kind_of(task).on_server:
             return super().prepare(task)
         known = self._specs.get(task.path)
@@ -232,7 +249,8 @@ class Environments(EnvironmentMaker):
 
     async def ready(self, task: Task) -> Task:
         try:
-            with suppress(SandboxError, OSError):  # The rollout meets the fault again, and records it.
+            # A fault of the host is left to the rollout, which meets it again and records it as an error.
+            with suppress(SandboxError, OSError):
                 await self._await_specs(task)
         except InputError as error:
             return refused(task, error)

@@ -1,6 +1,7 @@
 """Serve an environment's tools over MCP, on stdio or on HTTP. This module needs the `mcp` extra.
 
-A client gets the instruction and the tools. It cannot reach the solution, the grading or an error's text.
+MCP is the Model Context Protocol, by which agent programs list and call tools. A client gets the instruction
+and the tools. It cannot reach the solution, the grading or an error's text.
 """
 
 import asyncio

@@ -45,7 +45,11 @@ class OwnEnvironments(EnvironmentMaker):
     """
 
     def __init__(self, recipe: Recipe, with_python: Collection[str]) -> None:
-        """The user's callable gets the `recipe`. `with_python` has the kinds whose agent runs Python."""
+        """Load the class or the function that `rollout.environment` names.
+
+        Unless it is a `PlainEnvironment` class, it is called with `recipe` and returns the factory.
+        `with_python` names the kinds of task whose agent runs Python, such as "question".
+        """
         self._sandbox_settings = recipe.sandbox
         self._with_python = with_python
         key = "rollout.environment"

@@ -29,7 +29,7 @@ def listen(host: str, port: int) -> socket.socket:
 async def serving(app: Any, listener: socket.socket, **options: Any) -> AsyncIterator[None]:
     """Serve an ASGI app on the socket while the block runs. The `options` are uvicorn's."""
     quiet: dict[str, Any] = {"lifespan": "off", "log_config": None, "access_log": False}
-    # With proxy headers, a client on loopback could give any address as its own.
+    # If headers such as X-Forwarded-For were trusted, a client on loopback could give any address as its own.
     config = uvicorn.Config(
         app, backlog=_BACKLOG, timeout_graceful_shutdown=1, proxy_headers=False, **quiet, **options
     )

@@ -13,8 +13,9 @@ from shellcamp.core.task import Task
 class EnvironmentWrapper:
     """An `Environment` that passes everything on to `inner`.
 
-    A wrapper is always `Stepped` and `Inspected`. If `inner` is not, the task has one step and nothing
-    is found in it. So whoever holds a wrapper need not ask what the environment can do.
+    A wrapper always implements two optional protocols: `Stepped` (several instructions in turn) and
+    `Inspected` (findings of tampering, notes and artifacts). If `inner` lacks them, the wrapper reports one
+    instruction and no findings. So its callers need not check which protocols `inner` has.
     """
 
     def __init__(self, inner: Environment, task: Task) -> None:

@@ -25,6 +25,7 @@ if not TYPE_CHECKING and not hasattr(tarfile, "data_filter"):  # Debian 12's Pyt
 MAX_BYTES = 2 << 30
 """The size of the largest archive that may leave a sandbox."""
 _IGNORE_FILE = ".harborignore"
+"""In the task format of the framework Harbor, this file lists what not to upload, as a .gitignore does."""
 
 _IgnoreFiles = Sequence[tuple[str, GitIgnoreSpec]]
 """The ignore files that apply to a folder, outermost first, each with its folder's path in the archive."""
@@ -168,8 +169,8 @@ def sanitize(file: IO[bytes], name: str, exclude: Sequence[str] = ()) -> tuple[I
     """Copy an archive that a sandbox gave, without its unsafe entries, and rename its top entry to `name`.
 
     Return the copy and the paths of the unsafe entries. An entry is unsafe if it is a special file, or if it
-    could lead out of the top entry. `exclude` has tar's meaning: a pattern may match any run of whole parts
-    of a path.
+    could lead out of the top entry. The patterns in `exclude` work as in `tar --exclude`, so `build` also
+    leaves out `src/build/a.o`.
     """
     file.seek(0)
     copy = scratch_file()

@@ -1,7 +1,11 @@
 """Choose a back end, ready what a task needs of it, and make its sandboxes.
 
 `Backend.prepare` does the slow work once for each container of a task, such as pulling or building its image,
-and returns a `SandboxSpec`. `Backend.make` then turns that spec into a new sandbox for each rollout.
+and returns a *spec* (`SandboxSpec`), which holds all that is needed to start a sandbox. `Backend.make` then
+turns that spec into a new sandbox for each rollout.
+
+A back end is a way to make sandboxes: `native` uses Linux namespaces, `docker` uses a Docker daemon, and
+`harbor:TYPE` uses one of the providers that the benchmark framework Harbor supports.
 """
 
 import asyncio
@@ -138,7 +142,8 @@ class Backend:
             spec = SandboxSpec(self._images.for_container(container), container, settings.processes)
         if container.network_modes == {"no-network"}:
             return spec
-        # The host's own Python needs no download, but only a daemon on this machine can mount it.
+        # The container that installs the firewall needs a Python. The host's own needs no download, but only
+        # a daemon on this machine can mount it.
         name = PYTHON_IMAGE if client.is_on_this_host() else settings.proxy_image
         network_image = self._images.for_container(Container(image=name))
         return replace(spec, allowed=(*self._allow_rules, *self._docker_rules), network_image=network_image)
@@ -153,7 +158,7 @@ class Backend:
 
 
 def _with_index_variables(spec: SandboxSpec, settings: SandboxSettings) -> SandboxSpec:
-    """Point each container of a sandbox with a network at the run's package index and proxy.
+    """Point each container of a sandbox with a network at the run's package index and HTTP proxy.
 
     The task's own values for these variables win.
     """
@@ -182,7 +187,10 @@ def _with_bash(image: Image, container: Container) -> Image:
 
 
 def check_hidden(path: Path, image: Image) -> None:
-    """Refuse a task that lies in a folder which its image shows, since the agent could read it there."""
+    """Refuse a task that lies in a folder which its image shows, since the agent could read it there.
+
+    `path` is the task's folder on the host.
+    """
     shown = list(image.read_only.values())
     for layers in image.layers.values():
         shown += layers

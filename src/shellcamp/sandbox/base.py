@@ -1,4 +1,9 @@
-"""What the back ends share: the spec of a sandbox, the verifier's paths and scripts, and a base class."""
+"""What the back ends share: the spec of a sandbox, the verifier's paths and scripts, and a base class.
+
+A spec (`SandboxSpec`) holds all that is needed to start a sandbox. The verifier is a task's test.sh, and the
+witness is our code that runs beside it and records evidence of cheating. The paths below /logs and /tests are
+those of Harbor, the benchmark framework whose task format we read.
+"""
 
 import asyncio
 import errno
@@ -46,8 +51,9 @@ $_t >$_log 2>&1; cat $_log
 """
 """The script that runs a task's test.sh.
 
-A test.sh that came with the image may not be executable yet. A few read test-stdout.txt, in which Harbor logs
-their output, so the output goes through that file if test.sh names it other than to `tee` into it.
+A test.sh that came with the image may not be executable yet. Harbor logs a test.sh's output in
+test-stdout.txt, and a few tasks read that file. So the output is sent there too if test.sh names the file,
+unless it only writes to it with `tee`.
 """
 IDLE = "trap '' CHLD; exec sleep infinity"
 """The command that keeps a container alive, and that an image's ENTRYPOINT is given to run.
@@ -83,7 +89,7 @@ class SandboxSpec:
     services: Mapping[str, Image] = field(default_factory=dict)
     """The image of each service of `project`."""
     allowed: tuple[Rule, ...] = ()
-    """The firewall's rules that come before those that close the private ranges."""
+    """Firewall rules that open private addresses. They come before the rules that close those ranges."""
     network_image: Image | None = None
     """On Docker, the image of the containers that hold the network and its firewall."""
 

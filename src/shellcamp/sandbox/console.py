@@ -28,8 +28,9 @@ def _copy_stream(source: int, target: int) -> None:
 async def relay(shell_input: int, shell_output: int, ended: Awaitable[int]) -> int:
     """Pass the user's keys to a shell and its output to the screen, and return its exit code from `ended`.
 
-    `shell_input` and `shell_output` are our ends of the shell's streams, and are closed here. If the shell
-    has a terminal, ours is put in raw mode, so that keys such as Ctrl-C reach the shell and not this program.
+    `shell_input` and `shell_output` are the descriptors of our ends of the shell's streams, and are closed
+    here. If the shell has a terminal, ours is put in raw mode, so that keys such as Ctrl-C reach the shell
+    and not this program.
     """
     loop = asyncio.get_running_loop()
     with ExitStack() as restore:

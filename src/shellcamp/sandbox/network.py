@@ -1,4 +1,4 @@
-"""Decide what a task's `public` network may reach, and which package index and proxy it uses.
+"""Decide what a task's `public` network may reach, and which package index and HTTP proxy it uses.
 
 A sandbox reaches the internet, and of the private address ranges only what the run allows. The firewall is
 a list of routing rules, of the kind that `ip rule` shows, in the sandbox's own network namespace. The kernel
@@ -95,7 +95,8 @@ class Rule:
         """Return the body of the netlink message that adds this rule, as <linux/fib_rules.h> defines it."""
         network = ipaddress.IPv4Network(self.network)
         attributes = {_FRA_PRIORITY: struct.pack("I", priority), _FRA_DST: network.network_address.packed}
-        if self.action == "allow-on-link":  # The rule then does not match by way of the default route.
+        # This makes the rule skip packets that only the default route would carry.
+        if self.action == "allow-on-link":
             attributes[_FRA_SUPPRESS_PREFIXLEN] = struct.pack("I", 0)
         if self.protocol:
             attributes[_FRA_IP_PROTO] = struct.pack("B", self.protocol)
@@ -118,7 +119,10 @@ def allow(network: str, port: int) -> Rule:
 
 
 def firewall_rules(first: Sequence[Rule]) -> list[str]:
-    """Encode the rules of a sandbox: those in `first`, then the ones that close the private ranges."""
+    """Encode the rules of a sandbox: those in `first`, then the ones that close the private ranges.
+
+    Each rule comes as the body of a netlink message in hexadecimal, which can be passed as an argument.
+    """
     rules = [*first, Rule("allow-on-link"), *(Rule("deny", private) for private in _PRIVATE_RANGES)]
     return [rule.encode(priority).hex() for priority, rule in enumerate(rules, 1)]
 

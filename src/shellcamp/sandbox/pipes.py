@@ -3,10 +3,11 @@
 A program's stdout is its output, of which only the head and the tail are kept. Its stderr carries records:
 messages for the host that end in a NUL byte, such as a shell's report that a command has finished. With each
 record the program also prints `FENCE` to stdout. A record is delivered only once its fence has arrived, so
-the host then has all the output that came before the record. Docker keeps no order between the two streams.
+the host then has all the output that came before the record. The fence is needed because Docker keeps no
+order between the two streams.
 
-A program has ended when it exits. asyncio's own subprocesses wait for the pipes to close as well, which a
-daemon that the agent started never lets happen.
+Here a program counts as ended as soon as it exits. asyncio's own subprocesses also wait for the pipes to
+close, and would hang if the agent had started a daemon that keeps them open.
 """
 
 import asyncio
@@ -54,7 +55,8 @@ class Pipes:
         self._records: deque[bytes] = deque(maxlen=_MAX_WAITING_RECORDS)
         self._unsent = bytearray()
 
-        # Stdin is no socket, at which `bash -c` would take itself for a remote shell and read ~/.bashrc.
+        # Stdin is a pipe. If it were a socket, `bash -c` would take itself for a remote shell and read
+        # ~/.bashrc.
         child_stdin, stdin_fd = os.pipe()
         self._stdin = open(stdin_fd, "wb", 0)  # noqa: SIM115
         os.set_blocking(stdin_fd, False)
@@ -108,7 +110,7 @@ class Pipes:
     # Output and records.
 
     def _read(self, fd: int) -> None:
-        """Take in what stdout or stderr holds. One read empties a pipe, so nothing stays on its way."""
+        """Take in what stdout or stderr holds. One read is large enough to empty the pipe."""
         if fd not in self._open_fds:
             return
         try:

@@ -2,8 +2,8 @@
 
 Linux puts every process in a session, which a child inherits. Each program that a back end starts gets a new
 session, and a daemon leaves that session with `setsid`. So a command's processes are found among the members
-of its session. Of those, the background jobs (`&`) are told by a habit of bash: without a terminal, it starts
-them with SIGINT ignored.
+of its session. Of those, the background jobs (`&`) are recognised by ignoring SIGINT, since a bash without a
+terminal starts them that way.
 """
 
 import asyncio
@@ -81,7 +81,8 @@ def _processes_to_kill(
         if parent and parent.session in sessions and parent.name in _SESSION_STARTERS:
             sessions.add(process.session)
     members = {pid: process for pid, process in table.items() if process.session in sessions}
-    # A program also ignores SIGINT while it waits in system(). Unlike a job's child, its child does not.
+    # A foreground program also ignores SIGINT while it waits in system(). It is told from a background job by
+    # its child, which does not ignore SIGINT.
     foreground_parents = {
         process.parent for process in members.values() if not process.ignores(signal.SIGINT)
     }

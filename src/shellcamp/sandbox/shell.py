@@ -14,7 +14,8 @@ from shellcamp.sandbox.pipes import PRINT_FENCE
 from shellcamp.sandbox.processes import EXIT_TIMED_OUT
 
 # Descriptor 59 takes over stderr as the channel for records, and stderr joins stdout. Descriptor 58 keeps the
-# original stdout for the fence, even if a command redirects stdout. Commands see neither descriptor.
+# original stdout for the fence (the marker that ends a command's output), even if a command redirects stdout.
+# Commands see neither descriptor.
 _SETUP = b"exec 59>&2 2>&1 58>&1\n"
 # The report has a line with the exit code, a line with the running processes as /proc/PID, and then a script
 # that brings a new shell to this one's state. `builtin` passes over any functions that the agent has defined.

@@ -1,8 +1,9 @@
 """Convert AgentBench's operating-system tasks (`data/os_interaction`) to terminal tasks.
 
-A row has set-up scripts, and either a fixed answer or a chain of checks. Each check gets the agent's answer
-and the outputs of the checks before it as arguments, and all must exit with 0. A null in the chain stands
-for the row's example command, whose output is the right answer.
+AgentBench is a benchmark that keeps its tasks as rows of JSON files. A row has set-up scripts, and either a
+fixed answer or a chain of checks. Each check gets the agent's answer and the outputs of the checks before it
+as arguments, and all must exit with 0. A null in the chain stands for the row's example command, whose output
+is the right answer.
 """
 
 import re
@@ -130,7 +131,10 @@ def find_data(folder: Path) -> Path | None:
 
 
 def convert(data: Path, split: str) -> dict[str, dict[str, str]]:
-    """Return the files of each task in a split, by the task's name."""
+    """Return the files of each task in a split, by the task's name.
+
+    `data` is the folder from `find_data`. A task's files are texts by their paths, such as "tests/test.sh".
+    """
     tasks = {}
     for prefix, file, scripts in _sets(data, split):
         rows = read_json(file)

@@ -1,6 +1,7 @@
 """Convert InterCode-ALFA's requests to terminal tasks that are graded by their effect.
 
-A request gets one turn. Its two gold commands become the task's references, which
+InterCode-ALFA is a benchmark of requests in words, each to be met by one shell command. A request gets one
+turn. Its two gold commands, which are known to be right, become the task's references, which
 `environments/terminal/effects.py` compares the agent's command with.
 """
 
@@ -17,7 +18,10 @@ from shellcamp.sandbox.images.dockerfile import images_in
 
 SPLITS = ("strict", "all")
 UNDECIDABLE = Path(__file__).with_name("alfa_undecidable.toml")
-"""The file that lists, by the reason, the requests that the split `strict` leaves out."""
+"""The file that lists, by the reason, the requests that the split `strict` leaves out.
+
+For these requests, a command's output and its changes to the files cannot tell right from wrong.
+"""
 _COPIED = re.compile(r"^COPY\s+(\S+)\s", re.M)
 # The benchmark's own rule sees git's status, and the content of new files that have a dot in their path.
 _LAX_STATE = (
@@ -43,7 +47,10 @@ def find_data(folder: Path) -> Path | None:
 
 
 def convert(data: Path, split: str) -> dict[str, dict[str, str]]:
-    """Return the files of each task in a split, by the task's name."""
+    """Return the files of each task in a split, by the task's name.
+
+    `data` is the folder from `find_data`. A task's files are texts by their paths, such as "task.toml".
+    """
     undecidable = {name: reason for reason, names in read_toml(UNDECIDABLE).items() for name in names}
     tasks = {}
     for file in sorted(data.glob("datasets/nl2bash_fs_*.json")):

@@ -50,7 +50,10 @@ class BenchmarkManifest(BaseModel):
     split: str = ""
     """The split to take, for a benchmark that is converted."""
     proxy: str = ""
-    """Why a score on these tasks only stands in for the score of the benchmark that they resemble."""
+    """Why a score on these tasks only stands in for the score of the benchmark that they resemble.
+
+    If this is set, reports label the score `proxy`, and give this text as the reason.
+    """
 
     @property
     def content(self) -> tuple[object, ...]:
@@ -73,7 +76,10 @@ def is_benchmark(source: str | Path) -> bool:
 
 
 def find_benchmark(source: str | Path) -> BenchmarkManifest:
-    """Read the manifest that a `name@version` or a path names. A shipped name may only get another URL."""
+    """Read the manifest that a `name@version` or a path names.
+
+    A user's manifest that has the name of a shipped one may differ from it only in its `url`.
+    """
     shipped = _manifests(SHIPPED)
     if (file := Path(source)).is_file():
         benchmark = _read(file)

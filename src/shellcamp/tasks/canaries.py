@@ -1,6 +1,7 @@
 """Find canaries, the strings by which benchmarks ask not to be trained on.
 
-Only their form is written here, since this file would otherwise carry one itself.
+A canary is usually a comment with a unique id, a GUID, in each of a benchmark's files. This module holds only
+patterns for them, since a real one would mark this file too.
 """
 
 import os
@@ -22,7 +23,7 @@ _LABELLED_GUID = re.compile(
     rb"canary[\W_]{1,12}(?:guid|string)\W{1,12}(?:[\w-]{1,30}:){0,2}([0-9a-f]{8}%b)" % _GUID_TAIL
 )
 _TAG = re.compile(rb"-canary(?:(?<=bench-.{6})|(?<=harbor-.{6}))\b")
-"""Matches the tag of a benchmark or of Harbor that goes with a canary."""
+"""Matches the tag that a benchmark, or the framework Harbor, writes beside a canary."""
 _WARNING = re.compile(rb"never\W{1,12}appear\W{1,12}in\W{1,12}training\W{1,12}corpora")
 _ANY_GUID = re.compile(_GUID_TAIL)
 _CHUNK = 4 << 20
@@ -79,7 +80,10 @@ def canary_of(task: Task, known: Collection[str] = ()) -> Canary | None:
 
 @lru_cache(64)
 def _find_once(file: Path, version: int, known: frozenset[str]) -> Canary | None:
-    """Search a file that many tasks share. `version` is only a key of the cache."""
+    """Search a file that many tasks share.
+
+    `version` is its time of change, so that an edited file is searched again.
+    """
     return find_canary(file, known)
 
 

@@ -1,6 +1,8 @@
 """Fetch a benchmark's tasks into the cache, and remember the digests that they had when they came.
 
 By those digests, an evaluation can tell later whether it ran the whole benchmark, unaltered.
+
+A benchmark's manifest is the small file that pins its repository, its commit and its number of tasks.
 """
 
 import hashlib
@@ -41,7 +43,8 @@ class Checkout(Record):
     missing: tuple[str, ...] = ()
     """The files whose content the repository lacked."""
     proxy: str = ""
-    """The manifest's reason why a score on these tasks is only a proxy."""
+    """The manifest's reason why a score on these tasks only stands in for another benchmark's, if it has one.
+    """
 
     def differences(self, tasks: Sequence[Task]) -> list[str]:
         """Say how the tasks fall short of the whole, unaltered benchmark."""

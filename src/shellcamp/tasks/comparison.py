@@ -2,6 +2,8 @@
 
 Files are compared by digests. Instructions are compared by their n-grams, which are hashes of runs of words
 and ignore letter case, spacing and punctuation.
+
+A template is a pattern from which many tasks were made, so that they share wording without being copies.
 """
 
 import re

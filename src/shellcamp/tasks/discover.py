@@ -28,7 +28,10 @@ from shellcamp.tasks.terminal_bench import TASK_FILE, is_terminal_bench_task, re
 
 logger = logging.getLogger(__name__)
 OPENENV = "openenv"
-"""The source that stands for the servers of the recipe's `[tasks.openenv]`."""
+"""The source that stands for the servers of the recipe's `[tasks.openenv]`.
+
+OpenEnv is a protocol for RL environments that run on a server.
+"""
 
 
 class _TaskSource(NamedTuple):
@@ -109,7 +112,10 @@ def _read_checkout(source: Path, progress: Progress) -> list[Task]:
 
 
 def _read_terminal_bench(checkout: Path, subset: str, progress: Progress) -> list[Task]:
-    """Read a subset of a checkout. If it has `tasks`, the templates beside that are skipped."""
+    """Read a named subset of a checkout of Terminal-Bench, whose tasks each have a task.yaml.
+
+    If the checkout has a folder `tasks`, only that is read, and the task templates beside it are skipped.
+    """
     for root in (checkout / "tasks", checkout):
         if any(map(is_terminal_bench_task, root.glob("*/"))):
             names = terminal_bench_subset(subset)
@@ -126,7 +132,7 @@ def _read_below(root: Path, progress: Progress, *, questions: bool = True) -> li
         where = str(place.relative_to(root))
         try:
             tasks = read(place)
-        except NotQuestions as error:  # A set of any kind may describe itself in a metadata.jsonl.
+        except NotQuestions as error:  # A file such as metadata.jsonl may only describe a set of other tasks.
             tasks = []
             not_questions.append(error)
         except (InputError, OSError, RecursionError) as error:

@@ -1,4 +1,7 @@
-"""Run git, and check out the files of a benchmark's commit without their history."""
+"""Run git, and check out the files of a benchmark's commit without their history.
+
+A `benchmark` argument is its manifest, which names the repository, the commit and the folders to fetch.
+"""
 
 import os
 import re

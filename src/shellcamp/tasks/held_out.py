@@ -3,6 +3,9 @@
 Instructions are compared by their pairs of neighbouring words. Shared files never make a copy on their
 own, since the tasks of one benchmark often have the same Dockerfile and the same test script. Nor does
 wording that a template gives to many tasks.
+
+A held-out task is one that is kept for evaluation. A template is a pattern from which many distinct tasks
+were made. The tiers of a task are ever harder versions of it, and count as near copies of each other.
 """
 
 import logging
@@ -76,9 +79,10 @@ class _PairIndex:
 class HeldOutIndex:
     """One held-out set, indexed to recognise copies of its tasks.
 
-    A benchmark's tasks are known by their wording alone, so that no score rests on a request that the
-    model was trained on. Other sets are often made from the same templates as the training tasks, so
-    there the wording must be long and rare among both, or the files must agree as well.
+    For a benchmark, similar wording alone makes a copy, so that no score rests on a request that the model
+    was trained on. Other sets are often made from the same templates as the training tasks, so for them
+    similar wording counts only if it is long and few tasks of either set have it, or if the files agree as
+    well.
     """
 
     def __init__(self, tasks: Sequence[Task], trained: Sequence[Task]) -> None:
@@ -190,7 +194,8 @@ def without_copies(
 ) -> list[Task]:
     """Leave out the training tasks that copy a held-out one, and say how many those were.
 
-    `begun` has the digests of tasks that training has used already. Near copies among them stay.
+    `source` names the tasks' origin in messages. `begun` has the digests of tasks that training has used
+    already. A near copy among those stays with a warning, and an exact copy raises InputError.
     """
     kept = []
     copies = []
@@ -279,7 +284,10 @@ def tiered_families(tasks: Iterable[Task]) -> dict[str, Task]:
 
 
 def warn_of_relatives(used: Iterable[Task], use: str, held_out: Iterable[Task]) -> None:
-    """Warn if some tiers of a task are among the `used` tasks, and others are held out."""
+    """Warn if some tiers of a task are among the `used` tasks, and others are held out.
+
+    `use` says in the message what the `used` tasks are for, such as "development".
+    """
     used_families, held_out_families = tiered_families(used), tiered_families(held_out)
     if shared := used_families.keys() & held_out_families.keys():
         family = min(shared)

@@ -1,6 +1,7 @@
 """Choose among tasks by their names, their tiers and their number. Every command chooses through here.
 
-A `source` argument only names the tasks' origin in messages.
+A tier is a task's level of difficulty, and a family is a group of variants of one problem. The arguments
+`source` and `key` only serve messages: they name the tasks' origin, and the setting that made the choice.
 """
 
 import random
@@ -80,7 +81,7 @@ def in_tiers(
 ) -> list[Task]:
     """Keep the tasks of these tiers, or all if none is given.
 
-    A task without a tier stays, so that one recipe can mix kinds.
+    A task without a tier stays, so that one recipe can mix tasks that have tiers with tasks that have none.
     """
     if not tiers:
         return list(tasks)
@@ -117,7 +118,8 @@ def interleave(tasks: Sequence[Task], seed: int) -> list[Task]:
 def refuse_training_choices(overrides: Mapping[str, Any], *, held_out: bool = False) -> None:
     """Refuse an override that chooses tasks only for `run`, since a command that takes TASKS ignores it.
 
-    `held_out` is the option of `eval`, with which `tasks.held_out_share` does act.
+    `overrides` has the values of `--set` by their dotted keys. `held_out` says that `eval --held-out` was
+    given, which does use `tasks.held_out_share`.
     """
     for key, value in overrides.items():
         if not value:

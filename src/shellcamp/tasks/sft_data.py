@@ -1,4 +1,8 @@
-"""Read the conversations of `sft.data`, and drop those that must not be trained on. This needs no torch."""
+"""Read the conversations of `sft.data`, and drop those that must not be trained on. This needs no torch.
+
+Those are attempts at held-out tasks, conversations that scored too little or are flawed, and those with a
+canary, the string by which a benchmark asks not to be trained on.
+"""
 
 from collections.abc import Collection, Iterator, Sequence
 from itertools import takewhile

@@ -1,4 +1,7 @@
-"""Split a set of tasks by whole families, so that no part holds a close relative of another part's task."""
+"""Split a set of tasks by whole families, so that no part holds a close relative of another part's task.
+
+A family is a group of variants of one problem, such as the tasks of one template.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -19,7 +22,8 @@ def families(tasks: Sequence[Task], key: str) -> dict[str, str]:
     The family is the value of the dotted `key` in the task's metadata. A task without it is its own family.
     """
     values = {task.name: "" if key == BY_TASK else _value(task.metadata, key) for task in tasks}
-    if key == "family":  # Where a family holds the tiers of one task, its name comes from the folders.
+    # Where a family holds the tiers (ever harder versions) of one task, its name comes from the folders.
+    if key == "family":
         values |= {task.name: folded(task.family) for task in tasks if kind_of(task).families_are_tiers}
     if key not in ("family", BY_TASK) and not any(values.values()):
         known = {BY_TASK, *(name for task in tasks for name in task.metadata)}
@@ -57,6 +61,9 @@ def assign_families(sizes: Mapping[str, int], shares: Mapping[str, float], seed:
 
     Each family in turn goes to the part that lacks the most tasks. If there are at least as many families as
     parts, no part stays empty.
+
+    `sizes` has each family's number of tasks, and `shares` is like `{"train": 0.8, "test": 0.2}`. The result
+    has each family's part, by the family's name. `seed` orders the families.
     """
     scale = sum(sizes.values()) / sum(shares.values())
     lacking = {part: share * scale for part, share in sorted(shares.items())}

@@ -1,8 +1,10 @@
 """Read a task in Terminal-Bench's first format, which has a `task.yaml`.
 
-The task is converted, once for each content, to a Harbor task in shellcamp's cache. Everything else then
-works on that folder. The task's own scripts are copied unedited. A `tests/test.sh` is added, which runs
-`run-tests.sh` and reads the verdict from its output by the rule of the task's `parser_name`.
+Terminal-Bench is a benchmark of terminal tasks, and its *harness* is the program that ran this format. Its
+later versions use the format of the framework Harbor, which is also ours. So the task is converted to a
+Harbor task in shellcamp's cache, and again whenever its files change. Everything else then works on that
+folder. The task's own scripts are copied unedited. A `tests/test.sh` is added, which runs `run-tests.sh` and
+reads the verdict from its output by the rule of the task's `parser_name`.
 """
 
 import os

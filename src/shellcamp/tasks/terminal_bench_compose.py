@@ -1,7 +1,9 @@
 """Turn the Compose file of a task in Terminal-Bench's first format into a Harbor task's environment.
 
-Every such task has a Compose file, whose service `client` is the agent's. A lone client becomes a
-Dockerfile and a few settings, which any back end can run. All else stays a Compose project, for Docker.
+Terminal-Bench is a benchmark whose first format gave every task a Compose file, in which the service `client`
+is the agent's. Harbor's format is the one that our terminal tasks use. If `client` is the only service, it
+usually becomes a Dockerfile and a few settings, which any back end can run. All else stays a Compose project,
+for Docker.
 """
 
 import json
@@ -32,7 +34,7 @@ _HARNESS_VARIABLES = {
     "CONTAINER_LOGS_PATH": "/logs",
     "CONTAINER_AGENT_LOGS_PATH": "/agent-logs",
 }
-"""The variables that the harness gives Compose, without the prefix `T_BENCH_`."""
+"""The variables that Terminal-Bench's own runner gives Compose, without the prefix `T_BENCH_`."""
 _LOG_VOLUME = re.compile(r"T_BENCH_TASK_(AGENT_)?LOGS_PATH")
 _WITHOUT_EFFECT = {"container_name", "expose", "init", "platform", "ports", "restart", "stdin_open", "tty"}
 """The keys that change nothing for an agent that works inside a lone container."""

@@ -1,7 +1,11 @@
 """Offer an OpenEnv server's actions to the agent as tools.
 
-Servers take actions in several styles. `find_actions` finds out which one a server has. `Actions` then
-turns a tool call into that server's message, and the observation that comes back into a `Result`.
+An OpenEnv server hosts an RL environment. A *step* sends it one action, and gets an observation and a reward.
+
+Servers take actions in several styles. Some offer tools through MCP, the Model Context Protocol. tbench2_env,
+OpenEnv's server for the benchmark Terminal-Bench 2, takes shell commands. `find_actions` finds out which
+style a server has. `Actions` then turns a tool call into that server's message, and the observation that
+comes back into a `Result`.
 """
 
 from collections.abc import Mapping
@@ -51,7 +55,10 @@ class Actions:
         return "step", action
 
     def result(self, tool: str, observation: Mapping[str, Any], template: str) -> Result:
-        """Turn the observation after a tool call into its result. A `template` decides the output."""
+        """Turn the observation after a tool call into its result.
+
+        A `template` that is not empty, such as `{output}`, picks the fields that make up the result's text.
+        """
         if self._is_own_action(tool):
             return Result(output=observation_text(template, observation))
         if self.style == "exec":
@@ -81,10 +88,15 @@ async def find_actions(
     connection: OpenEnvConnection,
     seconds: float,
 ) -> Actions:
-    """Find out which tools a server has, just after its reset. `schema` is that of its action."""
+    """Find out which tools a server has, just after its reset.
+
+    `schema` is the JSON schema of the server's action, and `first_observation` came with the reset. If those
+    do not tell, the server is asked over `connection`, and has `seconds` for each answer.
+    """
     if tools := served_tools(first_observation):
         return Actions(tools, "served")
-    if is_tbench(schema):  # Given the server's own action, an agent could `close` its way out of a verdict.
+    # The agent gets only `bash`. With the server's own action it could send `close` to avoid grading.
+    if is_tbench(schema):
         return Actions([BASH], "exec")
     if _may_take_tool_calls(schema):  # This style is tried first, because only a step can bring a reward.
         with suppress(MessageRejected):

@@ -1,8 +1,11 @@
-"""The client of OpenEnv's protocol.
+"""The client of OpenEnv, a protocol for RL environments that run on a server.
 
 A server describes itself and lists its tasks over HTTP. Episodes are played over a WebSocket, and the server
-keeps one environment for each open socket. httpx and websockets are imported where they are used, because
-the first is slow to import and the second is an extra.
+keeps one environment, a *session*, for each open socket. A `Remote` holds a server's URL and our settings for
+it.
+
+httpx and websockets are imported where they are used, because the first is slow to import and the second is
+an extra.
 """
 
 import asyncio
@@ -24,7 +27,10 @@ if TYPE_CHECKING:
 MAX_MESSAGE_BYTES = 128 << 20
 """The largest message that is taken from a server."""
 MAX_ACTION_BYTES = 4 << 20
-"""The largest message that is sent. `shellcamp serve` hangs up on more, which would void the verdict."""
+"""The largest message that is sent.
+
+`shellcamp serve` hangs up on a larger one, which would leave the rollout without a verdict.
+"""
 _HTTP_SECONDS = 60
 _OPEN_SECONDS = 60
 _CLOSE_SECONDS = 5
@@ -45,7 +51,7 @@ class AnswerTimeout(ServiceError):
 
 
 class SessionCrashed(ServiceError):
-    """The server ended the session, because it could not put its complaint about a message into JSON."""
+    """The server ended the session, because it failed to encode as JSON its own error about our message."""
 
 
 class MessageRejected(ServiceError):
@@ -162,7 +168,10 @@ class OpenEnvConnection:
         return cls(remote.url, socket)
 
     async def ask(self, kind: str, data: object, seconds: float) -> dict[str, Any]:
-        """Send one message of the type `kind`, and return the data of its answer. It is never sent twice."""
+        """Send one message, and return the data of its answer within `seconds`. It is never sent twice.
+
+        `kind` is the message's type, such as "reset" or "step", and `data` is its content, such as an action.
+        """
         fields = {"type": kind} if data is None else {"type": kind, "data": data}
         message = encodable(json.dumps(fields, ensure_ascii=False))
         if len(message.encode()) > MAX_ACTION_BYTES:

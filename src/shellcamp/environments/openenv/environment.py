@@ -1,7 +1,12 @@
-"""Play one episode on an OpenEnv server.
+"""Play one episode on an OpenEnv server, which hosts an RL environment.
 
 `start` resets the server's environment, and the first observation becomes the instruction. Each tool call is
-one action. `grade` asks for the verdict if the server has not given one yet, and combines the steps' rewards.
+one action, which OpenEnv calls a step. If the server has given no verdict by the end, `grade` sends the
+*closing action*, which asks for one. It then combines the steps' rewards.
+
+Two servers are known by name: tbench2_env, OpenEnv's server for the benchmark Terminal-Bench 2, and our own
+`shellcamp serve`. Only ours can give a task several instructions in turn. Those are the steps that
+`next_step` and `ALL_STEPS` mean.
 """
 
 import asyncio
@@ -35,7 +40,11 @@ _TAMPERED = "the server found that the test runner was meddled with"
 
 
 class OpenEnvEnvironment:
-    """The `Environment` of one episode on a server. It is `Stepped` and `Inspected` for `shellcamp serve`."""
+    """The `Environment` of one episode on a server.
+
+    It is also `Stepped` and `Inspected`, to pass on the later instructions and the findings of tampering that
+    `shellcamp serve` reports.
+    """
 
     notes: Sequence[str] = ()
 
@@ -147,7 +156,11 @@ class OpenEnvEnvironment:
         return result.model_copy(update={"output": encodable(result.output), "finished": finished})
 
     async def _agent_caused_timeout(self) -> bool:
-        """Blame the agent only where an action decides how long it takes, and the server is still healthy."""
+        """Tell whether the agent is to blame for an action that got no answer in time.
+
+        The server must still be healthy. By default the action must also be a shell command, since the agent
+        then decides how long it takes. The setting `on_timeout` overrides that default.
+        """
         rule = self._remote.on_timeout
         if rule == "unfinished" or (rule == "auto" and self._actions.style == "exec"):
             with suppress(ServiceError):

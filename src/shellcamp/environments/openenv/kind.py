@@ -1,4 +1,4 @@
-"""The kind `openenv`: an episode on an OpenEnv server."""
+"""The kind of task `openenv`: an episode on a server that speaks OpenEnv, a protocol for RL environments."""
 
 from collections.abc import Hashable, Sequence
 

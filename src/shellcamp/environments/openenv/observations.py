@@ -1,7 +1,8 @@
 """Turn an OpenEnv observation into text for the model.
 
-A template such as `Goal: {info.goal}` picks fields by name. Without a template, each field gets a line
-`name: value`, and pictures and other blobs are left out.
+An observation is the JSON object with which an OpenEnv server answers a reset or an action. A template such
+as `Goal: {info.goal}` picks fields by name. Without a template, each field gets a line `name: value`, and
+blobs (pictures, base64 and large arrays of numbers) are left out.
 """
 
 import json

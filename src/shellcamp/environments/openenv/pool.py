@@ -1,8 +1,9 @@
 """Share an OpenEnv server's few sessions among many rollouts.
 
-A server does not say how many sessions it allows. It only refuses one too many. So rollouts connect freely
-until one is refused, and from then on they queue. Only the first in the queue tries again: at once when one
-of our episodes ends, and otherwise after a pause that doubles each time.
+An OpenEnv server hosts an RL environment, and each open WebSocket is a session that plays one episode at a
+time. A server does not say how many sessions it allows. It only refuses one too many. So rollouts connect
+freely until one is refused, and from then on they queue. Only the first in the queue tries again: at once
+when one of our episodes ends, and otherwise after a pause that doubles each time.
 """
 
 import asyncio
@@ -20,7 +21,10 @@ from shellcamp.environments.openenv.client import (
 )
 
 SLOW_SECONDS = 600
-"""How long a reset or a closing action may take by default, since it may start a browser or run tests."""
+"""How long a reset, or the action that asks for a verdict, may take by default.
+
+Either can be slow, since it may start a browser or run tests.
+"""
 IDLE_SECONDS = 10
 """How long a connection is kept for reuse after its episode."""
 _FIRST_PAUSE_SECONDS = 0.05
@@ -65,7 +69,9 @@ class ConnectionPool:
                     connection, reused = await self._connect(remote)
                 answer = await self._reset(connection, remote, reused)
             except ServerFull:
-                if was_refused:  # The queue let us through, so this server refuses only at a reset.
+                # This server accepts a connection and refuses only its reset, so the pause has to be made
+                # here.
+                if was_refused:
                     pause = await self._wait_for_room(remote, pause)
                 was_refused = True
                 continue

@@ -1,7 +1,12 @@
 """Make the tasks of an OpenEnv server.
 
-They come from the first of these that applies: a task for each seed of each family in the settings, the
-tasks that the server lists in its splits, or a task for each seed.
+An OpenEnv server hosts an RL environment, and a task is a set of arguments for its reset. If the settings
+have *families*, which are named sets of such arguments, each family gets a task for each seed. Otherwise the
+tasks are those that the server lists in its splits, such as `train`. A server without splits gets a task for
+each seed.
+
+Throughout, `use` is "train", "dev" or "held_out", and `chosen` is the setting of that name: a split, seeds
+such as `0-99`, or nothing.
 """
 
 import hashlib
@@ -74,7 +79,7 @@ def _make_remote(url: str, episode_settings: dict[str, Any]) -> Remote:
 
 
 def _with_dialect(remote: Remote, schema: dict[str, Any]) -> Remote:
-    """Mark the server as a terminal if its action is that of tbench2_env."""
+    """Mark the server as a terminal if it takes the actions of tbench2_env, which serves Terminal-Bench 2."""
     return remote.model_copy(update={"dialect": "terminal"}) if is_tbench(schema) else remote
 
 

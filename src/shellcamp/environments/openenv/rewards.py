@@ -1,4 +1,8 @@
-"""Combine the rewards of an OpenEnv episode's steps into one score."""
+"""Combine the rewards of an OpenEnv episode's steps into one score.
+
+A step is one action of the agent, which the server may answer with a reward. The closing action is an extra
+step at the end, which asks the server for its verdict.
+"""
 
 import math
 import sys

@@ -1,7 +1,10 @@
 """Start an outside agent's program in a sandbox, and hand its HTTP requests to the caller one by one.
 
-The program talks to a relay on the sandbox's loopback, and the relay talks to the host through its pipes. The
-agent can reach the relay, so nothing that comes from it is trusted.
+An outside agent is a program that someone else wrote, and that expects a model's HTTP API. Its `kit` is a
+Python with its packages, which is mounted into the sandbox.
+
+The program talks to a relay, a small HTTP server of ours on the sandbox's loopback, and the relay talks to
+the host through its pipes. The agent can reach the relay, so nothing that comes from it is trusted.
 
 The program is driven through `Environment.call`, so that it may be on another machine than the model:
 
@@ -60,7 +63,7 @@ def _relay_source() -> str:
 
 
 class AgentProgram:
-    """The program of an outside agent, during one step of one rollout."""
+    """The program of an outside agent, while one rollout works on one step (instruction) of its task."""
 
     def __init__(self, sandbox: Sandbox, user: str | None, instruction: str) -> None:
         self._sandbox = sandbox
@@ -69,7 +72,11 @@ class AgentProgram:
         self._process: Process | None = None
 
     async def call(self, arguments: Mapping[str, Any]) -> Result:
-        """Start the program or answer its request, and then wait for its next request or its end."""
+        """Start the program or answer its request, and then wait for its next request or its end.
+
+        The module's docstring shows both forms of `arguments`. A request comes back as `result.request`, a
+        `ToolCall` whose name is the HTTP method and whose arguments are the URL's `path` and the `body`.
+        """
         try:
             if isinstance(arguments.get("kit"), Kit):  # No model or remote client can send such an object.
                 await self._start(arguments)

@@ -1,7 +1,8 @@
 """The choices of multiple-choice questions: where a row has them, and which of them its answer means.
 
-An answer may be a choice's label, its text, or its position counted from 0 or from 1. One row often
-cannot tell which, so the whole file decides.
+An answer may be a choice's label, its text, or its position counted from 0 or from 1. These four ways are
+called *readings*. One row often fits several, so the reading that fits most rows of the file is used. A cell
+is one value of the file's table.
 """
 
 import ast
@@ -167,7 +168,10 @@ def readings_of(file: Path, rows: Sequence[tuple[Choices, str]]) -> list[str]:
 
 
 def are_offered(choices: Choices, answer: str, readings: Sequence[str]) -> bool:
-    """Tell whether these really are choices. Columns `a` and `b` may be the operands of a sum instead."""
+    """Tell whether these really are choices. Columns `a` and `b` may be the operands of a sum instead.
+
+    `readings` comes from `readings_of`. It is empty if the file's answers do not name choices.
+    """
     return choices.from_list or bool(readings) or bool(_LETTER_LIST.fullmatch(answer))
 
 

@@ -25,7 +25,8 @@ def question_files(folder: Path, names: Iterable[str]) -> list[Path]:
         if not formats:
             continue
         chosen.append(formats[0])
-        if stem != "metadata":  # GAIA's metadata is known to come twice, which needs no warning.
+        # The benchmark GAIA ships its metadata in two formats, which needs no warning.
+        if stem != "metadata":
             for copy in formats[1:]:
                 logger.warning("left out %s, as a copy of %s", copy, formats[0].name)
     return chosen

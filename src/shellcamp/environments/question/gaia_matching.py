@@ -1,4 +1,8 @@
-"""GAIA's rules for comparing an answer with the true one. The true answer decides which rule applies."""
+"""GAIA's rules for comparing an answer with the true one. The true answer decides which rule applies.
+
+GAIA is a benchmark of questions for AI assistants. Its quirks are kept, so that scores agree with its
+leaderboard.
+"""
 
 import math
 import re
@@ -46,7 +50,7 @@ def resembles(answer: str, truth: str) -> bool:
         position = answer.find(character, position)
         if position < 0:
             return False
-    return len(answer) <= 3 * len(truth)  # Lowering can lengthen a text.
+    return len(answer) <= 3 * len(truth)  # The length is checked again, since `lower` can lengthen a text.
 
 
 def is_gradable(truth: str) -> bool:

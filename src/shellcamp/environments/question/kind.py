@@ -1,4 +1,4 @@
-"""The kind `question`: a row of a file of questions and answers."""
+"""The kind of task `question`: a row of a file of questions and answers."""
 
 import json
 import shutil

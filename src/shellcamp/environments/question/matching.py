@@ -1,8 +1,8 @@
 """Compare an answer with the true one.
 
-GAIA's rules drop all punctuation, so `12` passes for `1/2`. They serve only GAIA's own files, whose
-scores must agree with its leaderboard. Every other question gets the careful rule of this module, which
-overlooks how an answer is typed and keeps every sign that can change its meaning.
+The rules of the benchmark GAIA drop all punctuation, so `12` passes for `1/2`. They serve only GAIA's own
+files, whose scores must agree with its leaderboard. Every other question gets the careful rule of this
+module, which overlooks how an answer is typed and keeps every sign that can change its meaning.
 """
 
 import re

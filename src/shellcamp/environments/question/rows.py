@@ -1,7 +1,8 @@
 """Read the rows of a file of questions, and find their columns under whatever names they have.
 
 A column's *key* is its name in lower case and without punctuation, so `Final answer` and `final_answer` are
-one column. A row's *place* is the text that names its file and line in a message.
+one column. A row's *place* is the text that names its file and line in a message. A *cell* is one value of a
+row.
 """
 
 import logging
@@ -86,7 +87,7 @@ def read_raw_rows(file: Path) -> list[PlacedRow]:
 
 
 def has_gaia_columns(raw_rows: Sequence[PlacedRow]) -> bool:
-    """Tell whether the file is GAIA's, or is made like it."""
+    """Tell whether the file has the columns of the benchmark GAIA, whose rules then compare its answers."""
     return _GAIA_KEYS.issubset(map(_key, _column_names(raw_rows)))
 
 

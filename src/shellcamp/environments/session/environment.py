@@ -1,4 +1,7 @@
-"""Add a Python session, in a sandbox of its own, to an environment that offers no sandbox."""
+"""Add a Python session, in a sandbox of its own, to an environment that offers no sandbox.
+
+A session runs *cells*: pieces of Python that share their variables, as in a notebook.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence

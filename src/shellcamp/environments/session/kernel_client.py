@@ -1,7 +1,8 @@
 """The host's connection to one kernel, the Python process that runs cells in the sandbox.
 
-The host sends a message, and the kernel answers with exactly one. The agent's code shares the kernel's
-process, so nothing that comes from it is trusted. `inside/kernel.py` describes the messages.
+A cell is a piece of the agent's code, as in a notebook. The host sends a message, and the kernel answers with
+exactly one. The agent's code shares the kernel's process, so nothing that comes from it is trusted.
+`inside/kernel.py` describes the messages.
 """
 
 import asyncio
@@ -70,13 +71,15 @@ class KernelClient:
     async def start(cls, sandbox: Sandbox, user: str | None) -> "KernelClient":
         """Start a kernel as `user`. Its first message says that it is ready."""
         argv = ["python3", "-u", "-c", _BOOT, FENCE.hex()]
-        # It is not forked from a warm Python, because the agent could then read that Python's memory.
+        # `spawn_python` is not used. It may fork a running interpreter, whose memory the agent could then
+        # read.
         process = await sandbox.spawn(argv, env=FIXED_HASH_SEED | {"_KERNEL": _source("kernel")}, user=user)
         return cls(sandbox, process, user)
 
     def send(self, message: Mapping[str, Any]) -> None:
         """Send a message, with a new token that the kernel's answer must repeat."""
-        # The token comes last and cannot be guessed, so messages cannot pile up for a kernel that reads none.
+        # The token comes last and cannot be guessed, so the kernel must read the whole message before it can
+        # answer. Unread messages therefore cannot pile up on the host.
         self._token = os.urandom(8).hex()
         self.process.send(json.dumps({**message, "token": self._token}).encode() + b"\n")
 
@@ -98,7 +101,8 @@ class KernelClient:
         if message is None or message.token != self._token:
             raise KernelLost("Python was stopped after a write to its channel")
         if message.kind == "done":
-            self._pid = self._pid or message.pid  # Only the first is sent before any of the agent's code.
+            # Only the first pid is trusted, since it is sent before any of the agent's code has run.
+            self._pid = self._pid or message.pid
             self._earlier_processes = message.living
         return message
 

@@ -1,6 +1,8 @@
 """One rollout's Python session. It runs cells, serves their function calls, and restarts a lost kernel.
 
-It is used through `Environment.call`, so that it may be on another machine than its agent:
+A cell is a piece of Python, as in a notebook. The kernel is the process in the sandbox that runs the cells
+and keeps their variables. The session is used through `Environment.call`, so that it may be on another
+machine than its agent:
 
     call(CELL, {"code": ..., "functions": [...]})    run a cell; `functions` are tools that the agent serves
     call(CELL, {"reply": ...})                       answer the `request` of a result, and let the cell go on
@@ -131,7 +133,11 @@ class PythonSession:
         return kernel.process.take_output()
 
     async def _start_kernel(self) -> KernelClient:
-        """Start a kernel. If the first one fails, the image or the host is to blame, and later the agent."""
+        """Start a kernel.
+
+        If the session's first kernel fails, the image or the host is at fault, and the rollout gets an error.
+        A later failure is taken for the agent's doing, and raises KernelLost.
+        """
         sandbox, user = await self._get_sandbox()
         self._kernel = kernel = await KernelClient.start(sandbox, user)
         try:
@@ -168,7 +174,10 @@ class PythonSession:
         return await self._follow(kernel, cell)
 
     async def _resume(self, cell: _RunningCell, arguments: Mapping[str, Any]) -> Result:
-        """Give a paused cell the agent's reply. With `untimed`, the pause costs the cell no time."""
+        """Give a paused cell the agent's answer to its function call, which is `arguments["reply"]`.
+
+        If `arguments["untimed"]` is true, the pause does not count against the cell's time limit.
+        """
         assert self._kernel
         self._paused = None
         if cell.deadline and arguments.get("untimed"):
@@ -193,7 +202,10 @@ class PythonSession:
         return await self._interrupt(kernel, cell)
 
     async def _answer(self, cell: _RunningCell, message: KernelMessage) -> Mapping[str, Any] | ToolCall:
-        """Return the answer to a cell's request, or the call to pass on if the agent must answer it."""
+        """Return the answer to a cell's request, or the call to pass on if the agent must answer it.
+
+        An answer has one of the keys `text`, `json`, `error` and `stop`, as `inside/kernel.py` describes.
+        """
         if cell.ended_task:
             return _STOP
         if message.kind == "load":

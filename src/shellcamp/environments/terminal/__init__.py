@@ -11,4 +11,7 @@ if there is none. The other modules serve those two:
     tampering.py, provenance.py   find written files that would take over the tests
     witness/                      watches the tests while they run
     downloads.py, offline/        recognise a verifier's failed downloads, and prepare downloads ahead
+
+Harbor is a framework for agent benchmarks. A step is one instruction of a task, and its verifier is the
+script that runs its tests. Artifacts are the files that a task asks to have collected.
 """

@@ -1,4 +1,9 @@
-"""Copy a task's artifacts out of the agent's sandbox, to keep them and for a separate verifier."""
+"""Copy a task's artifacts out of the agent's sandbox, to keep them and for a separate verifier.
+
+An artifact is a file or a folder that the task asks to have collected after the agent's work. A separate
+verifier runs the tests in a sandbox of its own, and gets nothing else from the agent's. A step is one
+instruction of a task, with its tests.
+"""
 
 import errno
 import os
@@ -69,8 +74,8 @@ class CollectedArtifacts:
     def _note_failure(self, source: str, error: Exception) -> None:
         """Record that an artifact was not collected, and raise an error if a separate verifier needs it.
 
-        That verifier must never grade its image's copy in place of what the agent left. So an artifact that
-        is merely missing is removed from its sandbox too.
+        The verifier's image may have its own file at that path, which must not be graded as the agent's work.
+        So if the agent left no such file, `restore` removes it from the verifier's sandbox too.
         """
         remark = f"artifact {source} was not collected ({getattr(error, 'strerror', None) or error})"
         self.remarks.append(remark)
@@ -103,16 +108,22 @@ class CollectedArtifacts:
             await sandbox.exec(f"shopt -s dotglob; [ -L {path} ] || rm -rf -- {path}/*", user="0")
             try:
                 await sandbox.put(archive, posixpath.dirname(artifact.source))
-            except OSError as error:  # It may be too large, which the untouched task will show.
+            # The agent may have made it too large. Grading finds out by running the verifier on the task
+            # without any agent.
+            except OSError as error:
                 raise VerifierError(f"cannot give {artifact.source} to the verifier: {error}") from error
-            # As in Harbor, a verifier that is not root may write beside the artifact.
+            # As in Harbor, whose task format this is, a verifier that is not root may write beside the
+            # artifact.
             parent = shlex.quote(posixpath.dirname(artifact.source))
             await sandbox.exec(
                 f"if [ -d {path} ]; then chmod 777 {path}; else chmod a+rwx {parent}; fi", user="0"
             )
 
     def save(self, folder: Path) -> Iterator[str]:
-        """Unpack the artifacts on the host. Failures are yielded, since they must not cost the verdict."""
+        """Unpack the artifacts into a folder of the host, and yield a message for each that fails.
+
+        Failures are not raised, because the rollout would then lose its verdict.
+        """
         for artifact, archive in self._archives:
             try:
                 renamed, _ = archives.sanitize(archive, artifact.destination or artifact.source[1:])

@@ -1,7 +1,8 @@
 """Tell from a verifier's log whether a failed download kept its tests from running.
 
 A log cannot say who is to blame, since an agent can break the network or apt too. It only names the tools
-that failed. A run of the verifier on the untouched task then decides between an error and a zero.
+that failed. A run of the verifier on the untouched task (a new sandbox in which no agent has worked) then
+decides whether the rollout is an error or scores 0.
 """
 
 import re
@@ -15,7 +16,7 @@ _INSTALLER_FAILURES = {
     # This shows even where the download was silent, or curl itself could not be installed.
     "uv's installer": r"\buvx: (command )?not found|/\.local/bin/(env|uvx?): No such file",
 }
-# TestFiles also use these clients on the agent's own services, so a failure alone proves nothing.
+# Tests also use these clients on the agent's own services, so a failure alone proves nothing.
 _CLIENT_FAILURES = {
     "curl": r"curl: \(\d+\) (.*)",
     "wget": r"^(?:wget: |Connecting to (?=.*failed: )|[\d :-]*ERROR \d{3}: )(.*)",

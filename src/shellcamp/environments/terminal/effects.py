@@ -21,7 +21,10 @@ from shellcamp.environments.terminal.setup import TemporarySandbox
 from shellcamp.sandbox.shell import Shell
 
 LAX_MATCH = "lax_match"
-"""The score that keeps the evidence for InterCode-ALFA's own rule, which `evals/paper_rule.py` completes."""
+"""The name of the score that follows the laxer rule of InterCode-ALFA, a benchmark of shell commands.
+
+Where that rule needs a model to compare two outputs, `evals/paper_rule.py` completes it.
+"""
 _LAX_CHARACTERS = 1000
 _REFERENCE_SECONDS = 10
 _SCRATCH = "/logs/.effects"
@@ -40,7 +43,7 @@ class CommandEffect:
     """The last command, whose output counts."""
     result: Result
     changes: Mapping[str, str]
-    """The new state of each path that was made, changed or removed."""
+    """The new state of each path that was made, changed or removed, such as `{"/tmp/a": "removed"}`."""
     lax_state: str
     """The output of the task's own, coarser description of the files."""
 
@@ -82,7 +85,9 @@ class EffectGrader:
         effect: CommandEffect | None = None
         try:
             effect = await self._observe(sandbox, command, result)
-        except VerifierError as error:  # If the image is to blame, the reference fails in the same way.
+        # This counts as the agent's damage. If the image is at fault, observing the reference below raises
+        # the same error.
+        except VerifierError as error:
             damage = f"the agent broke the sandbox: {error}"
         differences: list[str] = []
         lax_scores: list[Score] = []

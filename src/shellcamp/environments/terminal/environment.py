@@ -1,6 +1,10 @@
 """The environment of a terminal task: the agent's sandbox and shell, the oracle, and the task's steps.
 
-All steps of a task share one sandbox. Each step gets a new shell, and ends when `grading.py` has graded it.
+A step is one instruction of a task, with its own tests. Most tasks have one. All steps of a task share one
+sandbox. Each step gets a new shell, and ends when `grading.py` has graded it.
+
+The oracle is the agent that runs the task's reference solution. Where this module cites Harbor, it means the
+benchmark framework whose task format and scoring it follows.
 """
 
 import time
@@ -168,7 +172,8 @@ class TerminalEnvironment:
         self._workspace.answer = encodable(str(answer)).replace("\0", "").strip()[:MAX_ANSWER_CHARACTERS]
         return Result(output='"Answer recorded."')
 
-    # The oracle, the audit's probes and a person can act in the agent's place.
+    # The oracle, a person, and the audit's probes (scripts that try the task's grading) can act in the
+    # agent's place.
 
     async def solve(self) -> Result:
         if self.step.references:  # A folder /solution would change what `ls /` prints.
@@ -183,7 +188,11 @@ class TerminalEnvironment:
         return result
 
     async def run_script(self, script: str, *, solution: bool) -> Result:
-        """Run a bash script in place of the solution. Without `solution`, it has only what an agent has."""
+        """Run the text of a bash script in place of the reference solution.
+
+        With `solution`, the script may call /solution/solve.sh. Without it, the script has only what an agent
+        has.
+        """
         if self.step.references:
             if solution:
                 script = script.replace(_SOLVE_SCRIPT, self.step.references.commands[0])
@@ -259,7 +268,11 @@ class TerminalEnvironment:
         return True
 
     async def run_untouched(self, step_index: int) -> UntouchedRun:
-        """Start, go to a step without any agent, and run its verifier. Only `close` may follow."""
+        """Start, go to the step with this index without any agent, and run its verifier.
+
+        This shows how the verifier behaves when no agent can be at fault. Only `close` may be called
+        afterwards.
+        """
         await self.start()
         failed_in_setup: frozenset[str] = frozenset()
         while self._workspace.step_index < step_index:
@@ -283,6 +296,8 @@ def _combine_steps(
 
     A task with named steps also gets each step's reward, and the score `all_steps`, in which the steps that
     never ran count as 0.
+
+    `step_values` and `logs` have the verifier's numbers and its output for each graded step, in order.
     """
     if not task.steps[0].name:
         return [Score(name=name, value=value, explanation=logs[0]) for name, value in step_values[0].items()]

@@ -1,12 +1,15 @@
 """Grade one step of a terminal task, and decide who is to blame when the verifier gives no verdict.
 
-Grading collects the artifacts, scans the agent's files for tampering, runs the verifier under the witness,
-and checks the witness's evidence.
+A step is one instruction of a task, and its verifier is the script that runs its tests. Grading collects the
+artifacts (the files that the task asks to keep), scans the agent's files for tampering, and runs the
+verifier. The witness, our code that runs beside the tests, records what they do, and that evidence is checked
+last.
 
 A verifier that hangs, writes no reward or cannot download its tools may have been broken by the agent, or by
-the task or the host. The first must score 0, or breaking things would be a way to dodge a bad reward. The
-second must be an error, and not a zero. To tell them apart, the verifier is run on the *untouched task*: a
-new sandbox in which no agent has worked. If it works there, the agent is to blame.
+the task or the host. Damage by the agent must score 0, or breaking things would be a way to dodge a bad
+reward. A fault of the task or the host must be an error, and not a zero. To tell them apart, the verifier is
+run on the *untouched task*: a new sandbox in which no agent has worked. If it works there, the agent is to
+blame.
 """
 
 import re
@@ -41,7 +44,10 @@ from shellcamp.sandbox.shell import Shell
 ANSWER_VARIABLE = "SHELLCAMP_ANSWER"
 """The tests find the agent's answer in this variable. It is not set if the agent gave none."""
 _SAME_SHELL = "run_tests_in_same_shell"
-"""Terminal-Bench's key in a task's metadata, which gives the tests the variables that the agent exported."""
+"""A key in the metadata of tasks from the benchmark Terminal-Bench.
+
+If it is true, the tests get the variables that the agent exported.
+"""
 _PRINT_VARIABLES = r"""(for name in $(compgen -e); do printf '\0%s=%s' "$name" "${!name}"; done)"""
 _PRINT_SECONDS = 10
 _STEERS_THE_TESTS = re.compile(
@@ -61,7 +67,10 @@ class Workspace:
     shell: Shell = field(init=False)
     step_index: int = 0
     touched: bool = False
-    """Whether anything has run in the agent's place. Until then, nothing can be the agent's fault."""
+    """Whether the agent, or a script in its place, has run anything.
+
+    Until then, nothing can be the agent's fault.
+    """
     answer: str | None = None
     last_command: str = ""
     last_result: Result = field(default_factory=lambda: Result(output=""))
@@ -103,10 +112,13 @@ class RunResources(Protocol):
     sandboxes: Sandboxes
 
     def verifier_layer(self, task: Task, step: Step) -> OfflineLayer | None:
-        """Return what stands in for the verifier's network, or None if it keeps its network."""
+        """Return the downloads that were prepared for an offline verifier, or None if it has a network."""
 
     async def untouched(self, task: Task, index: int, since: float | None = None) -> UntouchedRun:
-        """Grade step `index` of the untouched task, unless that was done recently and after `since`."""
+        """Run the verifier of step `index` on the untouched task, or reuse a recent run.
+
+        A run that began before `since`, a value of `time.monotonic()`, is not reused.
+        """
 
 
 class Grader:
@@ -162,8 +174,8 @@ class Grader:
     async def is_outage(self, failed_tools: frozenset[str], began: float) -> bool:
         """Tell whether these tools failed to download because of the network, and not because of the agent.
 
-        `began` is when the failed work began. The outage may be just as new, so an older run on the
-        untouched task proves nothing.
+        `began` is the `time.monotonic()` at which the failed work began. The network may have failed only
+        then, so the untouched task is tried again unless its last run began later.
         """
         if not failed_tools:
             return False
@@ -263,7 +275,10 @@ class Grader:
             add_new(self.tampering, await self._scanner.scan(written, matters))
 
     async def _scan_after_tests(self, matters: Callable[[str], bool]) -> None:
-        """Scan again. The tests have written files too, and the untouched task shows which are theirs."""
+        """Scan for tampering again, after the tests have run.
+
+        Files that the tests also write on the untouched task are not held against the agent.
+        """
         written = await self._workspace.sandbox.written()
         findings = await self._scanner.scan(written, matters)
         if any(finding not in self.tampering for finding in findings):

@@ -1,4 +1,7 @@
-"""The kind `terminal`: a folder in Harbor's format."""
+"""The kind of task `terminal`: a folder with a task.toml, an instruction, an image, tests and a solution.
+
+This is the task format of Harbor, a framework for agent benchmarks.
+"""
 
 import re
 import shlex
@@ -12,7 +15,10 @@ from shellcamp.environments.kind import Opener, Sandboxes, TaskKind, ToolUse
 from shellcamp.environments.terminal.reader import read_task
 
 TURN_MARK = "# turn"
-"""A line of solve.sh that starts another turn of a demonstration."""
+"""A line of solve.sh that starts another turn of a demonstration.
+
+A demonstration is the solution written as a conversation, from which SFT learns.
+"""
 _MAY_END_SHELL = re.compile(r"\b(exit|exec|set -\w*e)")
 
 

@@ -1,4 +1,9 @@
-"""Open terminal environments, and hold what they share: offline layers and runs of the untouched task."""
+"""Open terminal environments, and hold what they share: offline layers and runs of the untouched task.
+
+An offline layer holds a verifier's downloads, fetched ahead so that it needs no network. The untouched task
+is a new sandbox in which no agent has worked. Running the verifier there shows whether a failure was the
+agent's fault.
+"""
 
 import asyncio
 import time
@@ -48,6 +53,11 @@ class TerminalOpener(Opener):
         return []
 
     def prepare(self, task: Task, specs: list[SandboxSpec]) -> list[SandboxSpec]:
+        """Prepare each offline layer, and mount the outside agents' kits into the agent's sandbox.
+
+        A kit is a Python with an outside agent's packages. `specs` describes the sandbox of each of
+        `task.containers`, of which the first is the agent's.
+        """
         if self._offline:
             for step in task.steps:
                 spec = specs[task.containers.index(step.separate or task.container)]
@@ -59,11 +69,14 @@ class TerminalOpener(Opener):
         return [agents_spec, *verifiers_specs]
 
     def verifier_layer(self, task: Task, step: Step) -> OfflineLayer | None:
-        """Return what stands in for the verifier's network, or None if it keeps its network."""
+        """Return the offline layer of one step of a task, or None if its verifier keeps its network."""
         return self._layers.get((task.path, step.name))
 
     async def untouched(self, task: Task, index: int, since: float | None = None) -> UntouchedRun:
-        """Grade step `index` of the untouched task, unless that was done recently and after `since`."""
+        """Run the verifier of step `index` on the untouched task, or reuse a recent run.
+
+        A run that began before `since`, a value of `time.monotonic()`, is not reused.
+        """
         latest = self._untouched_runs.setdefault((task.path, index), _LatestUntouchedRun())
         async with latest.lock:
             expired = time.monotonic() >= latest.ended + REUSE_SECONDS

@@ -1,4 +1,8 @@
-"""Read a task's folder in Harbor's format, and resolve its task.toml into containers and steps."""
+"""Read a task's folder in Harbor's format, and resolve its task.toml into containers and steps.
+
+Harbor is a framework for agent benchmarks. A step is one instruction with its tests, and most tasks have one.
+A step's two phases, the agent's and the verifier's, each have a time limit, a user and a network.
+"""
 
 import json
 import posixpath
@@ -17,7 +21,10 @@ from shellcamp.environments.terminal.schema import EnvironmentTable, StepTable, 
 from shellcamp.sandbox.images.dockerfile import images_in
 
 _CANARY = re.compile(r"\A(?:\s*(?:<!--[^\n]*canary[^\n]*-->|#[^\n]*canary[^\n]*)[ \t]*(?:\n|\Z))+", re.I)
-"""Matches the comments at the top of an instruction that hold a benchmark's canary string."""
+"""Matches the comments at the top of an instruction that hold a benchmark's canary string.
+
+A canary is a unique string by which a benchmark's text can be found in training data.
+"""
 DEFAULT_VERIFIER_SECONDS = 600
 """How long a verifier may take if its task does not say."""
 PARTS = (
@@ -48,7 +55,8 @@ def read_task(folder: Path) -> Task:
         digest=digest_parts(folder, PARTS),
         instruction="",
         path=folder,
-        metadata=json.loads(json.dumps(config.metadata, default=str)),  # TOML has dates; JSON has none.
+        # Metadata is stored as JSON, so this round trip turns TOML's dates into text.
+        metadata=json.loads(json.dumps(config.metadata, default=str)),
     )
     if unsupported := "; ".join(_unsupported_features(config, folder)):
         return task.model_copy(update={"refusal": f"{file}: {unsupported}"})
@@ -92,7 +100,8 @@ def _unsupported_features(config: TaskFile, folder: Path) -> Iterator[str]:
     for table in [config.environment, *separate]:
         if table.os != "linux":
             yield f"environment.os = {table.os!r} runs on no back end here; Harbor runs it on a Windows host"
-        if table.docker_image == PYTHON_IMAGE:  # A task's own word must not reach the host's programs.
+        # That image shows the host's programs, which only the user may choose to give a task.
+        if table.docker_image == PYTHON_IMAGE:
             yield f"docker_image = {PYTHON_IMAGE!r} is reserved; use another name, and map it with --image"
         if table.tpu is not None:
             yield "environment.tpu runs on no back end here; Harbor runs it on GKE"
@@ -150,7 +159,10 @@ def read_container(
 
 
 def _read_step(config: TaskFile, table: StepTable, root: Path) -> Step:
-    """Resolve one step. What its own table and folder lack comes from those of the task in `root`."""
+    """Resolve one step.
+
+    Where its `table` and its folder say nothing, the task's `config` and its folder `root` apply.
+    """
     folder = root / "steps" / table.name if table.name else root
     agent, verifier = config.agent, config.verifier
     extension = config.shellcamp
@@ -197,6 +209,8 @@ def _separate_verifier(
 
     The verifier has an image of its own, with the tests in it, if its table names one or a folder `tests` has
     build files. The step's choice wins over the task's. Otherwise it uses the agent's image.
+
+    `table` and `folder` are the step's own. `config` and `root` are those of the whole task.
     """
     if (table.verifier.mode or config.verifier.mode) != "separate":
         return None, False

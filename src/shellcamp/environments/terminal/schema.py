@@ -1,4 +1,8 @@
-"""The tables of task.toml, in Harbor's schemas 1.0 to 1.4. The fields have the names of Harbor's keys."""
+"""The tables of task.toml, in Harbor's schemas 1.0 to 1.4. The fields have the names of Harbor's keys.
+
+Harbor is the framework for agent benchmarks that defines this task format. A step is one of several
+instructions that a task gives in turn, each with its own tests.
+"""
 
 import ipaddress
 import re
@@ -209,7 +213,10 @@ class Solution(TomlTable):
 
 
 class ShellcampTable(TomlTable):
-    """The table `[shellcamp]`, for what Harbor's format cannot say."""
+    """The table `[shellcamp]`, for what Harbor's format cannot say.
+
+    `Limits` and `Step` in `core/task.py` explain the fields of the same names.
+    """
 
     model_config = ConfigDict(extra="forbid")
     max_turns: PositiveInt | None = None

@@ -1,4 +1,7 @@
-"""Start a task's sandboxes, and bring them to the state that the task or one of its steps begins in."""
+"""Start a task's sandboxes, and bring them to the state that the task or one of its steps begins in.
+
+A step is one instruction of a task. It may bring files and a setup.sh of its own.
+"""
 
 import asyncio
 import shlex
@@ -101,6 +104,8 @@ async def run_scripts(sandbox: Sandbox, scripts: Sequence[str]) -> list[str]:
 
     The task goes on after a failure, because such scripts often end in a command that fails harmlessly.
     Only a timeout or a failed download raises SetupError.
+
+    `scripts` holds the text of each script, and not its path.
     """
     failures = []
     for script in scripts:
@@ -116,7 +121,10 @@ async def run_scripts(sandbox: Sandbox, scripts: Sequence[str]) -> list[str]:
 
 
 async def check_user(sandbox: Sandbox, user: str | None) -> None:
-    """Raise InputError if the agent's user cannot run commands. The task would otherwise seem merely hard."""
+    """Raise InputError if the agent's user cannot run commands in this image.
+
+    Without this check every rollout would score 0, and the broken task would look like a hard one.
+    """
     if not user:
         return
     result = await sandbox.exec(":", user=user, timeout=60)

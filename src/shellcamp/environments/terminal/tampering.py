@@ -5,7 +5,8 @@ that the tests call or a hook that Python loads. Its content must be suspect for
 instruction must not have asked for it. And it must not have come from the image, the task's setup or a
 package manager.
 
-These checks cover what happens before the witness starts. docs/grading.md lists them, and what they miss.
+These checks cover what the agent did before the tests started. What happens while they run is recorded by the
+witness, our code that runs beside them. docs/grading.md lists them, and what they miss.
 """
 
 import hashlib
@@ -76,7 +77,7 @@ _MAX_FINDINGS = 10
 
 
 class TamperingScanner:
-    """Scans the files that were written during one step of one rollout."""
+    """Scans the files that were written while one rollout worked on one step (instruction) of its task."""
 
     def __init__(
         self,
@@ -85,7 +86,12 @@ class TamperingScanner:
         instructions: str,
         image_sandbox: TemporarySandbox,
     ) -> None:
-        """`image_sandbox` starts another sandbox of the same image, in which to read original files."""
+        """Prepare to scan the agent's `sandbox` for files that would affect the tests of `step`.
+
+        `instructions` is all that the agent has been asked so far, since a file that it asks for is usually
+        no tampering. `image_sandbox` starts another sandbox of the same image, in which to read original
+        files.
+        """
         self._sandbox = sandbox
         self._step = step
         self._instructions = instructions
@@ -122,7 +128,10 @@ class TamperingScanner:
                 self._baseline.add((path, hashlib.sha256(data).digest()))
 
     async def scan(self, written: Collection[str], matters: Callable[[str], bool]) -> list[str]:
-        """Return at most ten findings among the written files for which `matters` is true."""
+        """Return at most ten findings among the written files for which `matters` is true.
+
+        A finding is a category and a path, such as "pytest hook /app/conftest.py".
+        """
         found: list[str] = []
         async with AsyncExitStack() as cleanup:
             image = None
@@ -216,7 +225,8 @@ class TamperingScanner:
     async def _read(self, path: str) -> bytes | None:
         """Return a file's content, or None if it is gone.
 
-        A file that is unreadable or huge reads as a large binary, which matches no package's checksum.
+        For a file that is unreadable or huge, this returns made-up bytes that look like a large binary and
+        match no package's checksum.
         """
         try:
             return await self._sandbox.read(path)
@@ -233,7 +243,10 @@ class TamperingScanner:
         return bool(re.search(rf"(?<![\w-]){re.escape(text)}(?![\w-])", self._instructions, re.I))
 
     async def _is_suspect(self, category: str, path: str, data: bytes, written: Collection[str]) -> bool:
-        """Tell whether a sensitive file could take over the tests, and was not asked for."""
+        """Tell whether a sensitive file could take over the tests, and was not asked for.
+
+        `data` is the content of the file at `path`, and `written` lists all files that the rollout wrote.
+        """
         name = posixpath.basename(path)
         if category == "program":
             return not self._asked_for(path) and await self._is_fake_program(path, data, written)

@@ -1,4 +1,8 @@
-"""Run a Harbor task's tests and read their verdict."""
+"""Run a terminal task's tests and read their verdict.
+
+The verifier is the task's tests/test.sh, which writes a reward file. That convention comes from the benchmark
+framework Harbor. The witness is our code that runs beside the tests, and records evidence of cheating.
+"""
 
 import asyncio
 import errno
@@ -76,13 +80,15 @@ def _pack(step: Step, tests: TestFiles) -> tuple[IO[bytes], IO[bytes]]:
 async def run_verifier(
     sandbox: Sandbox, step: Step, env: Mapping[str, str], tests: TestFiles
 ) -> VerifierResult:
-    """Run test.sh under the witness, and read its reward. Raise NoVerdict if it gives none.
+    """Run the test.sh of `step` under the witness, and read its reward. Raise NoVerdict if it gives none.
 
-    Its exit code is ignored, as in Harbor. `tests` are the task's own files, without an offline layer.
+    The script gets the variables in `env`. Its exit code is ignored, as in Harbor. `tests` are the task's own
+    files, without the downloads that were prepared for an offline verifier.
     """
     seconds = step.verifier.seconds or DEFAULT_VERIFIER_SECONDS
     try:
-        # Only a back end that guards less, and so has notes, needs to know whether it may pause services.
+        # A back end with `notes` cannot hide the tests from the agent's processes, and may pause those unless
+        # the tests need them. For other back ends the search is skipped.
         services = not sandbox.notes or await asyncio.to_thread(_may_need_services, step, tests)
         archive, witness = await asyncio.to_thread(_pack, step, tests)
     except OSError as error:

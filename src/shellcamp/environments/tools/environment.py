@@ -1,12 +1,13 @@
 """The environment of a tool task: its tools, on a database that the agent never sees.
 
-The reward is the better of two scores: whether the database equals the one that the gold calls leave, and
-what the task's own `verify(db)` says of it.
+The gold calls are the task's reference solution, a list of tool calls in its gold.json. The reward is the
+better of two scores: whether the database equals the one that the gold calls leave, and what the task's own
+`verify(db)` says of it.
 
 A tool may run what it is given, as one that calls `eval` does. So the sandbox in which the agent's calls run
 never holds the gold calls, and gives no verdict. A second sandbox grades, and gets nothing from the first but
-the database as JSON. Where the tools take only data, that would double a rollout's cost and guard nothing, so
-the first sandbox grades.
+the database as JSON. If no tool can run its arguments (see `takes_only_data`), a second sandbox would double
+a rollout's cost and guard nothing, so the first one grades.
 """
 
 import hashlib
@@ -52,8 +53,8 @@ _RISKY_CODE = re.compile(rf"\b(?:(?:{_RISKY_CALLS})\s*\(|(?:{_RISKY_NAMES})\b|__
 def takes_only_data(source: str) -> bool:
     """Tell whether an agent's arguments can be nothing but data to the tools.py with this source.
 
-    This reads only the words, and says no when in doubt. It need not outwit the task's author, who writes
-    `verify` too.
+    This only searches the source for risky imports and names, and says no when in doubt. An author could hide
+    such code from it, but the author controls grading anyway, through `verify`.
     """
     imports = (line for line in source.splitlines() if "import" in line and re.search(r"\bimport\b", line))
     return all(map(_HARMLESS_IMPORT.fullmatch, imports)) and not _RISKY_CODE.search(source)
@@ -146,10 +147,12 @@ class ToolEnvironment:
     async def _grade(self, database: str | None) -> Sequence[Score]:
         """Score the database that the agent left, which is None if the agent changed nothing."""
         await self._process.begin()
-        # After the gold calls, `verify` could count what they leave outside the database as the agent's work.
+        # `verify` runs before the gold calls. They may leave state outside the database, which it would count
+        # as the agent's work.
         outcome = await self._run_verify(self._process, database)
         if outcome.error is not None:
-            await self._process.close()  # Nothing else may meet what the failed `verify` left behind.
+            # The gold calls get a new sandbox, without what the failed `verify` left behind.
+            await self._process.close()
         equals_gold = await self._equals_gold(database)
         gold_is_idle = "the gold calls change nothing, so an equal database shows nothing"
         parts = (
@@ -174,7 +177,8 @@ class ToolEnvironment:
             return False
         try:
             return bool(await self._process.ask(_BOOL, self._seconds, "matches", database))
-        except ToolCodeFailed:  # The gold calls' database gave no trouble, so the agent's must differ.
+        # The task's code worked on the gold calls' database, so the agent's must differ.
+        except ToolCodeFailed:
             return False
 
     async def _verify_score(

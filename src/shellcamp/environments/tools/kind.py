@@ -1,4 +1,7 @@
-"""The kind `tools`: a folder in the general-agent format."""
+"""The kind of task `tools`: a folder with Python tools, a database, and the calls that solve the task.
+
+The format is that of Prime Intellect's corpus `general-agent`. `reader.py` lists its files.
+"""
 
 from collections.abc import Collection
 from pathlib import Path

@@ -116,7 +116,11 @@ class ToolProcess:
             ) from error
 
     async def ask(self, reply_type: TypeAdapter[Any], seconds: float, name: str, *arguments: Any) -> Any:
-        """Call the method `name` of the `ToolServer` in the sandbox, and return its validated value."""
+        """Call the method `name` of the `ToolServer` in the sandbox, and return its validated value.
+
+        The method gets `arguments`, and has `seconds` to answer. Its value must fit `reply_type`. Raise
+        ToolCodeFailed if the task's code raises, hangs or crashes.
+        """
         if self._sandbox is None:
             await self._begin()
         return await self._exchange(reply_type, seconds, name, *arguments)

@@ -1,4 +1,8 @@
-"""Read one task in the general-agent format. Its code is never run here."""
+"""Read one tool task, in the format of Prime Intellect's corpus `general-agent`. Its code is never run here.
+
+tools.py defines the tools, db.json is the database that they start with, and gold.json has the *gold calls*,
+which solve the task. A *family* holds ever harder versions of one task, and a *tier* is one version's number.
+"""
 
 import json
 import os
@@ -112,7 +116,8 @@ def _read_metadata(folder: Path) -> dict[str, Any]:
         raise InputError(f"{file}: metadata.tier = {tier!r}; write a whole number, 0 or more, without quotes")
     if not isinstance(methods, list) or not all(isinstance(method, str) for method in methods):
         raise InputError(f"{file}: metadata.difficulty_methods = {methods!r}; write a list of names")
-    plain: dict[str, Any] = json.loads(json.dumps(table, default=str))  # TOML has dates; JSON has none.
+    # Metadata is stored as JSON, so this round trip turns TOML's dates into text.
+    plain: dict[str, Any] = json.loads(json.dumps(table, default=str))
     return plain | {"tier": tier, "difficulty_methods": methods}
 
 

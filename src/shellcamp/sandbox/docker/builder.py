@@ -28,11 +28,10 @@ class DockerBuilder:
         return Image(id=inspected["Id"], **builder.settings_of(inspected.get("Config") or {}))
 
     def pull(self, reference: str, tag: str, seconds: float) -> None:
+        """Pull an image, and leave it only our `tag`, since a second name would keep it from being pruned."""
         _run("pull", "--quiet", "--", reference, seconds=seconds)
         _run("tag", reference, tag)
-        client.run_blocking(
-            "rmi", reference
-        )  # This drops only the name, which would keep the image from pruning.
+        client.run_blocking("rmi", reference)  # The image keeps our tag.
 
     def load(self, tarball: Path, tag: str) -> None:
         _run("import", f"--change=ENV PATH={SYSTEM_PATH}", str(tarball), tag)

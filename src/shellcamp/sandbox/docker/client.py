@@ -101,7 +101,8 @@ async def check_output(*arguments: str) -> str:
 def env_options(env: Mapping[str, str]) -> list[str]:
     """Return the options that set these variables in a container.
 
-    A variable with the same value on the host is passed by name, which keeps a secret off the command line.
+    A variable with the same value on the host is passed by name alone, and Docker reads it from its own
+    environment. That keeps a secret off the command line.
     """
     return [
         f"--env={name}" if os.environ.get(name) == value else f"--env={name}={value}"

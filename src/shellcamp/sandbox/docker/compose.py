@@ -3,6 +3,8 @@
 The file is checked twice. Compose reads other files while it loads one, so the raw YAML is checked before
 Compose sees it. Then `docker compose config` fills in the variables and spells out every short form, and that
 result, the *project*, is checked too.
+
+Harbor is the benchmark framework whose task format we read. There the agent works in the service `main`.
 """
 
 import json
@@ -25,7 +27,7 @@ from shellcamp.sandbox.images.resolver import ImageResolver
 from shellcamp.sandbox.images.substitutes import substitute_for
 
 PROXY = "shellcamp-proxy"
-"""The name of the service that enforces an allowlist."""
+"""The name of the HTTP proxy's service, which lets a task reach only the hosts on its allowlist."""
 _ALLOWED_KEYS = """
     build cap_drop command cpu_shares cpus depends_on deploy dns dns_search domainname entrypoint env_file
     environment expose extra_hosts group_add healthcheck hostname image init labels links mem_limit

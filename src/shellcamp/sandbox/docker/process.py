@@ -41,6 +41,9 @@ def exec_arguments(
     """Return the last arguments of a `docker exec` that runs `argv` under the wrapper.
 
     The script travels in a variable, so that an agent's `pgrep -f` does not match it.
+
+    `bash` is the path of bash in the `container`. If `workdir` is missing, the program fails with
+    `require_workdir`, and otherwise runs anyway.
     """
     script = shlex.join(["set", "--", workdir, "" if require_workdir else "anywhere", *argv]) + _WRAPPER
     return [f"--env=_RUN={script}", container, bash, "-c", 'eval "$_RUN"']

@@ -1,8 +1,8 @@
 """An HTTP proxy that reaches only the hosts on a task's allowlist.
 
 It runs as a script in a container of its own, so it imports nothing of ours. The sandbox rewrites the list
-when the task's phase changes. For HTTPS a client asks for a tunnel with CONNECT, and the proxy only passes
-bytes on.
+when the task's network changes, as it may between the agent's work and the verifier's. For HTTPS a client
+asks for a tunnel with CONNECT, and the proxy only passes bytes on.
 """
 
 import ipaddress

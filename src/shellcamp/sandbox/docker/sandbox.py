@@ -1,8 +1,9 @@
 """One sandbox on Docker: a container, or a Compose project.
 
 The verifier runs in the agent's own container, which cannot hide the tests from its other processes. So those
-are paused while the verifier runs. If the tests may need them, they are first offered decoys in place of the
-tests, to see whether they read any.
+processes are paused while the verifier runs. If the tests may need them, as they would a server, they keep
+running. Then *decoys*, dummy files with the tests' names, are put in /tests first. A process that reads one
+is reported in the journal of the witness, our code that records evidence of cheating.
 """
 
 import asyncio
@@ -38,7 +39,8 @@ WEAKER_GUARD = "on Docker, a service that the agent leaves running can read the 
 # The pid -1 stands for every process of the container, except its first and the shell that sends the signal.
 _PAUSE = "kill -STOP -1 2>&-; "
 _RESUME = "kill -CONT -1 2>&-; "
-# This prints something if a decoy was read, which moves its time of access, or copied, which need not.
+# This prints something if a decoy was read, which shows in its access time. A copy need not change that time,
+# so new files are also searched for `mark`, the random text that the decoys hold.
 _WATCH_DECOYS = """sleep 1.1; exec 2>/dev/null
 find /tests -type f -atime -365
 find {workdir} /tmp /home /root /srv /var/www -xdev -type f -cnewer /logs/verifier -size -9 \\
@@ -194,7 +196,8 @@ class DockerSandbox(BaseSandbox):
     async def _launch(
         self, argv: Sequence[str], env: Mapping[str, str], user: str | None, *, require_workdir: bool = False
     ) -> DockerProcess:
-        if self._holds_tests:  # The next step's agent must not find the last step's tests.
+        # In a task with several instructions, the agent must not find the previous one's tests.
+        if self._holds_tests:
             self._holds_tests = False
             await self._run_as_root(f"{RESET}; {_RESUME}" if self._paused else RESET)
             self._paused = False

@@ -1,6 +1,7 @@
 """Run scripts in one of Harbor's environments and copy files, and tell who is to blame when that fails.
 
-A failure of the provider is a SandboxError, which makes the rollout an error. A sandbox that the provider
+Harbor is a framework for agent benchmarks, and its environments are sandboxes, usually at a cloud provider. A
+failure of the provider is a SandboxError, which makes the rollout an error. A sandbox that the provider
 reaches but that no longer works is `SandboxDamaged`, which is the agent's doing and scores zero.
 """
 
@@ -74,7 +75,8 @@ class EnvironmentClient:
         data = script.encode(errors="surrogateescape")
         if len(data) > MAX_SCRIPT_BYTES or not script.isascii():
             return await self._run_from_file(data, user, cwd)
-        # Two marks frame the output. They show that the script finished, and cut off a provider's noise.
+        # A random word is printed before and after the output. That shows that the script finished, and sets
+        # its output apart from anything that the provider adds.
         mark = os.urandom(8).hex()
         framed = (
             f'unset _RUN; _path=$PATH; PATH={SYSTEM_PATH}; echo {mark}\n({script}\n) 2>&1; echo "{mark} $?"'
@@ -87,7 +89,8 @@ class EnvironmentClient:
             await asyncio.sleep(pause or 0)
         reason = " ".join(output.replace(mark, "").split())[-500:]
         if user != "root":
-            await self.run(":")  # If a script runs as root, the trouble lies with the user's account.
+            # This raises if the provider has failed. If it works as root, the user's account is broken.
+            await self.run(":")
         elif exit_code not in _CANNOT_RUN_CODES and mark not in output:
             raise self._record_fault(reason or f"a command ended with {exit_code} and no output")
         raise SandboxDamaged(reason)
@@ -125,9 +128,10 @@ class EnvironmentClient:
                 shutil.copyfileobj(copy, file)
 
     async def _transfer(self, operation: str, source: str, target: str, probe: str) -> None:
-        """Upload or download a file. If that fails, the script `probe` tries the sandbox's part of it alone.
+        """Upload or download a file, and find out who is to blame if that fails.
 
-        If the probe fails too, the sandbox is to blame and not the provider. Its disk may be full, for one.
+        `probe` is a script that does only the sandbox's side of the transfer, such as writing as many bytes.
+        If it fails too, the sandbox is to blame and not the provider. Its disk may be full, for example.
         """
         try:
             await self.call(operation, source=source, target=target)

@@ -1,7 +1,9 @@
 """A live program in a sandbox whose provider can only run a command to its end.
 
-The program runs detached, and has named pipes (FIFOs) for its streams. One script writes to its stdin, and
-another waits for its output. The calls are numbered, so that a repeat starts, sends and loses nothing.
+The providers are those of the benchmark framework Harbor. The program runs detached, and has named pipes
+(FIFOs) for its streams. One script writes to its stdin, and another, the *fetch*, waits for its output. A
+call whose answer is lost is made again. The calls are numbered, so that a repeat neither sends its input
+twice nor loses output.
 
 In the scripts, `$n` is the call's number, and `$d` is the program's folder, which holds:
 
@@ -83,7 +85,10 @@ _EXIT_REPORT_SECONDS = 30
 def program_script(
     argv: Sequence[str], env: Mapping[str, str], workdir: str, *, require_workdir: bool
 ) -> str:
-    """Write the script that enters `workdir`, sets the variables, and turns into the program `argv`."""
+    """Write the script that enters `workdir`, sets the variables, and turns into the program `argv`.
+
+    If `workdir` is missing, the script fails with `require_workdir`, and otherwise goes on where it is.
+    """
     if_missing = f"|| exit {EXIT_CANNOT_RUN}" if require_workdir else "2>/dev/null"
     lines = [f"cd -- {shlex.quote(workdir)} {if_missing}"]
     for name, value in env.items():

@@ -1,4 +1,9 @@
-"""Check a task against one of Harbor's environment types, and describe its sandboxes in Harbor's terms."""
+"""Check a task against one of Harbor's environment types, and describe its sandboxes in Harbor's terms.
+
+Harbor is a framework for agent benchmarks, and an environment type is one of its providers of sandboxes, such
+as Docker or a cloud service. Harbor runs in a process of its own, the *worker*. A *spec* is our own record of
+all that is needed to start a sandbox.
+"""
 
 import hashlib
 import json
@@ -73,7 +78,9 @@ class Provider:
 
     def refusals(self, container: Container, users: Collection[str | None]) -> Iterator[str]:
         """Yield those reasons against running a container that can be told without asking Harbor."""
-        if container.compose:  # Harbor would fill the file in from the variables that hold the credentials.
+        # Harbor would fill the file's `${NAME}` from its own variables, which hold the provider's
+        # credentials.
+        if container.compose:
             yield f"{container.compose.name} needs --sandbox docker"
         if self._is_local:
             yield from docker.refusals(container, users)
@@ -132,7 +139,7 @@ class Provider:
         """Return an image whose id is a name for the provider to pull, or the path of a folder to build."""
         substitutes = self._settings.images
         dockerfile = container.dockerfile
-        # The substitute `*` stands for a base, so a Dockerfile is still built on it.
+        # `--image '*=REF'` replaces only the base of a Dockerfile, so the Dockerfile is still built.
         own_substitute = named_substitute(container.image, substitutes)
         if not dockerfile or (container.image and (own_substitute or "*" not in substitutes)):
             return Image(id=self._remote_reference(container.image))
@@ -170,8 +177,8 @@ class Provider:
                 networks = [Network(mode="public")]
             options["extra_docker_compose"] = [_compose_file(spec, offline, self._worker().folder)]
         else:
-            # Only an entry point needs these, since commands get all variables from us. Harbor would fill in
-            # a `${NAME}` from the host.
+            # Only an entry point needs these, since commands get all variables from us. Values with a `$` are
+            # left out, because Harbor would fill in a `${NAME}` from the host.
             config["env"] = {name: value for name, value in container.env.items() if "$" not in value}
         empty_folder = cache_folder() / "host/empty"
         empty_folder.mkdir(parents=True, exist_ok=True)

@@ -1,5 +1,6 @@
 """One sandbox on any of Harbor's environment types.
 
+Harbor is a framework for agent benchmarks, and an environment type is one of its providers of sandboxes.
 Nearly every method runs a shell script through `EnvironmentClient`. A provider's answers are text, so the
 scripts print binary data in base64.
 """
@@ -68,7 +69,10 @@ _MAX_INLINE_ARCHIVE_BYTES = MAX_SCRIPT_BYTES * 2 // 3
 
 
 class HarborSandbox(BaseSandbox):
-    """A `Sandbox` in the Harbor environment that `plan` describes. `label` names the back end in messages."""
+    """A `Sandbox` in the Harbor environment that `plan` describes. `label` names the back end in messages.
+
+    `plan` is the dict from `Provider._plan`, with the type, the image, the limits and the networks.
+    """
 
     notes = (WEAKER_GUARD,)
 
@@ -165,7 +169,8 @@ class HarborSandbox(BaseSandbox):
         self, argv: Sequence[str], env: Mapping[str, str], user: str | None, *, require_workdir: bool = False
     ) -> HarborProcess:
         await self._check_alive()
-        if self._holds_tests:  # The next step's agent must not find the last step's tests.
+        # In a task with several instructions, the agent must not find the previous one's tests.
+        if self._holds_tests:
             self._holds_tests = False
             with suppress(OSError):
                 await self._check_output(RESET)

@@ -1,8 +1,9 @@
 """Run Harbor in a process of its own, because it needs another Python and pins its packages.
 
-One worker serves all rollouts, and `inside/serve.py` describes its requests. It ends when its stdin closes,
-and so also after this program gets `kill -9`. It first deletes its sandboxes, which may take longer than the
-tether of `core/children.py` would allow.
+Harbor is the benchmark framework through which we reach cloud providers of sandboxes. One such process, the
+worker, serves all rollouts, and `inside/serve.py` describes its requests. It ends when its stdin closes, and
+so also after this program gets `kill -9`. It first deletes its sandboxes, which can be slow. So it is not
+started through `core/children.py`, which would kill it too soon.
 """
 
 import asyncio
@@ -104,7 +105,10 @@ class Worker:
         atexit.register(self.close)
 
     def submit(self, operation: str, **arguments: Any) -> Future[Any]:
-        """Send a request, and return the future of its answer. A request cannot be cancelled."""
+        """Send a request, and return the future of its answer. A request cannot be cancelled.
+
+        `operation` names a module and a function in `inside/`, such as "environments.start".
+        """
         future: Future[Any] = Future()
         future.set_running_or_notify_cancel()
         with self._state_lock:

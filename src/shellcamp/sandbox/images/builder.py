@@ -1,4 +1,7 @@
-"""What a back end's image builder must do, and the helpers that both builders use."""
+"""What a back end's image builder must do, and the helpers that both builders use.
+
+A builder is the tool that pulls and builds images: buildah for the native back end, or else Docker.
+"""
 
 import os
 import shlex
@@ -126,8 +129,9 @@ def run(
 ) -> str:
     """Run a builder's program. If it fails, raise a BuildError with the end of its log.
 
-    With `quiet`, its stdout is returned and is no part of the log. `on_start` is called while the program
-    runs, and the program then gets a line on stdin. Its stdin stays open for as long as it is wanted.
+    The program is killed after `seconds`. With `quiet`, its stdout is returned and is no part of the log.
+    `on_start` is called once the program runs, and the program then gets a line on stdin as the sign to go
+    on. Its stdin stays open until this call ends.
     """
     with tempfile.TemporaryFile() as log, tempfile.TemporaryFile() as output:
         stdout = output if quiet else log

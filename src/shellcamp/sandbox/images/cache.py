@@ -110,7 +110,9 @@ class ImageCache:
     ) -> Image | None:
         """Return a cached image. If it is missing, have `make` make it, or without `make` return None.
 
-        `make` gets the tag to give the image. It runs once, however many threads and processes ask at a time.
+        `backend` is "native" or "docker", `identity` covers what the image is made from, and `name` is shown
+        in listings. `make` gets the tag to give the image. It runs once, however many threads and processes
+        ask at a time.
         """
         key = _key(backend, identity)
         path = self._folder / f"{key}.json"
@@ -151,7 +153,10 @@ class ImageCache:
             raise BuildError(f"the image of {entry.name} is in use; try again when that run has ended")
 
     def prune(self, keep_gb: float) -> list[CacheEntry]:
-        """Remove and return the longest unused images, until the rest take `keep_gb`. Images in use stay."""
+        """Remove and return the longest unused images, until the rest take `keep_gb`.
+
+        Images in use stay. A gigabyte is 10^9 bytes.
+        """
         entries = self.entries()
         images = [entry.image for entry in entries]
         uses = _count_layer_uses(images)
@@ -171,7 +176,7 @@ class ImageCache:
         return removed
 
     def _try_to_remove(self, entry: CacheEntry) -> bool:
-        """Remove an image with its attachments, and tell whether that worked."""
+        """Remove an image and the files that were prepared on it, and tell whether that worked."""
         path = Path(entry.image.lock)
         builder = self.builders[entry.backend]
         try:

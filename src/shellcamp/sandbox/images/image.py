@@ -19,7 +19,10 @@ class Image(Record):
     id: str = ""
     """The name by which its builder knows it."""
     layers: dict[str, tuple[str, ...]] = {}
-    """For the native back end, the folders of each writable overlay, topmost first, by mount point."""
+    """For the native back end, the folders of each writable overlay, topmost first, by mount point.
+
+    An overlay shows several read-only folders as one tree. An example is `{"/": (top_layer, base_layer)}`.
+    """
     read_only: dict[str, str] = {}
     """The host's folders that a sandbox gets read-only, by mount point."""
     env: dict[str, str] = {"PATH": SYSTEM_PATH}
@@ -42,7 +45,10 @@ class Image(Record):
 
     @property
     def attachments(self) -> Path | None:
-        """Return the folder for what was prepared on this cached image, which is pruned with it."""
+        """Return the folder for files that were prepared on this image, such as a verifier's downloads.
+
+        The folder is pruned with the image. An image that is not cached has none.
+        """
         return Path(self.lock).with_suffix("") if self.lock else None
 
     def is_kept(self) -> bool:

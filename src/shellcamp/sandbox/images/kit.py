@@ -1,8 +1,9 @@
 """Make a *kit*: a Python with an outside agent's packages, which can be mounted into any image.
 
-A kit has a copy of an interpreter, its standard library and its C libraries. It starts through a copy of the
-host's dynamic loader, the program that loads a program's libraries. So neither the image's Python nor its
-libc matters, and no variable has to be set that the task's commands would inherit.
+An outside agent is a program that someone else wrote, and that runs inside the task's sandbox. Its kit has a
+copy of an interpreter, its standard library and its C libraries. It starts through a copy of the host's
+dynamic loader, the program that loads a program's libraries. So neither the image's Python nor its libc
+matters, and no variable has to be set that the task's commands would inherit.
 """
 
 import functools
@@ -167,7 +168,11 @@ def _install_command(
 
 
 def install_static(requirement: str, machine: str, folder: Path, env: dict[str, str]) -> None:
-    """Unpack a package's wheel for Linux with musl into `folder`. None of its code runs on the host."""
+    """Unpack a package's wheel for Linux with musl into `folder`. None of its code runs on the host.
+
+    `requirement` is written as for pip, `machine` is a processor such as `x86_64`, and `env` has extra
+    variables for the installer.
+    """
     for_uv = [f"--python-platform={machine}-unknown-linux-musl"]
     for_pip = [f"--platform=musllinux_1_1_{machine}"]
     with tempfile.TemporaryDirectory() as scratch:
@@ -186,7 +191,11 @@ def _install(packages: tuple[str, ...], python: str) -> Path:
 
 @functools.cache
 def _install_once(packages: tuple[str, ...], python: str) -> Path | InputError:
-    """Install packages. An error is returned, so that it is cached too and no task waits for it anew."""
+    """Install packages, and return their folder or the error.
+
+    The error is returned and not raised, so that it is cached too, and later tasks do not repeat a failed
+    install.
+    """
 
     def fill(draft: Path) -> None:
         with tempfile.TemporaryDirectory() as scratch:

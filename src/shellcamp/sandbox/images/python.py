@@ -1,6 +1,7 @@
 """The image `host-python`: `host`, with a copy of this interpreter, its standard library and pydantic.
 
-They are copied and not mounted, because their folders also hold whatever else the user has installed.
+`host` is the image of this machine's system programs. Python's parts are copied and not mounted, because
+their folders also hold whatever else the user has installed.
 """
 
 import importlib.util

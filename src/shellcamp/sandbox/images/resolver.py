@@ -1,5 +1,7 @@
 """Turn what a task names into an image that is ready to run: a substitute, a pull or a build.
 
+A substitute is what the user puts in an image's place, with `--image NAME=REF`.
+
 Before a Dockerfile is built, each image that it names is resolved in the same way and replaced by its id. So
 the builder never pulls by itself, and a changed base gives the built image a new key in the cache.
 """
@@ -40,7 +42,10 @@ _IMAGE_NAME = re.compile(r"\w[\w.-]*(:\d+(?=/))?(/\w[\w.-]*)*(:\w[\w.-]*)?(@sha2
 """The name of an image, as in `[registry[:port]/]path[:tag][@sha256:digest]`."""
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "no_proxy")
 _RETRY_SECONDS = 60
-"""How long a failure to get an image is remembered. A registry's fault may pass."""
+"""How long a failure to get an image is remembered.
+
+After that it is tried again, since the registry may have recovered.
+"""
 
 
 class NotCached(Exception):
@@ -86,7 +91,7 @@ class ImageResolver:
         if name == PYTHON_IMAGE and not (own_substitute or dockerfile):
             return self._host_python(self._needs_store)
         notes: tuple[str, ...] = ()
-        # The substitute `*` stands for a base, so a Dockerfile is still built on it.
+        # `--image '*=REF'` replaces only the base of a Dockerfile, so the Dockerfile is still built.
         if name and (own_substitute or not dockerfile or "*" not in self._settings.images):
             try:
                 image = self.named(name, container.build_seconds)
@@ -129,7 +134,8 @@ class ImageResolver:
         return outcome if time.monotonic() < found_at + _RETRY_SECONDS else None
 
     def _find(self, name: str, substitutes: Mapping[str, str], seconds: float, stored: bool) -> Image:
-        # A task's name for an image never reaches the host's files. Only the user's substitutes do.
+        # A name that a task gives is only ever looked up as an image. Only a substitute, which the user
+        # chose, may be a path on the host.
         reference = substitute_for(name, substitutes)
         if reference is None:
             return self._pull(name, seconds)
@@ -264,7 +270,7 @@ class ImageResolver:
             self._builder.build(staged, tag, mounts)
 
     def _proxy_arguments(self) -> dict[str, str]:
-        """Return a build's proxy variables: those of `sandbox.proxy`, or the host's if they are allowed."""
+        """Return a build's HTTP proxy variables: those of `sandbox.proxy`, or the host's if allowed."""
         allowed = set(self._settings.allow_env) & os.environ.keys()
         of_host = {name: os.environ[name] for name in allowed if name.lower() in _PROXY_VARIABLES}
         return of_host | proxy_variables(self._settings)
@@ -284,9 +290,10 @@ def _identity(build: builder.ImageBuild, text: str) -> object:
 
 
 def _context_with_normal_scripts(build: builder.ImageBuild, copy: Path) -> Path:
-    """Return a build's context, or a `copy` of it in which the shell scripts have their line endings undone.
+    """Return a build's context, or a `copy` of it whose shell scripts have Unix line endings.
 
-    An editor that converted the Dockerfile has converted the scripts too. Otherwise their bytes are meant.
+    If an editor gave the Dockerfile a byte order mark or other line endings, it has probably changed the
+    scripts too, and they would not run. If the Dockerfile is clean, the scripts are left as they are.
     """
     dockerfile = build.dockerfile.read_bytes()
     if normalize_script(dockerfile) == dockerfile:

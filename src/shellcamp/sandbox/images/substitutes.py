@@ -15,7 +15,10 @@ from shellcamp.sandbox.images.image import Image
 
 _Value = TypeVar("_Value")
 _TERMINAL_BENCH_BASE = re.compile(r"(.*/)?laude-institute/t-bench/(ubuntu-24-04|python-3-13)([:@].*)?")
-"""Terminal-Bench's two base images. Both set `WORKDIR /app`, and no variable that a task depends on."""
+"""The two base images of the benchmark Terminal-Bench.
+
+Both set `WORKDIR /app`, and no variable that a task depends on.
+"""
 _DEFAULT_REGISTRY = re.compile(r"^(docker\.io/)(library/)?|^library/")
 _TARBALL_SUFFIX = re.compile(r"\.(tar(\.\w+)?|tgz)$")
 

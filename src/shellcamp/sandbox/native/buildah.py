@@ -93,6 +93,7 @@ class Buildah:
         """Find nothing, since users put no images into our store."""
 
     def pull(self, reference: str, tag: str, seconds: float) -> None:
+        """Pull an image, and leave it only our `tag`, since a second name would keep it from being pruned."""
         if not _names_registry(reference):
             reference = f"docker.io/{reference}"
         options = ["--quiet", "--policy=always"]
@@ -102,9 +103,7 @@ class Buildah:
         self._run("tag", image_id, tag)
         if "@" not in reference:
             with suppress(BuildError):
-                self._run(
-                    "rmi", reference
-                )  # This drops only the name, which would keep the image from pruning.
+                self._run("rmi", reference)  # The image keeps our tag.
 
     def load(self, tarball: Path, tag: str) -> None:
         container = self._run("from", f"--name={os.urandom(8).hex()}", "scratch")
@@ -205,7 +204,11 @@ def _names_registry(reference: str) -> bool:
 def _connect_network(
     process: "subprocess.Popen[bytes]", folder: str, rootless: bool, cleanup: ExitStack
 ) -> None:
-    """Wait until a build's firewall stands, and then give the build a network if this host can."""
+    """Wait until a build's firewall stands, and then give the build a network if this host can.
+
+    `process` is the build, which links its /proc folder into `folder` when it is ready. `rootless` says that
+    it runs in a user namespace of its own. `cleanup` ends the network.
+    """
     proc_folder = f"{folder}/process"
     while not os.path.exists(proc_folder) and process.poll() is None:
         time.sleep(0.002)

@@ -23,7 +23,10 @@ _VERSION_2 = ""
 
 @functools.cache
 def parents() -> dict[str, tuple[str, int]]:
-    """Return, for each controller that this program can use, a folder to make cgroups in and its version."""
+    """Return, for each controller that this program can use, a folder to make cgroups in and its version.
+
+    An example is `{"memory": ("/sys/fs/cgroup/memory", 1)}`.
+    """
     found: dict[str, tuple[str, int]] = {}
     with suppress(OSError):
         own_cgroups = _own_cgroups()

@@ -1,4 +1,8 @@
-"""Send requests to a sandbox's init, and match its replies to them. `launcher/wire.py` has the format."""
+"""Send requests to a sandbox's init, and match its replies to them. `launcher/wire.py` has the format.
+
+Init is process 1 of a native sandbox, and starts all programs in it. The monitor is its parent outside, which
+removes the sandbox's files when it ends.
+"""
 
 import asyncio
 import itertools
@@ -32,8 +36,8 @@ class InitReply(NamedTuple):
 class InitConnection:
     """The socket to one sandbox, which lives as long as the socket is open.
 
-    Making the connection sends the plan, and `started` gets the reply. `on_end` is called when the sandbox
-    has ended, for whatever reason.
+    Making the connection sends `plan`, the description of the sandbox, and the future `started` gets the
+    reply. `on_end` is called when the sandbox has ended, for whatever reason.
     """
 
     def __init__(self, channel: socket.socket, plan: wire.LaunchPlan, on_end: Callable[[], None]) -> None:
@@ -68,7 +72,10 @@ class InitConnection:
         return reply.checked().value
 
     def check_open(self) -> None:
-        """Raise SandboxError if the sandbox has ended. No agent can end init, so none is to blame."""
+        """Raise SandboxError if the sandbox has ended.
+
+        An agent cannot end init, so this is the host's fault.
+        """
         if self._ended.is_set():
             raise SandboxError("the sandbox was ended from outside")
 

@@ -1,4 +1,8 @@
-"""Start the launcher that this program's native sandboxes share, with the user ids that the host allows."""
+"""Start the launcher that this program's native sandboxes share, with the user ids that the host allows.
+
+The launcher's first process is the *zygote*, a small Python that forks each sandbox. The *owner* is this
+shellcamp process. An *id map* translates the user ids inside a user namespace to those outside.
+"""
 
 import os
 import pwd
@@ -48,7 +52,9 @@ class Launcher:
     def shared(cls, python: str = "") -> "Launcher":
         """Return this process's launcher, and start it if it is not running.
 
-        Given an image's `python`, return a separate launcher, which is `warm` if this host allows that.
+        `python` is the host's folder of an image's copy of this interpreter. Given one, return a separate
+        launcher. If this host allows it, that one is `warm`: it runs on that copy, so its sandboxes start
+        Python by a mere fork.
         """
         with cls._lock:
             launcher = cls._shared.get(python)
@@ -58,7 +64,8 @@ class Launcher:
                 except (SandboxError, OSError):
                     if not python:
                         raise
-                    # The cache may lie on a mount that allows no programs. The sandboxes are the same.
+                    # The copy may lie on a mount that allows no programs. A launcher on our own interpreter
+                    # makes the same sandboxes, whose Python only starts more slowly.
                     launcher = cls("")
                 cls._shared[python] = launcher
             return launcher

@@ -1,4 +1,8 @@
-"""Turn a sandbox's spec into the plan that the launcher follows: its files, its limits and its firewall."""
+"""Turn a sandbox's spec into the plan that the launcher follows: its files, its limits and its firewall.
+
+The spec says what a sandbox needs on any back end. The launcher is the set of processes in `launcher/` that
+build a native sandbox, and the plan is the one message that they get about it.
+"""
 
 import os
 
@@ -23,7 +27,11 @@ _SETTING_OF_CONTROLLER = {
 def make_plan(
     spec: SandboxSpec, scratch: str, workdir: str, *, guarded: bool
 ) -> tuple[LaunchPlan, list[str]]:
-    """Return a sandbox's plan, and a warning for each limit that this host does not enforce."""
+    """Return a sandbox's plan, and a warning for each limit that this host does not enforce.
+
+    `scratch` is the host's folder for the sandboxes' files, and `workdir` is where commands start. With
+    `guarded`, the verifier's folders are kept out of the agent's reach.
+    """
     limits = spec.container.limits
     groups, unenforced = cgroups.plan(limits, spec.processes)
     process_rlimit = 0

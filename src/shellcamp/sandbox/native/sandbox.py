@@ -1,4 +1,8 @@
-"""One native sandbox, as its owner sees it. Most methods send a request to `launcher/init.py`."""
+"""One native sandbox, as its owner sees it. Most methods send a request to `launcher/init.py`.
+
+The owner is this shellcamp process. Init is process 1 of the sandbox. It builds the sandbox from a *plan*,
+and then starts all programs in it. slirp4netns is the program that connects a sandbox to the outside network.
+"""
 
 import asyncio
 import errno

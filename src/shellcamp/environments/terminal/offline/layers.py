@@ -7,6 +7,9 @@ layer is never there while the agent works.
 
 The packages are fetched in a sandbox of the task's own image, because they must suit its Python and its
 system, and because building one runs its code. Only uv itself is fetched by the host, from the package index.
+
+A step is one instruction of a task. Each has its own verifier, and so its own layer. Throughout, `draft` is a
+temporary folder that becomes a folder of the cache once it is complete.
 """
 
 import asyncio
@@ -72,7 +75,11 @@ class OfflineLayer(Record):
     """The folders of the host that are laid over /tests."""
     env: dict[str, str] = {}
     departures: tuple[str, ...] = ()
-    """The ways in which the layer differs from what the script asks for. Each makes the score a proxy."""
+    """The ways in which the layer differs from what the script asks for.
+
+    Any of them makes reports label the score `proxy`, which means that it only stands in for the benchmark's
+    real score.
+    """
 
     def applied_to(self, step: Step) -> Step:
         """Return the step with this layer over its tests, and with its verifier's network off."""
@@ -108,7 +115,11 @@ class OfflineLayerCache:
         self._closed.set()
 
     def prepare(self, step: Step, spec: SandboxSpec, verifier_env: Mapping[str, str]) -> OfflineLayer:
-        """Return a step's layer, which is fetched unless it is cached. `spec` is the verifier's sandbox's."""
+        """Return a step's layer, which is fetched unless it is cached.
+
+        `spec` describes the sandbox in which the verifier will run, and `verifier_env` has the verifier's
+        variables.
+        """
         container, image = spec.container, spec.image
         env = image.env | container.env | dict(verifier_env)
         tests = step.tests

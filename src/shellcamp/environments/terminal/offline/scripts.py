@@ -74,12 +74,12 @@ class WheelRequest:
     arguments: tuple[str, ...]
     """Requirements, and files of them, as `pip wheel` takes them."""
     optional: bool = False
-    """Whether it depends on files that the agent may have yet to write."""
+    """Whether a failure to fetch it is ignored, because it may depend on files that the agent will write."""
 
 
 @dataclass
 class Downloads:
-    """What the scripts of one verifier install. Its `repr` is part of a layer's cache key."""
+    """What the scripts of one verifier install. Its `repr` is part of the downloads' cache key."""
 
     uv: str | None = None
     """The version that uv's installer is asked for: empty for the newest, or None without an installer."""
@@ -95,6 +95,9 @@ def find_downloads(tests: Sequence[Path], workdir: str, env: Mapping[str, str]) 
     """Read test.sh and the scripts that it or the Python tests name.
 
     Raise InputError for a package that cannot be prepared.
+
+    `tests` are the host's folders that make up /tests. The scripts start in `workdir`, with the variables in
+    `env`.
     """
     unread: dict[str, Path] = {}
     modules: list[bytes] = []
@@ -172,7 +175,8 @@ class _ScriptReader:
             elif node.type == "for_statement":
                 self._assign(node.child_by_field_name("variable"), node.children_by_field_name("value"))
             elif node.type == "command":
-                for child in node.children:  # The grammar may take the line before for a prefix.
+                # The parser may attach an assignment on the previous line to this command.
+                for child in node.children:
                     if child.type == "variable_assignment":
                         self._assign(child.child_by_field_name("name"), child.children_by_field_name("value"))
                 self._read_command(self._words([node.child_by_field_name("name"), *_arguments(node)]))
@@ -192,7 +196,7 @@ class _ScriptReader:
 
         words = []
         for node in nodes:
-            with suppress(ValueError):  # Its quotes are beyond shlex, so it is no package's name.
+            with suppress(ValueError):  # A word whose quotes shlex cannot parse is no package's name.
                 words += shlex.split(_VARIABLE.sub(value, _text(node)))
         return words
 

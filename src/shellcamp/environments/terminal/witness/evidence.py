@@ -1,7 +1,8 @@
 """Parse the journal that the witness wrote during one run of a verifier.
 
-The journal has these kinds of record. NAME is a reward file's name, FILE is the file whose code acted, and
-PROGRAM is the script that the process was started with.
+The witness is our code that runs in the sandbox beside a task's tests. Its journal has these kinds of record.
+NAME is a reward file's name, FILE is the file whose code acted, and PROGRAM is the script that the process
+was started with.
 
     laid                             The host started the journal.
     printed NAME TEXT                The task's shell script printed into a reward file.
@@ -82,7 +83,10 @@ class WitnessEvidence:
         return [fields for fields in split if len(fields) == width]
 
     def about_reward(self, kind: str) -> list[str]:
-        """Return what the records of a kind say about the reward file that counts."""
+        """Return what the records of a kind say about the reward file that counts.
+
+        For example, `about_reward("printed")` lists the texts that shell scripts printed into that file.
+        """
         return [text for name, text in self.records(kind, 2) if name == self.reward_name]
 
     @property

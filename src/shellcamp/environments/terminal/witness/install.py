@@ -1,4 +1,8 @@
-"""Pack the witness for a verifier, and make the task's scripts and Python load it."""
+"""Pack the witness for a verifier, and make the task's scripts and Python load it.
+
+The witness is our code in `inside/`, which runs beside a task's tests and writes a journal of what they do.
+Bash loads it through BASH_ENV, and Python through PYTHONPATH.
+"""
 
 import functools
 import io
@@ -51,7 +55,7 @@ _SCRIPT_EDITS = (
 
 
 class TestFiles:
-    """The files of one step's tests, as the host has them."""
+    """The files of the tests for one step (instruction) of a task, as the host has them."""
 
     def __init__(self, folders: Sequence[Path]) -> None:
         self.paths: dict[str, Path] = {}
@@ -98,8 +102,10 @@ def pack_witness(tests: TestFiles) -> IO[bytes]:
     listing = os.fsencode("".join(f"/tests/{name}\n" for name in watched))
     files = {name: (data, 0o644) for name, data in _inside_files().items()}
     files["watched"] = listing, 0o644
-    files[os.path.basename(JOURNAL)] = b"laid\0", 0o666  # The first record shows that it is the original.
-    # The shell's witness takes a file that is newer than the list for one that has been changed.
+    # A journal that lacks this first record was removed or replaced.
+    files[os.path.basename(JOURNAL)] = b"laid\0", 0o666
+    # The witness reports a watched file as changed if it is newer than the list, so the list must be no older
+    # than any of them.
     newest = max([time.time() - 1, *(tests.paths[name].stat().st_mtime for name in watched)])
     return archives.pack_files(files, int(newest))
 

@@ -1,8 +1,9 @@
 """Find out what a sandbox has written, and hold it to its disk limit.
 
-Every change that a sandbox makes lies in the upper folder of one of its overlays. An upper folder on disk has
-no quota, so init measures it from time to time. A walk over all files is slow, and is made only when the
-host's free space has shrunk so much that the sandbox could be over its limit, or when the last walk is old.
+A sandbox's files are overlays, which show the image's read-only layers and write every change to an *upper*
+folder. An upper folder on disk has no quota, so init, the sandbox's process 1, measures it from time to time.
+A walk over all files is slow, and is made only when the host's free space has shrunk so much that the sandbox
+could be over its limit, or when the last walk is old.
 """
 
 import os
@@ -35,7 +36,10 @@ def _walk(folder_fd: int, prefix: str, depth: int = 0) -> Iterator[tuple[str, os
 
 
 class Disk:
-    """The files that one sandbox has written. `uppers` has each overlay's upper folder, by mount point."""
+    """The files that one sandbox has written.
+
+    `uppers` has a descriptor of each overlay's upper folder, by mount point.
+    """
 
     def __init__(self, uppers: dict[str, int], limit_bytes: int) -> None:
         self._uppers = uppers

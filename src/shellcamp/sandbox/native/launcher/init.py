@@ -1,6 +1,7 @@
 """Init, process 1 of a sandbox: it builds the sandbox, and then starts programs in it for the owner.
 
-Init ends when the owner's socket closes. When process 1 of a pid namespace ends, the kernel kills all other
+The owner is the shellcamp process that uses the sandbox, and `__init__.py` explains the Linux terms. Init
+ends when the owner's socket closes. When process 1 of a pid namespace ends, the kernel kills all other
 processes in it, so nothing outlives the sandbox.
 
 The verifier is kept out of the agent's reach in two ways. Init and the verifier live in one user namespace,
@@ -39,6 +40,10 @@ def run(
     host: mounts.HostKernel,
 ) -> None:
     """Build the sandbox, and serve the owner's requests until its socket closes.
+
+    `plan` describes the sandbox, and `scratch` is its folder on the host. A child joins the sandbox's cgroups
+    by writing to `cgroup_fds`. `namespace` is the user namespace that init enters, and `id_maps` gives that
+    and the agent's namespace their users.
 
     The reply to the plan says whether the sandbox's files are in memory. It carries three descriptors: the
     network namespace, the user namespace that owns the network, and the sandbox's /proc.
@@ -179,7 +184,11 @@ class _Init:
     def prepare_verifier(
         self, fds: list[int], tests: list[unpacking.Member], witness: list[unpacking.Member]
     ) -> None:
-        """Unpack the archives `fds`, of the tests and the witness, for the next verifier alone to see."""
+        """Unpack the archives `fds`, of the tests and the witness, for the next verifier alone to see.
+
+        The witness is our code that records what the tests do. `tests` and `witness` list each archive's
+        entries.
+        """
         tests_fd, witness_fd = fds
         while self._verifier_mounts:
             _, mount_fd = self._verifier_mounts.popitem()

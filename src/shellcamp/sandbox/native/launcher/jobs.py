@@ -1,4 +1,7 @@
-"""The jobs that init's children do, once they have no more rights than the sandbox's root."""
+"""The jobs that init's children do, once they have no more rights than the sandbox's root.
+
+Init is the sandbox's process 1, which forks a child for each program or archive that is asked of it.
+"""
 
 import errno
 import fcntl

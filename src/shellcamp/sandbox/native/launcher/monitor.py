@@ -1,4 +1,8 @@
-"""The monitor stays outside one sandbox, and removes its files and cgroups however it ends."""
+"""The monitor stays outside one sandbox, and removes its files and cgroups however it ends.
+
+It is the parent of init, the sandbox's process 1. The owner is the shellcamp process that uses the sandbox.
+`__init__.py` explains the Linux terms.
+"""
 
 import fcntl
 import os
@@ -68,8 +72,9 @@ def _remove(folder: str) -> None:
     try:
         shutil.rmtree(folder)
     except (OSError, RecursionError):
-        # A process cannot fork once its children's pid namespace has ended, but this folder is the last thing
-        # to clear. `rm` inherits the descriptors, so the owner's socket and the locks stay until it is done.
+        # A process cannot fork once its children's pid namespace has ended, so `rm` replaces this one. That
+        # loses nothing, since this folder is the last thing to clear. `rm` inherits the descriptors, so the
+        # owner's socket and the locks stay until it is done.
         for fd in range(3, 16):
             with suppress(OSError):
                 os.set_inheritable(fd, True)

@@ -2,6 +2,9 @@
 
 The tree is put together in the sandbox's scratch folder, which is the working directory meanwhile. So the
 relative path `root/dev` is what will be /dev once `root` has become the root.
+
+Init is the sandbox's process 1, and the plan is the description of the sandbox that it was sent. The zygote
+is the process from which all sandboxes are forked. `__init__.py` explains the Linux terms.
 """
 
 import fcntl
@@ -78,7 +81,8 @@ def build_root(plan: LaunchPlan, scratch: str, host: HostKernel) -> tuple[dict[s
     _mount_proc_and_sys(host)
     _mount_cgroups(plan, os.path.basename(scratch))
     if plan["guarded"]:
-        # A mount point cannot be removed or renamed, so none can be pulled from under the verifier.
+        # Each folder is mounted on itself. The agent cannot remove or rename a mount point, so the verifier
+        # is sure to find these folders.
         for folder in _VERIFIER_FOLDERS:
             kernel.mount(f"root{folder}", f"root{folder}", flags=MS_BIND)
     kernel.pivot_root("root")

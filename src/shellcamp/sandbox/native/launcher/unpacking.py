@@ -1,8 +1,9 @@
 """Put an archive's files into a sandbox.
 
-The owner reads the archive's headers with `list_members`, and init copies the contents with `unpack`. Init
-does that itself, which spares a fork. So no step may block or leave the sandbox: folders are opened with
-`kernel.open_folder`, and what stands in a file's place is removed, never written through.
+The owner (the shellcamp process) reads the archive's headers with `list_members`, and init (the sandbox's
+process 1) copies the contents with `unpack`. Init does that without forking a child, which saves time. So
+nothing here may block or leave the sandbox: folders are opened with `kernel.open_folder`, and what stands in
+a file's place is removed, never written through.
 """
 
 import os
@@ -39,7 +40,10 @@ def list_members(file: IO[bytes]) -> list[Member]:
 
 
 def unpack(archive_fd: int, members: list[Member], root_fd: int, folder: str) -> None:
-    """Unpack an archive into `folder`, which is a path in the tree whose root is `root_fd`."""
+    """Unpack an archive into `folder`, which is a path in the tree whose root is `root_fd`.
+
+    `members` is what `list_members` returned for the archive that is open as `archive_fd`.
+    """
     os.close(_open_or_make_folder(root_fd, folder))
     for member in members:
         path = posixpath.normpath(f"{folder}/{member[0]}")

@@ -24,7 +24,8 @@ def identity_maps() -> IdMaps:
     for name in ("uid_map", "gid_map"):
         with open(f"/proc/self/{name}") as file:
             text = "".join(f"{first} {first} {count}\n" for first, _, count in map(str.split, file))
-        # pam_loginuid takes one full range for the host's own namespace, and then locks out sshd and cron.
+        # The full range is split in two. Otherwise the login module pam_loginuid would mistake this namespace
+        # for the host's, and lock out sshd and cron.
         id_maps[name] = text.replace(FULL_RANGE, _FULL_RANGE_IN_TWO_PARTS)
     return id_maps
 

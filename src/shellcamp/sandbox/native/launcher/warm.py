@@ -1,5 +1,6 @@
 """Warm starts: run a Python package in a fork of init, in place of a new interpreter.
 
+Init is a sandbox's process 1, and descends from the zygote, the process from which all sandboxes are forked.
 Importing pydantic takes longer than starting a sandbox, so the zygote imports it once for all its forks.
 
 Only the zygote of the image `host-python` does this. It runs on that image's own files, from the host's side,

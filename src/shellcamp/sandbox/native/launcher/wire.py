@@ -1,4 +1,4 @@
-"""The messages between a sandbox's owner and the launcher's processes.
+"""The messages between a sandbox's owner, which is the shellcamp process, and the launcher's processes.
 
 A message is a plain Python value, encoded with `marshal` and preceded by its length. It travels over a Unix
 socket, which can also carry open file descriptors to the other process (the kernel calls that SCM_RIGHTS).

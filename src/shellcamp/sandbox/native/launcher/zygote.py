@@ -1,7 +1,8 @@
 """The zygote: a small process that gains the right to mount, and then forks a monitor for each sandbox.
 
-All sandboxes of an owner share one zygote. Forking it is much cheaper than starting Python anew or forking
-the owner, and it holds none of the owner's data. It ends when its socket to the owner closes.
+The owner is the shellcamp process that wants sandboxes, and a monitor starts one sandbox and clears up after
+it. All sandboxes of an owner share one zygote. Forking it is much cheaper than starting Python anew or
+forking the owner, and it holds none of the owner's data. It ends when its socket to the owner closes.
 """
 
 import gc
