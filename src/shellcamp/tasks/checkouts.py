@@ -43,8 +43,7 @@ class Checkout(Record):
     missing: tuple[str, ...] = ()
     """The files whose content the repository lacked."""
     proxy: str = ""
-    """The manifest's reason why a score on these tasks only stands in for another benchmark's, if it has one.
-    """
+    """The manifest's reason, if any, why a score here only stands in for another benchmark's."""
 
     def differences(self, tasks: Sequence[Task]) -> list[str]:
         """Say how the tasks fall short of the whole, unaltered benchmark."""

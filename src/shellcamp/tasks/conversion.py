@@ -1,7 +1,8 @@
 """Convert the benchmarks that keep their tasks as rows of a file into task folders.
 
 Audits, exports and Ray nodes all work on a task's files, so a converted task is an ordinary folder in the
-cache. Its `[shellcamp]` table holds what Harbor's format cannot say.
+cache. It has the format of the benchmark framework Harbor, like any terminal task. The `[shellcamp]` table of
+its task.toml holds what that format cannot say.
 """
 
 import hashlib
@@ -16,7 +17,7 @@ from shellcamp.tasks import agentbench, alfa
 VERSION = 1
 """Raise this whenever a converter's output changes, so that cached benchmarks are converted again."""
 TaskFiles = Mapping[str, Mapping[str, str]]
-"""For each task's name, the text of each of its files."""
+"""For each task's name, the text of each of its files by path, as in `{"os-1": {"task.toml": "..."}}`."""
 
 
 class Converter(Protocol):

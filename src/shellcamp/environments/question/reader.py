@@ -1,5 +1,8 @@
 """Make a task of each row in a file of questions: GAIA's, or plain JSONL, Parquet, CSV or a workbook.
 
+GAIA is a benchmark of questions, with its own rules for comparing answers. A *cell* is one value of a row,
+except in a solution, where it is a block of Python. A row's *place* names its file and line in messages.
+
 Some things show only in the file as a whole, such as its decimal mark and how its answers name their choices.
 Those are found first, and then each row is read with them.
 """
@@ -50,7 +53,7 @@ from shellcamp.environments.question.rows import (
 logger = logging.getLogger(__name__)
 
 _WORKED_ANSWER = re.compile(r".*\n####[ \t]*([^\n]+)", re.S)
-"""Matches an answer in GSM8K's form: the working, and then a line such as `#### 1,200`."""
+"""Matches an answer as the maths data set GSM8K writes it: the working, and then a line like `#### 1,200`."""
 _DOTTED_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3}){1,2}")
 _DECIMAL_POINT = re.compile(r"[-+]?[\d,]*\.\d+")
 
@@ -63,7 +66,7 @@ class _FileConventions:
     decimal_mark: str | None
     """A comma or a point. It is None if the file could have either."""
     readings: Sequence[str]
-    """How answers name their choices."""
+    """How answers name their choices, such as `["label"]` or `["from 0"]`. See `choices.py`."""
 
 
 def read_questions(file: Path) -> list[Task]:
@@ -119,7 +122,8 @@ def as_row(task: Task, file_name: str) -> dict[str, Any]:
 def _without_prose_solutions(file: Path, rows: list[PlacedRow]) -> list[PlacedRow]:
     """Drop the column `solution` unless it holds Python.
 
-    In many data sets it is a worked solution in words, which SFT would run and the audit would fail.
+    In many data sets it is a worked solution in words. SFT would try to run that as code, and an audit would
+    report the task's solution as failing.
     """
     texts = [str(part) for _, row in rows for part in _solution_parts(row.get("solution")) if part]
     if any("final_answer" in text for text in texts) or all(map(_is_python, texts)):
@@ -169,7 +173,10 @@ def _make_task(
     conventions: _FileConventions,
     hash_of: Callable[[Path], str],
 ) -> Task:
-    """Make the task for one keyed row. It has a `refusal` if the row cannot be asked or graded."""
+    """Make the task for one keyed row. It has a `refusal` if the row cannot be asked or graded.
+
+    `hash_of` returns a file's hash and remembers it, since many rows may have the same attachment.
+    """
     text = _question_text(row)
     attachment_name = cell_text(cell_of(row, "file"))
     written_answer = cell_text(cell_of(row, "answer"))
@@ -217,7 +224,10 @@ def _make_task(
 
 
 def _metadata(row: Mapping[str, Any]) -> dict[str, str | int]:
-    """Read a row's labels. A whole number becomes an int, whether or not the file's format has numbers."""
+    """Read a row's labels, such as its level and its category.
+
+    A whole number below a billion becomes an int, even in a format such as CSV, which has only text.
+    """
     metadata: dict[str, str | int] = {}
     for key in LABELS:
         value = row.get(key)

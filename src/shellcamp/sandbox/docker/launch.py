@@ -4,7 +4,9 @@ A container that can reach the outside has no network of its own. It joins that 
 starts first and installs the firewall. So nothing of the task runs before the firewall stands, and nothing of
 the task has the right to change it.
 
-Throughout this module, `name` is the sandbox's name, which is also that of its main container.
+Throughout this module, `name` is the sandbox's name, which is also that of its main container, and `spec`
+holds all that is needed to start it. A *phase* is the agent's or the verifier's part of a task, and each may
+ask for another network. The *proxy* is the HTTP proxy that enforces a task's allowlist.
 """
 
 import copy
@@ -53,11 +55,14 @@ def shared_network_rules() -> list[network.Rule]:
     subnet = json.loads(inspected.stdout)[0]
     gateway = subnet.get("Gateway") or ipaddress.ip_network(subnet["Subnet"])[1]
     return [
-        # Docker asks its name servers from inside the container, and does not say which they are.
+        # DNS is open to every address. Docker asks its name servers from inside the container, and does not
+        # say which they are.
         network.allow("0.0.0.0/0", network.DNS_PORT),
-        # Routers with private addresses report packets that are too large.
+        # ICMP stays open, since routers with private addresses use it to report packets that are too large.
         network.Rule("allow", protocol=socket.IPPROTO_ICMP),
-        # The gateway is the host. Docker looks for a route to it as for UDP without a port, which must stay.
+        # The gateway is the host, so the sandbox must not reach it. But Docker looks up a route to it, which
+        # the rules see as UDP without a port, and that look-up must succeed. So these rules deny all TCP and
+        # every port, and not the whole address. Linux has no routing rule for the ports 0 and 65535.
         network.Rule("deny", f"{gateway}/32", protocol=socket.IPPROTO_TCP),
         network.Rule("deny", f"{gateway}/32", ports=(1, 65534)),
     ]

@@ -31,9 +31,10 @@ _ENV = {"PATH": SYSTEM_PATH, "LANG": "C.UTF-8"}
 
 
 def cached_folder(identity: object, fill: Callable[[Path], None], parent: Path | None = None) -> Path:
-    """Return a folder in the cache, or in `parent`, which `fill` fills once however many ask for it.
+    """Return a folder in the cache, or in `parent`, and have `fill` fill it if it is missing.
 
-    The folder is named after the `repr` of `identity`, which must cover all that decides its content.
+    `fill` runs only once, however many threads and processes ask. The folder is named after the `repr` of
+    `identity`, which must cover all that decides its content.
     """
     folder = (parent or cache_folder() / "host") / hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
     if not folder.exists():
@@ -103,7 +104,8 @@ def build_mounts() -> dict[str, str]:
 def with_programs(image: Image) -> Image:
     """Add the host's programs to the skeleton, or to an image that was built on it.
 
-    Where possible they become the lowest layer of an overlay, so that a sandbox can write among them.
+    Where possible they become the lowest layer of an overlay, a file system that keeps changes apart from its
+    layers. A sandbox can then write among them without changing the host.
     """
     layers = dict(image.layers)
     read_only = {}
