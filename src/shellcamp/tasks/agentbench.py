@@ -136,7 +136,7 @@ def convert(data: Path, split: str) -> dict[str, dict[str, str]]:
     `data` is the folder from `find_data`. A task's files are texts by their paths, such as "tests/test.sh".
     """
     tasks = {}
-    for prefix, file, scripts in _sets(data, split):
+    for prefix, file, scripts in _split_files(data, split):
         rows = read_json(file)
         for number, row in enumerate(rows if isinstance(rows, list) else [rows]):
             try:
@@ -148,7 +148,7 @@ def convert(data: Path, split: str) -> dict[str, dict[str, str]]:
     return tasks
 
 
-def _sets(data: Path, split: str) -> Iterator[tuple[str, Path, str]]:
+def _split_files(data: Path, split: str) -> Iterator[tuple[str, Path, str]]:
     """Yield each file of a split, with the prefix of its tasks' names and its folder of scripts."""
     if split == "dev":
         yield "os-dev", data / "data" / "dev.json", "dev"

@@ -81,13 +81,13 @@ def load_benchmark(benchmark: BenchmarkManifest, read: Reader) -> list[Task]:
 
 def _refused_if_incomplete(task: Task, checkout: Checkout) -> Task:
     for name in checkout.missing:
-        if (checkout.files / name).is_relative_to(_source(task)):
+        if (checkout.files / name).is_relative_to(_original_folder(task)):
             refusal = f"{checkout.files / name}: missing from this copy of {checkout.name}; fetch a whole one"
             return task.model_copy(update={"refusal": refusal})
     return task
 
 
-def _source(task: Task) -> Path:
+def _original_folder(task: Task) -> Path:
     """Return the task's folder in the checkout. A converted task's own `path` lies elsewhere."""
     return (task.origin or task.path).resolve()
 
@@ -96,7 +96,7 @@ def checkout_of(tasks: Sequence[Task]) -> Checkout | None:
     """Return the cached benchmark in whose files any of the tasks lie, if there is one."""
     root = (cache_folder() / "benchmarks").resolve()
     for task in tasks:
-        path = _source(task)
+        path = _original_folder(task)
         if root in path.parents:
             return _read_checkout(root / path.relative_to(root).parts[0])
     return None
@@ -147,7 +147,7 @@ def _refuse_outward_links(benchmark: BenchmarkManifest, files: Path) -> None:
 
 
 def _digests(tasks: Sequence[Task], files: Path) -> dict[str, str]:
-    return {os.path.relpath(_source(task), files): task.digest for task in tasks}
+    return {os.path.relpath(_original_folder(task), files): task.digest for task in tasks}
 
 
 def _read_checkout(folder: Path) -> Checkout:

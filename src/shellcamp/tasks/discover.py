@@ -71,7 +71,7 @@ def load_tasks(source: str | Path, progress: Progress = no_progress) -> list[Tas
     root = Path(source).expanduser()
     if root.name in ("task.toml", TASK_FILE) and root.is_file():
         root = root.parent
-    if tasks := _read_checkout(root, progress):
+    if tasks := _read_known_layout(root, progress):
         return tasks
     if is_benchmark(root):
         return load_benchmark(
@@ -91,7 +91,7 @@ def load_tasks(source: str | Path, progress: Progress = no_progress) -> list[Tas
     return tasks
 
 
-def _read_checkout(source: Path, progress: Progress) -> list[Task]:
+def _read_known_layout(source: Path, progress: Progress) -> list[Task]:
     """Read a checkout of a benchmark that is known by its layout, or return nothing if `source` is none.
 
     `FOLDER@SPLIT` names one of the benchmark's splits.
@@ -125,7 +125,7 @@ def _read_terminal_bench(checkout: Path, subset: str, progress: Progress) -> lis
 
 def _read_below(root: Path, progress: Progress, *, questions: bool = True) -> list[Task]:
     """Read all tasks below `root`. Without `questions`, only tasks that are folders are read."""
-    places = [place for place in _places(root) if questions or place.path.is_dir()]
+    places = [place for place in _find_sources(root) if questions or place.path.is_dir()]
     found: list[tuple[str, Task]] = []  # Each task comes with a name that no other task has.
     not_questions: list[NotQuestions] = []
     for done, (place, read) in enumerate(places, 1):
@@ -150,7 +150,7 @@ def _read_below(root: Path, progress: Progress, *, questions: bool = True) -> li
     return [task if uses[task.name] == 1 else task.model_copy(update={"name": name}) for name, task in found]
 
 
-def _places(root: Path) -> Iterator[_TaskSource]:
+def _find_sources(root: Path) -> Iterator[_TaskSource]:
     """Yield the task folders and the files of tasks below `root`."""
     seen = set()
     for parent, folders, files in os.walk(root, followlinks=True):

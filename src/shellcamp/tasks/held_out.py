@@ -96,12 +96,12 @@ class HeldOutIndex:
             self._by_wording.setdefault(wording(task), []).append(task)
         pairs = [word_pairs(instructions(task)) for task in self._tasks]
         if self._is_benchmark:
-            self._template = _common(pairs, max(TEMPLATE_THRESHOLD, _BOILERPLATE * len(pairs)))
+            self._template = _common_pairs(pairs, max(TEMPLATE_THRESHOLD, _BOILERPLATE * len(pairs)))
             self._trained_wordings = set[str]()
             self._least_shared = 1
         else:
             trained_pairs = [word_pairs(instructions(task)) for task in trained]
-            self._template = _common(pairs + trained_pairs, TEMPLATE_THRESHOLD)
+            self._template = _common_pairs(pairs + trained_pairs, TEMPLATE_THRESHOLD)
             self._trained_wordings = {wording(task) for task in trained}
             self._least_shared = LEAST_OWN_PAIRS
         self._whole = _PairIndex(pairs)
@@ -179,7 +179,7 @@ class HeldOutIndex:
         return self._start_digests[key]
 
 
-def _common(instructions: Sequence[NGrams], most: float) -> NGrams:
+def _common_pairs(instructions: Sequence[NGrams], most: float) -> NGrams:
     """Return, sorted, the word pairs that more than `most` of the instructions hold."""
     pairs, counts = np.unique(np.concatenate([np.empty(0, np.uint64), *instructions]), return_counts=True)
     return np.compress(counts > most, pairs)
