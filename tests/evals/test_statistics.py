@@ -8,6 +8,7 @@ import pytest
 from scipy.stats import binom, binomtest
 
 from shellcamp import InputError, Rollout, compare, report
+from shellcamp.campaign.history import findings_of_run, helped
 from shellcamp.core.records import Key
 from shellcamp.evals.gate import least_gain
 from shellcamp.evals.statistics import mean_interval, paired_interval, pass_at_k
@@ -109,6 +110,14 @@ def test_failures_that_became_errors_are_no_gain(before, after, verdict):
 def test_a_campaign_goes_by_the_gain_with_the_newer_errors_as_zeros():
     sides = results("a", [[1, 1, 0, 0]] * 3), results("b", [[1, None, None, None]] * 3)
     assert least_gain(*sides, lambda old, new: np.mean(new) - np.mean(old)) == -0.25
+
+
+def test_a_planner_is_not_told_that_errors_helped():
+    Path("run/eval").mkdir(parents=True)
+    results("run/eval/base", [[1]] * 30 + [[0]] * 70)
+    results("run/eval/rl", [[None]] * 60 + [[1]] * 20 + [[0]] * 20)
+    findings = findings_of_run(Path("run"), "rl")
+    assert (findings.score, findings.gain) == pytest.approx((0.2, -0.1)) and not helped(findings)
 
 
 def test_only_shared_tasks_are_compared():

@@ -413,10 +413,16 @@ async def test_empty_content_beside_a_call_becomes_null_where_it_is_refused():
     assert rollout.reward == 1 and [replies(body)[0]["content"] for body in requests[1:]] == ["", None]
 
 
-async def test_a_limit_above_the_models_is_lowered():
-    too_large = refuse(
-        400, "max_tokens is too large: 2048. This model supports at most 1024 completion tokens"
-    )
+@pytest.mark.parametrize(
+    "words",
+    [
+        "max_tokens is too large: 2048. This model supports at most 1024 completion tokens",
+        "max_tokens must be <= 1024",
+        "max_tokens must be at most 1024",
+    ],
+)
+async def test_a_limit_above_the_models_is_lowered(words):
+    too_large = refuse(400, words)
     rollout, _, requests = await play(too_large, DONE)
     assert (rollout.reward, requests[-1]["max_tokens"]) == (1, 1024)
 

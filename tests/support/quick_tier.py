@@ -22,7 +22,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    if config.getoption("quick"):
+    # With `-n`, this process only starts the workers, each of which comes here without that option.
+    if config.getoption("quick") and not config.getoption("numprocesses", None):
         tier = QuickTier()
         config.pluginmanager.register(tier)
         sys.addaudithook(tier.watch)

@@ -13,8 +13,9 @@ from statistics import fmean
 
 from shellcamp.campaign.search_space import Changes
 from shellcamp.core.trials import Findings, Stage, Trial
-from shellcamp.evals.gate import compare
+from shellcamp.evals.gate import compare, least_gain
 from shellcamp.evals.report import Report, report
+from shellcamp.evals.statistics import paired_interval
 
 _FAILURES = {
     "no_signal": "The attempts gave nothing to learn from.",
@@ -88,15 +89,25 @@ def leader(past: Sequence[PastTrial]) -> PastTrial:
 def findings_of_evaluation(result: Report) -> Findings:
     """Return what an evaluation on the development tasks shows."""
     format_errors = result.stops.get("format_errors", 0)
-    return Findings(score=result.mean, format_share=format_errors / max(1, result.attempts))
+    score = None if result.mean is None else result.mean_errors_as_zero
+    return Findings(score=score, format_share=format_errors / max(1, result.attempts))
 
 
 def findings_of_run(run: Path, stage: str) -> Findings:
     """Return what a trial's run shows: its development score, its gain over its start, and RL's health."""
     before, after = run / "eval" / "base", run / "eval" / stage
-    verdict = compare(before, after)
-    fields = {"gain": verdict.delta, "gain_ci95": verdict.ci95} | _rl_health(run / "rl" / "metrics.jsonl")
+    fields = _cautious_gain(before, after) | _rl_health(run / "rl" / "metrics.jsonl")
     return findings_of_evaluation(report(after)).model_copy(update=fields)
+
+
+def _cautious_gain(before: Path, after: Path) -> dict[str, object]:
+    """Return the gain and its interval, with the trial's errors as zeros if that makes them less."""
+    if compare(before, after).ci95 is None:  # No task was scored on both sides.
+        return {}
+    gain = least_gain(before, after, lambda old, new: fmean(new) - fmean(old))
+    low = least_gain(before, after, lambda old, new: paired_interval(old, new)[0])
+    high = least_gain(before, after, lambda old, new: paired_interval(old, new)[1])
+    return {"gain": gain, "gain_ci95": (low, high)}
 
 
 def _rl_health(metrics: Path) -> dict[str, float]:

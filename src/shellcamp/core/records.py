@@ -236,7 +236,7 @@ class Rollout(Record):
     calls: tuple[Call, ...] | None = None
     """The agent's uses of the environment, or None if they were not recorded."""
     last_result: Result | None = None
-    """The output and exit code of the agent's last command, or of the reference solution if that was run."""
+    """The exit code and the shortened output of the agent's last command, or of the reference solution."""
     submissions: tuple[int, ...] = ()
     """The indices of the turns in which the agent submitted its work: at most one for each instruction."""
     stop: str

@@ -2,7 +2,7 @@
 
 import unicodedata
 
-_CUT = "\n[... output cut ...]\n"
+CUT_MARK = "\n[... output cut ...]\n"
 
 
 def head_and_tail(text: str, limit: int, *, between: str = "") -> str:
@@ -13,7 +13,7 @@ def head_and_tail(text: str, limit: int, *, between: str = "") -> str:
     if len(text) <= limit:
         return text
     half = limit // 2
-    middle = f"{_CUT}{between}{_CUT}" if between else _CUT
+    middle = f"{CUT_MARK}{between}{CUT_MARK}" if between else CUT_MARK
     return f"{text[:half]}{middle}{text[len(text) - half :]}"
 
 

@@ -27,7 +27,7 @@ class Findings(Record):
     """All that a planner learns of a run. Nothing in it comes from held-out tasks."""
 
     score: float | None = None
-    """The mean reward on the development tasks, or None if training gave no checkpoint."""
+    """The mean reward on the development tasks with errors as zeros, or None without a checkpoint."""
     gain: float | None = None
     """How much the score rose over that of the checkpoint that the run started from."""
     gain_ci95: tuple[float, float] | None = None

@@ -167,7 +167,8 @@ class EnvironmentMaker(ABC):
 class Environments(EnvironmentMaker):
     """The `EnvironmentMaker` for the built-in kinds. It builds their images a few at a time.
 
-    It also implements `Sandboxes`, which is how each kind's opener sees it.
+    Each kind of task has an `Opener`, which makes its environments. The openers get their sandboxes from
+    this object, through the protocol `Sandboxes`. Both of those are in `kind.py`.
     """
 
     def __init__(
@@ -178,7 +179,10 @@ class Environments(EnvironmentMaker):
         look_only: bool = False,
         kits: Sequence[Kit] = (),
     ) -> None:
-        """The arguments are explained in `Sandboxes`."""
+        """`reward_key` names the verifier's score that is the reward. With `look_only`, nothing is built.
+
+        `kits` are the Python packages that outside agents bring into a task's sandbox.
+        """
         self.settings = settings
         self.reward_key = reward_key
         self.look_only = look_only

@@ -40,7 +40,7 @@ _REFUSAL = re.compile(
 )
 _HIGHEST_LIMIT = re.compile(
     r"(?:at most (?=\d+ (?:completion|output))"
-    r"|max_\w*tokens.{0,60}?(?:\d+ > |less than or equal to `?|\[1, ))(\d+)"
+    r"|max_\w*tokens.{0,60}?(?:\d+ > |less than or equal to `?|<= ?|at most |\[1, ))(\d+)"
 )
 """The highest limit on tokens that a refusal says the model takes."""
 _TOOLS_REFUSED = re.compile(
@@ -84,6 +84,8 @@ class Adjustment:
             return f"the server refused {self.name}, which was sent as {self.new_name}"
         if self.highest:
             return f"the server refused {self.name} above {self.highest}, so it was lowered to that"
+        if self.name == _EMPTY_CONTENT:
+            return f"the server refused {self.name}, which was sent as null"
         return f"the server refused {self.name}, which was left out"
 
 

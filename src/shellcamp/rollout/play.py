@@ -42,14 +42,14 @@ async def run_one(
     log = _CallLog(model.turns)
     async with Episode(task, make, timeout, artifacts) as episode:
         while not episode.done:
-            async with episode.guarded():
+            async with episode.guarded():  # A fault in this block ends the episode, and is kept as its error.
                 environment = _LoggedEnvironment(episode.environment, task, log)
                 with episode.timed("agent"):
                     stop = await _act(agent, environment, model, episode.seconds)
                 model.check_not_failed()
                 if stop == "submitted" and (turn := latest_action_turn(model.turns)) is not None:
                     submissions.append(turn)
-            await episode.hand_in()
+            await episode.hand_in()  # This grades, and then starts the next step or ends the episode.
 
     def record() -> Rollout:
         # The error kind "code" means an unexpected exception. Its cause may be a stop reason or a score of
@@ -64,7 +64,7 @@ async def run_one(
             stop=stop if is_sound else "error",
             scores=tuple(episode.scores) if is_sound else (),
             tampering=tuple(episode.tampering),
-            reward=episode.verifier_reward,
+            reward=episode.verifier_reward,  # `Rollout` applies the scoring rule to it.
             error=episode.error,
             error_kind=episode.error_kind,
             warnings=tuple(episode.warnings),
@@ -110,8 +110,8 @@ class _CallLog:
 class _LoggedEnvironment(EnvironmentWrapper):
     """A wrapper that the agent gets in place of the environment, and that logs how each call went.
 
-    Each result's type is checked, since the user's own environment may return something other than a `Result`
-    to the user's own agent.
+    The user's own environment may return something other than a `Result` to the user's own agent. That is
+    passed on, and is not kept.
     """
 
     def __init__(self, inner: Environment, task: Task, log: _CallLog) -> None:

@@ -16,6 +16,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from shellcamp.core.text import CUT_MARK
 from shellcamp.sandbox.processes import EXIT_KILLED
 
 KEPT_BYTES = 1 << 19
@@ -158,7 +159,7 @@ class Pipes:
 
     def take_output(self) -> str:
         self._read(self._stdout_fd)
-        gap = b"\n[... output cut ...]\n" if self._was_cut else b""
+        gap = CUT_MARK.encode() if self._was_cut else b""
         output = self._head + gap + self._tail
         self._head = bytearray()
         self._tail = bytearray()

@@ -105,7 +105,7 @@ class StoredResults:
     """What a folder already holds, as far as that limits what may change."""
 
     milestones: Collection[Milestone] = tuple(Milestone)
-    """The kinds of result that the folder has. Each one freezes the settings that it depends on."""
+    """The points that the run has passed, such as the start of RL. Each freezes the settings behind it."""
     tasks: Collection[str] = ()
     """The names of the tasks that its results depend on."""
     is_unused: Callable[[str], bool] = lambda key: False
@@ -162,7 +162,8 @@ def _check_code(
     """Refuse an edit to the user's own code that results depend on, and yield the other changes of code."""
     edits = {key: (old.sources.get(key, digest), digest) for key, digest in new.sources.items()}
     if not old.sources and new.scaffold_is_own and old.scaffold:
-        edits["agent.name"] = old.scaffold, new.scaffold  # The folder has only the hash of the agent's file.
+        # A folder of format 1 may lack `sources`, and then has only a hash of the agent's own file.
+        edits["agent.name"] = old.scaffold, new.scaffold
     for key, (before, after) in edits.items():
         if before == after:
             continue

@@ -5,8 +5,9 @@ import subprocess
 import pytest
 
 from shellcamp import InputError
-from shellcamp.core.task import Network
-from shellcamp.sandbox.docker import launch
+from shellcamp.core.task import Container, Network
+from shellcamp.recipe import SandboxSettings
+from shellcamp.sandbox.docker import compose, launch
 from tests.support.evaluation import grade
 from tests.support.tasks import passes_if
 
@@ -102,3 +103,11 @@ async def test_containers_share_one_bridge(docker, open_sandbox):
         ["docker", "network", "ls", "--filter=driver=bridge", "--format={{.Name}}"]
     )
     assert bridges.split() == [b"shellcamp"]
+
+
+def test_compose_sees_a_tasks_variables_but_for_those_that_steer_docker(tmp_path):
+    steering = ["LD_PRELOAD", "DOCKER_HOST", "GODEBUG", "PATH", "HOME"]
+    ordinary = ["GOAL", "GOOGLE_PROJECT", "HOMEPAGE", "PATH_TO_DATA"]
+    container = Container(env=dict.fromkeys(steering + ordinary, "the task's"))
+    seen = compose._variables(tmp_path, container, SandboxSettings())
+    assert [name for name, value in seen.items() if value == "the task's"] == ordinary

@@ -81,7 +81,10 @@ async def _over_http(sessions: SessionPool, request: _RpcRequest) -> Json:
 
 
 async def _in_session(session: ClientSession, request: _RpcRequest) -> Json:
-    """Run a request in a session's worker. Its parameters may choose the task, as those of a reset do."""
+    """Run a request in a session's worker.
+
+    If no episode has begun, the parameters choose its task, as those of OpenEnv's `reset` do.
+    """
     params = request.params
     if request.method == "openenv/session/close":
         raise RequestRefused("VALIDATION_ERROR", "To end the session of a WebSocket, close that.")

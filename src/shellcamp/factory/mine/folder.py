@@ -76,7 +76,7 @@ class MiningSummary(Record):
 
 
 class MiningFolder:
-    """A folder of mined tasks. Its hidden folder `work` holds the drafts and the candidates' outcomes."""
+    """A folder of mined tasks. Its subfolder `.mining` (`work`) holds the drafts and their outcomes."""
 
     def __init__(self, path: Path, settings: Mapping[str, Any]) -> None:
         """Open or begin the folder. Raise InputError if it has tasks that were made with other settings."""

@@ -18,6 +18,7 @@ class ReasoningRetention:
         self._keep = keep
         self.native_tools = renderer.native_tools
         self.stop_ids = renderer.stop_ids
+        # `parse` needs the prompt before a reply. `extend` is not given that, so this one stands in.
         self._short_prompt = renderer.render([Message(role="user", content="?")], ())
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool]) -> list[int]:
@@ -39,6 +40,7 @@ class ReasoningRetention:
             return None
         ids = self._renderer.render(messages[: replies[0]], tools)
         for index, end in pairwise([*replies, len(messages)]):
+            # `write` gives the ids of the reply, and `extend` those of the messages up to the next one.
             written = self._renderer.write(ids, messages[index])
             added = self._renderer.extend(written, messages[index + 1 : end])
             if added is None:

@@ -9,6 +9,7 @@ Harbor is the benchmark framework whose task format we read. There the agent wor
 
 import json
 import os
+import re
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -39,20 +40,11 @@ _DROPPED_KEYS = ("ports", "container_name", "pull_policy", "logging")
 _ALLOWED_BUILD_KEYS = {"context", "dockerfile", "args", "target"}
 _HOST_LOGS = "/harbor-logs"
 """The stand-in for the host's log folders, which older Harbor tasks mount. Those mounts are removed."""
-_HOST_VARIABLE_PREFIXES = (
-    "LD_",
-    "DYLD_",
-    "DOCKER_",
-    "COMPOSE_",
-    "BUILDX_",
-    "GO",
-    "OTEL_",
-    "XDG_",
-    "PATH",
-    "HOME",
-    "GCONV_",
+_STEERS_DOCKER = re.compile(
+    r"(LD|DYLD|DOCKER|COMPOSE|BUILDX|OTEL|XDG|GCONV)_.*|PATH|HOME"
+    r"|GO(DEBUG|GC|MAXPROCS|MEMLIMIT|TRACEBACK|RACE|COVERDIR)"
 )
-"""Variables that start like this would steer the docker command itself, which runs on the host."""
+"""The variables that would steer the docker command itself, a Go program that runs on the host."""
 
 
 def escape(text: str) -> str:
@@ -162,7 +154,7 @@ def _variables(folder: Path, container: Container, settings: SandboxSettings) ->
     }
     variables |= {name: os.environ[name] for name in settings.allow_env if name in os.environ}
     for name, value in container.env.items():
-        if not name.startswith(_HOST_VARIABLE_PREFIXES):
+        if not _STEERS_DOCKER.fullmatch(name):
             variables[name] = value
     variables["DOCKER_CONFIG"] = os.environ.get("DOCKER_CONFIG") or str(Path.home() / ".docker")
     return variables

@@ -204,7 +204,8 @@ def _mount_cgroups(plan: LaunchPlan, name: str) -> None:
         if not controllers or not os.path.isdir(top):
             continue
         target = top
-        if cgroup["join"] == "tasks":  # This is version 1 of cgroups, which has a folder for each controller.
+        # A cgroup of version 1 is joined through the kernel's file `tasks`, and has a folder by controller.
+        if cgroup["join"] == "tasks":
             if not os.listdir(top):
                 kernel.mount("cgroups", top, "tmpfs", options="size=4k,mode=755")
             target = f"{top}/{min(controllers)}"
@@ -220,8 +221,8 @@ def set_up_network(id_maps: users.IdMaps) -> None:
     socket.sethostname("sandbox")
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
         fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))  # This is a struct ifreq.
-        # A socket that is bound to the outer interface could send to 127.0.0.1, which there means the host.
-        # This route, a struct rtentry, refuses that.
+        # A sandbox with a network later gets a second interface, which leads out through the host. A packet
+        # for 127.0.0.1 on that one would reach the host's loopback. This route, a struct rtentry, refuses it.
         destination, gateway, mask = _socket_address(127), _socket_address(0), _socket_address(255)
         route = struct.pack("L16s16s16sH62x", 0, destination, gateway, mask, _RTF_UP | _RTF_REJECT)
         fcntl.ioctl(handle, _SIOCADDRT, route)
