@@ -26,6 +26,7 @@ def open_shell(
     """
 
     async def play(task: Task, environments: Environments) -> None:
+        was_graded = False
         async with Episode(task, environments) as episode:
             while not episode.done:
                 terminal = local_terminal(episode.environment)
@@ -38,11 +39,13 @@ def open_shell(
                     break
                 step = episode.step
                 await episode.hand_in()
-                if episode.step > step:  # The verifier gave scores.
+                was_graded = episode.step > step
+                if was_graded:
                     values = [f"{score.name}: {score.value}" for score in episode.scores]
                     say("\n".join([episode.scores[0].explanation, *values]))
                     say("\n".join(f"tampering: {finding}" for finding in terminal.tampering))
-        if episode.exception:
+        # A person can read any scores, so it is no fault here if none of them is the reward.
+        if episode.exception and not was_graded:
             raise episode.exception
 
     tasks = load_local(source)

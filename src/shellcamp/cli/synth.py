@@ -65,13 +65,13 @@ def synth(
     as_json: Json = False,
 ) -> None:
     """Have a model write tasks, and repair them until sound. It resumes."""
-    from shellcamp.factory.synth.command import TerminalOptions, ToolOptions, synthesize_kind
+    from shellcamp.factory.synth.command import SOLVER_AGENT, TerminalOptions, ToolOptions, synthesize_kind
 
     with show_progress() as progress:
         result = synthesize_kind(
             kind,
             target.path("synth"),
-            options.load(model.overrides() | {"seed": seed}),
+            options.load(model.overrides() | {"seed": seed} | SOLVER_AGENT),
             TerminalOptions(axis=axis, base_image=base_image, no_review=no_review, repeats=repeats),
             ToolOptions(tiers=tiers, attempts=attempts, solver=solver, solver_url=solver_url, band=band),
             model_named=model.named,

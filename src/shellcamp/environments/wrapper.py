@@ -62,8 +62,9 @@ class EnvironmentWrapper:
     async def start(self) -> None:
         await self._inner.start()
 
-    async def call(self, tool: str, arguments: Mapping[str, Any], *, timeout: float | None = None) -> Result:
-        return await self._inner.call(tool, arguments, timeout=timeout)
+    async def call(self, tool: str, arguments: Mapping[str, Any], *more: Any, **options: Any) -> Result:
+        """Pass on just what was given, since the user's own agent and environment may use others."""
+        return await self._inner.call(tool, arguments, *more, **options)
 
     async def solve(self) -> Result:
         return await self._inner.solve()

@@ -27,7 +27,7 @@ from shellcamp.examples.commands import RoundSettings
 from shellcamp.examples.finding import ExampleFile
 from shellcamp.examples.header import Header, read_header, read_header_or_empty
 from shellcamp.recipe import SandboxSettings
-from shellcamp.runs.recipes import load_recipe
+from shellcamp.runs.recipes import load_variant
 from shellcamp.sandbox import archives
 from shellcamp.sandbox.backend import Backend
 from shellcamp.sandbox.images.python import PREFIX
@@ -98,7 +98,7 @@ class PatchSandbox:
         if example.kind != "recipe":
             return commands.script_command(example, header, self._settings, _PYTHON, inside)
         # Loading a recipe imports nothing that it names, so none of the model's code runs on the host.
-        recipe = load_recipe(file, commands.recipe_overrides(self._settings))
+        recipe = load_variant(file, commands.recipe_overrides(self._settings))
         paths = commands.paths_from_cwd(recipe, example.path.parent)
         return commands.recipe_command(recipe, self._settings, paths, _PYTHON, inside, "/tmp/run")
 
@@ -132,7 +132,7 @@ class PatchSandbox:
                 names.append(unquote(url.path))
         if example.kind == "recipe":
             with suppress(InputError):  # The original may be broken, and then it names nothing.
-                recipe = load_recipe(example.path, commands.recipe_overrides(self._settings))
+                recipe = load_variant(example.path, commands.recipe_overrides(self._settings))
                 paths = commands.paths_in(recipe) | commands.paths_from_cwd(recipe, example.path.parent)
                 names += paths.values()
         return names

@@ -19,7 +19,7 @@ from shellcamp.examples.host_runner import HostRunner
 from shellcamp.examples.memory import ExampleMemory
 from shellcamp.examples.packages import python_for
 from shellcamp.examples.records import ExampleRun, RunOutcome, last_line
-from shellcamp.runs.recipes import load_recipe
+from shellcamp.runs.recipes import load_variant
 
 
 def run_example(
@@ -98,7 +98,7 @@ def _prepare_command(
     runner.env["PATH"] = f"{python.parent}{os.pathsep}{runner.env['PATH']}"
     if example.kind != "recipe":
         return commands.script_command(example, header, settings, str(python), str(file))
-    recipe = load_recipe(file, commands.recipe_overrides(settings))
+    recipe = load_variant(file, commands.recipe_overrides(settings))
     out = _run_folder(example, settings, memory)
     runner.write(os.fsencode(f"The run's folder is {out}\n"))
     paths = commands.paths_from_cwd(recipe, example.path.parent)

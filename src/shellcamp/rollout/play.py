@@ -124,12 +124,12 @@ class _LoggedEnvironment(EnvironmentWrapper):
             self._log.keep(result)
         return result
 
-    async def call(self, tool: str, arguments: Mapping[str, Any], *, timeout: float | None = None) -> Result:
+    async def call(self, tool: str, arguments: Mapping[str, Any], *more: Any, **options: Any) -> Result:
         turn = latest_action_turn(self._log.turns)
         # A call that is cancelled or raises an exception is logged as failed.
         failed, paused = True, False
         try:
-            result = await self._inner.call(tool, arguments, timeout=timeout)
+            result = await self._inner.call(tool, arguments, *more, **options)
             failed = False
             if isinstance(result, Result):
                 failed = result.exit_code != 0 or result.timed_out

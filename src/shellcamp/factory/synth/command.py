@@ -20,6 +20,9 @@ from shellcamp.factory.synth.tool_family import ToolSynthesis, ToolSynthSettings
 from shellcamp.models.structured_chat import uses_model
 from shellcamp.recipe import Recipe
 
+SOLVER_AGENT = {"agent.kinds.tools.name": "tools"}
+"""The override that names the agent which tries tool tasks, so that the keys which it reads are accepted."""
+
 
 @dataclass(frozen=True)
 class TerminalOptions:
