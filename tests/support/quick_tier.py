@@ -22,11 +22,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    # With `-n`, this process only starts the workers, each of which comes here without that option.
-    if config.getoption("quick") and not config.getoption("numprocesses", None):
-        tier = QuickTier()
-        config.pluginmanager.register(tier)
-        sys.addaudithook(tier.watch)
+    if config.getoption("quick"):
+        config.pluginmanager.register(QuickTier())
 
 
 class QuickTier:
@@ -34,6 +31,11 @@ class QuickTier:
 
     def __init__(self):
         self.refusal = None
+
+    def pytest_collectstart(self, collector):
+        """Start watching when collection starts. Before that, pytest runs programs of its own."""
+        if isinstance(collector, pytest.Session):
+            sys.addaudithook(self.watch)
 
     def watch(self, event, arguments):
         """Refuse an import or a program, on the audit event that Python raises before it."""

@@ -112,6 +112,7 @@ def test_options_that_cannot_work_are_refused(server):
     assert len(set(drawn)) == 8 and set(drawn) < set(methods.METHODS)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("kind", "option", "value", "owner"),
     [
