@@ -115,18 +115,25 @@ class EffectGrader:
             return await self._observe(sandbox, command, result)
 
     async def _observe(self, sandbox: Sandbox, command: str, result: Result) -> CommandEffect:
-        """Find the effect of what ran in a sandbox, by comparing its files with the untouched sandbox's."""
-        paths = ["/", *(path for path in await sandbox.touched() if _is_compared(path))]
-        after = await _file_states(sandbox, paths)
-        lax_state = ""
-        if self._references.lax_state:
-            lax_state = (await sandbox.exec(self._references.lax_state, timeout=60)).output
-        before = await _file_states(self._untouched, paths)
-        changes = {path: state for path, state in after.items() if state != before.get(path)}
-        removed = before.keys() - after.keys()
-        # A removed folder stands for everything that was in it.
-        changes |= {path: "removed" for path in removed if posixpath.dirname(path) not in removed}
-        return CommandEffect(command, result, changes, lax_state)
+        return await observe_effect(sandbox, self._untouched, command, result, self._references.lax_state)
+
+
+async def observe_effect(
+    sandbox: Sandbox, untouched: Sandbox, command: str, result: Result, lax_command: str = ""
+) -> CommandEffect:
+    """Find the effect of what ran in a sandbox, by comparing its files with those of an untouched one.
+
+    `lax_command` is the task's own command for describing the files, if it has one.
+    """
+    paths = ["/", *(path for path in await sandbox.touched() if _is_compared(path))]
+    after = await _file_states(sandbox, paths)
+    lax_state = (await sandbox.exec(lax_command, timeout=60)).output if lax_command else ""
+    before = await _file_states(untouched, paths)
+    changes = {path: state for path, state in after.items() if state != before.get(path)}
+    removed = before.keys() - after.keys()
+    # A removed folder stands for everything that was in it.
+    changes |= {path: "removed" for path in removed if posixpath.dirname(path) not in removed}
+    return CommandEffect(command, result, changes, lax_state)
 
 
 def _lax_match(effect: CommandEffect | None, reference: CommandEffect) -> Score:
