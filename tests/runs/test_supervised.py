@@ -64,7 +64,7 @@ def task_sets():
     return TaskSets([WeightedSet(train, 1)], [], held_out, [], 0, protected=[HeldOutIndex(held_out, train)])
 
 
-def run(model, out="out", *, stop_after=None, skip_after=None, **sections):
+def run(model, out="out", *, stop_after=None, skip_after=None, sets=None, **sections):
     """The batches of the one stage in `sections`, and log-probs that tell its weights."""
     name, stage = ("sft", sft_stage) if "sft" in sections else ("distill", distill_stage)
     usual = {"model.name": str(model), "model.device": "cpu", "agent.system": "", "agent.max_turns": 1}
@@ -78,7 +78,14 @@ def run(model, out="out", *, stop_after=None, skip_after=None, **sections):
             await policy.update(0)
             trainer, store = Watched(real, stop_after, skip_after), StageStore(Path(out, name))
             await stage(
-                recipe, task_sets(), runner, load_chat(recipe.model), trainer, policy, store, no_progress
+                recipe,
+                sets or task_sets(),
+                runner,
+                load_chat(recipe.model),
+                trainer,
+                policy,
+                store,
+                no_progress,
             )
             return trainer.batches, await real.logprobs(range(5, 20))
 
@@ -275,3 +282,27 @@ def test_distillation_stops_when_most_rollouts_err_and_then_tries_them_again(gue
     write_task("train/b", instruction="left", test=passes_if("true"))
     (batch,), _ = run(guesser, distill={"attempts": 1}, **{"rollout.retries": 0})
     assert len(batch) == 2
+
+
+def mixed_sets(*weights):
+    """Return a set of six tasks and one of three. Without weights, they are given as a single set."""
+    for name in ("a0", "a1", "a2", "a3", "a4", "a5", "b0", "b1", "b2"):
+        write_task(f"{name[0]}/{name}", instruction=name)
+    first, second = load_tasks("a"), load_tasks("b")
+    mix = map(WeightedSet, (first, second), weights) if weights else [WeightedSet(first + second)]
+    return TaskSets(list(mix), [], [], [], 0)
+
+
+@pytest.mark.parametrize(("count", "shown"), [(4, "abbb"), (6, "aaabbb")])
+def test_the_weights_share_out_the_demonstrations_until_a_set_runs_out(tiny, count, shown):
+    run(tiny(), sets=mixed_sets(1, 3), sft={"demonstrations": count})
+    assert "".join(rollout.key.task[0] for rollout in stored("out/sft")) == shown
+
+
+@pytest.mark.parametrize("begun_with", [(), (1, 3)], ids=["without weights", "with them"])
+def test_a_stage_resumes_with_the_demonstrations_that_it_began_with(tiny, begun_with):
+    sft = {"demonstrations": 4, "batch": 2, "checkpoint_every": 1}
+    batches, _ = run(tiny(), "whole", sets=mixed_sets(*begun_with), sft=sft)
+    with pytest.raises(Interrupted):
+        run(tiny(), sets=mixed_sets(*begun_with), stop_after=1, sft=sft)
+    assert run(tiny(), sets=mixed_sets(1, 3), sft=sft)[0] == batches[1:]

@@ -17,6 +17,7 @@ from shellcamp.store.runs import Manifest, begin
 
 URL = "http://me:hush@127.0.0.1:1/v1"
 CODE, WEB = {"agent.name": "code"}, {"agent.name": "code", "agent.functions": ["web_search"]}
+MIX = {"tasks.mix.a.path": "a"}
 A_SET = {"eval.sets.a.path": "a"}
 
 
@@ -43,7 +44,8 @@ def for_run(source, overrides, resuming=None):
         ("rl.clip", 0.3, {}, {"rl.loss": "grpo"}),
         ("learner.lora_alpha", 8, {"learner.lora_rank": 0}, {}),
         ("sft.min_reward", 0, {}, {"sft.data": "a"}),
-        ("tasks.mix.a.weight", 3, {"tasks.mix.a.path": "a", "sft": {}}, {"tasks.mix.a.path": "a", "rl": {}}),
+        ("tasks.mix.a.weight", 3, MIX | {"sft.data": "a"}, MIX | {"rl": {}}),
+        ("tasks.mix.a.weight", 3, MIX | {"distill": {}}, MIX | {"sft": {}}),
         ("tasks.generate.train", 3, {"tasks.train": "a"}, {}),
         ("tasks.generate.split", "dev", {"tasks.held_out": "a"}, {}),
         ("model.dtype", "bfloat16", {"model.base_url": URL}, {}),

@@ -53,7 +53,7 @@ def test_a_retired_key_is_no_change_but_a_dropped_entry_or_a_new_table_is():
         ("distill.attempts", Milestone.DISTILL_CHECKPOINT),
         ("distill.epochs", Milestone.RL_ROLLOUT),
         ("reward.parts.mine.weight", Milestone.RL_ROLLOUT),
-        ("tasks.mix.v1.2.weight", Milestone.RL_ROLLOUT),
+        ("tasks.mix.v1.2.weight", Milestone.TRAINING_ROLLOUT),
         ("tasks.mix.v1.2.path", None),
         ("rl.steps", None),
         ("reward.judge.base_url", None),

@@ -61,7 +61,9 @@ _WITHOUT_HELD_OUT_TASKS = OnlyWith(
     "`tasks.generate.unseen`, or a recipe without `tasks.held_out`",
     lambda recipe: not recipe.tasks.held_out or (recipe.tasks.generate and recipe.tasks.generate.unseen),
 )
-_WITH_RL = OnlyWith("`[rl]`", lambda recipe: recipe.rl)
+_DRAWN_BY_WEIGHT = OnlyWith(
+    "`[rl]` or `sft.demonstrations`", lambda recipe: recipe.rl or (recipe.sft and recipe.sft.demonstrations)
+)
 # Only `run` refuses these keys without `rl.eval_every`, since a campaign also reads them, for its development
 # tasks.
 _WITH_EVALUATIONS_IN_RL = OnlyWith(
@@ -92,9 +94,9 @@ class MixedSet(Section):
 
     path: Annotated[str, SAME_TASKS, Flag.PATH, Flag.SHAPES_TRAINING]
     """The set's folder of tasks, question file or benchmark."""
-    weight: Annotated[PositiveFloat, MayChange(until=Milestone.RL_ROLLOUT), _WITH_RL] = 1
-    """The set's share of RL's groups, beside the weight 1 of `tasks.train`. SFT and distillation spread
-    their tasks over the families of all sets, whatever the weights."""
+    weight: Annotated[PositiveFloat, MayChange(until=Milestone.TRAINING_ROLLOUT), _DRAWN_BY_WEIGHT] = 1
+    """The set's share of SFT's demonstrations and of RL's groups, beside the weight 1 of `tasks.train`.
+    `[distill]` spreads its tasks over the families of all sets, whatever the weights."""
 
 
 def _as_text(value: Any) -> Any:

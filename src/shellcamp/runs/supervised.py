@@ -56,7 +56,7 @@ async def sft_stage(
     async def collect(examples: ExamplesOnDisk, tally: Tally) -> None:
         count = min(settings.demonstrations, settings.max_examples or settings.demonstrations)
         if count:
-            for rollout in await demonstrate(tasks.train, count, runner, chat, store, tally):
+            for rollout in await demonstrate(tasks.mix, count, runner, chat, store, tally):
                 for example in to_examples(rollout, 1):
                     examples.add(example)
         if settings.data:

@@ -44,7 +44,7 @@ class TaskSets:
     """All tasks of a run, by what they are used for."""
 
     mix: Sequence[WeightedSet]
-    """The training sets, each with its share of RL's groups."""
+    """The training sets, each with its share of SFT's demonstrations and of RL's groups."""
     dev: Sequence[Task]
     """The tasks on which RL chooses among its checkpoints."""
     held_out: Sequence[Task]

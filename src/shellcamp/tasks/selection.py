@@ -4,12 +4,13 @@ A tier is a task's level of difficulty, and a family is a group of variants of o
 `source` and `key` only serve messages: they name the tasks' origin, and the setting that made the choice.
 """
 
+import heapq
 import random
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from shellcamp.core.errors import InputError, suggest
 from shellcamp.core.protocols import Progress, no_progress
@@ -18,6 +19,8 @@ from shellcamp.recipe.keys import find_setting
 from shellcamp.recipe.section import Flag
 from shellcamp.recipe.tasks import Selection
 from shellcamp.tasks.discover import load_local, load_tasks
+
+T = TypeVar("T")
 
 _SELECT = "--task or tasks.select"
 _MOST_NAMES_FOR_A_HINT = 20
@@ -113,6 +116,19 @@ def interleave(tasks: Sequence[Task], seed: int) -> list[Task]:
         rng.shuffle(members)
         placed += [((index + rng.random()) / len(members), task) for index, task in enumerate(members)]
     return [task for _, task in sorted(placed, key=lambda pair: pair[0])]
+
+
+def merge_by_weight(streams: Sequence[tuple[Iterable[T], float]]) -> Iterator[T]:
+    """Merge streams, each given with its weight, so that any stretch holds each one's share of the items.
+
+    Once a stream has run out, the others share its places.
+    """
+
+    def timed(items: Iterable[T], weight: float) -> Iterator[tuple[float, T]]:
+        return (((index + 0.5) / weight, item) for index, item in enumerate(items))
+
+    merged = heapq.merge(*(timed(items, weight) for items, weight in streams), key=lambda pair: pair[0])
+    return (item for _, item in merged)
 
 
 def refuse_training_choices(overrides: Mapping[str, Any], *, held_out: bool = False) -> None:

@@ -7,7 +7,8 @@ sandbox, as if the model had sampled it. So its prompts and observations are exa
 import math
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 
 from shellcamp.agents.spec import solution_replies
 from shellcamp.core.concurrency import gather
@@ -23,33 +24,39 @@ from shellcamp.recipe import AgentSettings
 from shellcamp.recipe.training import SupervisedSettings
 from shellcamp.rollout.runner import Runner
 from shellcamp.store.checkpoints import StageStore
-from shellcamp.tasks.selection import interleave
+from shellcamp.store.documents import write_document
+from shellcamp.tasks.selection import interleave, merge_by_weight
 from shellcamp.train.examples import ExamplesOnDisk, to_examples
 from shellcamp.train.health import FaultMonitor
 from shellcamp.train.losses import cross_entropy
+from shellcamp.train.order import WeightedSet
 from shellcamp.train.protocols import Trainer
 from shellcamp.train.schedule import learning_rate
 
 _LOGGED_METRICS = ("loss", "grad_norm", "skipped", "trained_tokens", "packed_tokens")
 _OVERRAN = "the solution overran model.context"
+_WEIGHTS = "mix.json"
+"""The file in the stage's folder that has the weights of the training sets, if there are several."""
 
 
 async def demonstrate(
-    tasks: Sequence[Task], count: int, runner: Runner, chat: Chat, store: StageStore, tally: Tally
+    sets: Sequence[WeightedSet], count: int, runner: Runner, chat: Chat, store: StageStore, tally: Tally
 ) -> list[Rollout]:
     """Replay the solutions of `count` tasks, and return the rollouts that pass and fit the context.
 
-    The tasks are spread over their families, which are the variants of one problem. `chat` turns the replies
-    into the model's token ids. The rollouts are kept in `store`, and `tally` counts the dropped ones by
-    reason.
+    Each of the training `sets` gets its share by weight, spread over its families, which are the variants of
+    one problem. `chat` turns the replies into the model's token ids. The rollouts are kept in `store`, and
+    `tally` counts the dropped ones by reason.
     """
-    chosen: list[tuple[Task, Sequence[Message]]] = []
-    for task in interleave(tasks, derive_seed(runner.recipe.seed, "sft")):
-        if len(chosen) == count:
-            break
-        replies = solution_replies(task, runner.recipe.agent_for(task.kind), chat.renderer.native_tools)
-        if replies:
-            chosen.append((task, replies))
+
+    def solved(tasks: Sequence[Task]) -> Iterator[tuple[Task, Sequence[Message]]]:
+        for task in interleave(tasks, derive_seed(runner.recipe.seed, "sft")):
+            replies = solution_replies(task, runner.recipe.agent_for(task.kind), chat.renderer.native_tools)
+            if replies:
+                yield task, replies
+
+    streams = [(solved(weighted.tasks), weighted.weight) for weighted in _sets_as_begun(sets, store)]
+    chosen = list(islice(merge_by_weight(streams), count))
     if not chosen:
         raise InputError(
             "[sft] needs training tasks with solution/solve.sh, gold.json or a `solution` column; "
@@ -82,6 +89,21 @@ async def demonstrate(
     if not any(rollout.turns for rollout in kept):
         raise ShellcampError(f"no demonstration is fit to train on; {_why_none_is_fit(rollouts, tally)}")
     return kept
+
+
+def _sets_as_begun(sets: Sequence[WeightedSet], store: StageStore) -> Sequence[WeightedSet]:
+    """Return the sets to draw from, so that a stage that resumes chooses the same tasks.
+
+    Release 0.1.0 drew from all sets as from one, whatever their weights. A stage that it began has results
+    but no record of the weights, and goes on in that way.
+    """
+    if len(sets) < 2:
+        return sets
+    record = store.folder / _WEIGHTS
+    if not record.exists() and (store.latest() or store.rollouts.rows()):
+        return [WeightedSet([task for weighted in sets for task in weighted.tasks])]
+    write_document(record, {"weights": [weighted.weight for weighted in sets]})
+    return sets
 
 
 def _why_none_is_fit(rollouts: Sequence[Rollout], tally: Tally) -> str:
