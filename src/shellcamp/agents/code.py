@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 from shellcamp.agents.code_functions import HostFunctions
 from shellcamp.agents.fences import PYTHON, fenced_replies, only_block
+from shellcamp.agents.history import Compaction, History
 from shellcamp.agents.spec import LOOP_KEYS, AgentSpec
-from shellcamp.agents.tools import opening_messages
 from shellcamp.core.protocols import Environment, Model
 from shellcamp.core.records import Message, Result, Tool
 from shellcamp.core.task import Task
@@ -66,10 +66,7 @@ def system_prompt(template: str | None, tools: Sequence[Tool]) -> str:
 
 
 class CodeAgent:
-    """An `Agent` that acts by writing Python, in which the task's tools are functions.
-
-    A history longer than `agent.compact_after` is replaced by the model's own summary of it.
-    """
+    """An `Agent` that acts by writing Python, in which the task's tools are functions."""
 
     def __init__(self, settings: AgentSettings) -> None:
         self._settings = settings
@@ -78,18 +75,11 @@ class CodeAgent:
     async def run(self, environment: Environment, model: Model) -> str:
         settings = self._settings
         system = system_prompt(settings.system, self._functions.listed(environment))
-        opening = opening_messages(system, environment.instruction)
-        history: list[Message] = []
+        compaction = Compaction(_ASK_SUMMARY, _GO_ON, settings.compact, settings.compact_after)
+        history = History(model, system, environment.instruction, (), compaction)
         format_errors = 0
         while format_errors < settings.max_format_errors:
-            if self._is_long(history):
-                summary = await self._summarise(model, [*opening, *history])
-                # The summary is empty if the model was cut off while it was thinking. The history is then
-                # kept.
-                if summary:
-                    opening = opening_messages(system, f"{environment.instruction}\n\n{_GO_ON}\n{summary}")
-                    history = []
-            reply = await model.reply([*opening, *history])
+            reply = await history.next_reply()
             code = code_in(reply.content)
             if code is None:
                 text = _FORMAT_ERROR
@@ -100,7 +90,7 @@ class CodeAgent:
                     return "submitted"
                 text = self._observation(result)
                 format_errors = 0
-            history += [reply, Message(role="user", content=text)]
+            history.add(Message(role="user", content=text))
         return "format_errors"
 
     async def _run_cell(self, environment: Environment, model: Model, code: str) -> Result:
@@ -118,19 +108,6 @@ class CodeAgent:
             output, _, note = output.rpartition("\n")
         parts = (head_and_tail(output, self._settings.max_output), note)
         return "\n".join(part for part in parts if part.strip()) or "[no output]"
-
-    def _is_long(self, history: Sequence[Message]) -> bool:
-        """Tell whether the history has more characters than `agent.compact_after` allows."""
-        most = self._settings.compact_after
-        if most is None:
-            return False
-        return sum(len(message.content) + len(message.reasoning) for message in history) > most
-
-    async def _summarise(self, model: Model, messages: Sequence[Message]) -> str:
-        """Ask the model for a summary of its work so far."""
-        # The request is joined to the last output, since some templates refuse two user messages in a row.
-        last = Message(role="user", content=f"{messages[-1].content}\n\n{_ASK_SUMMARY}")
-        return (await model.reply([*messages[:-1], last], aside=True)).content.strip()
 
 
 def replies_for_cells(cells: Sequence[str]) -> list[Message]:
@@ -163,7 +140,7 @@ def _idle_keys(settings: AgentSettings) -> dict[str, str]:
 
 CODE = AgentSpec(
     CodeAgent,
-    LOOP_KEYS | {"functions", "compact_after", "search_url", "search_key_env", "fetch_hosts"},
+    LOOP_KEYS | {"functions", "compact", "compact_after", "search_url", "search_key_env", "fetch_hosts"},
     idle_keys=_idle_keys,
     demonstrate=_demonstrate,
     runs_single_commands=False,

@@ -9,16 +9,22 @@ from abc import ABC, abstractmethod
 from typing import ClassVar, NamedTuple
 
 from shellcamp.agents.fences import SHELL, fenced_replies, only_block
+from shellcamp.agents.history import Compaction, History
 from shellcamp.agents.spec import LOOP_KEYS
-from shellcamp.agents.tools import opening_messages, uses_tools
+from shellcamp.agents.tools import uses_tools
 from shellcamp.core.protocols import Environment, Model
 from shellcamp.core.records import FINAL_ANSWER, Message, ToolCall
 from shellcamp.core.task import Task
 from shellcamp.environments.kind import kind_of
 from shellcamp.recipe import AgentSettings
 
-SHELL_KEYS = LOOP_KEYS | {"format", "submit"}
+SHELL_KEYS = LOOP_KEYS | {"format", "submit", "compact"}
 """The keys of `[agent]` that a shell agent reads."""
+_ASK_SUMMARY = (
+    "This conversation is about to be replaced by your summary of it. Give no command now. Say what you have "
+    "done and found, with the exact paths and values that you still need, and what is left to do."
+)
+_GO_ON = "You have already begun, and the files and the shell are as you left them. Your summary so far:"
 
 
 class ShellRules(ABC):
@@ -67,19 +73,16 @@ class ShellAgent:
         # An answer is handed in with the command that submits, so the model is not shown that tool.
         tools = [tool for tool in environment.tools if tool.name != FINAL_ANSWER.name] if native else []
         system = rules.system_prompt() if settings.system is None else settings.system
-        messages = opening_messages(system, environment.instruction)
+        compaction = Compaction(_ASK_SUMMARY, _GO_ON, when_full=settings.compact)
+        history = History(model, system, environment.instruction, tools, compaction)
         format_errors = 0
         while format_errors < settings.max_format_errors:
-            reply = await model.reply(messages, tools)
-            messages.append(reply)
-            actions = actions_in(reply, native=native)
+            actions = actions_in(await history.next_reply(), native=native)
             for call_id, command in actions:
                 text = rules.format_error() if command is None else await rules.execute(command)
                 if text is None:
                     return "submitted"
-                messages.append(
-                    Message(role="tool" if call_id else "user", content=text, tool_call_id=call_id)
-                )
+                history.add(Message(role="tool" if call_id else "user", content=text, tool_call_id=call_id))
             all_malformed = all(action.command is None for action in actions)
             format_errors = format_errors + 1 if all_malformed else 0
         return "format_errors"

@@ -1,6 +1,7 @@
 """Shorten text for showing, and normalise it for comparing."""
 
 import unicodedata
+from collections.abc import Sequence
 
 CUT_MARK = "\n[... output cut ...]\n"
 
@@ -15,6 +16,17 @@ def head_and_tail(text: str, limit: int, *, between: str = "") -> str:
     half = limit // 2
     middle = f"{CUT_MARK}{between}{CUT_MARK}" if between else CUT_MARK
     return f"{text[:half]}{middle}{text[len(text) - half :]}"
+
+
+def cut_longest(texts: Sequence[str], room: int) -> list[str]:
+    """Cut the longest texts to one length, so that all fit and one flood of output crowds nothing out."""
+    remaining = len(texts)
+    for size in sorted(map(len, texts)):
+        if size * remaining > room:
+            return [head_and_tail(text, room // remaining) for text in texts]
+        room -= size
+        remaining -= 1
+    return list(texts)
 
 
 def folded(text: str) -> str:

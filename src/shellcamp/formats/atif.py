@@ -13,7 +13,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from shellcamp.core.records import Message, Rollout, ToolCall, Turn, path_to
+from shellcamp.core.records import Message, Rollout, ToolCall, Turn, latest_action_turn, path_to
 from shellcamp.core.scoring import Score, counted_reward
 from shellcamp.formats.chat_rows import as_list, as_object, lower_keys, read_tools, reply_of, text_of
 from shellcamp.formats.conversations import Conversation, Origin, flaw_of
@@ -54,9 +54,10 @@ def trajectory(
 
     parents = {turn.parent for turn in turns}
     leaves = [index for index in reversed(range(len(turns))) if index not in parents]
-    # The first leaf becomes the main trajectory, so asides, which only ask for text such as a summary, go
-    # last.
-    leaves.sort(key=lambda index: turns[index].aside)
+    # The first leaf becomes the main trajectory, which must hold the last action. Asides, which only ask for
+    # text such as a summary, go last.
+    last_action = latest_action_turn(turns)
+    leaves.sort(key=lambda index: (last_action not in path_to(turns, index), turns[index].aside))
     written: set[int] = set()
     branches = []
     for leaf in leaves:
@@ -101,7 +102,10 @@ def _write_branch(
         turn = turns[index]
         copied = index in written
         for message in turn.messages:
-            if message.role in output_roles and steps and steps[-1]["source"] == "agent":
+            previous = steps[-1] if steps else {}
+            # The output of a tool call is a tool's message, so a user's message after a call is no output.
+            is_output = message.role in (("tool",) if "tool_calls" in previous else output_roles)
+            if is_output and previous.get("source") == "agent":
                 _add_observation(steps[-1], message)
             else:
                 steps.append(_write_step(message, copied=copied or message.role == "assistant"))

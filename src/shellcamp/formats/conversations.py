@@ -55,7 +55,8 @@ def from_rollout(rollout: Rollout, origin: Origin, *, asides: bool = True) -> It
 
     A turn joins a conversation if its messages continue it, whatever its recorded parent. The model that
     played the rollout may have had to start a new token sequence where the model to be trained does not. If
-    `asides` is false, replies that are text and not an action, such as summaries, are left out.
+    `asides` is false, replies that are text and not an action, such as summaries, are left out. One that
+    calls a tool instead, which is never run, is always left out.
     """
     branches: list[Conversation] = []
     histories: list[tuple[list[Message], tuple[Tool, ...]]] = []
@@ -65,7 +66,7 @@ def from_rollout(rollout: Rollout, origin: Origin, *, asides: bool = True) -> It
         prompt = [*before, *turn.messages]
         messages = [*prompt, turn.reply]
         histories.append((messages, tools))
-        if turn.aside and not asides:
+        if turn.aside and (not asides or turn.reply.tool_calls):
             continue
         branch = _continued_branch(branches, prompt, tools)
         if branch is None:

@@ -53,7 +53,7 @@ _ROUTER_MARGIN_TOKENS = 1024
 Each provider may use another chat template, so the counts of tokens vary from turn to turn.
 """
 _CUT_PROMPT = (
-    "the server silently cut a prompt that overran its context, so the episode was stopped there; "
+    "the server silently cut a prompt that overran its context, which counts as a full context; "
     "give the server a longer context (Ollama reads $OLLAMA_CONTEXT_LENGTH)"
 )
 

@@ -235,10 +235,16 @@ class RecordingModel:
         return self.turns[-1]
 
 
+def turn_of(model: Model, reply: Message) -> Turn | None:
+    """Return the turn in which the model gave this very reply, if the model records its turns."""
+    turns = model.turns if isinstance(model, RecordingModel) else []
+    return next((turn for turn in reversed(turns) if turn.reply is reply), None)
+
+
 def was_cut_off(model: Model, reply: Message) -> bool:
     """Tell whether a reply that the model gave ended at the limit on tokens."""
-    turns = model.turns if isinstance(model, RecordingModel) else []
-    return any(turn.truncated for turn in turns if turn.reply is reply)
+    turn = turn_of(model, reply)
+    return turn is not None and turn.truncated
 
 
 def same_calls(first: Message, second: Message) -> bool:

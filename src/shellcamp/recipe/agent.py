@@ -58,6 +58,9 @@ class AgentSettings(Section):
     functions: Annotated[tuple[Annotated[str, AnyCase], ...] | None, Flag.CODE] = None
     """What the code agent adds to a task's tools: any of `read_file`, `llm`, `fetch_page`, `web_search` and
     `module:attribute`. By default it adds only `read_file`, for questions. See docs/code-agent.md."""
+    compact: bool = False
+    """Whether the model's own summary replaces the history when the context fills, so that the episode goes
+    on. The agents `bash`, `tmax` and `code` read it. See docs/agents.md#long-episodes."""
     compact_after: PositiveInt | None = None
     """The characters of replies and observations beyond which the code agent has them summarised."""
     search_url: Annotated[str, MAY_CHANGE, Flag.URL] = ""

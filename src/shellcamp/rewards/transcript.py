@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from shellcamp.core.records import Message, Rollout
-from shellcamp.core.text import head_and_tail
+from shellcamp.core.text import cut_longest
 from shellcamp.models.wire import encodable
 
 _ROLES = {"system": "system prompt", "assistant": "agent", "user": "to the agent", "tool": "to the agent"}
@@ -18,9 +18,6 @@ _FRAME_CHARACTERS = 100
 """The room that a block's title and delimiters take."""
 _LEAST_CHARACTERS = 400
 """Whole messages are left out before any message is cut to fewer characters than this."""
-
-_Block = tuple[str, str]
-"""A title and its text."""
 
 
 def transcript(rollout: Rollout, limit: int) -> dict[str, str]:
@@ -36,19 +33,9 @@ def transcript(rollout: Rollout, limit: int) -> dict[str, str]:
         per_end = (limit - 2 * _FRAME_CHARACTERS) // (_LEAST_CHARACTERS + _FRAME_CHARACTERS) // 2
         blocks[per_end:-per_end] = [("left out", f"{len(blocks) - 2 * per_end} messages")]
     blocks.append(("stop reason", rollout.stop))
-    blocks = _cut_longest(blocks, limit - _FRAME_CHARACTERS * len(blocks))
-    return {title: _without_special_tokens(text) for title, text in blocks}
-
-
-def _cut_longest(blocks: list[_Block], room: int) -> list[_Block]:
-    """Cut the longest texts to one length, so that all fit and one flood of output crowds nothing out."""
-    remaining = len(blocks)
-    for size in sorted(len(text) for _, text in blocks):
-        if size * remaining > room:
-            return [(title, head_and_tail(text, room // remaining)) for title, text in blocks]
-        room -= size
-        remaining -= 1
-    return blocks
+    titles, texts = zip(*blocks, strict=True)
+    shortened = cut_longest(texts, limit - _FRAME_CHARACTERS * len(blocks))
+    return dict(zip(titles, map(_without_special_tokens, shortened), strict=True))
 
 
 def _messages(rollout: Rollout) -> Iterator[tuple[str, str]]:

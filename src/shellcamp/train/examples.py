@@ -41,8 +41,9 @@ def to_examples(
             turn = turns[index]
             is_trained = index not in context_only
             reply_weight = weight if is_trained else 0.0
-            # A root turn's prompt is the instruction, and no answer of the environment.
-            prompt_echo = echo if is_trained and turn.parent is not None else 0.0
+            # A root turn's prompt is the instruction, and an aside's is the agent's request for a summary.
+            # Neither is an answer of the environment.
+            prompt_echo = echo if is_trained and turn.parent is not None and not turn.aside else 0.0
             prompt_length, reply_length = len(turn.prompt_ids), len(turn.sampled_ids)
             ids += turn.prompt_ids + turn.sampled_ids
             weights += [0.0] * prompt_length + [reply_weight] * reply_length

@@ -228,6 +228,8 @@ def _commands_of(rollout: Rollout, submit: str) -> Iterator[str]:
     """Yield the commands of a shell agent's rollout, but for those that were seen to be killed."""
     turns = rollout.turns
     for index, turn in enumerate(turns):
+        if turn.aside:  # A command in a summary was not run.
+            continue
         first_turn = turns[path_to(turns, index)[0]]
         children = [later for later in turns[index + 1 :] if later.parent == index]
         outputs = children[0].messages if children else ()
