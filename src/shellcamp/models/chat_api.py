@@ -28,7 +28,7 @@ from shellcamp.models.chat_parameters import (
 )
 from shellcamp.models.prompted_tools import tools_as_text
 from shellcamp.models.recorder import ModelRequest
-from shellcamp.models.replies import before_stop, parse_reply
+from shellcamp.models.replies import before_stop, has_call_tag, parse_reply
 from shellcamp.models.wire import CHARACTERS_PER_TOKEN, tool_to_wire
 from shellcamp.recipe import ModelSettings
 
@@ -128,7 +128,7 @@ class ChatResponder:
         if _prompt_was_cut(request, turn.prompt_tokens, routed="provider" in answer):
             request.notes.append(_CUT_PROMPT)
             raise LimitReached("context")
-        if "<tool_call>" in turn.reply.content:  # The server has no parser for this model's calls.
+        if has_call_tag(turn.reply.content):  # The server has no parser for this model's calls.
             turn = _with_calls_in_text(turn, request.tools)
         return turn, answer
 

@@ -1,5 +1,7 @@
 """Split a model's text into reasoning, content and tool calls."""
 
+import ast
+import html
 import json
 import re
 from collections.abc import Callable, Sequence
@@ -9,9 +11,18 @@ from typing import Any
 from shellcamp.core.records import Message, Tool, ToolCall
 from shellcamp.models.wire import read_arguments
 
-_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.S)
 _FUNCTION = re.compile(r"<function=([^>\n]+)>(.*)</function>", re.S)
 _PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.S)
+# MiniCPM5 writes `<function name="bash"><param name="command">ls</param></function>`, in no further tags.
+_NAME = r"""\s+name=["'](?P<name>[^"'<>\n]+)["']\s*>"""
+_START_OF_CALL = re.compile(rf"<tool_call>|<function{_NAME}")
+_PARAM = re.compile(
+    rf"\s*<param{_NAME}"
+    r"(?:\s*<!\[CDATA\[(?P<raw>.*?)\]\]>\s*|(?P<text>(?:(?!<param\s|</function>|<!\[CDATA\[).)*?))</param>",
+    re.S,
+)
+_END_OF_FUNCTION = re.compile(r"\s*</function>")
+_ENTITY = re.compile(r"&(?:amp|lt|gt|quot|apos|#\d{1,7}|#x[\da-fA-F]{1,6});")
 _PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 """Qwen3.5's template spells these as Python does."""
 _ENDING_TOKENS = 8
@@ -29,16 +40,15 @@ def opens_thinking(decode: Callable[[list[int]], str], prompt: Sequence[int]) ->
 def parse_reply(text: str, tools: Sequence[Tool], *, thinking: bool = False) -> Message:
     """Read a reply from its text. `thinking` says that the prompt has opened a think block.
 
-    A call is JSON or XML in `<tool_call>` tags, or a bare JSON object that is the whole reply. Without
-    `tools`, no calls are looked for.
+    A call is JSON or XML in `<tool_call>` tags, a `<function name="...">` element, or a bare JSON object that
+    is the whole reply. Without `tools`, no calls are looked for.
     """
     reasoning = ""
     if thinking or text.lstrip().startswith("<think>"):
         reasoning, _, text = text.lstrip().removeprefix("<think>").partition("</think>")
-    calls = []
+    calls: list[ParsedCall] = []
     if tools:
-        calls = [read_call(body.strip(), tools) for body in _CALL.findall(text)]
-        text = _CALL.sub("", text)
+        text, calls = _take_calls(text, tools)
         if not calls and text.lstrip().startswith("{"):
             name, arguments = read_call(text, tools)
             if name:
@@ -47,6 +57,65 @@ def parse_reply(text: str, tools: Sequence[Tool], *, thinking: bool = False) -> 
     return Message(
         role="assistant", content=text.strip(), reasoning=reasoning.strip(), tool_calls=numbered_calls(calls)
     )
+
+
+def has_call_tag(text: str) -> bool:
+    """Tell whether a text holds a tag with which a tool call starts."""
+    return _START_OF_CALL.search(text) is not None
+
+
+def _take_calls(text: str, tools: Sequence[Tool]) -> tuple[str, list[ParsedCall]]:
+    """Return the text without its tagged calls, and those calls. A tag inside a call starts no other."""
+    names = {tool.name for tool in tools}
+    ends_in_function = text.rstrip().endswith("</function>")
+    rest = ""
+    calls = []
+    # The text before `done` is in `rest` or in `calls`. The search for the next tag begins at `position`.
+    done = position = 0
+    while tag := _START_OF_CALL.search(text, position):
+        position = tag.end()
+        if tag["name"] is None:
+            end = text.find("</tool_call>", position)
+            if end < 0:
+                continue
+            calls.append(read_call(text[position:end].strip(), tools))
+            position = end + len("</tool_call>")
+        elif tag["name"] in names or ends_in_function:  # Otherwise the reply only quotes some XML.
+            call, position = _read_function(text, tag, tools)
+            calls.append(call)
+        else:
+            continue
+        rest += text[done : tag.start()]
+        done = position
+    return rest + text[done:], calls
+
+
+def _read_function(text: str, tag: re.Match[str], tools: Sequence[Tool]) -> tuple[ParsedCall, int]:
+    """Read the call that starts at a `<function name="...">` tag, and return it with the index of its end."""
+    name, position = tag["name"], tag.end()
+    schemas = _parameter_schemas(name, tools)
+    arguments = {}
+    while param := _PARAM.match(text, position):
+        value = param["raw"]
+        if value is None:  # Outside CDATA only whole entities count, so that `a &copy` stays as it is.
+            value = _ENTITY.sub(lambda entity: html.unescape(entity[0]), param["text"])
+        arguments[param["name"]] = _typed(value, schemas.get(param["name"], {}), _json_or_python)
+        position = param.end()
+    if closed := _END_OF_FUNCTION.match(text, position):
+        return (name, read_arguments(arguments)), closed.end()
+    closed = _END_OF_FUNCTION.search(text, position)
+    end = closed.end() if closed else len(text)
+    return (name, text[tag.start() : end]), end
+
+
+def _json_or_python(text: str) -> object:
+    """Read a value as JSON, or else as Python writes it, which MiniCPM5's template does for a list."""
+    with suppress(ValueError):
+        return json.loads(text)
+    try:
+        return json.loads(json.dumps(ast.literal_eval(text.strip())))
+    except (SyntaxError, TypeError, MemoryError) as error:
+        raise ValueError(text) from error
 
 
 def numbered_calls(calls: Sequence[ParsedCall]) -> tuple[ToolCall, ...]:
@@ -84,15 +153,15 @@ def _parameter_schemas(name: str, tools: Sequence[Tool]) -> dict[str, Any]:
     return {}
 
 
-def _typed(value: str, schema: object) -> object:
-    """Read an XML parameter as JSON, if its schema allows no string. XML itself has only text."""
+def _typed(value: str, schema: object, read: Callable[[str], object] = json.loads) -> object:
+    """Read an XML parameter with `read`, if its schema allows no string. XML itself has only text."""
     if not isinstance(schema, dict):
         return value
     options = schema.get("anyOf") or schema.get("oneOf") or [schema]
     types = [option.get("type", "string") for option in options if isinstance(option, dict)]
     if types and "string" not in str(types):  # A type may itself be a list of types.
         with suppress(ValueError, RecursionError):
-            return json.loads(_PYTHON_CONSTANTS.get(value, value))
+            return read(_PYTHON_CONSTANTS.get(value, value))
     return value
 
 

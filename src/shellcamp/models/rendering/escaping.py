@@ -14,7 +14,7 @@ from shellcamp.models.wire import message_to_wire, tool_to_wire
 
 # A placeholder is a number between two noncharacters, which Unicode sets aside for a program's own use.
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"
-_PLACEHOLDER = re.compile(rf"{_OPEN}(\d+){_CLOSE}")
+_PLACEHOLDER = re.compile(rf"{_OPEN}(\d+)[^{_CLOSE}]*{_CLOSE}")
 # Qwen has tokens for these, but does not mark them as special.
 _TAGS = {"<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"}
 
@@ -53,7 +53,9 @@ class ControlTokenEscaper:
         def placeholder(found: re.Match[str]) -> str:
             if not tags_too and found[0] in self._tags:
                 return found[0]
-            return f"{_OPEN}{self._escaped.index(found[0])}{_CLOSE}"
+            # A bracket stays in sight, since MiniCPM5's template wraps an argument in CDATA if it has one.
+            bracket = "<" if "<" in found[0] else ""
+            return f"{_OPEN}{self._escaped.index(found[0])}{bracket}{_CLOSE}"
 
         return json.loads(self._pattern.sub(placeholder, json.dumps(wire, ensure_ascii=False)))
 
