@@ -64,3 +64,15 @@ def test_the_architecture_names_only_files_that_exist():
         path for path in paths if not any((top / path).exists() for top in (SOURCE, ROOT, ROOT / "tests"))
     ]
     assert missing == []
+
+
+def test_no_auto_class_of_transformers_is_left_to_ask_about_remote_code(modules):
+    found = [
+        (path, node.lineno)
+        for path, module in modules.items()
+        for node in ast.walk(module)
+        if isinstance(node, ast.Call)
+        and re.search(r"\bAuto\w+\.from_(pretrained|config)$", ast.unparse(node.func))
+        and "trust_remote_code" not in [keyword.arg for keyword in node.keywords]
+    ]
+    assert found == []

@@ -49,3 +49,10 @@ def test_the_command_matches_the_learner():
         Recipe.model_validate({"model": {"device": "cpu"}, "vllm": {}}), ServerRequirements("m", 8)
     )
     assert ["--no-enable-chunked-prefill" in each.argv for each in (launch, on_cpu)] == [False, True]
+
+
+@pytest.mark.parametrize("trust", [False, True])
+def test_a_server_runs_a_models_own_code_only_if_the_recipe_trusts_it(trust):
+    recipe = Recipe.model_validate({"vllm": {}, "model": {"trust_remote_code": trust}})
+    (launch,) = launches(recipe, ServerRequirements("m", 8))
+    assert ("--trust-remote-code" in launch.argv) == trust

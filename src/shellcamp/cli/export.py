@@ -38,10 +38,13 @@ class FormatOptions:
     keep_flat: Annotated[
         bool, Option("--keep-flat", help="atropos: keep groups whose scores are all the same.")
     ] = False
+    trust_remote_code: Annotated[
+        bool, Option("--trust-remote-code", help="model: run the Python code that comes with the model.")
+    ] = False
 
     def by_name(self) -> dict[str, object]:
         """Return each option's value by its name, with None for one that was not given."""
-        return asdict(self) | {"keep_flat": self.keep_flat or None}
+        return {name: None if value is False else value for name, value in asdict(self).items()}
 
 
 def export(

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.protocols import Renderer
+from shellcamp.core.text import one_line
 from shellcamp.models.rendering.choice import Style, choose_renderer
 from shellcamp.recipe import ModelSettings
 from shellcamp.store.documents import Corrupt, read_document, write_document
@@ -41,17 +42,55 @@ def load_chat(settings: ModelSettings) -> Chat:
     name = locate(settings.name)
     base, _ = layers_of(name)
     try:
-        config = transformers.AutoConfig.from_pretrained(base).get_text_config()
+        config = from_pretrained(transformers.AutoConfig, base, settings).get_text_config()
         has_tokenizer = Path(name, "tokenizer_config.json").exists()
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name if has_tokenizer else base)
+        tokenizer = from_pretrained(transformers.AutoTokenizer, name if has_tokenizer else base, settings)
     except (OSError, ValueError) as error:
         raise load_error(name, error) from error
+    if _has_its_own_network(config) and not settings.trust_remote_code:
+        raise _not_trusted(base)
     stop_ids = _stop_ids(base, config)
     longest = getattr(config, "max_position_embeddings", None) or _DEFAULT_CONTEXT
     if settings.context and settings.context > longest:
         raise InputError(f"model.context = {settings.context}, but {name} takes at most {longest}; lower it")
     renderer, style = choose_renderer(tokenizer, config.model_type, stop_ids, _style(settings, name))
     return Chat(tokenizer, renderer, settings.context or min(longest, _DEFAULT_CONTEXT), style)
+
+
+def from_pretrained(auto_class: Any, name: str, settings: ModelSettings, **options: Any) -> Any:
+    """Load a config, a tokenizer or weights with one of transformers' auto classes.
+
+    The model's own code runs only under `model.trust_remote_code`. transformers is always given the answer,
+    since it would otherwise ask on the terminal.
+    """
+    try:
+        return auto_class.from_pretrained(name, trust_remote_code=settings.trust_remote_code, **options)
+    except ValueError as error:
+        if settings.trust_remote_code or "trust_remote_code" not in str(error):
+            raise
+        raise _not_trusted(name) from error
+    except ImportError as error:
+        if not settings.trust_remote_code:
+            raise
+        raise InputError(
+            f"model {name!r}: its code cannot be imported ({one_line(str(error))}); install what it needs"
+        ) from error
+
+
+def _has_its_own_network(config: Any) -> bool:
+    """Tell whether a config names a class for its network that transformers does not have.
+
+    If the config also claims a known architecture, transformers would silently run that in its place.
+    """
+    own_class = (getattr(config, "auto_map", None) or {}).get("AutoModelForCausalLM")
+    return isinstance(own_class, str) and own_class.rpartition(".")[2] not in dir(transformers)
+
+
+def _not_trusted(name: str) -> InputError:
+    return InputError(
+        f"model {name!r}: needs its own Python code, which would run outside any sandbox; if you trust "
+        "it, set model.trust_remote_code = true, or give `export` --trust-remote-code"
+    )
 
 
 def load_error(name: str, error: Exception) -> InputError:

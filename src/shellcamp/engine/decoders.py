@@ -22,7 +22,7 @@ from shellcamp.engine.attention import LARGEST_TILE, AttentionPlan, Slots, Split
 from shellcamp.engine.cuda_graphs import CudaGraphs, round_to_bucket
 from shellcamp.engine.fused import FusedNetwork
 from shellcamp.engine.hybrid import HybridCache, hybrid_forward
-from shellcamp.engine.loading import HYBRID_ARCHITECTURE
+from shellcamp.engine.loading import HYBRID_ARCHITECTURE, architecture_of
 from shellcamp.engine.prefix_tree import Branch, PrefixTree, TokenNode
 
 S = TypeVar("S")
@@ -164,9 +164,12 @@ class FlatDecoder:
     def __init__(self, network: Any, capacity: int) -> None:
         self._network = network
         self._capacity = capacity
-        self._is_hybrid = network.config.model_type == HYBRID_ARCHITECTURE
+        self._is_hybrid = architecture_of(network) == HYBRID_ARCHITECTURE
         self._reserved: dict[_FlatSequence, int] = {}
         self._cache_name = _name_of_cache(network)
+        # A model's own code may lack this option, and then computes the logits of every position.
+        takes_option = "logits_to_keep" in inspect.signature(network.forward).parameters
+        self._last_only = {"logits_to_keep": 1} if takes_option else {}
         self.computed = 0
 
     def open(self, prompt: Sequence[int], max_length: int) -> _FlatSequence | None:
@@ -201,7 +204,7 @@ class FlatDecoder:
         for sequence in sequences:
             ids = torch.tensor([sequence.unfed], device=self._network.device)
             cache = {self._cache_name: sequence.cache}
-            output = self._network(input_ids=ids, use_cache=True, logits_to_keep=1, **cache)
+            output = self._network(input_ids=ids, use_cache=True, **self._last_only, **cache)
             sequence.cache = getattr(output, self._cache_name)
             rows.append(output.logits[0, -1].float())
         return torch.stack(rows)

@@ -12,9 +12,9 @@ def similarities(model_name: str, pairs: Sequence[Sequence[str]]) -> list[float]
     """Give the cosine between the two texts of each pair. A text's embedding is that of its first token."""
     logging.disable_progress_bar()
     try:
-        tokenizer = AutoTokenizer.from_pretrained(model_name)
-        model = AutoModel.from_pretrained(model_name, dtype=torch.float32).eval()
-    except OSError as error:
+        tokenizer = AutoTokenizer.from_pretrained(model_name, trust_remote_code=False)
+        model = AutoModel.from_pretrained(model_name, dtype=torch.float32, trust_remote_code=False).eval()
+    except (OSError, ValueError) as error:
         raise ShellcampError(f"cannot load the embedding model {model_name}: {error}") from error
 
     def embed(text: str) -> torch.Tensor:

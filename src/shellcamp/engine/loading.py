@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.engine.attention import TREE_ATTENTION, without_cudnn
-from shellcamp.engine.chat import Chat, load_chat, load_error
+from shellcamp.engine.chat import Chat, from_pretrained, load_chat, load_error
 from shellcamp.engine.head import Head, use_fp32_head
 from shellcamp.engine.weights import MULTIMODAL_TO_TEXT, is_from_multimodal, write_model
 from shellcamp.recipe import ModelSettings
@@ -51,7 +51,7 @@ def load_model(settings: ModelSettings) -> LocalModel:
     network = _load_network(settings)
     network.to(device).eval().requires_grad_(False)
     use_fp32_head(network)
-    if takes_trees(network) or network.config.model_type == HYBRID_ARCHITECTURE:
+    if takes_trees(network) or architecture_of(network) == HYBRID_ARCHITECTURE:
         network.set_attn_implementation(TREE_ATTENTION)
     return LocalModel(network, chat)
 
@@ -72,8 +72,8 @@ def _load_network(settings: ModelSettings) -> Any:
     name = locate(settings.name)
     try:
         base, adapters = layers_of(name)
-        network = transformers.AutoModelForCausalLM.from_pretrained(
-            base, dtype=getattr(torch, settings.dtype)
+        network = from_pretrained(
+            transformers.AutoModelForCausalLM, base, settings, dtype=getattr(torch, settings.dtype)
         )
         for adapter in reversed(adapters):
             from peft import PeftModel  # It is slow to import, and most evaluations do without it.
@@ -86,6 +86,14 @@ def _load_network(settings: ModelSettings) -> Any:
     return network
 
 
+def architecture_of(network: Any) -> str | None:
+    """Return the name of the network's architecture, or None if the model brings its own code.
+
+    Such code may keep a known name and compute something else, which the fast paths would skip.
+    """
+    return None if network.is_remote_code() else str(network.config.model_type)
+
+
 def takes_trees(network: Any) -> bool:
     """Tell whether the network gives exact results on sequences that are packed as a prefix tree.
 
@@ -94,7 +102,7 @@ def takes_trees(network: Any) -> bool:
     config = network.config
     rope_type = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
     return (
-        config.model_type in TREE_ARCHITECTURES
+        architecture_of(network) in TREE_ARCHITECTURES
         and not getattr(config, "sliding_window", None)
         # These scalings depend on the longest position in the call, which a tree's sequences would share.
         and rope_type not in ("dynamic", "longrope")

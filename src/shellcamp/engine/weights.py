@@ -15,6 +15,7 @@ from huggingface_hub import save_torch_state_dict
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
+from transformers.dynamic_module_utils import custom_object_save
 
 from shellcamp.store.lineage import ADAPTER_CONFIG
 
@@ -56,6 +57,9 @@ def write_model(network: Any, tensors: Mapping[str, Tensor], folder: Path) -> No
     config = copy.deepcopy(network.config)
     config.architectures = [type(network).__name__]
     config.dtype = network.dtype
+    if network.is_remote_code():  # The model's own code goes with its weights.
+        folder.mkdir(parents=True, exist_ok=True)
+        custom_object_save(network, folder, config=config)
     config.save_pretrained(folder)
     network.generation_config.to_json_file(folder / "generation_config.json")
     # Split experts are views of one tensor, which safetensors would take for tied weights. They are among

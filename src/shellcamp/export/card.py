@@ -40,7 +40,9 @@ _SHOWN_SECTIONS = (
     "eval",
 )
 """The parts of a recipe that a card shows. The others describe the machine."""
-_PRIVATE_NAME = re.compile(r"(^|[._])(url|env|hosts|command|install|reset|device|weights)($|\.)")
+_PRIVATE_NAME = re.compile(
+    r"(^|[._])(url|env|hosts|command|install|reset|device|weights|trust_remote_code)($|\.)"
+)
 """Matches a dotted key in which any name is one of these words, or ends in `_` and such a word."""
 _URL = re.compile(r"\w[\w+.-]*://\S*")
 _PATH_FOLDERS = re.compile(r"(?<![\w.-])(?:~\w*|\.\.?)?/(?:[^\s/]+/+)*(?=[^\s/])")

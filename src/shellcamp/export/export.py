@@ -22,7 +22,7 @@ OPTIONS = {
     "sft": ("per_task", "min_reward"),
     "dpo": ("per_task", "min_reward", "margin"),
     "atropos": ("group_size", "keep_flat"),
-    "model": (),
+    "model": ("trust_remote_code",),
     "atif": (),
 }
 """The formats, each with the options that it takes."""
@@ -51,7 +51,7 @@ def export(
         raise InputError("--out is empty; give a path")
     path = Path(out).expanduser()
     if format == "model":
-        return export_model(run, path)
+        return export_model(run, path, **options)
     if format == "atif":
         return export_trajectories(run, path)
     if format == "atropos":

@@ -26,12 +26,13 @@ class ModelExport(Record):
     files: tuple[str, ...]
 
 
-def export_model(source: Path, out: Path) -> ModelExport:
+def export_model(source: Path, out: Path, trust_remote_code: bool = False) -> ModelExport:
     """Export the last weights of a run or of a stage, or one checkpoint, with any adapter merged in.
 
     Nothing is overwritten. A folder that holds files is accepted only if it holds this very export.
 
     `source` is the folder of the run, the stage or the checkpoint, and `out` is the folder to write.
+    `trust_remote_code` lets the model's own code run. That the run was allowed to run it does not count.
     """
     checkpoint = _find_checkpoint(source)
     target = out.resolve()
@@ -51,7 +52,8 @@ def export_model(source: Path, out: Path) -> ModelExport:
         if is_repeat and not ((target / _CARD).is_file() and (target / _CARD).read_bytes() == card):
             raise in_the_way
         dtype = read_manifest(run).settings.get("model.dtype", "float32")
-        write_merged(ModelSettings(name=str(checkpoint), dtype=dtype), draft)
+        settings = ModelSettings(name=str(checkpoint), dtype=dtype, trust_remote_code=trust_remote_code)
+        write_merged(settings, draft)
         (draft / _CARD).write_bytes(card)
         files = sorted(str(path.relative_to(draft)) for path in draft.rglob("*") if path.is_file())
         if is_repeat:

@@ -4,6 +4,7 @@ They say which model is used, how it is sampled, and which vLLM servers may serv
 the fields' annotations.
 """
 
+import os
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, JsonValue, PositiveFloat, PositiveInt, ValidationInfo
@@ -44,6 +45,10 @@ def _check_extra_body(body: dict[str, Any], settings: ValidationInfo) -> dict[st
 Family = Annotated[str, AnyCase, AfterValidator(_check_family)]
 
 _LOADED_HERE = OnlyWith("a model without `model.base_url`", lambda recipe: not recipe.model.base_url)
+_READ_HERE = OnlyWith(
+    "a model without `model.base_url`, or a checkpoint's folder",
+    lambda recipe: not recipe.model.base_url or os.path.isdir(os.path.expanduser(recipe.model.name)),
+)
 _SAMPLED_HERE = OnlyWith(
     "the local sampler, so neither `[vllm]` nor `model.base_url`",
     lambda recipe: not (recipe.vllm or recipe.model.base_url),
@@ -79,6 +84,9 @@ class ModelSettings(Section):
         "auto"
     )
     """Where the model runs: `auto`, `cpu`, `cuda` or `cuda:N`."""
+    trust_remote_code: Annotated[bool, _READ_HERE] = False
+    """Whether to run the Python code that comes with a model. It runs outside any sandbox, so read it first.
+    See docs/models.md#models-with-their-own-code."""
     cache_tokens: Annotated[PositiveInt, MAY_CHANGE, _SAMPLED_HERE] = 32768
     """The size of the sampler's cache. A request reserves its prompt plus `sampling.max_tokens`."""
     base_url: Annotated[str, MAY_CHANGE, Flag.URL] = ""

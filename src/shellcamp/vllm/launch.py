@@ -144,6 +144,8 @@ def _command(vllm: VllmSettings, model: ModelSettings, needs: ServerRequirements
         "generation-config": "vllm",  # Otherwise the model's own sampling defaults would apply.
     }
     flags = ["enable-prefix-caching", "disable-uvicorn-access-log"]
+    if model.trust_remote_code:
+        flags.append("trust-remote-code")
     if needs.multimodal:
         flags.append("language-model-only")
     if model.device == "cpu":

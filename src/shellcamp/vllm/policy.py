@@ -18,10 +18,10 @@ import torch
 import transformers
 
 from shellcamp.engine.adapters import rank_of, write_adapter
-from shellcamp.engine.chat import Chat, load_chat
+from shellcamp.engine.chat import Chat, from_pretrained, load_chat
 from shellcamp.models.recorder import Responder
 from shellcamp.models.tokens import TokenResponder
-from shellcamp.recipe import Recipe, SamplingSettings, VllmSettings
+from shellcamp.recipe import ModelSettings, Recipe, SamplingSettings, VllmSettings
 from shellcamp.store.lineage import layers_of
 from shellcamp.vllm.checks import check, check_servers
 from shellcamp.vllm.fleet import Fleet, WeightUpdate
@@ -158,7 +158,7 @@ async def follow_on_vllm(recipe: Recipe, trainer: WeightSource, folder: Path) ->
         training=True,
         lora_rank=rank,
         nccl=_uses_nccl(recipe, vllm),
-        multimodal=_is_multimodal(base),
+        multimodal=_is_multimodal(base, recipe.model),
     )
     if vllm.share_gpu:
         await trainer.set_resident(False)
@@ -178,7 +178,7 @@ async def serve_on_vllm(recipe: Recipe, folder: Path) -> AsyncIterator[Responder
     chat = await asyncio.to_thread(load_chat, recipe.model)
     base, adapters = layers_of(recipe.model.name)
     needs = ServerRequirements(
-        base, chat.context, lora_rank=rank_of(adapters), multimodal=_is_multimodal(base)
+        base, chat.context, lora_rank=rank_of(adapters), multimodal=_is_multimodal(base, recipe.model)
     )
     probe = ParityProbe(recipe.vllm, recipe.model, chat)
     async with _open_fleet(recipe, needs, folder) as (fleet, weights_folder):
@@ -237,6 +237,6 @@ async def _retire(fleet: Fleet, updates: Sequence[WeightUpdate]) -> None:
             weights.folder = None
 
 
-def _is_multimodal(model: str) -> bool:
-    config = transformers.AutoConfig.from_pretrained(model)
+def _is_multimodal(model: str, settings: ModelSettings) -> bool:
+    config = from_pretrained(transformers.AutoConfig, model, settings)
     return config.get_text_config() is not config
