@@ -136,6 +136,7 @@ def test_a_file_that_lfs_did_not_deliver_is_refused(monkeypatch):
 
 def test_shipped_manifests_are_valid_and_only_their_url_can_be_replaced():
     shipped = [find_benchmark(file.stem) for file in SHIPPED.iterdir()]
+    shipped = [benchmark for benchmark in shipped if not benchmark.is_data_file]
     assert len(shipped) >= 4 and all(each.url.startswith("https://") for each in shipped)
     first = shipped[0]
     own = MANIFEST.with_name(first.manifest.name)

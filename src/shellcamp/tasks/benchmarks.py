@@ -62,6 +62,11 @@ class BenchmarkManifest(BaseModel):
         return self.revision, self.path, self.tasks, *optional
 
     @property
+    def is_data_file(self) -> bool:
+        """Whether `url` is a TOML file and not a repository. `revision` is then that file's SHA-256."""
+        return self.url.endswith(".toml") and os.path.isfile(self.url)
+
+    @property
     def fetched_paths(self) -> list[str]:
         """The paths within the repository that the benchmark needs."""
         return [str(PurePosixPath(self.path, part)) for part in self.include] or [self.path]

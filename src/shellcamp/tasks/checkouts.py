@@ -114,7 +114,8 @@ def _fetch_once(benchmark: BenchmarkManifest, folder: Path, read: Reader) -> Non
 
 def _fetch(benchmark: BenchmarkManifest, folder: Path, read: Reader) -> None:
     files = folder.resolve() / _FILES
-    missing = check_out(benchmark, files)
+    bring = _copy_data_file if benchmark.is_data_file else check_out
+    missing = bring(benchmark, files)
     _refuse_outward_links(benchmark, files)
     converted = conversion.convert(files / benchmark.path, benchmark.split)
     if converted is not None:
@@ -128,6 +129,17 @@ def _fetch(benchmark: BenchmarkManifest, folder: Path, read: Reader) -> None:
         )
     record = {"name": benchmark.name, "revision": benchmark.revision, "digests": _digests(tasks, files)}
     write_document(folder / _RECORD, record | {"missing": missing, "proxy": benchmark.proxy})
+
+
+def _copy_data_file(benchmark: BenchmarkManifest, folder: Path) -> list[str]:
+    """Copy a benchmark that is a single file. Like `check_out`, return the missing files: there are none."""
+    file = Path(benchmark.url)
+    content = file.read_bytes()
+    if hashlib.sha256(content).hexdigest() != benchmark.revision:
+        raise InputError(f"{file}: its SHA-256 is not the revision in {benchmark.manifest}; restore the file")
+    folder.mkdir(parents=True)
+    (folder / file.name).write_bytes(content)
+    return []
 
 
 def _refuse_outward_links(benchmark: BenchmarkManifest, files: Path) -> None:

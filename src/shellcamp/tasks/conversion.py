@@ -12,7 +12,7 @@ from typing import Protocol
 
 from shellcamp.core.errors import InputError, suggest
 from shellcamp.core.files import cache_folder, write_once
-from shellcamp.tasks import agentbench, alfa
+from shellcamp.tasks import agentbench, alfa, everyday
 
 VERSION = 1
 """Raise this whenever a converter's output changes, so that cached benchmarks are converted again."""
@@ -34,7 +34,7 @@ class Converter(Protocol):
         """Return the files of each task in a split."""
 
 
-CONVERTERS: tuple[Converter, ...] = (agentbench, alfa)
+CONVERTERS: tuple[Converter, ...] = (agentbench, alfa, everyday)
 
 
 def convert(folder: Path, split: str = "") -> TaskFiles | None:
