@@ -12,6 +12,7 @@ import pytest
 import shellcamp
 from shellcamp import InputError, ShellcampError
 from shellcamp.core.protocols import no_progress
+from shellcamp.core.records import Call
 from shellcamp.core.seeds import derive_seed
 from shellcamp.engine.chat import load_chat
 from shellcamp.export.export import export
@@ -265,10 +266,12 @@ def test_distillation_leaves_out_cut_replies_unless_it_has_begun_with_them(guess
     (rollout,) = store = StageStore(Path("out/distill")).rollouts
     good = rollout.turns[0]
     cut = good.model_copy(update={"truncated": True})
-    store.put(rollout.model_copy(update={"turns": (cut, good.model_copy(update={"parent": 0}))}))
+    turns = (cut, good.model_copy(update={"parent": 0}))
+    calls = (Call(turn=1, tool="bash", failed=False),)
+    store.put(rollout.model_copy(update={"turns": turns, "calls": calls, "submissions": ()}))
     if begun:
         with monkeypatch.context() as patch, pytest.raises(Interrupted):
-            patch.setattr("shellcamp.train.distill._flawed_turns", lambda rollout: ())
+            patch.setattr("shellcamp.train.distill.DistillAttempts._context_only", lambda *_: set())
             run(guesser, distill=settings, stop_after=1)
     (*_, (example,)), _ = run(guesser, distill=settings)
     assert tuple(trained(example)) == good.sampled_ids * (2 if begun else 1)

@@ -174,6 +174,10 @@ class FakeVllm(ThreadingHTTPServer):
         if wanted := body.get("logprob_token_ids"):
             row = logits.log_softmax(-1)
             choice["logprobs"]["top_logprobs"] = [{f"token_id:{n}": float(row[n]) for n in wanted}]
+        if body.get("prompt_logprobs") is not None:
+            rows = (adapter or self.network)(torch.tensor([prompt])).logits[0].log_softmax(-1)
+            entries = [{str(n): {"logprob": float(row[n])}} for row, n in zip(rows, prompt[1:], strict=False)]
+            choice["prompt_logprobs"] = [None, *entries]
         if self.spans and body.get("return_weight_versions"):
             choice["weight_versions"] = spans
         self.spoil(choice)

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 
 from shellcamp.agents.shell import SHELL_KEYS, ShellAgent, ShellRules, demonstrate_commands
-from shellcamp.agents.spec import AgentSpec
+from shellcamp.agents.spec import AgentSpec, turns_without_calls
 from shellcamp.agents.tools import ToolCaller
 from shellcamp.core.protocols import Environment
 from shellcamp.core.records import FINAL_ANSWER, Result
@@ -98,7 +98,12 @@ class BashAgent(ShellAgent):
 
 
 BASH = AgentSpec(
-    BashAgent, SHELL_KEYS, needs="shell", demonstrate=demonstrate_commands, user_messages_are_output=True
+    BashAgent,
+    SHELL_KEYS,
+    needs="shell",
+    demonstrate=demonstrate_commands,
+    user_messages_are_output=True,
+    unread_turns=turns_without_calls,
 )
 
 

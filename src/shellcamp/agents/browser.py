@@ -8,7 +8,7 @@ import ast
 import re
 import warnings
 
-from shellcamp.agents.spec import LOOP_KEYS, AgentSpec
+from shellcamp.agents.spec import LOOP_KEYS, AgentSpec, turns_without_calls
 from shellcamp.agents.tools import observation
 from shellcamp.core.errors import InputError
 from shellcamp.core.openenv import STEP
@@ -74,7 +74,7 @@ class BrowserAgent:
         return "format_errors"
 
 
-BROWSER = AgentSpec(BrowserAgent, LOOP_KEYS, needs="browser")
+BROWSER = AgentSpec(BrowserAgent, LOOP_KEYS, needs="browser", unread_turns=turns_without_calls)
 
 
 def _check_browsergym(environment: Environment) -> None:

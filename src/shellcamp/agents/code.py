@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from shellcamp.agents.code_functions import HostFunctions
 from shellcamp.agents.fences import PYTHON, fenced_replies, only_block
 from shellcamp.agents.history import Compaction, History
-from shellcamp.agents.spec import LOOP_KEYS, AgentSpec
+from shellcamp.agents.spec import LOOP_KEYS, AgentSpec, turns_without_calls
 from shellcamp.core.protocols import Environment, Model
 from shellcamp.core.records import Message, Result, Tool
 from shellcamp.core.task import Task
@@ -145,6 +145,7 @@ CODE = AgentSpec(
     demonstrate=_demonstrate,
     runs_single_commands=False,
     user_messages_are_output=True,
+    unread_turns=turns_without_calls,
     runs_python=True,
     asks_for_thought=lambda settings: settings.system is None or "Thought:" in settings.system,
 )

@@ -33,13 +33,16 @@ def with_agent_defaults(recipe: Recipe) -> Recipe:
         for name, named in recipe.eval.sets.items()
     }
     evaluation = _with_keys(evaluation, defaults.eval_agent, defaults.eval_sampling)
-    changes = {
+    changes: dict[str, Any] = {
         "agent": agent,
         "model": _filled(recipe.model, defaults.model),
         "sampling": _filled(recipe.sampling, defaults.sampling),
         "eval": evaluation.model_copy(update={"sets": sets}),
         "rl": _filled(recipe.rl, defaults.rl) if recipe.rl else None,
     }
+    if distill := recipe.distill:
+        agents = {name: _filled_for_attempts(keys, agent.name) for name, keys in distill.agents.items()}
+        changes["distill"] = distill.model_copy(update={"agents": agents}) if agents else distill
     return recipe.model_copy(update=changes)
 
 
@@ -58,6 +61,16 @@ def _filled(section: S, defaults: Mapping[str, Any]) -> S:
     """Return the section with the defaults for the keys that it does not set."""
     unset = {key: value for key, value in defaults.items() if key not in section.model_fields_set}
     return section.model_copy(update=unset)
+
+
+def _filled_for_attempts(keys: Keys, inherited: str) -> Keys:
+    """Fill one table of `distill.agents`. `inherited` is the name of the agent in `[agent]`.
+
+    The name is always written out, since a run would store nothing of an empty table.
+    """
+    name = keys.get("name", inherited)
+    own_defaults = {} if name == inherited else spec_named(name).defaults.agent
+    return {**own_defaults, **keys, "name": name}
 
 
 def _with_keys(evaluation: E, agent: Mapping[str, Any], sampling: Mapping[str, Any]) -> E:

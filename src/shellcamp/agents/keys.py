@@ -1,7 +1,7 @@
 """Find out whether any agent of a recipe reads a key of `[agent]`, or of a table that overrides it.
 
 A recipe is refused if it sets a key that would have no effect. Its agents may differ by kind of task, and by
-phase, which is "train", "eval" or the name of a held-out set.
+phase, which is "train", "eval", the name of a held-out set, or that of one of `distill.agents`.
 """
 
 import re
@@ -10,11 +10,12 @@ from itertools import product
 
 from shellcamp.agents.spec import spec_of
 from shellcamp.environments.kind import all_kinds
-from shellcamp.recipe import AgentSettings, Recipe
+from shellcamp.recipe import DISTILL_PHASE, AgentSettings, Recipe
 from shellcamp.recipe.keys import code_references
 
 _AGENT_KEY = re.compile(
-    r"(?:(?P<evaluated>eval)\.(?:sets\.(?P<set>[\w-]+)\.)?)?agent\.(?:kinds\.(?P<kind>\w+)\.)?(?P<name>\w+).*",
+    r"(?:(?:(?P<evaluated>eval)\.(?:sets\.(?P<set>[\w-]+)\.)?)?agent|distill\.agents\.(?P<distill>[\w-]+))"
+    r"\.(?:kinds\.(?P<kind>\w+)\.)?(?P<name>\w+).*",
     re.DOTALL,
 )
 """A key such as `agent.submit`, `eval.agent.submit` or `eval.sets.dev.agent.kinds.terminal.submit`."""
@@ -35,6 +36,8 @@ def need_among_agents(recipe: Recipe, key: str, *, for_clients: bool = False) ->
         return ""
     name = found["name"]
     phase = found["set"] or found["evaluated"] or "train"
+    if found["distill"]:
+        phase = DISTILL_PHASE + found["distill"]
     if name in _FOR_EVERY_AGENT or name not in AgentSettings.model_fields or phase not in recipe.phases:
         return ""
     if for_clients and name in _FOR_CLIENTS:
@@ -62,7 +65,7 @@ def _inheriting(recipe: Recipe, phase: str, kind: str | None, name: str) -> list
     if phase == "train":  # Every phase starts from `[agent]`.
         phases = recipe.phases
     elif phase == "eval":  # Every held-out set starts from `[eval.agent]`.
-        phases = recipe.phases[1:]
+        phases = ["eval", *recipe.eval.sets]
     kinds = [kind] if kind else list(all_kinds())
     agents = [recipe.agent_for(its_kind, its_phase) for its_phase, its_kind in product(phases, kinds)]
     return [agent for agent in agents if getattr(agent, name) == getattr(table, name)]

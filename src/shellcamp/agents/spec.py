@@ -5,7 +5,7 @@ what it can do. To add an agent, write a module with its class and an `AgentSpec
 `table.py`.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
@@ -14,7 +14,7 @@ from shellcamp.agents.table import AGENTS
 from shellcamp.core.errors import InputError, suggest
 from shellcamp.core.plugins import build_object
 from shellcamp.core.protocols import Agent
-from shellcamp.core.records import Message
+from shellcamp.core.records import Message, Rollout
 from shellcamp.core.task import Task
 from shellcamp.environments.kind import Offer, kind_of, offers
 from shellcamp.recipe import AgentSettings
@@ -71,12 +71,25 @@ class AgentSpec:
     """Whether its commands go through the tool `bash`, so that a task can grade the last one's output."""
     user_messages_are_output: bool = False
     """Whether each user message that it sends after a reply holds only the output of that reply's action."""
+    unread_turns: Callable[[Rollout], Collection[int]] = lambda rollout: ()
+    """Returns the indices of a rollout's turns in whose reply the agent found no action, if it can tell."""
     runs_python: bool = False
     """Whether it needs a Python session beside the environment."""
     asks_for_thought: Callable[[AgentSettings], bool] = lambda settings: False
     """Tells whether its prompt asks for a line "Thought:", which a rubric can pay for."""
     kit: Callable[[AgentSettings], "Kit"] | None = None
     """Returns its kit, which is the Python and the packages that it needs inside the task's sandbox."""
+
+
+def turns_without_calls(rollout: Rollout) -> set[int]:
+    """Return the turns that neither led to a call nor submitted.
+
+    They are the `unread_turns` of an agent that does one of the two for each reply that it can read.
+    """
+    if rollout.calls is None:
+        return set()
+    acted_on = {call.turn for call in rollout.calls} | set(rollout.submissions)
+    return {index for index in range(len(rollout.turns)) if index not in acted_on}
 
 
 def _make_own(settings: AgentSettings) -> Agent:

@@ -18,10 +18,11 @@ from shellcamp.agents.spec import AgentSpec
 from shellcamp.core import clock
 from shellcamp.core.errors import InputError, LimitReached, SetupError, suggest
 from shellcamp.core.protocols import Environment, Model
-from shellcamp.core.records import Message
+from shellcamp.core.records import Message, Rollout
 from shellcamp.core.text import head_and_tail
 from shellcamp.core.validation import invalid_values
 from shellcamp.environments.terminal.environment import BASH, TerminalEnvironment, local_terminal
+from shellcamp.formats.terminus_replies import PARSE_ERROR
 from shellcamp.models.recorder import RecordingModel
 from shellcamp.models.wire import encodable
 from shellcamp.recipe import AgentSettings
@@ -92,12 +93,22 @@ class TerminusAgent:
             session.close()
 
 
+def _unparsed_turns(rollout: Rollout) -> set[int]:
+    """Return the turns that Terminus-2 answered with its complaint about a reply that it cannot parse."""
+    return {
+        index - 1
+        for index, turn in enumerate(rollout.turns)
+        if index and turn.messages and turn.messages[-1].content.startswith(PARSE_ERROR)
+    }
+
+
 TERMINUS = AgentSpec(
     TerminusAgent,
     frozenset({"options", "command_timeout"}),
     needs="sandbox",
     hands_in_answers=False,
     runs_single_commands=False,
+    unread_turns=_unparsed_turns,
 )
 
 

@@ -8,7 +8,7 @@ in another file, and shown after its stdout.
 import shlex
 
 from shellcamp.agents.shell import SHELL_KEYS, ShellAgent, ShellRules, demonstrate_commands
-from shellcamp.agents.spec import AgentSpec, Defaults
+from shellcamp.agents.spec import AgentSpec, Defaults, turns_without_calls
 from shellcamp.core.protocols import Environment
 from shellcamp.core.records import Result
 from shellcamp.core.text import head_and_tail
@@ -104,6 +104,7 @@ TMAX = AgentSpec(
     demonstrate=demonstrate_commands,
     hands_in_answers=False,
     user_messages_are_output=True,
+    unread_turns=turns_without_calls,
     defaults=Defaults(
         agent={
             "submit": "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT",

@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from shellcamp.agents.fences import code_blocks
-from shellcamp.agents.spec import LOOP_KEYS, AgentSpec
+from shellcamp.agents.spec import LOOP_KEYS, AgentSpec, turns_without_calls
 from shellcamp.core.errors import InputError
 from shellcamp.core.openenv import STEP
 from shellcamp.core.protocols import Environment, Model
@@ -147,7 +147,13 @@ def _demonstrate(settings: AgentSettings, task: Task, native_tools: bool) -> lis
     return replies_for_calls(calls, settings, native_tools) if calls else []
 
 
-TOOLS = AgentSpec(ToolsAgent, LOOP_KEYS | {"format"}, demonstrate=_demonstrate, user_messages_are_output=True)
+TOOLS = AgentSpec(
+    ToolsAgent,
+    LOOP_KEYS | {"format"},
+    demonstrate=_demonstrate,
+    user_messages_are_output=True,
+    unread_turns=turns_without_calls,
+)
 
 
 def opening_messages(system: str, instruction: str) -> list[Message]:

@@ -24,9 +24,9 @@ from shellcamp.recipe.section import AnyCase
 
 _SYSTEM_PROMPT = (
     "You plan the next trial of a campaign that trains a small model to be a better agent. A trial takes the "
-    "checkpoint of an earlier trial and trains it for one stage: sft (on demonstrations), distill (on its "
-    "own successes) or rl. Change few settings at a time, and only to the values that are listed. Learn from "
-    "what did not help. A trial that was run before, from the same start, is refused."
+    "checkpoint of an earlier trial and trains it for one stage: sft (on demonstrations), distill (on a "
+    "teacher's successes, or else its own) or rl. Change few settings at a time, and only to the values that "
+    "are listed. Learn from what did not help. A trial that was run before, from the same start, is refused."
 )
 _MAX_TRIALS_SHOWN = 100
 

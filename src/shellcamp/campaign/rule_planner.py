@@ -25,13 +25,14 @@ _MAX_FORMAT_ERROR_SHARE = 0.2
 _MAX_FLAT_GROUP_SHARE = 0.5
 _EASY_PASS_RATE = 0.5
 """Above this pass rate, flat groups mean that the tasks are too easy. Otherwise they are too hard."""
-_TRAINING_TABLES = (*STAGES, "tasks", "reward")
+_TRAINING_TABLES = (*STAGES, "tasks", "reward", "teacher")
 """The tables whose keys belong to the training of one stage, and not to the agent or the model."""
 _STAGE_HYPOTHESES = {
     "sft": "SFT on demonstrations will teach what the model does not find by itself",
     "distill": "training on the model's own successes will make them more reliable",
     "rl": "RL will make the successes that the model finds more frequent",
 }
+_TEACHER_HYPOTHESIS = "training on the teacher's successes will teach what the model does not find by itself"
 
 
 class _Remedy(NamedTuple):
@@ -101,6 +102,8 @@ class _Remedies:
 
     def in_order(self, diagnosis: str) -> Iterator[_Remedy]:
         """Yield the remedies for the diagnosis, and then all others, the stage that gained most first."""
+        if self._space.base.teacher and all(trial.stage != "distill" for trial in self._past):
+            yield self._usual("distill")  # A teacher gives more than RL finds, so it goes first.
         if diagnosis == "diverged":
             yield from self._lower_values("learning_rate", "lag")
         elif diagnosis == "out_of_memory":
@@ -140,7 +143,9 @@ class _Remedies:
 
     def _usual(self, stage: Stage) -> _Remedy:
         """Return the trial of this stage that has the inherited changes and no others."""
-        return _Remedy(stage, self._inherited(stage), _STAGE_HYPOTHESES[stage])
+        is_taught = stage == "distill" and self._space.base.teacher
+        hypothesis = _TEACHER_HYPOTHESIS if is_taught else _STAGE_HYPOTHESES[stage]
+        return _Remedy(stage, self._inherited(stage), hypothesis)
 
     def _variations(self, stage: Stage) -> Iterator[_Remedy]:
         """Yield each trial that differs from the usual one of this stage in a single value."""

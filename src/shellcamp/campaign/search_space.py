@@ -135,6 +135,8 @@ class SearchSpace:
         # A plain RL run picks its best checkpoint on `tasks.dev`. That is turned off here, because a
         # campaign compares checkpoints itself, at its gates.
         off["tasks.dev"] = ""
+        if not _applies_to("teacher", stage):
+            off["teacher"] = False
         if stage == "rl":
             off["rl.eval_every"] = 0
         return load_variant(self.campaign.recipe, shared | dict(changes) | off | overrides)
@@ -215,9 +217,12 @@ def _affects_learning(key: str) -> bool:
 def _applies_to(key: str, stage: Stage | None) -> bool:
     """Tell whether a key applies to a stage. Every key does, except those of another stage's table.
 
-    The keys of `[reward]` count as RL's. If `stage` is None, no key of any stage applies.
+    The keys of `[reward]` count as RL's, and those of `[teacher]` as distillation's and RL's. If `stage` is
+    None, no key of any stage applies.
     """
     table = key.partition(".")[0]
     if table == "reward":
         return stage == "rl"
+    if table == "teacher":
+        return stage in ("distill", "rl")
     return table == stage or table not in STAGES

@@ -31,6 +31,7 @@ from shellcamp.evals.identity import model_identity, stored_settings
 from shellcamp.evals.model import require_torch
 from shellcamp.recipe import Recipe
 from shellcamp.recipe.keys import find_setting, flatten
+from shellcamp.recipe.loading import teacher_servers
 from shellcamp.recipe.section import Flag
 from shellcamp.runs.shapes import find_shape
 from shellcamp.runs.unused_keys import refuse_unused_keys
@@ -152,10 +153,15 @@ def _gpus_needed_here(recipe: Recipe) -> int:
         return 0
     learner, vllm = recipe.learner, recipe.vllm
     for_learner = 0 if learner.hosts else learner.ranks * learner.nodes
-    if not vllm or vllm.urls or vllm.hosts:
-        return for_learner
-    for_servers = vllm.servers * vllm.nodes * vllm.tensor_parallel
-    return max(for_learner, for_servers) if vllm.share_gpu else for_learner + for_servers
+    for_servers, for_teacher = (
+        table.servers * table.nodes * table.tensor_parallel
+        if table and not (table.urls or table.hosts)
+        else 0
+        for table in (vllm, teacher_servers(recipe))
+    )
+    return for_teacher + (
+        max(for_learner, for_servers) if vllm and vllm.share_gpu else for_learner + for_servers
+    )
 
 
 def _sandbox_problem(recipe: Recipe) -> str | None:

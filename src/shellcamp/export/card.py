@@ -34,6 +34,7 @@ _SHOWN_SECTIONS = (
     "tasks",
     "learner",
     "sft",
+    "teacher",
     "distill",
     "rl",
     "reward",
@@ -106,7 +107,11 @@ def _data_lines(run: Path, manifest: Manifest, stages: tuple[str, ...]) -> Itera
         yield f"- Training tasks: {', '.join(kinds)}. Families: {', '.join(families)}."
     sft_sources = ["the tasks' solutions"] if manifest.settings.get("sft.demonstrations") else []
     sft_sources += [_escape(Path(path).name) for path in manifest.settings.get("sft.data") or ()]
-    sources = {"sft": sft_sources, "distill": ["the model's own successes"]}
+    teacher = _teacher(manifest.settings)
+    sources = {
+        "sft": sft_sources,
+        "distill": [f"the successes of {teacher}" if teacher else "the model's own successes"],
+    }
     for stage in stages:
         file = run / stage / "data.json"
         if stage in sources and file.exists():
@@ -116,7 +121,23 @@ def _data_lines(run: Path, manifest: Manifest, stages: tuple[str, ...]) -> Itera
                 f"from {', '.join(sources[stage])}."
             )
     if "rl" in stages:
-        yield "- rl: the model's own attempts at the training tasks, with their rewards."
+        judged = "with their rewards"
+        if manifest.settings.get("rl.distill.weight"):
+            judged = f"scored token by token by {teacher}"
+            if manifest.settings["rl.distill.reward_weight"] or manifest.settings["rl.distill.steps"]:
+                judged += ", and with their rewards"
+        yield f"- rl: the model's own attempts at the training tasks, {judged}."
+
+
+def _teacher(settings: Mapping[str, Any]) -> str:
+    """Describe the run's teacher, or return "" if it has none."""
+    name = settings.get("teacher.model.name")
+    model = (
+        f"the teacher {_escape(_public_value('teacher.model.name', name))}" if name else "the model itself"
+    )
+    if settings.get("teacher.hint"):
+        return f"{model} with a hint"
+    return model if name else ""
 
 
 class _ScoreRow(NamedTuple):
@@ -224,7 +245,7 @@ def _public_value(key: str, value: Any) -> Any:
     if not isinstance(value, str) or _URL.search(value):
         return "..."
     if _is_path(key):
-        return value if key == "model.name" and _HUB_NAME.fullmatch(value) else Path(value).name
+        return value if key.endswith("model.name") and _HUB_NAME.fullmatch(value) else Path(value).name
     return value if _SHORT_WORD.fullmatch(value) and not key.endswith(".system") else "..."
 
 

@@ -94,7 +94,7 @@ class RolloutSource:
         """Open the folder at `path`.
 
         With `sampled_only`, a run's `sft` stage is skipped, since its rollouts replay the tasks' solutions
-        and no model sampled them.
+        and no model sampled them. So is a teacher's `distill` stage, whose ids are not the student's.
         """
         self.path = path
         self.tally = Tally()
@@ -102,7 +102,9 @@ class RolloutSource:
         run = run_of(path)
         self.manifest = read_manifest(run or path)
         self._is_whole_run = not run and self.manifest.kind == "run"
-        stages = [stage for stage in TRAINING_STAGES if not (sampled_only and stage == "sft")]
+        has_teacher = any(key.startswith("teacher.") for key in self.manifest.settings)
+        not_sampled = ["sft", "distill"] if has_teacher else ["sft"]
+        stages = [stage for stage in TRAINING_STAGES if not (sampled_only and stage in not_sampled)]
         self.folders = [path / stage for stage in stages] if self._is_whole_run else [path]
         self._held_out = _is_evaluation_of_a_run(path) or bool(self.manifest.benchmark)
 

@@ -1,6 +1,6 @@
 """The record of a conversation to train on, whatever it was read from, and the reasons not to train on it."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 from shellcamp.core.records import Message, Rollout, Tool
@@ -50,18 +50,21 @@ def reply_flaw(reply: Message, *, cut_short: bool) -> str:
     return "" if reply.content or reply.tool_calls else "is empty"
 
 
-def from_rollout(rollout: Rollout, origin: Origin, *, asides: bool = True) -> Iterator[Conversation]:
+def from_rollout(
+    rollout: Rollout, origin: Origin, *, asides: bool = True, skip: Collection[int] = ()
+) -> Iterator[Conversation]:
     """Yield a conversation for each branch of a rollout, with each reply trained in exactly one of them.
 
     A turn joins a conversation if its messages continue it, whatever its recorded parent. The model that
     played the rollout may have had to start a new token sequence where the model to be trained does not. If
     `asides` is false, replies that are text and not an action, such as summaries, are left out. One that
-    calls a tool instead, which is never run, is always left out.
+    calls a tool instead, which is never run, is always left out. The turns whose indices are in `skip` are
+    only context.
     """
     branches: list[Conversation] = []
     histories: list[tuple[list[Message], tuple[Tool, ...]]] = []
     cut_off_texts = {turn.reply.content for turn in rollout.turns if turn.truncated} - {""}
-    for turn in rollout.turns:
+    for number, turn in enumerate(rollout.turns):
         before, tools = ([], turn.tools) if turn.parent is None else histories[turn.parent]
         prompt = [*before, *turn.messages]
         messages = [*prompt, turn.reply]
@@ -77,6 +80,8 @@ def from_rollout(rollout: Rollout, origin: Origin, *, asides: bool = True) -> It
             if prompt[index].role == "assistant" and prompt[index].content in cut_off_texts:
                 branch.cut_short.add(index)  # This is a copy of a reply that was cut off.
         branch.messages = messages
+        if number in skip:
+            branch.untrained.add(len(prompt))
         if turn.truncated:
             branch.cut_short.add(len(prompt))
     yield from branches

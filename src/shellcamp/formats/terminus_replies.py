@@ -19,7 +19,7 @@ _KEYSTROKES = "bash_command"
 _COMPLETE = "mark_task_complete"
 _PROSE = re.compile(r"(?:Analysis: (?P<analysis>.*?))?(?:(?:^|\n)Plan: (?P<plan>.*))?", re.S)
 """The text that Harbor makes of a reply's analysis and plan."""
-_PARSE_ERROR = "Previous response had parsing errors"
+PARSE_ERROR = "Previous response had parsing errors"
 
 
 def restore_terminus_replies(conversation: Conversation, agent: Mapping[str, Any]) -> None:
@@ -40,7 +40,7 @@ def restore_terminus_replies(conversation: Conversation, agent: Mapping[str, Any
         answer = messages[index + 1].content if index + 1 < len(messages) else ""
         if message.role == "tool":
             messages[index] = Message(role="user", content=message.content)
-        elif message.role == "assistant" and answer.startswith(_PARSE_ERROR):
+        elif message.role == "assistant" and answer.startswith(PARSE_ERROR):
             conversation.untrained.add(index)
         elif message.role == "assistant" and _is_rewritten(message):
             messages[index] = Message(

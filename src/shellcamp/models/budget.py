@@ -136,6 +136,6 @@ class BudgetedResponder:
 
 
 def check_budget(responder: Responder | None) -> None:
-    """Raise `BudgetSpent` if the responder has a budget that has run out."""
-    if isinstance(responder, BudgetedResponder) and responder.refusal:
-        raise BudgetSpent(str(responder.refusal))
+    """Raise `BudgetSpent` if the responder has a budget that has run out. A wrapper passes `refusal` on."""
+    if refusal := getattr(responder, "refusal", None):
+        raise BudgetSpent(str(refusal))

@@ -122,7 +122,7 @@ def _prompt_ids(renderer: Renderer, request: ModelRequest) -> tuple[list[int], l
         messages = tools_as_text(messages, tools)
         new_messages = tools_as_text(new_messages, ())
         tools = ()
-    if request.path:
+    if request.path and request.path[-1].sampled_ids:  # A teacher with a hint records no ids.
         added = renderer.extend(request.path[-1].sampled_ids, new_messages)
         if added is not None:
             earlier: list[int] = []

@@ -25,6 +25,8 @@ from shellcamp.recipe.section import Section as Section
 from shellcamp.recipe.tasks import CurriculumSettings as CurriculumSettings
 from shellcamp.recipe.tasks import Selection
 from shellcamp.recipe.tasks import TaskSettings as TaskSettings
+from shellcamp.recipe.teacher import TeacherSettings as TeacherSettings
+from shellcamp.recipe.training import WHEN_REWARD_COUNTS
 from shellcamp.recipe.training import DistillSettings as DistillSettings
 from shellcamp.recipe.training import LearnerSettings as LearnerSettings
 from shellcamp.recipe.training import RlSettings as RlSettings
@@ -36,6 +38,12 @@ _UNTIL_DISTILLED = MayChange(until=Milestone.DISTILL_CHECKPOINT)
 _UNTIL_RL = MayChange(until=Milestone.RL_ROLLOUT)
 # Only `run` refuses `[reward]` without `[rl]`, since the function `training_rewards` reads it either way.
 _FOR_RL = OnlyWith("`[rl]`", lambda recipe: recipe.rl, "for_run")
+_UNTIL_TAUGHT = MayChange(until=Milestone.STAGE_AFTER_SFT)
+_FOR_DISTILLATION = OnlyWith(
+    "`[distill]` or `[rl.distill]`", lambda recipe: recipe.distill or (recipe.rl and recipe.rl.distill)
+)
+DISTILL_PHASE = "distill."
+"""The start of the name of the phase in which one of `distill.agents` acts."""
 
 
 class Recipe(Section):
@@ -63,11 +71,14 @@ class Recipe(Section):
     """This table sets up the learner, which all stages share. See docs/learner.md."""
     sft: Annotated[SftSettings | None, _UNTIL_TRAINED, Flag.MAY_VARY] = None
     """This table adds supervised training on the tasks' solutions or on given data. See docs/sft.md."""
+    teacher: Annotated[TeacherSettings | None, _UNTIL_TAUGHT, Flag.MAY_VARY, _FOR_DISTILLATION] = None
+    """This table names a teacher for `[distill]` and `[rl.distill]`. See docs/teachers.md."""
     distill: Annotated[DistillSettings | None, _UNTIL_DISTILLED, Flag.MAY_VARY] = None
-    """This table adds supervised training on the model's own successes. See docs/sft.md."""
+    """This table adds supervised training on the successes of the teacher, or without one on the model's
+    own. See docs/sft.md#distillation."""
     rl: Annotated[RlSettings | None, _UNTIL_RL, Flag.MAY_VARY] = None
     """This table adds reinforcement learning. See docs/training.md."""
-    reward: Annotated[RewardSettings | None, _UNTIL_RL, Flag.MAY_VARY, _FOR_RL] = None
+    reward: Annotated[RewardSettings | None, _UNTIL_RL, Flag.MAY_VARY, _FOR_RL, WHEN_REWARD_COUNTS] = None
     """This table shapes the training reward with a rubric or a judge. See docs/rewards.md."""
     eval: Annotated[EvalSettings, Flag.EVALUATED] = EvalSettings()
     """This table holds what differs in evaluations, and the held-out sets that have names."""
@@ -94,9 +105,14 @@ class Recipe(Section):
     def phases(self) -> list[str]:
         """The names of the parts of a run that may each have a different agent.
 
-        They are "train", "eval", and the name of each held-out set in `[eval.sets]`.
+        They are "train", "eval", the name of each held-out set in `[eval.sets]`, and `distill_phases`.
         """
-        return ["train", "eval", *self.eval.sets]
+        return ["train", "eval", *self.eval.sets, *self.distill_phases]
+
+    @property
+    def distill_phases(self) -> list[str]:
+        """The phase "distill.NAME" for each table of `distill.agents`, in the order of the names."""
+        return [DISTILL_PHASE + name for name in sorted(self.distill.agents)] if self.distill else []
 
     def agent_for(self, kind: str, phase: str = "train") -> AgentSettings:
         """Return the settings of the agent for one kind of task, such as "terminal", in one of the `phases`.
@@ -111,6 +127,8 @@ class Recipe(Section):
         """Return `[agent]` with the overrides of one of the `phases` applied, but not its `kinds` tables."""
         if phase == "train":
             return self.agent
+        if self.distill and phase.startswith(DISTILL_PHASE):
+            return self.agent.overridden(self.distill.agents[phase.removeprefix(DISTILL_PHASE)])
         evaluated = self.agent.overridden(self.eval.agent)
         return evaluated if phase == "eval" else evaluated.overridden(self.eval.sets[phase].agent)
 

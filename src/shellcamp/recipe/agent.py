@@ -101,13 +101,13 @@ class AgentSettings(Section):
         return self.model_copy(update=keys | {"kinds": self.kinds | kinds})
 
 
-def _some_keys_of(section: type[Section]) -> AfterValidator:
+def some_keys_of(section: type[Section]) -> AfterValidator:
     """Make a validator that checks a table as `section`, and keeps only the keys that the table sets."""
     return AfterValidator(lambda table: section.model_validate(table).model_dump(exclude_unset=True))
 
 
-AgentKeys = Annotated[dict[str, Any], _some_keys_of(AgentSettings), OverrideOf("agent")]
-SamplingKeys = Annotated[dict[str, Any], _some_keys_of(SamplingSettings), OverrideOf("sampling")]
+AgentKeys = Annotated[dict[str, Any], some_keys_of(AgentSettings), OverrideOf("agent")]
+SamplingKeys = Annotated[dict[str, Any], some_keys_of(SamplingSettings), OverrideOf("sampling")]
 
 
 def _check_set_name(name: str) -> str:

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from shellcamp.core.errors import InputError, suggest
 from shellcamp.core.files import read_toml
 from shellcamp.core.validation import invalid_values
-from shellcamp.recipe import Recipe
+from shellcamp.recipe import ModelSettings, Recipe, VllmSettings
 from shellcamp.recipe.keys import all_keys, find_setting, has_named_tables, table_of
 
 SHIPPED = Path(__file__).with_name("shipped")
@@ -74,6 +74,29 @@ def for_evaluation(recipe: Recipe, name: str = "") -> Recipe:
             "eval": recipe.eval.model_copy(update=rest),
         }
     )
+
+
+def for_teacher(recipe: Recipe) -> Recipe:
+    """Return a recipe that trains nothing, and whose `[model]`, `[vllm]` and `[sampling]` are the teacher's.
+
+    Without a teacher, or if that is the student itself, the model and its servers stay as they are.
+    """
+    teacher = recipe.teacher
+    changes: dict[str, Any] = dict.fromkeys(("teacher", "sft", "distill", "rl"))
+    if teacher:
+        changes["sampling"] = recipe.sampling.model_copy(update=teacher.sampling)
+    if teacher and not teacher.is_student:
+        inherited = recipe.model.model_dump(include={"device", "dtype"})
+        changes["model"] = ModelSettings.model_validate(inherited | teacher.model)
+        changes["vllm"] = None if teacher.vllm is None else VllmSettings.model_validate(teacher.vllm)
+    return recipe.model_copy(update=changes)
+
+
+def teacher_servers(recipe: Recipe) -> VllmSettings | None:
+    """Return the settings of the teacher's own vLLM servers, if it has any and a stage uses it."""
+    is_used = recipe.distill or (recipe.rl and recipe.rl.distill)
+    has_servers = recipe.teacher and recipe.teacher.vllm is not None
+    return for_teacher(recipe).vllm if is_used and has_servers else None
 
 
 def set_named_by(recipe: Recipe, tasks: str | Path) -> str:

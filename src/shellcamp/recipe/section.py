@@ -43,7 +43,7 @@ class Milestone(Enum):
     FIRST_RESULT = "the folder has a result"
     TRAINING_ROLLOUT = "a training task is used"
     TRAINED_WEIGHTS = "the weights are trained"
-    STAGE_AFTER_SFT = "the next stage begins"
+    STAGE_AFTER_SFT = "a stage after SFT begins"
     DISTILL_CHECKPOINT = "distillation has trained"
     RL_ROLLOUT = "RL begins"
 
@@ -89,7 +89,7 @@ class OverrideOf:
     table: str
     """The name of the table that is overridden, such as "agent"."""
     by_kind: bool = False
-    """Whether there is one such table for each kind of task."""
+    """Whether there are several such tables by name, as there is one for each kind of task."""
 
 
 class Flag(Enum):

@@ -1,6 +1,6 @@
 """How a model is trained: the learner, the three stages, and where their metrics go.
 
-The stages are SFT, self-distillation and RL. "Step" here means an optimizer step, and a rank is one of the
+The stages are SFT, distillation and RL. "Step" here means an optimizer step, and a rank is one of the
 processes over which the learner is sharded, except in `lora_rank`. `section.py` explains the fields'
 annotations.
 """
@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
+from shellcamp.recipe.agent import AgentSettings, some_keys_of
 from shellcamp.recipe.section import (
     MAY_CHANGE,
     AnyCase,
@@ -17,6 +18,7 @@ from shellcamp.recipe.section import (
     MayChange,
     Milestone,
     OnlyWith,
+    OverrideOf,
     Section,
     Weight,
 )
@@ -32,6 +34,17 @@ _WITH_DATA = OnlyWith("`sft.data`", lambda recipe: recipe.sft and recipe.sft.dat
 _WITH_PROJECTS = OnlyWith(
     "`trackio` or `wandb` in `tracking.to`", lambda recipe: {"trackio", "wandb"} & set(recipe.tracking.to)
 )
+WHEN_REWARD_COUNTS = OnlyWith(
+    "a step that uses the task's reward, so `rl.distill.reward_weight` above 0 or `rl.distill.steps`",
+    lambda recipe: not (recipe.rl and recipe.rl.only_distills),
+)
+_WHEN_GROUPS_CAN_BE_FLAT = OnlyWith(
+    "a step without a teacher, so no `[rl.distill]` or `rl.distill.steps`",
+    lambda recipe: not (recipe.rl and recipe.rl.distill and recipe.rl.distill.steps is None),
+)
+
+TurnFlaw = Literal["failed", "repeated", "malformed"]
+"""What can be wrong with one turn of a rollout, apart from being empty. See `train/turns.py`."""
 
 
 class LearnerSettings(Section):
@@ -83,7 +96,7 @@ class StageSettings(Section):
 
 
 class SupervisedSettings(StageSettings):
-    """What SFT and self-distillation have in common."""
+    """What SFT and distillation have in common."""
 
     epochs: PositiveInt
     """The number of passes over the examples."""
@@ -120,17 +133,45 @@ class SftSettings(SupervisedSettings):
 
 
 class DistillSettings(SupervisedSettings):
-    """Supervised training on the model's own successes."""
+    """Supervised training on the successes of a teacher, or on the model's own."""
 
     epochs: Annotated[PositiveInt, MayChange(until=Milestone.RL_ROLLOUT)] = 1
     tasks: PositiveInt = 64
-    """The number of training tasks that the model tries."""
+    """The number of training tasks that are attempted."""
     attempts: PositiveInt = 8
-    """The number of rollouts on each of those tasks."""
+    """The number of rollouts on each of those tasks. A teacher stops at `distill.per_task` successes."""
     per_task: PositiveInt = 2
     """The most distinct successes to keep for each task."""
     min_reward: float = 1
     """The least reward that counts as a success."""
+    budget: PositiveInt | None = None
+    """The most tokens in the prompts and replies of all attempts, over all starts of the run. By default
+    there is no limit."""
+    context_only: tuple[Annotated[TurnFlaw, AnyCase], ...] = ("failed", "repeated", "malformed")
+    """The turns of a success that are not trained on: any of `failed`, `repeated` and `malformed`.
+    See docs/rewards.md#flawed-turns."""
+    agents: Annotated[
+        dict[
+            Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")],
+            Annotated[dict[str, Any], some_keys_of(AgentSettings)],
+        ],
+        OverrideOf("agent", by_kind=True),
+        MayChange(until=Milestone.STAGE_AFTER_SFT),
+    ] = {}
+    """Tables by name, each of which overrides `[agent]`. The attempts take turns among these agents.
+    See docs/teachers.md#several-agents."""
+
+
+class OnPolicySettings(Section):
+    """On-policy distillation, in which the teacher's log-probs give each sampled token an advantage."""
+
+    weight: PositiveFloat = 1
+    """The weight of a token's log-prob under the teacher, less that under the student."""
+    reward_weight: Weight = 0
+    """The weight of the advantage from the task's reward, in the steps that have the teacher's."""
+    steps: PositiveInt | None = None
+    """The number of steps after which the teacher is closed, and the task's reward goes on alone. By
+    default the teacher stays to the end."""
 
 
 class RlSettings(StageSettings):
@@ -140,16 +181,17 @@ class RlSettings(StageSettings):
     """The number of optimizer steps."""
     groups: PositiveInt = 6
     """The number of groups with signal that a step needs."""
-    group_size: Annotated[int, Field(ge=2)] = 8
-    """The number of rollouts in a group, which are all on the same task."""
+    group_size: PositiveInt = 8
+    """The number of rollouts in a group, which are all on the same task. It may be 1 only if no step uses
+    the task's reward."""
     max_groups: Annotated[PositiveInt, MAY_CHANGE, Flag.SHAPES_TRAINING] = 96
     """The most groups that one step may try."""
-    flat_groups: Annotated[Literal["replace", "keep"], AnyCase] = "replace"
+    flat_groups: Annotated[Literal["replace", "keep"], AnyCase, _WHEN_GROUPS_CAN_BE_FLAT] = "replace"
     """Whether to `replace` or to `keep` a group whose rewards are all equal."""
     lag: Count = 0
     """The number of steps by which rollouts may run ahead of the learner. See docs/training.md#lag."""
     order: Annotated[Literal["even", "signal"], AnyCase] = "even"
-    """The order of the tasks: `even`, or `signal` to favour tasks with mixed results.
+    """The order of the tasks: `even`, or `signal` to favour those at the edge of the model's ability.
     See docs/training.md#the-order-of-tasks."""
     loss: Annotated[str, AnyCase, Flag.CODE] = "dppo"
     """A built-in loss, such as `dppo`, `prime` or `grpo`, or your own as `module:attribute`.
@@ -161,9 +203,21 @@ class RlSettings(StageSettings):
     """How far the ratio of a token's probabilities may lie from 1 before `grpo` clips it."""
     echo: Weight = 0
     """The weight of a cross-entropy on what the environment wrote. See docs/training.md#a-step."""
-    length_penalty: Weight = 0
+    distill: OnPolicySettings | None = None
+    """A table that adds on-policy distillation from `[teacher]`.
+    See docs/teachers.md#on-policy-distillation."""
+    kl: Weight = 0
+    """The weight of the KL divergence from the policy with which RL began.
+    See docs/training.md#a-tokens-advantage."""
+    repeat_penalty: Weight = 0
+    """What a turn that repeats a command loses of its advantage. See docs/rewards.md#flawed-turns."""
+    malformed_penalty: Weight = 0
+    """What a turn that the agent cannot act on loses of its advantage."""
+    empty_penalty: Weight = 0
+    """What a turn without text or calls loses of its advantage."""
+    length_penalty: Annotated[Weight, WHEN_REWARD_COUNTS] = 0
     """The weight of a penalty on long rollouts. See docs/training.md#a-step."""
-    reward: Annotated[str, Flag.CODE] = ""
+    reward: Annotated[str, Flag.CODE, WHEN_REWARD_COUNTS] = ""
     """A function, as `module:attribute`, that gives the training reward in place of the verifier."""
     tampered: Annotated[Literal["zero", "keep"], AnyCase] = "zero"
     """Whether to `zero` or to `keep` the reward of a rollout that is flagged for tampering.
@@ -178,6 +232,21 @@ class RlSettings(StageSettings):
     """The number of steps between checkpoints."""
     eval_every: Count = 0
     """The number of steps between evaluations on `tasks.dev`. With 0 there are none."""
+
+    @property
+    def only_distills(self) -> bool:
+        """Whether no step uses the task's reward, however many steps there are."""
+        return bool(self.distill and not self.distill.reward_weight and self.distill.steps is None)
+
+    def distills_at(self, step: int) -> bool:
+        """Tell whether the teacher gives advantages in this step, which counts from 1."""
+        return self.distill is not None and step <= (self.distill.steps or step)
+
+    @model_validator(mode="after")
+    def _groups_can_be_compared(self) -> Self:
+        if self.group_size == 1 and not self.only_distills:
+            raise ValueError("group_size = 1 leaves no rewards to compare; set rl.group_size to 2 or more")
+        return self
 
 
 class TrackingSettings(Section):

@@ -8,6 +8,7 @@ from shellcamp.environments.kind import all_kinds
 from shellcamp.evals.identity import stored_settings
 from shellcamp.recipe import AgentSettings, Recipe
 from shellcamp.recipe.keys import find_setting
+from shellcamp.recipe.loading import for_teacher, teacher_servers
 from shellcamp.rollout.making import make_agents
 from shellcamp.store.tracking import require_trackers
 from shellcamp.train.losses import check_loss
@@ -19,11 +20,10 @@ def check_recipe(recipe: Recipe) -> None:
     """Refuse a recipe that `run` could not take to its end."""
     if not recipe.model.name:
         raise InputError("the recipe names no model; set model.name")
-    if recipe.model.name.startswith(("/", ".", "~")) and not Path(recipe.model.name).expanduser().is_dir():
-        raise InputError(f"model.name = {recipe.model.name!r}: no such folder; give a hub name or a folder")
+    _require_folder("model.name", recipe.model.name)
     if recipe.model.base_url:
         raise InputError("model.base_url: a chat server can be evaluated but not trained; use `eval`")
-    for key, name in stored_settings(recipe, {"agent", "eval"}).items():
+    for key, name in stored_settings(recipe, {"agent", "eval", "distill"}).items():
         names_an_agent = find_setting(key).fields[-1] is AgentSettings.model_fields["name"]
         if names_an_agent and spec_named(name).uses_model is False:
             raise InputError(f"{key} = {name!r} uses no model; use `eval`, or an agent such as 'bash'")
@@ -36,6 +36,7 @@ def check_recipe(recipe: Recipe) -> None:
     require_trackers(recipe.tracking)
     if recipe.vllm:
         vllm.check(recipe)
+    _check_teacher(recipe)
     TrainingReward(recipe, Path())  # Making it checks the user's reward functions. It writes nothing.
     if not recipe.rl:
         return
@@ -46,6 +47,42 @@ def check_recipe(recipe: Recipe) -> None:
         raise InputError("sampling.temperature = 0 makes a group's rollouts equal; set it above 0 for RL")
     if recipe.rl.max_groups < recipe.rl.groups:
         raise InputError(f"rl.max_groups = {recipe.rl.max_groups} is below rl.groups; raise it")
+
+
+def check_teacher_exists(recipe: Recipe) -> None:
+    """Refuse a teacher whose folder is missing. `check_recipe` does not, since a run may outlive it."""
+    model = for_teacher(recipe).model
+    if not model.base_url:
+        _require_folder("teacher.model.name", model.name)
+
+
+def _require_folder(key: str, name: str) -> None:
+    if name.startswith(("/", ".", "~")) and not Path(name).expanduser().is_dir():
+        raise InputError(f"{key} = {name!r}: no such folder; give a hub name or a folder")
+
+
+def _check_teacher(recipe: Recipe) -> None:
+    """Refuse a teacher that cannot do what the stages ask of it."""
+    on_own_servers = teacher_servers(recipe)
+    if on_own_servers:
+        try:
+            vllm.check_servers(on_own_servers)
+        except InputError as error:
+            raise InputError(f"in [teacher.vllm], {error}") from error
+    if not (recipe.rl and recipe.rl.distill):
+        return
+    if not recipe.teacher:
+        raise InputError("[rl.distill] needs a teacher; set teacher.model.name or teacher.hint")
+    if for_teacher(recipe).model.base_url:
+        raise InputError(
+            "[rl.distill] needs the teacher's log-probs of token ids, which a chat server does not give; "
+            "name a vLLM server in teacher.vllm.urls in place of teacher.model.base_url, or use [distill]"
+        )
+    if on_own_servers and recipe.sampling.temperature != 1:
+        raise InputError(
+            f"sampling.temperature = {recipe.sampling.temperature}, but a teacher on vLLM scores at 1; "
+            "set it to 1"
+        )
 
 
 def _check_demonstrations(recipe: Recipe) -> None:

@@ -73,3 +73,9 @@ def local_sampler_bytes(recipe: Recipe, shape: Shape) -> dict[str, int]:
         "weights": size * shape.parameters if has_own_weights else 0,
         "cache": size * shape.cached * recipe.model.cache_tokens,
     }
+
+
+def local_teacher_bytes(teacher: Recipe, shape: Shape, *, attempts: bool) -> dict[str, int]:
+    """Estimate what a teacher in the run's process adds. It has a cache only if it `attempts` tasks."""
+    cache = local_sampler_bytes(teacher, shape)["cache"] if attempts else 0
+    return {"weights": _bytes_per_number(teacher) * shape.parameters, "cache": cache}

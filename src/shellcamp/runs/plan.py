@@ -12,11 +12,11 @@ from shellcamp.core.task import Record
 from shellcamp.evals.identity import stored_settings
 from shellcamp.factory.sets.trainable import fit_to_train, refuse_canaries
 from shellcamp.recipe import Recipe
-from shellcamp.recipe.loading import for_evaluation
+from shellcamp.recipe.loading import for_evaluation, for_teacher, teacher_servers
 from shellcamp.recipe.published import departures
 from shellcamp.rollout.runner import Runner
 from shellcamp.runs import gpu_memory
-from shellcamp.runs.checks import check_recipe
+from shellcamp.runs.checks import check_recipe, check_teacher_exists
 from shellcamp.runs.shapes import Shape, find_shape
 from shellcamp.runs.task_sets import globs_of, limit_of, prepare_tasks, task_sources
 from shellcamp.tasks.benchmarks import find_benchmark, is_benchmark
@@ -53,8 +53,8 @@ class RunPlan(Record):
     memory: dict[str, dict[str, int]] | None
     """The bytes on each GPU by role and use, as in `memory["learner"]["activations"]`.
 
-    The roles are `learner` and `sampler`, and each has a `total`. It is None if the model's sizes are
-    unknown.
+    The roles are `learner`, `sampler` and perhaps `teacher`, and each has a `total`. It is None if the
+    model's sizes are unknown.
     """
     tokens: dict[str, int]
     """Upper bounds on the tokens of an `episode`, an `evaluation`, an `rl_step` and all of `rl`.
@@ -70,6 +70,7 @@ class RunPlan(Record):
 def plan(recipe: Recipe, *, scheduled: bool = False) -> RunPlan:
     """Check a recipe as `run` would, and plan its run. With `scheduled`, the hosts will come from SLURM."""
     check_recipe(recipe)
+    check_teacher_exists(recipe)
     if recipe.sft:
         find_data(recipe.sft)
     stages = ["base", *(stage for stage in ("sft", "distill", "rl") if getattr(recipe, stage))]
@@ -192,6 +193,15 @@ def _processes(recipe: Recipe) -> Iterator[Processes]:
             role = "vLLM servers, on the learner's GPUs"
             gpus = max(0, gpus - ranks)
         yield Processes(role=role, count=servers, nodes=vllm.nodes, gpus=gpus if on_gpu else 0)
+    if own := teacher_servers(recipe):
+        if own.urls:
+            yield Processes(
+                role="the teacher's vLLM servers, running already", count=len(own.urls), nodes=0, gpus=0
+            )
+        else:
+            servers = own.servers * own.nodes
+            gpus = servers * own.tensor_parallel if for_teacher(recipe).model.device != "cpu" else 0
+            yield Processes(role="the teacher's vLLM servers", count=servers, nodes=own.nodes, gpus=gpus)
     role, nodes = ("sandboxes, on Ray", recipe.ray.nodes) if recipe.ray else ("sandboxes", 1)
     yield Processes(role=role, count=recipe.rollout.concurrency, nodes=nodes, gpus=0)
 
@@ -202,7 +212,22 @@ def _memory(recipe: Recipe, shape: Shape, context: int) -> dict[str, dict[str, i
     else:
         sampler = gpu_memory.local_sampler_bytes(recipe, shape)
     parts = {"learner": gpu_memory.learner_bytes(recipe, shape, context), "sampler": sampler}
+    if teacher := _teacher_memory(recipe):
+        parts["teacher"] = teacher
     return {role: sizes | {"total": sum(sizes.values())} for role, sizes in parts.items()}
+
+
+def _teacher_memory(recipe: Recipe) -> dict[str, int] | None:
+    """Estimate what a teacher needs on each GPU, if it runs here as a model of its own with known sizes."""
+    own = for_teacher(recipe)
+    if not recipe.teacher or recipe.teacher.is_student or own.model.base_url:
+        return None
+    shape = find_shape(own.model.name)
+    if not shape:
+        return None
+    if own.vllm:
+        return gpu_memory.server_bytes(own, own.vllm, shape, _context(own, shape))
+    return gpu_memory.local_teacher_bytes(own, shape, attempts=recipe.distill is not None)
 
 
 def _tokens(recipe: Recipe, context: int, tasks: dict[str, int]) -> dict[str, int]:
@@ -221,6 +246,8 @@ def _memory_warnings(recipe: Recipe, memory: dict[str, dict[str, int]]) -> Itera
     learner = memory["learner"]["total"]
     if not vllm:  # The local sampler shares the first rank's GPU.
         learner += sampler
+    if "teacher" in memory and not teacher_servers(recipe):  # So does a teacher in this process.
+        learner += memory["teacher"]["total"]
     if learner > gpu_memory.CARD:
         yield (
             f"the learner needs about {learner / 1e9:.0f} GB, more than an 80 GB card; lower model.context, "

@@ -18,14 +18,15 @@ from shellcamp.evals.contamination import Prompt, recording_prompts
 from shellcamp.evals.identity import model_identity, own_code_digests, stored_settings
 from shellcamp.evals.model import require_torch
 from shellcamp.recipe import Recipe
+from shellcamp.recipe.loading import for_teacher
 from shellcamp.recipe.section import Milestone
 from shellcamp.rollout.runner import Runner
 from shellcamp.runs.checks import check_recipe
 from shellcamp.runs.outcome import Outcome, read_outcome
-from shellcamp.runs.task_sets import check_sft_data, prepare_tasks
+from shellcamp.runs.task_sets import check_hint, check_sft_data, prepare_tasks
 from shellcamp.runs.unused_keys import need_of
 from shellcamp.store.checkpoints import StageStore
-from shellcamp.store.folder import locked
+from shellcamp.store.folder import TEACHER_WEIGHTS, WEIGHTS, locked
 from shellcamp.store.rollouts import RolloutStore
 from shellcamp.store.runs import MANIFEST, Manifest, StoredResults, begin, read_manifest, task_entries
 
@@ -48,7 +49,9 @@ def run(
     with closing(runner), locked(out):
         manifest = Manifest(
             kind="run",
-            settings=stored_settings(runner.recipe) | model_identity(recipe.model.name),
+            settings=stored_settings(runner.recipe)
+            | model_identity(recipe.model.name)
+            | _teacher_identity(recipe),
             sources=own_code_digests(recipe),
         )
         stored = read_manifest(out) if (out / MANIFEST).exists() else manifest
@@ -66,6 +69,7 @@ def run(
         )
         if recipe.sft and recipe.sft.data and not results.depend_on("sft.data"):
             check_sft_data(recipe.sft, sets)  # Bad data must show before hours of evaluation.
+        check_hint(recipe, sets)
         # Now that the tasks are known, they are checked against the folder too.
         entries = task_entries(sets.train)
         settled = entries.keys() | known.keys() if has_trained else ()
@@ -78,6 +82,15 @@ def run(
 
         asyncio.run(run_stages(runner, sets, out, progress))
         return read_outcome(out)
+
+
+def _teacher_identity(recipe: Recipe) -> dict[str, str]:
+    """Return a digest of the teacher's weights as a setting to store, if the teacher is a folder."""
+    if not recipe.teacher or recipe.teacher.is_student:
+        return {}
+    model = for_teacher(recipe).model
+    identity = model_identity(model.name, local=not model.base_url)
+    return {TEACHER_WEIGHTS: identity[WEIGHTS]} if identity else {}
 
 
 def _milestones(out: Path) -> set[Milestone]:

@@ -16,6 +16,7 @@ from typing import Any
 
 from shellcamp.core.errors import InputError
 from shellcamp.recipe import Recipe
+from shellcamp.recipe.loading import teacher_servers
 
 _SRUN = "srun --overlap --nodes=1 --ntasks=1 --cpu-bind=none"
 _HOSTS = r"""
@@ -117,23 +118,31 @@ def _host_settings(recipe: Recipe, allocation: _GpuAllocation) -> list[str]:
 
 
 def _allocate(recipe: Recipe) -> _GpuAllocation:
-    """Lay the learner and the vLLM servers out on nodes. They share one node if both fit on it."""
+    """Lay the learner and the vLLM servers out on nodes. They share one node if both fit on it.
+
+    A teacher's servers run on the learner's first node, unless they have hosts of their own.
+    """
     most = recipe.cluster.gpus_per_node
     learner = recipe.learner
     vllm = recipe.vllm if recipe.vllm and not recipe.vllm.urls else None
     serving = vllm.servers * vllm.tensor_parallel if vllm else 0
     on_gpus = recipe.model.device != "cpu"
-    for keys, count in (("learner.ranks", learner.ranks), ("vllm.servers x vllm.tensor_parallel", serving)):
+    own = teacher_servers(recipe)
+    teaching = own.servers * own.nodes * own.tensor_parallel if own and not (own.urls or own.hosts) else 0
+    on_first_node = "learner.ranks + the GPUs of [teacher.vllm]" if teaching else "learner.ranks"
+    needs = {on_first_node: learner.ranks + teaching, "vllm.servers x vllm.tensor_parallel": serving}
+    for keys, count in needs.items():
         if on_gpus and count > most:
             raise InputError(
                 f"{keys} = {count} is more than cluster.gpus_per_node = {most}; raise that, or use more nodes"
             )
     vllm_nodes = 0
-    gpus = max(learner.ranks, serving)
+    gpus = max(learner.ranks, serving) + teaching
     if vllm and not vllm.share_gpu:
-        if learner.nodes == vllm.nodes == 1 and learner.ranks + serving <= most:
-            gpus = learner.ranks + serving
+        if learner.nodes == vllm.nodes == 1 and learner.ranks + serving + teaching <= most:
+            gpus = learner.ranks + serving + teaching
         else:
+            gpus = max(learner.ranks + teaching, serving)
             vllm_nodes = vllm.nodes
     return _GpuAllocation(learner.nodes, vllm_nodes, gpus if on_gpus else 0)
 

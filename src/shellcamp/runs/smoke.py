@@ -22,7 +22,7 @@ _TWO_STEPS = {"epochs": 2, "batch": 1024, "warmup": 0}
 _FIXED: dict[str, dict[str, Any]] = {
     "sft": _TWO_STEPS,
     # A model this briefly trained may solve nothing, and must take its steps all the same.
-    "distill": _TWO_STEPS | {"min_reward": 0},
+    "distill": _TWO_STEPS | {"min_reward": 0, "context_only": ()},
     "rl": {"steps": 2, "warmup": 0, "flat_groups": "keep"},
 }
 """For each stage that the recipe has, the values that some of its keys are given."""
@@ -42,6 +42,13 @@ def cut_down(recipe: Recipe) -> Recipe:
         _cap(table["sampling"], _CAPS["sampling"])
         for agent in (table["agent"], *table["agent"].get("kinds", {}).values()):
             _cap(agent, _CAPS["agent"])
+    if data["teacher"]:
+        _cap(data["teacher"]["sampling"], _CAPS["sampling"])
+    for agent in data["distill"]["agents"].values() if data["distill"] else ():
+        _cap(agent, _CAPS["agent"])
+    on_policy = data["rl"] and data["rl"]["distill"]
+    if on_policy and on_policy["steps"]:  # One step has the teacher, and the other has not.
+        on_policy["steps"] = 1
     _cap(data["tasks"]["generate"], {"train": 1, "held_out": 1})
     for name, values in _FIXED.items():
         if data[name]:

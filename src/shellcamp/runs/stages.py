@@ -24,9 +24,10 @@ from shellcamp.evals.contamination import contamination
 from shellcamp.evals.identity import EVAL_SECTIONS, model_identity, own_code_digests, stored_settings
 from shellcamp.evals.report import Report
 from shellcamp.evals.rollouts import roll_out_and_report
-from shellcamp.recipe import RlSettings
-from shellcamp.recipe.loading import for_evaluation
+from shellcamp.recipe import Recipe, RlSettings
+from shellcamp.recipe.loading import for_evaluation, for_teacher
 from shellcamp.rollout.runner import Runner
+from shellcamp.runs.checks import check_teacher_exists
 from shellcamp.runs.supervised import distill_stage, sft_stage
 from shellcamp.runs.task_sets import TaskSets
 from shellcamp.store.checkpoints import StageStore, step_of
@@ -36,6 +37,7 @@ from shellcamp.train.groups import GroupSource
 from shellcamp.train.local_policy import follow_locally
 from shellcamp.train.protocols import Policy, Trainer
 from shellcamp.train.rl import RlLoop
+from shellcamp.train.teacher import ScoringTeacher, scoring_context, warn_of_another_template
 from shellcamp.train.trainer import open_trainer
 from shellcamp.vllm.policy import follow_on_vllm
 
@@ -50,6 +52,7 @@ async def run_stages(runner: Runner, tasks: TaskSets, out: Path, progress: Progr
     The recipe is `runner.recipe`. Trackers are the services, such as TensorBoard, that get the metrics.
     """
     recipe = runner.recipe
+    _check_teacher(recipe, out)
     follow, folder = (follow_on_vllm, out / "logs") if recipe.vllm else (follow_locally, out / ".weights")
     # The user may edit their code while the run goes on with what it has loaded.
     names = ("dev", "unseen", *tasks.gated)
@@ -60,6 +63,24 @@ async def run_stages(runner: Runner, tasks: TaskSets, out: Path, progress: Progr
             follow(recipe, trainer, folder) as policy,
         ):
             await _Stages(runner, tasks, out, progress, track, trainer, policy, sources).run()
+
+
+def _check_teacher(recipe: Recipe, out: Path) -> None:
+    """Refuse a teacher that would fail hours into the run. One that has done its work may be gone."""
+    if not recipe.teacher:
+        return
+    latest = StageStore(out / "rl").latest()
+    next_step = 1 + (step_of(latest) if latest else 0)
+    will_score = recipe.rl and next_step <= recipe.rl.steps and recipe.rl.distills_at(next_step)
+    will_attempt = recipe.distill and not StageStore(out / "distill").latest()
+    if will_score or will_attempt:
+        check_teacher_exists(recipe)
+    if will_score:
+        student = load_chat(recipe.model)
+        scoring_context(recipe, student)
+        warn_of_another_template(recipe, student)
+    elif will_attempt and not (model := for_teacher(recipe).model).base_url:
+        load_chat(model)
 
 
 @dataclass(frozen=True)
@@ -114,8 +135,11 @@ class _Stages:
             # Errors count as zero, so that a checkpoint gains nothing when its failures turn into errors.
             return report.mean_errors_as_zero
 
+        teacher = None
+        if settings.distill:
+            teacher = ScoringTeacher(self.runner.recipe, self._chat, self.trainer, store.folder)
         await RlLoop(
-            source, settings, temperature, self.trainer, self.policy, store, self.progress, on_dev
+            source, settings, temperature, self.trainer, self.policy, store, self.progress, on_dev, teacher
         ).run()
         best = store.keep_result()
         if best and best != store.latest():

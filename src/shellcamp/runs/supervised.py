@@ -1,4 +1,4 @@
-"""The two supervised stages of a run: SFT and self-distillation.
+"""The two supervised stages of a run: SFT and distillation.
 
 Each collects examples and trains on them, and ends with the trained weights in the trainer. A stage that was
 interrupted goes on from its latest checkpoint. A `Tally` counts the data that is dropped, by reason.
@@ -6,7 +6,7 @@ interrupted goes on from its latest checkpoint. A `Tally` counts the data that i
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from contextlib import closing
 from dataclasses import replace
 
@@ -14,21 +14,21 @@ from shellcamp.core.errors import NoSignal, ShellcampError
 from shellcamp.core.protocols import Progress
 from shellcamp.core.seeds import derive_seed
 from shellcamp.core.tally import Tally
-from shellcamp.core.task import Task
 from shellcamp.engine.chat import Chat
 from shellcamp.evals.contamination import Prompt, recording_prompts
 from shellcamp.formats.conversations import UNSCORED
-from shellcamp.recipe import DistillSettings, Recipe, SftSettings
+from shellcamp.recipe import Recipe, SftSettings
 from shellcamp.rollout.runner import Runner
 from shellcamp.runs.task_sets import TaskSets, check_sft_data
 from shellcamp.store.checkpoints import StageStore
 from shellcamp.store.documents import read_document, write_document
 from shellcamp.tasks.selection import interleave
 from shellcamp.tasks.sft_data import HELD_OUT_ATTEMPT, conversations, nothing_to_train_on
-from shellcamp.train.distill import run_attempts, successes
+from shellcamp.train.distill import UNPAID, DistillAttempts
 from shellcamp.train.examples import ExamplesOnDisk, to_examples
 from shellcamp.train.protocols import Policy, Trainer
 from shellcamp.train.sft import check_unchanged, demonstrate, fit, is_finished
+from shellcamp.train.teacher import free_memory, open_for_attempts
 from shellcamp.train.transcripts import transcribe
 
 _DATA = "data.json"
@@ -120,49 +120,57 @@ async def distill_stage(
     store: StageStore,
     progress: Progress,
 ) -> None:
-    """Let the policy try some training tasks, and train on its successes.
+    """Let the teacher, or else the policy, try some training tasks, and train on the successes.
 
     `policy` must already have the weights of `trainer`. `runner` runs the attempts, and `store` is the
-    stage's folder. `chat` is unused, and is there so that both stages take the same arguments.
+    stage's folder. `chat` turns a teacher's messages into the model's token ids.
     """
     settings = recipe.distill
     assert settings
 
+    async def attempt(attempts: DistillAttempts) -> None:
+        async with open_for_attempts(recipe, policy.responder, store.folder) as responder:
+            await attempts.run(runner, responder, progress)
+
     async def collect(examples: ExamplesOnDisk, tally: Tally) -> None:
         chosen = interleave(tasks.train, derive_seed(recipe.seed, "distill"))[: settings.tasks]
+        attempts = DistillAttempts(recipe, chosen, chat, store)
         # Once training has begun, errors are not retried, since a success would change the data.
-        if not store.latest():
-            await run_attempts(chosen, settings.attempts, runner, policy.responder, store.rollouts, progress)
-        every_reply = _began_with_every_reply(chosen, settings, store)
+        if not store.latest() and not attempts.are_complete():
+            await attempt(attempts)
+            await free_memory()
+        every_reply = not recipe.teacher and _began_with_every_reply(attempts, store)
         for task in chosen:
-            for example in successes(task, settings, store.rollouts, tally, every_reply=every_reply):
+            for example in attempts.examples(task, tally, every_reply=every_reply):
                 examples.add(example)
             await asyncio.sleep(0)
-        if tally.dropped(UNSCORED) > tally.read / 2:
+        if tally.dropped(UNSCORED) > (tally.read - tally.dropped(UNPAID)) / 2:
             raise ShellcampError(
                 "most of [distill]'s rollouts ended in errors; mend the cause and start the run again: "
                 + tally.lines()[0]
             )
         if not len(examples):
+            limit = "distill.budget" if tally.dropped(UNPAID) else "distill.attempts"
+            other = "choose a stronger teacher" if recipe.teacher else "teach more in [sft] first"
             raise NoSignal(
-                "[distill] found no success to train on; raise distill.attempts, use easier tasks, "
-                f"or teach more in [sft] first: {'. '.join(tally.lines())}"
+                f"[distill] found no success to train on; raise {limit}, use easier tasks, "
+                f"or {other}: {'. '.join(tally.lines())}"
             )
 
     await _collect_and_fit("distill", recipe, collect, trainer, policy, store, progress)
 
 
-def _began_with_every_reply(tasks: Sequence[Task], settings: DistillSettings, store: StageStore) -> bool:
+def _began_with_every_reply(attempts: DistillAttempts, store: StageStore) -> bool:
     """Tell whether the stage has begun to train on flawed replies too, as release 0.1.0 did.
 
-    A flawed reply is one that is cut short, empty or malformed. A stage that began with them must keep them,
-    or its data would change when it resumes.
+    A flawed reply is one that is cut short or empty, or that `distill.context_only` names. A stage that began
+    with them must keep them, or its data would change when it resumes.
     """
     if not store.latest():
         return False
     with closing(ExamplesOnDisk(store.folder)) as examples:
-        for task in tasks:
-            for example in successes(task, settings, store.rollouts, Tally(), every_reply=True):
+        for task in attempts.tasks:
+            for example in attempts.examples(task, Tally(), every_reply=True):
                 examples.add(example)
         return bool(store.resume().get("data") == examples.digest)
 

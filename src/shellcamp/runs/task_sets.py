@@ -28,6 +28,7 @@ from shellcamp.tasks.held_out import HeldOutIndex, refuse_held_out, warn_of_rela
 from shellcamp.tasks.selection import in_tiers, limited, matching, require_matches, require_tiers
 from shellcamp.tasks.sft_data import conversations, nothing_to_train_on
 from shellcamp.tasks.split import hold_out
+from shellcamp.train.hints import hint_for
 from shellcamp.train.order import WeightedSet
 
 HELD_OUT = "held_out"
@@ -253,6 +254,15 @@ def _generate_missing(
             generate_tasks(folder / name, count=count, split=split, seed=recipe.seed, families=families)
             generated[name] = str(folder / name)
     return generated
+
+
+def check_hint(recipe: Recipe, tasks: TaskSets) -> None:
+    """Refuse a hint that would be shown on no training task."""
+    teacher = recipe.teacher
+    if teacher and teacher.hint and tasks.train and not any(hint_for(task, teacher) for task in tasks.train):
+        raise InputError(
+            "teacher.hint wants a solution, which no training task has; add solutions, or change the hint"
+        )
 
 
 def check_sft_data(settings: SftSettings, tasks: TaskSets) -> dict[str, Any]:

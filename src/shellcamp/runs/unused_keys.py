@@ -19,7 +19,7 @@ from shellcamp.core.errors import InputError
 from shellcamp.core.validation import InvalidValue
 from shellcamp.recipe import Recipe
 from shellcamp.recipe.keys import find_setting, flatten
-from shellcamp.recipe.loading import is_overridden, read_recipe
+from shellcamp.recipe.loading import for_teacher, is_overridden, read_recipe
 from shellcamp.recipe.section import Flag
 from shellcamp.train.losses import is_own_loss, loss_reads
 
@@ -46,9 +46,13 @@ def need_of(recipe: Recipe, key: str, purpose: Purpose, *, in_file: bool = False
     """
     setting = find_setting(key)
     is_checked = {"always": True, "for_run": purpose == "run", "in_overrides": not in_file}
-    for mark in setting.unmet_needs(recipe):
+    is_teachers = key.startswith(("teacher.model.", "teacher.vllm."))
+    for mark in (find_setting("teacher") if is_teachers else setting).unmet_needs(recipe):
         if is_checked[mark.checked]:
             return mark.need.replace("`", "")
+    if is_teachers:  # Such a key needs of the teacher's tables what its namesake needs of the recipe's.
+        unmet = find_setting(key.removeprefix("teacher.")).unmet_needs(for_teacher(recipe))
+        return "the teacher to have " + unmet[0].need.replace("`", "") if unmet and recipe.teacher else ""
     if setting.has(Flag.FOR_LOSSES) and recipe.rl:
         # Importing the user's own loss runs their code, which only a run may do.
         may_look = purpose == "run" or not is_own_loss(recipe.rl.loss)

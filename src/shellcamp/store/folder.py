@@ -21,6 +21,8 @@ from shellcamp.recipe.section import Flag, OverrideOf
 
 WEIGHTS = "model.weights"
 """Stored beside a recipe's keys: a digest of the model's weights, if the model is a folder."""
+TEACHER_WEIGHTS = "teacher.model.weights"
+"""The same for a run's teacher."""
 
 
 class ChangedSetting(NamedTuple):
@@ -66,6 +68,7 @@ class ResumableFolder:
         for key, before, after in changes:
             # A local model may have moved. The digest of its weights is compared in place of its path.
             moved = key == "model.name" and WEIGHTS in stored
+            moved |= key == "teacher.model.name" and TEACHER_WEIGHTS in stored.keys() & now.keys()
             if is_fixed(key) and not moved:
                 raise self.would_mix(f"{key} was {before!r} and is now {after!r}")
         return changes

@@ -7,32 +7,34 @@ give other tokens than the model drew.
 import hashlib
 import tempfile
 from array import array
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from itertools import chain, islice
 from pathlib import Path
 
-from shellcamp.core.records import Example, Rollout, path_to
+from shellcamp.core.records import Example, Rollout, Turn, path_to
 
 _EPSILON = 1e-6
 """This keeps the division by a group's standard deviation finite when that is 0."""
 
+PerToken = list[list[float]]
+"""A number for each sampled token of a rollout, as one list for each turn."""
+
 
 def to_examples(
-    rollout: Rollout, weight: float, echo: float = 0, skip: Collection[int] = ()
+    rollout: Rollout, weight: float | PerToken, echo: float = 0, skip: Collection[int] = ()
 ) -> list[Example]:
     """Return an example for each branch of a rollout, which is a chain of turns from a root to a leaf.
 
-    A rollout has one branch, unless its agent rewrote its history. Each sampled token gets `weight` in
-    exactly one example. Likewise, each token that the environment added after a reply gets the weight `echo`,
-    in a cross-entropy loss of its own. The turns whose indices are in `skip` are not trained on. A branch
-    with nothing to train on is left out.
+    A rollout has one branch, unless its agent rewrote its history. Each sampled token gets `weight`, or
+    its own entry of that, in exactly one example. Likewise, each token that the environment added after a
+    reply gets the weight `echo`, in a cross-entropy loss of its own. The turns whose indices are in `skip`
+    are not trained on. A branch with nothing to train on is left out.
     """
     turns = rollout.turns
-    parents = {turn.parent for turn in turns}
-    leaves = [index for index in range(len(turns)) if index not in parents]
+    per_token = weight if isinstance(weight, list) else [[weight] * len(turn.sampled_ids) for turn in turns]
     context_only = set(skip)
     examples = []
-    for leaf in leaves:
-        path = path_to(turns, leaf)
+    for path in _branches(turns):
         ids: list[int] = []
         weights: list[float] = []
         logprobs: list[float] = []
@@ -40,13 +42,12 @@ def to_examples(
         for index in path:
             turn = turns[index]
             is_trained = index not in context_only
-            reply_weight = weight if is_trained else 0.0
             # A root turn's prompt is the instruction, and an aside's is the agent's request for a summary.
             # Neither is an answer of the environment.
             prompt_echo = echo if is_trained and turn.parent is not None and not turn.aside else 0.0
             prompt_length, reply_length = len(turn.prompt_ids), len(turn.sampled_ids)
             ids += turn.prompt_ids + turn.sampled_ids
-            weights += [0.0] * prompt_length + [reply_weight] * reply_length
+            weights += [0.0] * prompt_length + (per_token[index] if is_trained else [0.0] * reply_length)
             logprobs += [0.0] * prompt_length + list(turn.logprobs or [0.0] * reply_length)
             echoes += [prompt_echo] * prompt_length + [0.0] * reply_length
         context_only.update(path)  # A later branch must not train the turns that it shares with this one.
@@ -55,6 +56,21 @@ def to_examples(
                 Example(tuple(ids), tuple(weights), tuple(logprobs), tuple(echoes if echo else ()))
             )
     return examples
+
+
+def by_turn(rollout: Rollout, values: Iterable[float]) -> PerToken:
+    """Sort a value for each trained token of `to_examples(rollout, 1)`, in their order there, into turns."""
+    remaining = iter(values)
+    found: PerToken = [[] for _ in rollout.turns]
+    for index in dict.fromkeys(chain.from_iterable(_branches(rollout.turns))):
+        found[index] = list(islice(remaining, len(rollout.turns[index].sampled_ids)))
+    return found
+
+
+def _branches(turns: Sequence[Turn]) -> list[list[int]]:
+    """Return the indices of the turns from the root to each leaf."""
+    parents = {turn.parent for turn in turns}
+    return [path_to(turns, index) for index in range(len(turns)) if index not in parents]
 
 
 def advantages(rewards: Sequence[float], *, normalise: bool) -> list[float]:

@@ -1,7 +1,8 @@
 """Collect the groups of rollouts for one RL step.
 
 Plain GRPO takes a fixed number of groups. But a *flat* group, whose rewards are all equal, gives no gradient.
-So by default it is replaced, as in dynamic sampling, until the step has enough groups with *signal*.
+So by default it is replaced, as in dynamic sampling, until the step has enough groups with *signal*. In
+on-policy distillation no group is flat, since the teacher gives each token an advantage of its own.
 
 Each group takes the task at one position of an endless order (`order.py`). With a lag, several steps collect
 at once. Each of them then has a *lane* of its own, which is every (lag + 1)th position. So the number of
@@ -13,8 +14,8 @@ groups in *waves*, each of which ends before the next is sized.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import chain
 from statistics import fmean
 
@@ -27,8 +28,10 @@ from shellcamp.rewards.payment import Payment
 from shellcamp.rollout.runner import Runner
 from shellcamp.store.documents import write_document
 from shellcamp.store.rollouts import RolloutStore
+from shellcamp.train.hints import hint_for
 from shellcamp.train.order import TaskOrder, WeightedSet
 from shellcamp.train.rewards import TrainingReward
+from shellcamp.train.turns import turn_penalties
 
 _LOWEST_USEFUL_SHARE = 0.125
 """The lowest share of useful groups that a wave assumes. So it starts at most 8 groups per missing one."""
@@ -48,6 +51,12 @@ class Group:
     """The kind of the task, such as `terminal`."""
     skipped: str | None = None
     """Why the task could not run. A skipped group has no rollouts."""
+    penalties: Mapping[Key, Mapping[int, float]] = field(default_factory=dict)
+    """For each rollout, what its flawed turns lose of their advantage, by the turn's index."""
+    has_teacher: bool = False
+    """Whether a teacher will score its tokens."""
+    hint: str = ""
+    """What the teacher is shown beside the task."""
 
     @property
     def scored(self) -> list[tuple[Rollout, float]]:
@@ -55,9 +64,20 @@ class Group:
         return [(rollout, payment.total) for rollout, payment in self.paid]
 
     @property
-    def has_signal(self) -> bool:
-        """Whether the rewards differ, so that some advantage is not 0."""
+    def rewards_differ(self) -> bool:
+        """Whether some reward is not the group's mean."""
         return len({reward for _, reward in self.scored}) > 1
+
+    @property
+    def has_signal(self) -> bool:
+        """Whether the rewards differ, or a teacher has tokens to score."""
+        return self.rewards_differ or (self.has_teacher and any(rollout.turns for rollout, _ in self.paid))
+
+
+def useful_groups(groups: Sequence[Group], settings: RlSettings) -> list[Group]:
+    """Return the groups that count for a step. `rl.flat_groups` can keep flat ones with several verdicts."""
+    keep_flat = settings.flat_groups == "keep"
+    return [group for group in groups if group.has_signal or (keep_flat and len(group.scored) > 1)]
 
 
 class StepSummary(Record):
@@ -118,7 +138,7 @@ class GroupSource:
         task_at = self._task_chooser(past)
         useful_share = _recent_useful_share(past)
         groups: list[Group] = []
-        while (missing := settings.groups - len(self.useful(groups))) > 0:
+        while (missing := settings.groups - len(useful_groups(groups, settings))) > 0:
             skipped = sum(group.skipped is not None for group in groups)
             allowed = settings.max_groups - (len(groups) - skipped)
             size = min(math.ceil(missing / useful_share), allowed)
@@ -127,18 +147,16 @@ class GroupSource:
             # The images of the next waves are built while this one runs.
             ahead = [start + self._lanes * (len(groups) + index) for index in range(_PREFETCHED_WAVES * size)]
             self._runner.prefetch(map(task_at, ahead))
-            groups += await gather(self._roll_out(task_at(position), position) for position in ahead[:size])
+            groups += await gather(
+                self._roll_out(task_at(position), position, step) for position in ahead[:size]
+            )
         return groups
-
-    def useful(self, groups: Sequence[Group]) -> list[Group]:
-        """Return the groups to train on. `rl.flat_groups` can keep flat ones with two or more verdicts."""
-        keep_flat = self._settings.flat_groups == "keep"
-        return [group for group in groups if group.has_signal or (keep_flat and len(group.scored) > 1)]
 
     def summarise(self, groups: Sequence[Group]) -> StepSummary:
         """Return what later steps need to know of a step's groups."""
         rates = [(group.rollouts[0].key.task, self._pass_rate(group)) for group in groups if group.scored]
-        return StepSummary(groups=len(groups), useful=len(self.useful(groups)), pass_rates=tuple(rates))
+        useful = useful_groups(groups, self._settings)
+        return StepSummary(groups=len(groups), useful=len(useful), pass_rates=tuple(rates))
 
     def _pass_rate(self, group: Group) -> float:
         """Return the rate from which the task order estimates the task's chance of a group with signal."""
@@ -153,10 +171,10 @@ class GroupSource:
         if self._settings.order == "even":
             return self._order.evenly
         rates = chain.from_iterable(summary.pass_rates for summary in past)
-        return self._order.by_signal(rates, self._settings.group_size)
+        return self._order.by_signal(rates)
 
-    async def _roll_out(self, task: Task, position: int) -> Group:
-        """Run one group on a task, and compute its training rewards."""
+    async def _roll_out(self, task: Task, position: int, step: int) -> Group:
+        """Run one group on a task for this step, and compute its training rewards and penalties."""
         settings = self._settings
         task = task.with_time_of_at_least(settings.min_agent_seconds, settings.min_verifier_seconds)
         task = await self._runner.ready(task)
@@ -172,7 +190,12 @@ class GroupSource:
                 write_document(
                     self._store.payment(rollout.key), payment.model_dump(mode="json"), durable=False
                 )
-        return Group(rollouts, paid, task.kind)
+        recipe = self._runner.recipe
+        agent = recipe.agent_for(task.kind)
+        penalties = {rollout.key: turn_penalties(rollout, agent, settings) for rollout, _ in paid}
+        has_teacher = settings.distills_at(step)
+        hint = hint_for(task, recipe.teacher) if has_teacher else ""
+        return Group(rollouts, paid, task.kind, penalties=penalties, has_teacher=has_teacher, hint=hint)
 
 
 def _recent_useful_share(past: Sequence[StepSummary]) -> float:

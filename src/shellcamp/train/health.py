@@ -6,9 +6,10 @@ from itertools import chain
 from statistics import fmean
 
 from shellcamp.core.errors import Diverged, ShellcampError
-from shellcamp.core.records import Message, Rollout, count_breaks
+from shellcamp.core.records import Rollout, count_breaks
 from shellcamp.core.task import Kind
 from shellcamp.train.groups import Group
+from shellcamp.train.turns import action_of
 
 PATIENCE = 3
 """The number of steps in a row with the same fault at which training stops."""
@@ -66,11 +67,15 @@ class FaultMonitor:
 
 
 def group_metrics(groups: Sequence[Group]) -> dict[str, float]:
-    """Count all groups that a step tried, those without signal, and those whose task could not run."""
+    """Count all groups that a step tried, those without signal, and those whose task could not run.
+
+    The turns that were penalised in any of them are counted too.
+    """
     return {
         "groups": len(groups),
         "flat_groups": sum(not (group.has_signal or group.skipped) for group in groups),
         "skipped_groups": sum(group.skipped is not None for group in groups),
+        "penalised_turns": sum(len(turns) for group in groups for turns in group.penalties.values()),
     }
 
 
@@ -122,12 +127,4 @@ def pass_rates_by_kind(groups: Sequence[Group], kinds: Sequence[Kind]) -> dict[s
 
 def _count_repeats(rollout: Rollout) -> int:
     """Count the turns that do what an earlier turn of the rollout did."""
-    return len(rollout.turns) - len({_action(turn.reply) for turn in rollout.turns})
-
-
-def _action(reply: Message) -> str:
-    """Return what a reply does: its tool calls, or else its fenced code, or else its whole text."""
-    if reply.tool_calls:
-        return repr([(call.name, call.arguments) for call in reply.tool_calls])
-    fenced_blocks = reply.content.split("```")[1::2]
-    return "".join(fenced_blocks) or reply.content
+    return len(rollout.turns) - len({action_of(turn.reply) for turn in rollout.turns})

@@ -34,7 +34,8 @@ from shellcamp.train.losses import Loss
 from shellcamp.train.objective import Objective
 from shellcamp.train.optimizer import Optimizer, writing_into
 from shellcamp.train.packing import MicroBatches, pack, split_batch
-from shellcamp.train.sharding import FsdpRoot, assign, checkpoint_layers, full_tensor, shard
+from shellcamp.train.scoring import score
+from shellcamp.train.sharding import FsdpRoot, assign, checkpoint_layers, full_tensor, own_part, shard
 
 
 class Learner:
@@ -70,6 +71,7 @@ class Learner:
         self._root(lambda: check_head(network))
         self._root.release()
         self.optimizer = Optimizer(self.parameters)
+        self._reference: dict[str, Tensor] = {}
 
     # Training.
 
@@ -131,6 +133,29 @@ class Learner:
             found += logprobs.tolist()
         self._root.release()
         return found
+
+    # The reference policy.
+
+    def keep_reference(self) -> None:
+        """Copy the trained parameters to main memory. With a LoRA, that is the adapter alone."""
+        self._reference = {
+            name: own_part(parameter).to("cpu", copy=True) for name, parameter in self.parameters.items()
+        }
+
+    def score_reference(self, micro_batches: MicroBatches, temperature: float) -> list[float]:
+        """Return the log-probs of this rank's trained tokens, under the weights of `keep_reference`."""
+        self._swap_reference()
+        try:
+            return score(self._root, micro_batches, temperature)
+        finally:
+            self._swap_reference()
+
+    def _swap_reference(self) -> None:
+        """Exchange the trained parameters with their kept copies, one at a time."""
+        for name, parameter in self.parameters.items():
+            present = own_part(parameter)
+            kept, self._reference[name] = self._reference[name], present.to("cpu", copy=True)
+            present.copy_(kept)
 
     # Working beside a server.
 

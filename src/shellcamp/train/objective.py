@@ -55,7 +55,7 @@ class Objective:
         targets = torch.tensor(batch.targets, device=device)
         # [3, predictions]
         labels = torch.tensor([batch.weights, batch.logprobs, batch.echo], device=device, dtype=torch.float32)
-        hidden = root(lambda: _hidden_states(root.network, batch)[rows])  # [rows, hidden]
+        hidden = root(lambda: packed_hidden_states(root.network, batch)[rows])  # [rows, hidden]
         head = Head(root.network, self.temperature)
         grads = []
         statistics = []
@@ -112,7 +112,7 @@ class Objective:
         }
 
 
-def _hidden_states(network: Any, batch: PackedBatch) -> Tensor:
+def packed_hidden_states(network: Any, batch: PackedBatch) -> Tensor:
     """Run the network's body with the attention that suits the batch's tree, and return [tokens, hidden]."""
     ids = torch.tensor(batch.ids, device=network.device)
     if not batch.branches:

@@ -9,21 +9,20 @@ only then does it give a gradient. A family is the variants of one problem.
 
 import heapq
 import random
-from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import accumulate, chain, count
-from statistics import fmean
 
 from shellcamp.core.seeds import derive_seed
 from shellcamp.core.task import Task
 from shellcamp.tasks.selection import interleave
+from shellcamp.train.difficulty import Feature, chances_of_signal, features_of
 
-_LOWEST_CHANCE = 0.05
-"""Every task counts as having at least this chance of a group with signal, since the policy changes."""
-_RECENT_GROUPS = 16
-"""The number of a family's latest groups from which the chance of its untried tasks is estimated."""
+_SHARPNESS = 3
+"""A task is drawn in proportion to this power of its chance of a group with signal."""
+_LOWEST_CHANCE = 0.15
+"""Every task counts as having at least this chance, since the policy changes."""
 _CACHED_EPOCHS_PER_SET = 4
 
 
@@ -53,13 +52,16 @@ class TaskOrder:
         epoch, index = divmod(draw, len(self._sets[set_index]))
         return self._epoch(set_index, epoch)[index]
 
-    def by_signal(self, rates: Iterable[tuple[str, float]], group_size: int) -> Callable[[int], Task]:
-        """Return a function that draws a position's task in proportion to its chance of a group with signal.
+    def by_signal(self, rates: Iterable[tuple[str, float]]) -> Callable[[int], Task]:
+        """Return a function that draws a position's task, and favours those likely to give signal.
 
         `rates` has the task's name and the pass rate of each past group, oldest first.
         """
-        chances = self._chances_of_signal(rates, group_size)
-        cumulative = [list(accumulate(set_chances)) for set_chances in chances]
+        chances = chances_of_signal(self._features, rates)
+        cumulative = [
+            list(accumulate(max(_LOWEST_CHANCE, chances[task.name]) ** _SHARPNESS for task in tasks))
+            for tasks in self._sets
+        ]
 
         def task_at(position: int) -> Task:
             set_index, _ = self._locate(position)
@@ -68,30 +70,9 @@ class TaskOrder:
 
         return task_at
 
-    def _chances_of_signal(self, rates: Iterable[tuple[str, float]], group_size: int) -> list[list[float]]:
-        """Estimate, for each task of each set, the chance that a group on it both passes and fails.
-
-        A task's pass rate is a moving average, in which each new group gets half the weight. A task that has
-        not been tried counts as its family's recent groups did.
-        """
-
-        def chance_at(rate: float) -> float:
-            return 1 - rate**group_size - (1 - rate) ** group_size
-
-        family_of = {task.name: task.family for task in chain.from_iterable(self._sets)}
-        pass_rates: dict[str, float] = {}
-        # Each family starts with one chance of 1, so that an untried family is tried soon.
-        recent: dict[str, deque[float]] = defaultdict(lambda: deque([1.0], maxlen=_RECENT_GROUPS))
-        for name, rate in rates:
-            pass_rates[name] = (pass_rates.get(name, rate) + rate) / 2
-            recent[family_of.get(name, "")].append(chance_at(rate))
-        untried = {family: fmean(recent[family]) for family in set(family_of.values())}
-
-        def chance_of(task: Task) -> float:
-            chance = chance_at(pass_rates[task.name]) if task.name in pass_rates else untried[task.family]
-            return max(_LOWEST_CHANCE, chance)
-
-        return [list(map(chance_of, tasks)) for tasks in self._sets]
+    @cached_property
+    def _features(self) -> dict[str, list[Feature]]:
+        return features_of(list(chain.from_iterable(self._sets)))
 
     def _draws_of(self, set_index: int, weight: float) -> Iterator[tuple[float, int, int]]:
         """Yield a set's draws as (time, set index, draw). Merged by time, all sets' draws are the positions.

@@ -35,6 +35,12 @@ class Trainer(WeightSource, Protocol):
         too.
         """
 
+    async def keep_reference(self) -> None:
+        """Keep the present weights as the reference policy."""
+
+    async def score_reference(self, examples: Sequence[Example], temperature: float) -> list[list[float]]:
+        """Return the reference policy's log-prob of each trained token, as one list for each example."""
+
     async def reset_optimizer(self) -> None:
         """Start the optimizer afresh, as a new stage does. The weights stay."""
 

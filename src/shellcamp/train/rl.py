@@ -23,9 +23,10 @@ from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.recipe import RlSettings
 from shellcamp.rewards.payment import payment_metrics
 from shellcamp.store.checkpoints import StageStore
-from shellcamp.train.groups import Group, GroupSource, StepSummary
+from shellcamp.train.groups import Group, GroupSource, StepSummary, useful_groups
 from shellcamp.train.health import FaultMonitor, group_metrics, pass_rates_by_kind, rollout_metrics
 from shellcamp.train.protocols import Policy, Trainer
+from shellcamp.train.teacher import ScoringTeacher
 from shellcamp.train.update import learn
 
 logger = logging.getLogger(__name__)
@@ -45,6 +46,8 @@ class RlLoop:
     progress: Progress = no_progress
     evaluate: Callable[[Path], Awaitable[float | None]] | None = None
     """Scores the policy on the development split, given its checkpoint. It returns None if it cannot."""
+    teacher: ScoringTeacher | None = None
+    """The teacher of `[rl.distill]`. It is closed after its last step."""
     _faults: FaultMonitor = field(default_factory=FaultMonitor, init=False)
     _settled: int = field(default=0, init=False)
     """The last step at which all saves and evaluations that were due had been made."""
@@ -66,6 +69,8 @@ class RlLoop:
             for task in self._under_way.values():
                 task.cancel()
             await asyncio.gather(*self._under_way.values(), return_exceptions=True)
+            if self.teacher:
+                await self.teacher.close()
         if self._faults.present and (good := self.store.keep_result()):
             logger.warning("RL ended on a faulty step; the last good checkpoint is %s", good)
         await self._checkpoint(last=True)
@@ -74,6 +79,9 @@ class RlLoop:
         """Load the latest checkpoint, if there is one, into the trainer and the policy."""
         self._past = [StepSummary.model_validate(stored) for stored in self.store.resume().get("taken", ())]
         async with self.policy.learning():
+            # The trainer still has the weights that RL began with, even in a resumed run.
+            if self.settings.kl or (self.teacher and self.teacher.is_student):
+                await self.trainer.keep_reference()
             if latest := self.store.latest():
                 await self.trainer.load(latest)
             else:
@@ -89,7 +97,7 @@ class RlLoop:
             self._start_collecting()
             started = time.monotonic()
             groups = await self._under_way.pop(step)
-            if not self.source.useful(groups):
+            if not useful_groups(groups, settings):
                 return _explain_no_signal(groups, step)
             metrics = {"rollout_seconds": time.monotonic() - started} | await self._learn(step, groups)
             self._past.append(self.source.summarise(groups))
@@ -100,6 +108,8 @@ class RlLoop:
             if not faults.present:
                 await self._checkpoint()
             note = f"reward {metrics['reward']:.2f}, gap {metrics['logprob_gap']:.0e}"
+            if "teacher_kl" in metrics:
+                note += f", KL to the teacher {metrics['teacher_kl']:.2f}"
             self.progress("rl", step, settings.steps, note)
 
     def _start_collecting(self) -> None:
@@ -110,11 +120,13 @@ class RlLoop:
                 self._under_way[step] = asyncio.create_task(self.source.collect(step, self._past))
 
     async def _learn(self, step: int, groups: Sequence[Group]) -> dict[str, float]:
-        """Train on a step's useful groups, update the policy, and return the metrics of all its groups."""
+        """Train on a step's groups, update the policy, and return the step's metrics."""
         started = time.monotonic()
+        teacher = self.teacher if self.settings.distills_at(step) else None
         async with self.policy.learning():
-            useful = self.source.useful(groups)
-            metrics = await learn(useful, self.settings, step, self.temperature, self.trainer)
+            metrics = await learn(groups, self.settings, step, self.temperature, self.trainer, teacher)
+        if teacher and not self.settings.distills_at(step + 1):
+            await teacher.close()
         learnt = time.monotonic()
         metrics |= await self.policy.update(step)
         rollouts = list(chain.from_iterable(group.rollouts for group in groups))

@@ -64,6 +64,12 @@ def assign(parameter: Tensor, value: Tensor) -> None:
     parameter.copy_(value)
 
 
+@torch.no_grad()
+def own_part(parameter: Tensor) -> Tensor:
+    """Return this rank's part of a parameter, which is all of an unsharded one. It shares its memory."""
+    return (parameter.to_local() if isinstance(parameter, DTensor) else parameter).detach()
+
+
 def checkpoint_layers(network: Any) -> None:
     """Make each layer keep only its input, and compute its activations again in the backward pass.
 

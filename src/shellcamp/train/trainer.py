@@ -22,6 +22,7 @@ from shellcamp.train.objective import Objective
 from shellcamp.train.packing import split_batch
 from shellcamp.train.protocols import Trainer
 from shellcamp.train.ranks.driver import Ranks
+from shellcamp.train.scoring import SCORED_TOKENS, by_example
 
 
 class LocalTrainer:
@@ -41,6 +42,14 @@ class LocalTrainer:
     ) -> dict[str, float]:
         step = partial(self.learner.step, tokens=tokens, learning_rate=learning_rate, temperature=temperature)
         return await compute(step, examples, loss)
+
+    async def keep_reference(self) -> None:
+        await compute(self.learner.keep_reference)
+
+    async def score_reference(self, examples: Sequence[Example], temperature: float) -> list[list[float]]:
+        per_rank = split_batch(examples, SCORED_TOKENS, tree=self.learner.takes_trees())
+        scores = await compute(self.learner.score_reference, per_rank[0], temperature)
+        return by_example(examples, per_rank, [scores])
 
     async def reset_optimizer(self) -> None:
         await compute(self.learner.reset_optimizer)
@@ -94,9 +103,24 @@ class ShardedTrainer:
             per_rank = split_batch(examples, self._micro_batch_tokens, tree=tree, ranks=ranks.world_size)
             objective = Objective(loss, tokens, temperature)
             arguments = [(micro_batches, objective) for micro_batches in per_rank]
-            metrics: dict[str, float] = ranks.scatter("accumulate", arguments)
+            metrics: dict[str, float] = ranks.scatter("accumulate", arguments)[0]
             metrics |= ranks.call("update", learning_rate)
             return metrics | {"unpacked_tokens": sum(len(example.ids) for example in examples)}
+
+        async with self._lock:
+            return await asyncio.to_thread(work)
+
+    async def keep_reference(self) -> None:
+        await self._call("keep_reference")
+
+    async def score_reference(self, examples: Sequence[Example], temperature: float) -> list[list[float]]:
+        def work() -> list[list[float]]:
+            ranks = self._ranks
+            per_rank = split_batch(
+                examples, SCORED_TOKENS, tree=ranks.call("takes_trees"), ranks=ranks.world_size
+            )
+            arguments = [(micro_batches, temperature) for micro_batches in per_rank]
+            return by_example(examples, per_rank, ranks.scatter("score_reference", arguments))
 
         async with self._lock:
             return await asyncio.to_thread(work)

@@ -38,7 +38,7 @@ from shellcamp.viewer.site import METRICS, Site
 
 Metrics = Sequence[dict[str, float | None]]
 """The numbers that a stage logged, with a dictionary for each step. None stands for NaN and the like."""
-_STAGE_TITLES = {"sft": "SFT", "distill": "Self-distillation", "rl": "RL"}
+_STAGE_TITLES = {"sft": "SFT", "distill": "Distillation", "rl": "RL"}
 _HEALTH_METRICS = {
     "error_rate": "Rollouts with errors",
     "flat_share": "Groups without signal",

@@ -96,6 +96,18 @@ async def score(server: VllmServer, model: str, ids: Sequence[int], salt: str) -
     return _checked_logprobs(server, results, len(ids) - 1)
 
 
+async def score_prompt(server: VllmServer, model: str, ids: Sequence[int], salt: str) -> tuple[float, ...]:
+    """Return what `score` does, from one request with `prompt_logprobs`, as a whole rollout needs."""
+    choice = await complete(server, model, ids, SamplingSettings(max_tokens=1), salt=salt, prompt_logprobs=0)
+    # The first entry is null. Each other one holds at least the prompt's own token, under its id.
+    entries = (choice.get("prompt_logprobs") or ())[1:]
+    logprobs = [
+        (entry or {}).get(str(token), {}).get("logprob")
+        for entry, token in zip(entries, ids[1:], strict=False)
+    ]
+    return _checked_logprobs(server, logprobs, len(ids) - 1)
+
+
 def _checked_logprobs(server: VllmServer, logprobs: Sequence[Any], count: int) -> tuple[float, ...]:
     if len(logprobs) != count or not all(map(_is_usable, logprobs)):
         raise ModelError(f"vLLM at {server.url}: a token came without a usable log-prob")

@@ -30,6 +30,8 @@ class ServerRequirements:
     """Whether whole weights will arrive by an NCCL broadcast."""
     multimodal: bool = False
     """Whether the language model is one part of a multimodal model."""
+    beside: Recipe | None = None
+    """For a teacher's servers, the recipe of the run, whose learner and servers keep their GPUs."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ def launches(recipe: Recipe, needs: ServerRequirements) -> list[Launch]:
     vllm = recipe.vllm
     assert vllm
     taken = _learner_gpus(recipe) if needs.training and not vllm.share_gpu else {}
+    if needs.beside:
+        taken = _gpus_of_run(needs.beside)
     lag = recipe.rl.lag if needs.training and recipe.rl else 0
     planned = []
     for node in vllm.hosts or [""] * vllm.nodes:
@@ -94,6 +98,19 @@ def _learner_gpus(recipe: Recipe) -> dict[str, set[int]]:
     if learner.world_size == 1 and device_index:
         return {machine: {int(device_index)} for machine in nodes}
     return {machine: set(range(count * learner.ranks)) for machine, count in nodes.items()}
+
+
+def _gpus_of_run(recipe: Recipe) -> dict[str, set[int]]:
+    """Return the indices of the GPUs that a run's learner and its own servers take on each machine."""
+    taken = _learner_gpus(recipe)
+    vllm = recipe.vllm
+    if vllm and not vllm.urls:
+        of_servers = {} if vllm.share_gpu else taken
+        for node in vllm.hosts or [""] * vllm.nodes:
+            machine = _machine(recipe.cluster, node)
+            gpus = _take_gpus(of_servers.setdefault(machine, set()), vllm.servers * vllm.tensor_parallel)
+            taken.setdefault(machine, set()).update(gpus)
+    return taken
 
 
 def _take_gpus(taken: set[int], count: int) -> list[int]:

@@ -1,4 +1,6 @@
-"""vLLM servers as the policy of a run (`follow_on_vllm`), or as the model of an evaluation (`serve_on_vllm`).
+"""vLLM servers as the policy of a run (`follow_on_vllm`), or with fixed weights (`serve_on_vllm`).
+
+An evaluation's model and a run's teacher have fixed weights.
 
 An update of a run's policy exports the trainer's weights, installs them on every server, and then checks
 each server's log-probs against the trainer's. With `vllm.share_gpu`, the servers and the trainer take turns
@@ -171,14 +173,32 @@ async def follow_on_vllm(recipe: Recipe, trainer: WeightSource, folder: Path) ->
 
 
 @asynccontextmanager
-async def serve_on_vllm(recipe: Recipe, folder: Path) -> AsyncIterator[Responder]:
-    """Open servers for the recipe's model as it is, which may be a whole model or an adapter."""
+async def serve_on_vllm(
+    recipe: Recipe, folder: Path, beside: Recipe | None = None
+) -> AsyncIterator[Responder]:
+    """Open servers as `open_on_vllm` does, and yield what answers an agent through them."""
+    async with open_on_vllm(recipe, folder, beside) as (chat, sampler):
+        yield TokenResponder(chat.renderer, sampler, chat.context)
+
+
+@asynccontextmanager
+async def open_on_vllm(
+    recipe: Recipe, folder: Path, beside: Recipe | None = None
+) -> AsyncIterator[tuple[Chat, VllmSampler]]:
+    """Open servers for the recipe's model as it is, which may be a whole model or an adapter.
+
+    `beside` is the recipe of a run whose learner and servers keep their GPUs meanwhile.
+    """
     assert recipe.vllm
     check_servers(recipe.vllm)
     chat = await asyncio.to_thread(load_chat, recipe.model)
     base, adapters = layers_of(recipe.model.name)
     needs = ServerRequirements(
-        base, chat.context, lora_rank=rank_of(adapters), multimodal=_is_multimodal(base, recipe.model)
+        base,
+        chat.context,
+        lora_rank=rank_of(adapters),
+        multimodal=_is_multimodal(base, recipe.model),
+        beside=beside,
     )
     probe = ParityProbe(recipe.vllm, recipe.model, chat)
     async with _open_fleet(recipe, needs, folder) as (fleet, weights_folder):
@@ -195,7 +215,7 @@ async def serve_on_vllm(recipe: Recipe, folder: Path) -> AsyncIterator[Responder
             await asyncio.to_thread(write_adapter, adapters, weights.folder, needs.multimodal)
         async with fleet.lock:
             await fleet.publish(weights)
-        yield TokenResponder(chat.renderer, VllmSampler(fleet), chat.context)
+        yield chat, VllmSampler(fleet)
 
 
 def _uses_nccl(recipe: Recipe, vllm: VllmSettings) -> bool:

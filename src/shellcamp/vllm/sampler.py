@@ -7,16 +7,18 @@ against the agent's time limit.
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
 
 from shellcamp.core import clock
 from shellcamp.core.errors import ModelError
 from shellcamp.core.records import Sample
 from shellcamp.recipe import SamplingSettings
-from shellcamp.vllm.completions import complete, sampled_tokens
+from shellcamp.vllm.completions import complete, sampled_tokens, score_prompt
 from shellcamp.vllm.fleet import Fleet, WeightUpdate
-from shellcamp.vllm.server import Refused, Unreachable, VllmServer
+from shellcamp.vllm.server import ConnectionFailed, Refused, Unreachable, VllmServer
 from shellcamp.vllm.updates import weight_label
 
 _MOST_PINS = 1 << 16
@@ -26,6 +28,11 @@ The sampler is not told when a rollout ends, so beyond this number it forgets th
 """
 _SILENT_SECONDS = 30
 """How long a server may take over a health check before it counts as dead, once an agent's time is up."""
+_SCORED_PER_SERVER = 8
+"""The most sequences that wait to be scored on one server, so that none times out in its queue."""
+_SCORING_RETRIES = 2
+
+T = TypeVar("T")
 
 
 class _WeightsLost(ModelError):
@@ -41,6 +48,7 @@ class VllmSampler:
         """Each rollout's server, with the most recently used pin last."""
         self._in_flight: Counter[VllmServer] = Counter()
         self._pins_given: Counter[VllmServer] = Counter()
+        self._scoring = asyncio.Semaphore(_SCORED_PER_SERVER * len(fleet.servers))
 
     async def sample(
         self,
@@ -57,6 +65,23 @@ class VllmSampler:
         `rollout` identifies the rollout, so that all its turns go to one server. Sampling ends at a token id
         in `stop`. `enough`, the caller's test for an early end, is not used here.
         """
+        ask = partial(self._ask, prompt=prompt, settings=settings, stop=stop, seed=seed)
+        return await self._on_a_server(rollout, ask)
+
+    async def score(self, ids: Sequence[int]) -> tuple[float, ...]:
+        """Return the log-prob of each token after the first, at temperature 1."""
+
+        async def ask(server: VllmServer, weights: WeightUpdate) -> tuple[float, ...]:
+            return await score_prompt(server, weights.model_name(server), ids, weights.label)
+
+        async with self._scoring:
+            for _ in range(_SCORING_RETRIES):  # No rollout's retry covers a server that dies under this.
+                with suppress(ConnectionFailed):
+                    return await self._on_a_server(hash(tuple(ids)), ask)
+            return await self._on_a_server(hash(tuple(ids)), ask)
+
+    async def _on_a_server(self, rollout: int, ask: Callable[[VllmServer, WeightUpdate], Awaitable[T]]) -> T:
+        """Make a request on the rollout's server, or on another if that one cannot take it."""
         fleet = self._fleet
         while True:  # This ends, since a server that is lost too often is given up.
             server = await self._server_for(rollout)
@@ -67,7 +92,7 @@ class VllmSampler:
             self._in_flight[server] += 1
             fleet.deadlines.append(deadline)
             try:
-                return await self._ask(server, weights, prompt, settings, stop, seed)
+                return await ask(server, weights)
             except (Unreachable, _WeightsLost) as error:
                 fleet.lose(server, incarnation, error)
             except ModelError as error:

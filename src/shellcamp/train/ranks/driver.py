@@ -74,10 +74,10 @@ class Ranks:
 
     def call(self, method: str, *arguments: Any) -> Any:
         """Call a method of every rank's learner with the same arguments, and return rank 0's result."""
-        return self.scatter(method, [arguments] * self.world_size)
+        return self.scatter(method, [arguments] * self.world_size)[0]
 
-    def scatter(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> Any:
-        """Call a method of every rank's learner with that rank's own arguments, and return rank 0's result.
+    def scatter(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        """Call a method of every rank's learner with that rank's own arguments, and return their results.
 
         The first error to arrive is raised. The ranks live on only if all of them answered, and the error is
         one of ours or of the operating system, such as a full disk.
@@ -92,7 +92,7 @@ class Ranks:
             answers = self._collect_answers()
             errors = [(rank, answer) for rank, answer in answers.items() if isinstance(answer, Exception)]
             if not errors:
-                return answers[0]
+                return [answers[rank] for rank in range(self.world_size)]
             rank, error = errors[0]
             if not isinstance(error, ShellcampError | OSError):
                 self._fail(f"the learner's rank {rank} failed: {error}")
