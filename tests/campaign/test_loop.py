@@ -14,8 +14,10 @@ from shellcamp import InputError
 from shellcamp.campaign.loop import loop
 from shellcamp.campaign.settings import load_campaign
 from shellcamp.core.errors import ShellcampError
+from shellcamp.evals.report import report
 from shellcamp.store.campaigns import CampaignMemory
 from shellcamp.store.folder import locked
+from shellcamp.store.runs import read_manifest
 from tests.support.evaluation import dotted
 from tests.support.processes import SHELLCAMP, cli, running, wait_until
 from tests.support.repositories import commit
@@ -123,6 +125,29 @@ def test_training_on_a_held_out_task_is_refused_and_the_trial_stays_open(inline_
     assert CampaignMemory(Path("out")).trials[-1].outcome == "running"
     standing = go(set__sft__epochs=1, budget__minutes=1e-9)
     assert "Withdrawn" in standing.trials[1].lesson and standing.stop.reason == "budget"
+
+
+def test_named_sets_gate_with_their_own_settings_and_a_teacher_goes_first(inline_jobs, guesser):
+    shutil.copytree("train/left0", "spare/copy")
+    sets = {
+        "near": {"path": "dev", "attempts": 2},
+        "far": {"path": "held_out", "limit": 20, "sampling": {"temperature": 0.5}},
+        "spare": {"path": "spare"},
+    }
+    keys = {"set__eval__sets": sets, "gates__dev__tasks": "near", "gates__held_out__tasks": "far"}
+    assert go(once=True, **keys).trials[1].outcome == "promoted"
+    trial = Path("out/trials/001")
+    assert (report(trial / "run/eval/sft").attempts, report(trial / "held_out").tasks) == (16, 20)
+    assert read_manifest(trial / "held_out").settings["sampling.temperature"] == 0.5
+    assert "left0" not in read_manifest(trial / "run").tasks and not (trial / "run/spare").exists()
+
+    teacher = next(trial.glob("run/sft/step-*")).resolve()
+    taught = {"stages": ["sft", "distill"], "set__teacher__model__name": str(teacher)}
+    second = go(once=True, set__distill__attempts=4, **keys | taught).trials[2]
+    assert (second.stage, second.outcome != "failed") == ("distill", True)
+    sets["far"]["sampling"]["temperature"] = 0.6
+    with pytest.raises(InputError, match="or their set's settings have"):
+        go(**keys)
 
 
 def test_a_trial_with_nothing_to_learn_from_fails_and_is_not_run_again(inline_jobs):

@@ -187,6 +187,27 @@ def test_a_smoke_run_gets_the_sandboxs_options_and_the_memory_does_not():
     assert "hush" not in json.dumps(startup.open_memory(space, Path("out")).settings)
 
 
+def test_the_mix_and_the_teacher_vary_in_the_stages_that_use_them():
+    vary = {"tasks.mix.more.weight": [3], "teacher.model.name": ["large", "larger"]}
+    keys = {"stages": ["sft", "distill", "rl"], "vary": vary}
+    space = space_of(set={"tasks.mix.more.path": "more"}, **keys)
+    assert not list(space.unused_keys())
+    assert ["teacher.model.name" in space.options(stage) for stage in space.stages] == [False, True, False]
+    assert space.recipe("distill", {"teacher.model.name": "larger"}).teacher.model == {"name": "larger"}
+    assert space.recipe("sft", {"tasks.mix.more.weight": 3}).tasks.mix["more"].weight == 3
+    assert len({space.fingerprint(0, "distill", {"teacher.model.name": name}) for name in "ab"}) == 2
+    on_policy = {"tasks.mix.more.path": "more", "teacher.hint": "Try.", "rl.distill": {}}
+    assert "teacher.model.name" in space_of(set=on_policy, **keys).options("rl")
+
+
+def test_only_the_held_out_gate_takes_a_part_of_a_named_set():
+    part = {"path": GOAL["benchmark"], "limit": 5, "agent": {"max_turns": 7}}
+    space = space_of(set={"eval.sets.part": part}, gates={"dev": {"tasks": "part"}})
+    assert gate_tasks.benchmark_source(space).overrides == {"eval.agent.max_turns": 7, "tasks.tiers": ()}
+    with pytest.raises(InputError, match="the development gate takes a whole set"):
+        gate_tasks.dev_source(space, Path())
+
+
 def test_a_share_needs_training_tasks():
     with pytest.raises(InputError, match=r"share of tasks\.train"):
         gate_tasks.dev_source(space_of(set={"tasks.held_out_share": 0.1}), Path())

@@ -4,6 +4,8 @@ A gate is a hurdle that a trial's checkpoint must clear, and each has its own ta
 the held-out tasks, and the goal's benchmark. The first two sets are called proxies, since they stand in for
 the benchmark. A set may also be generated from the built-in curriculum, or come from remote servers that
 speak OpenEnv, a protocol for environments. The argument `space` holds the campaign and its base recipe.
+
+A gate whose tasks are one of the recipe's `[eval.sets]` takes that set's own settings.
 """
 
 import hashlib
@@ -17,7 +19,12 @@ from shellcamp.core.errors import InputError
 from shellcamp.core.task import Record, Task
 from shellcamp.evals.command import chosen_tasks
 from shellcamp.factory.curriculum.generate import generate_tasks
+from shellcamp.recipe.keys import flatten
+from shellcamp.recipe.loading import set_named_by
 from shellcamp.tasks.discover import OPENENV
+
+_CHOOSING_KEYS = {"tasks.select", "tasks.limit"}
+"""The overrides by which a named set takes only some of its tasks."""
 
 
 class GateTasks(Record):
@@ -59,8 +66,16 @@ def dev_source(space: SearchSpace, folder: Path) -> GateTasks:
             "the campaign has no development tasks; set gates.dev.tasks, or in the recipe tasks.dev, "
             "tasks.held_out_share, tasks.openenv.dev or [tasks.generate]"
         )
-    _refuse_the_benchmark(path, space, "dev")
-    return GateTasks(path=path, overrides=overrides | {"tasks.held_out": path})
+    source = _with_settings_of_its_set(space, path)
+    if source.overrides.keys() & _CHOOSING_KEYS:  # These would choose among the run's training tasks too.
+        raise InputError(
+            f"gates.dev.tasks = {path!r} is a set with `select` or `limit`, and the development gate takes a "
+            "whole set; drop those keys, or name another"
+        )
+    _refuse_the_benchmark(source.path, space, "dev")
+    return GateTasks(
+        path=source.path, overrides={**source.overrides, **overrides, "tasks.held_out": source.path}
+    )
 
 
 def held_out_source(space: SearchSpace, folder: Path) -> GateTasks | None:
@@ -73,19 +88,46 @@ def held_out_source(space: SearchSpace, folder: Path) -> GateTasks | None:
         path = OPENENV
     if not path:
         return None
-    _refuse_the_benchmark(path, space, "held_out")
-    return GateTasks(path=path, overrides=_attempts_override(gate.attempts))
+    source = _with_settings_of_its_set(space, path)
+    _refuse_the_benchmark(source.path, space, "held_out")
+    return GateTasks(path=source.path, overrides={**source.overrides, **_attempts_override(gate.attempts)})
 
 
 def benchmark_source(space: SearchSpace) -> GateTasks:
-    """Return the goal's benchmark, with all its tiers whatever the recipe selects."""
-    overrides = _attempts_override(space.campaign.gates.benchmark.attempts)
-    return GateTasks(path=space.campaign.goal.benchmark, overrides=overrides | {"tasks.tiers": ()})
+    """Return the goal's benchmark, with all its tasks and tiers whatever the recipe selects."""
+    source = _with_settings_of_its_set(space, space.campaign.goal.benchmark)
+    overrides = {key: value for key, value in source.overrides.items() if key not in _CHOOSING_KEYS}
+    overrides |= _attempts_override(space.campaign.gates.benchmark.attempts)
+    return GateTasks(path=source.path, overrides=overrides | {"tasks.tiers": ()})
 
 
-def digest(tasks: list[Task]) -> str:
-    """Digest the names and contents of a set of tasks, so that a change between starts is noticed."""
-    return hashlib.sha256(repr(sorted((task.name, task.digest) for task in tasks)).encode()).hexdigest()[:16]
+def named_sets(space: SearchSpace) -> list[GateTasks]:
+    """Return all of the recipe's `[eval.sets]`. No trial may train on them, even if no gate names them."""
+    return [_with_settings_of_its_set(space, name) for name in space.base.eval.sets]
+
+
+def digest(tasks: list[Task], source: GateTasks) -> str:
+    """Digest a gate's tasks, with their set's own agent and sampling, so that a change is noticed."""
+    described = sorted((task.name, task.digest) for task in tasks)
+    for key, value in sorted(source.overrides.items()):
+        if key.startswith(("eval.agent.", "eval.sampling.")):
+            described.append((key, repr(value)))
+    return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
+
+
+def _with_settings_of_its_set(space: SearchSpace, tasks: str) -> GateTasks:
+    """Find `tasks` in `[eval.sets]`, by name or by path. Tasks that are no such set get no overrides."""
+    sets = space.base.eval.sets
+    named = sets.get(tasks) or sets.get(set_named_by(space.base, tasks))
+    if not named:
+        return GateTasks(path=tasks)
+    overrides = flatten({"eval": {"agent": named.agent, "sampling": named.sampling}})
+    overrides |= _attempts_override(named.attempts)
+    if named.select:
+        overrides["tasks.select"] = named.select
+    if named.limit:
+        overrides["tasks.limit"] = named.limit
+    return GateTasks(path=named.path, overrides=overrides)
 
 
 def _attempts_override(attempts: int | None) -> dict[str, Any]:

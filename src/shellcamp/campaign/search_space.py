@@ -54,11 +54,6 @@ class SearchSpace:
         for key in ("limit", "select"):
             if getattr(self.base.tasks, key):
                 raise InputError(f"tasks.{key} would cut the gates' tasks too; give [gates] smaller sets")
-        if self.base.eval.sets:
-            raise InputError(
-                "eval.sets would show every trial the held-out tasks; name them in [gates], "
-                "and put `eval.sets = {}` in the campaign's [set]"
-            )
         if plan := self.base.tasks.generate:
             # `unseen` names families of generated tasks that are kept for testing. They are taken out of the
             # trials' recipes, so that a trial neither trains on them nor is shown their scores.
@@ -135,6 +130,7 @@ class SearchSpace:
         # A plain RL run picks its best checkpoint on `tasks.dev`. That is turned off here, because a
         # campaign compares checkpoints itself, at its gates.
         off["tasks.dev"] = ""
+        off["eval.sets"] = {}  # Only a gate may evaluate on these, or every trial would use them up.
         if not _applies_to("teacher", stage):
             off["teacher"] = False
         if stage == "rl":
@@ -143,7 +139,11 @@ class SearchSpace:
 
     def options(self, stage: Stage) -> dict[str, list[JsonValue]]:
         """Return the keys of `[vary]` that bear on a stage, each with its values."""
-        return {key: values for key, values in self.campaign.vary.items() if _applies_to(key, stage)}
+        options = {key: values for key, values in self.campaign.vary.items() if _applies_to(key, stage)}
+        may_distill = any(key.startswith("rl.distill.") for key in (*self._defaults, *options))
+        if stage == "rl" and not may_distill:  # Another teacher would only repeat such a trial.
+            return {key: values for key, values in options.items() if not key.startswith("teacher.")}
+        return options
 
     def value(self, key: str, changes: Mapping[str, JsonValue]) -> Any:
         """Return the value that a key has in a trial with these changes."""

@@ -95,7 +95,8 @@ class ProxyGate(Section):
     """The development gate or the held-out gate, whose tasks stand in for the benchmark."""
 
     tasks: str = ""
-    """The gate's tasks. By default they come from the recipe, as `gate_tasks.py` finds them."""
+    """The gate's tasks, as a path or as the name of one of the recipe's `[eval.sets]`. By default they come
+    from the recipe, as `gate_tasks.py` finds them."""
     per_family: PositiveInt | None = None
     """The number of tasks of each family, if they are generated. The default is `tasks.generate.held_out`."""
     attempts: PositiveInt | None = None

@@ -134,10 +134,11 @@ def host_blockers(space: SearchSpace) -> Iterator[Blocker]:
             reason=f"the recipe needs {needed} NVIDIA {noun} here, and there are {found}",
             action="start the campaign on such a machine, or choose a smaller recipe",
         )
-    vllm = recipe.vllm
-    if vllm and not (vllm.urls or vllm.hosts or shutil.which(vllm.command[0])):
-        action = "install vLLM, or set vllm.command or vllm.urls"
-        yield Blocker(name="vLLM", reason=f"{vllm.command[0]} is not on PATH", action=action)
+    for table, vllm in (("vllm", recipe.vllm), ("teacher.vllm", teacher_servers(recipe))):
+        if vllm and not (vllm.urls or vllm.hosts or shutil.which(vllm.command[0])):
+            action = f"install vLLM, or set {table}.command or {table}.urls"
+            yield Blocker(name="vLLM", reason=f"{vllm.command[0]} is not on PATH", action=action)
+            break
     if recipe.ray:
         return  # The sandboxes run on Ray's nodes, so this host needs neither sandboxes nor images.
     if problem := _sandbox_problem(recipe):
@@ -230,12 +231,12 @@ def _assign_tasks(runner: TrialRunner, gate: GateName, source: gate_tasks.GateTa
     """
     memory = runner.memory
     tasks = source.load(runner.space)
-    digest = gate_tasks.digest(tasks)
+    digest = gate_tasks.digest(tasks, source)
     if memory.digests.get(gate) != digest:
         if any(trial.gate(gate) for trial in memory.trials):
             raise InputError(
-                f"{memory.folder}: the {TITLES[gate]} ({source.path}) have changed since they were scored; "
-                "put them as they were, or pick another --out"
+                f"{memory.folder}: the {TITLES[gate]} ({source.path}) have changed since they were scored, "
+                "or their set's settings have; put them as they were, or pick another --out"
             )
         memory.record("tasks", gate=gate, digest=digest)
     runner.gate_tasks[gate] = source

@@ -20,7 +20,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from shellcamp.campaign.gate_tasks import GateTasks
+from shellcamp.campaign.gate_tasks import GateTasks, named_sets
 from shellcamp.campaign.history import describe, findings_of_evaluation, findings_of_run
 from shellcamp.campaign.jobs import JobFailed, JobRunner
 from shellcamp.campaign.promotion import lower_bound
@@ -117,11 +117,11 @@ class TrialRunner:
             "model.name": self._model_name(self.memory.trials[trial.start]),
         }
         recipe = self.space.recipe(stage, trial.changes, **overrides)
-        kept_out = [
-            (tasks, self.space.recipe(None, {}, **tasks.overrides))
-            for name, tasks in self.gate_tasks.items()
-            if name != "dev"
-        ]
+        judging = [tasks for name, tasks in self.gate_tasks.items() if name != "dev"]
+        # A set that is the goal is left to its gate, which may be blocked because it cannot be fetched.
+        goal = self.space.campaign.goal.benchmark
+        judging += [tasks for tasks in named_sets(self.space) if tasks.path != goal]
+        kept_out = [(tasks, self.space.recipe(None, {}, **tasks.overrides)) for tasks in judging]
         if self._awaits_smoke(trial):
             self.jobs.train(cut_down(recipe), folder / "smoke", kept_out)
             trial = self.save(trial, Gate(name="smoke", outcome="passed", explanation="Two steps ran."))
