@@ -5,7 +5,7 @@ STEPS ?= 36
 COMPILE ?= --compile-bytecode
 
 .PHONY: install system peers quickstart test test-quick test-slow test-user lint bench bench-turns bench-trials soak seeds
-.PHONY: bench-audit bench-serve miniwob warm rl-lag rl-ranks rl-ray rl-vllm test-gpu
+.PHONY: bench-audit bench-commands bench-serve miniwob warm rl-lag rl-ranks rl-ray rl-vllm test-gpu
 .PHONY: tools test-install ci ci-test ci-compile
 
 install: system .venv/installed
@@ -95,6 +95,9 @@ bench: install
 
 bench-turns: install
 	$(BIN)/python benchmarks/rl_turns.py
+
+bench-commands: install
+	$(BIN)/python benchmarks/commands.py $(if $(IMAGE),--image $(IMAGE))
 
 bench-trials: peers
 	$(BIN)/python benchmarks/trials.py

@@ -18,24 +18,7 @@ from shellcamp.sandbox.backend import Backend
 from shellcamp.sandbox.base import SandboxSpec
 from shellcamp.store.rollouts import RolloutStore
 
-# Each task's code is loaded once, and there are no schemas, checks of arguments or stored results.
-PLAIN = """
-import json, sys, types
-from pathlib import Path
-accepted = 0
-for file in sorted(Path("/tasks").rglob("gold.json")):
-    task = sys.modules["tools"] = types.ModuleType("tools")
-    task.__file__ = str(file.with_name("tools.py"))
-    try:
-        exec(Path(task.__file__).read_bytes(), vars(task))
-        tools = task.TaskTools(task.TaskDB.load(file.with_name("db.json")))
-        for name, arguments in json.loads(file.read_bytes()):
-            tools.call_tool(name, **arguments)
-        accepted += task.verify(tools.db) == 1
-    except Exception as error:
-        print(file.parent.name, repr(error))
-print(accepted)
-"""
+PLAIN = Path(__file__).with_name("wide") / "plain_replay.py"
 
 
 async def plain_replay(corpus: Path) -> tuple[float, int]:
@@ -49,7 +32,7 @@ async def plain_replay(corpus: Path) -> tuple[float, int]:
     try:
         await sandbox.start()
         started = time.perf_counter()
-        result = await sandbox.exec(f"python3 -B -c {shlex.quote(PLAIN)}")
+        result = await sandbox.exec(f"python3 -B -c {shlex.quote(PLAIN.read_text())} /tasks")
         seconds = time.perf_counter() - started
     finally:
         await sandbox.close()

@@ -1,7 +1,10 @@
 """No test runs the benchmarks and scripts whole, so a move in the package could break them unseen."""
 
 import ast
+import json
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -29,3 +32,10 @@ def test_the_figures_of_several_seeds_are_read_from_a_runs_folder():
     figures = runpy.run_path(str(ROOT / "benchmarks/quickstart_seeds.py"))["figures"]
     found = figures([Path("run")], "eval", lambda _: True)
     assert [found[key] for key in ("tasks", "base", "sft", "rl", "rl_gain", "errors")] == [1, 0, 0, 1, 1, 0]
+
+
+def test_the_benchmark_of_all_commands_times_a_case_on_two_sizes():
+    argv = [sys.executable, ROOT / "benchmarks/commands.py", "tasks list, questions: api", "--scale=0.001"]
+    figures = json.loads(subprocess.run([*argv, "--json"], stdout=subprocess.PIPE, check=True).stdout)
+    assert [(case["interface"], case["sizes"]) for case in figures["cases"]] == [("api", [2, 20])]
+    assert figures["ratio"] == figures["peer"] / figures["ours"]

@@ -1,0 +1,1 @@
+"""The parts of benchmarks/commands.py. Read `cases.py` first."""
