@@ -11,7 +11,7 @@ import asyncio
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from shellcamp.core import clock
 from shellcamp.core.errors import LimitReached
@@ -277,18 +277,37 @@ def _prompt_was_cut(request: ModelRequest, prompt_tokens: int, *, routed: bool) 
     return _STALLED_WINDOW <= prompt_tokens <= previous < least
 
 
+class _PromptBound(NamedTuple):
+    """A lower bound on a conversation's tokens, and how many of them are reasoning that may be dropped."""
+
+    least: int = 0
+    reasoning: int = 0
+
+    def after_messages(self, messages: Sequence[Message]) -> "_PromptBound":
+        """Add a token for each word. At a user's message, a chat template drops the earlier reasoning."""
+        words = sum(
+            len(_WORD.findall(message.content)) for message in messages if message.role != "assistant"
+        )
+        if any(message.role == "user" for message in messages):
+            return _PromptBound(self.least - self.reasoning + words)
+        return _PromptBound(self.least + words, self.reasoning)
+
+    def after_turn(self, turn: Turn) -> "_PromptBound":
+        """Add a turn's messages, and then what the server counted for it."""
+        least, reasoning = self.after_messages(turn.messages)
+        if turn.reply.reasoning or turn.server_fields.keys() - {"content"}:
+            reasoning += turn.tokens
+        return _PromptBound(max(least, turn.prompt_tokens), reasoning)
+
+
 def _least_prompt_tokens(request: ModelRequest) -> int:
     """Return a lower bound on a prompt's tokens: those of the prompt before, and one for each added word."""
-    least = reasoning = 0
-    steps = [(turn.messages, turn) for turn in request.path]
-    for added, turn in [*steps, (request.added, None)]:
-        # At a user's message, a chat template drops the reasoning of earlier turns.
-        if any(message.role == "user" for message in added):
-            least -= reasoning
-            reasoning = 0
-        least += sum(len(_WORD.findall(message.content)) for message in added if message.role != "assistant")
-        if turn:
-            least = max(least, turn.prompt_tokens)
-            if turn.reply.reasoning or turn.server_fields.keys() - {"content"}:
-                reasoning += turn.tokens
-    return least
+    counted: tuple[Turn, ...]
+    bound: _PromptBound
+    counted, bound = request.cache.get("prompt_bound", ((), _PromptBound()))
+    if request.path[: len(counted)] != counted:
+        counted, bound = (), _PromptBound()
+    for turn in request.path[len(counted) :]:
+        bound = bound.after_turn(turn)
+    request.cache["prompt_bound"] = request.path, bound
+    return bound.after_messages(request.added).least

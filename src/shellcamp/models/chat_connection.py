@@ -7,9 +7,11 @@ import asyncio
 import os
 import random
 import time
+from contextlib import aclosing
 from typing import Any
 
 import httpx
+from pydantic_core import to_json
 
 from shellcamp.core import clock
 from shellcamp.core.addresses import public_url
@@ -28,6 +30,40 @@ LEAST_PATIENCE_SECONDS = 10.0
 _SHORT_REPLY_TOKENS = 64
 
 
+class _ConnectionStack(httpx.AsyncBaseTransport):
+    """A transport that gives each request an idle connection, or else a new one, and reads the whole reply.
+
+    httpx's own pool compares all its connections with each other at every request. With 128 rollouts at once,
+    that takes far longer than the rest of a turn.
+    """
+
+    def __init__(self, proxy: str | None, *, verify: bool) -> None:
+        self._proxy = proxy
+        self._ssl_context = httpx.create_ssl_context(verify=verify)
+        self._all: list[httpx.AsyncHTTPTransport] = []
+        self._idle: list[httpx.AsyncHTTPTransport] = []
+        self._add_connection()
+
+    def _add_connection(self) -> None:
+        self._all.append(httpx.AsyncHTTPTransport(proxy=self._proxy, verify=self._ssl_context))
+        self._idle.append(self._all[-1])
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        if not self._idle:
+            self._add_connection()
+        connection = self._idle.pop()
+        try:
+            async with aclosing(await connection.handle_async_request(request)) as response:
+                await response.aread()
+            return response
+        finally:
+            self._idle.append(connection)
+
+    async def aclose(self) -> None:
+        for connection in self._all:
+            await connection.aclose()
+
+
 class ChatConnection:
     """The connections to one server, which all rollouts share."""
 
@@ -40,17 +76,16 @@ class ChatConnection:
         )
         self._proxy = proxy_for(settings.base_url)
         try:
-            transport = httpx.AsyncHTTPTransport(
-                proxy=self._proxy,
-                limits=httpx.Limits(max_connections=None),
-                verify=url.scheme == "https",  # Certificates are slow to load, and HTTP needs none.
-            )
+            # Certificates are slow to load, and HTTP needs none.
+            transport = _ConnectionStack(self._proxy, verify=url.scheme == "https")
         except OSError as error:
             raise InputError(
                 f"the certificates cannot be loaded ({error}); correct or unset $SSL_CERT_FILE"
             ) from error
         key = os.environ.get(settings.api_key_env, "").strip()
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        headers = {"Content-Type": "application/json"}
+        if key:
+            headers["Authorization"] = f"Bearer {key}"
         self._client = httpx.AsyncClient(headers=headers, timeout=None, transport=transport)
         self._sent = 0
         self._in_flight = 0
@@ -136,7 +171,8 @@ class ChatConnection:
         self._in_flight += 1
         try:
             async with asyncio.timeout(self._settings.timeout):
-                response = await self._client.post(self._url, json=body)
+                # A request holds the whole history, and `json.dumps` takes four times as long to write it.
+                response = await self._client.post(self._url, content=to_json(body))
         except TimeoutError:
             return ChatFailure(Cause.OUTAGE, f"no answer within model.timeout = {self._settings.timeout:g} s")
         except Exception as error:  # httpx lets some errors through, such as those of a SOCKS proxy.

@@ -7,7 +7,8 @@ them. A turn keeps those parts in `server_fields`. "Wire" means OpenAI's JSON fo
 
 import json
 import re
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from shellcamp.core.records import Message, Turn
 from shellcamp.models.recorder import ModelRequest, same_calls
@@ -114,14 +115,50 @@ def shows_opened_thinking(wire: dict[str, Any]) -> bool:
     return tag is not None and _is_closing(tag) and not _ends_in_code(content[: tag.start()])
 
 
+class _SentHistory(NamedTuple):
+    """A rollout's latest request, and its messages as they were sent."""
+
+    path: tuple[Turn, ...]
+    messages: tuple[Message, ...]
+    wire: list[dict[str, Any]]
+
+
 def history_to_wire(request: ModelRequest, *, keep_thinking: bool) -> list[dict[str, Any]]:
-    """Return the request's messages, with each reply of this server as it came."""
-    # The turns that this request continues are matched first. If two replies have the same text, each then
-    # gets its own signatures.
-    unmatched = [*request.path, *request.recorded]
+    """Return the request's messages, with each reply of this server as it came. Do not edit the result.
+
+    If the request only adds to the one before, as most do, only the new messages are written.
+    """
+    sent: _SentHistory | None = request.cache.get("history")
+    if sent and _adds_one_turn(request, sent):
+        new_messages = request.messages[len(sent.messages) :]
+        wire = sent.wire + _messages_to_wire(new_messages, [request.path[-1]], keep_thinking)
+    else:
+        # The turns that this request continues are matched first. If two replies have the same text, each
+        # then gets its own signatures.
+        wire = _messages_to_wire(request.messages, [*request.path, *request.recorded], keep_thinking)
+    request.cache["history"] = _SentHistory(request.path, request.messages, wire)
+    return wire
+
+
+def _adds_one_turn(request: ModelRequest, sent: _SentHistory) -> bool:
+    """Tell whether a request is the one that was sent, then its reply, and then no other reply."""
+    new_messages = request.messages[len(sent.messages) :]
+    return (
+        bool(request.path)
+        and request.path[:-1] == sent.path
+        and request.messages[: len(sent.messages)] == sent.messages
+        and new_messages == (request.path[-1].reply, *request.added)
+        and all(message.role != "assistant" for message in request.added)
+    )
+
+
+def _messages_to_wire(
+    messages: Sequence[Message], unmatched: list[Turn], keep_thinking: bool
+) -> list[dict[str, Any]]:
+    """Write messages for the history. Each reply takes its turn out of `unmatched`."""
     history = []
     malformed_ids: set[str] = set()
-    for message in request.messages:
+    for message in messages:
         if message.role == "assistant":
             turn = _take_turn_of(message, unmatched)
             malformed_ids = {call.id for call in message.tool_calls if not call.name}

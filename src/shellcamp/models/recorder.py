@@ -9,10 +9,10 @@ drop their reasoning or renumber their calls. Such a copy of a reply is called a
 go to `serve`, which recognises echoes.
 """
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 from shellcamp.core.errors import LimitReached, ModelError, ShellcampError
 from shellcamp.core.protocols import Model
@@ -46,6 +46,8 @@ class ModelRequest:
     """All turns of the rollout so far, for a history that the agent has rewritten."""
     notes: list[str] = field(default_factory=list)
     """A responder says here how it departed from the settings. The rollout stores that."""
+    cache: dict[str, Any] = field(default_factory=dict)
+    """All requests of a rollout share this. A responder keeps here what it need not work out in each turn."""
 
     def with_max_tokens(self, max_tokens: int) -> "ModelRequest":
         """Return the request with another limit on the reply. Both share `faults`, `usage` and `notes`."""
@@ -71,6 +73,22 @@ class Responder(Protocol):
         """
 
 
+class _Prompt(NamedTuple):
+    """What the model was asked in one turn: the tools, and the first `length` messages of a list.
+
+    The turns of one conversation share the list, so that memory does not grow with the square of the turns.
+    """
+
+    tools: tuple[Tool, ...]
+    conversation: list[Message]
+    length: int
+
+    @property
+    def messages(self) -> list[Message]:
+        """The turn's own copy of its messages."""
+        return self.conversation[: self.length]
+
+
 class RecordingModel:
     """The `Model` of one rollout.
 
@@ -91,8 +109,14 @@ class RecordingModel:
         self.turns: list[Turn] = []
         self.notes: dict[str, None] = {}
         """The responder's notes, once each and in order."""
-        self._histories: list[tuple[tuple[Tool, ...], tuple[Message, ...]]] = []
-        """For each turn, the tools that were offered and the whole conversation up to its reply."""
+        self._prompts: list[_Prompt] = []
+        """The prompt of each turn."""
+        self._turns_by_length: dict[int, list[int]] = defaultdict(list)
+        """The indices of the turns, by the number of messages in their prompts."""
+        self._latest_path: tuple[Turn, ...] = ()
+        """The latest turn with its ancestors, oldest first."""
+        self._tokens = 0
+        self._cache: dict[str, Any] = {}
         self._calls = 0
         self._unanswered: ModelRequest | None = None
         self._failure: ShellcampError | None = None
@@ -143,29 +167,37 @@ class RecordingModel:
         if self._unanswered and not self.turns:
             raise ModelError("the agent's time ran out with no answer from the model")
 
+    def _possible_parents(self, length: int, tools: tuple[Tool, ...]) -> Iterator[list[int]]:
+        """Yield the turns that a conversation of `length` messages could continue, the deepest first.
+
+        Each list has the indices of equally deep turns, the latest first.
+        """
+        for shorter in reversed(range(length)):
+            indices = self._turns_by_length.get(shorter, ())
+            yield [index for index in reversed(indices) if self._prompts[index].tools == tools]
+
     def _exact_parent(self, messages: tuple[Message, ...], tools: tuple[Tool, ...]) -> int | None:
         """Find the deepest turn that the messages continue unchanged."""
-        matches = [
-            (len(history), index)
-            for index, (offered, history) in enumerate(self._histories)
-            if offered == tools and messages[: len(history)] == history
-        ]
-        return max(matches)[1] if matches else None
+        for indices in self._possible_parents(len(messages), tools):
+            for index in indices:
+                prompt, reply = self._prompts[index], self.turns[index].reply
+                if messages[prompt.length] == reply and list(messages[: prompt.length]) == prompt.messages:
+                    return index
+        return None
 
     def _echoed_parent(self, messages: tuple[Message, ...], tools: tuple[Tool, ...]) -> int | None:
         """Find the deepest turn that the messages continue, apart from what clients normalise.
 
         Among replies that read alike, one whose calls came back with their ids wins, and then the latest.
         """
-        candidates = []
-        for index, (offered, history) in enumerate(self._histories):
-            if offered == tools and len(history) <= len(messages):
-                has_same_ids = messages[len(history) - 1].tool_calls == history[-1].tool_calls
-                candidates.append((len(history), has_same_ids, index))
-        for _, _, index in sorted(candidates, reverse=True):
-            _, history = self._histories[index]
-            if _continues(messages, history, self.turns[index].stopped_at):
-                return index
+
+        def has_other_ids(index: int) -> bool:
+            return messages[self._prompts[index].length].tool_calls != self.turns[index].reply.tool_calls
+
+        for indices in self._possible_parents(len(messages), tools):
+            for index in sorted(indices, key=has_other_ids):
+                if _continues(messages, self._prompts[index], self.turns[index]):
+                    return index
         return None
 
     def _request(
@@ -175,16 +207,20 @@ class RecordingModel:
         if self._responder is None:
             raise ValueError("the agent asked for a reply, but there is no model; pass --model")
         sampling = self._spend_turn()
-        known = 0 if parent is None else len(self._histories[parent][1])
+        known = 0 if parent is None else self._prompts[parent].length + 1
+        path = self._latest_path
+        if parent != len(self.turns) - 1:
+            path = tuple(self.turns[index] for index in path_to(self.turns, parent))
         return ModelRequest(
             messages=messages,
             tools=tools,
-            path=tuple(self.turns[index] for index in path_to(self.turns, parent)),
+            path=path,
             added=messages[known:],
             sampling=sampling,
             seed=derive_seed(self._seed, self._calls),
             rollout=self._seed,
             recorded=tuple(self.turns),
+            cache=self._cache,
         )
 
     def _spend_turn(self) -> SamplingSettings:
@@ -194,7 +230,7 @@ class RecordingModel:
         self._calls += 1
         if self._limits.max_tokens is None:
             return self.sampling
-        left = self._limits.max_tokens - sum(turn.tokens for turn in self.turns)
+        left = self._limits.max_tokens - self._tokens
         if left <= 0:
             raise LimitReached("max_tokens")
         return self.sampling.model_copy(update={"max_tokens": min(left, self.sampling.max_tokens)})
@@ -225,14 +261,23 @@ class RecordingModel:
 
     def _record(self, request: ModelRequest, parent: int | None, turn: Turn) -> Turn:
         """Give a responder's turn its place in the tree, and keep it."""
-        place: dict[str, object]
         if parent is None or turn.messages:
-            place = {"parent": None, "messages": request.messages, "tools": request.tools}
+            turn = turn.model_copy(
+                update={"parent": None, "messages": request.messages, "tools": request.tools}
+            )
+            self._latest_path = (turn,)
         else:
-            place = {"parent": parent, "messages": request.added}
-        self.turns.append(turn.model_copy(update=place))
-        self._histories.append((request.tools, (*request.messages, turn.reply)))
-        return self.turns[-1]
+            turn = turn.model_copy(update={"parent": parent, "messages": request.added})
+            self._latest_path = (*request.path, turn)
+        conversation = [] if parent is None else self._prompts[parent].conversation
+        if conversation != list(request.messages[: len(conversation)]):  # The conversation has forked.
+            conversation = []
+        conversation += request.messages[len(conversation) :]
+        self._prompts.append(_Prompt(request.tools, conversation, len(request.messages)))
+        self._turns_by_length[len(request.messages)].append(len(self.turns))
+        self._tokens += turn.tokens
+        self.turns.append(turn)
+        return turn
 
 
 def turn_of(model: Model, reply: Message) -> Turn | None:
@@ -254,13 +299,11 @@ def same_calls(first: Message, second: Message) -> bool:
     ]
 
 
-def _continues(messages: Sequence[Message], history: Sequence[Message], stopped_at: str) -> bool:
-    """Tell whether the messages begin with an echo of `history`, which is an earlier request and its reply.
-
-    `stopped_at` is the stop sequence that ended that reply.
-    """
-    *asked, reply = history
-    return _is_echo(messages[len(asked)], reply, stopped_at) and all(map(_is_echo, messages, asked))
+def _continues(messages: Sequence[Message], prompt: _Prompt, turn: Turn) -> bool:
+    """Tell whether the messages begin with an echo of an earlier turn's prompt and reply."""
+    if not _is_echo(messages[prompt.length], turn.reply, turn.stopped_at):
+        return False
+    return all(map(_is_echo, messages, prompt.messages))
 
 
 def _is_echo(sent: Message, known: Message, stopped_at: str = "") -> bool:
