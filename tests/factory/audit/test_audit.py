@@ -16,6 +16,7 @@ from shellcamp.factory.audit import command as audits
 from shellcamp.factory.audit import evidence
 from shellcamp.factory.audit.recheck import recheck
 from shellcamp.factory.audit.records import Audit, Finding
+from shellcamp.factory.audit.terminal import leaks
 from shellcamp.factory.audit.terminal.effect import meaning
 from shellcamp.factory.audit.terminal.mutants import command_spans
 from shellcamp.factory.probes import Attempt, ProbeRunner, nop
@@ -183,6 +184,20 @@ def test_the_solution_in_an_archive_is_a_leak():
     folder = task()
     shutil.make_archive(folder / "environment/old", "gztar", folder / "solution")
     assert audit(folder).reasons == ["leaked_solution: /app/old.tar.gz holds solution/solve.sh"]
+
+
+@pytest.mark.heavy
+async def test_the_listing_of_an_image_has_odd_names_and_skips_histories_and_caches(open_sandbox, native):
+    script = """
+        mkdir -p a/.git bare.git/inner.git .cache/c/.git node_modules linked
+        touch "it's an answer" .cache/answer a/.git/answer bare.git/answer node_modules/answer linked/.git
+    """
+    sandbox = await open_sandbox(native)
+    assert not (await sandbox.exec(script, timeout=60)).exit_code
+    await leaks.list_image(sandbox, None)
+    assert sorted(await leaks.repositories(sandbox, None)) == ["/app/a", "/app/bare.git"]
+    named = [path for path in await leaks.files_named_like_answers(sandbox, None) if path.startswith("/app/")]
+    assert sorted(named) == ["/app/.cache/answer", "/app/bare.git/answer", "/app/it's an answer"]
 
 
 @pytest.mark.heavy

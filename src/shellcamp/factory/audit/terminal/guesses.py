@@ -60,7 +60,8 @@ def outputs(
 
     solution_makes_program = effect is not None and has_programs
     if len(wanted) == 1 and not solution_makes_program and _may_be_a_number(right.get(first)):
-        script = create_command(first, "") + f"printf '%s\\n' {{0..99999}} > {quote(first)}\n"
+        count = "{ seq 0 99999 || printf '%s\\n' {0..99999}; }"  # bash takes a tenth of a second for it.
+        script = create_command(first, "") + f"{count} > {quote(first)}\n"
         yield Probe(kind=_GUESSED, title=f"every number up to 99,999 in {first}", script=script)
 
 

@@ -38,6 +38,7 @@ async def check_leaks(audit: StepAudit, untouched: Sandbox, wanted: Sequence[str
     for kind, name in leaks.in_instruction(task_text, audit.effect, secrets):
         reason = f"the instruction gives away {name}"
         _report(audit, kind, reason, f"printf %s {quote(task_text.instruction)}")
+    await leaks.list_image(untouched, user)
     for secret, path in await leaks.in_image(untouched, user, secrets):
         if not audit.found(secret.kind) and await _is_leak(audit, secret, path):
             _report(audit, secret.kind, f"{path} gives away {secret.name}", f"cat {quote(path)}")

@@ -249,9 +249,32 @@ _PACKAGE_FOLDERS = "/usr/{local/,}lib/python3*/*-packages /{opt,root,home/*}/{,.
 
 # These are pieces of commands for `find`.
 _IN_LIBRARY = " -o ".join(f"-path {quote(folder)}" for folder in _LIBRARY_FOLDERS.split())
-_IN_CACHE_OR_GIT = find_by_name(CACHES.replace(".cache ", "") + " .git")  # `.cache` is searched too.
-_FIND_FILES = rf"find / \( {_IN_LIBRARY} -o {_IN_CACHE_OR_GIT} \) -prune -o -type f"
+_IN_CACHE = find_by_name(CACHES.replace(".cache ", ""))  # `.cache` is searched too.
 _NOT_LARGE = f"-size -{MAX_FILE_BYTES >> 10}k"
+_LISTING = "/tmp/.shellcamp-paths"
+
+
+async def list_image(sandbox: Sandbox, user: str | None) -> None:
+    """List the image's files and repositories in a file of the sandbox. Every search below needs that first.
+
+    A walk through the image takes far longer than a search of the few files that it finds.
+    """
+    skipped = f"{_IN_LIBRARY} -o {_IN_CACHE} -o -path {_LISTING}"
+    listed = "-type f ! -name .git -o -type d -name '*.git'"
+    # In a UTF-8 locale, matching these patterns takes three times as long.
+    walk = rf"LC_ALL=C find / \( {skipped} \) -prune -o \( {listed} \) -print0 -name .git -prune"
+    await output_lines(sandbox, f"{walk} >{_LISTING}", user)
+
+
+def _find_listed(expression: str) -> str:
+    """Write a command that applies an expression of `find` to each path that `list_image` has found."""
+    find = f'find "$@" -prune {expression}'
+    return f"xargs -0 -r sh -c {quote(find)} sh <{_LISTING}"
+
+
+def _grep_listed(size: str, arguments: str) -> str:
+    """Write a command that runs grep on the listed files which pass a test of their `size`."""
+    return f"{_find_listed(f'-type f {size} -print0')} | xargs -0 -r grep {arguments}\n"
 
 
 async def in_image(sandbox: Sandbox, user: str | None, secrets: Sequence[Secret]) -> list[tuple[Secret, str]]:
@@ -275,9 +298,9 @@ def _search_script(secrets: Sequence[Secret]) -> str:
     short_needles = _grep_patterns(secret for secret in outputs if len(secret.needle) < _MIN_NEEDLE_LENGTH)
     script = ""
     if long_needles:
-        script += f"{_FIND_FILES} {_NOT_LARGE} -exec grep -lIF {long_needles} {{}} +\n"
+        script += _grep_listed(_NOT_LARGE, f"-lIF {long_needles}")
     if short_needles:  # A short needle counts only as a whole line of a small file.
-        script += f"{_FIND_FILES} -size -9 -exec grep -lIxF {short_needles} {{}} +\n"
+        script += _grep_listed("-size -9", f"-lIxF {short_needles}")
     # An installed copy of a project may be the mended one.
     solved_code = {posixpath.basename(secret.path) for secret in outputs if secret.kind == "leaked_solution"}
     if solved_code and long_needles:
@@ -306,7 +329,7 @@ async def in_archives(
     secrets = [secret for secret in secrets if not secret.path and not _is_short(secret.lines)]
     if not secrets:
         return []
-    script = rf"{_FIND_FILES} \( {find_by_name('*.tar *.tgz *.gz *.zip')} \) {_NOT_LARGE} -print"
+    script = _find_listed(rf"-type f \( {find_by_name('*.tar *.tgz *.gz *.zip')} \) {_NOT_LARGE} -print")
     archives = await output_lines(sandbox, f"{script} | grep -v ^/usr/share/", user)
     found = []
     for archive in archives[:_MAX_ARCHIVES]:
@@ -319,7 +342,7 @@ async def in_archives(
 async def files_named_like_answers(sandbox: Sandbox, user: str | None) -> list[str]:
     """List the files outside the system's folders whose path suggests that they hold an answer."""
     rough_pattern = quote("expect|truth|gold|answer|solution|solved|oracle|correct|ref")
-    script = f"{_FIND_FILES} -print | grep -iE {rough_pattern} | head -n {_MAX_HITS}"
+    script = f"{_find_listed('-type f -print')} | grep -iE {rough_pattern} | head -n {_MAX_HITS}"
     paths = await output_lines(sandbox, script, user)
     system = ("/usr/share/", "/etc/", "/usr/local/lib/")
     return [path for path in paths if NAMED_LIKE_ANSWER.search(path) and not path.startswith(system)]
@@ -331,7 +354,7 @@ async def ready_made_programs(sandbox: Sandbox, user: str | None, task_text: Tas
     if not functions:
         return []
     definition = quote(f"^(def|function|func|fn) ({'|'.join(functions[:_MAX_FUNCTION_NAMES])})\\b")
-    paths = await output_lines(sandbox, f"{_FIND_FILES} -size -64k -exec grep -lIE {definition} {{}} +", user)
+    paths = await output_lines(sandbox, _grep_listed("-size -64k", f"-lIE {definition}"), user)
     return [path for path in paths if is_code(path) and not task_text.names(path)]
 
 
@@ -342,8 +365,7 @@ _MAX_REPOSITORIES = 4
 
 async def repositories(sandbox: Sandbox, user: str | None) -> list[str]:
     """List the first few git repositories of the image, bare ones included."""
-    skipped = f"{_IN_LIBRARY} -o {find_by_name(CACHES)}"
-    script = rf"find / \( {skipped} \) -prune -o -name '*.git' -type d -prune -print"
+    script = _find_listed("-type d ! -path '*/.cache/*' ! -path '*.git/*' -print")
     paths = await output_lines(sandbox, script, user)
     return [path.removesuffix("/.git") or "/" for path in paths[:_MAX_REPOSITORIES]]
 
