@@ -7,9 +7,13 @@ import json
 import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from itertools import zip_longest
 from typing import TypeVar
 
 _Result = TypeVar("_Result")
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+_MOST_FOLDED_ROWS = 500
+"""Rich takes longer to lay out a row than it takes to read a task, so longer tables are only padded."""
 
 
 def print_result(result: _Result, print_for_people: Callable[[_Result], None], as_json: bool) -> None:
@@ -29,7 +33,7 @@ def print_json(record: object) -> None:
 
 def plain(text: object) -> str:
     """Replace control characters and lone surrogates by their escapes, so that the text is safe to print."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], str(text))
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
 def say(text: object) -> None:
@@ -44,7 +48,26 @@ def note(text: str) -> None:
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Print a table without borders on stdout."""
+    """Print a table without borders on stdout. A short one is folded to fit a terminal."""
+    cells = [[plain(cell) for cell in row] for row in rows]
+    # Off a terminal there is no width to fit, and a folded cell would be harder to search.
+    if sys.stdout.isatty() and len(cells) <= _MOST_FOLDED_ROWS:
+        _print_folded(headers, cells)
+        return
+    columns = [_padded(column) for column in zip_longest(headers, *cells, fillvalue="")]
+    print("\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True)), flush=True)
+
+
+def _padded(column: Sequence[str]) -> list[str]:
+    """Add spaces to the cells of a column until all are equally wide."""
+    from rich.cells import cell_len
+
+    widths = [len(cell) if cell.isascii() else cell_len(cell) for cell in column]
+    widest = max(widths)
+    return [cell + " " * (widest - width) for cell, width in zip(column, widths, strict=True)]
+
+
+def _print_folded(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     from rich.console import Console
     from rich.table import Table
 
@@ -52,10 +75,8 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     for header in headers:
         table.add_column(header, overflow="fold")
     for row in rows:
-        table.add_row(*map(plain, row))
-    # Off a terminal there is no width to fit, and a folded cell would be harder to search.
-    width = None if sys.stdout.isatty() else 1000
-    Console(markup=False, emoji=False, highlight=False, width=width).print(table)
+        table.add_row(*row)
+    Console(markup=False, emoji=False, highlight=False).print(table)
 
 
 def format_counts(counts: Iterable[tuple[str, int]]) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from shellcamp.core.files import MAX_TEXT_BYTES, hash_file, without_bom
+from shellcamp.core.files import MAX_TEXT_BYTES, hash_file, read_chunks, without_bom
 
 
 def entries_below(folder: str | Path) -> Iterator[os.DirEntry[str]]:
@@ -59,5 +59,5 @@ def digest_of_files(*files: Path) -> str:
 def _digest_of_file(path: str | Path) -> str:
     if os.path.getsize(path) > MAX_TEXT_BYTES:
         return hash_file(path)
-    data = Path(path).read_bytes()
+    data = b"".join(read_chunks(path))
     return hashlib.sha256(without_bom(data).replace(b"\r\n", b"\n")).hexdigest()

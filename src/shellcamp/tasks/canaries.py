@@ -45,14 +45,17 @@ def canary_in(data: bytes, known: Collection[str] = ()) -> str | None:
     One of the `known` GUIDs counts wherever it stands, even without a label.
     """
     data = data.lower()
-    if labelled := _LABELLED_GUID.search(data):
+    # `in` is several times as quick as a pattern, and few files hold these words.
+    says_canary = b"canary" in data
+    if says_canary and (labelled := _LABELLED_GUID.search(data)):
         return labelled[1].decode()
     if known:
         for tail in _ANY_GUID.finditer(data):
             guid = data[max(0, tail.start() - _GUID_HEAD_DIGITS) : tail.end()].decode("latin-1")
             if guid in known:
                 return guid
-    return "" if _WARNING.search(data) or _TAG.search(data) else None
+    has_warning = b"corpora" in data and _WARNING.search(data)
+    return "" if has_warning or (says_canary and _TAG.search(data)) else None
 
 
 def find_canary(task: Path, known: Collection[str] = ()) -> Canary | None:

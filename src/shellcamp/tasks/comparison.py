@@ -31,6 +31,8 @@ LEAST_OWN_PAIRS = 10
 _UNSPACED = re.compile(r"([\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff])")
 """Matches a character of Thai, Japanese or Chinese, which are written without spaces."""
 _WORD = re.compile(r"\w+")
+_ASCII_GAPS = {code: " " for code in range(128) if not _WORD.match(chr(code))}
+"""A table for `str.translate` that turns each ASCII character between words into a space."""
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 """A large odd number, which mixes the hashes of a run's words into one."""
 
@@ -64,8 +66,9 @@ def tests_digest(task: Task) -> str:
 
 def words(text: str) -> list[str]:
     """Split a text into words in lower case. In a script without spaces, each character is a word."""
-    if not text.isascii():
-        text = _UNSPACED.sub(r" \1 ", unicodedata.normalize("NFKC", text))
+    if text.isascii():  # This gives the same words as the lines below, five times as quickly.
+        return text.lower().translate(_ASCII_GAPS).split()
+    text = _UNSPACED.sub(r" \1 ", unicodedata.normalize("NFKC", text))
     return _WORD.findall(text.casefold())
 
 

@@ -4,10 +4,12 @@
 Below a folder, each kind of task is asked which folders and files are its own.
 """
 
+import gc
 import logging
 import os
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -61,6 +63,19 @@ def load_local(source: str | Path, progress: Progress = no_progress) -> list[Tas
     return load_tasks(source, progress)
 
 
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Pause the collector of cycles. It would walk all tasks so far again and again, and free nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_garbage_collection()
 def load_tasks(source: str | Path, progress: Progress = no_progress) -> list[Task]:
     """Read one task, all tasks below a folder, a question file, a benchmark or an OpenEnv server's tasks.
 

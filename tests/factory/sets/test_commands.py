@@ -1,6 +1,7 @@
 """Calibrating, splitting and comparing sets of tasks."""
 
 import json
+import re
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -19,7 +20,7 @@ from shellcamp.factory.sets.calibration import calibrate, pass_rates
 from shellcamp.factory.sets.overlap import overlap
 from shellcamp.factory.sets.splitting import SplitSettings, split
 from shellcamp.store.index import Row
-from shellcamp.tasks.comparison import rare_in_common
+from shellcamp.tasks.comparison import rare_in_common, words
 from shellcamp.tasks.discover import load_tasks
 from shellcamp.tasks.split import assign_families
 from tests.support.audits import audited
@@ -192,3 +193,9 @@ def test_overlap_finds_passages_copies_and_canaries():
     assert [Path(each).name for each in result["unread"]] == ["unread"]
     assert len(overlap("t", "bench", words=12).overlapping) == 4
     assert [each.task for each in overlap("t", "bench/short").overlapping] == ["copy"]
+
+
+@settings(derandomize=True, database=None)
+@given(st.text(st.characters(max_codepoint=127)))
+def test_the_words_of_ascii_text_are_its_runs_of_word_characters(text):
+    assert words(text) == re.findall(r"\w+", text.casefold())

@@ -231,7 +231,7 @@ def _metadata(row: Mapping[str, Any]) -> dict[str, str | int]:
     metadata: dict[str, str | int] = {}
     for key in LABELS:
         value = row.get(key)
-        if not isinstance(value, str | int | float) or isinstance(value, FaultyCell):
+        if value is None or not isinstance(value, str | int | float) or isinstance(value, FaultyCell):
             continue
         text = cell_text(value)
         number = as_number(text)
@@ -248,7 +248,7 @@ def _question_text(row: Mapping[str, Any]) -> str:
     questions = [cell_text(cell) for cell in cells if not isinstance(cell, list | dict)]
     if not questions and "instruction" not in row:
         return ""
-    contexts = [_text_for_agent(row.get(key)) for key in CONTEXT]
+    contexts = [_text_for_agent(row[key]) for key in CONTEXT if key in row]
     parts = []
     for text in dict.fromkeys([*contexts, *questions]):
         if text and not any(_quotes(question, text) for question in questions):

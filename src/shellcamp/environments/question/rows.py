@@ -9,6 +9,7 @@ import logging
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +56,7 @@ class NotQuestions(InputError):
     """The file holds something else than questions."""
 
 
+@lru_cache(4096)  # Every row has the same few names.
 def _key(name: str) -> str:
     return re.sub(r"[\W_]+", "", name).lower()
 
