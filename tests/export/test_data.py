@@ -40,6 +40,12 @@ def test_sft_takes_the_best_distinct_honest_attempts():
     assert result.dropped["tampered with the tests"] == 1
 
 
+def test_half_a_surrogate_pair_is_replaced_wherever_it_stands():
+    store([(1, calling(ADD, {"n": [1, "a\ud83d", {"b": "\udc00"}]}))])
+    (row,) = rows("sft")
+    assert '[1, "a?", {"b": "?"}]' in json.dumps(row)
+
+
 def test_no_row_to_imitate_holds_a_reply_that_is_empty_or_was_cut_short():
     copy = Message(role="assistant", content="the the")
     late_cut = [turn("a"), turn("the the", 0, truncated=True), turn("b", 1)]

@@ -8,6 +8,7 @@ from shellcamp import InputError, load_recipe
 from shellcamp.evals.identity import stored_settings
 from shellcamp.recipe import SandboxSettings
 from shellcamp.recipe.section import Milestone
+from shellcamp.store.documents import read_document, write_document
 from shellcamp.store.folder import changed_settings
 from shellcamp.store.runs import Manifest, StoredResults, begin, read_manifest
 
@@ -86,3 +87,9 @@ def test_a_folder_without_a_digest_of_the_options_resumes_and_gets_one():
     begin(Path("out"), earlier)
     begin(Path("out"), on_harbor(key="hush"))
     assert "sandbox.options" in read_manifest(Path("out")).settings
+
+
+@pytest.mark.parametrize("value", ["half \ud83d", "😀\0", 0.1 + 0.2, 5e-324, 10**30, float("inf"), -0.0])
+def test_a_document_reads_back_as_it_was_written(value):
+    write_document(Path("a.json"), {"value": value}, durable=False)
+    assert repr(read_document(Path("a.json"))["value"]) == repr(value)

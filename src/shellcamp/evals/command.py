@@ -26,7 +26,6 @@ from shellcamp.rollout.runner import Runner
 from shellcamp.tasks.discover import load_set
 from shellcamp.tasks.selection import choose
 from shellcamp.tasks.split import hold_out
-from shellcamp.vllm.checks import check_servers
 
 
 def evaluate(
@@ -58,6 +57,8 @@ def evaluate(
     if recipe.vllm:
         if recipe.model.base_url:
             raise InputError("model.base_url names a chat server, and [vllm] samples by tokens; remove one")
+        from shellcamp.vllm.checks import check_servers  # httpx is slow to import.
+
         check_servers(recipe.vllm)
     with closing(Runner(recipe)) as runner:
         chosen = chosen_tasks(tasks, recipe, held_out)

@@ -4,16 +4,19 @@ import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from shellcamp.agents.spec import spec_of
 from shellcamp.core.errors import ShellcampError
 from shellcamp.core.extras import require_extra
 from shellcamp.models.budget import Budget, BudgetedResponder
-from shellcamp.models.chat_api import ChatResponder
 from shellcamp.models.chat_parameters import WHOLE_DISTRIBUTION
 from shellcamp.models.recorder import Responder
 from shellcamp.recipe import AgentSettings, ModelSettings, Recipe
 from shellcamp.store.rollouts import RolloutStore
+
+if TYPE_CHECKING:
+    from shellcamp.models.chat_api import ChatResponder
 
 _ASKS_FOR_A_BLOCK = re.compile(r"code ?block|fenced|```", re.I)
 
@@ -60,11 +63,15 @@ def require_torch() -> None:
     require_extra("train", "a local model", "torch", "transformers", "peft")
 
 
-def chat_responder(settings: ModelSettings, agent: AgentSettings, *, trained: bool = False) -> ChatResponder:
+def chat_responder(
+    settings: ModelSettings, agent: AgentSettings, *, trained: bool = False
+) -> "ChatResponder":
     """Return the client for a chat server, set up so that a checkpoint scores there as it does locally.
 
     `trained` says that a recipe trained the model. It is not needed if `model.name` is a checkpoint's folder.
     """
+    from shellcamp.models.chat_api import ChatResponder  # httpx is slow to import.
+
     native_tools = None
     is_checkpoint = Path(settings.name, "rendering.json").expanduser().is_file()
     if is_checkpoint:

@@ -74,7 +74,7 @@ async def roll_out_and_report(
         label_reasons=(*label_reasons(tasks, recipe, checkout), *contamination),
     )
     with locked(folder):
-        scored = {rollout.key for rollout in store if rollout.reward is not None}
+        scored = {Key(task=row.task, attempt=row.attempt) for row in store.rows() if row.reward is not None}
         milestones = tuple(Milestone) if scored else ()
         settled = {key.task for key in scored}
         begin(folder, manifest, StoredResults(milestones, settled, partial(_is_unused, recipe)))

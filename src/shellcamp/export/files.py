@@ -32,6 +32,7 @@ After that, a row of a new shape is put before the other later rows, since `data
 file's first 10 MiB.
 """
 _PARQUET_ROW_GROUP = 128
+_NUMBERS = {int, float}
 
 
 def write_rows(rows: Iterator[Row], out: Path, source: RolloutSource, *, allow_parquet: bool = True) -> int:
@@ -46,8 +47,7 @@ def write_rows(rows: Iterator[Row], out: Path, source: RolloutSource, *, allow_p
     first = next(rows, None)
     if first is None:
         raise source.nothing_to_export()
-    # The round trip through JSON replaces, in all strings of a row, any half of a surrogate pair.
-    clean = (json.loads(encodable(json.dumps(row, ensure_ascii=False))) for row in chain([first], rows))
+    clean = map(_encodable, chain([first], rows))
     write = _write_parquet if out.suffix.lower() == ".parquet" else _write_jsonl
     target = out.resolve()
     with draft_for(target) as folder:
@@ -61,6 +61,17 @@ def write_rows(rows: Iterator[Row], out: Path, source: RolloutSource, *, allow_p
         elif not (target.is_file() and filecmp.cmp(draft, target, shallow=False)):
             raise InputError(f"--out {out}: exists, and differs from this export; move it, or pick another")
     return count
+
+
+def _encodable(value: Any) -> Any:
+    """Replace any half of a surrogate pair in all strings of a JSON value."""
+    if isinstance(value, str):
+        return encodable(value)
+    if isinstance(value, dict):
+        return {encodable(key): _encodable(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return list(value) if _NUMBERS.issuperset(map(type, value)) else list(map(_encodable, value))
+    return value
 
 
 def _check_destination(out: Path, source: RolloutSource, allow_parquet: bool) -> None:
@@ -106,7 +117,7 @@ def _note_shapes(value: object, position: _Position, shapes: dict[_Position, set
         for key, part in value.items():
             is_new |= _note_shapes(part, (*position, key), shapes)
     # A list of numbers, such as token ids, is long and uniform, so it is skipped.
-    elif isinstance(value, list) and value and type(value[0]) not in (int, float):
+    elif isinstance(value, list) and value and type(value[0]) not in _NUMBERS:
         for item in value:
             is_new |= _note_shapes(item, (*position, None), shapes)
     return is_new

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import from_json
+
 from shellcamp.core.errors import InputError
 from shellcamp.core.files import write_atomic
 
@@ -34,7 +36,7 @@ def read_document(path: Path) -> dict[str, Any]:
 def parse_document(data: bytes, path: Path | str) -> dict[str, Any]:
     """Parse a document, and refuse one that is damaged or of a newer format. Errors name `path`."""
     try:
-        content: dict[str, Any] = json.loads(data)
+        content: dict[str, Any] = _parse_json(data)
         version = content.pop("format")
         is_newer = version > FORMAT
     except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -46,3 +48,11 @@ def parse_document(data: bytes, path: Path | str) -> dict[str, Any]:
             f"{path}: has format {version}, and this version reads up to {FORMAT}; upgrade shellcamp"
         )
     return content
+
+
+def _parse_json(data: bytes) -> Any:
+    """Parse with pydantic, which is three times as quick as `json`, but refuses half a surrogate pair."""
+    try:
+        return from_json(data)
+    except ValueError:
+        return json.loads(data)
