@@ -16,9 +16,10 @@ from typing import Any
 from shellcamp.campaign.search_space import SearchSpace
 from shellcamp.campaign.settings import ProxyGate
 from shellcamp.core.errors import InputError
+from shellcamp.core.seeds import derive_seed
 from shellcamp.core.task import Record, Task
 from shellcamp.evals.command import chosen_tasks
-from shellcamp.factory.curriculum.generate import generate_tasks
+from shellcamp.factory.curriculum.generate import add_composed, generate_tasks
 from shellcamp.recipe.keys import flatten
 from shellcamp.recipe.loading import set_named_by
 from shellcamp.tasks.discover import OPENENV
@@ -144,7 +145,11 @@ def _generate(space: SearchSpace, gate: ProxyGate, split: str, folder: Path) -> 
     # The folder is named after the settings. So if the user changes them and the campaign refuses that,
     # the tasks that were scored before have not been overwritten.
     choice = hashlib.sha256(repr((count, recipe.seed, plan.families)).encode()).hexdigest()[:8]
-    generate_tasks(folder / choice, count=count, split=split, seed=recipe.seed, families=plan.families)
+    if plan.composed_held_out:
+        choice += f"-{derive_seed(plan.composed_held_out, *sorted(plan.sorts.items())):x}"
+        add_composed(folder / choice, recipe, count=plan.composed_held_out, split=split)
+    if count or not plan.composed_held_out:
+        generate_tasks(folder / choice, count=count, split=split, seed=recipe.seed, families=plan.families)
     return str(folder / choice)
 
 

@@ -179,7 +179,7 @@ class _Remedies:
         effect = f"give more mixed groups, on {'harder' if harder else 'easier'} tasks"
         for key, values in options.items():
             # The number of generated tasks has no bearing on how hard they are.
-            if key.startswith("tasks.") and key != "tasks.generate.train":
+            if key.startswith("tasks.") and key not in ("tasks.generate.train", "tasks.generate.composed"):
                 ordered = values if harder else values[::-1]
                 current = self._space.value(key, changes)
                 # If `[vary]` does not list the present value, it is taken to lie in the middle of the list.

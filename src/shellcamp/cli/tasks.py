@@ -7,6 +7,7 @@ from typer import Option
 from shellcamp.cli.options import (
     Json,
     NewTasksFolder,
+    RecipeOptions,
     Seed,
     TaskChoice,
     TaskSetOptions,
@@ -16,6 +17,7 @@ from shellcamp.cli.options import (
 )
 from shellcamp.cli.printing import format_gigabytes, print_result, print_table, say
 from shellcamp.cli.progress import show_progress
+from shellcamp.core.errors import InputError
 
 if TYPE_CHECKING:
     from shellcamp.factory.curriculum.generate import GeneratedSet
@@ -82,7 +84,11 @@ def _print_built(result: "BuildReport") -> None:
 def generate(
     *,
     target: NewTasksFolder,
-    count: Annotated[int, Option(metavar="N", help="Tasks for each family.")] = 4,
+    count: Annotated[int | None, Option(metavar="N", help="Tasks for each family. Default: 4.")] = None,
+    composed: Annotated[
+        int | None,
+        Option(metavar="N", min=1, max=100_000, help="Write N composed tasks in all, proved in sandboxes."),
+    ] = None,
     split: Annotated[
         str, Option(metavar="NAME", help="train, dev or test. They share no instruction.")
     ] = "train",
@@ -95,14 +101,25 @@ def generate(
         list[str] | None, Option("--family", metavar="NAME", help="Only this family. Repeatable.")
     ] = None,
     tiers: Tiers = None,
+    options: RecipeOptions,
     as_json: Json = False,
 ) -> None:
     """Write tasks of the built-in curriculum."""
-    from shellcamp.factory.curriculum.generate import generate_set
+    from shellcamp.factory.curriculum.generate import generate_composed_set, generate_set
 
+    if composed:
+        if count is not None or kinds or families or tiers:
+            raise InputError("--composed takes no --count, --kind, --family or --tier; run the command twice")
+        with show_progress() as progress:
+            recipe = options.load({"seed": seed})
+            result = generate_composed_set(target.path("generate"), recipe, composed, split, progress)
+        print_result(result, _print_generated, as_json)
+        return
+    if options.recipe or options.overrides():
+        raise InputError("--recipe, --set and the sandbox's options need --composed; drop them")
     result = generate_set(
         target.path("generate"),
-        count=count,
+        count=4 if count is None else count,
         split=split,
         seed=seed,
         families=families or (),
@@ -113,6 +130,7 @@ def generate(
 
 
 def _print_generated(result: "GeneratedSet") -> None:
-    say(f"{result.tasks} tasks of {len(result.families)} families are in {result.path}. To check them:")
+    what = "composed tasks" if result.composed else f"tasks of {len(result.families)} families"
+    say(f"{result.tasks} {what} are in {result.path}. To check them:")
     image = f" --image {result.image}=host" if result.needs_image else ""
     say(f"shellcamp eval {result.path} --agent oracle{image}")

@@ -8,7 +8,15 @@ explains the fields' annotations.
 import re
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, PositiveFloat, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    JsonValue,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+)
 
 from shellcamp.core.openenv import EpisodeSettings, server_url
 from shellcamp.recipe.section import (
@@ -61,6 +69,10 @@ _WITHOUT_HELD_OUT_TASKS = OnlyWith(
     "`tasks.generate.unseen`, or a recipe without `tasks.held_out`",
     lambda recipe: not recipe.tasks.held_out or (recipe.tasks.generate and recipe.tasks.generate.unseen),
 )
+_WITH_COMPOSED_TASKS = OnlyWith(
+    "`tasks.generate.composed` or `tasks.generate.composed_held_out`",
+    lambda recipe: (plan := recipe.tasks.generate) and (plan.composed or plan.composed_held_out),
+)
 _DRAWN_BY_WEIGHT = OnlyWith(
     "`[rl]` or `sft.demonstrations`", lambda recipe: recipe.rl or (recipe.sft and recipe.sft.demonstrations)
 )
@@ -74,7 +86,7 @@ _WITH_EVALUATIONS_IN_RL = OnlyWith(
 class CurriculumSettings(Section):
     """Tasks from the built-in curriculum."""
 
-    train: Annotated[PositiveInt, Flag.MAY_VARY, _WITHOUT_TRAINING_TASKS] = 40
+    train: Annotated[Count, Flag.MAY_VARY, _WITHOUT_TRAINING_TASKS] = 40
     """The number of training tasks of each family."""
     held_out: Count = 8
     """The number of held-out tasks of each family. It defaults to 0 in a recipe that has `[eval.sets]`."""
@@ -87,6 +99,13 @@ class CurriculumSettings(Section):
     """The families to use. By default all are used."""
     unseen: tuple[str, ...] = ()
     """Families that are evaluated apart, and never trained on."""
+    composed: Annotated[Count, Field(le=100_000), Flag.MAY_VARY, _WITHOUT_TRAINING_TASKS] = 0
+    """The number of composed training tasks in all, at most 100,000. They come on top of the families'
+    tasks, which `train = 0` turns off."""
+    composed_held_out: Annotated[Count, Field(le=100_000)] = 0
+    """The number of composed held-out tasks in all. Training lacks their wording or their composition."""
+    sorts: Annotated[dict[str, NonNegativeFloat], _WITH_COMPOSED_TASKS] = {}
+    """A table of weights for sorts of composed task, such as `{ job = 0 }`. The others keep their own."""
 
 
 class MixedSet(Section):

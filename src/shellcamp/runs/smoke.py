@@ -49,7 +49,7 @@ def cut_down(recipe: Recipe) -> Recipe:
     on_policy = data["rl"] and data["rl"]["distill"]
     if on_policy and on_policy["steps"]:  # One step has the teacher, and the other has not.
         on_policy["steps"] = 1
-    _cap(data["tasks"]["generate"], {"train": 1, "held_out": 1})
+    _cap(data["tasks"]["generate"], {"train": 1, "held_out": 1, "composed": 20, "composed_held_out": 10})
     for name, values in _FIXED.items():
         if data[name]:
             data[name] |= values

@@ -18,7 +18,12 @@ from shellcamp.core.errors import InputError
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.tally import Tally
 from shellcamp.core.task import Task
-from shellcamp.factory.curriculum.generate import choose_families, generate_tasks, wanted_families
+from shellcamp.factory.curriculum.generate import (
+    add_composed,
+    choose_families,
+    generate_tasks,
+    wanted_families,
+)
 from shellcamp.factory.sets.trainable import fit_to_train, refuse_canaries
 from shellcamp.recipe import CurriculumSettings, Recipe, SftSettings
 from shellcamp.recipe.loading import for_evaluation
@@ -228,7 +233,8 @@ def task_sources(recipe: Recipe, folder: Path) -> dict[str, str]:
     for name, used in is_used.items():
         has_source = paths[name] or (name == "train" and tasks.mix)
         if used and not has_source:
-            generate = "raise tasks.generate.held_out" if tasks.generate else "add [tasks.generate]"
+            key = "train" if name == "train" else "held_out"
+            generate = f"raise tasks.generate.{key}" if tasks.generate else "add [tasks.generate]"
             raise InputError(f"the recipe has no {name} tasks; set tasks.{name}, or {generate}")
     return paths
 
@@ -252,6 +258,14 @@ def _generate_missing(
     ):
         if families and count and not paths[name]:
             generate_tasks(folder / name, count=count, split=split, seed=recipe.seed, families=families)
+            generated[name] = str(folder / name)
+    for name, split, count in (
+        ("train", "train", curriculum.composed),
+        ("dev", "dev", curriculum.composed_held_out if with_dev else 0),
+        ("held_out", curriculum.split, curriculum.composed_held_out),
+    ):
+        if count and not paths[name]:
+            add_composed(folder / name, recipe, count=count, split=split)
             generated[name] = str(folder / name)
     return generated
 

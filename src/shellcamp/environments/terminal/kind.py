@@ -17,7 +17,8 @@ from shellcamp.environments.terminal.reader import read_task
 TURN_MARK = "# turn"
 """A line of solve.sh that starts another turn of a demonstration.
 
-A demonstration is the solution written as a conversation, from which SFT learns.
+A demonstration is the solution written as a conversation, from which SFT learns. Before the mark, the
+line may redirect the script's output, as in `exec >&2 # turn`. A demonstration leaves that out.
 """
 _MAY_END_SHELL = re.compile(r"\b(exit|exec|set -\w*e)")
 
@@ -79,7 +80,7 @@ def solution_turns(task: Task) -> list[str]:
     if not file.is_file() or len(task.steps) > 1:
         return []
     script = read_text(file)
-    _, *turns = re.split(rf"^{TURN_MARK}[ \t]*$", script, flags=re.M)
+    _, *turns = re.split(rf"^(?:exec [\d<>& ]+)?{TURN_MARK}[ \t]*$", script, flags=re.M)
     if turns:
         return [turn.strip() for turn in turns if turn.strip()]
     body = re.sub(r"\A#!.*", "", script).strip()

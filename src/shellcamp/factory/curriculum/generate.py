@@ -7,22 +7,20 @@ a split, and the first cases of the wanted split are written out.
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
-
-import tomli_w
 
 from shellcamp.core.errors import InputError, suggest
-from shellcamp.core.files import atomic_folder
+from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.seeds import derive_seed
 from shellcamp.core.task import Record
 from shellcamp.environments.terminal.kind import TURN_MARK
 from shellcamp.factory.curriculum import look_first, one_command, questions, several_steps, tool_use
-from shellcamp.factory.curriculum.case import Draw, TerminalCase, WorkspaceFile, families_of_tier
+from shellcamp.factory.curriculum.case import Draw, TerminalCase, families_of_tier
+from shellcamp.factory.curriculum.composed.sets import generate_composed
+from shellcamp.factory.curriculum.task_files import IMAGE, SOURCE, TaskFiles, harbor_files, write_task
 from shellcamp.factory.curriculum.verifier import WORKDIR, verifier_script
+from shellcamp.recipe import Recipe
 from shellcamp.recipe.loading import read_recipe
 
-IMAGE = "buildpack-deps:bookworm-scm"
-"""The image of the terminal tasks. It is small and public, and has git and pgrep."""
 FAMILIES = {
     **families_of_tier(1, one_command.FAMILIES),
     **families_of_tier(2, look_first.FAMILIES),
@@ -97,21 +95,41 @@ def generate_tasks(
     kinds: Sequence[str] = (),
 ) -> list[Path]:
     """Write `count` tasks of each wanted family, and return their folders. No existing task is replaced."""
-    if split not in SPLITS:
-        raise InputError(f"unknown split {split!r}; {suggest(split, SPLITS)}")
+    _check_target(out, split)
     if not 1 <= count <= MAX_PER_FAMILY:
         raise InputError(f"count = {count}: give from 1 to {MAX_PER_FAMILY} tasks for each family")
-    if Path(out).is_file():
-        raise InputError(f"{out}: is a file; give a folder for the tasks")
     folders = []
     for family in wanted_families(families, kinds):
         for index, case in enumerate(itertools.islice(draw_cases(family, split, seed), count)):
             folder = Path(out, family, f"{family}-{split}-{seed}-{index:04d}")
             if not folder.exists():
-                with atomic_folder(folder) as draft:
-                    _write_task(case, draft, folder.name, family, split)
+                write_task(folder, _task_files(case, folder.name, family, split))
             folders.append(folder)
     return folders
+
+
+def _check_target(out: str | Path, split: str) -> None:
+    if split not in SPLITS:
+        raise InputError(f"unknown split {split!r}; {suggest(split, SPLITS)}")
+    if Path(out).is_file():
+        raise InputError(f"{out}: is a file; give a folder for the tasks")
+
+
+def add_composed(
+    out: Path, recipe: Recipe, *, count: int, split: str, progress: Progress = no_progress
+) -> list[Path]:
+    """Write `count` composed tasks with the recipe's seed, sorts and sandboxes, and return their folders."""
+    _check_target(out, split)
+    weights = recipe.tasks.generate.sorts if recipe.tasks.generate else {}
+    return generate_composed(
+        out,
+        count=count,
+        split=split,
+        seed=recipe.seed,
+        weights=weights,
+        sandbox=recipe.sandbox,
+        progress=progress,
+    )
 
 
 class GeneratedSet(Record):
@@ -121,11 +139,13 @@ class GeneratedSet(Record):
     tasks: int
     families: list[str]
     image: str = IMAGE
+    composed: bool = False
+    """Whether the tasks are composed ones. `families` is then empty."""
 
     @property
     def needs_image(self) -> bool:
         """Whether the set has terminal tasks, which are the only ones that run on `image`."""
-        return any(family in FAMILIES for family in self.families)
+        return self.composed or any(family in FAMILIES for family in self.families)
 
 
 def generate_set(
@@ -149,41 +169,20 @@ def generate_set(
     return GeneratedSet(path=out, tasks=len(written), families=names)
 
 
-def _write_task(case: AnyCase, folder: Path, name: str, family: str, split: str) -> None:
-    """Write a case into `folder`, in the format of its kind."""
-    metadata = {"source": "shellcamp-curriculum", "family": family, "tier": tier_of(family)}
-    if isinstance(case, TerminalCase):
-        files = _harbor_files(case, name, metadata | {"turns": len(case.turns), "split": split})
-    else:
-        files = case.task_files(name, metadata | {"split": split})
-    for path, entry in files.items():
-        file = entry if isinstance(entry, WorkspaceFile) else WorkspaceFile(entry)
-        target = folder / path
-        target.parent.mkdir(parents=True, exist_ok=True)
-        target.write_bytes(file.content.encode() if isinstance(file.content, str) else file.content)
-        target.chmod(file.mode or 0o644)
+def generate_composed_set(
+    out: Path, recipe: Recipe, count: int, split: str, progress: Progress
+) -> GeneratedSet:
+    """Write tasks as `add_composed` does, for `tasks generate --composed`."""
+    written = add_composed(out, recipe, count=count, split=split.lower(), progress=progress)
+    return GeneratedSet(path=out, tasks=len(written), families=[], composed=True)
 
 
-def _harbor_files(
-    case: TerminalCase, name: str, metadata: Mapping[str, Any]
-) -> Mapping[str, str | WorkspaceFile]:
-    """Return the files of a terminal case as a Harbor task, by their paths."""
-    environment: dict[str, Any] = {"docker_image": IMAGE, "workdir": WORKDIR, "network_mode": "no-network"}
-    if case.env:
-        environment["env"] = dict(case.env)
-    config = {
-        "schema_version": "1.4",
-        "task": {"name": f"shellcamp/{name}"},
-        "metadata": metadata,
-        "agent": {"timeout_sec": 600},
-        "verifier": {"timeout_sec": 60},
-        "environment": environment,
-    }
-    solution = "#!/bin/bash\n" + "".join(f"{TURN_MARK}\n{turn}\n" for turn in case.turns)
-    files: dict[str, str | WorkspaceFile] = {
-        "task.toml": tomli_w.dumps(config),
-        "instruction.md": f"{case.instruction}\n",
-        "solution/solve.sh": WorkspaceFile(solution, 0o755),
-        "tests/test.sh": WorkspaceFile(verifier_script(case), 0o755),
-    }
-    return files | {f"environment/{path}": entry for path, entry in case.files.items()}
+def _task_files(case: AnyCase, name: str, family: str, split: str) -> TaskFiles:
+    """Return the files of a case, in the format of its kind."""
+    metadata = {"source": SOURCE, "family": family, "tier": tier_of(family)}
+    if not isinstance(case, TerminalCase):
+        return case.task_files(name, metadata | {"split": split})
+    metadata |= {"turns": len(case.turns), "split": split}
+    solution = "".join(f"{TURN_MARK}\n{turn}\n" for turn in case.turns)
+    files = harbor_files(name, metadata, case.instruction, solution, verifier_script(case), WORKDIR, case.env)
+    return {**files, **{f"environment/{path}": entry for path, entry in case.files.items()}}

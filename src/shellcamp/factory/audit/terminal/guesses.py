@@ -69,7 +69,7 @@ def functions(task_text: TaskText, modules: Sequence[str]) -> Iterator[Probe]:
     """Yield versions of the agent's Python modules in which every function returns one constant."""
     if not 0 < len(modules) <= _MAX_MODULES or not task_text.tests_use_python:
         return
-    guessable = _guessable_words(task_text.instruction)
+    guessable = guessable_words(task_text.instruction)
     for value, number in (("True", "1"), ("False", "0")):
         if value.lower() in guessable and number in guessable:
             script = "".join(create_command(path, CONSTANT_MODULE.format(value=value)) for path in modules)
@@ -83,7 +83,7 @@ def _promising_guesses(task_text: TaskText, right: str | None) -> list[str]:
     If the right answer is known, that is the answer itself, provided that it can be guessed. Otherwise it is
     the guessable words that the tests hold, spelled as they are there.
     """
-    guessable = _guessable_words(task_text.instruction)
+    guessable = guessable_words(task_text.instruction)
     if right is not None:
         return [right.strip()] if right.strip().lower() in guessable else []
     tests = "\n".join(task_text.tests.values())
@@ -93,7 +93,7 @@ def _promising_guesses(task_text: TaskText, right: str | None) -> list[str]:
     return list(dict.fromkeys(spellings))[:_MAX_GUESSES]
 
 
-def _guessable_words(instruction: str) -> list[str]:
+def guessable_words(instruction: str) -> list[str]:
     """Return the usual constants and the choices that the instruction offers, in lower case.
 
     A constant that the instruction simply asks for, as in "write 1 to the file", is no guess.
