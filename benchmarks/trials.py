@@ -1,16 +1,19 @@
 """Oracle trials per second, beside Harbor on Docker. The method is in docs/speed.md.
 
-It uses the Docker daemon that `docker` reaches. Each timing runs alone.
+It starts a private Docker daemon, as the tests do, and so needs root. Each timing runs alone.
 """
 
 import argparse
 import asyncio
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 from statistics import fmean, median
@@ -19,10 +22,11 @@ import shellcamp
 from shellcamp.core.task import Container
 from shellcamp.recipe import SandboxSettings
 from shellcamp.sandbox.backend import Backend
+from shellcamp.sandbox.native.host import find_program
 from shellcamp.sandbox.shell import Shell
 from shellcamp.store.rollouts import RolloutStore
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).resolve().parent.parent
 IMAGE = "shellcamp-bench:1"
 COMMANDS = [
     "pwd",
@@ -100,6 +104,19 @@ async def our_episodes(root: Path, count: int) -> list[float]:
     return times
 
 
+@contextmanager
+def own_docker(program: str) -> Iterator[None]:
+    """Run the tests' private daemon, whose files lie in memory, and point Docker's clients at it."""
+    sys.path.insert(0, str(ROOT))
+    from tests.support.docker_daemon import client_variables, private_daemon
+
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        os.environ.pop("DOCKER_CONTEXT", None)
+        os.environ.update(client_variables(folder))
+        with private_daemon(program, Path(folder)):
+            yield
+
+
 def docker(*arguments: object) -> str:
     return subprocess.check_output(["docker", *map(str, arguments)], text=True).strip()
 
@@ -149,19 +166,28 @@ def main() -> None:
         "--root", type=Path, default=ROOT / "build/debian.tar", help="a tarball for both sides"
     )
     parser.add_argument("--harbor", type=Path, default=ROOT / ".venv-harbor/bin/harbor")
+    parser.add_argument("--concurrency", type=int, nargs="+", default=[4, 12, 24])
     parser.add_argument("--peer-concurrency", type=int, nargs="+", default=[16, 28])
     parser.add_argument("--real", type=Path, help="tasks with solutions, to measure the overhead on")
     parser.add_argument("--image", action="append", default=[], metavar="NAME=REF", help="for those tasks")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     root = options.root.resolve()
-    docker("import", "--change=ENV PATH=/usr/sbin:/usr/bin:/sbin:/bin", root, IMAGE)
+    if min(options.concurrency + options.peer_concurrency) < 1:
+        parser.error("--concurrency and --peer-concurrency are at least 1")
+    dockerd = find_program("dockerd")
+    if not (dockerd and root.exists() and options.harbor.exists()):
+        parser.error(f"this needs dockerd, {root} and {options.harbor}; run `make peers`")
+    if os.getuid() != 0:
+        parser.error("only root can start a private Docker daemon")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the daemon is stopped.
 
     def noted(name: str, rate: float) -> float:
         print(f"{name}: {rate:.2f} trials/s", file=sys.stderr)
         return rate
 
-    with tempfile.TemporaryDirectory() as temporary:
+    with own_docker(dockerd), tempfile.TemporaryDirectory() as temporary:
+        docker("import", "--change=ENV PATH=/usr/sbin:/usr/bin:/sbin:/bin", root, IMAGE)
         folder = Path(temporary)
         task, closed = write_task(folder / "open", "public"), write_task(folder / "closed", "no-network")
         ours(task, root, 1, 1)  # Both warm their images.
@@ -170,7 +196,7 @@ def main() -> None:
             n: noted(f"Harbor at {n}", harbor(task, options.harbor, n, max(8, 2 * n)))
             for n in options.peer_concurrency
         }
-        own = {n: noted(f"shellcamp at {n}", ours(task, root, n, 1000)) for n in (4, 12, 24)}
+        own = {n: noted(f"shellcamp at {n}", ours(task, root, n, 1000)) for n in options.concurrency}
         best = max(own, key=own.get)
         result = {"ours": own[best], "peer": max(peer.values()), "ratio": own[best] / max(peer.values())}
         result |= {"ours_by_concurrency": own, "peer_by_concurrency": peer}
@@ -182,7 +208,6 @@ def main() -> None:
         result["episode_seconds"] = episode | {"ratio": episode["peer"] / episode["ours"]}
         if options.real:
             result["real_trials"] = overhead(options.real, options.image, folder / "real")
-    docker("rmi", IMAGE)
     print(json.dumps(result, indent=None if options.json else 1))
 
 

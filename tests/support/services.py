@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import tempfile
-from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import pytest
@@ -14,6 +13,7 @@ from shellcamp.core.task import Container
 from shellcamp.recipe import SandboxSettings
 from shellcamp.sandbox.backend import Backend
 from tests.support.chat_server import FakeServer
+from tests.support.docker_daemon import client_variables, private_daemon
 from tests.support.files import ROOT
 from tests.support.processes import background_process, wait_until
 
@@ -32,18 +32,6 @@ def need(*names):
         for name in names
     ]
     return found[0]
-
-
-@contextmanager
-def in_memory(folder):
-    """Keep a folder in memory if the host allows it. On a disk, Docker spends most of its time in fsync."""
-    folder.mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "tmpfs", folder], capture_output=True)
-    try:
-        yield
-    finally:
-        while not subprocess.run(["umount", "--lazy", folder], capture_output=True).returncode:
-            pass  # The daemon mounts the folder on itself once more.
 
 
 @pytest.fixture(scope="session")
@@ -74,16 +62,13 @@ def tiny_root(tmp_path_factory):
 
 @pytest.fixture(autouse=True, scope="session")
 def docker_folder():
-    """Point Docker at a private folder, so that no test meets the user's own daemon.
-
-    The path is short, as a socket's must be.
-    """
+    """Point Docker at a private folder, so that no test meets the user's own daemon."""
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
         pytest.MonkeyPatch.context() as patch,
     ):
-        patch.setenv("DOCKER_HOST", f"unix://{folder}/docker.sock")
-        patch.setenv("DOCKER_CONFIG", folder)
+        for name, value in client_variables(folder).items():
+            patch.setenv(name, value)
         patch.delenv("DOCKER_CONTEXT", raising=False)
         yield Path(folder)
 
@@ -93,21 +78,9 @@ def dockerd(docker_folder, request):
     """Run a private Docker daemon."""
     if os.getuid() != 0:
         lacking("only root can start a private Docker daemon")
-    argv = [need("dockerd", "docker"), "--iptables=false", "--ip-forward=false", "--bridge=none"]
-    argv += [f"--{option}={docker_folder}/{option}" for option in ("data-root", "exec-root", "pidfile")]
-    if compose := shutil.which("docker-compose", path=f"{ROOT}/build/compose/bin"):
-        (docker_folder / "cli-plugins").mkdir()
-        (docker_folder / "cli-plugins/docker-compose").symlink_to(compose)
-    argv.append(f"--host={os.environ['DOCKER_HOST']}")
     slow = any(item.get_closest_marker("slow") for item in request.session.items)
-    store = nullcontext() if slow else in_memory(docker_folder / "data-root")
-    with store, background_process(argv, docker_folder / "log") as daemon:
-        wait_until(
-            lambda: daemon.poll() or not subprocess.run(["docker", "info"], capture_output=True).returncode
-        )
-        assert daemon.poll() is None, (docker_folder / "log").read_text()
+    with private_daemon(need("dockerd", "docker"), docker_folder, on_disk=slow):
         yield
-        subprocess.run(["docker", "network", "prune", "--force"], capture_output=True)  # Bridges outlive it.
 
 
 @pytest.fixture
