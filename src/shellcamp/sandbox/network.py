@@ -124,7 +124,12 @@ def firewall_rules(first: Sequence[Rule]) -> list[str]:
     Each rule comes as the body of a netlink message in hexadecimal, which can be passed as an argument.
     """
     rules = [*first, Rule("allow-on-link"), *(Rule("deny", private) for private in _PRIVATE_RANGES)]
-    return [rule.encode(priority).hex() for priority, rule in enumerate(rules, 1)]
+    return list(_encode(tuple(rules)))
+
+
+@functools.cache
+def _encode(rules: tuple[Rule, ...]) -> tuple[str, ...]:
+    return tuple(rule.encode(priority).hex() for priority, rule in enumerate(rules, 1))
 
 
 def allowed_by(settings: SandboxSettings) -> tuple[Rule, ...]:

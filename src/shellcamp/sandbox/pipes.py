@@ -14,7 +14,7 @@ import asyncio
 import os
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from shellcamp.core.text import CUT_MARK
 from shellcamp.sandbox.processes import EXIT_KILLED
@@ -26,6 +26,8 @@ FENCE = b"\x1e" + _NONCE.encode()
 """The marker that a program prints to stdout with each record. It is removed from the output."""
 PRINT_FENCE = rf"builtin printf '\036{_NONCE}'"
 """The bash command that prints `FENCE`."""
+_READ_BYTES = 1 << 16
+"""The size of one read. Python allocates that much first, which takes system calls for a larger size."""
 _MAX_STDERR_BYTES = 2 * KEPT_BYTES
 _MAX_WAITING_RECORDS = 16
 _RECORD_END = b"\0"
@@ -55,6 +57,8 @@ class Pipes:
         """What has come on stderr, and has not been delivered as a record."""
         self._records: deque[bytes] = deque(maxlen=_MAX_WAITING_RECORDS)
         self._unsent = bytearray()
+        self._awaits_room = False
+        """Whether the event loop watches stdin for room to write the rest."""
 
         # Stdin is a pipe. If it were a socket, `bash -c` would take itself for a remote shell and read
         # ~/.bashrc.
@@ -96,28 +100,35 @@ class Pipes:
             pass
         except ConnectionError:
             self._unsent.clear()  # The program has ended, which `receive` reports.
-        if self._unsent:
-            self._loop.add_writer(self._stdin, self._flush)
-        else:
+        self._watch_stdin()
+
+    def _watch_stdin(self) -> None:
+        """Have the event loop watch stdin for as long as some input is unsent."""
+        if self._unsent and not self._awaits_room:
+            self._loop.add_writer(self._stdin.fileno(), self._flush)
+        elif self._awaits_room and not self._unsent:
             self._loop.remove_writer(self._stdin.fileno())
+        self._awaits_room = bool(self._unsent)
 
     def end_input(self) -> None:
         """Close the program's stdin, and drop any input that has not been written yet."""
-        if self._unsent:
-            self._loop.remove_writer(self._stdin)
-            self._unsent.clear()
+        self._unsent.clear()
+        self._watch_stdin()
         self._stdin.close()
 
     # Output and records.
 
     def _read(self, fd: int) -> None:
-        """Take in what stdout or stderr holds. One read is large enough to empty the pipe."""
+        """Take in what stdout or stderr holds."""
         if fd not in self._open_fds:
             return
         try:
-            data = os.read(fd, KEPT_BYTES)
+            data = os.read(fd, _READ_BYTES)
         except BlockingIOError:
             return
+        if len(data) == _READ_BYTES:  # The pipe may be larger than usual, and hold more.
+            with suppress(BlockingIOError):
+                data += os.read(fd, KEPT_BYTES)
         if not data:
             self._close_fd(fd)
         elif fd == self._stderr_fd:
@@ -133,7 +144,7 @@ class Pipes:
             del self._stderr[: end + 1]
             self._unmatched_fences -= 1
             self._deliver(record)
-        self._changed.set()
+            self._changed.set()
 
     def _deliver(self, record: bytes) -> None:
         """Queue a record for `receive`. A subclass may keep some records for itself."""
@@ -170,7 +181,7 @@ class Pipes:
         return output.decode(errors="replace")
 
     async def _wait_for_change(self) -> None:
-        """Wait until something is read, or the program ends."""
+        """Wait until a record is delivered, or the program ends."""
         self._changed.clear()
         await self._changed.wait()
 

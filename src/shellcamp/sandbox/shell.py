@@ -17,13 +17,12 @@ from shellcamp.sandbox.processes import EXIT_TIMED_OUT
 # original stdout for the fence (the marker that ends a command's output), even if a command redirects stdout.
 # Commands see neither descriptor.
 _SETUP = b"exec 59>&2 2>&1 58>&1\n"
-# The report has a line with the exit code, a line with the running processes as /proc/PID, and then a script
-# that brings a new shell to this one's state. `builtin` passes over any functions that the agent has defined.
+# The report has a line with the exit code and the running processes as /proc/PID, and then a script that
+# brings a new shell to this one's state. `builtin` passes over any functions that the agent has defined.
+# Bash reads its input one byte at a time, and writes each line by itself, so both are kept short.
 _REPORT = (
-    rb"""{ builtin printf '%s\n' "$?"; builtin printf '%s ' /proc/[0-9]*; builtin echo; """
-    rb"""builtin declare -px; builtin declare -f; builtin umask -p; builtin printf 'cd -- %q\0' "${PWD-}"; """
-    + PRINT_FENCE.encode()
-    + b" >&58; } >&59 2>/dev/null"
+    rb"""{ builtin echo "$?" /proc/[0-9]*;builtin declare -px;builtin declare -f;builtin umask -p;"""
+    rb"""builtin printf 'cd -- %q\0' "${PWD-}";""" + PRINT_FENCE.encode() + b">&58;}>&59 2>/dev/null"
 )
 
 
@@ -62,8 +61,8 @@ class Shell:
             raise
         if report is None:  # The command ended the bash.
             return Result(exit_code=await process.wait(), output=process.take_output(), restarted=True)
-        exit_code, _, rest = report.partition(b"\n")
-        running, _, restore_script = rest.partition(b"\n")
+        first_line, _, restore_script = report.partition(b"\n")
+        exit_code, _, running = first_line.partition(b" ")
         if not exit_code.isdigit():  # The command wrote to the channel, so nothing on it can be trusted.
             await process.kill(self._earlier_pids)
             return Result(output=process.take_output(), exit_code=1, restarted=True)

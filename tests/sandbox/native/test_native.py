@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -68,6 +69,19 @@ async def test_what_root_owns_on_the_host_is_mounted_read_only(start):
     assert (
         all("ro" in options[path] for path in ("/dev/null", "/proc/sys", "/sys")) and "nodev" in options["/"]
     )
+
+
+async def test_the_standard_folders_replace_what_an_image_has_there(open_sandbox, tiny_root, tmp_path):
+    root = shutil.copytree(tiny_root, tmp_path / "root", symlinks=True)
+    (root / "tests").symlink_to("/bin")
+    (root / "logs/agent").mkdir(mode=0o700, parents=True)
+    (root / "logs/verifier").write_text("a file")
+    sandbox = await open_sandbox({"sandbox__images": {"*": str(root)}})
+    listing = await sandbox.exec("ls -ld /logs/agent /logs/artifacts /logs/verifier /tests")
+    assert [line[:10] for line in listing.output.splitlines()] == [*["drwxrwxrwx"] * 3, "drwxr-xr-x"]
+    await sandbox.exec("touch /logs/artifacts/mine")
+    other = await open_sandbox({"sandbox__images": {"*": str(root)}})
+    assert (await other.exec("ls /logs/artifacts /tests")).output.split() == ["/logs/artifacts:", "/tests:"]
 
 
 async def test_the_hosts_loopback_is_out_of_reach(open_sandbox, native):

@@ -51,6 +51,7 @@ class InitConnection:
         self._ended = asyncio.Event()
         _, self.started = self._expect_reply()
         self._loop.add_reader(channel.fileno(), self._read)
+        channel.setblocking(True)  # `wire` moves whole messages, and uvloop's `add_reader` has undone this.
         self._send(plan)
 
     def subscribe(self, handler: Callable[[InitReply], object]) -> int:

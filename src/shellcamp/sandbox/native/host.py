@@ -132,6 +132,7 @@ def _start_zygote(python: str, channel_fd: int) -> "subprocess.Popen[bytes]":
     else:
         interpreter = [sys.executable, "-ISB"]
         env = {"LD_LIBRARY_PATH": os.environ["LD_LIBRARY_PATH"]} if "LD_LIBRARY_PATH" in os.environ else {}
+    env["LD_BIND_NOW"] = "1"  # Otherwise each fork would look up anew the C functions that it calls.
     arguments = [str(Path(__file__).parent), str(channel_fd), PREFIX if python else ""]
     return subprocess.Popen(
         [*interpreter, "-Xutf8", "-c", _ZYGOTE_SCRIPT, *arguments],

@@ -5,10 +5,13 @@ build a native sandbox, and the plan is the one message that they get about it.
 """
 
 import os
+from pathlib import Path
 
 from shellcamp.sandbox import network
 from shellcamp.sandbox.base import SandboxSpec
+from shellcamp.sandbox.images.host import cached_folder
 from shellcamp.sandbox.native import cgroups, seccomp, slirp
+from shellcamp.sandbox.native.launcher import mounts
 from shellcamp.sandbox.native.launcher.wire import LaunchPlan
 
 _MAX_IN_MEMORY_MB = 1024
@@ -44,9 +47,11 @@ def make_plan(
         for setting in settings
     ]
     storage_mb = limits.storage_mb or spec.storage_mb
+    layers = {target: list(folders) for target, folders in spec.image.layers.items()}
+    layers["/"].append(str(cached_folder(mounts.STANDARD_FOLDERS, _fill_bottom_layer)))
     plan = LaunchPlan(
         scratch=scratch,
-        layers={target: list(folders) for target, folders in spec.image.layers.items()},
+        layers=layers,
         read_only=dict(spec.image.read_only),
         devices=[],
         files=_HOST_NAME_FILES | {"/etc/resolv.conf": slirp.resolv_conf()},
@@ -60,6 +65,12 @@ def make_plan(
         firewall=network.firewall_rules(spec.allowed),
     )
     return plan, warnings
+
+
+def _fill_bottom_layer(root: Path) -> None:
+    """Make the layer that lies below every image. Its folders spare each sandbox making and removing them."""
+    for folder in mounts.STANDARD_FOLDERS:
+        mounts.make_standard_folder(folder, str(root))
 
 
 def _fits_in_memory(storage_mb: int, memory_mb: int | None) -> bool:

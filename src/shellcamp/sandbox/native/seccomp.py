@@ -20,6 +20,7 @@ _DENIED_CALLS = """
     init_module finit_module delete_module syslog acct quotactl quotactl_fd reboot swapon swapoff iopl ioperm
     uselib vm86 vm86old
 """.split()  # noqa: SIM905
+_BINARY_TREE = 2
 _CLONE_NEWUSER = 0x10000000
 _AF_UNIX, _AF_INET, _AF_INET6, _AF_NETLINK = 1, 2, 10, 16
 _SOCKET_FAMILIES = (_AF_UNIX, _AF_INET, _AF_INET6, _AF_NETLINK)
@@ -38,6 +39,9 @@ def compiled_filter() -> bytes:
     except (ImportError, RuntimeError, OSError) as error:
         raise SandboxError("libseccomp is not installed; install the package libseccomp2") from error
     rules = seccomp.SyscallFilter(seccomp.ALLOW)
+    # The kernel tries the filter on every call's number as it installs it, which a tree of rules speeds up.
+    with suppress(OSError):  # A libseccomp before 2.5 makes no tree.
+        rules.set_attr(seccomp.Attr.CTL_OPTIMIZE, _BINARY_TREE)
     if seccomp.system_arch() == seccomp.Arch.X86_64:
         rules.add_arch(seccomp.Arch.X86)  # Tasks do run 32-bit programs.
     denied = seccomp.ERRNO(errno.EPERM)

@@ -21,6 +21,8 @@ from .wire import LaunchPlan
 WITNESS = "/logs/.witness"
 """The folder of the code that watches the verifier, repeated from `sandbox/base.py`."""
 _VERIFIER_FOLDERS = ("/tests", "/logs", "/logs/verifier", WITNESS)
+STANDARD_FOLDERS = ("/proc", "/dev", "/sys", "/etc", *_VERIFIER_FOLDERS, "/logs/agent", "/logs/artifacts")
+"""The folders that every sandbox has. Those below /logs are open to all users."""
 _DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty")
 _LINKS_IN_DEV = {
     "fd": "/proc/self/fd",
@@ -142,13 +144,8 @@ def _make_mount_points(plan: LaunchPlan) -> list[str]:
 
 def _make_standard_files(plan: LaunchPlan) -> None:
     """Inside the chroot, make the folders that every sandbox has, and write the plan's files."""
-    for folder in ("/proc", "/dev", "/sys", "/etc", *_VERIFIER_FOLDERS, "/logs/agent", "/logs/artifacts"):
-        if os.path.islink(folder) or os.path.isfile(folder):
-            os.unlink(folder)
-        with suppress(FileExistsError):
-            os.mkdir(folder)
-        if folder.startswith("/logs/"):
-            os.chmod(folder, 0o777)
+    for folder in STANDARD_FOLDERS:
+        make_standard_folder(folder)
     with suppress(FileExistsError):
         os.mkdir("/tmp")
         os.chmod("/tmp", 0o1777)
@@ -160,6 +157,25 @@ def _make_standard_files(plan: LaunchPlan) -> None:
             file.write(text.encode())
     with suppress(FileExistsError):
         os.symlink("/proc/mounts", "/etc/mtab")
+
+
+def make_standard_folder(folder: str, root: str = "") -> None:
+    """Make one of `STANDARD_FOLDERS` below `root`, in place of any file or link of that name.
+
+    A folder that is as it should be is left alone, since any change would copy it to the upper folder.
+    """
+    path = root + folder
+    try:
+        mode = os.lstat(path).st_mode
+    except FileNotFoundError:
+        mode = 0
+    if not stat.S_ISDIR(mode):
+        if mode:
+            os.unlink(path)
+        os.mkdir(path)
+        os.chmod(path, 0o755)
+    if folder.startswith("/logs/") and mode != stat.S_IFDIR | 0o777:
+        os.chmod(path, 0o777)
 
 
 def _mount_dev(plan: LaunchPlan) -> None:

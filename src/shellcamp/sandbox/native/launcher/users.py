@@ -105,7 +105,7 @@ def _read_table(path: str, min_columns: int) -> list[list[str]]:
     """
     with suppress(OSError):
         fd = os.open(path, os.O_NONBLOCK)  # The coming exec closes it.
-        text = os.fsdecode(os.read(fd, _MAX_TABLE_BYTES))
+        text = os.fsdecode(os.read(fd, min(os.fstat(fd).st_size, _MAX_TABLE_BYTES)))
         rows = [line.split(":") for line in text.splitlines()]
         return [row for row in rows if len(row) >= min_columns and row[2].isdigit()]
     return []
