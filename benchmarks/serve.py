@@ -22,7 +22,8 @@ import httpx
 from websockets.asyncio.client import ClientConnection, connect
 
 HERE = Path(__file__).resolve().parent
-PEERS = ("bash-each", "live-shell")
+PEERS = ("live-shell", "bash-each")
+"""The ratio is against the first, which keeps a bash for each connection, as shellcamp does."""
 # Each with the output that it must give. {n} differs by connection, so that a mix-up fails.
 COMMANDS = [
     ("ls", ""),

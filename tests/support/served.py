@@ -32,9 +32,9 @@ class Served:
 
 
 @contextmanager
-def serving(tasks, *options, token=""):
+def serving(tasks, *options, token="", image="host"):
     """Run `shellcamp serve` until the block ends."""
-    command = [*SHELLCAMP, "serve", str(tasks), "--port=0", "--json", "--image=base:1=host", *options]
+    command = [*SHELLCAMP, "serve", str(tasks), "--port=0", "--json", f"--image=base:1={image}", *options]
     env = os.environ | {"SHELLCAMP_SERVE_TOKEN": token}
     with (
         tempfile.NamedTemporaryFile() as log,

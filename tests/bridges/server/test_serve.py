@@ -97,6 +97,19 @@ def test_a_terminal_episode_ends_with_its_verdict(client):
     assert verdict(client.act("close")) == verdict(client.act("evaluate")) == (None, True)
 
 
+def test_a_list_of_files_that_outgrows_the_sandboxs_socket_is_graded(client):
+    client.reset("plain")
+    assert client.act("exec", "touch done $(seq -f %0250g 3000)")["success"]
+    assert verdict(client.act("evaluate")) == (1, True)
+
+
+def test_an_episode_on_docker(tasks, debian, dockerd):
+    with serving(tasks / "plain", "--sandbox=docker", image=debian) as server, server.client() as client:
+        client.reset()
+        assert client.act("exec", "touch done; ls /.dockerenv")["output"] == "/.dockerenv\n"
+        assert verdict(client.act("evaluate")) == (1, True)
+
+
 def test_files_and_commands_in_the_background(client):
     client.reset("plain")
     text = "it's $HOME `x` \\n %s\r\né\n\n"

@@ -31,6 +31,8 @@ CONNECTIONS = 512
 _FILES_PER_CONNECTION = 12
 _SPARE_FILES = 128
 _MAX_OPEN_FILES = 1 << 20
+_OBJECTS_PER_COLLECTION = 50_000
+"""At Python's default of 700, the garbage collector keeps walking the objects of steps that still run."""
 
 
 class ServedTasks(Record):
@@ -52,7 +54,7 @@ class TaskServer:
         `connections` is the most clients at once, or None for the default. A client that is silent for
         `idle_seconds` loses its session.
         """
-        require_extra("openenv", "serve", "fastapi", "uvicorn", "websockets")
+        require_extra("openenv", "serve", "fastapi", "uvicorn", "uvloop", "websockets")
         from shellcamp.environments.web import listen
 
         if not 0 < idle_seconds < float("inf"):
@@ -80,7 +82,9 @@ class TaskServer:
 
     def run(self, ready: Callable[[], None]) -> None:
         """Serve until a signal comes. `ready` is called once clients can connect."""
-        asyncio.run(self._serve(ready))
+        import uvloop
+
+        uvloop.run(self._serve(ready))
 
     async def _serve(self, ready: Callable[[], None]) -> None:
         from shellcamp.bridges.server.app import make_app
@@ -102,6 +106,7 @@ class TaskServer:
         async with serving(make_app(self._sessions, self._token), self._listener, **options):
             try:
                 gc.freeze()  # Otherwise each full garbage collection would walk all modules and tasks.
+                gc.set_threshold(_OBJECTS_PER_COLLECTION)
                 ready()
                 await stop.wait()
             finally:

@@ -67,6 +67,7 @@ class ServedEpisode:
     async def start(self) -> Json:
         """Start the episode, and answer with its first instruction."""
         await self.episode.start()
+        await self._terminal.open_shell()
         if self.episode.error is not None:
             self._log_fault()
             message = f"The task {self.episode.task.name!r} could not start. The server's log says why."

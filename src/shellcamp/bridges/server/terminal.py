@@ -36,6 +36,13 @@ class TerminalActions:
         self._episode = episode
         self._background: dict[str, Process] = {}
 
+    async def open_shell(self) -> None:
+        """Start the shell of a task that has one on this machine. A fault ends the episode."""
+        if not self._episode.done and (environment := local_terminal(self._episode.environment)):
+            async with self._episode.guarded():
+                await environment.open_shell()
+            self._episode.restart_clock()
+
     async def act(self, action: Action) -> tuple[Result, bool]:
         """Carry out an action. Return its result, and whether its background command still runs."""
         if action.action_type == "exec" and action.block:

@@ -125,6 +125,11 @@ class TerminalEnvironment:
         self._program = AgentProgram(self.sandbox, step.agent.user, step.instruction)
         await workspace.session.kill_kernel()  # Python restarts too, since this step's user may differ.
 
+    async def open_shell(self) -> None:
+        """Start the agent's bash now, so that its first command does not have to wait for that."""
+        if not self.step.shell_setup:  # That script has started it already.
+            await self._workspace.shell.run(":", setup.SCRIPT_SECONDS)
+
     async def _sandbox_and_user(self) -> tuple[Sandbox, str | None]:
         return self.sandbox, self.step.agent.user
 
