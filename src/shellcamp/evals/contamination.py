@@ -27,6 +27,7 @@ from shellcamp.tasks.checkouts import checkout_of
 from shellcamp.tasks.comparison import instructions
 from shellcamp.tasks.discover import load_tasks
 from shellcamp.tasks.held_out import HeldOutIndex
+from shellcamp.tasks.raw_sets import is_raw_set, read_raw_set
 from shellcamp.tasks.sft_data import conversations, opening
 
 PROMPTS = "prompts.jsonl.gz"
@@ -143,7 +144,10 @@ def _prompts_of_training(tasks: TaskSettings, sft: SftSettings | None) -> Iterat
     for without, source in sources:
         if source and not is_url(source):  # The tasks on a server cannot be read from here.
             with _needed_for_the_label(without):
-                yield from map(Prompt.of_task, load_tasks(source))
+                if is_raw_set(source):  # Which of its rows gave tasks is known only to a run.
+                    yield from (Prompt("", [row.request]) for row in read_raw_set(source).readable)
+                else:
+                    yield from map(Prompt.of_task, load_tasks(source))
     if sft and sft.data:
         with _needed_for_the_label("sft=false"):
             yield from _prompts_of_data(sft)

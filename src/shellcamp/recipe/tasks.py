@@ -112,7 +112,10 @@ class MixedSet(Section):
     """One of several sets of training tasks."""
 
     path: Annotated[str, SAME_TASKS, Flag.PATH, Flag.SHAPES_TRAINING]
-    """The set's folder of tasks, question file or benchmark."""
+    """The set's folder of tasks, question file or benchmark, or outside data to import.
+    See docs/importing.md."""
+    limit: Annotated[PositiveInt | None, SAME_TASKS, Flag.SHAPES_TRAINING] = None
+    """The most tasks to take from this set, or to import for it. `tasks.limit` applies as well."""
     weight: Annotated[PositiveFloat, MayChange(until=Milestone.TRAINING_ROLLOUT), _DRAWN_BY_WEIGHT] = 1
     """The set's share of SFT's demonstrations and of RL's groups, beside the weight 1 of `tasks.train`.
     `[distill]` spreads its tasks over the families of all sets, whatever the weights."""

@@ -21,6 +21,7 @@ from shellcamp.runs.shapes import Shape, find_shape
 from shellcamp.runs.task_sets import globs_of, limit_of, prepare_tasks, task_sources
 from shellcamp.tasks.benchmarks import find_benchmark, is_benchmark
 from shellcamp.tasks.discover import OPENENV, load_set
+from shellcamp.tasks.raw_sets import is_raw_set, read_raw_set
 from shellcamp.tasks.selection import in_tiers, matching, require_matches
 from shellcamp.tasks.sft_data import find_data
 
@@ -102,22 +103,22 @@ def plan(recipe: Recipe, *, scheduled: bool = False) -> RunPlan:
 def _count_tasks(recipe: Recipe, runner: Runner, folder: Path) -> tuple[dict[str, int], int]:
     """Return the number of tasks in each set, and the number of training tasks that cannot run."""
     tasks = recipe.tasks
-    paths = [tasks.train, tasks.dev, tasks.held_out, *(path for _, path in _further_sets(recipe))]
-    if any(map(is_benchmark, paths)):
+    paths = [tasks.train, tasks.dev, tasks.held_out, *(path for _, path, _ in _further_sets(recipe))]
+    if any(map(is_benchmark, paths)) or any(is_raw_set(mixed.path) for mixed in tasks.mix.values()):
         return _estimate_tasks(recipe, runner, folder)
     sets = prepare_tasks(recipe, runner, folder, build=False)
     counts = {name: len(getattr(sets, name)) for name in _SETS}
     return counts | {name: len(sets.named[name]) for name in recipe.eval.sets}, sets.skipped
 
 
-def _further_sets(recipe: Recipe) -> list[tuple[str, str]]:
-    """List the sources in `tasks.mix` and `eval.sets` as (name of the set that it counts for, source)."""
-    training = [("train", mixed.path) for mixed in recipe.tasks.mix.values()]
-    return training + [(name, named.path) for name, named in recipe.eval.sets.items()]
+def _further_sets(recipe: Recipe) -> list[tuple[str, str, int | None]]:
+    """List the sources in `tasks.mix` and `eval.sets` as (the set that it counts for, source, own limit)."""
+    training = [("train", mixed.path, mixed.limit) for mixed in recipe.tasks.mix.values()]
+    return training + [(name, named.path, named.limit) for name, named in recipe.eval.sets.items()]
 
 
 def _estimate_tasks(recipe: Recipe, runner: Runner, folder: Path) -> tuple[dict[str, int], int]:
-    """Count the tasks of a recipe that names a benchmark, without fetching it.
+    """Count the tasks of a recipe that names a benchmark or a raw set, without fetching or importing it.
 
     The result is that of `_count_tasks`. A benchmark's manifest gives only the number of its tasks, so that
     count ignores any selection by name, tier or family.
@@ -127,7 +128,8 @@ def _estimate_tasks(recipe: Recipe, runner: Runner, folder: Path) -> tuple[dict[
     counts = dict.fromkeys([*_SETS, *recipe.eval.sets], 0)
     skipped = 0
     uses: dict[str, str] = {}
-    for name, path in [*task_sources(recipe, folder).items(), *_further_sets(recipe)]:
+    main_sets = [(name, path, None) for name, path in task_sources(recipe, folder).items()]
+    for name, path, own_limit in [*main_sets, *_further_sets(recipe)]:
         if not path:
             continue
         use = "held_out" if name in recipe.eval.sets else name
@@ -137,7 +139,7 @@ def _estimate_tasks(recipe: Recipe, runner: Runner, folder: Path) -> tuple[dict[
         usable, refused = _count_source(path, name, runner, name == "train" and path in given_for_training)
         held = round(usable * tasks.held_out_share) if path == tasks.train else 0
         for part, count in ((name, usable - held), ("held_out", held)):
-            counts[part] += min(count, limit_of(recipe, part) or count)
+            counts[part] += min(count, limit_of(recipe, part) or count, own_limit or count)
         if name == "train":
             skipped += refused
     return counts, skipped
@@ -152,6 +154,8 @@ def _count_source(source: str, name: str, runner: Runner, check_fitness: bool) -
     if is_benchmark(source):
         return find_benchmark(Path(source).expanduser()).tasks, 0
     recipe = runner.recipe
+    if any(source == mixed.path for mixed in recipe.tasks.mix.values()) and is_raw_set(source):
+        return len(read_raw_set(source).readable), 0
     tasks = load_set(source, recipe.tasks.openenv, "held_out" if name in recipe.eval.sets else name)
     if named := recipe.eval.sets.get(name):
         require_matches(tasks, named.select, source, f"eval.sets.{name}.select")

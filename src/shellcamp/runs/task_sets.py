@@ -24,12 +24,14 @@ from shellcamp.factory.curriculum.generate import (
     generate_tasks,
     wanted_families,
 )
+from shellcamp.factory.importing.command import imported_tasks
 from shellcamp.factory.sets.trainable import fit_to_train, refuse_canaries
 from shellcamp.recipe import CurriculumSettings, Recipe, SftSettings
 from shellcamp.recipe.loading import for_evaluation
 from shellcamp.rollout.runner import Runner
 from shellcamp.tasks.discover import OPENENV, load_set
 from shellcamp.tasks.held_out import HeldOutIndex, refuse_held_out, warn_of_relatives, without_copies
+from shellcamp.tasks.raw_sets import is_raw_set
 from shellcamp.tasks.selection import in_tiers, limited, matching, require_matches, require_tiers
 from shellcamp.tasks.sft_data import conversations, nothing_to_train_on
 from shellcamp.tasks.split import hold_out
@@ -96,7 +98,7 @@ def prepare_tasks(
     """
     settings = recipe.tasks
     paths = task_sources(recipe, folder)
-    training, evaluated = _read_sets(recipe, paths)
+    training, evaluated = _read_sets(recipe, paths, progress)
     sources = {_MAIN: paths["train"]} | {name: mixed.path for name, mixed in settings.mix.items()}
     unfit = 0
     for name, source in sources.items():
@@ -146,11 +148,11 @@ def prepare_tasks(
 
 
 def _admit_for_training(training: _Sets, recipe: Recipe, runner: Runner) -> tuple[list[WeightedSet], int]:
-    """Apply `tasks.limit` to each training set. Return the tasks that can run, and how many cannot."""
+    """Apply its limit to each training set. Return the tasks that can run, and how many cannot."""
     mix = []
     skipped = 0
     for name in sorted(training):
-        tasks = limited(training[name], recipe.tasks.limit, recipe.seed)
+        tasks = limited(training[name], training_limit(recipe, name), recipe.seed)
         weight: float = 1
         if name != _MAIN:
             tasks = [task.model_copy(update={"name": f"{name}/{task.name}"}) for task in tasks]
@@ -163,12 +165,18 @@ def _admit_for_training(training: _Sets, recipe: Recipe, runner: Runner) -> tupl
     return mix, skipped
 
 
-def _read_sets(recipe: Recipe, paths: Mapping[str, str]) -> tuple[_Sets, _Sets]:
+def _read_sets(recipe: Recipe, paths: Mapping[str, str], progress: Progress) -> tuple[_Sets, _Sets]:
     """Read the training sets and the evaluated ones, and choose among their tasks by name and by tier."""
     settings = recipe.tasks
     openenv = settings.openenv
+
+    def read_mixed(name: str, source: str) -> list[Task]:
+        if is_raw_set(source):
+            return imported_tasks(source, recipe, training_limit(recipe, name), progress)
+        return load_set(source, openenv, "train")
+
     found = {name: load_set(path, openenv, name) if path else [] for name, path in paths.items()}
-    mixed = {name: load_set(mixed.path, openenv, "train") for name, mixed in settings.mix.items()}
+    mixed = {name: read_mixed(name, mixed.path) for name, mixed in settings.mix.items()}
     # The split comes before any selection, which could otherwise move a family to the other side.
     if share := settings.held_out_share:
         found["train"], found[HELD_OUT] = hold_out(found["train"], share, paths["train"])
@@ -199,6 +207,12 @@ def limit_of(recipe: Recipe, name: str) -> int | None:
     """Return the most tasks to take from a set: its own limit if it has one, or else `tasks.limit`."""
     named = recipe.eval.sets.get(name)
     return named.limit if named and named.limit else recipe.tasks.limit
+
+
+def training_limit(recipe: Recipe, name: str) -> int | None:
+    """Return the most tasks to take from a training set: the lower of its own limit and `tasks.limit`."""
+    mixed = recipe.tasks.mix.get(name)
+    return min(filter(None, (mixed.limit if mixed else None, recipe.tasks.limit)), default=None)
 
 
 def task_sources(recipe: Recipe, folder: Path) -> dict[str, str]:

@@ -4,5 +4,7 @@ Read `discover.py` first, which turns a TASKS argument into tasks, and then `sel
 
 - `benchmarks.py`, `checkouts.py` and `git.py` fetch a benchmark by its name.
 - `conversion.py`, `agentbench.py`, `alfa.py` and `terminal_bench.py` turn other formats into terminal tasks.
-- `split.py`, `comparison.py`, `held_out.py`, `canaries.py` and `sft_data.py` keep training and tests apart.
+- `raw_sets.py` reads outside data that `factory/importing/` has to prove before it counts as tasks.
+- `split.py`, `comparison.py`, `paraphrases.py`, `held_out.py`, `canaries.py` and `sft_data.py` keep training
+  and tests apart.
 """

@@ -8,7 +8,7 @@ is the right answer.
 
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -76,6 +76,11 @@ class Creation(BaseModel):
     local: str = "default"
     init: Annotated[list[RowScript | None], _ONE_OR_MORE] = []
 
+    @property
+    def scripts(self) -> list[str]:
+        """The text of each set-up script, in bash."""
+        return [script.as_bash() for script in self.init if script]
+
 
 class Match(BaseModel):
     """A fixed answer, or a pattern for it."""
@@ -109,6 +114,14 @@ class Evaluation(BaseModel):
             raise ValueError("give a match, or a check with the example that its null stands for")
         return self
 
+    @property
+    def scripts(self) -> list[RowScript]:
+        """The chain of checks, with the example in place of each null."""
+        if self.match:
+            return [self.match.check()]
+        chain = [check or self.example for check in self.check]
+        return [check for check in chain if check]
+
 
 class Problem(BaseModel):
     """One row of a set."""
@@ -135,7 +148,12 @@ def convert(data: Path, split: str) -> dict[str, dict[str, str]]:
 
     `data` is the folder from `find_data`. A task's files are texts by their paths, such as "tests/test.sh".
     """
-    tasks = {}
+    return {name: _task_files(problem, data, name) for name, problem in read_problems(data, split).items()}
+
+
+def read_problems(data: Path, split: str) -> dict[str, Problem]:
+    """Return the rows of a split by the names of their tasks, with the code of all their scripts."""
+    problems = {}
     for prefix, file, scripts in _split_files(data, split):
         rows = read_json(file)
         for number, row in enumerate(rows if isinstance(rows, list) else [rows]):
@@ -144,8 +162,8 @@ def convert(data: Path, split: str) -> dict[str, dict[str, str]]:
             except ValidationError as error:
                 raise InputError(f"{file}: row {number + 1}: {explain(error)}") from error
             _load_scripts(problem, data / "scripts" / scripts)
-            tasks[f"{prefix}-{number:03d}"] = _task_files(problem, data, prefix)
-    return tasks
+            problems[f"{prefix}-{number:03d}"] = problem
+    return problems
 
 
 def _split_files(data: Path, split: str) -> Iterator[tuple[str, Path, str]]:
@@ -167,19 +185,15 @@ def _load_scripts(problem: Problem, folder: Path) -> None:
             script.code = read_inside(folder, script.file)
 
 
-def _task_files(problem: Problem, data: Path, prefix: str) -> dict[str, str]:
+def _task_files(problem: Problem, data: Path, name: str) -> dict[str, str]:
     evaluation = problem.evaluation
-    if evaluation.match:
-        checks = [evaluation.match.check()]
-    else:
-        chain = [check or evaluation.example for check in evaluation.check]
-        checks = [check for check in chain if check]
+    checks = evaluation.scripts
     wants_answer = bool(evaluation.match) or None in evaluation.check or any(map(_reads_answer, checks))
     solution = evaluation.example.as_bash() if evaluation.example else ""
     if evaluation.match and evaluation.match.answer is not None:
         solution = f"printf '%s\\n' {shlex.quote(evaluation.match.answer)}"
 
-    setup = [script.as_bash() for script in problem.create.init if script]
+    setup = problem.create.scripts
     shell_setup = problem.start.code if problem.start else ""
     agent = {}
     if switch := _SWITCH_USER.fullmatch(shell_setup):  # The agent is meant to go on in that user's shell.
@@ -190,7 +204,7 @@ def _task_files(problem: Problem, data: Path, prefix: str) -> dict[str, str]:
     config = {
         "metadata": {
             "source": "agentbench-os",
-            "set": prefix,
+            "set": name.rpartition("-")[0],
             "ends_in": "answer" if wants_answer else "state",
         },
         "agent": agent,
@@ -215,14 +229,27 @@ def _task_files(problem: Problem, data: Path, prefix: str) -> dict[str, str]:
         "instruction.md": problem.description,
         # AgentBench names Ubuntu through a third party's mirror, which is not to be trusted.
         "environment/Dockerfile": replace_images(dockerfile, lambda image: image.rpartition("/")[2]),
-        "tests/test.sh": _TEST_SCRIPT.format(
-            answer=_TAKE_ANSWER if wants_answer else 'arguments=("")',
-            checks="\n".join(f"check {check.command()}" for check in checks),
-        ),
+        "tests/test.sh": verifier_script(checks, wants_answer=wants_answer),
     }
     if solution.strip():
-        files["solution/solve.sh"] = solution if solution.startswith("#!") else f"#!/bin/bash\n{solution}\n"
+        files["solution/solve.sh"] = solution_script(solution)
     return files
+
+
+def verifier_script(checks: Sequence[RowScript], *, wants_answer: bool, setup: Sequence[str] = ()) -> str:
+    """Write the tests/test.sh that runs a chain of checks.
+
+    A verifier that has a sandbox of its own first makes the task's data there, with the scripts of `setup`.
+    """
+    lines = [f"bash -c {shlex.quote(script)} >/dev/null 2>&1" for script in setup]
+    lines += [f"check {check.command()}" for check in checks]
+    answer = _TAKE_ANSWER if wants_answer else 'arguments=("")'
+    return _TEST_SCRIPT.format(answer=answer, checks="\n".join(lines))
+
+
+def solution_script(code: str) -> str:
+    """Write the solution/solve.sh that runs an example's code."""
+    return code if code.startswith("#!") else f"#!/bin/bash\n{code}\n"
 
 
 def _reads_answer(check: RowScript) -> bool:

@@ -7,7 +7,7 @@ A manifest is a small TOML file that pins a git repository, a commit and the num
 import os
 import re
 from pathlib import Path, PurePosixPath
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -28,6 +28,10 @@ _FIXES = {
     "include": "give a list of the folders or files below `path` to fetch",
     "split": "give the name of a split of AgentBench or InterCode-ALFA, such as 'test'",
     "proxy": "give the reason why a score on these tasks is only a proxy",
+    "raw": "give 'nl2bash', 'tldr' or 'agentbench', or drop the key if the repository holds tasks",
+    "held_out": "give a list of the benchmarks that no imported task may resemble",
+    "licence": "give the name of the data's licence",
+    "credit": "give the names of the data's authors",
 }
 """The keys that a manifest may have, each with the advice for a wrong value."""
 
@@ -54,11 +58,18 @@ class BenchmarkManifest(BaseModel):
 
     If this is set, reports label the score `proxy`, and give this text as the reason.
     """
+    raw: Literal["", "nl2bash", "tldr", "agentbench"] = ""
+    """The layout of a raw set, whose rows become tasks only once they are proved. `tasks` counts its rows."""
+    held_out: list[str] = []
+    """The benchmarks whose tasks no task that is imported from a raw set may resemble."""
+    licence: str = ""
+    credit: str = ""
+    """Who made the data. Each task that is imported from a raw set carries this, and the licence."""
 
     @property
     def content(self) -> tuple[object, ...]:
         """The values that identify the benchmark. The URL is not among them, so a mirror may serve it."""
-        optional = [value for value in (self.include, self.split, self.proxy) if value]
+        optional = filter(None, (self.include, self.split, self.proxy, self.raw, self.held_out))
         return self.revision, self.path, self.tasks, *optional
 
     @property

@@ -66,6 +66,11 @@ class Checkout(Record):
 
 def load_benchmark(benchmark: BenchmarkManifest, read: Reader) -> list[Task]:
     """Read a benchmark's tasks from the cache, and fetch them first if they are not there."""
+    if benchmark.raw:
+        raise InputError(
+            f"{benchmark.name}: its rows are not tasks until they are proved; name it in a recipe's "
+            f"tasks.mix, or make tasks of it with `shellcamp tasks import {benchmark.name} --out DIR`"
+        )
     content = (*benchmark.content, conversion.VERSION) if benchmark.split else benchmark.content
     key = hashlib.sha256(repr(content).encode()).hexdigest()[:12]
     folder = cache_folder() / "benchmarks" / f"{benchmark.name}-{key}"

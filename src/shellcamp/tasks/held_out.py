@@ -2,7 +2,7 @@
 
 Instructions are compared by their pairs of neighbouring words. Shared files never make a copy on their
 own, since the tasks of one benchmark often have the same Dockerfile and the same test script. Nor does
-wording that a template gives to many tasks.
+wording that a template gives to many tasks. `paraphrases.py` finds the same request in other words.
 
 A held-out task is one that is kept for evaluation. A template is a pattern from which many distinct tasks
 were made. The tiers of a task are ever harder versions of it, and count as near copies of each other.
@@ -11,6 +11,7 @@ were made. The tiers of a task are ever harder versions of it, and count as near
 import logging
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -31,6 +32,7 @@ from shellcamp.tasks.comparison import (
     word_pairs,
     wording,
 )
+from shellcamp.tasks.paraphrases import IMPORTED, ParaphraseIndex
 
 logger = logging.getLogger(__name__)
 SIMILAR = 0.8
@@ -83,6 +85,9 @@ class HeldOutIndex:
     was trained on. Other sets are often made from the same templates as the training tasks, so for them
     similar wording counts only if it is long and few tasks of either set have it, or if the files agree as
     well.
+
+    For a task that was imported, a paraphrase is a near copy too, since the rows of outside data may be the
+    very ones that a held-out set was written from.
     """
 
     def __init__(self, tasks: Sequence[Task], trained: Sequence[Task]) -> None:
@@ -131,7 +136,13 @@ class HeldOutIndex:
             original = self._tasks[index]
             if self._same_start(task, original) and tests_digest(task) == tests_digest(original):
                 return HeldOutMatch(original, "near")
+        if IMPORTED in task.metadata and (paraphrased := self._paraphrases.original_of(task)):
+            return HeldOutMatch(paraphrased, "near")
         return None
+
+    @cached_property
+    def _paraphrases(self) -> ParaphraseIndex:
+        return ParaphraseIndex(self._tasks)
 
     def attempted(self, task_digest: str, prompts: Sequence[str]) -> Task | None:
         """Return the held-out task that a conversation attempts, by its task's digest or else its prompts."""

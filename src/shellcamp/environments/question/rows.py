@@ -57,11 +57,12 @@ class NotQuestions(InputError):
 
 
 @lru_cache(4096)  # Every row has the same few names.
-def _key(name: str) -> str:
+def column_key(name: str) -> str:
+    """Return the key of a column with this name."""
     return re.sub(r"[\W_]+", "", name).lower()
 
 
-KEYS = {column: list(map(_key, names)) for column, names in COLUMNS.items()}
+KEYS = {column: list(map(column_key, names)) for column, names in COLUMNS.items()}
 """The keys that each column may have."""
 _CONTENT_KEYS = {*KEYS["question"], *KEYS["answer"], *CONTEXT}
 """A table's row with none of these is a total, a line of units or a note."""
@@ -90,7 +91,7 @@ def read_raw_rows(file: Path) -> list[PlacedRow]:
 
 def has_gaia_columns(raw_rows: Sequence[PlacedRow]) -> bool:
     """Tell whether the file has the columns of the benchmark GAIA, whose rules then compare its answers."""
-    return _GAIA_KEYS.issubset(map(_key, _column_names(raw_rows)))
+    return _GAIA_KEYS.issubset(map(column_key, _column_names(raw_rows)))
 
 
 def keyed_rows(file: Path, raw_rows: Sequence[PlacedRow]) -> list[PlacedRow]:
@@ -99,13 +100,13 @@ def keyed_rows(file: Path, raw_rows: Sequence[PlacedRow]) -> list[PlacedRow]:
         return []
     names = _column_names(raw_rows)
     _check_columns(file, names)
-    ignored = _ignored_keys(set(map(_key, names)))
+    ignored = _ignored_keys(set(map(column_key, names)))
     rows = []
     for place, row in raw_rows:
         filled = {name: value for name, value in row.items() if not _is_empty(value)}
-        keyed = {_key(name): value for name, value in filled.items()}
+        keyed = {column_key(name): value for name, value in filled.items()}
         for name, value in filled.items():
-            if _key(name) and keyed[_key(name)] != value:
+            if column_key(name) and keyed[column_key(name)] != value:
                 raise InputError(f"{place}: two columns are named like {name!r}, and differ; rename one")
         if isinstance(row, Cells) and keyed.keys().isdisjoint(_CONTENT_KEYS):
             logger.warning("%s: has neither a question nor an answer, so it is left out", place)
@@ -131,7 +132,7 @@ def _column_names(raw_rows: Sequence[PlacedRow]) -> list[str]:
 
 
 def _missing_columns(names: Iterable[str]) -> list[str]:
-    keys = set(map(_key, names))
+    keys = set(map(column_key, names))
     return [column for column in ("question", "answer") if keys.isdisjoint(KEYS[column])]
 
 
@@ -144,7 +145,7 @@ def _check_columns(file: Path, names: list[str]) -> None:
         f"{file}: has no {missing[0]} among its columns ({', '.join(names[:20])}); "
         f"name it one of {', '.join(COLUMNS[missing[0]])}"
     )
-    if "question" in map(_key, names):  # The file is plainly meant to hold questions, so it is broken.
+    if "question" in map(column_key, names):  # The file is plainly meant to hold questions, so it is broken.
         raise InputError(message)
     raise NotQuestions(message)
 
