@@ -64,7 +64,7 @@ def load_local(source: str | Path, progress: Progress = no_progress) -> list[Tas
 
 
 @contextmanager
-def _without_garbage_collection() -> Iterator[None]:
+def without_garbage_collection() -> Iterator[None]:
     """Pause the collector of cycles. It would walk all tasks so far again and again, and free nothing."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -75,7 +75,7 @@ def _without_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
-@_without_garbage_collection()
+@without_garbage_collection()
 def load_tasks(source: str | Path, progress: Progress = no_progress) -> list[Task]:
     """Read one task, all tasks below a folder, a question file, a benchmark or an OpenEnv server's tasks.
 

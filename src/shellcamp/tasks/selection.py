@@ -18,7 +18,7 @@ from shellcamp.core.task import Record, Task
 from shellcamp.recipe.keys import find_setting
 from shellcamp.recipe.section import Flag
 from shellcamp.recipe.tasks import Selection
-from shellcamp.tasks.discover import load_local, load_tasks
+from shellcamp.tasks.discover import load_local, load_tasks, without_garbage_collection
 
 T = TypeVar("T")
 
@@ -167,10 +167,20 @@ class TaskListing(Record):
     tasks: list[ListedTask]
 
 
+@without_garbage_collection()
 def list_chosen(source: str, selection: Selection) -> TaskListing:
     """List the tasks of `source` that are selected."""
     tasks = choose(load_tasks(source), selection, source)
-    fields = set(ListedTask.model_fields)
-    return TaskListing(
-        tasks=[ListedTask(task=task.name, **task.model_dump(include=fields)) for task in tasks]
-    )
+    listed = [
+        ListedTask(
+            task=task.name,
+            family=task.family,
+            digest=task.digest,
+            path=task.path,
+            image=task.image,
+            metadata=task.metadata,
+            refusal=task.refusal,
+        )
+        for task in tasks
+    ]
+    return TaskListing(tasks=listed)
