@@ -105,7 +105,7 @@ def test_generate_eval_report_compare():
         ),
         (("run", "quikstart"), "did you mean 'quickstart'"),
         (("run", "quickstart", "--set", "rl.stepz=1"), "did you mean 'rl.steps'"),
-        (("run", "quickstart", "--set", "rl.group_size=1"), "rl.group_size = 1"),
+        (("run", "quickstart", "--set", "rl.group_size=1"), "set rl.group_size to 2 or more"),
         (("run", "quickstart", "--set", "sampling.top_p=0.9"), "top_p"),
         (("report", "t"), "holds no run.json"),
         (("compare", "nowhere", "t"), "nowhere: no such folder"),

@@ -80,7 +80,7 @@ async def test_steps_padded_for_graphs_are_exact_and_have_few_shapes(tiny):
         shapes.add(tuple(each.shape for each in inputs))
         function(*inputs)
 
-    sampler._decoder._fused.graphs, work = SimpleNamespace(run=run), prompts(40)
+    sampler._decoder._graphs, work = SimpleNamespace(run=run), prompts(40)
     drawn = await asyncio.gather(*(sample(sampler, p, n, max_tokens=n + 1) for n, p in enumerate(work)))
     for prompt, each in zip(work, drawn, strict=True):
         assert_exact(plain, prompt, each)

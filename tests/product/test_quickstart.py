@@ -21,6 +21,7 @@ def test_a_short_quickstart():
         "sft": "{ demonstrations = 9, epochs = 3, batch = 3, learning_rate = 1e-3 }",
         "rl": "{ steps = 1, groups = 2 }",
         "model.device": "cpu",
+        "model.dtype": "float32",
     }
     done = cli("run", "quickstart", *(f"--set={key}={value}" for key, value in sets.items()))
     assert done.returncode == 0, done.stderr

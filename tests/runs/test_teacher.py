@@ -43,14 +43,14 @@ def examples(monkeypatch):
 @pytest.fixture
 def networks(monkeypatch):
     """Weak references to the networks that were loaded, in order."""
-    loaded, load = [], loading._load_network
+    loaded, load = [], loading._load_base
 
     def watched(*arguments, **options):
         network = load(*arguments, **options)
         loaded.append(weakref.ref(network))
         return network
 
-    monkeypatch.setattr(loading, "_load_network", watched)
+    monkeypatch.setattr(loading, "_load_base", watched)
     return loaded
 
 

@@ -100,9 +100,9 @@ def save_tiny(folder, kind):
     return folder
 
 
-def load(folder, device="cpu", **settings):
-    """Load a model as shellcamp does."""
-    return load_model(ModelSettings(name=str(folder), device=device, **settings))
+def load(folder, device="cpu", dtype="float32", **settings):
+    """Load a model as shellcamp does, in float32 unless told otherwise."""
+    return load_model(ModelSettings(name=str(folder), device=device, dtype=dtype, **settings))
 
 
 def save_guesser(base, folder):

@@ -65,7 +65,7 @@ def test_packed_gradients_equal_those_of_plain_transformers_and_peft(
 @pytest.mark.parametrize(("kind", "rank"), [("wide", 4), ("wide", 0), ("qwen3_moe", 4), ("qwen3_5_text", 4)])
 async def test_sampler_and_learner_agree_after_a_step(tiny, kind, rank, temperature, device):
     model = load(tiny(kind), device)
-    sampler, learner = LocalSampler(model.network, 512), Learner(model, LearnerSettings(lora_rank=rank), 0)
+    learner, sampler = Learner(model, LearnerSettings(lora_rank=rank), 0), LocalSampler(model.network, 512)
     sampling = SamplingSettings(temperature=temperature, max_tokens=12)
     for version in (1, 2):  # Sampling first leaves caches and graphs that the step makes stale.
         await asyncio.gather(*(sampler.sample([5, 6], sampling, stop=(), seed=n) for n in range(6)))
@@ -81,7 +81,7 @@ async def test_sampler_and_learner_agree_after_a_step(tiny, kind, rank, temperat
 @pytest.mark.parametrize("kind", ["wide", "qwen3"])
 async def test_bfloat16_is_as_near_to_float32_as_in_plain_transformers(tiny, tmp_path, kind, rank, device):
     model = load(tiny(kind), device, dtype="bfloat16")
-    sampler, learner = LocalSampler(model.network, 1024), Learner(model, LearnerSettings(lora_rank=rank), 0)
+    learner, sampler = Learner(model, LearnerSettings(lora_rank=rank), 0), LocalSampler(model.network, 1024)
     learner.step(batch(), losses.cross_entropy, tokens=10, learning_rate=3e-3)
     await sampler.refresh(1)
     sampling = SamplingSettings(max_tokens=40)

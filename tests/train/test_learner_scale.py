@@ -17,6 +17,7 @@ from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.records import Example
 from shellcamp.engine import attention, chunked_mlp, head, hybrid
 from shellcamp.engine.adapters import served_name
+from shellcamp.engine.loading import hidden_states
 from shellcamp.engine.sampler import LocalSampler
 from shellcamp.recipe import LearnerSettings, SamplingSettings
 from shellcamp.train import objective
@@ -136,7 +137,7 @@ async def test_the_head_is_float32_in_learner_and_sampler(tiny, kind, device):
     settings = SamplingSettings(temperature=4, max_tokens=1)
     drawn = await asyncio.gather(*(sampler.sample([5], settings, stop=(), seed=n) for n in range(8)))
     with torch.no_grad():
-        ours = network.model(torch.tensor([[5]], device=device)).last_hidden_state[0, 0]
+        ours = hidden_states(network, torch.tensor([5, 6], device=device))[0]
         # The sampler's own layers round a little differently.
         theirs = sampler._decoder._hidden[0] if kind == "llama" else ours
         exact, sampled = (

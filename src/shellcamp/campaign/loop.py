@@ -49,6 +49,7 @@ def loop(
     out = Path(out)
     startup.check_size(space)
     with locked(out):
+        space = startup.with_precision(space, out)
         memory = startup.open_memory(space, out)
         runner = TrialRunner(space, memory, JobRunner(memory, campaign.budget.minutes, progress))
         blockers = list(startup.host_blockers(space))

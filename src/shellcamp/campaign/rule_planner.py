@@ -10,6 +10,7 @@ nothing. Otherwise it is mixed, and its task is said to give signal.
 """
 
 import json
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from statistics import fmean
@@ -164,6 +165,8 @@ class _Remedies:
         changes = self._last.changes
         for key, values in self._space.options(stage).items():
             current = self._space.value(key, changes)
+            if current is None:  # The default is then the most that the model or the host allows.
+                current = math.inf
             if key.endswith(suffixes) and isinstance(current, int | float):
                 lower = [value for value in values if isinstance(value, int | float) and value < current]
                 for value in sorted(lower, reverse=True):

@@ -28,7 +28,7 @@ from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.task import Container, Task
 from shellcamp.core.trials import Blocker, GateName
 from shellcamp.evals.identity import model_identity, stored_settings
-from shellcamp.evals.model import require_torch
+from shellcamp.evals.model import require_torch, settle_dtype
 from shellcamp.recipe import Recipe
 from shellcamp.recipe.keys import find_setting, flatten
 from shellcamp.recipe.loading import teacher_servers
@@ -59,6 +59,19 @@ def check_size(space: SearchSpace) -> None:
         raise InputError(
             f"{name} has {shape.parameters:,} parameters, and goal.model_size is {most:,}; change one"
         )
+
+
+def with_precision(space: SearchSpace, out: Path) -> SearchSpace:
+    """Give all trials the precision that the campaign in `out` began in, or will begin in."""
+    stored = CampaignMemory(out).settings if ResumableFolder(out, MEMORY).has_begun() else {}
+    try:
+        dtype = settle_dtype(space.base.model, stored.get(f"{_RECIPE_PREFIX}model.dtype"))
+    except ShellcampError:  # Torch is missing, which `host_blockers` reports.
+        return space
+    if dtype == space.base.model.dtype:
+        return space
+    overrides = {**space.campaign.set, "model.dtype": dtype}
+    return SearchSpace(space.campaign.model_copy(update={"set": overrides}))
 
 
 def open_memory(space: SearchSpace, out: Path) -> CampaignMemory:

@@ -2,7 +2,9 @@
 
 Read `loading.py` first, then `sampler.py`. The sampler gets its logits from `decoders.py`, which caches
 prefixes in `prefix_tree.py`, and it draws tokens with `drawing.py`. The learner in `train/` shares
-`attention.py`, `head.py` and `linear.py` with the sampler. All their work runs on one thread (`threads.py`).
+`attention.py`, `head.py` and `linear.py` with the sampler. On a CPU it also shares the forward pass of
+`fused.py`, and the frozen weights themselves (`joined.py`). All their work runs on one thread (`threads.py`).
+`devices.py` and `memory.py` fit the defaults to the machine.
 
 Throughout, `network` is a transformers causal language model, and comments give shapes as [tokens, hidden].
 """

@@ -12,6 +12,10 @@ A plan is made once for each forward pass and then serves every layer. All plans
 - `PerTokenAttention` lets each token attend alone.
 - `SplitAttention` cuts the row into spans, and picks one of those two for each. The sampler uses it on a CPU.
 - `BranchAttention` runs causal attention along each branch. The learner uses it for long sequences.
+- `CausalAttention` serves a row that is one plain sequence.
+
+PyTorch's fused kernel does the arithmetic, except in bf16 on a CPU. There two plain products through oneDNN
+are about four times as fast.
 
 In shapes, `heads` are the query heads, a `group` of which shares one key head, and `depth` is a head's size.
 """
@@ -33,6 +37,8 @@ from torch.nn.functional import embedding_bag, pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
+from shellcamp.engine.linear import cpu_has_bfloat16
+
 Slots = NDArray[np.int64]
 """Indices into a pool of keys and values."""
 
@@ -42,7 +48,11 @@ LARGEST_TILE = 256
 """The most tokens in a tile of the sampler."""
 FEW_QUERIES = 256
 """The most tokens of a branch that attends under an explicit mask, and not with the causal kernel."""
-_SMALL_TILE = 4
+_SMALL_TILE = 8
+_QUERY_CHUNK = 128
+"""The number of queries that attend together along one sequence, where the fused kernel is not used."""
+_MOST_KEPT_KEYS = 1024
+"""With more keys than this, such a chunk's attention weights are computed again in the backward pass."""
 _LONG_CHAIN = 8
 """The least number of tokens for which a chain gets tiles of its own on a CPU."""
 _WIDTH_MULTIPLE = 16
@@ -63,11 +73,49 @@ def without_cudnn() -> AbstractContextManager[Any]:
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
+def _avoids_fused_kernel(query: Tensor) -> bool:
+    return query.dtype == torch.bfloat16 and query.is_cpu and cpu_has_bfloat16()
+
+
+def _masked_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float) -> Tensor:
+    """Attend under a `bias` of [batch, 1, rows, keys]. The other tensors are [batch, heads, rows, depth]."""
+    if not _avoids_fused_kernel(query):
+        return scaled_dot_product_attention(query, key, value, attn_mask=bias, scale=scale)
+    batch, heads, rows, _ = query.shape
+    scores = bias.new_empty(batch * heads, rows, key.shape[2])
+    scores.view(batch, heads, rows, -1).copy_(bias)
+    scores.baddbmm_(query.flatten(0, 1), key.flatten(0, 1).mT, alpha=scale)
+    return torch.bmm(scores.softmax(-1), value.flatten(0, 1)).view(query.shape)
+
+
+def _attend_in_chunks(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """Attend causally from the last tokens of a sequence, a chunk at a time. See `causal_attention`."""
+
+    def attend(chunk: Tensor, end: int) -> Tensor:
+        _, heads, tokens, depth = chunk.shape
+        bias = chunk.new_full((tokens, end), -torch.inf).triu_(end - tokens + 1)
+        bias = bias.repeat(1, 1, heads // key.shape[1], 1)
+        grouped = chunk.reshape(1, key.shape[1], -1, depth)  # [1, key heads, group * tokens, depth]
+        return _masked_attention(grouped, key[:, :, :end], value[:, :, :end], bias, scale).view(chunk.shape)
+
+    outputs = []
+    end = key.shape[2] - query.shape[2]
+    for chunk in query.split(_QUERY_CHUNK, 2):
+        end += chunk.shape[2]
+        if end > _MOST_KEPT_KEYS and torch.is_grad_enabled():
+            outputs.append(checkpoint(attend, chunk, end, use_reentrant=False))
+        else:
+            outputs.append(attend(chunk, end))
+    return torch.cat(outputs, 2)
+
+
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     """Attend along one plain sequence, or from its last token alone. Neither case needs a mask.
 
     `query` and the result are [1, heads, tokens, depth]. `key` and `value` are [1, key heads, length, depth].
     """
+    if _avoids_fused_kernel(query):
+        return _attend_in_chunks(query, key, value, scale)
     if query.shape[2] == 1:
         return scaled_dot_product_attention(query, key, value, scale=scale, enable_gqa=True)
     # With shared key heads, fp32 on a GPU would fall back to the kernel that builds a square of scores.
@@ -172,18 +220,19 @@ class TiledAttention:
         # Query heads that share a key head become more rows of it, so keys are not repeated. The query is
         # then [tiles, key heads, group * size, depth].
         query = query.unflatten(0, (count, self.size)).transpose(1, 2).reshape(count, key_heads, -1, depth)
-        output: Tensor = scaled_dot_product_attention(query, key, value, attn_mask=self.bias, scale=scale)
+        output = _masked_attention(query, key, value, self.bias, scale)
         # [tiles, size, key heads, group, depth]
-        output = output.unflatten(2, (-1, self.size)).permute(0, 3, 1, 2, 4)
-        return output.reshape(-1, heads, depth)[:tokens]
+        by_token: Tensor = output.unflatten(2, (-1, self.size)).permute(0, 3, 1, 2, 4)
+        return by_token.reshape(-1, heads, depth)[:tokens]
 
 
 @dataclass(frozen=True)
 class PerTokenAttention:
     """An `AttentionPlan` in which each token attends alone, for a model with a key head for each query head.
 
-    A tile would copy such a model's many values, and then multiply each token with its neighbours' keys too.
-    Here the values are summed where they lie, as the rows of an embedding bag.
+    It serves tokens that share little of their paths. A tile would copy such a model's many values, and then
+    multiply each token with its neighbours' keys too. Here the values are summed where they lie, as the rows
+    of an embedding bag.
     """
 
     paths: list[Tensor]
@@ -231,15 +280,27 @@ class SplitAttention:
             span = slice(start, start + len(list(tokens)))
             if long_chain is not None:
                 spans.append((span, TiledAttention.plan(paths[span], LARGEST_TILE, network)))
-            elif heads == network.config.num_key_value_heads:
-                spans.append((span, PerTokenAttention.plan(paths[span], heads)))
             else:
-                spans.append((span, TiledAttention.plan(paths[span], _SMALL_TILE, network)))
+                tiles = TiledAttention.plan(paths[span], _SMALL_TILE, network)
+                shares_little = 2 * len(tiles.keys) > sum(map(len, paths[span]))
+                if shares_little and heads == network.config.num_key_value_heads:
+                    spans.append((span, PerTokenAttention.plan(paths[span], heads)))
+                else:
+                    spans.append((span, tiles))
             start = span.stop
         return SplitAttention(spans)
 
     def attend(self, query: Tensor, kv: Tensor, scale: float) -> Tensor:
-        return torch.cat([plan.attend(query[span], kv, scale) for span, plan in self.spans])
+        outputs = [plan.attend(query[span], kv, scale) for span, plan in self.spans]
+        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+
+
+class CausalAttention:
+    """An `AttentionPlan` for a row that is one plain sequence, in which each token's slot is its position."""
+
+    def attend(self, query: Tensor, kv: Tensor, scale: float) -> Tensor:
+        key, value = kv.transpose(0, 1)[None].chunk(2, 1)  # [1, key heads, tokens, depth]
+        return causal_attention(query.transpose(0, 1)[None], key, value, scale)[0].transpose(0, 1)
 
 
 @dataclass(frozen=True)
@@ -278,7 +339,9 @@ def _attend_branch(query: Tensor, kv: Tensor, slots: Tensor, scale: float) -> Te
     prefix = len(slots) - tokens
     key, value = kv.index_select(0, slots).transpose(0, 1)[None].chunk(2, 1)  # [1, key heads, length, depth]
     query = query.transpose(0, 1)[None]  # [1, heads, tokens, depth]
-    if tokens <= min(FEW_QUERIES, prefix):
+    if _avoids_fused_kernel(query):
+        output = _attend_in_chunks(query, key, value, scale)
+    elif tokens <= min(FEW_QUERIES, prefix):
         seen = torch.ones(tokens, len(slots), dtype=torch.bool, device=query.device).tril(prefix)
         key, value = _repeat_key_heads(key, value, query.shape[1])
         output = scaled_dot_product_attention(query, key, value, attn_mask=seen, scale=scale)

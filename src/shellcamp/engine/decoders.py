@@ -20,8 +20,9 @@ from torch import Tensor
 
 from shellcamp.engine.attention import LARGEST_TILE, AttentionPlan, Slots, SplitAttention, TiledAttention
 from shellcamp.engine.cuda_graphs import CudaGraphs, round_to_bucket
-from shellcamp.engine.fused import FusedNetwork
+from shellcamp.engine.fused import FusedBody
 from shellcamp.engine.hybrid import HybridCache, hybrid_forward
+from shellcamp.engine.joined import MergedLinear, SharedLinear
 from shellcamp.engine.loading import HYBRID_ARCHITECTURE, architecture_of
 from shellcamp.engine.prefix_tree import Branch, PrefixTree, TokenNode
 
@@ -68,10 +69,25 @@ class Decoder(Protocol[S]):
 class TreeDecoder(PrefixTree):
     """A `Decoder` that computes each distinct prefix once, whichever turn or rollout it belongs to."""
 
-    def __init__(self, network: Any, capacity: int) -> None:
-        super().__init__(capacity)
+    def __init__(self, network: Any, capacity: int, idle_capacity: int) -> None:
+        super().__init__(capacity, idle_capacity)
         self._network = network
-        self._fused = FusedNetwork(network, capacity)
+        is_frozen = not network.get_input_embeddings().weight.requires_grad
+        self._body = FusedBody(
+            network, SharedLinear if is_frozen and network.device.type == "cpu" else MergedLinear
+        )
+        self._head = MergedLinear(network, "lm_head")
+        layers = network.base_model.layers
+        # [layers, slots, 2 * key heads, depth]. The last slot takes what padding writes.
+        shape = (
+            len(layers),
+            capacity + 1,
+            2 * network.config.num_key_value_heads,
+            layers[0].self_attn.head_dim,
+        )
+        self._pool = torch.empty(shape, dtype=network.dtype, device=network.device)
+        # Routing tokens to experts may need a result on the CPU, which a CUDA graph cannot wait for.
+        self._graphs = CudaGraphs(network.device) if self._pool.is_cuda and self._body.is_dense else None
         # Each slot keeps its last hidden state, so a request that comes late to it needs only the head.
         self._hidden = torch.empty(
             capacity + 1, network.config.hidden_size, dtype=network.dtype, device=network.device
@@ -79,7 +95,9 @@ class TreeDecoder(PrefixTree):
         self.computed = 0
 
     def refresh(self) -> None:
-        self._fused.refresh()
+        self._head.refresh()
+        if self._body.refresh() and self._graphs:
+            self._graphs = CudaGraphs(self._pool.device)
         self.invalidate()
 
     def step(self, sequences: Sequence[Branch]) -> tuple[Tensor, list[int | None]]:
@@ -99,15 +117,15 @@ class TreeDecoder(PrefixTree):
                 rows.append(None)
         if not row_of_slot:
             return torch.empty(0, 0), rows
-        return self._fused.head(self._hidden[list(row_of_slot)]).float(), rows
+        return self._head.in_fp32(self._hidden[list(row_of_slot)]), rows
 
     def _compute(self, work: dict[TokenNode, tuple[int, Branch]]) -> None:
         """Run the model on these nodes, each of which comes with its position and a branch that it is on."""
         inputs = [(node.token, node.slot, position) for node, (position, _) in work.items()]
         paths = [branch.slots[: position + 1] for position, branch in work.values()]
         per_branch = len(work) // len({branch for _, branch in work.values()})
-        if self._fused.graphs and per_branch <= _DECODING_TILE and len(work) <= _MOST_GRAPH_TOKENS:
-            self._replay(self._fused.graphs, inputs, paths)
+        if self._graphs and per_branch <= _DECODING_TILE and len(work) <= _MOST_GRAPH_TOKENS:
+            self._replay(self._graphs, inputs, paths)
         elif not self._hidden.is_cuda:
             self._forward(self._to_columns(inputs), SplitAttention.plan(paths, self._network))
         else:
@@ -125,7 +143,11 @@ class TreeDecoder(PrefixTree):
 
     def _forward(self, columns: Tensor, plan: AttentionPlan) -> None:
         ids, slots, positions = columns
-        self._hidden[slots] = self._fused(ids, positions, slots, plan)
+
+        def attend(layer: int, query: Tensor, new_kv: Tensor, scale: float) -> Tensor:
+            return plan.attend(query, self._pool[layer].index_copy_(0, slots, new_kv), scale)
+
+        self._hidden[slots] = self._body(ids, positions, attend)
 
     def _replay(self, graphs: CudaGraphs, inputs: list[_TokenInput], paths: list[Slots]) -> None:
         """Pad the step to one of a few shapes, and run the CUDA graph of that shape."""

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shellcamp.engine.linear import product
+from shellcamp.engine.linear import fp32_product, product, suits_onednn
 
 CHUNK_LOGITS = 1 << 26
 """The most logits that are held at one time. A GPU holds twice as many."""
@@ -35,7 +35,7 @@ def use_fp32_head(network: Any) -> None:
 
 
 def _fp32_forward(layer: Any, hidden: Tensor) -> Tensor:
-    logits = torch.cat([_fp32_product(hidden.flatten(0, -2), tile) for tile in _tiles(layer.weight)], 1)
+    logits = fp32_product(hidden.flatten(0, -2), layer.weight)
     if layer.bias is not None:
         logits = logits + layer.bias
     return logits.view(*hidden.shape[:-1], -1)  # [..., vocabulary]
@@ -46,30 +46,24 @@ def _tiles(weight: Tensor) -> tuple[Tensor, ...]:
     return (weight,) if weight.is_cuda else tuple(weight.split(VOCABULARY_TILE))
 
 
-def _fp32_product(inputs: Tensor, weight: Tensor) -> Tensor:
-    """Return `inputs @ weight.T` in fp32."""
-    if weight.is_cuda and weight.dtype != torch.float32:
-        # Products of bf16 numbers are exact in fp32, so tensor cores that sum in fp32 lose nothing.
-        return torch.mm(inputs.to(weight.dtype), weight.T, out_dtype=torch.float32)
-    return product(inputs.float(), weight.float())
-
-
 class _TileLogits(torch.autograd.Function):
     """Computes one tile's logits. The weight's gradient is added to `weight_grad`, which is always fp32."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, weight_grad: Tensor | None) -> Tensor:
         ctx.operands = hidden.detach(), weight, weight_grad
-        return _fp32_product(hidden, weight)  # [rows, tile]
+        return fp32_product(hidden, weight)  # [rows, tile]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         hidden, weight, weight_grad = ctx.operands
-        if grad.is_cuda:
+        if grad.is_cuda or suits_onednn(weight):
             grad = grad.to(weight.dtype)
         if weight_grad is not None:
-            weight_grad += _fp32_product(grad.T, hidden.T.to(grad.dtype))  # [tile, hidden]
-        return _fp32_product(grad, weight.T), None, None
+            weight_grad += fp32_product(grad.T, hidden.T.to(grad.dtype))  # [tile, hidden]
+        # A GPU has a single tile. On a CPU each tile's share is rounded, and autograd adds them in fp32.
+        hidden_grad = fp32_product(grad, weight.T) if grad.is_cuda else product(grad, weight.T)
+        return hidden_grad.float(), None, None
 
 
 class _TileSoftmax(torch.autograd.Function):
@@ -83,7 +77,7 @@ class _TileSoftmax(torch.autograd.Function):
         logprobs = logits.log_softmax(-1)  # [rows, tile]
         chosen = logprobs[rows, columns]  # [targets]
         logsumexp = logits[:, 0] - logprobs[:, 0]  # [rows]
-        probabilities = logprobs.exp()
+        probabilities = logits.softmax(-1)  # On some processors `exp` alone takes five times as long.
         entropy = -logprobs.mul_(probabilities).sum(-1)  # [rows]
         ctx.save_for_backward(probabilities, rows, columns)
         ctx.mark_non_differentiable(entropy)

@@ -1,18 +1,25 @@
 """Load a model by name or from a folder, and find out what its architecture allows."""
 
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import transformers
 from torch import Tensor
 
-from shellcamp.core.errors import InputError, ShellcampError
-from shellcamp.engine.attention import TREE_ATTENTION, without_cudnn
+from shellcamp.core.errors import ShellcampError
+from shellcamp.engine.attention import TREE_ATTENTION, AttentionPlan, CausalAttention, without_cudnn
 from shellcamp.engine.chat import Chat, from_pretrained, load_chat, load_error
+from shellcamp.engine.devices import choose_device, choose_dtype
+from shellcamp.engine.fused import FusedBody
 from shellcamp.engine.head import Head, use_fp32_head
-from shellcamp.engine.weights import MULTIMODAL_TO_TEXT, is_from_multimodal, write_model
+from shellcamp.engine.joined import LearnerLinear
+from shellcamp.engine.linear import speed_up_linears
+from shellcamp.engine.memory import discard
+from shellcamp.engine.merging import apply_adapters
+from shellcamp.engine.weights import write_model
 from shellcamp.recipe import ModelSettings
 from shellcamp.store.lineage import layers_of, locate
 
@@ -23,6 +30,20 @@ Any other architecture runs one sequence at a time, with no state shared between
 """
 HYBRID_ARCHITECTURE = "qwen3_5_text"
 """The architecture of Qwen3.5's text model, which `hybrid.py` runs."""
+_COMPACT_FROM = 1 << 26
+"""A model is large if its layers times the square of its width reach this, as at about a billion weights.
+
+For fp32 arithmetic on a CPU, such a model is *compact*: its layers' matrices stay in the bf16 that they were
+published in, and are widened for each product. That halves its memory and changes no result.
+"""
+
+Use = Literal["training", "sampling", "sharding"]
+"""What a model is loaded for.
+
+For `training`, a checkpoint's adapters are merged in, so that the result is a plain model. For `sampling`
+alone, a CPU keeps the adapter apart, because merging in bf16 would round it. For `sharding`, the model is
+merged and stays on the CPU, mapped from its files, until a rank takes its part.
+"""
 
 
 @dataclass(frozen=True)
@@ -34,23 +55,21 @@ class LocalModel:
     chat: Chat
 
 
-def choose_device(settings: ModelSettings) -> str:
-    """Resolve `model.device`. The value `auto` takes a GPU if PyTorch sees one."""
-    device = settings.device
-    if device == "auto":
-        return "cuda" if torch.cuda.is_available() else "cpu"
-    if device != "cpu" and not torch.cuda.is_available():
-        raise InputError(f"model.device = {device!r}, but PyTorch sees no GPU; use 'cpu' or 'auto'")
-    return device
-
-
-def load_model(settings: ModelSettings) -> LocalModel:
-    """Load a model onto its device, frozen. Adapters are merged in, so the result is always a plain model."""
-    device = choose_device(settings)
+def load_model(settings: ModelSettings, use: Use = "training") -> LocalModel:
+    """Load a model onto its device, frozen. `Use` tells how the result depends on what it is for."""
+    dtype = getattr(torch, choose_dtype(settings))
+    device = "cpu" if use == "sharding" else choose_device(settings)
     chat = load_chat(settings)
-    network = _load_network(settings)
+    runs_on_cpu = device == "cpu" and use != "sharding"
+    network = _load_base(settings, dtype, may_compact=runs_on_cpu)
+    if runs_on_cpu:
+        _copy_out_of_files(network, dtype)
+    keep_last = runs_on_cpu and use == "sampling" and takes_trees(network)
+    network = apply_adapters(network, settings.name, keep_last=keep_last)
     network.to(device).eval().requires_grad_(False)
     use_fp32_head(network)
+    if runs_on_cpu:
+        speed_up_linears(network)
     if takes_trees(network) or architecture_of(network) == HYBRID_ARCHITECTURE:
         network.set_attn_implementation(TREE_ATTENTION)
     return LocalModel(network, chat)
@@ -59,31 +78,47 @@ def load_model(settings: ModelSettings) -> LocalModel:
 def write_merged(settings: ModelSettings, folder: Path) -> None:
     """Load a checkpoint and write it as a whole model, which needs neither peft nor a base."""
     chat = load_chat(settings)
-    network = _load_network(settings)
+    network = apply_adapters(_load_base(settings, getattr(torch, choose_dtype(settings))), settings.name)
     persistent = network.state_dict()
     tensors = [*network.named_parameters(), *network.named_buffers()]  # Tied weights come once.
     write_model(network, {name: tensor.detach() for name, tensor in tensors if name in persistent}, folder)
     chat.save(folder)
 
 
-def _load_network(settings: ModelSettings) -> Any:
-    """Load the base model on the CPU as transformers has it, and merge each adapter into it."""
+def _load_base(settings: ModelSettings, dtype: torch.dtype, *, may_compact: bool = False) -> Any:
+    """Load the base model on the CPU, as transformers has it.
+
+    With `may_compact`, a large model that was published in bf16 comes in bf16, whatever `dtype` is.
+    """
     transformers.logging.disable_progress_bar()
     name = locate(settings.name)
+    base, _ = layers_of(name)
     try:
-        base, adapters = layers_of(name)
-        network = from_pretrained(
-            transformers.AutoModelForCausalLM, base, settings, dtype=getattr(torch, settings.dtype)
-        )
-        for adapter in reversed(adapters):
-            from peft import PeftModel  # It is slow to import, and most evaluations do without it.
-
-            renames = MULTIMODAL_TO_TEXT if is_from_multimodal(network) else None
-            network = PeftModel.from_pretrained(network, str(adapter), key_mapping=renames).merge_and_unload()
+        config = from_pretrained(transformers.AutoConfig, base, settings)
+        if may_compact and config.dtype == torch.bfloat16 and config.model_type in TREE_ARCHITECTURES:
+            is_large = config.num_hidden_layers * config.hidden_size**2 >= _COMPACT_FROM
+            dtype = torch.bfloat16 if is_large else dtype
+        return from_pretrained(transformers.AutoModelForCausalLM, base, settings, dtype=dtype)
     except (OSError, ValueError) as error:
         raise load_error(name, error) from error
-    network.name_or_path = name  # peft records this as the base of any adapter that is added.
-    return network
+
+
+def _copy_out_of_files(network: Any, dtype: torch.dtype) -> None:
+    """Give each weight memory of its own. If the network is compact, widen all but its layers' matrices.
+
+    transformers maps the weights from their files. Those pages would stay resident beside each joined or
+    packed weight that is made from them, so they are given back one weight at a time.
+    """
+    is_compact = network.dtype != dtype
+    matrices = {layer.weight for layer in network.base_model.modules() if isinstance(layer, torch.nn.Linear)}
+    users = Counter(parameter.data_ptr() for parameter in network.parameters())
+    for parameter in network.parameters():
+        mapped = parameter.data
+        parameter.data = mapped.to(
+            dtype if is_compact and parameter not in matrices else mapped.dtype, copy=True
+        )
+        if mapped.is_contiguous() and users[mapped.data_ptr()] == 1:
+            discard(mapped)
 
 
 def architecture_of(network: Any) -> str | None:
@@ -109,11 +144,34 @@ def takes_trees(network: Any) -> bool:
     )
 
 
-def hidden_states(network: Any, ids: Tensor, **options: Any) -> Tensor:
-    """Run the network without its head on `ids` [tokens], and return the states as [tokens, hidden]."""
+def fuse_for_training(network: Any, checkpoint_from: int) -> None:
+    """Make `hidden_states` run the fused forward pass. The network takes trees, and is frozen on a CPU."""
+    network.fused_body = FusedBody(network, LearnerLinear, checkpoint_from)
+
+
+def hidden_states(
+    network: Any,
+    ids: Tensor,
+    *,
+    position_ids: Tensor | None = None,
+    tree: AttentionPlan | None = None,
+    rows: Tensor | None = None,
+) -> Tensor:
+    """Run the network without its head on `ids` [tokens], and return the states as [tokens, hidden].
+
+    The ids are one plain sequence, unless they come with `position_ids` [1, tokens] and a `tree`. With
+    `rows`, only those tokens' states are returned.
+    """
+    if body := getattr(network, "fused_body", None):
+        plan = tree or CausalAttention()
+        positions = torch.arange(len(ids)) if position_ids is None else position_ids[0]
+        fused: Tensor = body(ids, positions, lambda _, *inputs: plan.attend(*inputs), rows)
+        return fused
+    options = {"position_ids": position_ids, "tree": tree} if tree else {}
     with without_cudnn():
-        states: Tensor = network.base_model(input_ids=ids[None], use_cache=False, **options).last_hidden_state
-    return states[0]
+        output = network.base_model(input_ids=ids[None], use_cache=False, **options)
+    states: Tensor = output.last_hidden_state[0]
+    return states if rows is None else states[rows]
 
 
 @torch.no_grad()

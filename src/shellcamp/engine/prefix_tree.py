@@ -1,4 +1,4 @@
-"""The bookkeeping of the sampler's prefix cache. The tensors themselves are in `fused.py`.
+"""The bookkeeping of the sampler's prefix cache. The tensors themselves are in `decoders.py`.
 
 A paged cache shares blocks of tokens. This one is a trie with a node for each single token, so requests share
 everything up to the very token at which they differ, even while they are being sampled. Each node owns one
@@ -52,13 +52,16 @@ class PrefixTree:
     """Gives each distinct prefix one of `capacity` slots, and evicts old prefixes when no slot is free.
 
     An open branch reserves room for its greatest length as if it shared nothing, so it is never preempted.
+    Only the first `idle_capacity` slots are used until the open branches really need more, so that the memory
+    of the others stays untouched.
     """
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, idle_capacity: int) -> None:
         self.capacity = capacity
+        self._usable_slots = min(capacity, idle_capacity)
         self._root = TokenNode()
         self._nodes: dict[int, TokenNode] = {}  # The keys are slots.
-        self._free_slots = list(range(capacity - 1, -1, -1))
+        self._free_slots = list(range(self._usable_slots - 1, -1, -1))
         self._open: set[Branch] = set()
         self._closed_tips: deque[TokenNode] = deque(maxlen=_RECENT_BRANCHES)
         self._reserved = 0
@@ -112,7 +115,11 @@ class PrefixTree:
 
         for branch in self._open:
             kept.update(slots_not_yet_kept(branch.tip))
-        limit = (len(kept) + self.capacity) // 2
+        needed = min(self.capacity, len(kept) * 3 // 2 + 1)
+        if needed > self._usable_slots:
+            self._free_slots += range(self._usable_slots, needed)
+            self._usable_slots = needed
+        limit = (len(kept) + self._usable_slots) // 2
         closed_tips = self._closed_tips
         self._closed_tips = deque(maxlen=_RECENT_BRANCHES)
         for tip in reversed(closed_tips):

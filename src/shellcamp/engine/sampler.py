@@ -27,6 +27,7 @@ from shellcamp.engine.attention import without_cudnn
 from shellcamp.engine.decoders import Decoder, FlatDecoder, TreeDecoder
 from shellcamp.engine.drawing import draw
 from shellcamp.engine.loading import LocalModel, load_model, takes_trees
+from shellcamp.engine.memory import IDLE_CACHE_BYTES, cache_bytes_per_token, default_cache_tokens
 from shellcamp.engine.threads import compute, other_work_is_waiting, sharing_cores
 from shellcamp.models.tokens import TokenResponder
 from shellcamp.recipe import ModelSettings, SamplingSettings
@@ -93,14 +94,19 @@ class _SamplingRequest:
 class LocalSampler:
     """A `Sampler` on a network in this process, with a cache of `capacity` tokens.
 
-    A learner may adapt and train the network. Call `refresh` after each change.
+    Finished requests fill the cache only up to `idle_capacity` tokens, if that is given.
+
+    A learner, which must be made first, may train the network. Call `refresh` after each change.
     """
 
-    def __init__(self, network: Any, capacity: int) -> None:
+    def __init__(self, network: Any, capacity: int, idle_capacity: int | None = None) -> None:
         self._capacity = capacity
         self._vocabulary = len(network.get_input_embeddings().weight)
-        decoder_class = TreeDecoder if takes_trees(network) else FlatDecoder
-        self._decoder: Decoder[Any] = decoder_class(network, capacity)
+        self._decoder: Decoder[Any]
+        if takes_trees(network):
+            self._decoder = TreeDecoder(network, capacity, idle_capacity or capacity)
+        else:
+            self._decoder = FlatDecoder(network, capacity)
         self._waiting: deque[_SamplingRequest] = deque()
         self._running: list[_SamplingRequest] = []
         self._driver: asyncio.Task[None] | None = None
@@ -257,12 +263,18 @@ class LocalSampler:
 class LocalPolicy:
     """A local model with its sampler, and the responder through which it answers an agent."""
 
-    def __init__(self, model: LocalModel, cache_tokens: int) -> None:
+    def __init__(self, model: LocalModel, cache_tokens: int | None) -> None:
+        """Without `cache_tokens`, the cache is sized from the free memory. It always holds one episode."""
         self.model = model
-        self.sampler = LocalSampler(model.network, max(cache_tokens, model.chat.context))
+        network = model.network
+        capacity = max(cache_tokens or default_cache_tokens(network), model.chat.context)
+        idle_capacity = None
+        if not cache_tokens and network.device.type == "cpu":
+            idle_capacity = IDLE_CACHE_BYTES // cache_bytes_per_token(network)
+        self.sampler = LocalSampler(network, capacity, idle_capacity)
         self.responder = TokenResponder(model.chat.renderer, self.sampler, model.chat.context)
 
     @classmethod
     async def load(cls, settings: ModelSettings) -> "LocalPolicy":
         """Load a model on the compute thread, and make it ready to answer."""
-        return await compute(lambda: cls(load_model(settings), settings.cache_tokens))
+        return await compute(lambda: cls(load_model(settings, "sampling"), settings.cache_tokens))

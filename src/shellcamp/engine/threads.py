@@ -22,6 +22,10 @@ _M_TOP_PAD = -2
 _M_MMAP_THRESHOLD = -3
 _MIB = 1 << 20
 
+# PyTorch then asks for huge pages for large tensors, which saves most page faults. It reads the variable when
+# it makes its first tensor.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
 
 def _prepare_thread() -> None:
     # Softmax leaves many denormal numbers, and some processors are very slow with them.

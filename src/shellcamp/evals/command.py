@@ -17,7 +17,7 @@ from shellcamp.evals.identity import (
     default_folder,
     model_identity,
 )
-from shellcamp.evals.model import open_budgeted_model, open_model
+from shellcamp.evals.model import open_budgeted_model, open_model, with_precision
 from shellcamp.evals.report import Report
 from shellcamp.evals.rollouts import roll_out_and_report
 from shellcamp.recipe import AgentSettings, ModelSettings, Recipe
@@ -68,6 +68,8 @@ def evaluate(
         identity = model_identity(recipe.model.name, local=not recipe.model.base_url)
         folder = Path(out) if out else default_folder(Path(tasks), admitted, runner.recipe, identity)
         overlap = contamination(admitted, identity.get("model.name", recipe.model.name), recipe)
+        recipe = with_precision(recipe, folder)
+        identity |= {"model.dtype": recipe.model.dtype}
         model = open_model(recipe, folder) if budget is None else open_budgeted_model(recipe, folder, budget)
         return asyncio.run(
             roll_out_and_report(admitted, runner, model, identity, folder, progress, contamination=overlap)

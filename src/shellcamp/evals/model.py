@@ -14,6 +14,7 @@ from shellcamp.models.chat_parameters import WHOLE_DISTRIBUTION
 from shellcamp.models.recorder import Responder
 from shellcamp.recipe import AgentSettings, ModelSettings, Recipe
 from shellcamp.store.rollouts import RolloutStore
+from shellcamp.store.runs import MANIFEST, read_manifest
 
 if TYPE_CHECKING:
     from shellcamp.models.chat_api import ChatResponder
@@ -56,6 +57,27 @@ async def open_budgeted_model(recipe: Recipe, folder: Path, limit: int) -> Async
     async with open_model(recipe, folder) as responder:
         assert responder
         yield BudgetedResponder(responder, budget)
+
+
+def with_precision(recipe: Recipe, folder: Path) -> Recipe:
+    """Replace `model.dtype = "auto"` by the precision that the work in `folder` began or will begin in."""
+    stored = read_manifest(folder).settings.get("model.dtype") if (folder / MANIFEST).exists() else None
+    model = recipe.model.model_copy(update={"dtype": settle_dtype(recipe.model, stored)})
+    return recipe.model_copy(update={"model": model})
+
+
+def settle_dtype(model: ModelSettings, stored: str | None) -> str:
+    """Resolve `auto` to the `stored` precision, or else to this machine's. A chat server's stays `auto`."""
+    if model.dtype != "auto":
+        return model.dtype
+    if stored not in (None, "auto"):
+        return str(stored)
+    if not model.name or model.base_url:
+        return "auto"
+    require_torch()
+    from shellcamp.engine.devices import choose_dtype
+
+    return choose_dtype(model)
 
 
 def require_torch() -> None:

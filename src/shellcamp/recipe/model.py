@@ -12,6 +12,8 @@ from pydantic import AfterValidator, Field, JsonValue, PositiveFloat, PositiveIn
 from shellcamp.core.errors import suggest
 from shellcamp.recipe.section import MAY_CHANGE, AnyCase, Count, Flag, OnlyWith, Section
 
+MOST_CACHE_TOKENS = 32768
+"""The largest cache that the sampler takes by default."""
 _FAMILIES = ("auto", "template", "qwen3", "qwen3.5", "llama-3")
 
 
@@ -78,8 +80,9 @@ class ModelSettings(Section):
     family: Family = "auto"
     """How messages are rendered: `auto`, `template`, `qwen3`, `qwen3.5` or `llama-3`.
     See docs/models.md#families."""
-    dtype: Annotated[Literal["float32", "bfloat16"], AnyCase, _LOADED_HERE] = "float32"
-    """The type of the weights: `float32` or `bfloat16`."""
+    dtype: Annotated[Literal["auto", "float32", "bfloat16"], AnyCase, _LOADED_HERE] = "auto"
+    """The precision of the arithmetic: `float32` or `bfloat16`. `auto` takes `bfloat16` where the device is
+    faster in it, and a stored run keeps the precision that it began in. See docs/learner.md#precision."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$"), AnyCase, MAY_CHANGE, _LOADED_HERE] = (
         "auto"
     )
@@ -87,8 +90,9 @@ class ModelSettings(Section):
     trust_remote_code: Annotated[bool, _READ_HERE] = False
     """Whether to run the Python code that comes with a model. It runs outside any sandbox, so read it first.
     See docs/models.md#models-with-their-own-code."""
-    cache_tokens: Annotated[PositiveInt, MAY_CHANGE, _SAMPLED_HERE] = 32768
-    """The size of the sampler's cache. A request reserves its prompt plus `sampling.max_tokens`."""
+    cache_tokens: Annotated[PositiveInt | None, MAY_CHANGE, _SAMPLED_HERE] = None
+    """The size of the sampler's cache. A request reserves its prompt plus `sampling.max_tokens`. By default
+    it is what fits in half of the free memory, up to 32768."""
     base_url: Annotated[str, MAY_CHANGE, Flag.URL] = ""
     """The address of an OpenAI-compatible chat server. Its model can be evaluated, and cannot be trained."""
     api_key_env: Annotated[str, MAY_CHANGE, _ON_A_CHAT_SERVER] = "OPENAI_API_KEY"

@@ -23,6 +23,9 @@ from shellcamp.recipe.section import (
     Weight,
 )
 
+MOST_MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
+"""The largest micro-batch that the learner takes by default, for each type of device."""
+
 Schedule = Annotated[Literal["constant", "linear", "cosine"], AnyCase]
 Paths = Annotated[
     tuple[Annotated[str, Field(pattern=r"\S")], ...],
@@ -54,8 +57,9 @@ class LearnerSettings(Section):
     """The rank of a LoRA on all linear layers. With 0, the whole weights are trained."""
     lora_alpha: Annotated[PositiveFloat, _WITH_LORA] = 32
     """The LoRA's update is scaled by this number over its rank."""
-    micro_batch_tokens: Annotated[PositiveInt, MAY_CHANGE] = 1024
-    """The most packed tokens in one pass. A longer episode goes alone, and is not cut."""
+    micro_batch_tokens: Annotated[PositiveInt | None, MAY_CHANGE] = None
+    """The most packed tokens in one pass. A longer episode goes alone, and is not cut. By default it is sized
+    from the free memory, up to 1024 on a CPU and 8192 on a GPU."""
     max_grad_norm: PositiveFloat = 1.0
     """The norm to which a gradient is clipped."""
     activation_checkpointing: Annotated[bool, MAY_CHANGE] = False

@@ -15,8 +15,8 @@ from shellcamp.recipe import Recipe
 from shellcamp.recipe.loading import for_evaluation, for_teacher, teacher_servers
 from shellcamp.recipe.published import departures
 from shellcamp.rollout.runner import Runner
-from shellcamp.runs import gpu_memory
 from shellcamp.runs.checks import check_recipe, check_teacher_exists
+from shellcamp.runs.memory import CARD, learner_bytes, local_sampler_bytes, local_teacher_bytes, server_bytes
 from shellcamp.runs.shapes import Shape, find_shape
 from shellcamp.runs.task_sets import globs_of, limit_of, prepare_tasks, task_sources
 from shellcamp.tasks.benchmarks import find_benchmark, is_benchmark
@@ -212,10 +212,10 @@ def _processes(recipe: Recipe) -> Iterator[Processes]:
 
 def _memory(recipe: Recipe, shape: Shape, context: int) -> dict[str, dict[str, int]]:
     if recipe.vllm:
-        sampler = gpu_memory.server_bytes(recipe, recipe.vllm, shape, context)
+        sampler = server_bytes(recipe, recipe.vllm, shape, context)
     else:
-        sampler = gpu_memory.local_sampler_bytes(recipe, shape)
-    parts = {"learner": gpu_memory.learner_bytes(recipe, shape, context), "sampler": sampler}
+        sampler = local_sampler_bytes(recipe, shape)
+    parts = {"learner": learner_bytes(recipe, shape, context), "sampler": sampler}
     if teacher := _teacher_memory(recipe):
         parts["teacher"] = teacher
     return {role: sizes | {"total": sum(sizes.values())} for role, sizes in parts.items()}
@@ -230,8 +230,8 @@ def _teacher_memory(recipe: Recipe) -> dict[str, int] | None:
     if not shape:
         return None
     if own.vllm:
-        return gpu_memory.server_bytes(own, own.vllm, shape, _context(own, shape))
-    return gpu_memory.local_teacher_bytes(own, shape, attempts=recipe.distill is not None)
+        return server_bytes(own, own.vllm, shape, _context(own, shape))
+    return local_teacher_bytes(own, shape, attempts=recipe.distill is not None)
 
 
 def _tokens(recipe: Recipe, context: int, tasks: dict[str, int]) -> dict[str, int]:
@@ -252,12 +252,12 @@ def _memory_warnings(recipe: Recipe, memory: dict[str, dict[str, int]]) -> Itera
         learner += sampler
     if "teacher" in memory and not teacher_servers(recipe):  # So does a teacher in this process.
         learner += memory["teacher"]["total"]
-    if learner > gpu_memory.CARD:
+    if learner > CARD:
         yield (
             f"the learner needs about {learner / 1e9:.0f} GB, more than an 80 GB card; lower model.context, "
             "or use learner.activation_checkpointing, a LoRA or more ranks"
         )
-    if vllm and not vllm.urls and sampler > vllm.gpu_memory * gpu_memory.CARD:
+    if vllm and not vllm.urls and sampler > vllm.gpu_memory * CARD:
         yield (
             f"a vLLM server needs about {sampler / 1e9:.0f} GB on each GPU, more than its share of an "
             "80 GB card; raise vllm.tensor_parallel or vllm.gpu_memory"

@@ -16,12 +16,13 @@ from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.task import Task
 from shellcamp.evals.contamination import Prompt, recording_prompts
 from shellcamp.evals.identity import model_identity, own_code_digests, stored_settings
-from shellcamp.evals.model import require_torch
+from shellcamp.evals.model import require_torch, with_precision
 from shellcamp.recipe import Recipe
 from shellcamp.recipe.loading import for_teacher
 from shellcamp.recipe.section import Milestone
 from shellcamp.rollout.runner import Runner
 from shellcamp.runs.checks import check_recipe
+from shellcamp.runs.memory import refuse_what_cannot_fit
 from shellcamp.runs.outcome import Outcome, read_outcome
 from shellcamp.runs.task_sets import check_hint, check_sft_data, prepare_tasks
 from shellcamp.runs.unused_keys import need_of
@@ -45,6 +46,8 @@ def run(
     check_recipe(recipe)
     require_torch()
     out = Path(out)
+    recipe = with_precision(recipe, out)
+    refuse_what_cannot_fit(recipe)
     runner = Runner(recipe)
     with closing(runner), locked(out):
         manifest = Manifest(

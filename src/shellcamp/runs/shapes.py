@@ -1,4 +1,4 @@
-"""Find a model's sizes from what is on this machine. Nothing is downloaded, and torch is not needed."""
+"""Find a model's sizes from what is on this machine. No weights are downloaded, and torch is not needed."""
 
 import json
 from contextlib import suppress
@@ -128,29 +128,31 @@ class Shape(BaseModel):
         return self.body + self.head * (1 if self.tie_word_embeddings else 2)
 
 
-def find_shape(name: str) -> Shape | None:
+def find_shape(name: str, *, download: bool = False) -> Shape | None:
     """Find a model's sizes in its folder, the Hugging Face cache or `SHIPPED`, or else return None.
 
-    For an adapter, the sizes are those of its base model.
+    For an adapter, the sizes are those of its base model. With `download`, the hub is asked for its config.
     """
     with suppress(InputError):  # Loading the model will report a broken adapter.
         name, _ = layers_of(name)
     shipped = {key.lower(): value for key, value in SHIPPED.items()}
-    config = _read_config(name) or shipped.get(name.lower(), {})
+    config = _read_config(name, download) or shipped.get(name.lower(), {})
     with suppress(ValueError, TypeError):
         merged = config | (config.get("text_config") or {})
         return Shape.model_validate({key: value for key, value in merged.items() if value is not None})
     return None
 
 
-def _read_config(name: str) -> dict[str, Any]:
+def _read_config(name: str, download: bool) -> dict[str, Any]:
     """Read a model's config.json from its folder or the cache. The result is empty if that fails."""
     with suppress(ImportError, OSError, ValueError):
         path: object = Path(name, "config.json").expanduser()
         if not Path(name).expanduser().is_dir():
-            from huggingface_hub import try_to_load_from_cache
+            from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
             path = try_to_load_from_cache(name, "config.json")
+            if path is None and download:
+                path = hf_hub_download(name, "config.json")
         if isinstance(path, str | Path):
             config = json.loads(Path(path).read_bytes())
             if isinstance(config, dict):

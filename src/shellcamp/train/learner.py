@@ -26,8 +26,9 @@ from shellcamp.engine.chat import load_error
 from shellcamp.engine.chunked_mlp import chunk_mlps
 from shellcamp.engine.head import Head
 from shellcamp.engine.hybrid import segment_recurrence
-from shellcamp.engine.linear import speed_up_training
-from shellcamp.engine.loading import LocalModel, check_head, hidden_states, takes_trees
+from shellcamp.engine.linear import speed_up_linears, widen_linears
+from shellcamp.engine.loading import LocalModel, check_head, fuse_for_training, hidden_states, takes_trees
+from shellcamp.engine.memory import default_micro_batch_tokens, most_tokens_without_checkpointing
 from shellcamp.engine.weights import adapter_name, as_in_checkpoint, is_from_multimodal, write_model
 from shellcamp.recipe import LearnerSettings
 from shellcamp.train.losses import Loss
@@ -55,9 +56,17 @@ class Learner:
         self._adapter = None
         if settings.lora_rank:
             self._adapter = AdapterFiles(_add_adapter(network, settings, seed), is_from_multimodal(network))
+        else:
+            widen_linears(network)
         self._root = FsdpRoot(network)
-        if settings.activation_checkpointing:
-            checkpoint_layers(network)
+        alone_on_cpu = network.device.type == "cpu" and not self._sharded
+        is_fused = alone_on_cpu and settings.lora_rank > 0 and takes_trees(network)
+        checkpoint_from = 0
+        if alone_on_cpu and not settings.activation_checkpointing:
+            # A CPU has no error for running out of memory, so it checkpoints an episode that might not fit.
+            checkpoint_from = most_tokens_without_checkpointing(network)
+        if (settings.activation_checkpointing or alone_on_cpu) and not is_fused:
+            checkpoint_layers(network, checkpoint_from)
         if shard_on is not None:
             shard(self._root, shard_on)
         self._device = network.device
@@ -65,13 +74,16 @@ class Learner:
             name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad
         }
         """The parameters that are trained, by name."""
-        speed_up_training(network)
+        speed_up_linears(network)
         segment_recurrence(network)
         chunk_mlps(network)
         self._root(lambda: check_head(network))
         self._root.release()
+        if is_fused:
+            fuse_for_training(network, checkpoint_from)
         self.optimizer = Optimizer(self.parameters)
         self._reference: dict[str, Tensor] = {}
+        self._micro_batch_tokens = settings.micro_batch_tokens or default_micro_batch_tokens(network)
 
     # Training.
 
@@ -92,7 +104,7 @@ class Learner:
         self, examples: Sequence[Example], loss: Loss, *, tokens: int, temperature: float = 1
     ) -> dict[str, float]:
         """Compute a whole batch's gradient in a single process, and return its metrics."""
-        (micro_batches,) = split_batch(examples, self._settings.micro_batch_tokens, tree=self.takes_trees())
+        (micro_batches,) = split_batch(examples, self._micro_batch_tokens, tree=self.takes_trees())
         metrics = self.accumulate(micro_batches, Objective(loss, tokens, temperature))
         return metrics | {"unpacked_tokens": sum(len(example.ids) for example in examples)}
 
@@ -112,6 +124,10 @@ class Learner:
     def takes_trees(self) -> bool:
         """Tell whether several examples can share a micro-batch, with their common prefixes computed once."""
         return takes_trees(self._network)
+
+    def micro_batch_tokens(self) -> int:
+        """Return the most packed tokens in a micro-batch: the setting, or else what suits the free memory."""
+        return self._micro_batch_tokens
 
     def reset_optimizer(self) -> None:
         """Start the optimizer afresh, as a new stage does."""

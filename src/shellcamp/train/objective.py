@@ -10,6 +10,7 @@ the gradient does not depend on how the batch is divided among micro-batches and
 The echo is an optional cross-entropy on the tokens that the environment wrote, weighted by `rl.echo`.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -55,7 +56,7 @@ class Objective:
         targets = torch.tensor(batch.targets, device=device)
         # [3, predictions]
         labels = torch.tensor([batch.weights, batch.logprobs, batch.echo], device=device, dtype=torch.float32)
-        hidden = root(lambda: packed_hidden_states(root.network, batch)[rows])  # [rows, hidden]
+        hidden = root(lambda: packed_hidden_states(root.network, batch, rows))  # [rows, hidden]
         head = Head(root.network, self.temperature)
         grads = []
         statistics = []
@@ -112,16 +113,20 @@ class Objective:
         }
 
 
-def packed_hidden_states(network: Any, batch: PackedBatch) -> Tensor:
-    """Run the network's body with the attention that suits the batch's tree, and return [tokens, hidden]."""
+def packed_hidden_states(network: Any, batch: PackedBatch, rows: Tensor) -> Tensor:
+    """Run the network's body with the attention that suits the batch's tree, and return [rows, hidden]."""
     ids = torch.tensor(batch.ids, device=network.device)
     if not batch.branches:
-        return hidden_states(network, ids)
+        return hidden_states(network, ids, rows=rows)
     positions = torch.tensor([[len(path) - 1 for path in batch.paths]], device=network.device)  # [1, tokens]
     longest = max(map(len, batch.paths))
     plan: AttentionPlan
     if longest > TILED_LENGTH:
         plan = BranchAttention.plan(batch.paths, network.device)
     else:
-        plan = TiledAttention.plan(batch.paths, max(_SMALLEST_TILE, longest // 4), network)
-    return hidden_states(network, ids, position_ids=positions, tree=plan)
+        # Small tiles copy the same keys many times, and large ones multiply with many keys that are masked.
+        # This size balances the two. Keys that several query heads share are cheaper to copy.
+        group = network.config.num_attention_heads // network.config.num_key_value_heads
+        balanced = round(8 * math.sqrt(longest / group))
+        plan = TiledAttention.plan(batch.paths, max(_SMALLEST_TILE, balanced, longest // 4), network)
+    return hidden_states(network, ids, position_ids=positions, tree=plan, rows=rows)

@@ -37,7 +37,7 @@ def _score_micro_batch(root: FsdpRoot, examples: Sequence[Example], temperature:
     # `rows` has each token that predicts anything once. `row_of` [predictions] points into it.
     rows, row_of = torch.tensor(batch.rows, device=device).unique(return_inverse=True)
     targets = torch.tensor(batch.targets, device=device)
-    hidden = root(lambda: packed_hidden_states(root.network, batch)[rows])  # [rows, hidden]
+    hidden = root(lambda: packed_hidden_states(root.network, batch, rows))  # [rows, hidden]
     head = Head(root.network, temperature)
     logprobs = torch.empty(len(targets), device=device)
     for index, chunk in enumerate(hidden.split(head.chunk_rows)):

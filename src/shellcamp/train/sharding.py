@@ -70,19 +70,22 @@ def own_part(parameter: Tensor) -> Tensor:
     return (parameter.to_local() if isinstance(parameter, DTensor) else parameter).detach()
 
 
-def checkpoint_layers(network: Any) -> None:
+def checkpoint_layers(network: Any, from_tokens: int) -> None:
     """Make each layer keep only its input, and compute its activations again in the backward pass.
 
-    The switch that transformers has for this works only in training mode, which would also turn on dropout.
+    That holds for micro-batches of at least `from_tokens`. The switch that transformers has for this works
+    only in training mode, which would also turn on dropout.
     """
     for layer in _decoder_layers(network):
-        layer.forward = partial(_checkpointed, layer.forward)
+        layer.forward = partial(_checkpointed, layer.forward, from_tokens)
 
 
-def _checkpointed(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*arguments, **options)
-    return checkpoint(forward, *arguments, use_reentrant=False, **options)
+def _checkpointed(
+    forward: Callable[..., Any], from_tokens: int, hidden_states: Tensor, *arguments: Any, **options: Any
+) -> Any:
+    if hidden_states.shape[-2] < from_tokens or not torch.is_grad_enabled():
+        return forward(hidden_states, *arguments, **options)
+    return checkpoint(forward, hidden_states, *arguments, use_reentrant=False, **options)
 
 
 def _decoder_layers(network: Any) -> list[Any]:

@@ -5,11 +5,10 @@ In `[rl.distill]` it gives its log-probs of the ids that the student sampled (`S
 the student's tokenizer, and a teacher in this process or on vLLM servers.
 """
 
-import ctypes
 import gc
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -21,6 +20,7 @@ from shellcamp.core.errors import InputError
 from shellcamp.core.records import Example, Message, Rollout
 from shellcamp.engine.chat import Chat, load_chat
 from shellcamp.engine.loading import check_head, load_model, takes_trees
+from shellcamp.engine.memory import return_freed_memory
 from shellcamp.engine.threads import compute
 from shellcamp.evals.model import open_model
 from shellcamp.models.recorder import Responder
@@ -62,8 +62,7 @@ async def free_memory() -> None:
     def free() -> None:
         gc.collect()
         torch.cuda.empty_cache()
-        with suppress(AttributeError):  # A C library other than glibc may have no such function.
-            ctypes.CDLL(None).malloc_trim(0)
+        return_freed_memory()
 
     await compute(free)
 
@@ -151,7 +150,7 @@ class ScoringTeacher:
             opened = open_on_vllm(own, self._folder / "logs", self._recipe)
             _, sampler = await self._servers.enter_async_context(opened)
             return partial(_score_on_vllm, sampler)
-        model = await compute(load_model, own.model)
+        model = await compute(load_model, own.model, "sampling")
         await compute(check_head, model.network)
         return partial(_score_here, FsdpRoot(model.network))
 

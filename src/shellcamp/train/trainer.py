@@ -160,6 +160,6 @@ async def open_trainer(recipe: Recipe, logs: Path) -> AsyncIterator[Trainer]:
     ranks = Ranks(recipe, logs)
     try:
         await asyncio.to_thread(ranks.start)
-        yield ShardedTrainer(ranks, recipe.learner.micro_batch_tokens)
+        yield ShardedTrainer(ranks, await asyncio.to_thread(ranks.call, "micro_batch_tokens"))
     finally:
         await asyncio.to_thread(ranks.close)

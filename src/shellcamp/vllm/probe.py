@@ -17,6 +17,7 @@ from statistics import fmean
 from shellcamp.core.errors import ShellcampError
 from shellcamp.engine.adapters import write_canaries
 from shellcamp.engine.chat import Chat
+from shellcamp.engine.devices import choose_dtype
 from shellcamp.recipe import ModelSettings, SamplingSettings, VllmSettings
 from shellcamp.vllm.completions import complete, sampled_tokens, score
 from shellcamp.vllm.fleet import Fleet, WeightUpdate
@@ -42,7 +43,7 @@ class ParityProbe:
 
     def __init__(self, vllm: VllmSettings, model: ModelSettings, chat: Chat) -> None:
         self.ids = chat.tokenizer.encode(_TEXT)[: min(_TOKENS, chat.context - 1)]
-        self._tolerance = vllm.tolerance or TOLERANCE[model.dtype]
+        self._tolerance = vllm.tolerance or TOLERANCE[choose_dtype(model)]
         self._previous: Sequence[float] = ()
         """The learner's log-probs at the last update that passed. It is empty before the first."""
         self._canaries_passed = False

@@ -22,7 +22,8 @@ import torch.distributed as dist
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from shellcamp.core.errors import InputError, ShellcampError
-from shellcamp.engine.loading import choose_device, load_model
+from shellcamp.engine.devices import choose_device
+from shellcamp.engine.loading import load_model
 from shellcamp.engine.threads import compute
 from shellcamp.recipe import Recipe
 from shellcamp.train.learner import Learner
@@ -121,7 +122,7 @@ def _start(recipe: Recipe, placement: RankPlacement, import_path: list[str]) -> 
         backend = "cpu:gloo,cuda:nccl"
         torch.cuda.set_device(device)
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // placement.ranks_on_machine))
-    model = load_model(recipe.model.model_copy(update={"device": "cpu"}))
+    model = load_model(recipe.model, "sharding")
     dist.init_process_group(
         backend,
         store=TCPStore(recipe.cluster.host, placement.store_port, timeout=_COLLECTIVE_TIMEOUT),

@@ -1,0 +1,47 @@
+"""Resolve `auto` in `model.device` and `model.dtype` to what suits this machine."""
+
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from shellcamp.core.errors import InputError
+from shellcamp.core.files import read_json
+from shellcamp.engine.linear import cpu_has_bfloat16
+from shellcamp.recipe import ModelSettings
+from shellcamp.store.lineage import layers_of
+
+
+def choose_device(settings: ModelSettings) -> str:
+    """Resolve `model.device`. The value `auto` takes a GPU if PyTorch sees one."""
+    device = settings.device
+    if device == "auto":
+        return "cuda" if torch.cuda.is_available() else "cpu"
+    if device != "cpu" and not torch.cuda.is_available():
+        raise InputError(f"model.device = {device!r}, but PyTorch sees no GPU; use 'cpu' or 'auto'")
+    return device
+
+
+def choose_dtype(settings: ModelSettings) -> Literal["float32", "bfloat16"]:
+    """Resolve `model.dtype`. The value `auto` takes bfloat16 where the device computes faster in it.
+
+    A folder of weights in float32 stays in it, since rounding could erase what a run has trained into them.
+    """
+    if settings.dtype != "auto":
+        return settings.dtype
+    if _is_stored_in_float32(settings.name):
+        return "float32"
+    if settings.device == "cpu" or not torch.cuda.is_available():
+        is_faster = cpu_has_bfloat16()
+    else:
+        is_faster = torch.cuda.is_bf16_supported(including_emulation=False)
+    return "bfloat16" if is_faster else "float32"
+
+
+def _is_stored_in_float32(name: str) -> bool:
+    """Tell whether the whole model under a checkpoint's adapters is a folder of weights in float32."""
+    base, _ = layers_of(name)
+    file = Path(base, "config.json")
+    config = read_json(file) if base and file.is_file() else None
+    # transformers wrote `torch_dtype` until its version 4.56.
+    return isinstance(config, dict) and "float32" in (config.get("dtype"), config.get("torch_dtype"))

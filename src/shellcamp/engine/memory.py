@@ -1,0 +1,91 @@
+"""Fit the sampler's cache and the learner's micro-batches to the memory that is free, and waste little of it.
+
+The sizes here are rough, and each takes only a part of what is free. `runs/memory.py` makes the estimates by
+which a run is refused before any model is loaded.
+"""
+
+import ctypes
+import mmap
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shellcamp.core.host import free_memory
+from shellcamp.recipe.model import MOST_CACHE_TOKENS
+from shellcamp.recipe.training import MOST_MICRO_BATCH_TOKENS
+
+_SMALLEST_MICRO_BATCH = 128
+_MOST_CPU_ACTIVATIONS = 3 << 29
+"""The bytes of a micro-batch's activations on a CPU. A model that needs more is fast with fewer tokens."""
+IDLE_CACHE_BYTES = 1 << 30
+"""On a CPU, finished requests fill the cache only up to this size. Running ones may take all of it."""
+
+
+def free_bytes(device: torch.device) -> int:
+    """Return the bytes that tensors could still take on a device."""
+    if device.type == "cuda":
+        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + unused
+    return free_memory()
+
+
+def _widths(network: Any) -> tuple[int, int, int, int]:
+    """Return a model's number of layers, and the widths of its hidden state, its keys and its MLP."""
+    config = network.config.get_text_config()
+    hidden = config.hidden_size
+    heads = getattr(config, "num_attention_heads", 1)
+    depth = getattr(config, "head_dim", None) or hidden // heads
+    keys = (getattr(config, "num_key_value_heads", None) or heads) * depth
+    return config.num_hidden_layers, hidden, keys, getattr(config, "intermediate_size", None) or 4 * hidden
+
+
+def cache_bytes_per_token(network: Any) -> int:
+    """Return what the sampler's cache holds for one token: its keys, its values and its last hidden state."""
+    layers, hidden, keys, _ = _widths(network)
+    size: int = network.dtype.itemsize
+    return size * (2 * layers * keys + hidden)
+
+
+def activation_bytes_per_token(network: Any) -> int:
+    """Estimate what a forward pass keeps of one token for the backward pass, without checkpointing."""
+    layers, hidden, _, mlp = _widths(network)
+    size: int = network.dtype.itemsize
+    return size * layers * (14 * hidden + 3 * mlp)
+
+
+def default_cache_tokens(network: Any) -> int:
+    """Return the size of a cache that takes at most half of the free memory."""
+    return min(MOST_CACHE_TOKENS, free_bytes(network.device) // 2 // cache_bytes_per_token(network))
+
+
+def default_micro_batch_tokens(network: Any) -> int:
+    """Return the size of a micro-batch whose activations take at most a quarter of the free memory."""
+    device = network.device
+    room = free_bytes(device) // 4
+    if device.type == "cpu":
+        room = min(room, _MOST_CPU_ACTIVATIONS)
+    fitting = room // activation_bytes_per_token(network) // _SMALLEST_MICRO_BATCH * _SMALLEST_MICRO_BATCH
+    return max(_SMALLEST_MICRO_BATCH, min(fitting, MOST_MICRO_BATCH_TOKENS[device.type]))
+
+
+def most_tokens_without_checkpointing(network: Any) -> int:
+    """Return the length of a sequence whose activations would take half of the free memory."""
+    return free_bytes(network.device) // 2 // activation_bytes_per_token(network)
+
+
+def return_freed_memory() -> None:
+    """Give the holes between live tensors back to the system. glibc would keep them resident."""
+    with suppress(AttributeError):  # Another C library may have no such function.
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def discard(tensor: Tensor) -> None:
+    """Give the memory of a contiguous CPU tensor back to the system. Its content is undefined afterwards."""
+    assert tensor.is_cpu and tensor.is_contiguous()
+    # Only whole pages go, since the first and the last one may hold other data too.
+    start = (tensor.data_ptr() + mmap.PAGESIZE - 1) // mmap.PAGESIZE * mmap.PAGESIZE
+    length = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if length > 0:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)

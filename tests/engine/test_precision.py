@@ -1,0 +1,141 @@
+"""The precision and the memory that a model gets by default, and what each keeps exact."""
+
+import asyncio
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from shellcamp import InputError
+from shellcamp.core.records import Example
+from shellcamp.engine import devices, loading, memory
+from shellcamp.engine.loading import load_model, write_merged
+from shellcamp.engine.sampler import LocalPolicy, LocalSampler
+from shellcamp.recipe import LearnerSettings, ModelSettings, SamplingSettings
+from shellcamp.runs import memory as run_memory
+from shellcamp.store.runs import read_manifest
+from shellcamp.train import losses
+from shellcamp.train.learner import Learner
+from tests.support.learners import batch
+from tests.support.tiny_models import load, make_tokenizer, plain_logprobs, plain_model
+from tests.support.training import run, write_recipe
+
+pytestmark = pytest.mark.heavy
+
+
+def save_in_bfloat16(model, folder):
+    plain_model(model).bfloat16().save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def published(tiny, tmp_path):
+    """A model whose files are in bfloat16, as those of most real ones are."""
+    return save_in_bfloat16(tiny("wide"), tmp_path / "published")
+
+
+def train_and_save(model, folder, learning_rate):
+    learner = Learner(model, LearnerSettings(lora_rank=4), 0)
+    learner.step(batch(), losses.cross_entropy, tokens=10, learning_rate=learning_rate)
+    folder.mkdir()
+    learner.save(folder)
+    return learner
+
+
+async def draw(sampler, prompt=(5, 6)):
+    settings = SamplingSettings(max_tokens=12)
+    drawn = await asyncio.gather(*(sampler.sample(prompt, settings, stop=(), seed=n) for n in range(6)))
+    blank = (0,) * len(prompt)
+    return [Example((*prompt, *each.ids), (*blank, *[1] * 12), (*blank, *each.logprobs)) for each in drawn]
+
+
+async def test_a_compact_model_computes_what_a_wide_one_does(published, tmp_path, monkeypatch):
+    wide = train_and_save(load(published), tmp_path / "adapter", 3e-3)
+    monkeypatch.setattr(loading, "_COMPACT_FROM", 0)
+    model = load(published)
+    compact, sampler = Learner(model, LearnerSettings(lora_rank=4), 0), LocalSampler(model.network, 512)
+    assert model.network.base_model.layers[0].mlp.down_proj.weight.dtype == torch.bfloat16
+
+    compact.load_weights(tmp_path / "adapter")
+    await sampler.refresh(1)
+    examples = await draw(sampler)
+    for learner in (wide, compact):
+        assert learner.backward(examples, losses.cross_entropy, tokens=72)["logprob_gap_max"] < 1e-3
+    for name, parameter in wide.parameters.items():
+        torch.testing.assert_close(compact.parameters[name].grad, parameter.grad, rtol=1e-2, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+async def test_the_weights_come_back_unchanged_after_sampling(published, dtype):
+    model = load(published, dtype=dtype)
+    before = {name: tensor.clone() for name, tensor in model.network.state_dict().items()}
+    expected = plain_logprobs(model.network, [5, 6, 7])
+    sampler = LocalSampler(model.network, 512)
+    await draw(sampler)
+    torch.testing.assert_close(model.network.state_dict(), before, rtol=0, atol=0)
+    await draw(sampler, (8, 9))
+    torch.testing.assert_close(plain_logprobs(model.network, [5, 6, 7]), expected)
+
+
+async def test_a_checkpoint_samples_with_the_log_probs_that_it_was_trained_to(published, tmp_path):
+    learner = train_and_save(load(published), tmp_path / "adapter", 3e-3)
+    policy = await LocalPolicy.load(
+        ModelSettings(name=str(tmp_path / "adapter"), device="cpu", dtype="float32")
+    )
+    examples = await draw(policy.sampler)
+    assert learner.backward(examples, losses.cross_entropy, tokens=72)["logprob_gap_max"] < 1e-3
+
+
+def test_merging_in_bfloat16_keeps_an_update_that_is_below_its_resolution(published, tmp_path):
+    train_and_save(load(published), tmp_path / "adapter", 1e-5)
+
+    def update(dtype):
+        settings = ModelSettings(name=str(tmp_path / "adapter"), dtype=dtype)
+        write_merged(settings, tmp_path / dtype)
+        pairs = zip(
+            plain_model(tmp_path / dtype).parameters(), plain_model(published).parameters(), strict=True
+        )
+        return torch.cat([(merged - base).detach().flatten() for merged, base in pairs])
+
+    exact, rounded = update("float32"), update("bfloat16")
+    assert (rounded @ exact) / (exact @ exact) == pytest.approx(1, abs=0.05)  # Nearest rounding gives 0.1.
+    again = load_model(ModelSettings(name=str(tmp_path / "adapter"), device="cpu", dtype="bfloat16"))
+    written = plain_model(tmp_path / "bfloat16").bfloat16()
+    torch.testing.assert_close(again.network.state_dict(), written.state_dict(), rtol=0, atol=0)
+
+
+def test_trained_weights_in_float32_are_not_rounded_by_default(tiny, published, tmp_path, monkeypatch):
+    monkeypatch.setattr(devices, "cpu_has_bfloat16", lambda: True)
+    train_and_save(load(tiny()), tmp_path / "adapter", 1e-3)
+    for folder, dtype in ((published, "bfloat16"), (tiny(), "float32"), (tmp_path / "adapter", "float32")):
+        assert devices.choose_dtype(ModelSettings(name=str(folder), device="cpu")) == dtype
+
+
+def test_the_cache_and_the_micro_batch_follow_the_free_memory(tiny, monkeypatch):
+    network = load(tiny("wide")).network
+    monkeypatch.setattr(memory, "free_memory", lambda: 1 << 40)
+    assert (memory.default_cache_tokens(network), memory.default_micro_batch_tokens(network)) == (32768, 1024)
+    monkeypatch.setattr(memory, "free_memory", lambda: 1 << 25)
+    assert (memory.default_cache_tokens(network), memory.default_micro_batch_tokens(network)) == (5461, 128)
+
+
+@pytest.mark.parametrize(("at_first", "dtype"), [(True, "bfloat16"), (False, "float32")])
+def test_a_run_resumes_in_the_precision_that_it_began_in(guesser, tmp_path, monkeypatch, at_first, dtype):
+    write_recipe(save_in_bfloat16(guesser, tmp_path / "model"))
+    for task in Path("held_out").glob("*[1-9]*"):
+        shutil.rmtree(task)
+    for has_bfloat16, steps in ((at_first, 1), (not at_first, 2)):
+        monkeypatch.setattr(devices, "cpu_has_bfloat16", lambda answer=has_bfloat16: answer)
+        run(**{"rl.steps": steps, "rl.groups": 1})
+    for folder in ("out", "out/eval/base", "out/eval/rl"):
+        assert read_manifest(Path(folder)).settings["model.dtype"] == dtype
+
+
+def test_a_run_that_cannot_fit_is_refused_before_it_starts(tiny, monkeypatch):
+    write_recipe(tiny())
+    monkeypatch.setattr(run_memory, "free_memory", lambda: 10**9)
+    with pytest.raises(InputError, match=r"1.0 GB are free; lower model.cache_tokens"):
+        run(**{"model.cache_tokens": 10**7})
+    assert not Path("out").exists()
