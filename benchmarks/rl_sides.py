@@ -64,9 +64,10 @@ def cpu_peer(
     """The same with TRL's GRPOTrainer, which gets `options`. `settings` go to its config."""
     import datasets
     import peft
-    import torch
     import transformers
     import trl
+
+    from shellcamp.engine.devices import choose_dtype
 
     class Clock(transformers.TrainerCallback):
         def on_step_end(self, _: Any, state: Any, *__: Any, **___: Any) -> None:
@@ -95,7 +96,9 @@ def cpu_peer(
         disable_tqdm=True,
         **{"max_completion_length": recipe.sampling.max_tokens} | settings,
     )
-    base = transformers.AutoModelForCausalLM.from_pretrained(recipe.model.name, dtype=torch.float32)
+    base = transformers.AutoModelForCausalLM.from_pretrained(
+        recipe.model.name, dtype=choose_dtype(recipe.model)
+    )
     trainer = trl.GRPOTrainer(
         peft.PeftModel.from_pretrained(base, adapter, is_trainable=True),
         args=config,

@@ -40,11 +40,12 @@ PEER_SETTINGS: dict[str, dict[str, Any]] = {
 }
 
 
-def workload(steps: int) -> shellcamp.Recipe:
+def workload(steps: int, model: dict[str, str]) -> shellcamp.Recipe:
     # With max_groups = groups nothing is replaced, so both sides roll out exactly the same tasks.
     rl = {"groups": GROUPS, "max_groups": GROUPS, "group_size": GROUP_SIZE, "loss": "grpo"}
     rl |= {"steps": steps + 1, "checkpoint_every": steps + 2}
-    return shellcamp.load_recipe("quickstart", {"agent.max_turns": 1} | {f"rl.{k}": v for k, v in rl.items()})
+    overrides = {f"rl.{key}": value for key, value in rl.items()}
+    return shellcamp.load_recipe("quickstart", {"agent.max_turns": 1} | model | overrides)
 
 
 def one_turn_tasks(recipe: shellcamp.Recipe, folder: Path) -> list[Task]:
@@ -52,17 +53,19 @@ def one_turn_tasks(recipe: shellcamp.Recipe, folder: Path) -> list[Task]:
     return [task for task in tasks if task.metadata["turns"] == 1]
 
 
-def warm_start(folder: Path) -> Path | None:
+def warm_start(folder: Path, name: str) -> Path | None:
     """Without it no rollout would pass, and there would be nothing to learn from."""
-    recipe = shellcamp.load_recipe("quickstart", {"rl": None, "tasks.generate.held_out": 1})
+    recipe = shellcamp.load_recipe(
+        "quickstart", {"model.name": name, "rl": None, "tasks.generate.held_out": 1}
+    )
     return shellcamp.run(recipe, folder / "warm").checkpoint
 
 
-def time_ours(folder: Path, adapter: Path, steps: int) -> dict[str, float]:
-    recipe, ends = workload(steps), []
+def time_ours(folder: Path, adapter: Path, recipe: shellcamp.Recipe) -> dict[str, float]:
+    ends: list[float] = []
     tasks = one_turn_tasks(recipe, folder)
     logs = train_ours(recipe, tasks, folder, lambda _: ends.append(time.perf_counter()), adapter)[1:]
-    return summary(ends, steps) | {
+    return summary(ends) | {
         "reward": fmean(log["reward"] for log in logs),
         "reply_tokens": fmean(log["sampled_tokens"] / log["rollouts"] for log in logs),
         "flat_share": fmean(log["flat_groups"] / log["groups"] for log in logs),
@@ -81,8 +84,10 @@ class Said:
         return Turn(reply=Message(role="assistant", content=self._text))
 
 
-def time_peer(folder: Path, adapter: Path, steps: int, settings: dict[str, Any]) -> dict[str, float]:
-    recipe, ends = workload(steps), []
+def time_peer(
+    folder: Path, adapter: Path, recipe: shellcamp.Recipe, settings: dict[str, Any]
+) -> dict[str, float]:
+    ends: list[float] = []
     tasks = tasks_in_order(recipe, one_turn_tasks(recipe, folder))
     system = {"role": "system", "content": recipe.agent.system}
     rows = [
@@ -110,18 +115,18 @@ def time_peer(folder: Path, adapter: Path, steps: int, settings: dict[str, Any])
         settings,
         reward_funcs=reward,
     )[1:]
-    return summary(ends, steps) | {
+    return summary(ends) | {
         "reward": fmean(log["reward"] for log in logs),
         "reply_tokens": fmean(log["completions/mean_length"] for log in logs),
         "flat_share": fmean(log["frac_reward_zero_std"] for log in logs),
     }
 
 
-def summary(ends: list[float], steps: int) -> dict[str, float]:
+def summary(ends: list[float]) -> dict[str, float]:
     """The first step is a warm-up."""
     import torch
 
-    seconds = (ends[-1] - ends[1]) / steps
+    seconds = (ends[-1] - ends[1]) / (len(ends) - 2)
     return {
         "rollouts_per_second": GROUPS * GROUP_SIZE / seconds,
         "step_seconds": seconds,
@@ -129,12 +134,12 @@ def summary(ends: list[float], steps: int) -> dict[str, float]:
     }
 
 
-def try_peer_settings(folder: Path, adapter: Path) -> dict[str, float | None]:
+def try_peer_settings(folder: Path, adapter: Path, recipe: shellcamp.Recipe) -> dict[str, float | None]:
     """Rollouts per second over one step. A trial that falls far behind the first is given up."""
     rates, patience = {}, None
     for name, settings in PEER_SETTINGS.items():
         started = time.monotonic()
-        result = alone(f"trying TRL, {name}", time_peer, folder, adapter, 1, settings, seconds=patience)
+        result = alone(f"trying TRL, {name}", time_peer, folder, adapter, recipe, settings, seconds=patience)
         rates[name] = result and result["rollouts_per_second"]
         patience = patience or 1.5 * (time.monotonic() - started)
     return rates
@@ -143,17 +148,23 @@ def try_peer_settings(folder: Path, adapter: Path) -> dict[str, float | None]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=5, help="timed steps on each side")
+    parser.add_argument("--model", default=shellcamp.load_recipe("quickstart").model.name)
+    parser.add_argument("--dtype", default="auto", help="the precision of both sides")
+    parser.add_argument("--peer-dtype", help="another precision for TRL")
     parser.add_argument("--adapter", type=Path, help="a quickstart's SFT checkpoint, instead of training one")
     parser.add_argument("--peer-settings", choices=PEER_SETTINGS, help="skip the search for TRL's fastest")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
+    model = {"model.name": options.model, "model.dtype": options.dtype}
+    peer_model = model | {"model.dtype": options.peer_dtype or options.dtype}
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        adapter = options.adapter or alone("SFT", warm_start, folder)
-        trials = {} if options.peer_settings else try_peer_settings(folder, adapter)
+        adapter = options.adapter or alone("SFT", warm_start, folder, options.model)
+        trials = {} if options.peer_settings else try_peer_settings(folder, adapter, workload(1, peer_model))
         fastest = options.peer_settings or max(trials, key=lambda name: trials[name] or 0)
-        peer = alone(f"TRL, {fastest}", time_peer, folder, adapter, options.steps, PEER_SETTINGS[fastest])
-        ours = alone("shellcamp", time_ours, folder, adapter, options.steps)
+        peer_recipe = workload(options.steps, peer_model)
+        peer = alone(f"TRL, {fastest}", time_peer, folder, adapter, peer_recipe, PEER_SETTINGS[fastest])
+        ours = alone("shellcamp", time_ours, folder, adapter, workload(options.steps, model))
     rates = {"ours": ours["rollouts_per_second"], "peer": peer["rollouts_per_second"]}
     ratio = rates["ours"] / rates["peer"]
     if options.json:
