@@ -14,7 +14,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +22,8 @@ import httpx
 from websockets.asyncio.client import ClientConnection, connect
 
 HERE = Path(__file__).resolve().parent
-PEERS = ("live-shell", "bash-each")
-"""The ratio is against the first, which keeps a bash for each connection, as shellcamp does."""
+PEER = "live-shell"
+"""The ratio is against this kind of serve_peer.py. It keeps a bash for each connection, as shellcamp does."""
 # Each with the output that it must give. {n} differs by connection, so that a mix-up fails.
 COMMANDS = [
     ("ls", ""),
@@ -127,14 +127,20 @@ def settle() -> None:
             return
 
 
-def measure(command: list[str], env: dict[str, str], count: int, rounds: int) -> dict[str, Any]:
-    """Medians of the rounds, after a small one that warms the server up. Failures are added up."""
-    results = []
-    with server(command, env) as port:
-        for size in (min(count, 8), *[count] * rounds):
+def measure(ports: dict[str, int], count: int, rounds: int) -> dict[str, dict[str, Any]]:
+    """Load each server once in each round, so that a drift in the machine's speed reaches all of them."""
+    results: dict[str, list[dict[str, Any]]] = {name: [] for name in ports}
+    for size in (min(count, 8), *[count] * rounds):
+        for name, port in ports.items():
             settle()
-            results.append(asyncio.run(load(port, size)))
-            print(f"{size} connections: {results[-1]['steps_per_second']:.0f} steps/s", file=sys.stderr)
+            result = asyncio.run(load(port, size))
+            results[name].append(result)
+            print(f"{name}, {size} connections: {result['steps_per_second']:.0f} steps/s", file=sys.stderr)
+    return {name: summarize(results[name]) for name in ports}
+
+
+def summarize(results: list[dict[str, Any]]) -> dict[str, Any]:
+    """Take the medians of all rounds but the first, which only warms a server up. Failures are added up."""
     medians = {key: round(statistics.median(each[key] for each in results[1:]), 3) for key in results[0]}
     rates = [round(each["steps_per_second"]) for each in results[1:]]
     return medians | {"failures": sum(each["failures"] for each in results), "rounds": rates}
@@ -146,6 +152,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--peer-python", type=Path, default=HERE.parent / ".venv-peers/bin/python")
     parser.add_argument("--peer-workers", type=int, default=1, help="uvicorn's processes")
+    parser.add_argument("--bash-each", action="store_true", help="also time a peer with a bash per command")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     if min(count := options.connections, options.rounds, options.peer_workers) < 1:
@@ -155,19 +162,20 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers are stopped.
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(files, 65536), files))
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as servers:
         for name, text in TASK.items():
             Path(folder, name).parent.mkdir(exist_ok=True)
             Path(folder, name).write_text(text)
         command = [sys.executable, "-m", "shellcamp", "serve", folder, "--image=base:1=host"]
         command += ["--sandbox=native", f"--max-connections={count}"]
-        sides = {"shellcamp": measure(command, {"SHELLCAMP_SERVE_TOKEN": ""}, count, options.rounds)}
-    command = [str(options.peer_python), "-B", "-m", "uvicorn", "serve_peer:app", f"--app-dir={HERE}"]
-    command += ["--host=127.0.0.1", "--log-level=error", f"--workers={options.peer_workers}"]
-    for kind in PEERS:
-        env = {"PEER_KIND": kind, "PEER_SESSIONS": str(2 * count), "GRADIO_ANALYTICS_ENABLED": "False"}
-        sides[kind] = measure(command, env, count, options.rounds)
-    ours, peer = sides["shellcamp"], sides[PEERS[0]]
+        ports = {"shellcamp": servers.enter_context(server(command, {"SHELLCAMP_SERVE_TOKEN": ""}))}
+        command = [str(options.peer_python), "-B", "-m", "uvicorn", "serve_peer:app", f"--app-dir={HERE}"]
+        command += ["--host=127.0.0.1", "--log-level=error", f"--workers={options.peer_workers}"]
+        for kind in [PEER, "bash-each"] if options.bash_each else [PEER]:
+            env = {"PEER_KIND": kind, "PEER_SESSIONS": str(2 * count), "GRADIO_ANALYTICS_ENABLED": "False"}
+            ports[kind] = servers.enter_context(server(command, env))
+        sides = measure(ports, count, options.rounds)
+    ours, peer = sides["shellcamp"], sides[PEER]
     figures = {
         "ours": ours["steps_per_second"],
         "peer": peer["steps_per_second"],
