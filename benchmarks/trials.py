@@ -113,7 +113,7 @@ def own_docker(program: str) -> Iterator[None]:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         os.environ.pop("DOCKER_CONTEXT", None)
         os.environ.update(client_variables(folder))
-        with private_daemon(program, Path(folder)):
+        with private_daemon(program, Path(folder), own_session=True):
             yield
 
 

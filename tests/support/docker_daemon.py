@@ -29,24 +29,28 @@ def in_memory(folder):
 
 
 @contextmanager
-def private_daemon(program, folder, *, on_disk=False):
+def private_daemon(program, folder, *, on_disk=False, own_session=False):
     """Run the `dockerd` at the path `program`, with all its files in `folder`. It needs root.
 
-    The caller must have set the folder's `client_variables`.
+    The caller must have set the folder's `client_variables`. With `own_session`, Ctrl-C reaches only the
+    caller, so the daemon is still there to remove its containers.
     """
     argv = [program, "--iptables=false", "--ip-forward=false", "--bridge=none"]
     argv += [f"--{option}={folder}/{option}" for option in ("data-root", "exec-root", "pidfile")]
-    argv.append(f"--host={client_variables(folder)['DOCKER_HOST']}")
+    host = f"--host={client_variables(folder)['DOCKER_HOST']}"
+    argv.append(host)
     if compose := shutil.which("docker-compose", path=f"{ROOT}/build/compose/bin"):
         (folder / "cli-plugins").mkdir()
         (folder / "cli-plugins/docker-compose").symlink_to(compose)
     store = nullcontext() if on_disk else in_memory(folder / "data-root")
-    with store, background_process(argv, folder / "log") as daemon:
+    with store, background_process(argv, folder / "log", start_new_session=own_session) as daemon:
         wait_until(
             lambda: daemon.poll() or not subprocess.run(["docker", "info"], capture_output=True).returncode
         )
         assert daemon.poll() is None, (folder / "log").read_text()
         try:
             yield
-        finally:  # Bridges would outlive the daemon.
-            subprocess.run(["docker", "network", "prune", "--force"], capture_output=True)
+        finally:  # Containers and bridges would outlive the daemon.
+            listed = subprocess.run(["docker", host, "ps", "--all", "--quiet"], capture_output=True)
+            subprocess.run(["docker", host, "rm", "--force", *listed.stdout.split()], capture_output=True)
+            subprocess.run(["docker", host, "network", "prune", "--force"], capture_output=True)

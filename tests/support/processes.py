@@ -29,9 +29,9 @@ def running(marker):
 
 
 @contextmanager
-def background_process(argv, log):
-    """Run a program until the block ends, with its output in the file `log`."""
-    with open(log, "w") as file, subprocess.Popen(argv, stdout=file, stderr=file) as process:
+def background_process(argv, log, **options):
+    """Run a program until the block ends, with its output in the file `log`. The `options` are Popen's."""
+    with open(log, "w") as file, subprocess.Popen(argv, stdout=file, stderr=file, **options) as process:
         try:
             yield process
         finally:
