@@ -111,7 +111,8 @@ def generate(
         if count is not None or kinds or families or tiers:
             raise InputError("--composed takes no --count, --kind, --family or --tier; run the command twice")
         with show_progress() as progress:
-            recipe = options.load({"seed": seed})
+            # A recipe refuses `tasks.generate.sorts` unless it has a count of composed tasks.
+            recipe = options.load({"seed": seed, "tasks.generate.composed_held_out": composed})
             result = generate_composed_set(target.path("generate"), recipe, composed, split, progress)
         print_result(result, _print_generated, as_json)
         return

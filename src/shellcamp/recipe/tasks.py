@@ -101,7 +101,7 @@ class CurriculumSettings(Section):
     """Families that are evaluated apart, and never trained on."""
     composed: Annotated[Count, Field(le=100_000), Flag.MAY_VARY, _WITHOUT_TRAINING_TASKS] = 0
     """The number of composed training tasks in all, at most 100,000. They come on top of the families'
-    tasks, which `train = 0` turns off."""
+    tasks, which `train = 0` turns off. See docs/curriculum.md#in-a-recipe."""
     composed_held_out: Annotated[Count, Field(le=100_000)] = 0
     """The number of composed held-out tasks in all. Training lacks their wording or their composition."""
     sorts: Annotated[dict[str, NonNegativeFloat], _WITH_COMPOSED_TASKS] = {}

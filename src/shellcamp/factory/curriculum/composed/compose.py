@@ -11,15 +11,14 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 
 from shellcamp.core.seeds import derive_seed
-from shellcamp.factory.curriculum.composed.catalogue import SINGLE_VALUES, Operation, catalogue
-from shellcamp.factory.curriculum.composed.file_slots import FILE_SLOTS, PathSlot
-from shellcamp.factory.curriculum.composed.folder_slots import FOLDER_SLOTS
+from shellcamp.factory.curriculum.composed.catalogue import Operation, catalogue
+from shellcamp.factory.curriculum.composed.framing import Framer
 from shellcamp.factory.curriculum.composed.scene import Scene
-from shellcamp.factory.curriculum.composed.slots import SLOT, Slot, SlotContext, SlotFiller
-from shellcamp.factory.curriculum.composed.system_slots import SYSTEM_SLOTS
-from shellcamp.factory.curriculum.composed.wordings import IT, Form, Wording, capitalised, tidy
+from shellcamp.factory.curriculum.composed.slots import SLOT_TYPES
+from shellcamp.factory.curriculum.composed.slots.filler import SLOT, Slot, SlotContext, SlotFiller
+from shellcamp.factory.curriculum.composed.slots.paths import PathSlot
+from shellcamp.factory.curriculum.composed.wordings import IT, Form, Wording, tidy
 
-SLOT_TYPES = {**FILE_SLOTS, **FOLDER_SLOTS, **SYSTEM_SLOTS}
 COMPOSITIONS = ("search", "pipeline", "steps", "job")
 """The sorts of task that are put together from several operations. Each is also the name of a family."""
 
@@ -27,7 +26,6 @@ _STEPS = {"steps": (2, 2, 2, 3, 3, 4), "job": (5, 5, 6, 6, 7, 8, 9, 10)}
 _SPLIT_BY_HASH = ("dev", "test", *("train",) * 8)
 _CAN_BE_SAVED = ("lines", "exact", "words", "rows", "counts", "paths", "ranking", "number", "value")
 _SAVED_SHARE = 0.1
-_LISTS = ("rows", "paths", "ranking")
 _DONE = "# It worked."
 """The last turn of a task that asks for a check. The agent's line that submits follows it."""
 
@@ -83,6 +81,11 @@ class _Composer:
     has_new_composition: bool = False
     parts: list[Operation] = field(default_factory=list)
 
+    @property
+    def framer(self) -> Framer:
+        """What puts this task's wordings into frames."""
+        return Framer(self.scene)
+
     # One operation.
 
     def single(self, operation: Operation) -> ComposedCase:
@@ -109,12 +112,14 @@ class _Composer:
         is_saved = can_be_saved and wording.form in ("order", "noun") and self.scene.chance(_SAVED_SHARE)
         is_saved = is_saved and not re.search(r"&&|\n|\{(out|repo)\b|\bfor ", turns[0] + operation.given)
         if is_saved:
-            wording = self._wrapped(f"saved_{wording.form}", wording)
+            wording = self.framer.wrapped(f"saved_{wording.form}", wording)
             turns = (f"{turns[0]} > {{out}}",)
         elif self.sort == "check":
-            wording = self._wrapped("checked" if wording.form == "order" else "checked_sentence", wording)
+            wording = self.framer.wrapped(
+                "checked" if wording.form == "order" else "checked_sentence", wording
+            )
             turns = (f"{turns[0]}\n{operation.confirm}", _DONE)
-        request = self._framed(wording, "" if is_saved else operation.prints)
+        request = self.framer.framed(wording, "" if is_saved else operation.prints)
         filler = self._filler(operation, request, turns, is_saved=is_saved)
         return self._finished(
             operation.name,
@@ -161,6 +166,7 @@ class _Composer:
                 may_have_spaces=bound is None and not (is_joined or operation.files or operation.setup),
                 is_one_of_many=bound is not None,
                 is_saved=is_saved,
+                changes_files=not operation.prints,
             )
 
         filler = SlotFiller(self.scene, SLOT_TYPES, operation.pick, context)
@@ -191,51 +197,6 @@ class _Composer:
         }
         filled |= {key: tuple(map(filler.shell, getattr(operation, key))) for key in ("also", "loose")}
         return operation.model_copy(update=filled)
-
-    # Frames.
-
-    def _frame(self, use: str, text: str) -> str:
-        """Put a text into one of the frames for this use."""
-        frames = catalogue().frames[use]
-        if re.search(r"\b(me|I)\b", text):  # "I want to tell me" would make no sense.
-            frames = [frame for frame in frames if not re.search(r"\b(I|me)\b.*\{it\}", frame)] or frames
-        frame = self.scene.wording(self.scene.choice(frames))
-        return frame.replace("{it.bare}", text.removeprefix("the ")).replace(IT, text)
-
-    def _wrapped(self, use: str, wording: Wording) -> Wording:
-        """Add a further demand to a wording."""
-        text = self._sentence(wording.text) if use.endswith("sentence") else wording.text
-        text = self._frame(use, text)
-        return Wording(text, "sentence" if text.endswith(".") else "order")
-
-    def _sentence(self, text: str) -> str:
-        return capitalised(text) + ("" if text.endswith((".", "?", "!")) else ".")
-
-    def _framed(self, wording: Wording, prints: str) -> str:
-        """Make a whole request of a wording, in one of the styles in which people write."""
-        scene = self.scene
-        text, form = wording.text, wording.form
-        is_value = prints in SINGLE_VALUES
-        if form == "noun":
-            use = "value" if is_value else "list" if prints in _LISTS else "noun"
-            text = self._frame(use, text)
-            if scene.chance(0.2) and re.match(r"(show|print|display|list|get|find|tell|give)\b", text):
-                form = "order"
-        if form in ("order", "question") and scene.chance(0.35):
-            text = self._frame(form, text)
-        extras = [("opening", 0.06), ("closing", 0.04), (f"{prints}_answer", 0.2)]
-        uses = [use for use, share in extras if use in catalogue().frames and scene.chance(share)]
-        if uses or form == "sentence" or (form != "fragment" and scene.chance(0.4)):
-            text = self._sentence(text)
-        elif scene.chance(0.35):
-            text = capitalised(text)
-        elif scene.chance(0.3):
-            text = text.removesuffix("?")
-        for use in uses:
-            text = self._frame(use, text)
-        if scene.chance(0.06):  # Capitals inside a word stay, since they may be part of the task.
-            text = re.sub(r"\b[A-Z](?=[a-z]|'[a-z]| [a-z])", lambda match: match[0].lower(), text, count=1)
-        return text
 
     # Compositions.
 
@@ -288,8 +249,13 @@ class _Composer:
         *selectors, action = self.parts
         place_comes_first = self.scene.chance(0.5)
         files = "files {tree.inside}" if place_comes_first else "files"
+        ends_in_clause = False
         for selector in selectors:
-            files = self._wording(selector).text.replace(IT, files)
+            text = self._wording(selector).text
+            # Without "and", the second clause of "files that ann owns older than 3 days" is hard to place.
+            follows_clause = ends_in_clause and re.match(r"\{it\} \w", text) and files[-1] != ","
+            files = text.replace(IT, f"{files} and" if follows_clause else files)
+            ends_in_clause = ends_in_clause or not text.endswith(IT)
         files += "" if place_comes_first else " {tree.inside}"
         wording = self._wording(action)
         find = " ".join(["find {tree} -type f", *(selector.turns[0] for selector in selectors)])
@@ -320,11 +286,15 @@ class _Composer:
         head = self._wording(first, lambda wording: not rest or wording.form in forms)
         if "{it" in head.text:
             text = head.text.replace("{it.bare}", noun.removeprefix("the ")).replace(IT, noun)
-            clauses = [self._frame("take", text) if rest and head.form == "noun" else text]
+            clauses = [self.framer.frame("take", text) if rest and head.form == "noun" else text]
         else:
-            clauses = [self._frame("take", noun), head.text]
+            clauses = [self.framer.frame("take", noun), head.text]
         clauses += [self._wording(stage, lambda wording: "{it" not in wording.text).text for stage in rest]
-        wording = Wording(clauses[0], head.form) if len(clauses) == 1 else self._joined(clauses)
+        wording = (
+            Wording(clauses[0], head.form)
+            if len(clauses) == 1
+            else self.framer.joined(clauses, may_be_list=False)
+        )
 
         commands = [part.turns[0] for part in self.parts]
         subject = next(
@@ -336,23 +306,13 @@ class _Composer:
             commands[:2] = [commands[1].replace("{input}", commands[0].removeprefix("cat "))]
         run = re.sub(r"( <)? \{input\}", "", " | ".join(commands))
         run = re.sub(r"\Agrep ([^|]*) \| wc -l\Z", r"grep -c \1", run) if " -o" not in run else run
-        operation = self._merged(run.replace("{source.", f"{{{subject}."), self.parts[-1])
+        run = re.sub(r"sort -u([^|]*) \| sort( -r|)(?= \||\Z)(?! \| uniq)", r"sort -u\2\1", run)
+        last = self.parts[-1]
+        # A filter alone may print its lines in any order, but not once the request has asked for one.
+        keeps_order = last.prints == "rows" and any("order" in part.traits for part in self.parts)
+        prints = "lines" if keeps_order and not last.gives else last.prints
+        operation = self._merged(run.replace("{source.", f"{{{subject}."), last, prints=prints)
         return self._case(operation, replace(wording, text=wording.text.replace("{source.", f"{{{subject}.")))
-
-    def _joined(self, clauses: Sequence[str]) -> Wording:
-        """Join orders into one request: as one sentence, as several, or as a list."""
-        scene = self.scene
-        roll = scene.random()
-        if roll < (0.65 if len(clauses) <= 4 else 0.15):
-            last = scene.choice((" and ", ", then ", " and then ", ", and "))
-            return Wording(", ".join(clauses[:-1]) + last + clauses[-1], "order")
-        if roll < 0.6 or self.sort == "pipeline" or len(clauses) == 2:
-            middle = [self._frame("next", clause) for clause in clauses[1:-1]]
-            sentences = [clauses[0], *middle, self._frame("last", clauses[-1])]
-            return Wording(" ".join(map(self._sentence, sentences)), "sentence")
-        bullet = scene.choice(("{}. ", "{}. ", "{}) ", "- "))
-        items = [bullet.format(number) + self._sentence(clause) for number, clause in enumerate(clauses, 1)]
-        return Wording(self._frame("steps", "\n" + "\n".join(items)).replace(" \n", "\n").strip(), "sentence")
 
     def _steps(self) -> list[Operation]:
         """Draw the operations of a chain. Most of them can work on what the one before has left."""
@@ -384,10 +344,10 @@ class _Composer:
             left_path = filler.shell(left)
             is_only_subject = sum(_is_path(match["type"]) for match in SLOT.finditer(text)) == 1
             self._set_up(step, filler)
-        wording = self._joined(clauses)
+        wording = self.framer.joined(clauses, may_be_list=True)
         masks = [step.mode_mask for step in self.parts]
         grading = Operation(name=self.sort, topic="", run="", say="", mode_mask=min(masks))
-        return self._finished(self.sort, self._framed(wording, ""), ["\n".join(commands)], grading)
+        return self._finished(self.sort, self.framer.framed(wording, ""), ["\n".join(commands)], grading)
 
 
 def _is_path(slot_type: str) -> bool:

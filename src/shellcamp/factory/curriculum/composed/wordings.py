@@ -1,7 +1,7 @@
 """Read the ways to word a request, deal them out to the splits, and draw one text from a wording.
 
 A wording is a line such as `<delete> [the file|] {file}`. One of the alternatives in square brackets is
-drawn, `<delete>` stands for a shared list of synonyms, and `{file}` is a slot that `slots.py` fills later.
+drawn, `<delete>` stands for a shared list of synonyms, and `{file}` is a slot that `slots/` fills later.
 """
 
 import random
@@ -64,9 +64,10 @@ def expand(text: str, rng: random.Random, synonyms: Mapping[str, Sequence[str]])
 
 
 def tidy(text: str) -> str:
-    """Remove the spaces that an empty alternative or an unsaid slot has left behind."""
+    """Remove the spaces and commas that an empty alternative or an unsaid slot has left behind."""
     text = re.sub(r" {2,}", " ", text)
-    return re.sub(r" (?=[,?:;](?:\s|$)|\.$|\. [A-Z])", "", text).strip()
+    text = re.sub(r" (?=[,?:;](?:\s|$)|\.$|\. [A-Z])", "", text)
+    return re.sub(r"(?<=[a-z]),(?=, |[.?](?:\s|$)|$)", "", text).strip()
 
 
 def capitalised(text: str) -> str:

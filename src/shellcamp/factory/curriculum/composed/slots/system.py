@@ -1,7 +1,4 @@
-"""The slots that hold no file: plain values, accounts, processes, variables, a web server and a repository.
-
-A part that returns None is a *feature*. It only changes the scene, and an operation asks for it in `given`.
-"""
+"""The slots that hold no file: values, accounts, processes, variables, a web server and a repository."""
 
 import base64
 import shlex
@@ -9,9 +6,9 @@ from collections.abc import Callable
 from functools import cached_property
 
 from shellcamp.factory.curriculum.case import lines, quote
-from shellcamp.factory.curriculum.composed.file_slots import sentence
 from shellcamp.factory.curriculum.composed.scene import Phrase, Scene
-from shellcamp.factory.curriculum.composed.slots import Slot, SlotContext, number_phrase
+from shellcamp.factory.curriculum.composed.slots.filler import Slot, SlotContext, number_phrase
+from shellcamp.factory.curriculum.composed.slots.texts import sentence
 
 
 def value_type(draw: Callable[[Scene], Phrase | str]) -> type[Slot]:

@@ -22,7 +22,12 @@ _NAMES_THE_THING = re.compile(
     re.I,
 )
 """Matches the end of a text after which "the file a.txt" would say too much, and "a.txt" is enough."""
-_NAMED_AFTERWARDS = re.compile(r"'s\b|/| (file|folder|dir|directory|process|variable|branch|user|group)\b")
+_NAMED_AFTERWARDS = re.compile(
+    r"'s\b|/| (file|folder|dir|directory|process(es)?|instances?|variable|branch|user|group)\b"
+)
+_JOINS_NEXT = re.compile(r"""(?:[\w/=*}]|(?<!\S)["'`])\Z""")
+_JOINS_PREVIOUS = re.compile(r"""[\w/=*{]|\.\w|["`]|'(?!s\b)""")
+"""These match the text before and after a slot that is part of a longer word, as in `{key}={n}`."""
 _ARTICLE = re.compile(r"(the|this|my|column|field) ")
 
 
@@ -40,6 +45,8 @@ class SlotContext:
     """Whether other steps work in the same scene, so that the slot must not be the working or home folder."""
     is_saved: bool = False
     """Whether the output goes to a file, which must not land in a folder that the command reads."""
+    changes_files: bool = False
+    """Whether the task changes something, so that the request has to say where."""
 
 
 class Slot:
@@ -131,6 +138,8 @@ class SlotFiller:
             phrase = self.phrase(match)
             if phrase is None:
                 return match[0]
+            if _JOINS_NEXT.search(text, 0, match.start()) or _JOINS_PREVIOUS.match(text, match.end()):
+                return _plain(phrase)
             before = text[: match.start()].rstrip()
             if _NAMES_THE_THING.search(before) or _NAMED_AFTERWARDS.match(text, match.end()):
                 return phrase.bare or phrase.said
@@ -145,6 +154,15 @@ class SlotFiller:
         """Add the files of all slots to the scene."""
         for slot in dict.fromkeys(self.slots.values()):
             slot.finish()
+
+
+def _plain(phrase: Phrase) -> str:
+    """Return a phrase as it stands inside a longer word: without quotes, and a number in digits."""
+    text = phrase.bare or phrase.said
+    if phrase.shell.isdigit() and text in _NUMBER_WORDS.split():
+        return phrase.shell
+    is_quoted = len(text) > 2 and text[0] == text[-1] and text[0] in "\"'`"
+    return text[1:-1] if is_quoted and " " not in text else text
 
 
 _NUMBER_WORDS = "zero one two three four five six seven eight nine ten eleven twelve"

@@ -1,7 +1,4 @@
-"""The slots that hold a folder of files, or an archive of one.
-
-A part that returns None is a *feature*. It only changes the files, and an operation asks for it in `given`.
-"""
+"""The slots that hold a folder of files, or an archive of one."""
 
 import posixpath
 import re
@@ -11,9 +8,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from shellcamp.factory.curriculum.case import lines
-from shellcamp.factory.curriculum.composed.file_slots import PathSlot, line_for
 from shellcamp.factory.curriculum.composed.scene import Phrase, Scene, in_shell, padded
-from shellcamp.factory.curriculum.composed.slots import Slot, SlotContext, number_phrase
+from shellcamp.factory.curriculum.composed.slots.filler import Slot, SlotContext, number_phrase
+from shellcamp.factory.curriculum.composed.slots.paths import PathSlot
+from shellcamp.factory.curriculum.composed.slots.texts import line_for
 
 _SPEAKS_OF_DEPTH = re.compile(
     r"\b(under|below|beneath|anywhere|recursive|sub-?(folder|dir)|nested|depth|tree\b(?![.}])|throughout)",
@@ -130,10 +128,11 @@ class DirectorySlot(NewFolderSlot):
 
     @cached_property
     def inside(self) -> Phrase:
-        """The words that say where to look, such as "in src". The working folder may go unsaid."""
+        """The words that say where to look, such as "in src". A question may leave "here" unsaid."""
         scene = self.scene
         if self.written == "." and scene.chance(0.5):
-            return Phrase(".", scene.choice(("", "", "here", "in here")))
+            unsaid = () if self.context.changes_files else ("", "")
+            return Phrase(".", scene.choice((*unsaid, "here", "in here")))
         return Phrase(
             self.whole.shell, f"{scene.choice(('in', 'in', 'in', 'in', 'inside'))} {self.whole.said}"
         )
