@@ -9,8 +9,7 @@ A plan is made once for each forward pass and then serves every layer. All plans
 
 - `TiledAttention` cuts the row into tiles. Neighbours have nearly the same ancestors, so each tile reads the
   union of its tokens' paths under a mask.
-- `PerTokenAttention` lets each token attend alone.
-- `SplitAttention` cuts the row into spans, and picks one of those two for each. The sampler uses it on a CPU.
+- `SplitAttention`, in `split_attention.py`, is the sampler's plan on a CPU.
 - `BranchAttention` runs causal attention along each branch. The learner uses it for long sequences.
 - `CausalAttention` serves a row that is one plain sequence.
 
@@ -21,11 +20,9 @@ In shapes, `heads` are the query heads, a `group` of which shares one key head, 
 """
 
 import math
-from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from itertools import groupby
 from typing import Any, Protocol
 
 import numpy as np
@@ -33,7 +30,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import embedding_bag, pad, scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
@@ -48,14 +45,11 @@ LARGEST_TILE = 256
 """The most tokens in a tile of the sampler."""
 FEW_QUERIES = 256
 """The most tokens of a branch that attends under an explicit mask, and not with the causal kernel."""
-_SMALL_TILE = 8
 _QUERY_CHUNK = 128
 """The number of queries that attend together along one sequence, where the fused kernel is not used."""
 _MOST_KEPT_KEYS = 1024
 """With more keys than this, such a chunk's attention weights are computed again in the backward pass."""
-_LONG_CHAIN = 8
-"""The least number of tokens for which a chain gets tiles of its own on a CPU."""
-_WIDTH_MULTIPLE = 16
+WIDTH_MULTIPLE = 16
 
 
 class AttentionPlan(Protocol):
@@ -128,7 +122,7 @@ def _repeat_key_heads(key: Tensor, value: Tensor, heads: int) -> tuple[Tensor, T
     return key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
 
 
-def _chains(paths: Sequence[Slots]) -> tuple[list[Slots], list[int]]:
+def split_into_chains(paths: Sequence[Slots]) -> tuple[list[Slots], list[int]]:
     """Split the row into chains, which are runs of tokens in which each path extends the one before.
 
     Return each chain's last and longest path, and the index of each token's chain.
@@ -176,9 +170,9 @@ class TiledAttention:
         size = math.ceil(len(paths) / count)
         paths = list(paths) + [paths[-1]] * (count * size - len(paths))  # This fills the last tile.
         # Only each chain's longest path is read. Reading all would be quadratic in a prompt's length.
-        tiles = [_chains(paths[start : start + size]) for start in range(0, len(paths), size)]
+        tiles = [split_into_chains(paths[start : start + size]) for start in range(0, len(paths), size)]
         unions = [_distinct(np.concatenate(longest_paths)) for longest_paths, _ in tiles]
-        width = math.ceil(max(map(len, unions)) / _WIDTH_MULTIPLE) * _WIDTH_MULTIPLE
+        width = math.ceil(max(map(len, unions)) / WIDTH_MULTIPLE) * WIDTH_MULTIPLE
         if round_width:
             width = round_width(width)
 
@@ -226,75 +220,6 @@ class TiledAttention:
         return by_token.reshape(-1, heads, depth)[:tokens]
 
 
-@dataclass(frozen=True)
-class PerTokenAttention:
-    """An `AttentionPlan` in which each token attends alone, for a model with a key head for each query head.
-
-    It serves tokens that share little of their paths. A tile would copy such a model's many values, and then
-    multiply each token with its neighbours' keys too. Here the values are summed where they lie, as the rows
-    of an embedding bag.
-    """
-
-    paths: list[Tensor]
-    value_rows: list[Tensor]
-    """For each token, as [heads, length], where its values lie in the pool when that is [rows, depth]."""
-
-    @staticmethod
-    def plan(paths: Sequence[Slots], heads: int) -> "PerTokenAttention":
-        """Find the rows of the pool that hold the values on each path."""
-        slots = [torch.from_numpy(path) for path in paths]
-        value_heads = torch.arange(heads, 2 * heads)[:, None]
-        return PerTokenAttention(slots, [path * 2 * heads + value_heads for path in slots])
-
-    def attend(self, query: Tensor, kv: Tensor, scale: float) -> Tensor:
-        _, heads, depth = query.shape
-        keys = kv[:, :heads]  # [slots, heads, depth]
-        rows = kv.view(-1, depth)
-        outputs = []
-        for scaled, path, value_rows in zip(query.float() * scale, self.paths, self.value_rows, strict=True):
-            scores = keys.index_select(0, path).float().mul_(scaled).sum(-1).T  # [heads, length]
-            weights = scores.softmax(-1).to(kv.dtype)
-            outputs.append(embedding_bag(value_rows, rows, mode="sum", per_sample_weights=weights))
-        return torch.stack(outputs)
-
-
-@dataclass(frozen=True)
-class SplitAttention:
-    """An `AttentionPlan` that follows the sequences, with a plan of its own for each span of the row.
-
-    It suits a CPU, which pays for every masked key and little for one more call.
-    """
-
-    spans: list[tuple[slice, AttentionPlan]]
-
-    @staticmethod
-    def plan(paths: Sequence[Slots], network: Any) -> "SplitAttention":
-        """Tile each long chain alone. The tokens between long chains share small tiles, or attend alone."""
-        _, chain_of = _chains(paths)
-        chain_lengths = Counter(chain_of)
-        long_chain_of = [chain if chain_lengths[chain] >= _LONG_CHAIN else None for chain in chain_of]
-        heads = network.config.num_attention_heads
-        spans: list[tuple[slice, AttentionPlan]] = []
-        start = 0
-        for long_chain, tokens in groupby(long_chain_of):
-            span = slice(start, start + len(list(tokens)))
-            if long_chain is not None:
-                spans.append((span, TiledAttention.plan(paths[span], LARGEST_TILE, network)))
-            else:
-                tiles = TiledAttention.plan(paths[span], _SMALL_TILE, network)
-                shares_little = 2 * len(tiles.keys) > sum(map(len, paths[span]))
-                if shares_little and heads == network.config.num_key_value_heads:
-                    spans.append((span, PerTokenAttention.plan(paths[span], heads)))
-                else:
-                    spans.append((span, tiles))
-            start = span.stop
-        return SplitAttention(spans)
-
-    def attend(self, query: Tensor, kv: Tensor, scale: float) -> Tensor:
-        outputs = [plan.attend(query[span], kv, scale) for span, plan in self.spans]
-        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
-
-
 class CausalAttention:
     """An `AttentionPlan` for a row that is one plain sequence, in which each token's slot is its position."""
 
@@ -318,7 +243,7 @@ class BranchAttention:
     @staticmethod
     def plan(paths: Sequence[Slots], device: torch.device) -> "BranchAttention":
         """Cut the row into its branches."""
-        longest_paths, chain_of = _chains(paths)
+        longest_paths, chain_of = split_into_chains(paths)
         sizes = torch.tensor(chain_of).bincount().tolist()
         return BranchAttention([torch.from_numpy(path).to(device) for path in longest_paths], sizes)
 

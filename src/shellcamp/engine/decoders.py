@@ -18,13 +18,14 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from shellcamp.engine.attention import LARGEST_TILE, AttentionPlan, Slots, SplitAttention, TiledAttention
+from shellcamp.engine.attention import LARGEST_TILE, AttentionPlan, Slots, TiledAttention
 from shellcamp.engine.cuda_graphs import CudaGraphs, round_to_bucket
 from shellcamp.engine.fused import FusedBody
 from shellcamp.engine.hybrid import HybridCache, hybrid_forward
 from shellcamp.engine.joined import MergedLinear, SharedLinear
 from shellcamp.engine.loading import HYBRID_ARCHITECTURE, architecture_of
 from shellcamp.engine.prefix_tree import Branch, PrefixTree, TokenNode
+from shellcamp.engine.split_attention import SplitAttention
 
 S = TypeVar("S")
 
