@@ -121,13 +121,14 @@ soak: install
 seeds: install
 	$(BIN)/python benchmarks/quickstart_seeds.py $(SEEDS)
 
-# The quickstart's RL in other ways, each from a copy of one SFT stage.
-RL = $(BIN)/shellcamp run quickstart --out runs/$@ --set rl.steps=$(STEPS)
+# The quickstart's RL in other ways, each from a copy of one short SFT stage.
+WARM = $(BIN)/shellcamp run quickstart --set sft.demonstrations=72 --set sft.epochs=3 --set model.dtype=float32
+RL = $(WARM) --out runs/$@ --set rl.steps=$(STEPS)
 FROM_WARM = test -d runs/$@ || cp -r runs/warm runs/$@
 GATE = $(BIN)/shellcamp compare runs/$@/eval/sft runs/$@/eval/rl --json | grep '"verdict": "pass"'
 
 warm: install
-	$(BIN)/shellcamp run quickstart --out runs/warm --set rl=false
+	$(WARM) --out runs/warm --set rl=false
 
 rl-lag: warm
 	$(FROM_WARM)
