@@ -7,11 +7,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from shellcamp import InputError
+from shellcamp import InputError, load_recipe
 from shellcamp.core.records import Example
 from shellcamp.engine import devices, loading, memory
+from shellcamp.engine.joined import MergedLinear
+from shellcamp.engine.linear import adapter_of
 from shellcamp.engine.loading import load_model, write_merged
 from shellcamp.engine.sampler import LocalPolicy, LocalSampler
+from shellcamp.evals.model import settle_dtype
 from shellcamp.recipe import LearnerSettings, ModelSettings, SamplingSettings
 from shellcamp.runs import memory as run_memory
 from shellcamp.store.runs import read_manifest
@@ -100,10 +103,30 @@ def test_merging_in_bfloat16_keeps_an_update_that_is_below_its_resolution(publis
         return torch.cat([(merged - base).detach().flatten() for merged, base in pairs])
 
     exact, rounded = update("float32"), update("bfloat16")
-    assert (rounded @ exact) / (exact @ exact) == pytest.approx(1, abs=0.05)  # Nearest rounding gives 0.1.
+    assert (rounded @ exact) / (exact @ exact) == pytest.approx(1, abs=0.05)
     again = load_model(ModelSettings(name=str(tmp_path / "adapter"), device="cpu", dtype="bfloat16"))
     written = plain_model(tmp_path / "bfloat16").bfloat16()
     torch.testing.assert_close(again.network.state_dict(), written.state_dict(), rtol=0, atol=0)
+
+
+def test_the_merged_layers_of_a_gpus_sampler_keep_a_small_update(published, tmp_path):
+    model = load(published, dtype="bfloat16")
+    train_and_save(model, tmp_path / "adapter", 1e-5)
+    mlp = model.network.base_model.layers[0].mlp
+    down, up, scale = adapter_of(mlp.down_proj)
+    exact = (scale * up @ down).detach().flatten()
+    with torch.no_grad():
+        merged = MergedLinear(mlp, "down_proj")(torch.eye(256).bfloat16()).T
+    rounded = (merged.float() - mlp.down_proj.weight.float()).flatten()
+    assert (rounded @ exact) / (exact @ exact) == pytest.approx(1, abs=0.2)
+
+
+def test_learners_on_other_machines_are_taken_to_have_gpus(published, monkeypatch):
+    monkeypatch.setattr(devices, "cpu_has_bfloat16", lambda: False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    here = {"model.name": str(published), "rl": {}}
+    assert settle_dtype(load_recipe(None, here), None) == "float32"
+    assert settle_dtype(load_recipe(None, here | {"learner.hosts": ["gpu-1"]}), None) == "bfloat16"
 
 
 def test_trained_weights_in_float32_are_not_rounded_by_default(tiny, published, tmp_path, monkeypatch):
@@ -116,9 +139,16 @@ def test_trained_weights_in_float32_are_not_rounded_by_default(tiny, published, 
 def test_the_cache_and_the_micro_batch_follow_the_free_memory(tiny, monkeypatch):
     network = load(tiny("wide")).network
     monkeypatch.setattr(memory, "free_memory", lambda: 1 << 40)
-    assert (memory.default_cache_tokens(network), memory.default_micro_batch_tokens(network)) == (32768, 1024)
+    assert (memory.default_cache_tokens(network), memory.default_micro_batch_tokens(network, 0)) == (
+        32768,
+        1024,
+    )
+    assert memory.default_micro_batch_tokens(network, reserved=1 << 40) == 128
     monkeypatch.setattr(memory, "free_memory", lambda: 1 << 25)
-    assert (memory.default_cache_tokens(network), memory.default_micro_batch_tokens(network)) == (5461, 128)
+    assert (memory.default_cache_tokens(network), memory.default_micro_batch_tokens(network, 0)) == (
+        5461,
+        128,
+    )
 
 
 @pytest.mark.parametrize(("at_first", "dtype"), [(True, "bfloat16"), (False, "float32")])
@@ -139,3 +169,5 @@ def test_a_run_that_cannot_fit_is_refused_before_it_starts(tiny, monkeypatch):
     with pytest.raises(InputError, match=r"1.0 GB are free; lower model.cache_tokens"):
         run(**{"model.cache_tokens": 10**7})
     assert not Path("out").exists()
+    long_context = load_recipe("recipe.toml", {"model.context": 10**7})
+    assert run_memory.refuse_what_cannot_fit(long_context) is None  # No episode may ever fill it.

@@ -137,7 +137,8 @@ def _recipe_for_client(recipe: Recipe, client: str) -> Recipe:
     kinds = {kind: keys | {"name": "mcp"} for kind, keys in recipe.agent.kinds.items()}
     changes = {
         "agent": recipe.agent.model_copy(update={"name": "mcp", "kinds": kinds}),
-        "model": ModelSettings(name=client),
+        # No model runs here. A fixed precision lets the folder resume on every machine.
+        "model": ModelSettings(name=client, dtype="float32"),
         "rollout": recipe.rollout.model_copy(update={"retries": 0}),
         "vllm": None,
     }

@@ -63,9 +63,10 @@ def check_size(space: SearchSpace) -> None:
 
 def with_precision(space: SearchSpace, out: Path) -> SearchSpace:
     """Give all trials the precision that the campaign in `out` began in, or will begin in."""
-    stored = CampaignMemory(out).settings if ResumableFolder(out, MEMORY).has_begun() else {}
+    memory = CampaignMemory(out) if ResumableFolder(out, MEMORY).has_begun() else None
+    stored = memory.settings if memory and memory.best else {}  # Until then, nothing has been scored.
     try:
-        dtype = settle_dtype(space.base.model, stored.get(f"{_RECIPE_PREFIX}model.dtype"))
+        dtype = settle_dtype(space.base, stored.get(f"{_RECIPE_PREFIX}model.dtype"))
     except ShellcampError:  # Torch is missing, which `host_blockers` reports.
         return space
     if dtype == space.base.model.dtype:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from shellcamp.campaign.gate_tasks import GateTasks
-from shellcamp.core.errors import Diverged, InputError, NoSignal, ShellcampError
+from shellcamp.core.errors import Diverged, InputError, NoSignal, NotEnoughMemory, ShellcampError
 from shellcamp.core.protocols import Progress
 from shellcamp.core.task import Record, Task
 from shellcamp.evals.command import chosen_tasks, evaluate
@@ -34,7 +34,13 @@ VARIABLE = "SHELLCAMP_JOB"
 A recipe may hold credentials, which a command-line argument would show in the list of processes.
 """
 _PROGRESS_SECONDS = 0.5
-_FAULTS = {NoSignal: "no_signal", Diverged: "diverged", InputError: "input", MemoryError: "out_of_memory"}
+_FAULTS = {
+    NoSignal: "no_signal",
+    Diverged: "diverged",
+    NotEnoughMemory: "out_of_memory",
+    MemoryError: "out_of_memory",
+    InputError: "input",
+}
 
 
 class CampaignJob(Record):

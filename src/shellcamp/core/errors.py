@@ -30,6 +30,10 @@ class InputError(ShellcampError):
     """The user's input is wrong. The message names the file, the value and the fix."""
 
 
+class NotEnoughMemory(InputError):
+    """The settings need more memory than this machine has free."""
+
+
 class BuildError(InputError):
     """An image could be neither pulled nor built."""
 

@@ -31,10 +31,10 @@ def choose_dtype(settings: ModelSettings) -> Literal["float32", "bfloat16"]:
         return settings.dtype
     if _is_stored_in_float32(settings.name):
         return "float32"
-    if settings.device == "cpu" or not torch.cuda.is_available():
-        is_faster = cpu_has_bfloat16()
-    else:
+    if settings.device != "cpu" and torch.cuda.is_available():
         is_faster = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:  # A GPU that is named but not seen is on another machine, and every recent one is faster.
+        is_faster = settings.device.startswith("cuda") or cpu_has_bfloat16()
     return "bfloat16" if is_faster else "float32"
 
 

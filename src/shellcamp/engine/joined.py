@@ -21,6 +21,7 @@ from shellcamp.engine.linear import (
     fp32_product,
     pack_weight,
     product,
+    round_to_bfloat16,
     suits_onednn,
 )
 
@@ -183,12 +184,14 @@ class MergedLinear(JoinedLinear):
     @torch.no_grad()
     def _merge(self, in_place: bool) -> None:
         layers = self._layers()
+        generator = torch.Generator(layers[0].weight.device).manual_seed(0)
         weights = []
         for layer in layers:
             weight = layer.weight.detach()
             if adapter := adapter_of(layer):
                 down, up, scale = adapter
-                weight = torch.addmm(weight.to(up.dtype), up, down, alpha=scale).to(weight.dtype)
+                merged = torch.addmm(weight.float(), up.float(), down.float(), alpha=scale)
+                weight = round_to_bfloat16(merged, generator) if weight.dtype == torch.bfloat16 else merged
             weights.append(weight)
         weight = torch.cat(weights) if len(weights) > 1 else weights[0]  # [all outputs, inputs]
         bias = self._joined_bias()

@@ -24,6 +24,8 @@ _TYPICAL_BATCH = 32
 """The number of rows for which oneDNN lays out a packed weight."""
 _WIDENED_WEIGHTS = 1 << 21
 """The most weights that are widened at a time. So many stay in the processor's cache until they are used."""
+_DROPPED_BITS = 16
+"""A number in bf16 is the same number in fp32 without so many of its last bits."""
 
 
 @cache
@@ -92,6 +94,17 @@ def adapter_of(layer: Any) -> tuple[Tensor, Tensor, float] | None:
     if not hasattr(layer, "lora_A"):
         return None
     return layer.lora_A["default"].weight, layer.lora_B["default"].weight, layer.scaling["default"]
+
+
+def round_to_bfloat16(merged: Tensor, generator: torch.Generator) -> Tensor:
+    """Round fp32 weights up or down at random, with the odds that keep their expected values exact.
+
+    An adapter's update is often smaller than the distance between two numbers in bf16. Rounding a merged
+    weight to the nearest one would then give the base model's weight back, and lose the update.
+    """
+    noise = torch.empty_like(merged, dtype=torch.int32).random_(1 << _DROPPED_BITS, generator=generator)
+    bits = noise.add_(merged.view(torch.int32)).bitwise_and_(-1 << _DROPPED_BITS)
+    return bits.view(torch.float32).bfloat16()
 
 
 def widen_linears(network: Any) -> None:

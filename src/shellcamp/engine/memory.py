@@ -16,7 +16,8 @@ from shellcamp.core.host import free_memory
 from shellcamp.recipe.model import MOST_CACHE_TOKENS
 from shellcamp.recipe.training import MOST_MICRO_BATCH_TOKENS
 
-_SMALLEST_MICRO_BATCH = 128
+_MICRO_BATCH_MULTIPLE = 128
+_FEWEST_MICRO_BATCH_TOKENS = {"cpu": 128, "cuda": 1024}
 _MOST_CPU_ACTIVATIONS = 3 << 29
 """The bytes of a micro-batch's activations on a CPU. A model that needs more is fast with fewer tokens."""
 IDLE_CACHE_BYTES = 1 << 30
@@ -60,19 +61,31 @@ def default_cache_tokens(network: Any) -> int:
     return min(MOST_CACHE_TOKENS, free_bytes(network.device) // 2 // cache_bytes_per_token(network))
 
 
-def default_micro_batch_tokens(network: Any) -> int:
-    """Return the size of a micro-batch whose activations take at most a quarter of the free memory."""
-    device = network.device
-    room = free_bytes(device) // 4
-    if device.type == "cpu":
+def _room_for_activations(network: Any, reserved: int) -> int:
+    """Return the bytes that stay free once the learner has taken `reserved` more, and the sampler its own."""
+    if network.device.type == "cuda":  # There the sampler merges a copy of the weights, and fills its cache.
+        reserved += sum(parameter.nbytes for parameter in network.parameters())
+        reserved += MOST_CACHE_TOKENS * cache_bytes_per_token(network)
+    return max(0, free_bytes(network.device) - reserved)
+
+
+def default_micro_batch_tokens(network: Any, reserved: int) -> int:
+    """Return the size of a micro-batch whose activations take at most a quarter of the memory left for them.
+
+    `reserved` is the bytes of the gradients and of the optimizer's state, which do not exist yet.
+    """
+    device = network.device.type
+    room = _room_for_activations(network, reserved) // 4
+    if device == "cpu":
         room = min(room, _MOST_CPU_ACTIVATIONS)
-    fitting = room // activation_bytes_per_token(network) // _SMALLEST_MICRO_BATCH * _SMALLEST_MICRO_BATCH
-    return max(_SMALLEST_MICRO_BATCH, min(fitting, MOST_MICRO_BATCH_TOKENS[device.type]))
+    fitting = room // activation_bytes_per_token(network)
+    fitting -= fitting % _MICRO_BATCH_MULTIPLE
+    return max(_FEWEST_MICRO_BATCH_TOKENS[device], min(fitting, MOST_MICRO_BATCH_TOKENS[device]))
 
 
-def most_tokens_without_checkpointing(network: Any) -> int:
-    """Return the length of a sequence whose activations would take half of the free memory."""
-    return free_bytes(network.device) // 2 // activation_bytes_per_token(network)
+def most_tokens_without_checkpointing(network: Any, reserved: int) -> int:
+    """Return the length of a sequence whose activations would take half of the memory left for them."""
+    return _room_for_activations(network, reserved) // 2 // activation_bytes_per_token(network)
 
 
 def return_freed_memory() -> None:

@@ -1,18 +1,13 @@
-"""Put a checkpoint's adapters onto its base model.
-
-An adapter's update is often smaller than the distance between two neighbouring numbers in bf16. Rounding a
-merged weight to the nearest one would then give the base model's weight back, and lose the update. So a
-merged weight is rounded up or down at random, with the odds that keep its expected value exact.
-"""
+"""Put a checkpoint's adapters onto its base model."""
 
 import warnings
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from shellcamp.engine.chat import load_error
-from shellcamp.engine.linear import widen_linears
+from shellcamp.engine.linear import round_to_bfloat16, widen_linears
 from shellcamp.engine.weights import MULTIMODAL_TO_TEXT, is_from_multimodal
 from shellcamp.store.lineage import layers_of, locate
 
@@ -24,8 +19,6 @@ _UNUSUAL_OPTIONS = (
     "modules_to_save",
     "target_parameters",
 )
-_DROPPED_BITS = 16
-"""A number in bf16 is the same number in fp32 without so many of its last bits."""
 
 
 def apply_adapters(network: Any, checkpoint: str, *, keep_last: bool = False) -> Any:
@@ -74,15 +67,8 @@ def _merge(adapted: Any) -> Any:
         if isinstance(linear, nn.Linear) and linear.weight.dtype == torch.bfloat16:
             linear.float()
             layer.merge()
-            linear.weight.data = _round_at_random(linear.weight.data, generator)
+            linear.weight.data = round_to_bfloat16(linear.weight.data, generator)
             linear.bfloat16()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "All adapters are already merged")
         return adapted.merge_and_unload()
-
-
-def _round_at_random(weight: Tensor, generator: torch.Generator) -> Tensor:
-    """Round fp32 numbers, in place, to ones that bf16 holds exactly. Such numbers stay as they are."""
-    noise = torch.randint(1 << _DROPPED_BITS, weight.shape, generator=generator, dtype=torch.int32)
-    weight.view(torch.int32).add_(noise).bitwise_and_(-1 << _DROPPED_BITS)
-    return weight

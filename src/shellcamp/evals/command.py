@@ -23,6 +23,7 @@ from shellcamp.evals.rollouts import roll_out_and_report
 from shellcamp.recipe import AgentSettings, ModelSettings, Recipe
 from shellcamp.recipe.loading import for_evaluation, set_named_by
 from shellcamp.rollout.runner import Runner
+from shellcamp.store.rollouts import RolloutStore
 from shellcamp.tasks.discover import load_set
 from shellcamp.tasks.selection import choose
 from shellcamp.tasks.split import hold_out
@@ -68,7 +69,8 @@ def evaluate(
         identity = model_identity(recipe.model.name, local=not recipe.model.base_url)
         folder = Path(out) if out else default_folder(Path(tasks), admitted, runner.recipe, identity)
         overlap = contamination(admitted, identity.get("model.name", recipe.model.name), recipe)
-        recipe = with_precision(recipe, folder)
+        has_results = any(row.reward is not None for row in RolloutStore(folder / "rollouts").rows())
+        recipe = with_precision(recipe, folder, has_results=has_results)
         identity |= {"model.dtype": recipe.model.dtype}
         model = open_model(recipe, folder) if budget is None else open_budgeted_model(recipe, folder, budget)
         return asyncio.run(

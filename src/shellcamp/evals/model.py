@@ -59,15 +59,17 @@ async def open_budgeted_model(recipe: Recipe, folder: Path, limit: int) -> Async
         yield BudgetedResponder(responder, budget)
 
 
-def with_precision(recipe: Recipe, folder: Path) -> Recipe:
-    """Replace `model.dtype = "auto"` by the precision that the work in `folder` began or will begin in."""
-    stored = read_manifest(folder).settings.get("model.dtype") if (folder / MANIFEST).exists() else None
-    model = recipe.model.model_copy(update={"dtype": settle_dtype(recipe.model, stored)})
+def with_precision(recipe: Recipe, folder: Path, *, has_results: bool) -> Recipe:
+    """Replace `model.dtype = "auto"` by the precision of the results in `folder`, if it has any."""
+    is_stored = has_results and (folder / MANIFEST).exists()
+    stored = read_manifest(folder).settings.get("model.dtype") if is_stored else None
+    model = recipe.model.model_copy(update={"dtype": settle_dtype(recipe, stored)})
     return recipe.model_copy(update={"model": model})
 
 
-def settle_dtype(model: ModelSettings, stored: str | None) -> str:
-    """Resolve `auto` to the `stored` precision, or else to this machine's. A chat server's stays `auto`."""
+def settle_dtype(recipe: Recipe, stored: str | None) -> str:
+    """Resolve `auto` to the `stored` precision, or else to the hardware's. A chat server's stays `auto`."""
+    model = recipe.model
     if model.dtype != "auto":
         return model.dtype
     if stored not in (None, "auto"):
@@ -77,6 +79,10 @@ def settle_dtype(model: ModelSettings, stored: str | None) -> str:
     require_torch()
     from shellcamp.engine.devices import choose_dtype
 
+    # Other machines are taken to have GPUs, whatever this one has.
+    is_remote = recipe.learner.hosts or (recipe.vllm and recipe.vllm.hosts)
+    if is_remote and model.device == "auto":
+        model = model.model_copy(update={"device": "cuda"})
     return choose_dtype(model)
 
 

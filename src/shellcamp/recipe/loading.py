@@ -86,7 +86,7 @@ def for_teacher(recipe: Recipe) -> Recipe:
     if teacher:
         changes["sampling"] = recipe.sampling.model_copy(update=teacher.sampling)
     if teacher and not teacher.is_student:
-        inherited = recipe.model.model_dump(include={"device", "dtype"})
+        inherited = recipe.model.model_dump(include={"device"})
         changes["model"] = ModelSettings.model_validate(inherited | teacher.model)
         changes["vllm"] = None if teacher.vllm is None else VllmSettings.model_validate(teacher.vllm)
     return recipe.model_copy(update=changes)

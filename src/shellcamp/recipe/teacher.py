@@ -31,7 +31,7 @@ class TeacherSettings(Section):
     """The teacher: another model, or the student itself with a hint."""
 
     model: Annotated[dict[str, Any], some_keys_of(ModelSettings), OverrideOf("model")] = {}
-    """A table with the keys of `[model]`, of which the teacher inherits only `device` and `dtype`. Without
+    """A table with the keys of `[model]`, of which the teacher inherits only `device`. Without
     it, the teacher is the student as it was when the stage began."""
     vllm: Annotated[
         Annotated[dict[str, Any], some_keys_of(VllmSettings)] | None, OverrideOf("vllm"), MAY_CHANGE

@@ -6,7 +6,7 @@ as `weights` or `cache`, to its bytes. A rank is one of the learner's processes,
 A dry run shows the estimates for GPUs. A run on a CPU is refused if the least that it needs is not free.
 """
 
-from shellcamp.core.errors import InputError
+from shellcamp.core.errors import NotEnoughMemory
 from shellcamp.core.host import free_memory
 from shellcamp.recipe import Recipe, VllmSettings
 from shellcamp.recipe.loading import for_teacher
@@ -20,8 +20,6 @@ _RUNTIME = 2 * 10**9
 """The bytes of CUDA's context and the kernels' work space, and in the learner of one chunk of logits."""
 _CPU_RUNTIME = 5 * 10**8
 """The bytes that PyTorch and transformers take once they are loaded."""
-_SHORT_EPISODE = 512
-"""The tokens that an episode is taken to need at least, where the recipe sets no context."""
 _BFLOAT16 = 2
 _FLOAT32 = 4
 _TRAINED = 4 * _FLOAT32
@@ -96,7 +94,7 @@ def local_teacher_bytes(teacher: Recipe, shape: Shape, *, attempts: bool) -> dic
 
 
 def refuse_what_cannot_fit(recipe: Recipe) -> None:
-    """Raise InputError if a run on this machine's CPU needs more memory than is free, at the very least.
+    """Raise NotEnoughMemory if a run on this machine's CPU needs more memory than is free, at the very least.
 
     A GPU reports its own lack of memory, but here the kernel would kill the run without a word.
     """
@@ -112,31 +110,26 @@ def refuse_what_cannot_fit(recipe: Recipe) -> None:
         # The weights come last, since a smaller model is the greatest change.
         enough = [remedy for remedy, size in needs.items() if size > needed - free]
         remedy = enough[0] if enough else max(needs, key=lambda remedy: needs[remedy])
-        raise InputError(
+        raise NotEnoughMemory(
             f"training {recipe.model.name} needs at least {needed / 1e9:.1f} GB of memory, and "
             f"{free / 1e9:.1f} GB are free; {remedy}"
         )
 
 
 def _least_cpu_bytes(recipe: Recipe, shape: Shape) -> dict[str, int]:
-    """Return the least bytes of each use of main memory, under the advice that would lower them."""
-    size = _bytes_per_number(recipe)
-    context = recipe.model.context or _SHORT_EPISODE
-    ranks = recipe.learner.world_size
-    # A CPU checkpoints what might not fit, and by default picks a micro-batch that does.
-    tokens = recipe.learner.micro_batch_tokens or context
-    frugal = recipe.learner.model_copy(
-        update={"activation_checkpointing": True, "micro_batch_tokens": tokens}
-    )
-    activations = (
-        ranks * learner_bytes(recipe.model_copy(update={"learner": frugal}), shape, context)["activations"]
-    )
-    needs = {"lower model.context": 0}
-    needs["lower learner.micro_batch_tokens" if tokens > context else "lower model.context"] = activations
+    """Return the least bytes of each use of main memory, under the advice that would lower them.
+
+    The context does not count, since no episode may ever fill it.
+    """
+    needs = {}
+    if tokens := recipe.learner.micro_batch_tokens:  # By default the learner picks a size that fits.
+        frugal = recipe.learner.model_copy(update={"activation_checkpointing": True})
+        of_one_rank = learner_bytes(recipe.model_copy(update={"learner": frugal}), shape, tokens)
+        needs["lower learner.micro_batch_tokens, or remove it"] = (
+            of_one_rank["activations"] * frugal.world_size
+        )
     if recipe.model.cache_tokens:
         needs["lower model.cache_tokens, or remove it"] = local_sampler_bytes(recipe, shape)["cache"]
-    elif not recipe.vllm:
-        needs["lower model.context"] += size * shape.cached * context
     if not recipe.learner.lora_rank:
         needs["train an adapter, with learner.lora_rank = 16"] = _TRAINED * shape.parameters
     if recipe.teacher and not recipe.teacher.is_student:

@@ -46,7 +46,7 @@ def run(
     check_recipe(recipe)
     require_torch()
     out = Path(out)
-    recipe = with_precision(recipe, out)
+    recipe = with_precision(recipe, out, has_results=bool(_milestones(out)))
     refuse_what_cannot_fit(recipe)
     runner = Runner(recipe)
     with closing(runner), locked(out):

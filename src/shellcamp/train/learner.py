@@ -64,7 +64,7 @@ class Learner:
         checkpoint_from = 0
         if alone_on_cpu and not settings.activation_checkpointing:
             # A CPU has no error for running out of memory, so it checkpoints an episode that might not fit.
-            checkpoint_from = most_tokens_without_checkpointing(network)
+            checkpoint_from = most_tokens_without_checkpointing(network, _optimizer_bytes(network))
         if (settings.activation_checkpointing or alone_on_cpu) and not is_fused:
             checkpoint_layers(network, checkpoint_from)
         if shard_on is not None:
@@ -83,7 +83,9 @@ class Learner:
             fuse_for_training(network, checkpoint_from)
         self.optimizer = Optimizer(self.parameters)
         self._reference: dict[str, Tensor] = {}
-        self._micro_batch_tokens = settings.micro_batch_tokens or default_micro_batch_tokens(network)
+        self._micro_batch_tokens = settings.micro_batch_tokens or default_micro_batch_tokens(
+            network, _optimizer_bytes(network)
+        )
 
     # Training.
 
@@ -268,6 +270,12 @@ class Learner:
         """Read the weights and the optimizer's state from a checkpoint that `save` wrote."""
         self.load_weights(folder)
         self.optimizer.load(folder)
+
+
+def _optimizer_bytes(network: Any) -> int:
+    """Return what this rank's gradients and Adam's two moments will take, all in fp32."""
+    trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
+    return 3 * torch.float32.itemsize * sum(own_part(parameter).numel() for parameter in trained)
 
 
 def _add_adapter(network: Any, settings: LearnerSettings, seed: int) -> Any:
