@@ -56,7 +56,7 @@ async def draw(sampler, prompt=(5, 6)):
 
 async def test_a_compact_model_computes_what_a_wide_one_does(published, tmp_path, monkeypatch):
     wide = train_and_save(load(published), tmp_path / "adapter", 3e-3)
-    monkeypatch.setattr(loading, "_COMPACT_FROM", 0)
+    monkeypatch.setattr(loading, "_LARGE_FROM", 0)
     model = load(published)
     compact, sampler = Learner(model, LearnerSettings(lora_rank=4), 0), LocalSampler(model.network, 512)
     assert model.network.base_model.layers[0].mlp.down_proj.weight.dtype == torch.bfloat16
@@ -71,8 +71,9 @@ async def test_a_compact_model_computes_what_a_wide_one_does(published, tmp_path
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-async def test_the_weights_come_back_unchanged_after_sampling(published, dtype):
-    model = load(published, dtype=dtype)
+async def test_the_weights_come_back_unchanged_after_sampling(tiny, monkeypatch, dtype):
+    monkeypatch.setattr(loading, "_LARGE_FROM", 0)
+    model = load(tiny("wide"), dtype=dtype)
     before = {name: tensor.clone() for name, tensor in model.network.state_dict().items()}
     expected = plain_logprobs(model.network, [5, 6, 7])
     sampler = LocalSampler(model.network, 512)
@@ -82,7 +83,9 @@ async def test_the_weights_come_back_unchanged_after_sampling(published, dtype):
     torch.testing.assert_close(plain_logprobs(model.network, [5, 6, 7]), expected)
 
 
-async def test_a_checkpoint_samples_with_the_log_probs_that_it_was_trained_to(published, tmp_path):
+@pytest.mark.parametrize("large_from", [0, 1 << 40])
+async def test_a_checkpoint_samples_as_it_was_trained_to(published, tmp_path, monkeypatch, large_from):
+    monkeypatch.setattr(loading, "_LARGE_FROM", large_from)
     learner = train_and_save(load(published), tmp_path / "adapter", 3e-3)
     policy = await LocalPolicy.load(
         ModelSettings(name=str(tmp_path / "adapter"), device="cpu", dtype="float32")

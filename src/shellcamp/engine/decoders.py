@@ -23,7 +23,7 @@ from shellcamp.engine.cuda_graphs import CudaGraphs, round_to_bucket
 from shellcamp.engine.fused import FusedBody
 from shellcamp.engine.hybrid import HybridCache, hybrid_forward
 from shellcamp.engine.joined import MergedLinear, SharedLinear
-from shellcamp.engine.loading import HYBRID_ARCHITECTURE, architecture_of
+from shellcamp.engine.loading import HYBRID_ARCHITECTURE, architecture_of, is_large
 from shellcamp.engine.prefix_tree import Branch, PrefixTree, TokenNode
 from shellcamp.engine.split_attention import SplitAttention
 
@@ -73,10 +73,7 @@ class TreeDecoder(PrefixTree):
     def __init__(self, network: Any, capacity: int, idle_capacity: int) -> None:
         super().__init__(capacity, idle_capacity)
         self._network = network
-        is_frozen = not network.get_input_embeddings().weight.requires_grad
-        self._body = FusedBody(
-            network, SharedLinear if is_frozen and network.device.type == "cpu" else MergedLinear
-        )
+        self._body = FusedBody(network, SharedLinear if _shares_weights(network) else MergedLinear)
         self._head = MergedLinear(network, "lm_head")
         layers = network.base_model.layers
         # [layers, slots, 2 * key heads, depth]. The last slot takes what padding writes.
@@ -166,6 +163,16 @@ class TreeDecoder(PrefixTree):
 
         plan = TiledAttention.plan(paths, _DECODING_TILE, self._network, round_width)
         graphs.run(forward, self._to_columns(inputs), plan.keys, plan.bias)
+
+
+def _shares_weights(network: Any) -> bool:
+    """Tell whether to sample from the learner's frozen weights, and not from a copy with the adapter in it.
+
+    A small model in fp32 gets the copy, which is exact and spares each step the adapter's products.
+    """
+    is_frozen = not network.get_input_embeddings().weight.requires_grad
+    is_cheap_to_merge = network.dtype == torch.float32 and not is_large(network.config)
+    return is_frozen and network.device.type == "cpu" and not is_cheap_to_merge
 
 
 @dataclass(eq=False)

@@ -6,7 +6,7 @@ The outputs of the joined layers come side by side. There are three kinds:
 - `SharedLinear` samples on a CPU, from the very same frozen weights as the learner. It applies the adapters
   apart from them, so a step of training costs it no merge, and no update is lost to rounding.
 - `MergedLinear` samples from a copy, into which the adapters are merged. It serves a GPU, where each further
-  operation costs a launch, and any weights that are themselves trained.
+  operation costs a launch, a small model in fp32, and any weights that are themselves trained.
 """
 
 from collections.abc import Callable

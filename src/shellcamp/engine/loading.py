@@ -30,7 +30,7 @@ Any other architecture runs one sequence at a time, with no state shared between
 """
 HYBRID_ARCHITECTURE = "qwen3_5_text"
 """The architecture of Qwen3.5's text model, which `hybrid.py` runs."""
-_COMPACT_FROM = 1 << 26
+_LARGE_FROM = 1 << 26
 """A model is large if its layers times the square of its width reach this, as at about a billion weights.
 
 For fp32 arithmetic on a CPU, such a model is *compact*: its layers' matrices stay in the bf16 that they were
@@ -96,8 +96,7 @@ def _load_base(settings: ModelSettings, dtype: torch.dtype, *, may_compact: bool
     try:
         config = from_pretrained(transformers.AutoConfig, base, settings)
         if may_compact and config.dtype == torch.bfloat16 and config.model_type in TREE_ARCHITECTURES:
-            is_large = config.num_hidden_layers * config.hidden_size**2 >= _COMPACT_FROM
-            dtype = torch.bfloat16 if is_large else dtype
+            dtype = torch.bfloat16 if is_large(config) else dtype
         return from_pretrained(transformers.AutoModelForCausalLM, base, settings, dtype=dtype)
     except (OSError, ValueError) as error:
         raise load_error(name, error) from error
@@ -119,6 +118,11 @@ def _copy_out_of_files(network: Any, dtype: torch.dtype) -> None:
         )
         if mapped.is_contiguous() and users[mapped.data_ptr()] == 1:
             discard(mapped)
+
+
+def is_large(config: Any) -> bool:
+    """Tell whether a model of a tree architecture is so large that its memory counts for more than speed."""
+    return bool(config.num_hidden_layers * config.hidden_size**2 >= _LARGE_FROM)
 
 
 def architecture_of(network: Any) -> str | None:
