@@ -19,10 +19,11 @@ from typing import Any
 
 from limits import attention_flops, layer_weights, memory_speed, peak_flops
 
+from shellcamp.engine.devices import choose_dtype
 from shellcamp.engine.sampler import LocalPolicy
 from shellcamp.engine.threads import compute
 from shellcamp.models.tokens import Sampler
-from shellcamp.recipe import Recipe, SamplingSettings
+from shellcamp.recipe import ModelSettings, Recipe, SamplingSettings
 from shellcamp.vllm.fleet import Fleet, WeightUpdate
 from shellcamp.vllm.launch import ServerRequirements
 from shellcamp.vllm.sampler import VllmSampler
@@ -126,6 +127,7 @@ async def time_vllm(recipe: Recipe, rounds: int) -> Rates:
 
 async def measure(options: argparse.Namespace) -> dict[str, Any]:
     model = {"name": options.model, "device": "cpu", "dtype": options.dtype}
+    model["dtype"] = choose_dtype(ModelSettings.model_validate(model))
     vllm = {"command": [options.vllm or "vllm"], "arguments": options.arguments}
     recipe = Recipe.model_validate({"model": model, "vllm": vllm})
     policy = await LocalPolicy.load(recipe.model)

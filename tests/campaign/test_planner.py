@@ -102,7 +102,7 @@ def test_a_model_plans_within_the_allowed_changes_and_sees_no_held_out_result(se
     ]
     plans = [
         {"start": 0, "stage": "rl", "changes": {"tasks.held_out": "easy"}},
-        {"start": 0, "stage": "rl", "changes": {"rl.steps": 36}},
+        {"start": 0, "stage": "rl", "changes": {"rl.steps": 15}},
         {"start": 1, "stage": "RL", "changes": {"rl": {"steps": 5}}},
     ]
     server.script = [{"content": json.dumps(plan | {"hypothesis": "Go on."})} for plan in plans]
@@ -113,6 +113,8 @@ def test_a_model_plans_within_the_allowed_changes_and_sees_no_held_out_result(se
     assert "0.987" not in said and "promoted" not in said
 
 
+@pytest.mark.heavy
+@pytest.mark.usefixtures("harbor_python")
 @pytest.mark.parametrize("name", shipped())
 def test_shipped_campaigns_are_valid_and_their_models_small_enough(name):
     space = SearchSpace(load_campaign(name.upper()))

@@ -105,6 +105,8 @@ def test_a_shipped_recipe_takes_any_agent_and_any_table_turned_off(name):
         assert load_for_evaluation(name, overrides, purpose="agents").agent.name == agent
 
 
+@pytest.mark.heavy
+@pytest.mark.usefixtures("harbor_python")
 @pytest.mark.parametrize("name", campaigns.shipped())
 def test_a_shipped_campaign_has_no_unused_key(name):
     assert not list(SearchSpace(campaigns.load_campaign(name)).unused_keys())

@@ -22,7 +22,7 @@ def import_tasks(
     count: Annotated[
         int | None, Option(metavar="N", min=1, help="Tasks to make. Default: all that it can.")
     ] = None,
-    held_out: Annotated[
+    keep_out: Annotated[
         list[str] | None, Option(metavar="TASKS", help="Drop what resembles these tasks. Repeatable.")
     ] = None,
     base_image: Annotated[
@@ -36,7 +36,7 @@ def import_tasks(
     options: RecipeOptions,
     as_json: Json = False,
 ) -> None:
-    """Turn pairs of a request and a command into tasks, and keep the sound ones. It resumes."""
+    """Turn pairs of a request and a command into proved tasks. It resumes."""
     from shellcamp.factory.importing.command import ImportSettings, import_set
     from shellcamp.tasks.discover import load_local
 
@@ -46,7 +46,7 @@ def import_tasks(
             count=count,
             seed=seed,
             image=base_image or ImportSettings.image,
-            held_out=[load_local(tasks, progress) for tasks in held_out or ()],
+            held_out=[load_local(tasks, progress) for tasks in keep_out or ()],
             concurrency=concurrency,
         )
         result = import_set(source, out.expanduser(), recipe, settings, progress)

@@ -6,7 +6,6 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from shellcamp.core.errors import InputError
-from shellcamp.engine.devices import choose_dtype
 from shellcamp.recipe import ClusterSettings, LearnerSettings, ModelSettings, Recipe, VllmSettings
 from shellcamp.vllm.checks import LORA_RANKS
 
@@ -154,7 +153,7 @@ def _command(vllm: VllmSettings, model: ModelSettings, needs: ServerRequirements
     """Return the `vllm serve` command, without the host and the port."""
     options: dict[str, object] = {
         "served-model-name": SERVED_MODEL_NAME,
-        "dtype": choose_dtype(model),
+        "dtype": model.dtype,
         "max-model-len": needs.context,
         "tensor-parallel-size": vllm.tensor_parallel,
         "gpu-memory-utilization": vllm.gpu_memory,
@@ -171,7 +170,7 @@ def _command(vllm: VllmSettings, model: ModelSettings, needs: ServerRequirements
         flags.append("no-enable-chunked-prefill")
     elif needs.training and vllm.share_gpu:
         flags.append("enable-sleep-mode")
-    if options["dtype"] != "float32":
+    if model.dtype != "float32":
         options["hf-overrides"] = '{"head_dtype": "float32"}'
     if needs.nccl:
         options["weight-transfer-config"] = '{"backend": "nccl"}'

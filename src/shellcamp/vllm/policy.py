@@ -21,6 +21,7 @@ import transformers
 
 from shellcamp.engine.adapters import rank_of, write_adapter
 from shellcamp.engine.chat import Chat, from_pretrained, load_chat
+from shellcamp.engine.devices import choose_dtype
 from shellcamp.models.recorder import Responder
 from shellcamp.models.tokens import TokenResponder
 from shellcamp.recipe import ModelSettings, Recipe, SamplingSettings, VllmSettings
@@ -232,7 +233,8 @@ async def _open_fleet(
     recipe: Recipe, needs: ServerRequirements, folder: Path
 ) -> AsyncIterator[tuple[Fleet, Path]]:
     """Start or reach the servers, and yield their fleet with the folder for their weights."""
-    fleet = Fleet(servers_for(recipe, needs, folder))
+    model = recipe.model.model_copy(update={"dtype": choose_dtype(recipe.model)})
+    fleet = Fleet(servers_for(recipe.model_copy(update={"model": model}), needs, folder))
     weights_folder = folder.resolve() / _WEIGHTS_FOLDER
     shutil.rmtree(weights_folder, ignore_errors=True)  # A run that was killed may have left it.
     try:
