@@ -173,4 +173,4 @@ def test_a_run_that_cannot_fit_is_refused_before_it_starts(tiny, monkeypatch):
         run(**{"model.cache_tokens": 10**7})
     assert not Path("out").exists()
     long_context = load_recipe("recipe.toml", {"model.context": 10**7})
-    assert run_memory.refuse_what_cannot_fit(long_context) is None  # No episode may ever fill it.
+    assert run_memory.refuse_what_cannot_fit(long_context) is None  # Episodes may be much shorter.

@@ -29,7 +29,7 @@ from shellcamp.core.task import Container, Task
 from shellcamp.core.trials import Blocker, GateName
 from shellcamp.evals.identity import model_identity, stored_settings
 from shellcamp.evals.model import require_torch, settle_dtype
-from shellcamp.recipe import Recipe
+from shellcamp.recipe import Recipe, VllmSettings
 from shellcamp.recipe.keys import find_setting, flatten
 from shellcamp.recipe.loading import teacher_servers
 from shellcamp.recipe.section import Flag
@@ -168,15 +168,16 @@ def _gpus_needed_here(recipe: Recipe) -> int:
         return 0
     learner, vllm = recipe.learner, recipe.vllm
     for_learner = 0 if learner.hosts else learner.ranks * learner.nodes
-    for_servers, for_teacher = (
-        table.servers * table.nodes * table.tensor_parallel
-        if table and not (table.urls or table.hosts)
-        else 0
-        for table in (vllm, teacher_servers(recipe))
-    )
-    return for_teacher + (
-        max(for_learner, for_servers) if vllm and vllm.share_gpu else for_learner + for_servers
-    )
+    for_servers = _gpus_of_local_servers(vllm)
+    for_student = max(for_learner, for_servers) if vllm and vllm.share_gpu else for_learner + for_servers
+    return for_student + _gpus_of_local_servers(teacher_servers(recipe))
+
+
+def _gpus_of_local_servers(vllm: VllmSettings | None) -> int:
+    """Count the GPUs of the servers that a run starts on this machine."""
+    if not vllm or vllm.urls or vllm.hosts:
+        return 0
+    return vllm.servers * vllm.nodes * vllm.tensor_parallel
 
 
 def _sandbox_problem(recipe: Recipe) -> str | None:

@@ -18,8 +18,8 @@ from shellcamp.recipe.training import MOST_MICRO_BATCH_TOKENS
 
 _MICRO_BATCH_MULTIPLE = 128
 _FEWEST_MICRO_BATCH_TOKENS = {"cpu": 128, "cuda": 1024}
-_MOST_CPU_ACTIVATIONS = 3 << 29
-"""The bytes of a micro-batch's activations on a CPU. A model that needs more is fast with fewer tokens."""
+_MOST_CPU_ACTIVATIONS = 1536 * 2**20
+"""The most bytes of a micro-batch's activations on a CPU. A large model is fast even with few tokens."""
 IDLE_CACHE_BYTES = 1 << 30
 """On a CPU, finished requests fill the cache only up to this size. Running ones may take all of it."""
 

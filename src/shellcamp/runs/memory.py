@@ -119,7 +119,7 @@ def refuse_what_cannot_fit(recipe: Recipe) -> None:
 def _least_cpu_bytes(recipe: Recipe, shape: Shape) -> dict[str, int]:
     """Return the least bytes of each use of main memory, under the advice that would lower them.
 
-    The context does not count, since no episode may ever fill it.
+    The context does not count, since the episodes may all be much shorter.
     """
     needs = {}
     if tokens := recipe.learner.micro_batch_tokens:  # By default the learner picks a size that fits.

@@ -28,7 +28,7 @@ from shellcamp.train.distill import UNPAID, DistillAttempts
 from shellcamp.train.examples import ExamplesOnDisk, to_examples
 from shellcamp.train.protocols import Policy, Trainer
 from shellcamp.train.sft import check_unchanged, demonstrate, fit, is_finished
-from shellcamp.train.teacher import free_memory, open_for_attempts
+from shellcamp.train.teacher import open_for_attempts, release_memory
 from shellcamp.train.transcripts import transcribe
 
 _DATA = "data.json"
@@ -138,7 +138,7 @@ async def distill_stage(
         # Once training has begun, errors are not retried, since a success would change the data.
         if not store.latest() and not attempts.are_complete():
             await attempt(attempts)
-            await free_memory()
+            await release_memory()
         every_reply = not recipe.teacher and _began_with_every_reply(attempts, store)
         for task in chosen:
             for example in attempts.examples(task, tally, every_reply=every_reply):

@@ -45,7 +45,7 @@ Scorer = Callable[[Sequence[Example], float], Awaitable[list[list[float]]]]
 async def open_for_attempts(recipe: Recipe, student: Responder, folder: Path) -> AsyncIterator[Responder]:
     """Yield the model that attempts the tasks of `[distill]`, which is `student` unless there is another.
 
-    Servers that are started log below `folder`. Call `free_memory` once nothing refers to the model.
+    Servers that are started log below `folder`. Call `release_memory` once nothing refers to the model.
     """
     if not recipe.teacher or recipe.teacher.is_student:
         yield student
@@ -56,7 +56,7 @@ async def open_for_attempts(recipe: Recipe, student: Responder, folder: Path) ->
         yield model
 
 
-async def free_memory() -> None:
+async def release_memory() -> None:
     """Give the memory of a model that is no longer referred to back to the system and to the GPU."""
 
     def free() -> None:
@@ -140,7 +140,7 @@ class ScoringTeacher:
         await self._servers.aclose()
         if self._scorer is not None:
             self._scorer = None
-            await free_memory()
+            await release_memory()
 
     async def _open(self) -> Scorer:
         if self.is_student:
