@@ -74,7 +74,6 @@ def test_help_states_what_the_code_holds():
     for command, flag, default in (
         ("eval", "--agent", recipe.agent.name),
         ("eval", "--concurrency", recipe.rollout.concurrency),
-        ("tasks build", "--concurrency", recipe.sandbox.builds),
         ("tasks mine", "--last", DEFAULT_LAST),
         ("tasks synth", "--base-image", IMAGE),
         ("serve", "--max-connections", serving.CONNECTIONS),

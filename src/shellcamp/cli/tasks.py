@@ -41,7 +41,10 @@ def build(
     tasks: TaskSource,
     *,
     concurrency: Annotated[
-        int | None, Option("--concurrency", "-n", metavar="N", min=1, help="Builds at once. Default: 2.")
+        int | None,
+        Option(
+            "--concurrency", "-n", metavar="N", min=1, help="Builds at once. Default: by cores and memory."
+        ),
     ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Only count, and estimate the disk.")] = False,
     rebuild: Annotated[

@@ -1,5 +1,6 @@
 """What this machine has to spare."""
 
+import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -7,6 +8,13 @@ import psutil
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 """Where a container sees its limit on memory, with cgroups of version 2 and of version 1."""
+
+
+def usable_cores() -> int:
+    """Return the number of cores on which this process may run."""
+    if hasattr(os, "sched_getaffinity"):  # macOS lacks it.
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def free_memory() -> int:

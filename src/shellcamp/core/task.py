@@ -88,6 +88,11 @@ class Container(Record):
     """A folder to copy into the working directory."""
     build_seconds: float = 600
     """The time that building the image may take."""
+    shared_bases: dict[int, float] = {}
+    """The Dockerfile's leading parts that other tasks of the set have too, and that are built once for all.
+
+    A key counts the RUN instructions of such a part, and its value is the time that the part may take.
+    """
     limits: Limits = Limits()
     network: Network = Network()
     """The network that the sandbox starts with."""

@@ -188,7 +188,7 @@ class Environments(EnvironmentMaker):
         self.look_only = look_only
         self.kits = kits
         self.backend = Backend(settings, look_only=look_only)
-        self._builds = ThreadPoolExecutor(settings.builds, "shellcamp-build")
+        self._builds = ThreadPoolExecutor(settings.builds or builder.builds_for_host(), "shellcamp-build")
         self._specs: dict[Path, Future[list[SandboxSpec]]] = {}
         self._openers = {name: kind.opener(self) for name, kind in all_kinds().items()}
 

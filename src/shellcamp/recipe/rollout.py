@@ -103,10 +103,12 @@ class SandboxSettings(Section):
     See docs/images.md#a-substitutes-settings."""
     pull: Annotated[bool, MAY_CHANGE] = Field(default_factory=lambda: _is_on("SHELLCAMP_PULL"))
     """Whether registries are asked for images. `SHELLCAMP_PULL=0` changes the default."""
-    builds: Annotated[PositiveInt, MAY_CHANGE] = 2
-    """The most pulls and builds at once."""
+    builds: Annotated[PositiveInt | None, MAY_CHANGE] = None
+    """The most pulls and builds at once on a machine. By default it is one for every 4 cores and 4 GB of
+    free memory, from 2 to 32."""
     cache_gb: Annotated[PositiveFloat | None, MAY_CHANGE] = None
-    """A cap on the size of the cache of images. See docs/images.md#the-cache."""
+    """A cap on the size of the cache of images. By default it is 80% of the room that the cache has on its
+    disk. See docs/images.md#the-cache."""
     allow_env: Annotated[tuple[str, ...], MAY_CHANGE] = ()
     """The host's environment variables that tasks may ask for."""
     allow_hosts: Annotated[tuple[Annotated[str, AfterValidator(_check_host)], ...], MAY_CHANGE] = Field(

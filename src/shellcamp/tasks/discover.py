@@ -23,6 +23,7 @@ from shellcamp.environments.openenv.reader import remote_tasks
 from shellcamp.environments.question.reader import read_questions
 from shellcamp.environments.question.rows import NotQuestions
 from shellcamp.recipe.tasks import OpenEnvSettings
+from shellcamp.sandbox.images.shared_bases import with_shared_bases
 from shellcamp.tasks import conversion
 from shellcamp.tasks.benchmarks import find_benchmark, is_benchmark, terminal_bench_subset
 from shellcamp.tasks.checkouts import load_benchmark
@@ -162,7 +163,8 @@ def _read_below(root: Path, progress: Progress, *, questions: bool = True) -> li
         logger.warning("left out %s", reason)
     # Results are stored by name, so tasks that share one are told apart by their paths.
     uses = Counter(task.name for _, task in found)
-    return [task if uses[task.name] == 1 else task.model_copy(update={"name": name}) for name, task in found]
+    named = [task if uses[task.name] == 1 else task.model_copy(update={"name": name}) for name, task in found]
+    return with_shared_bases(named)
 
 
 def _find_sources(root: Path) -> Iterator[_TaskSource]:

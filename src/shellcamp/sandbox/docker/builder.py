@@ -69,3 +69,6 @@ class DockerBuilder:
 
     def tidy(self) -> None:
         """Do nothing. The daemon is shared, so what has no tag of ours is left to `docker image prune`."""
+
+    def store_folder(self) -> Path | None:
+        return Path(client.daemon_info()["DockerRootDir"]) if client.is_on_this_host() else None

@@ -28,7 +28,13 @@ from shellcamp.sandbox.images import host
 from shellcamp.sandbox.images.dockerfile import replace_images
 from shellcamp.sandbox.images.image import Image
 from shellcamp.sandbox.images.resolver import ImageResolver
-from shellcamp.sandbox.images.substitutes import looks_like_path, named_substitute, substitute_for
+from shellcamp.sandbox.images.substitutes import (
+    is_private,
+    looks_like_path,
+    named_substitute,
+    refuse_private,
+    substitute_for,
+)
 
 _VARIABLE_REFERENCE = re.compile(r"\$\{(?P<name>\w+)\}")
 
@@ -127,6 +133,7 @@ class Provider:
     def _remote_reference(self, name: str) -> str:
         """Return the image that stands for `name`, and refuse one that exists only on this machine."""
         reference = substitute_for(name, self._settings.images) or name
+        refuse_private(reference)
         is_existing_path = reference != name and os.path.exists(reference)
         if reference in ("host", PYTHON_IMAGE) or looks_like_path(reference) or is_existing_path:
             raise InputError(
@@ -141,7 +148,8 @@ class Provider:
         dockerfile = container.dockerfile
         # `--image '*=REF'` replaces only the base of a Dockerfile, so the Dockerfile is still built.
         own_substitute = named_substitute(container.image, substitutes)
-        if not dockerfile or (container.image and (own_substitute or "*" not in substitutes)):
+        can_pull = container.image and "*" not in substitutes and not is_private(container.image)
+        if not dockerfile or (container.image and own_substitute) or can_pull:
             return Image(id=self._remote_reference(container.image))
         context = dockerfile.parent.resolve()
         text = replace_images(read_text(dockerfile), self._remote_reference)

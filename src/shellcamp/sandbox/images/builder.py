@@ -16,6 +16,7 @@ from typing import Any, Protocol
 from shellcamp.core.children import TetheredProcess
 from shellcamp.core.errors import BuildError
 from shellcamp.core.files import read_tail
+from shellcamp.core.host import free_memory, usable_cores
 from shellcamp.core.logs import fatal_line
 from shellcamp.core.task import Healthcheck
 from shellcamp.sandbox.images.image import SYSTEM_PATH, Image
@@ -24,6 +25,10 @@ _SHOWN_LOG_LINES = 12
 _SHOWN_LOG_CHARACTERS = 3000
 _SEARCHED_LOG_BYTES = 200_000
 _NANOSECONDS_PER_SECOND = 1e9
+_CORES_PER_BUILD = 4
+_BYTES_PER_BUILD = 4 * 10**9
+_FEWEST_BUILDS = 2
+_MOST_BUILDS = 32
 
 _running: set[TetheredProcess] = set()
 
@@ -43,6 +48,8 @@ class ImageBuild:
     """The stage to build, if that is not the last one."""
     fresh: bool = False
     """Whether to repeat instructions whose layers the builder has kept."""
+    shared_bases: Mapping[int, float] = field(default_factory=dict)
+    """The leading parts to build first, as `Container.shared_bases` gives them."""
 
     def options(self, tag: str) -> list[str]:
         """Return the arguments for this build, which `docker build` and `buildah build` take alike."""
@@ -83,6 +90,15 @@ class Builder(Protocol):
 
     def tidy(self) -> None:
         """Remove what failed builds have left. This is called only while no build is running."""
+
+    def store_folder(self) -> Path | None:
+        """Return the folder of the builder's store, or None if that lies on another machine."""
+
+
+def builds_for_host() -> int:
+    """Return the default of `sandbox.builds`, which leaves most of this machine to the sandboxes."""
+    fitting = min(usable_cores() // _CORES_PER_BUILD, free_memory() // _BYTES_PER_BUILD)
+    return max(_FEWEST_BUILDS, min(fitting, _MOST_BUILDS))
 
 
 def settings_of(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ modification is the image's last use. Several processes may share the cache, and
 import fcntl
 import hashlib
 import logging
+import math
 import os
 import shutil
 from collections import Counter
@@ -29,6 +30,10 @@ from shellcamp.store.documents import read_document, write_document
 
 logger = logging.getLogger(__name__)
 _MIN_FREE_BYTES = 1 << 30
+_DEFAULT_SHARE = 0.8
+"""The default cap, as a share of the cache's room, which is what it holds plus what is free on its disk."""
+_PRUNED_SHARE = 0.7
+"""The share down to which it is then pruned, so that not every further image starts another pruning."""
 _EXCLUSIVE_OR_FAIL = fcntl.LOCK_EX | fcntl.LOCK_NB
 
 
@@ -75,8 +80,18 @@ def own_bytes(images: Sequence[Image]) -> list[int]:
     return [sum(size for layer, size in image.sizes.items() if uses[layer] == 1) for image in images]
 
 
+def _free_bytes(folder: Path) -> int:
+    """Return the free space on a folder's disk, even if the folder does not exist or cannot be seen."""
+    while not os.path.exists(folder):
+        folder = folder.parent
+    return shutil.disk_usage(folder).free
+
+
 class ImageCache:
-    """The cached images of every back end's builder. With `cap_gb`, each new image prunes old ones.
+    """The cached images of every back end's builder.
+
+    A new image that takes the cache over its cap prunes old ones. The cap is `cap_gb`, or else follows the
+    size of the disk.
 
     An image's `identity` is any value whose `repr` covers all that the image is made from.
     """
@@ -85,13 +100,12 @@ class ImageCache:
         self.builders = builders
         self._folder = cache_folder() / "images"
         self._cap_gb = cap_gb
+        self._reserve_bytes = math.inf
+        """The free space below which the default cap may be passed, as of the last count of the cache."""
 
     def free_bytes(self) -> int:
         """Return the free space on the cache's disk, even if the cache's folder does not exist yet."""
-        folder = self._folder
-        while not folder.exists():
-            folder = folder.parent
-        return shutil.disk_usage(folder).free
+        return _free_bytes(self._folder)
 
     def _read(self, path: Path) -> CacheEntry | None:
         """Read an entry. One that is missing or damaged gives None, and its image is then made again."""
@@ -135,9 +149,25 @@ class ImageCache:
                 image = builder.describe(_tag(key))
             entry = CacheEntry(key=key, name=name, backend=backend, image=image)
             write_document(path, entry.model_dump(mode="json"))
-            if self._cap_gb:
-                self.prune(self._cap_gb)  # The new image is still locked, so it stays.
+            self._keep_within_cap(builder)  # The new image is still locked, so it stays.
             return image.model_copy(update={"lock": str(path)})
+
+    def _keep_within_cap(self, builder: Builder) -> None:
+        """Prune the cache if the image that `builder` has just made took it over its cap."""
+        if self._cap_gb:
+            self.prune(self._cap_gb)
+            return
+        store = builder.store_folder()
+        if store is None:
+            return
+        free = _free_bytes(store)
+        if free >= self._reserve_bytes:  # This spares a cache of thousands a count after each build.
+            return
+        held = total_bytes([entry.image for entry in self.entries()])
+        room = held + free
+        self._reserve_bytes = (1 - _DEFAULT_SHARE) * room
+        if held > _DEFAULT_SHARE * room:
+            self.prune(_PRUNED_SHARE * room / 1e9)
 
     def _check_room(self) -> None:
         if self.free_bytes() < _MIN_FREE_BYTES:

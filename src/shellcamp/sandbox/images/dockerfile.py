@@ -3,11 +3,13 @@
 This is no full parser. It splits the text into instructions, and leaves alone whatever it does not know.
 """
 
+import functools
 import json
 import posixpath
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 
 _HEREDOC = re.compile(r"""(?<!\S)\d*<<-?(?P<quote>["']?)(?P<delimiter>\w+)(?P=quote)(?=[\s>|;&]|$)""")
 """The opening of a here-document, such as `<<EOF` or `<<-"EOF"`."""
@@ -22,6 +24,19 @@ _WITH_FLAGS = re.compile(rf"\s*(?:COPY|RUN)(?:{_GAP}--\S+)+", re.IGNORECASE)
 """The start of a COPY or a RUN that has flags, up to the end of the flags."""
 _SOURCE_IN_FLAG = re.compile(r"(?<=[-,=]from=)[^\s,]+")
 """The image or stage in `--from=NAME` or in `--mount=type=bind,from=NAME`."""
+_NO_PLAIN_PATH = re.compile(r"""[*?$\["']""")
+"""A sign of a pattern, a variable or quoting among the sources of a COPY."""
+
+
+@dataclass(frozen=True)
+class LeadingPart:
+    """The instructions of a Dockerfile from its start to one of the RUN instructions of its first stage."""
+
+    text: str
+    sources: tuple[str, ...]
+    """The paths of the build's context that it reads. The path "." stands for any that cannot be told."""
+    is_last: bool
+    """Whether nothing after it runs a command or copies a file."""
 
 
 def _is_instruction(instruction: str, *keywords: str) -> bool:
@@ -125,6 +140,35 @@ def images_in(text: str) -> list[str]:
 
     replace_images(text, collect)
     return names
+
+
+@functools.lru_cache  # The thousands of tasks in a set may have only a few different Dockerfiles.
+def leading_parts(text: str) -> tuple[LeadingPart, ...]:
+    """Cut a Dockerfile off after each RUN of its first stage, and return the parts, the shortest first."""
+    instructions = list(_instructions(text))
+    parts = []
+    sources: list[str] = []
+    stages = 0
+    for end, instruction in enumerate(instructions, 1):
+        if _is_instruction(instruction, "FROM"):
+            stages += 1
+            if stages > 1:
+                break
+        elif _is_instruction(instruction, "COPY", "ADD"):
+            sources += _copied_paths(instruction)
+        elif _is_instruction(instruction, "RUN"):
+            if _WITH_FLAGS.match(instruction):  # A mount may show it any file of the context.
+                sources.append(".")
+            is_last = not any(_is_instruction(later, "RUN", "COPY", "ADD") for later in instructions[end:])
+            parts.append(LeadingPart("".join(instructions[:end]), tuple(sources), is_last))
+    return tuple(parts)
+
+
+def _copied_paths(instruction: str) -> list[str]:
+    """Return the paths that a COPY or an ADD reads, relative to the context."""
+    first_line = instruction.replace("\\\n", " ").strip().partition("\n")[0]
+    words = [word for word in first_line.split()[1:-1] if not word.startswith(("--", "<<"))]
+    return ["." if _NO_PLAIN_PATH.search(word) else word.strip("/") or "." for word in words]
 
 
 def without_early_volumes(text: str) -> str:

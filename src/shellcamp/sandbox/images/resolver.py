@@ -16,6 +16,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from shellcamp.core.errors import BuildError
@@ -25,14 +26,22 @@ from shellcamp.recipe import SandboxSettings
 from shellcamp.sandbox.archives import normalize_script
 from shellcamp.sandbox.images import builder, host, python
 from shellcamp.sandbox.images.cache import ImageCache
-from shellcamp.sandbox.images.dockerfile import replace_images, without_early_volumes
+from shellcamp.sandbox.images.dockerfile import (
+    LeadingPart,
+    leading_parts,
+    replace_images,
+    without_early_volumes,
+)
 from shellcamp.sandbox.images.image import Image
+from shellcamp.sandbox.images.shared_bases import identity_of
 from shellcamp.sandbox.images.substitutes import (
     as_instructions,
     inherited_settings,
+    is_private,
     looks_like_path,
     named_substitute,
     plain_name,
+    refuse_private,
     substitute_for,
     with_settings,
 )
@@ -74,6 +83,8 @@ class ImageResolver:
         self._outcomes: dict[tuple[str, bool], tuple[Image | BuildError, float]] = {}
         """What each call of `named` has found, and when."""
         self._python_images: dict[bool, Image] = {}
+        self._failed_bases: dict[str, tuple[str, float]] = {}
+        """For each shared base that did not build, why, and when it may be tried again."""
 
     def forget(self, container: Container) -> None:
         """Remove a container's image from the cache, and have its next build repeat every instruction."""
@@ -98,15 +109,23 @@ class ImageResolver:
             except BuildError:
                 if own_substitute or not dockerfile:
                     raise
-                reason = "could not be pulled" if self._settings.pull else "is not cached and pulling is off"
-                notes = (f"docker_image {reason}, so the task's Dockerfile was built instead",)
+                notes = (
+                    f"docker_image {self._why_missing(name)}, so the task's Dockerfile was built instead",
+                )
             else:
                 if dockerfile and image.on_host:
                     notes = ("on the host image, nothing in environment/Dockerfile is done or copied",)
                 return image.model_copy(update={"notes": notes})
         assert dockerfile
-        image = self.built(builder.ImageBuild(dockerfile, dockerfile.parent, container.build_seconds))
-        return image.model_copy(update={"notes": notes})
+        build = builder.ImageBuild(
+            dockerfile, dockerfile.parent, container.build_seconds, shared_bases=container.shared_bases
+        )
+        return self.built(build).model_copy(update={"notes": notes})
+
+    def _why_missing(self, name: str) -> str:
+        if is_private(name):
+            return "belongs to a private platform"
+        return "could not be pulled" if self._settings.pull else "is not cached and pulling is off"
 
     # Images that are given by name.
 
@@ -182,6 +201,7 @@ class ImageResolver:
             raise BuildError(f"{name!r} is not the name of an image; {advice}")
         if image := self._builder.local(name):
             return image
+        refuse_private(name)  # This comes before the cache, into which an earlier release may have pulled it.
         if image := self._cache.get(self._backend, plain_name(name), name, None):
             return image
         if not self._settings.pull or self._look_only:
@@ -242,10 +262,49 @@ class ImageResolver:
                 if repr(identity) not in self._rebuilt:  # Several tasks may share the image.
                     self._rebuilt.add(repr(identity))
                     self._cache.remove(self._backend, identity)
-            image = self._cached_or_made(identity, name, lambda tag: self._build(build, text, bases, tag))
+            image = self._cached_or_made(
+                identity, name, partial(self._build_in_parts, build, text, bases, name)
+            )
         except BuildError as error:
             raise BuildError(f"{build.dockerfile} did not build: {error}") from error
         return host.with_programs(image) if any(base.on_host for base in bases) else image
+
+    def _build_in_parts(
+        self, build: builder.ImageBuild, text: str, bases: list[Image], name: str, tag: str
+    ) -> None:
+        """Build the bases that a Dockerfile shares with others unless they are cached, and then all of it."""
+        if build.fresh:  # It repeats the instructions of the shared bases too, and so gets their time.
+            seconds = build.seconds + sum(build.shared_bases.values())
+            self._build(replace(build, seconds=seconds), text, bases, tag)
+            return
+        with ExitStack() as stack:
+            for runs, part in enumerate(leading_parts(text), 1):
+                if limit := build.shared_bases.get(runs):
+                    shared = self._shared_base(replace(build, seconds=limit), part, bases, name)
+                    stack.enter_context(shared.in_use())
+            self._build(build, text, bases, tag)
+
+    def _shared_base(
+        self, build: builder.ImageBuild, part: LeadingPart, bases: list[Image], name: str
+    ) -> Image:
+        """Return the image of a Dockerfile's leading part. One thread builds it, while the others wait."""
+        # With another package index, the builder would not reuse the layers.
+        identity = repr((identity_of(part, build.context), sorted(index_variables(self._settings).items())))
+
+        def make(tag: str) -> None:
+            reason, retry_at = self._failed_bases.get(identity, ("", 0))
+            if time.monotonic() < retry_at:  # Those who waited do not each fail in the same way.
+                raise BuildError(reason)
+            began = time.monotonic()
+            try:
+                self._build(build, part.text, bases, tag)
+            except BuildError as error:
+                reason = f"in the base that it shares with other tasks, {error}"
+                ended = time.monotonic()
+                self._failed_bases[identity] = reason, ended + max(_RETRY_SECONDS, ended - began)
+                raise BuildError(reason) from error
+
+        return self._cached_or_made(identity, f"the shared base of {name}", make)
 
     def _build(self, build: builder.ImageBuild, text: str, bases: list[Image], tag: str) -> None:
         """Have the builder build `text` in place of the task's own Dockerfile, which stays as it is."""

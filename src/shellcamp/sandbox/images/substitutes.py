@@ -1,6 +1,7 @@
 """Find the substitute for an image, and the settings that the substitute takes over from that image.
 
-A substitute is what the user puts in the place of an image that a task names, with `--image NAME=REF`.
+A substitute is what the user puts in the place of an image that a task names, with `--image NAME=REF`. An
+image of a private platform cannot be pulled, and needs a substitute or a Dockerfile.
 """
 
 import json
@@ -8,6 +9,7 @@ import re
 from collections.abc import Mapping
 from typing import TypeVar
 
+from shellcamp.core.errors import BuildError
 from shellcamp.core.task import PYTHON_IMAGE
 from shellcamp.recipe import SandboxSettings
 from shellcamp.recipe.rollout import ImageSettings
@@ -19,6 +21,11 @@ _TERMINAL_BENCH_BASE = re.compile(r"(.*/)?laude-institute/t-bench/(ubuntu-24-04|
 
 Both set `WORKDIR /app`, and no variable that a task depends on.
 """
+_OF_PRIVATE_PLATFORM = re.compile(r"tmax/task_.*", re.IGNORECASE)
+"""The names of images that exist only on the platform of those who published the tasks: so far, TMax's.
+
+They name no registry, so a pull would go to Docker Hub, where anyone may own that namespace.
+"""
 _DEFAULT_REGISTRY = re.compile(r"^(docker\.io/)(library/)?|^library/")
 _TARBALL_SUFFIX = re.compile(r"\.(tar(\.\w+)?|tgz)$")
 
@@ -26,6 +33,20 @@ _TARBALL_SUFFIX = re.compile(r"\.(tar(\.\w+)?|tgz)$")
 def plain_name(name: str) -> str:
     """Drop the default registry and the default tag from an image's name."""
     return _DEFAULT_REGISTRY.sub("", name).removesuffix(":latest")
+
+
+def is_private(name: str) -> bool:
+    """Tell whether an image belongs to a private platform, so that no registry may be asked for it."""
+    return bool(_OF_PRIVATE_PLATFORM.fullmatch(name))
+
+
+def refuse_private(name: str) -> None:
+    """Raise BuildError if an image that is about to be pulled belongs to a private platform."""
+    if is_private(name):
+        raise BuildError(
+            f"image {name!r} belongs to a private platform, and the one of that name on Docker Hub could be "
+            f"anyone's; give the task its Dockerfile, or pass --image {name}=REF"
+        )
 
 
 def looks_like_path(reference: str) -> bool:

@@ -194,6 +194,9 @@ class Buildah:
             self._run("rm", "--all")
             self._run("rmi", "--prune")
 
+    def store_folder(self) -> Path:
+        return self._root
+
 
 def _names_registry(reference: str) -> bool:
     """Tell, by Docker's rule, whether the first part of an image's name is a registry's host."""
