@@ -35,7 +35,6 @@ print("started", flush=True)
 sys.stdin.read()
 """
 _OPTIONS = {
-    "node_ip_address": "127.0.0.1",
     "num_cpus": 1,
     "num_gpus": 0,
     "object_store_memory": 200 << 20,
@@ -53,12 +52,13 @@ _QUIET = {
 
 
 class LocalCluster:
-    """Its first node is the head. `prefix` is a command that each node is started through."""
+    """Its first node is the head, at `host`. `prefix` is a command that each node is started through."""
 
-    def __init__(self, prefix: Sequence[str] = ()) -> None:
+    def __init__(self, prefix: Sequence[str] = (), host: str = "127.0.0.1") -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="ray-", dir="/tmp"))  # Sockets need short paths.
         self._port, self._prefix = free_port(), prefix
-        self.address = f"127.0.0.1:{self._port}"
+        self._host = host
+        self.address = f"{host}:{self._port}"
         self.env = _QUIET | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
         """What a driver needs."""
         self._nodes: list[subprocess.Popen[str]] = []
@@ -68,9 +68,13 @@ class LocalCluster:
     def cache(self, node: int) -> Path:
         return self.folder / f"cache-{node}"
 
-    def add(self, resources: Mapping[str, float] | None = None) -> int:
+    def add(
+        self, resources: Mapping[str, float] | None = None, *, prefix: Sequence[str] = (), host: str = ""
+    ) -> int:
+        """Start a node, and return its number. It may have a `prefix` and an address of its own."""
         node = len(self._nodes)
         options: dict[str, object] = _OPTIONS | {"temp_dir": str(self.folder)}
+        options["node_ip_address"] = host or self._host
         # A stated count of TPUs is not detected, which would ask for cloud metadata too.
         options["resources"] = {"TPU": 0, **(resources or {})}
         if node:
@@ -79,7 +83,7 @@ class LocalCluster:
             options |= {"gcs_server_port": self._port, "include_dashboard": False, "no_monitor": True}
         own = {"HOME": str(self.folder), "SHELLCAMP_CACHE": str(self.cache(node))}
         process = subprocess.Popen(
-            [*self._prefix, sys.executable, "-c", _NODE, json.dumps(options)],
+            [*self._prefix, *prefix, sys.executable, "-c", _NODE, json.dumps(options)],
             env=os.environ | self.env | own,
             cwd=self.folder,
             stdin=subprocess.PIPE,

@@ -91,6 +91,7 @@ def pytest_collection():
 @pytest.fixture(autouse=True, scope="session")
 def own_cache(tmp_path_factory):
     """Keep the tests out of the user's cache."""
+    os.environ["SHELLCAMP_NODE_CACHE"] = str(tmp_path_factory.mktemp("node cache"))
     with private_cache(tmp_path_factory.mktemp("the cache")):
         yield
 

@@ -13,9 +13,11 @@ from typing import Any
 from torch import Tensor
 
 from shellcamp.core.records import Example
+from shellcamp.engine.devices import choose_device
 from shellcamp.engine.loading import load_model
 from shellcamp.engine.threads import compute
 from shellcamp.recipe import Recipe
+from shellcamp.train.allocator import use_expandable_segments
 from shellcamp.train.learner import Learner
 from shellcamp.train.losses import Loss
 from shellcamp.train.objective import Objective
@@ -154,6 +156,8 @@ class ShardedTrainer:
 async def open_trainer(recipe: Recipe, logs: Path) -> AsyncIterator[Trainer]:
     """Open the trainer that a recipe asks for. With ranks, each node logs to a file in the folder `logs`."""
     if not recipe.learner.has_ranks:
+        if choose_device(recipe.model) != "cpu":
+            use_expandable_segments()
         model = await compute(load_model, recipe.model)
         yield LocalTrainer(await compute(Learner, model, recipe.learner, recipe.seed))
         return

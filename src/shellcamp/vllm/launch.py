@@ -191,8 +191,6 @@ def _environment(vllm: VllmSettings, needs: ServerRequirements) -> dict[str, str
     """Return the variables that every server gets. Its telemetry is off."""
     env = dict.fromkeys(("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "HF_HUB_DISABLE_TELEMETRY"), "1")
     env["VLLM_HOST_IP"] = "127.0.0.1"  # This is for the sockets between a server's own processes.
-    # A launcher such as ssh passes on no environment.
-    env |= {name: os.environ[name] for name in ("HF_HOME", "HF_HUB_OFFLINE") if name in os.environ}
     if needs.lora_rank:
         env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
     # The development routes can call into the workers, so they are on only for sleep and for whole weights.

@@ -14,6 +14,7 @@ import httpx
 from shellcamp.core.children import Child, free_port
 from shellcamp.core.errors import InputError, ModelError, ShellcampError
 from shellcamp.core.files import write_atomic
+from shellcamp.core.nodes import start_on_node
 from shellcamp.recipe import Recipe
 from shellcamp.vllm import key_guard
 from shellcamp.vllm.checks import root_url
@@ -144,7 +145,7 @@ class VllmServer:
         if not launch.host and os.environ.get("PYTHONPATH"):
             python_path += os.pathsep + os.environ["PYTHONPATH"]
         env = launch.env | {"VLLM_API_KEY": self.key, "PYTHONPATH": python_path}
-        self._child = Child(argv, self._log, env=env, host=launch.host, launcher=launch.launcher)
+        self._child = start_on_node(argv, self._log, env=env, host=launch.host, launcher=launch.launcher)
         return self._child
 
     def _copy_guard(self) -> Path:

@@ -32,6 +32,12 @@ def connect(host: str, port: int, key: bytes) -> Connection:
     return _authenticate(link, key, listening=False)
 
 
+def own_address(connection: Connection) -> str:
+    """Return the IP address of this end of a connection."""
+    with socket.fromfd(connection.fileno(), socket.AF_INET, socket.SOCK_STREAM) as link:
+        return str(link.getsockname()[0])
+
+
 def serve_store(host: str) -> TCPStore:
     """Open the store through which the ranks find each other, on a free port of `host`.
 

@@ -7,7 +7,6 @@ Under the usual torchrun job, every rank runs the whole training script. Here on
 and the ranks wait for its calls. If one rank is lost, all are ended, and the run must be started again.
 """
 
-import ipaddress
 import math
 import os
 import secrets
@@ -22,6 +21,7 @@ from typing import Any, NoReturn
 
 from shellcamp.core.children import Child
 from shellcamp.core.errors import InputError, ShellcampError
+from shellcamp.core.nodes import start_on_node
 from shellcamp.recipe import Recipe
 from shellcamp.train.ranks.channel import accept, serve_store
 from shellcamp.train.ranks.rank import DRIVER_VARIABLE, RankPlacement
@@ -32,8 +32,6 @@ _GRACE_SECONDS = 10
 _POLL_SECONDS = 0.2
 _LOG_LINES_SHOWN = 60
 """The lines of a log that an error shows. They must reach past torchrun's long report to the rank's own."""
-_PASSED_ON_VARIABLES = ("PYTHONPATH", "HF_HOME", "HF_HUB_OFFLINE")
-"""A launcher such as ssh passes on no environment, so the nodes are given these variables."""
 
 
 class Ranks:
@@ -65,7 +63,7 @@ class Ranks:
                 f"cluster.host = {host!r}: {error}; give an IPv4 address of this machine"
             ) from None
         with self._lock, listener:
-            self._store = serve_store(host)
+            self._store = serve_store(listener.getsockname()[0])
             for node in range(len(self._hosts)):
                 self._nodes.append(self._launch(node, listener.getsockname(), key))
             self._accept_ranks(listener, key)
@@ -111,11 +109,10 @@ class Ranks:
         """Start one node's torchrun, whose ranks will connect to the `driver` address."""
         address, port = driver
         env = {DRIVER_VARIABLE: f"{address} {port} {node * self._ranks_per_node} {key.hex()}"}
-        if ipaddress.ip_address(address).is_loopback:
-            env |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-        env |= {name: os.environ[name] for name in _PASSED_ON_VARIABLES if name in os.environ}
+        if "PYTHONPATH" in os.environ:  # Unlike a vLLM server, a rank runs our own Python.
+            env["PYTHONPATH"] = os.environ["PYTHONPATH"]
         torchrun = [sys.executable, "-m", "shellcamp.train.ranks.torchrun"]
-        return Child(
+        return start_on_node(
             [*torchrun, f"--nproc-per-node={self._ranks_per_node}", "-m", "shellcamp.train.ranks.rank"],
             self._logs / f"learner-{node}.log",
             env=env,
@@ -140,6 +137,7 @@ class Ranks:
             rank=rank,
             index_on_machine=host_of_rank[:rank].count(host),
             ranks_on_machine=host_of_rank.count(host),
+            store_host=self._store.host,
             store_port=self._store.port,
         )
 

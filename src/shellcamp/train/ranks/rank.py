@@ -21,13 +21,16 @@ import torch
 import torch.distributed as dist
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
+from shellcamp.core.addresses import is_loopback
 from shellcamp.core.errors import InputError, ShellcampError
+from shellcamp.core.nodes import interface_variables
 from shellcamp.engine.devices import choose_device
 from shellcamp.engine.loading import load_model
 from shellcamp.engine.threads import compute
 from shellcamp.recipe import Recipe
+from shellcamp.train.allocator import use_expandable_segments
 from shellcamp.train.learner import Learner
-from shellcamp.train.ranks.channel import connect
+from shellcamp.train.ranks.channel import connect, own_address
 
 DRIVER_VARIABLE = "SHELLCAMP_DRIVER"
 """The environment variable that tells a rank how to reach the driver, as `HOST PORT FIRST_RANK HEX_KEY`.
@@ -47,6 +50,8 @@ class RankPlacement:
     index_on_machine: int
     """The rank's index among those of its machine, which is also that of its GPU."""
     ranks_on_machine: int
+    store_host: str
+    """The IP address of the driver's rendezvous store. A name could resolve to another one on a node."""
     store_port: int
     """The port of the driver's rendezvous store."""
 
@@ -57,9 +62,13 @@ def main() -> None:
     try:
         driver = connect(host, int(port), bytes.fromhex(key))
     except OSError as error:
+        reason = "a loopback address, which no other machine reaches" if is_loopback(host) else error
         raise SystemExit(
-            f"cannot reach cluster.host = {host!r} ({error}); give the driver's address"
+            f"cannot reach the driver at {host} ({reason}); set cluster.host to the IPv4 address "
+            f"at which {os.uname().nodename} reaches the driver's machine"
         ) from None
+    # The interface that leads to the driver leads to the other ranks too.
+    os.environ.update(interface_variables(own_address(driver)))
     driver.send(int(first_rank) + int(os.environ["LOCAL_RANK"]))
     asyncio.run(_serve(driver))
 
@@ -120,12 +129,13 @@ def _start(recipe: Recipe, placement: RankPlacement, import_path: list[str]) -> 
             )
         device = torch.device("cuda", placement.index_on_machine)
         backend = "cpu:gloo,cuda:nccl"
+        use_expandable_segments()
         torch.cuda.set_device(device)
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // placement.ranks_on_machine))
     model = load_model(recipe.model, "sharding")
     dist.init_process_group(
         backend,
-        store=TCPStore(recipe.cluster.host, placement.store_port, timeout=_COLLECTIVE_TIMEOUT),
+        store=TCPStore(placement.store_host, placement.store_port, timeout=_COLLECTIVE_TIMEOUT),
         rank=placement.rank,
         world_size=recipe.learner.world_size,
         timeout=_COLLECTIVE_TIMEOUT,
