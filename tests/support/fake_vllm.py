@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import select
 import socket
 import socketserver
@@ -25,6 +26,17 @@ def _load(folder):
         return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
+def unpack(packed, info, buffer_size, alignment):
+    """Yield the names and tensors of one packed broadcast. The alignment is 1 up to vLLM 0.34, and then 16."""
+    assert len(packed) <= buffer_size - buffer_size % alignment  # Or vLLM would expect a second broadcast.
+    end = 0
+    for name, dtype_name, shape in zip(info["names"], info["dtype_names"], info["shapes"], strict=True):
+        dtype, start = getattr(torch, dtype_name), end + -end % alignment
+        end = start + math.prod(shape) * dtype.itemsize
+        yield name, packed[start:end].view(dtype).view(shape)
+    assert end == len(packed)
+
+
 class Refusal(Exception):
     """The server answers a request with this status and message."""
 
@@ -40,6 +52,8 @@ class FakeVllm(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.wrapped = "text_config" in json.loads(Path(folder, "config.json").read_text())
         self.spans, self.processed, self.ignored, self.spoil = True, True, (), lambda choice: None
+        self.alignment, self.vllm_env = 16, {"VLLM_RELOAD_MODE": "auto"}
+        self.multimodal_config = {"language_model_only": True, "limit_per_prompt": {}}
         self.calls, self.requests, self.connections = [], [], set()
         self.hold_at, self.release, self.held, self.aborted = None, threading.Event(), [], 0
         self.network = _load(folder)
@@ -120,11 +134,18 @@ class FakeVllm(ThreadingHTTPServer):
         if not self.ignored:
             self.network = _load(body["kwargs"]["weights_path"])
 
+    def server_info(self, _):
+        model = {"multimodal_config": self.multimodal_config if self.wrapped else None}
+        return {"vllm_env": self.vllm_env, "vllm_config": {"lora_config": None, "model_config": model}}
+
     def get_world_size(self, _):
         return {"world_size": 2}
 
     def init_weight_transfer_engine(self, body):
-        self.inbox = self.nccl.enter(**body["init_info"])
+        info = body["init_info"]
+        assert info.pop("packed")
+        self.buffer_size = info.pop("packed_buffer_size_bytes")
+        self.inbox = self.nccl.enter(**info)
 
     def start_weight_update(self, _):
         assert not self.running.is_set()
@@ -133,9 +154,7 @@ class FakeVllm(ThreadingHTTPServer):
     def update_weights(self, body):
         assert self.updating
         info, network = body["update_info"], copy.deepcopy(self.network)
-        for name, dtype, shape in zip(info["names"], info["dtype_names"], info["shapes"], strict=True):
-            tensor = self.inbox.get(timeout=60)
-            assert (tensor.dtype, list(tensor.shape)) == (getattr(torch, dtype), shape)
+        for name, tensor in unpack(self.inbox.get(timeout=60), info, self.buffer_size, self.alignment):
             self._parameter(network, name).data = tensor
         self.network = network
 

@@ -20,8 +20,9 @@ import transformers
 from shellcamp.core.clock import limit
 from shellcamp.core.errors import InputError, ModelError, ShellcampError
 from shellcamp.train.trainer import open_trainer
-from shellcamp.vllm import fleet, nccl, probe, sampler, server
+from shellcamp.vllm import buckets, fleet, nccl, probe, sampler, server
 from shellcamp.vllm.policy import follow_on_vllm
+from shellcamp.vllm.updates import refuse_vision_tower
 from tests.support.evaluation import evaluate, stored
 from tests.support.fake_vllm import FakeVllm, Program, Refusal
 from tests.support.tasks import write_task
@@ -395,13 +396,13 @@ class Wire:
         self.made.append(self)
 
     @classmethod
-    def enter(cls, nccl_unique_id_b64, rank_offset, world_size, packed):
+    def enter(cls, nccl_unique_id_b64, rank_offset, world_size):
         (wire,) = (each for each in cls.made if each.unique_id == base64.b64decode(nccl_unique_id_b64))
         wire.inboxes.append(inbox := queue.Queue())
         wire.ranks |= {rank_offset, rank_offset + 1}
         if wire.ranks == set(range(world_size)):
             wire.full.set()
-        assert wire.full.wait(60) and not packed
+        assert wire.full.wait(60)
         return inbox
 
     def join(self, world_size):
@@ -421,7 +422,10 @@ async def test_the_broadcast_keeps_to_vllms_handshake(serve, wrapped, monkeypatc
     monkeypatch.setattr(FakeVllm, "nccl", Wire, raising=False)
     monkeypatch.setenv("VLLM_API_KEY", "s3cret")
     fakes = serve(wrapped, key="s3cret"), serve(wrapped, key="s3cret")
+    fakes[0].alignment = 1  # This one is a vLLM from before 0.35.
+    monkeypatch.setattr(buckets, "BUCKET_BYTES", 50_000)
     async with on(*fakes, rank=0, vllm={"transfer": "nccl"}, model={"device": "auto"}) as (trainer, policy):
+        assert 1 < fakes[0].calls.count("/update_weights") < len(await trainer.describe_weights()) / 2
         send_weights = trainer.send_weights
         trainer.send_weights = lambda send: send_weights(pickle.loads(pickle.dumps(send)))
         await train(trainer)
@@ -441,6 +445,23 @@ async def test_the_broadcast_keeps_to_vllms_handshake(serve, wrapped, monkeypatc
         fakes[1].start_weight_update = refuse
         with pytest.raises(ShellcampError, match=r"not configured.*--weight-transfer-config"):
             await policy.update(3)
+
+
+async def test_a_server_that_would_miss_its_vision_tower_is_refused_untouched(serve, wrapped):
+    fake = serve(wrapped)
+    fake.multimodal_config = {"language_model_only": False, "limit_per_prompt": {"image": {"count": 0}}}
+    with pytest.raises(InputError, match="start it with --language-model-only"):
+        async with on(fake, rank=0):
+            pass
+    assert not any(call.startswith(("/pause", "/collective_rpc")) for call in fake.calls)
+
+    client = server.VllmServer(fake.url, Path("log"), 60)
+    fake.vllm_env = {}  # An older vLLM keeps the weights that an update leaves out.
+    await refuse_vision_tower(client)
+    fake.vllm_env = {"VLLM_RELOAD_MODE": "auto"}
+    fake.multimodal_config["limit_per_prompt"]["video"] = {"count": 0}
+    await refuse_vision_tower(client)
+    await client.close()
 
 
 @each_kind

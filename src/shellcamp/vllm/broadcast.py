@@ -3,6 +3,8 @@
 That rank and all workers of all servers form one communicator. Each NCCL call blocks until the workers make
 theirs, and an HTTP request that tells a server to do so blocks just as long. So both run on background
 threads, and whichever fails first ends the wait.
+
+The tensors travel in buckets (`buckets.py`), since a mixture of experts has tens of thousands of them.
 """
 
 import base64
@@ -14,10 +16,13 @@ from itertools import chain
 from typing import Any
 
 import httpx
+import torch
 from torch import Tensor
 
 from shellcamp.core.errors import ShellcampError
 from shellcamp.vllm import nccl
+from shellcamp.vllm.buckets import Bucket, WeightSpec, buffer_size, into_buckets
+from shellcamp.vllm.server import tls_context
 
 _communicators: dict[str, nccl.Communicator] = {}
 """The last broadcast's communicator, by its `Broadcast.group`. It is reused until the servers change."""
@@ -34,7 +39,7 @@ class Broadcast:
     """The name of the communicator, which changes whenever a server comes, goes or restarts."""
     workers: dict[str, int]
     """The number of workers of the server at each URL."""
-    weights: Sequence[tuple[str, str, tuple[int, ...]]]
+    weights: Sequence[WeightSpec]
     """The name, dtype and shape of each tensor, in the order in which they are sent."""
     timeout: float
     keys: dict[str, str] = field(repr=False)
@@ -46,11 +51,12 @@ class Broadcast:
             _, outdated = _communicators.popitem()
             outdated.abort()
         try:
-            first_name, first_tensor = next(tensors)
+            buckets = into_buckets(self.weights)
+            device, values = _with_device(tensor for _, tensor in tensors)
             if not communicator:
-                communicator = nccl.Communicator(first_tensor.device)
-                self._join(communicator)
-            self._send(communicator, chain([(first_name, first_tensor)], tensors))
+                communicator = nccl.Communicator(device)
+                self._join(communicator, buckets)
+            self._send(communicator, buckets, values, device)
             _communicators[self.group] = communicator
         except ShellcampError:
             if communicator:
@@ -60,10 +66,14 @@ class Broadcast:
             for _ in tensors:  # The other ranks take part in gathering each tensor, so none may be left out.
                 pass
 
-    def _join(self, communicator: nccl.Communicator) -> None:
+    def _join(self, communicator: nccl.Communicator, buckets: Sequence[Bucket]) -> None:
         """Join a new communicator as rank 0, and have each server's workers join as the next ranks."""
         world_size = 1 + sum(self.workers.values())
-        common = {"nccl_unique_id_b64": base64.b64encode(communicator.unique_id).decode(), "packed": False}
+        common = {
+            "nccl_unique_id_b64": base64.b64encode(communicator.unique_id).decode(),
+            "packed": True,
+            "packed_buffer_size_bytes": buffer_size(buckets),
+        }
         next_rank = 1
         requests = []
         for url, workers in self.workers.items():
@@ -72,18 +82,27 @@ class Broadcast:
             next_rank += workers
         self._wait_for([_in_background(communicator.join, world_size), *requests])
 
-    def _send(self, communicator: nccl.Communicator, tensors: Iterator[tuple[str, Tensor]]) -> None:
-        """Announce the tensors to every server, and broadcast them one by one."""
-        names, dtypes, shapes = zip(*self.weights, strict=True)
-        body = {"update_info": {"names": names, "dtype_names": dtypes, "shapes": shapes}}
-        self._wait_for([_in_background(self._post, url, "/start_weight_update", {}) for url in self.workers])
-        requests = [_in_background(self._post, url, "/update_weights", body) for url in self.workers]
-        for (name, dtype, shape), (_, tensor) in zip(self.weights, tensors, strict=True):
-            # NCCL would not notice a mismatch, and the server would load garbage.
-            if (str(tensor.dtype), tuple(tensor.shape)) != (f"torch.{dtype}", tuple(shape)):
-                raise ShellcampError(f"{name} was announced as {dtype} {shape}, but is not")
-            self._wait_for([_in_background(communicator.broadcast, tensor)], watched=requests)
-        self._wait_for(requests)
+    def _send(
+        self,
+        communicator: nccl.Communicator,
+        buckets: Sequence[Bucket],
+        tensors: Iterator[Tensor],
+        device: torch.device,
+    ) -> None:
+        """Announce each bucket to every server and broadcast it. The next is packed while they load it."""
+        loading = self._post_to_all("/start_weight_update", {})
+        for bucket in buckets:
+            packed = bucket.pack(tensors, device)
+            self._wait_for(loading)
+            loading = self._post_to_all("/update_weights", {"update_info": bucket.announcement()})
+            self._wait_for([_in_background(communicator.broadcast, packed)], watched=loading)
+            del packed  # Otherwise two buckets would be held at once.
+        self._wait_for(loading)
+        if next(tensors, None) is not None:
+            raise ShellcampError("the learner has more tensors than were announced")
+
+    def _post_to_all(self, route: str, body: Any) -> list[Future[None]]:
+        return [_in_background(self._post, url, route, body) for url in self.workers]
 
     def _wait_for(self, needed: Sequence[Future[None]], watched: Sequence[Future[None]] = ()) -> None:
         """Wait until all `needed` work is done, and raise as soon as any of it or of the `watched` fails.
@@ -101,11 +120,24 @@ class Broadcast:
     def _post(self, url: str, route: str, body: Any) -> None:
         headers = {"Authorization": f"Bearer {self.keys[url]}"} if self.keys[url] else {}
         try:
-            reply = httpx.post(url + route, json=body, headers=headers, timeout=self.timeout, trust_env=False)
+            reply = httpx.post(
+                url + route,
+                json=body,
+                headers=headers,
+                timeout=self.timeout,
+                verify=tls_context(),
+                trust_env=False,
+            )
         except httpx.HTTPError as error:
             raise ShellcampError(f"vLLM at {url}{route}: {type(error).__name__} {error}") from error
         if not reply.is_success:
             raise ShellcampError(f"vLLM at {url}{route}: HTTP {reply.status_code} {reply.text[:500]}")
+
+
+def _with_device(tensors: Iterator[Tensor]) -> tuple[torch.device, Iterator[Tensor]]:
+    """Return the device of the first tensor, and an iterator that still has all of them."""
+    first = next(tensors)
+    return first.device, chain(iter([first]), tensors)  # The list's iterator lets go of it when it ends.
 
 
 def _in_background(work: Callable[..., None], *arguments: Any) -> Future[None]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from shellcamp.core.errors import ShellcampError
 
 # These are values of ncclDataType_t and ncclRedOp_t.
-_DATA_TYPES = {torch.float16: 6, torch.float32: 7, torch.bfloat16: 9}
+_DATA_TYPES = {torch.uint8: 1, torch.float16: 6, torch.float32: 7, torch.bfloat16: 9}
 _SUM = 0
 _OUR_RANK = 0
 

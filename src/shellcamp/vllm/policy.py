@@ -33,7 +33,7 @@ from shellcamp.vllm.probe import ParityProbe
 from shellcamp.vllm.sampler import VllmSampler
 from shellcamp.vllm.server import VllmServer, servers_for
 from shellcamp.vllm.transfer import NcclSender, WeightSource, send_adapter, send_files
-from shellcamp.vllm.updates import find_model, unload_adapter, wake
+from shellcamp.vllm.updates import find_model, refuse_vision_tower, unload_adapter, wake
 
 _WEIGHTS_FOLDER = "vllm-weights"
 
@@ -122,6 +122,8 @@ class ServedPolicy:
 
         async def admit(server: VllmServer) -> None:
             await find_model(server, self._needs.model, replaced=weights.in_place)
+            if not server.launch and weights.in_place and self._needs.multimodal:
+                await refuse_vision_tower(server)
             if not server.launch and (weights.in_place or fleet.shares_gpu):
                 await wake(server, shares_gpu=fleet.shares_gpu)
             if self._uses_temperature:

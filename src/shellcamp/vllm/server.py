@@ -32,7 +32,7 @@ _LOG_LINES_SEARCHED = 400
 _LOG_LINES_SHOWN = 15
 _GUARD_MODULE = "shellcamp_key_guard"
 
-_tls_context = cache(ssl.create_default_context)  # It is slow to make, so all clients share one.
+tls_context = cache(ssl.create_default_context)  # It is slow to make, so all clients share one.
 _given_ports: set[int] = set()  # A starting server has not bound its port yet, so that still looks free.
 
 
@@ -96,7 +96,7 @@ class VllmServer:
         return httpx.AsyncClient(
             headers={"Authorization": f"Bearer {self.key}"} if self.key else {},
             limits=httpx.Limits(keepalive_expiry=_KEEPALIVE_SECONDS),
-            verify=_tls_context(),
+            verify=tls_context(),
             trust_env=False,  # An HTTP proxy from the environment would not lead to the cluster's nodes.
         )
 

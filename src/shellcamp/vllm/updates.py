@@ -39,6 +39,29 @@ async def find_model(server: VllmServer, name: str, *, replaced: bool) -> None:
             raise InputError(f"vllm.urls: {server.url} holds the weights of a training run; restart it")
 
 
+async def refuse_vision_tower(server: VllmServer) -> None:
+    """Refuse a user's server of a multimodal model that could not take the language model's weights alone.
+
+    From 0.35, vLLM reloads directly, and then wants every weight that it started with. It would find the
+    vision tower's missing only at the end of the update, and be left unable to sample.
+    """
+    info = None
+    with suppress(Refused):  # Without this route, the update itself must tell.
+        info = await server.call("/server_info?config_format=json")
+    match info:
+        case {
+            "vllm_env": {"VLLM_RELOAD_MODE": "auto" | "direct"},
+            "vllm_config": {"lora_config": None, "model_config": {"multimodal_config": dict(multimodal)}},
+        }:
+            limits = multimodal.get("limit_per_prompt") or {}
+            takes_none = all((limits.get(kind) or {}).get("count") == 0 for kind in ("image", "video"))
+            if not (multimodal.get("language_model_only") or takes_none):
+                raise InputError(
+                    f"vllm.urls: {server.url} has loaded the model's vision tower, and so would refuse the "
+                    "language model's weights alone; start it with --language-model-only"
+                )
+
+
 async def weight_label(server: VllmServer) -> object:
     """Ask a server for the label of its whole weights, which `resume` sets."""
     info = await server.call("/weight_info")
