@@ -101,6 +101,20 @@ def test_a_whole_job_starts_ray_and_places_every_part(submit):
     assert child.tail().endswith("--het-group=0 --nodelist=g3")
 
 
+@pytest.mark.parametrize(("nodes", "address"), [("g1,g2", "192.0.2.1"), ("g1", "172.17.0.1")])
+def test_a_driver_whose_name_is_loopback_takes_the_address_that_leads_to_a_node(submit, nodes, address):
+    answers = {
+        "getent": "[ $2 = g2 ] && echo 192.0.2.2 STREAM || echo 127.0.1.1 STREAM",
+        "ip": '[ "$4" = 192.0.2.2 ] && echo 192.0.2.2 dev eth1 src 192.0.2.1 uid 0',
+        "hostname": "echo fd00::1 172.17.0.1 192.0.2.1",
+    }
+    for name, script in answers.items():
+        Path("bin", name).write_text(f"#!/bin/bash\n{script}")
+        Path("bin", name).chmod(0o755)
+    _, recipe, _ = submit({"learner.nodes": len(nodes.split(","))}, SLURM_JOB_NODELIST=nodes)
+    assert recipe.cluster.host == address
+
+
 def test_the_users_text_stays_text(submit, monkeypatch):
     Path(ODD).mkdir()
     monkeypatch.chdir(ODD)

@@ -27,7 +27,7 @@ def _load(folder):
 
 
 def unpack(packed, info, buffer_size, alignment):
-    """Yield the names and tensors of one packed broadcast. The alignment is 1 up to vLLM 0.34, and then 16."""
+    """Yield the names and tensors of a packed broadcast. The alignment is 1 up to vLLM 0.34, then 16."""
     assert len(packed) <= buffer_size - buffer_size % alignment  # Or vLLM would expect a second broadcast.
     end = 0
     for name, dtype_name, shape in zip(info["names"], info["dtype_names"], info["shapes"], strict=True):

@@ -5,7 +5,6 @@ user's settings for NCCL, gloo and the model hub are sent along. Like all variab
 on its standard input, so a token is on no command line.
 """
 
-import ipaddress
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -13,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from shellcamp.core.addresses import is_loopback
 from shellcamp.core.children import Child
 
 _FORWARDED = re.compile(
@@ -62,7 +62,7 @@ def interface_variables(address: str) -> dict[str, str]:
     first interface that it likes. An interface that the user has named is kept, except that a run on loopback
     stays on loopback.
     """
-    if ipaddress.ip_address(address).is_loopback:
+    if is_loopback(address):
         return {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     interface = interface_with(address)
     if not interface:

@@ -22,9 +22,14 @@ _SRUN = "srun --overlap --nodes=1 --ntasks=1 --cpu-bind=none"
 _HOSTS = r"""
 mapfile -t hosts < <(scontrol show hostnames "${SLURM_JOB_NODELIST_HET_GROUP_0:-$SLURM_JOB_NODELIST}")
 list() { local IFS=,; set -- "${@/#/\"}"; echo "[${*/%/\"}]"; }
-# A machine may know its own name as a loopback address, which the others cannot reach.
-address=$(getent ahostsv4 "${SLURMD_NODENAME:-$HOSTNAME}" | awk '$1 !~ /^127\./ { print $1; exit }') || true
-[ -n "$address" ] || address=$(hostname -I | awk '{ print $1 }')
+resolve() { getent ahostsv4 "$1" | awk '$1 !~ /^127\./ { print $1; exit }' || true; }
+address=$(resolve "${SLURMD_NODENAME:-$HOSTNAME}")
+# A machine may know its own name as a loopback address. Then take the one that leads to another node.
+if [ -z "$address" ]; then
+  last=$(scontrol show hostnames "${SLURM_JOB_NODELIST_HET_GROUP_1:-${hosts[-1]}}" | tail -n 1)
+  address=$(ip -4 route get "$(resolve "$last")" 2>/dev/null | sed -n 's/.* src \([0-9.]*\).*/\1/p') || true
+fi
+[ -n "$address" ] || address=$(hostname -I | tr ' ' '\n' | grep -m 1 -F .) || true
 """
 """Bash that sets `hosts` and this machine's `address`, and defines `list`, which prints a TOML list."""
 _RAY = r"""

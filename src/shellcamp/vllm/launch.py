@@ -4,10 +4,13 @@ import os
 import socket
 from collections import Counter
 from dataclasses import dataclass, field
+from urllib.parse import urlsplit
 
+from shellcamp.core.addresses import is_loopback
 from shellcamp.core.errors import InputError
-from shellcamp.recipe import ClusterSettings, LearnerSettings, ModelSettings, Recipe, VllmSettings
-from shellcamp.vllm.checks import LORA_RANKS
+from shellcamp.core.nodes import interface_variables, interface_with
+from shellcamp.recipe import ClusterSettings, ModelSettings, Recipe, VllmSettings
+from shellcamp.vllm.checks import LORA_RANKS, root_url
 
 SERVED_MODEL_NAME = "policy"
 """The name under which the servers that we start serve their whole model."""
@@ -65,12 +68,46 @@ def launches(recipe: Recipe, needs: ServerRequirements) -> list[Launch]:
         listen_on = "0.0.0.0" if host else address
         for _ in range(vllm.servers):
             gpus = _take_gpus(taken.setdefault(machine, set()), vllm.tensor_parallel)
-            env = _environment(vllm, needs) | _nccl_interface(recipe.learner, recipe.cluster, needs, host)
+            env = _environment(vllm, needs) | _nccl_interface(recipe, needs, host)
             if recipe.model.device != "cpu":
                 env["CUDA_VISIBLE_DEVICES"] = _visible_devices(gpus, host)
             argv = (*_command(vllm, recipe.model, needs, lag), "--host", listen_on)
             planned.append(Launch(argv, env, host, recipe.cluster.launcher, address))
     return planned
+
+
+def check_broadcast_network(recipe: Recipe) -> None:
+    """Refuse a layout in which the learner's first rank and some server could not meet for a broadcast.
+
+    NCCL's id names the address at which that rank listens, and a server that cannot reach it just waits.
+    Nothing is looked up or contacted here.
+    """
+    vllm, learner, cluster = recipe.vllm, recipe.learner, recipe.cluster
+    assert vllm
+    url_hosts = [urlsplit(root_url(url)).hostname or "" for url in vllm.urls]
+    if learner.has_ranks and is_loopback(cluster.host):
+        for host in (*vllm.hosts, *url_hosts):
+            if not _is_here(cluster, host):
+                raise InputError(
+                    f"cluster.host = {cluster.host!r} keeps the learner's NCCL on loopback, which the vLLM "
+                    f"server on {host} cannot reach; give this machine's address, or set "
+                    "vllm.transfer = 'files' if the server sees the run's folder"
+                )
+    elif learner.hosts and not _is_here(cluster, learner.hosts[0]):
+        for host in url_hosts:
+            if is_loopback(host):
+                raise InputError(
+                    f"vllm.urls names {host}, but the learner on {learner.hosts[0]} calls the servers for "
+                    "each broadcast; give an address that both machines reach"
+                )
+
+
+def _is_here(cluster: ClusterSettings, host: str) -> bool:
+    """Tell whether a host is this machine, by any of its addresses, or by its name with any domain."""
+    host = host.rpartition("@")[2]
+    if is_loopback(host) or host == "0.0.0.0" or interface_with(host):
+        return True
+    return not (_machine(cluster, host) and _machine(cluster, host.partition(".")[0]))
 
 
 def _machine(cluster: ClusterSettings, host: str) -> str:
@@ -135,18 +172,12 @@ def _visible_devices(gpus: list[int], host: str) -> str:
     return ",".join(names[index] for index in gpus)
 
 
-def _nccl_interface(
-    learner: LearnerSettings, cluster: ClusterSettings, needs: ServerRequirements, host: str
-) -> dict[str, str]:
-    """Put a server's NCCL on loopback if the ranks' is, since a broadcast needs both on one network."""
-    ranks_on_loopback = learner.world_size > 1 and cluster.host.startswith(("127.", "localhost"))
-    if not (needs.nccl and ranks_on_loopback):
+def _nccl_interface(recipe: Recipe, needs: ServerRequirements, host: str) -> dict[str, str]:
+    """Put the NCCL of a server on this machine on the ranks' network, since a broadcast joins the two."""
+    if host or not (needs.nccl and recipe.learner.has_ranks):
         return {}
-    if host:
-        raise InputError(
-            f"cluster.host = {cluster.host!r}, which {host} cannot reach; give this machine's address"
-        )
-    return {"NCCL_SOCKET_IFNAME": "lo"}
+    variables = interface_variables(recipe.cluster.host)
+    return {name: value for name, value in variables.items() if name.startswith("NCCL_")}
 
 
 def _command(vllm: VllmSettings, model: ModelSettings, needs: ServerRequirements, lag: int) -> list[str]:

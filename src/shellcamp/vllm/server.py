@@ -18,7 +18,13 @@ from shellcamp.core.nodes import start_on_node
 from shellcamp.recipe import Recipe
 from shellcamp.vllm import key_guard
 from shellcamp.vllm.checks import root_url
-from shellcamp.vllm.launch import SERVED_MODEL_NAME, Launch, ServerRequirements, launches
+from shellcamp.vllm.launch import (
+    SERVED_MODEL_NAME,
+    Launch,
+    ServerRequirements,
+    check_broadcast_network,
+    launches,
+)
 
 POLL_SECONDS = 0.5
 """The time between two health checks of a server."""
@@ -179,6 +185,8 @@ class VllmServer:
 def servers_for(recipe: Recipe, needs: ServerRequirements, logs: Path) -> list[VllmServer]:
     """Return the servers at `vllm.urls`, or else those that we are to start. None is started or reached."""
     assert recipe.vllm
+    if needs.nccl:
+        check_broadcast_network(recipe)
     sources: list[str | Launch] = [*(recipe.vllm.urls or launches(recipe, needs))]
     return [
         VllmServer(source, logs / f"vllm-{index}.log", recipe.model.timeout)
