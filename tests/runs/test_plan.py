@@ -89,7 +89,7 @@ def test_too_much_memory_is_warned_of():
 
 @pytest.mark.heavy
 def test_memory_follows_the_ranks_and_the_context():
-    four = planned("tmax-2b-node").memory["learner"]
+    four = planned("tmax-2b-node", learner__ranks=4).memory["learner"]
     two = planned("tmax-2b-node", learner__ranks=2, model__context=2 * 67584).memory["learner"]
     assert two["activations"] == 2 * four["activations"]
     extra = two["weights_and_optimizer"] - four["weights_and_optimizer"]
