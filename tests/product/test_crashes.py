@@ -98,16 +98,18 @@ def test_after_ten_kills_a_run_ends_as_if_there_had_been_none(guesser):
 
 
 def test_with_lag_no_group_is_lost_or_trained_twice(guesser):
-    write_recipe(guesser, rl=RL | {"lag": 2})
+    write_recipe(guesser, rl=RL | {"lag": 2}, rollout={"concurrency": 32})
     assert kill_ten_times(1) >= 2
     run()
     steps, _ = check_steps("out", shellcamp.load_recipe("recipe.toml"))
-    taken = Counter(step["first_group"] + 3 * index for step in steps for index in range(step["groups"]))
+    summaries = StageStore(Path("out/rl")).resume()["taken"]
+    assert [len(summary["positions"]) for summary in summaries] == [step["groups"] for step in steps]
+    taken = Counter(position for summary in summaries for position in summary["positions"])
     rolled_out = {rollout.key.group: rollout.key.task for rollout in stored("out/rl")}
     assert taken == Counter(rolled_out.keys()) and max(step["lag_max"] for step in steps) == 2
     order = TaskOrder([WeightedSet(shellcamp.load_tasks("train"))], 0)
     assert rolled_out == {place: order.evenly(place).name for place in taken}
-    assert all(place < 3 or place - 3 in taken for place in taken)
+    assert sorted(taken) == list(range(len(taken)))
 
 
 @pytest.fixture

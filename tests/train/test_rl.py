@@ -55,7 +55,9 @@ async def test_weights_change_in_flight_and_the_pause_costs_the_agent_no_time(ti
 
 
 def test_a_tiny_model_learns_with_lag_and_slow_tasks_are_trained_on_too(guesser):
-    write_recipe(guesser, rl={"steps": 15, "lag": 2, "loss": "prime", "order": "signal"})
+    # The groups of three steps have slots from the start, so the third step has the full lag.
+    rl = {"steps": 15, "lag": 2, "loss": "prime", "order": "signal"}
+    write_recipe(guesser, rl=rl, rollout={"concurrency": 48})
     write_task("train/slow", instruction="left", test="sleep 0.3; " + passes_if("[ -f a ]"))
     assert run().gates["rl"].verdict == "pass"
     steps, rollouts = metrics("out/rl"), stored("out/rl")

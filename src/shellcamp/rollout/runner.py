@@ -7,7 +7,7 @@ first, which marks those that cannot run.
 import asyncio
 import copy
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
 
@@ -128,12 +128,19 @@ class Runner:
         maker = self._maker_for(task)
         return maker.reserve(task, tried) if isinstance(maker, Cluster) else nullcontext(maker)
 
-    async def run(self, task: Task, key: Key, responder: Responder | None, store: RolloutStore) -> Rollout:
+    async def run(
+        self,
+        task: Task,
+        key: Key,
+        responder: Responder | None,
+        store: RolloutStore,
+        on_start: Callable[[], None] = lambda: None,
+    ) -> Rollout:
         """Return the rollout of `task` that `key` identifies, and run it unless `store` has it with a reward.
 
         `responder` gives the model's replies, and is None for an agent that needs no model. A new rollout is
         stored before it is returned. If the responder's budget of tokens runs out first, nothing is stored,
-        and `BudgetSpent` is raised.
+        and `BudgetSpent` is raised. `on_start` is called once a new rollout has its images and its slot.
         """
         stored = store.get(key)
         if stored and stored.reward is not None:
@@ -141,6 +148,7 @@ class Runner:
         task = await self.ready(task)
         attempt = partial(self._try, task, key, responder, store, nodes_tried=[])
         async with self._slots:
+            on_start()
             rollout, errors = await with_retries(attempt, self.recipe.rollout.retries)
         if stored:
             errors = [*stored.earlier_errors, stored.error or "", *errors]

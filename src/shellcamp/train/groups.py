@@ -1,21 +1,18 @@
-"""Collect the groups of rollouts for one RL step.
+"""Roll out the groups that RL trains on, and say which of them are useful.
 
 Plain GRPO takes a fixed number of groups. But a *flat* group, whose rewards are all equal, gives no gradient.
 So by default it is replaced, as in dynamic sampling, until the step has enough groups with *signal*. In
 on-policy distillation no group is flat, since the teacher gives each token an advantage of its own.
 
-Each group takes the task at one position of an endless order (`order.py`). With a lag, several steps collect
-at once. Each of them then has a *lane* of its own, which is every (lag + 1)th position. So the number of
-groups that one step needs never moves the tasks of the others, whichever finishes first.
+Each group takes the task at one position of an endless order (`order.py`). `pool.py` decides when a group
+starts, and which step trains on it.
 
-A step here is one optimizer step. The lag (`rl.lag`) is how many steps the sampler's weights may be behind
-the learner's. A rollout has a verdict if it got a reward, and did not end in an error. A step starts its
-groups in *waves*, each of which ends before the next is sized.
+A step here is one optimizer step. A rollout has a verdict if it got a reward, and did not end in an error.
 """
 
-import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import chain
 from statistics import fmean
 
@@ -32,12 +29,6 @@ from shellcamp.train.hints import hint_for
 from shellcamp.train.order import TaskOrder, WeightedSet
 from shellcamp.train.rewards import TrainingReward
 from shellcamp.train.turns import turn_penalties
-
-_LOWEST_USEFUL_SHARE = 0.125
-"""The lowest share of useful groups that a wave assumes. So it starts at most 8 groups per missing one."""
-_PREFETCHED_WAVES = 3
-_SKIPS_PER_GROUP = 10
-"""A step gives up once this many times `rl.max_groups` of its tasks could not run."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +54,7 @@ class Group:
         """The rollouts that have a verdict, each with the total of its training reward."""
         return [(rollout, payment.total) for rollout, payment in self.paid]
 
-    @property
+    @cached_property
     def rewards_differ(self) -> bool:
         """Whether some reward is not the group's mean."""
         return len({reward for _, reward in self.scored}) > 1
@@ -74,17 +65,23 @@ class Group:
         return self.rewards_differ or (self.has_teacher and any(rollout.turns for rollout, _ in self.paid))
 
 
+def is_useful(group: Group, settings: RlSettings) -> bool:
+    """Tell whether a group counts for a step. `rl.flat_groups` can keep a flat one with several verdicts."""
+    return group.has_signal or (settings.flat_groups == "keep" and len(group.paid) > 1)
+
+
 def useful_groups(groups: Sequence[Group], settings: RlSettings) -> list[Group]:
-    """Return the groups that count for a step. `rl.flat_groups` can keep flat ones with several verdicts."""
-    keep_flat = settings.flat_groups == "keep"
-    return [group for group in groups if group.has_signal or (keep_flat and len(group.scored) > 1)]
+    """Return the groups that count for a step."""
+    return [group for group in groups if is_useful(group, settings)]
 
 
 class StepSummary(Record):
     """What a step took from the task order. Checkpoints store these, since they decide all later tasks."""
 
     groups: int
-    """The number of groups that the step started, with the dropped ones. Each used up one position."""
+    """The number of groups that the step took, with the flat and the skipped ones."""
+    positions: tuple[int, ...] = ()
+    """The position of each in the task order. Checkpoints of earlier releases have none."""
     useful: int
     """The number of groups that were trained on."""
     pass_rates: tuple[tuple[str, float], ...]
@@ -92,7 +89,7 @@ class StepSummary(Record):
 
 
 class GroupSource:
-    """Chooses each step's tasks, rolls them out, and computes the training rewards."""
+    """Chooses the task at each position, rolls it out, and computes the training rewards."""
 
     def __init__(
         self,
@@ -108,55 +105,42 @@ class GroupSource:
         self._runner = runner
         self._responder = responder
         self._store = store
-        self._lanes = settings.lag + 1
-        tasks = chain.from_iterable(task_set.tasks for task_set in sets)
-        self.kinds = sorted({task.kind for task in tasks})
+        self._task_at: Callable[[int], Task] = self._order.evenly
+        self._tasks = {task.name: task for task_set in sets for task in task_set.tasks}
+        self.kinds = sorted({task.kind for task in self._tasks.values()})
         """The kinds of task that the sets hold."""
+        self.slots = runner.recipe.rollout.concurrency
+        """The number of rollouts that can run at once."""
 
-    def first_position(self, step: int, past: Sequence[StepSummary]) -> int:
-        """Return the position in the task order of a step's first group.
+    def learn_from(self, past: Sequence[StepSummary]) -> None:
+        """Choose further tasks in the light of the finished steps, if `rl.order` goes by their pass rates."""
+        if self._settings.order == "signal":
+            self._task_at = self._order.by_signal(chain.from_iterable(step.pass_rates for step in past))
 
-        `past` has the summaries of the finished steps, in order from step 1.
-        """
-        lane = (step - 1) % self._lanes
-        earlier_in_lane = past[lane : step - 1 : self._lanes]
-        return lane + self._lanes * sum(summary.groups for summary in earlier_in_lane)
+    def prefetch(self, positions: Sequence[int]) -> list[Task]:
+        """Return the tasks at these positions, and start on their images without waiting."""
+        tasks = [self._task_at(position) for position in positions]
+        self._runner.prefetch(tasks)
+        return tasks
 
-    async def collect(self, step: int, past: Sequence[StepSummary]) -> list[Group]:
-        """Roll out groups until enough are useful or `rl.max_groups` is reached, and return all of them.
+    def task_named(self, name: str) -> Task | None:
+        """Return the task of a stored rollout, or None if the run no longer trains on it."""
+        return self._tasks.get(name)
 
-        `past` has the summaries of the finished steps, in order from step 1.
+    def for_step(self, group: Group, step: int) -> Group:
+        """Return the group as this step would see it, which is without a teacher once that has left."""
+        if group.has_teacher and not self._settings.distills_at(step):
+            return replace(group, has_teacher=False, hint="")
+        return group
 
-        Replacements go in waves sized by the recent share of useful groups, since a lone group would
-        waste the sampler's batch.
-        """
-        settings = self._settings
-        # Use only the steps that had finished when this one first started. A resumed run knows of more,
-        # and must still choose the same tasks.
-        past = past[: max(0, step - self._lanes)]
-        start = self.first_position(step, past)
-        task_at = self._task_chooser(past)
-        useful_share = _recent_useful_share(past)
-        groups: list[Group] = []
-        while (missing := settings.groups - len(useful_groups(groups, settings))) > 0:
-            skipped = sum(group.skipped is not None for group in groups)
-            allowed = settings.max_groups - (len(groups) - skipped)
-            size = min(math.ceil(missing / useful_share), allowed)
-            if size <= 0 or skipped >= _SKIPS_PER_GROUP * settings.max_groups:
-                break
-            # The images of the next waves are built while this one runs.
-            ahead = [start + self._lanes * (len(groups) + index) for index in range(_PREFETCHED_WAVES * size)]
-            self._runner.prefetch(map(task_at, ahead))
-            groups += await gather(
-                self._roll_out(task_at(position), position, step) for position in ahead[:size]
-            )
-        return groups
-
-    def summarise(self, groups: Sequence[Group]) -> StepSummary:
-        """Return what later steps need to know of a step's groups."""
+    def summarise(self, taken: Mapping[int, Group]) -> StepSummary:
+        """Return what later steps need to know of a step's groups, which are given by their positions."""
+        groups = list(taken.values())
         rates = [(group.rollouts[0].key.task, self._pass_rate(group)) for group in groups if group.scored]
         useful = useful_groups(groups, self._settings)
-        return StepSummary(groups=len(groups), useful=len(useful), pass_rates=tuple(rates))
+        return StepSummary(
+            groups=len(groups), positions=tuple(taken), useful=len(useful), pass_rates=tuple(rates)
+        )
 
     def _pass_rate(self, group: Group) -> float:
         """Return the rate from which the task order estimates the task's chance of a group with signal."""
@@ -166,24 +150,27 @@ class GroupSource:
             return 0.5
         return rate
 
-    def _task_chooser(self, past: Sequence[StepSummary]) -> Callable[[int], Task]:
-        """Return the function that gives the task at a position, as `rl.order` has it."""
-        if self._settings.order == "even":
-            return self._order.evenly
-        rates = chain.from_iterable(summary.pass_rates for summary in past)
-        return self._order.by_signal(rates)
+    async def roll_out(
+        self, task: Task, position: int, on_start: Callable[[], None], on_end: Callable[[], None]
+    ) -> Group:
+        """Run one group on a task, and compute its training rewards and penalties.
 
-    async def _roll_out(self, task: Task, position: int, step: int) -> Group:
-        """Run one group on a task for this step, and compute its training rewards and penalties."""
+        `on_start` is called when a rollout gets its slot, and `on_end` when one has ended or has been found
+        in the store. Pass the result through `for_step`.
+        """
         settings = self._settings
         task = task.with_time_of_at_least(settings.min_agent_seconds, settings.min_verifier_seconds)
         task = await self._runner.ready(task)
         if task.refusal:
             return Group((), (), task.kind, skipped=task.refusal)
-        keys = [
-            Key(task=task.name, attempt=attempt, group=position) for attempt in range(settings.group_size)
-        ]
-        rollouts = await gather(self._runner.run(task, key, self._responder, self._store) for key in keys)
+
+        async def run(attempt: int) -> Rollout:
+            key = Key(task=task.name, attempt=attempt, group=position)
+            rollout = await self._runner.run(task, key, self._responder, self._store, on_start)
+            on_end()
+            return rollout
+
+        rollouts = await gather(map(run, range(settings.group_size)))
         paid = await self._reward(task, rollouts)
         if self._runner.recipe.reward:
             for rollout, payment in paid:
@@ -193,14 +180,6 @@ class GroupSource:
         recipe = self._runner.recipe
         agent = recipe.agent_for(task.kind)
         penalties = {rollout.key: turn_penalties(rollout, agent, settings) for rollout, _ in paid}
-        has_teacher = settings.distills_at(step)
+        has_teacher = settings.distill is not None
         hint = hint_for(task, recipe.teacher) if has_teacher else ""
         return Group(rollouts, paid, task.kind, penalties=penalties, has_teacher=has_teacher, hint=hint)
-
-
-def _recent_useful_share(past: Sequence[StepSummary]) -> float:
-    """Return a moving average of the share of useful groups, in which each new step gets half the weight."""
-    share = 1.0
-    for summary in past:
-        share = (share + summary.useful / summary.groups) / 2
-    return max(share, _LOWEST_USEFUL_SHARE)

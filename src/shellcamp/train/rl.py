@@ -1,14 +1,13 @@
 """The RL loop: collect groups of rollouts, take one optimizer step, and hand the weights to the sampler.
 
-Policy version N has had N steps. The rollouts of step N start once version N - 1 - lag is out, and go on
-while the learner takes the steps before. So staleness is bounded when a rollout starts, and not by dropping
-old ones when they finish: none is dropped for being slow. With a lag of 0 the same loop is synchronous.
+Policy version N has had N steps. Rollouts go on while the learner works, and one that begins at version N is
+trained on by step N + 1 + lag at the latest. `pool.py` sees to that without dropping any for being slow. With
+a lag of 0 the same loop is synchronous.
 
 A step is one optimizer step. A group is the rollouts on one task whose rewards are compared, and by default
 it is useful only if they differ. The lag, `rl.lag`, is the most steps by which the sampler may be behind.
 """
 
-import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -23,9 +22,11 @@ from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.recipe import RlSettings
 from shellcamp.rewards.payment import payment_metrics
 from shellcamp.store.checkpoints import StageStore
-from shellcamp.train.groups import Group, GroupSource, StepSummary, useful_groups
+from shellcamp.train.groups import Group, GroupSource, StepSummary
 from shellcamp.train.health import FaultMonitor, group_metrics, pass_rates_by_kind, rollout_metrics
+from shellcamp.train.pool import GroupPool
 from shellcamp.train.protocols import Policy, Trainer
+from shellcamp.train.replay import Replay
 from shellcamp.train.teacher import ScoringTeacher
 from shellcamp.train.update import learn
 
@@ -53,22 +54,21 @@ class RlLoop:
     """The last step at which all saves and evaluations that were due had been made."""
     _past: list[StepSummary] = field(default_factory=list, init=False)
     """A summary of each finished step, so its length is the present policy version."""
-    _under_way: dict[int, "asyncio.Task[list[Group]]"] = field(default_factory=dict, init=False)
-    """The asyncio tasks that are collecting groups, by the step that will train on them."""
 
     async def run(self) -> None:
         """Train up to `rl.steps`, from where the store's latest checkpoint left off."""
+        replay = Replay(self.store, self.settings.lag)
+        self._past = list(replay.checkpointed)
         await self._resume()
+        pool = GroupPool(self.source, self.settings, replay)
         try:
-            await self._steps()
+            await self._steps(pool)
         except ShellcampError as error:
             if latest := self.store.latest():
                 error.add_to_message(f" (the last good checkpoint is {latest})")
             raise
         finally:
-            for task in self._under_way.values():
-                task.cancel()
-            await asyncio.gather(*self._under_way.values(), return_exceptions=True)
+            await pool.close()
             if self.teacher:
                 await self.teacher.close()
         if self._faults.present and (good := self.store.keep_result()):
@@ -77,7 +77,6 @@ class RlLoop:
 
     async def _resume(self) -> None:
         """Load the latest checkpoint, if there is one, into the trainer and the policy."""
-        self._past = [StepSummary.model_validate(stored) for stored in self.store.resume().get("taken", ())]
         async with self.policy.learning():
             # The trainer still has the weights that RL began with, even in a resumed run.
             if self.settings.kl or (self.teacher and self.teacher.is_student):
@@ -90,34 +89,28 @@ class RlLoop:
         self._settled = len(self._past) - 1
         await self._checkpoint()  # The latest checkpoint's evaluation may have been cut short.
 
-    async def _steps(self) -> None:
+    async def _steps(self, pool: GroupPool) -> None:
         settings, faults = self.settings, self._faults
         self.progress("rl", min(len(self._past), settings.steps), settings.steps)
         for step in range(len(self._past) + 1, settings.steps + 1):
-            self._start_collecting()
+            pool.advance(self._past)
             started = time.monotonic()
-            groups = await self._under_way.pop(step)
-            if not useful_groups(groups, settings):
+            groups, summary = await pool.take(step)
+            if not summary.useful:
                 return _explain_no_signal(groups, step)
-            metrics = {"rollout_seconds": time.monotonic() - started} | await self._learn(step, groups)
-            self._past.append(self.source.summarise(groups))
+            metrics = {"rollout_seconds": time.monotonic() - started, "first_group": summary.positions[0]}
+            metrics |= await self._learn(step, groups)
+            self._past.append(summary)
             self.store.log({"step": step, **metrics})
             faults.check(step, metrics)
             if settings.lag:  # Rollouts need not wait for a checkpoint's evaluation.
-                self._start_collecting()
+                pool.advance(self._past)
             if not faults.present:
                 await self._checkpoint()
             note = f"reward {metrics['reward']:.2f}, gap {metrics['logprob_gap']:.0e}"
             if "teacher_kl" in metrics:
                 note += f", KL to the teacher {metrics['teacher_kl']:.2f}"
             self.progress("rl", step, settings.steps, note)
-
-    def _start_collecting(self) -> None:
-        """Start collecting for the next step, and for as many further steps as the lag allows."""
-        done = len(self._past)
-        for step in range(done + 1, min(done + 1 + self.settings.lag, self.settings.steps) + 1):
-            if step not in self._under_way:
-                self._under_way[step] = asyncio.create_task(self.source.collect(step, self._past))
 
     async def _learn(self, step: int, groups: Sequence[Group]) -> dict[str, float]:
         """Train on a step's groups, update the policy, and return the step's metrics."""
@@ -135,7 +128,6 @@ class RlLoop:
             "learn_seconds": learnt - started,
             "update_seconds": time.monotonic() - learnt,
             "reward": fmean(payment.total for payment in payments),
-            "first_group": self.source.first_position(step, self._past),
             **group_metrics(groups),
             **rollout_metrics(rollouts, step - 1),
             **pass_rates_by_kind(groups, self.source.kinds),

@@ -22,7 +22,7 @@ from shellcamp.core.records import Example, Rollout
 from shellcamp.recipe import RlSettings
 from shellcamp.train import losses
 from shellcamp.train.examples import PerToken, advantages, to_examples
-from shellcamp.train.groups import Group, useful_groups
+from shellcamp.train.groups import Group, is_useful, useful_groups
 from shellcamp.train.protocols import Trainer
 from shellcamp.train.schedule import learning_rate
 from shellcamp.train.teacher import ScoringTeacher, log_ratios
@@ -65,7 +65,7 @@ async def learn(
     tokens = sum(len(turn.sampled_ids) for rollout in rollouts for turn in rollout.turns)
     # A flat group that was replaced still has its penalties, since a model loops most where it always fails.
     for group in groups:
-        if not useful_groups([group], settings):
+        if not is_useful(group, settings):
             replaced = [rollout for rollout, _ in group.paid]
             for example in _examples(replaced, _from_rewards(group, 0, normalise=False), echo=0):
                 examples.append(example)
