@@ -177,10 +177,11 @@ async def test_the_reference_of_a_lora_is_the_adapter_that_rl_began_with(tiny, r
 
 
 class Recording:
-    """A trainer that only keeps the weights of what it is given, by the example's first id."""
+    """A trainer that only keeps its count of tokens, and the weights by the example's first id."""
 
     async def step(self, examples, loss, *, tokens, **_):
         self.weights = {example.ids[0]: example.weights for example in examples}
+        self.tokens = tokens
         return {}
 
 
@@ -233,3 +234,14 @@ async def test_a_turns_penalty_changes_only_that_turns_advantage(loss, key, flaw
     )
     assert after.pop(3) == pytest.approx([-cost for cost in penalty])
     assert after == before
+
+
+@pytest.mark.parametrize(("loss", "tokens"), [("dppo", 12), ("grpo", 12), ("prime", 6)])
+async def test_only_primes_loss_leaves_tokens_without_advantage_out_of_its_count(loss, tokens):
+    mixed = group_of([commands(0, 1, "a", "b"), commands(1, 0.5, "a"), commands(2, 0, "a")])
+    flat = group_of([commands(3, 1, "a"), commands(4, 1, "a")])
+    settings, trainer = RlSettings(loss=loss, flat_groups="keep"), Recording()
+    await learn([mixed, flat], settings, 1, 1, trainer)
+    assert trainer.tokens == tokens
+    await learn([flat], settings, 1, 1, trainer)
+    assert trainer.tokens == 4

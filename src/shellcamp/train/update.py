@@ -69,12 +69,14 @@ async def learn(
             replaced = [rollout for rollout, _ in group.paid]
             for example in _examples(replaced, _from_rewards(group, 0, normalise=False), echo=0):
                 examples.append(example)
-                tokens += len(example.weights) - example.weights.count(0)
+                tokens += _weighted_tokens(example)
     has_gradient = any(any(example.weights) for example in examples)
     if not has_gradient:
         # The batch still goes through the learner, to measure how far its log-probs lie from the sampler's.
         # For that its tokens need a weight, which the loss then ignores.
         examples = _examples(rollouts, [1.0] * len(rollouts), settings.echo)
+    elif not loss.counts_zero_advantages:
+        tokens = sum(map(_weighted_tokens, examples))
     rate = learning_rate(settings, step, settings.steps)
     metrics |= await trainer.step(
         examples,
@@ -100,6 +102,10 @@ def _from_rewards(group: Group, reward_weight: float, *, normalise: bool) -> lis
             ]
         )
     return found
+
+
+def _weighted_tokens(example: Example) -> int:
+    return len(example.weights) - example.weights.count(0)
 
 
 def _add(weights: Sequence[PerToken], terms: Sequence[PerToken], factor: float) -> None:

@@ -8,6 +8,8 @@ function `loss`, such as that of `grpo.py`. The user's own `module:attribute` is
 - Each further parameter that is named like a key of `[rl]` gets that key's value.
 - If its module sets `NORMALISE_ADVANTAGES = True`, the advantages are divided by their group's standard
   deviation.
+- If its module sets `COUNT_ZERO_ADVANTAGES = False`, the summed loss is divided by the number of tokens whose
+  advantage is not 0, and not by that of all sampled tokens.
 """
 
 import inspect
@@ -51,6 +53,8 @@ class RlLoss:
     options: Mapping[str, Any]
     """The values of the keys of `[rl]` that the function reads."""
     normalises_advantages: bool
+    counts_zero_advantages: bool
+    """Whether tokens with an advantage of 0 count among those by which the summed loss is divided."""
 
     def __call__(
         self, logprobs: "Tensor", sampled: "Tensor", advantages: "Tensor"
@@ -93,7 +97,12 @@ def load_loss(settings: RlSettings) -> RlLoss:
             f"of [rl] that have a value; {error}"
         ) from error
     module = sys.modules[_reference(settings.loss).partition(":")[0]]
-    return RlLoss(settings.loss, options, bool(getattr(module, "NORMALISE_ADVANTAGES", False)))
+    return RlLoss(
+        settings.loss,
+        options,
+        normalises_advantages=bool(getattr(module, "NORMALISE_ADVANTAGES", False)),
+        counts_zero_advantages=bool(getattr(module, "COUNT_ZERO_ADVANTAGES", True)),
+    )
 
 
 def check_loss(settings: RlSettings, learner: LearnerSettings) -> None:

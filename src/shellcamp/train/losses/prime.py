@@ -9,6 +9,8 @@ from shellcamp.train.losses import dppo
 if TYPE_CHECKING:
     from torch import Tensor
 
+COUNT_ZERO_ADVANTAGES = False
+"""prime-rl drops the tokens without an advantage, such as a flat group's, before it counts the batch."""
 _PULL_WEIGHT = 1e-3
 
 
