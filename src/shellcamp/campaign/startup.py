@@ -14,7 +14,7 @@ record of something that the campaign lacks, such as a GPU, with advice for the 
 holds the campaign's own settings (`space.campaign`) and the recipe that its trials start from (`space.base`).
 """
 
-import shutil
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -28,20 +28,20 @@ from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.task import Container, Task
 from shellcamp.core.trials import Blocker, GateName
 from shellcamp.evals.identity import model_identity, stored_settings
-from shellcamp.evals.model import require_torch, settle_dtype
-from shellcamp.recipe import Recipe, VllmSettings
+from shellcamp.evals.model import settle_dtype
+from shellcamp.recipe import Recipe
 from shellcamp.recipe.keys import find_setting, flatten
-from shellcamp.recipe.loading import teacher_servers
 from shellcamp.recipe.section import Flag
+from shellcamp.runs import preflight
 from shellcamp.runs.shapes import find_shape
 from shellcamp.runs.unused_keys import refuse_unused_keys
-from shellcamp.sandbox.backend import Backend, choose_backend, docker_obstacle, native_obstacle
-from shellcamp.sandbox.native import gpus
+from shellcamp.sandbox.backend import Backend
 from shellcamp.store.campaigns import MEMORY, CampaignMemory
 from shellcamp.store.folder import ResumableFolder
 from shellcamp.tasks.benchmarks import find_benchmark
 from shellcamp.tasks.held_out import refuse_held_out
 
+logger = logging.getLogger(__name__)
 _RECIPE_PREFIX = "recipe."
 """The memory stores the recipe's keys with this prefix, beside the campaign's own."""
 
@@ -61,9 +61,14 @@ def check_size(space: SearchSpace) -> None:
         )
 
 
+def has_begun(out: Path) -> bool:
+    """Tell whether a campaign has been started in the folder `out`."""
+    return ResumableFolder(out, MEMORY).has_begun()
+
+
 def with_precision(space: SearchSpace, out: Path) -> SearchSpace:
     """Give all trials the precision that the campaign in `out` began in, or will begin in."""
-    memory = CampaignMemory(out) if ResumableFolder(out, MEMORY).has_begun() else None
+    memory = CampaignMemory(out) if has_begun(out) else None
     stored = memory.settings if memory and memory.best else {}  # Until then, nothing has been scored.
     try:
         dtype = settle_dtype(space.base, stored.get(f"{_RECIPE_PREFIX}model.dtype"))
@@ -76,21 +81,30 @@ def with_precision(space: SearchSpace, out: Path) -> SearchSpace:
 
 
 def open_memory(space: SearchSpace, out: Path) -> CampaignMemory:
-    """Open the memory in the campaign's folder `out`, and record the present settings in it.
+    """Open the memory in the campaign's folder `out`, check the present settings, and record them in it."""
+    memory = check_memory(space, out)
+    settings = _settings_to_store(space)
+    if settings != memory.settings:
+        memory.record("settings", settings=settings, goal=str(space.campaign.goal))
+    return memory
+
+
+def check_memory(space: SearchSpace, out: Path) -> CampaignMemory:
+    """Read the memory in the campaign's folder `out`, and check that the present settings fit it.
 
     Once the base model has been scored, a change to the goal or to how checkpoints are evaluated raises
     InputError, since old and new scores could not be compared. A recipe key that no trial would read is
     refused too, unless the folder was begun with that key.
     """
     folder = ResumableFolder(out, MEMORY)
-    has_begun = folder.has_begun()
+    is_resumed = folder.has_begun()
     memory = CampaignMemory(out)
     settings = _settings_to_store(space)
 
     def was_begun_with(key: str) -> bool:
         """Tell whether the memory holds a recipe key with its present value and its present `[vary]` list."""
         places = (_RECIPE_PREFIX + key, f"vary.{key}")
-        return has_begun and all(memory.settings.get(place) == settings.get(place) for place in places)
+        return is_resumed and all(memory.settings.get(place) == settings.get(place) for place in places)
 
     def decides_scores(key: str) -> bool:
         """Tell whether a change to this recipe key would make new scores incomparable with stored ones."""
@@ -106,8 +120,6 @@ def open_memory(space: SearchSpace, out: Path) -> CampaignMemory:
         own, recipe = _split(settings)
         folder.check_settings(old_own, own, lambda key: find_setting(key, Campaign).is_fixed(), Campaign)
         folder.check_settings(old_recipe, recipe, decides_scores)
-    if settings != memory.settings:
-        memory.record("settings", settings=settings, goal=str(space.campaign.goal))
     return memory
 
 
@@ -132,65 +144,25 @@ def _settings_to_store(space: SearchSpace) -> dict[str, Any]:
 def host_blockers(space: SearchSpace) -> Iterator[Blocker]:
     """Yield a blocker for each thing that training needs and this host lacks.
 
-    The checks cover torch, GPUs, vLLM, sandboxes and the images that the campaign lists. They fetch no task
-    and no model.
+    The checks are those of a run, and then a pull of the images that the campaign lists. They fetch no task
+    and no weights.
     """
     recipe = space.base
-    try:
-        require_torch()
-    except ShellcampError as error:
-        yield Blocker(name="torch", reason=str(error).partition(";")[0], action="install the `train` extra")
-    needed, found = _gpus_needed_here(recipe), len(gpus.cards())
-    if needed > found:
-        noun = "GPU" if needed == 1 else "GPUs"
-        yield Blocker(
-            name="GPU",
-            reason=f"the recipe needs {needed} NVIDIA {noun} here, and there are {found}",
-            action="start the campaign on such a machine, or choose a smaller recipe",
-        )
-    for table, vllm in (("vllm", recipe.vllm), ("teacher.vllm", teacher_servers(recipe))):
-        if vllm and not (vllm.urls or vllm.hosts or shutil.which(vllm.command[0])):
-            action = f"install vLLM, or set {table}.command or {table}.urls"
-            yield Blocker(name="vLLM", reason=f"{vllm.command[0]} is not on PATH", action=action)
-            break
-    if recipe.ray:
-        return  # The sandboxes run on Ray's nodes, so this host needs neither sandboxes nor images.
-    if problem := _sandbox_problem(recipe):
-        yield Blocker(name="sandbox", reason=problem, action="run `shellcamp doctor`, and do as it says")
-    elif problem := _registry_problem(recipe, space.campaign.images):
+    shortfalls = [
+        *preflight.basic_shortfalls(recipe),
+        *preflight.machine_shortfalls(recipe, other_hosts=True),
+    ]
+    for shortfall in shortfalls:
+        lacks_named_gpu = shortfall.name == preflight.GPU and recipe.model.device.startswith("cuda")
+        if shortfall.stops_run or lacks_named_gpu:
+            yield Blocker(name=shortfall.name, reason=shortfall.reason, action=shortfall.action)
+        else:
+            logger.warning("%s", shortfall)
+    # On Ray the sandboxes run on other machines, so this host needs no images.
+    builds_here = not recipe.ray and not any(shortfall.name == "sandbox" for shortfall in shortfalls)
+    if builds_here and (problem := _registry_problem(recipe, space.campaign.images)):
         action = "start the campaign where a container registry answers, with sandbox.pull on"
         yield Blocker(name="registry", reason=problem, action=action)
-
-
-def _gpus_needed_here(recipe: Recipe) -> int:
-    """Count the GPUs of the learner and of the vLLM servers, as far as they run on this machine."""
-    if not recipe.model.device.startswith("cuda"):
-        return 0
-    learner, vllm = recipe.learner, recipe.vllm
-    for_learner = 0 if learner.hosts else learner.ranks * learner.nodes
-    for_servers = _gpus_of_local_servers(vllm)
-    for_student = max(for_learner, for_servers) if vllm and vllm.share_gpu else for_learner + for_servers
-    return for_student + _gpus_of_local_servers(teacher_servers(recipe))
-
-
-def _gpus_of_local_servers(vllm: VllmSettings | None) -> int:
-    """Count the GPUs of the servers that a run starts on this machine."""
-    if not vllm or vllm.urls or vllm.hosts:
-        return 0
-    return vllm.servers * vllm.nodes * vllm.tensor_parallel
-
-
-def _sandbox_problem(recipe: Recipe) -> str | None:
-    """Return the reason why the recipe's sandboxes cannot start on this host, if there is one."""
-    # The user's own environment class, or a remote server of OpenEnv's protocol, may need no sandbox here.
-    if recipe.rollout.environment or recipe.tasks.openenv:
-        return None
-    backend = choose_backend(recipe.sandbox.backend)
-    if backend == "native":
-        return native_obstacle()
-    if backend == "docker":
-        return docker_obstacle()
-    return None
 
 
 def _registry_problem(recipe: Recipe, images: tuple[str, ...]) -> str | None:

@@ -12,11 +12,20 @@ if TYPE_CHECKING:
     from shellcamp.sandbox.cache_command import CacheListing, Pruning
 
 
-def doctor(*, as_json: Json = False) -> None:
+def doctor(
+    *,
+    vllm: Annotated[
+        str,
+        Option(
+            metavar="PROGRAM", help="vLLM's program, if it is not `vllm` on the PATH.", show_default=False
+        ),
+    ] = "vllm",
+    as_json: Json = False,
+) -> None:
     """Say what this host can do, and how to get the rest."""
     from shellcamp.runs import doctor as command
 
-    result = command.doctor()
+    result = command.doctor(vllm)
     print_result(result, _print_checks, as_json)
     if not result.ok:
         raise Exit(1)

@@ -1,5 +1,6 @@
 """`shellcamp loop`, which runs a campaign's trials, and the table of trials that it prints."""
 
+import json
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -9,8 +10,10 @@ from typer import Argument, Exit, Option
 from shellcamp.cli.options import BaseUrl, Json, SandboxOptions, TokenBudget, file_or_shipped, only_given
 from shellcamp.cli.printing import note, print_result, print_table, say
 from shellcamp.cli.progress import show_progress
+from shellcamp.cli.run import format_hours
 
 if TYPE_CHECKING:
+    from shellcamp.campaign.dry_run import CampaignPlan
     from shellcamp.core.trials import Gate, Standing, Trial
 
 
@@ -21,6 +24,7 @@ def loop(
         Path | None, Option(metavar="DIR", help="The campaign's folder. Default: runs/CAMPAIGN.")
     ] = None,
     once: Annotated[bool, Option("--once", help="Stop after one trial, as for cron.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Check the campaign and print the plan.")] = False,
     sets: Annotated[
         list[str] | None,
         Option("--set", metavar="KEY=VALUE", help="Override a key; a recipe's is set.KEY. Repeatable."),
@@ -35,11 +39,18 @@ def loop(
 ) -> None:
     """Run trials towards a goal, and keep what helps. It resumes."""
     from shellcamp.campaign import loop as command
+    from shellcamp.campaign.dry_run import plan_campaign
     from shellcamp.campaign.settings import load_campaign
 
     planner = only_given({"planner.model": model, "planner.base_url": base_url, "planner.tokens": budget})
     campaign = load_campaign(source, _campaign_overrides(sets, sandbox) | planner)
     folder = out or command.default_folder(source)
+    if dry_run:
+        planned = plan_campaign(campaign, folder)
+        print_result(planned, _print_plan, as_json)
+        for warning in (*planned.warnings, *planned.missing):
+            note(f"warning: {warning}")
+        return
     with show_progress() as progress:
         standing = command.loop(campaign, folder, once=once, progress=progress)
     print_result(standing, partial(_print_standing, folder), as_json)
@@ -60,6 +71,29 @@ def _campaign_overrides(sets: list[str] | None, sandbox: SandboxOptions) -> dict
             key = f"set.{key}"
         overrides[key] = value
     return overrides | {f"set.{key}": value for key, value in sandbox.overrides().items()}
+
+
+def _print_plan(plan: "CampaignPlan") -> None:
+    say(f"Goal: {plan.goal}")
+    minutes = f", {format_hours(plan.minutes / 60)} hours" if plan.minutes else ""
+    say(f"Budget: {plan.trials} trials{minutes}")
+    say(f"Gates: {', '.join(f'{name} ({tasks})' for name, tasks in plan.gates.items())}")
+    say("")
+    rows = []
+    for stage, run in plan.stages.items():
+        hours = format_hours(run.hours.total) if run.hours else "unknown"
+        rows.append((stage, run.tasks["train"], run.tasks["held_out"], run.gpus, hours))
+    print_table(("a trial of", "training tasks", "dev tasks", "GPUs", "hours on H100s"), rows)
+    if plan.hours:
+        span = " to ".join(dict.fromkeys(map(format_hours, plan.hours)))
+        say("")
+        say(f"Hours on H100s: about {span} for all trials, without smoke runs and later gates, assuming that")
+        assumptions = [line for run in plan.stages.values() if run.hours for line in run.hours.assumptions]
+        for assumption in dict.fromkeys(assumptions):
+            say(f"- {assumption}")
+    if plan.vary:
+        say("")
+        print_table(("may vary", "values"), [(key, json.dumps(values)) for key, values in plan.vary.items()])
 
 
 def _print_standing(folder: Path, standing: "Standing") -> None:

@@ -53,27 +53,49 @@ def run(
         print_result(result, print_outcome, as_json)
         return
     print_result(result, _print_plan, as_json)
-    for warning in result.warnings:
+    for warning in (*result.warnings, *result.missing):
         note(f"warning: {warning}")
     if slurm and not dry_run:
         note(f"To start or resume the run: sbatch {shlex.quote(str(slurm))}")
 
 
 def _print_plan(plan: "RunPlan") -> None:
-    print_table(("key", "value"), [(key, json.dumps(value)) for key, value in plan.settings.items()])
-    say("")
     say(f"Stages: {', '.join(plan.stages)}")
     tasks = ", ".join(f"{name} {count}" for name, count in plan.tasks.items())
     say(f"Tasks: {tasks}, skipped {plan.skipped_tasks}")
+    if data := plan.sft_data:
+        say(f"SFT data: {data['usable']:,} usable conversations, of {data['read']:,} read")
+        for reason, dropped in data["dropped"].items():
+            say(f"- dropped {dropped['count']:,}: {reason} ({dropped['first'][0]})")
     tokens = ", ".join(f"{count:,} in {_TOKEN_SCOPES[scope]}" for scope, count in plan.tokens.items())
     say(f"Tokens, at most: {tokens}")
     say("")
     _print_hardware(plan)
+    say("")
+    _print_hours(plan)
     if plan.not_honoured:
         say("")
         say("Published settings that are not honoured:")
         for setting in plan.not_honoured:
             say(f"- {setting}")
+    say("")
+    say("Settings that differ from the defaults (--json has all):")
+    print_table(("key", "value"), [(key, json.dumps(value)) for key, value in plan.changed_settings.items()])
+
+
+def format_hours(hours: float) -> str:
+    """Write an estimate of hours with two significant digits, as in "0.35" or "1,200"."""
+    return f"{float(f'{hours:.2g}'):,.6f}".rstrip("0").rstrip(".")
+
+
+def _print_hours(plan: "RunPlan") -> None:
+    if not plan.hours:
+        say("Hours: unknown, since they are estimated only on GPUs and from the model's shape")
+        return
+    parts = ", ".join(f"{name} {format_hours(hours)}" for name, hours in plan.hours.parts.items())
+    say(f"Hours on H100s: about {format_hours(plan.hours.total)} ({parts}), assuming that")
+    for assumption in plan.hours.assumptions:
+        say(f"- {assumption}")
 
 
 def _print_hardware(plan: "RunPlan") -> None:

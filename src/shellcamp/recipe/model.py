@@ -140,7 +140,7 @@ class VllmSettings(Section):
     """Whether the servers and the learner take turns on the same GPUs. Then `rl.lag` must be 0."""
     transfer: Annotated[Literal["auto", "nccl", "files"], AnyCase, _WITH_WHOLE_WEIGHTS] = "auto"
     """How whole weights reach the servers: `nccl` or `files`. `auto` is NCCL if the learner has GPUs of its
-    own. Adapters always go as files."""
+    own, and the servers have its version of NCCL. Adapters always go as files."""
     tolerance: PositiveFloat | None = None
     """The largest mean log-prob gap between a server and the learner. By default it is 0.005 for float32
     and 0.15 for bfloat16. See docs/vllm.md#the-probe."""

@@ -181,4 +181,5 @@ class ClusterSettings(Section):
     launcher: tuple[str, ...] = ("ssh", "{host}")
     """The command that starts a program on another machine."""
     gpus_per_node: PositiveInt = 8
-    """The number of GPUs in a node, from which `--slurm` lays out a job. See docs/cluster.md#slurm."""
+    """The number of GPUs in a node, from which `--slurm` lays out a job, and above which a dry run warns.
+    See docs/cluster.md#slurm."""

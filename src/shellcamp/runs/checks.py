@@ -1,5 +1,6 @@
 """Refuse a recipe that is unfit for `run` though each of its keys is valid, before any work is done."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 from shellcamp.agents.spec import spec_named, spec_of
@@ -10,10 +11,15 @@ from shellcamp.recipe import AgentSettings, Recipe
 from shellcamp.recipe.keys import find_setting
 from shellcamp.recipe.loading import for_teacher, teacher_servers
 from shellcamp.rollout.making import make_agents
+from shellcamp.store.checkpoints import StageStore, step_of
 from shellcamp.store.tracking import require_trackers
 from shellcamp.train.losses import check_loss
 from shellcamp.train.rewards import TrainingReward
 from shellcamp.vllm import checks as vllm
+
+_LEAST_ADAPTER_RATE = 1e-4
+"""Learning rates from this one up are usual for an adapter, and too high for whole weights."""
+_RATES_FOR_WHOLE_WEIGHTS = {"sft": "1e-5", "distill": "1e-5", "rl": "1e-6"}
 
 
 def check_recipe(recipe: Recipe) -> None:
@@ -49,11 +55,35 @@ def check_recipe(recipe: Recipe) -> None:
         raise InputError(f"rl.max_groups = {recipe.rl.max_groups} is below rl.groups; raise it")
 
 
+def learning_rate_warnings(recipe: Recipe) -> Iterator[str]:
+    """Yield a warning for each stage that trains whole weights at an adapter's rate, as the defaults are."""
+    if recipe.learner.lora_rank:
+        return
+    for stage, usual in _RATES_FOR_WHOLE_WEIGHTS.items():
+        settings = getattr(recipe, stage)
+        if settings and settings.learning_rate >= _LEAST_ADAPTER_RATE:
+            yield (
+                f"{stage}.learning_rate = {settings.learning_rate:g} suits a LoRA adapter, but "
+                f"learner.lora_rank = 0 trains the whole weights; set it to about {usual}"
+            )
+
+
 def check_teacher_exists(recipe: Recipe) -> None:
     """Refuse a teacher whose folder is missing. `check_recipe` does not, since a run may outlive it."""
     model = for_teacher(recipe).model
     if not model.base_url:
         _require_folder("teacher.model.name", model.name)
+
+
+def work_left_for_teacher(recipe: Recipe, out: Path) -> tuple[bool, bool]:
+    """Tell whether the teacher of the run in `out` has yet to attempt tasks, and has yet to score RL's."""
+    if not recipe.teacher:
+        return False, False
+    latest = StageStore(out / "rl").latest()
+    next_step = 1 + (step_of(latest) if latest else 0)
+    will_attempt = recipe.distill and not StageStore(out / "distill").latest()
+    will_score = recipe.rl and next_step <= recipe.rl.steps and recipe.rl.distills_at(next_step)
+    return bool(will_attempt), bool(will_score)
 
 
 def _require_folder(key: str, name: str) -> None:

@@ -1,7 +1,8 @@
 """The command `doctor`, which finds out what this host can do by trying it.
 
 The checks cover the sandbox back ends, the programs that the built-in tasks (the curriculum) need, the
-training libraries, Ray, and Harbor, an outside framework that runs agents on terminal tasks.
+training libraries, what a run on GPUs needs, Ray, and Harbor, an outside framework that runs agents on
+terminal tasks.
 """
 
 import asyncio
@@ -24,6 +25,7 @@ from shellcamp.sandbox.images.image import SYSTEM_PATH
 from shellcamp.sandbox.native import cgroups, gpus, slirp
 from shellcamp.sandbox.native.host import Launcher, find_program
 from shellcamp.sandbox.native.sandbox import NativeSandbox
+from shellcamp.vllm import installs
 
 _CURRICULUM_PROGRAMS = ("git", "pgrep", "tar", "gzip", "sed", "grep", "sha256sum")
 _SYSCTLS = {
@@ -54,8 +56,11 @@ class HostReport(Record):
     checks: list[Check]
 
 
-def doctor() -> HostReport:
-    """Try what this host can do, and say for each thing that is missing how to get it."""
+def doctor(vllm: str = "vllm") -> HostReport:
+    """Try what this host can do, and say for each thing that is missing how to get it.
+
+    `vllm` is vLLM's program, which may lie in another virtual environment.
+    """
     native_problem, docker_problem = native_obstacle(), docker_obstacle()
     native_works, docker_works = not native_problem, not docker_problem
     only_docker_works = docker_works and not native_works  # One back end is enough.
@@ -68,7 +73,7 @@ def doctor() -> HostReport:
     if docker_works:
         remedy = "install Docker Compose v2"
         checks.append(_check("compose", client.has_compose(), "runs sidecars and allowlists", remedy))
-    checks += [_training(), _ray(), _harbor(), _resources()]
+    checks += [_training(), _fla(), *_vllm_and_nccl(vllm), _ray(), _harbor(), _resources()]
     return HostReport(ok=all(check.ok for check in checks if check.required), checks=checks)
 
 
@@ -137,6 +142,37 @@ def _training() -> Check:
         detail = f"{error.name} is missing; install shellcamp with its `train` extra"
         return Check(name="local models", ok=False, detail=detail)
     return Check(name="local models", ok=True, detail=", ".join(versions))
+
+
+def _fla() -> Check:
+    machine = installs.Machine()
+    try:
+        problem = machine.fla_problem()
+    except installs.NoReport as error:
+        problem = f"cannot be imported ({error})"
+    remedy = f"only for Qwen3.5 on a GPU; flash-linear-attention {problem}; {installs.INSTALL_FLA}"
+    return _check("fla", not problem, "flash-linear-attention's kernels can be imported", remedy)
+
+
+def _vllm_and_nccl(program: str) -> Iterator[Check]:
+    """Look for vLLM, and if it is there, compare its NCCL with that of this Python."""
+    machine = installs.Machine()
+    try:
+        server, learner = machine.vllm_install([program]), machine.learner_install()
+    except installs.NoReport as error:
+        yield Check(name="vLLM", ok=False, detail=str(error))
+        return
+    if server is None:
+        remedy = f"only for [vllm]; {program!r} was not found; install vLLM, or name its program with --vllm"
+        yield Check(name="vLLM", ok=False, detail=remedy)
+        yield Check(name="NCCL", ok=False, detail="only for sending whole weights to vLLM, which is missing")
+        return
+    is_old = installs.is_older(server.vllm, installs.OLDEST_VLLM)
+    found = f"version {server.vllm}" if server.vllm else f"{program} is there, but its version cannot be seen"
+    yield _check("vLLM", not is_old, found, f"{found}; install {installs.OLDEST_VLLM} or later")
+    obstacle = installs.compare_nccl(learner, server, machine)
+    remedy = f"{obstacle.reason}, so whole weights go as files" if obstacle else ""
+    yield _check("NCCL", not obstacle, f"version {learner.nccl}, for the learner and for vLLM", remedy)
 
 
 def _ray() -> Check:

@@ -26,7 +26,7 @@ _TRAINED = 4 * _FLOAT32
 """The bytes of a trained parameter: its weight, its gradient and Adam's two moments."""
 
 
-def _bytes_per_number(recipe: Recipe) -> int:
+def bytes_per_number(recipe: Recipe) -> int:
     """Return the size of a number. `auto` counts as bfloat16, which every recent GPU is faster in."""
     return _FLOAT32 if recipe.model.dtype == "float32" else _BFLOAT16
 
@@ -35,7 +35,7 @@ def learner_bytes(recipe: Recipe, shape: Shape, context: int) -> dict[str, int]:
     """Estimate what one rank needs for an episode of `context` tokens, which is never split between ranks."""
     learner = recipe.learner
     tokens = max(context, learner.micro_batch_tokens or MOST_MICRO_BATCH_TOKENS["cuda"])
-    size = _bytes_per_number(recipe)
+    size = bytes_per_number(recipe)
     layers = shape.num_hidden_layers
     widths = max(shape.mixer_widths) + 3 * shape.mlp_width(active=True)
     if learner.lora_rank:
@@ -65,7 +65,7 @@ def server_bytes(recipe: Recipe, vllm: VllmSettings, shape: Shape, context: int)
 
     The server will really take all that `vllm.gpu_memory` allows it.
     """
-    size = _bytes_per_number(recipe)
+    size = bytes_per_number(recipe)
     heads = shape.num_key_value_heads or shape.num_attention_heads
     return {
         "weights": size * shape.parameters // vllm.tensor_parallel,
@@ -79,7 +79,7 @@ def local_sampler_bytes(recipe: Recipe, shape: Shape) -> dict[str, int]:
 
     It needs its own copy of the weights only if the learner has several ranks, or if RL has a lag.
     """
-    size = _bytes_per_number(recipe)
+    size = bytes_per_number(recipe)
     has_own_weights = recipe.learner.world_size > 1 or bool(recipe.rl and recipe.rl.lag)
     return {
         "weights": size * shape.parameters if has_own_weights else 0,
@@ -90,7 +90,7 @@ def local_sampler_bytes(recipe: Recipe, shape: Shape) -> dict[str, int]:
 def local_teacher_bytes(teacher: Recipe, shape: Shape, *, attempts: bool) -> dict[str, int]:
     """Estimate what a teacher in the run's process adds. It has a cache only if it `attempts` tasks."""
     cache = local_sampler_bytes(teacher, shape)["cache"] if attempts else 0
-    return {"weights": _bytes_per_number(teacher) * shape.parameters, "cache": cache}
+    return {"weights": bytes_per_number(teacher) * shape.parameters, "cache": cache}
 
 
 def refuse_what_cannot_fit(recipe: Recipe) -> None:

@@ -1,4 +1,7 @@
-"""The dry run: work out what a run would start and need. Nothing is downloaded, built or loaded."""
+"""The dry run: work out what a run would start, need and take. Nothing is downloaded, built or loaded.
+
+`memory.py` and `hours.py` make the estimates, and `preflight.py` finds what this machine lacks.
+"""
 
 import tempfile
 from collections.abc import Iterator
@@ -12,13 +15,24 @@ from shellcamp.core.task import Record
 from shellcamp.evals.identity import stored_settings
 from shellcamp.factory.sets.trainable import fit_to_train, refuse_canaries
 from shellcamp.recipe import Recipe
+from shellcamp.recipe.keys import find_setting
 from shellcamp.recipe.loading import for_evaluation, for_teacher, teacher_servers
 from shellcamp.recipe.published import departures
 from shellcamp.rollout.runner import Runner
-from shellcamp.runs.checks import check_recipe, check_teacher_exists
+from shellcamp.runs.checks import check_recipe, check_teacher_exists, learning_rate_warnings
+from shellcamp.runs.hours import HoursEstimate, estimate_hours
 from shellcamp.runs.memory import CARD, learner_bytes, local_sampler_bytes, local_teacher_bytes, server_bytes
-from shellcamp.runs.shapes import Shape, find_shape
-from shellcamp.runs.task_sets import globs_of, limit_of, prepare_tasks, task_sources
+from shellcamp.runs.preflight import basic_shortfalls, gpus_by_machine, machine_shortfalls
+from shellcamp.runs.shapes import Shape, context_of, find_shape
+from shellcamp.runs.task_sets import (
+    TaskSets,
+    check_hint,
+    check_sft_data,
+    globs_of,
+    limit_of,
+    prepare_tasks,
+    task_sources,
+)
 from shellcamp.tasks.benchmarks import find_benchmark, is_benchmark
 from shellcamp.tasks.discover import OPENENV, load_set
 from shellcamp.tasks.raw_sets import is_raw_set, read_raw_set
@@ -26,8 +40,6 @@ from shellcamp.tasks.selection import in_tiers, matching, require_matches
 from shellcamp.tasks.sft_data import find_data
 
 _SETS = ("train", "dev", "held_out", "unseen")
-_DEFAULT_CONTEXT = 32768
-"""The context of a recipe that sets none, unless the model's own is shorter."""
 
 
 class Processes(Record):
@@ -48,6 +60,8 @@ class RunPlan(Record):
     """The number of tasks in each set."""
     skipped_tasks: int
     """How many training tasks cannot run."""
+    sft_data: dict[str, Any] | None
+    """How many conversations of `sft.data` were `read`, are `usable`, and were `dropped` for which reason."""
     processes: list[Processes]
     gpus: int
     parameters: int | None
@@ -62,10 +76,17 @@ class RunPlan(Record):
 
     They leave out the further groups that RL rolls out in place of those whose rewards are all equal.
     """
+    hours: HoursEstimate | None
+    """How long the run would take on H100s. It is None on a CPU, and if the model's sizes are unknown."""
     not_honoured: list[str]
     """Where the recipe departs from the published training run that its key `follows` names."""
     warnings: list[str]
+    """What is amiss in the recipe."""
+    missing: list[str]
+    """What this machine lacks for the run. It is not looked at if SLURM will choose the machines."""
     settings: dict[str, Any]
+    changed_settings: dict[str, Any]
+    """The settings that differ from their defaults."""
 
 
 def plan(recipe: Recipe, *, scheduled: bool = False) -> RunPlan:
@@ -76,39 +97,60 @@ def plan(recipe: Recipe, *, scheduled: bool = False) -> RunPlan:
         find_data(recipe.sft)
     stages = ["base", *(stage for stage in ("sft", "distill", "rl") if getattr(recipe, stage))]
     with closing(Runner(recipe)) as runner, tempfile.TemporaryDirectory() as folder:
-        tasks, skipped = _count_tasks(recipe, runner, Path(folder))
+        tasks, skipped, sets = _count_tasks(recipe, runner, Path(folder))
+        check_hint(recipe, sets)
+        sft_data = check_sft_data(recipe.sft, sets) if recipe.sft and recipe.sft.data else None
     shape = find_shape(recipe.model.name)
     processes = list(_processes(recipe))
-    context = _context(recipe, shape)
+    context = context_of(recipe, shape)
     memory = _memory(recipe, shape, context) if shape else None
-    warnings = list(_memory_warnings(recipe, memory)) if memory else []
-    if not scheduled:
-        warnings += _host_warnings(recipe)
+    hours = None
+    if shape and recipe.model.device != "cpu":
+        conversations = sft_data["usable"] if sft_data else 0
+        evaluated = _evaluated_rollouts(recipe, tasks)
+        hours = estimate_hours(
+            recipe, shape, context, tasks, evaluated=evaluated, conversations=conversations
+        )
     settings = stored_settings(recipe)
+    shortfalls = (
+        [] if scheduled else [*basic_shortfalls(recipe), *machine_shortfalls(recipe, other_hosts=False)]
+    )
     return RunPlan(
         stages=stages,
         tasks=tasks,
         skipped_tasks=skipped,
+        sft_data=sft_data,
         processes=processes,
         gpus=sum(group.gpus for group in processes),
         parameters=shape.parameters if shape else None,
         memory=memory,
         tokens=_tokens(recipe, context, tasks),
+        hours=hours,
         not_honoured=departures(recipe.follows, settings) if recipe.follows else [],
-        warnings=warnings if recipe.model.device != "cpu" else [],
+        warnings=list(_warnings(recipe, memory, scheduled=scheduled)),
+        missing=[str(shortfall) for shortfall in shortfalls],
         settings=settings,
+        changed_settings={key: value for key, value in settings.items() if not _is_default(key, value)},
     )
 
 
-def _count_tasks(recipe: Recipe, runner: Runner, folder: Path) -> tuple[dict[str, int], int]:
-    """Return the number of tasks in each set, and the number of training tasks that cannot run."""
+def _is_default(key: str, value: Any) -> bool:
+    setting = find_setting(key)
+    return value in (None, {}) if setting.is_table else bool(value == setting.default)
+
+
+def _count_tasks(recipe: Recipe, runner: Runner, folder: Path) -> tuple[dict[str, int], int, TaskSets]:
+    """Return the number of tasks in each set, the number of training tasks that cannot run, and the sets.
+
+    The sets are empty if some of the tasks would have to be fetched or imported.
+    """
     tasks = recipe.tasks
     paths = [tasks.train, tasks.dev, tasks.held_out, *(path for _, path, _ in _further_sets(recipe))]
     if any(map(is_benchmark, paths)) or any(is_raw_set(mixed.path) for mixed in tasks.mix.values()):
-        return _estimate_tasks(recipe, runner, folder)
+        return *_estimate_tasks(recipe, runner, folder), TaskSets((), (), (), (), skipped=0)
     sets = prepare_tasks(recipe, runner, folder, build=False)
     counts = {name: len(getattr(sets, name)) for name in _SETS}
-    return counts | {name: len(sets.named[name]) for name in recipe.eval.sets}, sets.skipped
+    return counts | {name: len(sets.named[name]) for name in recipe.eval.sets}, sets.skipped, sets
 
 
 def _further_sets(recipe: Recipe) -> list[tuple[str, str, int | None]]:
@@ -120,7 +162,7 @@ def _further_sets(recipe: Recipe) -> list[tuple[str, str, int | None]]:
 def _estimate_tasks(recipe: Recipe, runner: Runner, folder: Path) -> tuple[dict[str, int], int]:
     """Count the tasks of a recipe that names a benchmark or a raw set, without fetching or importing it.
 
-    The result is that of `_count_tasks`. A benchmark's manifest gives only the number of its tasks, so that
+    The counts are those of `_count_tasks`. A benchmark's manifest gives only the number of its tasks, so that
     count ignores any selection by name, tier or family.
     """
     tasks = recipe.tasks
@@ -167,17 +209,6 @@ def _count_source(source: str, name: str, runner: Runner, check_fitness: bool) -
     tasks = runner.admit(tasks, build=False)
     refused = sum(bool(task.refusal) for task in tasks)
     return len(tasks) - refused, refused
-
-
-def _context(recipe: Recipe, shape: Shape | None) -> int:
-    """Return the most tokens in an episode, and refuse a `model.context` that the model cannot take."""
-    model = recipe.model
-    longest = shape.max_position_embeddings if shape else None
-    if model.context and longest and model.context > longest:
-        raise InputError(
-            f"model.context = {model.context}, but {model.name} takes at most {longest}; lower it"
-        )
-    return model.context or min(longest or _DEFAULT_CONTEXT, _DEFAULT_CONTEXT)
 
 
 def _processes(recipe: Recipe) -> Iterator[Processes]:
@@ -230,17 +261,31 @@ def _teacher_memory(recipe: Recipe) -> dict[str, int] | None:
     if not shape:
         return None
     if own.vllm:
-        return server_bytes(own, own.vllm, shape, _context(own, shape))
+        return server_bytes(own, own.vllm, shape, context_of(own, shape))
     return local_teacher_bytes(own, shape, attempts=recipe.distill is not None)
 
 
-def _tokens(recipe: Recipe, context: int, tasks: dict[str, int]) -> dict[str, int]:
+def _evaluated_rollouts(recipe: Recipe, tasks: dict[str, int]) -> int:
+    """Count the rollouts with which each stage is evaluated."""
     evaluated = ("held_out", "unseen", *recipe.eval.sets)
-    rollouts = sum(tasks[name] * for_evaluation(recipe, name).eval.attempts for name in evaluated)
-    episodes = {"episode": 1, "evaluation": rollouts}
+    return sum(tasks[name] * for_evaluation(recipe, name).eval.attempts for name in evaluated)
+
+
+def _tokens(recipe: Recipe, context: int, tasks: dict[str, int]) -> dict[str, int]:
+    episodes = {"episode": 1, "evaluation": _evaluated_rollouts(recipe, tasks)}
     if rl := recipe.rl:
         episodes |= {"rl_step": rl.groups * rl.group_size, "rl": rl.groups * rl.group_size * rl.steps}
     return {name: count * context for name, count in episodes.items()}
+
+
+def _warnings(recipe: Recipe, memory: dict[str, dict[str, int]] | None, *, scheduled: bool) -> Iterator[str]:
+    """Yield the warnings about a recipe. With `scheduled`, SLURM's job lays out the hosts."""
+    on_gpus = recipe.model.device != "cpu"
+    if memory and on_gpus:
+        yield from _memory_warnings(recipe, memory)
+    yield from learning_rate_warnings(recipe)
+    if on_gpus and not scheduled:
+        yield from _host_warnings(recipe)
 
 
 def _memory_warnings(recipe: Recipe, memory: dict[str, dict[str, int]]) -> Iterator[str]:
@@ -265,10 +310,18 @@ def _memory_warnings(recipe: Recipe, memory: dict[str, dict[str, int]]) -> Itera
 
 
 def _host_warnings(recipe: Recipe) -> Iterator[str]:
-    """Yield a warning for each role that has several nodes, and no hosts for them."""
+    """Yield a warning for each role that has several nodes and no hosts, and for each crowded machine."""
     for name, table in (("learner", recipe.learner), ("vllm", recipe.vllm)):
         if table and table.nodes > 1 and not table.hosts:
             yield (
                 f"{name}.nodes = {table.nodes} would all run on this machine; "
                 f"set {name}.hosts, or write a job with --slurm"
+            )
+    most = recipe.cluster.gpus_per_node
+    for machine, needed in gpus_by_machine(recipe).items():
+        is_seen_to_fit = not machine.host and needed <= machine.gpu_count()
+        if needed > most and not is_seen_to_fit:
+            yield (
+                f"{needed} GPUs would be used {machine.where}, more than cluster.gpus_per_node = {most}; "
+                "use fewer learner.ranks and vllm.servers, or more hosts"
             )

@@ -1,10 +1,12 @@
 """Run a recipe: check it, begin or resume its folder, gather its tasks, and take it through its stages.
 
 The stages are SFT, distillation and RL. The folder's manifest records the settings and the training tasks, so
-that a resume can refuse a change that would mix old results with new ones.
+that a resume can refuse a change that would mix old results with new ones. Images can take hours to
+build, so every check comes before the first of them.
 """
 
 import asyncio
+import logging
 import shutil
 from collections.abc import Sequence
 from contextlib import closing
@@ -21,16 +23,18 @@ from shellcamp.recipe import Recipe
 from shellcamp.recipe.loading import for_teacher
 from shellcamp.recipe.section import Milestone
 from shellcamp.rollout.runner import Runner
-from shellcamp.runs.checks import check_recipe
+from shellcamp.runs.checks import check_recipe, learning_rate_warnings, work_left_for_teacher
 from shellcamp.runs.memory import refuse_what_cannot_fit
 from shellcamp.runs.outcome import Outcome, read_outcome
-from shellcamp.runs.task_sets import check_hint, check_sft_data, prepare_tasks
+from shellcamp.runs.preflight import require_machines
+from shellcamp.runs.task_sets import admit_evaluated, check_hint, check_sft_data, prepare_tasks
 from shellcamp.runs.unused_keys import need_of
 from shellcamp.store.checkpoints import StageStore
 from shellcamp.store.folder import TEACHER_WEIGHTS, WEIGHTS, locked
 from shellcamp.store.rollouts import RolloutStore
 from shellcamp.store.runs import MANIFEST, Manifest, StoredResults, begin, read_manifest, task_entries
 
+logger = logging.getLogger(__name__)
 _GENERATED = "generated"
 
 
@@ -47,7 +51,9 @@ def run(
     require_torch()
     out = Path(out)
     recipe = with_precision(recipe, out, has_results=bool(_milestones(out)))
-    refuse_what_cannot_fit(recipe)
+    _check_machines(recipe, out)
+    for warning in learning_rate_warnings(recipe):
+        logger.warning("%s", warning)
     runner = Runner(recipe)
     with closing(runner), locked(out):
         manifest = Manifest(
@@ -68,7 +74,7 @@ def run(
         has_trained = Milestone.TRAINING_ROLLOUT in results.milestones
         begun = {entry.digest for entry in known.values()} if has_trained else set()
         sets = prepare_tasks(
-            recipe, runner, out / _GENERATED, kept_out=kept_out, begun=begun, progress=progress
+            recipe, runner, out / _GENERATED, build=False, kept_out=kept_out, begun=begun, progress=progress
         )
         if recipe.sft and recipe.sft.data and not results.depend_on("sft.data"):
             check_sft_data(recipe.sft, sets)  # Bad data must show before hours of evaluation.
@@ -81,10 +87,19 @@ def run(
         with recording_prompts(out) as record:
             for task in sets.train:
                 record(Prompt.of_task(task))
-        from shellcamp.runs.stages import run_stages  # This imports torch.
+        from shellcamp.runs.stages import check_models, run_stages  # This imports torch.
 
+        check_models(recipe, out)
+        sets = admit_evaluated(sets, recipe, runner, build=True, progress=progress)
         asyncio.run(run_stages(runner, sets, out, progress))
         return read_outcome(out)
+
+
+def _check_machines(recipe: Recipe, out: Path) -> None:
+    """Refuse a run that its machines cannot hold. A teacher that has done its work needs no servers."""
+    needs_teacher = any(work_left_for_teacher(recipe, out))
+    require_machines(recipe if needs_teacher else recipe.model_copy(update={"teacher": None}))
+    refuse_what_cannot_fit(recipe)
 
 
 def _teacher_identity(recipe: Recipe) -> dict[str, str]:

@@ -8,8 +8,11 @@ from typing import Any
 from pydantic import BaseModel, PositiveInt
 
 from shellcamp.core.errors import InputError
+from shellcamp.recipe import Recipe
 from shellcamp.store.lineage import layers_of
 
+_DEFAULT_CONTEXT = 32768
+"""The context of a recipe that sets none, unless the model's own is shorter."""
 _QWEN35 = {
     "vocab_size": 248320,
     "head_dim": 256,
@@ -44,6 +47,7 @@ SHIPPED: dict[str, dict[str, Any]] = {
 class Shape(BaseModel):
     """The sizes of a text model, as its config.json names them. Norms and biases are too small to count."""
 
+    model_type: str = ""
     vocab_size: PositiveInt
     hidden_size: PositiveInt
     num_hidden_layers: PositiveInt
@@ -73,6 +77,18 @@ class Shape(BaseModel):
         return self.num_hidden_layers // self.full_attention_interval
 
     @property
+    def needs_fla(self) -> bool:
+        """Whether its recurrent layers need the kernels of flash-linear-attention, as Qwen3.5's do."""
+        if self.model_type:
+            return self.model_type.startswith("qwen3_5")
+        return bool(self.linear_num_value_heads)  # `SHIPPED` gives only sizes.
+
+    @property
+    def query_width(self) -> int:
+        """The summed width of the queries of an attention layer's heads."""
+        return self.num_attention_heads * self._head_size
+
+    @property
     def _head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
@@ -94,7 +110,7 @@ class Shape(BaseModel):
         """
         keys = self.linear_num_key_heads * self.linear_key_head_dim
         values = self.linear_num_value_heads * self.linear_value_head_dim
-        queries = self.num_attention_heads * self._head_size
+        queries = self.query_width
         gate = queries if values else 0  # Hybrid models gate their attention's output.
         attention = 2 * queries + gate + self._keys_and_values
         recurrent = 2 * (keys + self.linear_num_value_heads) + 3 * values
@@ -126,6 +142,23 @@ class Shape(BaseModel):
     def parameters(self) -> int:
         """The number of parameters in the whole model."""
         return self.body + self.head * (1 if self.tie_word_embeddings else 2)
+
+    @property
+    def active_parameters(self) -> int:
+        """The number of parameters by which one token is multiplied: the head's, and those of its experts."""
+        idle_width = self.mlp_width(active=False) - self.mlp_width(active=True)
+        return self.head + self.body - 3 * self.num_hidden_layers * self.hidden_size * idle_width
+
+
+def context_of(recipe: Recipe, shape: Shape | None) -> int:
+    """Return the most tokens in an episode, and refuse a `model.context` that the model cannot take."""
+    model = recipe.model
+    longest = shape.max_position_embeddings if shape else None
+    if model.context and longest and model.context > longest:
+        raise InputError(
+            f"model.context = {model.context}, but {model.name} takes at most {longest}; lower it"
+        )
+    return model.context or min(longest or _DEFAULT_CONTEXT, _DEFAULT_CONTEXT)
 
 
 def find_shape(name: str, *, download: bool = False) -> Shape | None:

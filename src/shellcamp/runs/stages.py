@@ -27,7 +27,7 @@ from shellcamp.evals.rollouts import roll_out_and_report
 from shellcamp.recipe import Recipe, RlSettings
 from shellcamp.recipe.loading import for_evaluation, for_teacher
 from shellcamp.rollout.runner import Runner
-from shellcamp.runs.checks import check_teacher_exists
+from shellcamp.runs.checks import check_teacher_exists, work_left_for_teacher
 from shellcamp.runs.supervised import distill_stage, sft_stage
 from shellcamp.runs.task_sets import TaskSets
 from shellcamp.store.checkpoints import StageStore, step_of
@@ -52,7 +52,6 @@ async def run_stages(runner: Runner, tasks: TaskSets, out: Path, progress: Progr
     The recipe is `runner.recipe`. Trackers are the services, such as TensorBoard, that get the metrics.
     """
     recipe = runner.recipe
-    _check_teacher(recipe, out)
     follow, folder = (follow_on_vllm, out / "logs") if recipe.vllm else (follow_locally, out / ".weights")
     # The user may edit their code while the run goes on with what it has loaded.
     names = ("dev", "unseen", *tasks.gated)
@@ -65,18 +64,16 @@ async def run_stages(runner: Runner, tasks: TaskSets, out: Path, progress: Progr
             await _Stages(runner, tasks, out, progress, track, trainer, policy, sources).run()
 
 
-def _check_teacher(recipe: Recipe, out: Path) -> None:
-    """Refuse a teacher that would fail hours into the run. One that has done its work may be gone."""
-    if not recipe.teacher:
-        return
-    latest = StageStore(out / "rl").latest()
-    next_step = 1 + (step_of(latest) if latest else 0)
-    will_score = recipe.rl and next_step <= recipe.rl.steps and recipe.rl.distills_at(next_step)
-    will_attempt = recipe.distill and not StageStore(out / "distill").latest()
+def check_models(recipe: Recipe, out: Path) -> None:
+    """Refuse a model whose tokenizer does not load, and a teacher that would fail hours into the run.
+
+    A teacher that has done its work may be gone.
+    """
+    student = load_chat(recipe.model)
+    will_attempt, will_score = work_left_for_teacher(recipe, out)
     if will_score or will_attempt:
         check_teacher_exists(recipe)
     if will_score:
-        student = load_chat(recipe.model)
         scoring_context(recipe, student)
         warn_of_another_template(recipe, student)
     elif will_attempt and not (model := for_teacher(recipe).model).base_url:

@@ -9,7 +9,7 @@ which a benchmark asks not to be trained on. OpenEnv is a protocol for servers t
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -130,12 +130,10 @@ def prepare_tasks(
     refuse_canaries(trained, [*dev, *gated, *kept_out], progress)
 
     mix, skipped = _admit_for_training(training, recipe, runner)
-    for name, tasks in evaluated.items():
-        if tasks:
-            chosen = limited(tasks, limit_of(recipe, name), recipe.seed)
-            evaluator = runner.with_agent(for_evaluation(recipe, name))
-            evaluated[name] = evaluator.admit(chosen, build=build, progress=progress)
-    return TaskSets(
+    evaluated = {
+        name: limited(tasks, limit_of(recipe, name), recipe.seed) for name, tasks in evaluated.items()
+    }
+    sets = TaskSets(
         mix,
         evaluated["dev"],
         evaluated[HELD_OUT],
@@ -144,6 +142,26 @@ def prepare_tasks(
         named={name: evaluated[name] for name in recipe.eval.sets},
         protected=protected,
         left_out={reason: count for reason, count in left_out.items() if count},
+    )
+    return admit_evaluated(sets, recipe, runner, build=build, progress=progress)
+
+
+def admit_evaluated(
+    sets: TaskSets, recipe: Recipe, runner: Runner, *, build: bool, progress: Progress = no_progress
+) -> TaskSets:
+    """Give each evaluated task that cannot run its `refusal`. With `build`, ready the others' images too."""
+
+    def admitted(name: str, tasks: Sequence[Task]) -> Sequence[Task]:
+        if not tasks:
+            return tasks
+        return runner.with_agent(for_evaluation(recipe, name)).admit(tasks, build=build, progress=progress)
+
+    return replace(
+        sets,
+        dev=admitted("dev", sets.dev),
+        held_out=admitted(HELD_OUT, sets.held_out),
+        unseen=admitted("unseen", sets.unseen),
+        named={name: admitted(name, tasks) for name, tasks in sets.named.items()},
     )
 
 

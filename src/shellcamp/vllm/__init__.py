@@ -4,5 +4,6 @@ vLLM runs as separate programs that are reached over HTTP, so nothing here impor
 It has a `Fleet` (`fleet.py`) of servers (`server.py`, `launch.py`), sends them weights (`transfer.py`), and
 checks that those arrived (`probe.py`). Rollouts sample through `sampler.py`.
 
-`checks.py` serves dry runs, so neither it nor this file may import torch.
+`checks.py` and `installs.py` serve dry runs, so neither they, what they import, nor this file may import
+torch.
 """

@@ -28,6 +28,7 @@ from shellcamp.recipe import ModelSettings, Recipe, SamplingSettings, VllmSettin
 from shellcamp.store.lineage import layers_of
 from shellcamp.vllm.checks import check, check_servers
 from shellcamp.vllm.fleet import Fleet, WeightUpdate
+from shellcamp.vllm.installs import could_broadcast, nccl_obstacle
 from shellcamp.vllm.launch import ServerRequirements
 from shellcamp.vllm.probe import ParityProbe
 from shellcamp.vllm.sampler import VllmSampler
@@ -162,7 +163,7 @@ async def follow_on_vllm(recipe: Recipe, trainer: WeightSource, folder: Path) ->
         chat.context,
         training=True,
         lora_rank=rank,
-        nccl=_uses_nccl(recipe, vllm),
+        nccl=await asyncio.to_thread(_uses_nccl, recipe, vllm),
         multimodal=_is_multimodal(base, recipe.model),
     )
     if vllm.share_gpu:
@@ -222,12 +223,15 @@ async def open_on_vllm(
 
 
 def _uses_nccl(recipe: Recipe, vllm: VllmSettings) -> bool:
-    """Resolve `vllm.transfer`. The value `auto` broadcasts whole weights from a learner on its own GPUs."""
+    """Resolve `vllm.transfer`.
+
+    The value `auto` broadcasts whole weights from a learner on its own GPUs, if the servers that we start are
+    seen to have its version of NCCL. Servers given by URL are trusted to, as they may not see our files.
+    """
     if vllm.transfer != "auto":
         return vllm.transfer == "nccl"
-    on_gpus = recipe.model.device != "cpu" and (bool(recipe.learner.hosts) or torch.cuda.is_available())
-    # NCCL cannot join two ranks on one GPU.
-    return on_gpus and not recipe.learner.lora_rank and not vllm.share_gpu
+    has_gpus = bool(recipe.learner.hosts) or torch.cuda.is_available()
+    return has_gpus and could_broadcast(recipe) and not nccl_obstacle(recipe)
 
 
 @asynccontextmanager
