@@ -1,7 +1,7 @@
 """Time RL steps on a virtual clock, beside a model of open-instruct's queue. See docs/speed.md.
 
 Both sides have TMax's settings, meet the same tasks in the same order, and get the same time and reward for
-each episode. Ours is the real loop.
+each episode. Ours is the real loop. `driver_load.py` measures the processor time that it needs.
 """
 
 import argparse
@@ -212,7 +212,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--times", choices=list(SECONDS), default="base", help="whose episode times to use")
     parser.add_argument("--steps", type=int, default=40)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--slots", type=int, choices=sorted(dict(SETTINGS)), help="run only these settings")
     parser.add_argument("--lag", type=int, default=LAG, help=f"our lag; the queue's stays {LAG}")
     parser.add_argument("--json", action="store_true")

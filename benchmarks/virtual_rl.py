@@ -6,8 +6,8 @@ The loop, the pool of groups, the runner's slots, the rewards and the examples a
 
 import asyncio
 import selectors
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
-from contextlib import AbstractAsyncContextManager, nullcontext
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -28,12 +28,15 @@ OWN_ENVIRONMENT = "shellcamp.environments.own:PlainEnvironment"
 _REPLY = Message(role="assistant", content="done")
 
 
-class _SkippingSelector(selectors.SelectSelector):
+class _SkippingSelector(selectors.DefaultSelector):
     """A selector that moves its clock forward where another would wait."""
 
     now = 0.0
+    real_waits = 0
 
     def select(self, timeout: float | None = None) -> list[Any]:
+        if self.real_waits:
+            return super().select(0 if timeout == 0 else None)
         if timeout is None:
             raise RuntimeError("deadlock: everything waits, and no timer is set")
         self.now += timeout
@@ -49,6 +52,15 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
     def time(self) -> float:
         return self._skipping.now
+
+    @contextmanager
+    def really_waiting(self) -> Iterator[None]:
+        """Stop the clock, and attend to sockets, while the block waits for another process."""
+        self._skipping.real_waits += 1
+        try:
+            yield
+        finally:
+            self._skipping.real_waits -= 1
 
     def run_in_executor(self, executor: Any, function: Callable[..., Any], *arguments: Any) -> Any:
         done = self.create_future()

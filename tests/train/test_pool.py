@@ -1,6 +1,8 @@
 """When groups start and which step takes them, in the real RL loop on a virtual clock."""
 
 import asyncio
+import gc
+import importlib
 import math
 import os
 import random
@@ -25,6 +27,7 @@ from shellcamp import ShellcampError, load_recipe
 from shellcamp.core.records import Key
 from shellcamp.store.checkpoints import StageStore
 from shellcamp.store.documents import read_document, write_document
+from tests.support.files import ROOT
 from tests.support.training import metrics
 
 pytestmark = pytest.mark.heavy
@@ -253,6 +256,18 @@ def test_a_run_goes_on_within_the_lag_if_lost_rollouts_come_out_differently(seed
     assert lost not in [position for _, _, examples in run.batches for position, _ in examples]
 
 
+def test_garbage_is_collected_more_rarely_only_while_many_agents_run():
+    before, during = gc.get_threshold(), []
+
+    def seconds(key):
+        during.append(gc.get_threshold()[0])
+        return 1
+
+    for slots in (2, 2048):
+        ScriptedRun(lambda _: "signal", seconds, slots=slots, folder=str(slots), steps=1, groups=1).run()
+    assert during[0] == before[0] < during[-1] and gc.get_threshold() == before
+
+
 def test_an_outage_leaves_no_debt_of_groups():
     run = ScriptedRun(lambda _: "error", lambda _: 1, steps=4, groups=2, max_groups=20, lag=2)
     with pytest.raises(ShellcampError, match="rollouts failed"):
@@ -276,3 +291,15 @@ def test_a_checkpoint_whose_steps_took_lanes_resumes():
     assert run.taken[:4] == [[0, 2, 4], [1], [6], [3]] and run.taken[4][0] == 5
     assert run.batches[0] == (4, 500, [(3, 2), (3, 3)])
     assert len(read_document(Path("rl/batches.json"))["taken"]) == 7
+
+
+def test_the_benchmark_finds_a_bias_against_slow_tasks_in_the_queue_alone(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    benchmark = importlib.import_module("scheduling")
+    ours, queue = (
+        benchmark.figures([run_virtually(side(benchmark.World("trained", 0.6, 0), 512, 11))], 6)
+        for side in (benchmark.ours, benchmark.queue)
+    )
+    assert ours["slow_trained"] == ours["others_trained"] == 1 > queue["slow_trained"]
+    assert ours["most_lag"] == queue["most_lag"] == 4
+    assert ours["first_minutes"] <= queue["first_minutes"]

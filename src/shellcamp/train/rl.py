@@ -8,10 +8,11 @@ A step is one optimizer step. A group is the rollouts on one task whose rewards 
 it is useful only if they differ. The lag, `rl.lag`, is the most steps by which the sampler may be behind.
 """
 
+import gc
 import logging
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
@@ -31,6 +32,9 @@ from shellcamp.train.teacher import ScoringTeacher
 from shellcamp.train.update import learn
 
 logger = logging.getLogger(__name__)
+
+_YOUNG_OBJECTS_PER_SLOT = 25
+"""The new objects that each rollout under way may add before the garbage collector runs."""
 
 
 @dataclass
@@ -62,7 +66,8 @@ class RlLoop:
         await self._resume()
         pool = GroupPool(self.source, self.settings, replay)
         try:
-            await self._steps(pool)
+            with _rarer_collections(_YOUNG_OBJECTS_PER_SLOT * self.source.slots):
+                await self._steps(pool)
         except ShellcampError as error:
             if latest := self.store.latest():
                 error.add_to_message(f" (the last good checkpoint is {latest})")
@@ -160,6 +165,21 @@ class RlLoop:
                 await self.store.save(self.trainer.save, state)
         if evaluating and self.evaluate and self.store.score(checkpoint) is None:
             await self.store.set_score(checkpoint, await self.evaluate(checkpoint))
+
+
+@contextmanager
+def _rarer_collections(objects: int) -> Iterator[None]:
+    """Let at least this many new objects gather before the garbage collector runs, during the block.
+
+    At Python's default of 700 it keeps walking the requests that thousands of agents have under way.
+    """
+    young, *older = gc.get_threshold()
+    if young:  # A threshold of 0 turns the collector off.
+        gc.set_threshold(max(young, objects), *older)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, *older)
 
 
 def _explain_no_signal(groups: Sequence[Group], step: int) -> None:
