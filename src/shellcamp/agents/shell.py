@@ -6,6 +6,7 @@ commands as tool calls, and not as code blocks.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
 from shellcamp.agents.fences import SHELL, fenced_replies, only_block
@@ -63,8 +64,10 @@ class ShellAgent:
 
     rules: ClassVar[type[ShellRules]]
 
-    def __init__(self, settings: AgentSettings) -> None:
+    def __init__(self, settings: AgentSettings, on_command: Callable[[str], None] = lambda _: None) -> None:
+        """`on_command` is given each command as the model wrote it, just before it runs."""
         self._settings = settings
+        self._on_command = on_command
 
     async def run(self, environment: Environment, model: Model) -> str:
         settings = self._settings
@@ -79,6 +82,8 @@ class ShellAgent:
         while format_errors < settings.max_format_errors:
             actions = actions_in(await history.next_reply(), native=native)
             for call_id, command in actions:
+                if command is not None:
+                    self._on_command(command)
                 text = rules.format_error() if command is None else await rules.execute(command)
                 if text is None:
                     return "submitted"

@@ -68,12 +68,12 @@ def export(
     """Write training data, trajectories or weights for other tools."""
     from shellcamp.export import export as command
 
-    _end_as_on_ctrl_c()
+    end_as_on_ctrl_c()
     print_result(command.export(run, format, out, **options.by_name()), _print_export, as_json)
 
 
-def _end_as_on_ctrl_c() -> None:
-    """Let SIGTERM and SIGHUP raise KeyboardInterrupt, so that an unfinished export removes its draft."""
+def end_as_on_ctrl_c() -> None:
+    """Let SIGTERM and SIGHUP raise KeyboardInterrupt, so that unfinished work removes its draft."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)

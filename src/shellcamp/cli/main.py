@@ -13,6 +13,7 @@ import typer
 from shellcamp.cli import (
     audit,
     bridges,
+    do,
     evaluation,
     examples,
     export,
@@ -33,6 +34,7 @@ Command = Callable[..., None]
 
 _COMMANDS: dict[str, Command] = {
     "run": run.run,
+    "do": do.do,
     "eval": evaluation.evaluate,
     "loop": loop.loop,
     "report": evaluation.report,

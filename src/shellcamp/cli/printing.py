@@ -11,7 +11,8 @@ from itertools import zip_longest
 from typing import TypeVar
 
 _Result = TypeVar("_Result")
-_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+"""Matches a control character, one that reorders or breaks the text around it, or half a surrogate pair."""
 _MOST_FOLDED_ROWS = 500
 """Rich takes longer to lay out a row than it takes to read a task, so longer tables are only padded."""
 

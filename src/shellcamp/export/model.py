@@ -34,7 +34,7 @@ def export_model(source: Path, out: Path, trust_remote_code: bool = False) -> Mo
     `source` is the folder of the run, the stage or the checkpoint, and `out` is the folder to write.
     `trust_remote_code` lets the model's own code run. That the run was allowed to run it does not count.
     """
-    checkpoint = _find_checkpoint(source)
+    checkpoint = find_checkpoint(source)
     target = out.resolve()
     run = checkpoint.resolve().parent.parent
     if any(target.is_relative_to(run / stage) for stage in TRAINING_STAGES):
@@ -65,7 +65,7 @@ def export_model(source: Path, out: Path, trust_remote_code: bool = False) -> Mo
     return ModelExport(source=checkpoint, path=out, files=tuple(files))
 
 
-def _find_checkpoint(source: Path) -> Path:
+def find_checkpoint(source: Path) -> Path:
     """Return the checkpoint that the folder of a checkpoint, of a stage or of a run stands for."""
     if source.is_dir() and source.resolve().name.startswith("step-") and run_of(source.resolve().parent):
         return source

@@ -45,7 +45,7 @@ async def run_one(
             async with episode.guarded():  # A fault in this block ends the episode, and is kept as its error.
                 environment = _LoggedEnvironment(episode.environment, task, log)
                 with episode.timed("agent"):
-                    stop = await _act(agent, environment, model, episode.seconds)
+                    stop = await act(agent, environment, model, episode.seconds)
                 model.check_not_failed()
                 if stop == "submitted" and (turn := latest_action_turn(model.turns)) is not None:
                     submissions.append(turn)
@@ -79,7 +79,7 @@ async def run_one(
         return record()
 
 
-async def _act(agent: Agent, environment: Environment, model: RecordingModel, seconds: float | None) -> str:
+async def act(agent: Agent, environment: Environment, model: RecordingModel, seconds: float | None) -> str:
     """Run the agent on the present instruction, and return why it stopped."""
     try:
         async with limit(seconds) as deadline:

@@ -299,6 +299,14 @@ class NativeSandbox(BaseSandbox):
     async def touched(self) -> Collection[str]:
         return set(await self._connection.call("touched"))
 
+    def open_folder(self, path: str) -> int:
+        """Return a descriptor of a folder as the sandbox sees it. The caller closes it.
+
+        `path` is a mount point, which nothing in the sandbox can turn into a link. Links below it would be
+        resolved on the host, so the caller must follow none.
+        """
+        return os.open(f"{INIT_PID}/root{path}", os.O_RDONLY | os.O_DIRECTORY, dir_fd=self._proc_fd)
+
     async def in_image(self, path: str) -> bool:
         mount_points = [target for target in self._image.layers if PurePosixPath(path).is_relative_to(target)]
         innermost = max(mount_points, key=len)
