@@ -1,8 +1,12 @@
-"""Group the rollouts that ended in an error, and so have no reward, by the cause of that error."""
+"""Group the rollouts that ended in an error, and so have no reward, by the cause of that error.
+
+`failures.py` does the same for all rollouts that did not pass, and uses the symptoms that are defined here.
+"""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from shellcamp.core.logs import fatal_line
 from shellcamp.core.task import Record
@@ -17,6 +21,14 @@ _LOST_FILES = ("damaged result", "missing result")
 """The kinds of error that name a lost file. They are not merged, so that the report names every file."""
 _FOLDERS = re.compile(r"(?<![\w:/])/\S*/")
 """Matches the folders of an absolute path, and leaves the file's name."""
+
+
+class Symptom(NamedTuple):
+    """One line about what went wrong in a rollout."""
+
+    text: str
+    key: str
+    """What is left of the text without its particulars. Symptoms with one key are counted together."""
 
 
 class ErrorCause(Record):
@@ -39,17 +51,9 @@ def error_causes(rows: Iterable[Row]) -> tuple[ErrorCause, ...]:
         if row.reward is not None:
             continue
         kind = row.error_kind or "unknown"
-        headline, log = _split((row.error or "").removeprefix(f"{kind}: "))
-        fatal = fatal_line(log)
-        if kind in _LOST_FILES:
-            key = kind, headline
-        else:
-            key = kind, _general_form(f"{_FOLDERS.sub('', headline)} {fatal}", row.task)
-        groups[key].append(row)
-        later_lines = log.split("\n")[1:]  # The first is the rest of the headline's own line.
-        last_line = later_lines[-1] if later_lines else ""
-        detail = fatal or last_line[:_HEADLINE_CHARACTERS]
-        shown.setdefault(key, f"{headline}: {detail}" if detail else headline)
+        symptom = describe_error(kind, row.error or "", row.task)
+        groups[kind, symptom.key].append(row)
+        shown.setdefault((kind, symptom.key), symptom.text)
     causes = [
         ErrorCause(
             kind=key[0],
@@ -62,6 +66,17 @@ def error_causes(rows: Iterable[Row]) -> tuple[ErrorCause, ...]:
     return tuple(sorted(causes, key=lambda cause: -cause.count))
 
 
+def describe_error(kind: str, error: str, task: str) -> Symptom:
+    """Put a rollout's error into one line: what failed, and the fatal or last line of its log."""
+    headline, log = _split(error.removeprefix(f"{kind}: "))
+    fatal = fatal_line(log)
+    key = headline if kind in _LOST_FILES else general_form(f"{_FOLDERS.sub('', headline)} {fatal}", task)
+    later_lines = log.split("\n")[1:]  # The first is the rest of the headline's own line.
+    last_line = later_lines[-1] if later_lines else ""
+    detail = fatal or last_line[:_HEADLINE_CHARACTERS]
+    return Symptom(f"{headline}: {detail}" if detail else headline, key)
+
+
 def _split(error: str) -> tuple[str, str]:
     """Split an error into what failed and the log that follows, if there is one."""
     lines = error.strip().replace(" | ", "\n")  # The error of a build has its log on one line.
@@ -69,7 +84,7 @@ def _split(error: str) -> tuple[str, str]:
     return headline[:_HEADLINE_CHARACTERS], lines[len(headline) :]
 
 
-def _general_form(text: str, task: str) -> str:
+def general_form(text: str, task: str) -> str:
     """Remove from a message the task's name, and all else that differs between errors of one cause."""
     for name in (task, task.rpartition("/")[2]):
         text = re.sub(rf"(?<![\w-]){re.escape(name)}(?![\w-])", "", text)
