@@ -6,6 +6,7 @@ varied: lines and files are repeated, so that the answers spread. The proof cann
 answers the question that the row asks.
 """
 
+import asyncio
 import posixpath
 import random
 import re
@@ -20,6 +21,8 @@ from shellcamp.tasks.raw_sets import AgentBenchRow
 
 HOME = "/root"
 """The folder in which the agent starts, as it does in AgentBench."""
+SETUP_SECONDS = 15
+"""How long a row's set-up may take. Some sleep for minutes, which every rollout would wait for twice."""
 _VARIATIONS = 2
 """How many variations of the data are tried, at most, to get an answer that is not a single digit."""
 _MAX_VARIED_FILES = 20
@@ -47,9 +50,13 @@ async def prove_answer(
     async with sandboxes.fresh() as sandbox:
         without_data = (await Shell(sandbox).run(f"{command} 2>/dev/null", COMMAND_SECONDS)).output.strip()
     setup = problem.create.scripts
-    async with sandboxes.fresh(setup) as sandbox:
-        texts = await _text_files(sandbox)
-        answer = (await run_cleanly(sandbox, command)).output.strip()
+    try:
+        async with asyncio.timeout(SETUP_SECONDS), sandboxes.fresh(setup) as sandbox:
+            texts = await _text_files(sandbox)
+            answer = (await run_cleanly(sandbox, command)).output.strip()
+    except TimeoutError:
+        await sandboxes.check_host()
+        raise Unfit(f"takes more than {SETUP_SECONDS} s to set up") from None
     # An example that finds nothing in the data that was written for it is most often wrong.
     if _NOTHING.fullmatch(answer) or answer == without_data:
         raise Unfit("has no data, or its example finds none", f"the answer is {answer!r}")
