@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+from pydantic_core import from_json, to_json
 
 from shellcamp.core.children import Child, free_port
 from shellcamp.core.errors import InputError, ModelError, ShellcampError
@@ -84,13 +85,20 @@ class VllmServer:
         method = "GET" if body is None else "POST"
         where = f"vLLM at {self.url}{route}"
         try:
-            reply = await client.request(method, self.url + route, json=body, timeout=timeout or self.timeout)
+            # A prompt has thousands of ids, which pydantic writes and reads faster than `json` does.
+            reply = await client.request(
+                method,
+                self.url + route,
+                content=None if body is None else to_json(body),
+                headers={"Content-Type": "application/json"},
+                timeout=timeout or self.timeout,
+            )
             if not reply.is_success:
                 hint = "; check $VLLM_API_KEY" if reply.status_code in (401, 403) else ""
                 raise Refused(
                     f"{where}: HTTP {reply.status_code} {reply.text[:500]}{hint}", reply.status_code
                 )
-            return reply.json() if "json" in reply.headers.get("content-type", "") else None
+            return from_json(reply.content) if "json" in reply.headers.get("content-type", "") else None
         except (httpx.ConnectError, httpx.ConnectTimeout) as error:
             raise Unreachable(f"{where}: cannot connect ({error})") from error
         except (httpx.HTTPError, ValueError) as error:
