@@ -137,6 +137,8 @@ def test_trained_weights_in_float32_are_not_rounded_by_default(tiny, published, 
     train_and_save(load(tiny()), tmp_path / "adapter", 1e-3)
     for folder, dtype in ((published, "bfloat16"), (tiny(), "float32"), (tmp_path / "adapter", "float32")):
         assert devices.choose_dtype(ModelSettings(name=str(folder), device="cpu")) == dtype
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, file: str(tiny() / file))
+    assert devices.choose_dtype(ModelSettings(name="someone/on-the-hub", device="cpu")) == "float32"
 
 
 def test_the_cache_and_the_micro_batch_follow_the_free_memory(tiny, monkeypatch):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from shellcamp.core.errors import ModelError
-from shellcamp.engine import decoders, hybrid
+from shellcamp.engine import decoders, delta_rule
 from shellcamp.engine.drawing import draw
 from shellcamp.engine.loading import takes_trees
 from shellcamp.engine.sampler import LocalSampler
@@ -48,7 +48,7 @@ async def test_logprobs_are_those_of_plain_transformers(tiny, kind, device):
 
 @on_each_device
 async def test_qwen3_5_decodes_in_one_batch_that_shares_no_state(tiny, monkeypatch, device):
-    monkeypatch.setattr(hybrid, "SEGMENT_TOKENS", 7)
+    monkeypatch.setattr(delta_rule, "CHUNK_TOKENS", 7)
     network, plain, rows = load(tiny("qwen3_5"), device).network, plain_model(tiny("qwen3_5")), []
     network.model.embed_tokens.register_forward_hook(lambda _, ids, __: rows.append(ids[0].numel()))
     sampler, work = LocalSampler(network, 100), [[5], *prompts(9)]  # Late ones join as others leave.

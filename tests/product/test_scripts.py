@@ -39,3 +39,13 @@ def test_the_benchmark_of_all_commands_times_a_case_on_two_sizes():
     figures = json.loads(subprocess.run([*argv, "--json"], stdout=subprocess.PIPE, check=True).stdout)
     assert [(case["interface"], case["sizes"]) for case in figures["cases"]] == [("api", [2, 20])]
     assert figures["ratio"] == figures["peer"] / figures["ours"]
+
+
+@pytest.mark.slow
+def test_the_small_form_of_the_gpu_benchmark_takes_the_same_step_on_both_sides():
+    argv = [sys.executable, ROOT / "benchmarks/gpu_step.py", "--tiny", "--json"]
+    results = json.loads(subprocess.run(argv, stdout=subprocess.PIPE, check=True).stdout)["results"]
+    assert [result["mode"] for result in results] == ["full", "lora"]
+    for result in results:
+        ours, peer = (result[side]["first_loss"] for side in ("ours_details", "peer_details"))
+        assert ours == pytest.approx(peer, rel=1e-3)

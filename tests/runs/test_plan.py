@@ -37,7 +37,7 @@ def test_shipped_recipes_fit_their_cards_and_end_in_terminal_bench(name, gpus, p
     found = plan(load_recipe(name), scheduled=True)
     assert (found.gpus, found.warnings, found.stages) == (gpus, [], ["base", "rl"])
     assert (found.tasks["train"], found.tasks["held_out"]) == (14600, 89)
-    assert any("sequence parallelism" in line for line in found.not_honoured)
+    assert any("sequence_parallel" in line for line in found.not_honoured) != published
     assert any("this recipe has" in line for line in found.not_honoured) != published
 
 
@@ -81,9 +81,9 @@ def test_a_dry_run_needs_no_torch_and_reaches_for_nothing():
 
 @pytest.mark.heavy
 def test_too_much_memory_is_warned_of():
-    done = cli("run", "tmax-2b-node", "--dry-run", "--set", "learner.activation_checkpointing=false")
+    done = cli("run", "tmax-2b-node", "--dry-run", "--set", "learner.micro_batch_tokens=600000")
     assert done.returncode == 0 and "more than an 80 GB card" in done.stderr
-    assert "GPUs: 8" in done.stdout and "- sequence parallelism" in done.stdout
+    assert "GPUs: 8" in done.stdout and "- learner.sequence_parallel = 4" in done.stdout
     assert "vllm.tensor_parallel" in planned("tmax-9b", vllm__gpu_memory=0.2).warnings[0]
 
 
@@ -94,6 +94,10 @@ def test_memory_follows_the_ranks_and_the_context():
     assert two["activations"] == 2 * four["activations"]
     extra = two["weights_and_optimizer"] - four["weights_and_optimizer"]
     assert extra == 20 * find_shape("Qwen/Qwen3.5-2B").parameters // 4
+    shared = planned("tmax-2b-node", learner__ranks=4, learner__sequence_parallel=4).memory["learner"]
+    assert 2 * shared["activations"] == four["activations"]
+    large = plan(load_recipe("general-agent-30b-a3b"), scheduled=True)
+    assert sum(large.memory["learner"].values()) < 64e9
 
 
 @pytest.mark.heavy

@@ -222,7 +222,7 @@ def test_a_dry_run_reads_the_data_and_prints_the_plan_first():
         "run", "tmax-2b-node", "--dry-run", "--set", "sft.data=chats.jsonl", "--set", "vllm.command=['no']"
     )
     assert done.returncode == 0 and done.stdout.startswith("Stages: base, sft, rl\n")
-    assert "1 usable conversations, of 2 read" in done.stdout and "40% of its peak" in done.stdout
+    assert "1 usable conversations, of 2 read" in done.stdout and "36% of its peak" in done.stdout
     keys = [line.split()[0] for line in done.stdout.partition("differ from the defaults")[2].splitlines()]
     assert {"sft.data", "rl.lag"} <= set(keys) and not {"rl.loss", "sandbox.pull", "teacher"} & set(keys)
     assert "warning: sft.learning_rate" in done.stderr and "'no' was not found" in done.stderr
@@ -235,7 +235,7 @@ def test_the_hours_follow_from_the_assumptions():
         return plan(load_recipe("tmax-2b-node", layout | dotted(settings)), scheduled=True).hours
 
     episode = 16896 * 0.01 + 32 * 5
-    learning = 256 * 33792 * (6 * 1.881e9 + 6 * 6 * 2048 * 33792) / (4 * 0.4 * 989e12)
+    learning = 256 * 33792 * (6 * 1.881e9 + 6 * 6 * 2048 * 33792) / (4 * 0.36 * 989e12)
     assert hours().parts["rl"] == pytest.approx(500 * 512 / 128 * episode / 3600)
     assert hours(rl__lag=0).parts["rl"] - hours().parts["rl"] == pytest.approx(
         500 * learning / 3600, rel=0.01

@@ -20,7 +20,7 @@ WITH_TOOLS = (
     "<|end|>\n{% endfor %}" + PROMPT
 )
 TREE = ("llama", "qwen2", "qwen3", "qwen3_moe")
-FLAT = ("gemma2", "qwen3_5_text")  # A sliding window with capped logits; recurrent layers.
+FLAT = ("gemma2", "qwen3_5_text", "qwen3_5_moe_text")  # A sliding window and capped logits; recurrence.
 CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
 on_each_device = pytest.mark.parametrize("device", ["cpu", CUDA])
 _EXTRA = {
@@ -37,6 +37,9 @@ _EXTRA = {
     # Wide enough for the oneDNN path.
     "wide": {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "initializer_range": 0.05},
 }
+_EXTRA["qwen3_5_moe_text"] = (
+    _EXTRA["qwen3_5_text"] | _EXTRA["qwen3_moe"] | {"shared_expert_intermediate_size": 32}
+)
 
 
 def make_tokenizer(template=PLAIN):
@@ -58,7 +61,11 @@ def make_tokenizer(template=PLAIN):
 
 def _with_vision_tower(shape):
     """Return Qwen3.5 as it is published, with tied embeddings like the small sizes."""
-    text = shape | _EXTRA["qwen3_5_text"] | {"linear_num_value_heads": 4, "tie_word_embeddings": True}
+    text = (
+        shape
+        | _EXTRA["qwen3_5_text"]
+        | {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "tie_word_embeddings": True}
+    )
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
     config = transformers.AutoConfig.for_model(
         "qwen3_5", text_config=text, vision_config=vision, tie_word_embeddings=True

@@ -10,6 +10,9 @@ from shellcamp.train.allocator import use_expandable_segments
 pytestmark = pytest.mark.heavy
 
 
+@pytest.mark.skipif(
+    not hasattr(torch._C, "_accelerator_getAllocatorSettings"), reason="torch 2.11 cannot report them"
+)
 @pytest.mark.parametrize("users", [None, "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"])
 def test_segments_expand_unless_the_user_has_configured_the_allocator(monkeypatch, users):
     monkeypatch.setattr(os, "environ", {users: "max_split_size_mb:512"} if users else {})

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from typing import get_args
 
 import peft
 import pytest
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from shellcamp import ShellcampError
 from shellcamp.core.records import Example
 from shellcamp.engine import head
+from shellcamp.engine.loading import Packing
 from shellcamp.engine.sampler import LocalSampler
 from shellcamp.recipe import LearnerSettings, SamplingSettings
 from shellcamp.train import losses
@@ -155,19 +157,23 @@ TOKENS = st.lists(st.tuples(st.integers(0, 2), st.sampled_from([0.0, 1.0, -0.5])
 
 
 @settings(derandomize=True, deadline=None)
-@given(st.lists(TOKENS, max_size=8), st.integers(1, 40), st.booleans(), st.integers(1, 3))
-def test_packing_keeps_every_prediction_with_its_context(sequences, limit, tree, ranks):
+@given(
+    st.lists(TOKENS, max_size=8), st.integers(1, 40), st.sampled_from(get_args(Packing)), st.integers(1, 3)
+)
+def test_packing_keeps_every_prediction_with_its_context(sequences, limit, packing, ranks):
     examples = [
         Example((0, *(t for t, _ in s)), (0, *(w for _, w in s)), tuple(range(len(s) + 1))) for s in sequences
     ]
     expected = [(e.ids[:n], e.ids[n], w, n) for e in examples for n, w in enumerate(e.weights) if w]
     found = []
-    shares = split_batch(examples, limit, tree=tree, ranks=ranks) if expected else [[]]
+    shares = split_batch(examples, limit, packing, ranks) if expected else [[]]
     assert len({len(share) for share in shares}) == 1
-    for each in (pack(micro_batch) for share in shares for micro_batch in share if micro_batch):
+    for each in (pack(micro_batch, packing, ranks) for share in shares for micro_batch in share):
         contexts = [tuple(each.ids[index] for index in path) for path in each.paths]
-        assert len(set(contexts)) == len(contexts), "a shared prefix is there once"
-        assert not each.branches or (tree and len(each.ids) <= limit)
+        if packing == "tree":
+            assert len(set(contexts)) == len(contexts), "a shared prefix is there once"
+        assert contexts and len(contexts) % ranks == 0
+        assert not each.branches or (packing != "alone" and len(each.ids) - each.filler <= limit)
         found += zip(
             (contexts[row] for row in each.rows), each.targets, each.weights, each.logprobs, strict=True
         )

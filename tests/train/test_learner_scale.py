@@ -15,12 +15,12 @@ from torch.utils._pytree import tree_leaves
 
 from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.records import Example
-from shellcamp.engine import attention, chunked_mlp, head, hybrid
+from shellcamp.engine import attention, chunked_mlp, delta_rule, head
 from shellcamp.engine.adapters import served_name
-from shellcamp.engine.loading import hidden_states
+from shellcamp.engine.forward import hidden_states
 from shellcamp.engine.sampler import LocalSampler
 from shellcamp.recipe import LearnerSettings, SamplingSettings
-from shellcamp.train import objective
+from shellcamp.train import predictions
 from shellcamp.train.learner import Learner
 from shellcamp.train.losses import cross_entropy
 from tests.support.learners import batch, trained_a_little
@@ -30,13 +30,14 @@ pytestmark = pytest.mark.heavy
 
 
 @on_each_device
-@pytest.mark.parametrize("kind", ["llama", "qwen3", "qwen3_moe", "qwen3_5"])
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe_text"])
 def test_the_paths_for_long_sequences_give_plain_gradients(tiny, monkeypatch, kind, device):
-    monkeypatch.setattr(objective, "TILED_LENGTH", 0)
+    monkeypatch.setattr(predictions, "TILED_LENGTH", 0)
     monkeypatch.setattr(attention, "FEW_QUERIES", 3)
     monkeypatch.setattr(chunked_mlp, "LONG_SEQUENCE", 2)
     monkeypatch.setattr(chunked_mlp, "_CHUNK_TOKENS", 11)
-    monkeypatch.setattr(hybrid, "SEGMENT_TOKENS", 9)
+    monkeypatch.setattr(delta_rule, "CHUNK_TOKENS", 4)
+    monkeypatch.setattr(delta_rule, "SEGMENT_CHUNKS", 3)
     settings = LearnerSettings(lora_rank=0, activation_checkpointing=True)
     learner, plain = Learner(load(tiny(kind), device), settings, 0), plain_model(tiny(kind))
     first = batch()[0]
@@ -83,7 +84,7 @@ class Largest(TorchDispatchMode):
 
 
 @on_each_device
-@pytest.mark.parametrize("kind", ["qwen3", "qwen3_5"])
+@pytest.mark.parametrize("kind", ["qwen3", "qwen3_5_text"])
 def test_no_tensor_comes_near_the_square_of_a_long_sequence(tiny, monkeypatch, kind, device):
     monkeypatch.setattr(head, "CHUNK_LOGITS", 1 << 18)  # A GPU would take all these logits in one chunk.
     rng, length = random.Random(0), 2000

@@ -101,6 +101,11 @@ def write_tensors(path, tensors):
             {"lora_rank": 0, "ranks": 2, "activation_checkpointing": True},
             marks=pytest.mark.slow,
         ),
+        pytest.param(
+            "qwen3_5",
+            {"lora_rank": 0, "ranks": 2, "sequence_parallel": 2, "offload_optimizer": True},
+            marks=pytest.mark.slow,
+        ),
         ("qwen3_5", {"lora_rank": 3, "nodes": 2, "hosts": ("first", "second")}),
     ],
 )
@@ -109,7 +114,7 @@ async def test_two_ranks_train_as_one_process_does(tiny, tmp_path, monkeypatch, 
     if device == "cuda":  # Both "hosts" are this machine, and must not take the same GPU.
         settings = {key: value for key, value in settings.items() if key != "hosts"}
         if torch.cuda.device_count() == 1:  # Naming a host puts even one rank under torchrun, FSDP2 and NCCL.
-            settings |= {"ranks": 1, "nodes": 1, "hosts": ("only",)}
+            settings |= {"ranks": 1, "nodes": 1, "hosts": ("only",), "sequence_parallel": 1}
     recipe = Recipe(
         model={"name": str(tiny(kind)), "device": device},
         learner=settings | {"micro_batch_tokens": 60, "max_grad_norm": 0.5},
@@ -251,11 +256,11 @@ def test_a_connection_without_the_key_is_refused():
     assert accepted == [None]
 
 
-@pytest.mark.parametrize("tree", [False, True])
-def test_ranks_get_like_numbers_of_tokens(tree):
+@pytest.mark.parametrize("packing", ["alone", "end_to_end", "tree"])
+def test_ranks_get_like_numbers_of_tokens(packing):
     examples = [Example((n,) * n, (0, *[1] * (n - 1)), (0,) * n) for n in range(20, 200, 3)]
-    shares = split_batch(examples, 1000, tree=tree, ranks=4)
-    loads = [sum(len(pack(each).ids) for each in share) for share in shares]
+    shares = split_batch(examples, 1000, packing, 4)
+    loads = [sum(len(pack(each, packing).ids) for each in share) for share in shares]
     assert max(loads) < 1.1 * sum(loads) / 4
 
 

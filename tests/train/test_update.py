@@ -11,7 +11,7 @@ from shellcamp import AgentSettings, Message, Rollout, Turn, load_recipe
 from shellcamp.core.records import Call, Key, path_to
 from shellcamp.recipe import LearnerSettings, RlSettings
 from shellcamp.rewards.payment import Payment
-from shellcamp.train import objective
+from shellcamp.train import predictions
 from shellcamp.train.groups import Group
 from shellcamp.train.learner import Learner
 from shellcamp.train.losses import cross_entropy
@@ -133,13 +133,13 @@ async def test_a_local_teacher_computes_a_shared_prompt_once_and_stops_at_its_co
     rollouts = [rollout.model_copy(update={"turns": rollout.turns[:1]}) for rollout in rollouts]
     teacher = {"model": {"name": str(tiny("qwen3")), "context": 32}}
     recipe = load_recipe(None, {"model.name": str(tiny()), "teacher": teacher, "rl.distill": {}})
-    computed, real = [], objective.hidden_states
+    computed, real = [], predictions.hidden_states
 
-    def counted(network, ids, **options):
+    def counted(network, ids, *arguments):
         computed.append(len(ids))
-        return real(network, ids, **options)
+        return real(network, ids, *arguments)
 
-    monkeypatch.setattr(objective, "hidden_states", counted)
+    monkeypatch.setattr(predictions, "hidden_states", counted)
     scoring = ScoringTeacher(recipe, student.chat, None, Path("logs"))
     ratios = await scoring.log_ratios(rollouts, ["", "", "", "x" * 40], 1)
     prompt = len(rollouts[0].turns[0].prompt_ids)

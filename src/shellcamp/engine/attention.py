@@ -34,6 +34,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
+from shellcamp.engine.kernels import send
 from shellcamp.engine.linear import cpu_has_bfloat16
 
 Slots = NDArray[np.int64]
@@ -50,6 +51,12 @@ _QUERY_CHUNK = 128
 _MOST_KEPT_KEYS = 1024
 """With more keys than this, such a chunk's attention weights are computed again in the backward pass."""
 WIDTH_MULTIPLE = 16
+FEWEST_CUDNN_TOKENS = 4096
+"""From this length on, a plain sequence gains more from cuDNN's kernel than the plan for its shape costs."""
+_CUDNN_MULTIPLE = 1024
+_HOPPER = (9, 0)
+"""The compute capability of an H100."""
+_OTHER_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class AttentionPlan(Protocol):
@@ -64,7 +71,7 @@ class AttentionPlan(Protocol):
 
 def without_cudnn() -> AbstractContextManager[Any]:
     """Turn cuDNN's attention off. It builds a plan for each new shape, and here nearly every shape is new."""
-    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+    return sdpa_kernel(_OTHER_BACKENDS)
 
 
 def _avoids_fused_kernel(query: Tensor) -> bool:
@@ -112,9 +119,31 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) ->
         return _attend_in_chunks(query, key, value, scale)
     if query.shape[2] == 1:
         return scaled_dot_product_attention(query, key, value, scale=scale, enable_gqa=True)
+    if _suits_cudnn(query):
+        return _attend_with_cudnn(query, key, value, scale)
     # With shared key heads, fp32 on a GPU would fall back to the kernel that builds a square of scores.
     key, value = _repeat_key_heads(key, value, query.shape[1])
     return scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale)
+
+
+def _suits_cudnn(query: Tensor) -> bool:
+    """Tell whether the sequence is long, and on a GPU for which PyTorch's flash kernel was not written."""
+    return (
+        query.is_cuda
+        and query.dtype == torch.bfloat16
+        and query.shape[2] >= FEWEST_CUDNN_TOKENS
+        and torch.cuda.get_device_capability(query.device) >= _HOPPER
+    )
+
+
+def _attend_with_cudnn(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """Pad the sequence's end so that cuDNN meets few lengths. No real token attends to that padding."""
+    tokens = query.shape[2]
+    if padding := -tokens % _CUDNN_MULTIPLE:
+        query, key, value = (pad(tensor, (0, 0, 0, padding)) for tensor in (query, key, value))
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, *_OTHER_BACKENDS], set_priority=True):
+        output = scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
+    return output[:, :, :tokens] if padding else output
 
 
 def _repeat_key_heads(key: Tensor, value: Tensor, heads: int) -> tuple[Tensor, Tensor]:
@@ -245,7 +274,7 @@ class BranchAttention:
         """Cut the row into its branches."""
         longest_paths, chain_of = split_into_chains(paths)
         sizes = torch.tensor(chain_of).bincount().tolist()
-        return BranchAttention([torch.from_numpy(path).to(device) for path in longest_paths], sizes)
+        return BranchAttention([send(path, device) for path in longest_paths], sizes)
 
     def attend(self, query: Tensor, kv: Tensor, scale: float) -> Tensor:
         outputs = []

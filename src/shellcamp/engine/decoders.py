@@ -21,9 +21,9 @@ from torch import Tensor
 from shellcamp.engine.attention import LARGEST_TILE, AttentionPlan, Slots, TiledAttention
 from shellcamp.engine.cuda_graphs import CudaGraphs, round_to_bucket
 from shellcamp.engine.fused import FusedBody
-from shellcamp.engine.hybrid import HybridCache, hybrid_forward
+from shellcamp.engine.hybrid_cache import HybridCache, hybrid_forward
 from shellcamp.engine.joined import MergedLinear, SharedLinear
-from shellcamp.engine.loading import HYBRID_ARCHITECTURE, architecture_of, is_large
+from shellcamp.engine.loading import is_hybrid, is_large
 from shellcamp.engine.prefix_tree import Branch, PrefixTree, TokenNode
 from shellcamp.engine.split_attention import SplitAttention
 
@@ -194,7 +194,7 @@ class FlatDecoder:
     def __init__(self, network: Any, capacity: int) -> None:
         self._network = network
         self._capacity = capacity
-        self._is_hybrid = architecture_of(network) == HYBRID_ARCHITECTURE
+        self._is_hybrid = is_hybrid(network)
         self._reserved: dict[_FlatSequence, int] = {}
         self._cache_name = _name_of_cache(network)
         # A model's own code may lack this option, and then computes the logits of every position.

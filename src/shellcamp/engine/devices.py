@@ -1,15 +1,13 @@
 """Resolve `auto` in `model.device` and `model.dtype` to what suits this machine."""
 
-from pathlib import Path
 from typing import Literal
 
 import torch
 
 from shellcamp.core.errors import InputError
-from shellcamp.core.files import read_json
 from shellcamp.engine.linear import cpu_has_bfloat16
 from shellcamp.recipe import ModelSettings
-from shellcamp.store.lineage import layers_of
+from shellcamp.store.lineage import layers_of, read_model_config
 
 
 def choose_device(settings: ModelSettings) -> str:
@@ -25,7 +23,7 @@ def choose_device(settings: ModelSettings) -> str:
 def choose_dtype(settings: ModelSettings) -> Literal["float32", "bfloat16"]:
     """Resolve `model.dtype`. The value `auto` takes bfloat16 where the device computes faster in it.
 
-    A folder of weights in float32 stays in it, since rounding could erase what a run has trained into them.
+    A model with weights in float32 stays in it, since rounding could erase what was trained into them.
     """
     if settings.dtype != "auto":
         return settings.dtype
@@ -39,9 +37,8 @@ def choose_dtype(settings: ModelSettings) -> Literal["float32", "bfloat16"]:
 
 
 def _is_stored_in_float32(name: str) -> bool:
-    """Tell whether the whole model under a checkpoint's adapters is a folder of weights in float32."""
+    """Tell whether the whole model under a checkpoint's adapters has its weights in float32."""
     base, _ = layers_of(name)
-    file = Path(base, "config.json")
-    config = read_json(file) if base and file.is_file() else None
+    config = read_model_config(base, download=True) if base else {}
     # transformers wrote `torch_dtype` until its version 4.56.
-    return isinstance(config, dict) and "float32" in (config.get("dtype"), config.get("torch_dtype"))
+    return "float32" in (config.get("dtype"), config.get("torch_dtype"))

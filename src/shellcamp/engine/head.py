@@ -17,14 +17,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shellcamp.engine.linear import fp32_product, product, suits_onednn
+from shellcamp.engine.kernels import fused
+from shellcamp.engine.linear import add_fp32_product, fp32_product, product, suits_onednn
 
 CHUNK_LOGITS = 1 << 26
-"""The most logits that are held at one time. A GPU holds twice as many."""
+"""The most logits that a CPU holds at one time."""
+_GPU_MEMORY_UNIT = 8 << 30
+"""A GPU holds `CHUNK_LOGITS` for each so many bytes of its memory, and at least that many."""
 VOCABULARY_TILE = 4096
 """The number of tokens of the vocabulary in one tile, on a CPU."""
 _FEWEST_CHUNK_ROWS = 16
 _MOST_CPU_CHUNK_ROWS = 512
+_MOST_GPU_CHUNK_ROWS = 2048
 
 
 def use_fp32_head(network: Any) -> None:
@@ -39,6 +43,18 @@ def _fp32_forward(layer: Any, hidden: Tensor) -> Tensor:
     if layer.bias is not None:
         logits = logits + layer.bias
     return logits.view(*hidden.shape[:-1], -1)  # [..., vocabulary]
+
+
+def chunk_rows(network: Any) -> int:
+    """Return the number of hidden states that a `Head` should be given at a time."""
+    weight = network.get_output_embeddings().weight
+    rows = CHUNK_LOGITS // len(weight)
+    if weight.is_cuda:
+        rows *= max(1, torch.cuda.get_device_properties(weight.device).total_memory // _GPU_MEMORY_UNIT)
+        rows = min(rows, _MOST_GPU_CHUNK_ROWS)
+    else:
+        rows = min(rows, _MOST_CPU_CHUNK_ROWS)
+    return max(_FEWEST_CHUNK_ROWS, rows)
 
 
 def _tiles(weight: Tensor) -> tuple[Tensor, ...]:
@@ -60,7 +76,7 @@ class _TileLogits(torch.autograd.Function):
         if grad.is_cuda or suits_onednn(weight):
             grad = grad.to(weight.dtype)
         if weight_grad is not None:
-            weight_grad += fp32_product(grad.T, hidden.T.to(grad.dtype))  # [tile, hidden]
+            add_fp32_product(weight_grad, grad.T, hidden.T.to(grad.dtype))  # [tile, hidden]
         # A GPU has a single tile. On a CPU each tile's share is rounded, and autograd adds them in fp32.
         hidden_grad = fp32_product(grad, weight.T) if grad.is_cuda else product(grad, weight.T)
         return hidden_grad.float(), None, None
@@ -69,28 +85,39 @@ class _TileLogits(torch.autograd.Function):
 class _TileSoftmax(torch.autograd.Function):
     """Computes, within one tile, the log-probs at (`rows`, `columns`) and each row's log-sum-exp and entropy.
 
-    The entropy has no gradient. The backward pass overwrites the saved probabilities, so it runs only once.
+    The entropy has no gradient.
     """
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        logprobs = logits.log_softmax(-1)  # [rows, tile]
-        chosen = logprobs[rows, columns]  # [targets]
-        logsumexp = logits[:, 0] - logprobs[:, 0]  # [rows]
-        probabilities = logits.softmax(-1)  # On some processors `exp` alone takes five times as long.
-        entropy = -logprobs.mul_(probabilities).sum(-1)  # [rows]
-        ctx.save_for_backward(probabilities, rows, columns)
+        logsumexp, entropy = _summarise(logits.detach())
+        ctx.save_for_backward(logits, rows, columns)
         ctx.mark_non_differentiable(entropy)
-        return chosen, logsumexp, entropy
+        return logits[rows, columns] - logsumexp[rows], logsumexp, entropy
 
     @staticmethod
     def backward(
         ctx: Any, chosen_grad: Tensor, logsumexp_grad: Tensor, _: Tensor
     ) -> tuple[Tensor, None, None]:
         # By the logits, the log-sum-exp has the derivative p, and a chosen log-prob has one-hot - p.
-        probabilities, rows, columns = ctx.saved_tensors
-        grad = probabilities.mul_(logsumexp_grad.index_add(0, rows, -chosen_grad)[:, None])
-        return grad.index_put_((rows, columns), chosen_grad, accumulate=True), None, None
+        logits, rows, columns = ctx.saved_tensors
+        grad = _scaled_softmax(logits.detach(), logsumexp_grad.index_add(0, rows, -chosen_grad)[:, None])
+        grad.view(-1).index_add_(0, rows * grad.shape[1] + columns, chosen_grad)
+        return grad, None, None
+
+
+@fused
+def _summarise(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the log-sum-exp and the entropy of each row of `logits` [rows, tile]."""
+    logprobs = logits.log_softmax(-1)
+    logsumexp = logits[:, 0] - logprobs[:, 0]
+    # On some processors `exp` alone takes five times as long as a softmax.
+    return logsumexp, -logprobs.mul_(logits.softmax(-1)).sum(-1)
+
+
+@fused
+def _scaled_softmax(logits: Tensor, factors: Tensor) -> Tensor:
+    return logits.softmax(-1).mul_(factors)
 
 
 class Head:
@@ -110,9 +137,6 @@ class Head:
         self._detached_bias = None if layer.bias is None else layer.bias.detach().float().requires_grad_()
         is_trained = layer.weight.requires_grad and torch.is_grad_enabled()
         self._weight_grad = torch.zeros_like(layer.weight, dtype=torch.float32) if is_trained else None
-        rows = max(_FEWEST_CHUNK_ROWS, CHUNK_LOGITS // len(layer.weight))
-        self.chunk_rows = 2 * rows if layer.weight.is_cuda else min(rows, _MOST_CPU_CHUNK_ROWS)
-        """The number of hidden states that a caller should pass at a time."""
 
     def logits(self, hidden: Tensor) -> Iterator[Tensor]:
         """Yield the logits of `hidden` [rows, hidden] after the temperature, as one [rows, tile] per tile."""

@@ -1,175 +1,210 @@
-"""Run Qwen3.5, a hybrid model whose layers are partly attention and partly recurrent (Gated DeltaNet).
+"""The forward pass of Qwen3.5, a hybrid model whose layers are partly attention and partly recurrent.
 
-Two things differ from transformers' own forward pass.
+It computes what the transformers model does, from that model's modules, for the learner and the sampler. It
+differs in three ways.
 
-- A recurrent layer takes a long sequence one segment at a time, and the backward pass computes each segment
-  again. Without the flash-linear-attention kernels, transformers keeps dozens of tensors for each token, and
-  its backward pass takes time that is quadratic in the length.
-- The sampler decodes requests of different lengths as one batch without padding. They share the matrix
-  products, but each has a cache of its own, since a recurrent state cannot be cut back to a shared prefix.
+- There is no batch axis. All sequences' tokens form one row, and a `Mixer` keeps the sequences apart.
+- On a GPU, what lies between two matrix products is compiled into one kernel (`kernels.py`).
+- A checkpointed layer does not compute its attention again, which is most of a long episode's work.
 """
 
-import sys
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from importlib.util import find_spec
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.nn.functional import conv1d, softplus
+from torch.nn.functional import rms_norm, silu, softplus
 from torch.utils.checkpoint import checkpoint
-from transformers.activations import ACT2FN
 
-from shellcamp.engine.attention import causal_attention
-
-SEGMENT_TOKENS = 512
-"""The most tokens that a recurrent layer takes at a time."""
-
-
-# The recurrent layers, for the learner and the sampler.
+from shellcamp.engine.attention import AttentionPlan
+from shellcamp.engine.delta_rule import DeltaInputs, Heads, Sequences, convolve, delta_rule, into_heads
+from shellcamp.engine.kernels import fused, uses_kernels
+from shellcamp.engine.linear import apply_linears
+from shellcamp.engine.sequence_parallel import SequenceGroup
 
 
-def segment_recurrence(network: Any) -> None:
-    """Make the network's recurrent layers take long sequences in segments, unless fast kernels run them."""
-    if network.device.type == "cuda" and find_spec("fla"):
-        return
-    for layer in network.modules():
-        if type(layer).__name__ == "Qwen3_5GatedDeltaNet":
-            layer.forward = partial(_recurrent_forward, layer)
+class Mixer(Protocol):
+    """Does the work in which tokens depend on each other. `module` is transformers' own for that work."""
 
+    def attend(self, module: Any, query: Tensor, kv: Tensor) -> Tensor:
+        """Return what `AttentionPlan.attend` does."""
 
-def _recurrent_forward(layer: Any, hidden_states: Tensor, **options: Any) -> Any:
-    """Replace a recurrent layer's `forward`. A short sequence, a cache or a mask goes to the original."""
-    is_plain = all(options.get(name) is None for name in ("cache", "cache_params", "attention_mask"))
-    if is_plain and hidden_states.shape[1] > SEGMENT_TOKENS:
-        return _run_in_segments(layer, hidden_states)[0]
-    return type(layer).forward(layer, hidden_states, **options)
-
-
-def _run_in_segments(layer: Any, hidden: Tensor, memory: Sequence[Tensor] = ()) -> tuple[Tensor, list[Any]]:
-    """Run a recurrent layer on `hidden` [sequences, tokens, hidden], and return its output and new memory.
-
-    A memory is the convolution's last inputs and the recurrent state. It is empty at a sequence's start.
-    """
-    if memory:
-        conv_tail, state = memory
-    else:
-        conv_tail = hidden.new_zeros(len(hidden), layer.conv_kernel_size - 1, layer.conv_dim)
-        state = None
-    run = partial(checkpoint, _run_segment, use_reentrant=False) if torch.is_grad_enabled() else _run_segment
-    outputs = []
-    for segment in hidden.split(SEGMENT_TOKENS, 1):
-        output, conv_tail, state = run(layer, segment, conv_tail, state)
-        outputs.append(output)
-    return torch.cat(outputs, 1), [conv_tail, state]
-
-
-def _run_segment(
-    layer: Any,
-    hidden: Tensor,  # [sequences, tokens, hidden]
-    conv_tail: Tensor,  # [sequences, kernel size - 1, channels]
-    state: Tensor | None,  # [sequences, value heads, key depth, value depth]
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Return a recurrent layer's output on one segment, and the `conv_tail` and `state` after it."""
-    tokens = hidden.shape[1]
-    conv_inputs = torch.cat((conv_tail, layer.in_proj_qkv(hidden)), 1)
-    # [sequences, channels, tokens]
-    mixed = conv1d(conv_inputs.mT, layer.conv1d.weight, layer.conv1d.bias, groups=conv_inputs.shape[2])
-    widths = [layer.key_dim, layer.key_dim, layer.value_dim]
-    query, key, value = ACT2FN[layer.activation](mixed).mT.split(widths, -1)  # [sequences, tokens, width]
-    modeling = sys.modules[type(layer).__module__]  # The delta rule itself is transformers' own.
-    if tokens == 1 and not torch.is_grad_enabled():
-        delta_rule = modeling.torch_recurrent_gated_delta_rule
-    else:
-        delta_rule = modeling.torch_chunk_gated_delta_rule
-    repeats = layer.num_v_heads // layer.num_k_heads
-    output, state_after = delta_rule(
-        # These three are [sequences, tokens, value heads, depth], and so is the output.
-        query.unflatten(-1, (-1, layer.head_k_dim)).repeat_interleave(repeats, 2),
-        key.unflatten(-1, (-1, layer.head_k_dim)).repeat_interleave(repeats, 2),
-        value.unflatten(-1, (-1, layer.head_v_dim)),
-        g=-layer.A_log.float().exp() * softplus(layer.in_proj_a(hidden).float() + layer.dt_bias),
-        beta=layer.in_proj_b(hidden).sigmoid(),
-        initial_state=state,
-        output_final_state=True,
-        use_qk_l2norm_in_kernel=True,
-    )
-    gate = layer.in_proj_z(hidden).reshape(-1, layer.head_v_dim)  # [sequences * tokens * value heads, depth]
-    gated = layer.norm(output.reshape(gate.shape), gate).reshape(*hidden.shape[:2], -1)
-    return layer.out_proj(gated), conv_inputs[:, tokens:].clone(), state_after
-
-
-# The sampler's forward pass.
-
-
-@dataclass
-class HybridCache:
-    """What the model remembers of one request."""
-
-    max_length: int
-    length: int = 0
-    """The number of tokens that have been fed so far."""
-    layers: dict[int, Any] = field(default_factory=dict)
-    """By index, a recurrent layer's memory, or an attention layer's [max length, 2 * key heads, depth]."""
-
-
-def hybrid_forward(network: Any, ids: Sequence[Sequence[int]], caches: Sequence[HybridCache]) -> Tensor:
-    """Feed one request's whole prompt, or the next token of many requests, and update their caches.
-
-    Return each request's last hidden state, as [requests, hidden].
-    """
-    body = network.base_model
-    count = len(ids[0])
-    # The requests lie one after another in a single row: [1, requests * count, hidden].
-    hidden = body.embed_tokens(torch.tensor(ids, device=network.device).view(1, -1))
-    positions: list[int] = []
-    for cache in caches:
-        positions += range(cache.length, cache.length + count)
-    # The rotary embedding takes positions on an image's three axes, and text has the same one on each.
-    rotation = body.rotary_emb(hidden, torch.tensor(positions, device=network.device).expand(3, 1, -1))
-    for index, layer in enumerate(body.layers):
-        normed = layer.input_layernorm(hidden)
-        if hasattr(layer, "linear_attn"):
-            hidden += _run_with_caches(layer.linear_attn, index, normed, caches)
-        else:
-            hidden += layer.self_attn(normed, rotation, None, tree=_PerRequestAttention(caches, index))[0]
-        hidden += layer.mlp(layer.post_attention_layernorm(hidden))
-    for cache in caches:
-        cache.length += count
-    last: Tensor = body.norm(hidden[0, count - 1 :: count])
-    return last
-
-
-def _run_with_caches(layer: Any, index: int, hidden: Tensor, caches: Sequence[HybridCache]) -> Tensor:
-    """Run a recurrent layer on a batch of the requests' memories, and hand each request its new memory."""
-    memories = [cache.layers[index] for cache in caches if cache.length]
-    memory = [torch.cat(parts) for parts in zip(*memories, strict=True)]
-    output, memory = _run_in_segments(layer, hidden.view(len(caches), -1, hidden.shape[2]), memory)
-    for row, cache in enumerate(caches):
-        cache.layers[index] = [part[row : row + 1] for part in memory]
-    return output.view_as(hidden)
+    def recur(self, module: Any, qkv: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
+        """Convolve `qkv` [tokens, channels], apply the delta rule, and return [tokens, heads, depth]."""
 
 
 @dataclass(frozen=True)
-class _PerRequestAttention:
-    """An `AttentionPlan` in which each request attends to its own cache. All bring equally many tokens."""
+class RowMixer:
+    """The learner's `Mixer`, for whole sequences that lie end to end in a row. Ranks may share that row."""
 
-    caches: Sequence[HybridCache]
-    layer: int
+    attention: AttentionPlan
+    sequences: Sequences
+    group: SequenceGroup
 
-    def attend(self, query: Tensor, kv: Tensor, scale: float) -> Tensor:
-        requests = len(self.caches)
-        outputs = []
-        for cache, own_query, new_kv in zip(
-            self.caches, query.chunk(requests), kv.chunk(requests), strict=True
-        ):
-            if not cache.length:
-                cache.layers[self.layer] = new_kv.new_empty(cache.max_length, *new_kv.shape[1:])
-            seen = cache.layers[self.layer][: cache.length + len(new_kv)]
-            seen[cache.length :] = new_kv
-            key, value = seen.transpose(0, 1)[None].chunk(2, 1)  # [1, key heads, length, depth]
-            output = causal_attention(own_query.transpose(0, 1)[None], key, value, scale)
-            outputs.append(output[0].transpose(0, 1))  # [tokens, heads, depth]
-        return torch.cat(outputs)
+    def attend(self, module: Any, query: Tensor, kv: Tensor) -> Tensor:
+        return self.attention.attend(query, kv, module.scaling)
+
+    def recur(self, module: Any, qkv: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
+        group = self.group
+        weight = module.conv1d.weight.squeeze(1)  # [channels, width]
+        if group.size > 1:
+            qkv = group.to_heads(self._channels_by_rank(module, qkv)).squeeze(1)
+            weight = self._channels_by_rank(module, weight.T)[:, group.index].T.contiguous()
+        heads = into_heads(convolve(qkv, weight, self.sequences), heads_of(module, group.size))
+        inputs = DeltaInputs(*heads, group.to_heads(log_decay), group.to_heads(beta))
+        return group.to_tokens(delta_rule(inputs, self.sequences)[0])
+
+    def _channels_by_rank(self, module: Any, tensor: Tensor) -> Tensor:
+        """Turn [rows, channels] into [rows, ranks, channels of that rank's queries, keys and values]."""
+        parts = tensor.split((module.key_dim, module.key_dim, module.value_dim), 1)
+        return torch.cat([part.unflatten(1, (self.group.size, -1)) for part in parts], 2)
+
+
+def heads_of(module: Any, ranks: int = 1) -> Heads:
+    """Return the heads of a recurrent layer that each of so many ranks has."""
+    return Heads(
+        module.num_k_heads // ranks, module.head_k_dim, module.num_v_heads // ranks, module.head_v_dim
+    )
+
+
+# The network and its layers.
+
+
+def accept_mixers(network: Any) -> None:
+    """Let each layer be called with a `mixer`. The call goes through the module, where FSDP gathers weights.
+
+    A call without one, as from transformers, still gets the layer's own `forward`.
+    """
+    for layer in network.base_model.layers:
+        layer.forward = partial(_forward, layer)
+
+
+def hybrid_body(network: Any, ids: Tensor, positions: Tensor, mixer: Mixer, rows: Tensor | None) -> Tensor:
+    """Return the last hidden states of the tokens in `rows`, or of all tokens, as [tokens, hidden]."""
+    body = network.base_model
+    hidden = body.embed_tokens(ids)
+    # The rotary embedding takes positions on an image's three axes, and text has the same one on each.
+    cos, sin = body.rotary_emb(hidden, positions.expand(3, 1, -1))
+    cos, sin = cos[0, :, None], sin[0, :, None]  # [tokens, 1, rotated depth]
+    for layer in body.layers:
+        hidden = layer(hidden, cos, sin, mixer=mixer)
+    return _norm(hidden if rows is None else hidden[rows], body.norm.weight, body.norm.eps)
+
+
+def _forward(layer: Any, *arguments: Any, mixer: Mixer | None = None, **options: Any) -> Any:
+    if mixer is None:
+        return type(layer).forward(layer, *arguments, **options)
+    hidden, cos, sin = arguments
+    is_checkpointed = torch.is_grad_enabled() and len(hidden) >= getattr(layer, "checkpoint_from", torch.inf)
+
+    def run(part: Callable[..., Any], *inputs: Any) -> Any:
+        return (
+            checkpoint(part, layer, *inputs, use_reentrant=False) if is_checkpointed else part(layer, *inputs)
+        )
+
+    if hasattr(layer, "linear_attn"):
+        return run(_recurrent_layer, hidden, mixer)
+    query, kv, gate = run(_before_attention, hidden, cos, sin)
+    return run(_after_attention, hidden, mixer.attend(layer.self_attn, query, kv), gate)
+
+
+def _recurrent_layer(layer: Any, hidden: Tensor, mixer: Mixer) -> Tensor:
+    module = layer.linear_attn
+    normed = _norm(hidden, layer.input_layernorm.weight, layer.input_layernorm.eps)
+    projections = (module.in_proj_qkv, module.in_proj_z, module.in_proj_a, module.in_proj_b)
+    qkv, gate, step, share = apply_linears(normed, *projections)
+    mixed = mixer.recur(module, qkv, *_gates(step, share, module.A_log, module.dt_bias))
+    gated = _gated_norm(mixed, gate, module.norm.weight, module.norm.variance_epsilon)
+    return _finish_layer(layer, hidden, module.out_proj(gated))
+
+
+def _before_attention(layer: Any, hidden: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    module = layer.self_attn
+    normed = _norm(hidden, layer.input_layernorm.weight, layer.input_layernorm.eps)
+    query_and_gate, key, value = apply_linears(normed, module.q_proj, module.k_proj, module.v_proj)
+    norms = (module.q_norm.weight, module.k_norm.weight, module.q_norm.eps)
+    return _attention_inputs(query_and_gate, key, value, cos, sin, *norms)
+
+
+def _after_attention(layer: Any, hidden: Tensor, attended: Tensor, gate: Tensor) -> Tensor:
+    return _finish_layer(layer, hidden, layer.self_attn.o_proj(_sigmoid_gated(attended, gate)))
+
+
+def _finish_layer(layer: Any, hidden: Tensor, mixed: Tensor) -> Tensor:
+    """Add what the tokens' mixing gave to `hidden`, and then what the MLP or the mixture of experts gives."""
+    norm, mlp = layer.post_attention_layernorm, layer.mlp
+    hidden, normed = _sum_and_norm(hidden, mixed, norm.weight, norm.eps)
+    if hasattr(mlp, "gate_proj") and uses_kernels(normed):
+        output: Tensor = mlp.down_proj(_swiglu(*apply_linears(normed, mlp.gate_proj, mlp.up_proj)))
+    else:
+        output = mlp(normed[None]).squeeze(0)
+    return hidden + output
+
+
+# What lies between the matrix products.
+
+
+def _scaled_to_unit(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    """Apply Qwen3.5's RMS norm, whose weight says how far each factor is from 1."""
+    return rms_norm(hidden.float(), weight.shape, 1 + weight.float(), epsilon).to(hidden.dtype)
+
+
+_norm = fused(_scaled_to_unit)
+
+
+@fused
+def _sum_and_norm(hidden: Tensor, addition: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    total = hidden + addition
+    return total, _scaled_to_unit(total, weight, epsilon)
+
+
+@fused
+def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return silu(gate) * up
+
+
+@fused
+def _gates(step: Tensor, share: Tensor, log_rate: Tensor, step_bias: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the delta rule's `log_decay` and `beta`."""
+    return -log_rate.float().exp() * softplus(step.float() + step_bias), share.sigmoid()
+
+
+@fused
+def _gated_norm(mixed: Tensor, gate: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    """Norm each head of `mixed` [tokens, heads, depth], and gate it by `gate` [tokens, heads * depth]."""
+    normed = rms_norm(mixed.float(), weight.shape, weight.float(), epsilon).flatten(1)
+    return (normed * silu(gate.float())).to(mixed.dtype)
+
+
+@fused
+def _attention_inputs(
+    query_and_gate: Tensor,  # These three are [tokens, heads * depth], and the first has twice the depth.
+    key: Tensor,
+    value: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    query_weight: Tensor,
+    key_weight: Tensor,
+    epsilon: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the `query` and the `kv` that an `AttentionPlan` takes, and the gate of its output."""
+    depth = len(key_weight)
+    query, gate = query_and_gate.unflatten(1, (-1, 2 * depth)).chunk(2, -1)
+    query = _rotated(_scaled_to_unit(query, query_weight, epsilon), cos, sin)
+    key = _rotated(_scaled_to_unit(key.unflatten(1, (-1, depth)), key_weight, epsilon), cos, sin)
+    return query, torch.cat((key, value.unflatten(1, (-1, depth))), 1), gate.flatten(1)
+
+
+def _rotated(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Apply the rotary embedding, which turns only the first part of each head."""
+    half = cos.shape[-1] // 2
+    first, second, rest = heads.split((half, half, heads.shape[-1] - 2 * half), -1)
+    cos, sin = cos[..., :half], sin[..., :half]
+    return torch.cat((first * cos - second * sin, second * cos + first * sin, rest), -1)
+
+
+@fused
+def _sigmoid_gated(attended: Tensor, gate: Tensor) -> Tensor:
+    return attended.flatten(1) * gate.sigmoid()

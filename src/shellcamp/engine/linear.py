@@ -11,7 +11,8 @@ A weight is [outputs, inputs]. An adapter adds `scale * up @ down` to it, where 
 [rank, inputs], and `up` is its B of [outputs, rank].
 """
 
-from functools import cache
+from collections.abc import Sequence
+from functools import cache, reduce
 from types import MethodType
 from typing import Any
 
@@ -89,6 +90,16 @@ def fp32_product(inputs: Tensor, weight: Tensor) -> Tensor:
     return rounded.float().add_(lost)
 
 
+def add_fp32_product(total: Tensor, inputs: Tensor, weight: Tensor) -> None:
+    """Add what `fp32_product` gives to `total`. A GPU does that in place, with no tensor for the product."""
+    if not weight.is_cuda:
+        total += fp32_product(inputs, weight)
+    elif weight.dtype == torch.float32:
+        total.addmm_(inputs, weight.T)
+    else:
+        torch.addmm(total, inputs.to(weight.dtype), weight.T, out_dtype=torch.float32, out=total)
+
+
 def adapter_of(layer: Any) -> tuple[Tensor, Tensor, float] | None:
     """Return a peft layer's `down`, `up` and `scale`, or None for a layer without an adapter."""
     if not hasattr(layer, "lora_A"):
@@ -137,9 +148,27 @@ def differentiable_linear(
     inputs: Tensor, weight: Tensor, bias: Tensor | None, adapter: tuple[Tensor, Tensor, float] | None
 ) -> Tensor:
     """Apply a linear layer so that autograd follows it. With an adapter, the weight must be frozen."""
-    function = _LoraLinear if adapter else _PlainLinear
-    output: Tensor = function.apply(inputs, weight, *adapter or ())  # type: ignore[no-untyped-call]
+    output: Tensor
+    if adapter:
+        down, up, scale = adapter
+        (output,) = _LoraLinears.apply(inputs, scale, weight, down, up)  # type: ignore[no-untyped-call]
+    else:
+        output = _PlainLinear.apply(inputs, weight)  # type: ignore[no-untyped-call]
     return output if bias is None else output + bias
+
+
+def apply_linears(inputs: Tensor, *layers: Any) -> Sequence[Tensor]:
+    """Apply several layers to the same inputs. Their adapters then read those inputs only once."""
+    tensors: list[Tensor] = []
+    scales = set()
+    for layer in layers:
+        if (adapter := adapter_of(layer)) and layer.bias is None:
+            tensors += (layer.weight, *adapter[:2])
+            scales.add(adapter[2])
+    if len(tensors) < 3 * len(layers) or len(scales) > 1:
+        return [layer(inputs) for layer in layers]
+    outputs: Sequence[Tensor] = _LoraLinears.apply(inputs, *scales, *tensors)  # type: ignore[no-untyped-call]
+    return outputs
 
 
 class _PlainLinear(torch.autograd.Function):
@@ -161,27 +190,53 @@ class _PlainLinear(torch.autograd.Function):
         return inputs_grad, weight_grad
 
 
-class _LoraLinear(torch.autograd.Function):
-    """Applies a frozen weight and its adapter, with no pass over the output but the products themselves."""
+class _LoraLinears(torch.autograd.Function):
+    """Applies frozen weights and their adapters, with no pass over an output but the products themselves.
+
+    After the scale come three tensors for each layer: its weight, its `down` and its `up`.
+    """
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
-        down, up = down.to(inputs.dtype), up.to(inputs.dtype)  # peft would copy the inputs to fp32 instead.
-        low_rank = (inputs.flatten(0, -2) @ down.T).mul_(scale)  # [tokens, rank]
-        ctx.save_for_backward(inputs, weight, down, up, low_rank)
-        ctx.scale = scale
-        output = product(inputs, weight)
-        output.view(len(low_rank), -1).addmm_(low_rank, up.T)
-        return output
+    def forward(ctx: Any, inputs: Tensor, scale: float, *tensors: Tensor) -> tuple[Tensor, ...]:
+        weights, downs = tensors[0::3], tensors[1::3]
+        # peft would copy the inputs to fp32 instead.
+        down, ups = torch.cat(downs).to(inputs.dtype), [up.to(inputs.dtype) for up in tensors[2::3]]
+        rows = inputs.flatten(0, -2)
+        low_rank = (rows @ down.T).mul_(scale)  # [tokens, the sum of the ranks]
+        ctx.save_for_backward(inputs, down, low_rank, *weights, *ups)
+        ctx.scale, ctx.ranks = scale, [len(each) for each in downs]
+        return tuple(
+            _sum_of_products(part, up.T, [(rows, weight)], inputs.shape[:-1])
+            for part, up, weight in zip(low_rank.split(ctx.ranks, 1), ups, weights, strict=True)
+        )
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, Tensor, Tensor, None]:
-        inputs, weight, down, up, low_rank = ctx.saved_tensors
-        grad = grad.flatten(0, -2).contiguous()  # [tokens, outputs]
-        low_rank_grad = (grad @ up).mul_(ctx.scale)  # [tokens, rank]
+    def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, down, low_rank, *matrices = ctx.saved_tensors
+        grads = [grad.flatten(0, -2).contiguous() for grad in output_grads]  # Each is [tokens, outputs].
+        weights, ups = matrices[: len(grads)], matrices[len(grads) :]
+        low_rank_grad = torch.cat([grad @ up for grad, up in zip(grads, ups, strict=True)], 1).mul_(ctx.scale)
         inputs_grad = None
         if ctx.needs_input_grad[0]:
-            inputs_grad = product(grad, weight.T).addmm_(low_rank_grad, down).view_as(inputs)
-        down_grad = low_rank_grad.T @ inputs.flatten(0, -2)
-        up_grad = grad.T @ low_rank
-        return inputs_grad, None, down_grad, up_grad, None
+            pairs = [(grad, weight.T) for grad, weight in zip(grads, weights, strict=True)]
+            inputs_grad = _sum_of_products(low_rank_grad, down, pairs, inputs.shape[:-1])
+        down_grads = (low_rank_grad.T @ inputs.flatten(0, -2)).float().split(ctx.ranks)
+        tensor_grads: list[Tensor | None] = []
+        for grad, part, down_grad in zip(grads, low_rank.split(ctx.ranks, 1), down_grads, strict=True):
+            tensor_grads += (None, down_grad, grad.T @ part)
+        return inputs_grad, None, *tensor_grads
+
+
+def _sum_of_products(
+    low_rank: Tensor, matrix: Tensor, pairs: list[tuple[Tensor, Tensor]], shape: Sequence[int]
+) -> Tensor:
+    """Return `low_rank @ matrix` plus each pair's `product`, as a new tensor of [*shape, outputs]."""
+    if low_rank.is_cuda:  # There a large product reads what it adds to at almost no cost.
+        total = low_rank.new_empty(*shape, matrix.shape[1])
+        rows = torch.mm(low_rank, matrix, out=total.view(len(low_rank), -1))
+        for inputs, weight in pairs:
+            rows.addmm_(inputs, weight.T)
+        return total
+    total = reduce(Tensor.add_, (product(inputs.view(*shape, -1), weight) for inputs, weight in pairs))
+    total.view(len(low_rank), -1).addmm_(low_rank, matrix)
+    return total

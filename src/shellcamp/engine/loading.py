@@ -7,18 +7,17 @@ from typing import Any, Literal
 
 import torch
 import transformers
-from torch import Tensor
+from safetensors import SafetensorError
 
-from shellcamp.core.errors import ShellcampError
-from shellcamp.engine.attention import TREE_ATTENTION, AttentionPlan, CausalAttention, without_cudnn
+from shellcamp.engine.attention import TREE_ATTENTION
 from shellcamp.engine.chat import Chat, from_pretrained, load_chat, load_error
 from shellcamp.engine.devices import choose_device, choose_dtype
-from shellcamp.engine.fused import FusedBody
-from shellcamp.engine.head import Head, use_fp32_head
-from shellcamp.engine.joined import LearnerLinear
+from shellcamp.engine.head import use_fp32_head
+from shellcamp.engine.hybrid import accept_mixers
 from shellcamp.engine.linear import speed_up_linears
 from shellcamp.engine.memory import discard
 from shellcamp.engine.merging import apply_adapters
+from shellcamp.engine.shards import UnknownLayout, WeightFiles, build_on_meta
 from shellcamp.engine.weights import write_model
 from shellcamp.recipe import ModelSettings
 from shellcamp.store.lineage import layers_of, locate
@@ -26,10 +25,10 @@ from shellcamp.store.lineage import layers_of, locate
 TREE_ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
 """The architectures whose layers mix tokens through plain causal attention alone, so a prefix tree is exact.
 
-Any other architecture runs one sequence at a time, with no state shared between sequences.
+In any other architecture, sequences share nothing.
 """
-HYBRID_ARCHITECTURE = "qwen3_5_text"
-"""The architecture of Qwen3.5's text model, which `hybrid.py` runs."""
+HYBRID_ARCHITECTURES = ("qwen3_5_text", "qwen3_5_moe_text")
+"""The architectures of Qwen3.5's text models, dense and with experts."""
 _LARGE_FROM = 1 << 26
 """A model is large if its layers times the square of its width reach this, as at about a billion weights.
 
@@ -41,9 +40,13 @@ Use = Literal["training", "sampling", "sharding"]
 """What a model is loaded for.
 
 For `training`, a checkpoint's adapters are merged in, so that the result is a plain model. For `sampling`
-alone, a CPU keeps the adapter apart, because merging in bf16 would round it. For `sharding`, the model is
-merged and stays on the CPU, mapped from its files, until a rank takes its part.
+alone, a CPU keeps the adapter apart, because merging in bf16 would round it. For `sharding`, the model has
+no weights yet, and each rank reads its own part. If its adapters must be merged first, or its architecture
+has no fast path here, it is loaded whole on the CPU instead.
 """
+
+Packing = Literal["tree", "end_to_end", "alone"]
+"""How sequences share a row: with their common prefixes there once, whole and one after another, or not."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,8 @@ class LocalModel:
     network: Any
     """A transformers causal language model."""
     chat: Chat
+    files: WeightFiles | None = None
+    """Where the weights are still to be read from, if the network is on the meta device."""
 
 
 def load_model(settings: ModelSettings, use: Use = "training") -> LocalModel:
@@ -61,18 +66,23 @@ def load_model(settings: ModelSettings, use: Use = "training") -> LocalModel:
     device = "cpu" if use == "sharding" else choose_device(settings)
     chat = load_chat(settings)
     runs_on_cpu = device == "cpu" and use != "sharding"
-    network = _load_base(settings, dtype, may_compact=runs_on_cpu)
+    empty = _build_without_weights(settings, dtype) if use == "sharding" else None
+    network, files = empty or (_load_base(settings, dtype, may_compact=runs_on_cpu), None)
     if runs_on_cpu:
         _copy_out_of_files(network, dtype)
     keep_last = runs_on_cpu and use == "sampling" and takes_trees(network)
     network = apply_adapters(network, settings.name, keep_last=keep_last)
-    network.to(device).eval().requires_grad_(False)
+    if use != "sharding":
+        network.to(device)
+    network.eval().requires_grad_(False)
     use_fp32_head(network)
     if runs_on_cpu:
         speed_up_linears(network)
-    if takes_trees(network) or architecture_of(network) == HYBRID_ARCHITECTURE:
+    if takes_trees(network):
         network.set_attn_implementation(TREE_ATTENTION)
-    return LocalModel(network, chat)
+    if is_hybrid(network):
+        accept_mixers(network)
+    return LocalModel(network, chat, files)
 
 
 def write_merged(settings: ModelSettings, folder: Path) -> None:
@@ -81,7 +91,7 @@ def write_merged(settings: ModelSettings, folder: Path) -> None:
     network = apply_adapters(_load_base(settings, getattr(torch, choose_dtype(settings))), settings.name)
     persistent = network.state_dict()
     tensors = [*network.named_parameters(), *network.named_buffers()]  # Tied weights come once.
-    write_model(network, {name: tensor.detach() for name, tensor in tensors if name in persistent}, folder)
+    write_model(network, ((name, tensor.detach()) for name, tensor in tensors if name in persistent), folder)
     chat.save(folder)
 
 
@@ -99,6 +109,25 @@ def _load_base(settings: ModelSettings, dtype: torch.dtype, *, may_compact: bool
             dtype = torch.bfloat16 if is_large(config) else dtype
         return from_pretrained(transformers.AutoModelForCausalLM, base, settings, dtype=dtype)
     except (OSError, ValueError) as error:
+        raise load_error(name, error) from error
+
+
+def _build_without_weights(settings: ModelSettings, dtype: torch.dtype) -> tuple[Any, WeightFiles] | None:
+    """Build the network on the meta device, or return None if its weights cannot be read in parts."""
+    name = locate(settings.name)
+    base, adapters = layers_of(name)
+    if adapters or settings.trust_remote_code:
+        return None
+    config = from_pretrained(transformers.AutoConfig, base, settings)
+    is_known = config.get_text_config().model_type in TREE_ARCHITECTURES + HYBRID_ARCHITECTURES
+    if not is_known or hasattr(config, "quantization_config"):
+        return None
+    transformers.logging.disable_progress_bar()
+    try:
+        return build_on_meta(base, config, dtype)
+    except UnknownLayout:
+        return None
+    except (OSError, ValueError, SafetensorError) as error:
         raise load_error(name, error) from error
 
 
@@ -148,41 +177,13 @@ def takes_trees(network: Any) -> bool:
     )
 
 
-def fuse_for_training(network: Any, checkpoint_from: int) -> None:
-    """Make `hidden_states` run the fused forward pass. The network takes trees, and is frozen on a CPU."""
-    network.fused_body = FusedBody(network, LearnerLinear, checkpoint_from)
+def is_hybrid(network: Any) -> bool:
+    """Tell whether `hybrid.py` runs the network."""
+    return architecture_of(network) in HYBRID_ARCHITECTURES and network.config.hidden_act == "silu"
 
 
-def hidden_states(
-    network: Any,
-    ids: Tensor,
-    *,
-    position_ids: Tensor | None = None,
-    tree: AttentionPlan | None = None,
-    rows: Tensor | None = None,
-) -> Tensor:
-    """Run the network without its head on `ids` [tokens], and return the states as [tokens, hidden].
-
-    The ids are one plain sequence, unless they come with `position_ids` [1, tokens] and a `tree`. With
-    `rows`, only those tokens' states are returned.
-    """
-    if body := getattr(network, "fused_body", None):
-        plan = tree or CausalAttention()
-        positions = torch.arange(len(ids)) if position_ids is None else position_ids[0]
-        fused: Tensor = body(ids, positions, lambda _, *inputs: plan.attend(*inputs), rows)
-        return fused
-    options = {"position_ids": position_ids, "tree": tree} if tree else {}
-    with without_cudnn():
-        output = network.base_model(input_ids=ids[None], use_cache=False, **options)
-    states: Tensor = output.last_hidden_state[0]
-    return states if rows is None else states[rows]
-
-
-@torch.no_grad()
-def check_head(network: Any) -> None:
-    """Refuse a model that does more to its logits than `Head` does, since the learner applies `Head`."""
-    ids = torch.arange(4, device=network.device)
-    theirs = network(input_ids=ids[None], use_cache=False).logits[0].float()
-    ours = torch.cat(list(Head(network, temperature=1).logits(hidden_states(network, ids))), 1)
-    if not torch.allclose(ours, theirs, rtol=0.02, atol=1e-3):
-        raise ShellcampError(f"cannot train a {network.config.model_type!r} model: it rescales its logits")
+def packing_of(network: Any) -> Packing:
+    """Return how the learner may put several sequences into one row for this network."""
+    if takes_trees(network):
+        return "tree"
+    return "end_to_end" if is_hybrid(network) else "alone"

@@ -11,13 +11,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from shellcamp.core.host import free_memory
+from shellcamp.engine.delta_rule import CHUNK_TOKENS
+from shellcamp.engine.kernels import kernels_error
 from shellcamp.recipe.model import MOST_CACHE_TOKENS
 from shellcamp.recipe.training import MOST_MICRO_BATCH_TOKENS
 
 _MICRO_BATCH_MULTIPLE = 128
 _FEWEST_MICRO_BATCH_TOKENS = {"cpu": 128, "cuda": 1024}
+_ACTIVATIONS_SHARE = {"cpu": 0.5, "cuda": 0.6}
+"""The rest is left for the logits, for the backward pass and for errors of the estimate."""
 _MOST_CPU_ACTIVATIONS = 1536 * 2**20
 """The most bytes of a micro-batch's activations on a CPU. A large model is fast even with few tokens."""
 IDLE_CACHE_BYTES = 1 << 30
@@ -53,7 +58,20 @@ def activation_bytes_per_token(network: Any) -> int:
     """Estimate what a forward pass keeps of one token for the backward pass, without checkpointing."""
     layers, hidden, _, mlp = _widths(network)
     size: int = network.dtype.itemsize
-    return size * layers * (14 * hidden + 3 * mlp)
+    return size * layers * (14 * hidden + 3 * mlp) + _fallback_bytes_per_token(network)
+
+
+def _fallback_bytes_per_token(network: Any) -> int:
+    """Estimate what the recurrent layers keep in addition, where fla's kernels do not run them."""
+    config = network.config.get_text_config()
+    if not hasattr(config, "linear_value_head_dim") or (
+        network.device.type == "cuda" and not kernels_error()
+    ):
+        return 0
+    depth = config.linear_value_head_dim
+    per_head = 14 * depth + 3 * depth**2 // CHUNK_TOKENS + 6 * CHUNK_TOKENS
+    heads: int = config.layer_types.count("linear_attention") * config.linear_num_value_heads
+    return int(torch.float32.itemsize * heads * per_head)
 
 
 def default_cache_tokens(network: Any) -> int:
@@ -61,31 +79,36 @@ def default_cache_tokens(network: Any) -> int:
     return min(MOST_CACHE_TOKENS, free_bytes(network.device) // 2 // cache_bytes_per_token(network))
 
 
+def _is_sharded(network: Any) -> bool:
+    return isinstance(next(network.parameters()), DTensor)
+
+
 def _room_for_activations(network: Any, reserved: int) -> int:
     """Return the bytes that stay free once the learner has taken `reserved` more, and the sampler its own."""
-    if network.device.type == "cuda":  # There the sampler merges a copy of the weights, and fills its cache.
+    if network.device.type == "cuda" and not _is_sharded(network):
+        # There the sampler merges a copy of the weights, and fills its cache.
         reserved += sum(parameter.nbytes for parameter in network.parameters())
         reserved += MOST_CACHE_TOKENS * cache_bytes_per_token(network)
     return max(0, free_bytes(network.device) - reserved)
 
 
 def default_micro_batch_tokens(network: Any, reserved: int) -> int:
-    """Return the size of a micro-batch whose activations take at most a quarter of the memory left for them.
+    """Return the size of a micro-batch: the most that needs no checkpointing, and on a CPU half of that.
 
     `reserved` is the bytes of the gradients and of the optimizer's state, which do not exist yet.
     """
     device = network.device.type
-    room = _room_for_activations(network, reserved) // 4
+    fitting = most_tokens_without_checkpointing(network, reserved)
     if device == "cpu":
-        room = min(room, _MOST_CPU_ACTIVATIONS)
-    fitting = room // activation_bytes_per_token(network)
+        fitting = min(fitting // 2, _MOST_CPU_ACTIVATIONS // activation_bytes_per_token(network))
     fitting -= fitting % _MICRO_BATCH_MULTIPLE
     return max(_FEWEST_MICRO_BATCH_TOKENS[device], min(fitting, MOST_MICRO_BATCH_TOKENS[device]))
 
 
 def most_tokens_without_checkpointing(network: Any, reserved: int) -> int:
-    """Return the length of a sequence whose activations would take half of the memory left for them."""
-    return _room_for_activations(network, reserved) // 2 // activation_bytes_per_token(network)
+    """Return the length of a sequence whose activations would take their share of the memory left."""
+    room = _room_for_activations(network, reserved) * _ACTIVATIONS_SHARE[network.device.type]
+    return int(room // activation_bytes_per_token(network))
 
 
 def return_freed_memory() -> None:

@@ -5,13 +5,13 @@ names in memory are not always those on disk.
 """
 
 import copy
+import json
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import save_torch_state_dict
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
@@ -21,6 +21,12 @@ from shellcamp.store.lineage import ADAPTER_CONFIG
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 """The file in which peft keeps an adapter's tensors."""
+MODEL_WEIGHTS = "model.safetensors"
+"""The file of a whole model that needs only one."""
+MODEL_INDEX = "model.safetensors.index.json"
+"""The file that says in which of several files each tensor of a whole model is."""
+FILE_BYTES = 4 << 30
+"""The most bytes in one such file, unless a single tensor has more. Only so many are in memory at a time."""
 PEFT_PREFIX = "base_model.model."
 """What peft puts before each name in that file."""
 MULTIMODAL_TO_TEXT = {r"^model\.language_model\.": "model."}
@@ -49,8 +55,8 @@ def save_adapter_tensors(tensors: Mapping[str, Tensor], folder: Path) -> None:
     _give_ordinary_modes(folder / ADAPTER_CONFIG)
 
 
-def write_model(network: Any, tensors: Mapping[str, Tensor], folder: Path) -> None:
-    """Write a whole model with the network's config and these tensors.
+def write_model(network: Any, tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
+    """Write a whole model with the network's config and these tensors, which are taken one at a time.
 
     This stands in for `save_pretrained`, which would expect every rank to call it.
     """
@@ -62,14 +68,40 @@ def write_model(network: Any, tensors: Mapping[str, Tensor], folder: Path) -> No
         custom_object_save(network, folder, config=config)
     config.save_pretrained(folder)
     network.generation_config.to_json_file(folder / "generation_config.json")
-    # Split experts are views of one tensor, which safetensors would take for tied weights. They are among
-    # the tensors that got a new name, so those are copied.
-    separate = {
-        name: tensor if name in tensors else tensor.clone()
-        for name, tensor in as_in_checkpoint(network, tensors).items()
-    }
-    save_torch_state_dict(separate, folder, metadata={"format": "pt"})
+    files: list[Path] = []
+    file_of: dict[str, int] = {}
+    total_bytes = 0
+    for batch in _fill_files(network, tensors):
+        file_of |= dict.fromkeys(batch, len(files))
+        total_bytes += sum(tensor.nbytes for tensor in batch.values())
+        files.append(folder / f"part-{len(files)}.safetensors")
+        save_file(batch, files[-1], {"format": "pt"})
+        batch.clear()
+    if len(files) == 1:
+        files[0].rename(folder / MODEL_WEIGHTS)
+    else:
+        names = [f"model-{number:05}-of-{len(files):05}.safetensors" for number in range(1, len(files) + 1)]
+        for file, name in zip(files, names, strict=True):
+            file.rename(folder / name)
+        weight_map = {tensor: names[number] for tensor, number in file_of.items()}
+        index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+        (folder / MODEL_INDEX).write_text(json.dumps(index, indent=2))
     _give_ordinary_modes(folder / "config.json")
+
+
+def _fill_files(network: Any, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    """Yield each file's tensors in main memory, under the names of the checkpoint."""
+    batch: dict[str, Tensor] = {}
+    size = 0
+    for name, tensor in tensors:
+        if batch and size + tensor.nbytes > FILE_BYTES:
+            yield batch
+            batch, size = {}, 0
+        size += tensor.nbytes
+        parts = as_in_checkpoint(network, {name: tensor})
+        # Split experts are views of one tensor, which safetensors would take for tied weights.
+        batch |= {key: part.to("cpu", copy=len(parts) > 1).contiguous() for key, part in parts.items()}
+    yield batch
 
 
 def _give_ordinary_modes(config: Path) -> None:

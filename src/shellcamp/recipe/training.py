@@ -23,7 +23,9 @@ from shellcamp.recipe.section import (
     Weight,
 )
 
-MOST_MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
+MOST_MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 32768}
+MOST_CONTEXT_WITHOUT_KERNELS = 4096
+"""The longest `model.context` at which Qwen3.5 may train on a GPU without flash-linear-attention."""
 """The largest micro-batch that the learner takes by default, for each type of device."""
 
 Schedule = Annotated[Literal["constant", "linear", "cosine"], AnyCase]
@@ -59,17 +61,23 @@ class LearnerSettings(Section):
     """The LoRA's update is scaled by this number over its rank."""
     micro_batch_tokens: Annotated[PositiveInt | None, MAY_CHANGE] = None
     """The most packed tokens in one pass. A longer episode goes alone, and is not cut. By default it is sized
-    from the free memory, up to 1024 on a CPU and 8192 on a GPU."""
+    from the free memory, up to 1024 on a CPU and 32768 on a GPU."""
     max_grad_norm: PositiveFloat = 1.0
     """The norm to which a gradient is clipped."""
     activation_checkpointing: Annotated[bool, MAY_CHANGE] = False
-    """Whether to save memory at the price of one more forward pass."""
+    """Whether every layer saves memory at the price of one more forward pass. Otherwise layers do so only for
+    a micro-batch that might not fit."""
+    offload_optimizer: Annotated[bool, MAY_CHANGE] = False
+    """Whether Adam's moments stay in main memory, which spares the GPUs 8 bytes for each trained weight."""
     ranks: Annotated[PositiveInt, MAY_CHANGE] = 1
     """The number of FSDP2 ranks on each node. See docs/learner.md#ranks."""
     nodes: Annotated[PositiveInt, MAY_CHANGE] = 1
     """The number of nodes that run ranks."""
     hosts: Annotated[tuple[str, ...], MAY_CHANGE] = ()
     """One host for each node. Without them, every node's ranks run on this machine."""
+    sequence_parallel: Annotated[PositiveInt, MAY_CHANGE] = 1
+    """The number of ranks that share each micro-batch, and so its activations.
+    See docs/learner.md#sequence-parallelism."""
 
     @property
     def world_size(self) -> int:
@@ -85,6 +93,15 @@ class LearnerSettings(Section):
     def _one_host_for_each_node(self) -> Self:
         if self.hosts and len(self.hosts) != self.nodes:
             raise ValueError(f"{len(self.hosts)} hosts for nodes = {self.nodes}; give one for each node")
+        return self
+
+    @model_validator(mode="after")
+    def _whole_groups_of_ranks(self) -> Self:
+        if self.world_size % self.sequence_parallel:
+            raise ValueError(
+                f"sequence_parallel = {self.sequence_parallel} does not divide the {self.world_size} ranks "
+                "of all nodes; choose a divisor, or raise learner.ranks"
+            )
         return self
 
 

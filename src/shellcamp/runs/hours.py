@@ -17,7 +17,7 @@ from shellcamp.runs.shapes import Shape, find_shape
 _PEAK_FLOPS = 989e12
 """The operations per second of an H100 SXM, on dense matrices in bfloat16."""
 _PEAK_FLOAT32_FLOPS = 67e12
-_SHARE_OF_PEAK = 0.4
+_SHARE_OF_PEAK = 0.36
 _BANDWIDTH = 3.35e12
 """The bytes per second of its memory."""
 _SHARE_OF_BANDWIDTH = 0.5

@@ -11,7 +11,6 @@ from shellcamp.core.host import free_memory
 from shellcamp.recipe import Recipe, VllmSettings
 from shellcamp.recipe.loading import for_teacher
 from shellcamp.recipe.model import MOST_CACHE_TOKENS
-from shellcamp.recipe.training import MOST_MICRO_BATCH_TOKENS
 from shellcamp.runs.shapes import Shape, find_shape
 
 CARD = 80 * 10**9
@@ -32,17 +31,18 @@ def bytes_per_number(recipe: Recipe) -> int:
 
 
 def learner_bytes(recipe: Recipe, shape: Shape, context: int) -> dict[str, int]:
-    """Estimate what one rank needs for an episode of `context` tokens, which is never split between ranks."""
+    """Estimate what one rank needs for an episode of `context` tokens, if every layer checkpoints."""
     learner = recipe.learner
-    tokens = max(context, learner.micro_batch_tokens or MOST_MICRO_BATCH_TOKENS["cuda"])
+    tokens = max(context, learner.micro_batch_tokens or 0) // learner.sequence_parallel
+    trained = _TRAINED - (2 * _FLOAT32 if learner.offload_optimizer else 0)
     size = bytes_per_number(recipe)
     layers = shape.num_hidden_layers
     widths = max(shape.mixer_widths) + 3 * shape.mlp_width(active=True)
     if learner.lora_rank:
         adapter = learner.lora_rank * layers * (widths + 8 * shape.hidden_size)
-        state = size * shape.parameters + _TRAINED * adapter
+        state = size * shape.parameters + trained * adapter
     else:
-        state = _TRAINED * shape.parameters
+        state = trained * shape.parameters
         if size < _FLOAT32:  # The bfloat16 weights and gradients come on top of a float32 copy.
             state += 2 * size * shape.parameters
     gathered = 0
@@ -52,7 +52,7 @@ def learner_bytes(recipe: Recipe, shape: Shape, context: int) -> dict[str, int]:
     head = shape.head * (_FLOAT32 if learner.lora_rank else 2 * _FLOAT32)
     # For each token, a layer keeps its projections, about as much again between them, and its norms.
     layer = 2 * widths + 8 * shape.hidden_size
-    kept = layers * shape.hidden_size + layer if learner.activation_checkpointing else layers * layer
+    kept = layers * shape.hidden_size + layer
     return {
         "weights_and_optimizer": state // learner.world_size + gathered + head,
         "activations": size * kept * tokens,
@@ -123,11 +123,8 @@ def _least_cpu_bytes(recipe: Recipe, shape: Shape) -> dict[str, int]:
     """
     needs = {}
     if tokens := recipe.learner.micro_batch_tokens:  # By default the learner picks a size that fits.
-        frugal = recipe.learner.model_copy(update={"activation_checkpointing": True})
-        of_one_rank = learner_bytes(recipe.model_copy(update={"learner": frugal}), shape, tokens)
-        needs["lower learner.micro_batch_tokens, or remove it"] = (
-            of_one_rank["activations"] * frugal.world_size
-        )
+        of_one_rank = learner_bytes(recipe, shape, tokens)["activations"]
+        needs["lower learner.micro_batch_tokens, or remove it"] = of_one_rank * recipe.learner.world_size
     if recipe.model.cache_tokens:
         needs["lower model.cache_tokens, or remove it"] = local_sampler_bytes(recipe, shape)["cache"]
     if not recipe.learner.lora_rank:

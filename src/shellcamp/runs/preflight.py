@@ -21,6 +21,7 @@ from shellcamp.core.extras import require_extra
 from shellcamp.evals.model import require_torch
 from shellcamp.recipe import Recipe
 from shellcamp.recipe.loading import for_teacher, teacher_servers
+from shellcamp.recipe.training import MOST_CONTEXT_WITHOUT_KERNELS
 from shellcamp.runs.shapes import context_of, find_shape
 from shellcamp.sandbox.backend import choose_backend, docker_obstacle, native_obstacle
 from shellcamp.vllm import installs
@@ -31,8 +32,6 @@ from shellcamp.vllm.server import VllmServer
 logger = logging.getLogger(__name__)
 GPU = "GPU"
 """The name of a shortfall of GPUs."""
-MOST_CONTEXT_WITHOUT_KERNELS = 4096
-"""The longest context at which the learner trains Qwen3.5 on a GPU without fla."""
 _HEALTH_SECONDS = 30
 
 

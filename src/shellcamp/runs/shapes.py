@@ -1,15 +1,13 @@
 """Find a model's sizes from what is on this machine. No weights are downloaded, and torch is not needed."""
 
-import json
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, PositiveInt
 
 from shellcamp.core.errors import InputError
 from shellcamp.recipe import Recipe
-from shellcamp.store.lineage import layers_of
+from shellcamp.store.lineage import layers_of, read_model_config
 
 _DEFAULT_CONTEXT = 32768
 """The context of a recipe that sets none, unless the model's own is shorter."""
@@ -169,25 +167,8 @@ def find_shape(name: str, *, download: bool = False) -> Shape | None:
     with suppress(InputError):  # Loading the model will report a broken adapter.
         name, _ = layers_of(name)
     shipped = {key.lower(): value for key, value in SHIPPED.items()}
-    config = _read_config(name, download) or shipped.get(name.lower(), {})
+    config = read_model_config(name, download=download) or shipped.get(name.lower(), {})
     with suppress(ValueError, TypeError):
         merged = config | (config.get("text_config") or {})
         return Shape.model_validate({key: value for key, value in merged.items() if value is not None})
     return None
-
-
-def _read_config(name: str, download: bool) -> dict[str, Any]:
-    """Read a model's config.json from its folder or the cache. The result is empty if that fails."""
-    with suppress(ImportError, OSError, ValueError):
-        path: object = Path(name, "config.json").expanduser()
-        if not Path(name).expanduser().is_dir():
-            from huggingface_hub import hf_hub_download, try_to_load_from_cache
-
-            path = try_to_load_from_cache(name, "config.json")
-            if path is None and download:
-                path = hf_hub_download(name, "config.json")
-        if isinstance(path, str | Path):
-            config = json.loads(Path(path).read_bytes())
-            if isinstance(config, dict):
-                return config
-    return {}

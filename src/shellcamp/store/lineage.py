@@ -12,7 +12,9 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.files import hash_file, read_text
@@ -20,6 +22,23 @@ from shellcamp.store.folder import WEIGHTS
 from shellcamp.store.runs import MANIFEST, read_manifest
 
 ADAPTER_CONFIG = "adapter_config.json"
+
+
+def read_model_config(name: str, *, download: bool) -> dict[str, Any]:
+    """Read a model's config.json from its folder, the cache or the hub. It is empty if that fails."""
+    with suppress(ImportError, OSError, ValueError):
+        path: object = Path(name, "config.json").expanduser()
+        if not Path(name).expanduser().is_dir():
+            from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+            path = try_to_load_from_cache(name, "config.json")
+            if path is None and download:
+                path = hf_hub_download(name, "config.json")
+        if isinstance(path, str | Path):
+            config = json.loads(Path(path).read_bytes())
+            if isinstance(config, dict):
+                return config
+    return {}
 
 
 def weights_digest(folder: Path) -> str:

@@ -10,33 +10,47 @@ were sampled, so that the learner's log-probs match the sampler's.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import peft
 import torch
 from safetensors import SafetensorError
 from torch import Tensor
-from transformers.pytorch_utils import Conv1D
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.records import Example
 from shellcamp.engine.adapters import AdapterFiles
 from shellcamp.engine.chat import load_error
 from shellcamp.engine.chunked_mlp import chunk_mlps
-from shellcamp.engine.head import Head
-from shellcamp.engine.hybrid import segment_recurrence
+from shellcamp.engine.forward import check_head, fuse_for_training, hidden_states
+from shellcamp.engine.head import Head, chunk_rows
+from shellcamp.engine.kernels import kernels_error
 from shellcamp.engine.linear import speed_up_linears, widen_linears
-from shellcamp.engine.loading import LocalModel, check_head, fuse_for_training, hidden_states, takes_trees
+from shellcamp.engine.loading import LocalModel, Packing, is_hybrid, packing_of, takes_trees
 from shellcamp.engine.memory import default_micro_batch_tokens, most_tokens_without_checkpointing
+from shellcamp.engine.shards import UnknownLayout, WeightFiles
 from shellcamp.engine.weights import adapter_name, as_in_checkpoint, is_from_multimodal, write_model
 from shellcamp.recipe import LearnerSettings
+from shellcamp.recipe.training import MOST_CONTEXT_WITHOUT_KERNELS
+from shellcamp.train.lora import add_adapter
 from shellcamp.train.losses import Loss
 from shellcamp.train.objective import Objective
 from shellcamp.train.optimizer import Optimizer, writing_into
-from shellcamp.train.packing import MicroBatches, pack, split_batch
+from shellcamp.train.packing import MicroBatches, split_batch
 from shellcamp.train.scoring import score
-from shellcamp.train.sharding import FsdpRoot, assign, checkpoint_layers, full_tensor, own_part, shard
+from shellcamp.train.sharding import (
+    FsdpRoot,
+    assign,
+    check_sequence_parallel,
+    checkpoint_layers,
+    full_tensor,
+    own_part,
+    read_own_part,
+    shard,
+)
+
+NamedTensors = Iterator[tuple[str, Tensor]]
 
 
 class Learner:
@@ -55,37 +69,42 @@ class Learner:
         network = self._network = model.network.requires_grad_(not settings.lora_rank)
         self._adapter = None
         if settings.lora_rank:
-            self._adapter = AdapterFiles(_add_adapter(network, settings, seed), is_from_multimodal(network))
+            self._adapter = AdapterFiles(add_adapter(network, settings, seed), is_from_multimodal(network))
         else:
             widen_linears(network)
         self._root = FsdpRoot(network)
-        alone_on_cpu = network.device.type == "cpu" and not self._sharded
-        is_fused = alone_on_cpu and settings.lora_rank > 0 and takes_trees(network)
-        checkpoint_from = 0
-        if alone_on_cpu and not settings.activation_checkpointing:
-            # A CPU has no error for running out of memory, so it checkpoints an episode that might not fit.
-            checkpoint_from = most_tokens_without_checkpointing(network, _optimizer_bytes(network))
-        if (settings.activation_checkpointing or alone_on_cpu) and not is_fused:
-            checkpoint_layers(network, checkpoint_from)
         if shard_on is not None:
-            shard(self._root, shard_on)
+            check_sequence_parallel(network, settings.sequence_parallel)
+            shard(self._root, shard_on, settings.sequence_parallel, model.files)
         self._device = network.device
+        _check_kernels(model)
         self.parameters = {
             name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad
         }
         """The parameters that are trained, by name."""
         speed_up_linears(network)
-        segment_recurrence(network)
         chunk_mlps(network)
         self._root(lambda: check_head(network))
         self._root.release()
-        if is_fused:
-            fuse_for_training(network, checkpoint_from)
-        self.optimizer = Optimizer(self.parameters)
+        self.optimizer = Optimizer(self.parameters, offload=settings.offload_optimizer)
+        fitting_tokens = 0 if settings.activation_checkpointing else self._tokens_that_fit()
+        if self._device.type == "cpu" and not self._sharded and self._adapter and takes_trees(network):
+            fuse_for_training(network, fitting_tokens)
+        else:
+            checkpoint_layers(network, fitting_tokens)
         self._reference: dict[str, Tensor] = {}
         self._micro_batch_tokens = settings.micro_batch_tokens or default_micro_batch_tokens(
-            network, _optimizer_bytes(network)
+            network, self.optimizer.bytes_to_come()
         )
+
+    def _tokens_that_fit(self) -> int:
+        """Return the most tokens that need no checkpointing. Ranks that trade tokens must agree on it."""
+        tokens = torch.tensor(
+            most_tokens_without_checkpointing(self._network, self.optimizer.bytes_to_come())
+        )
+        if self._sharded:
+            torch.distributed.all_reduce(tokens, torch.distributed.ReduceOp.MIN)
+        return int(tokens)
 
     # Training.
 
@@ -106,7 +125,7 @@ class Learner:
         self, examples: Sequence[Example], loss: Loss, *, tokens: int, temperature: float = 1
     ) -> dict[str, float]:
         """Compute a whole batch's gradient in a single process, and return its metrics."""
-        (micro_batches,) = split_batch(examples, self._micro_batch_tokens, tree=self.takes_trees())
+        (micro_batches,) = split_batch(examples, self._micro_batch_tokens, self.packing())
         metrics = self.accumulate(micro_batches, Objective(loss, tokens, temperature))
         return metrics | {"unpacked_tokens": sum(len(example.ids) for example in examples)}
 
@@ -114,7 +133,7 @@ class Learner:
         """Add up the gradients of this rank's micro-batches, and return the metrics of all ranks together."""
         statistics = []
         for examples in micro_batches:
-            statistics.append(objective.backward(self._root, pack(examples)))
+            statistics.append(objective.backward(self._root, self._root.pack(examples)))
             self.optimizer.collect_gradients()
         return objective.metrics(statistics, sharded=self._sharded)
 
@@ -123,9 +142,9 @@ class Learner:
         norm = self.optimizer.step(learning_rate, self._settings.max_grad_norm)
         return {"grad_norm": norm, "skipped": 0 if math.isfinite(norm) else 1}
 
-    def takes_trees(self) -> bool:
-        """Tell whether several examples can share a micro-batch, with their common prefixes computed once."""
-        return takes_trees(self._network)
+    def packing(self) -> Packing:
+        """Return how several examples may share a micro-batch."""
+        return packing_of(self._network)
 
     def micro_batch_tokens(self) -> int:
         """Return the most packed tokens in a micro-batch: the setting, or else what suits the free memory."""
@@ -144,9 +163,8 @@ class Learner:
         hidden = self._root(lambda: hidden_states(self._network, tokens[:-1]))  # [tokens - 1, hidden]
         head = Head(self._network, temperature)
         found = []
-        for chunk, targets in zip(
-            hidden.split(head.chunk_rows), tokens[1:].split(head.chunk_rows), strict=True
-        ):
+        rows = chunk_rows(self._network)
+        for chunk, targets in zip(hidden.split(rows), tokens[1:].split(rows), strict=True):
             logprobs, _ = head(chunk, torch.arange(len(chunk), device=tokens.device), targets)
             found += logprobs.tolist()
         self._root.release()
@@ -188,17 +206,21 @@ class Learner:
             for name, tensor in self._checkpoint_tensors(placeholder)
         ]
 
-    def send_weights(self, send: Callable[[Iterator[tuple[str, Tensor]]], None]) -> None:
+    def send_weights(self, send: Callable[[NamedTensors], None]) -> None:
         """Call `send` on the first rank with the trained tensors, which are gathered one at a time."""
         tensors = ((name, tensor.contiguous()) for name, tensor in self._checkpoint_tensors(full_tensor))
+        self._use_on_first_rank(send, tensors)
+
+    def _use_on_first_rank(self, use: Callable[[NamedTensors], None], tensors: NamedTensors) -> None:
+        """Call `use` on the first rank. All ranks take part in gathering each tensor, even if that fails."""
         try:
             if self._is_first_rank:
-                send(tensors)
+                use(tensors)
         finally:
-            for _ in tensors:  # Every rank takes part in gathering each tensor, even if a server has died.
+            for _ in tensors:
                 pass
 
-    def _checkpoint_tensors(self, gather: Callable[[Tensor], Tensor]) -> Iterator[tuple[str, Tensor]]:
+    def _checkpoint_tensors(self, gather: Callable[[Tensor], Tensor]) -> NamedTensors:
         """Yield what `gather` makes of each trained parameter, under the names that a checkpoint uses."""
         for name, parameter in self.parameters.items():
             if self._adapter:
@@ -221,23 +243,20 @@ class Learner:
 
     def export(self, folder: Path) -> None:
         """Write the adapter or the whole model, as peft or transformers would save it."""
-        tensors = {}
-        for name, parameter in self.parameters.items():
-            gathered = full_tensor(parameter)  # Every rank takes part, but only the first keeps the result.
-            if self._is_first_rank:
-                tensors[name] = gathered.cpu()
-            del gathered  # The next tensor should not have to fit on the GPU beside this one.
-        if not self._is_first_rank:
-            return
-        with writing_into(folder):
-            if self._adapter:
-                self._adapter.write({adapter_name(name): tensor for name, tensor in tensors.items()}, folder)
-            else:
-                persistent = self._network.state_dict()
-                for name, buffer in self._network.named_buffers():
-                    if name in persistent:
-                        tensors[name] = buffer.cpu()
-                write_model(self._network, tensors, folder)
+
+        def write(tensors: NamedTensors) -> None:
+            with writing_into(folder):
+                if self._adapter:
+                    self._adapter.write(
+                        {adapter_name(name): tensor.cpu() for name, tensor in tensors}, folder
+                    )
+                else:
+                    persistent = self._network.state_dict()
+                    buffers = [pair for pair in self._network.named_buffers() if pair[0] in persistent]
+                    write_model(self._network, chain(tensors, buffers), folder)
+
+        gathered = ((name, full_tensor(parameter)) for name, parameter in self.parameters.items())
+        self._use_on_first_rank(write, gathered)
 
     def save(self, folder: Path) -> None:
         """Write a checkpoint: the optimizer's state, the weights and the tokenizer."""
@@ -250,21 +269,36 @@ class Learner:
 
     def load_weights(self, folder: Path) -> None:
         """Read the weights that `export` wrote. If any of them does not fit, none is changed."""
-        saved: dict[str, Any]
         try:
-            if self._adapter:
-                adapter = self._adapter.read(folder)
-                saved = {name: adapter.get(adapter_name(name)) for name in self.parameters}
+            if self.model.files and not self._adapter:
+                self._read_own_parts(folder)
             else:
-                saved = type(self._network).from_pretrained(folder, dtype=self._network.dtype).state_dict()
+                self._read_whole_weights(folder)
         except (OSError, ValueError, SafetensorError) as error:
             raise load_error(str(folder), error) from error
+        except UnknownLayout as name:
+            raise InputError(
+                f"{folder}: has no {name} that fits; use its model and learner.lora_rank"
+            ) from None
+        self.optimizer.copy_model_to_masters()
+
+    def _read_own_parts(self, folder: Path) -> None:
+        files = WeightFiles(folder, self._network)
+        for name, parameter in self.parameters.items():
+            read_own_part(files, name, parameter)
+
+    def _read_whole_weights(self, folder: Path) -> None:
+        saved: dict[str, Any]
+        if self._adapter:
+            adapter = self._adapter.read(folder)
+            saved = {name: adapter.get(adapter_name(name)) for name in self.parameters}
+        else:
+            saved = type(self._network).from_pretrained(folder, dtype=self._network.dtype).state_dict()
         for name, parameter in self.parameters.items():
             if saved.get(name) is None or saved[name].shape != parameter.shape:
-                raise InputError(f"{folder}: has no {name} that fits; use its model and learner.lora_rank")
+                raise UnknownLayout(name)
         for name, parameter in self.parameters.items():
             assign(parameter, saved[name])
-        self.optimizer.copy_model_to_masters()
 
     def load(self, folder: Path) -> None:
         """Read the weights and the optimizer's state from a checkpoint that `save` wrote."""
@@ -272,21 +306,12 @@ class Learner:
         self.optimizer.load(folder)
 
 
-def _optimizer_bytes(network: Any) -> int:
-    """Return what this rank's gradients and Adam's two moments will take, all in fp32."""
-    trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
-    return 3 * torch.float32.itemsize * sum(own_part(parameter).numel() for parameter in trained)
-
-
-def _add_adapter(network: Any, settings: LearnerSettings, seed: int) -> Any:
-    """Add a LoRA adapter to each linear layer but the head, and return peft's config. Experts get none."""
-    names = {
-        name.rpartition(".")[2]
-        for name, layer in network.named_modules()
-        if isinstance(layer, torch.nn.Linear | Conv1D) and layer is not network.get_output_embeddings()
-    }
-    config = peft.LoraConfig(
-        r=settings.lora_rank, lora_alpha=settings.lora_alpha, target_modules=names, task_type="CAUSAL_LM"
-    )
-    torch.manual_seed(seed)
-    return peft.get_peft_model(network, config).eval().peft_config["default"]
+def _check_kernels(model: LocalModel) -> None:
+    """Refuse to train Qwen3.5 on long episodes on a GPU without fla, which would take many times as long."""
+    is_long = is_hybrid(model.network) and model.chat.context > MOST_CONTEXT_WITHOUT_KERNELS
+    if is_long and model.network.device.type == "cuda" and kernels_error():
+        raise InputError(
+            f"model.context = {model.chat.context} needs flash-linear-attention's kernels for Qwen3.5 "
+            f"on a GPU ({kernels_error()}); run pip install 'shellcamp[train,gpu]', "
+            f"or set model.context = {MOST_CONTEXT_WITHOUT_KERNELS}"
+        )

@@ -21,15 +21,19 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
 
 from shellcamp.core.errors import ShellcampError
-from shellcamp.train.sharding import full_tensor
+from shellcamp.train.sharding import full_tensor, own_part
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Optimizer:
-    """AdamW on the masters of these parameters, which may be sharded."""
+    """AdamW on the masters of these parameters, which may be sharded.
 
-    def __init__(self, parameters: Mapping[str, Tensor]) -> None:
+    With `offload`, Adam's two moments stay in main memory, and visit the GPU one parameter at a time.
+    """
+
+    def __init__(self, parameters: Mapping[str, Tensor], *, offload: bool = False) -> None:
+        self._offload = offload
         self._low_precision = {
             name: parameter for name, parameter in parameters.items() if parameter.dtype != torch.float32
         }
@@ -43,6 +47,11 @@ class Optimizer:
     def reset(self) -> None:
         """Forget the moments and the count of steps. The masters stay as they are."""
         self._adam = torch.optim.AdamW(self.masters.values(), weight_decay=0, fused=True)
+
+    def bytes_to_come(self) -> int:
+        """Return what this rank's gradients and moments will take on the masters' device."""
+        copies = 1 if self._offload else 1 + len(_MOMENTS)
+        return copies * sum(own_part(master).nbytes for master in self.masters.values())
 
     def collect_gradients(self) -> None:
         """Move the gradients to the masters. Call this after each micro-batch, so they add up in fp32."""
@@ -62,10 +71,28 @@ class Optimizer:
         norm = float(full_tensor(nn.utils.clip_grad_norm_(self.masters.values(), max_norm)))
         if math.isfinite(norm):
             self._adam.param_groups[0]["lr"] = learning_rate
-            self._adam.step()
+            if self._offload:
+                self._step_one_at_a_time()
+            else:
+                self._adam.step()
             self._copy_masters_to_model()
         self._adam.zero_grad()
         return norm
+
+    def _step_one_at_a_time(self) -> None:
+        """AdamW passes over a parameter without a gradient, so each gets its own back in turn."""
+        grads = {master: master.grad for master in self.masters.values() if master.grad is not None}
+        self._adam.zero_grad()
+        for master, grad in grads.items():
+            master.grad = grad
+            self._move_moments(master, master.device)
+            self._adam.step()
+            self._move_moments(master, torch.device("cpu"))
+            master.grad = None
+
+    def _move_moments(self, master: Tensor, device: torch.device) -> None:
+        state = self._adam.state[master]
+        state.update({key: state[key].to(device) for key in _MOMENTS if key in state})
 
     @torch.no_grad()
     def _copy_masters_to_model(self) -> None:
@@ -82,7 +109,8 @@ class Optimizer:
         """Move the masters and the moments to a device. The model's own weights are left to the caller."""
         self._copies.to(device)
         for state in self._adam.state.values():
-            state.update({key: value.to(device) for key, value in state.items()})
+            moving = state.keys() - (_MOMENTS if self._offload else ())
+            state.update({key: state[key].to(device) for key in moving})
 
     def save(self, folder: Path) -> None:
         """Write the state into a checkpoint's folder. Each rank writes its own part."""
@@ -119,6 +147,8 @@ class Optimizer:
             if not adam_state:  # AdamW makes its state only at the first step.
                 adam_state.update({key: torch.zeros_like(master) for key in _MOMENTS})
                 adam_state["step"] = torch.zeros((), device=master.device)
+                if self._offload:
+                    self._move_moments(master, torch.device("cpu"))
             state |= {f"{key}.{name}": adam_state[key] for key in _MOMENTS}
         return state | {"steps": torch.stack(self._step_counts())}
 

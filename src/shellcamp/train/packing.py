@@ -3,6 +3,8 @@
 The usual micro-batch pads its sequences, or lays them end to end. But the rollouts of a group share their
 prompt, and often the start of a reply. Here a shared prefix is in the micro-batch once, and the network
 attends along the tree (see `engine/attention.py`). The gradient is the same.
+
+A network with recurrent layers cannot share a prefix, so its sequences do lie end to end.
 """
 
 import math
@@ -16,6 +18,7 @@ import numpy as np
 from shellcamp.core.errors import ShellcampError
 from shellcamp.core.records import Example
 from shellcamp.engine.attention import Slots
+from shellcamp.engine.loading import Packing
 
 MicroBatches = list[list[Example]]
 """The micro-batches of one rank."""
@@ -41,6 +44,15 @@ class PackedBatch:
     """The sampler's log-prob of the target."""
     echo: list[float] = field(default_factory=list)
     """The target's weight in the cross-entropy on what the environment wrote (`rl.echo`)."""
+    filler: int = 0
+    """The number of tokens at the row's end that belong to no example."""
+
+    def extend(self, prefix: Slots, ids: Sequence[int]) -> Slots:
+        """Add tokens that continue the path `prefix`, and return the path of the last one."""
+        path = np.concatenate((prefix, np.arange(len(self.ids), len(self.ids) + len(ids))))
+        self.ids += ids
+        self.paths += [path[:end] for end in range(len(prefix) + 1, len(path) + 1)]
+        return path
 
     @property
     def branches(self) -> bool:
@@ -64,12 +76,11 @@ class _MicroBatch:
 
 
 def split_batch(
-    examples: Sequence[Example], tokens: int, *, tree: bool, ranks: int = 1
+    examples: Sequence[Example], tokens: int, packing: Packing, ranks: int = 1
 ) -> list[MicroBatches]:
     """Divide examples into micro-batches of up to `tokens` packed tokens, and return those of each rank.
 
-    `tree` says that the network can take several examples as one prefix tree. Without it, each example is
-    alone in its micro-batch, as one that is longer than `tokens` always is.
+    An example that is longer than `tokens` is alone in its micro-batch.
 
     `ranks` is the number of the learner's processes. They wait for each other at every layer, so all get the
     same number of micro-batches, and those that run at the same time are of like size.
@@ -77,8 +88,10 @@ def split_batch(
     ordered = _sort_by_prefix(examples)
     if not ordered:
         raise ShellcampError("the batch has no token to train on")
-    batches = _cut(ordered, tokens if tree else 0)
-    if tree and len(batches) % ranks:
+    if packing != "tree":
+        ordered = [example._replace(shared=0) for example in ordered]
+    batches = _cut(ordered, 0 if packing == "alone" else tokens)
+    if packing != "alone" and len(batches) % ranks:
         # Some ranks would idle in the last round, so look for the lowest limit that adds no further round.
         most_batches = math.ceil(len(batches) / ranks) * ranks
         limit = bisect_left(range(tokens), True, key=lambda limit: len(_cut(ordered, limit)) <= most_batches)
@@ -126,31 +139,30 @@ def _assign_to_ranks(batches: list[_MicroBatch], ranks: int) -> list[MicroBatche
     return assigned
 
 
-def pack(examples: Sequence[Example]) -> PackedBatch:
+def pack(examples: Sequence[Example], packing: Packing, multiple: int = 1) -> PackedBatch:
     """Pack one micro-batch from `split_batch`, whose examples are sorted.
 
-    An empty micro-batch gets one token of no weight, so that its rank still takes part in every layer.
+    The last sequence is lengthened until the row's length is a `multiple`, so that ranks can share it evenly.
+    An empty micro-batch gets such filler too, so that its rank still takes part in every layer.
     """
-    if not examples:
-        path = np.zeros(1, np.int64)
-        return PackedBatch([0], [path], rows=[0], targets=[0], weights=[0.0], logprobs=[0.0], echo=[0.0])
     packed = PackedBatch()
     previous: tuple[int, ...] = ()
     indices: Slots = np.empty(0, np.int64)  # These say where in the row the example's input tokens lie.
     for example in examples:
-        inputs = _input_ids(example)
-        shared = _common_prefix_length(previous, inputs)
-        start = len(packed.ids)
-        packed.ids += inputs[shared:]
-        indices = np.concatenate((indices[:shared], np.arange(start, len(packed.ids))))
-        packed.paths += [indices[: end + 1] for end in range(shared, len(indices))]
-        for position in _trained_positions(example):
-            packed.rows.append(int(indices[position - 1]))
-            packed.targets.append(example.ids[position])
-            packed.weights.append(example.weights[position])
-            packed.logprobs.append(example.logprobs[position])
-            packed.echo.append(example.echo[position] if example.echo else 0.0)
+        trained = _trained_positions(example)
+        inputs = example.ids[: trained[-1]]
+        shared = _common_prefix_length(previous, inputs) if packing == "tree" else 0
+        indices = packed.extend(indices[:shared], inputs[shared:])
+        packed.rows += indices[np.array(trained) - 1].tolist()
+        packed.targets += [example.ids[position] for position in trained]
+        packed.weights += [example.weights[position] for position in trained]
+        packed.logprobs += [example.logprobs[position] for position in trained]
+        packed.echo += (
+            [example.echo[position] for position in trained] if example.echo else [0.0] * len(trained)
+        )
         previous = inputs
+    packed.filler = -len(packed.ids) % multiple if examples else multiple
+    packed.extend(indices, [0] * packed.filler)
     return packed
 
 
@@ -163,7 +175,10 @@ def _trained_positions(example: Example) -> list[int]:
 
 def _input_ids(example: Example) -> tuple[int, ...]:
     """Return the ids that the model must see, which are those before the last trained token."""
-    return example.ids[: max(_trained_positions(example), default=0)]
+    for position in reversed(range(len(example.ids))):
+        if example.weights[position] or (example.echo and example.echo[position]):
+            return example.ids[:position]
+    return ()
 
 
 def _common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from itertools import chain, islice
 
 import torch
+import torch.distributed as dist
 
 from shellcamp.core.records import Example
 from shellcamp.engine.head import Head
-from shellcamp.train.objective import packed_hidden_states
-from shellcamp.train.packing import MicroBatches, pack
+from shellcamp.train.packing import MicroBatches, PackedBatch
+from shellcamp.train.predictions import run_body
 from shellcamp.train.sharding import FsdpRoot
 
 SCORED_TOKENS = 4096
@@ -24,25 +25,19 @@ def score(root: FsdpRoot, micro_batches: MicroBatches, temperature: float) -> li
     """Return the log-prob of each trained token in one rank's micro-batches, in their order there."""
     found: list[float] = []
     for examples in micro_batches:
-        logprobs = _score_micro_batch(root, examples, temperature)
-        if examples:  # An empty one runs only because every rank must take part in every layer.
-            found += logprobs
+        found += _score_micro_batch(root, root.pack(examples), temperature)
     root.release()
     return found
 
 
-def _score_micro_batch(root: FsdpRoot, examples: Sequence[Example], temperature: float) -> list[float]:
-    batch = pack(examples)
-    device = root.network.device
-    # `rows` has each token that predicts anything once. `row_of` [predictions] points into it.
-    rows, row_of = torch.tensor(batch.rows, device=device).unique(return_inverse=True)
-    targets = torch.tensor(batch.targets, device=device)
-    hidden = root(lambda: packed_hidden_states(root.network, batch, rows))  # [rows, hidden]
+def _score_micro_batch(root: FsdpRoot, batch: PackedBatch, temperature: float) -> list[float]:
+    hidden, chunks = run_body(root, batch)
     head = Head(root.network, temperature)
-    logprobs = torch.empty(len(targets), device=device)
-    for index, chunk in enumerate(hidden.split(head.chunk_rows)):
-        inside = row_of // head.chunk_rows == index
-        logprobs[inside], _ = head(chunk.float(), row_of[inside] % head.chunk_rows, targets[inside])
+    logprobs = torch.zeros(len(batch.targets), device=hidden.device)
+    for chunk in chunks:
+        logprobs[chunk.predictions], _ = head(hidden[chunk.states].float(), chunk.rows, chunk.targets)
+    if root.sequence_group.size > 1 and batch.targets:  # Each rank has scored its own tokens.
+        dist.all_reduce(logprobs, group=root.sequence_group.processes)
     return logprobs.tolist()
 
 

@@ -19,7 +19,8 @@ from shellcamp.core.concurrency import gather
 from shellcamp.core.errors import InputError
 from shellcamp.core.records import Example, Message, Rollout
 from shellcamp.engine.chat import Chat, load_chat
-from shellcamp.engine.loading import check_head, load_model, takes_trees
+from shellcamp.engine.forward import check_head
+from shellcamp.engine.loading import load_model, packing_of
 from shellcamp.engine.memory import return_freed_memory
 from shellcamp.engine.threads import compute
 from shellcamp.evals.model import open_model
@@ -198,7 +199,7 @@ def _of_trained(example: Example, values: Sequence[float]) -> list[float]:
 
 async def _score_here(root: FsdpRoot, examples: Sequence[Example], temperature: float) -> list[list[float]]:
     """The `Scorer` of a model in this process."""
-    per_rank = split_batch(examples, SCORED_TOKENS, tree=takes_trees(root.network))
+    per_rank = split_batch(examples, SCORED_TOKENS, packing_of(root.network))
     return by_example(examples, per_rank, [await compute(score, root, per_rank[0], temperature)])
 
 

@@ -21,7 +21,7 @@ from shellcamp.train.allocator import use_expandable_segments
 from shellcamp.train.learner import Learner
 from shellcamp.train.losses import Loss
 from shellcamp.train.objective import Objective
-from shellcamp.train.packing import split_batch
+from shellcamp.train.packing import MicroBatches, split_batch
 from shellcamp.train.protocols import Trainer
 from shellcamp.train.ranks.driver import Ranks
 from shellcamp.train.scoring import SCORED_TOKENS, by_example
@@ -49,7 +49,7 @@ class LocalTrainer:
         await compute(self.learner.keep_reference)
 
     async def score_reference(self, examples: Sequence[Example], temperature: float) -> list[list[float]]:
-        per_rank = split_batch(examples, SCORED_TOKENS, tree=self.learner.takes_trees())
+        per_rank = split_batch(examples, SCORED_TOKENS, self.learner.packing())
         scores = await compute(self.learner.score_reference, per_rank[0], temperature)
         return by_example(examples, per_rank, [scores])
 
@@ -79,12 +79,25 @@ class LocalTrainer:
 
 
 class ShardedTrainer:
-    """A `Trainer` whose learner is sharded over ranks. Each rank is sent only its own micro-batches."""
+    """A `Trainer` whose learner is sharded over ranks. Each rank is sent only its own micro-batches.
 
-    def __init__(self, ranks: Ranks, micro_batch_tokens: int) -> None:
+    Under sequence parallelism, a group of neighbouring ranks gets the same ones.
+    """
+
+    def __init__(self, ranks: Ranks, sequence_parallel: int) -> None:
         self._ranks = ranks
-        self._micro_batch_tokens = micro_batch_tokens
+        self._group_size = sequence_parallel
         self._lock = asyncio.Lock()  # A step is several calls, and nothing may come between them.
+
+    def _split(self, examples: Sequence[Example], tokens: int) -> list[MicroBatches]:
+        """Return the micro-batches of each group of ranks."""
+        groups = self._ranks.world_size // self._group_size
+        return split_batch(examples, tokens, self._ranks.call("packing"), groups)
+
+    def _scatter(self, method: str, per_group: list[MicroBatches], argument: Any) -> list[Any]:
+        """Call a method of every rank with its group's micro-batches, and return each group's result."""
+        per_rank = [(micro_batches, argument) for micro_batches in per_group for _ in range(self._group_size)]
+        return self._ranks.scatter(method, per_rank)[:: self._group_size]
 
     async def _call(self, method: str, *arguments: Any) -> Any:
         async with self._lock:
@@ -100,13 +113,10 @@ class ShardedTrainer:
         temperature: float = 1,
     ) -> dict[str, float]:
         def work() -> dict[str, float]:
-            ranks = self._ranks
-            tree = ranks.call("takes_trees")
-            per_rank = split_batch(examples, self._micro_batch_tokens, tree=tree, ranks=ranks.world_size)
+            per_group = self._split(examples, self._ranks.call("micro_batch_tokens"))
             objective = Objective(loss, tokens, temperature)
-            arguments = [(micro_batches, objective) for micro_batches in per_rank]
-            metrics: dict[str, float] = ranks.scatter("accumulate", arguments)[0]
-            metrics |= ranks.call("update", learning_rate)
+            metrics: dict[str, float] = self._scatter("accumulate", per_group, objective)[0]
+            metrics |= self._ranks.call("update", learning_rate)
             return metrics | {"unpacked_tokens": sum(len(example.ids) for example in examples)}
 
         async with self._lock:
@@ -117,12 +127,8 @@ class ShardedTrainer:
 
     async def score_reference(self, examples: Sequence[Example], temperature: float) -> list[list[float]]:
         def work() -> list[list[float]]:
-            ranks = self._ranks
-            per_rank = split_batch(
-                examples, SCORED_TOKENS, tree=ranks.call("takes_trees"), ranks=ranks.world_size
-            )
-            arguments = [(micro_batches, temperature) for micro_batches in per_rank]
-            return by_example(examples, per_rank, ranks.scatter("score_reference", arguments))
+            per_group = self._split(examples, SCORED_TOKENS)
+            return by_example(examples, per_group, self._scatter("score_reference", per_group, temperature))
 
         async with self._lock:
             return await asyncio.to_thread(work)
@@ -164,6 +170,6 @@ async def open_trainer(recipe: Recipe, logs: Path) -> AsyncIterator[Trainer]:
     ranks = Ranks(recipe, logs)
     try:
         await asyncio.to_thread(ranks.start)
-        yield ShardedTrainer(ranks, await asyncio.to_thread(ranks.call, "micro_batch_tokens"))
+        yield ShardedTrainer(ranks, recipe.learner.sequence_parallel)
     finally:
         await asyncio.to_thread(ranks.close)
