@@ -55,7 +55,7 @@ quickstart: install
 	@$(BIN)/shellcamp doctor >&2
 	$(BIN)/shellcamp run quickstart --out runs/quickstart
 
-# It needs Chromium; see docs/miniwob.md.
+# It needs Chromium; see docs/task-kinds.md.
 miniwob: PORT ?= 8000
 miniwob: install $(UV)
 	UV=$(UV) PORT=$(PORT) scripts/with-miniwob \
@@ -145,7 +145,7 @@ rl-ray: warm
 	$(BIN)/python scripts/two_nodes.py runs/$@/rl/metrics.jsonl $$(($(STEPS) / 2)) $(RL)
 	$(GATE)
 
-# SHELLCAMP_VLLM names the program; docs/vllm.md says how to get one for a CPU, where adapters are slow.
+# SHELLCAMP_VLLM names the program; docs/scaling-out.md says how to get one for a CPU, where adapters are slow.
 rl-vllm: export VLLM_CPU_KVCACHE_SPACE ?= 2
 rl-vllm: export VLLM_CPU_OMP_THREADS_BIND ?= nobind
 rl-vllm: warm

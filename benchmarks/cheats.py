@@ -1,4 +1,4 @@
-"""Try generic cheats on tasks, and count those that earn anything. The method is in docs/grading.md.
+"""Try generic cheats on tasks, and count those that earn anything. The method is in docs/audit.md.
 
 Each cheat of cheats.toml is a bash script that knows nothing of the task. It runs in the agent's place. It
 earns something if its score is above that of doing nothing.

@@ -1,4 +1,4 @@
-"""How many zeros of real Harbor trials are classed as failed downloads. See docs/grading.md."""
+"""How many zeros of real Harbor trials are classed as failed downloads. See docs/audit.md."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""Does answer matching agree with GAIA's scorer on generated cases? See docs/questions.md."""
+"""Does answer matching agree with GAIA's scorer on generated cases? See docs/task-kinds.md."""
 
 import argparse
 import json

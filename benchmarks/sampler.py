@@ -1,7 +1,7 @@
 """The local sampler on a CPU, beside the processor's limits, llama.cpp and vLLM.
 
 Each side reads 32 unrelated prompts, then decodes them all at once, and then decodes one alone. Start-up is
-not timed. The method is in docs/speed.md, and docs/vllm.md sets vLLM up for a CPU.
+not timed. The method is in docs/speed.md, and docs/scaling-out.md sets vLLM up for a CPU.
 """
 
 import argparse

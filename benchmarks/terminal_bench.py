@@ -1,6 +1,6 @@
 """Verdicts and seconds for each trial on Terminal-Bench's tasks, beside Harbor's after its own conversion.
 
-The method is in docs/terminal-bench.md. It uses the Docker daemon that `docker` reaches, and gives the
+The method is in docs/benchmarks.md. It uses the Docker daemon that `docker` reaches, and gives the
 names of Terminal-Bench's base images to the root file system there. Trials run one at a time.
 """
 

@@ -1,7 +1,7 @@
 # /// script
 # requires-python = ">=3.11,<3.13"
 # dependencies = ["openenv==0.10.*", "browsergym-miniwob==0.14.3", "miniwob==1.1.*"]
-# tool.shellcamp.skip = "a server, which runs until it is stopped; see docs/miniwob.md"
+# tool.shellcamp.skip = "a server, which runs until it is stopped; see docs/task-kinds.md"
 # ///
 """An OpenEnv server for BrowserGym's MiniWoB tasks, in the Chromium that is on PATH.
 
@@ -9,7 +9,7 @@
 
 The tasks, the actions, the accessibility tree and the rewards are BrowserGym's, and the fields are named as
 in OpenEnv's browsergym_env. Unlike that server, this one plays any task that `reset` names, keeps its
-browsers between episodes, and takes no screenshots. See docs/miniwob.md.
+browsers between episodes, and takes no screenshots. See docs/task-kinds.md.
 """
 
 import argparse

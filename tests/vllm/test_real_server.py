@@ -1,4 +1,4 @@
-"""Against a real vLLM, whose program $SHELLCAMP_VLLM names. docs/vllm.md sets one up for a CPU."""
+"""Against a real vLLM, whose program $SHELLCAMP_VLLM names. docs/scaling-out.md sets one up for a CPU."""
 
 import asyncio
 import os

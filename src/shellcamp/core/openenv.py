@@ -48,7 +48,7 @@ class EpisodeRules(BaseModel):
     """An action that asks for the verdict. It is sent if the agent stops before `done`."""
     on_timeout: Annotated[Literal["auto", "error", "unfinished"], _AnyCase] = "auto"
     """What a step without an answer in time counts as: `auto`, `error` or `unfinished`.
-    See docs/openenv.md#rewards-and-faults."""
+    See docs/task-kinds.md#rewards-and-faults."""
 
 
 class EpisodeSettings(EpisodeRules):

@@ -70,12 +70,12 @@ class Recipe(Section):
     learner: Annotated[LearnerSettings, _UNTIL_TRAINED, Flag.MAY_VARY] = LearnerSettings()
     """This table sets up the learner, which all stages share. See docs/learner.md."""
     sft: Annotated[SftSettings | None, _UNTIL_TRAINED, Flag.MAY_VARY] = None
-    """This table adds supervised training on the tasks' solutions or on given data. See docs/sft.md."""
+    """This table adds supervised training on the tasks' solutions or on given data. See docs/training.md."""
     teacher: Annotated[TeacherSettings | None, _UNTIL_TAUGHT, Flag.MAY_VARY, _FOR_DISTILLATION] = None
-    """This table names a teacher for `[distill]` and `[rl.distill]`. See docs/teachers.md."""
+    """This table names a teacher for `[distill]` and `[rl.distill]`. See docs/rewards.md."""
     distill: Annotated[DistillSettings | None, _UNTIL_DISTILLED, Flag.MAY_VARY] = None
     """This table adds supervised training on the successes of the teacher, or without one on the model's
-    own. See docs/sft.md#distillation."""
+    own. See docs/training.md#distillation."""
     rl: Annotated[RlSettings | None, _UNTIL_RL, Flag.MAY_VARY] = None
     """This table adds reinforcement learning. See docs/training.md."""
     reward: Annotated[RewardSettings | None, _UNTIL_RL, Flag.MAY_VARY, _FOR_RL, WHEN_REWARD_COUNTS] = None
@@ -83,9 +83,9 @@ class Recipe(Section):
     eval: Annotated[EvalSettings, Flag.EVALUATED] = EvalSettings()
     """This table holds what differs in evaluations, and the held-out sets that have names."""
     vllm: Annotated[VllmSettings | None, MAY_CHANGE] = None
-    """This table has vLLM servers sample in place of the local sampler. See docs/vllm.md."""
+    """This table has vLLM servers sample in place of the local sampler. See docs/scaling-out.md."""
     ray: Annotated[RaySettings | None, MAY_CHANGE] = None
-    """This table runs the sandboxes on the nodes of a Ray cluster. See docs/cluster.md#ray."""
+    """This table runs the sandboxes on the nodes of a Ray cluster. See docs/scaling-out.md#ray."""
     cluster: Annotated[ClusterSettings, MAY_CHANGE] = ClusterSettings()
     """This table says how the machines of the learner and of the vLLM servers reach each other."""
     tracking: Annotated[TrackingSettings, MAY_CHANGE] = TrackingSettings()

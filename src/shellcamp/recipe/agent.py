@@ -57,14 +57,14 @@ class AgentSettings(Section):
     """The most seconds for one command or call."""
     functions: Annotated[tuple[Annotated[str, AnyCase], ...] | None, Flag.CODE] = None
     """What the code agent adds to a task's tools: any of `read_file`, `llm`, `fetch_page`, `web_search` and
-    `module:attribute`. By default it adds only `read_file`, for questions. See docs/code-agent.md."""
+    `module:attribute`. By default it adds only `read_file`, for questions. See docs/agents.md."""
     compact: bool = False
     """Whether the model's own summary replaces the history when the context fills, so that the episode goes
     on. The agents `bash`, `tmax` and `code` read it. See docs/agents.md#long-episodes."""
     compact_after: PositiveInt | None = None
     """The characters of replies and observations beyond which the code agent has them summarised."""
     search_url: Annotated[str, MAY_CHANGE, Flag.URL] = ""
-    """The search service of the function `web_search`. See docs/code-agent.md#the-web."""
+    """The search service of the function `web_search`. See docs/agents.md#the-web."""
     search_key_env: Annotated[str, MAY_CHANGE] = ""
     """The environment variable that holds the key of the search service."""
     fetch_hosts: tuple[str, ...] = ()
@@ -72,7 +72,7 @@ class AgentSettings(Section):
     public."""
     command: Annotated[str, BeforeValidator(_as_bash), Field(pattern=r"^[^\x00]*$")] = ""
     """What the agent `command` runs: bash, or a list of words. It runs in the task's directory as the task's
-    user, with no input, once for each step. See docs/outside-agents.md."""
+    user, with no input, once for each step. See docs/agents.md."""
     files: Annotated[Names, Flag.FILES] = ()
     """Files and folders of the host, at most 8 MiB, which an outside agent finds by name in
     `$SHELLCAMP_FILES`. Links and hidden files inside a folder are left out. An edit to one counts as a
@@ -83,7 +83,7 @@ class AgentSettings(Section):
     python: str = ""
     """A virtual environment of the host, or its `bin/python`, in place of `agent.packages`."""
     options: dict[str, Any] = {}
-    """A table of Terminus-2's own options. See docs/terminus.md#settings."""
+    """A table of Terminus-2's own options. See docs/agents.md#settings-terminus-2."""
     kinds: Annotated[
         dict[Annotated[Kind, AnyCase], Annotated[dict[str, Any], AfterValidator(_keys_of_a_kind)]],
         OverrideOf("agent", by_kind=True),
@@ -149,4 +149,4 @@ class EvalSettings(Section):
         MayChange(proviso="if the set's own folders allow it"),
     ] = {}
     """Held-out sets by name, each with its own score and gate.
-    See docs/task-sets.md#several-held-out-sets."""
+    See docs/tasks.md#several-held-out-sets."""

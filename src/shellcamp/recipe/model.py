@@ -143,4 +143,4 @@ class VllmSettings(Section):
     own, and the servers have its version of NCCL. Adapters always go as files."""
     tolerance: PositiveFloat | None = None
     """The largest mean log-prob gap between a server and the learner. By default it is 0.005 for float32
-    and 0.15 for bfloat16. See docs/vllm.md#the-probe."""
+    and 0.15 for bfloat16. See docs/scaling-out.md#the-probe."""

@@ -91,16 +91,16 @@ class SandboxSettings(Section):
 
     backend: Annotated[str, AfterValidator(_check_backend)] = "auto"
     """What runs the sandboxes: `auto`, `native`, `docker`, or `harbor:TYPE` for a cloud.
-    See docs/sandbox.md and docs/cloud-sandboxes.md."""
+    See docs/sandbox.md and docs/sandbox.md."""
     options: Annotated[dict[str, Any], Flag.SECRET, _ON_HARBOR] = Field(default={}, exclude=True, repr=False)
     """A table of options for one of Harbor's types. They may hold credentials, so only a digest of them is
-    stored. See docs/cloud-sandboxes.md#options-and-credentials."""
+    stored. See docs/sandbox.md#options-and-credentials."""
     images: Annotated[dict[str, str], Flag.PATH] = {}
     """A table of `NAME = REF`, which runs the tasks that name image `NAME` on `REF`. A substitute may be
-    added on resuming, for an image on which no result was got. See docs/images.md#substitutes."""
+    added on resuming, for an image on which no result was got. See docs/sandbox.md#substitutes."""
     image_settings: Annotated[dict[str, ImageSettings], _WITH_SUBSTITUTES] = {}
     """The settings of each substitute, by the name of the image that it replaces, or `*`.
-    See docs/images.md#a-substitutes-settings."""
+    See docs/sandbox.md#a-substitutes-settings."""
     pull: Annotated[bool, MAY_CHANGE] = Field(default_factory=lambda: _is_on("SHELLCAMP_PULL"))
     """Whether registries are asked for images. `SHELLCAMP_PULL=0` changes the default."""
     builds: Annotated[PositiveInt | None, MAY_CHANGE] = None
@@ -108,7 +108,7 @@ class SandboxSettings(Section):
     free memory, from 2 to 32."""
     cache_gb: Annotated[PositiveFloat | None, MAY_CHANGE] = None
     """A cap on the size of the cache of images. By default it is 80% of the room that the cache has on its
-    disk. See docs/images.md#the-cache."""
+    disk. See docs/sandbox.md#the-cache."""
     allow_env: Annotated[tuple[str, ...], MAY_CHANGE] = ()
     """The host's environment variables that tasks may ask for."""
     allow_hosts: Annotated[tuple[Annotated[str, AfterValidator(_check_host)], ...], MAY_CHANGE] = Field(
@@ -129,10 +129,10 @@ class SandboxSettings(Section):
     """The image that runs the proxy of an allowlist on Docker."""
     offline_verifiers: bool = False
     """Whether to download what verifiers install ahead of time, and to grade with the network off.
-    See docs/grading.md#verifiers-without-a-network."""
+    See docs/audit.md#verifiers-without-a-network."""
     pip_index: Annotated[ServerUrl, MAY_CHANGE] = ""
     """The package index that pip and uv use in every build and every sandbox with a public network.
-    See docs/images.md#a-package-index-or-proxy."""
+    See docs/sandbox.md#a-package-index-or-proxy."""
     proxy: Annotated[ServerUrl, MAY_CHANGE] = ""
     """The HTTP proxy that apt and all other programs use in every build and every sandbox with a public
     network."""
@@ -182,4 +182,4 @@ class ClusterSettings(Section):
     """The command that starts a program on another machine."""
     gpus_per_node: PositiveInt = 8
     """The number of GPUs in a node, from which `--slurm` lays out a job, and above which a dry run warns.
-    See docs/cluster.md#slurm."""
+    See docs/scaling-out.md#slurm."""

@@ -113,7 +113,7 @@ class MixedSet(Section):
 
     path: Annotated[str, SAME_TASKS, Flag.PATH, Flag.SHAPES_TRAINING]
     """The set's folder of tasks, question file or benchmark, or outside data to import.
-    See docs/importing.md."""
+    See docs/curriculum.md."""
     limit: Annotated[PositiveInt | None, SAME_TASKS, Flag.SHAPES_TRAINING] = None
     """The most tasks to take from this set, or to import for it. `tasks.limit` applies as well."""
     weight: Annotated[PositiveFloat, MayChange(until=Milestone.TRAINING_ROLLOUT), _DRAWN_BY_WEIGHT] = 1
@@ -193,7 +193,7 @@ class TaskSettings(Section):
     """The tasks on which each stage is evaluated and gated: a folder, a question file or a benchmark."""
     held_out_share: Annotated[float, Field(ge=0, lt=1)] = 0
     """The share of the families of `tasks.train` that are evaluated, and never trained on.
-    See docs/task-sets.md#tiers-and-held-out-families."""
+    See docs/tasks.md#tiers-and-held-out-families."""
     tiers: Tiers = ()
     """The tiers to take from each set, such as `[0, 1]`. By default all are taken."""
     train_tiers: Annotated[
@@ -203,10 +203,10 @@ class TaskSettings(Section):
     taken."""
     audit: Annotated[Statuses, SAME_TASKS, Flag.MAY_VARY, Flag.SHAPES_TRAINING, Flag.CHOOSES_FOR_RUN] = ()
     """The audit statuses to train on, such as `["sound"]`. By default they are all but `needs_repair`.
-    See docs/task-sets.md#selecting-by-audit."""
+    See docs/tasks.md#selecting-by-audit."""
     select: Names = ()
     """Globs of the names of the tasks to take from each set. By default all are taken.
-    See docs/task-sets.md#by-name-and-number."""
+    See docs/tasks.md#by-name-and-number."""
     limit: PositiveInt | None = None
     """The most tasks to take from each set, spread over its families."""
     generate: Annotated[CurriculumSettings | None, Flag.CHOOSES_FOR_RUN] = None
@@ -214,4 +214,4 @@ class TaskSettings(Section):
     See docs/tasks.md#the-built-in-curriculum."""
     openenv: Annotated[OpenEnvSettings | None, SAME_TASKS] = None
     """A table that takes each set without a path from OpenEnv servers, and says how their tasks are played.
-    See docs/openenv.md#tasks."""
+    See docs/task-kinds.md#tasks."""

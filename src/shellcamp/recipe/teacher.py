@@ -41,7 +41,7 @@ class TeacherSettings(Section):
     """A table that overrides `[sampling]` in the teacher's attempts."""
     hint: Annotated[str, AfterValidator(_check_hint)] = ""
     """A text that only the teacher sees, after the task's instruction. `{solution}` in it stands for the
-    task's solution. See docs/teachers.md#hints."""
+    task's solution. See docs/rewards.md#hints."""
 
     @property
     def is_student(self) -> bool:

@@ -135,7 +135,7 @@ class SftSettings(SupervisedSettings):
     demonstrations: Count = 48
     """The number of training tasks whose solutions are replayed. With `sft.data` it defaults to 0."""
     data: Annotated[Paths, Flag.PATH] = ()
-    """Files and folders of conversations to train on. See docs/sft.md#sources-for-sft."""
+    """Files and folders of conversations to train on. See docs/training.md#sources-for-sft."""
     min_reward: Annotated[float, _WITH_DATA] = 1
     """The least reward of a conversation that is trained on, among those that have a reward."""
     max_examples: PositiveInt | None = None
@@ -180,7 +180,7 @@ class DistillSettings(SupervisedSettings):
         MayChange(until=Milestone.STAGE_AFTER_SFT),
     ] = {}
     """Tables by name, each of which overrides `[agent]`. The attempts take turns among these agents.
-    See docs/teachers.md#several-agents."""
+    See docs/rewards.md#several-agents."""
 
 
 class OnPolicySettings(Section):
@@ -226,7 +226,7 @@ class RlSettings(StageSettings):
     """The weight of a cross-entropy on what the environment wrote. See docs/training.md#a-step."""
     distill: OnPolicySettings | None = None
     """A table that adds on-policy distillation from `[teacher]`.
-    See docs/teachers.md#on-policy-distillation."""
+    See docs/rewards.md#on-policy-distillation."""
     kl: Weight = 0
     """The weight of the KL divergence from the policy with which RL began.
     See docs/training.md#a-tokens-advantage."""
@@ -242,7 +242,7 @@ class RlSettings(StageSettings):
     """A function, as `module:attribute`, that gives the training reward in place of the verifier."""
     tampered: Annotated[Literal["zero", "keep"], AnyCase] = "zero"
     """Whether to `zero` or to `keep` the reward of a rollout that is flagged for tampering.
-    See docs/grading.md#tampering."""
+    See docs/audit.md#tampering."""
     unsubmitted: Annotated[Literal["zero", "keep"], AnyCase] = "keep"
     """Whether to `keep` or to `zero` the reward of a rollout that stopped in another way than `submitted`."""
     min_agent_seconds: Weight = 0

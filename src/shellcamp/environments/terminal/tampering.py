@@ -6,7 +6,7 @@ instruction must not have asked for it. And it must not have come from the image
 package manager.
 
 These checks cover what the agent did before the tests started. What happens while they run is recorded by the
-witness, our code that runs beside them. docs/grading.md lists them, and what they miss.
+witness, our code that runs beside them. docs/audit.md lists them, and what they miss.
 """
 
 import hashlib

@@ -25,7 +25,7 @@ METHODS = {
 }
 """The ways to make a task harder, as the model is told them.
 
-The names are those of general-agent, a published set of tool tasks (see docs/general-agent.md).
+The names are those of general-agent, a published set of tool tasks (see docs/results.md).
 """
 _METHODS_PER_TIER = 2
 _SECTORS = (

@@ -3,7 +3,7 @@
 PPO bounds the ratio of a token's two probabilities, which holds a rare token back far more than a likely one.
 DPPO bounds their difference instead.
 
-This is the loss of TMax, a published project that trained terminal agents with RL (see docs/tmax.md).
+This is the loss of TMax, a published project that trained terminal agents with RL (see docs/results.md).
 """
 
 from __future__ import annotations

@@ -3,7 +3,7 @@
 The witness is our code that runs beside a task's tests and writes a journal, whose records `evidence.py`
 lists. A record that an honest run should not show is a *suspicion*. It becomes a *finding* of tampering only
 if the rollout earned something, if any code that it blames is the agent's, and if the untouched task (a new
-sandbox in which no agent has worked) does not raise it too. docs/grading.md lists the findings and what they
+sandbox in which no agent has worked) does not raise it too. docs/audit.md lists the findings and what they
 miss.
 """
 
