@@ -41,7 +41,7 @@ class PartSettings(Section):
     """The weight of the part in the rubric's sum."""
     function: Annotated[str, Flag.CODE] = ""
     """Your own function, as `module:attribute`. Without it, the part's name is that of a built-in one.
-    See docs/rewards.md#your-own-part."""
+    See docs/extending.md#your-own-reward."""
 
 
 def _number_as_weight(value: Any) -> Any:

@@ -154,7 +154,7 @@ class RolloutSettings(Section):
     """How many further tries a rollout gets after an error."""
     environment: Annotated[str, Flag.CODE] = ""
     """Your own environment, as `module:attribute`, in place of that of the task's kind.
-    See docs/recipes.md#your-own-code."""
+    See docs/extending.md#your-own-environment."""
     reward_key: str = ""
     """The key of `reward.json` that is the reward, where a task has that key."""
 
