@@ -44,8 +44,8 @@ def learner(monkeypatch):
     native_obstacle()  # It remembers its answer, for which it needs the real Python.
     monkeypatch.setattr(gpus, "cards", lambda: [gpus.GpuCard("H100", "/dev/null")] * 8)
 
-    def install(name, fla="0.6.2", modules=FLA):
-        packages = {"nvidia-nccl-cu13": OURS} | ({"fla-core": fla} if fla else {})
+    def install(name, fla="0.6.2", modules=FLA, triton="3.7.1"):
+        packages = {"nvidia-nccl-cu13": OURS, "triton": triton} | ({"fla-core": fla} if fla else {})
         monkeypatch.setattr(sys, "executable", make_python(name, packages, modules))
 
     install("learner")
@@ -104,6 +104,7 @@ def test_vllms_python_is_found_however_it_is_started(monkeypatch):
     [
         ({"fla": ""}, "is not installed"),
         ({"fla": "0.5.9"}, "0.6.2 or later"),
+        ({"triton": "3.6.0"}, "3.7.1 or later"),
         (
             {"modules": FLA | {"fla/ops/__init__.py": "raise RuntimeError('no driver')"}},
             "RuntimeError: no driver",

@@ -1,6 +1,7 @@
 """What each of several ranks holds: its share of a micro-batch's tokens, and its share of the weights."""
 
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from pydantic import ValidationError
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.records import Example
@@ -135,6 +136,30 @@ def test_each_of_four_ranks_loads_and_writes_only_a_part_of_a_mixture(tiny, tmp_
     assert max(map(max, growth)) <= 0.4 * size
     torch.testing.assert_close(plain_model(tmp_path / "out" / "again").state_dict(), network.state_dict())
     assert all(load_file(file) for file in (tmp_path / "out").glob("model-*-of-*.safetensors"))
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_a_head_that_is_stored_beside_an_equal_embedding_stays_tied(tiny, tmp_path, shift):
+    folder = shutil.copytree(tiny("qwen3"), tmp_path / "model")
+    transformers.AutoConfig.from_pretrained(folder, tie_word_embeddings=True).save_pretrained(folder)
+    tensors = load_file(folder / "model.safetensors")
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"] + shift
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    for use in ("training", "sharding"):
+        model = load_model(ModelSettings(name=str(folder), device="cpu"), use)
+        assert (model.network.lm_head.weight is model.network.model.embed_tokens.weight) == (not shift)
+    assert model.files
+
+
+def test_fused_experts_are_read_in_parts_beside_a_drafting_layer_with_separate_ones(tiny, tmp_path):
+    folder = shutil.copytree(tiny("qwen3_5_moe_text"), tmp_path / "model")
+    tensors = plain_model(folder).state_dict()
+    for name in ("gate_proj", "up_proj", "down_proj"):
+        tensors[f"mtp.layers.0.mlp.experts.0.{name}.weight"] = torch.zeros(4, 4)
+    save_file({name: each.clone() for name, each in tensors.items()}, folder / "model.safetensors")
+    name, part = "model.layers.1.mlp.experts.gate_up_proj", torch.zeros(2, 64, 64)
+    load_model(ModelSettings(name=str(folder), device="cpu"), "sharding").files.fill(name, part, 1)
+    assert torch.equal(part, tensors[name][1:3])
 
 
 @on_each_device

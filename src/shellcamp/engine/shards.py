@@ -18,6 +18,10 @@ from torch import Tensor
 from shellcamp.core.files import read_json
 from shellcamp.engine.weights import MODEL_INDEX, MODEL_WEIGHTS, as_in_checkpoint
 
+_HEAD = "lm_head.weight"
+_Listing = dict[str, tuple[Path, tuple[int, ...]]]
+"""The file and the shape of each stored tensor, by its name."""
+
 
 @dataclass(frozen=True)
 class _Piece:
@@ -80,9 +84,13 @@ def build_on_meta(name: str, config: Any, dtype: torch.dtype) -> tuple[Any, Weig
     )
     with torch.device("meta"):
         blank = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-        shapes = {key: torch.empty(shape) for key, (_, shape) in _list_tensors(folder).items()}
+        stored = _list_tensors(folder)
+        # Qwen3.5's unused layer for drafting tokens may store its experts unlike the other layers.
+        shapes = {key: torch.empty(shape) for key, (_, shape) in stored.items() if not key.startswith("mtp.")}
     if not shapes:
         raise UnknownLayout(MODEL_WEIGHTS)
+    if blank.config.tie_word_embeddings and _head_repeats_embedding(stored):
+        del shapes[_HEAD]  # On the meta device transformers cannot see that, and would leave the two untied.
     # By loading these, transformers learns how the names in the files differ from its own.
     network = type(blank).from_pretrained(
         None, config=blank.config, state_dict=shapes, dtype=dtype, device_map="meta", use_kernels=False
@@ -94,7 +102,16 @@ def build_on_meta(name: str, config: Any, dtype: torch.dtype) -> tuple[Any, Weig
     return network, WeightFiles(folder, network)
 
 
-def _list_tensors(folder: Path) -> dict[str, tuple[Path, tuple[int, ...]]]:
+def _head_repeats_embedding(stored: _Listing) -> bool:
+    """Tell whether the files hold the embedding a second time as the head, as those of Qwen3-0.6B do."""
+    names = [name for name in stored if name == _HEAD or name.endswith("embed_tokens.weight")]
+    if len(names) != 2:
+        return False
+    with safe_open(stored[names[0]][0], "pt") as first, safe_open(stored[names[1]][0], "pt") as second:
+        return torch.equal(first.get_tensor(names[0]), second.get_tensor(names[1]))
+
+
+def _list_tensors(folder: Path) -> _Listing:
     """Return the file and the shape of each tensor in a model's folder."""
     if (folder / MODEL_WEIGHTS).is_file():
         names = {MODEL_WEIGHTS}
@@ -102,7 +119,7 @@ def _list_tensors(folder: Path) -> dict[str, tuple[Path, tuple[int, ...]]]:
         names = set(read_json(folder / MODEL_INDEX)["weight_map"].values())
     else:
         names = set()
-    stored: dict[str, tuple[Path, tuple[int, ...]]] = {}
+    stored: _Listing = {}
     for name in names:
         with safe_open(folder / name, "pt") as file:
             keys = file.keys()

@@ -25,6 +25,10 @@ _MIB = 1 << 20
 # PyTorch then asks for huge pages for large tensors, which saves most page faults. It reads the variable when
 # it makes its first tensor.
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+# oneDNN, and PyTorch above it, each keep kernels for the last 1,024 shapes. Most micro-batches have a new
+# shape, so those kernels would pile up between the activations, and keep gigabytes of freed memory resident.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
+os.environ.setdefault("LRU_CACHE_CAPACITY", "128")
 
 
 def _prepare_thread() -> None:

@@ -91,7 +91,7 @@ class SandboxSettings(Section):
 
     backend: Annotated[str, AfterValidator(_check_backend)] = "auto"
     """What runs the sandboxes: `auto`, `native`, `docker`, or `harbor:TYPE` for a cloud.
-    See docs/sandbox.md and docs/sandbox.md."""
+    See docs/sandbox.md."""
     options: Annotated[dict[str, Any], Flag.SECRET, _ON_HARBOR] = Field(default={}, exclude=True, repr=False)
     """A table of options for one of Harbor's types. They may hold credentials, so only a digest of them is
     stored. See docs/sandbox.md#options-and-credentials."""

@@ -24,9 +24,9 @@ from shellcamp.recipe.section import (
 )
 
 MOST_MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 32768}
+"""The largest micro-batch that the learner takes by default, for each type of device."""
 MOST_CONTEXT_WITHOUT_KERNELS = 4096
 """The longest `model.context` at which Qwen3.5 may train on a GPU without flash-linear-attention."""
-"""The largest micro-batch that the learner takes by default, for each type of device."""
 
 Schedule = Annotated[Literal["constant", "linear", "cosine"], AnyCase]
 Paths = Annotated[

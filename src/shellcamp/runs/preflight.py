@@ -158,7 +158,7 @@ def _gpu_shortfalls(machine: Machine, needed: int, present: int) -> Iterator[Sho
         yield Shortfall(
             GPU,
             f"the recipe needs {needed} NVIDIA {noun} {machine.where}, and nvidia-smi shows {present}",
-            "use a machine that has them, or fewer learner.ranks and vllm.servers",
+            "use a machine that has them, or lower learner.ranks, learner.sequence_parallel and vllm.servers",
             stops_run=present > 0,  # PyTorch may see GPUs that `nvidia-smi` does not, such as AMD's.
         )
 

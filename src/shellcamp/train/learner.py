@@ -270,22 +270,23 @@ class Learner:
     def load_weights(self, folder: Path) -> None:
         """Read the weights that `export` wrote. If any of them does not fit, none is changed."""
         try:
-            if self.model.files and not self._adapter:
-                self._read_own_parts(folder)
-            else:
+            if not self._read_own_parts(folder):
                 self._read_whole_weights(folder)
         except (OSError, ValueError, SafetensorError) as error:
             raise load_error(str(folder), error) from error
-        except UnknownLayout as name:
-            raise InputError(
-                f"{folder}: has no {name} that fits; use its model and learner.lora_rank"
-            ) from None
         self.optimizer.copy_model_to_masters()
 
-    def _read_own_parts(self, folder: Path) -> None:
-        files = WeightFiles(folder, self._network)
+    def _read_own_parts(self, folder: Path) -> bool:
+        """Read only this rank's part of whole weights, and tell whether their layout allowed that."""
+        if self._adapter or not self.model.files:
+            return False
+        try:
+            files = WeightFiles(folder, self._network)
+        except UnknownLayout:
+            return False
         for name, parameter in self.parameters.items():
             read_own_part(files, name, parameter)
+        return True
 
     def _read_whole_weights(self, folder: Path) -> None:
         saved: dict[str, Any]
@@ -296,7 +297,7 @@ class Learner:
             saved = type(self._network).from_pretrained(folder, dtype=self._network.dtype).state_dict()
         for name, parameter in self.parameters.items():
             if saved.get(name) is None or saved[name].shape != parameter.shape:
-                raise UnknownLayout(name)
+                raise InputError(f"{folder}: has no {name} that fits; use its model and learner.lora_rank")
         for name, parameter in self.parameters.items():
             assign(parameter, saved[name])
 

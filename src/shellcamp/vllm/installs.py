@@ -28,6 +28,8 @@ from shellcamp.vllm.launch import ServerRequirements, launches
 
 OLDEST_VLLM = "0.32"
 OLDEST_FLA = "0.6.2"
+OLDEST_TRITON = "3.7.1"
+"""With an older Triton, fla refuses its first backward pass on an H100."""
 INSTALL_FLA = "run pip install 'shellcamp[train,gpu]'"
 _ANSWER_SECONDS = 300
 """How long a question may take. Importing fla from a cluster's shared disk can take minutes."""
@@ -55,6 +57,7 @@ class Install:
     vllm: str = ""
     nccl: str = ""
     fla: str = ""
+    triton: str = ""
     fla_error: str = ""
     """Why fla cannot be imported, if that was tried."""
 
@@ -89,6 +92,8 @@ class Machine:
             return "is not installed"
         if is_older(install.fla, OLDEST_FLA):
             return f"has version {install.fla}, and must have {OLDEST_FLA} or later"
+        if install.triton and is_older(install.triton, OLDEST_TRITON):
+            return f"has Triton {install.triton}, and must have {OLDEST_TRITON} or later"
         return f"cannot be imported ({install.fla_error})" if install.fla_error else ""
 
     def vllm_install(self, command: Sequence[str]) -> Install | None:

@@ -59,6 +59,7 @@ if __name__ == "__main__":
         "vllm": _version("vllm"),
         "nccl": _nccl_version("server" in sys.argv),
         "fla": _version("fla-core"),
+        "triton": _version("triton"),
     }
     if report["fla"] and "fla" in sys.argv:
         report["fla_error"] = _fla_error()

@@ -67,7 +67,7 @@ class RlLoss:
         except Exception as error:
             if not is_own_loss(self.name):
                 raise
-            raise InputError(f"rl.loss = {self.name!r} failed: {error!r}; see docs/training.md") from error
+            raise InputError(f"rl.loss = {self.name!r} failed: {error!r}; see docs/extending.md") from error
         return values, masked
 
 
@@ -136,7 +136,7 @@ def _function(name: str) -> Any:
     require_known_loss(name)
     function = load_object("rl.loss", _reference(name))
     if not callable(function):
-        raise InputError(f"rl.loss = {name!r}: is not a function; see docs/training.md")
+        raise InputError(f"rl.loss = {name!r}: is not a function; see docs/extending.md")
     return function
 
 
