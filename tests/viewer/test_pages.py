@@ -15,14 +15,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shellcamp import InputError, Message, Turn
+from shellcamp import InputError, Message, ToolCall, Turn
+from shellcamp.core.records import Tool
 from shellcamp.examples.commands import RoundSettings
 from shellcamp.examples.round import run_examples
+from shellcamp.store.checkpoints import StageStore
 from shellcamp.store.documents import write_document
 from shellcamp.store.rollouts import RolloutStore
 from shellcamp.store.runs import Manifest
-from shellcamp.viewer import lists, single_file
+from shellcamp.viewer import failure_causes, lists, single_file
 from shellcamp.viewer.charts import curve
+from shellcamp.viewer.malformed import malformed_turns
 from shellcamp.viewer.markup import h
 from shellcamp.viewer.pages import reward_badge
 from shellcamp.viewer.routes import render
@@ -104,7 +107,7 @@ def test_bad_input_gets_one_message():
         with pytest.raises(InputError, match="give another name"):
             single_file.write_report(Path("out"), Path(name))
     assert Path("notes.html").read_text() == "mine"
-    for query in ("min=high", "max=nan", "reward=pased", "from=x&text=a", "task=%ff"):
+    for query in ("min=high", "max=nan", "reward=pased", "cause=lop", "from=x&text=a", "task=%ff"):
         assert render(Site(Path("out")), f"/rollouts?{query}")[0] == 400
     assert render(Site(Path("out")), "/?view=1&self=2&page=-1&order=odd")[0] == 200
 
@@ -225,7 +228,8 @@ def test_the_single_file_keeps_to_its_size_and_may_be_written_again(monkeypatch)
         single_file.write_report(Path("run"), Path("report.html"))
     text = Path("report.html").read_text()
     assert len(text) < 115_000 and "<a>" in text
-    assert {link[1:] for link in links(text)} == set(re.findall(r'<div id="([^"]*)"', text))
+    pages, sections = (set(re.findall(f'<{tag} id="([^"]*)"', text)) for tag in ("div", "section"))
+    assert {link[1:] for link in links(text)} - sections == pages
 
 
 @pytest.mark.heavy
@@ -271,6 +275,74 @@ def test_one_agent_of_a_harbor_job_can_be_compared():
     pages = crawl("jobs")
     assert {status for status, _ in pages.values()} == {200}
     assert "+1.000" in pages["/compare?at=two&before=one&job=b"][1]
+
+
+@pytest.mark.parametrize(
+    ("lag", "batches", "second"),
+    [(0, None, [2, 3]), (1, None, [2, 4]), (1, [[0, 3], [2, 5]], [2, 5])],
+    ids=["no lag", "the lanes of earlier releases", "a pool"],
+)
+def test_a_step_is_shown_with_the_groups_that_it_took(lag, batches, second):
+    write_document(Path("run/run.json"), Manifest(kind="run", settings={"rl.lag": lag}).model_dump())
+    stage = StageStore(Path("run/rl"))
+    for step, first_group in ((1, 1 if lag else 0), (2, 2)):
+        stage.log({"step": step, "reward": 0.5, "first_group": first_group, "groups": 2})
+    for group in range(7):
+        stage.rollouts.put(rollout("t", 1, 0, group))
+    if batches:
+        write_document(Path("run/rl/batches.json"), {"taken": [{"positions": taken} for taken in batches]})
+    content = render(Site(Path("run")), "/?at=rl&step=2")[2]
+    assert sorted(map(int, re.findall(r'"/group\?at=rl&amp;group=(\d+)"', content))) == second
+    assert "Taken by step 2" in text_of("run", f"/group?at=rl&group={second[1]}")
+    assert "No finished step" in text_of("run", "/group?at=rl&group=6")
+    assert "No step 3" in text_of("run", "/?at=rl&step=3")
+
+
+def called(name, arguments):
+    return {"tool_calls": [ToolCall(id="1", name=name, arguments=arguments)]}
+
+
+@pytest.mark.parametrize(
+    ("reply", "has_tools", "reason"),
+    [
+        ({"content": " "}, False, "is empty"),
+        ({"content": "ls"}, False, "has no code block"),
+        ({"content": "```bash\nls"}, False, "never closed"),
+        ({"content": "```bash\nls\n```\n```bash\npwd\n```"}, False, "has 2 code blocks"),
+        ({"content": "```ruby\nputs\n```"}, False, "labelled ruby"),
+        ({"content": "ls"}, True, "calls no tool"),
+        (called("", "{"), True, "cannot be parsed"),
+        (called("bash", "ls"), True, "not a JSON object"),
+        (called("shell", {}), True, "no tool shell"),
+        (called("bash", {"cmd": "ls"}), True, "lacks the argument command"),
+    ],
+)
+def test_the_reason_for_a_malformed_turn(reply, has_tools, reason):
+    tools = [Tool(name="bash", description="", parameters={"required": ["command"]})] if has_tools else []
+    turns = [Turn(reply=Message(role="assistant", **reply), tools=tools)]
+    assert reason in malformed_turns(rollout("t", 0, turns=turns, calls=[]), "bash")[0]
+
+
+def test_a_reply_is_not_malformed_if_its_agent_may_answer_in_prose_or_ran_out_of_time():
+    prose = {"turns": [Turn(reply=Message(role="assistant", content="Done."))], "calls": []}
+    for agent in ("command", "mine:Agent", "unheard-of", None):
+        assert malformed_turns(rollout("t", 0, **prose), agent) == {}
+    assert malformed_turns(rollout("t", 0, stop="timeout", **prose), "bash") == {}
+
+
+def test_very_many_failures_are_sampled_for_their_causes_and_filtered_in_full(monkeypatch):
+    write_evaluation(Path("out"), 2)
+    monkeypatch.setattr(failure_causes, "MAX_DIAGNOSED", 10)
+    assert "a sample of 9 of the 43 rollouts" in text_of("out")
+    assert "42 of 50 rollouts" in text_of("out", "/rollouts?cause=malformed_replies")
+
+
+def test_a_cause_is_not_read_from_outside_the_folder():
+    (trial,) = write_job("runs/job", {"t": [0]})
+    Path("secret.txt").write_text("SECRET")
+    (trial / "verifier").mkdir()
+    (trial / "verifier/test-stdout.txt").symlink_to(Path("secret.txt").resolve())
+    assert "Causes of failure" in (text := text_of("runs", "/?at=job")) and "SECRET" not in text
 
 
 def test_a_near_pass_does_not_read_as_one():

@@ -13,7 +13,7 @@ from shellcamp.core.trials import Gate, GateName, Trial
 from shellcamp.store.campaigns import MEMORY, STATUS, CampaignMemory
 from shellcamp.viewer.charts import Point, curve, interval_bar
 from shellcamp.viewer.markup import Node, badge, h, join, notice, quiet, section, table, tiles
-from shellcamp.viewer.pages import Page, PageRequest, gain, interval, label_badge, number, status_badge
+from shellcamp.viewer.pages import Page, PageRequest, change, interval, label_badge, number, status_badge
 from shellcamp.viewer.site import NotFound, Site
 
 _GATE_TITLES: dict[GateName, str] = {
@@ -58,17 +58,17 @@ def _gain_over_best(request: PageRequest, gate: Gate, trials: Sequence[Trial]) -
         return None
     # The comparison's own pass or fail is hidden, since a campaign's gates decide by other rules. The row
     # shows the gate's outcome instead.
-    change: Node = gain(gate.verdict, gate=False)
+    shown: Node = change(gate.verdict.delta, gate.verdict.ci95)
     by_number = {trial.number: trial for trial in trials}
     if gate.against in by_number:
         before = request.folder / _evaluation_folder(by_number[gate.against], gate.name)
         if before.is_dir():
-            change = _link_if_present(
-                request, change, gate.folder, "compare", before=request.site.address(before)
+            shown = _link_if_present(
+                request, shown, gate.folder, "compare", before=request.site.address(before)
             )
     if errors := gate.verdict.errors_before + gate.verdict.errors_after:
-        change = join(change, " ", badge(join("errors: ", errors), "warn"))
-    return h("div", change)
+        shown = join(shown, " ", badge(join("errors: ", errors), "warn"))
+    return h("div", shown)
 
 
 def _evaluation_folder(trial: Trial, name: GateName) -> str:
@@ -128,7 +128,7 @@ def campaign_page(request: PageRequest) -> Page:
     progress = f" ({status.get('done')} of {status['total']})" if status.get("total") else ""
     curves = [_score_curve(standing.trials, name) for name in _GATE_TITLES if name != "smoke"]
     blockers = [(blocker.name, blocker.reason, blocker.action) for blocker in standing.blockers]
-    shown, pager = request.paged(standing.trials[::-1])
+    shown, pager = request.within("Trials").paged(standing.trials[::-1])
     stop = standing.stop
     body = (
         h("p.lead", standing.goal),

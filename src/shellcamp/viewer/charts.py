@@ -1,9 +1,9 @@
 """Curves and intervals as inline SVG. Positions are in percent, so that a chart fits any screen."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from shellcamp.viewer.markup import Html, h, quiet
 
@@ -66,11 +66,13 @@ def curve(
     share: bool = False,
     intervals: Mapping[float, tuple[float, float]] | None = None,
     unit: str = "step",
+    address_of: Callable[[float], str | None] = lambda at: None,
 ) -> Html:
     """Draw a line chart. A missing value is shown as a gap with a dot at the top, and never as a zero.
 
     With `share`, the y axis runs from 0 to 1 if the values allow it. `intervals` holds error bars by their
-    position on the x axis, and `unit` names that axis.
+    position on the x axis, and `unit` names that axis. `address_of` gives the page that a click on a position
+    leads to, if there is one.
     """
     if not points:
         return Html()
@@ -93,10 +95,16 @@ def curve(
             marks += (_dot(axes, point, unit) for point in segment)
     # A polyline takes no percentages, so the lines lie in an inner image that is stretched to fit.
     stretched = h("svg", lines, viewBox="0 0 100 100", preserveAspectRatio="none")
+    # An image hides what is inside it from screen readers, so a curve with links is a group.
+    links = list(_links(axes, shown, unit, address_of))
+    hint = h("small", f" (click a {unit})") if links else None
+    plot = h(
+        "svg", marks, stretched, links, role="group" if links else "img", aria_label=f"{title}, by {unit}"
+    )
     return h(
         "figure",
-        h("figcaption", quiet(title), h("b", _short_number(points[-1][1]))),
-        h("div.plot", h("svg", marks, stretched, role="img", aria_label=f"{title}, by {unit}")),
+        h("figcaption", quiet(title, hint), h("b", _short_number(points[-1][1]))),
+        h("div.plot", plot),
     )
 
 
@@ -135,10 +143,27 @@ def _thinned(points: Sequence[Point]) -> Iterator[Point]:
 def _dot(axes: _Axes, point: Point, unit: str) -> Html:
     """Mark a point, with its value as a tooltip. A missing value is marked at the top edge."""
     at, value = point
-    tooltip = h("title", f"{unit} {at:.0f}: {_short_number(value)}")
+    tooltip = _tooltip(point, unit)
     if value is None:
         return h("circle.gap", tooltip, cx=f"{axes.x(at)}%", cy="0%", r=2.5)
     return h("circle", tooltip, cx=f"{axes.x(at)}%", cy=f"{axes.y(value)}%", r=2.5)
+
+
+def _links(
+    axes: _Axes, points: Sequence[Point], unit: str, address_of: Callable[[float], str | None]
+) -> Iterator[Html]:
+    """Yield a link for each point that has a page. It is as high as the chart, and so easy to hit."""
+    positions = [axes.x(at) for at, _ in points]
+    edges = [0, *((left + right) / 2 for left, right in pairwise(positions)), 100]
+    for point, (left, right) in zip(points, pairwise(edges), strict=True):
+        if address := address_of(point[0]):
+            size = {"x": f"{left:.2f}%", "width": f"{right - left:.2f}%", "height": "100%"}
+            yield h("a", h("rect.strip", _tooltip(point, unit), **size), href=address)
+
+
+def _tooltip(point: Point, unit: str) -> Html:
+    at, value = point
+    return h("title", f"{unit} {at:.0f}: {_short_number(value)}")
 
 
 def _short_number(value: float | None) -> str:

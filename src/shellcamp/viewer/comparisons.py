@@ -4,20 +4,24 @@ The gate is here the statistical test, paired by task, of whether the later eval
 may be a job of Harbor, another framework for evaluating agents.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from statistics import fmean
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.records import Verdict
 from shellcamp.evals.gate import compare_results, pair_tasks
 from shellcamp.evals.report import task_means
 from shellcamp.evals.results import Results
+from shellcamp.evals.statistics import paired_interval
 from shellcamp.store.index import Row
 from shellcamp.viewer.charts import interval_bar
 from shellcamp.viewer.markup import Node, h, join, notice, quiet, section, table, tiles
 from shellcamp.viewer.pages import (
     Page,
     PageRequest,
+    change,
     error_count,
     gain,
     interval,
@@ -30,6 +34,7 @@ from shellcamp.viewer.site import NotFound, Site
 from shellcamp.viewer.transcripts import column
 
 _TASK_FILTERS = ("changed", "worse", "better", "all")
+_GAIN_HEADERS = ("#Tasks", "#Before", "#After", "", "Change")
 _MAX_NESTING = 4
 """How many levels of campaigns and runs are searched for evaluations."""
 _ATTEMPTS_PER_PAGE = 4
@@ -59,9 +64,9 @@ def comparison_page(request: PageRequest) -> Page:
     body = (
         label_line(verdict.label_reasons),
         tiles(facts),
-        _subset_section("Kind", verdict.kinds),
-        _subset_section("Family", verdict.families),
-        _task_section(request, before, after, verdict),
+        _kind_section(verdict),
+        _family_section(request.within("By family"), before, after, verdict),
+        _task_section(request.within("By task"), before, after, verdict),
     )
     return Page(f"{before.folder.name} against {after.folder.name}", body, "comparison")
 
@@ -70,19 +75,62 @@ def _side_link(request: PageRequest, side: Results) -> Node:
     return h("small", request.link(request.site.name(side.folder), "", side.folder))
 
 
-def _subset_section(what: str, verdicts: dict[str, Verdict]) -> Node:
-    """Show the gain on each subset of the tasks. `what` is "Kind" (such as terminal tasks) or "Family"."""
+def _kind_section(verdict: Verdict) -> Node:
+    """Show the gain on each kind of task, such as terminal tasks, if there are several kinds."""
     rows = []
-    for name, verdict in verdicts.items():
-        bar = interval_bar(verdict.delta, verdict.ci95, low=-1)
-        rows.append((name, verdict.tasks, number(verdict.before), number(verdict.after), bar, gain(verdict)))
-    return section(f"By {what.lower()}", table((what, "#Tasks", "#Before", "#After", "", "Change"), rows))
+    for name, part in verdict.kinds.items():
+        bar = interval_bar(part.delta, part.ci95, low=-1)
+        rows.append((name, part.tasks, number(part.before), number(part.after), bar, gain(part)))
+    return section("By kind", table(("Kind", *_GAIN_HEADERS), rows))
+
+
+def _family_section(request: PageRequest, before: Results, after: Results, verdict: Verdict) -> Node:
+    """Show the change in each family, over its tasks that were scored on both sides.
+
+    Only families that are few and large have gates of their own. Among many, some would pass by chance.
+    """
+    old_means, new_means = task_means(before.rows), task_means(after.rows)
+    old_scores, new_scores = defaultdict(list), defaultdict(list)
+    for name, old_name in sorted(pair_tasks(before, after).items()):
+        if name in new_means and old_name in old_means:
+            old_scores[after.tasks[name].family].append(old_means[old_name])
+            new_scores[after.tasks[name].family].append(new_means[name])
+    if not 1 < len(new_scores) < verdict.tasks:  # The table would repeat the total, or the table of tasks.
+        return None
+    changes = {family: fmean(new_scores[family]) - fmean(old_scores[family]) for family in new_scores}
+    families, tabs = request.ordered(sorted(changes), changes, "family_order", families=None)
+    shown, pager = request.paged(families, "families")
+    rows = []
+    for family in shown:
+        old, new = old_scores[family], new_scores[family]
+        bounds = paired_interval(old, new)
+        gate = verdict.families.get(family)
+        rows.append(
+            (
+                request.within("By task").link_with(family, family=family, page=None),
+                len(new),
+                number(fmean(old)),
+                number(fmean(new)),
+                interval_bar(changes[family], bounds, low=-1),
+                gain(gate) if gate else change(changes[family], bounds),
+            )
+        )
+    return section("By family", tabs, table(("Family", *_GAIN_HEADERS), rows), pager)
 
 
 def _task_section(request: PageRequest, before: Results, after: Results, verdict: Verdict) -> Node:
     """List the paired tasks, the largest change first. Tasks that lack a score on one side go last."""
     old_means, new_means = task_means(before.rows), task_means(after.rows)
     old_names = pair_tasks(before, after)
+    filter_note = None
+    if family := request["family"]:
+        old_names = {name: old for name, old in old_names.items() if after.tasks[name].family == family}
+        if not old_names:
+            raise NotFound(f"No task of the family {family} is in both evaluations.")
+        filter_note = (
+            f" Only family {family} is listed. ",
+            request.link_with("Show all", family=None, page=None),
+        )
     changes = {
         name: new_means[name] - old_means[old_name]
         for name, old_name in old_names.items()
@@ -108,7 +156,7 @@ def _task_section(request: PageRequest, before: Results, after: Results, verdict
     ]
     return section(
         "By task",
-        h("p", quiet("Better on ", verdict.better, ", worse on ", verdict.worse, ".")),
+        h("p", quiet("Better on ", verdict.better, ", worse on ", verdict.worse, "."), filter_note),
         request.tabs("show", _TASK_FILTERS, chosen, page=None),
         table(("Task", "#Before", "#After", "#Change"), rows),
         pager,

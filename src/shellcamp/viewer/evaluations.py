@@ -13,6 +13,7 @@ from shellcamp.evals.report import summarise, task_means
 from shellcamp.evals.results import Results
 from shellcamp.evals.statistics import mean_interval
 from shellcamp.store.index import Row
+from shellcamp.viewer.failure_causes import causes_section
 from shellcamp.viewer.markup import Node, h, join, notice, quiet, section, table, tiles
 from shellcamp.viewer.pages import (
     SCORE_HEADERS,
@@ -20,6 +21,8 @@ from shellcamp.viewer.pages import (
     PageRequest,
     damage_notice,
     error_count,
+    floor_notice,
+    guarded,
     interval,
     label_line,
     number,
@@ -29,8 +32,6 @@ from shellcamp.viewer.pages import (
 )
 from shellcamp.viewer.site import NotFound
 
-_ORDERS = ("by name", "lowest first", "highest first")
-_FLOOR_ANSWER_CHARACTERS = 60
 _MAX_STOP_REASONS = 50
 _MAX_ERROR_CAUSES = 10
 
@@ -49,10 +50,11 @@ def evaluation_page(request: PageRequest) -> Page:
     parts = (
         label_line(results.label_reasons),
         _headline(results),
-        _floor_notice(results),
+        floor_notice(results),
         h("nav.actions", links),
         damage_notice(site.stored(folder)[1]) if manifest else None,
         (notice(note, tone="") for note in results.notes),
+        guarded(causes_section, request, folder),
         _breakdown(request, results),
         stops_and_errors(request, results.rows),
         settings_fold(manifest.settings) if manifest else None,
@@ -74,25 +76,18 @@ def _headline(results: Results) -> Node:
         figures = {"Mean": mean}
     figures["Passed"] = join(summary.passed, quiet("/", summary.attempts))
     figures["Errors"] = error_count(summary.errors)
-    figures["Tasks"] = len(results.tasks)
+    figures["Tasks"] = summary.tasks
     if results.unfinished:
-        figures["Still to run"] = results.unfinished
+        figures["Tasks"] = join(summary.tasks, quiet("/", len(results.tasks)))
+        figures["Not run yet"] = results.unfinished
     return tiles(figures)
-
-
-def _floor_notice(results: Results) -> Node:
-    """Show the floor, if there is one: the score of an agent that always gives the best constant answer."""
-    floor = results.floor
-    if not floor:
-        return None
-    answer = floor.answer[:_FLOOR_ANSWER_CHARACTERS]
-    return notice(f"Floor: always answering {answer!r} would score {floor.score:.3f}.", tone="")
 
 
 def _breakdown(request: PageRequest, results: Results) -> Node:
     """Show the scores by group and by task.
 
-    The parameter `by` chooses the grouping, `value` keeps the tasks of one group, and `order` sorts them.
+    The parameter `by` chooses the grouping, `value` keeps the tasks of one group, `order` sorts the tasks,
+    and `group_order` sorts the groups.
     """
     rows_by_task = defaultdict(list)
     for row in results.rows:
@@ -100,21 +95,19 @@ def _breakdown(request: PageRequest, results: Results) -> Node:
     groupings = _groupings(results)
     key = request["by"] or next(iter(groupings), "")
     groups = groupings.get(key, {})
+    title = "By group" if len(groupings) > 1 else f"By {key}"
+    in_groups = request.within(title)
     names = list(rows_by_task)
     filter_note = None
     if value := request["value"]:
         if value not in groups:
             raise NotFound(f"No task has {key} = {value}.")
         names = [name for name in names if name in groups[value]]
-        filter_note = h("p", f"Only {key} {value}. ", request.link_with("Show all", value=None, page=None))
-    by_task = _task_table(request, results, names, rows_by_task)
-    by_group = _group_table(request, key, groups, rows_by_task)
-    if len(groupings) > 1:
-        tabs = request.tabs("by", list(groupings), key, value=None, page=None, groups=None)
-        group_section = section("By group", tabs, by_group)
-    else:
-        group_section = section(f"By {key}", by_group)
-    return group_section, section("By task", filter_note, by_task)
+        filter_note = h("p", f"Only {key} {value}. ", in_groups.link_with("Show all", value=None, page=None))
+    by_task = _task_table(request.within("By task"), results, names, rows_by_task)
+    by_group = _group_table(in_groups, key, groups, rows_by_task)
+    tabs = in_groups.tabs("by", list(groupings), key, value=None, page=None, groups=None)
+    return section(title, tabs, by_group), section("By task", filter_note, by_task)
 
 
 def _groupings(results: Results) -> dict[str, dict[str, set[str]]]:
@@ -137,27 +130,33 @@ def _groupings(results: Results) -> dict[str, dict[str, set[str]]]:
 def _group_table(
     request: PageRequest, key: str, groups: Mapping[str, set[str]], rows_by_task: Mapping[str, list[Row]]
 ) -> Node:
-    values, pager = request.paged([request["value"]] if request["value"] else list(groups), "groups")
-    lines = []
-    for value in values:
-        summary = summarise([row for name in sorted(groups[value]) for row in rows_by_task.get(name, ())])
-        lines.append((request.link_with(value, value=value, page=None), summary.tasks, *score_cells(summary)))
+    """List the groups of tasks that have a rollout, in the order that the request asks for."""
+    summaries = {}
+    for value in [request["value"]] if request["value"] else groups:
+        if rows := [row for name in sorted(groups[value]) for row in rows_by_task.get(name, ())]:
+            summaries[value] = summarise(rows)
+    means = {value: summary.mean for value, summary in summaries.items() if summary.mean is not None}
+    values, tabs = request.ordered(list(summaries), means, "group_order", groups=None)
+    shown, pager = request.paged(values, "groups")
+    lines = [
+        (
+            request.link_with(value, value=value, page=None),
+            summaries[value].tasks,
+            *score_cells(summaries[value]),
+        )
+        for value in shown
+    ]
     # A leading # is stripped from the key, since `table` takes it to mean a column of numbers.
-    return table((key.lstrip("#").capitalize(), "#Tasks", *SCORE_HEADERS), lines), pager
+    return tabs, table((key.lstrip("#").capitalize(), "#Tasks", *SCORE_HEADERS), lines), pager
 
 
 def _task_table(
     request: PageRequest, results: Results, names: list[str], rows_by_task: Mapping[str, list[Row]]
 ) -> Node:
-    """List the named tasks in the order that the request asks for. Sorted by score, unscored ones go last."""
-    order = request["order"] if request["order"] in _ORDERS else "by name"
-    if order != "by name":
-        means = task_means(results.rows)
-        sign = 1 if order == "lowest first" else -1
-        names = sorted(names, key=lambda name: (name not in means, sign * means.get(name, 0)))
+    """List the named tasks in the order that the request asks for."""
+    names, tabs = request.ordered(names, task_means(results.rows), "order", page=None)
     shown, pager = request.paged(names)
     lines = [(request.link(name, "group", task=name), *_task_cells(rows_by_task[name])) for name in shown]
-    tabs = request.tabs("order", _ORDERS, order, page=None) if len(names) > 1 else None
     return tabs, table(("Task", *SCORE_HEADERS), lines), pager
 
 

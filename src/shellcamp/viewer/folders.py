@@ -11,7 +11,15 @@ from pathlib import Path
 from shellcamp.evals.report import label_for
 from shellcamp.viewer.campaigns import read_memory
 from shellcamp.viewer.markup import Node, join, notice, quiet, section, table
-from shellcamp.viewer.pages import SCORE_HEADERS, Page, PageRequest, guarded_row, label_badge, result_cells
+from shellcamp.viewer.pages import (
+    SCORE_HEADERS,
+    Page,
+    PageRequest,
+    guarded_row,
+    label_badge,
+    result_cells,
+    unfinished_note,
+)
 from shellcamp.viewer.runs import evaluations_in
 from shellcamp.viewer.site import MAX_DEPTH
 
@@ -23,9 +31,8 @@ def _evaluation_cells(request: PageRequest, folder: Path) -> Sequence[Node]:
     results = request.site.results(folder)
     if results.jobs:
         return quiet(len(results.jobs), " agents"), *_NO_SCORE, None
-    left = quiet(results.unfinished, " still to run") if results.unfinished else None
     label = label_badge(label_for(results.label_reasons))
-    return label, *result_cells(results), left
+    return label, *result_cells(results), unfinished_note(results)
 
 
 def _run_cells(request: PageRequest, folder: Path) -> Sequence[Node]:
@@ -66,7 +73,7 @@ def listing_page(request: PageRequest) -> Page:
     found = request.site.discover(folder)
     for wanted, title, headers, cells in _SECTIONS:
         of_kind = [path for path, kind in found if kind == wanted]
-        paths, pager = request.paged(of_kind, key=wanted, size=_ROWS_PER_SECTION)
+        paths, pager = request.within(title).paged(of_kind, key=wanted, size=_ROWS_PER_SECTION)
         links = {path: request.link(str(path.relative_to(folder)), "", path) for path in paths}
         rows = [guarded_row(link, cells, request, path) for path, link in links.items()]
         parts.append(section(title, table(headers, rows), pager))

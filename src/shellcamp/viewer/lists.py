@@ -15,10 +15,20 @@ from statistics import fmean
 
 from shellcamp.core.errors import InputError, suggest
 from shellcamp.store.index import Row, StoredRow
-from shellcamp.viewer.markup import Html, Node, badge, h, join, notice, quiet, table
-from shellcamp.viewer.pages import PAGE_SIZE, Page, PageRequest, number_or_no_verdict, reward_badge
+from shellcamp.viewer.failure_causes import rollout_key, with_cause
+from shellcamp.viewer.markup import Html, Node, badge, h, join, notice, quiet, section, table
+from shellcamp.viewer.pages import (
+    PAGE_SIZE,
+    Page,
+    PageRequest,
+    guarded,
+    has_passed,
+    number_or_no_verdict,
+    reward_badge,
+)
 from shellcamp.viewer.reading import name_of, read_row
 from shellcamp.viewer.site import NotFound, Site
+from shellcamp.viewer.steps import GROUPS_TITLE, groups_by_step, link_to_step_of, step_link
 from shellcamp.viewer.transcripts import column
 
 SEARCH_SECONDS = 5.0
@@ -29,8 +39,9 @@ _UNESCAPED_IN_JSON = re.compile(r"[ !#-\[\]-~]*")
 _CHARACTERS_BEFORE_MATCH = 40
 _CHARACTERS_AFTER_MATCH = 60
 _ERROR_CHARACTERS = 160
+_KEPT_BY_FORM = ("at", "job", "cause")
 _REWARD_FILTERS: dict[str, Callable[[Row], bool]] = {
-    "passed": lambda row: row.reward is not None and row.reward >= 1,
+    "passed": has_passed,
     "partial": lambda row: row.reward is not None and 0 < row.reward < 1,
     "failed": lambda row: row.reward is not None and row.reward <= 0,
     "error": lambda row: row.reward is None,
@@ -43,12 +54,20 @@ def _group_of(row: Row) -> int | None:
     return row.group if isinstance(row, StoredRow) else None
 
 
+def _failures_first(row: Row) -> tuple[bool, bool]:
+    """Return a key that sorts failures first, then the rollouts without a verdict, and passes last."""
+    return has_passed(row), row.reward is None
+
+
 def _filtered(request: PageRequest, rows: Sequence[Row]) -> Sequence[Row]:
     """Keep the rows that pass the request's filters, apart from the search for text."""
     if reward := request["reward"].lower():
         if reward not in _REWARD_FILTERS:
             raise InputError(f"reward = {reward!r}: {suggest(reward, _REWARD_FILTERS)}")
         rows = list(filter(_REWARD_FILTERS[reward], rows))
+    if cause := request["cause"]:
+        keys = with_cause(request, cause)
+        rows = [row for row in rows if rollout_key(row) in keys]
     if (low := request.number("min")) is not None:
         rows = [row for row in rows if row.reward is not None and row.reward >= low]
     if (high := request.number("max")) is not None:
@@ -74,7 +93,7 @@ def _filter_form(request: PageRequest, rows: Sequence[Row]) -> Html:
 
     return h(
         "form",
-        (h("input", type="hidden", name=key, value=request[key]) for key in ("at", "job") if request[key]),
+        (h("input", type="hidden", name=key, value=request[key]) for key in _KEPT_BY_FORM if request[key]),
         choice("reward", list(_REWARD_FILTERS)),
         entry("min", "At least", "number"),
         entry("max", "At most", "number"),
@@ -83,6 +102,7 @@ def _filter_form(request: PageRequest, rows: Sequence[Row]) -> Html:
         entry("text", "Text"),
         h("button", "Filter"),
         action="/rollouts",
+        autocomplete="off",  # Otherwise a browser puts the last choices back into the form after Back.
     )
 
 
@@ -141,43 +161,65 @@ def rollouts_page(request: PageRequest) -> Page:
     """
     all_rows = request.site.rows(request.folder, request["job"])
     rows = _filtered(request, all_rows)
+    is_evaluation = request.site.kind(request.folder) != "stage"
+    if is_evaluation:
+        rows = sorted(rows, key=_failures_first)
     if request["text"]:
         shown, pager = _search(request, rows)
         count = None
     else:
         page, pager = request.paged(rows)
         shown = [(row, quiet((row.error or "")[:_ERROR_CHARACTERS])) for row in page]
-        count = h("p.count", quiet(len(rows), " of ", len(all_rows), " rollouts"))
+        order = ", failures first" if is_evaluation else None
+        count = h("p.count", quiet(len(rows), " of ", len(all_rows), " rollouts", order))
     listing = _rollout_table(request, shown) or notice("No rollout matches.", tone="")
-    return Page(
-        "Rollouts", (_filter_form(request, all_rows), count, listing, pager), live=not request["text"]
-    )
+    cause_note = None
+    if cause := request["cause"].replace("_", " "):
+        show_all = request.link_with("Show all", cause=None, page=None)
+        cause_note = h("p", f"Only those whose cause of failure is: {cause}. ", show_all)
+    body = _filter_form(request, all_rows), cause_note, count, listing, pager
+    return Page("Rollouts", body, request.site.name(request.folder), live=not request["text"])
 
 
 def _rollout_table(request: PageRequest, shown: Sequence[tuple[Row, Node]]) -> Html:
     """Make a table of rollouts. Each comes with a last cell, which is its match or its error."""
     has_groups = any(_group_of(row) is not None for row, _ in shown)
-    headers = ["Task", "#Attempt", "#Turns", "Reward", "Stop", ""]
+    headers = ["Task", "Reward", "Stop", "#Attempt", "#Turns", ""]
     if has_groups:
-        headers.insert(1, "#Group")
+        headers.insert(3, "#Group")
     lines = []
     for row, detail in shown:
-        cells: list[Node] = [request.link(row.task, "rollout", name=name_of(row, request.folder))]
+        link = request.link(row.task, "rollout", name=name_of(row, request.folder))
+        stop = join(row.stop, " ", badge("tampered", "bad") if row.tampering else None)
+        cells: list[Node] = [link, reward_badge(row.reward), stop]
         if has_groups:
             cells.append(request.link(str(_group_of(row)), "group", group=_group_of(row)))
-        stop = join(row.stop, " ", badge("tampered", "bad") if row.tampering else None)
-        lines.append([*cells, row.attempt, row.turns, reward_badge(row.reward), stop, detail])
+        lines.append([*cells, row.attempt, row.turns, detail])
     return table(headers, lines)
 
 
-def group_table(request: PageRequest) -> Node:
-    """List the groups of an RL stage with their rewards, the newest first."""
+def group_section(request: PageRequest) -> Node:
+    """List the groups of an RL stage with their rewards, the newest first.
+
+    The parameter `step` keeps the groups that one optimizer step took.
+    """
+    request = request.within(GROUPS_TITLE)
+    by_step = groups_by_step(request.site, request.folder)
+    steps = {group: step for step, groups in by_step.items() for group in groups}
     by_group = defaultdict(list)
     stored, _ = request.site.stored(request.folder)
     for row in stored:
         if row.group is not None:
             by_group[row.group].append(row)
-    groups, pager = request.paged(sorted(by_group, reverse=True))
+    wanted = sorted(by_group, reverse=True)
+    filter_note = None
+    if (step := request.number("step")) is not None:
+        if step not in by_step:
+            raise NotFound(f"No step {request['step']} has taken groups here.")
+        wanted = [group for group in wanted if steps.get(group) == step]
+        show_all = request.link_with("Show all", step=None, page=None)
+        filter_note = h("p", f"Only the groups of step {step:.0f}. ", show_all)
+    groups, pager = request.paged(wanted)
     lines = []
     for group in groups:
         rows = sorted(by_group[group], key=lambda row: row.attempt)
@@ -185,13 +227,15 @@ def group_table(request: PageRequest) -> Node:
         lines.append(
             (
                 request.link(str(group), "group", group=group),
+                step_link(request, steps[group], steps[group]) if group in steps else quiet("none yet"),
                 rows[0].task,
                 h("span.rewards", (reward_badge(row.reward) for row in rows)),
                 number_or_no_verdict(fmean(rewards) if rewards else None),
                 quiet("all equal" if len(rewards) > 1 and len(set(rewards)) == 1 else ""),
             )
         )
-    return table(("Group", "Task", "Rewards", "#Mean", ""), lines), pager
+    headers = ("Group", "Step", "Task", "Rewards", "#Mean", "")
+    return section(GROUPS_TITLE, filter_note, table(headers, lines), pager)
 
 
 def group_page(request: PageRequest) -> Page:
@@ -212,6 +256,7 @@ def group_page(request: PageRequest) -> Page:
         return f"Attempt {row.attempt}"
 
     body = (
+        None if wanted is None else h("nav.actions", guarded(link_to_step_of, request, int(wanted))),
         h("p.rewards", quiet("Rewards"), (reward_badge(row.reward) for row in shown)),
         h("div.columns", (column(request, request.folder, row, heading(row)) for row in shown)),
         pager,

@@ -17,6 +17,7 @@ class Html(str):
 
 Node: TypeAlias = "str | int | Iterable[Node] | None"
 """Anything that can be put on a page. An integer gets thousands separators, and None shows nothing."""
+_MAX_PHONE_COLUMNS = 3
 _VOID_ELEMENTS = ("input", "meta", "link", "br")
 _TEXT_ONLY_ELEMENTS = ("title", "option", "text")
 _INVISIBLE = re.compile(
@@ -75,22 +76,37 @@ def h(tag: str, *children: Node, **attributes: str | float | None) -> Html:
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[Node]]) -> Html:
-    """Make a table, or nothing if it has no rows. A header that begins with # heads a column of numbers."""
+    """Make a table, or nothing if it has no rows. A header that begins with # heads a column of numbers.
+
+    On a phone, each row of a table with many columns wraps over a few lines. The headers cannot stand above
+    such rows, so each cell carries its own.
+    """
     styles = [".number" if header.startswith("#") else "" for header in headers]
-    head = [h(f"th{style}", header.removeprefix("#")) for style, header in zip(styles, headers, strict=True)]
+    names = [header.removeprefix("#") for header in headers]
+    wraps = len(headers) > _MAX_PHONE_COLUMNS
+    head = [h(f"th{style}", name) for style, name in zip(styles, names, strict=True)]
     body = []
     for row in rows:
-        cells = [h(f"td{style}", cell) for style, cell in zip(styles, row, strict=False)]
+        cells = [
+            h(f"td{style}", cell, data_header=name if wraps and name else None)
+            for style, name, cell in zip(styles, names, row, strict=False)
+        ]
         body.append(h("tr", cells))
     if not body:
         return Html()
-    return h("div.table", h("table", h("thead", h("tr", head)), h("tbody", body)))
+    tag = "div.table.wraps" if wraps else "div.table"
+    return h(tag, h("table", h("thead", h("tr", head)), h("tbody", body)))
 
 
 def section(title: str, *children: Node) -> Html:
-    """Make a section with a heading, or nothing if it would be empty."""
+    """Make a section with a heading, or nothing if it would be empty. A link can lead to its `anchor`."""
     inner = join(*children)
-    return h("section", h("h2", title), inner) if inner else Html()
+    return h("section", h("h2", title), inner, id=anchor(title)) if inner else Html()
+
+
+def anchor(title: str) -> str:
+    """Return the id of the section with this title, such as "by-task"."""
+    return "-".join(re.findall("[a-z0-9]+", title.lower()))
 
 
 def fold(title: Node, *children: Node, shown: bool = False) -> Html:

@@ -7,7 +7,7 @@ it counts as a result on a benchmark, and `proxy` otherwise. The cells are those
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,8 +18,9 @@ from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.records import Verdict
 from shellcamp.evals.report import Summary, label_for, summarise
 from shellcamp.evals.results import Results
+from shellcamp.store.index import Row
 from shellcamp.viewer.charts import interval_bar
-from shellcamp.viewer.markup import Html, Node, badge, fold, h, join, notice, quiet, table
+from shellcamp.viewer.markup import Html, Node, anchor, badge, fold, h, join, notice, quiet, table
 from shellcamp.viewer.site import Site
 
 T = TypeVar("T")
@@ -29,6 +30,8 @@ SCORE_HEADERS = ("#Mean", "", "95% interval", "#Passed", "#Errors")
 
 A leading # tells `markup.table` that the column holds numbers.
 """
+_ORDERS = ("by name", "lowest first", "highest first")
+_FLOOR_ANSWER_CHARACTERS = 60
 _STATUS_TONES = {
     "pass": "good",
     "passed": "good",
@@ -63,11 +66,13 @@ class PageRequest:
     site: Site
     view: str
     query: Mapping[str, str]
+    section: str = ""
+    """The title of the section that is being made, if the page's tabs and pagers are to lead back to it."""
 
     @classmethod
     def parse(cls, site: Site, target: str) -> "PageRequest":
-        """Read a URL's path and query."""
-        path, _, query = target.partition("?")
+        """Read a URL's path and query. Its fragment is ignored."""
+        path, _, query = target.partition("#")[0].partition("?")
         try:
             return cls(site, path.removeprefix("/"), dict(parse_qsl(query, errors="surrogatepass")))
         except ValueError as error:
@@ -77,6 +82,13 @@ class PageRequest:
     def folder(self) -> Path:
         """The folder that the page is about. NotFound is raised if there is none."""
         return self.site.folder(self["at"])
+
+    def within(self, section: str) -> "PageRequest":
+        """Return this request for making the section with this title.
+
+        Its tabs, pagers and other links to the same view open that section, and not the top of the page.
+        """
+        return replace(self, section=section)
 
     def __getitem__(self, key: str) -> str:
         return self.query.get(key, "")
@@ -108,7 +120,7 @@ class PageRequest:
     def link_with(self, text: Node, /, **changes: str | int | None) -> Html:
         """Make a link to this same view with some parameters changed. None removes a parameter."""
         query: dict[str, Any] = {key: value for key, value in self.query.items() if key != "at"} | changes
-        return self.link(text, self.view, **query)
+        return h("a", text, href=self.url(self.view, **query) + fragment(self.section))
 
     def paged(self, items: Sequence[T], key: str = "page", size: int = PAGE_SIZE) -> tuple[Sequence[T], Html]:
         """Return the items on the page that the parameter `key` numbers, and links to the other pages."""
@@ -130,7 +142,7 @@ class PageRequest:
         """Make a tab for each of the `names`, which sets the URL's parameter `key` to that name.
 
         `chosen` is the present tab, and the first name is the default. Each keyword in `reset`, as in
-        `page=None`, is a parameter that the tabs' links drop.
+        `page=None`, is a parameter that the tabs' links drop. A single name gets no tab.
         """
 
         def tab(name: str) -> Html:
@@ -138,7 +150,25 @@ class PageRequest:
                 return h("b", name)
             return self.link_with(name, **reset, **{key: None if name == names[0] else name})
 
-        return h("nav.tabs", map(tab, names))
+        return h("nav.tabs", map(tab, names)) if len(names) > 1 else Html()
+
+    def ordered(
+        self, names: list[str], scores: Mapping[str, float], key: str, **reset: None
+    ) -> tuple[list[str], Html]:
+        """Sort the names as the parameter `key` asks, and return them with the tabs that choose an order.
+
+        By default they stay as they are. Sorted by score, those without one go last. `reset` is as in `tabs`.
+        """
+        order = self[key] if self[key] in _ORDERS else "by name"
+        if order != "by name":
+            sign = 1 if order == "lowest first" else -1
+            names = sorted(names, key=lambda name: (name not in scores, sign * scores.get(name, 0)))
+        return names, self.tabs(key, _ORDERS, order, **reset) if len(names) > 1 else Html()
+
+
+def fragment(section: str) -> str:
+    """Return the end of an address that opens the section with this title. No title gives no fragment."""
+    return f"#{anchor(section)}" if section else ""
 
 
 # Faults. Any file may be damaged. Its error then replaces only the part of the page that needs that file.
@@ -175,6 +205,11 @@ def damage_notice(files: Sequence[Path]) -> Node:
 
 
 # Scores.
+
+
+def has_passed(row: Row) -> bool:
+    """Tell whether a rollout earned the full reward of 1."""
+    return row.reward is not None and row.reward >= 1
 
 
 def number(value: float | None, sign: str = "") -> str:
@@ -221,6 +256,22 @@ def result_cells(results: Results) -> tuple[Node, ...]:
     return mean, bar, join(bounds, h("small", f"errors as zero; {number(summary.mean)} without")), *counts
 
 
+def unfinished_note(results: Results) -> Node:
+    """Say how many rollouts have yet to run, in the words of `report`, if there are any."""
+    if not results.unfinished:
+        return None
+    return quiet(results.unfinished, " trials" if results.harbor else " rollouts", " have not run yet")
+
+
+def floor_notice(results: Results) -> Node:
+    """Show the floor, if there is one: the score of an agent that always gives the best constant answer."""
+    floor = results.floor
+    if not floor:
+        return None
+    answer = floor.answer[:_FLOOR_ANSWER_CHARACTERS]
+    return notice(f"Floor: always answering {answer!r} would score {floor.score:.3f}.", tone="")
+
+
 def reward_badge(reward: float | None) -> Html:
     """Show a rollout's reward, coloured by whether it passed. None is shown as an error."""
     if reward is None:
@@ -238,10 +289,14 @@ def status_badge(status: str) -> Html:
     return badge(status.replace("_", " "), _STATUS_TONES.get(status, ""))
 
 
-def gain(verdict: Verdict, *, gate: bool = True) -> Html:
-    """Show a comparison's change in score with its interval. With `gate`, add its verdict, such as "pass"."""
-    change = h("b", number(verdict.delta, "+")), " ", interval(verdict.ci95, "+")
-    return h("span.gain", change, (" ", status_badge(verdict.verdict)) if gate else None)
+def change(delta: float | None, bounds: tuple[float, float] | None, *more: Node) -> Html:
+    """Show a change in score with its interval, followed by `more`."""
+    return h("span.gain", h("b", number(delta, "+")), " ", interval(bounds, "+"), more)
+
+
+def gain(verdict: Verdict) -> Html:
+    """Show a comparison's change in score with its interval and its verdict, such as "pass"."""
+    return change(verdict.delta, verdict.ci95, " ", status_badge(verdict.verdict))
 
 
 def label_badge(label: str) -> Html:

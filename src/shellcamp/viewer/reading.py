@@ -19,6 +19,7 @@ from shellcamp.formats.conversations import Origin
 from shellcamp.formats.harbor_jobs import read_object
 from shellcamp.store.documents import Corrupt, read_document
 from shellcamp.store.index import Row, StoredRow
+from shellcamp.viewer.malformed import agent_of
 from shellcamp.viewer.site import Site
 
 MAX_LOG_BYTES = 1 << 20
@@ -35,12 +36,16 @@ class Transcript:
     """The messages that came after the last reply."""
     logs: dict[str, str] = field(default_factory=dict)
     """The text of each log file, by its path in the trial."""
+    agent: str | None = None
+    """The name of the shellcamp agent that played the rollout, if that is known."""
 
     def texts(self) -> Iterator[str]:
         """Yield every text that a search looks in."""
         rollout = self.rollout
         yield from (rollout.key.task, rollout.error or "", *rollout.earlier_errors, *rollout.tampering)
         yield from (*self.logs.values(), *(score.explanation for score in rollout.scores))
+        if rollout.last_result:
+            yield rollout.last_result.output
         said = (message for turn in rollout.turns for message in (*turn.messages, turn.reply))
         for message in (*said, *self.after):
             yield from (message.content, message.reasoning)
@@ -67,9 +72,10 @@ def read_rollout(site: Site, folder: Path, name: str) -> Transcript:
     """Read the rollout of this name from an evaluation or a stage."""
     file = site.file(folder / "rollouts" / name)
     try:
-        return Transcript(Rollout.model_validate(read_document(file)))
+        rollout = Rollout.model_validate(read_document(file))
     except ValidationError as error:
         raise Corrupt(f"{file}: damaged, or not a rollout") from error
+    return Transcript(rollout, agent=agent_of(site, folder, rollout.key.task))
 
 
 def read_row(site: Site, folder: Path, row: Row) -> Transcript:

@@ -161,7 +161,7 @@ class Site:
                 elif depth > 1:
                     yield from below(child, depth - 1)
 
-        return self._cached("discover", folder, lambda: list(below(folder, MAX_DEPTH)))
+        return self.cached("discover", folder, lambda: list(below(folder, MAX_DEPTH)))
 
     # Reading.
 
@@ -169,21 +169,21 @@ class Site:
         """Return the manifest of a run or an evaluation."""
         stat = self.file(folder / MANIFEST).stat()
         version = stat.st_ino, stat.st_size, stat.st_mtime_ns
-        return self._cached("manifest", folder, lambda: read_manifest(folder), version)
+        return self.cached("manifest", folder, lambda: read_manifest(folder), version)
 
     def stored(self, folder: Path) -> tuple[list[StoredRow], list[Path]]:
         """Return a row for each rollout of an evaluation or a stage, and the files that cannot be read."""
         if not self.contains(folder):
             return [], []
         # The index notices new rollouts by itself, so a constant version keeps it in the cache.
-        index = self._cached(
+        index = self.cached(
             "index", folder, lambda: RolloutIndex(folder / "rollouts", follow_links=False), version=0
         )
-        return self._cached("stored", folder, index.read)
+        return self.cached("stored", folder, index.read)
 
     def results(self, folder: Path, job: str = "") -> Results:
         """Return the results of an evaluation or a Harbor job. `job` picks one of a Harbor job's agents."""
-        results = self._cached("results", folder, lambda: self._read_results(folder))
+        results = self.cached("results", folder, lambda: self._read_results(folder))
         if not job:
             return results
         if job not in results.jobs:
@@ -215,9 +215,9 @@ class Site:
         """Return a row for each rollout. An evaluation's rows are ordered by task, and a stage's by group."""
         if self.kind(folder) != "stage":
             return self.results(folder, job).rows
-        return self._cached("rows", folder, lambda: sorted(self.stored(folder)[0], key=_group_order))
+        return self.cached("rows", folder, lambda: sorted(self.stored(folder)[0], key=_group_order))
 
-    def _cached(self, what: str, path: Path, read: Callable[[], T], version: object = None) -> T:
+    def cached(self, what: str, path: Path, read: Callable[[], T], version: object = None) -> T:
         """Return what `read` gives, and reuse it for as long as `version` stays the same.
 
         `what` and `path` are the key in the cache. Without a version, only the result of a slow read is

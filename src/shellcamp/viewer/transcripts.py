@@ -8,14 +8,17 @@ Harbor, another framework for evaluating agents, is shown like a rollout.
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from shellcamp.core.records import Message, Rollout, Turn
+from shellcamp.core.records import FINAL_ANSWER, Message, Rollout, Turn
 from shellcamp.core.text import head_and_tail
 from shellcamp.store.documents import read_document
 from shellcamp.store.index import Row
+from shellcamp.viewer.contents import split_contents
+from shellcamp.viewer.malformed import malformed_turns
 from shellcamp.viewer.markup import Html, Node, badge, fold, h, join, notice, quiet, section, table, tiles
 from shellcamp.viewer.pages import Page, PageRequest, guarded, number, number_or_no_verdict, reward_badge
 from shellcamp.viewer.reading import Transcript, arguments_of, name_of, read_rollout, read_row
 from shellcamp.viewer.site import NotFound
+from shellcamp.viewer.steps import link_to_step_of
 
 MAX_CHARACTERS = 20_000
 """A longer text is cut to its head and tail, until the reader asks for all of it."""
@@ -30,7 +33,7 @@ def rollout_page(request: PageRequest) -> Page:
     key = rollout.key
     facts: dict[str, Node] = {
         "Reward": reward_badge(rollout.reward),
-        "Stop": rollout.stop,
+        "Stop": rollout.stop.replace("_", " "),
         "Turns": len(rollout.turns),
     }
     if rollout.verifier_reward != rollout.reward:
@@ -42,6 +45,7 @@ def rollout_page(request: PageRequest) -> Page:
     links = [request.link("All attempts at this task", "group", task=key.task)]
     if key.group is not None:
         links.insert(0, request.link(f"Its group, {key.group}", "group", group=key.group))
+        links.insert(1, guarded(link_to_step_of, request, key.group))
     payment = guarded(_payment, request, request.folder, request["name"])
     body = (
         tiles(facts),
@@ -103,6 +107,7 @@ def conversation(request: PageRequest, transcript: Transcript, *, brief: bool = 
     """Show all turns of a rollout. With `brief`, the tools are left out and most of the prompt is folded."""
     rollout = transcript.rollout
     turns_with_calls = {call.turn for call in rollout.calls or () if call.turn is not None}
+    malformed = malformed_turns(rollout, transcript.agent)
     parts: list[Node] = []
     for index, turn in enumerate(rollout.turns):
         if index > 0 and turn.parent is None:
@@ -125,15 +130,34 @@ def conversation(request: PageRequest, transcript: Transcript, *, brief: bool = 
         ]
         if brief and turn.parent is None and len(prompt) > 1:
             prompt = [h("div.message.system", fold("Earlier in the prompt", prompt[:-1])), prompt[-1]]
-        parts += (prompt, _message(request, turn.reply, *_turn_badges(rollout, index, turn)))
+        badges = _turn_badges(rollout, index, turn)
+        parts += (prompt, _message(request, turn.reply, *badges, fault=malformed.get(index)))
     parts += (_message(request, message) for message in transcript.after)
-    return h("div.conversation", parts or h("p", quiet("No turn of a model was recorded.")))
+    nothing = h("p", quiet("No turn of a model was recorded."))
+    return h("div.conversation", parts or nothing, _last_output(request, rollout))
 
 
-def _message(request: PageRequest, message: Message, *badges: Node, is_output: bool = False) -> Html:
+def _last_output(request: PageRequest, rollout: Rollout) -> Node:
+    """Show the output of the last command, unless a later turn was given it and so shows it already."""
+    result = rollout.last_result
+    if result is None:
+        return None
+    commands = [call for call in rollout.calls or () if call.tool != FINAL_ANSWER.name]
+    if commands and any(turn.parent == commands[-1].turn for turn in rollout.turns):
+        return None
+    status = "timed out" if result.timed_out else f"exit {result.exit_code}"
+    tone = "bad" if result.timed_out or result.exit_code else ""
+    who = h("div.who", "Output of the last command", badge(status, tone))
+    return h("div.message.tool", who, text_block(request, result.output) or quiet("empty"))
+
+
+def _message(
+    request: PageRequest, message: Message, *badges: Node, is_output: bool = False, fault: str | None = None
+) -> Html:
     """Show a message with its reasoning and its calls, and with `badges` beside the speaker's name.
 
-    With `is_output`, it is labelled as a command's output, whatever its role.
+    With `is_output`, it is labelled as a command's output, whatever its role. `fault` says why a reply is
+    malformed, if it is.
     """
     parts: list[Node] = []
     if message.reasoning:
@@ -149,7 +173,8 @@ def _message(request: PageRequest, message: Message, *badges: Node, is_output: b
     if message.role == "system":
         title = join(speaker, quiet(" ", message.content[:_SYSTEM_PREVIEW_CHARACTERS]))
         return h("div.message.system", fold(title, content))
-    return h(f"div.message.{message.role}", h("div.who", speaker, badges), content)
+    flaw = h("p.fault", h("b", "Malformed: "), fault, ".") if fault else None
+    return h(f"div.message.{message.role}", h("div.who", speaker, badges), content, flaw)
 
 
 def _turn_badges(rollout: Rollout, index: int, turn: Turn) -> Iterator[Node]:
@@ -201,9 +226,11 @@ def _grading(request: PageRequest, transcript: Transcript, *, brief: bool = Fals
         title = f"Verifier log: {name}" if len(names_by_log) > 1 else "Verifier log"
         logs[title] = log
     logs |= transcript.logs
-    folds = [
-        fold(title, text_block(request, log, "log"), shown=not brief) for title, log in logs.items() if log
-    ]
+    folds = []
+    for title, log in logs.items():
+        if log:
+            rest, contents = split_contents(log)
+            folds.append(fold(title, text_block(request, rest, "log"), contents, shown=not brief))
     return table(("Score", "#Value"), rows), folds
 
 
