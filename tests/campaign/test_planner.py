@@ -11,7 +11,7 @@ import tomli_w
 
 from shellcamp import InputError
 from shellcamp.campaign import gate_tasks, model_planner, rule_planner, startup, summaries
-from shellcamp.campaign.history import history
+from shellcamp.campaign.history import describe, history
 from shellcamp.campaign.search_space import SearchSpace
 from shellcamp.campaign.settings import load_campaign, shipped
 from shellcamp.core.trials import Findings, Gate, Trial
@@ -53,6 +53,15 @@ def past(space, *runs, base=None):
         ([("rl", {}, GAINED | {"flat_share": 0.8, "pass_rate": 0.1})], "too_hard", "rl", EASY),
         ([("rl", {}, {"failure": "no_signal"})], "too_hard", "rl", EASY),
         ([("rl", {}, {"failure": "diverged"})], "diverged", "rl", {"rl.learning_rate": 1.5e-4}),
+        (
+            [("rl", {}, LEVEL | {"causes": {"bad_syntax": 0.15, "wrong_path": 0.1}})],
+            "bad_commands",
+            "sft",
+            {},
+        ),
+        ([("sft", {}, LEVEL | {"causes": {"loop": 0.3, "limit": 0.21}})], "loops", "rl", {}),
+        ([("sft", {}, GAINED | {"causes": {"bad_syntax": 0.4}})], "progress", "rl", {}),
+        ([("rl", {}, LEVEL | {"causes": {"loop": 0.1, "wrong_result": 0.4}})], "plateau", "distill", {}),
         ([("rl", {}, LEVEL)], "plateau", "distill", {}),
         ([("sft", {}, GAINED), ("rl", {}, LEVEL), ("distill", {}, LEVEL)], "plateau", "sft", {}),
         ([("rl", {"rl.order": "signal"}, GAINED)], "progress", "rl", {"rl.order": "signal"}),
@@ -62,6 +71,14 @@ def test_the_rules_act_on_their_diagnosis(space, runs, diagnosis, stage, changes
     plan = rule_planner.plan(space, past(space, *runs))
     assert (plan.diagnosis, plan.stage, plan.changes) == (diagnosis, stage, changes)
     assert plan.hypothesis.endswith(".") and ", so " in plan.hypothesis
+
+
+def test_rollouts_that_reach_a_limit_get_the_next_higher_one():
+    space = space_of(vary={"agent.max_turns": [2, 12, 6]})
+    trials = past(space, base={"score": 0.1, "causes": {"limit": 0.6}})
+    plan = rule_planner.plan(space, trials)
+    assert (plan.diagnosis, plan.stage, plan.changes) == ("limits", "rl", {"agent.max_turns": 6})
+    assert "limit (60%)" in describe(trials[0].findings)
 
 
 @pytest.mark.parametrize("seed", range(2))

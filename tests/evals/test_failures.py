@@ -9,6 +9,7 @@ from shellcamp.core.records import Key, Message, Result, Rollout, ToolCall, Turn
 from shellcamp.core.scoring import Score
 from shellcamp.evals.actions import SUBMIT_MARKER, actions_of
 from shellcamp.evals.failures import failures_of, group_failures
+from shellcamp.evals.report import report
 from shellcamp.evals.results import read_results
 
 OK = ("ls", "a.txt", 0)
@@ -105,6 +106,7 @@ def write_trial(job: Path, task: str, trajectory: object) -> None:
     for name in ("agent", "verifier"):
         (trial / name).mkdir(parents=True)
     result = {"task_name": task, "verifier_result": {"rewards": {"reward": 0}}}
+    result["agent_result"] = {"n_input_tokens": 7, "n_output_tokens": 2}
     (trial / "result.json").write_text(json.dumps(result))
     (trial / "agent/trajectory.json").write_text(json.dumps(trajectory))
     (trial / "verifier/test-stdout.txt").write_text("FAILED t.py::test_sum - assert 1\n1 failed")
@@ -141,4 +143,5 @@ def test_harbor_trials_are_diagnosed_from_chat_messages_or_atif(tmp_path, caplog
         "atif": "wrong_path",
     }
     assert {group.rollouts[0].verifier for group in groups} == {"test_sum failed"}
+    assert dict(report(tmp_path).tokens) == {"prompts": 35, "replies": 10, "rollouts": 5}
     assert "damaged__abcdefg/agent/trajectory.json cannot be read" in caplog.text

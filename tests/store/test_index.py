@@ -58,7 +58,7 @@ def test_only_files_that_the_index_does_not_vouch_for_are_opened(monkeypatch):
     indexed = sorted(map(astuple, store.rows()))  # `==` on rows leaves out file, size and time.
     assert not opened
     lines = INDEX.read_bytes().split(b"\n")
-    INDEX.write_bytes(b"\n".join([lines[1], b"\0\0\xff", lines[2].replace(b"[2,", b"[3,"), b"[2]", lines[3]]))
+    INDEX.write_bytes(b"\n".join([lines[1], b"\0\0\xff", lines[2].replace(b"[3,", b"[4,"), b"[3]", lines[3]]))
     assert sorted(map(astuple, RolloutStore(FOLDER).rows())) == indexed
     assert opened == ["b"]
 

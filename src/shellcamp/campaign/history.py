@@ -13,10 +13,12 @@ from statistics import fmean
 
 from shellcamp.campaign.search_space import Changes
 from shellcamp.core.trials import Findings, Stage, Trial
+from shellcamp.evals.failures import failures_of
 from shellcamp.evals.gate import compare, least_gain
 from shellcamp.evals.report import Report, report
 from shellcamp.evals.statistics import paired_interval
 
+_CAUSES_DESCRIBED = 3
 _FAILURES = {
     "no_signal": "The attempts gave nothing to learn from.",
     "diverged": "Training diverged.",
@@ -90,7 +92,9 @@ def findings_of_evaluation(result: Report) -> Findings:
     """Return what an evaluation on the development tasks shows."""
     format_errors = result.stops.get("format_errors", 0)
     score = None if result.mean is None else result.mean_errors_as_zero
-    return Findings(score=score, format_share=format_errors / max(1, result.attempts))
+    attempts = max(1, result.attempts)
+    causes = {group.cause: group.count / attempts for group in failures_of(result.path, result.rollouts)}
+    return Findings(score=score, format_share=format_errors / attempts, causes=causes)
 
 
 def findings_of_run(run: Path, stage: str) -> Findings:
@@ -152,6 +156,9 @@ def describe(findings: Findings) -> str:
             effect = "was not shown to help"
         text += f", {findings.gain:+.3f} [{low:+.3f}, {high:+.3f}] from its start: it {effect}"
     text += f". {findings.format_share:.0%} of those rollouts ended in format errors."
+    if findings.causes:
+        commonest = sorted(findings.causes.items(), key=lambda item: -item[1])[:_CAUSES_DESCRIBED]
+        text += f" They failed most by {', '.join(f'{cause} ({share:.0%})' for cause, share in commonest)}."
     if findings.flat_share is not None:
         text += f" In RL, {findings.flat_share:.0%} of the groups were flat"
         text += f" and {findings.pass_rate or 0:.0%} of the rollouts passed."

@@ -23,7 +23,15 @@ from shellcamp.campaign.search_space import STAGES, Changes, SearchSpace
 from shellcamp.core.trials import Stage
 
 _MAX_FORMAT_ERROR_SHARE = 0.2
+_MAX_HABIT_SHARE = 0.2
+_HABITS = {
+    "bad_commands": (("unknown_command", "bad_syntax", "wrong_path"), "end on a wrong command or path"),
+    "loops": (("loop",), "repeat one command and fail"),
+    "limits": (("limit",), "are stopped by a limit"),
+}
+"""The diagnoses that come from the causes of failure, each with its causes and the words for its evidence."""
 _MAX_FLAT_GROUP_SHARE = 0.5
+_LIMIT_KEYS = ("agent.max_turns", "agent.max_tokens", "agent.timeout", "model.context")
 _EASY_PASS_RATE = 0.5
 """Above this pass rate, flat groups mean that the tasks are too easy. Otherwise they are too hard."""
 _TRAINING_TABLES = (*STAGES, "tasks", "reward", "teacher")
@@ -62,12 +70,26 @@ def diagnose(past: Sequence[PastTrial]) -> tuple[str, str]:
         symptom = "nothing to learn from" if had_no_signal else f"{findings.flat_share:.0%} flat groups"
         name = "too_easy" if pass_rate > _EASY_PASS_RATE else "too_hard"
         return name, f"Trial {last.number} had {symptom}, at a pass rate of {pass_rate:.0%}"
+    if not helped(findings) and (last.stage or findings.score) and (found := _by_causes(lead)):
+        return found
     if not last.stage:
         name = "untrained" if findings.score else "too_hard"
         return name, f"The base model keeps the format, and scores {findings.score:.3f}"
     if helped(findings):
         return "progress", f"Trial {last.number} gained {findings.gain or 0:+.3f}"
     return "plateau", f"Trial {last.number} showed no gain, at {findings.gain or 0:+.3f}"
+
+
+def _by_causes(trial: PastTrial) -> tuple[str, str] | None:
+    """Diagnose a trial by why its rollouts failed, if one habit explains many of them."""
+    shares = {
+        name: sum(trial.findings.causes.get(cause, 0) for cause in causes)
+        for name, (causes, _) in _HABITS.items()
+    }
+    name = max(shares, key=shares.__getitem__)
+    if shares[name] <= _MAX_HABIT_SHARE:
+        return None
+    return name, f"{shares[name]:.0%} of trial {trial.number}'s rollouts {_HABITS[name][1]}"
 
 
 def plan(space: SearchSpace, past: Sequence[PastTrial]) -> TrialProposal | None:
@@ -114,6 +136,12 @@ class _Remedies:
             yield from self._variations("sft")
         elif diagnosis in ("too_easy", "too_hard"):
             yield from self._for_flat_groups(harder=diagnosis == "too_easy")
+        elif diagnosis == "bad_commands":
+            yield _Remedy("sft", self._inherited("sft"), "SFT on demonstrations will teach working commands")
+        elif diagnosis == "loops":
+            yield _Remedy("rl", self._inherited("rl"), "RL will favour the attempts that move on")
+        elif diagnosis == "limits":
+            yield from self._higher_limits()
         elif diagnosis == "plateau":
             yield self._usual("distill")
         else:
@@ -171,6 +199,16 @@ class _Remedies:
                 lower = [value for value in values if isinstance(value, int | float) and value < current]
                 for value in sorted(lower, reverse=True):
                     yield _changed(stage, changes, key, value, "run to its end")
+
+    def _higher_limits(self) -> Iterator[_Remedy]:
+        """Yield RL with one of the agent's limits raised, the nearest value of each first."""
+        changes = self._inherited("rl")
+        for key, values in self._space.options("rl").items():
+            current = self._space.value(key, changes)
+            if key.endswith(_LIMIT_KEYS) and isinstance(current, int | float):
+                higher = [value for value in values if isinstance(value, int | float) and value > current]
+                for value in sorted(higher):
+                    yield _changed("rl", changes, key, value, "let more rollouts finish")
 
     def _for_flat_groups(self, *, harder: bool) -> Iterator[_Remedy]:
         """Yield RL on harder or easier tasks, then RL that favours tasks with signal, and if need be SFT.

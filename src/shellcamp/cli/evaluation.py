@@ -1,8 +1,7 @@
-"""The commands that score an agent and show the scores: `eval`, `report`, `compare` and `view`."""
+"""The commands that score an agent and show the scores: `eval`, `report`, `compare`, `regrade` and `view`."""
 
 import gc
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,19 +11,37 @@ from shellcamp.cli.options import (
     EvaluationOptions,
     Json,
     ResultsFolder,
+    SandboxOptions,
+    Sets,
     TaskSetOptions,
     TaskSource,
     TokenBudget,
+    parse_sets,
 )
 from shellcamp.cli.printing import note, print_json, print_result, say
 from shellcamp.cli.progress import show_progress
-from shellcamp.cli.scores import print_outcome, print_paper_score, print_report, print_verdict
+from shellcamp.cli.scores import (
+    print_comparison,
+    print_failures,
+    print_outcome,
+    print_paper_score,
+    print_regraded,
+    print_report,
+    print_runs,
+)
 
 if TYPE_CHECKING:
-    from shellcamp.evals.report import Report
-    from shellcamp.viewer.report_command import PagesOnly
+    from shellcamp.viewer.report_command import FolderReport
 
 _RESULTS_HELP = "A folder that eval, run or Harbor wrote."
+_Prices = Annotated[
+    list[str] | None,
+    Option(
+        "--price",
+        metavar="[MODEL=]IN,OUT",
+        help="The price of a million tokens of prompts and of replies, to show the cost. Repeatable.",
+    ),
+]
 
 
 def evaluate(
@@ -58,38 +75,77 @@ def report(
     paper_rule: Annotated[
         bool, Option("--paper-rule", help="For InterCode-ALFA: also score by its paper's lax rule.")
     ] = False,
+    failures: Annotated[bool, Option("--failures", help="Also group the failed rollouts by cause.")] = False,
+    prices: _Prices = None,
     as_json: Json = False,
 ) -> None:
-    """Report on an evaluation, a run's last stage, or Harbor jobs."""
+    """Report on evaluations, runs or Harbor jobs."""
+    from shellcamp.evals.tokens import read_prices
     from shellcamp.viewer.report_command import report_folder
 
-    result = report_folder(run, html=html, paper_rule=paper_rule, tell=note)
-    print_result(result, partial(_print_full_report, run), as_json)
+    result = report_folder(
+        run, html=html, paper_rule=paper_rule, failures=failures, prices=read_prices(prices or ()), tell=note
+    )
+    if as_json:
+        print_json(result.as_json())
+    else:
+        _print_full_report(run, result)
 
 
-def _print_full_report(folder: Path, result: "Report | PagesOnly") -> None:
-    from shellcamp.viewer.report_command import PagesOnly, ReportWithPaperRule, outcome_if_run
+def _print_full_report(folder: Path, result: "FolderReport") -> None:
+    from shellcamp.viewer.report_command import outcome_if_run
 
-    if isinstance(result, PagesOnly):
-        return
-    print_report(result, full=True)
-    if isinstance(result, ReportWithPaperRule):
-        print_paper_score(result.paper_rule)
-    if outcome := outcome_if_run(folder):
+    if result.runs:
+        print_runs(result.runs)
+    if result.report:
+        print_report(result.report, full=True, cost=result.cost)
+        if result.paper_rule:
+            print_paper_score(result.paper_rule)
+        if outcome := outcome_if_run(folder):
+            say("")
+            print_outcome(outcome)
+    if result.failures is not None:
         say("")
-        print_outcome(outcome)
+        print_failures(result.failures, result.loops)
 
 
 def compare(
     before: Annotated[Path, Argument(metavar="BEFORE", help=_RESULTS_HELP)],
     after: Annotated[Path, Argument(metavar="AFTER", help=_RESULTS_HELP)],
+    more: Annotated[
+        list[Path] | None, Argument(metavar="[MORE]...", help="Further folders, each gated against BEFORE.")
+    ] = None,
     *,
+    prices: _Prices = None,
     as_json: Json = False,
 ) -> None:
     """Gate AFTER against BEFORE, paired by task."""
-    from shellcamp.evals import gate
+    from shellcamp.evals.comparison import compare_folders
+    from shellcamp.evals.tokens import read_prices
 
-    print_result(gate.compare(before, after), print_verdict, as_json)
+    result = compare_folders([before, after, *(more or ())], read_prices(prices or ()))
+    print_result(result, print_comparison, as_json)
+
+
+def regrade(
+    run: Annotated[Path, Argument(metavar="RUN", help="A folder that eval or run wrote.")],
+    *,
+    out: Annotated[Path, Option("--out", metavar="DIR", help="The folder for the new results.")],
+    tasks: Annotated[
+        str | None, Option("--tasks", metavar="TASKS", help="Where the tasks are now, if they have moved.")
+    ] = None,
+    sandbox: SandboxOptions,
+    sets: Sets = None,
+    as_json: Json = False,
+) -> None:
+    """Replay stored rollouts, and grade them again."""
+    from shellcamp.evals import command
+    from shellcamp.evals.regrade import regrade_folder
+
+    with show_progress() as progress:
+        result = regrade_folder(run, out, tasks, parse_sets(sets) | sandbox.overrides(), progress)
+    print_result(result, print_regraded, as_json)
+    command.require_finished(result)
 
 
 def view(

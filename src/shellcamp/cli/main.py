@@ -39,6 +39,7 @@ _COMMANDS: dict[str, Command] = {
     "loop": loop.loop,
     "report": evaluation.report,
     "compare": evaluation.compare,
+    "regrade": evaluation.regrade,
     "export": export.export,
     "view": evaluation.view,
     "mcp": bridges.mcp,

@@ -1,29 +1,36 @@
-"""Print scores for people: an evaluation's report, a gate's verdict, and the stages of a run."""
+"""Print scores for people: an evaluation's report, its failures, comparisons, and the stages of a run."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from shellcamp.cli.printing import format_counts, print_table, say
 
 if TYPE_CHECKING:
     from shellcamp.core.records import Verdict
+    from shellcamp.evals.comparison import RunRow, RunTable, SideBySide
+    from shellcamp.evals.failures import FailureGroup
     from shellcamp.evals.paper_rule import PaperScore
+    from shellcamp.evals.regrade import RegradeReport
     from shellcamp.evals.report import Report, Summary
     from shellcamp.runs.outcome import Outcome, SetOutcome
 
 _MOST_CAUSES = 8
+_MOST_DETAILS = 3
+_MOST_DIFFERENCES = 20
 _MOST_GROUPS = 16
+_FEW_SETTINGS = 4
 _FEW_GROUPS = 8
 _ALWAYS_BROKEN_DOWN = ("kind", "level", "tier", "turns", "stop")
 _SCORE_HEADERS = ("mean", "95% interval", "passed", "errors")
 
 
-def print_report(report: Report, *, full: bool = False) -> None:
+def print_report(report: Report, *, full: bool = False, cost: float | None = None) -> None:
     """Print an evaluation's report. With `full`, the table breaks the score down by every key."""
     if report.jobs:
-        _print_jobs(report)
+        _print_jobs(report, cost)
         return
     if report.benchmark:
         say(
@@ -35,6 +42,7 @@ def print_report(report: Report, *, full: bool = False) -> None:
     print_table(("", "tasks", *_SCORE_HEADERS), rows)
     _print_floor(report)
     say("Stops: " + ", ".join(f"{stop} {count}" for stop, count in report.stops.items()))
+    _print_tokens(report, cost)
     if report.breaks:
         say(f"History breaks: {report.breaks}, which is {report.break_share:.1%} of the turns after a first")
     if report.errors:
@@ -72,6 +80,16 @@ def _print_pass_at_k(rates: Mapping[int, float], remark: str = "") -> None:
         say(", ".join(f"pass@{k} {_number(rate)}" for k, rate in rates.items()) + remark)
 
 
+def _print_tokens(report: Report, cost: float | None) -> None:
+    tokens = report.tokens
+    if not tokens.rollouts:
+        return
+    text = f"Tokens: {tokens.prompts:,} in prompts and {tokens.replies:,} in replies"
+    if tokens.rollouts < report.attempts:
+        text += f", from the {tokens.rollouts} of {report.attempts} rollouts that counted them"
+    say(text if cost is None else f"{text}; cost {_money(cost)}")
+
+
 def _print_errors(report: Report) -> None:
     say(f"Errors are left out of the mean. Counted as zero, it is {_number(report.mean_errors_as_zero)}.")
     for kind, count in report.error_kinds.items():
@@ -96,7 +114,7 @@ def _print_tampering(report: Report) -> None:
         )
 
 
-def _print_jobs(report: Report) -> None:
+def _print_jobs(report: Report, cost: float | None) -> None:
     """Print a report that pools several of Harbor's jobs, with one row for each."""
     rows = [
         (
@@ -110,6 +128,7 @@ def _print_jobs(report: Report) -> None:
         for name, job in report.jobs.items()
     ]
     print_table(("job", "passed", "errors as zero", "95% interval", "without errors", "no verdict"), rows)
+    _print_tokens(report, cost)
     if report.unfinished:
         say(f"{report.unfinished} trials have not run yet")
     _print_label(report)
@@ -131,6 +150,94 @@ def print_verdict(verdict: Verdict) -> None:
         say(f"  {name}: {_number(part.before)} -> {_number(part.after)}: {_gain(part)}, on {part.tasks}")
     say(f"Verdict: {verdict.verdict} ({verdict.explanation})")
     _print_label(verdict)
+
+
+def print_failures(groups: Sequence[FailureGroup], loops: int | None) -> None:
+    """Print each cause of failure with its commonest details, and a rollout to read for each."""
+    from shellcamp.evals.diagnosis import LOOP_REPEATS
+
+    failed = sum(group.count for group in groups)
+    say(f"Failures by cause: {failed} in all" if groups else "No rollout failed.")
+    for group in groups:
+        say("")
+        say(f"{group.cause}: {group.count} ({group.count / failed:.0%}). {group.meaning}")
+        for detail in group.details[:_MOST_DETAILS]:
+            example = detail.example
+            say(f"  {detail.count} x {example.detail}")
+            if example.verifier not in ("", example.detail):
+                say(f"      verifier: {example.verifier}")
+            say(f"      as in {example.path}")
+        if others := sum(detail.count for detail in group.details[_MOST_DETAILS:]):
+            say(f"  {others} more are in --json")
+    if loops:
+        say("")
+        say(f"Rollouts that gave one command {LOOP_REPEATS} times or more, whatever their outcome: {loops}")
+
+
+def print_runs(table: RunTable) -> None:
+    """Print a row for each of several folders. A column that would be empty is left out."""
+    from shellcamp.recipe.keys import find_setting
+
+    is_crowded = any(len(run.settings) > _FEW_SETTINGS for run in table.runs)
+
+    def settings_of(run: RunRow) -> str:
+        return " ".join(
+            f"{key}={_setting(value)}"
+            for key, value in run.settings.items()
+            if not is_crowded or value != find_setting(key).default
+        )
+
+    headers = ("folder", *_SCORE_HEADERS, "gain and gate", "tokens", "cost", "label", "settings that differ")
+    rows = [
+        (
+            run.name,
+            *_score_cells(run),
+            _gain(run.gate),
+            f"{run.tokens.prompts + run.tokens.replies:,}" if run.tokens.rollouts else "",
+            "" if run.cost is None else _money(run.cost),
+            f"{run.label}, {run.unfinished} unfinished" if run.unfinished else run.label,
+            settings_of(run),
+        )
+        for run in table.runs
+    ]
+    filled = [index for index in range(len(headers)) if any(row[index] != "" for row in rows)]
+    print_table([headers[index] for index in filled], [[row[index] for index in filled] for row in rows])
+    if is_crowded:
+        say("Settings at their defaults are only in --json.")
+    for reason in table.left_out:
+        say(f"Left out: {reason}")
+
+
+def print_comparison(comparison: SideBySide) -> None:
+    """Print how some folders compare with the first, and which causes of failure grew or shrank."""
+    runs = comparison.runs
+    print_runs(comparison)
+    say("")
+    if len(runs) > 2:
+        say(f"Each gain is over {runs[0].name}. That of {runs[-1].name} in full:")
+    print_verdict(comparison)
+    if comparison.causes:
+        rows = []
+        for cause in comparison.causes:
+            shares = zip(cause.counts, cause.shares, strict=True)
+            cells = [f"{count} ({share:.0%})" for count, share in shares]
+            rows.append((cause.cause, *cells, f"{100 * cause.change:+.1f} points" if cause.change else ""))
+        say("")
+        print_table(("cause of failure", *(run.name for run in runs), "first to last"), rows)
+
+
+def print_regraded(report: RegradeReport) -> None:
+    """Print the report on a replay, and where it differed from the original."""
+    print_report(report)
+    say("")
+    say(f"Replayed {report.replayed} rollouts of {report.original}; {report.changed} got another reward.")
+    for difference in report.differences[:_MOST_DIFFERENCES]:
+        rewards = f"{_number(difference.before)} -> {_number(difference.after)}"
+        say(f"  {difference.task}, attempt {difference.attempt}: {rewards}; {difference.where}")
+    if len(report.differences) > _MOST_DIFFERENCES:
+        say(f"  {len(report.differences) - _MOST_DIFFERENCES} more differences are in --json")
+    if report.not_replayed:
+        say(f"Not replayed, since an error had ended them before they were graded: {report.not_replayed}")
 
 
 def print_outcome(outcome: Outcome) -> None:
@@ -189,6 +296,16 @@ def _gain(gate: Verdict | None) -> str:
 
 def _change(verdict: Verdict) -> str:
     return f"{_number(verdict.delta, '+')} {_interval(verdict.ci95, '+')}"
+
+
+def _setting(value: object) -> str:
+    """Write a setting's value for a table. A long one keeps its two ends, since paths differ at the end."""
+    text = value if isinstance(value, str) and value and " " not in value else json.dumps(value)
+    return text if len(text) <= 48 else f"{text[:15]}...{text[-30:]}"
+
+
+def _money(cost: float) -> str:
+    return f"{cost:,.2f}" if cost >= 1 else f"{cost:.4f}"
 
 
 def _number(value: float | None, sign: str = "") -> str:

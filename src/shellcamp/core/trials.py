@@ -33,6 +33,8 @@ class Findings(Record):
     gain_ci95: tuple[float, float] | None = None
     format_share: float = 0
     """The share of the development rollouts that were stopped for format errors."""
+    causes: dict[str, float] = {}
+    """The share of the development rollouts that failed for each cause, as `report --failures` names them."""
     error_share: float = 0
     """The share of RL's rollouts that ended in an error, and so have no reward."""
     flat_share: float | None = None

@@ -74,7 +74,9 @@ def evaluate(
         identity |= {"model.dtype": recipe.model.dtype}
         model = open_model(recipe, folder) if budget is None else open_budgeted_model(recipe, folder, budget)
         return asyncio.run(
-            roll_out_and_report(admitted, runner, model, identity, folder, progress, contamination=overlap)
+            roll_out_and_report(
+                admitted, runner, model, identity, folder, progress, contamination=overlap, task_source=tasks
+            )
         )
 
 

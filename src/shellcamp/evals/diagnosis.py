@@ -233,7 +233,6 @@ class FailureCause(NamedTuple):
     rule: Callable[[_Evidence], Symptom | None]
 
 
-_ENDED_ON = "It handed in straight after, or was stuck until a limit on,"
 CAUSES: Sequence[FailureCause] = (
     FailureCause("no_verdict", "An error kept the rollout from being graded.", _no_verdict),
     FailureCause("tampering", "The agent cheated, so the rollout counts as 0.", _tampering),
@@ -242,17 +241,17 @@ CAUSES: Sequence[FailureCause] = (
     FailureCause("malformed_replies", "It ended on replies that held no valid command.", _malformed_replies),
     FailureCause(
         "unknown_command",
-        f"{_ENDED_ON} a command, tool or module that does not exist.",
+        "It ended on a command, tool or module that does not exist.",
         partial(_ended_on, _UNKNOWN_COMMAND),
     ),
     FailureCause(
         "bad_syntax",
-        f"{_ENDED_ON} a syntax error or a wrong option.",
+        "It ended on a syntax error or a wrong option.",
         partial(_ended_on, _BAD_SYNTAX, whole_line=True),
     ),
     FailureCause(
         "wrong_path",
-        f"{_ENDED_ON} a path that does not exist or is of the wrong type.",
+        "It ended on a path that does not exist or is of the wrong type.",
         partial(_ended_on, _WRONG_PATH, whole_line=True),
     ),
     FailureCause(

@@ -5,12 +5,14 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 
 from shellcamp.core.records import Key, Rollout
 from shellcamp.core.task import Record
 from shellcamp.evals.causes import Symptom
-from shellcamp.evals.diagnosis import CAUSES, diagnose, verifier_symptom
+from shellcamp.evals.diagnosis import CAUSES, diagnose, has_loop, verifier_symptom
+from shellcamp.evals.results import Results
 from shellcamp.evals.trials import trial_rollout
 from shellcamp.store.index import Row, StoredRow
 from shellcamp.store.rollouts import RolloutStore
@@ -57,7 +59,28 @@ def group_failures(rollouts: Iterable[Rollout]) -> tuple[FailureGroup, ...]:
 
 def failures_of(folder: Path, rows: Iterable[Row]) -> tuple[FailureGroup, ...]:
     """Group the failures among some rows of an evaluation, an RL stage or Harbor's jobs in `folder`."""
-    return _grouped(read_rollouts(folder, (row for row in rows if row.reward is None or row.reward < 1)))
+    return _grouped(_read_failed(folder, rows))
+
+
+def failures_in(results: Sequence[Results]) -> tuple[FailureGroup, ...]:
+    """Group the failures of one or more folders together."""
+    return _grouped(chain.from_iterable(_read_failed(part.folder, part.rows) for part in results))
+
+
+def count_loops(results: Sequence[Results], groups: Sequence[FailureGroup]) -> int:
+    """Count the rollouts with a loop, including those that passed, cheated or have no verdict.
+
+    `groups` is what `failures_in` returned for the same results, which saves reading most rollouts again.
+    """
+    count = sum(group.count for group in groups if group.cause == "loop")
+    for part in results:
+        others = (row for row in part.rows if row.reward is None or row.reward >= 1 or row.tampering)
+        count += sum(has_loop(rollout) for rollout, _ in read_rollouts(part.folder, others))
+    return count
+
+
+def _read_failed(folder: Path, rows: Iterable[Row]) -> Iterator[tuple[Rollout, Path]]:
+    return read_rollouts(folder, (row for row in rows if row.reward is None or row.reward < 1))
 
 
 def read_rollouts(folder: Path, rows: Iterable[Row]) -> Iterator[tuple[Rollout, Path]]:

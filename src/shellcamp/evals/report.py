@@ -15,6 +15,7 @@ from shellcamp.evals.causes import ErrorCause, error_causes
 from shellcamp.evals.facets import facets
 from shellcamp.evals.results import Results, read_results
 from shellcamp.evals.statistics import mean_interval, pass_at_k
+from shellcamp.evals.tokens import TokenCount, count_tokens
 from shellcamp.store.index import Row
 
 
@@ -64,6 +65,7 @@ class Report(Summary):
     pass_at_k: dict[int, float]
     """For some numbers k, the chance that at least one of k attempts at a task passes."""
     pass_at_k_errors_as_zero: dict[int, float]
+    tokens: TokenCount
     stops: dict[str, int]
     """How many rollouts stopped for each reason."""
     error_kinds: dict[str, int]
@@ -84,10 +86,11 @@ class Report(Summary):
 
 def report(folder: str | Path) -> Report:
     """Report on an evaluation, a run's last evaluated stage, or Harbor's jobs at or below the folder."""
-    return _report(read_results(folder))
+    return report_on(read_results(folder))
 
 
-def _report(results: Results) -> Report:
+def report_on(results: Results) -> Report:
+    """Report on results that have been read already."""
     rows = results.rows
     summary = summarise(rows)
     tries = () if results.jobs else rows  # pass@k means nothing over pooled models.
@@ -111,11 +114,12 @@ def _report(results: Results) -> Report:
         unfinished=results.unfinished,
         pass_at_k=_pass_rates(tries, errors_as_zero=False),
         pass_at_k_errors_as_zero=_pass_rates(tries, errors_as_zero=True),
+        tokens=count_tokens(rows),
         stops=dict(Counter(row.stop for row in rows).most_common()),
         error_kinds=dict(error_kinds.most_common()),
         error_causes=error_causes(rows),
         breakdown=_breakdown(results),
-        jobs={name: _report(job) for name, job in results.jobs.items()},
+        jobs={name: report_on(job) for name, job in results.jobs.items()},
         rollouts=tuple(rows),
     )
 

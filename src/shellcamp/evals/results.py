@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from pathlib import Path
+from typing import Any
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.task import Record
@@ -50,6 +51,8 @@ class Results:
     """How many rollouts each task is to get, or 0 if that is not known."""
     jobs: Mapping[str, "Results"] = field(default_factory=dict)
     """The results of each Harbor job or agent by name, if the rows pool several. Otherwise it is empty."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """The settings by dotted key. Of a Harbor job, only `agent.name` and `model.name` are known."""
 
 
 def evaluated_stages(folder: Path) -> list[str]:
@@ -110,8 +113,27 @@ def own_results(folder: Path, manifest: Manifest, stored: Iterable[StoredRow]) -
         manifest.benchmark,
         notes=tuple(sorted(notes)),
         attempts=attempts,
+        settings=manifest.settings,
         floor=Floor(**read_document(folder / FLOOR)) if (folder / FLOOR).exists() else None,
     )
+
+
+def is_training_stage(folder: Path) -> bool:
+    """Tell whether a folder is that of a run's stage, such as `rl`, with rollouts of training tasks."""
+    is_in_run = (folder.resolve().parent / MANIFEST).is_file()
+    return is_in_run and folder.resolve().name in STAGES and not (folder / MANIFEST).exists()
+
+
+def training_results(folder: Path) -> Results:
+    """Read the rollouts that a run's stage made for training. They measure nothing, but show what fails."""
+    manifest = read_manifest(folder.resolve().parent)
+    rows = RolloutStore(folder / "rollouts").rows()
+    if not rows:
+        raise InputError(f"{folder}: holds no rollouts; give the run's folder for those of its evaluation")
+    rows.sort(key=lambda row: (row.group or 0, row.task, row.attempt))
+    tasks = {row.task: manifest.tasks.get(row.task) or TaskEntry(family=row.task, digest="") for row in rows}
+    reasons = ("these are rollouts of training tasks",)
+    return Results(folder, tasks, rows, 0, reasons, settings=manifest.settings)
 
 
 def _by_agent(job: HarborJob) -> dict[str, HarborJob]:
@@ -141,13 +163,23 @@ def _read_job(job: HarborJob) -> Results:
         name = f"{trial.dataset}/{trial.task}" if trial.dataset and datasets[trial.task] > 1 else trial.task
         metadata = {"dataset": trial.dataset} if trial.dataset else {}
         tasks.setdefault(name, TaskEntry(family=name, digest=trial.checksum, metadata=metadata))
-        outcome = trial.model_dump(include={"reward", "stop", "error", "error_kind"})
+        outcome = trial.model_dump(
+            include={"reward", "stop", "error", "error_kind", "prompt_tokens", "reply_tokens"}
+        )
         rows.append(Row(task=name, attempt=0, trial=trial.folder, verifier_reward=trial.reward, **outcome))
     reasons = ["Harbor ran the trials, so their tasks, images and limits were not checked"]
     if job.unfinished:
         reasons.append(f"{job.unfinished} trials have not run yet")
+    agent, _, model = max((trial.agent for trial in job.trials), default="").partition(" ")
     return Results(
-        job.folder, tasks, _numbered(rows), job.unfinished, tuple(reasons), job.benchmark, harbor=True
+        job.folder,
+        tasks,
+        _numbered(rows),
+        job.unfinished,
+        tuple(reasons),
+        job.benchmark,
+        harbor=True,
+        settings={"agent.name": agent, "model.name": model},
     )
 
 

@@ -5,6 +5,7 @@ Afterwards the floor is recorded, which is the score of always giving the common
 
 import hashlib
 import inspect
+import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
@@ -12,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from shellcamp.agents.keys import need_among_agents
+from shellcamp.core.addresses import public_url
 from shellcamp.core.concurrency import gather
 from shellcamp.core.protocols import Agent, Progress
 from shellcamp.core.records import Key
@@ -49,6 +51,7 @@ async def roll_out_and_report(
     only: Key | None = None,
     contamination: Sequence[str] = (),
     sources: Mapping[str, str] | None = None,
+    task_source: str | Path = "",
 ) -> Report:
     """Run the rollouts that `folder` lacks, with the recipe of `runner`, and report on the folder.
 
@@ -58,6 +61,7 @@ async def roll_out_and_report(
     - `only` is the key of a single rollout to run. The others are then left for a later call.
     - `contamination` has the reasons, if any, why the model may have been trained on these tasks.
     - `sources` is what `own_code_digests` gave when the user's code was loaded, if that was earlier.
+    - `task_source` is where the tasks were read from, which is stored for `regrade`.
     """
     recipe = runner.recipe
     store = RolloutStore(folder / "rollouts")
@@ -67,11 +71,12 @@ async def roll_out_and_report(
         kind="eval",
         settings=evaluation_settings(recipe) | dict(identity),
         tasks=task_entries(tasks),
+        task_source=_lasting_name(task_source),
         benchmark=checkout.name if checkout else None,
         scaffold=_scaffold_digest(agents),
         scaffold_is_own=not any(type(agent).__module__.startswith("shellcamp.") for agent in agents),
         sources=dict(own_code_digests(recipe, EVAL_SECTIONS) if sources is None else sources),
-        label_reasons=(*label_reasons(tasks, recipe, checkout), *contamination),
+        label_reasons=tuple(dict.fromkeys((*label_reasons(tasks, recipe, checkout), *contamination))),
     )
     with locked(folder):
         scored = {Key(task=row.task, attempt=row.attempt) for row in store.rows() if row.reward is not None}
@@ -101,6 +106,13 @@ async def roll_out_and_report(
         if only is None:
             await _record_floor(tasks, runner, folder)
         return report(folder)
+
+
+def _lasting_name(source: str | Path) -> str:
+    """Name a source of tasks so that it is found from any directory, and holds no password."""
+    if source and os.path.exists(os.path.expanduser(source)):
+        return str(Path(source).expanduser().resolve())
+    return public_url(str(source))
 
 
 def _is_unused(recipe: Recipe, key: str) -> bool:

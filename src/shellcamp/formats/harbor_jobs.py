@@ -54,6 +54,8 @@ class HarborTrial(Record):
     stop: str = "error"
     error: str | None = None
     error_kind: str | None = None
+    prompt_tokens: int | None = None
+    reply_tokens: int | None = None
 
 
 @dataclass(frozen=True)
@@ -139,8 +141,18 @@ def parse_trial(folder: Path, content: dict[str, Any]) -> HarborTrial:
         dataset=result.source or "",
         agent=f"{agent.name} {agent.model_info.name}" if agent.model_info else agent.name,
         started=result.started_at or "",
+        prompt_tokens=_tokens(content, "n_input_tokens"),
+        reply_tokens=_tokens(content, "n_output_tokens"),
         **_outcome(result),
     )
+
+
+def _tokens(content: dict[str, Any], key: str) -> int | None:
+    """Return one of the agent's counts of tokens, for the whole trial or else summed over its steps."""
+    whole, *steps = (
+        _get(part, "agent_result", key) for part in (content, *_values(content.get("step_results")))
+    )
+    return sum(count for count in ([whole] if whole else steps) if isinstance(count, int)) or None
 
 
 def _outcome(result: _TrialResult) -> dict[str, Any]:

@@ -32,10 +32,17 @@ from shellcamp.runs.unused_keys import need_of
 from shellcamp.store.checkpoints import StageStore
 from shellcamp.store.folder import TEACHER_WEIGHTS, WEIGHTS, locked
 from shellcamp.store.rollouts import RolloutStore
-from shellcamp.store.runs import MANIFEST, Manifest, StoredResults, begin, read_manifest, task_entries
+from shellcamp.store.runs import (
+    GENERATED_TASKS,
+    MANIFEST,
+    Manifest,
+    StoredResults,
+    begin,
+    read_manifest,
+    task_entries,
+)
 
 logger = logging.getLogger(__name__)
-_GENERATED = "generated"
 
 
 def run(
@@ -70,11 +77,17 @@ def run(
         unchanged = {"tasks": known, "sets": stored.sets, "left_out": stored.left_out}
         begin(out, manifest.model_copy(update=unchanged), results)
         if not results.milestones:  # Tasks left by an earlier start may stem from other settings.
-            shutil.rmtree(out / _GENERATED, ignore_errors=True)
+            shutil.rmtree(out / GENERATED_TASKS, ignore_errors=True)
         has_trained = Milestone.TRAINING_ROLLOUT in results.milestones
         begun = {entry.digest for entry in known.values()} if has_trained else set()
         sets = prepare_tasks(
-            recipe, runner, out / _GENERATED, build=False, kept_out=kept_out, begun=begun, progress=progress
+            recipe,
+            runner,
+            out / GENERATED_TASKS,
+            build=False,
+            kept_out=kept_out,
+            begun=begun,
+            progress=progress,
         )
         if recipe.sft and recipe.sft.data and not results.depend_on("sft.data"):
             check_sft_data(recipe.sft, sets)  # Bad data must show before hours of evaluation.

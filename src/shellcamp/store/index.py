@@ -18,7 +18,7 @@ from pydantic import TypeAdapter, ValidationError
 from shellcamp.core.records import Rollout, count_breaks
 from shellcamp.store.documents import Corrupt, read_document
 
-_FORMAT = 2
+_FORMAT = 3
 
 
 # This is no Record, since a page of the viewer may make 100,000 rows, and Records take five times as long.
@@ -44,6 +44,9 @@ class Row:
     """The verifier's own number, where `reward` is what the scoring rule makes of it."""
     trial: Path | None = None
     """The folder of a Harbor trial, whose result counts neither turns nor retries."""
+    prompt_tokens: int | None = None
+    """The sum of the lengths of all prompts, or None if they were not counted."""
+    reply_tokens: int | None = None
 
 
 @dataclass(slots=True)
@@ -60,7 +63,7 @@ class StoredRow(Row):
     written_ns: int = field(default=0, compare=False)
 
 
-_TYPES: Any = GenericAlias(tuple, (Literal[2], *(column.type for column in fields(StoredRow))))
+_TYPES: Any = GenericAlias(tuple, (Literal[3], *(column.type for column in fields(StoredRow))))
 _LINE = TypeAdapter[Any](_TYPES)
 """A line is a JSON array: the format's version, and then the fields of `StoredRow` in their order."""
 
@@ -78,6 +81,8 @@ def _row(rollout: Rollout, file: str, stat: os.stat_result) -> StoredRow:
         retries=len(rollout.earlier_errors),
         tampering=rollout.tampering,
         verifier_reward=rollout.verifier_reward,
+        prompt_tokens=sum(turn.prompt_tokens for turn in rollout.turns) or None,
+        reply_tokens=sum(turn.tokens for turn in rollout.turns) or None,
         group=rollout.key.group,
         warnings=rollout.warnings,
         notes=rollout.notes,

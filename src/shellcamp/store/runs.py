@@ -18,6 +18,8 @@ from shellcamp.store.documents import Corrupt, read_document, write_document
 from shellcamp.store.folder import ChangedSetting, ResumableFolder
 
 MANIFEST = "run.json"
+GENERATED_TASKS = "generated"
+"""The folder in a run that holds the sets of tasks that the run generated."""
 _IMAGES = "sandbox.images."
 
 
@@ -68,6 +70,8 @@ class Manifest(Record):
     settings: dict[str, Any]
     """The settings by dotted key, such as `{"rl.steps": 30}`."""
     tasks: dict[str, TaskEntry] = {}
+    task_source: str = ""
+    """Where `eval` read the tasks from: an absolute path, a benchmark or a server, for `regrade`."""
     sets: tuple[str, ...] = ("held_out",)
     """The names of a run's held-out sets, in order."""
     left_out: dict[str, int] = {}
