@@ -35,7 +35,7 @@ def test_a_runs_weights_card_and_groups(tiny):
     settings = HOST | {
         "model": {"name": str(base), "context": 128, "device": "cpu"},
         "sampling.max_tokens": 4,
-        "agent": {"system": "hunter2", "max_turns": 1, "search_url": "http://me:hunter2@inside/"},
+        "agent": {"system": "Own prompt.", "max_turns": 1, "search_url": "http://me:hunter2@inside/"},
         "tasks": {"train": str(Path("train").resolve()), "held_out": "held"},
         "rl": {"steps": 1, "groups": 1, "group_size": 3, "learning_rate": 1e-2},
     }
@@ -63,6 +63,7 @@ def test_a_runs_weights_card_and_groups(tiny):
     assert "| proxy |" in card and all(reason in card for reason in report.label_reasons)
     assert "rl.group_size = 3" in card and 'tasks.train = "train"' in card
     assert "&lt;b&gt;\\[x\\](y)\\|\\`t (1)" in card
+    assert "Own prompt." not in card and Path("m/system_prompt.txt").read_text() == "Own prompt."
     for file in Path("m").iterdir():
         assert not any(word.encode() in file.read_bytes() for word in (str(Path.cwd()), "hunter2", "inside"))
 

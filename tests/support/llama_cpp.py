@@ -1,6 +1,8 @@
-"""A real llama.cpp server on loopback, and the GGUF file of a Llama model for it to serve."""
+"""Real llama.cpp and Ollama servers on loopback, and the GGUF file of a Llama model for them to serve."""
 
 import json
+import os
+import subprocess
 from contextlib import contextmanager, suppress
 
 import gguf
@@ -62,12 +64,31 @@ def llama_server(file, *options):
     port = free_port()
     argv = [need("llama-server"), "--model", file, "--host", "127.0.0.1", "--port", port, "--threads", 1]
     log = file.with_name(f"{port}.log")
+    with _serving([*argv, "--offline", *options], log, f"http://127.0.0.1:{port}/health"):
+        yield f"http://127.0.0.1:{port}/v1"
+
+
+@contextmanager
+def ollama_server(home, modelfiles):
+    """Serve a model for each Modelfile in `modelfiles`, under its key, and give the server's URL."""
+    ollama, url = need("ollama"), f"http://127.0.0.1:{free_port()}"
+    home.mkdir()
+    env = {"PATH": os.environ["PATH"], "HOME": str(home), "OLLAMA_HOST": url, "OLLAMA_NO_CLOUD": "1"}
+    with _serving([ollama, "serve"], home / "log", url, env=env):
+        for name, file in modelfiles.items():
+            subprocess.run([ollama, "create", name, "--file", file], env=env, check=True)
+        yield url
+
+
+@contextmanager
+def _serving(argv, log, health_url, **options):
+    """Run a server until the block ends. The block starts once `health_url` answers."""
 
     def healthy():
         with suppress(httpx.TransportError):
-            return httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False, verify=False).is_success
+            return httpx.get(health_url, trust_env=False, verify=False).is_success
 
-    with background_process([*map(str, argv), "--offline", *map(str, options)], log) as process:
+    with background_process(list(map(str, argv)), log, **options) as process:
         wait_until(lambda: process.poll() is not None or healthy())
         assert process.poll() is None, log.read_text()
-        yield f"http://127.0.0.1:{port}/v1"
+        yield

@@ -18,6 +18,7 @@ from tests.support.files import ROOT
 from tests.support.processes import background_process, wait_until
 
 PATH = f"{os.environ['PATH']}:/usr/sbin:{ROOT}/build/compose/bin:{ROOT}/build/llama.cpp/bin"
+PATH += f":{ROOT}/build/ollama/bin"
 
 
 def lacking(reason):

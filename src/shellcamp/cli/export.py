@@ -89,6 +89,6 @@ def _print_export(result: "DataExport | ModelExport | TrajectoryExport") -> None
             f"{result.rollouts} rollouts of {result.source} ({result.errors} were errors)"
         )
     elif isinstance(result, ModelExport):
-        say(f"the weights of {result.source}, their tokenizer and a card are in {result.path}")
+        say(f"the weights of {result.source}, their tokenizer, their prompt and a card are in {result.path}")
     else:
         say(f"{result.trajectories} trajectories of {result.source} are in {result.path}")

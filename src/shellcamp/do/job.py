@@ -9,10 +9,11 @@ A request has no verifier and no reward, so it is no episode, and nothing of it 
 """
 
 import asyncio
+import gc
 import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AsyncExitStack, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, cast
@@ -35,6 +36,7 @@ from shellcamp.recipe import Recipe
 from shellcamp.rollout.play import act
 from shellcamp.sandbox.native.sandbox import NativeSandbox
 from shellcamp.sandbox.shell import Shell
+from shellcamp.tasks.discover import without_garbage_collection
 
 logger = logging.getLogger(__name__)
 
@@ -127,7 +129,11 @@ class FolderJob:
         tools = (BASH,) if settings.system is None else (BASH, FINAL_ANSWER)
         shell = _RequestShell(request, tools, Shell(self._sandbox), watcher)
         agent = shell_agent_class(settings)(settings, on_command)
-        async with open_model(self._recipe, Path()) as responder:  # Only vLLM would write to that folder.
+        async with AsyncExitStack() as cleanup:
+            with without_garbage_collection():  # It would take much of the time of importing torch.
+                # Only vLLM's servers would write to the folder that is given here.
+                responder = await cleanup.enter_async_context(open_model(self._recipe, Path()))
+                gc.freeze()  # Later collections, and the one at the exit, skip all that has been loaded.
             while True:
                 model = _WatchedModel(responder, self._recipe, watcher)
                 stop = await act(agent, cast(Environment, shell), model, settings.timeout)

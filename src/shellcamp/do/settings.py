@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from shellcamp.agents.shell import ShellAgent
-from shellcamp.agents.spec import spec_of
 from shellcamp.core.errors import InputError
-from shellcamp.export.agent_settings import SETTINGS_FILE, read_settings, trained_settings
+from shellcamp.export.agent_settings import SETTINGS_FILE, read_settings, shell_agent_of, trained_settings
 from shellcamp.export.model import find_checkpoint
 from shellcamp.export.source import run_of
 from shellcamp.recipe import AgentSettings, Recipe
@@ -52,13 +51,13 @@ def load_settings(model: str, source: str | None, overrides: Mapping[str, Any]) 
 
 def shell_agent_class(settings: AgentSettings) -> type[ShellAgent]:
     """Return the class of the agent that the settings name, or refuse an agent that is no shell agent."""
-    make = spec_of(settings).make
-    if not (isinstance(make, type) and issubclass(make, ShellAgent)):
+    agent_class = shell_agent_of(settings)
+    if not agent_class:
         raise InputError(
             f"the model's agent is {settings.name!r}, and `do` runs only `bash` and `tmax`; "
             "give --set agent.name=bash"
         )
-    return make
+    return agent_class
 
 
 def _own_settings(model: str, *, is_served: bool) -> dict[str, Any]:

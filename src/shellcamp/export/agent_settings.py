@@ -12,8 +12,9 @@ from typing import Any
 
 import tomli_w
 
+from shellcamp.agents.shell import ShellAgent
 from shellcamp.agents.spec import spec_of
-from shellcamp.recipe import Recipe, SamplingSettings
+from shellcamp.recipe import AgentSettings, Recipe, SamplingSettings
 from shellcamp.recipe.keys import flatten
 from shellcamp.recipe.loading import assign, for_evaluation, read_recipe
 from shellcamp.store.runs import Manifest
@@ -70,6 +71,12 @@ def settings_text(settings: Mapping[str, Any]) -> str:
     for key, value in sorted(settings.items()):
         assign(tables, key, value)
     return _HEADER + tomli_w.dumps(tables)
+
+
+def shell_agent_of(settings: AgentSettings) -> type[ShellAgent] | None:
+    """Return the class of the agent that the settings name, if it is one of the shell agents."""
+    make = spec_of(settings).make
+    return make if isinstance(make, type) and issubclass(make, ShellAgent) else None
 
 
 def _portable(recipe: Recipe) -> dict[str, Any]:

@@ -55,6 +55,7 @@ _SHORT_WORD = re.compile(r"[\w.:,@-]{1,40}")
 _MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]|#~$]|(?<![^\W_])_|_(?![^\W_])")
 """Matches a character that Markdown acts on. An underscore inside a word is harmless."""
 _MAX_FAMILIES = 20
+_DATA_HEADING = "\n## Training data\n"
 
 
 def model_card(checkpoint: Path) -> str:
@@ -81,7 +82,7 @@ def model_card(checkpoint: Path) -> str:
         ),
         f"- Weights: step {step_of(checkpoint)} of the {stage} stage, with any adapter merged in.",
         f"- Trained with shellcamp {_escape(manifest.version)}.",
-        "\n## Training data\n",
+        _DATA_HEADING,
         *_data_lines(run, manifest, stages),
         "\n## Scores\n",
         *_score_lines(checkpoint, manifest, stages),
@@ -92,6 +93,17 @@ def model_card(checkpoint: Path) -> str:
         "```",
     ]
     return "\n".join(lines) + "\n"
+
+
+def with_usage(card: str, usage: str) -> str:
+    """Add a first section to a card, which shows how to use the model."""
+    return card.replace(_DATA_HEADING, f"\n## Use\n\n{usage}\n{_DATA_HEADING}", 1)
+
+
+def may_be_same_card(written: bytes, card: str) -> bool:
+    """Tell whether a card that was written could be this one with a section on usage."""
+    head, _, tail = card.encode(errors="replace").partition(_DATA_HEADING.encode())
+    return written.startswith(head) and written.endswith(tail)
 
 
 def _data_lines(run: Path, manifest: Manifest, stages: tuple[str, ...]) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""The format `model`: a checkpoint as plain weights, with its tokenizer and a model card."""
+"""The format `model`: a checkpoint as plain weights, with its tokenizer, its prompt and a model card."""
 
 import filecmp
 from pathlib import Path
@@ -6,9 +6,12 @@ from pathlib import Path
 from shellcamp.core.errors import InputError
 from shellcamp.core.task import Record
 from shellcamp.evals.model import require_torch
-from shellcamp.export.card import model_card
+from shellcamp.export.agent_settings import trained_settings
+from shellcamp.export.card import may_be_same_card, model_card, with_usage
 from shellcamp.export.drafts import draft_for, holds_files, publish
+from shellcamp.export.older_readers import add_older_spellings
 from shellcamp.export.source import TRAINING_STAGES, run_of
+from shellcamp.export.usage import describe_usage
 from shellcamp.recipe import ModelSettings
 from shellcamp.store.checkpoints import StageStore
 from shellcamp.store.runs import read_manifest
@@ -39,22 +42,33 @@ def export_model(source: Path, out: Path, trust_remote_code: bool = False) -> Mo
     run = checkpoint.resolve().parent.parent
     if any(target.is_relative_to(run / stage) for stage in TRAINING_STAGES):
         raise InputError(f"--out {out}: training keeps its own files there; pick another folder")
-    card = model_card(checkpoint.resolve()).encode(errors="replace")
+    card = model_card(checkpoint.resolve())
     in_the_way = InputError(f"--out {out}: exists, and differs from this export; give a new or empty folder")
     if target.exists() and not target.is_dir():
         raise in_the_way
     require_torch()
+    from shellcamp.engine.chat import load_chat
     from shellcamp.engine.loading import write_merged
 
     with draft_for(target) as draft:
         is_repeat = holds_files(target)
-        # Merging the adapter is slow, so a folder with another model card is refused before that.
-        if is_repeat and not ((target / _CARD).is_file() and (target / _CARD).read_bytes() == card):
+        # Loading the model is slow, so a folder with another model card is refused before that.
+        old_card = (target / _CARD).read_bytes() if (target / _CARD).is_file() else b""
+        if is_repeat and not may_be_same_card(old_card, card):
             raise in_the_way
-        dtype = read_manifest(run).settings.get("model.dtype", "float32")
-        settings = ModelSettings(name=str(checkpoint), dtype=dtype, trust_remote_code=trust_remote_code)
+        manifest = read_manifest(run)
+        trained = trained_settings(manifest)
+        settings = ModelSettings(
+            name=str(checkpoint),
+            dtype=manifest.settings.get("model.dtype", "float32"),
+            context=trained.get("model.context"),
+            trust_remote_code=trust_remote_code,
+        )
         write_merged(settings, draft)
-        (draft / _CARD).write_bytes(card)
+        add_older_spellings(draft)
+        usage = describe_usage(trained, load_chat(settings))
+        for name, text in (usage.files | {_CARD: with_usage(card, usage.card_section)}).items():
+            (draft / name).write_bytes(text.encode(errors="replace"))
         files = sorted(str(path.relative_to(draft)) for path in draft.rglob("*") if path.is_file())
         if is_repeat:
             same_files, _, _ = filecmp.cmpfiles(draft, target, files, shallow=False)
