@@ -59,7 +59,12 @@ def test_one():
 def test_several_of_them():
     assert shelf.last("wxyz", 2) == ["y", "z"]
 
-def test_negative():
+@pytest.fixture
+def stocked():
+"""
+    + "    shelf.double(1)\n" * 12
+    + """
+def test_negative(stocked):
     with pytest.raises(ValueError, match="must not be negative"):
         shelf.last("abc", -1)
 
@@ -112,13 +117,17 @@ def test_a_change_becomes_a_sound_task(tasks, repository, debian):
         "Add last()",
         "def last(items, count=1)",
         "The last *count*",
-        "test_one",
-        "must not be negative",
+        "**Now:** `shelf.last('abc')` raises `AttributeError: module 'shelf' has no attribute 'last'`.",
+        "**Wanted:** `shelf.last('abc')` should equal `['c']`.",
+        "should raise `ValueError`, with a message that matches `'must not be negative'`.",
+        "Its helpers are in `tests/example_test_shelf_helpers.py`.",
     ):
         assert told in task.instruction
     assert "len(items) - count" not in task.instruction and "wxyz" not in task.instruction
     workspace = task.path / "environment/workspace"
     assert [(workspace / path).read_text() for path in (SOURCE, TESTS)] == [OLD, OLD_TESTS]
+    helpers = (workspace / "tests/example_test_shelf_helpers.py").read_text()
+    assert "def stocked" in helpers and "def test" not in helpers and "double(1)" not in task.instruction
     assert "number + number" not in (task.path / "solution/solve.sh").read_text()
     assert "pytest==" in (task.path / "environment/Dockerfile").read_text()
 
@@ -137,7 +146,7 @@ def test_a_change_becomes_a_sound_task(tasks, repository, debian):
     assert attempt.output.startswith("agent\n") and ".git" not in attempt.output
     assert attempt.reward == 0 and "test_several_of_them" in attempt.log
 
-    assert tasks(*words, "--json") == (0, found)
+    assert tasks(*words, "--json") == (0, found) and read_task(task.path).digest == task.digest
     assert "Add last() [bold]: kept as" in tasks(*words)[1]
     code, said = tasks(*words, "--memory-mb", 999)
     assert code == 2 and "memory_mb was 2048" in said
@@ -179,6 +188,22 @@ def test_what_cannot_be_done_gets_one_message(tasks, repository, words, status, 
     Path("mine").touch()
     code, said = tasks("mine", repository, *words)
     assert code == status and message in said
+
+
+@pytest.mark.parametrize("command", ["mine", "mutate"])
+@pytest.mark.parametrize(
+    ("files", "found"),
+    [
+        (["main.go", "main_test.go", "generate.py"], "its code is mostly Go, and it has no tests in Python"),
+        (["src/lib.rs"], "its code is mostly Rust, and it has no .py file"),
+        (["README.md"], "it has no .py file"),
+    ],
+)
+def test_a_repository_in_another_language_is_refused(tasks, command, files, found):
+    commit("other", "Start", dict.fromkeys(files, ""))
+    code, said = tasks(command, "other", "--out", "out")
+    assert code == 2 and f"is not a Python project: {found}." in " ".join(said.split())
+    assert not Path("out").exists()
 
 
 @pytest.mark.parametrize(

@@ -280,8 +280,12 @@ def test_a_message_loses_its_code_links_and_people():
         "Mend tail (#3)\r\n\r\nUse `n = max(n, 0) + 1`.\r\nhttps://example.org/x\r\nCo-authored-by: A <a@b.c>"
     )
     before, after = tree({"CHANGES.md": "old\n"}), tree({"CHANGES.md": "- Tails work. {pr}`3`\nold\n"})
-    assert (
-        describe_change([merge, said], before, after, ["n = max(n, 0) + 1"]) == "Mend tail\n\n- Tails work."
+    code = ["n = max(n, 0) + 1"]
+    assert describe_change([merge, said], before, before, code) == "Mend tail"
+    # A changelog's entry takes the place of the subject.
+    assert describe_change([merge, said], before, after, code) == "- Tails work."
+    assert describe_change(["Use max\n\nTails were short."], before, after, code) == (
+        "Tails were short.\n\n- Tails work."
     )
 
 

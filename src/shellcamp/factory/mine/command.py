@@ -33,6 +33,7 @@ from shellcamp.factory.mine.folder import RETRIED, CandidateOutcome, MiningFolde
 from shellcamp.factory.mine.harbor_task import write_task
 from shellcamp.factory.mine.history import Repository, split_pull
 from shellcamp.factory.mine.instruction import build_instruction, with_model_description
+from shellcamp.factory.mine.language import require_python
 from shellcamp.factory.mine.layout import SourceLayout
 from shellcamp.factory.mine.options import ChangeChoice, chosen_changes
 from shellcamp.factory.mine.pytest_sandbox import PytestSandboxes
@@ -181,6 +182,10 @@ def mine(
     `source` is a folder or a URL, and `choice` says which commits or which pull request to try.
     """
     repository, changes = chosen_changes(source, choice)
+    if changes:
+        # A project may have changed its language, so both ends of the range are looked at.
+        paths = {*repository.listing(changes[0].head), *repository.listing(changes[-1].head)}
+        require_python(repository.name, paths, settings.overrides)
 
     async def main() -> MiningSummary:
         async with _open_miner(settings, settings.out or _default_folder(source, "mined")) as miner:
@@ -208,6 +213,7 @@ def mutate(
     """
     repository = Repository(source.strip())
     commit = repository.commit(revision)
+    require_python(repository.name, repository.listing(commit), settings.overrides)
     origin = _origin(repository, "shellcamp-mutate", commit)
 
     async def main() -> MiningSummary:

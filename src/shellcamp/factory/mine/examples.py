@@ -1,21 +1,18 @@
-"""Choose the failing tests that an instruction shows, and format each as its code and its present failure."""
+"""Choose the failing tests that an instruction shows, as examples of the wrong and the wanted behaviour."""
 
 import ast
 import re
 from collections.abc import Iterator, Sequence
 
-from shellcamp.core.text import head_and_tail
+from shellcamp.factory.mine.behaviour import SHOWN_CHARACTERS
 from shellcamp.factory.mine.draft import TaskDraft
 from shellcamp.factory.mine.records import Rejected, file_of, function_of, functions_of
+from shellcamp.factory.mine.scenario import Scenario
 from shellcamp.factory.mine.suite import changed_tests, excerpt
 
 MAX_EXAMPLES = 8
 """A candidate is rejected if its instruction would have to show more test functions."""
-_SHOWN_CHARACTERS = 600
 _OBJECT_REPR = re.compile(r"<\w[^<>]*>")
-_MEMORY_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
-_PYTEST_FILLER = re.compile(r"\s*(Use -v|Full diff|\?|$)")
-"""The lines of pytest's message that are blank, give a hint, or only point at a difference."""
 
 
 def choose_examples(draft: TaskDraft) -> list[str]:
@@ -107,37 +104,16 @@ def _parameter_texts(draft: TaskDraft, cases: Sequence[str]) -> list[str]:
     texts = []
     for case in cases:
         text = ", ".join(f"{name}={value}" for name, value in draft.traces[case].values.items())
-        if not text or len(text) >= _SHOWN_CHARACTERS or _OBJECT_REPR.search(text):
+        if not text or len(text) >= SHOWN_CHARACTERS or _OBJECT_REPR.search(text):
             return []
         texts.append(text)
     return texts
 
 
 def format_examples(draft: TaskDraft, chosen: Sequence[str]) -> Iterator[str]:
-    """Yield Markdown for each function of the chosen tests: its code, and how it fails now."""
+    """Yield Markdown for each function of the chosen tests, with the wrong and the wanted behaviour."""
     for function, cases in _by_function(chosen).items():
-        parameters = _parameter_texts(draft, cases)
-        parts = [fenced(excerpt(draft.patch.after, function, decorators=not parameters), "python")]
-        if parameters:
-            for case, values in zip(cases, parameters, strict=True):
-                parts += ["With these values, it now fails so:", fenced(f"{values}\n{_failure(draft, case)}")]
-        else:
-            parts += ["It now fails so:", fenced(_failure(draft, cases[0]))]
-        yield "\n\n".join(parts)
-
-
-def _failure(draft: TaskDraft, test: str) -> str:
-    """Return a test's error on the unsolved files, after the line that raised it if that line is whole."""
-    result = draft.failing[test]
-    lines = [line for line in result.seen.splitlines() if not _PYTEST_FILLER.match(line)]
-    error = _MEMORY_ADDRESS.sub("", head_and_tail("\n".join(lines), _SHOWN_CHARACTERS))
-    if result.at and not result.at.endswith(("(", "[", ",")):
-        return f"at: {result.at}\n{error}"
-    return error
-
-
-def fenced(text: str, language: str = "") -> str:
-    """Put a text in a Markdown code block, whose fence is longer than any run of backticks in the text."""
-    longest_run = max(map(len, re.findall("`+", text)), default=0)
-    fence = "`" * max(3, longest_run + 1)
-    return f"{fence}{language}\n{text}\n{fence}"
+        labels = _parameter_texts(draft, cases) or [""]
+        results = {label: draft.failing[case] for label, case in zip(labels, cases, strict=False)}
+        scenario = Scenario(draft.patch.after, draft.workspace, function)
+        yield scenario.text(results, draft.patch.added_code().values())

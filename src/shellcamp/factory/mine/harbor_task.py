@@ -17,7 +17,7 @@ from shellcamp.factory.mine.draft import TaskDraft
 from shellcamp.factory.mine.image import BUILD_SECONDS
 from shellcamp.factory.mine.instruction import Instruction
 from shellcamp.factory.mine.pytest_sandbox import PYTHON, START_SECONDS, inside_program, make_plan
-from shellcamp.factory.mine.records import USER, WORKSPACE, Tree, TreeFile, file_of
+from shellcamp.factory.mine.records import USER, WORKSPACE, Tree, TreeFile, file_of, with_texts
 from shellcamp.factory.mine.suite import with_only_tests
 
 _AGENT_SECONDS = 1800
@@ -52,7 +52,7 @@ def write_task(folder: Path, draft: TaskDraft, instruction: Instruction, metadat
     files["tests/grade.py"] = TreeFile(inside_program("grade.py"))
     for path, file in _hidden_files(draft, tests).items():
         files[f"tests/files/{path}"] = file
-    for path, file in image.with_egg_info(draft.workspace).items():
+    for path, file in image.with_egg_info(with_texts(draft.workspace, instruction.files)).items():
         files[f"environment/workspace/{path}"] = file
     with atomic_folder(folder) as new_folder:
         for path, file in files.items():

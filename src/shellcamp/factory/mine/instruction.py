@@ -6,7 +6,7 @@ An instruction has a fixed opening, a description of the change, and facts that 
 import ast
 import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated
 
@@ -15,9 +15,11 @@ from pydantic import Field
 from shellcamp.core.text import head_and_tail
 from shellcamp.factory.mine import interface
 from shellcamp.factory.mine.draft import TaskDraft
-from shellcamp.factory.mine.examples import choose_examples, fenced, format_examples
+from shellcamp.factory.mine.examples import choose_examples, format_examples
+from shellcamp.factory.mine.markdown import fenced
 from shellcamp.factory.mine.message import scrub
 from shellcamp.factory.mine.records import WORKSPACE, Rejected, file_of, functions_of, text_of
+from shellcamp.factory.mine.scenario import helper_files
 from shellcamp.factory.mine.suite import excerpt
 from shellcamp.factory.mine.syntax import names_in, words_of
 from shellcamp.factory.prompts import prompt
@@ -40,6 +42,8 @@ class Instruction:
     """The paragraphs on the interface and the examples. A model does not get to change them."""
     examples: int
     """How many fail-to-pass tests are shown as examples."""
+    files: Mapping[str, str]
+    """The files that the examples refer to and that the workspace lacks, by their path in it."""
 
     @property
     def text(self) -> str:
@@ -61,6 +65,7 @@ def build_instruction(draft: TaskDraft, opening: str) -> Instruction:
         description=textwrap.indent(draft.message, "> ", predicate=lambda line: True),
         facts=tuple(_facts(draft, examples)),
         examples=len(examples),
+        files=helper_files(draft.patch.after, draft.workspace, functions_of(examples)),
     )
     if len(instruction.text) > MAX_CHARACTERS:
         raise Rejected("undescribable", f"its instruction would take {len(instruction.text)} characters")

@@ -42,10 +42,10 @@ def describe_change(messages: list[str], before: Tree, after: Tree, code: Collec
     """
     own, *others = (scrub(message, code) for message in messages)
     texts = [own] if own else others
-    for addition in _changelog_additions(before, after):
-        text = scrub(addition, code)
-        if len(text) <= MAX_CHANGELOG_CHARACTERS:
-            texts.append(text)
+    additions = (scrub(addition, code) for addition in _changelog_additions(before, after))
+    if entries := [text for text in additions if 0 < len(text) <= MAX_CHANGELOG_CHARACTERS]:
+        # A subject often says how the code was changed, where a changelog says what its users will notice.
+        texts = [*(text.partition("\n\n")[2] for text in texts), *entries]
     kept: list[str] = []
     room = MAX_DESCRIPTION_CHARACTERS
     for text in texts:
@@ -67,8 +67,8 @@ def scrub(text: str, code: Collection[str]) -> str:
     text = text.replace("\r\n", "\n")
     text = _FENCED_BLOCK.sub(lambda block: "" if quotes_code(block[0]) else block[0], text)
     lines = [line.rstrip() for line in _NOISE.sub("", text).splitlines() if not quotes_code(line)]
-    without_empty_bullets = [line for line in lines if line != "*"]
-    return re.sub(r"\n{3,}", "\n\n", "\n".join(without_empty_bullets)).strip()
+    with_words = [line for line in lines if line.strip() not in ("*", ".")]
+    return re.sub(r"\n{3,}", "\n\n", "\n".join(with_words)).strip()
 
 
 def _changelog_additions(before: Tree, after: Tree) -> Iterator[str]:

@@ -7,8 +7,10 @@ module defines or assigns at its top level, apart from test functions and import
 import ast
 import functools
 import re
+import textwrap
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -120,27 +122,64 @@ class PytestModule:
         others = self._other_tests(self._body, self._needed_nodes(names))
         return self._lines_without(others, range(1, len(self._lines) + 1))
 
-    def excerpt(self, names: Iterable[str], *, imports: bool = True, decorators: bool = True) -> str:
+    def excerpt(self, names: Iterable[str], *, imports: bool = True) -> str:
         """Return these tests for a reader, with only the helpers and the imports that they use.
 
-        Without `imports` the import statements are left out, and without `decorators` those of the tests are.
+        Without `imports` the import statements are left out.
         """
-        kept = self._needed_nodes(names)
-        hidden_lines: set[int] = set()
-        if not decorators:
-            for node in kept:
-                if isinstance(node, Function):
-                    hidden_lines.update(range(line_range(node).start, node.lineno))
+        return self._joined(self._needed_code(self._needed_nodes(names)), imports)
+
+    def helpers_of(self, names: Iterable[str], *, imports: bool = True) -> str:
+        """Return the `excerpt` of these tests without the tests. A class that has nothing else goes too."""
+        names = list(names)
+        needed = self._needed_nodes(names)
+        kept = needed - {self.tests[name].node for name in names}
+        code = {}
+        for node in self._needed_code(needed):
+            if _is_test(node) and node not in kept:
+                continue
+            text = self._code_of(node, kept)
+            if node not in needed or not _is_bare_class(text):
+                code[node] = text
+        return self._joined(code, imports)
+
+    def segment(self, node: ast.stmt | ast.expr) -> str:
+        """Return the code of one of the module's statements or expressions, as it was written."""
+        lines = [
+            line.encode(errors="surrogateescape") for line in self._lines[node.lineno - 1 : node.end_lineno]
+        ]
+        lines[-1] = lines[-1][: node.end_col_offset]  # Columns count bytes.
+        lines[0] = lines[0][node.col_offset :]
+        return b"".join(lines).decode(errors="surrogateescape")
+
+    def dedented(self, statements: Sequence[ast.stmt]) -> str:
+        """Return consecutive statements of a function as code that stands at the left margin."""
+        if not statements:
+            return ""
+        first, last = line_range(statements[0]).start, line_range(statements[-1])[-1]
+        written = textwrap.dedent("".join(self._lines[first - 1 : last])).rstrip()
+        regenerated = ast.unparse(ast.Module(list(statements), []))
+        # Dedenting changes a string that spans lines. The code is then given up for its regenerated form.
+        with suppress(SyntaxError):
+            if ast.unparse(ast.parse(written)) == regenerated:
+                return written
+        return regenerated
+
+    def _needed_code(self, kept: Collection[ast.stmt]) -> dict[ast.stmt, str]:
+        """Return the code of each top-level statement that is kept, or that one of those uses."""
         code: dict[ast.stmt, str] = {}
         waiting = [node for node in self._body if node in kept]
         while waiting:
             node = waiting.pop()
             if node not in code:
-                code[node] = self._code_of(node, kept, hidden_lines)
+                code[node] = self._code_of(node, kept)
                 for variable in _variables(code[node]):
                     waiting += self._helpers.get(variable, ())
+        return code
+
+    def _joined(self, code: Mapping[ast.stmt, str], imports: bool) -> str:
         text = "\n\n".join(code[node].rstrip() for node in sorted(code, key=lambda node: node.lineno))
-        head = "\n".join(self._imports(_variables(text))) if imports else ""
+        head = "\n".join(self.imports(_variables(text))) if imports else ""
         return f"{head}\n\n{text}".strip()
 
     @cached_property
@@ -180,11 +219,10 @@ class PytestModule:
                 else:
                     yield from self._other_tests(node.body, kept)
 
-    def _code_of(self, node: ast.stmt, kept: Collection[ast.stmt], hidden_lines: Collection[int] = ()) -> str:
+    def _code_of(self, node: ast.stmt, kept: Collection[ast.stmt]) -> str:
         """Return a statement's code. Of the tests in a class, only the `kept` ones stay."""
         others = self._other_tests(node.body, kept) if isinstance(node, ast.ClassDef) else ()
-        numbers = [number for number in line_range(node) if number not in hidden_lines]
-        return self._lines_without(others, numbers)
+        return self._lines_without(others, line_range(node))
 
     def _lines_without(self, nodes: Iterable[ast.stmt], numbers: Iterable[int]) -> str:
         """Join the lines with these numbers, without the nodes and the comments and blank lines above each.
@@ -203,7 +241,7 @@ class PytestModule:
                 replacements[node.lineno] = f"{indent}pass\n"
         return "".join(replacements.get(number, self._lines[number - 1]) for number in numbers)
 
-    def _imports(self, used: Collection[str]) -> Iterator[str]:
+    def imports(self, used: Collection[str]) -> Iterator[str]:
         """Yield the module's import statements, each cut down to the names that are used."""
         for node in self._body:
             if not isinstance(node, ast.Import | ast.ImportFrom):
@@ -215,6 +253,15 @@ class PytestModule:
                 yield ast.unparse(ast.Import(aliases))
             else:
                 yield ast.unparse(ast.ImportFrom(node.module, aliases, node.level))
+
+
+def _is_bare_class(code: str) -> bool:
+    """Tell whether some code is a class with only a docstring or `pass`, and no base but unittest's."""
+    match ast.parse(code).body:
+        case [ast.ClassDef(bases=bases, body=body, decorator_list=[])]:
+            is_plain = all(ast.unparse(base) in ("TestCase", "unittest.TestCase") for base in bases)
+            return is_plain and all(isinstance(node, ast.Pass | ast.Expr) for node in body)
+    return False
 
 
 def _bound_name(alias: ast.alias) -> str:
@@ -241,9 +288,9 @@ def tests_in(tree: Tree, path: str) -> list[str]:
     return [f"{path}::{name}" for name in module_of(tree, path).tests]
 
 
-def excerpt(tree: Tree, test: str, *, decorators: bool = True) -> str:
+def excerpt(tree: Tree, test: str) -> str:
     """Return one test's code for a reader, with the helpers and the imports that it uses."""
-    return module_of(tree, test).excerpt([name_in_module(test)], decorators=decorators)
+    return module_of(tree, test).excerpt([name_in_module(test)])
 
 
 def with_only_tests(tree: Tree, tests: Collection[str]) -> Tree:
