@@ -52,7 +52,8 @@ def causes_section(request: PageRequest, folder: Path) -> Node:
     place = None
     if folder != request.folder:
         place = join(" in ", request.link(str(folder.relative_to(request.folder)), "", folder))
-    scope = h("p", quiet("Among ", counted, len(failed), " rollouts that did not pass", place, "."))
+    noun = " rollout" if len(failed) == 1 else " rollouts"
+    scope = h("p", quiet("Among ", counted, len(failed), noun, " that did not pass", place, "."))
     return section("Causes of failure", scope, table(("Cause", "#Rollouts", "#Share", ""), lines))
 
 
