@@ -13,6 +13,7 @@ import shellcamp
 from shellcamp import Score
 from shellcamp.factory.audit.command import audit
 from shellcamp.factory.audit.records import AuditSettings
+from shellcamp.factory.curriculum.generate import generate_tasks
 from shellcamp.runs.outcome import read_outcome
 from shellcamp.store.checkpoints import StageStore
 from shellcamp.store.documents import write_document
@@ -316,6 +317,19 @@ async def test_expected_content_stands_beside_the_actual(page, root, url):
     await shows(page, "notes.txt has the wrong content")
     await expect(page.locator(".texts pre")).to_have_text(["a <b>", "a c"])
     await expect(page.locator("mark")).to_have_text(["<b>", "c"])
+
+
+async def test_a_built_in_verifier_shows_the_wrong_content(page, root, url, server):
+    (task,) = generate_tasks("tasks", count=1, families=["write-text"])
+    solution = (task / "solution/solve.sh").read_text()
+    spoil = "for file in $(find . -type f); do echo 'error: extra' >> $file; done"
+    server.script = [{"content": f"```bash\n{solution}\n{spoil}\nsubmit\n```"}]
+    model = {"model__base_url": server.url, "model__name": "m", "agent__format": "fenced"}
+    await asyncio.to_thread(evaluate, task, "bash", root / "spoilt", **model)
+    await page.goto(f"{url}?at=spoilt")
+    await page.locator("#causes-of-failure a", has_text="has the wrong content").click()
+    await shows(page, "Expected", "Actual")
+    await expect(page.locator("mark")).to_have_text(["error: extra"])
 
 
 async def test_a_step_of_the_curve_leads_to_its_groups_and_a_group_to_its_step(page, url):

@@ -50,6 +50,8 @@ _FAILING_TEST = re.compile(
     r"|^not ok \d+ (?:- )?(.+)",  # The Test Anything Protocol, as of bats and Node.
     re.M,
 )
+_QUOTED_CONTENT = re.compile(r"^(?:expected|actual)\| .*", re.M)
+"""Matches a line of a file that a verifier quotes. An error in it is the file's, and not the verifier's."""
 _TESTS_RAN = re.compile(r"\b\d+ (?:passed|failed|errors?)\b|^Ran \d+ tests?", re.M)
 _NO_TEST_RUNNER = re.compile(
     r"\b(?:uvx?|pytest|npm|npx|bats|cargo|go): (?:command )?not found|No module named '?pytest"
@@ -217,7 +219,7 @@ def _verifier_log(rollout: Rollout) -> str:
 
 def verifier_symptom(rollout: Rollout) -> Symptom | None:
     """Return the first failing test that the verifier names, or else its message, if it gave either."""
-    log = _verifier_log(rollout).strip()
+    log = _QUOTED_CONTENT.sub("", _verifier_log(rollout)).strip()
     if test := _FAILING_TEST.search(log):
         return _exactly(f"{test[test.lastindex or 0]} failed")
     if not log:

@@ -14,6 +14,8 @@ from shellcamp.factory.curriculum.case import (
 )
 
 WORKDIR = "/app"
+_SHOWN_CHARACTERS = 1500
+"""For a file with the wrong content, the log has this much of the expected text and of the actual one."""
 # The script uses mostly builtins, so it is quick and there are few programs for an agent to replace.
 _PRELUDE = f"""#!/bin/bash
 PATH=/usr/bin:/bin
@@ -26,12 +28,20 @@ link() {{ known[$1]=1; [[ -L $1 && $1 -ef $2 ]] || fail "$1 is not a symbolic li
 checked() {{ known[$1]=all; [[ -e $1 && ! -L $1 ]] || fail "$1 is missing"; }}
 mode() {{ [[ $(stat -c %a "$1") == "$2" ]] || fail "$1 does not have mode $2"; }}
 bytes() {{ regular "$1"; [[ $(sha256sum < "$1") == "$2  -" ]] || fail "$1 has changed"; }}
+show() {{
+  local shown=${{2%$'\\n'}}
+  shown=${{shown:0:{_SHOWN_CHARACTERS}}}
+  echo "$1| ${{shown//$'\\n'/$'\\n'$1| }}"
+}}
 text() {{
   local found
   regular "$1"
   # read succeeds only at a NUL byte or at the limit. The last newline is optional.
   IFS= read -r -d '' -n 100000 found < "$1" && fail "$1 is not the expected text"
-  [[ $found == "$2" || $found$'\\n' == "$2" ]] || fail "$1 has the wrong content"
+  [[ $found == "$2" || $found$'\\n' == "$2" ]] && return
+  show expected "$2"
+  show actual "$found"
+  fail "$1 has the wrong content"
 }}
 nothing_else() {{
   local path
