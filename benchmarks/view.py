@@ -1,4 +1,4 @@
-"""How soon `shellcamp view` shows 100,000 rollouts, beside reading every file. See docs/viewer.md."""
+"""How soon `shellcamp view` shows 100,000 rollouts, beside reading every file. See docs/evaluation.md."""
 
 import argparse
 import json
