@@ -49,6 +49,14 @@ def test_a_mended_verifier_changes_the_reward_without_a_model(server):
         regrade("same")
 
 
+def test_only_the_chosen_tasks_are_replayed(server):
+    for name in ("a", "b"):
+        write_task(f"t/{name}")
+    play(server, *runs("touch done"), *runs("touch done"))
+    result = json.loads(cli("regrade", "out", "--out", "again", "--task", "b", "--json").stdout)
+    assert [(row["task"], row["reward"]) for row in result["rollouts"]] == [("b", 1)]
+
+
 def test_an_output_that_differs_is_named_with_its_turn(server):
     write_task("t")
     play(server, *runs("echo a", "cat /proc/sys/kernel/random/uuid", "touch done"))

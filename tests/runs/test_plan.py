@@ -169,10 +169,10 @@ def test_a_dry_run_finds_mistakes(settings, message):
 def test_smoke_cuts_the_work_and_keeps_the_processes():
     whole = load_recipe("tmax-2b", {"sft": {}, "distill": {}, "eval.agent.max_turns": 99})
     small = cut_down(whole)
-    found = plan(small)
+    found = plan(small, scheduled=True)
     assert found.stages == ["base", "sft", "distill", "rl"] and max(found.tasks.values()) == 4
     assert (small.rl.steps, small.rl.flat_groups, for_evaluation(small).agent.max_turns) == (2, "keep", 4)
-    assert found.processes == plan(whole).processes and cut_down(small) == small
+    assert found.processes == plan(whole, scheduled=True).processes and cut_down(small) == small
 
 
 @pytest.mark.heavy

@@ -13,6 +13,7 @@ from shellcamp.cli.options import (
     ResultsFolder,
     SandboxOptions,
     Sets,
+    TaskChoice,
     TaskSetOptions,
     TaskSource,
     TokenBudget,
@@ -134,6 +135,7 @@ def regrade(
     tasks: Annotated[
         str | None, Option("--tasks", metavar="TASKS", help="Where the tasks are now, if they have moved.")
     ] = None,
+    choice: TaskChoice,
     sandbox: SandboxOptions,
     sets: Sets = None,
     as_json: Json = False,
@@ -143,7 +145,9 @@ def regrade(
     from shellcamp.evals.regrade import regrade_folder
 
     with show_progress() as progress:
-        result = regrade_folder(run, out, tasks, parse_sets(sets) | sandbox.overrides(), progress)
+        result = regrade_folder(
+            run, out, tasks, parse_sets(sets) | sandbox.overrides(), progress, choice.load()
+        )
     print_result(result, print_regraded, as_json)
     command.require_finished(result)
 

@@ -21,9 +21,11 @@ from shellcamp.recipe import Recipe
 from shellcamp.recipe.keys import find_setting
 from shellcamp.recipe.loading import read_recipe
 from shellcamp.recipe.section import Flag
+from shellcamp.recipe.tasks import Selection
 from shellcamp.store.rollouts import RolloutStore
 from shellcamp.store.runs import GENERATED_TASKS, MANIFEST, Manifest, held_out_folders, read_manifest
 from shellcamp.tasks.discover import load_set
+from shellcamp.tasks.selection import choose
 
 _CHANGEABLE = ("sandbox.", "rollout.", "tasks.openenv.")
 """The keys that the user may set. The others decided what the agent did."""
@@ -65,11 +67,12 @@ def regrade_folder(
     tasks: str | None = None,
     overrides: Mapping[str, Any] | None = None,
     progress: Progress = no_progress,
+    selection: Selection | None = None,
 ) -> RegradeReport:
     """Replay the evaluation in `run`, or a run's last evaluated stage, into `out`. Called again, it resumes.
 
     `tasks` is where the tasks are now, by default where they were. `overrides` has keys of `[sandbox]` and
-    `[rollout]`, which otherwise are as they were too.
+    `[rollout]`, which otherwise are as they were too. With a `selection`, only some of the tasks are replayed.
     """
     folder = evaluation_folder(run.expanduser()).resolve()
     out = out.expanduser()
@@ -81,6 +84,8 @@ def regrade_folder(
         raise InputError(f"{folder}: holds no rollouts to replay; finish the evaluation first")
     recipe = _recipe_of(manifest, overrides or {})
     source, chosen = _find_tasks(folder, manifest, recipe, tasks)
+    if selection:
+        chosen = choose(chosen, selection, folder)
     identity = {key: value for key, value in manifest.settings.items() if key.startswith("model.")}
     with closing(ReplayRunner(recipe, originals)) as runner:
         admitted = runner.admit(chosen, progress=progress)
