@@ -72,7 +72,7 @@ def regrade_folder(
     """Replay the evaluation in `run`, or a run's last evaluated stage, into `out`. Called again, it resumes.
 
     `tasks` is where the tasks are now, by default where they were. `overrides` has keys of `[sandbox]` and
-    `[rollout]`, which otherwise are as they were too. With a `selection`, only some of the tasks are replayed.
+    `[rollout]`, which otherwise are as they were too. A `selection` chooses among the tasks.
     """
     folder = evaluation_folder(run.expanduser()).resolve()
     out = out.expanduser()
