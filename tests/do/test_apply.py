@@ -6,6 +6,7 @@ import os
 import signal
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -22,7 +23,7 @@ EDITS = (
     "mv a t; mv b a; mv t b; mv moved kept/here; rm -r gone f; mkdir f; echo I >f/in; rm -r d; ln -s a d;"
     "chmod 700 kept"
 )
-STEPS = ("link", "rename", "fchmod", "unlink")
+STEPS = ("utime", "link", "rename", "fchmod", "unlink")
 """The functions of `os` before which a signal is sent. They occur in every phase of applying."""
 
 
@@ -62,6 +63,10 @@ def before_call(patch, number, action, names):
 
     for name in names:
         patch.setattr(os, name, intercepted(getattr(os, name)))
+
+
+def fail(code):
+    raise OSError(code, os.strerror(code))
 
 
 def apply_until_signal(applier, step, number):
@@ -105,9 +110,6 @@ def test_a_signal_at_any_step_loses_nothing(number):
 
 @pytest.mark.parametrize("has_hard_links", [True, False])
 def test_an_error_at_any_rename_undoes_everything(has_hard_links):
-    def fail(code):
-        raise OSError(code, os.strerror(code))
-
     for step in itertools.count():
         with applier_of(FILES, EDITS) as applier, pytest.MonkeyPatch.context() as patch:
             old = contents("folder")
@@ -161,11 +163,39 @@ def test_folders_that_the_kernel_renamed_without_copying_are_applied_whole():
     assert contents("folder") == contents("view")
 
 
-def test_a_file_that_does_not_fit_on_the_disk_is_refused():
-    disk = os.statvfs(".")
-    edits = f"rm a; truncate -s {2 * disk.f_blocks * disk.f_frsize} sparse"
+@pytest.mark.parametrize("has_hard_links", [True, False])
+def test_undoing_needs_no_room_on_the_disk(has_hard_links, monkeypatch):
+    def fill_the_disk():
+        monkeypatch.setattr(os, "mkdir", lambda *_, **__: fail(errno.ENOSPC))
+        fail(errno.ENOSPC)
+
+    with applier_of(FILES, EDITS) as applier:
+        old = contents("folder")
+        if not has_hard_links:
+            monkeypatch.setattr(os, "link", lambda *_, **__: fail(errno.EPERM))
+        # Folders are synced last, when all the changes have been made.
+        monkeypatch.setattr(os, "fsync", lambda fd: os.path.isdir(fd) and fill_the_disk())
+        with pytest.raises(ShellcampError, match="none was made"):
+            applier.apply()
+    assert contents("folder") == old and not applier.is_applied
+
+
+def test_a_failed_undo_names_a_folder_that_exists(monkeypatch):
+    with applier_of(":", "touch a") as applier:
+        monkeypatch.setattr(os, "fsync", lambda fd: os.path.isdir(fd) and fail(errno.EIO))
+        monkeypatch.setattr(os, "unlink", lambda *_, **__: fail(errno.EIO))
+        with pytest.raises(ShellcampError, match="some could not be undone") as caught:
+            applier.apply()
+    assert Path("folder", str(caught.value).split()[-1]).is_dir()
+
+
+def test_a_file_that_does_not_fit_on_the_disk_is_refused(monkeypatch):
+    monkeypatch.setattr(os, "fstatvfs", lambda fd: SimpleNamespace(f_blocks=9, f_bavail=1, f_frsize=4096))
+    with applier_of(":", "truncate -s 1M sparse") as applier:
+        applier.apply()
+    assert contents("folder") == contents("view")
     with (
-        applier_of("echo A >a", edits, {"sparse"}) as applier,
+        applier_of("echo A >a", "rm a; seq 9999 >large") as applier,
         pytest.raises(ShellcampError, match="no room"),
     ):
         applier.apply()

@@ -2,7 +2,9 @@
 
 import json
 import os
+import signal
 import socket
+import struct
 import subprocess
 from pathlib import Path
 
@@ -12,7 +14,7 @@ from typer.testing import CliRunner
 from shellcamp.cli.main import app
 from shellcamp.core.errors import InputError, ModelError
 from shellcamp.do import changes
-from shellcamp.do.apply import STAGE_PREFIX, ChangedMeanwhile
+from shellcamp.do.apply import STAGE_PREFIX, ChangeApplier, ChangedMeanwhile
 from shellcamp.do.tree import Tree
 from tests.support.chat_server import call
 from tests.support.folders import contents, run_in
@@ -21,6 +23,11 @@ from tests.support.processes import SHELLCAMP, running, unique_sleep
 pytestmark = pytest.mark.heavy
 
 FOLDER = "my folder, v:1"
+ACL, DEFAULT_ACL = "system.posix_acl_access", "system.posix_acl_default"
+ENTRIES = [(0x01, 7, -1), (0x02, 6, 1234), (0x04, 0, -1), (0x10, 7, -1), (0x20, 0, -1)]
+SHARED = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *entry) for entry in ENTRIES)
+"""An ACL, as the kernel stores it, that lets in the owner and the user 1234, but not the group."""
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can give files away")
 
 
 class Meanwhile(list):
@@ -58,6 +65,14 @@ def report(result):
 
 def listed(result):
     return {change["path"]: change["change"] for change in report(result)["changes"]}
+
+
+def access(path):
+    """Return an entry's mode, owner, group and extended attributes."""
+    status = os.lstat(path)
+    names = os.listxattr(path, follow_symlinks=False)
+    attributes = {name: os.getxattr(path, name, follow_symlinks=False) for name in names}
+    return status.st_mode & 0o7777, status.st_uid, status.st_gid, attributes
 
 
 def test_nothing_is_applied_without_consent(do):
@@ -149,6 +164,80 @@ def test_set_id_bits_and_special_files_stay_in_the_sandbox(do, caplog):
     assert contents(FOLDER) == {"a.txt": ("-rwxr-xr-x", b"two\n")}
     assert os.getxattr(f"{FOLDER}/a.txt", "user.note") == b"kept"
     assert "(mode 644 -> 755)" in result.stderr and "'pipe' is not a file" in caplog.text
+
+
+def test_pipes_and_sockets_outlive_a_change_of_mode(do):
+    run_in(FOLDER, "mkfifo pipe")
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(f"{FOLDER}/socket")
+    assert listed(do("chmod -R go= .")) == {"a.txt": "modified"}
+    assert Path(FOLDER, "pipe").is_fifo() and Path(FOLDER, "socket").is_socket()
+
+
+@needs_root
+@pytest.mark.parametrize("move", ["mv d e", "cp -a d e; rm -r d"])
+def test_a_move_keeps_all_but_the_set_id_bits_of_files(do, move):
+    run_in(
+        f"{FOLDER}/d",
+        "mkdir tmp team; echo x >x; ln x twin; ln -s x link; echo p >program; truncate -s 9M sparse;"
+        "echo data >>sparse; truncate -s 20M sparse; chown -hR 12:34 .; chmod 1777 tmp; chmod 2770 team",
+    )
+    for name, attribute in (("x", ACL), ("x", "user.note"), ("team", DEFAULT_ACL), ("team", "user.note")):
+        os.setxattr(f"{FOLDER}/d/{name}", attribute, SHARED)
+    before = {name: access(f"{FOLDER}/d/{name}") for name in (".", *contents(f"{FOLDER}/d"))}
+    old = contents(f"{FOLDER}/d")
+    os.chmod(f"{FOLDER}/d/program", 0o6644)
+    assert report(do(move))["applied"]
+    moved = Path(FOLDER, "e")
+    assert {name: access(moved / name) for name in before} == before and contents(moved) == old
+    assert (moved / "x").samefile(moved / "twin") and (moved / "sparse").stat().st_blocks < 1000
+
+
+@needs_root
+def test_an_owner_of_the_models_choice_is_not_applied_and_widens_nothing(do):
+    run_in(FOLDER, "mkdir open; touch listed; echo s >secret; chown 12:34 secret; chmod 640 secret")
+    os.setxattr(f"{FOLDER}/listed", ACL, SHARED)
+    result = do("cp -a secret copy; cp -a listed second; chown 56:78 a.txt; echo 2 >a.txt; chmod 1777 open")
+    assert "(mode 755 -> 1777)" in result.stderr
+    for name, mode in {"copy": 0o600, "second": 0o700, "a.txt": 0o644, "open": 0o1777}.items():
+        assert access(f"{FOLDER}/{name}") == (mode, 0, 0, {})
+
+
+@needs_root
+def test_new_entries_inherit_from_their_own_folder(do):
+    run_in(FOLDER, "mkdir -p plain deep/team; chgrp 34 deep/team; chgrp 56 .; chmod g+s . deep/team")
+    os.setxattr(f"{FOLDER}/deep/team", DEFAULT_ACL, SHARED)
+    script = "for d in . plain deep/team; do mkdir $d/sub; echo x >$d/x; echo y >$d/sub/y; done"
+    run_in(".", f"cp -a '{FOLDER}' expected; cd expected; {script}")
+    assert report(do(script))["applied"] and access(f"{FOLDER}/deep/team/sub")[:3] == (0o2770, 0, 34)
+    for path in contents("expected"):
+        assert access(f"{FOLDER}/{path}") == access(f"expected/{path}"), path
+
+
+@pytest.mark.parametrize("step", ["rename", "rmdir"])
+def test_ctrl_c_that_waited_for_the_changes_reports_them_as_applied(do, monkeypatch, step):
+    function = getattr(os, step)
+
+    def interrupted(*arguments, **options):
+        monkeypatch.setattr(os, step, function)
+        signal.raise_signal(signal.SIGINT)
+        return function(*arguments, **options)
+
+    def apply(applier, apply=ChangeApplier.apply):
+        monkeypatch.setattr(os, step, interrupted)
+        apply(applier)
+
+    monkeypatch.setattr(ChangeApplier, "apply", apply)
+    result = do("echo two >a.txt")
+    assert result.exit_code == 130 and json.loads(result.stdout)["applied"] and "Applied." in result.stderr
+    assert contents(FOLDER) == {"a.txt": ("-rw-r--r--", b"two\n")}
+
+
+def test_the_diff_shows_what_is_invisible(do):
+    run_in(FOLDER, r"printf '\tx\n' >a.txt")
+    shown = do(r"printf '       x\n\\tx\nx \nx\r\n\xc2\xa0x\n\xff\n' >a.txt").stderr
+    lines = [r"-<\t>x", "+       x", r"+\tx", r"+x<\x20>", r"+x<\r>", r"+<\xa0>x", r"+<\udcff>"]
+    assert "\n".join(lines) in shown
 
 
 def test_the_sandbox_has_nothing_of_the_host_and_leaves_nothing_running(do, server, monkeypatch):

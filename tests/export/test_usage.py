@@ -12,6 +12,7 @@ import transformers
 from typer.testing import CliRunner
 
 from shellcamp.cli.main import app
+from shellcamp.cli.options import EvaluationOptions
 from shellcamp.core.errors import InputError
 from shellcamp.core.records import Message
 from shellcamp.do.settings import load_settings
@@ -123,6 +124,33 @@ def test_a_downloaded_model_cannot_ask_for_code_or_addresses():
     Path("m/agent.toml").write_text('[agent]\nname = "os:abort"\n')
     with pytest.raises(InputError, match="only `bash` and `tmax`"):
         load_settings("m", None, {})
+
+
+@pytest.mark.parametrize("command", ["do", "eval"])
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('[model]\nbase_url = "http://elsewhere.invalid"', "sets 'model.base_url'"),
+        ("[vllm]", "sets 'vllm'"),
+        ('[agent.kinds.terminal]\nname = "own:Agent"', "sets 'agent.kinds'"),
+        ('[eval.agent]\nname = "own:Agent"', "sets 'eval.agent'"),
+        ('[agent]\nname = "own:Agent"', "is not built in"),
+    ],
+)
+def test_nor_can_it_ask_when_its_settings_are_given_as_the_recipe(command, text, message):
+    Path("agent.toml").write_text(text)
+    error = CliRunner().invoke(app, [command, "x", "--model=m", "--recipe=agent.toml"]).exception
+    assert isinstance(error, InputError) and message in str(error)
+
+
+def test_an_exports_settings_work_as_the_recipe():
+    Path("agent.toml").write_text('[agent]\nname = "bash"\nmax_turns = 3\ncommand_timeout = 2')
+    for_do = load_settings("m", "agent.toml", {}).agent
+    for_eval = EvaluationOptions(model="m").load("agent.toml", {}, None).agent
+    assert (for_do.max_turns, for_do.command_timeout) == (3, 120)
+    assert (for_eval.max_turns, for_eval.command_timeout) == (3, 2)
+    Path("agent.toml").write_text('[agent]\nname = "own:Agent"')
+    assert EvaluationOptions(agent="own:Agent").load("agent.toml", {}, None).agent.name == "own:Agent"
 
 
 def test_the_settings_are_those_of_the_agent_that_was_trained():

@@ -61,16 +61,15 @@ def do(
     with open_job(folder, recipe, network=network) as job:
         work = job.run(request, _PrintingWatcher())
         _print_work(job, work, _note_line if as_json else say)
-        is_applied = False
         try:
             if work.changes and (apply or _user_agrees()):
                 end_as_on_ctrl_c()
                 job.apply(work.changes)
-                is_applied = True
-                note("Applied.")
         finally:
             if as_json:
-                _print_work_as_json(work, is_applied)
+                _print_work_as_json(work, job.is_applied)
+            if job.is_applied:
+                note("Applied.")
 
 
 class _PrintingWatcher:
@@ -112,7 +111,7 @@ def _print_work(job: "FolderJob", work: "FinishedWork", print_line: Callable[[st
         print_line("No file was changed.")
         return
     for line in job.diff_lines(work.changes):
-        print_line(line.expandtabs())
+        print_line(line)
     print_line("Changes:")
     for line in job.summary_lines(work.changes):
         print_line(f"  {line}")

@@ -250,6 +250,7 @@ class EvaluationOptions:
 
         If `tasks` is the path of one of the recipe's `[eval.sets]`, the settings of that set apply.
         """
+        from shellcamp.export.agent_settings import refuse_unsafe_settings
         from shellcamp.runs.recipes import load_for_evaluation
 
         own = {
@@ -263,9 +264,9 @@ class EvaluationOptions:
         sets_vllm = any(key.split(".")[0] == "vllm" for key in overrides)
         if self.base_url and not sets_vllm:
             own["vllm"] = False  # The recipe's servers make way for the one that is named.
-        return load_for_evaluation(
-            recipe, {**overrides, **only_given(own)}, tasks, purpose="agents", resuming=out
-        )
+        given = {**overrides, **only_given(own)}
+        refuse_unsafe_settings(recipe, given)
+        return load_for_evaluation(recipe, given, tasks, purpose="agents", resuming=out)
 
 
 @dataclass(kw_only=True)

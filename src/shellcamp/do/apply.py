@@ -2,21 +2,23 @@
 
 First all new content is copied into `new/` in a hidden folder, the *stage*, which changes no file of the
 user's. Then each entry is renamed into place, and what it displaces goes to `old/` in the stage. An error
-undoes the renames, and Ctrl-C waits until they are done. The stage is removed last. So even after `kill -9`
-no file is half written, and both the old and the new version of each are in the folder or in its stage.
+undoes the renames, which makes no new file or folder and so works on a full disk. Ctrl-C waits until the
+renames are done. The stage is removed last. So even after `kill -9` no file is half written, and both the old
+and the new version of each are in the folder or in its stage.
 """
 
 import errno
 import logging
 import os
 import secrets
-import shutil
 import signal
 import stat
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from typing import IO
 
 from shellcamp.core.errors import ShellcampError
+from shellcamp.do.access import AccessKeeper, inherit_like, set_permissions
 from shellcamp.do.changes import FolderChange, Snapshot
 from shellcamp.do.tree import Stamp, Tree, is_unchanged, join, parent_of
 
@@ -25,6 +27,8 @@ STAGE_PREFIX = ".shellcamp-applying-"
 """The start of a stage's name."""
 _DEFERRED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _MAX_NAMED_PATHS = 10
+_CHUNK_BYTES = 1 << 20
+_BLOCK_BYTES = 512
 
 
 class ChangedMeanwhile(ShellcampError):
@@ -48,16 +52,19 @@ class ChangeApplier:
         self._stage = STAGE_PREFIX + secrets.token_hex(4)
         self._keeps_stage = False
         """Whether the stage holds the only copy of some file of the user's."""
+        self._folder_permissions: dict[str, int] = {}
+        """The permissions that each new folder gets at the end, by its path."""
+        self.is_applied = False
+        """Whether all changes have been made. A Ctrl-C that had to wait for that is raised all the same."""
 
     def apply(self) -> None:
         """Make all changes, or raise an error and make none."""
         try:
             self._refuse_conflicts(self._changes)
-            self._refuse_if_too_large()
+            first_names = self._first_names()
+            self._refuse_if_too_large(set(first_names.values()))
             try:
-                os.mkdir(self._stage, 0o700, dir_fd=self._folder.fd)
-                for change in self._changes:
-                    self._prepare(change)
+                self._fill_stage(first_names)
                 self._refuse_conflicts(self._changes)  # Filling the stage may have taken long.
                 with _signals_deferred():
                     self._publish()
@@ -66,7 +73,9 @@ class ChangeApplier:
                     with _signals_deferred():
                         self._remove_stage()
         except OSError as error:
-            outcome = f"your earlier files are in {self._stage}/old" if self._keeps_stage else "none was made"
+            outcome = "none was made"
+            if self._keeps_stage:
+                outcome = f"some could not be undone, and any displaced file is in {self._stage}/old"
             raise ShellcampError(f"the changes could not be applied ({error}); {outcome}") from error
 
     # Checks.
@@ -84,40 +93,75 @@ class ChangeApplier:
             return self._folder.entries(change.path).keys() <= self._snapshot.get(change.path, {}).keys()
         return True
 
-    def _refuse_if_too_large(self) -> None:
-        needed = sum(change.after.size for change in self._changes if change.after)
+    def _refuse_if_too_large(self, files: set[str]) -> None:
+        needed = 0
+        for status in map(self._status_in_view, files):
+            needed += min(status.st_size, status.st_blocks * _BLOCK_BYTES)  # Holes take no room.
         disk = os.fstatvfs(self._folder.fd)
         if disk.f_blocks and needed > disk.f_bavail * disk.f_frsize:
             raise ShellcampError(f"the disk has no room for {needed:,} new bytes, so nothing was applied")
 
     # Filling the stage.
 
-    def _prepare(self, change: FolderChange) -> None:
-        """Copy an entry's new version into the stage."""
-        after = change.after
-        if not after or change.keeps_folder:
-            return
-        with self._folder.place(self._new(change.path), make=True) as (fd, name):
-            if after.is_folder:  # It gets its own mode last, since that may forbid writing.
-                os.mkdir(name, after.permissions | stat.S_IRWXU, dir_fd=fd)
-            elif after.is_link:
-                os.symlink(self._view.link_target(change.path), name, dir_fd=fd)
-            else:
-                new_fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=fd)
-                self._copy_file(change, after, new_fd)
+    def _first_names(self) -> dict[str, str]:
+        """Map the path of each new file to the first of the paths that are hard links to the same file."""
+        first_names: dict[str, str] = {}
+        by_identity: dict[tuple[int, Stamp], str] = {}
+        for change in self._changes:
+            if change.after and change.after.is_file:
+                identity = (self._status_in_view(change.path).st_dev, change.after)
+                first_names[change.path] = by_identity.setdefault(identity, change.path)
+        return first_names
 
-    def _copy_file(self, change: FolderChange, after: Stamp, new_fd: int) -> None:
-        """Write a file's new version to `new_fd`, sync it and close it."""
-        with open(new_fd, "wb") as new, self._view.open(change.path) as source:
-            shutil.copyfileobj(source, new)
-            new.flush()
-            if change.before and change.before.is_file:
-                # If the old file has gone meanwhile, the next check for conflicts says so.
-                with suppress(OSError), self._folder.open(change.path) as old:
-                    _copy_owner_and_attributes(old.fileno(), new_fd)
-            os.fchmod(new_fd, after.permissions)
-            os.utime(new_fd, ns=(after.modified_ns, after.modified_ns))
-            os.fsync(new_fd)
+    def _status_in_view(self, path: str) -> os.stat_result:
+        with self._view.location(path) as location:
+            return os.lstat(location)
+
+    def _fill_stage(self, first_names: dict[str, str]) -> None:
+        """Make the stage, and copy each entry's new version into it."""
+        for folder in (self._stage, f"{self._stage}/new", f"{self._stage}/old"):
+            with self._folder.place(folder) as (fd, name):
+                os.mkdir(name, stat.S_IRWXU, dir_fd=fd)
+        keeper = AccessKeeper(self._folder, self._view, self._changes)
+        ready = {""}  # These folders of `new/` pass on the right group and ACL.
+        for change in self._changes:
+            path, after = change.path, change.after
+            if not after or change.keeps_folder:
+                continue
+            if (parent := parent_of(path)) not in ready:
+                self._make_stand_in(parent)
+            ready.update((parent, path))
+            first_name = first_names.get(path, path)
+            if first_name == path or not self._link(self._new(first_name), self._new(path)):
+                self._prepare(change, after, keeper)
+
+    def _make_stand_in(self, folder: str) -> None:
+        """Make the folder in `new/` that takes the new entries for one of the user's folders."""
+        with (
+            self._folder.folder(self._new(folder), make=True),
+            self._folder.location(self._new(folder)) as stand_in,
+            # If the folder has gone meanwhile, the next check for conflicts or the rename says so.
+            suppress(FileNotFoundError, NotADirectoryError),
+            self._folder.location(folder) as real,
+        ):
+            inherit_like(real, stand_in)
+
+    def _prepare(self, change: FolderChange, after: Stamp, keeper: AccessKeeper) -> None:
+        """Copy an entry's new version into the stage."""
+        with self._folder.location(self._new(change.path)) as new:
+            if after.is_folder:  # It gets its own mode last, since that may forbid writing.
+                os.mkdir(new, after.permissions | stat.S_IRWXU)
+                permissions = self._folder_permissions[change.path] = keeper.keep(change, after, new)
+                set_permissions(new, permissions | stat.S_IRWXU)
+            elif after.is_link:
+                os.symlink(self._view.link_target(change.path), new)
+                keeper.keep(change, after, new)
+            else:
+                with open(new, "xb") as file, self._view.open(change.path) as source:
+                    _copy_with_holes(source.fileno(), file, after.size)
+                    keeper.keep(change, after, new)
+                    os.utime(file.fileno(), ns=(after.modified_ns, after.modified_ns))
+                    os.fsync(file.fileno())
 
     def _new(self, path: str) -> str:
         return f"{self._stage}/new/{path}"
@@ -138,6 +182,7 @@ class ChangeApplier:
             self._keeps_stage = False
             raise
         self._keeps_stage = False
+        self.is_applied = True
 
     def _make_changes(self, undo: ExitStack) -> None:
         """Make each change, and register with `undo` how to take it back."""
@@ -150,7 +195,8 @@ class ChangeApplier:
             self._swap(group[0], undo)
         for change in reversed(self._changes):
             if change.after and change.after.is_folder:
-                self._set_permissions(change.path, change.after.permissions, undo)
+                permissions = self._folder_permissions.get(change.path, change.after.permissions)
+                self._set_permissions(change.path, permissions, undo)
         for folder in {parent_of(change.path) for change in self._changes if change.after}:
             with self._folder.folder(folder) as fd:
                 os.fsync(fd)
@@ -169,9 +215,11 @@ class ChangeApplier:
             undo.callback(self._rename, old, path)
         if after:
             # A link, unlike a rename, fails if someone has made a file of that name in the last instant.
-            if after.is_folder or not self._link(new, path):
+            if not after.is_folder and self._link(new, path):
+                undo.callback(self._unlink, path)
+            else:
                 self._rename(new, path)
-            undo.callback(self._rename, path, f"{self._stage}/undone/{path}")
+                undo.callback(self._rename, path, new)
 
     def _rename(self, source: str, target: str) -> None:
         with self._places(source, target) as ((source_fd, source_name), (target_fd, target_name)):
@@ -200,18 +248,18 @@ class ChangeApplier:
 
     @contextmanager
     def _places(self, source: str, target: str) -> Iterator[tuple[tuple[int, str], tuple[int, str]]]:
-        """Open the folders of two entries. Only in the stage is a missing folder made."""
-        is_in_stage = target.startswith(f"{self._stage}/")
-        with self._folder.place(source) as first, self._folder.place(target, make=is_in_stage) as second:
+        """Open the folders of two entries. Only in the stage's `old/` is a missing folder made."""
+        is_in_old = target.startswith(self._old(""))
+        with self._folder.place(source) as first, self._folder.place(target, make=is_in_old) as second:
             yield first, second
 
     def _set_permissions(self, folder: str, permissions: int, undo: ExitStack | None = None) -> None:
-        """Set a folder's permissions, and leave its set-group-id and sticky bits as they are."""
+        """Set a folder's permissions, and leave its set-group-id bit as it is."""
         with self._folder.folder(folder) as fd:
             mode = stat.S_IMODE(os.fstat(fd).st_mode)
-            os.fchmod(fd, mode & ~0o777 | permissions)
+            os.fchmod(fd, mode & ~0o1777 | permissions)
         if undo:
-            undo.callback(self._set_permissions, folder, mode & 0o777)
+            undo.callback(self._set_permissions, folder, mode & 0o1777)
 
     def _remove_stage(self) -> None:
         """Remove the stage, and with it the old versions. What cannot be removed is left, with a warning."""
@@ -245,16 +293,21 @@ def _groups(changes: Sequence[FolderChange]) -> list[list[FolderChange]]:
     return groups
 
 
-def _copy_owner_and_attributes(old_fd: int, new_fd: int) -> None:
-    """Give a file's new version the old one's owner and extended attributes, as far as that is allowed."""
-    status = os.fstat(old_fd)
-    with suppress(OSError):
-        os.fchown(new_fd, -1, status.st_gid)
-        os.fchown(new_fd, status.st_uid, -1)
-    for name in os.listxattr(old_fd):
-        if name != "security.capability":  # Like a set-id bit, it would give the model's code rights.
-            with suppress(OSError):
-                os.setxattr(new_fd, name, os.getxattr(old_fd, name))
+def _copy_with_holes(source_fd: int, target: IO[bytes], size: int) -> None:
+    """Copy a file of `size` bytes, and skip its holes, so that a sparse file stays sparse."""
+    offset = 0
+    while offset < size:
+        try:
+            offset = os.lseek(source_fd, offset, os.SEEK_DATA)
+        except OSError as error:
+            if error.errno != errno.ENXIO:  # This one says that only a hole is left.
+                raise
+            break
+        length = min(os.lseek(source_fd, offset, os.SEEK_HOLE) - offset, _CHUNK_BYTES)
+        target.seek(offset)
+        offset += target.write(os.pread(source_fd, length, offset))
+    target.truncate(size)
+    target.flush()
 
 
 @contextmanager

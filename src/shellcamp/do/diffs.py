@@ -76,11 +76,20 @@ def _diff_of_file(path: str, folder: Tree, view: Tree) -> Iterator[str]:
         return
     lines = list(difflib.unified_diff(old, new))[2:]  # The first two lines would name the files.
     for line in lines[:_MAX_LINES_OF_A_DIFF]:
-        yield line.removesuffix("\n")
+        yield _made_visible(line.removesuffix("\n"))
         if not line.endswith("\n"):
             yield "\\ No newline at end of file"
     if len(lines) > _MAX_LINES_OF_A_DIFF:
         yield f"[{len(lines) - _MAX_LINES_OF_A_DIFF:,} more lines are not shown]"
+
+
+def _made_visible(line: str) -> str:
+    r"""Mark what would not be seen in a line of a diff, as in `<\t>`: trailing spaces and the unprintable."""
+    sign, text = line[0], line[1:].rstrip(" ")
+    marked = "".join(
+        character if character.isprintable() else f"<{ascii(character)[1:-1]}>" for character in text
+    )
+    return sign + marked + r"<\x20>" * (len(line) - len(sign + text))
 
 
 def _text_lines(tree: Tree, path: str) -> list[str] | None:
@@ -92,4 +101,4 @@ def _text_lines(tree: Tree, path: str) -> list[str] | None:
         data = file.read(_MAX_DIFFED_BYTES + 1)
     if len(data) > _MAX_DIFFED_BYTES or b"\0" in data:
         return None
-    return [line.decode(errors="backslashreplace") for line in io.BytesIO(data)]
+    return [line.decode(errors="surrogateescape") for line in io.BytesIO(data)]

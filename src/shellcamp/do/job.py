@@ -12,6 +12,7 @@ import asyncio
 import gc
 import logging
 import os
+import stat
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, contextmanager
 from dataclasses import dataclass
@@ -95,11 +96,12 @@ class FolderJob:
         self._sandbox = sandbox
         self._folder = folder
         self._view = view
+        self._applier: ChangeApplier | None = None
         self._snapshot = take_snapshot(folder)
         for name in self._snapshot.get("", ()):
             if name.startswith(STAGE_PREFIX):
                 logger.warning(
-                    "an earlier `do` was killed while it applied changes: %s holds your earlier files in "
+                    "an earlier `do` did not finish applying changes: %s holds your earlier files in "
                     "old/ and the model's in new/; take what you need, and remove it",
                     name,
                 )
@@ -153,17 +155,25 @@ class FolderJob:
 
     def apply(self, changes: Sequence[FolderChange]) -> None:
         """Make the changes in the folder, or raise an error and make none."""
-        ChangeApplier(self._folder, self._snapshot, self._view, changes).apply()
+        self._applier = ChangeApplier(self._folder, self._snapshot, self._view, changes)
+        self._applier.apply()
+
+    @property
+    def is_applied(self) -> bool:
+        """Whether the changes are in the folder. They may be even if `apply` raised KeyboardInterrupt."""
+        return self._applier is not None and self._applier.is_applied
 
 
 def _without_special_files(changes: list[FolderChange]) -> list[FolderChange]:
-    """Leave out the named pipes, sockets and devices that the model made, each with a warning."""
+    """Leave out the named pipes, sockets and devices that the model made or changed, each with a warning."""
     kept = []
     for change in changes:
         if change.makes_special_file:
             logger.warning("%r is not a file, a folder or a link, and is left out", change.path)
-            if change.before:  # What it replaced is gone all the same.
-                kept.append(FolderChange(change.path, change.before, None))
+            before, after = change.before, change.after
+            # An entry of the same type stays as it is. One of another type is gone all the same.
+            if before and after and stat.S_IFMT(before.mode) != stat.S_IFMT(after.mode):
+                kept.append(FolderChange(change.path, before, None))
         else:
             kept.append(change)
     return kept

@@ -7,7 +7,14 @@ from typing import Any
 
 from shellcamp.agents.shell import ShellAgent
 from shellcamp.core.errors import InputError
-from shellcamp.export.agent_settings import SETTINGS_FILE, read_settings, shell_agent_of, trained_settings
+from shellcamp.export.agent_settings import (
+    SETTINGS_FILE,
+    is_settings_file,
+    read_settings,
+    refuse_unsafe_settings,
+    shell_agent_of,
+    trained_settings,
+)
 from shellcamp.export.model import find_checkpoint
 from shellcamp.export.source import run_of
 from shellcamp.recipe import AgentSettings, Recipe
@@ -25,6 +32,7 @@ def load_settings(model: str, source: str | None, overrides: Mapping[str, Any]) 
 
     `model` is a run, a stage, a checkpoint, an export, a name on the hub or a name on a chat server. The
     recipe `source`, if there is one, takes the place of the model's own settings. `overrides` win over both.
+    An export's `agent.toml` as the `source` counts as the model's own settings.
     """
     for key in overrides:
         if key.partition(".")[0] not in _USED_TABLES or key in _UNUSED_KEYS:
@@ -35,8 +43,12 @@ def load_settings(model: str, source: str | None, overrides: Mapping[str, Any]) 
     if (folder / MANIFEST).is_file() or run_of(folder):
         model = str(find_checkpoint(folder))
     given = {**overrides, "model.name": model}
-    if not source:
-        own = _own_settings(model, is_served="model.base_url" in overrides)
+    refuse_unsafe_settings(source, overrides)
+    if not source or is_settings_file(source):
+        if source:
+            own, source = read_settings(Path(source).expanduser()), None
+        else:
+            own = _own_settings(model, is_served="model.base_url" in overrides)
         if read_recipe(None, own | given).agent.name != own.get("agent.name"):  # They are another agent's.
             own = {key: value for key, value in own.items() if not key.startswith("agent.")}
         # Training may give commands only seconds in order to go faster, which is too short for real files.

@@ -51,8 +51,8 @@ class Stamp(NamedTuple):
 
     @property
     def permissions(self) -> int:
-        """The bits for reading, writing and running, without the set-id and sticky bits."""
-        return self.mode & 0o777
+        """The bits for reading, writing and running, and a folder's sticky bit, but no set-id bit."""
+        return self.mode & (0o1777 if self.is_folder else 0o777)
 
 
 def is_unchanged(before: Stamp | None, now: Stamp | None) -> bool:
@@ -99,6 +99,12 @@ class Tree:
         folder, _, name = path.rpartition("/")
         with self.folder(folder, make=make) as fd:
             yield fd, name
+
+    @contextmanager
+    def location(self, path: str) -> Iterator[str]:
+        """Yield a path that leads to an entry, for those functions of `os` that take no `dir_fd`."""
+        with self.place(path) as (fd, name):
+            yield f"/proc/self/fd/{fd}/{name}"
 
     def stamp(self, path: str) -> Stamp | None:
         """Return an entry's stamp, or None if the entry is missing or only a link leads to it."""

@@ -14,6 +14,9 @@ import tomli_w
 
 from shellcamp.agents.shell import ShellAgent
 from shellcamp.agents.spec import spec_of
+from shellcamp.agents.table import AGENTS
+from shellcamp.core.errors import InputError
+from shellcamp.core.files import read_toml
 from shellcamp.recipe import AgentSettings, Recipe, SamplingSettings
 from shellcamp.recipe.keys import flatten
 from shellcamp.recipe.loading import assign, for_evaluation, read_recipe
@@ -36,6 +39,7 @@ _KEYS = {
     *(f"agent.{key}" for key in _AGENT_KEYS),
     *(f"sampling.{key}" for key in SamplingSettings.model_fields),
 }
+_TABLES = {key.partition(".")[0] for key in _KEYS}
 _HEADER = (
     "# The settings that this model was trained with. `shellcamp do` reads them, and so does --recipe.\n"
 )
@@ -63,6 +67,36 @@ def trained_settings(manifest: Manifest) -> dict[str, Any]:
 def read_settings(file: Path) -> dict[str, Any]:
     """Read an export's `agent.toml`."""
     return _portable(read_recipe(file, None))
+
+
+def is_settings_file(source: str | Path) -> bool:
+    """Tell whether a recipe is an export's. Only the name counts, since a download chooses all the rest."""
+    file = Path(source).expanduser()
+    return file.name.lower() == SETTINGS_FILE and file.is_file()
+
+
+def refuse_unsafe_settings(source: str | Path | None, overrides: Mapping[str, Any]) -> None:
+    """Refuse an `agent.toml` that is given as a recipe, if it sets an unlisted key or names code to import.
+
+    Any other recipe is the user's own, and passes. So does an agent that the user names in `overrides`.
+    """
+    if not source or not is_settings_file(source):
+        return
+    file = Path(source).expanduser()
+    for table, values in read_toml(file).items():
+        # Even an empty table may turn something on, as `[vllm]` does.
+        keys = [f"{table}.{name}" for name in values] if values and isinstance(values, dict) else [table]
+        if unlisted := [key for key in keys if key not in _KEYS and key not in _TABLES]:
+            raise InputError(
+                f"{source}: sets {unlisted[0]!r}, but a file named {SETTINGS_FILE} may have come with "
+                "a model, and may hold only its prompt, limits and sampling; if you trust the file, rename it"
+            )
+    name = read_recipe(file, None).agent.name
+    if name not in AGENTS and "agent.name" not in overrides:
+        raise InputError(
+            f"{source}: the agent {name!r} is not built in, and its code would run on this machine; "
+            "if you trust it, name it yourself with --set agent.name=MODULE:ATTRIBUTE"
+        )
 
 
 def settings_text(settings: Mapping[str, Any]) -> str:

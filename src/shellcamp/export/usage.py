@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, cast
 
+from shellcamp.agents.table import AGENTS
 from shellcamp.agents.tools import uses_tools
 from shellcamp.core.protocols import Environment
 from shellcamp.environments.terminal.environment import BASH
@@ -53,6 +54,8 @@ def describe_usage(settings: dict[str, Any], chat: "Chat") -> ModelUsage:
         parts += _as_shell_agent(native=native)
     else:
         parts += ["Evaluate it with:", _shell(f"shellcamp eval TASKS {_EVAL_OPTIONS}")]
+    if agent.name not in AGENTS:
+        parts.append("Its agent is not built in. If you trust that code, add `--agent MODULE:ATTRIBUTE`.")
     parts += _in_transformers(recipe, chat, has_prompt=bool(system), native=native)
     parts += _on_servers(chat, is_shell_agent=is_shell_agent, has_modelfile=MODELFILE in files)
     return ModelUsage(files, "\n\n".join(parts))
