@@ -48,7 +48,7 @@ def do(
     options: RecipeOptions,
     as_json: Json = False,
 ) -> None:
-    """Have a model work on a folder in a sandbox, and apply its changes if you agree."""
+    """Have a model carry out a request on a folder."""
     if not request.strip():
         raise InputError("REQUEST is empty; say what the model is to do")
     if sys.platform != "linux":
