@@ -12,7 +12,6 @@ from shellcamp.cli.export import end_as_on_ctrl_c
 from shellcamp.cli.options import BaseUrl, Json, RecipeOptions, only_given
 from shellcamp.cli.printing import note, plain, say
 from shellcamp.core.errors import InputError
-from shellcamp.core.text import head_and_tail
 
 if TYPE_CHECKING:
     from shellcamp.core.records import Result
@@ -76,14 +75,14 @@ class _PrintingWatcher:
     """Prints the model's steps on stderr. Each line has a prefix, so none can pass for one of ours."""
 
     def remark(self, text: str) -> None:
-        _print_prefixed("# ", head_and_tail(text, _MAX_SHOWN_CHARACTERS), _note_line)
+        _print_prefixed("# ", _shortened(text), _note_line)
 
     def command(self, command: str) -> None:
         _print_prefixed("$ ", command, _note_line)
 
     def result(self, result: "Result") -> None:
         if result.output.strip():
-            _print_prefixed("  ", head_and_tail(result.output, _MAX_SHOWN_CHARACTERS), _note_line)
+            _print_prefixed("  ", _shortened(result.output), _note_line)
         if result.timed_out:
             note("[killed at agent.command_timeout]")
         elif result.exit_code:
@@ -93,6 +92,12 @@ class _PrintingWatcher:
 def _note_line(line: str) -> None:
     """Print one line on stderr. A line break inside it, as a file's name may have, is escaped."""
     note(plain(line))
+
+
+def _shortened(text: str) -> str:
+    from shellcamp.core.text import head_and_tail
+
+    return head_and_tail(text, _MAX_SHOWN_CHARACTERS)
 
 
 def _print_prefixed(prefix: str, text: str, print_line: Callable[[str], None]) -> None:
