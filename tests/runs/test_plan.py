@@ -97,7 +97,7 @@ def test_memory_follows_the_ranks_and_the_context():
     shared = planned("tmax-2b-node", learner__ranks=4, learner__sequence_parallel=4).memory["learner"]
     assert 2 * shared["activations"] == four["activations"]
     large = plan(load_recipe("general-agent-30b-a3b"), scheduled=True)
-    assert sum(large.memory["learner"].values()) < 64e9
+    assert large.memory["learner"]["total"] < 64e9
 
 
 @pytest.mark.heavy

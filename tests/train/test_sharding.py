@@ -70,7 +70,7 @@ def train_each(cases):
     return [train(folder, group_size, **keys) for folder, group_size, keys in cases]
 
 
-@pytest.mark.parametrize("ranks", [pytest.param(2, marks=pytest.mark.slow), 4])
+@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_sequence_parallelism_gives_the_gradient_of_one_process(tiny, tmp_path, ranks):
     cases = [(tiny(kind), ranks, {"lora_rank": 0}) for kind in ("qwen3", "qwen3_5")]
     cases.append((tiny("qwen3_5"), 2, {"lora_rank": 2, "activation_checkpointing": True}))
@@ -121,6 +121,7 @@ def load_and_export(warm_up, folder, out):
     return loading, writing
 
 
+@pytest.mark.slow
 def test_each_of_four_ranks_loads_and_writes_only_a_part_of_a_mixture(tiny, tmp_path):
     tokenizer, folder = make_tokenizer(), tmp_path / "model"
     sizes = {"hidden_size": 512, "moe_intermediate_size": 256, "num_experts": 7, "num_hidden_layers": 12}

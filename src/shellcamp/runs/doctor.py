@@ -151,7 +151,7 @@ def _fla() -> Check:
     except installs.NoReport as error:
         problem = f"cannot be imported ({error})"
     remedy = f"only for Qwen3.5 on a GPU; flash-linear-attention {problem}; {installs.INSTALL_FLA}"
-    return _check("fla", not problem, "flash-linear-attention's kernels can be imported", remedy)
+    return _check("fla", not problem, "flash-linear-attention's kernels are installed", remedy)
 
 
 def _vllm_and_nccl(program: str) -> Iterator[Check]:

@@ -86,8 +86,11 @@ class Machine:
         return self._install_of(sys.executable)
 
     def fla_problem(self) -> str:
-        """Import fla in the learner's Python, and return why it cannot be used, or "" if it can."""
-        install = self._install_of(sys.executable, "fla")
+        """Return why the learner's Python cannot use fla, or "" if it can.
+
+        An import takes seconds and shows little without a GPU, so there only the versions are read.
+        """
+        install = self._install_of(sys.executable, "fla") if self.gpu_count() else self.learner_install()
         if not install.fla:
             return "is not installed"
         if is_older(install.fla, OLDEST_FLA):
