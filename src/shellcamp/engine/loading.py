@@ -66,8 +66,11 @@ def load_model(settings: ModelSettings, use: Use = "training") -> LocalModel:
     device = "cpu" if use == "sharding" else choose_device(settings)
     chat = load_chat(settings)
     runs_on_cpu = device == "cpu" and use != "sharding"
-    empty = _build_without_weights(settings, dtype) if use == "sharding" else None
-    network, files = empty or (_load_base(settings, dtype, may_compact=runs_on_cpu), None)
+    files = None
+    if use == "sharding" and (built := _build_without_weights(settings, dtype)):
+        network, files = built
+    else:
+        network = _load_base(settings, dtype, may_compact=runs_on_cpu)
     if runs_on_cpu:
         _copy_out_of_files(network, dtype)
     keep_last = runs_on_cpu and use == "sampling" and takes_trees(network)

@@ -6,6 +6,7 @@ which a run is refused before any model is loaded.
 
 import ctypes
 import mmap
+import os
 from contextlib import suppress
 from typing import Any
 
@@ -19,6 +20,7 @@ from shellcamp.engine.kernels import kernels_error
 from shellcamp.recipe.model import MOST_CACHE_TOKENS
 from shellcamp.recipe.training import MOST_MICRO_BATCH_TOKENS
 
+_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 _MICRO_BATCH_MULTIPLE = 128
 _FEWEST_MICRO_BATCH_TOKENS = {"cpu": 128, "cuda": 1024}
 _ACTIVATIONS_SHARE = {"cpu": 0.5, "cuda": 0.6}
@@ -64,9 +66,9 @@ def activation_bytes_per_token(network: Any) -> int:
 def _fallback_bytes_per_token(network: Any) -> int:
     """Estimate what the recurrent layers keep in addition, where fla's kernels do not run them."""
     config = network.config.get_text_config()
-    if not hasattr(config, "linear_value_head_dim") or (
-        network.device.type == "cuda" and not kernels_error()
-    ):
+    if not hasattr(config, "linear_value_head_dim"):  # The model has no recurrent layers.
+        return 0
+    if network.device.type == "cuda" and not kernels_error():
         return 0
     depth = config.linear_value_head_dim
     per_head = 14 * depth + 3 * depth**2 // CHUNK_TOKENS + 6 * CHUNK_TOKENS
@@ -109,6 +111,16 @@ def most_tokens_without_checkpointing(network: Any, reserved: int) -> int:
     """Return the length of a sequence whose activations would take their share of the memory left."""
     room = _room_for_activations(network, reserved) * _ACTIVATIONS_SHARE[network.device.type]
     return int(room // activation_bytes_per_token(network))
+
+
+def use_expandable_segments() -> None:
+    """Let the GPU's allocator grow its segments, unless the user has configured it.
+
+    Every micro-batch has another length, so fixed segments fill up with gaps, until a step that would fit
+    runs out of memory. This is not done through the environment, because vLLM's servers would inherit that.
+    """
+    if not any(os.environ.get(name) for name in _ALLOCATOR_VARIABLES):
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 
 
 def return_freed_memory() -> None:

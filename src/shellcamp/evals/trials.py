@@ -6,6 +6,7 @@ agent's conversation is in `agent/trajectory.json`, either in the format ATIF or
 
 import json
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 
 from shellcamp.core.records import Key, Message, Rollout, Turn
@@ -31,12 +32,7 @@ def trial_rollout(row: Row, trial: Path) -> Rollout:
     turns: list[Turn] = []
     unanswered: list[Message] = []
     for folder in folders:
-        for message in _messages(folder / "agent" / "trajectory.json"):
-            if message.role == "assistant":
-                turns.append(Turn(messages=tuple(unanswered), reply=message))
-                unanswered = []
-            else:
-                unanswered.append(message)
+        unanswered = add_turns(turns, [*unanswered, *_messages(folder / "agent" / "trajectory.json")])
     last_output = "\n".join(message.content for message in unanswered)
     stop = row.stop
     if stop == "finished" and turns:
@@ -51,6 +47,20 @@ def trial_rollout(row: Row, trial: Path) -> Rollout:
         reward=row.reward,
         error=row.error,
     )
+
+
+def add_turns(turns: list[Turn], messages: Sequence[Message]) -> list[Message]:
+    """Append a turn for each reply among the messages. Return the messages after the last reply."""
+    parent = None
+    unanswered: list[Message] = []
+    for message in messages:
+        if message.role == "assistant":
+            turns.append(Turn(parent=parent, messages=tuple(unanswered), reply=message))
+            parent = len(turns) - 1
+            unanswered = []
+        else:
+            unanswered.append(message)
+    return unanswered
 
 
 def _messages(file: Path) -> list[Message]:

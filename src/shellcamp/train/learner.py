@@ -88,7 +88,8 @@ class Learner:
         self._root.release()
         self.optimizer = Optimizer(self.parameters, offload=settings.offload_optimizer)
         fitting_tokens = 0 if settings.activation_checkpointing else self._tokens_that_fit()
-        if self._device.type == "cpu" and not self._sharded and self._adapter and takes_trees(network):
+        is_alone_on_cpu = self._device.type == "cpu" and not self._sharded
+        if is_alone_on_cpu and self._adapter and takes_trees(network):
             fuse_for_training(network, fitting_tokens)
         else:
             checkpoint_layers(network, fitting_tokens)

@@ -80,7 +80,7 @@ class Optimizer:
         return norm
 
     def _step_one_at_a_time(self) -> None:
-        """AdamW passes over a parameter without a gradient, so each gets its own back in turn."""
+        """Step each parameter alone. AdamW skips one without a gradient, so only one has it at a time."""
         grads = {master: master.grad for master in self.masters.values() if master.grad is not None}
         self._adam.zero_grad()
         for master, grad in grads.items():
@@ -109,7 +109,7 @@ class Optimizer:
         """Move the masters and the moments to a device. The model's own weights are left to the caller."""
         self._copies.to(device)
         for state in self._adam.state.values():
-            moving = state.keys() - (_MOMENTS if self._offload else ())
+            moving = [key for key in state if not (self._offload and key in _MOMENTS)]
             state.update({key: state[key].to(device) for key in moving})
 
     def save(self, folder: Path) -> None:

@@ -65,7 +65,9 @@ def check_sequence_parallel(network: Any, size: int) -> None:
             f"learner.sequence_parallel = {size} is not supported for this {config.model_type} model; "
             "set it to 1"
         )
-    heads = math.gcd(config.num_attention_heads, config.linear_num_key_heads if is_hybrid(network) else 0)
+    heads = config.num_attention_heads
+    if is_hybrid(network):
+        heads = math.gcd(heads, config.linear_num_key_heads)
     if heads % size:
         raise InputError(
             f"learner.sequence_parallel = {size} does not divide the model's heads; "

@@ -15,9 +15,9 @@ from torch import Tensor
 from shellcamp.core.records import Example
 from shellcamp.engine.devices import choose_device
 from shellcamp.engine.loading import load_model
+from shellcamp.engine.memory import use_expandable_segments
 from shellcamp.engine.threads import compute
 from shellcamp.recipe import Recipe
-from shellcamp.train.allocator import use_expandable_segments
 from shellcamp.train.learner import Learner
 from shellcamp.train.losses import Loss
 from shellcamp.train.objective import Objective

@@ -14,6 +14,7 @@ from pydantic import ValidationError
 
 from shellcamp.core.records import Key, Message, Rollout, Turn
 from shellcamp.core.scoring import Score
+from shellcamp.evals.trials import add_turns
 from shellcamp.formats.atif import read_trajectory
 from shellcamp.formats.conversations import Origin
 from shellcamp.formats.harbor_jobs import read_object
@@ -97,7 +98,7 @@ def _read_trial(site: Site, row: Row, trial: Path) -> Transcript:
         if site.has_file(trajectory):
             try:
                 for conversation in read_trajectory(read_object(trajectory), Origin("")):
-                    unanswered = _add_turns(turns, [*unanswered, *conversation.messages])
+                    unanswered = add_turns(turns, [*unanswered, *conversation.messages])
                     if not conversation.messages:
                         raise ValueError("it is damaged or empty")
             except ValueError as error:
@@ -123,20 +124,6 @@ def _trial_scores(row: Row, trial: Path) -> tuple[Score, ...]:
         return ()
     rewards = verdict.get("rewards") or {}
     return tuple(Score(name=name, value=value) for name, value in rewards.items())
-
-
-def _add_turns(turns: list[Turn], messages: Sequence[Message]) -> list[Message]:
-    """Append a turn for each reply among the messages. Return the messages after the last reply."""
-    parent = None
-    unanswered: list[Message] = []
-    for message in messages:
-        if message.role == "assistant":
-            turns.append(Turn(parent=parent, messages=tuple(unanswered), reply=message))
-            parent = len(turns) - 1
-            unanswered = []
-        else:
-            unanswered.append(message)
-    return unanswered
 
 
 def _read_log(path: Path) -> str:

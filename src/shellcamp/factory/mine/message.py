@@ -26,7 +26,7 @@ _NOISE_PATTERNS = (
     r"\(?https?://\S+",
     # An e-mail address.
     r"\S+@\S+\.\w+",
-    # An issue's number, as in "fixes #3", "(#3)" or "Issue 3:".
+    # A number from the mined repository's tracker, after a word such as "fixes" or in brackets.
     r"(,? ?\b(this )?(clos|fix|resolv|refs?|see|issue|pr)\w*:? |\()?(?<!\w)#\d+[):]?",
     r"^Issue \d+:",
 )

@@ -26,9 +26,9 @@ from shellcamp.core.errors import InputError, ShellcampError
 from shellcamp.core.nodes import interface_variables
 from shellcamp.engine.devices import choose_device
 from shellcamp.engine.loading import load_model
+from shellcamp.engine.memory import use_expandable_segments
 from shellcamp.engine.threads import compute
 from shellcamp.recipe import Recipe
-from shellcamp.train.allocator import use_expandable_segments
 from shellcamp.train.learner import Learner
 from shellcamp.train.ranks.channel import connect, own_address
 

@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 
-from shellcamp.train.allocator import use_expandable_segments
+from shellcamp.engine.memory import use_expandable_segments
 
 pytestmark = pytest.mark.heavy
 
