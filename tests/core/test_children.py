@@ -15,7 +15,10 @@ SPAWNS = ["bash", "-c", "sleep 600 & echo $! > pid; wait"]
 
 def alive():
     status = Path(f"/proc/{Path('pid').read_text().strip()}/status")
-    return status.exists() and "zombie" not in status.read_text()
+    try:
+        return "zombie" not in status.read_text()
+    except (FileNotFoundError, ProcessLookupError):  # The second means that it ended during the read.
+        return False
 
 
 def started():

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from shellcamp.core.nodes import interface_variables, start_on_node
-from tests.support.processes import wait_until
+from tests.support.processes import descendants, unique_sleep, wait_until
 
 LAUNCHER = ("bash", "-c", f'exec env -i PATH={os.defpath} "$@"', "{host}")
 
@@ -43,14 +43,18 @@ def test_a_node_gets_the_users_network_and_hub_variables_and_no_others(monkeypat
 
 def test_a_token_is_on_no_command_line(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_made_up")
-    child = start("printenv HF_TOKEN; sleep 600")
+    sleep, command_lines = unique_sleep(), set()
+
+    def has_seen_the_sleep():
+        command_lines.update(" ".join(arguments) for arguments in descendants().values())
+        return sleep in command_lines
+
+    child = start(f"printenv HF_TOKEN; {sleep}")
     try:
-        wait_until(child.tail)
-        command_lines = [" ".join(process.cmdline()) for process in psutil.Process().children(recursive=True)]
+        wait_until(has_seen_the_sleep)
     finally:
         child.close()
     assert child.tail() == "hf_made_up"
-    assert any("sleep 600" in line for line in command_lines)
     assert not any("hf_made_up" in line for line in command_lines)
 
 

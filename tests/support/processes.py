@@ -5,7 +5,9 @@ import sys
 import threading
 import time
 import uuid
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+
+import psutil
 
 SHELLCAMP = [sys.executable, "-m", "shellcamp"]
 
@@ -26,6 +28,18 @@ def wait_until(condition, seconds=120):
 def running(marker):
     """Tell whether any process has a command line that matches a regular expression."""
     return subprocess.run(["pgrep", "-f", marker], capture_output=True).returncode == 0
+
+
+def descendants(pid=None):
+    """Return the arguments of each process below `pid`, or below this process, by its pid.
+
+    A process that has ended is left out, even if it ends while the list is made.
+    """
+    found = {}
+    for process in psutil.Process(pid).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):  # A zombie raises a subclass of this.
+            found[process.pid] = process.cmdline()
+    return found
 
 
 @contextmanager

@@ -57,8 +57,11 @@ def ranks():
 
 
 def listening_addresses(pids):
-    inodes = set()
-    for link in (link for pid in pids for link in Path(f"/proc/{pid}/fd").iterdir()):
+    links, inodes = [], set()
+    for pid in pids:
+        with suppress(FileNotFoundError, ProcessLookupError):  # It has ended since it was listed.
+            links += Path(f"/proc/{pid}/fd").iterdir()
+    for link in links:
         with suppress(OSError):
             inodes.add(str(link.readlink()))
     rows = [

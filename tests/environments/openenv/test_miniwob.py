@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import socket
-import subprocess
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,7 +14,7 @@ import shellcamp
 from shellcamp.core.children import free_port
 from tests.support.evaluation import stored
 from tests.support.files import ROOT
-from tests.support.processes import background_process, wait_until
+from tests.support.processes import background_process, descendants, wait_until
 from tests.support.services import lacking, need
 
 pytestmark = [pytest.mark.heavy, pytest.mark.slow, pytest.mark.xdist_group("miniwob")]
@@ -101,13 +100,16 @@ def test_the_server_runs_no_code_and_opens_no_file(ask):
     assert not made.exists()
 
 
-def test_a_browser_that_dies_gives_no_verdict_and_is_started_again(miniwob, ask):
-    def below(pid):
-        found = subprocess.run(["pgrep", "-P", str(pid)], capture_output=True, text=True).stdout.split()
-        return [each for child in found for each in (int(child), *below(child))]
+def is_chromium(pid):
+    try:
+        return "chromium" in Path(f"/proc/{pid}/comm").read_text()
+    except (FileNotFoundError, ProcessLookupError):  # It has ended since it was listed.
+        return False
 
+
+def test_a_browser_that_dies_gives_no_verdict_and_is_started_again(miniwob, ask):
     ask("reset", task_name="focus-text", seed=1)
-    browsers = [pid for pid in below(miniwob[1].pid) if "chromium" in Path(f"/proc/{pid}/comm").read_text()]
+    browsers = [pid for pid in descendants(miniwob[1].pid) if is_chromium(pid)]
     assert browsers
     for pid in browsers:  # The first may be only the script that started it.
         with suppress(ProcessLookupError):
