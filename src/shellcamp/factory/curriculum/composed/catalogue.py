@@ -33,8 +33,8 @@ class Operation(BaseModel):
     """The wordings, one to a line."""
     weight: int = 1
     """How often the operation is drawn, beside others of its sort."""
-    sort: Literal["", "look", "recover", "steps", "job"] = ""
-    """The sort of task, if it takes more than one command."""
+    sort: Literal["", "story", "look", "recover", "steps", "job"] = ""
+    """The sort of task, if it takes more than one command or is a story, whose wordings get no frame."""
 
     # What the task starts with, besides the files that its slots make.
     pick: dict[str, str | tuple[str, ...]] = {}

@@ -119,7 +119,10 @@ class _Composer:
                 "checked" if wording.form == "order" else "checked_sentence", wording
             )
             turns = (f"{turns[0]}\n{operation.confirm}", _DONE)
-        request = self.framer.framed(wording, "" if is_saved else operation.prints)
+        if self.sort == "story":
+            request = wording.text
+        else:
+            request = self.framer.framed(wording, "" if is_saved else operation.prints)
         filler = self._filler(operation, request, turns, is_saved=is_saved)
         return self._finished(
             operation.name,
