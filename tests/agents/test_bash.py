@@ -36,6 +36,14 @@ def test_tool_calls(play, server):
     assert server.requests[1]["messages"][-1]["tool_call_id"] == "c1"
 
 
+@pytest.mark.parametrize(("submit_on_failure", "turns", "reward"), [(True, 1, 0), (False, 3, 1)])
+def test_a_failed_command_can_hold_back_its_submit(play, submit_on_failure, turns, reward):
+    script = call("echo oops; false\nsubmit"), call("touch done; false\nsubmit"), call("submit")
+    rollout = play(*script, agent__submit_on_failure=submit_on_failure)
+    assert (rollout.stop, len(rollout.turns), rollout.reward) == ("submitted", turns, reward)
+    assert observations(rollout) == ["oops\n[exit 1]", "[exit 1]"][: turns - 1]
+
+
 @pytest.mark.parametrize(
     "reply",
     [

@@ -30,19 +30,20 @@ _NEEDS_SHELL = re.compile(r"""["'`]|\$[A-Za-z_({]""")
 class Submitter:
     """Runs commands, and hands the work in when a command's last line says so."""
 
-    def __init__(self, call: ToolCaller, submit: str, *, wants_answer: bool) -> None:
+    def __init__(self, call: ToolCaller, settings: AgentSettings, *, wants_answer: bool) -> None:
         """Set up the commands of one instruction.
 
-        `call` uses one of the environment's tools, and `submit` is the line that submits. With
-        `wants_answer`, that line may carry an answer, as in `submit 42`.
+        `call` uses one of the environment's tools. With `wants_answer`, the line that submits may carry an
+        answer, as in `submit 42`.
         """
         self._call = call
-        self._submit = submit
+        self._submit = settings.submit
+        self._submit_on_failure = settings.submit_on_failure
         self._wants_answer = wants_answer
         self._last_output = ""
 
     async def run(self, command: str) -> tuple[Result, bool]:
-        """Run all but a last line that submits. Return the result, and whether there was such a line."""
+        """Run all but a last line that submits. Return the result, and whether the work is handed in."""
         answer = ""
         if self._wants_answer:
             command, answer = split_answer(command, self._submit)
@@ -51,6 +52,8 @@ class Submitter:
         if script.strip():
             result = await self._bash(script)
             self._last_output = result.output
+        if (result.exit_code or result.timed_out) and not self._submit_on_failure:
+            submits = False
         if submits and self._wants_answer:
             answer = await read_answer(answer, self._last_output, self._bash)
             await self._call(FINAL_ANSWER.name, {"answer": answer})
@@ -68,7 +71,7 @@ class _BashRules(ShellRules):
         self._how = _HOW_TOOLS if native else _HOW_FENCED
         self._wants_answer = any(tool.name == FINAL_ANSWER.name for tool in environment.tools)
         call = partial(environment.call, timeout=settings.command_timeout)
-        self._submitter = Submitter(call, settings.submit, wants_answer=self._wants_answer)
+        self._submitter = Submitter(call, settings, wants_answer=self._wants_answer)
 
     def system_prompt(self) -> str:
         template = _SYSTEM + _HOW_TO_ANSWER if self._wants_answer else _SYSTEM
@@ -99,7 +102,7 @@ class BashAgent(ShellAgent):
 
 BASH = AgentSpec(
     BashAgent,
-    SHELL_KEYS,
+    SHELL_KEYS | {"submit_on_failure"},
     needs="shell",
     demonstrate=demonstrate_commands,
     user_messages_are_output=True,

@@ -28,6 +28,7 @@ _AGENT_KEYS = _KEYS_OF_EVERY_AGENT | {
     "format",
     "system",
     "submit",
+    "submit_on_failure",
     "max_format_errors",
     "max_output",
     "command_timeout",

@@ -43,6 +43,9 @@ class AgentSettings(Section):
     """A system prompt in place of the agent's own. With `""` there is none."""
     submit: Annotated[str, Field(pattern=r"^\S(.*\S)?$")] = "submit"
     """The command that ends an episode."""
+    submit_on_failure: bool = True
+    """Whether the agent `bash` submits even if the command before that line has failed. Otherwise the model
+    sees the error, and can try again."""
     max_turns: PositiveInt = 64
     """The most replies in an episode."""
     max_tokens: PositiveInt | None = None

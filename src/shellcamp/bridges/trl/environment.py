@@ -40,9 +40,7 @@ class TrlEnvironment:
             if self._episode:
                 await self._episode.close()
             episode = self._episode = await self._start(task)
-            self._submitter = Submitter(
-                episode.call, episode.settings.submit, wants_answer=episode.task.wants_answer
-            )
+            self._submitter = Submitter(episode.call, episode.settings, wants_answer=episode.task.wants_answer)
             return episode.instruction
 
         return asyncio.run_coroutine_threadsafe(restart(), self._loop).result()
