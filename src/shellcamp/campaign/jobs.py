@@ -18,9 +18,12 @@ from shellcamp.core.protocols import Progress
 from shellcamp.recipe import Recipe
 from shellcamp.store.campaigns import STATUS, CampaignMemory
 from shellcamp.store.documents import read_document, write_document
+from shellcamp.store.folder import is_locked
 
 _STATUS_SECONDS = 2
 _POLL_SECONDS = 0.1
+_EARLIER_JOB_SECONDS = 120
+"""The longest wait for the job of a killed campaign to end."""
 
 
 class JobFailed(ShellcampError):
@@ -91,6 +94,7 @@ class JobRunner:
         state_file = self._folder / ".job.json"
         title = f"trial {int(out.parent.name)} {out.name}"
         log = out.with_name(f"{out.name}.log")
+        self._wait_for_earlier_job(out, title)
         write_document(state_file, {}, durable=False)
         job = worker.CampaignJob(recipe=_dump(recipe), out=out, state_file=state_file, **job_fields)
         env = {worker.VARIABLE: job.model_dump_json()}
@@ -114,6 +118,23 @@ class JobRunner:
         if child.status:
             crash = f"its process ended with status {child.status}; see {log}"
             raise JobFailed(state.get("fault", "host"), state.get("message", crash))
+
+    def _wait_for_earlier_job(self, out: Path, title: str) -> None:
+        """Wait until no other process writes to `out`, and blame the host if one goes on doing so.
+
+        A worker outlives a killed campaign: it is told to end only then, and it keeps its folder's lock until
+        the kernel has freed its memory. A new worker would report that lock as bad input.
+        """
+        if not is_locked(out):
+            return
+        self._progress(f"{title}: waiting for an earlier job to end", 0, 1, "")
+        deadline = time.monotonic() + _EARLIER_JOB_SECONDS
+        while is_locked(out):
+            if time.monotonic() > deadline:
+                waited = f"after {_EARLIER_JOB_SECONDS} s"
+                raise JobFailed("host", f"{out}: another shellcamp is still writing here {waited}; end it")
+            self.check_time()
+            time.sleep(_POLL_SECONDS)
 
 
 def _dump(recipe: Recipe) -> dict[str, Any]:

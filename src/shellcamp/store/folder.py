@@ -91,15 +91,32 @@ def locked(folder: Path) -> Iterator[None]:
             f"{folder}: cannot be used as a folder ({error.strerror}); pick another --out"
         ) from error
     try:
-        try:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(
-                f"{folder}: another shellcamp is writing here; wait, or pick another --out"
-            ) from None
+        if not _take_lock(fd):
+            raise InputError(f"{folder}: another shellcamp is writing here; wait, or pick another --out")
         yield
     finally:
         os.close(fd)
+
+
+def is_locked(folder: Path) -> bool:
+    """Tell whether a writer holds the folder. One that is missing, or cannot be opened, has no writer."""
+    try:
+        fd = os.open(folder, os.O_RDONLY)
+    except OSError:
+        return False
+    try:
+        return not _take_lock(fd)
+    finally:
+        os.close(fd)
+
+
+def _take_lock(fd: int) -> bool:
+    """Lock an open folder until it is closed, and tell whether that worked."""
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def changed_settings(
