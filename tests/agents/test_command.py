@@ -10,7 +10,7 @@ from shellcamp.cli.scores import print_report
 from shellcamp.recipe.loading import parse_override
 from tests.support.chat_server import call
 from tests.support.evaluation import evaluate, grade
-from tests.support.processes import running
+from tests.support.processes import running, unique_sleep
 from tests.support.tasks import passes_if, write_task
 from tests.support.training import metrics, run, with_long_context, write_recipe
 
@@ -106,12 +106,13 @@ def test_requests_at_once_cannot_overdraw_a_budget(chat, server, limit, most):
 @pytest.mark.heavy
 @pytest.mark.parametrize("backend", ["native", pytest.param("docker", marks=pytest.mark.slow)], indirect=True)
 def test_at_the_time_limit_its_command_ends_and_its_service_lives(backend, chat):
-    command = f"{ASK}; sleep 7770 & echo $! > service; setsid -w bash -c 'echo $$ > busy; exec sleep 7771'; :"
+    service, busy = unique_sleep(), unique_sleep()
+    command = f"{ASK}; {service} & echo $! > service; setsid -w bash -c 'echo $$ > busy; exec {busy}'; :"
     test = passes_if(
         "grep -q sleep /proc/$(<service)/cmdline && [ -s busy ] && ! grep -q sleep /proc/$(<busy)/cmdline"
     )
-    rollout = program(command, backend | chat, {"test": test}, timeout=2)
-    assert (rollout.stop, rollout.reward) == ("timeout", 1) and not running("sleep 777[01]")
+    rollout = program(command, backend | chat, {"test": test}, timeout=5)
+    assert (rollout.stop, rollout.reward) == ("timeout", 1) and not running(f"{service}|{busy}")
 
 
 @pytest.mark.heavy

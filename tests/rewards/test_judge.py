@@ -5,7 +5,6 @@ import json
 import random
 import re
 import threading
-import time
 import unicodedata
 from pathlib import Path
 
@@ -117,12 +116,13 @@ def test_only_a_solved_rollout_gets_the_mean_of_what_applies(judge):
 
 
 def test_a_failure_keeps_the_task_reward_and_the_rank_and_is_not_asked_again(judge):
+    given_up = threading.Event()
     faults = {
         "OUTAGE": (503, "down"),
         "REFUSED": (401, "no key"),
         "CONTEXT": (400, "maximum context length"),
         "PROSE": "It did well.",
-        "SLOW": lambda _: time.sleep(1.5) or "late",
+        "SLOW": lambda _: given_up.wait(120) and "late",
         "MISSING": {"tidy": mark(1)},
         "BARE": {"tidy": mark(1), "calm": {"applicable": True, "score": 1}},
     } | {
@@ -131,7 +131,8 @@ def test_a_failure_keeps_the_task_reward_and_the_rank_and_is_not_asked_again(jud
     }
     replies = {"GOOD": dict.fromkeys(OWN, mark(1)), "FAIR": dict.fromkeys(OWN, mark(0.5))} | faults
     group = [*map(said, replies), said("OUTAGE", 0)]
-    paid = judge(group, replies, timeout=1)
+    paid = judge(group, replies, timeout=4)  # All the other replies must come within this time.
+    given_up.set()
     assert totals(paid) == [1.5, 1.25, *[1.375] * len(faults), 0]
     assert payment_metrics(paid)["judge/failures"] == len(faults) + 1
     asked = len(judge.requests)

@@ -1,6 +1,7 @@
 """The conformance suite: every test here runs on every back end."""
 
 import asyncio
+import gc
 import os
 import signal
 import subprocess
@@ -297,6 +298,7 @@ async def test_the_agent_cannot_end_its_sandbox_but_the_host_can(start, backend)
 
 async def test_nothing_is_left_behind(start, backend):
     await (await start()).close()
+    gc.collect()  # Or the files that earlier tests have left open might be closed between the two counts.
     before, marker = len(os.listdir("/proc/self/fd")), uuid.uuid4().hex
 
     async def one(index):

@@ -22,6 +22,9 @@ class FakeServer(ThreadingHTTPServer):
     An entry of the script is a message, or a status with a body. The last entry repeats.
     """
 
+    request_queue_size = 1024
+    """Beyond the usual 5 waiting connections, Linux drops one, and its client tries again a second later."""
+
     def __init__(self, address="127.0.0.1"):
         super().__init__((address, 0), _Handler)
         self.script, self.requests, self.headers = [], [], []

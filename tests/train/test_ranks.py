@@ -56,7 +56,8 @@ def ranks():
     )
 
 
-def listening_addresses(pids):
+def listening_sockets(pids):
+    """Return the address and the inode of each socket on which one of these processes listens."""
     links, inodes = [], set()
     for pid in pids:
         with suppress(FileNotFoundError, ProcessLookupError):  # It has ended since it was listed.
@@ -67,7 +68,9 @@ def listening_addresses(pids):
     rows = [
         line.split() for table in Path("/proc/net").glob("tcp*") for line in table.read_text().splitlines()
     ]
-    return {row[1].split(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in inodes}
+    return {
+        (row[1].split(":")[0], row[9]) for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in inodes
+    }
 
 
 def moments(learner):
@@ -126,6 +129,7 @@ async def test_two_ranks_train_as_one_process_does(tiny, tmp_path, monkeypatch, 
     plain = LearnerSettings(lora_rank=recipe.learner.lora_rank, max_grad_norm=0.5)
     alone, resumed = (Learner(load(tiny(kind), device), plain, 0) for _ in range(2))
     echoed = Example((5, 6, 7, 9), (0, 1, 0, 0), (0, -6, 0, 0), echo=(0, 0, 0.3, 0.1))
+    of_earlier_tests = listening_sockets([os.getpid()])
     async with open_trainer(recipe, tmp_path / "logs") as trainer:
         # An odd number of micro-batches, and then so few that one rank has nothing.
         for number, examples in enumerate(([*batch(), echoed], batch()[:1])):
@@ -135,7 +139,8 @@ async def test_two_ranks_train_as_one_process_does(tiny, tmp_path, monkeypatch, 
             await trainer.save(tmp_path / f"two-{number}")
             resumed.load(tmp_path / f"two-{number}")
             assert_alike(resumed, alone)
-        assert listening_addresses([*processes("shellcamp.train"), os.getpid()]) == {"0100007F"}
+        listening = listening_sockets([*processes("shellcamp.train"), os.getpid()]) - of_earlier_tests
+        assert {address for address, _ in listening} == {"0100007F"}
 
         for learner in (alone, resumed):  # From two ranks to one, and back.
             learner.step(batch()[3:], DPPO, **STEP)

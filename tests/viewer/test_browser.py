@@ -31,6 +31,9 @@ from tests.support.viewer import MARKUP, ODD_TASK, rollout, viewing, write_every
 pytestmark = [pytest.mark.heavy, pytest.mark.asyncio(loop_scope="module")]
 FLAGS = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
 FLAGS += ["--disable-component-update", "--disable-sync"]
+PATIENCE_MS = 120_000
+"""Playwright would wait 5 s for what is expected and 30 s for an action, which a busy machine can exceed."""
+expect.set_options(timeout=PATIENCE_MS)
 CELLS_OFF_THE_SCREEN = """() => [...document.querySelectorAll("td:not(.column td)")]
     .filter((cell) => cell.checkVisibility() && cell.getBoundingClientRect().right > innerWidth)
     .map((cell) => cell.innerText)"""
@@ -77,7 +80,9 @@ def url(root):
 async def tab():
     async with async_playwright() as driver:
         browser = await driver.chromium.launch(executable_path=need("chromium-headless-shell"), args=FLAGS)
-        yield await browser.new_page(viewport={"width": 390, "height": 800})
+        tab = await browser.new_page(viewport={"width": 390, "height": 800})
+        tab.set_default_timeout(PATIENCE_MS)
+        yield tab
         await browser.close()
 
 
@@ -104,6 +109,7 @@ async def shows(page, *texts):
     """Also that the page fits a phone, and that none of it is a fault."""
     for text in texts:
         await expect(page.locator("main:visible")).to_contain_text(text, use_inner_text=True)
+    await page.wait_for_load_state()  # The texts may be there before the rest of the page is.
     assert await page.evaluate("document.documentElement.scrollWidth") <= 390
     assert not await page.locator(".notice.bad:visible").count()
     assert not await page.evaluate(CELLS_OFF_THE_SCREEN)
@@ -111,6 +117,7 @@ async def shows(page, *texts):
 
 async def follow(page, text):
     await page.locator("a:visible", has_text=text).first.click()
+    await page.wait_for_load_state()
 
 
 async def test_from_the_list_to_a_run_its_gate_and_two_checkpoints_on_a_task(page, url):
@@ -157,6 +164,7 @@ async def test_filters_have_an_address_of_their_own(page, url):
 async def test_a_group_side_by_side_and_a_transcript_whose_text_stays_text(page, url):
     await page.goto(f"{url}?at=first/rl")
     await page.locator("#groups tr", has_text="git/1").locator("a").click()
+    await page.wait_for_load_state()
     await expect(page.locator(".column header .badge")).to_have_text(["1", "0", "0.5", "error"])
     for width in (1200, 390):
         await page.set_viewport_size({"width": width, "height": 800})
@@ -208,7 +216,7 @@ async def test_curves_and_counts_follow_a_running_run(page, root, url):
     stage.rollouts.put(rollout("git/4", 1, 0, 4))
     stage.log({"step": 4, "reward": 0.9, "pass_rate": 0.9})
     dots = page.locator("figure", has_text="training reward").locator("circle")
-    await expect(dots).to_have_count(4, timeout=30_000)
+    await expect(dots).to_have_count(4)
     await expect(page.locator("#training a[href^='/rollouts']")).to_have_text("13")
     await shows(page, "4/9", "eval.attempts")
 
@@ -225,6 +233,7 @@ async def test_the_single_file_works_without_a_server(page, root):
 
 
 async def first_cells(page, section):
+    await page.wait_for_load_state()
     return await page.locator(f"{section} td:first-child").all_inner_texts()
 
 
@@ -256,7 +265,7 @@ async def test_a_live_update_keeps_a_half_chosen_filter_and_the_focus(page, root
     await page.fill("[name=task]", "half")
     await page.get_by_role("link", name="older").focus()
     store.put(rollout("newer", 0, 0, 1))  # Its row comes first, and its stop reason is new to the form.
-    await expect(page.locator(".count")).to_have_text("2 of 2 rollouts", timeout=30_000)
+    await expect(page.locator(".count")).to_have_text("2 of 2 rollouts")
     await expect(page.get_by_role("link", name="older")).to_be_focused()
     await expect(page.locator("[name=reward]")).to_have_value("passed")
     await expect(page.locator("[name=task]")).to_have_value("half")

@@ -153,7 +153,7 @@ class Slow:
     tools = (Tool(name="slow-step", description="", parameters={"properties": {"v": {}}}),)
 
     async def call(self, tool, arguments, *, timeout=None):
-        await asyncio.sleep(0.2 if not arguments else 0)
+        await asyncio.sleep(1.1 if not arguments else 0)
         self.ended += 1
         return Result(output=json.dumps([tool, arguments]))
 
@@ -167,7 +167,7 @@ class Slow:
 async def test_a_timeout_lets_a_tool_finish():
     async with opened(write_task("t"), inner := Slow()) as (_, run):
         await run("import datetime, time")
-        assert (await run("slow_step(); time.sleep(9)", 0.1)).output.endswith(KEPT) and inner.ended == 1
+        assert (await run("slow_step(); time.sleep(9)", 1)).output.endswith(KEPT) and inner.ended == 1
         result = await run("slow_step([datetime.date(2020, 1, 2), {3}, (None, 1.5)])")
         assert result.output == "['slow-step', {'v': ['2020-01-02', [3], [None, 1.5]]}]"
 

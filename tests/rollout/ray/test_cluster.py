@@ -4,6 +4,7 @@ import asyncio
 import io
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import threading
@@ -15,7 +16,6 @@ import pytest
 import shellcamp
 from scripts.two_nodes import LocalCluster, run_and_kill
 from shellcamp import ShellcampError
-from shellcamp.core.children import free_port
 from shellcamp.core.concurrency import gather
 from shellcamp.core.records import Key
 from shellcamp.rollout.ray import actors, bundles, node_cache
@@ -302,19 +302,28 @@ async def test_nodes_that_cannot_start_or_build_hold_nothing_up(monkeypatch):
     assert {node.info.name for (node,) in tried} == {"a", "b", "c"} - {asked[1]}
 
 
-def test_a_dry_run_needs_no_cluster_and_a_missing_one_is_named(monkeypatch):
+@pytest.fixture
+def closed_port():
+    """Give a port that refuses connections. It stays bound, so that no other test can listen on it."""
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        yield closed.getsockname()[1]
+
+
+def test_a_dry_run_needs_no_cluster_and_a_missing_one_is_named(closed_port):
     code = (
         "import sys, shellcamp.cli.main as cli; sys.argv[1:] = "
         "'eval t --agent=oracle --set=ray.address=127.0.0.1:%d'.split(); %s; cli.main()"
     )
-    port = free_port()
-    recipe = shellcamp.load_recipe(None, {"ray.address": f"127.0.0.1:{port}"})
+    recipe = shellcamp.load_recipe(None, {"ray.address": f"127.0.0.1:{closed_port}"})
     assert not Runner(recipe).admit(load_tasks(write_task("t")), build=False)[0].refusal
     for change, words in (
         ("pass", "cannot join a cluster"),
         ("sys.modules['ray'] = None", "its `ray` extra"),
     ):
-        done = subprocess.run([sys.executable, "-c", code % (port, change)], capture_output=True, text=True)
+        done = subprocess.run(
+            [sys.executable, "-c", code % (closed_port, change)], capture_output=True, text=True
+        )
         assert (
             done.returncode == 1 and words in " ".join(done.stderr.split()) and "Traceback" not in done.stderr
         )

@@ -1,6 +1,7 @@
 """What only the native back end does."""
 
 import asyncio
+import gc
 import json
 import os
 import re
@@ -162,6 +163,7 @@ def test_what_a_killed_monitor_left_is_swept(tmp_path):
 async def test_a_cancelled_start_leaves_nothing(start):
     need("slirp4netns")
     await (await start()).close()
+    gc.collect()  # Or the files that earlier tests have left open might be closed between the two counts.
     before = len(os.listdir("/proc/self/fd"))
     backend = backends.Backend(SandboxSettings(images=HOST["sandbox.images"]))
     spec = backend.prepare(Container(image="x", network=Network(mode="public")))
