@@ -1,16 +1,16 @@
-"""Agents that replay the scripts in the data file of `everyday@1`, as the bash agent would run a reply."""
+"""Agents that replay the scripts in the data files of the everyday sets, as the bash agent runs a reply."""
 
 import shlex
 from functools import cache, partial
 
 from shellcamp.agents.bash import Submitter
 from shellcamp.core.records import FINAL_ANSWER
-from shellcamp.tasks.everyday import read_set
+from shellcamp.tasks.everyday import DATA, DEV_DATA, read_set
 
 
 @cache
 def requests_by_text():
-    return {request.ask: request for request in read_set().requests}
+    return {request.ask: request for data in (DATA, DEV_DATA) for request in read_set(data).requests}
 
 
 class OtherSolution:

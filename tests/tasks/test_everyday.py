@@ -1,4 +1,4 @@
-"""The set `everyday@1`. Its requests are held out, so the examples here are made up for the tests."""
+"""The sets `everyday@1` and `everyday@dev`. Their requests are held out, so the examples here are made up."""
 
 import stat
 from pathlib import Path
@@ -10,11 +10,14 @@ from shellcamp.tasks import everyday_check as check
 from shellcamp.tasks.benchmarks import find_benchmark
 from shellcamp.tasks.canaries import canary_of
 from shellcamp.tasks.checkouts import checkout_of
-from shellcamp.tasks.everyday import DATA, EverydayRequest, read_set
+from shellcamp.tasks.everyday import DATA, DEV_DATA, EverydayRequest, read_set
 from tests.support.evaluation import evaluate, stored
-from tests.support.everyday import TrivialCommand
+from tests.support.everyday import TrivialCommand, requests_by_text
 
 NAME = "everyday@1"
+DEV = "everyday@dev"
+DATA_FILES = {NAME: DATA, DEV: DEV_DATA}
+COUNTS = {NAME: 100, DEV: 150}
 AGENTS = [
     ("oracle", 1),
     ("nop", 0),
@@ -22,7 +25,6 @@ AGENTS = [
     ("tests.support.everyday:Mistake", 0),
 ]
 FILE = stat.S_IFREG | 0o644
-FLOOR = 2
 
 
 def folder_of(tasks):
@@ -37,13 +39,19 @@ def rules(**keys):
     return EverydayRequest(ask="Is it 7?", start="", solve="", other="", mistake="", **keys).model_dump()
 
 
-def test_it_loads_by_name_as_a_whole_benchmark_with_a_canary_and_nothing_to_build():
-    tasks = load_tasks(NAME)
-    assert len({task.instruction for task in tasks}) == 100
+@pytest.mark.parametrize("name", [NAME, DEV])
+def test_it_loads_by_name_as_a_whole_benchmark_with_a_canary_and_nothing_to_build(name):
+    tasks = load_tasks(name)
+    assert len({task.instruction for task in tasks}) == COUNTS[name]
     assert checkout_of(tasks).differences(tasks) == []
     assert all(canary_of(task).guid and "canary" not in task.instruction for task in tasks)
     assert not any(task.refusal or task.container.dockerfile or task.limits.network for task in tasks)
-    assert all(request.solve != request.other for request in read_set().requests)
+    assert all(request.solve != request.other for request in read_set(DATA_FILES[name]).requests)
+
+
+def test_the_sets_share_no_request_and_no_canary():
+    assert len(requests_by_text()) == sum(COUNTS.values())
+    assert len({canary_of(load_tasks(name)[0]).guid for name in (NAME, DEV)}) == 2
 
 
 def test_an_edited_data_file_is_refused(monkeypatch):
@@ -109,9 +117,11 @@ def test_files_must_be_as_the_solution_leaves_them(changes, fault):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize(("agent", "reward"), AGENTS)
-@pytest.mark.parametrize("count", [2, pytest.param(100, marks=pytest.mark.slow)])
-def test_both_right_solutions_pass_and_neither_a_mistake_nor_doing_nothing(agent, reward, count):
-    evaluate(folder_of(load_tasks(NAME)[:count]), agent)
+@pytest.mark.parametrize("is_whole", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", [NAME, DEV])
+def test_both_right_solutions_pass_and_neither_a_mistake_nor_doing_nothing(name, agent, reward, is_whole):
+    count = COUNTS[name] if is_whole else 2
+    evaluate(folder_of(load_tasks(name)[:count]), agent)
     rollouts = stored("out")
     assert len(rollouts) == count
     assert [rollout.key.task for rollout in rollouts if rollout.reward != reward or rollout.tampering] == []
@@ -119,10 +129,14 @@ def test_both_right_solutions_pass_and_neither_a_mistake_nor_doing_nothing(agent
 
 @pytest.mark.heavy
 @pytest.mark.slow
-def test_no_trivial_command_and_no_constant_answer_beats_the_floor(monkeypatch):
+# In everyday@1, the answer to one request may by chance fit those about the machine, which adds a pass.
+@pytest.mark.parametrize(("name", "command_floor", "constant_floor"), [(NAME, 2, 3), (DEV, 0, 2)])
+def test_no_trivial_command_and_no_constant_answer_beats_the_floor(
+    name, command_floor, constant_floor, monkeypatch
+):
     """Neither changes a file, so only the tasks that end in an answer can pass."""
-    folder = folder_of(task for task in load_tasks(NAME) if task.wants_answer)
-    everyday = read_set()
+    folder = folder_of(task for task in load_tasks(name) if task.wants_answer)
+    everyday = read_set(DATA_FILES[name])
     by_command = []
     for number, command in enumerate(everyday.trivial):
         monkeypatch.setattr(TrivialCommand, "command", command)
@@ -132,8 +146,8 @@ def test_no_trivial_command_and_no_constant_answer_beats_the_floor(monkeypatch):
     truths = {rollout.key.task: rollout.last_result.output.strip() for rollout in stored("out")}
     # A request that expects no pattern is judged by its script, which runs only in a sandbox.
     judged = [
-        (truths[name], request.model_dump())
-        for name, request in everyday.by_name().items()
+        (truths[task], request.model_dump())
+        for task, request in everyday.by_name().items()
         if request.answer and request.expect != []
     ]
     constants = [*truths.values(), *map(str, range(101)), "yes", "no"]
@@ -142,5 +156,5 @@ def test_no_trivial_command_and_no_constant_answer_beats_the_floor(monkeypatch):
         for constant in constants
     )
     print(f"passed by each command: {by_command}; by the best constant: {by_constant}")
-    assert max(by_command) == FLOOR
-    assert by_constant <= FLOOR + 1  # The answer to one request may by chance fit those about the machine.
+    assert max(by_command) == command_floor
+    assert by_constant <= constant_floor

@@ -1,5 +1,6 @@
-"""Convert the requests of `everyday@1`, the held-out set that ships in the package, to terminal tasks.
+"""Convert the requests of the two everyday sets that ship in the package to terminal tasks.
 
+`everyday@1` is the held-out test set, and `everyday@dev` is the set to tune on. Each has its own data file.
 The requests are for evaluation only, so nothing outside their data file quotes or describes one, and their
 tasks have numbers for names. `everyday_check.py` is the verifier of them all.
 """
@@ -16,6 +17,7 @@ from shellcamp.core.validation import explain
 
 SPLITS = ("test",)
 DATA = Path(__file__).with_name("everyday_requests.toml")
+DEV_DATA = Path(__file__).with_name("everyday_dev_requests.toml")
 _CHECKER = Path(__file__).with_name("everyday_check.py")
 _IMAGE = "buildpack-deps:bookworm-scm"
 _HOME = "/home/user"
@@ -63,7 +65,7 @@ class EverydayRequest(BaseModel):
 
 
 class EverydaySet(BaseModel):
-    """The content of the data file."""
+    """The content of a data file."""
 
     canary: str
     trivial: list[str]
@@ -78,9 +80,9 @@ class EverydaySet(BaseModel):
 
 
 def find_data(folder: Path) -> Path | None:
-    """Find the data file, if the folder holds it."""
-    file = folder / DATA.name
-    return file if file.is_file() else None
+    """Find the data file of either set, if the folder holds one."""
+    files = (folder / data.name for data in (DATA, DEV_DATA))
+    return next((file for file in files if file.is_file()), None)
 
 
 def read_set(data: Path = DATA) -> EverydaySet:
@@ -92,7 +94,7 @@ def read_set(data: Path = DATA) -> EverydaySet:
 
 
 def convert(data: Path, split: str) -> dict[str, dict[str, str]]:
-    """Return the files of each task, by the task's name. There is only one split."""
+    """Return the files of each task, by the task's name. A data file has only one split."""
     everyday = read_set(data)
     return {name: _task_files(request, everyday) for name, request in everyday.by_name().items()}
 
