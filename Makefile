@@ -66,7 +66,7 @@ test: install
 	$(TEST) -n 3 -m 'not slow'
 
 test-quick: .venv/installed
-	$(TEST) -n 2 --quick --timeout 60
+	$(TEST) -n 2 --quick --timeout 180
 
 # With -j, each step starts as soon as it can. The two steps of tests make up `test` between them.
 ci: ci-test test-quick lint

@@ -35,9 +35,9 @@ def megabytes(file: str, *keys: str) -> float:
 
 def memory() -> dict[str, float]:
     processes = 0.0
-    for file in Path("/proc").glob("[0-9]*/smaps_rollup"):
+    for folder in Path("/proc").glob("[0-9]*"):
         with suppress(OSError, KeyError):
-            processes += megabytes(str(file), "Pss")
+            processes += megabytes(f"{folder}/smaps_rollup", "Pss")
     return {
         "processes": processes,
         "kernel": megabytes("/proc/meminfo", "Slab", "KernelStack", "PageTables", "Percpu"),

@@ -11,7 +11,7 @@ from shellcamp import InputError, load_recipe
 from shellcamp.core.records import Example
 from shellcamp.engine import devices, loading, memory
 from shellcamp.engine.joined import MergedLinear
-from shellcamp.engine.linear import adapter_of
+from shellcamp.engine.linear import adapter_of, product
 from shellcamp.engine.loading import load_model, write_merged
 from shellcamp.engine.sampler import LocalPolicy, LocalSampler
 from shellcamp.evals.model import settle_dtype
@@ -83,15 +83,25 @@ async def test_the_weights_come_back_unchanged_after_sampling(tiny, monkeypatch,
     torch.testing.assert_close(plain_logprobs(model.network, [5, 6, 7]), expected)
 
 
+@pytest.mark.parametrize("use", ["sampling", "one_episode"])
 @pytest.mark.parametrize("large_from", [0, 1 << 40])
-async def test_a_checkpoint_samples_as_it_was_trained_to(published, tmp_path, monkeypatch, large_from):
+async def test_a_checkpoint_samples_as_it_was_trained_to(published, tmp_path, monkeypatch, large_from, use):
     monkeypatch.setattr(loading, "_LARGE_FROM", large_from)
     learner = train_and_save(load(published), tmp_path / "adapter", 3e-3)
     policy = await LocalPolicy.load(
-        ModelSettings(name=str(tmp_path / "adapter"), device="cpu", dtype="float32")
+        ModelSettings(name=str(tmp_path / "adapter"), device="cpu", dtype="float32"), use
     )
     examples = await draw(policy.sampler)
     assert learner.backward(examples, losses.cross_entropy, tokens=72)["logprob_gap_max"] < 1e-3
+
+
+def test_the_product_of_one_row_is_that_of_many():
+    generator = torch.Generator().manual_seed(0)
+    inputs, weight = (torch.randn(rows, 256, generator=generator).bfloat16() for rows in (2, 256))
+    bias = weight[0]
+    alone, together = product(inputs[:1], weight, bias), product(inputs, weight, bias)
+    torch.testing.assert_close(alone, together[:1], atol=0.1, rtol=0.02)
+    assert torch.backends.mkldnn.enabled
 
 
 def test_merging_in_bfloat16_keeps_an_update_that_is_below_its_resolution(published, tmp_path):

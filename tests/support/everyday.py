@@ -5,6 +5,7 @@ from functools import cache, partial
 
 from shellcamp.agents.bash import Submitter
 from shellcamp.core.records import FINAL_ANSWER
+from shellcamp.recipe import AgentSettings
 from shellcamp.tasks.everyday import DATA, DEV_DATA, read_set
 
 
@@ -22,7 +23,7 @@ class OtherSolution:
     async def run(self, environment, model):
         script = self.script(requests_by_text()[environment.instruction])
         call = partial(environment.call, timeout=20)
-        submitter = Submitter(call, "submit", wants_answer=FINAL_ANSWER in environment.tools)
+        submitter = Submitter(call, AgentSettings(), wants_answer=FINAL_ANSWER in environment.tools)
         await submitter.run(f"{script}\nsubmit")
         return "submitted"
 

@@ -134,7 +134,8 @@ class FolderJob:
         async with AsyncExitStack() as cleanup:
             with without_garbage_collection():  # It would take much of the time of importing torch.
                 # Only vLLM's servers would write to the folder that is given here.
-                responder = await cleanup.enter_async_context(open_model(self._recipe, Path()))
+                opened = open_model(self._recipe, Path(), one_episode=True)
+                responder = await cleanup.enter_async_context(opened)
                 gc.freeze()  # Later collections, and the one at the exit, skip all that has been loaded.
             while True:
                 model = _WatchedModel(responder, self._recipe, watcher)

@@ -22,7 +22,7 @@ from shellcamp.engine.attention import LARGEST_TILE, AttentionPlan, Slots, Tiled
 from shellcamp.engine.cuda_graphs import CudaGraphs, round_to_bucket
 from shellcamp.engine.fused import FusedBody
 from shellcamp.engine.hybrid_cache import HybridCache, hybrid_forward
-from shellcamp.engine.joined import MergedLinear, SharedLinear
+from shellcamp.engine.joined import MakeLinear, MappedLinear, MergedLinear, SharedLinear
 from shellcamp.engine.loading import is_hybrid, is_large
 from shellcamp.engine.prefix_tree import Branch, PrefixTree, TokenNode
 from shellcamp.engine.split_attention import SplitAttention
@@ -70,10 +70,10 @@ class Decoder(Protocol[S]):
 class TreeDecoder(PrefixTree):
     """A `Decoder` that computes each distinct prefix once, whichever turn or rollout it belongs to."""
 
-    def __init__(self, network: Any, capacity: int, idle_capacity: int) -> None:
+    def __init__(self, network: Any, capacity: int, idle_capacity: int, *, is_mapped: bool = False) -> None:
         super().__init__(capacity, idle_capacity)
         self._network = network
-        self._body = FusedBody(network, SharedLinear if _shares_weights(network) else MergedLinear)
+        self._body = FusedBody(network, MappedLinear if is_mapped else _fastest_linear(network))
         self._head = MergedLinear(network, "lm_head")
         layers = network.base_model.layers
         # [layers, slots, 2 * key heads, depth]. The last slot takes what padding writes.
@@ -165,14 +165,15 @@ class TreeDecoder(PrefixTree):
         graphs.run(forward, self._to_columns(inputs), plan.keys, plan.bias)
 
 
-def _shares_weights(network: Any) -> bool:
-    """Tell whether to sample from the learner's frozen weights, and not from a copy with the adapter in it.
+def _fastest_linear(network: Any) -> MakeLinear:
+    """Choose between sampling from the learner's frozen weights, and from a copy with the adapter in it.
 
     A small model in fp32 gets the copy, which is exact and spares each step the adapter's products.
     """
     is_frozen = not network.get_input_embeddings().weight.requires_grad
     is_cheap_to_merge = network.dtype == torch.float32 and not is_large(network.config)
-    return is_frozen and network.device.type == "cpu" and not is_cheap_to_merge
+    shares_weights = is_frozen and network.device.type == "cpu" and not is_cheap_to_merge
+    return SharedLinear if shares_weights else MergedLinear
 
 
 @dataclass(eq=False)

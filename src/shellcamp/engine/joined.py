@@ -1,12 +1,14 @@
 """Linear layers that take the same input, joined into one, for the fused forward pass of `fused.py`.
 
-The outputs of the joined layers come side by side. There are three kinds:
+The outputs of the joined layers come side by side. There are four kinds:
 
 - `LearnerLinear` is differentiable in its adapters.
 - `SharedLinear` samples on a CPU, from the very same frozen weights as the learner. It applies the adapters
   apart from them, so a step of training costs it no merge, and no update is lost to rounding.
 - `MergedLinear` samples from a copy, into which the adapters are merged. It serves a GPU, where each further
   operation costs a launch, a small model in fp32, and any weights that are themselves trained.
+- `MappedLinear` samples from each layer's own weight, which may still lie in its file. It is ready at once,
+  but slower on a batch.
 """
 
 from collections.abc import Callable
@@ -203,3 +205,12 @@ class MergedLinear(JoinedLinear):
         self._bias = bias
         self._is_copy = weight.data_ptr() != layers[0].weight.data_ptr()
         self._weight = pack_weight(weight) if suits_onednn(weight) else weight
+
+
+class MappedLinear(JoinedLinear):
+    """A `JoinedLinear` that copies nothing, and always reads the present weights and adapters."""
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        layers = self._layers()
+        outputs = [differentiable_linear(inputs, one.weight, one.bias, adapter_of(one)) for one in layers]
+        return torch.cat(outputs, -1)

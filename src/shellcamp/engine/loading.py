@@ -36,13 +36,15 @@ For fp32 arithmetic on a CPU, such a model is *compact*: its layers' matrices st
 published in, and are widened for each product. That halves its memory and changes no result.
 """
 
-Use = Literal["training", "sampling", "sharding"]
+Use = Literal["training", "sampling", "one_episode", "sharding"]
 """What a model is loaded for.
 
 For `training`, a checkpoint's adapters are merged in, so that the result is a plain model. For `sampling`
-alone, a CPU keeps the adapter apart, because merging in bf16 would round it. For `sharding`, the model has
-no weights yet, and each rank reads its own part. If its adapters must be merged first, or its architecture
-has no fast path here, it is loaded whole on the CPU instead.
+alone, a CPU keeps the adapter apart, because merging in bf16 would round it. For `one_episode` it also
+leaves the layers' matrices in their files, since copying them would take longer than the episode.
+
+For `sharding`, the model has no weights yet, and each rank reads its own part. If its adapters must be merged
+first, or its architecture has no fast path here, it is loaded whole on the CPU instead.
 """
 
 Packing = Literal["tree", "end_to_end", "alone"]
@@ -58,6 +60,8 @@ class LocalModel:
     chat: Chat
     files: WeightFiles | None = None
     """Where the weights are still to be read from, if the network is on the meta device."""
+    is_mapped: bool = False
+    """Whether the layers' matrices are still mapped from their files, and are to be used where they lie."""
 
 
 def load_model(settings: ModelSettings, use: Use = "training") -> LocalModel:
@@ -71,9 +75,10 @@ def load_model(settings: ModelSettings, use: Use = "training") -> LocalModel:
         network, files = built
     else:
         network = _load_base(settings, dtype, may_compact=runs_on_cpu)
+    keep_last = runs_on_cpu and use != "training" and takes_trees(network)
+    is_mapped = keep_last and use == "one_episode"
     if runs_on_cpu:
-        _copy_out_of_files(network, dtype)
-    keep_last = runs_on_cpu and use == "sampling" and takes_trees(network)
+        _copy_out_of_files(network, dtype, copy_matrices=not is_mapped)
     network = apply_adapters(network, settings.name, keep_last=keep_last)
     if use != "sharding":
         network.to(device)
@@ -85,7 +90,7 @@ def load_model(settings: ModelSettings, use: Use = "training") -> LocalModel:
         network.set_attn_implementation(TREE_ATTENTION)
     if is_hybrid(network):
         accept_mixers(network)
-    return LocalModel(network, chat, files)
+    return LocalModel(network, chat, files, is_mapped)
 
 
 def write_merged(settings: ModelSettings, folder: Path) -> None:
@@ -134,7 +139,7 @@ def _build_without_weights(settings: ModelSettings, dtype: torch.dtype) -> tuple
         raise load_error(name, error) from error
 
 
-def _copy_out_of_files(network: Any, dtype: torch.dtype) -> None:
+def _copy_out_of_files(network: Any, dtype: torch.dtype, *, copy_matrices: bool) -> None:
     """Give each weight memory of its own. If the network is compact, widen all but its layers' matrices.
 
     transformers maps the weights from their files. Those pages would stay resident beside each joined or
@@ -144,6 +149,8 @@ def _copy_out_of_files(network: Any, dtype: torch.dtype) -> None:
     matrices = {layer.weight for layer in network.base_model.modules() if isinstance(layer, torch.nn.Linear)}
     users = Counter(parameter.data_ptr() for parameter in network.parameters())
     for parameter in network.parameters():
+        if parameter in matrices and not copy_matrices:
+            continue
         mapped = parameter.data
         parameter.data = mapped.to(
             dtype if is_compact and parameter not in matrices else mapped.dtype, copy=True

@@ -26,7 +26,7 @@ from shellcamp.core.records import Sample
 from shellcamp.engine.attention import without_cudnn
 from shellcamp.engine.decoders import Decoder, FlatDecoder, TreeDecoder
 from shellcamp.engine.drawing import draw
-from shellcamp.engine.loading import LocalModel, load_model, takes_trees
+from shellcamp.engine.loading import LocalModel, Use, load_model, takes_trees
 from shellcamp.engine.memory import IDLE_CACHE_BYTES, cache_bytes_per_token, default_cache_tokens
 from shellcamp.engine.threads import compute, other_work_is_waiting, sharing_cores
 from shellcamp.models.tokens import TokenResponder
@@ -94,17 +94,20 @@ class _SamplingRequest:
 class LocalSampler:
     """A `Sampler` on a network in this process, with a cache of `capacity` tokens.
 
-    Finished requests fill the cache only up to `idle_capacity` tokens, if that is given.
+    Finished requests fill the cache only up to `idle_capacity` tokens, if that is given. For `is_mapped`,
+    see `LocalModel`.
 
     A learner, which must be made first, may train the network. Call `refresh` after each change.
     """
 
-    def __init__(self, network: Any, capacity: int, idle_capacity: int | None = None) -> None:
+    def __init__(
+        self, network: Any, capacity: int, idle_capacity: int | None = None, *, is_mapped: bool = False
+    ) -> None:
         self._capacity = capacity
         self._vocabulary = len(network.get_input_embeddings().weight)
         self._decoder: Decoder[Any]
         if takes_trees(network):
-            self._decoder = TreeDecoder(network, capacity, idle_capacity or capacity)
+            self._decoder = TreeDecoder(network, capacity, idle_capacity or capacity, is_mapped=is_mapped)
         else:
             self._decoder = FlatDecoder(network, capacity)
         self._waiting: deque[_SamplingRequest] = deque()
@@ -271,10 +274,10 @@ class LocalPolicy:
         idle_capacity = None
         if not cache_tokens and network.device.type == "cpu":
             idle_capacity = IDLE_CACHE_BYTES // cache_bytes_per_token(network)
-        self.sampler = LocalSampler(network, capacity, idle_capacity)
+        self.sampler = LocalSampler(network, capacity, idle_capacity, is_mapped=model.is_mapped)
         self.responder = TokenResponder(model.chat.renderer, self.sampler, model.chat.context)
 
     @classmethod
-    async def load(cls, settings: ModelSettings) -> "LocalPolicy":
+    async def load(cls, settings: ModelSettings, use: Use = "sampling") -> "LocalPolicy":
         """Load a model on the compute thread, and make it ready to answer."""
-        return await compute(lambda: cls(load_model(settings, "sampling"), settings.cache_tokens))
+        return await compute(lambda: cls(load_model(settings, use), settings.cache_tokens))

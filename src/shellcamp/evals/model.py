@@ -23,8 +23,13 @@ _ASKS_FOR_A_BLOCK = re.compile(r"code ?block|fenced|```", re.I)
 
 
 @asynccontextmanager
-async def open_model(recipe: Recipe, folder: Path) -> AsyncIterator[Responder | None]:
-    """Yield the recipe's model, or None if it names none. Servers that are started log below `folder`."""
+async def open_model(
+    recipe: Recipe, folder: Path, *, one_episode: bool = False
+) -> AsyncIterator[Responder | None]:
+    """Yield the recipe's model, or None if it names none. Servers that are started log below `folder`.
+
+    With `one_episode`, a local model is ready sooner, but would be slower on many.
+    """
     settings = recipe.model
     if settings.base_url:
         client = chat_responder(settings, recipe.agent, trained=recipe.trains)
@@ -42,7 +47,7 @@ async def open_model(recipe: Recipe, folder: Path) -> AsyncIterator[Responder | 
         require_torch()
         from shellcamp.engine.sampler import LocalPolicy
 
-        yield (await LocalPolicy.load(settings)).responder
+        yield (await LocalPolicy.load(settings, "one_episode" if one_episode else "sampling")).responder
     else:
         yield None
 

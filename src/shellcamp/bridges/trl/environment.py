@@ -40,7 +40,9 @@ class TrlEnvironment:
             if self._episode:
                 await self._episode.close()
             episode = self._episode = await self._start(task)
-            self._submitter = Submitter(episode.call, episode.settings, wants_answer=episode.task.wants_answer)
+            self._submitter = Submitter(
+                episode.call, episode.settings, wants_answer=episode.task.wants_answer
+            )
             return episode.instruction
 
         return asyncio.run_coroutine_threadsafe(restart(), self._loop).result()

@@ -36,21 +36,22 @@ LEFT_OUT = "left_out.json"
 """The file in a set's folder that names the operations which gave up a place, each with the reason."""
 
 SORTS = {
-    "print": 22,
-    "question": 18,
-    "change": 22,
-    "search": 13,
-    "pipeline": 9,
-    "look": 4,
-    "recover": 2,
-    "check": 2,
-    "steps": 6,
-    "job": 2,
+    "story": 42,
+    "print": 13,
+    "question": 10,
+    "change": 12,
+    "search": 7,
+    "pipeline": 4,
+    "look": 2,
+    "recover": 4,
+    "check": 1,
+    "steps": 4,
+    "job": 1,
 }
 """The sorts of task, each with its share of a set unless the user gives another."""
 
-_TIERS = {"search": 2, "pipeline": 2, "look": 2, "check": 2, "recover": 3, "steps": 3, "job": 3}
-"""The tier of each sort that takes more than one plain command. The others are tier 1."""
+_TIERS = {"story": 2, "search": 2, "pipeline": 2, "look": 2, "check": 2, "recover": 3, "steps": 3, "job": 3}
+"""The tier of each sort that is more than a plain request for one command. The others are tier 1."""
 _DRAWS_PER_OPERATION = 6
 _MOST_DRAWS = 120
 _BATCH = 100
