@@ -151,6 +151,15 @@ def test_nothing_outside_the_folder_is_shown():
     assert "links out of" in (text := text_of("runs", "/?at=jobs/night")) and "SECRET" not in text
 
 
+def test_a_trajectory_that_is_a_list_of_chat_messages_is_shown():
+    (trial,) = write_job("runs/job", {"chess": [1]})
+    said = [{"role": "user", "content": "Castle."}, {"role": "assistant", "content": "The king has moved."}]
+    (trial / "agent").mkdir()
+    (trial / "agent/trajectory.json").write_text(json.dumps(said))
+    text = text_of("runs", "/group?at=job&task=chess")
+    assert "The king has moved." in text and "cannot be read" not in text
+
+
 @pytest.mark.parametrize("junk", [b"", b'{"format": 1, "ste', b'{"format": 1}', b"\xff\0"])
 def test_a_damaged_file_spoils_only_its_own_part(junk):
     write_everything("runs")

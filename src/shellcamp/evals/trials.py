@@ -14,7 +14,7 @@ from shellcamp.core.scoring import Score
 from shellcamp.evals.actions import SUBMIT_MARKER, TERMINUS_COMPLETE, result_shown
 from shellcamp.formats.atif import is_trajectory, read_trajectory
 from shellcamp.formats.chat_rows import read_row
-from shellcamp.formats.conversations import Origin
+from shellcamp.formats.conversations import Conversation, Origin
 from shellcamp.store.index import Row
 
 logger = logging.getLogger(__name__)
@@ -63,16 +63,31 @@ def add_turns(turns: list[Turn], messages: Sequence[Message]) -> list[Message]:
     return unanswered
 
 
+def conversations_in(file: Path) -> list[Conversation]:
+    """Read a trajectory: the main agent's conversation, and then those of its sub-agents.
+
+    Raise ValueError if the file cannot be read, or has no message.
+    """
+    try:
+        content = json.loads(file.read_bytes())
+        if is_trajectory(content):
+            conversations = list(read_trajectory(content, Origin(file.name)))
+        else:
+            conversations = [read_row(content, file.name)]
+    except (OSError, TypeError, RecursionError) as error:
+        raise ValueError(getattr(error, "strerror", None) or str(error)) from error
+    if not conversations[0].messages:
+        raise ValueError("it has no message")
+    return conversations
+
+
 def _messages(file: Path) -> list[Message]:
     """Return the main agent's messages in a trajectory. A file that is missing or damaged has none."""
     if not file.is_file():
         return []
     try:
-        content = json.loads(file.read_bytes())
-        if is_trajectory(content):
-            return next(read_trajectory(content, Origin(str(file)))).messages
-        return read_row(content, str(file)).messages
-    except (OSError, ValueError, TypeError, RecursionError) as error:
+        return conversations_in(file)[0].messages
+    except ValueError as error:
         logger.warning("%s cannot be read, so only its verifier can show a cause: %s", file, error)
         return []
 

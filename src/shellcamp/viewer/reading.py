@@ -14,9 +14,7 @@ from pydantic import ValidationError
 
 from shellcamp.core.records import Key, Message, Rollout, Turn
 from shellcamp.core.scoring import Score
-from shellcamp.evals.trials import add_turns
-from shellcamp.formats.atif import read_trajectory
-from shellcamp.formats.conversations import Origin
+from shellcamp.evals.trials import add_turns, conversations_in
 from shellcamp.formats.harbor_jobs import read_object
 from shellcamp.store.documents import Corrupt, read_document
 from shellcamp.store.index import Row, StoredRow
@@ -97,10 +95,8 @@ def _read_trial(site: Site, row: Row, trial: Path) -> Transcript:
         trajectory = folder / "agent" / "trajectory.json"
         if site.has_file(trajectory):
             try:
-                for conversation in read_trajectory(read_object(trajectory), Origin("")):
+                for conversation in conversations_in(trajectory):
                     unanswered = add_turns(turns, [*unanswered, *conversation.messages])
-                    if not conversation.messages:
-                        raise ValueError("it is damaged or empty")
             except ValueError as error:
                 warnings.append(f"{trajectory.relative_to(trial)} cannot be read: {error}")
         elif site.contains(folder / "agent"):
