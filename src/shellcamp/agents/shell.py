@@ -111,9 +111,8 @@ def demonstrate_commands(settings: AgentSettings, task: Task, native_tools: bool
     if not commands:
         return []
     commands[-1] += f"\n{settings.submit}"
-    if (
-        not settings.submit_on_failure
-    ):  # This reply is used only if the solution fails on purpose, as diff does.
+    if not settings.submit_on_failure:
+        # This reply is used only if the solution fails on purpose, as diff does.
         commands.append(settings.submit)
     if uses_tools(settings, native_tools):
         calls = [ToolCall(id="call_0", name="bash", arguments={"command": text}) for text in commands]

@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, cast
 
-from shellcamp.agents.bash import split_submit
+from shellcamp.agents.bash import split_answer, split_submit
 from shellcamp.agents.spec import spec_of
 from shellcamp.core.errors import ShellcampError
 from shellcamp.core.protocols import Environment
@@ -119,16 +119,18 @@ class FolderJob:
     async def _run_agent(self, request: str, watcher: JobWatcher) -> tuple[list[str], str, str]:
         """Return the model's commands, its answer, and why it stopped."""
         settings = self._recipe.agent
+        # The tool for answers is not shown to the model. But it would lengthen the agent's own prompt.
+        tools = (BASH,) if settings.system is None else (BASH, FINAL_ANSWER)
         commands = []
 
         def on_command(command: str) -> None:
+            if FINAL_ANSWER in tools:
+                command, _ = split_answer(command, settings.submit)
             script, _ = split_submit(command, settings.submit)
             if script.strip():
                 commands.append(script)
                 watcher.command(script)
 
-        # The tool for answers is not shown to the model. But it would lengthen the agent's own prompt.
-        tools = (BASH,) if settings.system is None else (BASH, FINAL_ANSWER)
         shell = _RequestShell(request, tools, Shell(self._sandbox), watcher)
         agent = shell_agent_class(settings)(settings, on_command)
         async with AsyncExitStack() as cleanup:

@@ -240,7 +240,7 @@ def _commands_of(rollout: Rollout, submit: str) -> Iterator[str]:
             text, submits = split_submit(command, submit)
             if text.strip() and "\0" not in text:
                 yield text
-            if submits:
+            if submits and position >= len(outputs):  # An output shows that the submit was held back.
                 break
 
 
