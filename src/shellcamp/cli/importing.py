@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from shellcamp.cli.options import Json, RecipeOptions, Seed
+from shellcamp.cli.options import Json, RecipeOptions, RecipeSeed
 from shellcamp.cli.printing import print_result, print_table, say
 from shellcamp.cli.progress import show_progress
 
@@ -28,7 +28,7 @@ def import_tasks(
     base_image: Annotated[
         str | None, Option(metavar="IMAGE", help="The tasks' image. Default: the curriculum's.")
     ] = None,
-    seed: Seed = 0,
+    seed: RecipeSeed = None,
     concurrency: Annotated[
         int | None,
         Option("--concurrency", "-n", metavar="N", min=1, help="Rows at once. Default: about two a core."),
@@ -40,11 +40,11 @@ def import_tasks(
     from shellcamp.factory.importing.command import ImportSettings, import_set
     from shellcamp.tasks.discover import load_local
 
-    recipe = options.load()
+    recipe = options.load({"seed": seed})
     with show_progress() as progress:
         settings = ImportSettings(
             count=count,
-            seed=seed,
+            seed=recipe.seed,
             image=base_image or ImportSettings.image,
             held_out=[load_local(tasks, progress) for tasks in keep_out or ()],
             concurrency=concurrency,

@@ -34,6 +34,12 @@ Sets = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a recipe key. Repeatable.")
 ]
 Seed = Annotated[int, Option("--seed", metavar="N", min=0, help="The same seed gives the same result.")]
+RecipeSeed = Annotated[
+    int | None,
+    Option(
+        "--seed", metavar="N", min=0, help="The same seed gives the same result. Default: the recipe's, or 0."
+    ),
+]
 Tiers = Annotated[
     list[str] | None, Option("--tier", metavar="TIERS", help="Only these tiers, such as 0,2-4. Repeatable.")
 ]

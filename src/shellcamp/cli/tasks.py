@@ -8,7 +8,7 @@ from shellcamp.cli.options import (
     Json,
     NewTasksFolder,
     RecipeOptions,
-    Seed,
+    RecipeSeed,
     TaskChoice,
     TaskSetOptions,
     TaskSource,
@@ -95,7 +95,7 @@ def generate(
     split: Annotated[
         str, Option(metavar="NAME", help="train, dev or test. They share no instruction.")
     ] = "train",
-    seed: Seed = 0,
+    seed: RecipeSeed = None,
     kinds: Annotated[
         list[str] | None,
         Option("--kind", metavar="NAME", help="terminal (the default), tools or question. Repeatable."),
@@ -125,7 +125,7 @@ def generate(
         target.path("generate"),
         count=4 if count is None else count,
         split=split,
-        seed=seed,
+        seed=seed or 0,
         families=families or (),
         kinds=kinds or (),
         tiers=join_tiers(tiers),

@@ -77,7 +77,19 @@ def test_only_sound_pairs_become_tasks(server, monkeypatch):
     assert again.dropped["resembles a held-out task"]["count"] == 1
     assert load_tasks("made") == [delete]
     with pytest.raises(InputError, match="--seed"):
-        imported(source, seed=1)
+        imported(source, seed=1, held_out=[load_tasks("held")])
+    with pytest.raises(InputError, match="--keep-out that is now missing"):
+        imported(source)
+    assert load_tasks("made") == [delete]
+
+
+def test_a_lower_count_and_the_recipes_seed_are_not_ignored():
+    source = write_pairs(SOUND.items())
+    assert imported(source).kept == 2
+    with pytest.raises(InputError, match="has 2 tasks already"):
+        imported(source, count=1)
+    done = cli("tasks", "import", source, "--out", "made", "--image", "*=host", "--set", "seed=3")
+    assert done.returncode == 2 and "--seed" in done.stderr
 
 
 def test_a_recipe_imports_its_pairs_once(monkeypatch):

@@ -50,6 +50,8 @@ VERSION = 1
 MOST_PER_ANSWER = 0.02
 """The share of the tasks that may have the same answer. Any answer may occur once."""
 _WORK = ".import"
+_REPORT = "report.json"
+_KEEP_OUT = "keep_out.json"
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,29 @@ def import_set(
     source: str | Path, out: Path, recipe: Recipe, settings: ImportSettings, progress: Progress = no_progress
 ) -> ImportSummary:
     """Import a raw set into the folder `out`, in the sandboxes of `recipe`. The same call resumes."""
-    return _import(read_raw_set(source), out, recipe, settings, progress)
+    raw_set = read_raw_set(source)
+    keep_out = [_digest(sorted(task.digest for task in tasks)) for tasks in settings.held_out]
+    _refuse_to_undo(out, settings.count, keep_out)
+    summary = _import(raw_set, out, recipe, settings, progress)
+    write_document(out / _WORK / _KEEP_OUT, {"sets": keep_out})
+    return summary
+
+
+def _refuse_to_undo(out: Path, count: int | None, keep_out: Sequence[str]) -> None:
+    """Refuse to resume in a way that would leave tasks unchecked, or bring back what was kept out.
+
+    `keep_out` has a digest for each held-out set that the user names.
+    """
+    if not (out / _WORK / _KEEP_OUT).exists():
+        return
+    kept = read_document(out / _WORK / _REPORT)["kept"]
+    if count and count < kept:
+        raise InputError(f"{out} has {kept} tasks already; give a --count of at least that, or another --out")
+    if not set(keep_out).issuperset(read_document(out / _WORK / _KEEP_OUT)["sets"]):
+        raise InputError(
+            f"{out} was imported with a --keep-out that is now missing or has changed; "
+            "give the same sets again, or another --out"
+        )
 
 
 def imported_tasks(
@@ -128,7 +152,7 @@ def _import(
             folder.check_settings(read_document(stored), fixed)
         write_document(stored, fixed)
         summary = asyncio.run(_Importer(raw_set, out, settings, probes, progress).run())
-        write_document(out / _WORK / "report.json", summary.model_dump(mode="json"))
+        write_document(out / _WORK / _REPORT, summary.model_dump(mode="json"))
     return summary
 
 
