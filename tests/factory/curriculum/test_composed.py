@@ -95,6 +95,11 @@ def test_a_job_has_five_to_ten_steps():
     assert {len(case.parts) for case in cases("job", "train", 40)} == set(range(5, 11))
 
 
+def test_a_step_that_leaves_some_modes_free_does_not_free_those_of_another():
+    masked = [case for case in cases("job", "train", 150) if case.grading.mode_mask != 0o7777]
+    assert masked and all(case.turns[0].count("chmod") == 1 for case in masked)
+
+
 def test_a_larger_set_takes_no_task_from_any_sort():
     assert share_out(100, SORTS) == SORTS
     for count in range(1, 60):
@@ -128,6 +133,9 @@ def test_bad_settings_are_refused(keys, message):
         ("rows", "a\nb", "a\nb\nc", False),
         ("counts", "3 a\n1 b", "b 1\na: 3", True),
         ("counts", "3 a\n1 b", "1 a\n3 b", False),
+        ("items", "ann,bob", "bob\nann", True),
+        ("items", "ann staff", "ann : ann staff", True),
+        ("items", "ann,bob", "devs:x:7:ann,bob\nops:x:8:eve", False),
         ("value", "a", "", False),
     ],
 )
@@ -152,6 +160,15 @@ def test_a_stray_file_fails_a_task_of_any_sort(tasks):
         solution = shutil.copytree(min(sort.iterdir()), Path("spoilt", sort.name)) / "solution/solve.sh"
         solution.write_text(f"{solution.read_text()}touch ~/.stray\n")
     assert [row.reward for row in evaluate("spoilt").rollouts] == [0] * len(SORTS)
+
+
+@pytest.mark.heavy
+def test_a_set_keeps_the_weights_that_it_began_with(monkeypatch):
+    first = generate("out", 2, sorts={})
+    with pytest.raises(InputError, match="give the same weights"):
+        generate("out", 2, sorts=only("job"))
+    monkeypatch.setitem(SORTS, "job", 1000)
+    assert generate("out", 2, sorts={}) == first
 
 
 @pytest.mark.heavy
@@ -183,6 +200,16 @@ def test_an_operation_that_cannot_be_proved_gives_up_its_place(keys, reason, mon
 
 
 @pytest.mark.heavy
+def test_the_answer_does_not_change_what_a_reference_prints(monkeypatch):
+    listing = Operation(
+        name="env", topic="", run="env | grep -e ^HOME= -e ^PWD=", say="list", prints="rows", live=True
+    )
+    monkeypatch.setattr(sets, "_shuffled_deck", lambda *_: [listing])
+    generate("made", 1, sorts=only("print"))
+    assert evaluate("made").passed == 1
+
+
+@pytest.mark.heavy
 def test_a_recipe_trains_and_evaluates_on_composed_tasks():
     plan = {"train": 0, "held_out": 0, "composed": 3, "composed_held_out": 2, "split": "dev"}
     settings = {f"tasks.generate.{key}": value for key, value in plan.items()} | {"sft.demonstrations": 3}
@@ -194,10 +221,11 @@ def test_a_recipe_trains_and_evaluates_on_composed_tasks():
 
 
 @pytest.mark.heavy
-def test_the_command_takes_the_weights_of_the_sorts():
+def test_the_command_takes_the_seed_and_the_weights_of_the_sorts():
     options = ["--composed", "2", "--set", "tasks.generate.sorts.job=1000", "--image", "*=host"]
+    options += ["--set", "seed=3"]
     subprocess.run([sys.executable, "-m", "shellcamp", "tasks", "generate", "out", *options], check=True)
-    assert [task.metadata["sort"] for task in load_tasks("out")] == ["job", "job"]
+    assert [task.path.name for task in load_tasks("out")] == ["job-train-3-00000", "job-train-3-00001"]
 
 
 @pytest.mark.slow

@@ -14,7 +14,9 @@ from shellcamp.factory.curriculum.composed.wordings import Wording, read_wording
 DATA = Path(__file__).with_name("data")
 
 SingleValue = Literal["number", "value", "name", "path", "first"]
-Match = Literal["", "lines", "exact", "words", "rows", "counts", "paths", "ranking", "contains", SingleValue]
+Match = Literal[
+    "", "lines", "exact", "words", "items", "rows", "counts", "paths", "ranking", "contains", SingleValue
+]
 """How an answer is compared with the right one, which judge.sh defines. It is empty if there is no answer."""
 SINGLE_VALUES = get_args(SingleValue)
 

@@ -137,9 +137,10 @@ class _Composer:
     ) -> ComposedCase:
         if self.wants_new_wording and not self.has_new_wording:
             raise _Misfit
-        new = (("nothing", "wording"), ("composition", "both"))[self.has_new_composition][
-            self.has_new_wording
-        ]
+        if self.has_new_composition:
+            new = "both" if self.has_new_wording else "composition"
+        else:
+            new = "wording" if self.has_new_wording else "nothing"
         names = tuple(part.name for part in self.parts)
         return ComposedCase(
             family, self.sort, names, new, tidy(request), tuple(turns), self.scene, grading, result_file
@@ -348,8 +349,11 @@ class _Composer:
             is_only_subject = sum(_is_path(match["type"]) for match in SLOT.finditer(text)) == 1
             self._set_up(step, filler)
         wording = self.framer.joined(clauses, may_be_list=True)
-        masks = [step.mode_mask for step in self.parts]
-        grading = Operation(name=self.sort, topic="", run="", say="", mode_mask=min(masks))
+        grading = Operation(name=self.sort, topic="", run="", say="")
+        mask = min(step.mode_mask for step in self.parts)
+        if mask != grading.mode_mask and sum("chmod" in command for command in commands) > 1:
+            raise _Misfit  # The mask holds for all files, so it would hide another step's wrong mode.
+        grading = grading.model_copy(update={"mode_mask": mask})
         return self._finished(self.sort, self.framer.framed(wording, ""), ["\n".join(commands)], grading)
 
 

@@ -118,6 +118,7 @@ resolve() {
 #   lines, value    line by line, with single spaces between the words
 #   contains        the same, and the answer only has to hold each right line somewhere
 #   words           word by word, whatever the lines
+#   items           as a set of words, which commas and colons also part
 #   rows            line by line, in any order, and without ./ before a path
 #   counts          the same, and a line's count may come first or last
 #   name            as one line in any letter case, without a count before it
@@ -130,6 +131,7 @@ normalise() {
   set -f
   for line in $1; do
     IFS=$' \t\r'
+    [[ $match == items ]] && line=${line//[,:]/ }
     words=($line)
     line=${words[*]}
     [[ $line ]] || continue
@@ -157,6 +159,7 @@ normalise() {
   case $match in
     exact) normal=${1##+([[:space:]])} normal=${normal%%+([[:space:]])} ;;
     words) IFS=' ' normal=${lines[*]} ;;
+    items) normal=${lines[*]} normal=$(LC_ALL=C sort -u <<< "${normal// /$'\n'}") ;;
     first) normal=${lines[0]%% *} ;;
     rows | counts | paths) normal=$(LC_ALL=C sort <<< "${lines[*]}") ;;
     *) normal=${lines[*]} ;;

@@ -127,6 +127,7 @@ def _verifier(case: ComposedCase, wanted: str) -> str:
         *sorted(wanted.splitlines()),
         # Without a verdict the rollout is an error, so a task is never failed for what its image lacks.
         f'needs {shlex.join(_needed_programs(case))} || {{ echo "$why"; exit 1; }}',
+        "export -n SHELLCAMP_ANSWER",  # A reference command such as `env` must not see the answer.
         f'why="{case.scene.workdir} is gone"',
         f'cd {case.scene.workdir} && {{ describe; work_out; judge "$SHELLCAMP_ANSWER"; }} && why=',
         'echo "$why"',

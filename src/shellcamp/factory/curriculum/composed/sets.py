@@ -30,10 +30,12 @@ from shellcamp.factory.curriculum.composed.proof import LACKS, Proof, prove
 from shellcamp.factory.curriculum.task_files import IMAGE, SOURCE, harbor_files, write_task
 from shellcamp.recipe import SandboxSettings
 from shellcamp.sandbox.backend import Backend
+from shellcamp.store.documents import read_document, write_document
 
 logger = logging.getLogger(__name__)
 LEFT_OUT = "left_out.json"
 """The file in a set's folder that names the operations which gave up a place, each with the reason."""
+_WEIGHTS = ".sorts.json"
 
 SORTS = {
     "story": 42,
@@ -128,11 +130,26 @@ def generate_composed(
             raise InputError(f"unknown sort of composed task {sort!r}; {suggest(sort, SORTS)}")
     if not any((SORTS | dict(weights)).values()):
         raise InputError("every sort of composed task has the weight 0; raise one")
-    shares = share_out(count, SORTS | dict(weights))
+    shares = share_out(count, _weights_of_set(out, weights))
     places = [TaskPlace(sort, number, split, seed) for sort in shares for number in range(shares[sort])]
     if missing := [place for place in places if not _folder(out, place).exists()]:
         asyncio.run(_SetWriter(out, Backend(sandbox), progress).fill(missing))
     return [_folder(out, place) for place in places]
+
+
+def _weights_of_set(out: Path, given: Mapping[str, float]) -> dict[str, float]:
+    """Return the weights of all sorts. A set keeps those that it began with, or it would become a mix."""
+    file = out / _WEIGHTS
+    if not any(out.glob("composed-*")) or not file.exists():
+        out.mkdir(parents=True, exist_ok=True)
+        write_document(file, {"given": dict(given), "all": SORTS | dict(given)})
+    stored = read_document(file)
+    if stored["given"] != given:
+        raise InputError(
+            f"{out} has composed tasks with tasks.generate.sorts = {stored['given']}; "
+            "give the same weights, or another folder"
+        )
+    return dict(stored["all"])
 
 
 def left_out_of(out: Path) -> dict[str, str]:
