@@ -119,10 +119,10 @@ soak: install
 	$(BIN)/python benchmarks/soak.py
 
 seeds: install
-	$(BIN)/python benchmarks/quickstart_seeds.py $(SEEDS)
+	$(BIN)/python benchmarks/seeds.py $(SEEDS)
 
-# The quickstart's RL in other ways, each from a copy of one short SFT stage.
-WARM = $(BIN)/shellcamp run quickstart --set sft.demonstrations=72 --set sft.epochs=3 --set model.dtype=float32
+# The RL of the recipe families in other ways, each from a copy of one short SFT stage.
+WARM = $(BIN)/shellcamp run families --set sft.demonstrations=72 --set sft.epochs=3 --set model.dtype=float32
 RL = $(WARM) --out runs/$@ --set rl.steps=$(STEPS)
 FROM_WARM = test -d runs/$@ || cp -r runs/warm runs/$@
 GATE = $(BIN)/shellcamp compare runs/$@/eval/sft runs/$@/eval/rl --json | grep '"verdict": "pass"'

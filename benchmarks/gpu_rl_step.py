@@ -90,9 +90,9 @@ def no_sandboxes(recipe: shellcamp.Recipe) -> type[NoSandbox]:
 
 
 def workload(options: argparse.Namespace, folder: Path) -> tuple[shellcamp.Recipe, list[Task]]:
-    """The quickstart's step, on a random model that is saved in `folder`."""
-    quickstart = shellcamp.load_recipe("quickstart")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(options.tokenizer or quickstart.model.name)
+    """The step of the recipe `families`, on a random model that is saved in `folder`."""
+    families = shellcamp.load_recipe("families")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(options.tokenizer or families.model.name)
     kind, sizes, heads = SHAPES[options.shape]
     config = transformers.AutoConfig.for_model(
         kind,
@@ -115,11 +115,11 @@ def workload(options: argparse.Namespace, folder: Path) -> tuple[shellcamp.Recip
         "learner.micro_batch_tokens": options.micro_batch_tokens,
         "rl.reward": f"{__name__}:reward",
         "rl.loss": "grpo",
-        "rl.max_groups": quickstart.rl.groups,
+        "rl.max_groups": families.rl.groups,
         "rl.steps": WARM_UP + options.steps,
         "rl.checkpoint_every": WARM_UP + options.steps + 1,
     }
-    return shellcamp.load_recipe("quickstart", overrides), load_tasks(folder / "tasks")
+    return shellcamp.load_recipe("families", overrides), load_tasks(folder / "tasks")
 
 
 def time_ours(recipe: shellcamp.Recipe, tasks: list[Task], folder: Path) -> dict[str, float]:
@@ -210,7 +210,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="smollm2-135m")
     parser.add_argument("--dtype", choices=("bfloat16", "float32"), default="bfloat16")
-    parser.add_argument("--tokenizer", help="a hub name or a folder, instead of the quickstart's")
+    parser.add_argument("--tokenizer", help="a hub name or a folder, instead of SmolLM2's")
     parser.add_argument("--reply-tokens", type=int, default=40)
     parser.add_argument("--micro-batch-tokens", type=int, default=8192, help="shellcamp's")
     parser.add_argument("--steps", type=int, default=5, help="timed steps on each side")

@@ -115,7 +115,7 @@ async def measure(options: argparse.Namespace) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=shellcamp.load_recipe("quickstart").model.name, help="a dense one")
+    parser.add_argument("--model", default=shellcamp.load_recipe("families").model.name, help="a dense one")
     parser.add_argument("--dtype", default="auto")
     parser.add_argument("--length", type=int, default=256, help="of each sequence")
     parser.add_argument("--no-peer", action="store_true", help="the peer needs several times our memory")

@@ -1,6 +1,6 @@
 """Rollouts per second of a whole RL step, beside TRL's GRPOTrainer. The method is in docs/speed.md.
 
-Both sides start from the quickstart's SFT adapter, meet the same one-turn tasks in the same order,
+Both sides start from the SFT adapter of `families`, meet the same one-turn tasks in the same order,
 and are graded in the same sandboxes. Each timing runs alone, in a process of its own.
 """
 
@@ -45,7 +45,7 @@ def workload(steps: int, model: dict[str, str]) -> shellcamp.Recipe:
     rl = {"groups": GROUPS, "max_groups": GROUPS, "group_size": GROUP_SIZE, "loss": "grpo"}
     rl |= {"steps": steps + 1, "checkpoint_every": steps + 2}
     overrides = {f"rl.{key}": value for key, value in rl.items()}
-    return shellcamp.load_recipe("quickstart", {"agent.max_turns": 1} | model | overrides)
+    return shellcamp.load_recipe("families", {"agent.max_turns": 1} | model | overrides)
 
 
 def one_turn_tasks(recipe: shellcamp.Recipe, folder: Path) -> list[Task]:
@@ -55,9 +55,7 @@ def one_turn_tasks(recipe: shellcamp.Recipe, folder: Path) -> list[Task]:
 
 def warm_start(folder: Path, name: str) -> Path | None:
     """Without it no rollout would pass, and there would be nothing to learn from."""
-    recipe = shellcamp.load_recipe(
-        "quickstart", {"model.name": name, "rl": None, "tasks.generate.held_out": 1}
-    )
+    recipe = shellcamp.load_recipe("families", {"model.name": name, "rl": None, "tasks.generate.held_out": 1})
     return shellcamp.run(recipe, folder / "warm").checkpoint
 
 
@@ -148,10 +146,10 @@ def try_peer_settings(folder: Path, adapter: Path, recipe: shellcamp.Recipe) -> 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=5, help="timed steps on each side")
-    parser.add_argument("--model", default=shellcamp.load_recipe("quickstart").model.name)
+    parser.add_argument("--model", default=shellcamp.load_recipe("families").model.name)
     parser.add_argument("--dtype", default="auto", help="the precision of both sides")
     parser.add_argument("--peer-dtype", help="another precision for TRL")
-    parser.add_argument("--adapter", type=Path, help="a quickstart's SFT checkpoint, instead of training one")
+    parser.add_argument("--adapter", type=Path, help="an SFT checkpoint of families, to save training one")
     parser.add_argument("--peer-settings", choices=PEER_SETTINGS, help="skip the search for TRL's fastest")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()

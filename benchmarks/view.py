@@ -24,7 +24,7 @@ MISSING_TEXT = "words that no rollout holds"
 
 
 def turns(chance: random.Random) -> tuple[Turn, ...]:
-    """Three, with token ids and log-probs: about 6 kB, as in the quickstart."""
+    """Three, with token ids and log-probs: about 6 kB, as in the recipe `families`."""
     return tuple(
         Turn(
             parent=place - 1 if place else None,

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Run a shellcamp command on a local Ray cluster of two nodes, and kill one of them midway.
 
-    python scripts/two_nodes.py OUT/rl/metrics.jsonl 3 shellcamp run quickstart --out OUT
+    python scripts/two_nodes.py OUT/rl/metrics.jsonl 3 shellcamp run families --out OUT
 
 The cluster listens on loopback alone, wants a token, and asks nothing of any other host.
 """
@@ -148,7 +148,7 @@ def main() -> int:
     parser.add_argument("command", nargs=argparse.REMAINDER, help="it is also given --set ray.address=...")
     arguments = parser.parse_args()
     if not arguments.command:
-        parser.error("give a command, such as: shellcamp run quickstart")
+        parser.error("give a command, such as: shellcamp run families")
     if lines(arguments.file) >= arguments.lines:
         parser.error(f"{arguments.file} has {arguments.lines} lines already; start from an empty run folder")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))

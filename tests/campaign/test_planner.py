@@ -25,7 +25,7 @@ LEVEL = {"score": 0.5, "gain": 0.0, "gain_ci95": (-0.1, 0.1)}
 
 
 def space_of(**keys):
-    Path("c.toml").write_text(tomli_w.dumps({"recipe": "quickstart", "goal": GOAL} | keys))
+    Path("c.toml").write_text(tomli_w.dumps({"recipe": "families", "goal": GOAL} | keys))
     return SearchSpace(load_campaign("c.toml"))
 
 

@@ -104,9 +104,9 @@ def test_generate_eval_report_compare():
             marks=pytest.mark.heavy,
         ),
         (("run", "quikstart"), "did you mean 'quickstart'"),
-        (("run", "quickstart", "--set", "rl.stepz=1"), "did you mean 'rl.steps'"),
-        (("run", "quickstart", "--set", "rl.group_size=1"), "set rl.group_size to 2 or more"),
-        (("run", "quickstart", "--set", "sampling.top_p=0.9"), "top_p"),
+        (("run", "families", "--set", "rl.stepz=1"), "did you mean 'rl.steps'"),
+        (("run", "families", "--set", "rl.group_size=1"), "set rl.group_size to 2 or more"),
+        (("run", "families", "--set", "sampling.top_p=0.9"), "top_p"),
         (("report", "t"), "holds no run.json"),
         (("compare", "nowhere", "t"), "nowhere: no such folder"),
         (("export", "t", "--format", "atf", "--out", "x"), "did you mean 'atif'"),
@@ -156,7 +156,7 @@ def test_doctor():
 
 @pytest.mark.heavy
 def test_dry_run_writes_nothing():
-    done = cli("run", "quickstart", "--dry-run", "--smoke", "--json")
+    done = cli("run", "families", "--dry-run", "--smoke", "--json")
     assert json.loads(done.stdout)["stages"] == ["base", "sft", "rl"] and not Path("runs").exists()
 
 

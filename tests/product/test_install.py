@@ -73,7 +73,7 @@ def test_without_torch_a_run_can_be_planned_and_says_what_it_lacks(installed, pr
         "No module named 'torch'"
         in run(installed / "wheel/bin/python", "-c", "import torch", status=1).stderr
     )
-    assert "Stages: base, sft, rl" in run(program, "run", "quickstart", "--smoke", "--dry-run").stdout
+    assert "Stages: base, sft, rl" in run(program, "run", "families", "--smoke", "--dry-run").stdout
     (message,) = run(program, "run", "quickstart", status=1).stderr.splitlines()
     assert "`train` extra" in message and not Path("runs").exists()
 

@@ -1,4 +1,4 @@
-"""The quickstart's model, downloaded by name, on the quickstart's recipe."""
+"""The smallest shipped recipes, on SmolLM2-135M, which is downloaded by name."""
 
 import json
 from pathlib import Path
@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 
+from shellcamp import load_recipe
 from tests.support.evaluation import stored
 from tests.support.processes import cli
 from tests.support.tiny_models import plain_logprobs
@@ -17,22 +18,38 @@ pytestmark = [pytest.mark.heavy, pytest.mark.timeout(1800)]
 
 def test_a_short_quickstart():
     sets = {
+        "model.name": load_recipe("families").model.name,
+        "tasks.generate.composed": 4,
+        "tasks.generate.composed_held_out": 2,
+        "sft.demonstrations": 4,
+        "eval.sets.everyday.limit": 1,
+        "eval.sampling.max_tokens": 8,
+    }
+    done = cli("run", "quickstart", *(f"--set={key}={value}" for key, value in sets.items()))
+    assert done.returncode == 0, done.stderr
+    assert "Checkpoint: runs/quickstart/sft/step-000001" in done.stdout
+    assert [rollout.reward for rollout in stored("runs/quickstart/sft")] == [1] * 4
+    assert [rollout.error for rollout in stored("runs/quickstart/eval-everyday/sft")] == [None]
+
+
+def test_a_short_run_of_the_families():
+    sets = {
         "tasks.generate": '{ train = 8, held_out = 1, families = ["copy-file", "run-noted", "make-link"] }',
         "sft": "{ demonstrations = 9, epochs = 3, batch = 3, learning_rate = 1e-3 }",
         "rl": "{ steps = 1, groups = 2 }",
         "model.device": "cpu",
         "model.dtype": "float32",
     }
-    done = cli("run", "quickstart", *(f"--set={key}={value}" for key, value in sets.items()))
+    done = cli("run", "families", *(f"--set={key}={value}" for key, value in sets.items()))
     assert done.returncode == 0, done.stderr
-    assert "Checkpoint: runs/quickstart/rl/step-000001" in done.stdout and "proxy" in done.stdout
-    assert json.loads(Path("runs/quickstart/rl/metrics.jsonl").read_text())["logprob_gap_max"] < 1e-3
-    assert max(len(rollout.turns) for rollout in stored("runs/quickstart/sft")) == 2
+    assert "Checkpoint: runs/families/rl/step-000001" in done.stdout and "proxy" in done.stdout
+    assert json.loads(Path("runs/families/rl/metrics.jsonl").read_text())["logprob_gap_max"] < 1e-3
+    assert max(len(rollout.turns) for rollout in stored("runs/families/sft")) == 2
 
-    checkpoint = "runs/quickstart/rl/step-000001"
+    checkpoint = "runs/families/rl/step-000001"
     plain = peft.AutoPeftModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint)
-    for rollout in stored("runs/quickstart/eval/rl"):
+    for rollout in stored("runs/families/eval/rl"):
         turn = rollout.turns[0]
         messages = [{"role": message.role, "content": message.content} for message in turn.messages]
         assert (

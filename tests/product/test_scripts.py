@@ -29,7 +29,7 @@ def test_the_figures_of_several_seeds_are_read_from_a_runs_folder():
     write_task(Path("task"))
     for stage, agent in (("base", "nop"), ("sft", "nop"), ("rl", "oracle")):
         evaluate("task", agent, out=f"run/eval/{stage}")
-    figures = runpy.run_path(str(ROOT / "benchmarks/quickstart_seeds.py"))["figures"]
+    figures = runpy.run_path(str(ROOT / "benchmarks/seeds.py"))["figures"]
     found = figures([Path("run")], "eval", lambda _: True)
     assert [found[key] for key in ("tasks", "base", "sft", "rl", "rl_gain", "errors")] == [1, 0, 0, 1, 1, 0]
 

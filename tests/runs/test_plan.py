@@ -20,7 +20,7 @@ from tests.support.files import write_files
 from tests.support.processes import cli
 from tests.support.tasks import write_task
 
-ARCHITECTURES = ("qwen3_5_text", "qwen3_5_text", "llama", "qwen3", "qwen3", "qwen3_moe")
+ARCHITECTURES = ("qwen3_5_text", "qwen3_5_text", "llama", "llama", "llama", "qwen3", "qwen3", "qwen3_moe")
 SMALL = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 
 
@@ -144,8 +144,8 @@ def test_folders_are_read_beside_benchmarks():
     few = {
         "tasks__generate": {"train": 2, "held_out": 1, "families": ["copy-file"], "unseen": ["last-lines"]}
     }
-    mixed = planned("quickstart", tasks__held_out="terminal-bench@2.1", **few).tasks
-    assert mixed == planned("quickstart", **few).tasks | {"held_out": 89}
+    mixed = planned("families", tasks__held_out="terminal-bench@2.1", **few).tasks
+    assert mixed == planned("families", **few).tasks | {"held_out": 89}
 
 
 @pytest.mark.heavy

@@ -119,7 +119,7 @@ def test_a_files_key_is_refused_with_the_files_name_unless_the_file_or_the_overr
             load_recipe("r.toml", overrides)
     assert load_recipe("r.toml", {"rl.loss": "grpo"}).model.retries == 9
     with pytest.raises(InputError, match=r"^rl\.divergence"):
-        load_recipe("quickstart", {"rl.loss": "grpo", "rl.divergence": 0.3})
+        load_recipe("families", {"rl.loss": "grpo", "rl.divergence": 0.3})
 
 
 def test_a_file_that_is_complete_only_with_its_options_takes_any_agent():

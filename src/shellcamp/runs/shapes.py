@@ -20,6 +20,7 @@ _QWEN35 = {
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
 }
+_SMOLLM2 = {"vocab_size": 49152, "max_position_embeddings": 8192}
 _QWEN3 = {"vocab_size": 151936, "head_dim": 128, "max_position_embeddings": 262144}
 _EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 _SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "tie_word_embeddings")
@@ -29,11 +30,9 @@ SHIPPED: dict[str, dict[str, Any]] = {
     for name, values, rest in (
         ("Qwen/Qwen3.5-2B", (24, 2048, 6144, True, 8, 2), _QWEN35 | {"linear_num_value_heads": 16}),
         ("Qwen/Qwen3.5-9B", (32, 4096, 12288, False, 16, 4), _QWEN35 | {"linear_num_value_heads": 32}),
-        (
-            "HuggingFaceTB/SmolLM2-135M-Instruct",
-            (30, 576, 1536, True, 9, 3),
-            {"vocab_size": 49152, "max_position_embeddings": 8192},
-        ),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", (30, 576, 1536, True, 9, 3), _SMOLLM2),
+        ("HuggingFaceTB/SmolLM2-360M-Instruct", (32, 960, 2560, True, 15, 5), _SMOLLM2),
+        ("HuggingFaceTB/SmolLM2-1.7B-Instruct", (24, 2048, 8192, True, 32, 32), _SMOLLM2),
         ("Qwen/Qwen3-0.6B", (28, 1024, 3072, True, 16, 8), _QWEN3 | {"max_position_embeddings": 40960}),
         ("Qwen/Qwen3-4B-Instruct-2507", (36, 2560, 9728, True, 32, 8), _QWEN3),
         ("Qwen/Qwen3-30B-A3B-Instruct-2507", (48, 2048, 6144, False, 32, 4), _QWEN3 | _EXPERTS),

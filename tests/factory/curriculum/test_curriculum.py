@@ -83,8 +83,8 @@ def test_splits_share_no_instruction_whatever_the_seeds(family):
     assert len({text.split()[0] for text in sets[0]}) >= 2, "several phrasings"
 
 
-def test_the_quickstart_holds_out_enough_tasks_that_need_a_look():
-    plan = load_recipe("quickstart").tasks.generate
+def test_the_recipe_families_holds_out_enough_tasks_that_need_a_look():
+    plan = load_recipe("families").tasks.generate
     turns = [len(next(draw_cases(name, "test", 0)).turns) for name in FAMILIES if name not in plan.unseen]
     assert plan.split == "test" and len(turns) * plan.held_out >= 150
     assert sum(count > 1 for count in turns) >= len(turns) / 5

@@ -1,4 +1,4 @@
-"""The quickstart on several seeds, one after another, with the figures that docs/results.md gives.
+"""The recipe `families` on several seeds, one after another, with the figures that docs/results.md gives.
 
 Runs go to runs/seeds/seed-N. A finished one is read, not run again.
 """
@@ -31,7 +31,7 @@ def run_seed(seed: int, folder: Path) -> dict[str, float]:
             "-m",
             "shellcamp",
             "run",
-            "quickstart",
+            "families",
             f"--out={folder}",
             f"--set=seed={seed}",
         ]
