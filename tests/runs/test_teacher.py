@@ -151,6 +151,8 @@ def test_on_policy_distillation_learns_from_equal_rewards_resumes_exactly_and_en
 
     run(**{"rl.steps": 1})
     Path("teacher").rename("moved")
+    with pytest.raises(InputError, match="no such folder"):  # This must not make the run forget its teacher.
+        run(**{"rl.steps": 2})
     run(**{"rl.steps": 2, "teacher.model.name": "./moved"})
     shutil.copy(guesser / "model.safetensors", "moved")
     with pytest.raises(InputError, match=r"teacher\.model\.weights was"):
@@ -160,6 +162,23 @@ def test_on_policy_distillation_learns_from_equal_rewards_resumes_exactly_and_en
     for ours, theirs in zip(metrics("out/rl"), whole, strict=True):
         for name in ("kl", "teacher_kl", "loss", "sampled_tokens"):
             assert ours.get(name) == pytest.approx(theirs.get(name), abs=1e-3)
+
+
+def test_a_run_can_be_named_as_a_model_and_as_a_teacher_that_is_later_deleted(guesser):
+    write_recipe(guesser, tasks={"limit": 2}, rl={"steps": 1, "group_size": 2, "flat_groups": "keep"})
+    checkpoint = str(run("first").checkpoint)
+    for name in ("first", "first/rl"):
+        assert load_recipe(None, {"model.name": name}).model.name == checkpoint
+    assert (
+        load_recipe(None, {"model.name": "first", "model.base_url": "http://127.0.0.1:1"}).model.name
+        == "first"
+    )
+    taught = {"teacher.model.name": "first", "rl.distill.steps": 1}
+    run(**taught)
+    assert "teacher_kl" in metrics("out/rl")[0]
+    shutil.rmtree("first")
+    run(**taught | {"rl.steps": 2})
+    assert len(metrics("out/rl")) == 2
 
 
 def test_a_teacher_that_cannot_score_is_refused_before_any_rollout(guesser, tiny):
@@ -187,6 +206,7 @@ def test_a_teacher_that_cannot_score_is_refused_before_any_rollout(guesser, tiny
     ("keys", "message"),
     [
         ({"teacher.hint": "Try."}, r"teacher\.hint.*needs \[distill\] or \[rl.distill\]"),
+        ({"rl": {"distill": {}, "group_size": 1, "order": "signal"}}, "needs rewards to compare"),
         ({"distill": {}, "teacher": {}}, "no more than the student"),
         ({"distill": {}, "teacher.hint": "{solutoin}"}, "stands for nothing"),
         ({"distill": {}, "teacher.vllm": {}}, r"set teacher\.model\.name"),

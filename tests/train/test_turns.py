@@ -39,6 +39,13 @@ def test_a_submission_has_no_flaw_and_the_next_instruction_starts_afresh():
     assert flawed_turns(rollout, AgentSettings()) == {0: "failed", 2: "failed"}
 
 
+def test_a_failure_that_the_model_stands_by_has_no_flaw():
+    rollout = played(("dif a b", "error"), ("diff a b\nsubmit", "error"), ("submit", ""), submits=(2,))
+    rollout = rollout.model_copy(update={"calls": rollout.calls[:2]})
+    assert flawed_turns(rollout, AgentSettings(submit_on_failure=False)) == {0: "failed"}
+    assert flawed_turns(rollout, AgentSettings()) == {0: "failed", 1: "failed"}
+
+
 def test_only_an_agent_that_can_tell_calls_a_reply_without_an_action_malformed():
     broken = Message(role="assistant", tool_calls=(ToolCall(id="1", name="bash", arguments="{"),))
     complaint = Message(role="user", content="Previous response had parsing errors:\nno JSON")

@@ -309,6 +309,11 @@ class Example:
         if any(self.weights[:1]) or any(self.echo[:1]):
             raise ValueError("the first token has no context, so it cannot be trained")
 
+    @property
+    def trained_tokens(self) -> int:
+        """The number of tokens whose weight is not 0."""
+        return len(self.weights) - self.weights.count(0)
+
 
 class Verdict(Record):
     """The comparison of two evaluations, paired by task.

@@ -15,13 +15,11 @@ from shellcamp.export.agent_settings import (
     shell_agent_of,
     trained_settings,
 )
-from shellcamp.export.model import find_checkpoint
-from shellcamp.export.source import run_of
 from shellcamp.recipe import AgentSettings, Recipe
 from shellcamp.recipe.loading import read_recipe
 from shellcamp.runs.recipes import load_for_evaluation
-from shellcamp.store.lineage import run_of_checkpoint
-from shellcamp.store.runs import MANIFEST, read_manifest
+from shellcamp.store.lineage import checkpoint_named_by, run_of_checkpoint
+from shellcamp.store.runs import read_manifest
 
 _USED_TABLES = ("seed", "model", "sampling", "agent", "sandbox")
 _UNUSED_KEYS = ("sandbox.allow_env", "sandbox.offline_verifiers")
@@ -39,9 +37,7 @@ def load_settings(model: str, source: str | None, overrides: Mapping[str, Any]) 
             raise InputError(f"{key}: has no effect on `do`; leave it out")
     if not model.strip():
         raise InputError("--model is empty; give a run, a checkpoint, an export or a model's name")
-    folder = Path(model).expanduser()
-    if (folder / MANIFEST).is_file() or run_of(folder):
-        model = str(find_checkpoint(folder))
+    model = checkpoint_named_by(model)
     given = {**overrides, "model.name": model}
     refuse_unsafe_settings(source, overrides)
     if not source or is_settings_file(source):

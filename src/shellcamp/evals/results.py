@@ -16,10 +16,11 @@ from shellcamp.core.task import Record
 from shellcamp.formats.harbor_jobs import HarborJob, find_jobs
 from shellcamp.store.documents import read_document
 from shellcamp.store.index import Row, StoredRow
+from shellcamp.store.lineage import TRAINING_STAGES
 from shellcamp.store.rollouts import RolloutStore
 from shellcamp.store.runs import MANIFEST, Manifest, TaskEntry, read_manifest
 
-STAGES = ("base", "sft", "distill", "rl")
+STAGES = ("base", *TRAINING_STAGES)
 """The stages after which a run evaluates its model, in order."""
 FLOOR = "floor.json"
 

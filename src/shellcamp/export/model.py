@@ -10,10 +10,9 @@ from shellcamp.export.agent_settings import trained_settings
 from shellcamp.export.card import may_be_same_card, model_card, with_usage
 from shellcamp.export.drafts import draft_for, holds_files, publish
 from shellcamp.export.older_readers import add_older_spellings
-from shellcamp.export.source import TRAINING_STAGES, run_of
 from shellcamp.export.usage import describe_usage
 from shellcamp.recipe import ModelSettings
-from shellcamp.store.checkpoints import StageStore
+from shellcamp.store.lineage import TRAINING_STAGES, find_checkpoint
 from shellcamp.store.runs import read_manifest
 
 _CARD = "README.md"
@@ -77,16 +76,3 @@ def export_model(source: Path, out: Path, trust_remote_code: bool = False) -> Mo
         else:
             publish(draft, target)
     return ModelExport(source=checkpoint, path=out, files=tuple(files))
-
-
-def find_checkpoint(source: Path) -> Path:
-    """Return the checkpoint that the folder of a checkpoint, of a stage or of a run stands for."""
-    if source.is_dir() and source.resolve().name.startswith("step-") and run_of(source.resolve().parent):
-        return source
-    if not run_of(source) and read_manifest(source).kind != "run":
-        raise InputError(f"{source}: an evaluation trains nothing; give a folder that `run` wrote")
-    stages = [source] if run_of(source) else [source / stage for stage in reversed(TRAINING_STAGES)]
-    for stage in stages:
-        if checkpoint := StageStore(stage).result():
-            return checkpoint
-    raise InputError(f"{source}: holds no checkpoint yet; start the run again to go on")

@@ -15,15 +15,14 @@ from shellcamp.core.errors import InputError
 from shellcamp.core.records import Key, Rollout
 from shellcamp.core.tally import Tally
 from shellcamp.core.task import Record
-from shellcamp.evals.results import STAGES, evaluated_stages
+from shellcamp.evals.results import evaluated_stages
 from shellcamp.formats.conversations import UNSCORED
+from shellcamp.store.lineage import TRAINING_STAGES, run_of
 from shellcamp.store.rollouts import RolloutStore
 from shellcamp.store.runs import MANIFEST, read_manifest
 from shellcamp.tasks.canaries import canary_in
 
 logger = logging.getLogger(__name__)
-TRAINING_STAGES = STAGES[1:]
-"""The stages that train, in their order. The first stage, `base`, is only evaluated."""
 T = TypeVar("T")
 
 
@@ -77,14 +76,6 @@ class IndexedRollout(Generic[T]):
     def label(self) -> str:
         """The words that name the rollout in a message."""
         return _label(self.key)
-
-
-def run_of(stage: Path) -> Path | None:
-    """Return the run's folder if `stage` is the folder of one of its training stages, and otherwise None."""
-    resolved = stage.resolve()
-    if resolved.name not in TRAINING_STAGES or (stage / MANIFEST).exists():
-        return None
-    return resolved.parent if (resolved.parent / MANIFEST).exists() else None
 
 
 class RolloutSource:

@@ -17,9 +17,9 @@ from shellcamp.core.records import Key, Rollout
 from shellcamp.core.task import Record
 from shellcamp.evals.results import evaluation_folder
 from shellcamp.export.drafts import draft_for, publish
-from shellcamp.export.source import run_of
 from shellcamp.formats.atif import agent_name, trajectory
 from shellcamp.formats.harbor_jobs import read_object
+from shellcamp.store.lineage import run_of
 from shellcamp.store.rollouts import RolloutStore
 from shellcamp.store.runs import Manifest, read_manifest
 

@@ -67,8 +67,8 @@ class ModelSettings(Section):
     """The model that is evaluated or trained."""
 
     name: Annotated[str, Flag.PATH] = ""
-    """A name on the hub, a folder, a checkpoint, or the model's name on the chat server. A folder is known
-    by its weights, so it may move."""
+    """A name on the hub, a folder, a checkpoint, or the model's name on the chat server. A run or a stage
+    stands for its result. A folder is known by its weights, so it may move."""
     context: Annotated[PositiveInt | None, Flag.MAY_VARY] = None
     """The most tokens in an episode. By default it is the model's own limit, up to 32768, and with a chat
     server there is no limit of ours."""

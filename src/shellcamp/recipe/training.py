@@ -267,6 +267,8 @@ class RlSettings(StageSettings):
     def _groups_can_be_compared(self) -> Self:
         if self.group_size == 1 and not self.only_distills:
             raise ValueError("group_size = 1 leaves no rewards to compare; set rl.group_size to 2 or more")
+        if self.group_size == 1 and self.order == "signal":
+            raise ValueError('order = "signal" needs rewards to compare; remove it, or raise rl.group_size')
         return self
 
 

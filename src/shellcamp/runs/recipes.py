@@ -9,6 +9,7 @@ from shellcamp.agents.defaults import with_agent_defaults
 from shellcamp.recipe import Recipe
 from shellcamp.recipe.loading import for_evaluation, read_recipe, set_named_by
 from shellcamp.runs.unused_keys import Purpose, find_unused_keys, refuse_unused_keys
+from shellcamp.store.lineage import checkpoint_named_by
 from shellcamp.store.runs import MANIFEST, read_manifest
 from shellcamp.train.losses import require_known_loss
 
@@ -84,7 +85,18 @@ def _completed(written: Recipe) -> Recipe:
     """Refuse an unknown loss or agent, and return the recipe with its agents' defaults added."""
     if written.rl:
         require_known_loss(written.rl.loss)
-    return with_agent_defaults(written)
+    return with_agent_defaults(_with_checkpoints(written))
+
+
+def _with_checkpoints(recipe: Recipe) -> Recipe:
+    """Where the local model or the teacher is a run or a stage, name its checkpoint instead."""
+    model, teacher = recipe.model, recipe.teacher
+    if not model.base_url:
+        model = model.model_copy(update={"name": checkpoint_named_by(model.name)})
+    if teacher and teacher.model and not teacher.model.get("base_url"):
+        name = checkpoint_named_by(teacher.model["name"])
+        teacher = teacher.model_copy(update={"model": teacher.model | {"name": name}})
+    return recipe.model_copy(update={"model": model, "teacher": teacher})
 
 
 def _was_begun_with(folder: str | Path | None, recipe: Recipe, key: str) -> bool:

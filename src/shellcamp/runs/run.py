@@ -43,6 +43,7 @@ from shellcamp.store.runs import (
 )
 
 logger = logging.getLogger(__name__)
+_TEACHER_NAME = "teacher.model.name"
 
 
 def run(
@@ -67,7 +68,7 @@ def run(
             kind="run",
             settings=stored_settings(runner.recipe)
             | model_identity(recipe.model.name)
-            | _teacher_identity(recipe),
+            | _teacher_identity(recipe, out),
             sources=own_code_digests(recipe),
         )
         stored = read_manifest(out) if (out / MANIFEST).exists() else manifest
@@ -115,13 +116,22 @@ def _check_machines(recipe: Recipe, out: Path) -> None:
     refuse_what_cannot_fit(recipe)
 
 
-def _teacher_identity(recipe: Recipe) -> dict[str, str]:
-    """Return a digest of the teacher's weights as a setting to store, if the teacher is a folder."""
+def _teacher_identity(recipe: Recipe, out: Path) -> dict[str, str]:
+    """Return a digest of the teacher's weights as a setting to store, if the teacher is a folder.
+
+    If that folder is gone, the run in `out` keeps what it has stored, so it knows the teacher on its return.
+    """
     if not recipe.teacher or recipe.teacher.is_student:
         return {}
     model = for_teacher(recipe).model
-    identity = model_identity(model.name, local=not model.base_url)
-    return {TEACHER_WEIGHTS: identity[WEIGHTS]} if identity else {}
+    if identity := model_identity(model.name, local=not model.base_url):
+        return {TEACHER_WEIGHTS: identity[WEIGHTS]}
+    stored = read_manifest(out).settings if (out / MANIFEST).exists() else {}
+    if TEACHER_WEIGHTS not in stored:
+        return {}
+    # The recipe may name a run, while the stored name is that of a checkpoint in it.
+    is_same = Path(stored[_TEACHER_NAME]).expanduser().is_relative_to(Path(model.name).expanduser())
+    return {key: stored[key] for key in (_TEACHER_NAME, TEACHER_WEIGHTS)} if is_same else {}
 
 
 def _milestones(out: Path) -> set[Milestone]:

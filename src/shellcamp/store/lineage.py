@@ -1,4 +1,4 @@
-"""Find the models that a checkpoint was trained from, also after its folder has been moved.
+"""Find the checkpoint that a run stands for, and the models that it was trained from, also after a move.
 
 Runs and adapters name the model under them by an absolute path. A run also records a digest of that
 model's weights. So a model that moved together with the run can be looked for nearby, and recognised.
@@ -18,10 +18,13 @@ from typing import Any
 
 from shellcamp.core.errors import InputError
 from shellcamp.core.files import hash_file, read_text
+from shellcamp.store.checkpoints import StageStore
 from shellcamp.store.folder import WEIGHTS
 from shellcamp.store.runs import MANIFEST, read_manifest
 
 ADAPTER_CONFIG = "adapter_config.json"
+TRAINING_STAGES = ("sft", "distill", "rl")
+"""The stages of a run that train, in their order."""
 
 
 def read_model_config(name: str, *, download: bool) -> dict[str, Any]:
@@ -60,6 +63,34 @@ def locate(name: str) -> str:
     """Return a model's name in a form that holds from any working directory."""
     folder = Path(name).expanduser()
     return str(folder.resolve()) if name and folder.is_dir() else name
+
+
+def run_of(stage: Path) -> Path | None:
+    """Return the run's folder if `stage` is the folder of one of its training stages, and otherwise None."""
+    resolved = stage.resolve()
+    if resolved.name not in TRAINING_STAGES or (stage / MANIFEST).exists():
+        return None
+    return resolved.parent if (resolved.parent / MANIFEST).exists() else None
+
+
+def find_checkpoint(source: Path) -> Path:
+    """Return the checkpoint that the folder of a checkpoint, of a stage or of a run stands for."""
+    if source.is_dir() and source.resolve().name.startswith("step-") and run_of(source.resolve().parent):
+        return source
+    if not run_of(source) and read_manifest(source).kind != "run":
+        raise InputError(f"{source}: an evaluation trains nothing; give a folder that `run` wrote")
+    stages = [source] if run_of(source) else [source / stage for stage in reversed(TRAINING_STAGES)]
+    for stage in stages:
+        if checkpoint := StageStore(stage).result():
+            return checkpoint
+    raise InputError(f"{source}: holds no checkpoint yet; start the run again to go on")
+
+
+def checkpoint_named_by(model: str) -> str:
+    """Replace the folder of a run or of a stage by its checkpoint. Any other name stays as it is."""
+    folder = Path(model).expanduser()
+    is_run_or_stage = model and (os.path.isfile(folder / MANIFEST) or run_of(folder))
+    return str(find_checkpoint(folder)) if is_run_or_stage else model
 
 
 def run_of_checkpoint(model: str) -> Path | None:

@@ -106,7 +106,7 @@ class ExamplesOnDisk:
         self._offsets.append(self._offsets[-1] + len(data))
         self._hash.update(hashlib.sha256(data).digest())
         self.tokens += len(example.ids)
-        self.trained_tokens += len(example.ids) - example.weights.count(0)
+        self.trained_tokens += example.trained_tokens
 
     def __len__(self) -> int:
         return len(self._offsets) - 1

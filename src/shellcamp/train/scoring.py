@@ -52,5 +52,5 @@ def by_example(
     for micro_batches, logprobs in zip(per_rank, scores, strict=True):
         remaining = iter(logprobs)
         for example in chain.from_iterable(micro_batches):
-            found[id(example)] = list(islice(remaining, len(example.weights) - example.weights.count(0)))
+            found[id(example)] = list(islice(remaining, example.trained_tokens))
     return [found.get(id(example), []) for example in examples]

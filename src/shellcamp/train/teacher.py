@@ -19,8 +19,8 @@ from shellcamp.core.concurrency import gather
 from shellcamp.core.errors import InputError
 from shellcamp.core.records import Example, Message, Rollout
 from shellcamp.engine.chat import Chat, load_chat
-from shellcamp.engine.forward import check_head
-from shellcamp.engine.loading import load_model, packing_of
+from shellcamp.engine.forward import check_head, fuse_for_training
+from shellcamp.engine.loading import load_model, packing_of, takes_trees
 from shellcamp.engine.memory import return_freed_memory
 from shellcamp.engine.threads import compute
 from shellcamp.evals.model import open_model
@@ -125,7 +125,7 @@ class ScoringTeacher:
     async def log_ratios(
         self, rollouts: Sequence[Rollout], hints: Sequence[str], temperature: float
     ) -> list[PerToken]:
-        """Return `log_ratios` under the teacher, which sees each rollout with its hint."""
+        """Return each sampled token's log-prob under the teacher, which sees the hint, less the sampler's."""
         if self._scorer is None:
             self._context = scoring_context(self._recipe, self._student)
             self._scorer = await self._open()
@@ -153,6 +153,8 @@ class ScoringTeacher:
             return partial(_score_on_vllm, sampler)
         model = await compute(load_model, own.model, "sampling")
         await compute(check_head, model.network)
+        if model.network.device.type == "cpu" and takes_trees(model.network):
+            await compute(fuse_for_training, model.network, 0)
         return partial(_score_here, FsdpRoot(model.network))
 
     async def _score_what_fits(self, examples: Sequence[Example], temperature: float) -> list[list[float]]:

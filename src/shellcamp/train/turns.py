@@ -8,15 +8,16 @@ A turn has at most one flaw, which is the first of these that applies.
   output. So running the tests again after an edit is no repeat, and neither is watching a log that grows.
 - It is `failed` if one of its calls failed or timed out.
 
-A turn that submits has no flaw, since grading judges it. Neither has an aside, which is a turn that asks the
-model for text, such as a summary, and not for an action.
+A turn that submits has no flaw, since grading judges it. The same holds if its failure held the submit back,
+and the next turn only submits. Neither has an aside, which is a turn that asks the model for text, such as a
+summary, and not for an action.
 """
 
 from collections.abc import Collection
 from typing import Literal
 
 from shellcamp.agents.spec import spec_of
-from shellcamp.core.records import Message, Rollout
+from shellcamp.core.records import FINAL_ANSWER, Message, Rollout
 from shellcamp.recipe import AgentSettings, RlSettings
 from shellcamp.recipe.training import TurnFlaw
 
@@ -28,6 +29,9 @@ def flawed_turns(rollout: Rollout, agent: AgentSettings) -> dict[int, Flaw]:
     unread = spec_of(agent).unread_turns(rollout)
     repeated = _repeated_turns(rollout, unread)
     failed = {call.turn for call in rollout.calls or () if call.failed}
+    if not agent.submit_on_failure:
+        with_commands = {call.turn for call in rollout.calls or () if call.tool != FINAL_ANSWER.name}
+        failed -= {rollout.turns[index].parent for index in set(rollout.submissions) - with_commands}
     flaws: dict[int, Flaw] = {}
     for index, turn in enumerate(rollout.turns):
         reply = turn.reply

@@ -2,7 +2,7 @@
 
 There is no value function, and no second pass over a batch. A sampled token's advantage is a sum:
 
-- its rollout's reward less the mean of its group,
+- its rollout's reward less the mean of its group, times `rl.distill.reward_weight` while a teacher scores,
 - less the penalty of its turn, if that is flawed (`turns.py`),
 - plus the teacher's log-prob less the sampler's, in on-policy distillation,
 - plus the reference policy's log-prob less the sampler's, weighted by `rl.kl`. That policy has the weights
@@ -69,14 +69,14 @@ async def learn(
             replaced = [rollout for rollout, _ in group.paid]
             for example in _examples(replaced, _from_rewards(group, 0, normalise=False), echo=0):
                 examples.append(example)
-                tokens += _weighted_tokens(example)
+                tokens += example.trained_tokens
     has_gradient = any(any(example.weights) for example in examples)
     if not has_gradient:
         # The batch still goes through the learner, to measure how far its log-probs lie from the sampler's.
         # For that its tokens need a weight, which the loss then ignores.
         examples = _examples(rollouts, [1.0] * len(rollouts), settings.echo)
     elif not loss.counts_zero_advantages:
-        tokens = sum(map(_weighted_tokens, examples))
+        tokens = sum(example.trained_tokens for example in examples)
     rate = learning_rate(settings, step, settings.steps)
     metrics |= await trainer.step(
         examples,
@@ -102,10 +102,6 @@ def _from_rewards(group: Group, reward_weight: float, *, normalise: bool) -> lis
             ]
         )
     return found
-
-
-def _weighted_tokens(example: Example) -> int:
-    return len(example.weights) - example.weights.count(0)
 
 
 def _add(weights: Sequence[PerToken], terms: Sequence[PerToken], factor: float) -> None:
