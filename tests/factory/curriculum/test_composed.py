@@ -64,6 +64,17 @@ def test_no_request_shows_the_marks_of_a_wording(one_of_each):
     assert [case.instruction for case in drawn if any(mark in case.instruction for mark in marks)] == []
 
 
+def test_no_task_is_graded_on_a_folder_that_an_image_fills():
+    stories = [operation for operation in catalogue().operations if operation.topic == "stories_reports"]
+    roots = {
+        root
+        for seed, story in enumerate(stories * 3)
+        for root in draw_case("story", story, "train", seed).scene.roots
+    }
+    assert any(root.startswith("/usr/local/share/") for root in roots)
+    assert not roots & {"/usr/local/share", "/usr/share", "/var/log", "/var/lib", "/opt", "/srv"}
+
+
 def test_every_operation_holds_out_a_wording_for_dev_and_another_for_test():
     for operation in (*catalogue().operations, *catalogue().parts):
         splits = Counter(wording.split for wording in operation.wordings)

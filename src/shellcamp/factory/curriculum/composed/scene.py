@@ -13,7 +13,7 @@ from shellcamp.factory.curriculum.case import quote
 from shellcamp.factory.curriculum.composed.catalogue import catalogue, vocabulary
 from shellcamp.factory.curriculum.composed.wordings import expand
 
-_SHARED_FOLDERS = re.compile(r"/(tmp|etc|opt|srv|mnt|home|var(/(log|tmp|lib))?|usr(/local)?)?")
+_SHARED_FOLDERS = re.compile(r"/(tmp|etc|opt|srv|mnt|home|var(/(log|tmp|lib))?|usr(/local)?(/share)?)?")
 """Matches the folders that hold more than the task's own files, and so are not watched as a whole."""
 _TOP_FOLDERS = (
     "bin boot dev etc home lib64 lib32 libx32 logs media mnt opt proc root run sbin solution srv sys"
