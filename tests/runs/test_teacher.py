@@ -176,6 +176,9 @@ def test_a_run_can_be_named_as_a_model_and_as_a_teacher_that_is_later_deleted(gu
     taught = {"teacher.model.name": "first", "rl.distill.steps": 1}
     run(**taught)
     assert "teacher_kl" in metrics("out/rl")[0]
+    run("first", **{"rl.steps": 2})
+    assert load_recipe("recipe.toml", taught).teacher.model["name"] != checkpoint
+    assert load_recipe("recipe.toml", taught, resuming="out").teacher.model["name"] == checkpoint
     shutil.rmtree("first")
     run(**taught | {"rl.steps": 2})
     assert len(metrics("out/rl")) == 2

@@ -44,6 +44,9 @@ def test_a_failure_that_the_model_stands_by_has_no_flaw():
     rollout = rollout.model_copy(update={"calls": rollout.calls[:2]})
     assert flawed_turns(rollout, AgentSettings(submit_on_failure=False)) == {0: "failed"}
     assert flawed_turns(rollout, AgentSettings()) == {0: "failed", 1: "failed"}
+    stray = played(("ls nosuch", "error"), ("submit", ""), submits=(1,))
+    stray = stray.model_copy(update={"calls": stray.calls[:1]})
+    assert flawed_turns(stray, AgentSettings(submit_on_failure=False)) == {0: "failed"}
 
 
 def test_only_an_agent_that_can_tell_calls_a_reply_without_an_action_malformed():

@@ -6,7 +6,7 @@ agent's conversation is in `agent/trajectory.json`, either in the format ATIF or
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from shellcamp.core.records import Key, Message, Rollout, Turn
@@ -63,22 +63,23 @@ def add_turns(turns: list[Turn], messages: Sequence[Message]) -> list[Message]:
     return unanswered
 
 
-def conversations_in(file: Path) -> list[Conversation]:
-    """Read a trajectory: the main agent's conversation, and then those of its sub-agents.
+def conversations_in(file: Path) -> Iterator[Conversation]:
+    """Yield the main agent's conversation in a trajectory, and then those of its sub-agents.
 
-    Raise ValueError if the file cannot be read, or has no message.
+    Raise ValueError on reaching one that cannot be read, or has no message.
     """
     try:
         content = json.loads(file.read_bytes())
-        if is_trajectory(content):
-            conversations = list(read_trajectory(content, Origin(file.name)))
-        else:
-            conversations = [read_row(content, file.name)]
-    except (OSError, TypeError, RecursionError) as error:
-        raise ValueError(getattr(error, "strerror", None) or str(error)) from error
-    if not conversations[0].messages:
-        raise ValueError("it has no message")
-    return conversations
+        is_atif = is_trajectory(content)
+        found = read_trajectory(content, Origin(file.name)) if is_atif else [read_row(content, file.name)]
+        for conversation in found:
+            if not conversation.messages:
+                raise ValueError("it has no message")
+            yield conversation
+    except OSError as error:
+        raise ValueError(error.strerror) from error
+    except (TypeError, RecursionError) as error:
+        raise ValueError(str(error)) from error
 
 
 def _messages(file: Path) -> list[Message]:
@@ -86,7 +87,7 @@ def _messages(file: Path) -> list[Message]:
     if not file.is_file():
         return []
     try:
-        return conversations_in(file)[0].messages
+        return next(conversations_in(file)).messages
     except ValueError as error:
         logger.warning("%s cannot be read, so only its verifier can show a cause: %s", file, error)
         return []

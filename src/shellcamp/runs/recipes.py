@@ -37,7 +37,7 @@ def load_for(
     The purpose decides which keys count as unused: `any` refuses the fewest, and `agents` and `run` more.
     """
     written = read_recipe(source, overrides)
-    recipe = _completed(written)
+    recipe = _completed(written, resuming)
     unused = find_unused_keys(written, source, overrides, purpose)
     refuse_unused_keys(unused, partial(_was_begun_with, resuming, recipe))
     return recipe
@@ -81,20 +81,31 @@ def load_for_evaluation(
     return for_evaluation(load_for(purpose, source, given, resuming), name)
 
 
-def _completed(written: Recipe) -> Recipe:
+def _completed(written: Recipe, resuming: str | Path | None = None) -> Recipe:
     """Refuse an unknown loss or agent, and return the recipe with its agents' defaults added."""
     if written.rl:
         require_known_loss(written.rl.loss)
-    return with_agent_defaults(_with_checkpoints(written))
+    return with_agent_defaults(_with_checkpoints(written, resuming))
 
 
-def _with_checkpoints(recipe: Recipe) -> Recipe:
-    """Where the local model or the teacher is a run or a stage, name its checkpoint instead."""
+def _with_checkpoints(recipe: Recipe, resuming: str | Path | None) -> Recipe:
+    """Where the local model or the teacher is a run or a stage, name its checkpoint instead.
+
+    A run in the folder `resuming` keeps the checkpoint that it began with, although there may be a newer one.
+    """
+    stored = read_manifest(Path(resuming)) if resuming and Path(resuming, MANIFEST).is_file() else None
+
+    def checkpoint(key: str, name: str) -> str:
+        newest = checkpoint_named_by(name)
+        began_with = str(stored.settings.get(key, "")) if stored and stored.kind == "run" else ""
+        is_in_named_folder = began_with and Path(began_with).is_relative_to(Path(name).expanduser())
+        return began_with if newest != name and is_in_named_folder else newest
+
     model, teacher = recipe.model, recipe.teacher
     if not model.base_url:
-        model = model.model_copy(update={"name": checkpoint_named_by(model.name)})
+        model = model.model_copy(update={"name": checkpoint("model.name", model.name)})
     if teacher and teacher.model and not teacher.model.get("base_url"):
-        name = checkpoint_named_by(teacher.model["name"])
+        name = checkpoint("teacher.model.name", teacher.model["name"])
         teacher = teacher.model_copy(update={"model": teacher.model | {"name": name}})
     return recipe.model_copy(update={"model": model, "teacher": teacher})
 

@@ -16,6 +16,8 @@ summary, and not for an action.
 from collections.abc import Collection
 from typing import Literal
 
+from shellcamp.agents.bash import split_answer, split_submit
+from shellcamp.agents.shell import actions_in
 from shellcamp.agents.spec import spec_of
 from shellcamp.core.records import FINAL_ANSWER, Message, Rollout
 from shellcamp.recipe import AgentSettings, RlSettings
@@ -29,9 +31,7 @@ def flawed_turns(rollout: Rollout, agent: AgentSettings) -> dict[int, Flaw]:
     unread = spec_of(agent).unread_turns(rollout)
     repeated = _repeated_turns(rollout, unread)
     failed = {call.turn for call in rollout.calls or () if call.failed}
-    if not agent.submit_on_failure:
-        with_commands = {call.turn for call in rollout.calls or () if call.tool != FINAL_ANSWER.name}
-        failed -= {rollout.turns[index].parent for index in set(rollout.submissions) - with_commands}
+    failed -= _failed_on_purpose(rollout, agent)
     flaws: dict[int, Flaw] = {}
     for index, turn in enumerate(rollout.turns):
         reply = turn.reply
@@ -64,6 +64,26 @@ def action_of(reply: Message) -> str:
         return repr([(call.name, call.arguments) for call in reply.tool_calls])
     fenced_blocks = reply.content.split("```")[1::2]
     return "".join(fenced_blocks) or reply.content
+
+
+def _failed_on_purpose(rollout: Rollout, agent: AgentSettings) -> set[int]:
+    """Return the turns whose submit was held back by a failure, and after which the model only submitted."""
+    if agent.submit_on_failure:
+        return set()
+    with_commands = {call.turn for call in rollout.calls or () if call.tool != FINAL_ANSWER.name}
+    found = set()
+    for index in set(rollout.submissions) - with_commands:
+        parent = rollout.turns[index].parent
+        if parent is not None and _asks_to_submit(rollout.turns[parent].reply, agent.submit):
+            found.add(parent)
+    return found
+
+
+def _asks_to_submit(reply: Message, submit: str) -> bool:
+    command = actions_in(reply, native=bool(reply.tool_calls))[-1].command or ""
+    command, _ = split_answer(command, submit)
+    _, submits = split_submit(command, submit)
+    return submits
 
 
 def _repeated_turns(rollout: Rollout, unread: Collection[int]) -> set[int]:

@@ -241,10 +241,11 @@ def test_the_command_takes_the_seed_and_the_weights_of_the_sorts():
 
 @pytest.mark.slow
 def test_every_operation_is_proved_and_no_constant_answer_pays():
-    generate("all", 1500, sorts=SORTS)
+    sizes = {sort: max(60, len(sets._deck(sort))) for sort in SORTS}
+    generate("all", sum(sizes.values()), sorts=sizes)
     assert {name: why for name, why in left_out_of(Path("all")).items() if proof.LACKS not in why} == {}
     report = evaluate("all")
-    assert report.passed == 1500 and report.floor < 0.02
+    assert report.passed == sum(sizes.values()) and report.floor < 0.02
 
 
 @pytest.mark.slow

@@ -1,7 +1,7 @@
 """Make a set of composed tasks: decide what each is about, prove it, and write it to its folder.
 
 A task's sort and its number within the sort decide all else, together with the split and the seed. So a
-larger set, or other weights, only add or drop tasks. A draw that the proof finds unfit, as when a search
+larger set only adds tasks. A draw that the proof finds unfit, as when a search
 finds nothing, is drawn again. If an operation keeps failing, or the image lacks its program, another
 operation takes that one place, and `left_out.json` in the set's folder says why.
 """
