@@ -1,5 +1,6 @@
 """Composed tasks are solvable, strict and seeded, and their held-out splits are new to training."""
 
+import gzip
 import shutil
 import subprocess
 import sys
@@ -155,6 +156,16 @@ def test_an_answer_may_differ_in_form_but_not_in_content(match, right, answer, p
     script = 'source "$0"; match=$1; normalise "$2"; right=("$normal"); same_answer "$3"'
     result = subprocess.run(["bash", "-O", "extglob", "-c", script, judge, match, right, answer], check=False)
     assert (result.returncode == 0) == passes
+
+
+@pytest.mark.heavy
+def test_an_archive_under_another_name_is_the_same_however_it_was_packed():
+    Path("a.backup").write_bytes(gzip.compress(b"text " * 100, compresslevel=0))
+    Path("b.backup").write_bytes(gzip.compress(b"text " * 100))
+    judge = Path(proof.__file__).with_name("judge.sh")
+    script = 'LC_ALL=C; source "$0"; for file; do content_of $file $(wc -c < $file); echo "$text"; done'
+    command = ["bash", "-O", "extglob", "-c", script, judge, "a.backup", "b.backup"]
+    assert subprocess.check_output(command).splitlines() == [b"gzip of 500 bytes"] * 2
 
 
 @pytest.mark.heavy

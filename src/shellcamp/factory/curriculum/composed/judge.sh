@@ -58,6 +58,8 @@ content_of() {
     *)
       # read succeeds only at a NUL byte or at the limit. The last newline is optional.
       IFS= read -rd '' -n 20000 text < "$1" && text+=" and more, to $2 bytes"
+      # A step may give an archive another name, and its packed size depends on the times of its members.
+      [[ $text == $'\x1f\x8b'* ]] && text="gzip of $(gzip -dc < "$1" | wc -c) bytes"
       [[ $text == $'\n' ]] || text=${text%$'\n'} ;;
   esac
 }
