@@ -63,12 +63,9 @@ def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
         pieces = weight.split(max(1, _WIDENED_WEIGHTS // weight.shape[1]))
         output = torch.cat([product(inputs, piece.to(inputs.dtype)) for piece in pieces], -1)
         return output if bias is None else output.add_(bias)
-    if (
-        inputs.shape[:-1] == (1,)
-        and weight.dtype == torch.bfloat16
-        and weight.is_cpu
-        and not weight.is_mkldnn
-    ):
+    is_one_row = inputs.shape[:-1] == (1,)
+    is_unpacked_on_cpu = weight.is_cpu and not weight.is_mkldnn
+    if is_one_row and is_unpacked_on_cpu and weight.dtype == torch.bfloat16:
         # oneDNN would first lay the weight out anew, which takes as long as this whole product.
         with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
             return nn.functional.linear(inputs, weight, bias)

@@ -28,7 +28,7 @@ async def open_model(
 ) -> AsyncIterator[Responder | None]:
     """Yield the recipe's model, or None if it names none. Servers that are started log below `folder`.
 
-    With `one_episode`, a local model is ready sooner, but would be slower on many.
+    With `one_episode`, a local model loads sooner, but would be slower on many episodes at once.
     """
     settings = recipe.model
     if settings.base_url:

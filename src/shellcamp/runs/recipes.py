@@ -97,9 +97,12 @@ def _with_checkpoints(recipe: Recipe, resuming: str | Path | None) -> Recipe:
 
     def checkpoint(key: str, name: str) -> str:
         newest = checkpoint_named_by(name)
-        began_with = str(stored.settings.get(key, "")) if stored and stored.kind == "run" else ""
-        is_in_named_folder = began_with and Path(began_with).is_relative_to(Path(name).expanduser())
-        return began_with if newest != name and is_in_named_folder else newest
+        is_run_or_stage = newest != name
+        if is_run_or_stage and stored and stored.kind == "run":
+            began_with = str(stored.settings.get(key, ""))
+            if began_with and Path(began_with).is_relative_to(Path(name).expanduser()):
+                return began_with
+        return newest
 
     model, teacher = recipe.model, recipe.teacher
     if not model.base_url:

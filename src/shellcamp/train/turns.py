@@ -8,9 +8,9 @@ A turn has at most one flaw, which is the first of these that applies.
   output. So running the tests again after an edit is no repeat, and neither is watching a log that grows.
 - It is `failed` if one of its calls failed or timed out.
 
-A turn that submits has no flaw, since grading judges it. The same holds if its failure held the submit back,
-and the next turn only submits. Neither has an aside, which is a turn that asks the model for text, such as a
-summary, and not for an action.
+A turn that submits has no flaw, since grading judges it. Neither has an aside, which is a turn that asks the
+model for text, such as a summary, and not for an action. With `agent.submit_on_failure = false`, a turn may
+fail and so not submit. It does not count as `failed` if the model then submits with no further command.
 """
 
 from collections.abc import Collection
