@@ -76,13 +76,24 @@ def url(root):
         yield address
 
 
+async def fetch_for_the_browser(route):
+    """Have Playwright make a request, and give Chromium the response unchanged.
+
+    Chromium aborts its own requests, even on loopback, whenever an interface of the host comes or goes. Other
+    tests cause that at any time, with Docker's networks.
+    """
+    await route.fulfill(response=await route.fetch(max_redirects=0, timeout=PATIENCE_MS))
+
+
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def tab():
     async with async_playwright() as driver:
         browser = await driver.chromium.launch(executable_path=need("chromium-headless-shell"), args=FLAGS)
         tab = await browser.new_page(viewport={"width": 390, "height": 800})
         tab.set_default_timeout(PATIENCE_MS)
+        await tab.route("http://127.0.0.1:*/**", fetch_for_the_browser)
         yield tab
+        await tab.unroute_all(behavior="ignoreErrors")
         await browser.close()
 
 
