@@ -3,6 +3,7 @@
 import re
 from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import NamedTuple
 
 from shellcamp.agents.shell import SHELL_KEYS, ShellAgent, ShellRules, demonstrate_commands
 from shellcamp.agents.spec import AgentSpec, turns_without_calls
@@ -44,10 +45,7 @@ class Submitter:
 
     async def run(self, command: str) -> tuple[Result, bool]:
         """Run all but a last line that submits. Return the result, and whether the work is handed in."""
-        answer = ""
-        if self._wants_answer:
-            command, answer = split_answer(command, self._submit)
-        script, submits = split_submit(command, self._submit)
+        script, submits, answer = split_submit(command, self._submit, with_answer=self._wants_answer)
         result = Result(output="")
         if script.strip():
             result = await self._bash(script)
@@ -110,21 +108,25 @@ BASH = AgentSpec(
 )
 
 
-def split_submit(command: str, submit: str) -> tuple[str, bool]:
-    """Take a last line that submits off a command. Return what is left, and whether there was such a line.
+class SplitCommand(NamedTuple):
+    """A command, apart from a last line that submits."""
+
+    script: str
+    submits: bool
+    answer: str = ""
+
+
+def split_submit(command: str, submit: str, *, with_answer: bool = False) -> SplitCommand:
+    """Take a last line that submits off a command. If `with_answer`, that line may be `submit ANSWER`.
 
     Only the command can submit. Output cannot, or printing a file could end the episode.
     """
     script, _, last = command.rstrip().rpartition("\n")
-    return (script, True) if last.strip() == submit else (command, False)
-
-
-def split_answer(command: str, submit: str) -> tuple[str, str]:
-    """Take the answer off a last line `submit ANSWER`. Return the command that is left, and the answer."""
-    script, _, last = command.rstrip().rpartition("\n")
-    if found := re.fullmatch(rf"\s*{re.escape(submit)}\s+(.+)", last):
-        return f"{script}\n{submit}", found[1]
-    return command, ""
+    if last.strip() == submit:
+        return SplitCommand(script, submits=True)
+    if with_answer and (found := re.fullmatch(rf"\s*{re.escape(submit)}\s+(.+)", last)):
+        return SplitCommand(script, submits=True, answer=found[1])
+    return SplitCommand(command, submits=False)
 
 
 async def read_answer(given: str, last_output: str, run: Callable[[str], Awaitable[Result]]) -> str:

@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, cast
 
-from shellcamp.agents.bash import split_answer, split_submit
+from shellcamp.agents.bash import split_submit
 from shellcamp.agents.spec import spec_of
 from shellcamp.core.errors import ShellcampError
 from shellcamp.core.protocols import Environment
@@ -124,9 +124,7 @@ class FolderJob:
         commands = []
 
         def on_command(command: str) -> None:
-            if FINAL_ANSWER in tools:
-                command, _ = split_answer(command, settings.submit)
-            script, _ = split_submit(command, settings.submit)
+            script = split_submit(command, settings.submit, with_answer=FINAL_ANSWER in tools).script
             if script.strip():
                 commands.append(script)
                 watcher.command(script)

@@ -16,7 +16,7 @@ fail and so not submit. It does not count as `failed` if the model then submits 
 from collections.abc import Collection
 from typing import Literal
 
-from shellcamp.agents.bash import split_answer, split_submit
+from shellcamp.agents.bash import split_submit
 from shellcamp.agents.shell import actions_in
 from shellcamp.agents.spec import spec_of
 from shellcamp.core.records import FINAL_ANSWER, Message, Rollout
@@ -81,9 +81,7 @@ def _failed_on_purpose(rollout: Rollout, agent: AgentSettings) -> set[int]:
 
 def _asks_to_submit(reply: Message, submit: str) -> bool:
     command = actions_in(reply, native=bool(reply.tool_calls))[-1].command or ""
-    command, _ = split_answer(command, submit)
-    _, submits = split_submit(command, submit)
-    return submits
+    return split_submit(command, submit, with_answer=True).submits
 
 
 def _repeated_turns(rollout: Rollout, unread: Collection[int]) -> set[int]:

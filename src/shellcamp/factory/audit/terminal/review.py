@@ -237,7 +237,7 @@ def _commands_of(rollout: Rollout, submit: str) -> Iterator[str]:
             was_killed = position < len(outputs) and _WAS_KILLED.search(outputs[position].content)
             if command is None or was_killed:
                 continue
-            text, submits = split_submit(command, submit)
+            text, submits, _ = split_submit(command, submit)
             if text.strip() and "\0" not in text:
                 yield text
             if submits and position >= len(outputs):  # An output shows that the submit was held back.
