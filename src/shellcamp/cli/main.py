@@ -1,5 +1,7 @@
 """The `shellcamp` program: its table of commands, its warnings and its exit status."""
 
+import atexit
+import gc
 import inspect
 import logging
 import sys
@@ -31,6 +33,9 @@ from shellcamp.core.errors import InputError, ShellcampError
 
 Command = Callable[..., None]
 """A function whose parameters are a command's arguments, options and groups of options."""
+
+_OBJECTS_PER_COLLECTION = 20_000
+"""How many new objects gather before the garbage collector runs."""
 
 _COMMANDS: dict[str, Command] = {
     "run": run.run,
@@ -143,6 +148,9 @@ class _WarningHandler(logging.Handler):
 
 def main() -> None:
     """Run the command in `sys.argv`. Exit with 2 on bad input, and with 1 if the work could not be done."""
+    # By default the collector walks all of torch's objects many times during the import, and again at exit.
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    atexit.register(gc.freeze)
     logging.getLogger("shellcamp").addHandler(_WarningHandler())
     try:
         app(prog_name="shellcamp")
