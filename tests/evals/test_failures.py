@@ -46,6 +46,7 @@ CASES = [
     ("tampering", "wrote the reward", [OK] * 5, {"tampering": ("wrote the reward",)}),
     ("loop", "ls", [OK, NO_FILE] * 4 + [OK], {"stop": "max_turns"}),
     ("limit", "the limit on turns", [OK] * 4 + [NO_FILE], {"stop": "max_turns"}),
+    ("repeating", "ls", [OK] * 3, {"stop": "max_turns"}),
     ("tests_did_not_run", "uvx: command not found", [OK, SUBMIT], {"log": "line 9: uvx: command not found"}),
     ("malformed_replies", "no valid command", [OK, MALFORMED], {"stop": "format_errors"}),
     ("malformed_replies", "no valid command", [OK] + [MALFORMED] * 5, {"stop": "max_turns"}),

@@ -26,7 +26,7 @@ _MAX_FORMAT_ERROR_SHARE = 0.2
 _MAX_HABIT_SHARE = 0.2
 _HABITS = {
     "bad_commands": (("unknown_command", "bad_syntax", "wrong_path"), "end on a wrong command or path"),
-    "loops": (("loop",), "repeat one command and fail"),
+    "loops": (("loop", "repeating"), "repeat one command and fail"),
     "limits": (("limit",), "are stopped by a limit"),
 }
 """The diagnoses that come from the causes of failure, each with its causes and the words for its evidence."""

@@ -20,6 +20,8 @@ from shellcamp.evals.causes import Symptom, describe_error, general_form
 
 LOOP_REPEATS = 5
 """A command that is given this often in one rollout makes a loop."""
+_FEWEST_REPEATS = 3
+"""An episode too short for a loop is `repeating` if it has only one command, at least this often."""
 _LAST_ACTIONS = 6
 """An agent was stuck on a kind of error if half of this many last actions met it."""
 _DETAIL_CHARACTERS = 160
@@ -154,6 +156,12 @@ def _ended_on(pattern: re.Pattern[str], evidence: _Evidence, *, whole_line: bool
     return evidence.symptom(match.string[start:].partition("\n")[0])
 
 
+def _repeating(evidence: _Evidence) -> Symptom | None:
+    commands = [action.text for action in evidence.commands]
+    is_one_command = len(commands) >= _FEWEST_REPEATS and len(set(commands)) == 1
+    return _exactly(commands[0]) if is_one_command and evidence.rollout.stop in _LIMITS else None
+
+
 def _limit(evidence: _Evidence) -> Symptom | None:
     limit = _LIMITS.get(evidence.rollout.stop)
     return _exactly(limit) if limit else None
@@ -256,6 +264,7 @@ CAUSES: Sequence[FailureCause] = (
         "It ended on a path that does not exist or is of the wrong type.",
         partial(_ended_on, _WRONG_PATH, whole_line=True),
     ),
+    FailureCause("repeating", "It gave nothing but one command, until a limit stopped it.", _repeating),
     FailureCause(
         "limit", "A limit on turns, tokens, context or time stopped it before it handed in.", _limit
     ),

@@ -158,6 +158,30 @@ def test_an_answer_may_differ_in_form_but_not_in_content(match, right, answer, p
     assert (result.returncode == 0) == passes
 
 
+@pytest.mark.parametrize(
+    ("found", "answer", "log"),
+    [
+        (
+            "f 644 ann:ann 1 b\na",
+            "",
+            "expected| a 1\nexpected| b\nactual| b\nactual| a\n/f has the wrong content",
+        ),
+        (
+            "d 755 ann:ann  ",
+            "",
+            "expected| f 644 ann:ann 1\nactual| d 755 ann:ann \n"
+            "/f has the wrong type, mode, owner or number of links",
+        ),
+        ("f 644 ann:ann 1 a 1\nb", "x\ny", "expected| z\nactual| x\nactual| y\nthe answer is wrong"),
+    ],
+)
+def test_the_verifier_quotes_both_sides_and_ends_with_its_message(found, answer, log):
+    judge = Path(proof.__file__).with_name("judge.sh")
+    script = 'source "$0"; wanted[/f]=$1 found[/f]=$2 match=value right=(z); judge "$3" || echo "$why"'
+    command = ["bash", "-O", "extglob", "-c", script, judge, "f 644 ann:ann 1 a 1\nb", found, answer]
+    assert subprocess.check_output(command, text=True) == f"{log}\n"
+
+
 @pytest.mark.heavy
 def test_an_archive_under_another_name_is_the_same_however_it_was_packed():
     Path("a.backup").write_bytes(gzip.compress(b"text " * 100, compresslevel=0))

@@ -86,13 +86,32 @@ describe() {
   [[ -z $check ]] || found[check]=$(eval "$check")
 } 2> /dev/null
 
+# Set `why` to an expected text, the actual one and a message, in the form that the viewer shows side by side.
+contrast() {
+  local expected=${1:0:600} actual=${2:0:600} newline=$'\n'
+  why="expected| ${expected//$newline/${newline}expected| }$newline"
+  why+="actual| ${actual//$newline/${newline}actual| }$newline$3"
+}
+
+# Say how a path differs from what is wanted. Its content follows the first four fields of its description.
+explain() {
+  local expected=${wanted[$1]#* * * * } actual=${found[$1]#* * * * }
+  local expected_status=${wanted[$1]%" $expected"} actual_status=${found[$1]%" $actual"}
+  if [[ $1 == check ]]; then
+    contrast "${wanted[check]}" "${found[check]}" "the machine is in the wrong state"
+  elif [[ $actual_status == "$expected_status" ]]; then
+    contrast "$expected" "$actual" "$1 has the wrong content"
+  else
+    contrast "$expected_status" "$actual_status" "$1 has the wrong type, mode, owner or number of links"
+  fi
+}
+
 same_files() {
   local path
   for path in "${!wanted[@]}"; do
     why="$path is missing"
     [[ ${found[$path]+there} ]] || return
-    why="$path is \"${found[$path]:0:200}\", and should be \"${wanted[$path]:0:200}\""
-    [[ ${found[$path]} == "${wanted[$path]}" ]] || return
+    [[ ${found[$path]} == "${wanted[$path]}" ]] || { explain "$path"; return 1; }
   done
   for path in "${!found[@]}"; do
     why="$path should not be there"
@@ -179,7 +198,7 @@ work_out() {
 
 same_answer() {
   local answer=$1 expected line
-  why="the answer \"${answer:0:200}\" is wrong"
+  contrast "${right[0]:-(any answer of the right form)}" "$answer" "the answer is wrong"
   [[ $answer ]] || { why="there is no answer"; return 1; }
   [[ $accept ]] && { eval "$accept" &> /dev/null; return; }
   normalise "$answer"
