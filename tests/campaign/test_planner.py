@@ -227,6 +227,11 @@ def test_only_the_held_out_gate_takes_a_part_of_a_named_set():
         gate_tasks.dev_source(space, Path())
 
 
+def test_a_recipe_of_composed_tasks_is_not_gated_on_the_families():
+    plan = space_of(recipe="quickstart").recipe(None, {}).tasks.generate
+    assert (plan.held_out, plan.composed_held_out) == (0, 100)
+
+
 def test_a_share_needs_training_tasks():
     with pytest.raises(InputError, match=r"share of tasks\.train"):
         gate_tasks.dev_source(space_of(set={"tasks.held_out_share": 0.1}), Path())
