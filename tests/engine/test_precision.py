@@ -9,7 +9,7 @@ import torch
 
 from shellcamp import InputError, load_recipe
 from shellcamp.core.records import Example
-from shellcamp.engine import devices, loading, memory
+from shellcamp.engine import devices, linear, loading, memory
 from shellcamp.engine.joined import MergedLinear
 from shellcamp.engine.linear import adapter_of, product
 from shellcamp.engine.loading import load_model, write_merged
@@ -176,6 +176,28 @@ def test_a_run_resumes_in_the_precision_that_it_began_in(guesser, tmp_path, monk
         run(**{"rl.steps": steps, "rl.groups": 1})
     for folder in ("out", "out/eval/base", "out/eval/rl"):
         assert read_manifest(Path(folder)).settings["model.dtype"] == dtype
+
+
+def test_the_size_of_a_frozen_weight_is_known_before_it_is_loaded(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(loading, "_LARGE_FROM", 1)
+    published = save_in_bfloat16(tiny("wide"), tmp_path / "model")
+    Learner(load(published), LearnerSettings(lora_rank=2), 0).save(tmp_path / "adapter")
+    other = save_in_bfloat16(tiny("gemma2"), tmp_path / "gemma")
+    sizes = []
+    for folder in (published, tmp_path / "adapter", other):
+        for use in ("training", "sampling"):
+            settings = ModelSettings(name=str(folder), dtype="float32", device="cpu")
+            sizes.append(loading.bytes_per_frozen_weight(settings, use))
+            mlp = load_model(settings, use).network.base_model.layers[0].mlp
+            assert mlp.down_proj.weight.itemsize == sizes[-1]
+    assert sizes == [2, 2, 4, 2, 4, 4]
+
+
+def test_bfloat16_products_are_as_exact_without_its_instructions(monkeypatch):
+    monkeypatch.setattr(linear, "cpu_has_bfloat16", lambda: False)
+    inputs, weight, bias = (torch.randn(shape).bfloat16() for shape in ((5, 256), (300, 256), (300,)))
+    exact = inputs.double() @ weight.double().T + bias.double()
+    torch.testing.assert_close(product(inputs, weight, bias), exact.bfloat16())
 
 
 def test_a_run_that_cannot_fit_is_refused_before_it_starts(tiny, monkeypatch):

@@ -69,6 +69,9 @@ def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
         # oneDNN would first lay the weight out anew, which takes as long as this whole product.
         with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
             return nn.functional.linear(inputs, weight, bias)
+    if is_unpacked_on_cpu and weight.dtype == torch.bfloat16 and not cpu_has_bfloat16():
+        # PyTorch would emulate bf16, many times more slowly. A run that moved here must keep its precision.
+        return product(inputs.float(), weight, bias).bfloat16()
     if weight.is_mkldnn or suits_onednn(weight):
         # The last three arguments say that no activation is fused into the product.
         result: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")

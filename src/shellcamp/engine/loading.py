@@ -111,13 +111,33 @@ def _load_base(settings: ModelSettings, dtype: torch.dtype, *, may_compact: bool
     transformers.logging.disable_progress_bar()
     name = locate(settings.name)
     base, _ = layers_of(name)
+    if may_compact and _can_be_compact(settings):
+        dtype = torch.bfloat16
     try:
-        config = from_pretrained(transformers.AutoConfig, base, settings)
-        if may_compact and config.dtype == torch.bfloat16 and config.model_type in TREE_ARCHITECTURES:
-            dtype = torch.bfloat16 if is_large(config) else dtype
         return from_pretrained(transformers.AutoModelForCausalLM, base, settings, dtype=dtype)
     except (OSError, ValueError) as error:
         raise load_error(name, error) from error
+
+
+def _can_be_compact(settings: ModelSettings) -> bool:
+    """Tell whether the base model is large, of a tree architecture, and was published in bf16."""
+    name = locate(settings.name)
+    base, _ = layers_of(name)
+    try:
+        config = from_pretrained(transformers.AutoConfig, base, settings)
+    except (OSError, ValueError) as error:
+        raise load_error(name, error) from error
+    return config.dtype == torch.bfloat16 and config.model_type in TREE_ARCHITECTURES and is_large(config)
+
+
+def bytes_per_frozen_weight(settings: ModelSettings, use: Use) -> int:
+    """Return the size in which `load_model` will store most of a model's weights on a CPU."""
+    _, adapters = layers_of(settings.name)
+    merges_an_adapter = len(adapters) > (0 if use == "training" else 1)
+    dtype: torch.dtype = getattr(torch, choose_dtype(settings))
+    if dtype != torch.bfloat16 and not merges_an_adapter and _can_be_compact(settings):
+        dtype = torch.bfloat16
+    return dtype.itemsize
 
 
 def _build_without_weights(settings: ModelSettings, dtype: torch.dtype) -> tuple[Any, WeightFiles] | None:

@@ -121,6 +121,8 @@ def _least_cpu_bytes(recipe: Recipe, shape: Shape) -> dict[str, int]:
 
     The context does not count, since the episodes may all be much shorter.
     """
+    from shellcamp.engine.loading import bytes_per_frozen_weight  # This imports torch.
+
     needs = {}
     if tokens := recipe.learner.micro_batch_tokens:  # By default the learner picks a size that fits.
         of_one_rank = learner_bytes(recipe, shape, tokens)["activations"]
@@ -131,8 +133,10 @@ def _least_cpu_bytes(recipe: Recipe, shape: Shape) -> dict[str, int]:
         needs["train an adapter, with learner.lora_rank = 16"] = _TRAINED * shape.parameters
     if recipe.teacher and not recipe.teacher.is_student:
         teacher = for_teacher(recipe)
-        if not (teacher.vllm or teacher.model.base_url) and (sizes := find_shape(teacher.model.name)):
-            needs["choose a smaller teacher.model.name"] = _BFLOAT16 * sizes.parameters
-    # Even for arithmetic in float32, a large model's frozen weights stay in bfloat16.
-    needs["choose a smaller model.name"] = _BFLOAT16 * shape.parameters
+        is_local = not (teacher.vllm or teacher.model.base_url)
+        if is_local and (sizes := find_shape(teacher.model.name, download=True)):
+            size = bytes_per_frozen_weight(teacher.model, "sampling")
+            needs["choose a smaller teacher.model.name"] = size * sizes.parameters
+    size = bytes_per_frozen_weight(recipe.model, "training") if recipe.learner.lora_rank else _BFLOAT16
+    needs["choose a smaller model.name"] = size * shape.parameters
     return needs

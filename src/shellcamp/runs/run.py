@@ -110,9 +110,10 @@ def run(
 
 
 def _check_machines(recipe: Recipe, out: Path) -> None:
-    """Refuse a run that its machines cannot hold. A teacher that has done its work needs no servers."""
-    needs_teacher = any(work_left_for_teacher(recipe, out))
-    require_machines(recipe if needs_teacher else recipe.model_copy(update={"teacher": None}))
+    """Refuse a run that its machines cannot hold. A teacher that has done its work needs no room."""
+    if not any(work_left_for_teacher(recipe, out)):
+        recipe = recipe.model_copy(update={"teacher": None})
+    require_machines(recipe)
     refuse_what_cannot_fit(recipe)
 
 
