@@ -126,6 +126,16 @@ def test_the_budget_stops_the_run_and_a_larger_one_resumes_it(server):
 
 
 @pytest.mark.heavy
+def test_a_folder_from_before_the_audits_checks_had_a_version_resumes(server):
+    synth(server, IDLE_CHECK, repairs=0)
+    (record,) = Path("made").glob(".*/synth.json")
+    stored = json.loads(record.read_text())
+    del stored["settings"]["checks"]
+    record.write_text(json.dumps(stored))
+    assert synth(server, IDLE_CHECK, count=2, repairs=0).counts == {"rejected": 2}
+
+
+@pytest.mark.heavy
 def test_a_failed_build_is_repaired_from_its_log(server):
     need("buildah")
     dockerfile = {"path": "environment/Dockerfile", "content": f"FROM {IMAGE}\nCOPY load.txt /app/\n"}

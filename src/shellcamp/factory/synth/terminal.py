@@ -158,7 +158,9 @@ def synthesize_terminal(
     with locked(out), closing(ProbeRunner(recipe)) as probes:
         fixed = recipe.model_dump(include={"seed": True, "model": {"name"}}) | audit_settings.stored(probes)
         fixed |= settings.model_dump(include={"axes", "base_image", "review"})
-        begin_or_resume(out, flatten(fixed), settings.model_dump(include={"count", "repairs", "budget"}))
+        free = settings.model_dump(include={"count", "repairs", "budget"})
+        # No option sets the version of the audit's checks, so a newer one must not strand paid drafts.
+        begin_or_resume(out, flatten(fixed), free, is_fixed=lambda key: key != "checks")
         budget = Budget(settings.budget, out / DRAFTS / "tokens.json")
         outcomes = asyncio.run(make_all(probes, budget))
     return TerminalSynthesis(
