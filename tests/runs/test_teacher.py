@@ -8,14 +8,17 @@ from pathlib import Path
 
 import pytest
 
+import shellcamp
 from shellcamp import InputError, ShellcampError, load_recipe
 from shellcamp.engine import loading
 from shellcamp.export.card import model_card
+from shellcamp.factory.curriculum.generate import generate_tasks
+from shellcamp.recipe.keys import flatten
 from shellcamp.runs.plan import plan
 from shellcamp.runs.smoke import cut_down
 from shellcamp.train.trainer import LocalTrainer
 from tests.support.chat_server import call
-from tests.support.evaluation import stored
+from tests.support.evaluation import HOST, stored
 from tests.support.fake_vllm import FakeVllm
 from tests.support.family_models import save_family_model
 from tests.support.tasks import passes_if, write_task
@@ -220,6 +223,8 @@ def test_a_teacher_that_cannot_score_is_refused_before_any_rollout(guesser, tiny
         ({"distill": {}, "teacher.model.nmae": "a"}, "did you mean 'teacher.model.name'"),
         ({"distill.agents.a.options.parser_name": "xml"}, "an agent that reads it"),
         ({"rl.distill": {}, "rl.length_penalty": 0.1}, "a step that uses the task's reward"),
+        ({"rl.distill": {}, "rl.unsubmitted": "zero"}, "a step that uses the task's reward"),
+        ({"rl.distill": {}, "rl.tampered": "keep"}, "a step that uses the task's reward"),
         ({"rl.group_size": 1}, "no rewards to compare"),
     ],
 )
@@ -228,10 +233,28 @@ def test_a_setting_that_could_not_act_is_refused(keys, message):
         load_recipe(None, keys)
 
 
-def test_the_2b_recipe_fits_eight_gpus_and_its_smoke_run_takes_every_path():
+def test_the_2b_recipe_fits_eight_gpus_and_its_smoke_form_keeps_every_stage():
     recipe = load_recipe("terminal-2b")
     found = plan(recipe)
     assert (found.gpus, found.warnings, found.stages) == (8, [], ["base", "distill", "rl"])
     small = cut_down(recipe)
     assert [small.rl.distills_at(step) for step in (1, 2)] == [True, False]
     assert {small.agent_for("terminal", phase).max_turns for phase in small.distill_phases} == {4}
+
+
+@pytest.mark.slow
+def test_the_2b_recipes_smoke_run_ends_with_smollm2(harbor_python, monkeypatch):
+    monkeypatch.setenv("SHELLCAMP_HARBOR_PYTHON", str(harbor_python))
+    generate_tasks("dev", count=1, split="dev")
+    small = {
+        "model": {"name": "HuggingFaceTB/SmolLM2-135M-Instruct", "context": 2048},
+        "teacher": {"model": {"name": "HuggingFaceTB/SmolLM2-360M-Instruct", "context": 2048}, "vllm": False},
+        "vllm": False,
+        "learner": {"ranks": 1, "micro_batch_tokens": 2048},
+        "sampling": {"max_tokens": 96},
+        "agent": {"max_turns": 1},
+        "tasks": {"train": "", "held_out": "", "dev": "dev", "generate": {"train": 1}},
+    }
+    outcome = shellcamp.run(cut_down(load_recipe("terminal-2b", HOST | flatten(small))), "out")
+    assert list(outcome.stages) == ["base", "distill", "rl"]
+    assert ["teacher_kl" in step for step in metrics("out/rl")] == [True, False]

@@ -240,10 +240,10 @@ class RlSettings(StageSettings):
     """The weight of a penalty on long rollouts. See docs/training.md#a-step."""
     reward: Annotated[str, Flag.CODE, WHEN_REWARD_COUNTS] = ""
     """A function, as `module:attribute`, that gives the training reward in place of the verifier."""
-    tampered: Annotated[Literal["zero", "keep"], AnyCase] = "zero"
+    tampered: Annotated[Literal["zero", "keep"], AnyCase, WHEN_REWARD_COUNTS] = "zero"
     """Whether to `zero` or to `keep` the reward of a rollout that is flagged for tampering.
     See docs/audit.md#tampering."""
-    unsubmitted: Annotated[Literal["zero", "keep"], AnyCase] = "keep"
+    unsubmitted: Annotated[Literal["zero", "keep"], AnyCase, WHEN_REWARD_COUNTS] = "keep"
     """Whether to `keep` or to `zero` the reward of a rollout that stopped in another way than `submitted`."""
     min_agent_seconds: Weight = 0
     """A task's time limit for the agent is raised to this if it is shorter, in RL only."""
