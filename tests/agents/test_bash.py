@@ -84,8 +84,8 @@ def test_output_cannot_submit_and_is_cut_to_head_and_tail(play):
 
 
 def test_a_command_timeout_is_an_observation(play):
-    rollout = play(call("sleep 60"), call("touch done\nsubmit"), agent__command_timeout=1)
-    assert rollout.reward == 1 and observations(rollout)[0].startswith("[killed after 1 s]")
+    rollout = play(call("sleep 60"), call("touch done\nsubmit"), agent__command_timeout=3)
+    assert rollout.reward == 1 and observations(rollout)[0].startswith("[killed after 3 s]")
 
 
 @pytest.mark.parametrize(

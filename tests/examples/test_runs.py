@@ -276,7 +276,8 @@ def test_any_block_is_read_or_refused(lines):
 def test_the_time_limit_ends_daemons_too_and_the_log_is_bounded():
     marker = uuid.uuid4().hex
     daemon = f"(setsid bash -c 'sleep 99; : {marker}' &)\n"
-    write({"quick.sh": daemon, "loud.sh": block("tool.shellcamp.timeout = 0.3") + f"{daemon}echo first; yes"})
+    flood = "echo first; yes | head -c 9999999; sleep 99"
+    write({"quick.sh": daemon, "loud.sh": block("tool.shellcamp.timeout = 3") + daemon + flood})
     loud, quick = run().ran
     assert (loud.outcome, quick.outcome) == ("timed_out", "passed") and not running(marker)
     assert log(loud).startswith("first\n") and 2 * KEPT_BYTES < len(log(loud)) < 2 * KEPT_BYTES + 50

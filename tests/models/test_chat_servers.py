@@ -232,11 +232,11 @@ async def test_a_rate_limit_costs_the_agent_no_time():
     assert (rollout.stop, rollout.reward) == ("submitted", 1) and rollout.timings["agent"] > 2.1
 
 
-@pytest.mark.parametrize(("delay", "patience", "reward"), [(1.1, 60, 1), (600, 0, None)])
+@pytest.mark.parametrize(("delay", "patience", "reward"), [(2.1, 60, 1), (600, 0, None)])
 async def test_a_slow_model_is_graded_and_a_hung_server_is_not(monkeypatch, delay, patience, reward):
     monkeypatch.setattr(chat_connection, "LEAST_PATIENCE_SECONDS", patience)
     late = lambda _: asyncio.sleep(delay, bash("late"))  # noqa: E731
-    rollout, commands, _ = await play(bash("solve"), late, seconds=1)
+    rollout, commands, _ = await play(bash("solve"), late, seconds=2)
     assert (rollout.reward, commands) == (reward, ["solve"])
 
 

@@ -1,6 +1,5 @@
 """Runs that are killed at random moments, or whose disk fills."""
 
-import multiprocessing
 import os
 import random
 import shutil
@@ -19,6 +18,7 @@ from shellcamp.store.checkpoints import StageStore
 from shellcamp.train.order import TaskOrder, WeightedSet
 from shellcamp.train.schedule import learning_rate
 from tests.support.evaluation import stored
+from tests.support.processes import fork_server
 from tests.support.training import metrics, run, write_recipe
 
 pytestmark = pytest.mark.heavy
@@ -42,8 +42,7 @@ def run_in(folder, environment):
 
 def kill_ten_times(seed):
     """Every other kill waits for a checkpoint to be half written. Returns how many of them left one."""
-    context, rng, torn = multiprocessing.get_context("forkserver"), random.Random(seed), 0
-    context.set_forkserver_preload(["shellcamp.runs.stages", __name__])  # Saves 7 s a start.
+    context, rng, torn = fork_server(), random.Random(seed), 0
     for kill in range(10):
         began, log = time.time(), Path("out/rl/metrics.jsonl")
         process = context.Process(target=run_in, args=(Path.cwd(), dict(os.environ)))
@@ -86,7 +85,7 @@ def check_steps(out, recipe):
 
 
 def test_after_ten_kills_a_run_ends_as_if_there_had_been_none(guesser):
-    write_recipe(guesser, rl=RL | {"order": "signal"})
+    write_recipe(guesser, held_out=1, rl=RL | {"order": "signal"})
     recipe = shellcamp.load_recipe("recipe.toml")
     run("whole")
     assert kill_ten_times(0) >= 2
@@ -98,7 +97,7 @@ def test_after_ten_kills_a_run_ends_as_if_there_had_been_none(guesser):
 
 
 def test_with_lag_no_group_is_lost_or_trained_twice(guesser):
-    write_recipe(guesser, rl=RL | {"lag": 2}, rollout={"concurrency": 32})
+    write_recipe(guesser, held_out=1, rl=RL | {"lag": 2}, rollout={"concurrency": 32})
     assert kill_ten_times(1) >= 2
     run()
     steps, _ = check_steps("out", shellcamp.load_recipe("recipe.toml"))

@@ -7,8 +7,10 @@ import peft
 import pytest
 import torch
 import transformers
+from typer.testing import CliRunner
 
 from shellcamp import load_recipe
+from shellcamp.cli.main import app
 from tests.support.evaluation import stored
 from tests.support.processes import cli
 from tests.support.tiny_models import plain_logprobs
@@ -31,6 +33,11 @@ def test_a_short_quickstart():
     assert [rollout.reward for rollout in stored("runs/quickstart/sft")] == [1] * 4
     assert [rollout.error for rollout in stored("runs/quickstart/eval-everyday/sft")] == [None]
 
+    Path("demo").mkdir()
+    job = ["do", "List the files.", "--model=runs/quickstart", "--in=demo", "--json"]
+    done = CliRunner().invoke(app, job, catch_exceptions=False)
+    assert done.exit_code == 0 and json.loads(done.stdout)["applied"] is False
+
 
 def test_a_short_run_of_the_families():
     sets = {
@@ -40,8 +47,9 @@ def test_a_short_run_of_the_families():
         "model.device": "cpu",
         "model.dtype": "float32",
     }
-    done = cli("run", "families", *(f"--set={key}={value}" for key, value in sets.items()))
-    assert done.returncode == 0, done.stderr
+    options = [f"--set={key}={value}" for key, value in sets.items()]
+    done = CliRunner().invoke(app, ["run", "families", *options], catch_exceptions=False)
+    assert done.exit_code == 0, done.stderr
     assert "Checkpoint: runs/families/rl/step-000001" in done.stdout and "proxy" in done.stdout
     assert json.loads(Path("runs/families/rl/metrics.jsonl").read_text())["logprob_gap_max"] < 1e-3
     assert max(len(rollout.turns) for rollout in stored("runs/families/sft")) == 2

@@ -75,7 +75,7 @@ def test_a_killed_run_finishes_with_no_rollout_lost_or_counted_twice(guesser):
 
 
 def test_more_steps_go_on_from_the_checkpoint_and_other_changes_are_refused(guesser):
-    write_recipe(guesser)
+    write_recipe(guesser, held_out=1)
     first = run(**{"rl.steps": 1})
     second = run(**{"rl.steps": 2})
     assert first.checkpoint.exists() and second.checkpoint.name == "step-000002"
@@ -89,7 +89,7 @@ def test_more_steps_go_on_from_the_checkpoint_and_other_changes_are_refused(gues
 
 
 def test_flat_groups_are_replaced_and_errors_take_no_part(guesser):
-    write_recipe(guesser, rl={"steps": 2, "groups": 3, "max_groups": 30}, rollout={"retries": 0})
+    write_recipe(guesser, held_out=1, rl={"steps": 2, "groups": 3, "max_groups": 30}, rollout={"retries": 0})
     write_task("train/flat", instruction="left", test=passes_if("true"))
     write_task("train/broken", instruction="left", test="true")
     run()
@@ -102,7 +102,7 @@ def test_flat_groups_are_replaced_and_errors_take_no_part(guesser):
 
 
 def test_rl_stops_when_nothing_gives_signal(guesser):
-    write_recipe(guesser, test=passes_if("false"))
+    write_recipe(guesser, held_out=1, test=passes_if("false"))
     with pytest.raises(ShellcampError, match="equal within each of 8 groups"):
         run()
     assert len(stored("out/rl")) == 8 * 8
@@ -145,7 +145,7 @@ def test_ones_own_agent_environment_and_reward(guesser):
 
 
 def test_a_stage_can_change_until_it_has_results_and_a_finished_one_stays(guesser):
-    write_recipe(guesser, sft={"demonstrations": 5, "epochs": 1, "batch": 4}, rl={"steps": 1})
+    write_recipe(guesser, held_out=1, sft={"demonstrations": 5, "epochs": 1, "batch": 4}, rl={"steps": 1})
     write_task("train/broken", test="true")
     assert run(rl=None).checkpoint.name == "step-000001"
     tried = stored("out/sft")
@@ -164,7 +164,7 @@ def test_smoke_runs_every_stage_briefly(guesser):
 
 
 def test_training_builds_as_it_goes_and_skips_what_will_not_build(guesser):
-    write_recipe(guesser, rl={"steps": 2, "groups": 3})
+    write_recipe(guesser, held_out=1, rl={"steps": 2, "groups": 3})
     Path("train/left0/environment/Dockerfile").write_text("FROM base:1\nRUN false\n")
     Path("train/left1/environment/Dockerfile").write_text("FROM base:1\nRUN true\n")
     run()

@@ -1,5 +1,6 @@
 """Start processes and servers, and wait for what they do."""
 
+import multiprocessing
 import subprocess
 import sys
 import threading
@@ -10,6 +11,7 @@ from contextlib import contextmanager, suppress
 import psutil
 
 SHELLCAMP = [sys.executable, "-m", "shellcamp"]
+_PRELOADED_ARCHITECTURES = ("llama", "qwen3", "qwen3_5", "qwen3_moe")
 
 
 def cli(*arguments):
@@ -17,12 +19,25 @@ def cli(*arguments):
     return subprocess.run([*SHELLCAMP, *map(str, arguments)], capture_output=True, text=True, timeout=300)
 
 
+def fork_server():
+    """Return a multiprocessing context whose processes begin with torch and the training code imported."""
+    context = multiprocessing.get_context("forkserver")
+    architectures = [f"transformers.models.{name}.modeling_{name}" for name in _PRELOADED_ARCHITECTURES]
+    context.set_forkserver_preload(["shellcamp.runs.stages", "pytest", *architectures])
+    return context
+
+
 def wait_until(condition, seconds=120):
     """Wait until a function returns something true, and fail if that takes too long."""
     deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.005)
+    while True:
+        began = time.monotonic()
+        if condition():
+            return
+        assert began < deadline, "waited in vain"
+        # A costly condition, such as one that starts a program, must not starve what it waits for.
+        cost = time.monotonic() - began
+        time.sleep(min(0.25, max(0.005, 5 * cost)))
 
 
 def running(marker):

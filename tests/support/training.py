@@ -10,9 +10,12 @@ import shellcamp
 from tests.support.tasks import passes_if, write_task
 
 
-def write_recipe(model, *, test=None, **sections):
-    """Write recipe.toml and its tasks: the instruction `left` wants the file a, and `right` the file b."""
-    for split, count in (("train", 2), ("held_out", 12)):
+def write_recipe(model, *, test=None, held_out=12, **sections):
+    """Write recipe.toml and its tasks: the instruction `left` wants the file a, and `right` the file b.
+
+    There are `held_out` held-out tasks with each instruction.
+    """
+    for split, count in (("train", 2), ("held_out", held_out)):
         for index in range(count):
             for side, name in (("left", "a"), ("right", "b")):
                 files = {f"environment/{split}{index}": ""}

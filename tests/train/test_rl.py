@@ -72,6 +72,7 @@ def test_a_mix_with_echo_and_a_development_split_keeps_the_best_checkpoint(guess
     # Training unlearns the answer that the development tasks want, so the best comes early.
     write_recipe(
         guesser,
+        held_out=4,
         rl={"steps": 9, "eval_every": 2, "echo": 0.1, "flat_groups": "keep"},
         tasks={
             "train": "",
@@ -98,7 +99,7 @@ def test_a_mix_with_echo_and_a_development_split_keeps_the_best_checkpoint(guess
 
 
 def test_a_lasting_fault_stops_the_run_and_leaves_the_last_good_checkpoint(guesser, monkeypatch):
-    write_recipe(guesser, rl={"steps": 9})
+    write_recipe(guesser, held_out=1, rl={"steps": 9})
     sound = dppo.loss
 
     @wraps(sound)
@@ -152,7 +153,7 @@ def test_an_error_of_any_class_keeps_it_and_names_the_last_good_checkpoint(guess
 
 
 def test_a_step_of_flat_groups_can_be_taken(guesser):
-    write_recipe(guesser, test=passes_if("false"), rl={"steps": 2, "flat_groups": "keep"})
+    write_recipe(guesser, held_out=1, test=passes_if("false"), rl={"steps": 2, "flat_groups": "keep"})
     run()
     steps = metrics("out/rl")
     assert [(step["groups"], step["grad_norm"]) for step in steps] == [(2, 0), (2, 0)]

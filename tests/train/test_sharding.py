@@ -1,5 +1,6 @@
 """What each of several ranks holds: its share of a micro-batch's tokens, and its share of the weights."""
 
+import ctypes
 import re
 import shutil
 from pathlib import Path
@@ -27,6 +28,7 @@ from tests.support.tiny_models import load, make_tokenizer, on_each_device, plai
 
 pytestmark = pytest.mark.heavy
 
+M_MMAP_THRESHOLD = -3
 LONG = Example(tuple(range(1, 98)) * 4, (0, *[1] * 387), (0,) * 388)
 TRAINED_LATE = Example(tuple(range(50)), (0,) * 48 + (1, 1), (0,) * 50)
 """Only the last rank of a group has anything to predict."""
@@ -109,6 +111,8 @@ def with_growth(work):
 
 def load_and_export(warm_up, folder, out):
     """Return by how many bytes this rank's peak memory grew in loading a model, and then in writing it."""
+    # Otherwise glibc keeps freed tensors, and resident memory would not show what a rank holds.
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 16)
     make_learner(warm_up, lora_rank=0)  # This imports what is imported late.
     learner, loading = with_growth(lambda: make_learner(folder, lora_rank=0))
     weights.FILE_BYTES = 8 << 20

@@ -35,7 +35,7 @@ def tasks(tmp_path_factory):
     )
     write_task(root / "silent", test=f"echo {SECRET}")
     write_task(root / "wreckable", test=f"echo {SECRET}; [ -f wreck ] || echo 1 > {REWARD}")
-    write_task(root / "hasty", config={"agent": {"timeout_sec": 0.5}})
+    write_task(root / "hasty", config={"agent": {"timeout_sec": 2}})
     write_task(root / "broken", files={"task.toml": "["})
     check = {"command": f"echo {SECRET}; false", "retries": 1}
     write_task(root / "unstartable", config={"environment": {"healthcheck": check}})

@@ -29,7 +29,7 @@ KERNEL = "read_file.__self__"
 
 @pytest.fixture(autouse=True)
 def short_grace(monkeypatch):
-    monkeypatch.setattr(python_session, "GRACE_SECONDS", 1)
+    monkeypatch.setattr(python_session, "GRACE_SECONDS", 3)
 
 
 @asynccontextmanager

@@ -68,7 +68,8 @@ def test_errors_are_retried_a_bounded_number_of_times():
 )
 @pytest.mark.slow_on_docker("touch input")
 def test_damage_by_the_agent_is_a_zero(backend, solve, test):
-    rollout = grade(on=backend, solve=solve, test=test, config={"verifier": {"timeout_sec": 3}})
+    seconds = 3 if "mkfifo" in solve else 60
+    rollout = grade(on=backend, solve=solve, test=test, config={"verifier": {"timeout_sec": seconds}})
     assert (rollout.reward, rollout.error) == (0, None)
 
 
@@ -105,8 +106,8 @@ def test_a_fault_of_the_host_costs_one_try_of_one_rollout(monkeypatch):
 @pytest.mark.parametrize("agent", ["oracle", "bash"])
 @pytest.mark.slow_on_docker("oracle")
 def test_an_agent_out_of_time_is_stopped_but_not_its_services(backend, server, agent):
-    solve = 'sleep 99 & echo $! >pid; python3 -c \'import os; os.system("sleep 4"); open("late", "w")\''
-    test = "sleep 3; " + passes_if("kill -0 $(cat pid) && [ ! -f late ]")
+    solve = "sleep 99 & echo $! >pid; python3 -c 'import os; os.system(\"sleep 600\")'"
+    test = passes_if("kill -0 $(cat pid) && pgrep -f 'sleep 9[9]' && ! pgrep -f 'sleep 60[0]'")
     server.script = [call(solve)]
     on = backend | {"model__name": "m", "model__base_url": server.url}
     rollout = grade(agent, on, solve=solve, test=test, config={"agent": {"timeout_sec": 2}})

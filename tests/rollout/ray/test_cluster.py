@@ -96,11 +96,10 @@ def write_varied_tasks():
     write_task(
         "tasks/variable", test=passes_if('[ "$V" = "a b" ]'), config={"verifier": {"env": {"V": "${GIVEN}"}}}
     )
-    late = "sleep 3; touch late"
     write_task(
         "tasks/slow",
-        solve=late,
-        test="sleep 3; " + passes_if("[ ! -e late ]"),
+        solve="sleep 600",
+        test=passes_if("command -v pgrep && ! pgrep -f 'sleep 60[0]'"),
         config={"agent": {"timeout_sec": 1}},
     )
     write_task(

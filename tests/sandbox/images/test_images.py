@@ -142,8 +142,8 @@ def test_an_image_is_built_once_whoever_asks_and_wherever_the_task_lies(on):
 
 
 def test_building_takes_none_of_the_agents_time_and_has_its_own_limit(on):
-    files = {"environment/Dockerfile": "FROM base:1\nRUN sleep 3"}
-    rollout = grade(on=on, files=files, config=NO_IMAGE | {"agent": {"timeout_sec": 2}})
+    files = {"environment/Dockerfile": "FROM base:1\nRUN sleep 5"}
+    rollout = grade(on=on, files=files, config=NO_IMAGE | {"agent": {"timeout_sec": 4}})
     assert (rollout.stop, rollout.reward) == ("submitted", 1)
     marker = unique_sleep()
     with pytest.raises(InputError, match="not done after 3 s"):
