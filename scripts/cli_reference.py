@@ -38,7 +38,8 @@ def is_option(parameter: Any) -> bool:
 
 def _row(parameter: Any) -> Row:
     text = _CODE.sub(lambda match: f"`{match[0].strip('`')}`", parameter.help)
-    if parameter.default is not False and parameter.default not in (None, ""):
+    has_default = parameter.default is not False and parameter.default not in (None, "")
+    if has_default and "Default: " not in text:
         text += f" Default: {parameter.default}."
     flags = ", ".join(sorted(parameter.opts, key=len)) if is_option(parameter) else ""
     return f"{flags} {parameter.metavar or ''}".strip(), text

@@ -94,7 +94,8 @@ def _print_calibration(result: "Calibration") -> None:
     low, high = result.band
     say(f"{counts['inside']} of {len(rows)} tasks are in the band from {low:g} to {high:g}; {others}")
     say(f"Results: {result.results}")
-    say(f"Selected tasks: {result.path}" if result.path else "To copy them, add --out DIR")
+    if counts["inside"]:
+        say(f"Selected tasks: {result.path}" if result.path else "To copy them, add --out DIR")
 
 
 def split(

@@ -28,6 +28,7 @@ from shellcamp.runs.task_sets import (
     TaskSets,
     check_hint,
     check_sft_data,
+    composed_sets,
     globs_of,
     limit_of,
     prepare_tasks,
@@ -142,11 +143,12 @@ def _is_default(key: str, value: Any) -> bool:
 def _count_tasks(recipe: Recipe, runner: Runner, folder: Path) -> tuple[dict[str, int], int, TaskSets]:
     """Return the number of tasks in each set, the number of training tasks that cannot run, and the sets.
 
-    The sets are empty if some of the tasks would have to be fetched or imported.
+    The sets are empty if some of the tasks would have to be fetched, imported or composed.
     """
     tasks = recipe.tasks
     paths = [tasks.train, tasks.dev, tasks.held_out, *(path for _, path, _ in _further_sets(recipe))]
-    if any(map(is_benchmark, paths)) or any(is_raw_set(mixed.path) for mixed in tasks.mix.values()):
+    has_raw_set = any(is_raw_set(mixed.path) for mixed in tasks.mix.values())
+    if any(map(is_benchmark, paths)) or has_raw_set or composed_sets(recipe):
         return *_estimate_tasks(recipe, runner, folder), TaskSets((), (), (), (), skipped=0)
     sets = prepare_tasks(recipe, runner, folder, build=False)
     counts = {name: len(getattr(sets, name)) for name in _SETS}
@@ -160,7 +162,7 @@ def _further_sets(recipe: Recipe) -> list[tuple[str, str, int | None]]:
 
 
 def _estimate_tasks(recipe: Recipe, runner: Runner, folder: Path) -> tuple[dict[str, int], int]:
-    """Count the tasks of a recipe that names a benchmark or a raw set, without fetching or importing it.
+    """Count a recipe's tasks without fetching a benchmark, importing a raw set or composing tasks.
 
     The counts are those of `_count_tasks`. A benchmark's manifest gives only the number of its tasks, so that
     count ignores any selection by name, tier or family.
@@ -170,7 +172,8 @@ def _estimate_tasks(recipe: Recipe, runner: Runner, folder: Path) -> tuple[dict[
     counts = dict.fromkeys([*_SETS, *recipe.eval.sets], 0)
     skipped = 0
     uses: dict[str, str] = {}
-    main_sets = [(name, path, None) for name, path in task_sources(recipe, folder).items()]
+    composed = {str(folder / name): count for name, (_, count) in composed_sets(recipe).items()}
+    main_sets = [(name, path, None) for name, path in task_sources(recipe, folder, composes=False).items()]
     for name, path, own_limit in [*main_sets, *_further_sets(recipe)]:
         if not path:
             continue
@@ -178,7 +181,11 @@ def _estimate_tasks(recipe: Recipe, runner: Runner, folder: Path) -> tuple[dict[
         other = uses.setdefault(path.lower() if is_benchmark(path) else path, use)
         if other != use and not (is_url(path) or path == OPENENV):  # A server has separate sets.
             raise InputError(f"{path!r} gives both the {other} and the {name} tasks; choose others for one")
-        usable, refused = _count_source(path, name, runner, name == "train" and path in given_for_training)
+        usable = refused = 0
+        if path not in composed or Path(path).exists():  # Such a folder has only the families' tasks so far.
+            check_fitness = name == "train" and path in given_for_training
+            usable, refused = _count_source(path, name, runner, check_fitness)
+        usable += composed.get(path, 0)
         held = round(usable * tasks.held_out_share) if path == tasks.train else 0
         for part, count in ((name, usable - held), ("held_out", held)):
             counts[part] += min(count, limit_of(recipe, part) or count, own_limit or count)

@@ -97,7 +97,7 @@ def prepare_tasks(
     never left out, so that the run can resume.
     """
     settings = recipe.tasks
-    paths = task_sources(recipe, folder)
+    paths = task_sources(recipe, folder, progress=progress)
     training, evaluated = _read_sets(recipe, paths, progress)
     sources = {_MAIN: paths["train"]} | {name: mixed.path for name, mixed in settings.mix.items()}
     unfit = 0
@@ -233,10 +233,13 @@ def training_limit(recipe: Recipe, name: str) -> int | None:
     return min(filter(None, (mixed.limit if mixed else None, recipe.tasks.limit)), default=None)
 
 
-def task_sources(recipe: Recipe, folder: Path) -> dict[str, str]:
+def task_sources(
+    recipe: Recipe, folder: Path, *, composes: bool = True, progress: Progress = no_progress
+) -> dict[str, str]:
     """Return the source of the sets `train`, `dev`, `held_out` and `unseen`, or "" where the run has none.
 
     A set without a path comes from the recipe's OpenEnv servers, or else is generated into `folder` now.
+    Unless it `composes`, its composed tasks are left unwritten, since they need sandboxes.
     """
     tasks = recipe.tasks
     share = tasks.held_out_share
@@ -261,7 +264,13 @@ def task_sources(recipe: Recipe, folder: Path) -> dict[str, str]:
             if used and not paths[name]:
                 paths[name] = OPENENV
     if tasks.generate:
-        paths |= _generate_missing(recipe, tasks.generate, paths, folder, with_dev=is_used["dev"])
+        generated = _generate_families(recipe, tasks.generate, paths, folder, with_dev=is_used["dev"])
+        for name, (split, count) in composed_sets(recipe).items():
+            if not paths[name]:
+                generated[name] = str(folder / name)
+                if composes:
+                    add_composed(folder / name, recipe, count=count, split=split, progress=progress)
+        paths |= generated
     for name, used in is_used.items():
         has_source = paths[name] or (name == "train" and tasks.mix)
         if used and not has_source:
@@ -271,10 +280,10 @@ def task_sources(recipe: Recipe, folder: Path) -> dict[str, str]:
     return paths
 
 
-def _generate_missing(
+def _generate_families(
     recipe: Recipe, curriculum: CurriculumSettings, paths: Mapping[str, str], folder: Path, *, with_dev: bool
 ) -> dict[str, str]:
-    """Generate each set that has no path into `folder`, and return the paths of the new sets."""
+    """Generate the families' tasks of each set that has no path into `folder`, and return the new paths."""
     unseen = choose_families(curriculum.unseen)
     trained = [name for name in wanted_families(curriculum.families, curriculum.kinds) if name not in unseen]
     if not trained:
@@ -291,15 +300,19 @@ def _generate_missing(
         if families and count and not paths[name]:
             generate_tasks(folder / name, count=count, split=split, seed=recipe.seed, families=families)
             generated[name] = str(folder / name)
-    for name, split, count in (
-        ("train", "train", curriculum.composed),
-        ("dev", "dev", curriculum.composed_held_out if with_dev else 0),
-        ("held_out", curriculum.split, curriculum.composed_held_out),
-    ):
-        if count and not paths[name]:
-            add_composed(folder / name, recipe, count=count, split=split)
-            generated[name] = str(folder / name)
     return generated
+
+
+def composed_sets(recipe: Recipe) -> dict[str, tuple[str, int]]:
+    """Return the split and the number of the composed tasks that each set gets if it has no path."""
+    curriculum = recipe.tasks.generate
+    if not curriculum:
+        return {}
+    sets = {"train": ("train", curriculum.composed)}
+    if recipe.rl and recipe.rl.eval_every:
+        sets["dev"] = ("dev", curriculum.composed_held_out)
+    sets[HELD_OUT] = (curriculum.split, curriculum.composed_held_out)
+    return {name: (split, count) for name, (split, count) in sets.items() if count}
 
 
 def check_hint(recipe: Recipe, tasks: TaskSets) -> None:

@@ -17,6 +17,7 @@ from shellcamp.factory.curriculum.composed.catalogue import Operation, catalogue
 from shellcamp.factory.curriculum.composed.compose import COMPOSITIONS, draw_case
 from shellcamp.factory.curriculum.composed.sets import SORTS, TaskPlace, left_out_of, share_out
 from shellcamp.factory.curriculum.generate import FAMILIES, SPLITS, add_composed
+from shellcamp.runs.plan import plan
 from shellcamp.runs.task_sets import task_sources
 from tests.support.evaluation import HOST, evaluate
 
@@ -272,6 +273,15 @@ def test_the_command_takes_the_seed_and_the_weights_of_the_sorts():
     options += ["--set", "seed=3"]
     subprocess.run([sys.executable, "-m", "shellcamp", "tasks", "generate", "out", *options], check=True)
     assert [task.path.name for task in load_tasks("out")] == ["job-train-3-00000", "job-train-3-00001"]
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("of_a_family", [0, 1])
+def test_a_dry_run_counts_composed_tasks_without_an_image(of_a_family):
+    counts = {"train": of_a_family, "held_out": of_a_family, "composed": 90_000, "composed_held_out": 300}
+    found = plan(load_recipe(None, {"model.name": "some/model", "sft": {}, "tasks.generate": counts}))
+    families = of_a_family * len(FAMILIES)
+    assert (found.tasks["train"], found.tasks["held_out"]) == (90_000 + families, 300 + families)
 
 
 @pytest.mark.slow
