@@ -11,6 +11,7 @@ import tomli_w
 
 from shellcamp import InputError
 from shellcamp.campaign import gate_tasks, model_planner, rule_planner, startup, summaries
+from shellcamp.campaign.dry_run import plan_campaign
 from shellcamp.campaign.history import describe, history
 from shellcamp.campaign.search_space import SearchSpace
 from shellcamp.campaign.settings import load_campaign, shipped
@@ -217,6 +218,12 @@ def test_the_mix_and_the_teacher_vary_in_the_stages_that_use_them():
     assert len({space.fingerprint(0, "distill", {"teacher.model.name": name}) for name in "ab"}) == 2
     on_policy = {"tasks.mix.more.path": "more", "teacher.hint": "Try.", "rl.distill": {}}
     assert "teacher.model.name" in space_of(set=on_policy, **keys).options("rl")
+
+
+def test_a_dry_run_names_a_teacher_whose_folder_is_missing():
+    space = space_of(stages=["distill"], vary={"teacher.model.name": ["runs/first/sft"]})
+    with pytest.raises(InputError, match="'runs/first/sft': no such folder"):
+        plan_campaign(space.campaign, "out")
 
 
 def test_only_the_held_out_gate_takes_a_part_of_a_named_set():

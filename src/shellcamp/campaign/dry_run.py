@@ -1,6 +1,7 @@
 """`loop --dry-run`: check a campaign as its start would, and plan a trial of each stage.
 
-Nothing is written to the campaign's folder, and no task, image or model is fetched.
+Nothing is written to the campaign's folder, and no task, image or model is fetched. The exception is
+the image of gates with composed tasks, which are proved in sandboxes.
 """
 
 import tempfile
@@ -11,8 +12,11 @@ from shellcamp.campaign import gate_tasks, startup
 from shellcamp.campaign.search_space import SearchSpace
 from shellcamp.campaign.settings import Campaign
 from shellcamp.core.task import Record
+from shellcamp.runs.checks import check_teacher_exists
 from shellcamp.runs.plan import RunPlan, plan
 from shellcamp.tasks.benchmarks import find_benchmark, is_benchmark
+
+_TEACHER = "teacher.model.name"
 
 
 class CampaignPlan(Record):
@@ -44,6 +48,9 @@ def plan_campaign(campaign: Campaign, out: str | Path) -> CampaignPlan:
     out = Path(out)
     startup.check_size(space)
     startup.check_memory(startup.with_precision(space, out) if startup.has_begun(out) else space, out)
+    for stage in space.stages:
+        for teacher in space.options(stage).get(_TEACHER, ()):
+            check_teacher_exists(space.recipe(stage, {_TEACHER: teacher}))
     with tempfile.TemporaryDirectory() as folder:
         sources = {"dev": gate_tasks.dev_source(space, Path(folder))}
         if held_out := gate_tasks.held_out_source(space, Path(folder)):

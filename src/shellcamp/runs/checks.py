@@ -87,7 +87,8 @@ def work_left_for_teacher(recipe: Recipe, out: Path) -> tuple[bool, bool]:
 
 
 def _require_folder(key: str, name: str) -> None:
-    if name.startswith(("/", ".", "~")) and not Path(name).expanduser().is_dir():
+    is_path = name.startswith(("/", ".", "~")) or name.count("/") > 1  # A hub name is OWNER/NAME.
+    if is_path and not Path(name).expanduser().is_dir():
         raise InputError(f"{key} = {name!r}: no such folder; give a hub name or a folder")
 
 
