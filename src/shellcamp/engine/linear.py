@@ -70,7 +70,7 @@ def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
         with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
             return nn.functional.linear(inputs, weight, bias)
     if is_unpacked_on_cpu and weight.dtype == torch.bfloat16 and not cpu_has_bfloat16():
-        # PyTorch would emulate bf16, many times more slowly. A run that moved here must keep its precision.
+        # PyTorch would emulate bf16, far more slowly. A run that began in bf16 elsewhere resumes in bf16.
         return product(inputs.float(), weight, bias).bfloat16()
     if weight.is_mkldnn or suits_onednn(weight):
         # The last three arguments say that no activation is fused into the product.

@@ -26,9 +26,9 @@ def check_recipe(recipe: Recipe) -> None:
     """Refuse a recipe that `run` could not take to its end."""
     if not recipe.model.name:
         raise InputError("the recipe names no model; set model.name")
-    _require_folder("model.name", recipe.model.name)
     if recipe.model.base_url:
         raise InputError("model.base_url: a chat server can be evaluated but not trained; use `eval`")
+    _require_folder("model.name", recipe.model.name)
     for key, name in stored_settings(recipe, {"agent", "eval", "distill"}).items():
         names_an_agent = find_setting(key).fields[-1] is AgentSettings.model_fields["name"]
         if names_an_agent and spec_named(name).uses_model is False:

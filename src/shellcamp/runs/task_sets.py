@@ -18,6 +18,7 @@ from shellcamp.core.errors import InputError
 from shellcamp.core.protocols import Progress, no_progress
 from shellcamp.core.tally import Tally
 from shellcamp.core.task import Task
+from shellcamp.factory.curriculum.composed.sets import check_sorts
 from shellcamp.factory.curriculum.generate import (
     add_composed,
     choose_families,
@@ -264,6 +265,7 @@ def task_sources(
             if used and not paths[name]:
                 paths[name] = OPENENV
     if tasks.generate:
+        check_sorts(tasks.generate.sorts)
         generated = _generate_families(recipe, tasks.generate, paths, folder, with_dev=is_used["dev"])
         for name, (split, count) in composed_sets(recipe).items():
             if not paths[name]:

@@ -28,7 +28,8 @@ KERNEL = "read_file.__self__"
 
 
 @pytest.fixture(autouse=True)
-def short_grace(monkeypatch):
+def longer_grace(monkeypatch):
+    """On a busy machine, the session may need over a second to answer an interrupt."""
     monkeypatch.setattr(python_session, "GRACE_SECONDS", 3)
 
 

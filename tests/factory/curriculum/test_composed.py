@@ -282,6 +282,8 @@ def test_a_dry_run_counts_composed_tasks_without_an_image(of_a_family):
     found = plan(load_recipe(None, {"model.name": "some/model", "sft": {}, "tasks.generate": counts}))
     families = of_a_family * len(FAMILIES)
     assert (found.tasks["train"], found.tasks["held_out"]) == (90_000 + families, 300 + families)
+    with pytest.raises(InputError, match="did you mean 'job'"):
+        plan(load_recipe("quickstart", {"tasks.generate.sorts.jobs": 1}))
 
 
 @pytest.mark.slow

@@ -198,10 +198,11 @@ work_out() {
 
 same_answer() {
   local answer=$1 expected line
-  contrast "${right[0]:-(any answer of the right form)}" "$answer" "the answer is wrong"
+  why="the answer has the wrong form"
   [[ $answer ]] || { why="there is no answer"; return 1; }
   [[ $accept ]] && { eval "$accept" &> /dev/null; return; }
   normalise "$answer"
+  contrast "${right[0]}" "${normal:-$answer}" "the answer is wrong"
   for expected in "${right[@]}"; do
     [[ $expected ]] || continue
     [[ $normal == "$expected" ]] && return

@@ -52,7 +52,7 @@ prove() {
     [[ $live ]] || { normalise "$answer"; right=("$normal"); }
     work_out
   fi
-  judge "$answer"
+  judge "$answer" || { why=${why##*$'\n'}; return 1; }
 }
 
 record() {

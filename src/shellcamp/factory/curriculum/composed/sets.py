@@ -125,16 +125,21 @@ def generate_composed(
     The proofs run in sandboxes with the settings `sandbox`, on the image that stands for the curriculum's.
     `weights` replace some of those in `SORTS`.
     """
-    for sort in weights:
-        if sort not in SORTS:
-            raise InputError(f"unknown sort of composed task {sort!r}; {suggest(sort, SORTS)}")
-    if not any((SORTS | dict(weights)).values()):
-        raise InputError("every sort of composed task has the weight 0; raise one")
+    check_sorts(weights)
     shares = share_out(count, _weights_of_set(out, weights))
     places = [TaskPlace(sort, number, split, seed) for sort in shares for number in range(shares[sort])]
     if missing := [place for place in places if not _folder(out, place).exists()]:
         asyncio.run(_SetWriter(out, Backend(sandbox), progress).fill(missing))
     return [_folder(out, place) for place in places]
+
+
+def check_sorts(weights: Mapping[str, float]) -> None:
+    """Refuse weights that name an unknown sort, or that leave no sort to draw."""
+    for sort in weights:
+        if sort not in SORTS:
+            raise InputError(f"unknown sort of composed task {sort!r}; {suggest(sort, SORTS)}")
+    if not any((SORTS | dict(weights)).values()):
+        raise InputError("every sort of composed task has the weight 0; raise one")
 
 
 def _weights_of_set(out: Path, given: Mapping[str, float]) -> dict[str, float]:
