@@ -19,6 +19,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from shellcamp.core import clock
 from shellcamp.core.errors import ModelError
@@ -203,8 +204,10 @@ class LocalSampler:
                 try:
                     self._admit()
                     if self._running:
+                        logits, rows = self._decoder.step([request.sequence for request in self._running])
+                        # Drawing wakes the event loop for a moment, which would then look like a busy core.
                         fit_threads()
-                        self._step()
+                        self._draw(logits, rows)
                 except Exception as error:
                     self._fail_requests(error)
                 if other_work_is_waiting():
@@ -226,9 +229,8 @@ class LocalSampler:
                 self._running.append(request)
             self._waiting.popleft()
 
-    def _step(self) -> None:
-        """Run the model once, and draw a token for each request whose prompt has been fed in full."""
-        logits, rows = self._decoder.step([request.sequence for request in self._running])
+    def _draw(self, logits: Tensor, rows: Sequence[int | None]) -> None:
+        """Draw a token for each running request that has a row of `logits`, since its prompt has been fed."""
         by_settings = defaultdict(list)
         for request, row in zip(self._running, rows, strict=True):
             if row is not None:
