@@ -61,7 +61,7 @@ class SearchSpace:
             trained = [name for name in wanted_families(plan.families, plan.kinds) if name not in unseen]
             self._shared_overrides |= {"tasks.generate.families": trained, "tasks.generate.unseen": []}
             if plan.composed_held_out:
-                # Trials have no `[eval.sets]`, and without those the families would be held out by default.
+                # Trials drop `[eval.sets]`, which would bring back the default of 8 tasks of each family.
                 self._shared_overrides["tasks.generate.held_out"] = plan.held_out
         # An empty table turns on, with its default settings, a stage that the recipe itself lacks.
         self._shared_overrides |= {stage: {} for stage in self.stages if not getattr(self.base, stage)}

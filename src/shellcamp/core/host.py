@@ -26,7 +26,7 @@ _MEMORY_NAMES = {
         "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")
     ),
 }
-"""The names by the controller that /proc/self/cgroup gives. Version 2 gives none, and version 1 `memory`."""
+"""A key is a controller as /proc/self/cgroup names it: empty for version 2, `memory` for version 1."""
 
 
 def usable_cores() -> int:

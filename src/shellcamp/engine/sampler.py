@@ -230,7 +230,7 @@ class LocalSampler:
             self._waiting.popleft()
 
     def _draw(self, logits: Tensor, rows: Sequence[int | None]) -> None:
-        """Draw a token for each running request that has a row of `logits`, since its prompt has been fed."""
+        """Draw a token for each running request whose prompt has been fed, and so has a row of `logits`."""
         by_settings = defaultdict(list)
         for request, row in zip(self._running, rows, strict=True):
             if row is not None:

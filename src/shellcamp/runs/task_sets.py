@@ -240,7 +240,7 @@ def task_sources(
     """Return the source of the sets `train`, `dev`, `held_out` and `unseen`, or "" where the run has none.
 
     A set without a path comes from the recipe's OpenEnv servers, or else is generated into `folder` now.
-    Unless it `composes`, its composed tasks are left unwritten, since they need sandboxes.
+    With `composes=False`, composed tasks are not written, so that a dry run needs no sandbox.
     """
     tasks = recipe.tasks
     share = tasks.held_out_share
